@@ -1,0 +1,138 @@
+//! Version 1 of the page: a header, then one slot for each communicator.
+//!
+//! Every field is a native-endian 64-bit atomic, so any bytes are a valid page and both sides can
+//! use it without `unsafe`. A later version may use the spare words but may not move a field.
+
+use std::sync::atomic::AtomicU64;
+
+use rankwarden_protocol::{DataType, Op, Signature};
+
+pub const MAGIC: u64 = u64::from_le_bytes(*b"RWHEALTH");
+pub const VERSION: u64 = 1;
+
+/// Communicators that a process can have open at once. Further ones go unrecorded.
+pub const MAX_SLOTS: usize = 1024;
+/// Recent operations kept for each communicator.
+pub const RING: usize = 1024;
+/// Point-to-point peers counted for each communicator.
+pub const PEERS: usize = 512;
+/// One lane for each code of [`Op`].
+pub const LANES: usize = 16;
+/// A lane keeps its digest at the latest multiple of each of these. Ranks that are read at
+/// different moments still have one in common.
+pub const STRIDES: [u64; 5] = [8, 64, 512, 4096, 32_768];
+
+#[repr(C)]
+pub struct Header {
+    /// Written last.
+    pub magic: AtomicU64,
+    pub version: AtomicU64,
+    pub pid: AtomicU64,
+    /// Slots that the file has room for.
+    pub slots: AtomicU64,
+    /// Grows with every operation that is issued, on any communicator.
+    pub issued: AtomicU64,
+    /// The last error on a communicator, until the next one is opened: see [`SYMPTOMS`].
+    pub symptom: AtomicU64,
+    pub spare: [AtomicU64; 10],
+}
+
+#[repr(C)]
+pub struct Slot {
+    /// Odd while the slot is being given to a communicator, 0 before the first time.
+    pub generation: AtomicU64,
+    pub id: AtomicU64,
+    pub size: AtomicU64,
+    pub rank: AtomicU64,
+    pub name: [AtomicU64; 8],
+    pub closed: AtomicU64,
+    /// Set if there were more than [`PEERS`] peers.
+    pub peers_overflowed: AtomicU64,
+    pub spare: [AtomicU64; 10],
+    /// Operations issued. Operation `i` is at `ring[i % RING]`.
+    pub issued: AtomicU64,
+    /// One past the latest collective issued, counted like `issued`.
+    pub collectives_upto: AtomicU64,
+    /// Set if the end of that collective will not be reported.
+    pub unseen: AtomicU64,
+    pub spare_issuing: [AtomicU64; 5],
+    /// Grows whenever a part of an operation finishes. Another thread writes this cache line.
+    pub finishes: AtomicU64,
+    /// One past the latest finished collective. Events get lost, so it clears all earlier ones.
+    pub finished_upto: AtomicU64,
+    pub spare_finishing: [AtomicU64; 6],
+    pub lanes: [Lane; LANES],
+    pub peers: [Peer; PEERS],
+    pub ring: [Entry; RING],
+}
+
+#[repr(C)]
+pub struct Lane {
+    /// Odd while the lane is being written.
+    pub version: AtomicU64,
+    /// One past the highest sequence number.
+    pub issued: AtomicU64,
+    /// Set once a sequence number was skipped or repeated: the sums then mean nothing.
+    pub broken: AtomicU64,
+    pub sum: AtomicU64,
+    pub last_count: AtomicU64,
+    pub last_kind: AtomicU64,
+    pub sums_at_strides: [AtomicU64; STRIDES.len()],
+    pub spare: [AtomicU64; 5],
+}
+
+#[repr(C)]
+pub struct Peer {
+    /// The peer's rank plus one; 0 for a free place.
+    pub key: AtomicU64,
+    pub sends: AtomicU64,
+    pub receives: AtomicU64,
+    /// The number of the latest finished send.
+    pub sends_finished: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Entry {
+    /// The operation's index plus one; 0 while the entry is being written.
+    pub tag: AtomicU64,
+    /// For a send or a receive, its number among those with its peer.
+    pub seq: AtomicU64,
+    pub count: AtomicU64,
+    pub kind: AtomicU64,
+    /// Parts (NCCL's channels) that have yet to finish.
+    pub parts: AtomicU64,
+    /// `CLOCK_MONOTONIC` in nanoseconds, which also orders operations across communicators.
+    pub issued_at: AtomicU64,
+    pub started_at: AtomicU64,
+    pub finished_at: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Header>() == 128 && size_of::<Slot>() == 84_288);
+
+/// The length of a file with this many slots.
+pub const fn file_len(slots: usize) -> usize {
+    size_of::<Header>() + slots * size_of::<Slot>()
+}
+
+/// All of a signature but its count, in one word.
+#[inline]
+pub fn pack_kind(signature: &Signature) -> u64 {
+    let root = signature.root.map_or(0, |root| u64::from(root) + 1);
+    signature.op as u64 | (signature.data_type as u64) << 8 | root << 16
+}
+
+#[inline]
+pub fn unpack(kind: u64, count: u64) -> Signature {
+    Signature {
+        op: Op::from_code(kind as u8),
+        data_type: DataType::from_code((kind >> 8) as u8),
+        root: (kind >> 16).checked_sub(1).map(|root| root as u32),
+        count,
+    }
+}
+
+/// The symptoms that `Header::symptom` can hold; the code is the place here plus one.
+pub const SYMPTOMS: [rankwarden_protocol::Symptom; 3] = {
+    use rankwarden_protocol::Symptom::{Disagreement, LostPeer, Timeout};
+    [LostPeer, Timeout, Disagreement]
+};

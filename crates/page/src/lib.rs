@@ -1,0 +1,17 @@
+//! The health page: a file in shared memory in which a rank records its collectives.
+//!
+//! Recording takes no lock, allocation or system call. The page outlives a killed process and can
+//! be read while the process is stopped, so a reader never waits for the writer: what it cannot
+//! read whole, it leaves out.
+
+mod layout;
+#[allow(unsafe_code)]
+mod mapping;
+mod reader;
+mod writer;
+
+pub use reader::{PageReader, Progress, ReadError};
+pub use writer::{CommInfo, Page, Token};
+
+/// The file extension of pages.
+pub const EXTENSION: &str = "page";

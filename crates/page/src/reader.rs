@@ -1,0 +1,180 @@
+//! The agent's side of the page.
+//!
+//! Pages are mapped read-only, where only relaxed loads are allowed; fences give them their order.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, fence};
+
+use rankwarden_protocol::{
+    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Symptom, Unfinished,
+};
+
+use crate::layout::{self, RING, STRIDES, SYMPTOMS, Slot};
+use crate::mapping::Mapping;
+
+/// Why a page could not be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    /// The file could not be read.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The file has no page header, or none yet.
+    #[error("not a health page")]
+    NotAPage,
+    /// A later release wrote it.
+    #[error("the health page has version {0}, and this release reads version 1")]
+    Version(u64),
+}
+
+/// Counters that change whenever the rank issues or finishes an operation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// Operations issued.
+    pub issued: u64,
+    /// Parts of operations finished, on the communicators that the page still holds.
+    pub finishes: u64,
+}
+
+/// Reads one page, as often as needed.
+pub struct PageReader {
+    mapping: Mapping,
+}
+
+impl PageReader {
+    /// Opens the page at `path`.
+    pub fn open(path: &Path) -> Result<Self, ReadError> {
+        let mapping = Mapping::read_only(File::open(path)?)?.ok_or(ReadError::NotAPage)?;
+        if load(&mapping.header().magic) != layout::MAGIC {
+            return Err(ReadError::NotAPage);
+        }
+        match load(&mapping.header().version) {
+            layout::VERSION => Ok(Self { mapping }),
+            other => Err(ReadError::Version(other)),
+        }
+    }
+
+    /// The writer's process id, in its own namespace.
+    pub fn pid(&self) -> u32 {
+        load(&self.mapping.header().pid) as u32
+    }
+
+    /// The writer's last communication error.
+    pub fn symptom(&self) -> Option<Symptom> {
+        let code = load(&self.mapping.header().symptom) as usize;
+        SYMPTOMS.get(code.checked_sub(1)?).copied()
+    }
+
+    /// A cheap sign of life.
+    pub fn progress(&self) -> Progress {
+        let finishes = self.slots().iter().map(|slot| load(&slot.finishes));
+        Progress {
+            issued: load(&self.mapping.header().issued),
+            finishes: finishes.fold(0, u64::wrapping_add),
+        }
+    }
+
+    /// The state of each communicator, with the history of those whose id `wants_history`.
+    pub fn comms(&self, wants_history: impl Fn(&str) -> bool) -> Vec<CommState> {
+        self.slots().iter().filter_map(|slot| read_slot(slot, &wants_history)).collect()
+    }
+
+    fn slots(&self) -> &[Slot] {
+        if load(&self.mapping.header().slots) > self.mapping.slots().len() as u64 {
+            // On failure the new slots stay unknown, which is all that a caller could do about it.
+            let _ = self.mapping.notice_growth();
+        }
+        self.mapping.slots()
+    }
+}
+
+fn read_slot(slot: &Slot, wants_history: impl Fn(&str) -> bool) -> Option<CommState> {
+    let generation = load(&slot.generation);
+    if generation == 0 || generation % 2 == 1 {
+        return None;
+    }
+    let id = format!("{:016x}", load(&slot.id));
+    let name = slot.name.iter().flat_map(|word| load(word).to_le_bytes());
+    let name =
+        String::from_utf8_lossy(&name.take_while(|b| *b != 0).collect::<Vec<_>>()).into_owned();
+    let position = Position {
+        lanes: slot.lanes.iter().enumerate().filter_map(|(op, lane)| read_lane(op, lane)).collect(),
+        unfinished: unfinished(slot),
+        peers: peers(slot),
+        history: wants_history(&id).then(|| collectives_from(slot, 0).collect()),
+    };
+    let state = CommState {
+        id,
+        name: Some(name).filter(|name| !name.is_empty()),
+        size: load(&slot.size) as u32,
+        local_rank: load(&slot.rank) as u32,
+        closed: load(&slot.closed) != 0,
+        position: Some(position),
+    };
+    (load(&slot.generation) == generation).then_some(state)
+}
+
+fn read_lane(op: usize, lane: &layout::Lane) -> Option<Lane> {
+    let op = Some(Op::from_code(op as u8));
+    // A writer that was stopped half way never finishes, so the tries are bounded.
+    for _ in 0..8 {
+        let version = load(&lane.version);
+        let issued = Some(load(&lane.issued)).filter(|issued| *issued > 0)?;
+        let last = layout::unpack(load(&lane.last_kind), load(&lane.last_count));
+        let mut digests = vec![Digest { upto: issued, sum: load(&lane.sum) }];
+        for (stride, sum) in STRIDES.iter().zip(&lane.sums_at_strides) {
+            digests.push(Digest { upto: issued - issued % stride, sum: load(sum) });
+        }
+        digests.dedup_by_key(|digest| digest.upto);
+        let broken = load(&lane.broken) != 0;
+        digests.retain(|digest| digest.upto > 0 && !broken);
+        if version.is_multiple_of(2) && load(&lane.version) == version {
+            return Some(Lane { op, issued, last: Some(last), digests });
+        }
+    }
+    Some(Lane { op, issued: load(&lane.issued), ..Lane::default() })
+}
+
+fn unfinished(slot: &Slot) -> Unfinished {
+    let (issued, finished) = (load(&slot.collectives_upto), load(&slot.finished_upto));
+    if issued <= finished {
+        Unfinished::Nothing
+    } else if load(&slot.unseen) != 0 {
+        Unfinished::Unseen
+    } else {
+        collectives_from(slot, finished).next().map_or(Unfinished::Unseen, Unfinished::Oldest)
+    }
+}
+
+/// The collectives that the ring still holds, from operation `first` on.
+fn collectives_from(slot: &Slot, first: u64) -> impl Iterator<Item = Collective> + '_ {
+    let end = load(&slot.issued);
+    (first.max(end.saturating_sub(RING as u64))..end).filter_map(|index| {
+        let entry = &slot.ring[index as usize % RING];
+        let tag = load(&entry.tag);
+        let signature = layout::unpack(load(&entry.kind), load(&entry.count));
+        let collective = Collective { seq: load(&entry.seq), signature };
+        let whole = tag == index + 1 && load(&entry.tag) == tag;
+        (whole && !signature.op.is_point_to_point()).then_some(collective)
+    })
+}
+
+fn peers(slot: &Slot) -> Option<Vec<PeerCounts>> {
+    let counts = slot.peers.iter().filter_map(|place| {
+        let peer = load(&place.key).checked_sub(1)? as u32;
+        let sends = load(&place.sends);
+        let sending = load(&place.sends_finished) < sends;
+        Some(PeerCounts { peer, sends, receives: load(&place.receives), sending })
+    });
+    let counts = counts.collect();
+    (load(&slot.peers_overflowed) == 0).then_some(counts)
+}
+
+/// An acquiring load that read-only memory allows.
+fn load(word: &AtomicU64) -> u64 {
+    let value = word.load(Relaxed);
+    fence(Acquire);
+    value
+}

@@ -1,0 +1,270 @@
+//! The rank's side of the page.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Mutex, PoisonError};
+
+use rankwarden_protocol::{Op, Signature, Symptom};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::EXTENSION;
+use crate::layout::{self, Entry, Lane, MAX_SLOTS, PEERS, Peer, RING, STRIDES, SYMPTOMS, Slot};
+use crate::mapping::Mapping;
+
+/// Closed communicators stay readable, for the last comparison of signatures, up to this many.
+const KEEP_CLOSED: usize = 16;
+
+/// A process's health page. All methods can be called from any thread.
+pub struct Page {
+    mapping: Mapping,
+    /// Closed slots, oldest first. Only `open` and `close` take this lock.
+    closed: Mutex<VecDeque<usize>>,
+}
+
+/// A communicator, as one rank sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct CommInfo<'a> {
+    /// The same on all of its ranks.
+    pub id: u64,
+    /// Its name, or nothing. Only 64 bytes are kept.
+    pub name: &'a str,
+    /// How many ranks it has.
+    pub size: u32,
+    /// This rank's number within it.
+    pub rank: u32,
+}
+
+/// Names a communicator, or one of its operations, in [`Token::BITS`] bits.
+///
+/// A token is a number and not a pointer, so a stale or made-up one is harmless.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token(pub u64);
+
+impl Token {
+    /// The high bits are free for the caller.
+    pub const BITS: u32 = Self::INDEX_BITS + Self::SLOT_BITS + Self::GENERATION_BITS;
+    const INDEX_BITS: u32 = 38;
+    const SLOT_BITS: u32 = MAX_SLOTS.ilog2();
+    const GENERATION_BITS: u32 = 12;
+
+    fn new(slot: usize, generation: u64) -> Self {
+        let generation = (generation / 2) % (1 << Self::GENERATION_BITS);
+        Self((generation << Self::SLOT_BITS | slot as u64) << Self::INDEX_BITS)
+    }
+
+    #[inline]
+    fn slot(self) -> usize {
+        (self.0 >> Self::INDEX_BITS) as usize % MAX_SLOTS
+    }
+
+    #[inline]
+    fn index(self) -> u64 {
+        self.0 % (1 << Self::INDEX_BITS)
+    }
+
+    #[inline]
+    fn with_index(self, index: u64) -> Self {
+        Self(self.0 - self.index() + index % (1 << Self::INDEX_BITS))
+    }
+}
+
+impl Page {
+    /// Makes a new page in `dir`.
+    pub fn create(dir: &Path) -> io::Result<Self> {
+        let pid = std::process::id();
+        let path = dir.join(format!("{pid}-{}.{EXTENSION}", now()));
+        let file = File::options().read(true).write(true).create_new(true).open(path)?;
+        let mapping = Mapping::writable(file)?;
+        let header = mapping.header();
+        header.version.store(layout::VERSION, Relaxed);
+        header.pid.store(pid.into(), Relaxed);
+        header.magic.store(layout::MAGIC, Release);
+        Ok(Self { mapping, closed: Mutex::default() })
+    }
+
+    /// Starts recording a communicator. Fails if the page or its file system is full.
+    pub fn open(&self, info: CommInfo<'_>) -> io::Result<Token> {
+        let mut closed = self.closed.lock().unwrap_or_else(PoisonError::into_inner);
+        let used = self.mapping.slots().len();
+        let index = if closed.len() <= KEEP_CLOSED && used < MAX_SLOTS {
+            self.mapping.grow(used + 1).map(|()| used).or_else(|e| closed.pop_front().ok_or(e))?
+        } else {
+            closed.pop_front().ok_or_else(|| io::Error::other("the health page is full"))?
+        };
+        let slots = self.mapping.slots();
+        let slot = slots.get(index).ok_or(io::ErrorKind::UnexpectedEof)?;
+        let generation = slot.generation.fetch_add(1, Relaxed) + 2;
+        fence(Release);
+        slot.body().iter().for_each(|word| word.store(0, Relaxed));
+        slot.id.store(info.id, Relaxed);
+        slot.size.store(info.size.into(), Relaxed);
+        slot.rank.store(info.rank.into(), Relaxed);
+        for (word, bytes) in slot.name.iter().zip(info.name.as_bytes().chunks(8)) {
+            let mut padded = [0; 8];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            word.store(u64::from_le_bytes(padded), Relaxed);
+        }
+        slot.generation.store(generation, Release);
+        self.mapping.header().symptom.store(0, Relaxed);
+        self.mapping.header().slots.store(slots.len() as u64, Release);
+        Ok(Token::new(index, generation))
+    }
+
+    /// Records that the communicator was destroyed or aborted.
+    pub fn close(&self, comm: Token) {
+        let mut closed = self.closed.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.slot(comm).is_some_and(|slot| slot.closed.swap(1, Release) == 0) {
+            closed.push_back(comm.slot());
+        }
+    }
+
+    /// Records that communication failed, so that an exit which follows is not taken for a crash.
+    pub fn fail(&self, symptom: Symptom) {
+        let code = SYMPTOMS.iter().position(|known| *known == symptom).map_or(0, |at| at + 1);
+        self.mapping.header().symptom.store(code as u64, Release);
+    }
+
+    /// Records collective number `seq` of its operation. It has finished after `parts` calls of
+    /// [`finish_part`](Self::finish_part); with 0 parts, its end is not known.
+    #[inline]
+    pub fn issue(&self, comm: Token, seq: u64, signature: Signature, parts: u32) -> Option<Token> {
+        let slot = self.slot(comm)?;
+        let index = self.push(slot, seq, &signature, parts);
+        slot.unseen.store((parts == 0).into(), Relaxed);
+        slot.collectives_upto.store(index + 1, Release);
+        extend_lane(&slot.lanes[signature.op as usize], seq, &signature);
+        Some(comm.with_index(index))
+    }
+
+    /// Records a send or a receive, whose peer is the signature's `root`.
+    #[inline]
+    pub fn issue_to_peer(&self, comm: Token, signature: Signature, parts: u32) -> Option<Token> {
+        let slot = self.slot(comm)?;
+        let mut seq = 0;
+        match find_peer(slot, signature.root?) {
+            Some(peer) if signature.op == Op::Send => {
+                seq = peer.sends.load(Relaxed) + 1;
+                if parts == 0 {
+                    peer.sends_finished.fetch_max(seq, Relaxed);
+                }
+                peer.sends.fetch_add(1, Release);
+            }
+            Some(peer) => seq = peer.receives.fetch_add(1, Release) + 1,
+            None => slot.peers_overflowed.store(1, Release),
+        }
+        Some(comm.with_index(self.push(slot, seq, &signature, parts)))
+    }
+
+    /// Records that the operation began to run.
+    #[inline]
+    pub fn start(&self, op: Token) {
+        if let Some(entry) = self.slot(op).and_then(|slot| entry(slot, op))
+            && entry.started_at.load(Relaxed) == 0
+        {
+            entry.started_at.store(now(), Relaxed);
+        }
+    }
+
+    /// Records that one part of the operation finished.
+    #[inline]
+    pub fn finish_part(&self, op: Token) {
+        let Some(slot) = self.slot(op) else { return };
+        slot.finishes.fetch_add(1, Relaxed);
+        let Some(entry) = entry(slot, op) else { return };
+        if entry.parts.fetch_sub(1, Relaxed) != 1 {
+            return;
+        }
+        entry.finished_at.store(now(), Relaxed);
+        let signature = layout::unpack(entry.kind.load(Relaxed), 0);
+        if !signature.op.is_point_to_point() {
+            slot.finished_upto.fetch_max(op.index() + 1, Release);
+        } else if signature.op == Op::Send
+            && let Some(peer) = signature.root.and_then(|peer| find_peer(slot, peer))
+        {
+            peer.sends_finished.fetch_max(entry.seq.load(Relaxed), Release);
+        }
+    }
+
+    #[inline]
+    fn slot(&self, token: Token) -> Option<&Slot> {
+        let slot = self.mapping.slots().get(token.slot())?;
+        (Token::new(token.slot(), slot.generation.load(Acquire)) == token.with_index(0))
+            .then_some(slot)
+    }
+
+    #[inline]
+    fn push(&self, slot: &Slot, seq: u64, signature: &Signature, parts: u32) -> u64 {
+        self.mapping.header().issued.fetch_add(1, Relaxed);
+        let index = slot.issued.fetch_add(1, Relaxed);
+        let entry = &slot.ring[index as usize % RING];
+        entry.tag.store(0, Relaxed);
+        fence(Release);
+        entry.seq.store(seq, Relaxed);
+        entry.count.store(signature.count, Relaxed);
+        entry.kind.store(layout::pack_kind(signature), Relaxed);
+        entry.parts.store(parts.into(), Relaxed);
+        entry.issued_at.store(now(), Relaxed);
+        entry.started_at.store(0, Relaxed);
+        entry.finished_at.store(0, Relaxed);
+        entry.tag.store(index + 1, Release);
+        index
+    }
+}
+
+/// The operation's entry, unless the ring has moved past it.
+#[inline]
+fn entry(slot: &Slot, op: Token) -> Option<&Entry> {
+    let entry = &slot.ring[op.index() as usize % RING];
+    (entry.tag.load(Acquire) == op.index() + 1).then_some(entry)
+}
+
+#[inline]
+fn extend_lane(lane: &Lane, seq: u64, signature: &Signature) {
+    let version = lane.version.fetch_or(1, Acquire);
+    let next = seq.saturating_add(1);
+    if version % 2 == 1 {
+        // Another thread is in this lane. Waiting is not allowed, so the digest is given up.
+        lane.broken.store(1, Release);
+        lane.issued.fetch_max(next, Release);
+        return;
+    }
+    fence(Release);
+    if lane.issued.fetch_max(next, Relaxed) != seq {
+        lane.broken.store(1, Relaxed);
+    }
+    let sum = lane.sum.load(Relaxed).wrapping_add(signature.hash_at(seq));
+    lane.sum.store(sum, Relaxed);
+    lane.last_count.store(signature.count, Relaxed);
+    lane.last_kind.store(layout::pack_kind(signature), Relaxed);
+    let reached = STRIDES.iter().take_while(|stride| next.is_multiple_of(**stride)).count();
+    lane.sums_at_strides[..reached].iter().for_each(|kept: &AtomicU64| kept.store(sum, Relaxed));
+    lane.version.store(version + 2, Release);
+}
+
+/// Finds or claims the peer's place in the table, with a bounded search.
+#[inline]
+fn find_peer(slot: &Slot, peer: u32) -> Option<&Peer> {
+    let key = u64::from(peer) + 1;
+    // Pipeline peers lie at multiples of a power of two, which must not share a place.
+    let home = peer as usize + peer as usize / PEERS * 37;
+    (home..home + 16).map(|at| &slot.peers[at % PEERS]).find(|place| {
+        match place.key.load(Acquire) {
+            0 => place
+                .key
+                .compare_exchange(0, key, Release, Acquire)
+                .map_or_else(|k| k == key, |_| true),
+            taken => taken == key,
+        }
+    })
+}
+
+/// `CLOCK_MONOTONIC`, which the vDSO serves without a system call.
+#[inline]
+fn now() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

@@ -1,0 +1,157 @@
+//! A writer and a reader on one real file.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rankwarden_page::{CommInfo, Page, PageReader, ReadError, Token};
+use rankwarden_protocol::{Collective, DataType, Op, PeerCounts, Position, Signature, Unfinished};
+use tempfile::TempDir;
+
+const SUM: Signature =
+    Signature { op: Op::AllReduce, count: 4, data_type: DataType::F32, root: None };
+const WORLD: CommInfo = CommInfo { id: 7, name: "world", size: 4, rank: 1 };
+
+fn page() -> (TempDir, Page, PageReader) {
+    let dir = tempfile::tempdir().unwrap();
+    let page = Page::create(dir.path()).unwrap();
+    let path = dir.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    let reader = PageReader::open(&path).unwrap();
+    (dir, page, reader)
+}
+
+fn position(reader: &PageReader) -> Position {
+    reader.comms(|_| true).remove(0).position.unwrap()
+}
+
+fn sum_of(upto: u64) -> u64 {
+    (0..upto).map(|seq| SUM.hash_at(seq)).fold(0, u64::wrapping_add)
+}
+
+#[test]
+fn a_collective_is_unfinished_until_all_its_parts_end() {
+    let (_dir, page, reader) = page();
+    let op = page.issue(page.open(WORLD).unwrap(), 0, SUM, 2).unwrap();
+    page.finish_part(op);
+    assert_eq!(
+        position(&reader).unfinished,
+        Unfinished::Oldest(Collective { seq: 0, signature: SUM })
+    );
+    page.finish_part(op);
+    assert_eq!(position(&reader).unfinished, Unfinished::Nothing);
+    let comm = reader.comms(|_| false).remove(0);
+    assert_eq!((comm.name.as_deref(), comm.size, comm.local_rank), (Some("world"), 4, 1));
+}
+
+#[test]
+fn a_later_completion_clears_one_that_was_lost() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    page.issue(comm, 0, SUM, 1);
+    page.finish_part(page.issue(comm, 1, SUM, 1).unwrap());
+    assert_eq!(position(&reader).unfinished, Unfinished::Nothing);
+}
+
+#[test]
+fn without_completion_events_nothing_is_claimed() {
+    let (_dir, page, reader) = page();
+    page.issue(page.open(WORLD).unwrap(), 0, SUM, 0);
+    assert_eq!(position(&reader).unfinished, Unfinished::Unseen);
+}
+
+#[test]
+fn digests_outlast_the_ring() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    (0..5001).for_each(|seq| page.finish_part(page.issue(comm, seq, SUM, 1).unwrap()));
+    let position = position(&reader);
+    let digests: Vec<_> = position.lanes[0].digests.iter().map(|d| (d.upto, d.sum)).collect();
+    assert_eq!(digests, [5001, 5000, 4992, 4608, 4096].map(|upto| (upto, sum_of(upto))));
+    assert_eq!(position.history.unwrap()[0].seq, 5001 - 1024);
+}
+
+#[test]
+fn a_lost_event_drops_the_digests_and_keeps_the_count() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    for seq in [0, 1, 3] {
+        page.issue(comm, seq, SUM, 1);
+    }
+    let lane = position(&reader).lanes.remove(0);
+    assert_eq!((lane.issued, lane.digests), (4, vec![]));
+}
+
+#[test]
+fn sends_and_receives_are_counted_by_peer() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    let to =
+        |op, peer| page.issue_to_peer(comm, Signature { op, root: Some(peer), ..SUM }, 1).unwrap();
+    page.finish_part(to(Op::Send, 2));
+    to(Op::Send, 3);
+    to(Op::Recv, 2);
+    let position = position(&reader);
+    assert_eq!(
+        position.with_peer(2),
+        Some(PeerCounts { peer: 2, sends: 1, receives: 1, sending: false })
+    );
+    assert_eq!(
+        position.with_peer(3),
+        Some(PeerCounts { peer: 3, sends: 1, receives: 0, sending: true })
+    );
+    assert_eq!((position.unfinished, position.lanes), (Unfinished::Nothing, vec![]));
+}
+
+#[test]
+fn too_many_peers_make_the_counts_unknown_not_wrong() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    for peer in 0..600 {
+        page.issue_to_peer(comm, Signature { op: Op::Send, root: Some(peer), ..SUM }, 1);
+    }
+    assert_eq!(position(&reader).peers, None);
+}
+
+#[test]
+fn thousands_of_communicators_reuse_slots_and_old_tokens_do_nothing() {
+    let (_dir, page, reader) = page();
+    let first = page.open(WORLD).unwrap();
+    page.close(first);
+    (1..2000).for_each(|id| page.close(page.open(CommInfo { id, ..WORLD }).unwrap()));
+    assert_eq!(reader.comms(|_| false).len(), 17);
+    assert_eq!(page.issue(first, 0, SUM, 1), None);
+    page.finish_part(Token(u64::MAX));
+    assert_eq!(reader.progress(), Default::default());
+}
+
+#[test]
+fn a_reader_never_sees_a_torn_digest() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    let sums: Vec<u64> = (0..200_000)
+        .scan(0u64, |sum, seq| Some(std::mem::replace(sum, sum.wrapping_add(SUM.hash_at(seq)))))
+        .collect();
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..sums.len() as u64 - 1).for_each(|seq| _ = page.issue(comm, seq, SUM, 1));
+            done.store(true, Ordering::Release);
+        });
+        while !done.load(Ordering::Acquire) {
+            let lanes = reader.comms(|_| false).remove(0).position.unwrap().lanes;
+            for digest in lanes.iter().flat_map(|lane| &lane.digests) {
+                assert_eq!(digest.sum, sums[digest.upto as usize]);
+            }
+        }
+    });
+}
+
+#[test]
+fn other_files_are_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("x.page");
+    for bytes in [vec![], vec![b'x'; 4096]] {
+        std::fs::write(&path, bytes).unwrap();
+        assert!(matches!(PageReader::open(&path), Err(ReadError::NotAPage)));
+    }
+    std::fs::write(&path, [&b"RWHEALTH"[..], &2u64.to_ne_bytes(), &[0; 200]].concat()).unwrap();
+    assert!(matches!(PageReader::open(&path), Err(ReadError::Version(2))));
+}

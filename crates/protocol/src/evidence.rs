@@ -1,0 +1,282 @@
+//! What is known about one rank. Evidence states facts and blames nobody.
+//!
+//! Times are durations up to the moment of the report, measured on the rank's own node, so no
+//! clock is ever compared with another. A missing value means unknown.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Collective, Op, Rank, Signature};
+
+/// One rank at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RankEvidence {
+    /// Its global rank.
+    pub rank: Rank,
+    /// The node that it runs on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// The state of its process.
+    pub process: Process,
+    /// The error that it is dying of, or died of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Failure>,
+    /// Time since it last issued or finished any operation.
+    #[serde(with = "millis")]
+    pub quiet: Duration,
+    /// Time since its process tree last worked: CPU, files or sockets.
+    #[serde(with = "millis")]
+    pub idle: Duration,
+    /// Time since it last left a trace of progress: files, sockets or output, but not CPU alone.
+    #[serde(with = "millis")]
+    pub silent: Duration,
+    /// How many operations it has issued in this attempt.
+    pub operations: u64,
+    /// Whether it is known to be in no collective, even where its positions are unknown.
+    pub outside_collectives: bool,
+    /// Its communicators.
+    pub comms: Vec<CommState>,
+    /// Its main Python thread, innermost frame first. `None` until asked for; empty if unreadable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack: Option<Vec<Frame>>,
+}
+
+/// The state of a rank's process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "kebab-case")]
+pub enum Process {
+    /// Alive.
+    Running,
+    /// Stopped by a signal or a debugger.
+    Stopped {
+        /// For how long.
+        #[serde(with = "millis")]
+        since: Duration,
+    },
+    /// Ended.
+    Exited {
+        /// How.
+        exit: Exit,
+        /// How long ago.
+        #[serde(with = "millis")]
+        since: Duration,
+    },
+    /// Not known.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl Process {
+    /// How it ended, if it has.
+    pub fn exit(self) -> Option<Exit> {
+        match self {
+            Self::Exited { exit, .. } => Some(exit),
+            _ => None,
+        }
+    }
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Exit {
+    /// It exited with this code.
+    Code(i32),
+    /// This Linux signal killed it.
+    Signal(i32),
+}
+
+impl Exit {
+    /// Exit code 0.
+    pub const SUCCESS: Self = Self::Code(0);
+
+    /// The signal that ended it, also where a wrapping shell turned that into a code.
+    pub fn signal(self) -> Option<i32> {
+        match self {
+            Self::Signal(signal) => Some(signal),
+            Self::Code(code @ 129..=159) => Some(code - 128),
+            Self::Code(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 15] = [
+            "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV",
+            "USR2", "PIPE", "ALRM", "TERM",
+        ];
+        match *self {
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(n @ 1..=15) => write!(f, "was killed by SIG{}", NAMES[n as usize - 1]),
+            Self::Signal(n) => write!(f, "was killed by signal {n}"),
+        }
+    }
+}
+
+/// A rank's last error.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Failure {
+    /// The error's text, on one line.
+    pub message: String,
+    /// Set if the error is about communication, and so may be another rank's doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub symptom: Option<Symptom>,
+    /// Where it was raised, innermost frame first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub frames: Vec<Frame>,
+}
+
+/// A kind of communication error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Symptom {
+    /// It waited longer than its framework allows.
+    Timeout,
+    /// It received something other than what it asked for.
+    Disagreement,
+    /// A connection to a peer broke.
+    #[serde(other)]
+    LostPeer,
+}
+
+/// One line of a stack.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frame {
+    /// The source file.
+    pub file: String,
+    /// The line in it.
+    pub line: u32,
+    /// The function.
+    pub function: String,
+}
+
+impl fmt::Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{} in {}", self.file, self.line, self.function)
+    }
+}
+
+/// One rank's side of one communicator.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CommState {
+    /// The same on all of its ranks, and on no other communicator of the attempt.
+    pub id: String,
+    /// What the program calls it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// How many ranks it has.
+    pub size: u32,
+    /// This rank's number within it.
+    pub local_rank: u32,
+    /// Whether this rank has destroyed or aborted it.
+    pub closed: bool,
+    /// How far this rank has come. `None` if only its membership is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<Position>,
+}
+
+/// How far one rank has come on one communicator.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Position {
+    /// Its sequences of collectives. It has issued nothing in a lane that is not listed.
+    pub lanes: Vec<Lane>,
+    /// Whether it is in a collective.
+    pub unfinished: Unfinished,
+    /// Its sends and receives, by peer. `None` where they are not recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers: Option<Vec<PeerCounts>>,
+    /// Its recent collectives, oldest first; given when asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<Vec<Collective>>,
+}
+
+impl Position {
+    /// How many collectives it has issued in the lane of `op`.
+    pub fn issued(&self, op: Option<Op>) -> u64 {
+        self.lanes.iter().find(|lane| lane.op == op).map_or(0, |lane| lane.issued)
+    }
+
+    /// Its traffic with the communicator's rank `peer`, if such traffic is recorded.
+    pub fn with_peer(&self, peer: u32) -> Option<PeerCounts> {
+        let found = self.peers.as_ref()?.iter().find(|counts| counts.peer == peer);
+        Some(found.copied().unwrap_or(PeerCounts { peer, ..PeerCounts::default() }))
+    }
+}
+
+/// Whether a rank has a collective in flight on a communicator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "kebab-case")]
+pub enum Unfinished {
+    /// All that it issued has finished.
+    Nothing,
+    /// This is the oldest that has not.
+    Oldest(Collective),
+    /// Its source does not see collectives finish.
+    #[default]
+    #[serde(other)]
+    Unseen,
+}
+
+/// Collectives that share one sequence of numbers. NCCL numbers each operation by itself;
+/// PyTorch's flight recorder has one sequence for a whole group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lane {
+    /// The operation, or `None` for a sequence that all operations share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub op: Option<Op>,
+    /// How many the rank has issued.
+    pub issued: u64,
+    /// The latest of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last: Option<Signature>,
+    /// Digests of their signatures. A lane that lost an event has none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<Digest>,
+}
+
+/// The wrapping sum of [`Signature::hash_at`] over a lane's first `upto` collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest {
+    /// How many collectives it covers.
+    pub upto: u64,
+    /// The sum.
+    pub sum: u64,
+}
+
+/// Point-to-point operations between a rank and one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PeerCounts {
+    /// The peer's rank within the communicator.
+    pub peer: u32,
+    /// Sends issued.
+    pub sends: u64,
+    /// Receives issued.
+    pub receives: u64,
+    /// Whether a send is known to be unfinished. A small send finishes before it is received.
+    pub sending: bool,
+}
+
+/// Durations travel as whole milliseconds.
+pub(crate) mod millis {
+    use std::time::Duration;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &Duration, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_u64(u64::try_from(value.as_millis()).unwrap_or(u64::MAX))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+        u64::deserialize(from).map(Duration::from_millis)
+    }
+}

@@ -1,0 +1,38 @@
+//! The words that rankwarden's parts share.
+//!
+//! A sidecar sends [`Report`]s that hold [`RankEvidence`]. Diagnosis turns evidence into a
+//! [`Verdict`], and the coordinator answers each report with a [`Directive`].
+//!
+//! Running pods keep old binaries, so every message carries a version, ignores fields that it does
+//! not know, and gives a default to fields that may be missing.
+
+mod collective;
+mod evidence;
+mod message;
+mod text;
+mod verdict;
+
+pub mod env;
+
+pub use collective::{Collective, DataType, Op, Signature};
+pub use evidence::{
+    CommState, Digest, Exit, Failure, Frame, Lane, PeerCounts, Position, Process, RankEvidence,
+    Symptom, Unfinished,
+};
+pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Wants};
+pub use text::{
+    format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
+};
+pub use verdict::{Action, Cause, Citation, Incident, Verdict};
+
+/// A process's global rank in its job.
+pub type Rank = u32;
+
+/// A pod's place in its job. Slot `s` holds the ranks from `s * ranks_per_slot`.
+pub type Slot = u32;
+
+/// The most ranks that a job can have.
+pub const MAX_RANKS: u32 = 1 << 20;
+
+/// The most ranks that one launcher runs.
+pub const MAX_RANKS_PER_SLOT: u32 = 128;

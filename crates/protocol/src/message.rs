@@ -1,0 +1,131 @@
+//! What a sidecar and the coordinator say to each other.
+//!
+//! Both messages describe a whole state, not a change, so either may be lost or repeated.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::evidence::millis;
+use crate::{Incident, Rank, RankEvidence, Slot};
+
+/// The version of [`Report`] and [`Directive`]. It grows when a field changes its meaning.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// One slot's state, from its agent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// See [`PROTOCOL_VERSION`].
+    pub version: u32,
+    /// The slot's launcher, if the agent can reach it.
+    #[serde(default)]
+    pub launcher: Option<Launcher>,
+    /// The ranks of the launcher's attempt.
+    #[serde(default)]
+    pub ranks: Vec<RankEvidence>,
+}
+
+/// A launcher's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Launcher {
+    /// The latest attempt that it started; 0 for none.
+    pub attempt: u32,
+    /// Whether no process of that attempt is left.
+    pub empty: bool,
+    /// Whether it was told by a signal to end.
+    pub terminating: bool,
+    /// A free port that none of its recent attempts used.
+    pub free_port: Option<u16>,
+}
+
+/// What a slot should be doing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Directive {
+    /// See [`PROTOCOL_VERSION`].
+    pub version: u32,
+    /// The order for the launcher.
+    pub order: Order,
+    /// Costly evidence to put in the next reports.
+    #[serde(default)]
+    pub wants: Wants,
+}
+
+/// An order for a launcher.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Order {
+    /// Start this attempt, unless it or a later one was started before.
+    Run(Plan),
+    /// End the ranks of this attempt or an earlier one.
+    Stop {
+        /// The attempt.
+        attempt: u32,
+        /// Time from SIGTERM to SIGKILL.
+        #[serde(with = "millis")]
+        grace: Duration,
+        /// Why. The agent saves its evidence first.
+        #[serde(default)]
+        incident: Option<Box<Incident>>,
+    },
+    /// The job is over: end what is left and exit.
+    Exit {
+        /// Whether the job finished.
+        success: bool,
+    },
+    /// Change nothing.
+    #[default]
+    #[serde(other)]
+    Wait,
+}
+
+/// One slot's part in one attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    /// The attempt, from 1.
+    pub attempt: u32,
+    /// This slot.
+    pub slot: Slot,
+    /// How many slots the job has.
+    pub slots: u32,
+    /// How many ranks each has.
+    pub ranks_per_slot: u32,
+    /// Where rank 0 listens.
+    pub master: SocketAddr,
+    /// The job's restart budget, which scripts can read from torchrun's variables.
+    #[serde(default)]
+    pub max_restarts: u32,
+}
+
+/// Evidence that is gathered only on request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wants {
+    /// The stacks of these ranks.
+    pub stacks: Vec<Rank>,
+    /// The recent collectives of the communicators with these ids.
+    pub histories: Vec<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Exit, Process};
+
+    #[test]
+    fn a_directive_from_a_later_release_changes_nothing() {
+        let text = r#"{"version": 1, "order": {"kind": "hold", "for": 9}, "colour": "red"}"#;
+        assert_eq!(serde_json::from_str::<Directive>(text).unwrap().order, Order::Wait);
+    }
+
+    #[test]
+    fn a_report_tolerates_missing_and_unknown_parts() {
+        let text = r#"{"version": 1, "gpus": [], "ranks": [
+            {"rank": 3, "process": {"state": "exited", "exit": {"signal": 9}, "since": 20}},
+            {"rank": 4, "process": {"state": "swapped-out"}}]}"#;
+        let report: Report = serde_json::from_str(text).unwrap();
+        assert_eq!(report.ranks[0].process.exit(), Some(Exit::Signal(9)));
+        assert_eq!(report.ranks[1].process, Process::Unknown);
+    }
+}
