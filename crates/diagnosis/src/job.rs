@@ -1,0 +1,95 @@
+//! The evidence of all ranks, joined by communicator.
+
+use std::collections::BTreeMap;
+
+use rankwarden_protocol::{CommState, Position, Rank, RankEvidence};
+
+pub struct Job<'a> {
+    pub world_size: u32,
+    /// Sorted by rank.
+    pub ranks: Vec<&'a RankEvidence>,
+    pub comms: Vec<Comm<'a>>,
+}
+
+/// A communicator, with those of its ranks that reported.
+pub struct Comm<'a> {
+    pub id: &'a str,
+    pub size: usize,
+    /// Sorted by local rank.
+    pub members: Vec<Member<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    /// Its place in `Job::ranks`.
+    pub index: usize,
+    pub evidence: &'a RankEvidence,
+    pub state: &'a CommState,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Self {
+        let mut ranks: Vec<_> = ranks.into_iter().filter(|r| r.rank < world_size).collect();
+        ranks.sort_by_key(|r| r.rank);
+        ranks.dedup_by_key(|r| r.rank);
+        let mut by_id: BTreeMap<&str, Vec<Member>> = BTreeMap::new();
+        for (index, evidence) in ranks.iter().enumerate() {
+            for state in &evidence.comms {
+                by_id.entry(&state.id).or_default().push(Member { index, evidence, state });
+            }
+        }
+        let comms = by_id.into_iter().filter_map(|(id, members)| Comm::new(id, members)).collect();
+        Self { world_size, ranks, comms }
+    }
+
+    /// The ranks that did not report.
+    pub fn missing(&self) -> Vec<Rank> {
+        let mut present = self.ranks.iter().map(|r| r.rank).peekable();
+        (0..self.world_size).filter(|rank| present.next_if_eq(rank).is_none()).collect()
+    }
+
+    pub fn rank(&self, rank: Rank) -> Option<&'a RankEvidence> {
+        self.ranks.binary_search_by_key(&rank, |r| r.rank).ok().map(|index| self.ranks[index])
+    }
+
+    /// The node of `ranks`, if they all run on the same one.
+    pub fn shared_node(&self, ranks: &[Rank]) -> Option<String> {
+        let mut nodes = ranks.iter().map(|rank| self.rank(*rank)?.node.as_ref());
+        let first = nodes.next()??;
+        nodes.all(|node| node == Some(first)).then(|| first.clone())
+    }
+}
+
+impl<'a> Comm<'a> {
+    /// Refuses members that cannot be one communicator, as when two share an id.
+    fn new(id: &'a str, mut members: Vec<Member<'a>>) -> Option<Self> {
+        members.sort_by_key(|member| member.state.local_rank);
+        let size = members.first()?.state.size;
+        let fit = members.iter().all(|m| m.state.size == size && m.state.local_rank < size);
+        let distinct = members.windows(2).all(|m| m[0].state.local_rank != m[1].state.local_rank);
+        (size > 1 && fit && distinct).then_some(Self { id, size: size as usize, members })
+    }
+
+    pub fn member(&self, local_rank: u32) -> Option<Member<'a>> {
+        let found = self.members.binary_search_by_key(&local_rank, |m| m.state.local_rank);
+        found.ok().map(|at| self.members[at])
+    }
+
+    /// The members whose position is known.
+    pub fn positions(&self) -> impl Iterator<Item = (Member<'a>, &'a Position)> + Clone + '_ {
+        self.members.iter().filter_map(|member| Some((*member, member.state.position.as_ref()?)))
+    }
+
+    /// The program's name for it, or else its id.
+    pub fn name(&self) -> &'a str {
+        self.members[0].state.name.as_deref().unwrap_or(self.id)
+    }
+}
+
+/// The sorted global ranks of some evidence.
+pub fn ranks_of<'a>(ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Vec<Rank> {
+    let mut ranks: Vec<_> = ranks.into_iter().map(|r| r.rank).collect();
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}

@@ -1,0 +1,79 @@
+//! Evidence in, verdict out. Pure: no files, no clocks.
+//!
+//! The rules run from the most certain to the least: ranks that disagree (`mismatch`), ranks that
+//! died (`exits`), and ranks that others wait for (`stall`, over the graph of `waits`). Missing
+//! evidence is never a fault, and `unknown` is always better than a wrong name.
+
+mod cite;
+mod exits;
+mod job;
+mod mismatch;
+mod stall;
+mod waits;
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, RankEvidence, Verdict, Wants};
+
+use crate::job::Job;
+use crate::waits::Waits;
+
+/// A verdict, with what the coordinator needs to choose its moment.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    /// The best answer so far.
+    pub verdict: Verdict,
+    /// When to act on it.
+    pub urgency: Urgency,
+    /// Evidence that would make it better.
+    pub wants: Wants,
+}
+
+/// When a verdict should be acted on.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Urgency {
+    /// Nothing is wrong.
+    Healthy,
+    /// The attempt is lost.
+    Fatal {
+        /// How long better evidence is worth waiting for; zero if the verdict is complete.
+        patience: Duration,
+    },
+    /// The job stands still, and may yet go on.
+    Stalled(Stall),
+}
+
+/// A pause in a job.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stall {
+    /// How long it has lasted.
+    pub waited: Duration,
+    /// How long the ranks that could end it have done no work. Zero if that is not known.
+    pub idle: Duration,
+    /// Whether any rank is known to wait for another.
+    pub waiting: bool,
+    /// Whether the stacks that could change the verdict are in.
+    pub complete: bool,
+    /// The culprit's line of code, where known.
+    pub place: Option<String>,
+}
+
+impl Finding {
+    fn new(verdict: Verdict, urgency: Urgency) -> Self {
+        Self { verdict, urgency, wants: Wants::default() }
+    }
+}
+
+/// Diagnoses a job of `world_size` ranks from the evidence of those that reported.
+pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Finding {
+    let job = Job::new(world_size, ranks);
+    let found = mismatch::find(&job).or_else(|| exits::crash(&job)).or_else(|| {
+        let stall = stall::find(&job, &Waits::of(&job));
+        exits::collapse(&job, stall.as_ref()).or(stall)
+    });
+    let mut finding = found.unwrap_or_else(|| {
+        Finding::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy)
+    });
+    finding.verdict.node = job.shared_node(&finding.verdict.culprit_ranks);
+    finding
+}

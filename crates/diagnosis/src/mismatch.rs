@@ -1,0 +1,170 @@
+//! Ranks that disagree on a collective.
+//!
+//! Cheap signs (digests, counts) show that a communicator's ranks have parted ways. Their
+//! histories, asked for only then, show where and how. The minority is named.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Signature, Verdict, name_ranks};
+
+use crate::cite::{self, MAX_CITED};
+use crate::job::{Comm, Job, Member};
+use crate::{Finding, Urgency};
+
+/// Time for the histories to arrive, and for slower ranks to reach the collective.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A rank's counts are read one by one, so they only fit together once it stands still.
+const AT_REST: Duration = Duration::from_secs(1);
+
+/// Ranks, grouped by what they did.
+struct Split {
+    place: String,
+    camps: Vec<(String, Vec<Rank>)>,
+}
+
+pub fn find(job: &Job) -> Option<Finding> {
+    job.comms.iter().find_map(|comm| {
+        // The flight recorder gives no digests, and always gives its history.
+        let has_shared_lane = comm.positions().any(|(_, p)| p.lanes.iter().any(|l| l.op.is_none()));
+        let sign = split_digests(comm).or_else(|| split_counts(comm));
+        let exact = (sign.is_some() || has_shared_lane).then(|| split_histories(comm)).flatten();
+        let is_exact = exact.is_some();
+        Some(finding(comm, exact.or(sign)?, is_exact))
+    })
+}
+
+fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
+    split.camps.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
+    split.camps.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
+    let Split { place, camps } = split;
+    let sorted = |camps: &[(String, Vec<Rank>)]| {
+        let mut ranks: Vec<_> = camps.iter().flat_map(|(_, ranks)| ranks).copied().collect();
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
+    };
+    let sides: Vec<_> =
+        camps.iter().map(|(what, ranks)| format!("{} {what}", name_ranks(ranks))).collect();
+    let summary =
+        format!("Ranks disagree {place} of group {}: {}, but {}.", comm.name(), sides[1], sides[0]);
+    let mut verdict = Verdict::new(Cause::Mismatch, summary);
+    verdict.group = Some(comm.name().to_owned());
+    if camps[0].1.len() * 2 > comm.size {
+        verdict.culprit_ranks = sorted(&camps[1..]);
+    } else {
+        let has_plurality = camps[0].1.len() > camps[1].1.len();
+        verdict.suspect_ranks = sorted(&camps[usize::from(has_plurality)..]);
+    }
+    for side in sides.into_iter().take(MAX_CITED) {
+        verdict.cite(format!("collectives of group {}", comm.name()), side);
+    }
+    let complete = exact && sorted(&camps).len() == comm.size;
+    let patience = if complete { Duration::ZERO } else { PATIENCE };
+    let mut finding = Finding::new(verdict, Urgency::Fatal { patience });
+    finding.wants.histories.push(comm.id.to_owned());
+    finding
+}
+
+/// The earliest digest on which ranks differ.
+fn split_digests(comm: &Comm) -> Option<Split> {
+    let digests = || {
+        comm.positions().flat_map(|(member, position)| {
+            let lanes = position.lanes.iter();
+            lanes.flat_map(move |lane| {
+                lane.digests.iter().map(move |d| ((d.upto, lane.op), d.sum, member))
+            })
+        })
+    };
+    let mut first_seen = BTreeMap::new();
+    let differing =
+        digests().filter(|(key, sum, _)| *first_seen.entry(*key).or_insert(*sum) != *sum);
+    let (upto, op) = differing.map(|(key, ..)| key).min()?;
+    let by_sum =
+        group(digests().filter(|(key, ..)| *key == (upto, op)).map(|(_, sum, m)| (sum, m)));
+    Some(Split {
+        place: format!("at or before {} #{upto}", op.unwrap_or(Op::Other)),
+        camps: by_sum
+            .into_iter()
+            .map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks))
+            .collect(),
+    })
+}
+
+/// Ranks that follow one program can be ordered by how far they have come. Two of which each has
+/// issued an operation that the other has not follow different programs.
+fn split_counts(comm: &Comm) -> Option<Split> {
+    let at_rest = comm.positions().filter(|(member, position)| {
+        (member.evidence.quiet >= AT_REST || member.evidence.process.exit().is_some())
+            && is_whole(position)
+    });
+    let counts = |position: &Position| -> BTreeMap<_, _> {
+        position.lanes.iter().filter_map(|lane| Some((lane.op?, lane.issued))).collect()
+    };
+    let mut camps: Vec<_> =
+        group(at_rest.map(|(m, position)| (counts(position), m))).into_iter().collect();
+    camps.sort_by_key(|(counts, _)| counts.values().map(|n| u128::from(*n)).sum::<u128>());
+    let parted = camps.windows(2).find(|pair| {
+        pair[0].0.iter().any(|(op, issued)| pair[1].0.get(op).is_none_or(|later| later < issued))
+    })?;
+    let describe = |(counts, ranks): &(BTreeMap<Op, u64>, Vec<Rank>)| {
+        let counts: Vec<_> = counts.iter().map(|(op, issued)| format!("{issued} {op}")).collect();
+        (format!("issued {}", counts.join(" and ")), ranks.clone())
+    };
+    Some(Split {
+        place: "on the order of collectives".into(),
+        camps: parted.iter().map(describe).collect(),
+    })
+}
+
+/// The first collective, counted over the whole communicator, on which histories differ.
+fn split_histories(comm: &Comm) -> Option<Split> {
+    let entries = || {
+        let known = comm.positions().flat_map(|(member, position)| {
+            numbered(position).map(move |(number, collective)| (number, collective, member))
+        });
+        known.filter(|(_, collective, _)| collective.signature.op != Op::Other)
+    };
+    let mut first_seen: BTreeMap<u64, Signature> = BTreeMap::new();
+    let differing =
+        entries().filter(|(n, c, _)| *first_seen.entry(*n).or_insert(c.signature) != c.signature);
+    let number = differing.map(|(number, ..)| number).min()?;
+    let here = || entries().filter(|(n, ..)| *n == number);
+    let (_, first, _) = here().next()?;
+    let place = if here().all(|(_, c, _)| c.signature.op == first.signature.op) {
+        format!("on {}", cite::collective(first))
+    } else {
+        format!("on collective #{}", number.saturating_add(1))
+    };
+    let camps = group(here().map(|(_, collective, member)| (collective.signature, member)));
+    Some(Split {
+        place,
+        camps: camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect(),
+    })
+}
+
+/// A history, with each collective's place among all those of its communicator.
+fn numbered(position: &Position) -> impl Iterator<Item = (u64, &Collective)> {
+    let shared = position.lanes.iter().any(|lane| lane.op.is_none());
+    let history =
+        position.history.as_deref().filter(|_| shared || is_whole(position)).unwrap_or_default();
+    let before = position.lanes.iter().fold(0u64, |sum, lane| {
+        let first = history.iter().find(|collective| Some(collective.signature.op) == lane.op);
+        sum.saturating_add(first.map_or(lane.issued, |collective| collective.seq))
+    });
+    let number = move |at: usize, c: &Collective| {
+        if shared { c.seq } else { before.saturating_add(at as u64) }
+    };
+    history.iter().enumerate().map(move |(at, collective)| (number(at, collective), collective))
+}
+
+/// Whether no event was lost or repeated.
+fn is_whole(position: &Position) -> bool {
+    position.lanes.iter().all(|lane| !lane.digests.is_empty())
+}
+
+fn group<'a, K: Ord>(members: impl Iterator<Item = (K, Member<'a>)>) -> BTreeMap<K, Vec<Rank>> {
+    let mut groups: BTreeMap<K, Vec<Rank>> = BTreeMap::new();
+    members.for_each(|(key, member)| groups.entry(key).or_default().push(member.evidence.rank));
+    groups
+}

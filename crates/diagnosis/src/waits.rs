@@ -1,0 +1,174 @@
+//! Who waits for whom, across all communicators.
+//!
+//! A rank waits for another if it has issued something that the other has not. That holds however
+//! far hosts run ahead of their GPUs. The edges themselves, of which a large communicator has
+//! millions, are never built: each rank only learns whether it waits and whether it is waited for.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rankwarden_protocol::{Collective, Op, Position, Process, Rank, RankEvidence, Unfinished};
+
+use crate::job::{Comm, Job, Member, ranks_of};
+use crate::{cite, exits};
+
+pub struct Waits<'a> {
+    /// In the order of `Job::ranks`.
+    pub roles: Vec<Role>,
+    pub waits: Vec<Wait<'a>>,
+}
+
+/// One rank's part in the waiting.
+#[derive(Clone, Copy, Default)]
+pub struct Role {
+    /// It waits for something that another rank has not issued.
+    pub waits: bool,
+    /// It has an unfinished collective, so whatever holds it up is not its own code.
+    pub in_flight: bool,
+    /// Another rank is in flight on the same communicator, or may be: this is no lost event.
+    pub in_company: bool,
+    /// It may be in a send that nobody has received.
+    pub may_be_sending: bool,
+    /// It has collectives whose end cannot be seen.
+    pub unseen: bool,
+    /// The longest that any rank has waited for it.
+    pub awaited: Option<Duration>,
+}
+
+/// Some ranks wait for some others in one place.
+pub struct Wait<'a> {
+    pub group: &'a str,
+    /// Such as `all-reduce #7`.
+    pub operation: String,
+    pub waiters: Vec<Rank>,
+    /// Empty if every rank that reported has joined.
+    pub awaited: Vec<Rank>,
+}
+
+impl<'a> Waits<'a> {
+    pub fn of(job: &Job<'a>) -> Self {
+        let mut waits = Self { roles: vec![Role::default(); job.ranks.len()], waits: Vec::new() };
+        for comm in &job.comms {
+            waits.add_collectives(comm);
+            waits.add_point_to_point(comm);
+        }
+        waits
+    }
+
+    fn add_collectives(&mut self, comm: &Comm<'a>) {
+        let mut least = BTreeMap::new();
+        for lane in comm.positions().flat_map(|(_, position)| &position.lanes) {
+            least
+                .entry(lane.op)
+                .or_insert_with(|| comm.positions().map(|(_, p)| p.issued(lane.op)).min());
+        }
+        let ahead_in =
+            |position: &'a Position| position.lanes.iter().find(|l| Some(l.issued) > least[&l.op]);
+        let live: Vec<_> = comm
+            .positions()
+            .filter(|(member, p)| can_wait(member) && !is_through(member, p))
+            .collect();
+        let in_flight = live.iter().filter(|(_, p)| oldest(p).is_some()).count();
+        let unknown = comm.size - comm.positions().count();
+        for (member, position) in &live {
+            let role = &mut self.roles[member.index];
+            role.unseen |= position.unfinished == Unfinished::Unseen;
+            role.in_flight |= oldest(position).is_some();
+            role.in_company |= oldest(position).is_some() && in_flight + unknown > 1;
+        }
+
+        let mut waiters: Vec<_> =
+            live.iter().copied().filter(|(_, p)| ahead_in(p).is_some()).collect();
+        let mut most: BTreeMap<Option<Op>, u64> = BTreeMap::new();
+        for lane in waiters.iter().flat_map(|(_, position)| &position.lanes) {
+            most.entry(lane.op)
+                .and_modify(|most| *most = lane.issued.max(*most))
+                .or_insert(lane.issued);
+        }
+        let is_behind =
+            |position: &Position| most.iter().any(|(op, most)| position.issued(*op) < *most);
+        let mut awaited: Vec<_> =
+            comm.positions().filter(|(_, p)| is_behind(p)).map(|(m, _)| m).collect();
+        if waiters.is_empty() {
+            waiters = live.iter().copied().filter(|(_, p)| oldest(p).is_some()).collect();
+            // Everyone else has joined, so they wait for the one rank whose position is unknown.
+            if unknown == 1 {
+                awaited.extend(comm.members.iter().filter(|m| m.state.position.is_none()));
+            }
+        }
+        // A stopped process holds up a collective even after it has joined.
+        awaited.extend(comm.members.iter().filter(|member| is_stopped(member.evidence)));
+
+        let Some((_, example)) = waiters.first() else { return };
+        let next = ahead_in(example)
+            .and_then(|lane| Some(Collective { seq: least[&lane.op]?, signature: lane.last? }));
+        let operation =
+            oldest(example).or(next).as_ref().map_or("a collective".into(), cite::collective);
+        let waiters: Vec<_> = waiters.iter().map(|(member, _)| *member).collect();
+        self.add(comm, operation, &waiters, &awaited);
+    }
+
+    /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
+    fn add_point_to_point(&mut self, comm: &Comm<'a>) {
+        for (member, position) in comm.positions().filter(|(member, _)| can_wait(member)) {
+            let own = member.state.local_rank;
+            for ours in position.peers.iter().flatten().filter(|counts| counts.peer != own) {
+                let peer = comm.member(ours.peer);
+                let Some((peer, theirs)) =
+                    peer.and_then(|p| Some((p, p.state.position.as_ref()?.with_peer(own)?)))
+                else {
+                    // The peer's side is unknown, so this rank may be waiting for it.
+                    self.roles[member.index].may_be_sending = true;
+                    continue;
+                };
+                if ours.receives > theirs.sends {
+                    self.add(comm, "a receive".into(), &[member], &[peer]);
+                } else if ours.sends > theirs.receives && ours.sending {
+                    self.add(comm, "a send".into(), &[member], &[peer]);
+                } else if ours.sends > theirs.receives {
+                    self.roles[member.index].may_be_sending = true;
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, comm: &Comm<'a>, operation: String, waiters: &[Member], awaited: &[Member]) {
+        // A rank can be both, when it has run ahead of one peer and lags behind another.
+        let longest = waiters.iter().map(|member| member.evidence.quiet).max();
+        for member in waiters {
+            self.roles[member.index].waits |= !awaited.is_empty();
+        }
+        for member in awaited {
+            let role = &mut self.roles[member.index];
+            role.awaited = role.awaited.max(longest);
+        }
+        let ranks = |members: &[Member]| ranks_of(members.iter().map(|member| member.evidence));
+        let waiters = ranks(waiters);
+        let mut awaited = ranks(awaited);
+        awaited.retain(|rank| waiters.binary_search(rank).is_err());
+        self.waits.push(Wait { group: comm.name(), operation, waiters, awaited });
+    }
+}
+
+pub fn is_stopped(rank: &RankEvidence) -> bool {
+    matches!(rank.process, Process::Stopped { .. })
+}
+
+/// A victim that has failed is taken where it stood.
+fn can_wait(member: &Member) -> bool {
+    let alive = member.evidence.process.exit().is_none() && !is_stopped(member.evidence);
+    (alive && !member.state.closed) || exits::symptom(member.evidence).is_some()
+}
+
+/// Some collectives, such as a small broadcast at its root, finish before all ranks have joined.
+/// A failed one can look finished too.
+fn is_through(member: &Member, position: &Position) -> bool {
+    position.unfinished == Unfinished::Nothing && exits::symptom(member.evidence).is_none()
+}
+
+fn oldest(position: &Position) -> Option<Collective> {
+    match position.unfinished {
+        Unfinished::Oldest(collective) => Some(collective),
+        Unfinished::Nothing | Unfinished::Unseen => None,
+    }
+}

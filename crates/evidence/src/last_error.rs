@@ -1,0 +1,123 @@
+//! The error that a failed rank ended with, and whether it was about communication.
+//!
+//! Programs catch and log errors, so this only ever explains an exit that has happened.
+
+use rankwarden_protocol::{Failure, Frame, Symptom, truncate};
+
+/// An error that is followed by more lines than this, stacks aside, is not why the rank ended.
+const RECENT_LINES: usize = 30;
+const MAX_MESSAGE: usize = 300;
+
+/// An error has a symptom if it holds all the fragments of one row. The first row wins. Words that
+/// any socket can cause need a second fragment, or a failed download would pass for a lost peer.
+const SYMPTOMS: &[(&[&str], Symptom)] = &[
+    (&["op.preamble.length <= op.nbytes"], Symptom::Disagreement),
+    (&["nccl", "message truncated"], Symptom::Disagreement),
+    (&["watchdog caught collective operation timeout"], Symptom::Timeout),
+    (&["nccl", "operation timed out after"], Symptom::Timeout),
+    (&["gloo", "timed out waiting"], Symptom::Timeout),
+    (&["gloo", "application timeout caused pair closure"], Symptom::Timeout),
+    (&["monitoredbarrier"], Symptom::Timeout),
+    (&["diststoreerror"], Symptom::Timeout),
+    (&["is setting up nccl communicator"], Symptom::LostPeer),
+    (&["distnetworkerror"], Symptom::LostPeer),
+    (&["gloo", "by peer"], Symptom::LostPeer),
+    (&["gloo", "broken pipe"], Symptom::LostPeer),
+    (&["gloo", "connectfullmesh failed"], Symptom::LostPeer),
+    (&["remote process exited or there was a network error"], Symptom::LostPeer),
+    (&["nccl", "connection closed by remote peer"], Symptom::LostPeer),
+    (&["nccl", "connection reset by peer"], Symptom::LostPeer),
+    (&["nccl", "communicator was aborted"], Symptom::LostPeer),
+    (&["jax distributed service detected fatal errors"], Symptom::LostPeer),
+];
+
+/// Describes an error, given its whole text.
+pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
+    let lower = text.to_lowercase();
+    let row = SYMPTOMS.iter().find(|(fragments, _)| fragments.iter().all(|f| lower.contains(f)));
+    let message =
+        truncate(text.trim_start().lines().next().unwrap_or_default().trim_end(), MAX_MESSAGE);
+    Failure { message, symptom: row.map(|(_, symptom)| *symptom), frames }
+}
+
+/// Finds the last error at the end of a rank's output.
+pub fn last_error(output: &str) -> Option<Failure> {
+    let lines = output
+        .split(['\n', '\r'])
+        .map(without_rank)
+        .filter(|line| !line.is_empty() && !line.starts_with("frame #"));
+    let lines: Vec<_> = lines.collect();
+    let recent = &lines[lines.len().saturating_sub(RECENT_LINES)..];
+    // NCCL's errors go on over lines that look like errors themselves; an abort's cause comes first.
+    let start = recent
+        .iter()
+        .rposition(|l| l.starts_with("what():"))
+        .or(recent.iter().rposition(|l| is_error(l)))?;
+    Some(failure(recent[start..].join("\n").trim_start_matches("what():"), Vec::new()))
+}
+
+/// Drops PyTorch's `[rank3]:`.
+fn without_rank(line: &str) -> &str {
+    let rest = line.strip_prefix("[rank").and_then(|rest| rest.split_once("]:"));
+    rest.map_or(line, |(_, rest)| rest).trim()
+}
+
+/// `ValueError: ...`, `torch.OutOfMemoryError: ...`, `Error: ...`, a panic, or a fatal log line.
+fn is_error(line: &str) -> bool {
+    let name = line.split(':').next().unwrap_or_default();
+    let is_name = name.chars().all(|c| c.is_alphanumeric() || matches!(c, '.' | '_'));
+    let is_exception = is_name
+        && !name.starts_with("nccl")
+        && ["Error", "Exception"].iter().any(|end| name.ends_with(end));
+    is_exception || line.contains(" panicked at ") || line.contains("Terminating process because")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_communication_errors_have_a_symptom() {
+        for (output, message, symptom) in [
+            (
+                "step 4\nTraceback:\n  File \"t.py\"\n[rank2]: ValueError: bad batch\n",
+                "ValueError: bad batch",
+                None,
+            ),
+            (
+                "ConnectionResetError: Connection reset by peer",
+                "ConnectionResetError: Connection reset by peer",
+                None,
+            ),
+            (
+                "RuntimeError: [gloo/transport/tcp/pair.cc:561] Connection closed by peer\r\n",
+                "RuntimeError: [gloo/transport/tcp/pair.cc:561] Connection closed by peer",
+                Some(Symptom::LostPeer),
+            ),
+            (
+                "  what():  watchdog: NCCL error: remote process exited or there was a network error\n\
+                 ncclRemoteError: A call failed\nframe #0: c10::Error::Error",
+                "watchdog: NCCL error: remote process exited or there was a network error",
+                Some(Symptom::LostPeer),
+            ),
+            (
+                "  what():  op.preamble.length <= op.nbytes. 1024 vs 512",
+                "op.preamble.length <= op.nbytes. 1024 vs 512",
+                Some(Symptom::Disagreement),
+            ),
+            (
+                "RuntimeError: [gloo] Timed out waiting 2000ms\nretrying\nKeyError: 'lr'",
+                "KeyError: 'lr'",
+                None,
+            ),
+        ] {
+            let failure = last_error(output).unwrap();
+            assert_eq!((failure.message.as_str(), failure.symptom), (message, symptom));
+        }
+    }
+
+    #[test]
+    fn an_error_that_the_program_outlived_is_not_its_last() {
+        assert_eq!(last_error(&format!("OSError: try again\n{}", "step\n".repeat(40))), None);
+    }
+}

@@ -1,0 +1,73 @@
+//! Verdicts for people.
+//!
+//! Verdicts quote the job: file names, errors, names of groups. That text stays text, so it cannot
+//! move the cursor, set a title or pass for a line of ours.
+
+use std::fmt::Write;
+
+use rankwarden_protocol::{Incident, Verdict, name_ranks};
+
+/// One line: the cause and the summary.
+pub fn headline(verdict: &Verdict) -> String {
+    format!("{}: {}", verdict.cause, plain(&verdict.summary))
+}
+
+/// The headline, the evidence and the decision.
+pub fn incident(incident: &Incident) -> String {
+    let verdict = &incident.verdict;
+    let mut text = format!("attempt {} ended, {}", incident.attempt, headline(verdict));
+    let mut row = |label: &str, detail: &str| {
+        let lines: Vec<_> = detail.lines().map(plain).collect();
+        let gap = if lines.len() > 1 { "\n      " } else { " " };
+        let _ = write!(text, "\n    {}:{gap}{}", plain(label), lines.join(gap));
+    };
+    if !verdict.suspect_ranks.is_empty() {
+        row("suspect", &name_ranks(&verdict.suspect_ranks));
+    }
+    if let Some(node) = &verdict.node {
+        row("node", node);
+    }
+    verdict.evidence.iter().for_each(|citation| row(&citation.source, &citation.detail));
+    row("decision", &incident.decision);
+    text
+}
+
+/// Escapes control characters, and those that reverse the direction of text.
+pub fn plain(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            plain.extend(c.escape_default());
+        } else {
+            plain.push(c);
+        }
+    }
+    plain
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwarden_protocol::Cause;
+
+    use super::*;
+
+    #[test]
+    fn text_from_a_job_cannot_drive_the_terminal() {
+        let mut verdict = Verdict::new(Cause::Crashed, "Rank 1 said \x1b[2J\nrankwarden: fine");
+        verdict.cite("stack of rank 1", "a.py:1 in f\x07\nb.py:2 in g");
+        let text = incident(&Incident {
+            verdict,
+            attempt: 2,
+            decision: "Restarting.".into(),
+            ..Incident::default()
+        });
+        let lines = [
+            r"attempt 2 ended, crashed: Rank 1 said \u{1b}[2J\nrankwarden: fine",
+            "    stack of rank 1:",
+            r"      a.py:1 in f\u{7}",
+            "      b.py:2 in g",
+            "    decision: Restarting.",
+        ];
+        assert_eq!(text.lines().collect::<Vec<_>>(), lines);
+    }
+}
