@@ -1,0 +1,226 @@
+"""Shows the agent what no health page can: PyTorch's Gloo groups, and an uncaught exception.
+
+Once PyTorch has made a process group, it keeps two files in the rank's folder:
+
+- `PID.python`: the groups, a count of collectives and the exception. Its modification time is a
+  heartbeat, which stops while another thread holds the GIL.
+- `PID.flight`: Gloo's flight recorder. A dump holds the GIL for tens of milliseconds, so one is
+  taken only when no Gloo collective has begun or ended for some seconds, and at exit.
+
+Nothing here may raise into the job. It runs on Python 3.8 and later, and imports little until
+PyTorch is in use, because every Python process that a rank starts runs it too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any, Callable, Sequence
+
+VERSION = 1
+C10D = "torch.distributed.distributed_c10d"
+TICK_SECONDS = 0.25
+TICKS_BEFORE_DUMP = 12
+MAX_FRAMES = 64
+MAX_ERROR_CHARACTERS = 8192
+
+
+def install() -> None:
+    folder = os.environ.get("RANKWARDEN_RANK_DIR")
+    if folder:
+        sys.meta_path.insert(0, _ImportHook(folder))
+
+
+class _ImportHook:
+    """Leaves finding and loading to the other finders, and attaches once c10d has loaded."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != C10D:
+            return None
+        from importlib.machinery import PathFinder
+
+        # Other hooks that delegate, as this one does, must not come back here.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later or [PathFinder])
+        spec = next((spec for spec in specs if spec), None)
+        loader: Any = spec and spec.loader
+        if not hasattr(loader, "exec_module"):
+            return spec
+        load = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            load(module)
+            if module.__name__ == C10D:
+                _quietly(lambda: self._attach(module))
+
+        _quietly(lambda: setattr(loader, "exec_module", exec_module))
+        return spec
+
+    def _attach(self, c10d: Any) -> None:
+        register = c10d._register_process_group
+        watchers: dict[int, _Watcher] = {}
+
+        def add(name: str, group: Any) -> None:
+            pid = os.getpid()  # a forked child has its parent's watcher, but not its thread
+            if pid not in watchers:
+                watchers[pid] = _Watcher(self._folder)
+            watchers[pid].add(name, group, c10d._world.pg_backend_config.get(group, ""))
+
+        def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
+            result = register(name, group, *args, **kwargs)
+            _quietly(lambda: add(name, group))
+            return result
+
+        c10d._register_process_group = register_and_watch
+
+
+class _Watcher:
+    def __init__(self, folder: str) -> None:
+        import atexit
+        import threading
+
+        self._pid = os.getpid()
+        self._stem = os.path.join(folder, str(self._pid))
+        self._groups: dict[str, dict[str, Any]] = {}
+        self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid, "changes": 0}
+        self._status = b""
+        self._lock = threading.Lock()
+        self._exiting = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rankwarden", daemon=True)
+        atexit.register(_quietly, self._exit)
+
+    def add(self, name: str, group: Any, backends: str) -> None:
+        import torch
+
+        recorder = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
+        # Some versions register a group before they note its backends.
+        is_gloo = "gloo" in backends if backends else _has_gloo(group)
+        with self._lock:
+            if recorder and is_gloo and _recorder_is_on():
+                self._dump: Callable[..., bytes] = recorder
+                # A name that comes back belongs to a new group, whose numbers start again, while
+                # the ring still holds the old one's. The two cannot be told apart.
+                self._groups[name] = {
+                    "name": name,
+                    "description": getattr(group, "group_desc", ""),
+                    "size": group.size(),
+                    "rank": group.rank(),
+                    "reused": name in self._groups,
+                }
+            self._save()
+        if self._groups and self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        # The launcher does not count the work of a thread with this name as the rank's.
+        _quietly(lambda: _write("/proc/thread-self/comm", b"rankwarden"))
+        self._still = 0
+        while not self._exiting.wait(TICK_SECONDS):
+            with self._lock:
+                _quietly(self._tick)
+
+    def _tick(self) -> None:
+        self._still = 0 if self._poll() else self._still + 1
+        if self._still == TICKS_BEFORE_DUMP:
+            self._save_dump()
+        if self._still in (0, TICKS_BEFORE_DUMP):
+            self._save()
+        else:
+            os.utime(self._stem + ".python")
+
+    def _poll(self) -> bool:
+        """Whether a collective began or ended. Without entries, a dump takes microseconds."""
+        import json
+
+        status = self._dump(False, False)
+        if status == self._status:
+            return False
+        self._status = status
+        groups = json.loads(status).get("pg_status", {}).values()
+        operations = sum(max(0, int(group["last_enqueued_collective"])) for group in groups)
+        self._state.update(changes=self._state["changes"] + 1, operations=operations, dumped=False)
+        return True
+
+    def _save_dump(self) -> None:
+        _replace(self._stem + ".flight", self._dump())
+        self._state["dumped"] = True
+
+    def _save(self) -> None:
+        import json
+
+        state = dict(self._state, groups=list(self._groups.values()))
+        _replace(self._stem + ".python", json.dumps(state).encode())
+
+    def _exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._exiting.set()
+        if self._thread.ident is not None:
+            self._thread.join(timeout=2)
+        self._state.update(exiting=True, exception=_uncaught_exception())
+        if self._groups:
+            _quietly(self._poll)
+            _quietly(self._save_dump)
+        self._save()
+
+
+def _has_gloo(group: Any) -> bool:
+    import torch
+
+    try:
+        return "gloo" in group._get_backend(torch.device("cpu")).name()
+    except RuntimeError:
+        return False
+
+
+def _recorder_is_on() -> bool:
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return size is not None and int(size) > 0
+
+
+def _uncaught_exception() -> dict[str, Any] | None:
+    import traceback
+
+    error = getattr(sys, "last_value", None)
+    # Tools such as pytest set last_value too. Only the interpreter's own reaches the top frame.
+    top = error and error.__traceback__
+    if not top or top.tb_frame.f_back is not None:
+        return None
+    text = f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS]
+    frames = [
+        {"file": _text(f.f_code.co_filename), "line": line or 0, "function": f.f_code.co_name}
+        for f, line in traceback.walk_tb(top)
+    ]
+    return {"text": _text(text), "frames": frames[::-1][:MAX_FRAMES]}
+
+
+def _text(text: str) -> str:
+    """Replaces the lone surrogates that undecodable file names leave, which JSON cannot carry."""
+    return text.encode(errors="replace").decode()
+
+
+def _write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+
+
+def _replace(path: str, data: bytes) -> None:
+    _write(path + ".new", data)
+    os.replace(path + ".new", path)
+
+
+def _quietly(action: Callable[[], object]) -> None:
+    try:  # noqa: SIM105
+        action()
+    except Exception:
+        pass

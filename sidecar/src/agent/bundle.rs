@@ -1,0 +1,64 @@
+//! Saves one slot's evidence of an incident:
+//!
+//! ```text
+//! attempt-N/incident.json     {"version": 1, "incident": ..., "ranks": [evidence, ...]}
+//! attempt-N/rank-R/           output.log, and the rank's pages and flight recorder dumps
+//! ```
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use rankwarden_protocol::{Incident, RankEvidence};
+
+use crate::files_in;
+use crate::link::RankStatus;
+
+const VERSION: u32 = 1;
+/// Recovery waits no longer than this for a slow disk.
+const DEADLINE: Duration = Duration::from_secs(2);
+/// A job that restarts for ever must not fill its disk.
+const KEEP_ATTEMPTS: u32 = 32;
+
+pub struct Bundle {
+    pub incident: Incident,
+    pub evidence: Vec<RankEvidence>,
+    /// Each rank's status, with its output, and its folder.
+    pub ranks: Vec<(RankStatus, PathBuf)>,
+}
+
+impl Bundle {
+    /// Writes the bundle below `root`, and returns its folder.
+    pub async fn save(self, root: &Path) -> io::Result<PathBuf> {
+        let (done, result) = tokio::sync::oneshot::channel();
+        let root = root.to_owned();
+        std::thread::Builder::new().spawn(move || done.send(self.write(&root)))?;
+        tokio::time::timeout(DEADLINE, result).await?.map_err(io::Error::other)?
+    }
+
+    fn write(&self, root: &Path) -> io::Result<PathBuf> {
+        let dir_of = |attempt: u32| root.join(format!("attempt-{attempt}"));
+        if let Some(old) = self.incident.attempt.checked_sub(KEEP_ATTEMPTS) {
+            let _ = fs::remove_dir_all(dir_of(old));
+        }
+        let dir = dir_of(self.incident.attempt);
+        fs::create_dir_all(&dir)?;
+        let index = serde_json::json!({"version": VERSION, "incident": self.incident, "ranks": self.evidence});
+        fs::write(dir.join("incident.json"), format!("{index}\n"))?;
+        for (status, source) in &self.ranks {
+            let target = dir.join(format!("rank-{}", status.rank));
+            fs::create_dir_all(&target)?;
+            fs::write(target.join("output.log"), status.output.as_deref().unwrap_or_default())?;
+            for file in files_in(source) {
+                // The rank may still be replacing its files; one that is gone is no loss.
+                match file.file_name().map(|name| fs::copy(&file, target.join(name))) {
+                    Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
+                        return Err(error);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(dir)
+    }
+}

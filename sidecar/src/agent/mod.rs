@@ -1,0 +1,203 @@
+//! The agent: reads what the ranks and their launcher show, reports it, and hands orders on.
+//!
+//! It holds no state that matters. If it dies the ranks run on, and a new one starts its clocks
+//! from zero, which can only delay a verdict.
+
+mod activity;
+mod bundle;
+mod python;
+mod rank;
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rankwarden_protocol::{Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Wants};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use self::rank::RankWatch;
+use crate::SharedDir;
+use crate::link::{Lines, Request, Status};
+
+/// How often the ranks are looked at. An exit is seen at once.
+const TICK: Duration = Duration::from_millis(200);
+/// The agent's clocks move at most this far in one step. If the agent or the whole machine was
+/// paused, the ranks were not seen to stand still.
+const LONGEST_STEP: Duration = Duration::from_secs(2);
+const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(10);
+const RECONNECT: Duration = Duration::from_millis(20);
+
+/// Where the agent looks, and how often it speaks.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Shared with the launcher.
+    pub shared: SharedDir,
+    /// The name of this node.
+    pub node: Option<String>,
+    /// Where evidence is saved before ranks are stopped.
+    pub incidents: PathBuf,
+    /// Time between reports while the ranks run and there is no news.
+    pub interval: Duration,
+}
+
+/// Reports through `exchange`, for ever.
+pub async fn run<E: Error>(
+    config: Config,
+    mut exchange: impl AsyncFnMut(Report) -> Result<Directive, E>,
+) -> ! {
+    let mut agent = Agent::new(config);
+    let (mut reported_at, mut failing) = (Instant::now(), false);
+    let mut fresh_order = false;
+    loop {
+        let patience = if fresh_order { Duration::ZERO } else { TICK };
+        let Some(news) = agent.look(patience, false).await else {
+            sleep(RECONNECT).await;
+            continue;
+        };
+        let calm = matches!(agent.directive.order, Order::Run(_))
+            && agent.directive.wants.histories.is_empty();
+        fresh_order = false;
+        if !news && (calm || failing) && reported_at.elapsed() < agent.config.interval {
+            continue;
+        }
+        reported_at = Instant::now();
+        match exchange(agent.report()).await {
+            Ok(directive) => {
+                if std::mem::take(&mut failing) {
+                    tracing::info!("reports get through again");
+                }
+                fresh_order = directive != agent.directive;
+                agent.save_evidence(&directive.order).await;
+                agent.directive = directive;
+            }
+            Err(error) if !std::mem::replace(&mut failing, true) => {
+                let causes =
+                    std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
+                let causes: Vec<_> = causes.map(ToString::to_string).collect();
+                tracing::warn!("cannot report, and will keep trying: {}", causes.join(": "));
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+struct Agent {
+    config: Config,
+    launcher: Option<Lines>,
+    directive: Directive,
+    status: Status,
+    ranks: BTreeMap<Rank, RankWatch>,
+    looked_at: Instant,
+    /// The latest attempt whose evidence was saved.
+    saved: u32,
+}
+
+impl Agent {
+    fn new(config: Config) -> Self {
+        let (directive, status, ranks) = Default::default();
+        Self {
+            config,
+            launcher: None,
+            directive,
+            status,
+            ranks,
+            looked_at: Instant::now(),
+            saved: 0,
+        }
+    }
+
+    /// Passes the order on and takes in what has happened. Returns whether that is news, or `None`
+    /// if the launcher did not answer.
+    async fn look(&mut self, patience: Duration, all_output: bool) -> Option<bool> {
+        let wanted = &self.directive.wants.stacks;
+        let request = Request {
+            order: self.directive.order.clone(),
+            patience,
+            measure: self
+                .ranks
+                .iter()
+                .filter(|(_, watch)| watch.needs_measuring())
+                .map(|(rank, _)| *rank)
+                .collect(),
+            stacks: wanted
+                .iter()
+                .filter_map(|rank| Some((*rank, self.ranks.get(rank)?.needs_stack()?)))
+                .collect(),
+            all_output,
+        };
+        let status = timeout(LAUNCHER_TIMEOUT, self.ask(&request)).await.ok()??;
+        let step =
+            std::mem::replace(&mut self.looked_at, Instant::now()).elapsed().min(LONGEST_STEP);
+        let mut news = status.launcher != self.status.launcher;
+        let attempt = status.launcher.attempt;
+        if attempt != self.status.launcher.attempt {
+            self.ranks.clear();
+        }
+        for rank in &status.ranks {
+            let new = || RankWatch::new(self.config.shared.rank(attempt, rank.rank));
+            news |= self.ranks.entry(rank.rank).or_insert_with(new).update(rank, step);
+        }
+        self.status = status;
+        Some(news)
+    }
+
+    /// The connection is kept only after a whole exchange, so an answer is never mismatched.
+    async fn ask(&mut self, request: &Request) -> Option<Status> {
+        let mut launcher = match self.launcher.take() {
+            Some(launcher) => launcher,
+            None => Lines::new(UnixStream::connect(self.config.shared.socket()).await.ok()?),
+        };
+        launcher.send(request).await.ok()?;
+        let status = launcher.receive().await.ok()?;
+        self.launcher = Some(launcher);
+        Some(status)
+    }
+
+    fn report(&self) -> Report {
+        let Wants { histories, .. } = &self.directive.wants;
+        let ranks = self.evidence(|id| histories.iter().any(|wanted| wanted == id));
+        Report { version: PROTOCOL_VERSION, launcher: Some(self.status.launcher), ranks }
+    }
+
+    fn evidence(&self, wants_history: impl Fn(&str) -> bool) -> Vec<RankEvidence> {
+        let of = |(rank, watch): (&Rank, &RankWatch)| RankEvidence {
+            rank: *rank,
+            node: self.config.node.clone(),
+            ..watch.evidence(&wants_history)
+        };
+        self.ranks.iter().map(of).collect()
+    }
+
+    /// Before an order to stop is handed on, saves what stopping would destroy.
+    async fn save_evidence(&mut self, order: &Order) {
+        let Order::Stop { attempt, incident: Some(incident), .. } = order else { return };
+        if *attempt <= self.saved {
+            return;
+        }
+        self.saved = *attempt;
+        tracing::warn!("{}", rankwarden_render::incident(incident));
+        if *attempt != self.status.launcher.attempt {
+            return;
+        }
+        self.look(Duration::ZERO, true).await;
+        let bundle = bundle::Bundle {
+            incident: (**incident).clone(),
+            evidence: self.evidence(|_| true),
+            ranks: self
+                .status
+                .ranks
+                .iter()
+                .map(|r| (r.clone(), self.config.shared.rank(*attempt, r.rank)))
+                .collect(),
+        };
+        match bundle.save(&self.config.incidents).await {
+            Ok(dir) => tracing::info!("evidence saved in {}", dir.display()),
+            Err(error) => tracing::warn!(
+                "cannot save evidence in {}: {error}",
+                self.config.incidents.display()
+            ),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! All that the agent knows of one rank: its pages, its Python shim and its process.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rankwarden_page::{PageReader, ReadError};
+use rankwarden_protocol::{Exit, Failure, Frame, Process, RankEvidence};
+use rustix::process::Signal;
+
+use super::activity::Activity;
+use super::python::{self, PythonWatch};
+use crate::files_in;
+use crate::link::RankStatus;
+
+/// A stack that is still wanted is read again when it is this old.
+const STACK_LIFE: Duration = Duration::from_secs(5);
+
+pub struct RankWatch {
+    dir: PathBuf,
+    /// `None` for a page that this release cannot read.
+    pages: BTreeMap<PathBuf, Option<PageReader>>,
+    pythons: BTreeMap<PathBuf, PythonWatch>,
+    pid: Option<u32>,
+    exit: Option<(Exit, Duration)>,
+    failure: Option<Failure>,
+    /// Operations issued, and a number that moves when any finishes.
+    progress: (u64, u64),
+    quiet: Duration,
+    activity: Activity,
+    /// With its age.
+    stack: Option<(Vec<Frame>, Duration)>,
+}
+
+impl RankWatch {
+    pub fn new(dir: PathBuf) -> Self {
+        let (pages, pythons, progress, quiet, activity) = Default::default();
+        Self {
+            dir,
+            pages,
+            pythons,
+            pid: None,
+            exit: None,
+            failure: None,
+            progress,
+            quiet,
+            activity,
+            stack: None,
+        }
+    }
+
+    /// Takes in what happened in the last `step`, and returns whether it is worth a report now.
+    pub fn update(&mut self, status: &RankStatus, step: Duration) -> bool {
+        let had_ended = (self.exit.is_some(), self.failure.is_some());
+        (self.pid, self.exit) = (status.pid, status.exit);
+        self.find_files();
+        self.pythons.values_mut().for_each(|python| python.update(step, status.exit.is_some()));
+
+        self.quiet += step;
+        self.activity.wait(step);
+        if let Some(work) = &status.work {
+            self.activity.measure(work.clone(), &self.own_processes().collect::<Vec<_>>());
+        }
+        self.stack = match &status.stack {
+            Some(frames) => Some((frames.clone(), Duration::ZERO)),
+            None => self.stack.take().map(|(frames, age)| (frames, age + step)),
+        };
+        let progress = self.read_progress();
+        if std::mem::replace(&mut self.progress, progress) != progress {
+            (self.quiet, self.activity, self.stack) = Default::default();
+        }
+        if !had_ended.0 {
+            self.failure = self.find_failure(status);
+        }
+        status.stack.is_some() || had_ended != (self.exit.is_some(), self.failure.is_some())
+    }
+
+    pub fn needs_measuring(&self) -> bool {
+        self.exit.is_none() && self.activity.is_due()
+    }
+
+    /// The process to read a stack from, unless a recent one is at hand.
+    pub fn needs_stack(&self) -> Option<u32> {
+        let stale = self.stack.as_ref().is_none_or(|(_, age)| *age >= STACK_LIFE);
+        self.own_processes().next().filter(|_| stale && self.exit.is_none())
+    }
+
+    pub fn evidence(&self, wants_history: impl Fn(&str) -> bool) -> RankEvidence {
+        let process = match (self.exit, self.activity.stopped) {
+            (Some((exit, since)), _) => Process::Exited { exit, since },
+            (None, Some(since)) => Process::Stopped { since },
+            (None, None) => Process::Running,
+        };
+        let paged = self.readers().flat_map(|page| page.comms(&wants_history));
+        let mut gloo =
+            self.pythons.values().filter(|python| python.comms().next().is_some()).peekable();
+        RankEvidence {
+            process,
+            failure: self.failure.clone(),
+            quiet: self.quiet,
+            idle: self.activity.idle,
+            silent: self.activity.silent,
+            operations: self.progress.0,
+            outside_collectives: gloo.peek().is_some()
+                && gloo.all(PythonWatch::is_outside_collectives),
+            comms: paged.chain(self.pythons.values().flat_map(PythonWatch::comms)).collect(),
+            stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
+            ..RankEvidence::default()
+        }
+    }
+
+    fn find_files(&mut self) {
+        for path in files_in(&self.dir) {
+            let extension = path.extension().unwrap_or_default();
+            if extension == python::EXTENSION {
+                self.pythons.entry(path.clone()).or_insert_with(|| PythonWatch::new(path));
+            } else if extension == rankwarden_page::EXTENSION && !self.pages.contains_key(&path) {
+                match PageReader::open(&path) {
+                    Ok(reader) => _ = self.pages.insert(path, Some(reader)),
+                    // It is still being made.
+                    Err(ReadError::NotAPage) => {}
+                    Err(error) => {
+                        tracing::warn!(
+                            "cannot read {}, so this rank is not watched: {error}",
+                            path.display()
+                        );
+                        self.pages.insert(path, None);
+                    }
+                }
+            }
+        }
+    }
+
+    fn readers(&self) -> impl Iterator<Item = &PageReader> {
+        self.pages.values().flatten()
+    }
+
+    /// The processes that communicate, then the one that was started, which may be a wrapper.
+    fn own_processes(&self) -> impl Iterator<Item = u32> {
+        let pythons = self.pythons.values().map(|python| python.state.pid);
+        self.readers().map(PageReader::pid).chain(pythons).chain(self.pid)
+    }
+
+    fn read_progress(&self) -> (u64, u64) {
+        let pages =
+            self.readers().map(PageReader::progress).map(|page| (page.issued, page.finishes));
+        let pythons =
+            self.pythons.values().map(|python| (python.state.operations, python.state.changes));
+        pages
+            .chain(pythons)
+            .fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
+    }
+
+    fn find_failure(&self, status: &RankStatus) -> Option<Failure> {
+        let Some((exit, _)) = self.exit else {
+            // The failure of a child is its parent's to deal with.
+            return self
+                .pythons
+                .values()
+                .find(|python| Some(python.state.pid) == self.pid)?
+                .failure();
+        };
+        if exit == Exit::SUCCESS {
+            return None;
+        }
+        // What a rank printed says nothing about a signal that struck it.
+        let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
+        let printed =
+            || rankwarden_evidence::last_error(status.output.as_deref().filter(|_| by_itself)?);
+        let failure = self.pythons.values().find_map(PythonWatch::failure).or_else(printed);
+        match self.readers().find_map(PageReader::symptom).filter(|_| by_itself) {
+            None => failure,
+            symptom => {
+                let unnamed =
+                    || Failure { message: "a communication error".into(), ..Failure::default() };
+                Some(Failure { symptom, ..failure.unwrap_or_else(unnamed) })
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The files that the binary carries for its ranks.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
+const SHIM: [(&str, &str); 2] = [
+    ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
+    ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
+];
+
+pub fn plugin(assets: &Path) -> PathBuf {
+    assets.join("libnccl-profiler-rankwarden.so")
+}
+
+pub fn shim(assets: &Path) -> PathBuf {
+    assets.join("python")
+}
+
+pub fn write(assets: &Path) -> io::Result<()> {
+    let write_all = || {
+        std::fs::create_dir_all(shim(assets))?;
+        std::fs::write(plugin(assets), PLUGIN)?;
+        SHIM.iter().try_for_each(|(name, text)| std::fs::write(shim(assets).join(name), text))
+    };
+    write_all()
+        .map_err(|e| io::Error::new(e.kind(), format!("cannot write to {}: {e}", assets.display())))
+}

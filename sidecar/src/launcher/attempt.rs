@@ -1,0 +1,268 @@
+//! The ranks of one attempt, from their start until the last of their processes is gone.
+
+use std::io;
+use std::time::Duration;
+
+use rankwarden_protocol::{Exit, Plan, Rank};
+use rustix::process::Signal;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep_until};
+
+use super::environment::{self, Variables};
+use super::inspect::Trees;
+use super::keeper::{self, Instruction, Notice};
+use super::output::Output;
+use super::{Config, procfs};
+use crate::link::{Lines, RankStatus};
+
+/// How long an exit is held back so that the rank's last words are read first.
+const CATCH_UP: Duration = Duration::from_millis(200);
+/// How long the launcher waits, at its end, for a slow reader of its output.
+const FLUSH: Duration = Duration::from_secs(30);
+const SWEEP_EVERY: Duration = Duration::from_millis(20);
+
+/// A notice from the keeper of the rank with this index; `None` if it died without its last word.
+type Heard = (usize, Option<Notice>);
+
+pub struct Attempt {
+    pub number: u32,
+    /// Whether this launcher has started ranks before.
+    pub started_any: bool,
+    master_port: u16,
+    ranks: Vec<RankProcess>,
+    notices: UnboundedReceiver<Heard>,
+    stopping: bool,
+    kill_at: Option<Instant>,
+    /// Set while the processes of a dead keeper, which fall to the launcher, are being killed.
+    sweep_at: Option<Instant>,
+    /// Children that the launcher had before, as after `exec` from a shell. They are not ours.
+    strangers: Vec<u32>,
+}
+
+struct RankProcess {
+    rank: Rank,
+    /// Its process id and the line to it, while it lives.
+    keeper: Option<(u32, UnboundedSender<Instruction>)>,
+    pid: Option<u32>,
+    exit: Option<(Exit, Instant)>,
+    output: Output,
+}
+
+impl Attempt {
+    /// An attempt that this launcher had no part in.
+    pub fn none(number: u32) -> Self {
+        Self {
+            number,
+            started_any: false,
+            master_port: 0,
+            ranks: Vec::new(),
+            notices: unbounded_channel().1,
+            stopping: false,
+            kill_at: None,
+            sweep_at: None,
+            strangers: Vec::new(),
+        }
+    }
+
+    /// Starts the ranks. One that cannot be started counts as having exited with 127.
+    pub fn start(config: &Config, plan: Plan, started_before: bool) -> Self {
+        let common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
+        if !started_before {
+            log_variables(&common);
+        }
+        let strangers = procfs::Table::read().children(std::process::id()).to_vec();
+        let (heard, notices) = unbounded_channel();
+        let start = |local_rank: u32| {
+            let rank = plan.slot * plan.ranks_per_slot + local_rank;
+            let mut process = RankProcess {
+                rank,
+                keeper: None,
+                pid: None,
+                exit: None,
+                output: Output::default(),
+            };
+            let dir = config.shared.rank(plan.attempt, rank);
+            let spawned = keeper::spawn(&config.command, |keeper| {
+                // Without its folder the rank runs unwatched.
+                let _ = std::fs::create_dir_all(&dir);
+                keeper
+                    .envs(common.iter().cloned())
+                    .envs(environment::of_rank(&plan, local_rank, &dir));
+                keeper.stdout(process.output.stdout()?).stderr(process.output.stderr()?);
+                io::Result::Ok(())
+            });
+            match spawned {
+                Ok((pid, link)) => {
+                    let (instruct, instructions) = unbounded_channel();
+                    tokio::spawn(relay(
+                        local_rank as usize,
+                        link,
+                        instructions,
+                        heard.clone(),
+                        process.output.clone(),
+                    ));
+                    process.keeper = Some((pid, instruct));
+                }
+                Err(error) => {
+                    tracing::error!("cannot start rank {rank}: {error}");
+                    process.exit = Some((Exit::Code(127), Instant::now()));
+                }
+            }
+            process
+        };
+        let ranks = (0..plan.ranks_per_slot).map(start).collect();
+        let master_port = plan.master.port();
+        let attempt = Self {
+            started_any: true,
+            master_port,
+            ranks,
+            notices,
+            strangers,
+            ..Self::none(plan.attempt)
+        };
+        if config.temporary {
+            attempt.instruct(&Instruction::RemoveIfOrphaned(vec![
+                config.shared.0.clone(),
+                config.assets.clone(),
+            ]));
+        }
+        attempt
+    }
+
+    /// Whether no process of the attempt is left.
+    pub fn is_empty(&self) -> bool {
+        self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.keeper.is_none())
+    }
+
+    pub fn exits(&self) -> usize {
+        self.ranks.iter().filter(|rank| rank.exit.is_some()).count()
+    }
+
+    /// Passes a signal on that does not ask for the end.
+    pub fn notify(&self, signal: Signal) {
+        self.instruct(&Instruction::Notify(signal.as_raw()));
+    }
+
+    /// Signals the ranks, once, and kills them after `grace`. A later call can only shorten that.
+    pub fn stop(&mut self, signal: Signal, grace: Duration) {
+        let kill_at = Instant::now() + grace;
+        if !std::mem::replace(&mut self.stopping, true) {
+            self.instruct(&Instruction::Stop(signal.as_raw()));
+            self.kill_at = Some(kill_at);
+        }
+        self.kill_at = self.kill_at.min(Some(kill_at));
+    }
+
+    /// Waits for one thing to happen, and deals with it. Safe to cancel.
+    pub async fn advance(&mut self) {
+        let at = |time: Option<Instant>| async move {
+            match time {
+                Some(time) => sleep_until(time).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            Some((index, notice)) = self.notices.recv() => self.on_notice(index, notice),
+            () = at(self.kill_at) => {
+                self.kill_at = None;
+                self.instruct(&Instruction::Kill);
+            }
+            () = at(self.sweep_at) => self.sweep(),
+        }
+    }
+
+    pub fn statuses(&self, all_output: bool) -> Vec<RankStatus> {
+        let status = |process: &RankProcess| {
+            let failed = process.exit.is_some_and(|(exit, _)| exit != Exit::SUCCESS);
+            RankStatus {
+                rank: process.rank,
+                pid: process.pid,
+                exit: process.exit.map(|(exit, at)| (exit, at.elapsed())),
+                output: (all_output || failed).then(|| process.output.tail()),
+                ..RankStatus::default()
+            }
+        };
+        self.ranks.iter().map(status).collect()
+    }
+
+    pub fn trees(&self) -> Trees {
+        let keepers = self
+            .ranks
+            .iter()
+            .filter_map(|r| Some((r.rank, (r.keeper.as_ref()?.0, r.output.total()))));
+        Trees { keepers: keepers.collect(), master_port: self.master_port }
+    }
+
+    /// Waits until all that the ranks printed has been passed on.
+    pub async fn flush(&self) {
+        let deadline = Instant::now() + FLUSH;
+        for rank in &self.ranks {
+            rank.output.flush(deadline).await;
+        }
+    }
+
+    fn instruct(&self, instruction: &Instruction) {
+        for (_, keeper) in self.ranks.iter().filter_map(|rank| rank.keeper.as_ref()) {
+            let _ = keeper.send(instruction.clone());
+        }
+    }
+
+    fn on_notice(&mut self, index: usize, notice: Option<Notice>) {
+        let process = &mut self.ranks[index];
+        match notice {
+            Some(Notice::Started(pid)) => process.pid = Some(pid),
+            Some(Notice::Exited(exit)) => process.exit = Some((exit, Instant::now())),
+            Some(Notice::Empty) => process.keeper = None,
+            None => {
+                // The kernel kills a rank whose keeper has died.
+                process.exit.get_or_insert((Exit::Signal(Signal::KILL.as_raw()), Instant::now()));
+                process.keeper = None;
+                self.sweep_at = Some(Instant::now() + SWEEP_EVERY);
+            }
+        }
+    }
+
+    fn sweep(&mut self) {
+        let is_keeper =
+            |pid| self.ranks.iter().any(|rank| rank.keeper.as_ref().is_some_and(|k| k.0 == pid));
+        let left = procfs::kill_children(|pid| is_keeper(pid) || self.strangers.contains(&pid));
+        self.sweep_at = (left > 0).then(|| Instant::now() + SWEEP_EVERY);
+    }
+}
+
+/// Carries instructions to one keeper, and its notices back.
+async fn relay(
+    index: usize,
+    mut keeper: Lines,
+    mut instructions: UnboundedReceiver<Instruction>,
+    heard: UnboundedSender<Heard>,
+    output: Output,
+) {
+    loop {
+        tokio::select! {
+            Some(instruction) = instructions.recv() => drop(keeper.send(&instruction).await),
+            notice = keeper.receive() => {
+                let notice = notice.ok();
+                if matches!(notice, Some(Notice::Exited(_))) {
+                    output.catch_up(Instant::now() + CATCH_UP).await;
+                }
+                let last = matches!(notice, None | Some(Notice::Empty));
+                if heard.send((index, notice)).is_err() || last {
+                    return;
+                }
+            }
+        }
+    }
+}
+
+fn log_variables(variables: &Variables) {
+    let settings: Vec<_> =
+        variables.iter().map(|(name, value)| format!("{name}={}", value.display())).collect();
+    tracing::info!(target: "environment", "ranks get torchrun's variables and {}", settings.join(" "));
+    if std::env::var_os(environment::PLUGIN).is_some() {
+        tracing::warn!(
+            "{} is set already, so NCCL's collectives are not watched",
+            environment::PLUGIN
+        );
+    }
+}

@@ -1,0 +1,127 @@
+//! The variables that ranks get: torchrun's, and those that switch the watching on.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use rankwarden_protocol::{Plan, env};
+
+use super::assets;
+
+pub type Variables = Vec<(&'static str, OsString)>;
+
+pub const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+
+/// What torchrun would set for this rank, and the rank's folder.
+pub fn of_rank(plan: &Plan, local_rank: u32, dir: &Path) -> Variables {
+    let (rank, world_size) =
+        (plan.slot * plan.ranks_per_slot + local_rank, plan.slots * plan.ranks_per_slot);
+    let numbers = [
+        ("RANK", rank),
+        ("WORLD_SIZE", world_size),
+        ("LOCAL_RANK", local_rank),
+        ("LOCAL_WORLD_SIZE", plan.ranks_per_slot),
+        ("GROUP_RANK", plan.slot),
+        ("GROUP_WORLD_SIZE", plan.slots),
+        ("ROLE_RANK", rank),
+        ("ROLE_WORLD_SIZE", world_size),
+        ("MASTER_PORT", plan.master.port().into()),
+        ("TORCHELASTIC_RESTART_COUNT", plan.attempt.saturating_sub(1)),
+        ("TORCHELASTIC_MAX_RESTARTS", plan.max_restarts),
+    ];
+    let others = [
+        ("MASTER_ADDR", plan.master.ip().to_string().into()),
+        ("ROLE_NAME", "default".into()),
+        // Rank 0 hosts the store, so each attempt has a new one, free of the last one's keys.
+        ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
+        ("TORCHELASTIC_ERROR_FILE", dir.join("error.json").into()),
+        (env::RANK_DIR, dir.into()),
+    ];
+    numbers
+        .into_iter()
+        .map(|(name, number)| (name, number.to_string().into()))
+        .chain(others)
+        .collect()
+}
+
+/// What all ranks get besides. The user's own values, which `inherited` gives, are kept.
+pub fn of_job(
+    plan: &Plan,
+    assets: &Path,
+    inherited: impl Fn(&str) -> Option<OsString>,
+) -> Variables {
+    let mut variables: Variables =
+        vec![("PYTHONUNBUFFERED", "1".into()), ("TORCHELASTIC_RUN_ID", "none".into())];
+    if plan.ranks_per_slot > 1 {
+        variables.push(("OMP_NUM_THREADS", "1".into()));
+    }
+    if inherited(env::WATCH_LEVEL).is_none_or(|level| level != "off") {
+        variables.extend([
+            (PLUGIN, assets::plugin(assets).into()),
+            // With this optimisation on, NCCL 2.29 to 2.31 report no broadcasts to a plugin.
+            ("NCCL_ALLGATHERV_ENABLE", "0".into()),
+            // Tells NCCL's spinning threads from the rank's own work.
+            ("NCCL_SET_THREAD_NAME", "1".into()),
+        ]);
+    }
+    if inherited("TORCH_NCCL_TRACE_BUFFER_SIZE").is_none() {
+        variables.push(("TORCH_FR_BUFFER_SIZE", "2000".into()));
+    }
+    variables.retain(|(name, _)| inherited(name).is_none());
+    let mut path = OsString::from(assets::shim(assets));
+    // An empty entry would put the current folder on the path.
+    if let Some(theirs) = inherited("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {
+        path.extend([":".into(), theirs]);
+    }
+    variables.push(("PYTHONPATH", path));
+    variables
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan() -> Plan {
+        Plan {
+            attempt: 3,
+            slot: 2,
+            slots: 4,
+            ranks_per_slot: 8,
+            master: "10.0.0.1:20001".parse().unwrap(),
+            max_restarts: 5,
+        }
+    }
+
+    fn get(variables: &Variables, wanted: &str) -> Option<String> {
+        variables
+            .iter()
+            .find(|(name, _)| *name == wanted)
+            .map(|(_, value)| value.to_string_lossy().into())
+    }
+
+    #[test]
+    fn a_rank_learns_its_place_as_from_torchrun() {
+        let variables = of_rank(&plan(), 5, Path::new("/r"));
+        let names = [
+            "RANK",
+            "WORLD_SIZE",
+            "LOCAL_RANK",
+            "GROUP_RANK",
+            "MASTER_ADDR",
+            "TORCHELASTIC_RESTART_COUNT",
+        ];
+        assert_eq!(
+            names.map(|name| get(&variables, name).unwrap()),
+            ["21", "32", "5", "2", "10.0.0.1", "2"]
+        );
+    }
+
+    #[test]
+    fn the_users_values_are_kept() {
+        let theirs = |name: &str| {
+            [PLUGIN, "PYTHONPATH", "OMP_NUM_THREADS"].contains(&name).then(|| "theirs".into())
+        };
+        let variables = of_job(&plan(), Path::new("/a"), theirs);
+        assert_eq!((get(&variables, PLUGIN), get(&variables, "OMP_NUM_THREADS")), (None, None));
+        assert_eq!(get(&variables, "PYTHONPATH").unwrap(), "/a/python:theirs");
+    }
+}

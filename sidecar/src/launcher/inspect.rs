@@ -1,0 +1,106 @@
+//! Looks into running ranks without pausing them: how much they work, and where their Python is.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use py_spy::config::LockingStrategy;
+use rankwarden_protocol::{Frame, Rank, truncate};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use super::procfs::{self, Table};
+use super::sockets;
+use crate::link::{Status, Work};
+
+/// Reading a process can block for as long as it is stuck in the kernel.
+const DEADLINE: Duration = Duration::from_millis(1500);
+const MAX_FRAMES: usize = 64;
+
+/// Where the processes of an attempt are to be found.
+#[derive(Clone, Debug, Default)]
+pub struct Trees {
+    /// Each rank's keeper, and the bytes that the rank has printed.
+    pub keepers: BTreeMap<Rank, (u32, u64)>,
+    /// Every rank polls the rendezvous store on this port, which is not work.
+    pub master_port: u16,
+}
+
+/// Adds the work and the stacks that were asked for. What is not read in time is left out.
+pub async fn add_to(
+    status: &mut Status,
+    trees: Trees,
+    measure: Vec<Rank>,
+    stacks: Vec<(Rank, u32)>,
+) {
+    let deadline = Instant::now() + DEADLINE;
+    let read_stack = |(rank, pid)| {
+        let (keeper, _) = *trees.keepers.get(&rank)?;
+        // Only ever a process of that rank.
+        Some((
+            rank,
+            detached(move || {
+                Table::read().below(keeper).contains(&pid).then(|| stack(pid)).flatten()
+            }),
+        ))
+    };
+    let stacks: Vec<_> = stacks.into_iter().filter_map(read_stack).collect();
+    if !measure.is_empty()
+        && let Ok(Ok(mut works)) =
+            timeout_at(deadline, detached(move || work(&trees, &measure))).await
+    {
+        status.ranks.iter_mut().for_each(|rank| rank.work = works.remove(&rank.rank));
+    }
+    for (rank, reading) in stacks {
+        if let Ok(frames) = timeout_at(deadline, reading).await
+            && let Some(status) = status.ranks.iter_mut().find(|status| status.rank == rank)
+        {
+            status.stack = Some(frames.ok().flatten().unwrap_or_default());
+        }
+    }
+}
+
+/// Runs on a thread that nothing waits for at exit, and whose panic costs only its result.
+fn detached<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
+    let (done, result) = oneshot::channel();
+    let _ = std::thread::Builder::new().spawn(move || done.send(job()).is_ok());
+    result
+}
+
+fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
+    let table = Table::read();
+    let sockets = sockets::traffic(trees.master_port);
+    let measure = |rank: &Rank| {
+        let (keeper, printed) = *trees.keepers.get(rank)?;
+        let mut work = Work { printed, ..Work::default() };
+        let mut inodes = std::collections::BTreeSet::new();
+        for pid in table.below(keeper) {
+            procfs::add_work(pid, &mut work);
+            inodes.extend(procfs::socket_inodes(pid));
+        }
+        work.written = work.written.saturating_sub(printed);
+        work.transferred = inodes.iter().filter_map(|inode| sockets.get(inode)).sum();
+        Some((*rank, work))
+    };
+    ranks.iter().filter_map(measure).collect()
+}
+
+/// The main thread's stack, read from the process's memory, so the GIL does not matter.
+fn stack(pid: u32) -> Option<Vec<Frame>> {
+    let config = py_spy::Config {
+        blocking: LockingStrategy::NonBlocking,
+        full_filenames: true,
+        ..Default::default()
+    };
+    let mut spy = py_spy::PythonSpy::new(pid as py_spy::Pid, &config).ok()?;
+    // A running interpreter can change under the reader.
+    let threads = (0..5).find_map(|_| spy.get_stack_traces().ok())?;
+    // The interpreter lists its newest thread first.
+    let main =
+        threads.iter().find(|thread| thread.os_thread_id == Some(pid.into())).or(threads.last())?;
+    let frame = |frame: &py_spy::Frame| Frame {
+        file: truncate(&frame.filename, 512),
+        line: frame.line.max(0) as u32,
+        function: truncate(&frame.name, 128),
+    };
+    Some(main.frames.iter().take(MAX_FRAMES).map(frame).collect())
+}

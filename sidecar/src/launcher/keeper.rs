@@ -1,0 +1,167 @@
+//! A keeper: the small process between the launcher and one rank.
+//!
+//! It is a subreaper, so whatever the rank starts stays below it, even a daemon in a session of
+//! its own. It exits only when nothing is left below it. If the launcher dies, even of SIGKILL, the
+//! keeper sees its socket close and kills everything that it keeps.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use rankwarden_protocol::Exit;
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{self, Pid, Signal};
+use serde::{Deserialize, Serialize};
+
+use super::procfs;
+use super::signals::Signals;
+use crate::link::Lines;
+
+/// The hidden subcommand that the binary must route to [`keep`], as `keep FD -- COMMAND...`.
+pub const KEEPER_COMMAND: &str = "keep";
+
+/// From the launcher to a keeper.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Instruction {
+    /// Remove these folders if the launcher dies.
+    RemoveIfOrphaned(Vec<PathBuf>),
+    /// Send this signal to the rank's first process.
+    Notify(i32),
+    /// Send this signal to the rank's process group, and kill the rest once that is empty.
+    Stop(i32),
+    Kill,
+}
+
+/// From a keeper to the launcher.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Started(u32),
+    Exited(Exit),
+    /// Nothing is left; the keeper's last word.
+    Empty,
+}
+
+/// Starts a keeper for `command`. `configure` sets what the rank inherits from it.
+pub fn spawn(
+    command: &[OsString],
+    configure: impl FnOnce(&mut Command) -> io::Result<()>,
+) -> io::Result<(u32, Lines)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let fd = theirs.as_raw_fd();
+    // This path holds even if the binary has been replaced since it started.
+    let mut keeper = Command::new("/proc/self/exe");
+    keeper.arg0("rankwarden").args([KEEPER_COMMAND, &fd.to_string(), "--"]).args(command);
+    configure(&mut keeper)?;
+    // SAFETY: the closure makes only system calls, and `theirs` is open until after the spawn.
+    unsafe {
+        keeper.pre_exec(move || {
+            // Out of the launcher's process group, which a shell may kill as a whole.
+            process::setsid()?;
+            Ok(fcntl_setfd(BorrowedFd::borrow_raw(fd), FdFlags::empty())?)
+        });
+    }
+    let link = lines(ours)?;
+    Ok((keeper.spawn()?.id(), link))
+}
+
+/// The keeper's whole life. Call it on the main thread of a single-threaded runtime.
+pub async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
+    // SAFETY: `spawn` left this descriptor open for us, and nothing else in this process owns it.
+    let socket = unsafe { UnixStream::from_raw_fd(fd) };
+    fcntl_setfd(&socket, FdFlags::CLOEXEC)?;
+    let mut launcher = lines(socket)?;
+    // Slurm and systemd signal every process of a job. The keeper must outlive its rank.
+    let mut signals = Signals::listen()?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    let _ = std::fs::write("/proc/self/comm", "rankwarden-keep");
+    let rank = match start_rank(command) {
+        Ok(rank) => rank,
+        Err(error) => {
+            eprintln!(
+                "Error: cannot run {}: {error}",
+                command.first().cloned().unwrap_or_default().display()
+            );
+            launcher.send(&Notice::Exited(Exit::Code(127))).await?;
+            return launcher.send(&Notice::Empty).await;
+        }
+    };
+    let _ = launcher.send(&Notice::Started(rank.as_raw_pid() as u32)).await;
+
+    let (mut running, mut has_group) = (true, true);
+    let (mut stopping, mut killing, mut orphaned) = (false, false, false);
+    let mut folders = Vec::new();
+    loop {
+        let mut exit = None;
+        let any_left =
+            procfs::reap(|pid, how| exit = exit.or((pid == rank && running).then_some(how)));
+        if let Some(exit) = exit {
+            running = false;
+            let _ = launcher.send(&Notice::Exited(exit)).await;
+        }
+        if !any_left {
+            break;
+        }
+        // Once the group has been empty, its number may be anyone's.
+        has_group = has_group && process::test_kill_process_group(rank).is_ok();
+        if killing || (stopping && !has_group) {
+            if has_group {
+                let _ = process::kill_process_group(rank, Signal::KILL);
+            }
+            procfs::kill_children(|_| false);
+        }
+        tokio::select! {
+            instruction = launcher.receive(), if !orphaned => match instruction {
+                Ok(Instruction::RemoveIfOrphaned(these)) => folders = these,
+                Ok(Instruction::Notify(signal)) => {
+                    let _ = Signal::from_named_raw(signal).filter(|_| running).map(|s| process::kill_process(rank, s));
+                }
+                Ok(Instruction::Stop(signal)) => {
+                    stopping = true;
+                    // A stopped process takes no signal but SIGKILL until it is continued.
+                    for signal in Signal::from_named_raw(signal).into_iter().chain([Signal::CONT]).filter(|_| has_group) {
+                        let _ = process::kill_process_group(rank, signal);
+                    }
+                }
+                Ok(Instruction::Kill) => killing = true,
+                Err(_) => (killing, orphaned) = (true, true),
+            },
+            _ = signals.next() => {}
+            () = tokio::time::sleep(Duration::from_millis(20)), if stopping || killing => {}
+        }
+    }
+    if orphaned {
+        folders.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
+        return Ok(());
+    }
+    let _ = launcher.send(&Notice::Empty).await;
+    Ok(())
+}
+
+fn start_rank(command: &[OsString]) -> io::Result<Pid> {
+    let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut rank = Command::new(program);
+    let keeper = process::getpid();
+    // SAFETY: the closure makes only system calls.
+    unsafe {
+        rank.args(arguments).pre_exec(move || {
+            process::setsid()?;
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if process::getppid() == Some(keeper) {
+                Ok(())
+            } else {
+                Err(io::ErrorKind::BrokenPipe.into())
+            }
+        });
+    }
+    Ok(Pid::from_child(&rank.spawn()?))
+}
+
+fn lines(socket: UnixStream) -> io::Result<Lines> {
+    socket.set_nonblocking(true)?;
+    Ok(Lines::new(tokio::net::UnixStream::from_std(socket)?))
+}

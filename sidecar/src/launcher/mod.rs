@@ -1,0 +1,220 @@
+//! The launcher: starts the ranks of each attempt, passes their output and signals through, and
+//! ends them. It starts nothing without an order, and needs no agent to keep ranks running.
+//!
+//! It can be a container's PID 1: it reaps whatever is left to it and handles its own signals.
+
+mod assets;
+mod attempt;
+mod environment;
+mod inspect;
+#[allow(unsafe_code)]
+mod keeper;
+mod output;
+mod procfs;
+mod server;
+mod signals;
+mod sockets;
+
+use std::ffi::OsString;
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use keeper::{KEEPER_COMMAND, keep};
+use rankwarden_protocol::{Launcher, Order};
+use rustix::process::Signal;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+
+use self::attempt::Attempt;
+use self::server::Call;
+use self::signals::Signals;
+use crate::SharedDir;
+use crate::link::Status;
+
+/// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// When the job is over, what the ranks left behind gets this long to end.
+const EXIT_GRACE: Duration = Duration::from_secs(3);
+/// A process that SIGKILL has not ended by then is stuck in the kernel, and is not waited for.
+const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
+/// Rendezvous ports lie below the ephemeral range, where an outgoing connection could take one.
+const PORTS: std::ops::Range<u16> = 20_000..32_000;
+
+/// What to launch, and where.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The program of each rank, and its arguments.
+    pub command: Vec<OsString>,
+    /// Shared with the agent.
+    pub shared: SharedDir,
+    /// Where to put the plugin and the Python shim. Its file system must allow execution.
+    pub assets: PathBuf,
+    /// Time from a forwarded signal to SIGKILL.
+    pub grace: Duration,
+    /// Whether those two folders are to be removed if the launcher is killed.
+    pub temporary: bool,
+}
+
+/// How the launcher ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The job finished.
+    Succeeded,
+    /// The job was given up.
+    Failed,
+    /// This signal ended it.
+    Signalled(i32),
+}
+
+impl Outcome {
+    /// The exit code that says so.
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Succeeded => 0,
+            Self::Failed => 1,
+            Self::Signalled(signal) => 128 + signal as u8,
+        }
+    }
+}
+
+/// Runs attempts as ordered, until the job is over or a signal ends it.
+pub async fn run(config: Config) -> io::Result<Outcome> {
+    let mut signals = Signals::listen()?;
+    assets::write(&config.assets)?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let (calls_in, mut calls) = mpsc::channel(1);
+    let _server = server::start(&config.shared, calls_in)?;
+    let port = PORTS.start
+        + (std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) % PORTS.len() as u64)
+            as u16;
+    let mut state = State {
+        config,
+        attempt: Attempt::none(0),
+        port,
+        outcome: None,
+        signalled: None,
+        leave_at: None,
+    };
+    let mut held: Option<(Call, Instant)> = None;
+    let mut told = None;
+    loop {
+        let news = state.news();
+        if let Some((call, _)) =
+            held.take_if(|(_, until)| told != Some(news) || *until <= Instant::now())
+        {
+            told = Some(news);
+            state.answer(call);
+        }
+        if let Some(outcome) = state.outcome() {
+            state.attempt.flush().await;
+            return Ok(outcome);
+        }
+        let wake_at =
+            [held.as_ref().map(|(_, until)| *until), state.leave_at].into_iter().flatten().min();
+        tokio::select! {
+            Some(call) = calls.recv() => {
+                state.obey(&call.request.order);
+                let until = Instant::now() + call.request.patience;
+                held = Some((call, until));
+            }
+            signal = signals.next() => state.on_signal(signal),
+            () = state.attempt.advance() => {}
+            () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
+        }
+    }
+}
+
+struct State {
+    config: Config,
+    attempt: Attempt,
+    /// Where the search for a free port begins. It moves on with each attempt.
+    port: u16,
+    outcome: Option<Outcome>,
+    signalled: Option<Signal>,
+    leave_at: Option<Instant>,
+}
+
+impl State {
+    fn obey(&mut self, order: &Order) {
+        let may_start =
+            self.attempt.is_empty() && self.signalled.is_none() && self.outcome.is_none();
+        match *order {
+            Order::Run(plan) if plan.attempt > self.attempt.number && may_start => {
+                // The agent has saved what was worth keeping.
+                let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
+                self.port = next_port(self.free_port().unwrap_or(self.port));
+                self.attempt = Attempt::start(&self.config, plan, self.attempt.started_any);
+            }
+            Order::Stop { attempt, grace, .. } if attempt >= self.attempt.number => {
+                self.attempt.stop(Signal::TERM, grace);
+                if attempt > self.attempt.number && self.attempt.is_empty() {
+                    // A late order to run that attempt must find it spent.
+                    self.attempt = Attempt::none(attempt);
+                }
+            }
+            Order::Exit { success } => {
+                self.attempt.stop(Signal::TERM, EXIT_GRACE);
+                self.outcome = Some(if success { Outcome::Succeeded } else { Outcome::Failed });
+                self.leave_at.get_or_insert(Instant::now() + UNKILLABLE_AFTER);
+            }
+            Order::Run(_) | Order::Stop { .. } | Order::Wait => {}
+        }
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        match signal {
+            Signal::CHILD => _ = procfs::reap(|_, _| {}),
+            Signal::USR1 | Signal::USR2 => self.attempt.notify(signal),
+            Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
+            _ => {
+                self.signalled.get_or_insert(signal);
+                self.attempt.stop(signal, self.config.grace);
+                self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
+            }
+        }
+    }
+
+    /// How the launcher ends, once it is time to.
+    fn outcome(&mut self) -> Option<Outcome> {
+        let (now, empty) = (Instant::now(), self.attempt.is_empty());
+        if empty && self.signalled.is_some() {
+            self.leave_at = self.leave_at.min(Some(now + LAST_WORDS));
+        }
+        let leave = (empty && self.outcome.is_some()) || self.leave_at.is_some_and(|at| at <= now);
+        match (self.outcome, self.signalled) {
+            _ if !leave => None,
+            (Some(Outcome::Succeeded), _) | (_, None) => self.outcome,
+            (_, Some(signal)) => Some(Outcome::Signalled(signal.as_raw())),
+        }
+    }
+
+    /// What the agent should hear of at once when it changes.
+    fn news(&self) -> (Launcher, usize) {
+        let terminating = self.signalled.is_some();
+        let launcher = Launcher {
+            attempt: self.attempt.number,
+            empty: self.attempt.is_empty(),
+            terminating,
+            free_port: None,
+        };
+        (launcher, self.attempt.exits())
+    }
+
+    fn answer(&self, call: Call) {
+        let (mut launcher, _) = self.news();
+        launcher.free_port = launcher.empty.then(|| self.free_port()).flatten();
+        let status = Status { launcher, ranks: self.attempt.statuses(call.request.all_output) };
+        let _ = call.answer.send((status, self.attempt.trees()));
+    }
+
+    fn free_port(&self) -> Option<u16> {
+        let candidates = std::iter::successors(Some(self.port), |port| Some(next_port(*port)));
+        candidates.take(100).find(|port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).is_ok())
+    }
+}
+
+fn next_port(port: u16) -> u16 {
+    if PORTS.contains(&(port + 1)) { port + 1 } else { PORTS.start }
+}

@@ -1,0 +1,176 @@
+//! What `/proc` and `wait` say about processes. A process can vanish at any moment, so whatever
+//! cannot be read is left out.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rankwarden_protocol::Exit;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+
+use crate::files_in;
+use crate::link::Work;
+
+/// Threads that poll or spin while they wait, by the start of their names. What they do is no sign
+/// that the rank is getting anywhere.
+const WAITING_THREADS: [&str; 5] = ["NCCL", "pt_nccl", "pt_tcpstore", "cuda", "rankwarden"];
+
+/// Every process's children.
+pub struct Table(BTreeMap<u32, Vec<u32>>);
+
+impl Table {
+    pub fn read() -> Self {
+        let mut children: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+        for dir in files_in(Path::new("/proc")) {
+            if let Some(pid) = number(&dir)
+                && let Some(stat) = Stat::read(&dir)
+            {
+                children.entry(stat.parent).or_default().push(pid);
+            }
+        }
+        Self(children)
+    }
+
+    pub fn children(&self, pid: u32) -> &[u32] {
+        self.0.get(&pid).map_or(&[], Vec::as_slice)
+    }
+
+    /// All descendants of `root`.
+    pub fn below(&self, root: u32) -> Vec<u32> {
+        let mut found = self.children(root).to_vec();
+        let mut next = 0;
+        // The table is not read in one instant, so a reused id could make a loop through the root.
+        while let Some(pid) = found.get(next).copied() {
+            found.extend(self.children(pid).iter().filter(|child| **child != root));
+            next += 1;
+        }
+        found
+    }
+}
+
+/// Kills this process's children, but for those to `spare`, and returns how many there were.
+///
+/// Only children are safe to kill by id: nobody else can reap them, so their ids cannot be reused.
+/// A subreaper inherits their children in turn, and so ends a whole tree by repeating this.
+pub fn kill_children(spare: impl Fn(u32) -> bool) -> usize {
+    let table = Table::read();
+    let doomed = table.children(std::process::id()).iter().filter(|pid| !spare(**pid));
+    doomed
+        .filter_map(|pid| Pid::from_raw(*pid as i32))
+        .inspect(|pid| _ = kill_process(*pid, Signal::KILL))
+        .count()
+}
+
+/// Reaps every child that has ended, and returns whether any child is left.
+pub fn reap(mut ended: impl FnMut(Pid, Exit)) -> bool {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) => {
+                let signal = status.terminating_signal().map(Exit::Signal);
+                ended(pid, signal.unwrap_or(Exit::Code(status.exit_status().unwrap_or(1))));
+            }
+            Ok(None) => return true,
+            Err(_) => return false,
+        }
+    }
+}
+
+/// Whether this process was started with `signal` ignored.
+pub fn ignores(signal: Signal) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = field(&status, "SigIgn:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+    mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
+}
+
+/// Adds one process's part to `work`.
+pub fn add_work(pid: u32, work: &mut Work) {
+    let dir = PathBuf::from(format!("/proc/{pid}"));
+    let Some(stat) = Stat::read(&dir) else { return };
+    let (mut ticks, (mut read, mut written)) = (stat.ticks + stat.children_ticks, io(&dir));
+    for thread in files_in(&dir.join("task")).filter(|thread| number(thread) != Some(pid)) {
+        // A thread that was never named has its process's name.
+        let is_waiting =
+            |s: &Stat| s.name != stat.name && WAITING_THREADS.iter().any(|n| s.name.starts_with(n));
+        if let Some(waiting) = Stat::read(&thread).filter(is_waiting) {
+            let (its_read, its_written) = io(&thread);
+            ticks = ticks.saturating_sub(waiting.ticks);
+            (read, written) = (read.saturating_sub(its_read), written.saturating_sub(its_written));
+        }
+    }
+    work.cpu += Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
+    work.read += read;
+    work.written += written;
+    work.runnable |= matches!(stat.state, 'R' | 'D');
+    if matches!(stat.state, 'T' | 't') {
+        work.stopped.push(pid);
+    }
+}
+
+pub fn socket_inodes(pid: u32) -> impl Iterator<Item = u32> {
+    let targets =
+        files_in(Path::new(&format!("/proc/{pid}/fd"))).filter_map(|fd| fs::read_link(fd).ok());
+    targets.filter_map(|target| {
+        target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    })
+}
+
+/// Bytes read and written. Pages of a mapped file show only in the counts of the block layer.
+fn io(dir: &Path) -> (u64, u64) {
+    let text = fs::read_to_string(dir.join("io")).unwrap_or_default();
+    let sum = |names: [&str; 2]| {
+        names.iter().filter_map(|name| field(&text, name)?.parse::<u64>().ok()).sum()
+    };
+    (sum(["rchar:", "read_bytes:"]), sum(["wchar:", "write_bytes:"]))
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
+fn number(dir: &Path) -> Option<u32> {
+    dir.file_name()?.to_str()?.parse().ok()
+}
+
+#[derive(Debug, PartialEq)]
+struct Stat {
+    name: String,
+    state: char,
+    parent: u32,
+    ticks: u64,
+    children_ticks: u64,
+}
+
+impl Stat {
+    fn read(dir: &Path) -> Option<Self> {
+        Self::parse(&String::from_utf8_lossy(&fs::read(dir.join("stat")).ok()?))
+    }
+
+    /// See proc_pid_stat(5). The name may itself hold spaces and brackets.
+    fn parse(text: &str) -> Option<Self> {
+        let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
+        let fields: Vec<_> = rest.split_whitespace().collect();
+        let at = |index: usize| fields.get(index)?.parse::<u64>().ok();
+        Some(Self {
+            name: name.to_owned(),
+            state: fields.first()?.chars().next()?,
+            parent: at(1)? as u32,
+            ticks: at(11)? + at(12)?,
+            children_ticks: at(13)? + at(14)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_for_other_fields() {
+        let stat = Stat::parse("7 (a) T 1 (b) S 3 7 7 0 -1 0 0 0 0 0 10 5 2 1 20 0").unwrap();
+        assert_eq!(
+            stat,
+            Stat { name: "a) T 1 (b".into(), state: 'S', parent: 3, ticks: 15, children_ticks: 3 }
+        );
+    }
+}

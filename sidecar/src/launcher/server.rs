@@ -1,0 +1,52 @@
+//! The launcher's end of the link. Slow work, such as reading a stack, is done here, so that the
+//! launcher itself never misses a signal or a deadline for it.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+
+use tokio::net::UnixListener;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+
+use super::inspect::{self, Trees};
+use crate::SharedDir;
+use crate::link::{Lines, Request, Status};
+
+/// A request for the launcher, and the way back.
+pub struct Call {
+    pub request: Request,
+    pub answer: oneshot::Sender<(Status, Trees)>,
+}
+
+/// Serves one agent at a time, until the result is dropped.
+pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSet<()>> {
+    let path = shared.socket();
+    let _ = std::fs::remove_file(&path);
+    let listener = UnixListener::bind(&path)?;
+    // In a pod the agent may be another user. On a shared machine the folder keeps others out.
+    std::fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+    let mut tasks = JoinSet::new();
+    tasks.spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => _ = converse(Lines::new(stream), &calls).await,
+                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+            }
+        }
+    });
+    Ok(tasks)
+}
+
+async fn converse(mut agent: Lines, calls: &mpsc::Sender<Call>) -> Option<()> {
+    loop {
+        let mut request: Request = agent.receive().await.ok()?;
+        let (measure, stacks) =
+            (std::mem::take(&mut request.measure), std::mem::take(&mut request.stacks));
+        let (answer, answered) = oneshot::channel();
+        calls.send(Call { request, answer }).await.ok()?;
+        let (mut status, trees) = answered.await.ok()?;
+        inspect::add_to(&mut status, trees, measure, stacks).await;
+        agent.send(&status).await.ok()?;
+    }
+}

@@ -1,0 +1,41 @@
+//! What runs beside the ranks: the launcher, which owns them, and the agent, which reports on them.
+//!
+//! ```text
+//! agent ──link──▶ launcher ──▶ keeper ──▶ rank ──▶ its own children
+//!   └──────── reads ──▶ shared folder ◀── writes ──┘
+//! ```
+//!
+//! In a pod the two are separate containers; on one machine they are two tasks of one process.
+//! Either way they share only a folder, which holds their socket and a folder for each rank.
+
+pub mod agent;
+pub mod launcher;
+mod link;
+
+use std::path::{Path, PathBuf};
+
+use rankwarden_protocol::Rank;
+
+/// The folder that a launcher shares with its agent. It should be in memory.
+#[derive(Clone, Debug)]
+pub struct SharedDir(pub PathBuf);
+
+impl SharedDir {
+    fn socket(&self) -> PathBuf {
+        self.0.join("launcher.sock")
+    }
+
+    /// Files of one attempt must not be taken for the next one's, so each has its own folder.
+    fn attempt(&self, attempt: u32) -> PathBuf {
+        self.0.join(format!("attempt-{attempt}"))
+    }
+
+    fn rank(&self, attempt: u32, rank: Rank) -> PathBuf {
+        self.attempt(attempt).join(format!("rank-{rank}"))
+    }
+}
+
+/// The files in `dir`, if it can be read.
+fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}

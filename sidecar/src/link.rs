@@ -1,0 +1,88 @@
+//! The line between agent and launcher: one line of JSON asks, one answers.
+//!
+//! Both ends are always the same binary, copied into the pod when it starts.
+
+use std::io;
+use std::time::Duration;
+
+use rankwarden_protocol::{Exit, Frame, Launcher, Order, Rank};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Request {
+    pub order: Order,
+    /// How long the launcher may hold its answer back while it has no news.
+    pub patience: Duration,
+    /// Ranks whose process trees to measure.
+    pub measure: Vec<Rank>,
+    /// Ranks whose stacks to read, each with the process of its tree to read it from.
+    pub stacks: Vec<(Rank, u32)>,
+    /// Whether to send the output of all ranks, and not just of those that failed.
+    pub all_output: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub launcher: Launcher,
+    pub ranks: Vec<RankStatus>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RankStatus {
+    pub rank: Rank,
+    /// In the launcher's namespace.
+    pub pid: Option<u32>,
+    /// How it ended, and how long ago.
+    pub exit: Option<(Exit, Duration)>,
+    /// The end of its output.
+    pub output: Option<String>,
+    pub work: Option<Work>,
+    pub stack: Option<Vec<Frame>>,
+}
+
+/// What a process tree has done since it started, less what communication threads do to wait.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Work {
+    pub cpu: Duration,
+    /// Bytes written, other than to standard output and error.
+    pub written: u64,
+    pub read: u64,
+    /// Bytes through its TCP sockets.
+    pub transferred: u64,
+    /// Bytes of standard output and error.
+    pub printed: u64,
+    /// Whether a main thread wants the CPU or waits for a disk at this moment.
+    pub runnable: bool,
+    /// Its processes that are stopped.
+    pub stopped: Vec<u32>,
+}
+
+/// A stream of JSON lines.
+pub struct Lines {
+    stream: BufReader<UnixStream>,
+    partial: Vec<u8>,
+}
+
+impl Lines {
+    pub fn new(stream: UnixStream) -> Self {
+        Self { stream: BufReader::new(stream), partial: Vec::new() }
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+        self.stream.write_all(&line).await
+    }
+
+    /// Safe to cancel: what was read of a line is kept for the next call.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+        self.stream.read_until(b'\n', &mut self.partial).await?;
+        match std::mem::take(&mut self.partial) {
+            line if line.ends_with(b"\n") => Ok(serde_json::from_slice(&line)?),
+            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+}
