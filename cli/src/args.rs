@@ -1,0 +1,152 @@
+//! The command line. Hidden subcommands are how the parts start each other; running pods keep using
+//! them, so they only ever gain flags.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand, value_parser};
+use rankwarden_protocol::{MAX_RANKS_PER_SLOT, parse_duration};
+use rankwarden_sidecar::launcher::KEEPER_COMMAND;
+
+use crate::demo::fault::Fault;
+
+const MAX_LOCAL_RANKS: i64 = MAX_RANKS_PER_SLOT as i64;
+
+/// Names the rank that hangs or kills a training job, and restarts the job.
+#[derive(Debug, Parser)]
+#[command(name = "rankwarden", version)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Train a small model with a planted fault, and watch it recover. Needs no GPU or Python.
+    Demo(Demo),
+    /// Run a job on this machine, in place of torchrun.
+    Run(Run),
+    /// One rank of the demo.
+    #[command(hide = true)]
+    DemoTrainer(Trainer),
+    /// The Kubernetes operator.
+    #[command(hide = true)]
+    Operator(Operator),
+    /// Print the CustomResourceDefinition.
+    #[command(hide = true)]
+    Crd,
+    /// Copy this binary into a pod's volume.
+    #[command(hide = true)]
+    Install { path: PathBuf },
+    /// A pod's launcher.
+    #[command(hide = true)]
+    Launch(Launch),
+    /// A pod's agent.
+    #[command(hide = true)]
+    Agent(Agent),
+    /// One rank's keeper.
+    #[command(hide = true, name = KEEPER_COMMAND)]
+    Keep {
+        #[arg(value_parser = value_parser!(i32).range(3..))]
+        fd: i32,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Demo {
+    /// The fault to plant (crashed, absent, frozen, mismatch or none), and in which rank.
+    #[arg(long, value_name = "KIND[:RANK]", default_value = "absent")]
+    pub fault: Fault,
+    /// How many processes to train on.
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(2..=MAX_LOCAL_RANKS))]
+    pub ranks: u32,
+    /// Write the outcome and the incidents to this file, as JSON.
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(override_usage = "rankwarden run [OPTIONS] (<SCRIPT.py> [ARGS]... | -- <COMMAND>...)")]
+pub struct Run {
+    /// How many ranks to start.
+    #[arg(long, alias = "nproc_per_node", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=MAX_LOCAL_RANKS))]
+    pub nproc_per_node: u32,
+    /// How many restarts to allow without ten minutes of progress between them.
+    #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
+    pub max_restarts: u32,
+    /// How long ranks may wait for one that does nothing [default: 2m, but 10m for an absent rank in the first hour].
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub stall_timeout: Option<Duration>,
+    /// How long ranks may wait for one that is working, say on a checkpoint [default: 30m].
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub busy_timeout: Option<Duration>,
+    /// Write the outcome and the incidents to this file, as JSON.
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    /// A Python script and its arguments or, after --, any command.
+    #[arg(required = true, trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Trainer {
+    /// Where this rank keeps its checkpoint.
+    #[arg(long, value_name = "DIR")]
+    pub checkpoints: PathBuf,
+    #[arg(long, default_value_t = 200)]
+    pub steps: u64,
+    /// A pause after each step.
+    #[arg(long, value_parser = parse_duration)]
+    pub step_time: Option<Duration>,
+    /// A fault for the first attempt.
+    #[arg(long, default_value = "none")]
+    pub fault: Fault,
+    #[arg(long)]
+    pub quiet: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Operator {
+    #[arg(long)]
+    pub namespace: String,
+    #[arg(long)]
+    pub name: String,
+    #[arg(long)]
+    pub port: u16,
+    #[arg(long)]
+    pub image: String,
+    #[arg(long)]
+    pub image_pull_policy: String,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Launch {
+    #[arg(long)]
+    pub shared: PathBuf,
+    #[arg(long)]
+    pub assets: PathBuf,
+    #[arg(long, value_parser = parse_duration)]
+    pub grace: Duration,
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Agent {
+    #[arg(long)]
+    pub shared: PathBuf,
+    #[arg(long)]
+    pub incidents: PathBuf,
+    #[arg(long)]
+    pub operator: String,
+    #[arg(long)]
+    pub token: PathBuf,
+    #[arg(long, env = "RANKWARDEN_AUTHORITY", allow_hyphen_values = true)]
+    pub authority: String,
+    #[arg(long, env = "RANKWARDEN_NODE")]
+    pub node: Option<String>,
+}

@@ -1,0 +1,56 @@
+//! The `rankwarden` binary: arguments and wiring.
+
+mod args;
+mod cluster;
+mod demo;
+mod local;
+mod logging;
+mod run;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Args, Command};
+
+fn main() -> ExitCode {
+    let command = Args::parse().command;
+    logging::start(&command);
+    dispatch(command).unwrap_or_else(|error| {
+        // One write, so that the lines of several ranks do not mix.
+        let line = format!("Error: {}\n", rankwarden_render::plain(&format!("{error:#}")));
+        let _ = std::io::stderr().write_all(line.as_bytes());
+        ExitCode::FAILURE
+    })
+}
+
+fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    let mut runtime = match command {
+        Command::Operator(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let runtime = runtime.enable_all().build()?;
+    let done = |()| ExitCode::SUCCESS;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Demo(args) => demo::run(args).await,
+            Command::Run(args) => run::run(args).await,
+            Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),
+            Command::Operator(args) => cluster::operator(args).await.map(done),
+            Command::Install { path } => cluster::install(&path).map(done),
+            Command::Launch(args) => cluster::launch(args).await,
+            Command::Agent(args) => cluster::agent(args).await.map(done),
+            Command::Keep { fd, command } => {
+                Ok(rankwarden_sidecar::launcher::keep(fd, &command).await.map(done)?)
+            }
+            Command::Crd => {
+                print!("{}", rankwarden_operator::crd_yaml());
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    });
+    // A look-up or a read that hangs must not hold the exit up.
+    runtime.shutdown_background();
+    result
+}
