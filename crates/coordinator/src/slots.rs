@@ -7,7 +7,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Cause, Launcher, Process, RankEvidence, Report, Slot};
 
 /// Agents report each second. An older report may no longer be true, and counts as missing.
-const FRESH: Duration = Duration::from_secs(4);
+pub const FRESH: Duration = Duration::from_secs(4);
 
 /// Why a slot can no longer take part, as the shell sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]

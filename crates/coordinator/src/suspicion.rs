@@ -1,11 +1,16 @@
 //! Follows one attempt's findings over time: when a fault is named, and when it is ripe to act on.
+//!
+//! Reports are not taken at one instant. When a long pause ends, some show the job before and some
+//! after, and the mixture can look like a different stall of the same great length. So a verdict on
+//! a stall counts only once it has stood for longer than reports lie apart.
 
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Urgency};
-use rankwarden_protocol::{Verdict, Wants};
+use rankwarden_protocol::{Cause, Rank, Verdict, Wants};
 
 use crate::Now;
+use crate::slots::FRESH;
 
 /// A wait is named after this long, or at its deadline if that is sooner.
 const NAME_AFTER: Duration = Duration::from_secs(5);
@@ -13,6 +18,12 @@ const NAME_AFTER: Duration = Duration::from_secs(5);
 const ASK_AHEAD: Duration = Duration::from_secs(2);
 /// Stacks that are this much overdue are done without.
 const STACKS_OVERDUE: Duration = Duration::from_secs(2);
+/// How long a verdict must stand if its culprit's own report bears it out. One that names nobody
+/// must outlast every report that it began with.
+const STANDS: Duration = Duration::from_millis(1500);
+
+/// What makes two verdicts on a stall the same: the cause, the culprits, and whether a rank waits.
+type Gist = (Cause, Vec<Rank>, bool);
 
 #[derive(Debug, Default)]
 pub struct Suspicion {
@@ -21,11 +32,13 @@ pub struct Suspicion {
     pub wants: Wants,
     fatal_since: Option<Duration>,
     asked_since: Option<Duration>,
+    standing: Option<(Gist, Duration)>,
 }
 
 impl Suspicion {
     /// Takes the latest finding, and returns whether to act on it. `deadline` is that of its stall.
     pub fn follow(&mut self, finding: Finding, deadline: Duration, now: Now) -> bool {
+        let stands = self.stands(&finding, now);
         let (ask, name, act) = match &finding.urgency {
             Urgency::Healthy => (false, false, false),
             Urgency::Fatal { patience } => {
@@ -38,7 +51,13 @@ impl Suspicion {
                 let asked_for = self.asked_since.map(|since| now.monotonic.saturating_sub(since));
                 let informed =
                     stall.complete || asked_for.is_some_and(|t| t >= ASK_AHEAD + STACKS_OVERDUE);
-                (ask, informed && stall.waited >= name_at, informed && stall.waited >= deadline)
+                if !stands && ask && self.named.is_some() {
+                    // What was named stays until its successor stands.
+                    self.wants = finding.wants;
+                    return false;
+                }
+                let sure = informed && stands;
+                (ask, sure && stall.waited >= name_at, sure && stall.waited >= deadline)
             }
         };
         if !matches!(finding.urgency, Urgency::Fatal { .. }) {
@@ -57,5 +76,14 @@ impl Suspicion {
         });
         self.named = name.then(|| (verdict, earlier.map_or(now.unix, |(_, at)| at)));
         act
+    }
+
+    fn stands(&mut self, finding: &Finding, now: Now) -> bool {
+        let Verdict { cause, culprit_ranks, .. } = &finding.verdict;
+        let waiting = matches!(&finding.urgency, Urgency::Stalled(stall) if stall.waiting);
+        let gist = (*cause, culprit_ranks.clone(), waiting);
+        self.standing.take_if(|(old, _)| *old != gist);
+        let (_, since) = self.standing.get_or_insert((gist, now.monotonic));
+        now.monotonic.saturating_sub(*since) > if culprit_ranks.is_empty() { FRESH } else { STANDS }
     }
 }

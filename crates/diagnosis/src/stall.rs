@@ -9,7 +9,7 @@ use rankwarden_protocol::{
 };
 
 use crate::cite::{self, MAX_CITED, agree, subject};
-use crate::job::{Job, ranks_of};
+use crate::job::{Comm, Job, ranks_of};
 use crate::waits::{Role, Wait, Waits, is_stopped};
 use crate::{Finding, Stall, Urgency, exits};
 
@@ -177,14 +177,25 @@ fn condition(rank: &RankEvidence, waited: Duration) -> String {
         _ if rank.idle < RECENTLY.min(waited / 2) => "alive and busy".into(),
         _ => "alive and idle".into(),
     };
-    format!("{state}; waited for since {} ago", format_duration(waited))
+    format!("{state}; the others have waited for {}", format_duration(waited))
 }
 
 /// Ranks wait, but each for another that waits, or for one that did not report.
 fn without_roots(job: &Job, actors: &[Actor]) -> Finding {
-    let stuck =
-        || actors.iter().filter(|a| a.role.waits || a.role.in_company || a.role.awaited.is_some());
-    let waited = stuck().map(|actor| actor.evidence.quiet).min().unwrap_or_default();
+    let is_held = |a: &Actor| a.role.waits || a.role.in_company || a.role.awaited.is_some();
+    let stuck = || actors.iter().filter(|actor| is_held(actor));
+    // A peer that has just done something may be about to end the wait.
+    let holds_one_up =
+        |comm: &&Comm| comm.members.iter().any(|member| is_held(&actors[member.index]));
+    let peers = job.comms.iter().filter(holds_one_up).flat_map(|comm| &comm.members);
+    let unplaced =
+        peers.filter(|member| member.state.position.is_none()).map(|member| member.evidence);
+    let waited = stuck()
+        .map(|actor| actor.evidence)
+        .chain(unplaced)
+        .map(|rank| rank.quiet)
+        .min()
+        .unwrap_or_default();
     let missing = job.missing();
     let waiters = ranks_of(stuck().map(|actor| actor.evidence));
     let reason = match &missing[..] {

@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Collective, Op, Position, Process, Rank, RankEvidence, Unfinished};
+use rankwarden_protocol::{
+    Collective, Op, Position, Process, Rank, RankEvidence, Symptom, Unfinished,
+};
 
 use crate::job::{Comm, Job, Member, ranks_of};
 use crate::{cite, exits};
@@ -25,7 +27,7 @@ pub struct Role {
     pub waits: bool,
     /// It has an unfinished collective, so whatever holds it up is not its own code.
     pub in_flight: bool,
-    /// Another rank is in flight on the same communicator, or may be: this is no lost event.
+    /// Another rank is in the same collective, or may be: this is no lost event.
     pub in_company: bool,
     /// It may be in a send that nobody has received.
     pub may_be_sending: bool,
@@ -68,13 +70,17 @@ impl<'a> Waits<'a> {
             .positions()
             .filter(|(member, p)| can_wait(member) && !is_through(member, p))
             .collect();
-        let in_flight = live.iter().filter(|(_, p)| oldest(p).is_some()).count();
+        let place = |position| oldest(position).map(|oldest| (oldest.signature.op, oldest.seq));
+        let mut crowds = BTreeMap::new();
+        live.iter()
+            .filter_map(|(_, p)| place(p))
+            .for_each(|place| *crowds.entry(place).or_insert(0) += 1);
         let unknown = comm.size - comm.positions().count();
         for (member, position) in &live {
             let role = &mut self.roles[member.index];
             role.unseen |= position.unfinished == Unfinished::Unseen;
             role.in_flight |= oldest(position).is_some();
-            role.in_company |= oldest(position).is_some() && in_flight + unknown > 1;
+            role.in_company |= place(position).is_some_and(|place| crowds[&place] + unknown > 1);
         }
 
         let mut waiters: Vec<_> =
@@ -133,8 +139,7 @@ impl<'a> Waits<'a> {
     }
 
     fn add(&mut self, comm: &Comm<'a>, operation: String, waiters: &[Member], awaited: &[Member]) {
-        // A rank can be both, when it has run ahead of one peer and lags behind another.
-        let longest = waiters.iter().map(|member| member.evidence.quiet).max();
+        let longest = waiters.iter().map(|member| waited(member.evidence)).max();
         for member in waiters {
             self.roles[member.index].waits |= !awaited.is_empty();
         }
@@ -145,6 +150,7 @@ impl<'a> Waits<'a> {
         let ranks = |members: &[Member]| ranks_of(members.iter().map(|member| member.evidence));
         let waiters = ranks(waiters);
         let mut awaited = ranks(awaited);
+        // A rank can be both, when it has run ahead of one peer and lags behind another.
         awaited.retain(|rank| waiters.binary_search(rank).is_err());
         self.waits.push(Wait { group: comm.name(), operation, waiters, awaited });
     }
@@ -152,6 +158,11 @@ impl<'a> Waits<'a> {
 
 pub fn is_stopped(rank: &RankEvidence) -> bool {
     matches!(rank.process, Process::Stopped { .. })
+}
+
+/// Giving up on a collective looks like progress, but a rank that did so has waited its longest.
+fn waited(rank: &RankEvidence) -> Duration {
+    if exits::symptom(rank) == Some(Symptom::Timeout) { Duration::MAX } else { rank.quiet }
 }
 
 /// A victim that has failed is taken where it stood.

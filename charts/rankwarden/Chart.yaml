@@ -1,0 +1,8 @@
+apiVersion: v2
+name: rankwarden
+description: Names the rank that hangs or kills a training job, and restarts the job in place
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# Native sidecars are on by default from 1.29.
+kubeVersion: ">=1.29.0-0"

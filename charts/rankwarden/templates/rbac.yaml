@@ -1,0 +1,37 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "rankwarden.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "rankwarden.metadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [rankwarden.dev], resources: [nccljobs], verbs: [get, list, watch]}
+  - {apiGroups: [rankwarden.dev], resources: [nccljobs/status], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "rankwarden.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "rankwarden.name" . }}], verbs: [get, update]}
+{{- range $kind := list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include "rankwarden.metadata" $ | nindent 2 }}
+  {{- if eq $kind "Role" }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ include "rankwarden.name" $ }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "rankwarden.name" $ }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,149 @@
+#!/usr/bin/env python3
+"""Builds rankwarden's container image, without Docker.
+
+The image holds the release binary and the C library that it needs here. The binary is also copied
+into users' trainer images, so it is linked against an old glibc, with cargo-zigbuild. The archive
+suits `docker load`, `ctr images import`, skopeo and crane.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import io
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+GLIBC = (2, 28)
+ZIG = ["ziglang==0.17.1", "cargo-zigbuild==0.24.1"]
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+USER = 65532
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tag", default=f"rankwarden:{version()}", help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default=TARGET / "rankwarden-image.tar")
+    parser.add_argument("--binary", type=Path, help="pack this binary, and build none")
+    args = parser.parse_args()
+    if not re.fullmatch(r"[a-z0-9][\w.:/-]*:\w[\w.-]*", args.tag):
+        parser.error("--tag must look like NAME:TAG or REGISTRY/NAME:TAG")
+    if args.binary and not args.binary.is_file():
+        parser.error(f"there is no binary {args.binary}")
+    binary = args.binary or build()
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    args.output.write_bytes(image(args.tag, layer(binary)))
+    print(f"{args.output} holds {args.tag}, made from {binary}")
+
+
+def version() -> str:
+    return re.findall(r'^version = "(.+)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)[0]
+
+
+def build() -> Path:
+    tools = TARGET / "zig"
+    if not (tools / "bin/cargo-zigbuild").exists():
+        subprocess.run([sys.executable, "-m", "venv", tools], check=True)
+        subprocess.run([tools / "bin/pip", "install", "--quiet", *ZIG], check=True)
+    triple = f"{platform.machine()}-unknown-linux-gnu"
+    target = f"{triple}.{GLIBC[0]}.{GLIBC[1]}"
+    environment = dict(os.environ, PATH=f"{tools}/bin:{os.environ['PATH']}")
+    command = ["cargo", "zigbuild", "--release", "--locked", "--target", target]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    binary = TARGET / triple / "release/rankwarden"
+    # The plugin lies inside the binary, so this finds the symbol versions of both.
+    needed = max(int(minor) for minor in re.findall(rb"\0GLIBC_2\.(\d+)", binary.read_bytes()))
+    if (2, needed) > GLIBC:
+        sys.exit(f"{binary} needs glibc 2.{needed}, which older trainer images lack")
+    return binary
+
+
+def layer(binary: Path) -> bytes:
+    listing = subprocess.run(["ldd", binary], check=True, capture_output=True, text=True).stdout
+    libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
+    # Before glibc 2.34 these are loaded on the first look-up of a name.
+    resolvers = ["libnss_dns.so.2", "libnss_files.so.2", "libresolv.so.2"]
+    libraries += [library.with_name(name) for library in libraries for name in resolvers]
+    notices = [Path("/usr/share/doc/libc6/copyright")]
+    files = {str(path)[1:]: path.read_bytes() for path in libraries + notices if path.exists()}
+    files["usr/local/bin/rankwarden"] = binary.read_bytes()
+    files["usr/share/doc/rankwarden/LICENSE"] = (ROOT / "LICENSE").read_bytes()
+    files["etc/passwd"] = f"rankwarden:x:{USER}:{USER}::/tmp:/sbin/nologin\n".encode()
+    files["tmp/.keep"] = b""
+    return archive(files)
+
+
+def image(tag: str, root: bytes) -> bytes:
+    """An OCI layout, which also has the manifest that `docker save` writes."""
+    files: dict[str, bytes] = {}
+
+    def blob(kind: str, data: bytes) -> dict[str, Any]:
+        digest = hashlib.sha256(data).hexdigest()
+        files[f"blobs/sha256/{digest}"] = data
+        media_type = f"application/vnd.oci.image.{kind}"
+        return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(data)}
+
+    def path(descriptor: dict[str, Any]) -> str:
+        return "blobs/" + str(descriptor["digest"]).replace(":", "/")
+
+    layers = [blob("layer.v1.tar", root)]
+    settings = {
+        "architecture": ARCHITECTURES[platform.machine()],
+        "os": "linux",
+        "config": {
+            "Entrypoint": ["/usr/local/bin/rankwarden"],
+            "Env": ["PATH=/usr/local/bin"],
+            "User": f"{USER}:{USER}",
+        },
+        "rootfs": {"type": "layers", "diff_ids": [layers[0]["digest"]]},
+    }
+    config = blob("config.v1+json", encode(settings))
+    contents = {"schemaVersion": 2, "config": config, "layers": layers}
+    manifest = blob("manifest.v1+json", encode(contents))
+    manifest["annotations"] = {
+        "io.containerd.image.name": qualified(tag),
+        "org.opencontainers.image.ref.name": tag.rsplit(":", 1)[1],
+    }
+    files["oci-layout"] = encode({"imageLayoutVersion": "1.0.0"})
+    files["index.json"] = encode({"schemaVersion": 2, "manifests": [manifest]})
+    saved = {"Config": path(config), "RepoTags": [tag], "Layers": [path(layers[0])]}
+    files["manifest.json"] = encode([saved])
+    return archive(files)
+
+
+def qualified(tag: str) -> str:
+    """The name that a container runtime looks for when a pod asks for `tag`."""
+    first, slash, _ = tag.partition("/")
+    if slash and (first == "localhost" or "." in first or ":" in first):
+        return tag
+    return f"docker.io/{tag}" if slash else f"docker.io/library/{tag}"
+
+
+def archive(files: dict[str, bytes]) -> bytes:
+    """A tar file without times or owners, so that the same files give the same digest."""
+    folders = {str(parent) for name in files for parent in Path(name).parents} - {"."}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name in sorted(folders | files.keys()):
+            entry, data = tarfile.TarInfo(name), files.get(name, b"")
+            entry.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
+            entry.mode, entry.size = 0o1777 if name == "tmp" else 0o755, len(data)
+            tar.addfile(entry, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def encode(value: object) -> bytes:
+    return json.dumps(value).encode()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,300 @@
+//! The rules on jobs that recordings do not cover: missing data, victims, and near misses.
+
+use std::time::Duration;
+
+use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
+use rankwarden_protocol::{
+    Cause, Collective, CommState, DataType, Digest, Exit, Failure, Frame, Lane, Op, PeerCounts,
+    Position, Process, Rank, RankEvidence, Signature, Symptom, Unfinished,
+};
+
+const SUM: Signature =
+    Signature { op: Op::AllReduce, count: 8, data_type: DataType::F32, root: None };
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Ranks that have done nothing for a minute.
+struct Job(Vec<RankEvidence>);
+
+impl Job {
+    fn new(size: u32) -> Self {
+        let still = RankEvidence {
+            process: Process::Running,
+            quiet: MINUTE,
+            idle: MINUTE,
+            silent: MINUTE,
+            ..Default::default()
+        };
+        Self((0..size).map(|rank| RankEvidence { rank, ..still.clone() }).collect())
+    }
+
+    /// Adds a communicator of `(rank, issued, finished)`.
+    fn group(mut self, id: &str, members: &[(Rank, u64, u64)]) -> Self {
+        for (local_rank, &(rank, issued, finished)) in (0..).zip(members) {
+            let position = Some(position(&vec![SUM; issued as usize], finished));
+            let state = CommState {
+                id: id.into(),
+                size: members.len() as u32,
+                local_rank,
+                position,
+                ..Default::default()
+            };
+            self.0[rank as usize].comms.push(state);
+        }
+        self
+    }
+
+    /// Four ranks, of which rank 2 has not joined the sixth all-reduce.
+    fn waiting_for_2() -> Self {
+        Self::new(4).group("world", &[(0, 6, 5), (1, 6, 5), (2, 5, 5), (3, 6, 5)])
+    }
+
+    fn with(mut self, rank: usize, change: impl FnOnce(&mut RankEvidence)) -> Self {
+        change(&mut self.0[rank]);
+        self
+    }
+
+    fn at(self, rank: usize, change: impl FnOnce(&mut Position)) -> Self {
+        self.with(rank, |rank| change(rank.comms[0].position.as_mut().unwrap()))
+    }
+
+    fn exited(
+        self,
+        rank: usize,
+        exit: Exit,
+        millis_ago: u64,
+        error: Option<(&str, Option<Symptom>)>,
+    ) -> Self {
+        self.with(rank, |rank| {
+            rank.process = Process::Exited { exit, since: Duration::from_millis(millis_ago) };
+            rank.failure = error.map(|(message, symptom)| Failure {
+                message: message.into(),
+                symptom,
+                frames: vec![],
+            });
+        })
+    }
+
+    fn finding(&self) -> Finding {
+        diagnose(self.0.len() as u32, &self.0)
+    }
+
+    fn stall(&self) -> Stall {
+        let Urgency::Stalled(stall) = self.finding().urgency else {
+            panic!("{:?}", self.finding())
+        };
+        stall
+    }
+
+    #[track_caller]
+    fn expect(&self, cause: Cause, culprits: &[Rank], suspects: &[Rank]) {
+        let verdict = self.finding().verdict;
+        let found = (verdict.cause, &verdict.culprit_ranks[..], &verdict.suspect_ranks[..]);
+        assert_eq!(found, (cause, culprits, suspects), "{verdict:#?}");
+    }
+}
+
+fn position(calls: &[Signature], finished: u64) -> Position {
+    let mut position = Position { peers: Some(vec![]), ..Position::default() };
+    let mut history = Vec::new();
+    for &signature in calls {
+        let op = Some(signature.op);
+        let seq = position.issued(op);
+        let old = position.lanes.extract_if(.., |lane| lane.op == op).next();
+        let sum = old.map_or(0, |lane| lane.digests[0].sum).wrapping_add(signature.hash_at(seq));
+        position.lanes.push(Lane {
+            op,
+            issued: seq + 1,
+            last: Some(signature),
+            digests: vec![Digest { upto: seq + 1, sum }],
+        });
+        history.push(Collective { seq, signature });
+    }
+    position.unfinished =
+        history.get(finished as usize).copied().map_or(Unfinished::Nothing, Unfinished::Oldest);
+    Position { history: Some(history), ..position }
+}
+
+fn stack(file: &str) -> Option<Vec<Frame>> {
+    Some(
+        [file, "/job/train.py"]
+            .map(|file| Frame { file: file.into(), line: 7, function: "f".into() })
+            .into(),
+    )
+}
+
+const LOST: Option<(&str, Option<Symptom>)> = Some(("peer closed", Some(Symptom::LostPeer)));
+const TIMED_OUT: Option<(&str, Option<Symptom>)> = Some(("timed out", Some(Symptom::Timeout)));
+
+#[test]
+fn the_summary_gives_the_users_own_line() {
+    let job =
+        Job::waiting_for_2().with(2, |rank| rank.stack = stack("/usr/lib/python3.12/queue.py"));
+    let summary = "Rank 2 never joined all-reduce #6 of group world, in which ranks 0-1,3 wait; rank 2 is at /job/train.py:7 in f.";
+    assert_eq!(job.finding().verdict.summary, summary);
+}
+
+#[test]
+fn two_absent_ranks_are_both_named_and_one_that_is_merely_slow_is_not() {
+    let job = Job::new(4).group("world", &[(0, 6, 5), (1, 5, 5), (2, 5, 5), (3, 5, 5)]);
+    job.with(3, |rank| rank.quiet = Duration::from_secs(2)).expect(Cause::Absent, &[1, 2], &[]);
+}
+
+#[test]
+fn a_rank_that_did_not_report_is_only_a_suspect_and_may_be_busy() {
+    let job = Job::waiting_for_2();
+    let finding = diagnose(4, job.0.iter().filter(|rank| rank.rank != 2));
+    assert_eq!((finding.verdict.cause, finding.verdict.culprit_ranks), (Cause::Unknown, vec![]));
+    assert_eq!(finding.verdict.suspect_ranks, [2]);
+    assert!(matches!(finding.urgency, Urgency::Stalled(stall) if stall.idle.is_zero()));
+}
+
+#[test]
+fn a_rank_that_is_late_because_it_is_stuck_in_another_group_is_not_named() {
+    let job = Job::new(3).group("a", &[(0, 6, 5), (1, 5, 5)]).group("b", &[(1, 6, 5), (2, 6, 5)]);
+    job.expect(Cause::Unknown, &[], &[]);
+}
+
+#[test]
+fn a_rank_that_is_still_in_the_last_collective_is_only_a_suspect() {
+    Job::waiting_for_2().at(2, |at| *at = position(&[SUM; 5], 4)).expect(Cause::Unknown, &[], &[2]);
+}
+
+#[test]
+fn a_rank_that_waits_where_nothing_is_recorded_is_only_a_suspect() {
+    let in_recv = stack("/env/site-packages/torch/distributed/distributed_c10d.py");
+    Job::waiting_for_2().with(2, |rank| rank.stack = in_recv).expect(Cause::Unknown, &[], &[2]);
+}
+
+#[test]
+fn an_unknown_position_is_named_only_if_the_rank_is_known_not_to_wait() {
+    let job = Job::waiting_for_2().with(2, |rank| rank.comms[0].position = None);
+    job.expect(Cause::Unknown, &[], &[2]);
+    job.with(2, |rank| rank.outside_collectives = true).expect(Cause::Absent, &[2], &[]);
+}
+
+#[test]
+fn a_stopped_rank_is_frozen_even_if_it_had_joined() {
+    let job = Job::new(2).group("world", &[(0, 6, 5), (1, 6, 5)]);
+    job.with(1, |rank| rank.process = Process::Stopped { since: MINUTE }).expect(
+        Cause::Frozen,
+        &[1],
+        &[],
+    );
+}
+
+#[test]
+fn a_job_that_is_stopped_as_a_whole_or_not_seen_at_all_is_left_alone() {
+    let stop = |rank: &mut RankEvidence| rank.process = Process::Stopped { since: MINUTE };
+    Job::new(2).group("world", &[(0, 6, 5), (1, 5, 5)]).with(0, stop).with(1, stop).expect(
+        Cause::None,
+        &[],
+        &[],
+    );
+    Job::new(2).expect(Cause::None, &[], &[]);
+}
+
+#[test]
+fn a_wait_for_a_rank_that_goes_on_elsewhere_is_no_stall() {
+    assert_eq!(
+        Job::waiting_for_2().with(2, |rank| rank.quiet = Duration::ZERO).stall().waited,
+        Duration::ZERO
+    );
+}
+
+#[test]
+fn ranks_that_still_show_a_wait_which_their_peers_have_left_are_no_stall() {
+    let gone_on =
+        |rank: &mut RankEvidence| (rank.comms[0].position, rank.quiet) = (None, Duration::ZERO);
+    assert_eq!(
+        Job::waiting_for_2().with(0, gone_on).with(2, gone_on).stall().waited,
+        Duration::ZERO
+    );
+}
+
+#[test]
+fn the_job_is_busy_while_a_rank_that_the_culprit_may_wait_for_works() {
+    let job = Job::new(3).group("a", &[(0, 6, 5), (1, 5, 5)]);
+    assert_eq!(job.stall().idle, MINUTE);
+    assert_eq!(job.with(2, |rank| rank.idle = Duration::ZERO).stall().idle, Duration::ZERO);
+    assert_eq!(
+        Job::waiting_for_2().with(0, |spinning| spinning.idle = Duration::ZERO).stall().idle,
+        MINUTE
+    );
+}
+
+#[test]
+fn a_rank_whose_send_nobody_has_received_may_be_waiting_in_it() {
+    let sent = |sending| {
+        let job = Job::new(3)
+            .group("pipe", &[(1, 0, 0), (2, 0, 0)])
+            .group("data", &[(0, 6, 5), (1, 5, 5)]);
+        job.at(1, |at| {
+            at.peers = Some(vec![PeerCounts { peer: 1, sends: 1, receives: 0, sending }])
+        })
+    };
+    sent(true).expect(Cause::Absent, &[2], &[]);
+    sent(false).expect(Cause::Unknown, &[], &[1]);
+}
+
+#[test]
+fn the_culprit_is_named_though_its_victims_exit_first() {
+    let job = Job::waiting_for_2().exited(0, Exit::Code(1), 900, LOST).exited(
+        1,
+        Exit::Signal(6),
+        800,
+        LOST,
+    );
+    job.expect(Cause::Unknown, &[], &[]);
+    job.exited(2, Exit::Code(1), 10, Some(("ValueError", None))).expect(Cause::Crashed, &[2], &[]);
+}
+
+#[test]
+fn a_killed_rank_comes_before_an_unrecognised_error_at_about_the_same_time() {
+    let job = Job::new(3).exited(0, Exit::Code(1), 120, None).exited(2, Exit::Signal(9), 20, None);
+    job.expect(Cause::Crashed, &[2], &[0]);
+}
+
+#[test]
+fn a_timeout_belongs_to_the_stall() {
+    let job = Job::waiting_for_2().exited(0, Exit::Signal(6), 10, TIMED_OUT);
+    job.expect(Cause::Absent, &[2], &[]);
+    assert!(matches!(job.finding().urgency, Urgency::Fatal { .. }));
+}
+
+#[test]
+fn a_mismatch_without_a_majority_has_only_suspects() {
+    let other = Signature { count: 9, ..SUM };
+    let job = Job::new(2).group("world", &[(0, 2, 2), (1, 2, 2)]);
+    job.at(1, |at| *at = position(&[SUM, other], 2)).expect(Cause::Mismatch, &[], &[0, 1]);
+}
+
+#[test]
+fn a_mismatch_that_has_left_the_histories_is_still_found() {
+    let job = Job::new(3).group("world", &[(0, 2, 2), (1, 2, 2), (2, 2, 2)]);
+    let forgotten =
+        Position { history: None, ..position(&[Signature { count: 9, ..SUM }, SUM], 2) };
+    let job = job.at(1, |at| *at = forgotten);
+    job.expect(Cause::Mismatch, &[1], &[]);
+    assert_eq!(job.finding().wants.histories, ["world"]);
+}
+
+#[test]
+fn a_lost_event_is_no_mismatch() {
+    let gather = Signature { op: Op::AllGather, ..SUM };
+    let job = Job::new(2)
+        .group("world", &[(0, 0, 0), (1, 0, 0)])
+        .at(0, |at| *at = position(&[SUM, gather, SUM], 3));
+    let job = job.at(1, |at| {
+        *at = position(&[SUM, gather, SUM], 3);
+        at.history.as_mut().unwrap().remove(0);
+        at.lanes.iter_mut().for_each(|lane| lane.digests.clear());
+    });
+    assert!(!job.stall().waiting);
+}
+
+#[test]
+fn two_communicators_with_one_id_are_not_compared() {
+    let job =
+        Job::new(4).group("same", &[(0, 6, 5), (1, 6, 5)]).group("same", &[(2, 3, 3), (3, 3, 3)]);
+    job.expect(Cause::None, &[], &[]);
+}

@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Installs what the tests need into one folder, unless it is there. Source it to get the tools on PATH.
+#
+# The folder is RANKWARDEN_TOOLS. The test cluster runs as an unprivileged user and hides /opt and
+# /var/lib, so the folder must be readable by all and lie elsewhere. Nothing is installed system-wide.
+set -eu -o pipefail
+
+tools=${RANKWARDEN_TOOLS:-/var/tmp/rankwarden-tools-$(id -u)}
+export RANKWARDEN_TOOLS=$tools
+
+die() { echo "error: $*" >&2; exit 1; }
+
+# once NAME COMMAND...: runs COMMAND with the folder for NAME, unless that very command has succeeded.
+once() {
+  local dir=$tools/$1; shift
+  [[ $(cat "$dir/.installed" 2>/dev/null) != "$*" ]] || return 0
+  echo "installing ${dir##*/} into $dir" >&2
+  rm -rf "$dir"
+  (umask 022; "$1" "$dir" "${@:2}")
+  echo "$*" >"$dir/.installed"
+}
+
+from_conda() {
+  local conda
+  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+    die "the tests need micromamba, mamba or conda on PATH, to install PyTorch and Kubernetes from conda-forge"
+  "$conda" create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+}
+
+# Unpacked and not installed, so that no service starts.
+from_debian() {
+  local dir=$1 package
+  command -v apt-get >/dev/null || die "the cluster tests need apt-get, to fetch containerd and nftables"
+  mkdir -p "$dir/packages"
+  apt-get update -qq
+  (cd "$dir/packages" && apt-get download -qq -o APT::Sandbox::User=root "${@:2}")
+  for package in "$dir"/packages/*.deb; do dpkg -x "$package" "$dir"; done
+  rm -r "$dir/packages"
+  # These two need the libraries that were unpacked with them.
+  mkdir "$dir/wrappers"
+  for package in usr/sbin/nft bin/ip; do
+    [[ -x $dir/$package ]] || package=usr/$package
+    printf '#!/bin/sh\nLD_LIBRARY_PATH=%q exec %q "$@"\n' "$(printf '%s:' "$dir"/{usr/,}lib/*-linux-gnu)$dir" "$dir/$package" \
+      >"$dir/wrappers/${package##*/}"
+    chmod 755 "$dir/wrappers/${package##*/}"
+  done
+}
+
+install_python() {
+  once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy pytest ruff mypy shellcheck
+  export PATH=$tools/python/bin:$PATH
+}
+
+install_cluster() {
+  once kubernetes from_conda kubernetes-{server,client,node}=1.34 etcd kubernetes-helm coredns openssl curl
+  once debian from_debian containerd runc containernetworking-plugins busybox-static \
+    nftables libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 libedit2 iproute2 libbpf1 libelf1
+  export CNI_BIN=$tools/debian/usr/lib/cni
+  export PATH=$tools/kubernetes/bin:$tools/debian/wrappers:$PATH:$tools/debian/usr/bin:$tools/debian/usr/sbin:$tools/debian/bin
+}
+
+(umask 022; mkdir -p "$tools")
+[[ -O $tools && ! -L $tools ]] || die "$tools belongs to someone else; set RANKWARDEN_TOOLS to another folder"

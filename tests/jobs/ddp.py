@@ -1,0 +1,103 @@
+"""DDP with a data loader, subgroups and checkpoints, and a fault in the first attempt.
+
+    ddp.py BACKEND FAULT RANK
+
+On NCCL all ranks share the first GPU. The file `fault` gets the time at which the fault fired.
+"""
+
+import ctypes
+import hashlib
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+backend, fault, culprit = sys.argv[1], sys.argv[2], int(sys.argv[3])
+rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+if backend == "nccl":
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{28028 + rank}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+STEPS, FAULT_STEP = 20, 13
+device = torch.device("cuda:0" if backend == "nccl" else "cpu")
+first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 600)))
+dist.init_process_group(os.environ.get("BACKENDS", backend))
+rows = [dist.new_group([a, a + 1], timeout) for a in range(0, ranks, 2)]
+columns = [dist.new_group(list(range(a, ranks, 2)), timeout) for a in range(2)]
+
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
+net.to(device)
+done = 0
+if Path("checkpoint").exists():
+    done, weights = torch.load("checkpoint")
+    net.load_state_dict(weights)
+model = torch.nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
+model(torch.zeros(1, 8, device=device)).sum().backward()  # settles the order of DDP's buckets
+data = torch.randn(STEPS, 16, 8, generator=torch.Generator().manual_seed(rank))
+loader = torch.utils.data.DataLoader(data[done:], batch_size=None, num_workers=1)
+
+
+def write_slowly(seconds):
+    with open("big-checkpoint", "wb", buffering=0) as file:
+        for _ in range(seconds * 5):
+            file.write(bytes(16384))
+            time.sleep(0.2)
+
+
+def fires(*kinds):
+    if fault not in kinds or (step, rank, first_attempt) != (FAULT_STEP, culprit, True):
+        return False
+    if backend == "nccl":
+        torch.cuda.synchronize()
+    Path("fault").write_text(str(time.time()))
+    return True
+
+
+for step, batch in enumerate(loader, done + 1):
+    if fires("killed"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fires("stopped"):
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if fires("raises"):
+        raise ValueError("a bad batch")  # marks: raises
+    if fires("quits"):
+        sys.exit(0)
+    if fires("sleeps"):
+        time.sleep(999)  # marks: sleeps
+    if fires("holds-gil"):
+        ctypes.PyDLL(None).sleep(999)  # marks: holds-gil
+    if fires("checkpoints"):
+        write_slowly(int(os.environ["CHECKPOINT_SECONDS"]))
+
+    batch = batch.to(device)
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(model(batch), batch.sin().sum(1, keepdim=True)).backward()
+    optimizer.step()
+
+    # On NCCL nothing here waits for the GPU, so the hosts run ahead through all the rounds.
+    metric = torch.ones(1024, device=device)
+    if fires("cascade"):
+        time.sleep(999)  # marks: cascade
+    for _ in range(3):
+        dist.all_reduce(metric, group=rows[rank // 2])
+        dist.all_reduce(metric, group=columns[rank % 2])
+    if step == FAULT_STEP:
+        dist.all_reduce(torch.ones(1 << (20 if fires("mismatch") else 22), device=device))
+    assert metric[0].item() == ranks**3
+
+    if step % 5 == 0 and rank == 0:
+        torch.save((step, net.state_dict()), "checkpoint.new")
+        os.replace("checkpoint.new", "checkpoint")
+
+if rank == 0:
+    values = torch.nn.utils.parameters_to_vector(net.parameters()).tolist()
+    print("resumed at", done, "weights", hashlib.sha256(repr(values).encode()).hexdigest()[:16])
+dist.destroy_process_group()

@@ -1,0 +1,103 @@
+"""One rank that plays a recording of NCCL's callbacks into the plugin's C entry points.
+
+    replay.py FOLDER ABI
+
+The structs follow NCCL's profiler headers and share nothing with the plugin's own. A rank whose
+recording ends without `finalize` was hanging, and hangs here too.
+"""
+
+import ctypes as c
+import os
+import signal
+import sys
+import time
+from collections import defaultdict, deque
+from pathlib import Path
+
+folder, abi = Path(sys.argv[1]), int(sys.argv[2])
+GROUP, COLL, P2P, PROXY_OP, KERNEL = 1, 2, 4, 8, 64
+KERNEL_STOP = 22
+ptr, text, i32, u8, u64 = c.c_void_p, c.c_char_p, c.c_int, c.c_uint8, c.c_uint64
+
+
+def struct(base=c.Structure, **fields):
+    return type("Struct", (base,), {"_fields_": list(fields.items())})
+
+
+Coll = struct(
+    seq=u64, func=text, send=ptr, recv=ptr, count=u64, root=i32, datatype=text, channels=u8,
+    warps=u8, algo=text, proto=text,
+)  # fmt: skip
+P2p = struct(func=text, buffer=ptr, datatype=text, count=u64, peer=i32, channels=u8)
+Details = struct(c.Union, coll=Coll, p2p=P2p, room=u8 * ({4: 104, 5: 112, 6: 112, 7: 136}[abi] - 24))
+Descriptor = struct(type=u8 if abi == 4 else u64, parent=ptr, rank=i32, details=Details)
+init_arguments = (ptr, ptr, text, u64) if abi == 4 else (ptr, u64, ptr, text)
+Profiler = struct(
+    name=text,
+    init=c.CFUNCTYPE(i32, *init_arguments, i32, i32, i32, ptr),
+    start=c.CFUNCTYPE(i32, ptr, ptr, ptr),
+    stop=c.CFUNCTYPE(i32, ptr),
+    state=c.CFUNCTYPE(i32, ptr, i32, ptr),
+    finalize=c.CFUNCTYPE(i32, ptr),
+)
+plugin = Profiler.in_dll(c.CDLL(os.environ["NCCL_PROFILER_PLUGIN"]), f"ncclProfiler_v{abi}")
+assert plugin.name == b"rankwarden"
+mask = i32()
+contexts = {}
+# For each communicator, the handles of operations once for each channel that has yet to start or
+# stop. A recording gives a kernel's parent only by its sequence number, so the oldest is taken.
+unstarted, running = defaultdict(deque), defaultdict(deque)
+
+
+def start(comm, kind, parent=None, **details):
+    descriptor = Descriptor()
+    c.memset(c.byref(descriptor), 0xAB, 8)  # version 4 leaves the padding after `type` unset
+    descriptor.type, descriptor.parent, descriptor.details = kind, parent, Details(**details)
+    handle = ptr()
+    assert plugin.start(contexts[comm], c.byref(handle), c.byref(descriptor)) == 0 and handle
+    return handle
+
+
+def enqueue(comm, kind, seq, channels, **details):
+    group = start(comm, GROUP)
+    handle = start(comm, kind, group, **details)
+    assert plugin.stop(handle) == plugin.stop(group) == 0
+    unstarted[comm, seq].extend([handle] * channels)
+
+
+def play(event, words, fields):
+    comm, seq, channels = fields["comm"], int(fields.get("seq", 0)), int(fields.get("nch", 0))
+    if event == "init":
+        context, number = ptr(), int(comm, 16)
+        middle = (c.byref(mask), None, number) if abi == 4 else (number, c.byref(mask), None)
+        sizes = [int(fields[name]) for name in ("nodes", "n", "rank")]
+        assert plugin.init(c.byref(context), *middle, *sizes, None) == 0 and context
+        contexts[comm] = context
+    elif event == "finalize":
+        assert plugin.finalize(contexts.pop(comm)) == 0
+    elif event == "coll" and mask.value & COLL:
+        count, root = int(fields["count"]), int(fields["root"])
+        coll = Coll(seq, words[0], None, None, count, root, words[1], channels)
+        enqueue(comm, COLL, seq, channels, coll=coll)
+    elif event == "p2p" and mask.value & P2P:
+        p2p = P2p(words[0], None, b"ncclFloat32", int(fields["count"]), int(fields["peer"]), channels)
+        enqueue(comm, P2P, 0, channels, p2p=p2p)
+    elif event == "kernel+" and mask.value & KERNEL:
+        running[comm, seq].append(start(comm, KERNEL, unstarted[comm, seq].popleft()))
+    elif event == "kernel-" and mask.value & KERNEL:
+        handle = running[comm, seq].popleft()
+        assert plugin.state(handle, KERNEL_STOP, None) == plugin.stop(handle) == 0
+    elif event == "proxy+":
+        # Not asked for, but RAS can switch it on; with PXN its parent is another process's.
+        assert plugin.stop(start(comm, PROXY_OP, ptr(0x7F00DEAD0000))) == 0
+
+
+rank = os.environ["RANK"]
+for line in (folder / f"rank{rank}.events").read_text().splitlines():
+    _, _, event, *rest = line.split()
+    fields = dict(word.split("=") for word in rest if "=" in word)
+    play(event, [word.encode() for word in rest if "=" not in word], fields)
+if contexts:
+    if os.environ.get("STOP_RANK") == rank:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(999)

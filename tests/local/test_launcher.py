@@ -1,0 +1,148 @@
+"""`rankwarden run` as a parent: arguments, output, signals and what is left behind."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import wait_for
+
+# A rank with a child, and a daemon in a session of its own that ignores SIGTERM.
+FAMILY = "sleep 999 & (trap '' TERM; setsid sleep 999 &); "
+
+
+def shell(start, script, *flags, ranks=2, **options):
+    return start("run", "--nproc-per-node", ranks, *flags, "--", "sh", "-c", script, **options)
+
+
+def until_ready(run, ranks=2):
+    wait_for(lambda: run.out.count("ready") >= ranks, "the ranks to start")
+    return run
+
+
+def test_a_script_gets_its_arguments_and_torchruns_variables(start, tmp_path):
+    script = tmp_path / "my script.py"
+    script.write_text(
+        "import json, os, sys\n"
+        "names = 'RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR TORCHELASTIC_RESTART_COUNT'.split()\n"
+        "os.write(1, (json.dumps([os.environ[n] for n in names] + sys.argv[1:]) + '\\n').encode())"
+    )
+    arguments = ["--report", "a b", "--", "$HOME"]
+    run = start("run", "--nproc_per_node=2", script, *arguments).finish()
+    seen = sorted(json.loads(line) for line in run.out.splitlines())
+    assert seen == [[rank, rank, "2", "127.0.0.1", "0", *arguments] for rank in "01"]
+
+
+def test_output_passes_byte_for_byte_and_before_the_line_ends(start):
+    script = r"printf 'ready\r\377'; until [ -e go ]; do sleep 0.05; done; seq 200000; echo x >&2"
+    run = until_ready(shell(start, script, ranks=1), ranks=1)
+    (run.folder / "go").touch()
+    numbers = "".join(f"{n}\n" for n in range(1, 200001)).encode()
+    assert (run.finish().folder / "out").read_bytes() == b"ready\r\xff" + numbers
+    assert run.err.endswith("\nx\n")
+
+
+def test_a_closed_output_does_not_end_the_job(start):
+    run = shell(start, "seq 200000", stdout=subprocess.PIPE)
+    run.process.stdout.close()
+    run.finish()
+
+
+def test_nothing_outlives_its_attempt(start):
+    script = f"""
+        if [ $TORCHELASTIC_RESTART_COUNT = 0 ]; then
+            {FAMILY} touch started-$RANK
+            [ $RANK = 1 ] || wait
+            until [ -e started-0 ]; do sleep 0.05; done; exit 3
+        fi
+        echo ready $MASTER_PORT; {FAMILY} until [ -e go ]; do sleep 0.05; done"""
+    run = until_ready(shell(start, script, "--max-restarts", 1))
+    counts = {env.get("TORCHELASTIC_RESTART_COUNT") for env in run.processes().values()}
+    assert counts == {"1"}
+    (run.folder / "go").touch()
+    assert run.finish().incidents == [("crashed", [1], "restart")]
+
+
+def test_nothing_outlives_a_killed_launcher(start):
+    run = until_ready(shell(start, FAMILY + "echo ready; wait"))
+    folder = Path(next(iter(run.processes().values()))["RANKWARDEN_RANK_DIR"]).parent.parent
+    assert folder.exists()
+    run.process.kill()
+    wait_for(lambda: not run.processes(), "the ranks to end")
+    assert not folder.exists()
+
+
+def test_nothing_outlives_a_killed_keeper(start):
+    script = FAMILY + "echo ready; [ $RANK = 0 ] || kill -KILL $PPID; wait"
+    assert shell(start, script).finish(1).incidents == [("crashed", [1], "fail")]
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP"])
+def test_a_signal_is_forwarded_and_ranks_get_time_to_save(start, name):
+    save = "until [ -e go ]; do sleep 0.05; done; echo saved; exit 0"
+    script = f"trap 'echo saving; {save}' {name}; echo ready; while :; do sleep 0.05; done"
+    number = signal.Signals[f"SIG{name}"]
+    # The test's own parent may ignore the signal, as nohup does.
+    default = {"preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
+    run = until_ready(shell(start, script, "--max-restarts", 3, **default))
+    run.process.send_signal(number)
+    wait_for(lambda: run.out.count("saving") == 2 and "preempted" in run.err)
+    (run.folder / "go").touch()
+    assert run.finish(128 + number).out.count("saved") == 2
+    assert (run.report["outcome"], run.incidents) == ("failed", [("preempted", [0, 1], "fail")])
+
+
+def test_a_second_interrupt_kills_ranks_that_ignore_the_first(start):
+    run = until_ready(shell(start, "trap '' INT TERM; echo ready; sleep 999"))
+    run.process.send_signal(signal.SIGINT)
+    wait_for(lambda: "preempted" in run.err)
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+
+
+def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(start):
+    script = """trap '' TERM; touch started-$RANK; [ $RANK = 1 ] || sleep 999
+                until [ -e started-0 ]; do sleep 0.05; done; exit 1"""
+    assert shell(start, script).finish(1).incidents == [("crashed", [1], "fail")]
+
+
+def test_usr1_reaches_the_ranks_and_ends_nothing(start):
+    script = "trap 'exit 0' USR1; echo ready; while :; do sleep 0.05; done"
+    run = until_ready(shell(start, script))
+    run.process.send_signal(signal.SIGUSR1)
+    assert run.finish().incidents == []
+
+
+def test_restarts_end_with_the_budget_and_each_has_a_new_port(start):
+    script = "echo $MASTER_PORT; echo 'KeyError: lr' >&2; exit 1"
+    run = shell(start, script, "--max-restarts", 2, ranks=1).finish(1)
+    assert [action for _, _, action in run.incidents] == ["restart", "restart", "fail"]
+    assert len(set(run.out.split())) == run.report["attempts"] == 3
+    assert "KeyError: lr" in run.report["incidents"][0]["summary"]
+
+
+def test_the_users_sitecustomize_runs_and_their_path_is_as_it_was(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("runs = globals().get('runs', 0) + 1")
+    script = "import sys; print(sys.modules['sitecustomize'].runs, sys.path)"
+    environment = {"PYTHONPATH": str(tmp_path)}
+    run = start("run", "--", "python", "-c", script, env=environment).finish()
+    plain = subprocess.check_output(["python", "-c", script], env=os.environ | environment)
+    assert run.out == plain.decode()
+    assert run.out.startswith("1 ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["missing.py"], 1, "there is no script missing.py"),
+        (["--", "no-such-program"], 1, "cannot run no-such-program"),
+        (["--nproc-per-node", 0, "--", "true"], 2, "0 is not in 1..=128"),
+        (["--stall-timeout", 90, "--", "true"], 2, "like 500ms, 90s or 2m"),
+        (["--stall-timeout=2m", "--busy-timeout=1m", "--", "true"], 1, "cannot be longer"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(start, arguments, code, message):
+    assert message in start("run", *arguments).finish(code).err

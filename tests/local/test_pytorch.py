@@ -1,0 +1,63 @@
+"""Stock PyTorch on Gloo, watched through its flight recorder."""
+
+import textwrap
+
+import pytest
+
+from harness import ROOT, ddp, place_of
+
+STALL = 5
+
+
+def train(start, fault, rank, **env):
+    return start(*ddp("gloo", fault, rank, "--stall-timeout", f"{STALL}s"), env=env)
+
+
+@pytest.fixture(scope="module")
+def weights(start):
+    run = train(start, "none", 0).finish()
+    assert run.incidents == []
+    return run.out.split()[-1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "cause"),
+    [
+        ("killed", 1, "crashed"),
+        ("raises", 3, "crashed"),
+        ("sleeps", 2, "absent"),
+        ("holds-gil", 1, "absent"),
+        ("cascade", 3, "absent"),
+        ("quits", 2, "absent"),
+        ("stopped", 0, "frozen"),
+    ],
+)
+def test_the_rank_is_named_and_the_job_ends_with_the_same_weights(start, weights, fault, rank, cause):
+    run = train(start, fault, rank).finish()
+    assert run.incidents == [(cause, [rank], "restart")]
+    assert run.out == f"resumed at 10 weights {weights}\n"
+    if fault in ("raises", "sleeps", "holds-gil", "cascade"):
+        assert place_of(fault) in run.report["incidents"][0]["summary"]
+
+
+def test_a_rank_that_writes_a_checkpoint_for_three_stall_timeouts_is_left_alone(start, weights):
+    run = train(start, "checkpoints", 0, CHECKPOINT_SECONDS=str(3 * STALL)).finish()
+    assert (run.incidents, run.out) == ([], f"resumed at 0 weights {weights}\n")
+    assert "waiting, absent: Rank 0" in run.err and "that was no incident" in run.err
+
+
+def test_victims_that_time_out_first_are_not_blamed(start):
+    run = start(*ddp("gloo", "cascade", 1), env={"COLLECTIVE_TIMEOUT": "10"}).finish()
+    assert run.incidents == [("absent", [1], "restart")]
+    assert "timeout of init_process_group" in run.err
+
+
+def test_the_receiver_that_aborts_on_a_size_mismatch_is_not_blamed(start):
+    (incident,) = train(start, "mismatch", 3).finish(1).report["incidents"]
+    assert (incident["cause"], incident["action"]) == ("mismatch", "fail")
+    assert incident["culprit_ranks"] in ([], [3])
+
+
+def test_the_cluster_example_holds_the_local_one():
+    script = textwrap.indent((ROOT / "examples/train.py").read_text(), "    ")
+    assert (ROOT / "examples/pytorch.yaml").read_text().endswith(script)
