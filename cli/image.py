@@ -46,7 +46,8 @@ def main() -> None:
 
 
 def version() -> str:
-    return re.findall(r'^version = "(.+)"', (ROOT / "Cargo.toml").read_text(), re.MULTILINE)[0]
+    manifest = (ROOT / "Cargo.toml").read_text()
+    return str(re.findall(r'^version = "(.+)"', manifest, re.MULTILINE)[0])
 
 
 def build() -> Path:

@@ -3507,7 +3507,7 @@ spec:
                       Which NCCL events are recorded: none, what is enqueued (light), or also what runs (full).
                       By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
                     enum:
-                    - off
+                    - 'off'
                     - light
                     - full
                     nullable: true

@@ -25,7 +25,8 @@ pub fn crd_yaml() -> String {
     }
     // With them the CRD would not fit into the annotation that `kubectl apply` keeps.
     drop_descriptions(&mut schema(&mut crd, "spec.template")["properties"]);
-    let yaml = serde_yaml::to_string(&crd).expect("JSON is YAML");
+    // Kubernetes reads YAML 1.1, in which a bare `off` is a boolean.
+    let yaml = serde_yaml::to_string(&crd).expect("JSON is YAML").replace("- off\n", "- 'off'\n");
     format!("# Generated from operator/src/api.rs by `rankwarden crd`. Do not edit.\n{yaml}")
 }
 

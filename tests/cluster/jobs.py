@@ -78,6 +78,8 @@ class Job:
         return self.kubectl("logs", pod)
 
     def until_logged(self, pod, text):
+        # The ranks can run before the kubelet has told the API server so.
+        self.kubectl("wait", "--for=condition=Ready", f"pod/{pod}", "--timeout=3m")
         wait_for(lambda: text in self.log(pod), f"{pod} to log {text}")
 
     def signal_rank(self, pod, rank, number):

@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from jobs import Job, example, kubectl
 
 from harness import ROOT
+from jobs import Job, example, kubectl
 
 POD = "spec.template.spec"
 

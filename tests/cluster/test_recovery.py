@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 import pytest
-from jobs import Job, example, kubectl, trainer
 
 from harness import ROOT, wait_for
+from jobs import Job, example, kubectl, trainer
 
 
 def local_weights(tmp_path, ranks, *program):

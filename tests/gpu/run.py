@@ -47,8 +47,8 @@ def check(run, fault, rank, cause, limit):
     if fault in ("raises", "sleeps", "holds-gil", "cascade"):
         assert place_of(fault) in incident["summary"]
     seconds = incident["detected_at"] - float((run.folder / "fault").read_text())
-    assert seconds <= limit, f"named after {seconds:.2f} s"
-    return f"named after {seconds:.2f} s: {incident['summary']}"
+    assert seconds <= limit, f"named after {seconds:.3f} s"
+    return f"named after {seconds:.3f} s: {incident['summary']}"
 
 
 def main():

@@ -29,7 +29,9 @@ Coll = struct(
     warps=u8, algo=text, proto=text,
 )  # fmt: skip
 P2p = struct(func=text, buffer=ptr, datatype=text, count=u64, peer=i32, channels=u8)
-Details = struct(c.Union, coll=Coll, p2p=P2p, room=u8 * ({4: 104, 5: 112, 6: 112, 7: 136}[abi] - 24))
+Details = struct(
+    c.Union, coll=Coll, p2p=P2p, room=u8 * ({4: 104, 5: 112, 6: 112, 7: 136}[abi] - 24)
+)
 Descriptor = struct(type=u8 if abi == 4 else u64, parent=ptr, rank=i32, details=Details)
 init_arguments = (ptr, ptr, text, u64) if abi == 4 else (ptr, u64, ptr, text)
 Profiler = struct(
@@ -80,7 +82,9 @@ def play(event, words, fields):
         coll = Coll(seq, words[0], None, None, count, root, words[1], channels)
         enqueue(comm, COLL, seq, channels, coll=coll)
     elif event == "p2p" and mask.value & P2P:
-        p2p = P2p(words[0], None, b"ncclFloat32", int(fields["count"]), int(fields["peer"]), channels)
+        p2p = P2p(
+            words[0], None, b"ncclFloat32", int(fields["count"]), int(fields["peer"]), channels
+        )
         enqueue(comm, P2P, 0, channels, p2p=p2p)
     elif event == "kernel+" and mask.value & KERNEL:
         running[comm, seq].append(start(comm, KERNEL, unstarted[comm, seq].popleft()))

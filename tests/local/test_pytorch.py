@@ -32,7 +32,9 @@ def weights(start):
         ("stopped", 0, "frozen"),
     ],
 )
-def test_the_rank_is_named_and_the_job_ends_with_the_same_weights(start, weights, fault, rank, cause):
+def test_the_rank_is_named_and_the_job_ends_with_the_same_weights(
+    start, weights, fault, rank, cause
+):
     run = train(start, fault, rank).finish()
     assert run.incidents == [(cause, [rank], "restart")]
     assert run.out == f"resumed at 10 weights {weights}\n"

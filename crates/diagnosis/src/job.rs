@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rankwarden_protocol::{CommState, Position, Rank, RankEvidence};
+use rankwarden_protocol::{CommState, Position, Rank, RankEvidence, rank_ranges};
 
 pub struct Job<'a> {
     pub world_size: u32,
@@ -14,6 +14,8 @@ pub struct Job<'a> {
 /// A communicator, with those of its ranks that reported.
 pub struct Comm<'a> {
     pub id: &'a str,
+    /// The program's name for it, or else its ranks, as in `[0-3]`, or else its id.
+    pub name: String,
     pub size: usize,
     /// Sorted by local rank.
     pub members: Vec<Member<'a>>,
@@ -67,7 +69,15 @@ impl<'a> Comm<'a> {
         let size = members.first()?.state.size;
         let fit = members.iter().all(|m| m.state.size == size && m.state.local_rank < size);
         let distinct = members.windows(2).all(|m| m[0].state.local_rank != m[1].state.local_rank);
-        (size > 1 && fit && distinct).then_some(Self { id, size: size as usize, members })
+        let name = members[0].state.name.clone().unwrap_or_else(|| {
+            let ranks = ranks_of(members.iter().map(|member| member.evidence));
+            if members.len() == size as usize {
+                format!("[{}]", rank_ranges(&ranks))
+            } else {
+                id.into()
+            }
+        });
+        (size > 1 && fit && distinct).then_some(Self { id, name, size: size as usize, members })
     }
 
     pub fn member(&self, local_rank: u32) -> Option<Member<'a>> {
@@ -78,11 +88,6 @@ impl<'a> Comm<'a> {
     /// The members whose position is known.
     pub fn positions(&self) -> impl Iterator<Item = (Member<'a>, &'a Position)> + Clone + '_ {
         self.members.iter().filter_map(|member| Some((*member, member.state.position.as_ref()?)))
-    }
-
-    /// The program's name for it, or else its id.
-    pub fn name(&self) -> &'a str {
-        self.members[0].state.name.as_deref().unwrap_or(self.id)
     }
 }
 

@@ -47,9 +47,9 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
     let sides: Vec<_> =
         camps.iter().map(|(what, ranks)| format!("{} {what}", name_ranks(ranks))).collect();
     let summary =
-        format!("Ranks disagree {place} of group {}: {}, but {}.", comm.name(), sides[1], sides[0]);
+        format!("Ranks disagree {place} of group {}: {}, but {}.", comm.name, sides[1], sides[0]);
     let mut verdict = Verdict::new(Cause::Mismatch, summary);
-    verdict.group = Some(comm.name().to_owned());
+    verdict.group = Some(comm.name.clone());
     if camps[0].1.len() * 2 > comm.size {
         verdict.culprit_ranks = sorted(&camps[1..]);
     } else {
@@ -57,7 +57,7 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
         verdict.suspect_ranks = sorted(&camps[usize::from(has_plurality)..]);
     }
     for side in sides.into_iter().take(MAX_CITED) {
-        verdict.cite(format!("collectives of group {}", comm.name()), side);
+        verdict.cite(format!("collectives of group {}", comm.name), side);
     }
     let complete = exact && sorted(&camps).len() == comm.size;
     let patience = if complete { Duration::ZERO } else { PATIENCE };

@@ -48,7 +48,7 @@ pub struct Wait<'a> {
 }
 
 impl<'a> Waits<'a> {
-    pub fn of(job: &Job<'a>) -> Self {
+    pub fn of(job: &'a Job<'a>) -> Self {
         let mut waits = Self { roles: vec![Role::default(); job.ranks.len()], waits: Vec::new() };
         for comm in &job.comms {
             waits.add_collectives(comm);
@@ -57,7 +57,7 @@ impl<'a> Waits<'a> {
         waits
     }
 
-    fn add_collectives(&mut self, comm: &Comm<'a>) {
+    fn add_collectives(&mut self, comm: &'a Comm<'a>) {
         let mut least = BTreeMap::new();
         for lane in comm.positions().flat_map(|(_, position)| &position.lanes) {
             least
@@ -115,7 +115,7 @@ impl<'a> Waits<'a> {
     }
 
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
-    fn add_point_to_point(&mut self, comm: &Comm<'a>) {
+    fn add_point_to_point(&mut self, comm: &'a Comm<'a>) {
         for (member, position) in comm.positions().filter(|(member, _)| can_wait(member)) {
             let own = member.state.local_rank;
             for ours in position.peers.iter().flatten().filter(|counts| counts.peer != own) {
@@ -138,7 +138,13 @@ impl<'a> Waits<'a> {
         }
     }
 
-    fn add(&mut self, comm: &Comm<'a>, operation: String, waiters: &[Member], awaited: &[Member]) {
+    fn add(
+        &mut self,
+        comm: &'a Comm<'a>,
+        operation: String,
+        waiters: &[Member],
+        awaited: &[Member],
+    ) {
         let longest = waiters.iter().map(|member| waited(member.evidence)).max();
         for member in waiters {
             self.roles[member.index].waits |= !awaited.is_empty();
@@ -152,7 +158,7 @@ impl<'a> Waits<'a> {
         let mut awaited = ranks(awaited);
         // A rank can be both, when it has run ahead of one peer and lags behind another.
         awaited.retain(|rank| waiters.binary_search(rank).is_err());
-        self.waits.push(Wait { group: comm.name(), operation, waiters, awaited });
+        self.waits.push(Wait { group: &comm.name, operation, waiters, awaited });
     }
 }
 

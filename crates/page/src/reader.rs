@@ -15,6 +15,10 @@ use rankwarden_protocol::{
 use crate::layout::{self, RING, STRIDES, SYMPTOMS, Slot};
 use crate::mapping::Mapping;
 
+/// On a communicator that is seldom used, no later completion clears one that was lost. So once
+/// the rank has finished something that it issued this much later, the end counts as unseen.
+const OVERTAKEN_NANOS: u64 = 10_000_000_000;
+
 /// Why a page could not be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -78,7 +82,12 @@ impl PageReader {
 
     /// The state of each communicator, with the history of those whose id `wants_history`.
     pub fn comms(&self, wants_history: impl Fn(&str) -> bool) -> Vec<CommState> {
-        self.slots().iter().filter_map(|slot| read_slot(slot, &wants_history)).collect()
+        let slots = self.slots();
+        let newest = slots
+            .iter()
+            .filter_map(|slot| issued_at(slot, load(&slot.finished_upto).checked_sub(1)?));
+        let overtaken = newest.max().unwrap_or(0).saturating_sub(OVERTAKEN_NANOS);
+        slots.iter().filter_map(|slot| read_slot(slot, overtaken, &wants_history)).collect()
     }
 
     fn slots(&self) -> &[Slot] {
@@ -90,7 +99,11 @@ impl PageReader {
     }
 }
 
-fn read_slot(slot: &Slot, wants_history: impl Fn(&str) -> bool) -> Option<CommState> {
+fn read_slot(
+    slot: &Slot,
+    overtaken: u64,
+    wants_history: impl Fn(&str) -> bool,
+) -> Option<CommState> {
     let generation = load(&slot.generation);
     if generation == 0 || generation % 2 == 1 {
         return None;
@@ -101,7 +114,7 @@ fn read_slot(slot: &Slot, wants_history: impl Fn(&str) -> bool) -> Option<CommSt
         String::from_utf8_lossy(&name.take_while(|b| *b != 0).collect::<Vec<_>>()).into_owned();
     let position = Position {
         lanes: slot.lanes.iter().enumerate().filter_map(|(op, lane)| read_lane(op, lane)).collect(),
-        unfinished: unfinished(slot),
+        unfinished: unfinished(slot, overtaken),
         peers: peers(slot),
         history: wants_history(&id).then(|| collectives_from(slot, 0).collect()),
     };
@@ -137,15 +150,24 @@ fn read_lane(op: usize, lane: &layout::Lane) -> Option<Lane> {
     Some(Lane { op, issued: load(&lane.issued), ..Lane::default() })
 }
 
-fn unfinished(slot: &Slot) -> Unfinished {
+/// `overtaken` is the time before which an unfinished collective is no longer believed.
+fn unfinished(slot: &Slot, overtaken: u64) -> Unfinished {
     let (issued, finished) = (load(&slot.collectives_upto), load(&slot.finished_upto));
     if issued <= finished {
         Unfinished::Nothing
-    } else if load(&slot.unseen) != 0 {
+    } else if load(&slot.unseen) != 0
+        || issued_at(slot, issued - 1).is_some_and(|at| at < overtaken)
+    {
         Unfinished::Unseen
     } else {
         collectives_from(slot, finished).next().map_or(Unfinished::Unseen, Unfinished::Oldest)
     }
+}
+
+fn issued_at(slot: &Slot, index: u64) -> Option<u64> {
+    let entry = &slot.ring[index as usize % RING];
+    let at = load(&entry.issued_at);
+    (load(&entry.tag) == index + 1).then_some(at)
 }
 
 /// The collectives that the ring still holds, from operation `first` on.
@@ -177,4 +199,33 @@ fn load(word: &AtomicU64) -> u64 {
     let value = word.load(Relaxed);
     fence(Acquire);
     value
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwarden_protocol::Signature;
+
+    use super::*;
+    use crate::{CommInfo, Page};
+
+    #[test]
+    fn a_completion_lost_long_ago_on_an_idle_communicator_is_not_a_wait() {
+        let dir = tempfile::tempdir().unwrap();
+        let page = Page::create(dir.path()).unwrap();
+        let path = dir.path().read_dir().unwrap().next().unwrap().unwrap().path();
+        let [_lost, finished] = [1, 2].map(|id| {
+            let comm = page.open(CommInfo { id, name: "", size: 2, rank: 0 }).unwrap();
+            page.issue(comm, 0, Signature::default(), 1).unwrap()
+        });
+        page.finish_part(finished);
+        let reader = PageReader::open(&path).unwrap();
+        let state = || reader.comms(|_| false).remove(0).position.unwrap().unfinished;
+        assert!(matches!(state(), Unfinished::Oldest(_)));
+
+        let same =
+            Mapping::writable(File::options().read(true).write(true).open(path).unwrap()).unwrap();
+        same.notice_growth().unwrap();
+        same.slots()[1].ring[0].issued_at.fetch_add(2 * OVERTAKEN_NANOS, Relaxed);
+        assert_eq!(state(), Unfinished::Unseen);
+    }
 }

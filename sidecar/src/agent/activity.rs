@@ -33,14 +33,14 @@ impl Activity {
 
     pub fn wait(&mut self, step: Duration) {
         self.since_measured += step;
+        self.stopped = self.stopped.map(|since| since + step);
     }
 
     /// Takes a measurement. The rank counts as stopped if one of `own` processes is.
     pub fn measure(&mut self, work: Work, own: &[u32]) {
         let period = std::mem::take(&mut self.since_measured);
         let is_stopped = work.stopped.iter().any(|pid| own.contains(pid));
-        self.stopped =
-            is_stopped.then(|| self.stopped.map_or(Duration::ZERO, |since| since + period));
+        self.stopped = is_stopped.then(|| self.stopped.unwrap_or_default());
         if let Some(last) = &self.last {
             // A sum falls when a process or a connection ends, which is itself no work.
             let rate = |now: u64, then: u64| now.saturating_sub(then) as f64 / period.as_secs_f64();
