@@ -98,8 +98,18 @@ def ddp(backend, fault, rank, *flags):
     return ["run", "--nproc-per-node", 4, "--max-restarts", 3, *flags, *job]
 
 
-def place_of(fault):
-    """The file and line at which jobs/ddp.py plants `fault`."""
-    lines = (JOBS / "ddp.py").read_text().splitlines()
+def place_of(fault, job="ddp.py"):
+    """The file and line at which a job plants `fault`."""
+    lines = (JOBS / job).read_text().splitlines()
     (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# marks: {fault}"))
-    return f"ddp.py:{number} "
+    return f"{job}:{number} "
+
+
+def counting_plugin(folder, version):
+    """Builds jobs/counting_plugin.c, which NCCL also finds by the name `counting`."""
+    library = Path(folder) / "libnccl-profiler-counting.so"
+    source = JOBS / "counting_plugin.c"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-DVERSION={version}", source, "-o", library], check=True
+    )
+    return str(library)

@@ -1,78 +1,120 @@
 #!/usr/bin/env python3
-"""Stock PyTorch on real NCCL, four ranks on one GPU, watched through the plugin.
+"""Stock PyTorch and JAX on real NCCL, four ranks on one GPU, watched through the plugin.
 
-    tests/gpu/run.py BINARY [FAULT...]
+    tests/gpu/run.py BINARY [CASE...]
 
-Needs only Python with a CUDA build of PyTorch (NCCL 2.28 or later) and a rankwarden binary.
-Prints how long each fault took to be named, and fails if that is later than promised.
+Needs a rankwarden binary, a C compiler, and Python with CUDA builds of PyTorch and JAX (NCCL 2.28
+or later). Prints how long each fault took to be named, and fails if that is later than promised.
 """
 
 import os
+import re
 import sys
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import Run, ddp, place_of
+from harness import JOBS, Run, counting_plugin, ddp, place_of
 
 STALL = 8
-# The fault, its rank, its cause, and the seconds within which it must be named.
-FAULTS = [
-    ("none", 0, None, None),
-    ("killed", 1, "crashed", 2),
-    ("raises", 3, "crashed", 2),
-    ("sleeps", 2, "absent", 7),
-    ("holds-gil", 1, "absent", 7),
-    ("cascade", 3, "absent", 7),
-    ("stopped", 0, "frozen", 7),
-    ("checkpoints", 0, None, None),
-    ("mismatch", 0, "mismatch", 2),
-]
+FLAGS = ["--stall-timeout", f"{STALL}s"]
+SECONDS_TO_NAME = {"crashed": 2, "mismatch": 2, "absent": 7, "frozen": 7}
 weights = set()
 
 
-def check(run, fault, rank, cause, limit):
-    run.finish(1 if cause == "mismatch" else 0)
-    if cause != "mismatch":
-        weights.add(run.out.split()[-1])
-        assert len(weights) == 1, weights
-    if not cause:
-        assert run.incidents == []
-        return "no incident"
+def named(run, cause, rank, *words):
     assert run.incidents == [(cause, [rank], "fail" if cause == "mismatch" else "restart")]
     (incident,) = run.report["incidents"]
-    if cause == "mismatch":
-        assert "of 1048576 f32" in incident["summary"] and "of 4194304 f32" in incident["summary"]
-    if fault in ("raises", "sleeps", "holds-gil", "cascade"):
-        assert place_of(fault) in incident["summary"]
+    assert all(word in incident["summary"] for word in words), (words, incident["summary"])
     seconds = incident["detected_at"] - float((run.folder / "fault").read_text())
-    assert seconds <= limit, f"named after {seconds:.3f} s"
+    assert 0 < seconds <= SECONDS_TO_NAME[cause], f"named after {seconds:.3f} s"
     return f"named after {seconds:.3f} s: {incident['summary']}"
 
 
-def main():
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= {fault for fault, *_ in FAULTS}:
-        sys.exit(__doc__)
-    os.environ["RANKWARDEN_BINARY"] = str(Path(sys.argv[1]).resolve())
-    chosen = [row for row in FAULTS if row[0] in (sys.argv[2:] or row)]
-    failed = 0
-    for fault, rank, cause, limit in chosen:
-        with tempfile.TemporaryDirectory() as folder:
-            env = {"PYTHON_EXEC": sys.executable, "CHECKPOINT_SECONDS": str(3 * STALL)}
-            if fault == "holds-gil":  # also covers groups that have both backends
-                env["BACKENDS"] = "cpu:gloo,cuda:nccl"
-            run = Run(folder, *ddp("nccl", fault, rank, "--stall-timeout", f"{STALL}s"), env=env)
-            try:
-                print(f"{fault}: {check(run, fault, rank, cause, limit)}", flush=True)
-            except Exception:
-                failed += 1
-                print(f"{fault}: FAILED\n{traceback.format_exc()}{run.err[-3000:]}", flush=True)
-            finally:
+def train(start, fault, rank, **env):
+    """Runs DDP to its end, which must have the weights of every other such run."""
+    run = start(*ddp("nccl", fault, rank, *FLAGS), **env).finish()
+    weights.update(re.findall(r"weights (\w+)", run.out))
+    assert len(weights) == 1 and "weights" in run.out, weights
+    return run
+
+
+def healthy(fault, start):
+    assert train(start, fault, 0, CHECKPOINT_SECONDS=str(3 * STALL)).incidents == []
+    return "no incident"
+
+
+def recovers(fault, rank, cause, start, **env):
+    words = [] if fault in ("killed", "stopped") else [place_of(fault)]
+    return named(train(start, fault, rank, **env), cause, rank, *words)
+
+
+def mismatch(start):
+    run = start(*ddp("nccl", "mismatch", 0, *FLAGS)).finish(1)
+    return named(run, "mismatch", 0, "of 1048576 f32", "of 4194304 f32")
+
+
+def framework(name, operation, start):
+    flags = ["--nproc-per-node", 4, "--max-restarts", 1, *FLAGS]
+    run = start("run", *flags, JOBS / "frameworks.py", name).finish()
+    return named(run, "absent", 2, operation, place_of("sleeps", "frameworks.py"))
+
+
+def chained(version, start):
+    with tempfile.TemporaryDirectory() as folder:
+        theirs = counting_plugin(folder, version)
+        run = train(start, "sleeps", 2, NCCL_PROFILER_PLUGIN=theirs, COUNTING_MASK="66")
+    # Each of the 10 steps of the second attempt has 7 all-reduces.
+    assert max(map(int, re.findall(r"counted (\d+) collectives", run.out))) > 70
+    return named(run, "absent", 2)
+
+
+CASES = {
+    "none": partial(healthy, "none"),
+    "checkpoints": partial(healthy, "checkpoints"),
+    "killed": partial(recovers, "killed", 1, "crashed"),
+    "raises": partial(recovers, "raises", 3, "crashed"),
+    "sleeps": partial(recovers, "sleeps", 2, "absent"),
+    "holds-gil": partial(recovers, "holds-gil", 1, "absent", BACKENDS="cpu:gloo,cuda:nccl"),
+    "cascade": partial(recovers, "cascade", 3, "absent"),
+    "stopped": partial(recovers, "stopped", 0, "frozen"),
+    "mismatch": mismatch,
+    # Six steps have 6 all-gathers each: one for each layer, forward and backward.
+    "fsdp": partial(framework, "fsdp", "all-gather #37"),
+    "graph": partial(framework, "graph", "all-reduce #8"),
+    "ring": partial(framework, "ring", "a receive"),
+    "jax": partial(framework, "jax", "all-reduce #7"),
+    "chained-v4": partial(chained, 4),
+    "chained-v5": partial(chained, 5),
+}
+
+
+def passes(name):
+    runs = []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def start(*args, **env):
+            runs.append(Run(folder, *args, env={"PYTHON_EXEC": sys.executable, **env}))
+            return runs[-1]
+
+        try:
+            print(f"{name}: {CASES[name](start)}", flush=True)
+            return True
+        except Exception:
+            output = "".join(run.err[-1500:] for run in runs)
+            print(f"{name}: FAILED\n{traceback.format_exc()[-1500:]}{output}", flush=True)
+            return False
+        finally:
+            for run in runs:
                 run.close()
-    print(f"{len(chosen) - failed} passed, {failed} failed")
-    sys.exit(failed > 0)
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= CASES.keys():
+        sys.exit(f"{__doc__}\nThe cases are {', '.join(CASES)}.")
+    os.environ["RANKWARDEN_BINARY"] = str(Path(sys.argv[1]).resolve())
+    results = [passes(name) for name in sys.argv[2:] or CASES]
+    print(f"{results.count(True)} passed, {results.count(False)} failed")
+    sys.exit(not all(results))

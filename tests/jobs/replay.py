@@ -16,6 +16,7 @@ from pathlib import Path
 
 folder, abi = Path(sys.argv[1]), int(sys.argv[2])
 GROUP, COLL, P2P, PROXY_OP, KERNEL = 1, 2, 4, 8, 64
+API_OF = {COLL: 1 << 9, P2P: 1 << 10}
 KERNEL_STOP = 22
 ptr, text, i32, u8, u64 = c.c_void_p, c.c_char_p, c.c_int, c.c_uint8, c.c_uint64
 
@@ -26,9 +27,9 @@ def struct(base=c.Structure, **fields):
 
 Coll = struct(
     seq=u64, func=text, send=ptr, recv=ptr, count=u64, root=i32, datatype=text, channels=u8,
-    warps=u8, algo=text, proto=text,
+    warps=u8, algo=text, proto=text, group=ptr,
 )  # fmt: skip
-P2p = struct(func=text, buffer=ptr, datatype=text, count=u64, peer=i32, channels=u8)
+P2p = struct(func=text, buffer=ptr, datatype=text, count=u64, peer=i32, channels=u8, group=ptr)
 Details = struct(
     c.Union, coll=Coll, p2p=P2p, room=u8 * ({4: 104, 5: 112, 6: 112, 7: 136}[abi] - 24)
 )
@@ -62,8 +63,12 @@ def start(comm, kind, parent=None, **details):
 
 def enqueue(comm, kind, seq, channels, **details):
     group = start(comm, GROUP)
-    handle = start(comm, kind, group, **details)
-    assert plugin.stop(handle) == plugin.stop(group) == 0
+    parents = [group]
+    if abi > 4:
+        parents.append(start(comm, API_OF[kind]))
+        next(iter(details.values())).group = group
+    handle = start(comm, kind, parents[-1], **details)
+    assert all(plugin.stop(event) == 0 for event in [handle, *reversed(parents)])
     unstarted[comm, seq].extend([handle] * channels)
 
 
@@ -93,7 +98,7 @@ def play(event, words, fields):
         assert plugin.state(handle, KERNEL_STOP, None) == plugin.stop(handle) == 0
     elif event == "proxy+":
         # Not asked for, but RAS can switch it on; with PXN its parent is another process's.
-        assert plugin.stop(start(comm, PROXY_OP, ptr(0x7F00DEAD0000))) == 0
+        assert plugin.stop(start(comm, PROXY_OP, ptr(0x3000_7F00_DEAD_0000))) == 0
 
 
 rank = os.environ["RANK"]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import JOBS, ROOT
+from harness import JOBS, ROOT, counting_plugin
 
 RECORDINGS = ROOT / "tests/recordings"
 NAMES = sorted(path.parent.name for path in RECORDINGS.glob("*/truth.json"))
@@ -56,3 +56,59 @@ def test_the_plugin_is_never_unloaded(start):
     english = os.environ | {"LC_ALL": "C"}
     flags = subprocess.check_output(["readelf", "-d", run.folder / "plugin.so"], env=english)
     assert b"NODELETE" in flags
+
+
+COLL, KERNEL = 2, 64
+
+
+@pytest.mark.parametrize(
+    ("nccl", "theirs", "mask"),
+    [(4, 4, COLL), (5, 4, KERNEL), (5, 5, COLL), (6, 5, COLL | KERNEL), (7, 5, KERNEL)],
+)
+def test_the_users_own_plugin_runs_beside_ours(start, tmp_path, nccl, theirs, mask):
+    counting_plugin(tmp_path, theirs)
+    env = {"NCCL_PROFILER_PLUGIN": "counting", "LD_LIBRARY_PATH": str(tmp_path)}
+    run = replay(start, "healthy-quick", nccl, COUNTING_MASK=str(mask), **env).finish()
+    events = (RECORDINGS / "healthy-quick/rank0.events").read_text()
+    colls, kernels = events.count(" coll "), events.count(" kernel+ ") if mask & KERNEL else 0
+    counts = f"counted {colls} collectives, {kernels} kernels, {kernels} stops, 0 unfinished\n"
+    assert run.out == counts * 4
+
+
+@pytest.mark.parametrize(
+    ("version", "env", "message"),
+    [
+        (5, {}, ""),
+        (5, {"COUNTING_FAILS": "1"}, ""),
+        (3, {}, "it has no interface of version 4 to 5"),
+        (5, {"NCCL_PROFILER_PLUGIN": "/nonexistent.so"}, "it cannot be loaded"),
+    ],
+)
+def test_we_watch_whatever_becomes_of_the_users_plugin(start, tmp_path, version, env, message):
+    theirs = {"NCCL_PROFILER_PLUGIN": counting_plugin(tmp_path, version), "COUNTING_MASK": "66"}
+    run = replay(start, "mesh-cascade", **theirs | env).finish(1)
+    assert run.incidents == [("absent", [3], "fail")]
+    assert message in run.err and ("does not run" in run.err) == bool(message)
+
+
+def test_thousands_of_communicators_come_and_go(start, tmp_path):
+    def life(comm, rank):
+        count = 2 if (comm, rank) == (5000, 1) else 1
+        yield f"0 t0 init comm={comm:x} name=- nodes=1 n=3 rank={rank}\n"
+        yield f"0 t0 coll comm={comm:x} AllReduce seq=0 count={count} ncclInt8 root=0 nch=0\n"
+        yield f"0 t0 finalize comm={comm:x}\n"
+
+    for rank in range(3):
+        lines = (line for comm in range(1, 5001) for line in life(comm, rank))
+        (tmp_path / f"rank{rank}.events").write_text("".join(lines))
+    theirs = {"NCCL_PROFILER_PLUGIN": counting_plugin(tmp_path, 5), "COUNTING_MASK": "2"}
+    run = replay(start, tmp_path, **theirs).finish(1)
+    assert run.incidents == [("mismatch", [1], "fail")]
+    (page,) = run.folder.glob("state/rankwarden/*/attempt-1/rank-0/*.page")
+    assert page.stat().st_size < 2 << 20
+
+
+def test_when_no_file_can_grow_the_plugin_goes_quiet(start):
+    replay = f"python {JOBS}/replay.py {RECORDINGS}/size-mismatch 5"
+    run = start("run", "--nproc-per-node", 4, "--", "sh", "-c", f"ulimit -f 1; exec {replay}")
+    assert run.finish().incidents == []

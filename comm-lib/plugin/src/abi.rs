@@ -1,209 +1,129 @@
-//! NCCL's profiler interface, versions 4 (NCCL 2.27) to 7 (2.31).
+//! The types of NCCL's profiler interface, versions 4 (NCCL 2.27) to 7 (2.31).
 //!
-//! NCCL takes the highest `ncclProfiler_vN` that it knows. Versions 6 and 7 only append to
-//! version 5, and version 4 differs in the order of `init`'s arguments and the width of an event's
-//! type. The structs here are the prefixes that all four share.
+//! Versions 6 and 7 only append to version 5. Version 4 has another order of `init`'s arguments, a
+//! narrower event type and no `parent_group`.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
-use rankwarden_page::CommInfo;
+use crate::handle::Handle;
 
-use crate::recorder::{Handle, Recorder, event, signature};
+/// `ncclSuccess`. Any other result can break the job, so we give no other.
+pub const SUCCESS: c_int = 0;
 
-/// `ncclSuccess`. Any other result can break the job, so there is none.
-const SUCCESS: c_int = 0;
+/// The bits of the event types.
+pub mod event {
+    pub const GROUP: u64 = 1 << 0;
+    pub const COLL: u64 = 1 << 1;
+    pub const P2P: u64 = 1 << 2;
+    pub const PROXY_OP: u64 = 1 << 3;
+    pub const PROXY_STEP: u64 = 1 << 4;
+    pub const KERNEL_CHANNEL: u64 = 1 << 6;
+    pub const NET_PLUGIN: u64 = 1 << 7;
+    pub const GROUP_API: u64 = 1 << 8;
+    pub const COLL_API: u64 = 1 << 9;
+    pub const P2P_API: u64 = 1 << 10;
+    pub const KERNEL_LAUNCH: u64 = 1 << 11;
+    pub const COPY_ENGINE: u64 = 0b111 << 12;
+}
 
-type Text = *const c_char;
-/// A `void *` that holds a [`Handle`].
-type Opaque = usize;
+/// What sets one version apart.
+pub struct Version {
+    pub descriptor_bytes: usize,
+    /// The event types that it has.
+    pub events: u64,
+    /// Its highest event state.
+    pub last_state: c_int,
+}
 
-type InitV4 = unsafe extern "C" fn(
-    *mut Opaque,
-    *mut c_int,
-    Text,
-    u64,
-    c_int,
-    c_int,
-    c_int,
-    *const c_void,
-) -> c_int;
-type InitV5 = unsafe extern "C" fn(
-    *mut Opaque,
-    u64,
-    *mut c_int,
-    Text,
-    c_int,
-    c_int,
-    c_int,
-    *const c_void,
-) -> c_int;
+pub const fn version(number: u8) -> Version {
+    let (descriptor_bytes, types, last_state) = match number {
+        4 => (104, 8, 22),
+        5 => (112, 12, 24),
+        6 => (112, 15, 30),
+        _ => (136, 16, 31),
+    };
+    Version { descriptor_bytes, events: (1 << types) - 1, last_state }
+}
 
+pub type Text = *const c_char;
+pub type Logger = *const c_void;
+
+pub type InitV4 =
+    unsafe extern "C" fn(*mut Handle, *mut c_int, Text, u64, c_int, c_int, c_int, Logger) -> c_int;
+pub type InitV5 =
+    unsafe extern "C" fn(*mut Handle, u64, *mut c_int, Text, c_int, c_int, c_int, Logger) -> c_int;
+
+/// The arguments of `init` that describe a communicator.
+#[derive(Clone, Copy)]
+pub struct Comm {
+    pub id: u64,
+    pub name: Text,
+    pub nodes: c_int,
+    pub size: c_int,
+    pub rank: c_int,
+    pub logger: Logger,
+}
+
+/// The symbol `ncclProfiler_vN`.
 #[repr(C)]
-struct Profiler<Init, Type> {
-    name: &'static u8,
-    init: Init,
-    start_event: unsafe extern "C" fn(Opaque, *mut Opaque, *const Descriptor<Type>) -> c_int,
-    stop_event: extern "C" fn(Opaque) -> c_int,
-    record_event_state: extern "C" fn(Opaque, c_int, *const c_void) -> c_int,
-    finalize: extern "C" fn(Opaque) -> c_int,
+pub struct Profiler<Init> {
+    /// The start of a C string.
+    pub name: Option<&'static u8>,
+    pub init: Init,
+    pub start_event: unsafe extern "C" fn(Handle, *mut Handle, *const Descriptor) -> c_int,
+    pub stop_event: unsafe extern "C" fn(Handle) -> c_int,
+    pub record_event_state: unsafe extern "C" fn(Handle, c_int, *const c_void) -> c_int,
+    pub finalize: unsafe extern "C" fn(Handle) -> c_int,
+}
+
+/// The largest of the versions' descriptors. NCCL's may be shorter, so no reference is made to one.
+#[repr(C)]
+pub struct Descriptor {
+    pub event: EventType,
+    pub parent: Handle,
+    pub rank: c_int,
+    pub details: Details,
 }
 
 #[repr(C)]
-struct Descriptor<Type> {
-    event: Type,
-    parent: Opaque,
-    rank: c_int,
-    details: Details,
+pub union EventType {
+    pub v4: u8,
+    pub v5: u64,
 }
 
 #[repr(C)]
-union Details {
-    coll: Coll,
-    p2p: P2p,
+pub union Details {
+    pub coll: Coll,
+    pub p2p: P2p,
+    room: [u64; 14],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Coll {
-    seq: u64,
-    function: Text,
-    send_buffer: *const c_void,
-    receive_buffer: *const c_void,
-    count: usize,
-    root: c_int,
-    data_type: Text,
-    channels: u8,
+pub struct Coll {
+    pub seq: u64,
+    pub function: Text,
+    buffers: [*const c_void; 2],
+    pub count: usize,
+    pub root: c_int,
+    pub data_type: Text,
+    pub channels: u8,
+    warps: u8,
+    algorithm: Text,
+    protocol: Text,
+    pub parent_group: Handle,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct P2p {
-    function: Text,
+pub struct P2p {
+    pub function: Text,
     buffer: *const c_void,
-    data_type: Text,
-    count: usize,
-    peer: c_int,
-    channels: u8,
+    pub data_type: Text,
+    pub count: usize,
+    pub peer: c_int,
+    pub channels: u8,
+    pub parent_group: Handle,
 }
 
-const fn profiler<Init, Type: Copy + Into<u64>>(init: Init) -> Profiler<Init, Type> {
-    let name = &c"rankwarden".to_bytes_with_nul()[0];
-    Profiler { name, init, start_event, stop_event, record_event_state, finalize }
-}
-
-#[unsafe(export_name = "ncclProfiler_v4")]
-static V4: Profiler<InitV4, u8> = profiler(init_v4);
-#[unsafe(export_name = "ncclProfiler_v5")]
-static V5: Profiler<InitV5, u64> = profiler(init::<true>);
-#[unsafe(export_name = "ncclProfiler_v6")]
-static V6: Profiler<InitV5, u64> = profiler(init::<true>);
-/// Kernel events cost up to 13 % of a small all-reduce on NCCL 2.31 (NVIDIA/nccl#2355).
-#[unsafe(export_name = "ncclProfiler_v7")]
-static V7: Profiler<InitV5, u64> = profiler(init::<false>);
-
-/// Kernel events can fail a job on NCCL 2.27 (NVIDIA/nccl#2039).
-unsafe extern "C" fn init_v4(
-    context: *mut Opaque,
-    mask: *mut c_int,
-    name: Text,
-    id: u64,
-    nodes: c_int,
-    size: c_int,
-    rank: c_int,
-    log: *const c_void,
-) -> c_int {
-    // SAFETY: the same arguments, in the order of version 5.
-    unsafe { init::<false>(context, id, mask, name, nodes, size, rank, log) }
-}
-
-unsafe extern "C" fn init<const KERNELS_BY_DEFAULT: bool>(
-    context: *mut Opaque,
-    id: u64,
-    mask: *mut c_int,
-    name: Text,
-    _nodes: c_int,
-    size: c_int,
-    rank: c_int,
-    _log: *const c_void,
-) -> c_int {
-    // SAFETY: NCCL passes null or a C string that outlives the call.
-    let name = unsafe { bytes(name) };
-    let opened = std::panic::catch_unwind(|| {
-        let recorder = Recorder::get_or_create(KERNELS_BY_DEFAULT)?;
-        let name = &String::from_utf8_lossy(name);
-        Some((
-            recorder.open(CommInfo { id, name, size: size as u32, rank: rank as u32 }),
-            recorder.mask(),
-        ))
-    });
-    let (handle, events) = opened.ok().flatten().unwrap_or((Handle::IGNORED, 0));
-    // SAFETY: both point to NCCL's own variables. Other threads read the mask while we write it.
-    unsafe {
-        context.write(handle.0 as Opaque);
-        std::sync::atomic::AtomicI32::from_ptr(mask)
-            .store(events as c_int, std::sync::atomic::Ordering::Relaxed);
-    }
-    SUCCESS
-}
-
-unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
-    context: Opaque,
-    handle: *mut Opaque,
-    descriptor: *const Descriptor<Type>,
-) -> c_int {
-    let context = Handle(context as u64);
-    // SAFETY: NCCL passes a whole descriptor, whose type says which member of the union is set,
-    // and a place for the handle. Its strings are null or static.
-    unsafe {
-        let descriptor = &*descriptor;
-        let started =
-            Recorder::get().map_or(Handle::IGNORED, |recorder| match descriptor.event.into() {
-                event::COLL => {
-                    let coll = &descriptor.details.coll;
-                    let signature = signature(
-                        bytes(coll.function),
-                        bytes(coll.data_type),
-                        coll.count,
-                        coll.root,
-                    );
-                    recorder.enqueue(context, coll.seq, signature, coll.channels)
-                }
-                event::P2P => {
-                    let p2p = &descriptor.details.p2p;
-                    let signature =
-                        signature(bytes(p2p.function), bytes(p2p.data_type), p2p.count, p2p.peer);
-                    recorder.enqueue(context, 0, signature, p2p.channels)
-                }
-                event::KERNEL_CHANNEL => recorder.start_kernel(Handle(descriptor.parent as u64)),
-                _ => Handle::IGNORED,
-            });
-        handle.write(started.0 as Opaque);
-    }
-    SUCCESS
-}
-
-extern "C" fn stop_event(handle: Opaque) -> c_int {
-    if let Some(recorder) = Recorder::get() {
-        recorder.stop(Handle(handle as u64));
-    }
-    SUCCESS
-}
-
-extern "C" fn record_event_state(_handle: Opaque, _state: c_int, _details: *const c_void) -> c_int {
-    SUCCESS
-}
-
-extern "C" fn finalize(context: Opaque) -> c_int {
-    if let Some(recorder) = Recorder::get() {
-        recorder.close(Handle(context as u64));
-    }
-    SUCCESS
-}
-
-/// # Safety
-///
-/// `text` is null, or a C string that outlives the result.
-unsafe fn bytes<'a>(text: Text) -> &'a [u8] {
-    // SAFETY: the caller's promise.
-    if text.is_null() { b"" } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
-}
+const _: () = assert!(size_of::<Descriptor>() == version(7).descriptor_bytes);

@@ -1,8 +1,13 @@
 //! The NCCL profiler plugin: writes the health page from inside any NCCL program.
 //!
-//! NCCL calls it on the threads that launch and drive collectives, so a callback never blocks,
-//! allocates, fails or unwinds. Without a page it goes quiet and the job goes on.
+//! NCCL calls it on the threads that launch and drive collectives, so an event's callback never
+//! blocks, allocates, fails or unwinds. Without a page it goes quiet and the job goes on.
 
-#[allow(unsafe_code)]
 mod abi;
+#[allow(unsafe_code)]
+mod chain;
+#[allow(unsafe_code)]
+mod entry;
+mod handle;
+mod pairs;
 mod recorder;

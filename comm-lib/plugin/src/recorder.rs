@@ -1,7 +1,4 @@
 //! Turns NCCL's events into entries on the page.
-//!
-//! Contexts and event handles are numbers, never pointers: NCCL can hand back one that another
-//! process made (with PXN) or one whose communicator is gone.
 
 use std::path::Path;
 use std::sync::OnceLock;
@@ -9,41 +6,8 @@ use std::sync::OnceLock;
 use rankwarden_page::{CommInfo, Page, Token};
 use rankwarden_protocol::{DataType, Op, Signature, env};
 
-/// The bits of NCCL's event types.
-pub mod event {
-    pub const COLL: u64 = 1 << 1;
-    pub const P2P: u64 = 1 << 2;
-    pub const KERNEL_CHANNEL: u64 = 1 << 6;
-}
-
-/// A context or an event handle: a kind above a page token. It is never null, because NCCL drops
-/// the children of an event with a null handle.
-#[derive(Clone, Copy)]
-pub struct Handle(pub u64);
-
-#[derive(Clone, Copy)]
-enum Kind {
-    Ignored = 1,
-    Comm,
-    Operation,
-    Kernel,
-}
-
-impl Handle {
-    pub const IGNORED: Self = Self::new(Kind::Ignored, Token(0));
-
-    const fn new(kind: Kind, token: Token) -> Self {
-        Self((kind as u64) << Token::BITS | token.0)
-    }
-
-    fn of(kind: Kind, token: Option<Token>) -> Self {
-        token.map_or(Self::IGNORED, |token| Self::new(kind, token))
-    }
-
-    fn token(self, kind: Kind) -> Option<Token> {
-        (self.0 >> Token::BITS == kind as u64).then_some(Token(self.0 % (1 << Token::BITS)))
-    }
-}
+use crate::abi::event;
+use crate::handle::{Handle, Kind};
 
 /// The process's page, and which events feed it.
 pub struct Recorder {
@@ -82,11 +46,11 @@ impl Recorder {
     }
 
     pub fn open(&self, info: CommInfo<'_>) -> Handle {
-        Handle::of(Kind::Comm, self.page.open(info).ok())
+        handle(Kind::Comm, self.page.open(info).ok())
     }
 
     pub fn close(&self, context: Handle) {
-        if let Some(comm) = context.token(Kind::Comm) {
+        if let Some(comm) = token(context, Kind::Comm) {
             self.page.close(comm);
         }
     }
@@ -95,28 +59,38 @@ impl Recorder {
     #[inline]
     pub fn enqueue(&self, context: Handle, seq: u64, signature: Signature, channels: u8) -> Handle {
         let parts = if self.kernels { channels.into() } else { 0 };
-        let op = context.token(Kind::Comm).and_then(|comm| match signature.op {
+        let op = token(context, Kind::Comm).and_then(|comm| match signature.op {
             // Unknown functions would share one lane, and their sequence numbers would clash.
             Op::Other => None,
             Op::Send | Op::Recv => self.page.issue_to_peer(comm, signature, parts),
             _ => self.page.issue(comm, seq, signature, parts),
         });
-        Handle::of(Kind::Operation, op)
+        handle(Kind::Operation, op)
     }
 
     /// The GPU began one channel of `parent`.
     #[inline]
     pub fn start_kernel(&self, parent: Handle) -> Handle {
-        Handle::of(Kind::Kernel, parent.token(Kind::Operation).inspect(|op| self.page.start(*op)))
+        handle(Kind::Kernel, token(parent, Kind::Operation).inspect(|op| self.page.start(*op)))
     }
 
     /// An event stopped. Only a kernel's stop means "finished"; an operation's means "enqueued".
     #[inline]
     pub fn stop(&self, handle: Handle) {
-        if let Some(op) = handle.token(Kind::Kernel) {
+        if let Some(op) = token(handle, Kind::Kernel) {
             self.page.finish_part(op);
         }
     }
+}
+
+#[inline]
+fn handle(kind: Kind, token: Option<Token>) -> Handle {
+    token.map_or(Handle::IGNORED, |token| Handle::new(kind, token.0))
+}
+
+#[inline]
+fn token(handle: Handle, kind: Kind) -> Option<Token> {
+    handle.number(kind).map(Token)
 }
 
 /// Builds a signature from NCCL's words. `root` is the peer of a send or a receive.

@@ -259,10 +259,4 @@ fn log_variables(variables: &Variables) {
     let settings: Vec<_> =
         variables.iter().map(|(name, value)| format!("{name}={}", value.display())).collect();
     tracing::info!(target: "environment", "ranks get torchrun's variables and {}", settings.join(" "));
-    if std::env::var_os(environment::PLUGIN).is_some() {
-        tracing::warn!(
-            "{} is set already, so NCCL's collectives are not watched",
-            environment::PLUGIN
-        );
-    }
 }

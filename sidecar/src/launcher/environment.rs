@@ -9,7 +9,7 @@ use super::assets;
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
-pub const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 
 /// What torchrun would set for this rank, and the rank's folder.
 pub fn of_rank(plan: &Plan, local_rank: u32, dir: &Path) -> Variables {
@@ -54,9 +54,12 @@ pub fn of_job(
     if plan.ranks_per_slot > 1 {
         variables.push(("OMP_NUM_THREADS", "1".into()));
     }
-    if inherited(env::WATCH_LEVEL).is_none_or(|level| level != "off") {
+    let their_plugin = inherited(PLUGIN);
+    // NCCL reads `none` as an order to load no plugin at all.
+    let watched = inherited(env::WATCH_LEVEL).is_none_or(|level| level != "off")
+        && !their_plugin.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none"));
+    if watched {
         variables.extend([
-            (PLUGIN, assets::plugin(assets).into()),
             // With this optimisation on, NCCL 2.29 to 2.31 report no broadcasts to a plugin.
             ("NCCL_ALLGATHERV_ENABLE", "0".into()),
             // Tells NCCL's spinning threads from the rank's own work.
@@ -67,6 +70,15 @@ pub fn of_job(
         variables.push(("TORCH_FR_BUFFER_SIZE", "2000".into()));
     }
     variables.retain(|(name, _)| inherited(name).is_none());
+    if watched {
+        variables.push((PLUGIN, assets::plugin(assets).into()));
+        // Under another launcher, the user's plugin is next already.
+        variables.extend(
+            their_plugin
+                .filter(|_| inherited(env::NEXT_PLUGIN).is_none())
+                .map(|name| (env::NEXT_PLUGIN, name)),
+        );
+    }
     let mut path = OsString::from(assets::shim(assets));
     // An empty entry would put the current folder on the path.
     if let Some(theirs) = inherited("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {
@@ -121,7 +133,11 @@ mod tests {
             [PLUGIN, "PYTHONPATH", "OMP_NUM_THREADS"].contains(&name).then(|| "theirs".into())
         };
         let variables = of_job(&plan(), Path::new("/a"), theirs);
-        assert_eq!((get(&variables, PLUGIN), get(&variables, "OMP_NUM_THREADS")), (None, None));
+        assert_eq!(get(&variables, "OMP_NUM_THREADS"), None);
+        assert_eq!(get(&variables, env::NEXT_PLUGIN).unwrap(), "theirs");
+        let unwatched =
+            of_job(&plan(), Path::new("/a"), |name| (name == PLUGIN).then(|| "None".into()));
+        assert_eq!(get(&unwatched, PLUGIN), None);
         assert_eq!(get(&variables, "PYTHONPATH").unwrap(), "/a/python:theirs");
     }
 }

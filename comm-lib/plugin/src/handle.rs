@@ -1,0 +1,43 @@
+//! What we give NCCL as contexts and event handles.
+//!
+//! They are numbers, never pointers: NCCL can hand back one that another process made (with PXN) or
+//! one whose communicator is gone.
+
+use rankwarden_page::Token;
+
+/// A `void *` that holds a [`Kind`] above a number. Ours are never null, because NCCL drops the
+/// children of an event with a null handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Handle(pub u64);
+
+const _: () = assert!(size_of::<Handle>() == size_of::<usize>());
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// The chained plugin's own pointer, as it is.
+    Foreign,
+    Ignored,
+    /// These three hold a token of the page.
+    Comm,
+    Operation,
+    Kernel,
+    /// These two hold a key to one handle of ours and one of the chained plugin's.
+    PairedContext,
+    PairedEvent,
+}
+
+impl Handle {
+    pub const NULL: Self = Self(0);
+    pub const IGNORED: Self = Self::new(Kind::Ignored, 0);
+
+    #[inline]
+    pub const fn new(kind: Kind, number: u64) -> Self {
+        Self((kind as u64) << Token::BITS | number)
+    }
+
+    #[inline]
+    pub fn number(self, kind: Kind) -> Option<u64> {
+        (self.0 >> Token::BITS == kind as u64).then_some(self.0 % (1 << Token::BITS))
+    }
+}
