@@ -109,7 +109,5 @@ def counting_plugin(folder, version):
     """Builds jobs/counting_plugin.c, which NCCL also finds by the name `counting`."""
     library = Path(folder) / "libnccl-profiler-counting.so"
     source = JOBS / "counting_plugin.c"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-DVERSION={version}", source, "-o", library], check=True
-    )
+    subprocess.check_call(["cc", "-shared", "-fPIC", f"-DVERSION={version}", source, "-o", library])
     return str(library)

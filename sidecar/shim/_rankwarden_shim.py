@@ -27,6 +27,7 @@ C10D = "torch.distributed.distributed_c10d"
 TICK_SECONDS = 0.25
 TICKS_BEFORE_DUMP = 12
 MAX_FRAMES = 64
+MAX_CAUSES = 8
 MAX_ERROR_CHARACTERS = 8192
 
 
@@ -93,11 +94,15 @@ class _Watcher:
         self._stem = os.path.join(folder, str(self._pid))
         self._groups: dict[str, dict[str, Any]] = {}
         self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid, "changes": 0}
+        self._worlds = 0
         self._status = b""
         self._lock = threading.Lock()
         self._exiting = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwarden", daemon=True)
         atexit.register(_quietly, self._exit)
+        # Exit handlers wait for the program's other threads, which may never end. This does not.
+        if hasattr(threading, "_register_atexit"):
+            threading._register_atexit(_quietly, self._note_exception)
 
     def add(self, name: str, group: Any, backends: str) -> None:
         import torch
@@ -105,14 +110,17 @@ class _Watcher:
         recorder = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
         # Some versions register a group before they note its backends.
         is_gloo = "gloo" in backends if backends else _has_gloo(group)
+        description = getattr(group, "group_desc", "")
         with self._lock:
+            if description == "default_pg":
+                self._begin_world()
             if recorder and is_gloo and _recorder_is_on():
                 self._dump: Callable[..., bytes] = recorder
                 # A name that comes back belongs to a new group, whose numbers start again, while
                 # the ring still holds the old one's. The two cannot be told apart.
                 self._groups[name] = {
                     "name": name,
-                    "description": getattr(group, "group_desc", ""),
+                    "description": description,
                     "size": group.size(),
                     "rank": group.rank(),
                     "reused": name in self._groups,
@@ -120,6 +128,18 @@ class _Watcher:
             self._save()
         if self._groups and self._thread.ident is None:
             self._thread.start()
+
+    def _begin_world(self) -> None:
+        """After `destroy_process_group`, names and numbers start again, but the ring goes on."""
+        import json
+
+        self._worlds += 1
+        entries = json.loads(self._dump()).get("entries") if self._groups else None
+        if entries:
+            self._state["first_record"] = entries[-1]["record_id"] + 1
+        self._state.update(world=self._worlds, dumped=False)
+        self._groups.clear()
+        self._status = b""
 
     def _run(self) -> None:
         # The launcher does not count the work of a thread with this name as the rank's.
@@ -161,6 +181,12 @@ class _Watcher:
         state = dict(self._state, groups=list(self._groups.values()))
         _replace(self._stem + ".python", json.dumps(state).encode())
 
+    def _note_exception(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._state["exception"] = _uncaught_exception()
+                self._save()
+
     def _exit(self) -> None:
         if os.getpid() != self._pid:
             return
@@ -196,7 +222,12 @@ def _uncaught_exception() -> dict[str, Any] | None:
     top = error and error.__traceback__
     if not top or top.tb_frame.f_back is not None:
         return None
-    text = f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS]
+    # A program may have wrapped the error that shows it to be a victim.
+    causes: list[str] = []
+    while error is not None and len(causes) < MAX_CAUSES:
+        causes.append(f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])
+        error = error.__cause__ or error.__context__
+    text = "\n".join(causes)
     frames = [
         {"file": _text(f.f_code.co_filename), "line": line or 0, "function": f.f_code.co_name}
         for f, line in traceback.walk_tb(top)

@@ -18,8 +18,8 @@ pub struct Request {
     pub patience: Duration,
     /// Ranks whose process trees to measure.
     pub measure: Vec<Rank>,
-    /// Ranks whose stacks to read, each with the process of its tree to read it from.
-    pub stacks: Vec<(Rank, u32)>,
+    /// Ranks whose stacks to read, each from the first of these processes that is in its tree.
+    pub stacks: Vec<(Rank, Vec<u32>)>,
     /// Whether to send the output of all ranks, and not just of those that failed.
     pub all_output: bool,
 }
@@ -54,6 +54,8 @@ pub struct Work {
     pub transferred: u64,
     /// Bytes of standard output and error.
     pub printed: u64,
+    /// Whether its output is held up by whoever reads ours.
+    pub held_up: bool,
     /// Whether a main thread wants the CPU or waits for a disk at this moment.
     pub runnable: bool,
     /// Its processes that are stopped.

@@ -42,9 +42,12 @@ def graph():
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
         dist.all_reduce(values)
-    while True:
-        captured.replay()
-        yield torch.cuda.synchronize()
+    try:
+        while True:
+            captured.replay()
+            yield torch.cuda.synchronize()
+    finally:
+        captured.reset()  # NCCL does not destroy a communicator that a graph still uses
 
 
 def ring():

@@ -146,3 +146,28 @@ def test_the_users_sitecustomize_runs_and_their_path_is_as_it_was(start, tmp_pat
 )
 def test_arguments_that_cannot_work_are_refused(start, arguments, code, message):
     assert message in start("run", *arguments).finish(code).err
+
+
+def test_a_trainer_in_a_group_of_its_own_gets_the_signal_too(start):
+    trainer = "trap 'echo saved; exit' TERM; echo ready; while :; do sleep 0.05; done"
+    run = until_ready(shell(start, f'setsid sh -c "{trainer}"; echo end', ranks=1), ranks=1)
+    run.process.terminate()
+    assert run.finish(143).out == "ready\nsaved\n"
+
+
+def test_a_filter_of_the_output_gets_to_finish(start):
+    script = 'exec > >(while read -r line; do /bin/echo "$line"; done); seq 100'
+    assert len(start("run", "--", "bash", "-c", script).finish().out.split()) == 100
+
+
+def test_lines_stay_whole_and_in_order_through_a_slow_pipe(start):
+    line = "f\"{os.environ['RANK']} {n} {'x' * 300}\\n\".encode()"
+    script = f"import os\nfor n in range(3000): os.write(1 + n % 2, {line})"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
+    quiet = {"RANKWARDEN_LOG": "off"}
+    run = start("run", "--nproc-per-node", 3, "--", "python", "-c", script, env=quiet, **pipes)
+    lines = b"".join(iter(lambda: run.process.stdout.read(512), b"")).decode().splitlines()
+    for rank in "012":
+        wanted = [f"{rank} {n} {'x' * 300}" for n in range(3000)]
+        assert [line for line in lines if line.startswith(f"{rank} ")] == wanted
+    run.finish()

@@ -1,10 +1,11 @@
 """Stock PyTorch on Gloo, watched through its flight recorder."""
 
+import subprocess
 import textwrap
 
 import pytest
 
-from harness import ROOT, ddp, place_of
+from harness import JOBS, ROOT, ddp, place_of, wait_for
 
 STALL = 5
 
@@ -58,6 +59,33 @@ def test_the_receiver_that_aborts_on_a_size_mismatch_is_not_blamed(start):
     (incident,) = train(start, "mismatch", 3).finish(1).report["incidents"]
     assert (incident["cause"], incident["action"]) == ("mismatch", "fail")
     assert incident["culprit_ranks"] in ([], [3])
+
+
+def habits(start, *names, **options):
+    script = " && ".join(f"python {JOBS}/habits.py {name}" for name in names)
+    flags = ["--nproc-per-node", 3, "--stall-timeout", "2s"]
+    return start("run", *flags, "--", "bash", "-c", script, **options)
+
+
+@pytest.mark.parametrize(
+    ("programs", "cause"),
+    [
+        (["starts_again"], "absent"),
+        (["finishes", "sleeps"], "absent"),
+        (["waits_on_a_handle"], "absent"),
+        (["wraps_errors"], "crashed"),
+    ],
+)
+def test_only_the_rank_at_fault_is_named(start, programs, cause):
+    assert habits(start, *programs).finish(1).incidents == [(cause, [2], "fail")]
+
+
+def test_a_rank_is_not_restarted_for_a_slow_reader_of_its_output(start):
+    run = habits(start, "prints", stdout=subprocess.PIPE)
+    # The wait is named at the stall timeout, which is when an idle rank would be restarted.
+    wait_for(lambda: "absent" in run.err, "the wait to be named")
+    assert len(run.process.stdout.read()) == 1_000_001
+    assert run.finish().incidents == []
 
 
 def test_the_cluster_example_holds_the_local_one():

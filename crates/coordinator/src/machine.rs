@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rankwarden_diagnosis::{Urgency, diagnose};
 use rankwarden_protocol::{
-    Action, Cause, Directive, Exit, Incident, Order, PROTOCOL_VERSION, Plan, Rank, Report, Slot,
-    Verdict, Wants, name_ranks,
+    Action, Cause, Directive, Exit, Incident, Order, PROTOCOL_VERSION, Plan, Report, Slot, Verdict,
+    Wants,
 };
 
 use crate::deadline::{Past, Pauses};
@@ -19,6 +19,9 @@ use crate::{Config, Loss, Now, Phase, Record, policy};
 const FAULT_GRACE: Duration = Duration::from_secs(3);
 /// A slot that has not confirmed its stop this long after the grace is given up.
 const CONFIRM_WITHIN: Duration = Duration::from_secs(60);
+/// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
+/// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
+const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 /// Pauses before every rank has issued this many operations are start-up, and teach nothing.
 const START_UP_OPERATIONS: u64 = 16;
 
@@ -32,6 +35,7 @@ pub struct Coordinator {
     pauses: Pauses,
     phase_since: Duration,
     decided_at: Duration,
+    loss_seen_at: Option<Duration>,
     /// The first and the latest moment of this attempt at which all ranks made progress.
     progress: Option<(Duration, Duration)>,
 }
@@ -47,6 +51,7 @@ impl Coordinator {
             pauses: Pauses::default(),
             phase_since: now.monotonic,
             decided_at: now.monotonic,
+            loss_seen_at: None,
             progress: None,
         }
     }
@@ -90,7 +95,7 @@ impl Coordinator {
         if (record.phase, record.attempt) != (self.record.phase, self.record.attempt) {
             self.phase_since = now.monotonic;
             self.suspicion = Suspicion::default();
-            self.progress = None;
+            (self.progress, self.loss_seen_at) = (None, None);
             self.pauses.discard();
         }
         self.record = record;
@@ -153,7 +158,9 @@ impl Coordinator {
         // A slot that is merely gone is replaced, and the barrier waits. One that dies as it starts
         // would do so for ever, and so costs a restart.
         let fatal = |cause| cause == Cause::Crashed || !self.config.replaces_slots;
-        if let Some(verdict) = self.loss().filter(|verdict| fatal(verdict.cause)) {
+        if let Some(verdict) =
+            self.slots.loss(self.config.ranks_per_slot).filter(|verdict| fatal(verdict.cause))
+        {
             return Some(self.stop_for(verdict, now.unix, now));
         }
         let master = self.slots.master().filter(|_| self.awaited_slots(now).is_empty())?;
@@ -178,8 +185,12 @@ impl Coordinator {
         if all_finished && finding.urgency == Urgency::Healthy {
             return Some(Record { phase: Phase::Succeeded, ..self.record.clone() });
         }
-        if let Some(verdict) = self.loss().filter(|_| !all_finished) {
-            return Some(self.stop_for(verdict, now.unix, now));
+        if let Some(verdict) = self.slots.loss(self.config.ranks_per_slot).filter(|_| !all_finished)
+        {
+            let first_seen = *self.loss_seen_at.get_or_insert(now.monotonic);
+            let unexplained = self.config.replaces_slots && self.slots.lost.is_empty();
+            let wait = unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN;
+            return (!wait).then(|| self.stop_for(verdict, now.unix, now));
         }
 
         let under_way =
@@ -262,8 +273,14 @@ impl Coordinator {
     fn stop_for(&self, mut verdict: Verdict, detected_at: f64, now: Now) -> Record {
         let progress =
             self.progress.map_or(Duration::ZERO, |(first, last)| last.saturating_sub(first));
-        let choice =
-            policy::choose(verdict.cause, &self.config, self.record.restarts_used, progress);
+        let evicted = !self.slots.lost.is_empty();
+        let choice = policy::choose(
+            verdict.cause,
+            evicted,
+            &self.config,
+            self.record.restarts_used,
+            progress,
+        );
         verdict.action = choice.action;
         let attempt = self.record.attempt;
         let incident =
@@ -274,30 +291,5 @@ impl Coordinator {
             incident: Some(incident),
             ..self.record.clone()
         }
-    }
-
-    /// The verdict on the slots that are lost or were told to end, if any are.
-    fn loss(&self) -> Option<Verdict> {
-        let mut losses = self.slots.lost.clone();
-        for slot in self.slots.terminating() {
-            let detail = "the launcher was told to end".into();
-            let told = Loss { cause: Cause::Preempted, detail, node: None, gone: false };
-            losses.entry(slot).or_insert(told).cause = Cause::Preempted;
-        }
-        let first = losses.values().min_by_key(|loss| loss.cause != Cause::Crashed)?;
-        let per_slot = self.config.ranks_per_slot;
-        let alike = || losses.iter().filter(|(_, loss)| loss.cause == first.cause);
-        let ranks: Vec<Rank> =
-            alike().flat_map(|(slot, _)| slot * per_slot..(slot + 1) * per_slot).collect();
-        let mut verdict = Verdict::new(
-            first.cause,
-            format!("The job lost {}: {}.", name_ranks(&ranks), first.detail),
-        );
-        for (slot, loss) in alike().take(4) {
-            verdict.cite(format!("slot {slot}"), &loss.detail);
-        }
-        verdict.node =
-            first.node.clone().filter(|_| alike().all(|(_, loss)| loss.node == first.node));
-        Some(Verdict { culprit_ranks: ranks, ..verdict })
     }
 }

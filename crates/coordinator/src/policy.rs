@@ -16,37 +16,36 @@ pub struct Choice {
     pub reason: String,
 }
 
-/// `progress` is how long the attempt made progress before its incident.
-pub fn choose(cause: Cause, config: &Config, restarts_used: u32, progress: Duration) -> Choice {
-    let used = if progress >= SUSTAINED { 0 } else { restarts_used };
-    let max = config.max_restarts;
-    let (action, restarts_used, reason) = match cause {
-        Cause::Preempted if config.replaces_slots => (
-            Action::Restart,
-            used,
-            "Restarting; a preemption does not count against the budget.".into(),
-        ),
-        Cause::Preempted => {
-            (Action::Fail, used, "Not restarting, because the job was told to end.".into())
-        }
-        _ if cause.action() == Action::Fail => (
-            Action::Fail,
-            used,
-            "Not restarting, because the same program would fail again.".into(),
-        ),
-        _ if used < max => (
-            Action::Restart,
-            used + 1,
-            format!("Restarting all ranks (restart {} of {max}).", used + 1),
-        ),
-        _ if max == 0 => {
-            (Action::Fail, used, "Not restarting, because no restarts are allowed.".into())
-        }
-        _ => (
-            Action::Fail,
-            used,
-            format!("Not restarting, because the restart budget of {max} is spent."),
-        ),
+/// `progress` is how long the attempt made progress before its incident. `evicted` says that the
+/// cluster has taken a slot away, which is not the job's doing.
+pub fn choose(
+    cause: Cause,
+    evicted: bool,
+    config: &Config,
+    restarts_used: u32,
+    progress: Duration,
+) -> Choice {
+    let sustained = progress >= SUSTAINED;
+    let (used, max) = (if sustained { 0 } else { restarts_used }, config.max_restarts);
+    let fail = |why: &str| Choice {
+        action: Action::Fail,
+        restarts_used: used,
+        reason: format!("Not restarting, because {why}."),
     };
-    Choice { action, restarts_used, reason }
+    let restart = |restarts_used, reason| Choice { action: Action::Restart, restarts_used, reason };
+    match cause {
+        Cause::Preempted if !config.replaces_slots => fail("the job was told to end"),
+        Cause::Preempted if evicted => {
+            restart(used, "Restarting; a preemption does not count against the budget.".into())
+        }
+        // What has worked for so long may have met a passing error, and gets one more try.
+        _ if cause.action() == Action::Fail && !sustained => {
+            fail("the same program would fail again")
+        }
+        _ if used < max => {
+            restart(used + 1, format!("Restarting all ranks (restart {} of {max}).", used + 1))
+        }
+        _ if max == 0 => fail("no restarts are allowed"),
+        _ => fail(&format!("the restart budget of {max} is spent")),
+    }
 }

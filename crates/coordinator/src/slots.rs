@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Launcher, Process, RankEvidence, Report, Slot};
+use rankwarden_protocol::{
+    Cause, Launcher, Process, RankEvidence, Report, Slot, Verdict, name_ranks,
+};
 
 /// Agents report each second. An older report may no longer be true, and counts as missing.
 pub const FRESH: Duration = Duration::from_secs(4);
@@ -94,6 +96,33 @@ impl Slots {
     /// The slots whose launcher was told to end.
     pub fn terminating(&self) -> impl Iterator<Item = Slot> {
         self.heard.iter().filter(|(_, heard)| heard.launcher.terminating).map(|(slot, _)| *slot)
+    }
+
+    /// The verdict on the slots that are lost or were told to end, if any are.
+    pub fn loss(&self, ranks_per_slot: u32) -> Option<Verdict> {
+        let mut losses = self.lost.clone();
+        for slot in self.terminating() {
+            let detail = "the launcher was told to end".into();
+            losses.entry(slot).or_insert(Loss {
+                cause: Cause::Preempted,
+                detail,
+                node: None,
+                gone: false,
+            });
+        }
+        let first = losses.values().min_by_key(|loss| loss.cause != Cause::Crashed)?;
+        let alike = || losses.iter().filter(|(_, loss)| loss.cause == first.cause);
+        let ranks: Vec<_> = alike()
+            .flat_map(|(slot, _)| slot * ranks_per_slot..(slot + 1) * ranks_per_slot)
+            .collect();
+        let summary = format!("The job lost {}: {}.", name_ranks(&ranks), first.detail);
+        let mut verdict = Verdict::new(first.cause, summary);
+        for (slot, loss) in alike().take(4) {
+            verdict.cite(format!("slot {slot}"), &loss.detail);
+        }
+        verdict.node =
+            first.node.clone().filter(|_| alike().all(|(_, loss)| loss.node == first.node));
+        Some(Verdict { culprit_ranks: ranks, ..verdict })
     }
 
     /// Whether the slot has said that it can start an attempt.

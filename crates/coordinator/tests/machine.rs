@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rankwarden_coordinator::{Config, Coordinator, Loss, Now, Phase, Record, Timeouts};
 use rankwarden_protocol::{
-    Action, Cause, Collective, CommState, Exit, Incident, Lane, Launcher, Order, Position, Process,
-    RankEvidence, Report, Signature, Unfinished,
+    Action, Cause, Collective, CommState, Exit, Incident, Lane, Launcher, Op, Order, Position,
+    Process, RankEvidence, Report, Signature, Unfinished,
 };
 
 const fn s(seconds: u64) -> Duration {
@@ -283,6 +283,7 @@ fn a_preemption_is_free_and_its_exit_0_is_no_success() {
         vec![exited(0, Exit::SUCCESS)],
     );
     sim.second([exited(1, Exit::SUCCESS)]);
+    sim.lose(0, false);
     assert_eq!(
         (sim.incident().verdict.cause, sim.coordinator.record().restarts_used),
         (Cause::Preempted, 0)
@@ -321,4 +322,49 @@ fn the_job_succeeds_when_the_last_rank_exits_with_0() {
     assert_eq!(sim.state(), (Phase::Running, 1));
     sim.second([exited(1, Exit::SUCCESS)]);
     assert_eq!(sim.coordinator.directive(0).order, Order::Exit { success: true });
+}
+
+#[test]
+fn a_sigterm_that_no_eviction_explains_costs_a_restart() {
+    let mut sim = Sim::running();
+    sim.hear(0, Launcher { attempt: 1, terminating: true, ..Launcher::default() }, vec![]);
+    (0..3).for_each(|_| sim.second([]));
+    assert_eq!(
+        (sim.incident().verdict.cause, sim.coordinator.record().restarts_used),
+        (Cause::Preempted, 1)
+    );
+}
+
+#[test]
+fn a_launcher_that_is_ended_at_the_barrier_does_not_hold_it_for_ever() {
+    let mut sim = Sim::running();
+    sim.coordinator = Coordinator::new(config(), Record::default(), sim.now());
+    sim.hear(0, Launcher { empty: true, terminating: true, ..Launcher::default() }, vec![]);
+    let died = Loss { cause: Cause::Crashed, detail: "code 143".into(), node: None, gone: true };
+    sim.coordinator.set_lost([(0, died)].into());
+    for _ in 0..2 {
+        let record = sim.coordinator.decide(sim.now()).unwrap();
+        sim.coordinator.commit(record, sim.now());
+    }
+    assert_eq!((sim.state(), sim.incident().verdict.cause), ((Phase::Starting, 2), Cause::Crashed));
+}
+
+#[test]
+fn a_mismatch_fails_the_job_unless_it_comes_after_sustained_progress() {
+    for (progress, action) in [(5, Action::Fail), (610, Action::Restart)] {
+        let mut sim = Sim::running();
+        sim.train(progress);
+        sim.second([0, 1].map(|number| {
+            let mut rank = rank(number, 100, false, 0);
+            let signature =
+                Signature { op: Op::AllReduce, count: number.into(), ..Signature::default() };
+            rank.comms[0].position.as_mut().unwrap().history =
+                Some(vec![Collective { seq: 99, signature }]);
+            rank
+        }));
+        assert_eq!(
+            (sim.incident().verdict.cause, sim.incident().verdict.action),
+            (Cause::Mismatch, action)
+        );
+    }
 }

@@ -55,10 +55,14 @@ impl Actor<'_> {
 }
 
 /// Building a group, and Gloo's send and receive, wait for peers without leaving a record.
+/// A `wait()` with no Python frame of its own is that of a PyTorch work handle or store.
 fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
     let innermost = rank.stack.iter().flatten().next();
     let files = ["torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py"];
-    innermost.is_some_and(|frame| files.iter().any(|file| frame.file.ends_with(file)))
+    innermost.is_some_and(|frame| {
+        files.iter().any(|file| frame.file.ends_with(file))
+            || frame.code.as_ref().is_some_and(|code| code.contains(".wait("))
+    })
 }
 
 pub fn find(job: &Job, waits: &Waits) -> Option<Finding> {
@@ -111,7 +115,12 @@ fn at_roots(actors: &[Actor], mut roots: Vec<Actor>, waits: &Waits) -> Finding {
     let shown: Vec<_> =
         roots.iter().filter(|root| named.binary_search(&root.evidence.rank).is_ok()).collect();
     let place = shown.first().and_then(|root| cite::place(root.evidence.stack.as_deref()?));
-    let wait = waits.waits.iter().find(|wait| waits_for(wait, named));
+    let wait = waits
+        .waits
+        .iter()
+        .rev()
+        .filter(|wait| waits_for(wait, named))
+        .max_by_key(|wait| wait.waiters.len());
 
     let mut verdict =
         Verdict::new(cause, summarise(cause, named, &shown, wait, place.map(ToString::to_string)));
@@ -209,7 +218,8 @@ fn without_roots(job: &Job, actors: &[Actor]) -> Finding {
     );
     // Waiting ranks spin, so their CPU says nothing. A rank that did not report may be working.
     let rest = |a: &Actor| {
-        if a.role.waits || a.role.in_flight { a.evidence.silent } else { a.evidence.idle }
+        let spins = (a.role.waits || a.role.in_flight) && !a.role.several;
+        if spins { a.evidence.silent } else { a.evidence.idle }
     };
     let quiet =
         actors.iter().filter(|actor| actor.is_running() && actor.evidence.quiet >= waited / 2);
@@ -227,7 +237,11 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
         return None;
     }
     let running = || actors.iter().filter(|actor| actor.is_running()).map(|actor| actor.evidence);
-    let quiet = running().map(|rank| rank.quiet).min()?;
+    // A job that is stopped as a whole was paused on purpose.
+    if actors.iter().all(|actor| is_stopped(actor.evidence)) {
+        return None;
+    }
+    let lull = running().map(|rank| rank.quiet.min(rank.silent)).min();
     let stopped = actors.iter().filter(|actor| is_stopped(actor.evidence));
     let (verdict, stall) = if let Some(since) = stopped.clone().map(Actor::stalled).max() {
         let culprit_ranks = ranks_of(stopped.map(|actor| actor.evidence));
@@ -239,8 +253,8 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
             format!("process of {}", name_ranks(&culprit_ranks)),
             "stopped by a signal or a debugger",
         );
-        let idle = running().map(|rank| rank.idle).min()?;
-        let waited = since.min(running().map(|rank| rank.quiet.min(rank.silent)).min()?);
+        let idle = running().map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
+        let waited = since.min(lull.unwrap_or(since));
         (
             Verdict { culprit_ranks, ..verdict },
             Stall { waited, idle, waiting: true, ..Stall::default() },
@@ -249,7 +263,7 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
         // Nothing is seen of this job, so its silence says nothing.
         return None;
     } else {
-        let waited = quiet.min(running().map(|rank| rank.silent).min()?);
+        let waited = lull?;
         let summary = "No rank has run a collective, written a file or printed anything, and none waits for another.";
         (Verdict::new(Cause::Unknown, summary), Stall { waited, ..Stall::default() })
     };

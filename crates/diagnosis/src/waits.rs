@@ -33,6 +33,8 @@ pub struct Role {
     pub may_be_sending: bool,
     /// It has collectives whose end cannot be seen.
     pub unseen: bool,
+    /// It holds several ranks of one communicator, so one may work while another waits.
+    pub several: bool,
     /// The longest that any rank has waited for it.
     pub awaited: Option<Duration>,
 }
@@ -51,6 +53,9 @@ impl<'a> Waits<'a> {
     pub fn of(job: &'a Job<'a>) -> Self {
         let mut waits = Self { roles: vec![Role::default(); job.ranks.len()], waits: Vec::new() };
         for comm in &job.comms {
+            let mut indices: Vec<_> = comm.members.iter().map(|member| member.index).collect();
+            indices.sort_unstable();
+            indices.windows(2).for_each(|pair| waits.roles[pair[0]].several |= pair[0] == pair[1]);
             waits.add_collectives(comm);
             waits.add_point_to_point(comm);
         }

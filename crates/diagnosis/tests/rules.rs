@@ -117,7 +117,7 @@ fn position(calls: &[Signature], finished: u64) -> Position {
 fn stack(file: &str) -> Option<Vec<Frame>> {
     Some(
         [file, "/job/train.py"]
-            .map(|file| Frame { file: file.into(), line: 7, function: "f".into() })
+            .map(|file| Frame { file: file.into(), line: 7, function: "f".into(), code: None })
             .into(),
     )
 }
@@ -297,4 +297,20 @@ fn two_communicators_with_one_id_are_not_compared() {
     let job =
         Job::new(4).group("same", &[(0, 6, 5), (1, 6, 5)]).group("same", &[(2, 3, 3), (3, 3, 3)]);
     job.expect(Cause::None, &[], &[]);
+}
+
+#[test]
+fn a_stopped_rank_is_frozen_when_it_is_the_last_one_alive() {
+    let job = Job::new(2).exited(1, Exit::SUCCESS, 10, None);
+    job.with(0, |rank| rank.process = Process::Stopped { since: MINUTE }).expect(
+        Cause::Frozen,
+        &[0],
+        &[],
+    );
+}
+
+#[test]
+fn a_process_tree_that_holds_several_ranks_is_busy_while_one_of_them_works() {
+    let job = Job::new(1).group("spawned", &[(0, 6, 5), (0, 5, 5)]);
+    assert_eq!(job.with(0, |rank| rank.idle = Duration::ZERO).stall().idle, Duration::ZERO);
 }

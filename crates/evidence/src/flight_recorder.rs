@@ -14,6 +14,9 @@ pub struct Dump {
     /// Oldest first; left out when empty.
     #[serde(default)]
     entries: Vec<Entry>,
+    /// The record at which the groups of interest begin.
+    #[serde(skip)]
+    first_record: u64,
 }
 
 /// Why a dump could not be read.
@@ -46,6 +49,12 @@ impl Dump {
         Ok(serde_json::from_slice(json)?)
     }
 
+    /// Leaves out the records before this one, which are of groups that have been destroyed.
+    pub fn since(mut self, first_record: u64) -> Self {
+        self.entries.retain(|entry| entry.record_id >= first_record);
+        Self { first_record, ..self }
+    }
+
     /// Whether all that the rank issued has finished.
     pub fn is_at_rest(&self) -> bool {
         self.entries.iter().all(|entry| entry.retired)
@@ -55,7 +64,7 @@ impl Dump {
     pub fn position(&self, group: &str) -> Option<Position> {
         let entries: Vec<_> =
             self.entries.iter().filter(|e| e.process_group.0 == group && !e.is_p2p).collect();
-        let wrapped = self.entries.first().is_some_and(|entry| entry.record_id > 0);
+        let wrapped = self.entries.first().is_some_and(|entry| entry.record_id > self.first_record);
         if entries.is_empty() && wrapped {
             return None;
         }

@@ -47,13 +47,20 @@ pub fn last_error(output: &str) -> Option<Failure> {
         .map(without_rank)
         .filter(|line| !line.is_empty() && !line.starts_with("frame #"));
     let lines: Vec<_> = lines.collect();
-    let recent = &lines[lines.len().saturating_sub(RECENT_LINES)..];
+    let first_recent = lines.len().saturating_sub(RECENT_LINES);
+    let recent = &lines[first_recent..];
     // NCCL's errors go on over lines that look like errors themselves; an abort's cause comes first.
-    let start = recent
-        .iter()
-        .rposition(|l| l.starts_with("what():"))
-        .or(recent.iter().rposition(|l| is_error(l)))?;
-    Some(failure(recent[start..].join("\n").trim_start_matches("what():"), Vec::new()))
+    let abort = recent.iter().rposition(|line| line.starts_with("what():"));
+    let mut start = first_recent + abort.or(recent.iter().rposition(|line| is_error(line)))?;
+    let mut text = lines[start..].join("\n");
+    // A program may have wrapped the error that shows it to be a victim.
+    while let Some(cause) = lines[..start].iter().rposition(|line| is_error(line))
+        && lines[cause..start].iter().any(|line| line.contains("above exception"))
+    {
+        text.extend(["\n", lines[cause]]);
+        start = cause;
+    }
+    Some(failure(text.trim_start_matches("what():"), Vec::new()))
 }
 
 /// Drops PyTorch's `[rank3]:`.
@@ -98,6 +105,13 @@ mod tests {
                 "  what():  watchdog: NCCL error: remote process exited or there was a network error\n\
                  ncclRemoteError: A call failed\nframe #0: c10::Error::Error",
                 "watchdog: NCCL error: remote process exited or there was a network error",
+                Some(Symptom::LostPeer),
+            ),
+            (
+                "RuntimeError: [gloo] Connection closed by peer\n\n\
+                 The above exception was the direct cause of the following exception:\n\n\
+                 Traceback (most recent call last):\nStepError: step 7 failed",
+                "StepError: step 7 failed",
                 Some(Symptom::LostPeer),
             ),
             (

@@ -154,6 +154,9 @@ pub struct Frame {
     pub line: u32,
     /// The function.
     pub function: String,
+    /// The text of the line, where it was read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<String>,
 }
 
 impl fmt::Display for Frame {

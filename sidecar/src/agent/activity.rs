@@ -44,7 +44,9 @@ impl Activity {
         if let Some(last) = &self.last {
             // A sum falls when a process or a connection ends, which is itself no work.
             let rate = |now: u64, then: u64| now.saturating_sub(then) as f64 / period.as_secs_f64();
-            let moved_data = rate(work.written, last.written) >= WRITTEN
+            // A rank cannot help a slow reader of its output.
+            let moved_data = work.held_up
+                || rate(work.written, last.written) >= WRITTEN
                 || rate(work.read, last.read) >= READ
                 || rate(work.transferred, last.transferred) >= TRANSFERRED;
             // One long write, or a starved CPU, moves no counter.

@@ -23,6 +23,9 @@ pub struct State {
     /// Whether the dump is from after the last change.
     dumped: bool,
     exiting: bool,
+    /// How many times the process has called `init_process_group`, and the first record since.
+    world: u32,
+    first_record: u64,
     groups: Vec<Group>,
     exception: Option<Exception>,
 }
@@ -74,8 +77,18 @@ impl PythonWatch {
         } else if self.dump.is_none() || before.changes != self.state.changes {
             self.dump = fs::read(self.path.with_extension("flight"))
                 .ok()
-                .and_then(|json| Dump::from_json(&json).ok());
+                .and_then(|json| Dump::from_json(&json).ok())
+                .map(|dump| dump.since(self.state.first_record));
         }
+    }
+
+    /// Whether `other` has taken its place, as the second program of a shell script does.
+    pub fn is_followed_by(&self, other: &Self) -> bool {
+        let place = |watch: &Self| watch.state.groups.first().map(|world| world.rank);
+        other.beat > self.beat
+            && !other.state.exiting
+            && (self.state.exiting || self.since_beat >= BLOCKED_AFTER)
+            && place(self) == place(other)
     }
 
     /// Whether it is known to be in no Gloo collective. Those are waited for without the GIL.
@@ -88,7 +101,7 @@ impl PythonWatch {
         self.state.groups.iter().filter(|group| !group.reused).map(|group| {
             let described = !["", "undefined"].contains(&group.description.as_str());
             CommState {
-                id: format!("gloo:{}", group.name),
+                id: format!("gloo:{}:{}", self.state.world, group.name),
                 name: Some(if described { &group.description } else { &group.name }.clone()),
                 size: group.size,
                 local_rank: group.rank,

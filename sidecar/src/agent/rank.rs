@@ -20,7 +20,8 @@ pub struct RankWatch {
     dir: PathBuf,
     /// `None` for a page that this release cannot read.
     pages: BTreeMap<PathBuf, Option<PageReader>>,
-    pythons: BTreeMap<PathBuf, PythonWatch>,
+    /// `None` for a process that another has followed.
+    pythons: BTreeMap<PathBuf, Option<PythonWatch>>,
     pid: Option<u32>,
     exit: Option<(Exit, Duration)>,
     failure: Option<Failure>,
@@ -54,7 +55,11 @@ impl RankWatch {
         let had_ended = (self.exit.is_some(), self.failure.is_some());
         (self.pid, self.exit) = (status.pid, status.exit);
         self.find_files();
-        self.pythons.values_mut().for_each(|python| python.update(step, status.exit.is_some()));
+        self.pythons
+            .values_mut()
+            .flatten()
+            .for_each(|python| python.update(step, status.exit.is_some()));
+        self.retire_pythons();
 
         self.quiet += step;
         self.activity.wait(step);
@@ -79,10 +84,10 @@ impl RankWatch {
         self.exit.is_none() && self.activity.is_due()
     }
 
-    /// The process to read a stack from, unless a recent one is at hand.
-    pub fn needs_stack(&self) -> Option<u32> {
+    /// The processes to read a stack from, best first, unless a recent one is at hand.
+    pub fn needs_stack(&self) -> Option<Vec<u32>> {
         let stale = self.stack.as_ref().is_none_or(|(_, age)| *age >= STACK_LIFE);
-        self.own_processes().next().filter(|_| stale && self.exit.is_none())
+        (stale && self.exit.is_none()).then(|| self.own_processes().collect())
     }
 
     pub fn evidence(&self, wants_history: impl Fn(&str) -> bool) -> RankEvidence {
@@ -92,8 +97,7 @@ impl RankWatch {
             (None, None) => Process::Running,
         };
         let paged = self.readers().flat_map(|page| page.comms(&wants_history));
-        let mut gloo =
-            self.pythons.values().filter(|python| python.comms().next().is_some()).peekable();
+        let mut gloo = self.pythons().filter(|python| python.comms().next().is_some()).peekable();
         RankEvidence {
             process,
             failure: self.failure.clone(),
@@ -103,7 +107,7 @@ impl RankWatch {
             operations: self.progress.0,
             outside_collectives: gloo.peek().is_some()
                 && gloo.all(PythonWatch::is_outside_collectives),
-            comms: paged.chain(self.pythons.values().flat_map(PythonWatch::comms)).collect(),
+            comms: paged.chain(self.pythons().flat_map(PythonWatch::comms)).collect(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
             ..RankEvidence::default()
         }
@@ -113,7 +117,7 @@ impl RankWatch {
         for path in files_in(&self.dir) {
             let extension = path.extension().unwrap_or_default();
             if extension == python::EXTENSION {
-                self.pythons.entry(path.clone()).or_insert_with(|| PythonWatch::new(path));
+                self.pythons.entry(path.clone()).or_insert_with(|| Some(PythonWatch::new(path)));
             } else if extension == rankwarden_page::EXTENSION && !self.pages.contains_key(&path) {
                 match PageReader::open(&path) {
                     Ok(reader) => _ = self.pages.insert(path, Some(reader)),
@@ -131,21 +135,34 @@ impl RankWatch {
         }
     }
 
+    fn retire_pythons(&mut self) {
+        let is_followed = |old: &PythonWatch| self.pythons().any(|new| old.is_followed_by(new));
+        let followed: Vec<_> =
+            self.pythons.values().map(|python| python.as_ref().is_some_and(is_followed)).collect();
+        self.pythons
+            .values_mut()
+            .zip(followed)
+            .for_each(|(python, followed)| _ = python.take_if(|_| followed));
+    }
+
+    fn pythons(&self) -> impl Iterator<Item = &PythonWatch> {
+        self.pythons.values().flatten()
+    }
+
     fn readers(&self) -> impl Iterator<Item = &PageReader> {
         self.pages.values().flatten()
     }
 
     /// The processes that communicate, then the one that was started, which may be a wrapper.
     fn own_processes(&self) -> impl Iterator<Item = u32> {
-        let pythons = self.pythons.values().map(|python| python.state.pid);
+        let pythons = self.pythons().map(|python| python.state.pid);
         self.readers().map(PageReader::pid).chain(pythons).chain(self.pid)
     }
 
     fn read_progress(&self) -> (u64, u64) {
         let pages =
             self.readers().map(PageReader::progress).map(|page| (page.issued, page.finishes));
-        let pythons =
-            self.pythons.values().map(|python| (python.state.operations, python.state.changes));
+        let pythons = self.pythons().map(|python| (python.state.operations, python.state.changes));
         pages
             .chain(pythons)
             .fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
@@ -154,11 +171,7 @@ impl RankWatch {
     fn find_failure(&self, status: &RankStatus) -> Option<Failure> {
         let Some((exit, _)) = self.exit else {
             // The failure of a child is its parent's to deal with.
-            return self
-                .pythons
-                .values()
-                .find(|python| Some(python.state.pid) == self.pid)?
-                .failure();
+            return self.pythons().find(|python| Some(python.state.pid) == self.pid)?.failure();
         };
         if exit == Exit::SUCCESS {
             return None;
@@ -167,7 +180,7 @@ impl RankWatch {
         let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
         let printed =
             || rankwarden_evidence::last_error(status.output.as_deref().filter(|_| by_itself)?);
-        let failure = self.pythons.values().find_map(PythonWatch::failure).or_else(printed);
+        let failure = self.pythons().find_map(PythonWatch::failure).or_else(printed);
         match self.readers().find_map(PageReader::symptom).filter(|_| by_itself) {
             None => failure,
             symptom => {

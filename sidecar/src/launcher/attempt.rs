@@ -17,8 +17,6 @@ use crate::link::{Lines, RankStatus};
 
 /// How long an exit is held back so that the rank's last words are read first.
 const CATCH_UP: Duration = Duration::from_millis(200);
-/// How long the launcher waits, at its end, for a slow reader of its output.
-const FLUSH: Duration = Duration::from_secs(30);
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
 
 /// A notice from the keeper of the rank with this index; `None` if it died without its last word.
@@ -88,7 +86,8 @@ impl Attempt {
                 keeper
                     .envs(common.iter().cloned())
                     .envs(environment::of_rank(&plan, local_rank, &dir));
-                keeper.stdout(process.output.stdout()?).stderr(process.output.stderr()?);
+                let (output, errors) = process.output.streams()?;
+                keeper.stdout(output).stderr(errors);
                 io::Result::Ok(())
             });
             match spawned {
@@ -189,16 +188,12 @@ impl Attempt {
         let keepers = self
             .ranks
             .iter()
-            .filter_map(|r| Some((r.rank, (r.keeper.as_ref()?.0, r.output.total()))));
+            .filter_map(|r| Some((r.rank, (r.keeper.as_ref()?.0, r.output.clone()))));
         Trees { keepers: keepers.collect(), master_port: self.master_port }
     }
 
-    /// Waits until all that the ranks printed has been passed on.
-    pub async fn flush(&self) {
-        let deadline = Instant::now() + FLUSH;
-        for rank in &self.ranks {
-            rank.output.flush(deadline).await;
-        }
+    pub fn outputs(&self) -> impl Iterator<Item = Output> {
+        self.ranks.iter().map(|rank| rank.output.clone())
     }
 
     fn instruct(&self, instruction: &Instruction) {

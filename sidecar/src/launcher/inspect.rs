@@ -8,6 +8,7 @@ use rankwarden_protocol::{Frame, Rank, truncate};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::output::Output;
 use super::procfs::{self, Table};
 use super::sockets;
 use crate::link::{Status, Work};
@@ -15,12 +16,13 @@ use crate::link::{Status, Work};
 /// Reading a process can block for as long as it is stuck in the kernel.
 const DEADLINE: Duration = Duration::from_millis(1500);
 const MAX_FRAMES: usize = 64;
+const MAX_SOURCE_BYTES: u64 = 4 << 20;
 
 /// Where the processes of an attempt are to be found.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Trees {
-    /// Each rank's keeper, and the bytes that the rank has printed.
-    pub keepers: BTreeMap<Rank, (u32, u64)>,
+    /// Each rank's keeper and output.
+    pub keepers: BTreeMap<Rank, (u32, Output)>,
     /// Every rank polls the rendezvous store on this port, which is not work.
     pub master_port: u16,
 }
@@ -30,18 +32,16 @@ pub async fn add_to(
     status: &mut Status,
     trees: Trees,
     measure: Vec<Rank>,
-    stacks: Vec<(Rank, u32)>,
+    stacks: Vec<(Rank, Vec<u32>)>,
 ) {
     let deadline = Instant::now() + DEADLINE;
-    let read_stack = |(rank, pid)| {
-        let (keeper, _) = *trees.keepers.get(&rank)?;
-        // Only ever a process of that rank.
-        Some((
-            rank,
-            detached(move || {
-                Table::read().below(keeper).contains(&pid).then(|| stack(pid)).flatten()
-            }),
-        ))
+    let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
+        let keeper = trees.keepers.get(&rank)?.0;
+        let read = move || {
+            let tree = Table::read().below(keeper);
+            stack(candidates.into_iter().find(|pid| tree.contains(pid))?)
+        };
+        Some((rank, detached(read)))
     };
     let stacks: Vec<_> = stacks.into_iter().filter_map(read_stack).collect();
     if !measure.is_empty()
@@ -70,10 +70,11 @@ fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
     let table = Table::read();
     let sockets = sockets::traffic(trees.master_port);
     let measure = |rank: &Rank| {
-        let (keeper, printed) = *trees.keepers.get(rank)?;
-        let mut work = Work { printed, ..Work::default() };
+        let (keeper, output) = trees.keepers.get(rank)?;
+        let printed = output.total();
+        let mut work = Work { printed, held_up: output.is_writing(), ..Work::default() };
         let mut inodes = std::collections::BTreeSet::new();
-        for pid in table.below(keeper) {
+        for pid in table.below(*keeper) {
             procfs::add_work(pid, &mut work);
             inodes.extend(procfs::socket_inodes(pid));
         }
@@ -101,6 +102,19 @@ fn stack(pid: u32) -> Option<Vec<Frame>> {
         file: truncate(&frame.filename, 512),
         line: frame.line.max(0) as u32,
         function: truncate(&frame.name, 128),
+        code: None,
     };
-    Some(main.frames.iter().take(MAX_FRAMES).map(frame).collect())
+    let mut frames: Vec<_> = main.frames.iter().take(MAX_FRAMES).map(frame).collect();
+    if let Some(innermost) = frames.first_mut() {
+        innermost.code = source_line(pid, innermost);
+    }
+    Some(frames)
+}
+
+fn source_line(pid: u32, frame: &Frame) -> Option<String> {
+    let path = std::path::Path::new(&format!("/proc/{pid}/cwd")).join(&frame.file);
+    path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES)?;
+    let source = std::fs::read(path).ok()?;
+    let line = source.split(|byte| *byte == b'\n').nth((frame.line as usize).checked_sub(1)?)?;
+    Some(truncate(String::from_utf8_lossy(line).trim(), 200))
 }

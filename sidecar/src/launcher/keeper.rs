@@ -32,7 +32,7 @@ pub enum Instruction {
     RemoveIfOrphaned(Vec<PathBuf>),
     /// Send this signal to the rank's first process.
     Notify(i32),
-    /// Send this signal to the rank's process group, and kill the rest once that is empty.
+    /// Send this signal to the rank's process group and, once that is empty, to those left over.
     Stop(i32),
     Kill,
 }
@@ -93,7 +93,8 @@ pub async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
     let _ = launcher.send(&Notice::Started(rank.as_raw_pid() as u32)).await;
 
     let (mut running, mut has_group) = (true, true);
-    let (mut stopping, mut killing, mut orphaned) = (false, false, false);
+    let (mut stopping, mut killing, mut orphaned) = (None, false, false);
+    let mut signalled = Vec::new();
     let mut folders = Vec::new();
     loop {
         let mut exit = None;
@@ -108,11 +109,21 @@ pub async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
         }
         // Once the group has been empty, its number may be anyone's.
         has_group = has_group && process::test_kill_process_group(rank).is_ok();
-        if killing || (stopping && !has_group) {
+        if killing {
             if has_group {
                 let _ = process::kill_process_group(rank, Signal::KILL);
             }
             procfs::kill_children(|_| false);
+        } else if let Some(signal) = stopping {
+            // A wrapper such as timeout(1) puts the trainer into a group of its own.
+            for group in if has_group { vec![rank] } else { groups_of_children() } {
+                if !signalled.contains(&group) {
+                    signalled.push(group);
+                    // A stopped process takes no signal but SIGKILL until it is continued.
+                    let _ = [signal, Signal::CONT]
+                        .map(|signal| process::kill_process_group(group, signal));
+                }
+            }
         }
         tokio::select! {
             instruction = launcher.receive(), if !orphaned => match instruction {
@@ -120,18 +131,12 @@ pub async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
                 Ok(Instruction::Notify(signal)) => {
                     let _ = Signal::from_named_raw(signal).filter(|_| running).map(|s| process::kill_process(rank, s));
                 }
-                Ok(Instruction::Stop(signal)) => {
-                    stopping = true;
-                    // A stopped process takes no signal but SIGKILL until it is continued.
-                    for signal in Signal::from_named_raw(signal).into_iter().chain([Signal::CONT]).filter(|_| has_group) {
-                        let _ = process::kill_process_group(rank, signal);
-                    }
-                }
+                Ok(Instruction::Stop(signal)) => stopping = Signal::from_named_raw(signal),
                 Ok(Instruction::Kill) => killing = true,
                 Err(_) => (killing, orphaned) = (true, true),
             },
             _ = signals.next() => {}
-            () = tokio::time::sleep(Duration::from_millis(20)), if stopping || killing => {}
+            () = tokio::time::sleep(Duration::from_millis(20)), if stopping.is_some() || killing => {}
         }
     }
     if orphaned {
@@ -140,6 +145,14 @@ pub async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
     }
     let _ = launcher.send(&Notice::Empty).await;
     Ok(())
+}
+
+/// The rank began a session of its own, so these groups hold none but its descendants.
+fn groups_of_children() -> Vec<Pid> {
+    let table = procfs::Table::read();
+    let children =
+        table.children(std::process::id()).iter().filter_map(|pid| Pid::from_raw(*pid as i32));
+    children.filter_map(|child| process::getpgid(Some(child)).ok()).collect()
 }
 
 fn start_rank(command: &[OsString]) -> io::Result<Pid> {

@@ -28,6 +28,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
 use self::attempt::Attempt;
+use self::output::Output;
 use self::server::Call;
 use self::signals::Signals;
 use crate::SharedDir;
@@ -35,7 +36,8 @@ use crate::link::Status;
 
 /// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
 const LAST_WORDS: Duration = Duration::from_secs(2);
-/// When the job is over, what the ranks left behind gets this long to end.
+/// When the job is over, what the ranks left behind, such as a filter of their output, gets this
+/// long to end by itself, and as long again after SIGTERM.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// A process that SIGKILL has not ended by then is stuck in the kernel, and is not waited for.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
@@ -93,6 +95,7 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
         config,
         attempt: Attempt::none(0),
         port,
+        outputs: Vec::new(),
         outcome: None,
         signalled: None,
         leave_at: None,
@@ -108,7 +111,7 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
             state.answer(call);
         }
         if let Some(outcome) = state.outcome() {
-            state.attempt.flush().await;
+            state.flush(&mut signals).await;
             return Ok(outcome);
         }
         let wake_at =
@@ -131,7 +134,10 @@ struct State {
     attempt: Attempt,
     /// Where the search for a free port begins. It moves on with each attempt.
     port: u16,
-    outcome: Option<Outcome>,
+    /// Those of every attempt that are not all passed on.
+    outputs: Vec<Output>,
+    /// The job's outcome, and when the launcher learnt of it.
+    outcome: Option<(Outcome, Instant)>,
     signalled: Option<Signal>,
     leave_at: Option<Instant>,
 }
@@ -146,6 +152,8 @@ impl State {
                 let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
                 self.port = next_port(self.free_port().unwrap_or(self.port));
                 self.attempt = Attempt::start(&self.config, plan, self.attempt.started_any);
+                self.outputs.retain(Output::is_open);
+                self.outputs.extend(self.attempt.outputs());
             }
             Order::Stop { attempt, grace, .. } if attempt >= self.attempt.number => {
                 self.attempt.stop(Signal::TERM, grace);
@@ -155,8 +163,11 @@ impl State {
                 }
             }
             Order::Exit { success } => {
-                self.attempt.stop(Signal::TERM, EXIT_GRACE);
-                self.outcome = Some(if success { Outcome::Succeeded } else { Outcome::Failed });
+                let outcome = if success { Outcome::Succeeded } else { Outcome::Failed };
+                let (_, since) = self.outcome.get_or_insert((outcome, Instant::now()));
+                if !success || since.elapsed() >= EXIT_GRACE {
+                    self.attempt.stop(Signal::TERM, EXIT_GRACE);
+                }
                 self.leave_at.get_or_insert(Instant::now() + UNKILLABLE_AFTER);
             }
             Order::Run(_) | Order::Stop { .. } | Order::Wait => {}
@@ -183,10 +194,31 @@ impl State {
             self.leave_at = self.leave_at.min(Some(now + LAST_WORDS));
         }
         let leave = (empty && self.outcome.is_some()) || self.leave_at.is_some_and(|at| at <= now);
-        match (self.outcome, self.signalled) {
+        let outcome = self.outcome.map(|(outcome, _)| outcome);
+        match (outcome, self.signalled) {
             _ if !leave => None,
-            (Some(Outcome::Succeeded), _) | (_, None) => self.outcome,
+            (Some(Outcome::Succeeded), _) | (_, None) => outcome,
             (_, Some(signal)) => Some(Outcome::Signalled(signal.as_raw())),
+        }
+    }
+
+    /// Waits until the ranks' output is passed on. Only a signal makes it give up on a slow reader.
+    async fn flush(&self, signals: &mut Signals) {
+        let all = async {
+            for output in &self.outputs {
+                output.flush().await;
+            }
+        };
+        let told_to_end = async {
+            while self.signalled.is_none()
+                && matches!(signals.next().await, Signal::CHILD | Signal::USR1 | Signal::USR2)
+            {
+            }
+            tokio::time::sleep(LAST_WORDS).await;
+        };
+        tokio::select! {
+            () = all => {}
+            () = told_to_end => {}
         }
     }
 

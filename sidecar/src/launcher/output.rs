@@ -21,18 +21,37 @@ pub struct Output(Arc<Mutex<Seen>>);
 struct Seen {
     tail: VecDeque<u8>,
     total: u64,
+    writing: usize,
     /// Each is held by its thread until all that it carried is written out.
     pipes: Vec<Weak<PipeReader>>,
 }
 
 impl Output {
-    /// The rank's standard output. A terminal is left to the rank, which would buffer for a pipe.
-    pub fn stdout(&self) -> io::Result<Stdio> {
-        if io::stdout().is_terminal() { Ok(Stdio::inherit()) } else { self.pipe_to(io::stdout()) }
+    /// The rank's standard output and error.
+    pub fn streams(&self) -> io::Result<(Stdio, Stdio)> {
+        let errors = self.pipe_to(|bytes| write_all(io::stderr().lock().as_fd(), bytes))?;
+        let file =
+            |fd: BorrowedFd<'_>| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
+        let output = if io::stdout().is_terminal() {
+            // For a pipe, the rank would buffer.
+            Stdio::inherit()
+        } else if file(io::stdout().as_fd()) == file(io::stderr().as_fd()) {
+            // One pipe keeps the order of the two.
+            errors.try_clone()?.into()
+        } else {
+            self.pipe_to(|bytes| write_all(io::stdout().lock().as_fd(), bytes))?.into()
+        };
+        Ok((output, errors.into()))
     }
 
-    pub fn stderr(&self) -> io::Result<Stdio> {
-        self.pipe_to(io::stderr())
+    /// Whether some of it is waiting for the reader of ours.
+    pub fn is_writing(&self) -> bool {
+        self.seen().writing > 0
+    }
+
+    /// Whether a pipe is still open, or not all of its contents are passed on.
+    pub fn is_open(&self) -> bool {
+        self.seen().pipes.iter().any(|pipe| pipe.strong_count() > 0)
     }
 
     pub fn tail(&self) -> String {
@@ -53,26 +72,31 @@ impl Output {
         }
     }
 
-    /// Waits until the rank's pipes are closed and all of their contents passed on.
-    pub async fn flush(&self, deadline: Instant) {
-        while self.seen().pipes.iter().any(|pipe| pipe.strong_count() > 0)
-            && Instant::now() < deadline
-        {
+    /// Waits until all is passed on, however slow our reader is. A pipe that stays open and silent
+    /// was handed to some process outside the job.
+    pub async fn flush(&self) {
+        let mut moved = (self.total(), Instant::now());
+        while self.is_open() && moved.1.elapsed() < Duration::from_secs(1) {
             sleep(Duration::from_millis(2)).await;
+            if self.is_writing() || self.total() != moved.0 {
+                moved = (self.total(), Instant::now());
+            }
         }
     }
 
-    fn pipe_to(&self, out: impl AsFd + Send + 'static) -> io::Result<Stdio> {
+    /// `write` holds its stream's lock, so that the lines of different ranks stay whole.
+    fn pipe_to(&self, write: fn(&[u8])) -> io::Result<io::PipeWriter> {
         let (reader, writer) = io::pipe()?;
         let (reader, output) = (Arc::new(reader), self.clone());
         self.seen().pipes.push(Arc::downgrade(&reader));
         std::thread::Builder::new()
             .name("output".into())
-            .spawn(move || output.pump(&reader, out.as_fd()))?;
-        Ok(writer.into())
+            .spawn(move || output.pump(&reader, write))?;
+        Ok(writer)
     }
 
-    fn pump(&self, mut pipe: &PipeReader, out: BorrowedFd<'_>) {
+    fn pump(&self, mut pipe: &PipeReader, write: fn(&[u8])) {
+        // Room for all that a pipe holds, so that a read never splits what was written in one piece.
         let mut buffer = vec![0; TAIL_BYTES];
         loop {
             // Reading under the lock leaves no moment at which bytes are in neither pipe nor tail.
@@ -85,8 +109,10 @@ impl Output {
             seen.tail.drain(..excess);
             seen.tail.extend(&buffer[..length]);
             seen.total += length as u64;
+            seen.writing += 1;
             drop(seen);
-            write_all(out, &buffer[..length]);
+            write(&buffer[..length]);
+            self.seen().writing -= 1;
         }
     }
 
