@@ -48,12 +48,13 @@ class _ImportHook:
     ) -> ModuleSpec | None:
         if name != C10D:
             return None
-        from importlib.machinery import PathFinder
-
-        # Other hooks that delegate, as this one does, must not come back here.
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later or [PathFinder])
-        spec = next((spec for spec in specs if spec), None)
+        try:
+            # Other hooks that delegate, as this one does, must not come back here.
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            specs = (finder.find_spec(name, path, target) for finder in later)
+            spec = next((spec for spec in specs if spec), None)
+        except Exception:  # Python asks the other finders itself, and the job goes on unwatched
+            return None
         loader: Any = spec and spec.loader
         if not hasattr(loader, "exec_module"):
             return spec

@@ -16,6 +16,7 @@ mod signals;
 mod sockets;
 
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
@@ -88,9 +89,7 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (calls_in, mut calls) = mpsc::channel(1);
     let _server = server::start(&config.shared, calls_in)?;
-    let port = PORTS.start
-        + (std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) % PORTS.len() as u64)
-            as u16;
+    let port = PORTS.start + (RandomState::new().hash_one(()) % PORTS.len() as u64) as u16;
     let mut state = State {
         config,
         attempt: Attempt::none(0),
