@@ -3,7 +3,7 @@
 
 The image holds the release binary and the C library that it needs here. The binary is also copied
 into users' trainer images, so it is linked against an old glibc, with cargo-zigbuild. The archive
-suits `docker load`, `ctr images import`, skopeo and crane.
+has the format of `docker save`, which `ctr images import` and skopeo read too.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
@@ -84,19 +83,7 @@ def layer(binary: Path) -> bytes:
 
 
 def image(tag: str, root: bytes) -> bytes:
-    """An OCI layout, which also has the manifest that `docker save` writes."""
-    files: dict[str, bytes] = {}
-
-    def blob(kind: str, data: bytes) -> dict[str, Any]:
-        digest = hashlib.sha256(data).hexdigest()
-        files[f"blobs/sha256/{digest}"] = data
-        media_type = f"application/vnd.oci.image.{kind}"
-        return {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(data)}
-
-    def path(descriptor: dict[str, Any]) -> str:
-        return "blobs/" + str(descriptor["digest"]).replace(":", "/")
-
-    layers = [blob("layer.v1.tar", root)]
+    """The archive that `docker save` would write."""
     settings = {
         "architecture": ARCHITECTURES[platform.machine()],
         "os": "linux",
@@ -105,28 +92,12 @@ def image(tag: str, root: bytes) -> bytes:
             "Env": ["PATH=/usr/local/bin"],
             "User": f"{USER}:{USER}",
         },
-        "rootfs": {"type": "layers", "diff_ids": [layers[0]["digest"]]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(root).hexdigest()}"]},
     }
-    config = blob("config.v1+json", encode(settings))
-    contents = {"schemaVersion": 2, "config": config, "layers": layers}
-    manifest = blob("manifest.v1+json", encode(contents))
-    manifest["annotations"] = {
-        "io.containerd.image.name": qualified(tag),
-        "org.opencontainers.image.ref.name": tag.rsplit(":", 1)[1],
-    }
-    files["oci-layout"] = encode({"imageLayoutVersion": "1.0.0"})
-    files["index.json"] = encode({"schemaVersion": 2, "manifests": [manifest]})
-    saved = {"Config": path(config), "RepoTags": [tag], "Layers": [path(layers[0])]}
-    files["manifest.json"] = encode([saved])
-    return archive(files)
-
-
-def qualified(tag: str) -> str:
-    """The name that a container runtime looks for when a pod asks for `tag`."""
-    first, slash, _ = tag.partition("/")
-    if slash and (first == "localhost" or "." in first or ":" in first):
-        return tag
-    return f"docker.io/{tag}" if slash else f"docker.io/library/{tag}"
+    config = json.dumps(settings).encode()
+    config_name = f"{hashlib.sha256(config).hexdigest()}.json"
+    manifest = json.dumps([{"Config": config_name, "RepoTags": [tag], "Layers": ["layer.tar"]}])
+    return archive({"manifest.json": manifest.encode(), config_name: config, "layer.tar": root})
 
 
 def archive(files: dict[str, bytes]) -> bytes:
@@ -140,10 +111,6 @@ def archive(files: dict[str, bytes]) -> bytes:
             entry.mode, entry.size = 0o1777 if name == "tmp" else 0o755, len(data)
             tar.addfile(entry, io.BytesIO(data))
     return buffer.getvalue()
-
-
-def encode(value: object) -> bytes:
-    return json.dumps(value).encode()
 
 
 if __name__ == "__main__":
