@@ -15,6 +15,7 @@ mod link;
 use std::path::{Path, PathBuf};
 
 use rankwarden_protocol::Rank;
+use tokio::sync::oneshot;
 
 /// The folder that a launcher shares with its agent. It should be in memory.
 #[derive(Clone, Debug)]
@@ -33,6 +34,13 @@ impl SharedDir {
     fn rank(&self, attempt: u32, rank: Rank) -> PathBuf {
         self.attempt(attempt).join(format!("rank-{rank}"))
     }
+}
+
+/// Runs on a thread that nothing waits for at exit, and whose panic costs only its result.
+fn detached<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
+    let (done, result) = oneshot::channel();
+    let _ = std::thread::Builder::new().spawn(move || done.send(job()).is_ok());
+    result
 }
 
 /// The files in `dir`, if it can be read.

@@ -11,8 +11,8 @@ use std::{fs, io};
 
 use rankwarden_protocol::{Incident, RankEvidence};
 
-use crate::files_in;
 use crate::link::RankStatus;
+use crate::{detached, files_in};
 
 const VERSION: u32 = 1;
 /// Recovery waits no longer than this for a slow disk.
@@ -30,9 +30,8 @@ pub struct Bundle {
 impl Bundle {
     /// Writes the bundle below `root`, and returns its folder.
     pub async fn save(self, root: &Path) -> io::Result<PathBuf> {
-        let (done, result) = tokio::sync::oneshot::channel();
         let root = root.to_owned();
-        std::thread::Builder::new().spawn(move || done.send(self.write(&root)))?;
+        let result = detached(move || self.write(&root));
         tokio::time::timeout(DEADLINE, result).await?.map_err(io::Error::other)?
     }
 

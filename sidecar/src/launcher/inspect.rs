@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use py_spy::config::LockingStrategy;
 use rankwarden_protocol::{Frame, Rank, truncate};
-use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::output::Output;
 use super::procfs::{self, Table};
 use super::sockets;
+use crate::detached;
 use crate::link::{Status, Work};
 
 /// Reading a process can block for as long as it is stuck in the kernel.
@@ -57,13 +57,6 @@ pub async fn add_to(
             status.stack = Some(frames.ok().flatten().unwrap_or_default());
         }
     }
-}
-
-/// Runs on a thread that nothing waits for at exit, and whose panic costs only its result.
-fn detached<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
-    let (done, result) = oneshot::channel();
-    let _ = std::thread::Builder::new().spawn(move || done.send(job()).is_ok());
-    result
 }
 
 fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
