@@ -2,7 +2,7 @@
 """Builds rankwarden's container image, without Docker.
 
 The image holds the release binary and the C library that it needs here. The binary is also copied
-into users' trainer images, so it is linked against an old glibc, with cargo-zigbuild. The archive
+into users' trainer images, so it is linked against an old glibc, with portable-cargo. The archive
 has the format of `docker save`, which `ctr images import` and skopeo read too.
 """
 
@@ -23,7 +23,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 GLIBC = (2, 28)
-ZIG = ["ziglang==0.17.1", "cargo-zigbuild==0.24.1"]
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 USER = 65532
 
@@ -33,12 +32,13 @@ def main() -> None:
     parser.add_argument("--tag", default=f"rankwarden:{version()}", help="default: %(default)s")
     parser.add_argument("--output", type=Path, default=TARGET / "rankwarden-image.tar")
     parser.add_argument("--binary", type=Path, help="pack this binary, and build none")
+    parser.add_argument("--for-tests", action="store_true", help="pack the tests' own build")
     args = parser.parse_args()
     if not re.fullmatch(r"[a-z0-9][\w.:/-]*:\w[\w.-]*", args.tag):
         parser.error("--tag must look like NAME:TAG or REGISTRY/NAME:TAG")
     if args.binary and not args.binary.is_file():
         parser.error(f"there is no binary {args.binary}")
-    binary = args.binary or build()
+    binary = args.binary or build(args.for_tests)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_bytes(image(args.tag, layer(binary)))
     print(f"{args.output} holds {args.tag}, made from {binary}")
@@ -49,17 +49,11 @@ def version() -> str:
     return str(re.findall(r'^version = "(.+)"', manifest, re.MULTILINE)[0])
 
 
-def build() -> Path:
-    tools = TARGET / "zig"
-    if not (tools / "bin/cargo-zigbuild").exists():
-        subprocess.run([sys.executable, "-m", "venv", tools], check=True)
-        subprocess.run([tools / "bin/pip", "install", "--quiet", *ZIG], check=True)
-    triple = f"{platform.machine()}-unknown-linux-gnu"
-    target = f"{triple}.{GLIBC[0]}.{GLIBC[1]}"
-    environment = dict(os.environ, PATH=f"{tools}/bin:{os.environ['PATH']}")
-    command = ["cargo", "zigbuild", "--release", "--locked", "--target", target]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
-    binary = TARGET / triple / "release/rankwarden"
+def build(for_tests: bool) -> Path:
+    what = ["--workspace", "--all-targets"] if for_tests else ["--release", "-p", "rankwarden"]
+    subprocess.run([ROOT / "cli/portable-cargo", "build", *what], check=True)
+    profile = "debug" if for_tests else "release"
+    binary = TARGET / f"{platform.machine()}-unknown-linux-gnu" / profile / "rankwarden"
     # The plugin lies inside the binary, so this finds the symbol versions of both.
     needed = max(int(minor) for minor in re.findall(rb"\0GLIBC_2\.(\d+)", binary.read_bytes()))
     if (2, needed) > GLIBC:

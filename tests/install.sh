@@ -47,7 +47,7 @@ from_debian() {
 }
 
 install_python() {
-  once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy pytest ruff mypy shellcheck
+  once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest ruff mypy shellcheck
   export PATH=$tools/python/bin:$PATH
 }
 

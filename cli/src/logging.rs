@@ -29,6 +29,8 @@ pub fn start(command: &Command) {
             let outlet = Outlet::open();
             logger.event_format(Prefixed).with_writer(move || outlet.clone()).init();
         }
+        // Without a subscriber comm-lib would print its settings, which the demo's user did not choose.
+        Command::DemoTrainer(_) => logger.with_writer(io::sink).init(),
         _ => {}
     }
 }

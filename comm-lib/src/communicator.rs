@@ -1,141 +1,176 @@
-//! The collectives' public face: checks arguments, records on the page, and fails for good.
+//! The communicator: checks calls, has the tracker note them, and hands them to the backend.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 
-use rankwarden_page::{CommInfo, Page, Token};
-use rankwarden_protocol::{DataType, Op, Signature, Symptom};
+use rankwarden_protocol::FaultKind;
+use rustix::process::{Signal, getpid, kill_process};
 
-use crate::tcp::{self, Ring};
-use crate::{Config, Element, Error, ReduceOp};
+use crate::nan::Pattern;
+use crate::regroup::Meeting;
+use crate::watch::{Runtime, Tracker};
+use crate::{Backend, Buffer, Call, Config, Element, Error, Tcp};
 
 /// One rank's connection to the others. Every rank must call the same collectives in the same order.
 ///
-/// After any error but [`Error::Invalid`] its connections are closed, so that peers fail too and do
-/// not wait. The process may then connect anew.
-pub struct Communicator {
-    rank: u32,
-    size: u32,
-    ring: Option<Ring>,
-    /// A job goes on without a page, unwatched.
-    page: Option<(Page, Token)>,
-    /// Like NCCL, each operation has its own sequence of numbers.
-    issued: HashMap<Op, u64>,
+/// Operations run in the order of their calls. On TCP a call returns when it has finished. On NCCL it
+/// returns when it is enqueued on the communicator's stream, so its failure shows in a later call.
+/// An aborted kernel leaves garbage in its buffers: trust results only after
+/// [`synchronize`](Self::synchronize) or [`download`](Self::download) has succeeded.
+///
+/// Dropping it waits for unfinished operations.
+pub struct Communicator<B: Backend = Tcp> {
+    pub(crate) tracker: Arc<Tracker>,
+    pub(crate) engine: Arc<B::Engine>,
+    /// How often it has been split.
+    pub(crate) splits: u64,
 }
 
-impl Communicator {
-    /// Waits for all ranks to arrive, and connects to them.
-    pub fn connect(config: &Config) -> Result<Self, Error> {
-        let (rank, size) = (config.rank, config.world_size);
-        if rank >= size {
-            return Err(Error::Invalid(format!("rank {rank} is not in a job of {size} ranks")));
-        }
-        let page = config.page_dir.as_deref().and_then(|dir| Page::create(dir).ok());
-        let (id, ring) =
-            tcp::connect(config).inspect_err(|error| record_failure(page.as_ref(), error))?;
-        let open = |page: Page| {
-            page.open(CommInfo { id, name: "world", size, rank }).ok().map(|comm| (page, comm))
-        };
-        Ok(Self { rank, size, ring: Some(ring), page: page.and_then(open), issued: HashMap::new() })
+impl<B: Backend> Communicator<B> {
+    /// Meets all ranks, and has `open` make the backend's engine.
+    pub(crate) fn found(
+        config: &Config,
+        nccl_version: Option<String>,
+        open: impl FnOnce(&mut Meeting) -> Result<B::Engine, Error>,
+    ) -> Result<Self, Error> {
+        let runtime = Runtime::start(config, nccl_version)?;
+        Self::form(Meeting::of_all(runtime)?, open)
     }
 
-    /// This process's rank.
+    pub(crate) fn form(
+        mut meeting: Meeting,
+        open: impl FnOnce(&mut Meeting) -> Result<B::Engine, Error>,
+    ) -> Result<Self, Error> {
+        let opened = open(&mut meeting);
+        let Meeting { runtime, group, .. } = meeting;
+        runtime.set_trouble(opened.as_ref().err().and_then(Error::trouble));
+        let engine = Arc::new(opened?);
+        Ok(Self { tracker: Tracker::new(runtime, group, engine.clone()), engine, splits: 0 })
+    }
+
+    /// This process's rank in this communicator.
     pub fn rank(&self) -> u32 {
-        self.rank
+        self.tracker.group.rank
     }
 
-    /// How many ranks there are.
+    /// How many ranks it has.
     pub fn size(&self) -> u32 {
-        self.size
+        self.tracker.group.size()
     }
 
-    /// Combines all ranks' buffers, element by element. Every rank ends with the very same bits,
-    /// and so does every run with the same inputs.
-    pub fn all_reduce<T: Element>(&mut self, buffer: &mut [T], op: ReduceOp) -> Result<(), Error> {
-        self.run(signature::<T>(Op::AllReduce, buffer.len(), None), op as u8, |ring| {
-            ring.all_reduce(buffer, op)
-        })
+    /// For each of its ranks, that rank's number in the whole job.
+    pub fn members(&self) -> &[u32] {
+        &self.tracker.group.members
     }
 
-    /// Copies the buffer of rank `root` into those of the others.
-    pub fn broadcast<T: Element>(&mut self, buffer: &mut [T], root: u32) -> Result<(), Error> {
-        if root >= self.size {
-            return Err(Error::Invalid(format!("root {root} is not among {} ranks", self.size)));
+    /// Runs calls as one: the collectives in their order, then all sends and receives at once.
+    ///
+    /// ```no_run
+    /// # use rankwarden_comm::{Call, Communicator, Config};
+    /// # let mut comm = Communicator::connect(&Config::from_env()?)?;
+    /// let (rank, size) = (comm.rank(), comm.size());
+    /// let (ours, mut theirs) = (vec![rank; 1 << 20], vec![0u32; 1 << 20]);
+    /// let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    /// comm.group([Call::send(&ours, next), Call::recv(&mut theirs, previous)])?;
+    /// # Ok::<(), rankwarden_comm::Error>(())
+    /// ```
+    pub fn group<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a, B>>) -> Result<(), Error> {
+        let mut calls = calls.into_iter().collect();
+        let watched = self.issue(&mut calls)?;
+        if !calls.is_empty() {
+            B::run(&self.engine, &self.tracker, &mut calls).map_err(|e| self.tracker.give_up(e))?;
         }
-        self.run(signature::<T>(Op::Broadcast, buffer.len(), Some(root)), 0, |ring| {
-            ring.broadcast(buffer, root)
-        })
-    }
-
-    /// Puts every rank's `input` into `output`, in the order of their ranks.
-    pub fn all_gather<T: Element>(&mut self, input: &[T], output: &mut [T]) -> Result<(), Error> {
-        let (count, size) = (input.len(), self.size as usize);
-        if output.len() != count * size {
-            let needed = format!("{size} ranks with {count} elements each need {}", count * size);
-            return Err(Error::Invalid(format!(
-                "the output holds {} elements, but {needed}",
-                output.len()
-            )));
+        if watched && self.tracker.runtime.config.blocking_wait {
+            self.synchronize()
+        } else {
+            Ok(())
         }
-        output[self.rank as usize * count..][..count].copy_from_slice(input);
-        self.run(signature::<T>(Op::AllGather, count, None), 0, |ring| ring.all_gather(output))
     }
 
-    /// Returns once every rank has called it.
-    pub fn barrier(&mut self) -> Result<(), Error> {
-        let (signature, size) = (
-            Signature { op: Op::Barrier, count: 0, data_type: DataType::Other, root: None },
-            self.size,
-        );
-        self.run(signature, 0, |ring| ring.all_gather(&mut vec![0u8; size as usize]))
+    /// Waits until every operation so far has finished.
+    pub fn synchronize(&mut self) -> Result<(), Error> {
+        self.tracker.wait(self.tracker.issued())?;
+        self.tracker.health()
     }
 
-    fn run(
+    /// Copies `values` into a new buffer of this backend.
+    pub fn upload<T: Element>(&self, values: &[T]) -> Result<B::Array<T>, Error> {
+        B::upload(&self.engine, values)
+    }
+
+    /// Waits for every operation so far, and copies `buffer` to the host.
+    pub fn download<T: Element>(
         &mut self,
-        signature: Signature,
-        reduction: u8,
-        body: impl FnOnce(&mut Ring) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let ring = self.ring.as_mut().ok_or(Error::Aborted)?;
-        let issued = self.issued.entry(signature.op).or_default();
-        let seq = std::mem::replace(issued, *issued + 1);
-        let recorded = self
-            .page
-            .as_ref()
-            .and_then(|(page, comm)| Some((page, page.issue(*comm, seq, signature, 1)?)));
-        recorded.inspect(|(page, op)| page.start(*op));
-        let result = ring.begin(signature, reduction).and_then(|()| body(ring));
-        match &result {
-            Ok(()) => _ = recorded.inspect(|(page, op)| page.finish_part(*op)),
-            Err(error) => {
-                record_failure(self.page.as_ref().map(|(page, _)| page), error);
-                self.close();
-            }
+        buffer: &(impl Buffer<B, Element = T> + ?Sized),
+    ) -> Result<Vec<T>, Error> {
+        self.synchronize()?;
+        let values = B::download(&self.engine, buffer.as_input().0)?;
+        self.tracker.health().map(|()| values)
+    }
+
+    /// Writes this rank's flight record now, for all communicators of the job.
+    pub fn dump(&self) -> Result<(), Error> {
+        self.tracker.refresh();
+        self.tracker.runtime.dump("the program asked for it").map_err(|e| Error::Dump(e.into()))
+    }
+
+    /// Stops its operations and frees it, whatever [`Config::on_failure`] says. The other ranks are
+    /// told, as of any failure.
+    pub fn abort(&mut self) {
+        self.tracker.abort();
+    }
+
+    /// How many times this rank has fired one of [`Config::faults`].
+    pub fn faults_fired(&self) -> u64 {
+        self.tracker.runtime.injector.fired()
+    }
+
+    /// Checks and numbers the calls, and returns whether they are watched.
+    pub(crate) fn issue(&mut self, calls: &mut Vec<Call<'_, B>>) -> Result<bool, Error> {
+        calls.iter().try_for_each(|call| call.op.check(self.rank(), self.size()))?;
+        calls.sort_by_key(|call| call.op.kind.is_point_to_point());
+        let watched = B::admit(&self.engine, calls).map_err(|error| match error {
+            Error::Invalid(_) | Error::Unsupported(_) => error,
+            error => self.tracker.give_up(error),
+        })?;
+        if !watched {
+            return self.tracker.health().map(|()| false);
         }
-        result
+        if !self.tracker.runtime.injector.is_empty() {
+            self.inject(calls);
+        }
+        let first = self.tracker.issue(calls.iter().map(|call| call.op))?;
+        calls.iter_mut().zip(first..).for_each(|(call, number)| call.number = number);
+        Ok(true)
     }
 
-    fn close(&mut self) {
-        self.page.iter().for_each(|(page, comm)| page.close(*comm));
-        self.ring = None;
+    /// A call that is skipped takes no number, as if the program had not made it.
+    fn inject(&self, calls: &mut Vec<Call<'_, B>>) {
+        let mut number = self.tracker.issued() + 1;
+        calls.retain_mut(|call| {
+            let can_be_nan = call.op.sends(self.rank()) && Pattern::of(call.op.data_type).is_some();
+            let wanted = |kind: FaultKind| !kind.holds() && (kind != FaultKind::Nan || can_be_nan);
+            let runtime = &self.tracker.runtime;
+            match runtime.announce(runtime.injector.at_call(number, wanted)) {
+                Some(FaultKind::Skip) => return false,
+                Some(FaultKind::Crash) => _ = kill_process(getpid(), Signal::KILL),
+                kind => call.corrupt = kind == Some(FaultKind::Nan),
+            }
+            number += 1;
+            true
+        });
     }
 }
 
-impl Drop for Communicator {
+impl<B: Backend> Drop for Communicator<B> {
     fn drop(&mut self) {
-        self.close();
+        let is_whole = !std::thread::panicking() && self.synchronize().is_ok();
+        self.tracker.close(is_whole);
     }
 }
 
-fn signature<T: Element>(op: Op, count: usize, root: Option<u32>) -> Signature {
-    Signature { op, count: count as u64, data_type: T::TYPE, root }
-}
-
-fn record_failure(page: Option<&Page>, error: &Error) {
-    let symptom = match error {
-        Error::PeerLost { .. } | Error::Rendezvous { .. } => Symptom::LostPeer,
-        Error::Timeout { .. } => Symptom::Timeout,
-        Error::Mismatch { .. } => Symptom::Disagreement,
-        Error::Invalid(_) | Error::Aborted => return,
-    };
-    page.inspect(|page| page.fail(symptom));
+impl<B: Backend> std::fmt::Debug for Communicator<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let name = &self.tracker.group.name;
+        write!(f, "Communicator({name}, rank {} of {})", self.rank(), self.size())
+    }
 }

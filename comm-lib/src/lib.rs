@@ -1,7 +1,8 @@
 //! Collectives that cannot hang unseen.
 //!
-//! A [`Communicator`] joins the ranks of a job over TCP. Under a rankwarden launcher it records
-//! every collective on a health page, so that a rank which hangs or dies is named within seconds.
+//! A [`Communicator`] joins the ranks of a job, over TCP or NCCL. A watchdog gives every operation a
+//! deadline. When one fails, all ranks are told, write their flight records and get a typed
+//! [`Error`]. Under a rankwarden launcher, a rank that hangs or dies is named within seconds.
 //!
 //! ```no_run
 //! use rankwarden_comm::{Communicator, Config, ReduceOp};
@@ -11,14 +12,45 @@
 //! comm.all_reduce(&mut gradient, ReduceOp::Sum)?;
 //! # Ok::<(), rankwarden_comm::Error>(())
 //! ```
+//!
+//! With the feature `nccl`, which is on by default, `Communicator::connect_nccl` gives the same
+//! calls on cudarc's buffers and streams.
 
+mod backend;
+mod call;
+mod collectives;
 mod communicator;
 mod config;
 mod element;
 mod error;
+mod log;
+mod nan;
+#[cfg(feature = "nccl")]
+#[allow(unsafe_code)]
+mod nccl;
+mod net;
+mod operation;
+mod record;
+mod regroup;
+mod sync;
 mod tcp;
+mod watch;
+#[allow(unsafe_code)]
+mod work;
 
+pub use backend::{Backend, Buffer, BufferMut};
+pub use call::Call;
 pub use communicator::Communicator;
-pub use config::Config;
+pub use config::{Config, OnFailure};
+#[cfg(feature = "nccl")]
+pub use cudarc;
 pub use element::{Element, ReduceOp};
-pub use error::Error;
+pub use error::{Desync, Error};
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+#[cfg(feature = "nccl")]
+pub use nccl::Nccl;
+pub use rankwarden_protocol::Fault;
+pub use record::{Dump, DumpWriter, FileWriter};
+pub use tcp::Tcp;
+pub use work::Work;

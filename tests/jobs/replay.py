@@ -3,7 +3,8 @@
     replay.py FOLDER ABI
 
 The structs follow NCCL's profiler headers and share nothing with the plugin's own. A rank whose
-recording ends without `finalize` was hanging, and hangs here too.
+recording ends without `finalize` was hanging, and hangs here too. With
+GPUS_PER_PROCESS, one process plays several ranks.
 """
 
 import ctypes as c
@@ -15,9 +16,12 @@ from collections import defaultdict, deque
 from pathlib import Path
 
 folder, abi = Path(sys.argv[1]), int(sys.argv[2])
-GROUP, COLL, P2P, PROXY_OP, KERNEL = 1, 2, 4, 8, 64
+GROUP, COLL, P2P, PROXY_OP, PROXY_STEP, KERNEL = 1, 2, 4, 8, 16, 64
 API_OF = {COLL: 1 << 9, P2P: 1 << 10}
 KERNEL_STOP = 22
+# The states of a step, in their order: by whether it sends.
+STATES = {1: [8, 20, 9], 0: [10, 11, 12]}
+STEP_BYTES = 1000
 ptr, text, i32, u8, u64 = c.c_void_p, c.c_char_p, c.c_int, c.c_uint8, c.c_uint64
 
 
@@ -30,8 +34,14 @@ Coll = struct(
     warps=u8, algo=text, proto=text, group=ptr,
 )  # fmt: skip
 P2p = struct(func=text, buffer=ptr, datatype=text, count=u64, peer=i32, channels=u8, group=ptr)
+ProxyOp = struct(pid=i32, channel=u8, peer=i32, steps=i32, chunk=i32, send=i32)
 Details = struct(
-    c.Union, coll=Coll, p2p=P2p, room=u8 * ({4: 104, 5: 112, 6: 112, 7: 136}[abi] - 24)
+    c.Union,
+    coll=Coll,
+    p2p=P2p,
+    proxy=ProxyOp,
+    step=i32,
+    room=u8 * ({4: 104, 5: 112, 6: 112, 7: 136}[abi] - 24),
 )
 Descriptor = struct(type=u8 if abi == 4 else u64, parent=ptr, rank=i32, details=Details)
 init_arguments = (ptr, ptr, text, u64) if abi == 4 else (ptr, u64, ptr, text)
@@ -50,6 +60,9 @@ contexts = {}
 # For each communicator, the handles of operations once for each channel that has yet to start or
 # stop. A recording gives a kernel's parent only by its sequence number, so the oldest is taken.
 unstarted, running = defaultdict(deque), defaultdict(deque)
+# The latest operation with each number, and each transfer's handle and steps. A recording has no
+# channels, so an event goes to the first transfer that it fits.
+operations, transfers = {}, defaultdict(list)
 
 
 def start(comm, kind, parent=None, **details):
@@ -69,13 +82,45 @@ def enqueue(comm, kind, seq, channels, **details):
         next(iter(details.values())).group = group
     handle = start(comm, kind, parents[-1], **details)
     assert all(plugin.stop(event) == 0 for event in [handle, *reversed(parents)])
+    operations[comm, seq] = handle
     unstarted[comm, seq].extend([handle] * channels)
 
 
-def play(event, words, fields):
-    comm, seq, channels = fields["comm"], int(fields.get("seq", 0)), int(fields.get("nch", 0))
+def play_network(event, comm, seq, fields):
+    peer, send, step = (int(fields.get(name, 0)) for name in ("peer", "send", "step"))
+    open_ones = transfers[comm, seq, peer, send]
+    if event == "proxy+":
+        op = ProxyOp(os.getpid(), len(open_ones), peer, int(fields["steps"]), 0, send)
+        open_ones.append((start(comm, PROXY_OP, operations.get((comm, seq)), proxy=op), {}))
+        # With PXN there are also other processes' transfers, whose parents can look like ours.
+        op.pid, op.peer = 1, 999
+        start(comm, PROXY_OP, operations.get((comm, seq)), proxy=op)
+    elif event == "proxy-":
+        ended = max(open_ones, key=lambda one: sum(at == 3 for _, at in one[1].values()))
+        open_ones.remove(ended)
+        assert plugin.stop(ended[0]) == 0
+    else:
+        now = 3 if event == "step-" else STATES[send].index(int(fields["state"]))
+        fitting = (one for one in open_ones if one[1].get(step, (None, -1))[1] == now - 1)
+        parent, steps = next(fitting, (None, None))
+        if parent is None:
+            return  # state 20 again
+        handle = steps[step][0] if now else start(comm, PROXY_STEP, parent, step=step)
+        steps[step] = handle, now
+        if event == "step-":
+            assert plugin.stop(handle) == 0
+        for _ in range(2 if event == "step" else 0):
+            assert plugin.state(handle, int(fields["state"]), c.byref(u64(STEP_BYTES))) == 0
+
+
+def play(rank, event, words, fields):
+    comm, seq, channels = (
+        (fields["comm"], rank),
+        int(fields.get("seq", 0)),
+        int(fields.get("nch", 0)),
+    )
     if event == "init":
-        context, number = ptr(), int(comm, 16)
+        context, number = ptr(), int(fields["comm"], 16)
         middle = (c.byref(mask), None, number) if abi == 4 else (number, c.byref(mask), None)
         sizes = [int(fields[name]) for name in ("nodes", "n", "rank")]
         assert plugin.init(c.byref(context), *middle, *sizes, None) == 0 and context
@@ -96,16 +141,17 @@ def play(event, words, fields):
     elif event == "kernel-" and mask.value & KERNEL:
         handle = running[comm, seq].popleft()
         assert plugin.state(handle, KERNEL_STOP, None) == plugin.stop(handle) == 0
-    elif event == "proxy+":
-        # Not asked for, but RAS can switch it on; with PXN its parent is another process's.
-        assert plugin.stop(start(comm, PROXY_OP, ptr(0x3000_7F00_DEAD_0000))) == 0
+    elif event.startswith(("proxy", "step")) and mask.value & PROXY_STEP:
+        play_network(event, comm, seq, fields)
 
 
-rank = os.environ["RANK"]
-for line in (folder / f"rank{rank}.events").read_text().splitlines():
+rank, gpus = os.environ["RANK"], int(os.environ.get("GPUS_PER_PROCESS", 1))
+recorded = range(int(rank) * gpus, (int(rank) + 1) * gpus)
+lines = [(n, line) for n in recorded for line in (folder / f"rank{n}.events").open()]
+for number, line in sorted(lines, key=lambda pair: float(pair[1].split()[0])):
     _, _, event, *rest = line.split()
     fields = dict(word.split("=") for word in rest if "=" in word)
-    play(event, [word.encode() for word in rest if "=" not in word], fields)
+    play(number, event, [word.encode() for word in rest if "=" not in word], fields)
 if contexts:
     if os.environ.get("STOP_RANK") == rank:
         os.kill(os.getpid(), signal.SIGSTOP)

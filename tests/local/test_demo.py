@@ -23,7 +23,9 @@ def test_the_readme_shows_what_the_demo_prints(start):
     assert comparable(run.out) == comparable(shown.split("```")[0])
 
 
-@pytest.mark.parametrize(("kind", "rank", "ranks"), [("crashed", 0, 2), ("frozen", 4, 5)])
+@pytest.mark.parametrize(
+    ("kind", "rank", "ranks"), [("crashed", 0, 2), ("frozen", 4, 5), ("nan", 1, 3)]
+)
 def test_a_fault_is_named_and_the_weights_are_the_same(start, kind, rank, ranks):
     run = start("demo", "--fault", f"{kind}:{rank}", "--ranks", ranks).finish()
     assert run.incidents == [(kind, [rank], "restart")]

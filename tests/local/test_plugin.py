@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -15,7 +16,7 @@ NAMED_CAUSES = {"absent", "frozen", "mismatch"}
 
 
 def replay(start, name, abi=5, **env):
-    ranks = len(list((RECORDINGS / name).glob("*.events")))
+    ranks = len(list((RECORDINGS / name).glob("*.events"))) // int(env.get("GPUS_PER_PROCESS", 1))
     flags = ["--nproc-per-node", ranks, "--stall-timeout", "2s"]
     return start("run", *flags, JOBS / "replay.py", RECORDINGS / name, abi, env=env)
 
@@ -43,6 +44,45 @@ def test_every_version_of_the_interface_works(start, abi):
 def test_without_kernel_events_a_stuck_gpu_blames_nobody(start):
     run = replay(start, "mesh-gpu-stuck", RANKWARDEN_WATCH_LEVEL="light").finish(1)
     assert run.incidents == [("unknown", [], "fail")]
+
+
+def test_a_stalled_link_shows_in_the_traces(start):
+    run = replay(start, "link-stall").finish(1)
+    traces = {rank: run.traces(rank)[0] for rank in range(4)}
+    stuck = {
+        (rank, transfer["peer"])
+        for rank, trace in traces.items()
+        for transfer in trace["transfers"]
+        if transfer["waits_for"] == "network"
+    }
+    assert stuck == {(1, 2)}
+    events = (RECORDINGS / "link-stall/rank1.events").read_text()
+    (current,) = traces[1]["current"]
+    assert current["number"] == events.count(" coll ") == traces[1]["past"][-1]["number"] + 1
+    assert {transfer["operation"] for transfer in traces[1]["transfers"]} == {current["number"]}
+    before, after = traces[1]["peers"]
+    assert (before["peer"], before["received_bytes"]) == (0, 1000 * events.count("state=11"))
+    assert (after["peer"], after["sent_bytes"]) == (2, 1000 * events.count("state=9"))
+    assert after["unfinished_sends"] > 0 == after["unfinished_receives"]
+
+
+def test_the_plugin_injects_a_fault_before_a_send(start):
+    fault = "delay=1ms:rank=3,op=2,peer=0,step=4"
+    run = replay(start, "link-stall", RANKWARDEN_FAULT=f"{fault};stall:peer=7").finish(1)
+    assert re.findall("injected the fault (.*)", run.err) == [fault]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "incidents"),
+    [("healthy-quick", 0, []), ("async-absent", 1, [("unknown", [], "fail")])],
+)
+def test_a_process_with_two_gpus_records_both_and_is_not_blamed_for_one(
+    start, name, code, incidents
+):
+    run = replay(start, name, GPUS_PER_PROCESS="2").finish(code)
+    assert run.incidents == incidents
+    if incidents:
+        assert sorted(trace["rank"] for trace in run.traces(1)) == [2, 3]
 
 
 def test_without_a_folder_the_plugin_goes_quiet(start):
@@ -105,7 +145,7 @@ def test_thousands_of_communicators_come_and_go(start, tmp_path):
     run = replay(start, tmp_path, **theirs).finish(1)
     assert run.incidents == [("mismatch", [1], "fail")]
     (page,) = run.folder.glob("state/rankwarden/*/attempt-1/rank-0/*.page")
-    assert page.stat().st_size < 2 << 20
+    assert page.stat().st_size < 3 << 20
 
 
 def test_when_no_file_can_grow_the_plugin_goes_quiet(start):

@@ -12,6 +12,7 @@ pub enum Kind {
     Absent,
     Frozen,
     Mismatch,
+    Nan,
     None,
 }
 
@@ -28,6 +29,7 @@ impl Kind {
             Self::Absent => "hang",
             Self::Frozen => "be stopped",
             Self::Mismatch => "reduce a buffer of the wrong size",
+            Self::Nan => "compute a gradient with NaN in it",
             Self::None => "behave",
         }
     }

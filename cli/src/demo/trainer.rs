@@ -22,11 +22,15 @@ pub struct Checkpoint {
 }
 
 pub fn run(args: &args::Trainer) -> anyhow::Result<()> {
-    let mut comm = Communicator::connect(&Config::from_env()?)?;
+    let mut config = Config::from_env()?;
+    config.nan_check = true;
+    let mut comm = Communicator::connect(&config)?;
     let (rank, ranks) = (comm.rank(), comm.size());
-    let first_attempt = std::env::var("TORCHELASTIC_RESTART_COUNT").is_ok_and(|count| count == "0");
-    let planted =
-        if first_attempt && args.fault.rank(ranks)? == rank { args.fault.kind } else { Kind::None };
+    let planted = if config.attempt == 1 && args.fault.rank(ranks)? == rank {
+        args.fault.kind
+    } else {
+        Kind::None
+    };
     let speaks = rank == 0 && !args.quiet;
 
     let (resumed_at, mut weights) = resume(&mut comm, &args.checkpoints)?;
@@ -85,6 +89,7 @@ fn misbehave(kind: Kind, gradient: &mut Vec<f32>) -> io::Result<()> {
             std::thread::park();
         },
         Kind::Mismatch => gradient.truncate(WEIGHTS / 2),
+        Kind::Nan => gradient[WEIGHTS / 2] = f32::NAN,
         Kind::None => {}
     }
     Ok(())

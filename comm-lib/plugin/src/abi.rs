@@ -26,6 +26,17 @@ pub mod event {
     pub const COPY_ENGINE: u64 = 0b111 << 12;
 }
 
+/// The states of a network step.
+pub mod state {
+    pub const SEND_GPU_WAIT: i32 = 8;
+    pub const SEND_WAIT: i32 = 9;
+    pub const RECV_WAIT: i32 = 10;
+    pub const RECV_FLUSH_WAIT: i32 = 11;
+    pub const RECV_GPU_WAIT: i32 = 12;
+    /// Comes again at every poll.
+    pub const SEND_PEER_WAIT: i32 = 20;
+}
+
 /// What sets one version apart.
 pub struct Version {
     pub descriptor_bytes: usize,
@@ -95,6 +106,8 @@ pub union EventType {
 pub union Details {
     pub coll: Coll,
     pub p2p: P2p,
+    pub proxy_op: ProxyOp,
+    pub step: c_int,
     room: [u64; 14],
 }
 
@@ -124,6 +137,17 @@ pub struct P2p {
     pub peer: c_int,
     pub channels: u8,
     pub parent_group: Handle,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ProxyOp {
+    pub pid: c_int,
+    pub channel: u8,
+    pub peer: c_int,
+    pub steps: c_int,
+    chunk_size: c_int,
+    pub is_send: c_int,
 }
 
 const _: () = assert!(size_of::<Descriptor>() == version(7).descriptor_bytes);

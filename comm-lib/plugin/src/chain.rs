@@ -33,7 +33,7 @@ const ANCESTORS: [(u64, u64); 8] = {
 /// The events that NCCL may deliver only because we asked for them.
 const OURS: u64 = {
     use event::*;
-    GROUP | COLL | P2P | KERNEL_CHANNEL | GROUP_API | COLL_API | P2P_API
+    GROUP | COLL | P2P | PROXY_OP | PROXY_STEP | KERNEL_CHANNEL | GROUP_API | COLL_API | P2P_API
 };
 
 pub struct Chained {

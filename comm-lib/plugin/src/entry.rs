@@ -12,7 +12,7 @@ use crate::abi::{Comm, Descriptor, InitV4, InitV5, Logger, Profiler, SUCCESS, Te
 use crate::chain::Chained;
 use crate::handle::Handle;
 use crate::pairs::{self, Pair};
-use crate::recorder::{Recorder, signature};
+use crate::recorder::{Recorder, signature, step_of};
 
 pub const NAME: &CStr = c"rankwarden";
 
@@ -164,6 +164,13 @@ unsafe fn record(context: Handle, event: u64, descriptor: *const Descriptor) -> 
             event::KERNEL_CHANNEL => {
                 recorder.start_kernel(pairs::split_event((*descriptor).parent).ours)
             }
+            event::PROXY_OP => {
+                let parent = pairs::split_event((*descriptor).parent).ours;
+                recorder.begin_transfer(parent, (*descriptor).details.proxy_op)
+            }
+            event::PROXY_STEP => {
+                step_of(pairs::split_event((*descriptor).parent).ours, (*descriptor).details.step)
+            }
             _ => Handle::IGNORED,
         }
     }
@@ -184,7 +191,12 @@ unsafe extern "C" fn record_event_state(
     state: c_int,
     details: *const c_void,
 ) -> c_int {
-    let Pair { theirs, .. } = pairs::split_event(handle);
+    let Pair { ours, theirs } = pairs::split_event(handle);
+    if let Some(recorder) = Recorder::get() {
+        // SAFETY: this is called only for a step, whose details are null or its size.
+        let bytes = || unsafe { details.cast::<usize>().as_ref() }.map_or(0, |size| *size as u64);
+        recorder.enter_state(ours, state, bytes);
+    }
     if let Some(chained) = Chained::get().filter(|_| theirs != Handle::NULL) {
         // SAFETY: it made this handle, and the rest is NCCL's.
         unsafe { chained.record_event_state(theirs, state, details) };

@@ -18,10 +18,12 @@ pub enum Kind {
     /// The chained plugin's own pointer, as it is.
     Foreign,
     Ignored,
-    /// These three hold a token of the page.
+    /// These five hold a token of the page.
     Comm,
     Operation,
     Kernel,
+    Transfer,
+    Step,
     /// These two hold a key to one handle of ours and one of the chained plugin's.
     PairedContext,
     PairedEvent,

@@ -9,5 +9,6 @@ mod chain;
 #[allow(unsafe_code)]
 mod entry;
 mod handle;
+mod mock;
 mod pairs;
 mod recorder;

@@ -4,17 +4,20 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use rankwarden_page::{CommInfo, Page, Token};
-use rankwarden_protocol::{DataType, Op, Signature, env};
+use rankwarden_protocol::{DataType, Op, Route, Signature, Stage, env, split_tag};
 
-use crate::abi::event;
+use crate::abi::{ProxyOp, event, state};
 use crate::handle::{Handle, Kind};
+use crate::mock::Mock;
 
 /// The process's page, and which events feed it.
 pub struct Recorder {
     page: Page,
-    /// Whether NCCL reports the start and end of kernels. The choice is made once: changing it
+    /// Whether NCCL reports the start and end of kernels and of network steps. The choice is made once: changing it
     /// makes NCCL's counters drift.
     kernels: bool,
+    pid: u32,
+    mock: Option<Mock>,
 }
 
 static RECORDER: OnceLock<Option<Recorder>> = OnceLock::new();
@@ -30,7 +33,7 @@ impl Recorder {
                 _ => kernels_by_default,
             };
             let page = Page::create(Path::new(&std::env::var_os(env::RANK_DIR)?)).ok()?;
-            Some(Self { page, kernels })
+            Some(Self { page, kernels, pid: std::process::id(), mock: Mock::from_env() })
         };
         RECORDER.get_or_init(create).as_ref()
     }
@@ -42,11 +45,19 @@ impl Recorder {
 
     /// The events to ask NCCL for.
     pub fn mask(&self) -> u64 {
-        event::COLL | event::P2P | if self.kernels { event::KERNEL_CHANNEL } else { 0 }
+        let full = event::KERNEL_CHANNEL | event::PROXY_OP | event::PROXY_STEP;
+        event::COLL | event::P2P | if self.kernels { full } else { 0 }
     }
 
     pub fn open(&self, info: CommInfo<'_>) -> Handle {
-        handle(Kind::Comm, self.page.open(info).ok())
+        let (tag, name) = split_tag(info.name);
+        // comm-lib sees its operations finish, so without kernel events it keeps the better record.
+        if tag.is_some() && !self.kernels {
+            return Handle::IGNORED;
+        }
+        let comm = self.page.open(CommInfo { name, ..info }).ok();
+        comm.zip(tag).inspect(|(comm, tag)| self.page.tag(*comm, *tag));
+        handle(Kind::Comm, comm)
     }
 
     pub fn close(&self, context: Handle) {
@@ -74,13 +85,57 @@ impl Recorder {
         handle(Kind::Kernel, token(parent, Kind::Operation).inspect(|op| self.page.start(*op)))
     }
 
-    /// An event stopped. Only a kernel's stop means "finished"; an operation's means "enqueued".
+    /// The proxy thread began to move one channel of `parent` to or from a peer.
+    #[inline]
+    pub fn begin_transfer(&self, parent: Handle, op: ProxyOp) -> Handle {
+        // With PXN we carry another process's data, and the parent is a number from its page.
+        let parent = token(parent, Kind::Operation).filter(|_| op.pid as u32 == self.pid);
+        let route = Route { peer: op.peer as u32, channel: op.channel, sending: op.is_send != 0 };
+        let begin = |parent| self.page.begin_transfer(parent, route, 0, op.steps as u32);
+        handle(Kind::Transfer, parent.filter(|_| op.peer >= 0).and_then(begin))
+    }
+
+    /// An event changed its state. Only those of network steps matter.
+    #[inline]
+    pub fn enter_state(&self, handle: Handle, state: i32, bytes: impl FnOnce() -> u64) {
+        let Some(step) = token(handle, Kind::Step) else { return };
+        let stage = match state {
+            state::SEND_GPU_WAIT | state::RECV_GPU_WAIT => Stage::Gpu,
+            state::SEND_PEER_WAIT | state::RECV_WAIT => Stage::Peer,
+            state::SEND_WAIT => Stage::Network,
+            state::RECV_FLUSH_WAIT => Stage::Flush,
+            _ => return,
+        };
+        if !self.page.enter_stage(step, stage) {
+            return;
+        }
+        if matches!(stage, Stage::Network | Stage::Flush) {
+            self.page.add_bytes(step, bytes());
+        }
+        if let Some(mock) = self.mock.as_ref().filter(|_| state == state::SEND_PEER_WAIT)
+            && let Some((op, peer, number)) = self.page.locate_step(step)
+        {
+            mock.before_send(op, peer, number);
+        }
+    }
+
+    /// An event stopped. An operation's stop means "enqueued"; only its kernels' mean "finished".
     #[inline]
     pub fn stop(&self, handle: Handle) {
         if let Some(op) = token(handle, Kind::Kernel) {
             self.page.finish_part(op);
+        } else if let Some(step) = token(handle, Kind::Step) {
+            self.page.finish_step(step);
+        } else if let Some(transfer) = token(handle, Kind::Transfer) {
+            self.page.end_transfer(transfer);
         }
     }
+}
+
+/// The handle of one step of the transfer `parent`.
+#[inline]
+pub fn step_of(parent: Handle, step: i32) -> Handle {
+    handle(Kind::Step, token(parent, Kind::Transfer).map(|transfer| transfer.step(step as u32)))
 }
 
 #[inline]

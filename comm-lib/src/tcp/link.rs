@@ -1,83 +1,132 @@
-//! A rank's two connections.
+//! One rank's connections within one group.
+//!
+//! Each carries data one way, and is made by the sender when it first sends. Collectives and
+//! point-to-point messages have separate lanes, so neither can be taken for the other.
 
-use std::io::{self, Read, Write};
+use std::collections::HashMap;
+use std::io;
 use std::net::TcpStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rankwarden_protocol::Route;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 
 use crate::Error;
+use crate::net::wire::Request;
+use crate::net::{Endpoint, Inbox};
+use crate::regroup::Group;
+use crate::sync::lock;
 
-pub struct Peer {
-    pub rank: u32,
-    pub stream: TcpStream,
-}
+/// One try to connect. Between tries the caller looks for failures.
+const DIALLING: Duration = Duration::from_secs(3);
+/// A peer may have sent all its data and left before our listener has taken its connection.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+/// A peer's rank in the group, and a lane.
+type Key = (u32, u8);
 
 pub struct Link {
-    next: Peer,
-    previous: Peer,
-    timeout: Option<Duration>,
-    began: Instant,
+    pub group: Arc<Group>,
+    pub inbox: Arc<Inbox>,
+    /// Room for data that is about to be reduced, aligned for any element.
+    pub scratch: Vec<u64>,
+    id: u64,
+    endpoint: Arc<Endpoint>,
+    outgoing: HashMap<Key, TcpStream>,
+    incoming: HashMap<Key, TcpStream>,
+    /// Peers that left before they connected, and since when that is known.
+    gone: HashMap<Key, Instant>,
 }
 
 impl Link {
-    pub fn new(next: Peer, previous: Peer, timeout: Option<Duration>) -> io::Result<Self> {
-        for peer in [&next, &previous] {
-            peer.stream.set_nodelay(true)?;
-            peer.stream.set_nonblocking(true)?;
-        }
-        Ok(Self { next, previous, timeout, began: Instant::now() })
+    pub fn open(endpoint: Arc<Endpoint>, id: u64, group: Arc<Group>) -> Result<Self, Error> {
+        let inbox = endpoint.inbox(id).map_err(Error::system("open a link"))?;
+        let (scratch, outgoing, incoming, gone) = Default::default();
+        Ok(Self { group, inbox, scratch, id, endpoint, outgoing, incoming, gone })
     }
 
-    pub fn previous(&self) -> u32 {
-        self.previous.rank
+    /// The connection for `route`, or `None` if it is not there yet.
+    pub fn stream(&mut self, route: Route) -> Result<Option<&TcpStream>, Error> {
+        let key = (route.peer, route.channel);
+        let made = if route.sending { self.dial(key) } else { self.expect(key) };
+        made.map_err(|error| self.lost(route.peer, error))?;
+        Ok(if route.sending { &self.outgoing } else { &self.incoming }.get(&key))
     }
 
-    /// Starts the clock of a collective.
-    pub fn begin(&mut self) {
-        self.began = Instant::now();
-    }
-
-    /// Sends and receives at once. If every rank sent first, full buffers would lock the ring.
-    pub fn exchange(&mut self, mut send: &[u8], mut receive: &mut [u8]) -> Result<(), Error> {
-        loop {
-            if !send.is_empty() {
-                send = &send[moved(self.next.rank, self.next.stream.write(send))?..];
-            }
-            if !receive.is_empty() {
-                let length = moved(self.previous.rank, self.previous.stream.read(receive))?;
-                receive = &mut receive[length..];
-            }
-            let pending = [
-                (&self.previous, PollFlags::IN, receive.len()),
-                (&self.next, PollFlags::OUT, send.len()),
-            ];
-            let mut pending = pending.into_iter().filter(|(.., left)| *left > 0).peekable();
-            let Some(peer) = pending.peek().map(|(peer, ..)| peer.rank) else { return Ok(()) };
-            let left = match self.timeout {
-                Some(after) => Some(
-                    after
-                        .checked_sub(self.began.elapsed())
-                        .ok_or(Error::Timeout { peer, after })?,
-                ),
-                None => None,
+    /// Waits until one of `routes` may move, there is news, or `limit` has passed.
+    pub fn wait(&self, routes: impl Iterator<Item = Route>, mut limit: Option<Duration>) {
+        let mut sockets = vec![PollFd::new(&self.inbox.bell, PollFlags::IN)];
+        for route in routes {
+            let key = (route.peer, route.channel);
+            let socket = match route.sending {
+                true => self.outgoing.get(&key).map(|stream| (stream, PollFlags::OUT)),
+                false => {
+                    let witness = self.outgoing.get(&key).filter(|_| !self.gone.contains_key(&key));
+                    self.incoming.get(&key).or(witness).map(|stream| (stream, PollFlags::IN))
+                }
             };
-            let mut sockets: Vec<_> =
-                pending.map(|(peer, flags, _)| PollFd::new(&peer.stream, flags)).collect();
-            // After a signal the loop simply goes round again.
-            let _ =
-                poll(&mut sockets, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+            match socket {
+                Some((stream, flags)) => sockets.push(PollFd::new(stream, flags)),
+                None => limit = Some(limit.unwrap_or(Duration::MAX).min(LAST_WORDS / 30)),
+            }
         }
+        // After a signal the caller simply goes round again.
+        let _ = poll(&mut sockets, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
+        if !sockets[0].revents().is_empty() {
+            self.inbox.silence();
+        }
+    }
+
+    pub fn lost(&self, peer: u32, error: io::Error) -> Error {
+        match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE) => Error::system("open a connection")(error),
+            _ => Error::PeerLost { peer: self.group.global(peer), source: error.into() },
+        }
+    }
+
+    fn dial(&mut self, key @ (peer, lane): Key) -> io::Result<()> {
+        if self.outgoing.contains_key(&key) {
+            return Ok(());
+        }
+        let request = Request::Data { link: self.id, from: self.group.rank, lane };
+        match self.endpoint.call(self.group.global(peer), &request, DIALLING) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
+            stream => {
+                let stream = stream?;
+                stream.set_nonblocking(true)?;
+                self.outgoing.insert(key, stream);
+            }
+        }
+        Ok(())
+    }
+
+    /// Until the peer has connected, our own connection to it is the witness that it is still there.
+    fn expect(&mut self, key: Key) -> io::Result<()> {
+        if self.incoming.contains_key(&key) {
+            return Ok(());
+        }
+        self.incoming.extend(lock(&self.inbox.streams).drain());
+        if self.incoming.contains_key(&key) {
+            return Ok(());
+        }
+        let alive = self.dial(key).and_then(|()| {
+            match self.outgoing.get(&key).map(|witness| witness.peek(&mut [0])) {
+                Some(Ok(_)) => Err(io::ErrorKind::UnexpectedEof.into()),
+                Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
+                _ => Ok(()),
+            }
+        });
+        alive.or_else(|error| {
+            let since = self.gone.entry(key).or_insert_with(Instant::now);
+            if since.elapsed() < LAST_WORDS { Ok(()) } else { Err(error) }
+        })
     }
 }
 
-fn moved(peer: u32, result: io::Result<usize>) -> Result<usize, Error> {
-    match result {
-        Ok(0) => Err(Error::PeerLost { peer, source: io::ErrorKind::UnexpectedEof.into() }),
-        Ok(length) => Ok(length),
-        Err(e) if matches!(e.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-            Ok(0)
-        }
-        Err(source) => Err(Error::PeerLost { peer, source }),
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.endpoint.close_inbox(self.id);
     }
 }

@@ -45,9 +45,14 @@ pub fn crash(job: &Job) -> Option<Finding> {
     };
     let first = *failed.iter().rev().max_by_key(|rank| age(rank))?;
     let message = |rank: &RankEvidence| rank.failure.as_ref().map(|f| f.message.clone());
+    let cause = |rank: &RankEvidence| rank.failure.as_ref().and_then(|f| f.cause);
     let (culprits, later): (Vec<_>, Vec<_>) = failed.into_iter().partition(|rank| {
         let same_error = message(first).is_some() && message(rank) == message(first);
-        rank.rank == first.rank || same_error || (was_struck(first) && was_struck(rank))
+        let same_cause = cause(first).is_some() && cause(rank) == cause(first);
+        rank.rank == first.rank
+            || same_error
+            || same_cause
+            || (was_struck(first) && was_struck(rank))
     });
 
     let culprit_ranks = ranks_of(culprits.iter().copied());
@@ -56,8 +61,10 @@ pub fn crash(job: &Job) -> Option<Finding> {
     } else {
         String::new()
     };
-    let mut verdict =
-        Verdict::new(Cause::Crashed, format!("Rank {} {}{others}.", first.rank, death(first)));
+    let mut verdict = Verdict::new(
+        cause(first).unwrap_or(Cause::Crashed),
+        format!("Rank {} {}{others}.", first.rank, death(first)),
+    );
     verdict.culprit_ranks = culprit_ranks;
     verdict.suspect_ranks = ranks_of(later);
     for rank in culprits.iter().take(MAX_CITED) {

@@ -67,6 +67,7 @@ impl Job {
         self.with(rank, |rank| {
             rank.process = Process::Exited { exit, since: Duration::from_millis(millis_ago) };
             rank.failure = error.map(|(message, symptom)| Failure {
+                cause: None,
                 message: message.into(),
                 symptom,
                 frames: vec![],

@@ -37,7 +37,7 @@ pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
     let row = SYMPTOMS.iter().find(|(fragments, _)| fragments.iter().all(|f| lower.contains(f)));
     let message =
         truncate(text.trim_start().lines().next().unwrap_or_default().trim_end(), MAX_MESSAGE);
-    Failure { message, symptom: row.map(|(_, symptom)| *symptom), frames }
+    Failure { message, symptom: row.map(|(_, symptom)| *symptom), cause: None, frames }
 }
 
 /// Finds the last error at the end of a rank's output.

@@ -5,7 +5,9 @@
 
 use std::sync::atomic::AtomicU64;
 
-use rankwarden_protocol::{DataType, Op, Signature};
+use rankwarden_protocol::{DataType, Op, Route, Signature, Symptom};
+
+use crate::Trouble;
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"RWHEALTH");
 pub const VERSION: u64 = 1;
@@ -16,6 +18,10 @@ pub const MAX_SLOTS: usize = 1024;
 pub const RING: usize = 1024;
 /// Point-to-point peers counted for each communicator.
 pub const PEERS: usize = 512;
+/// Unfinished network transfers kept for each communicator.
+pub const TRANSFERS: usize = 256;
+/// Steps of one transfer that can be under way at once, as in NCCL.
+pub const STEPS: u64 = 8;
 /// One lane for each code of [`Op`].
 pub const LANES: usize = 16;
 /// A lane keeps its digest at the latest multiple of each of these. Ranks that are read at
@@ -32,8 +38,8 @@ pub struct Header {
     pub slots: AtomicU64,
     /// Grows with every operation that is issued, on any communicator.
     pub issued: AtomicU64,
-    /// The last error on a communicator, until the next one is opened: see [`SYMPTOMS`].
-    pub symptom: AtomicU64,
+    /// The last error on a communicator, until the process gets over it: see [`TROUBLES`].
+    pub trouble: AtomicU64,
     pub spare: [AtomicU64; 10],
 }
 
@@ -48,7 +54,9 @@ pub struct Slot {
     pub closed: AtomicU64,
     /// Set if there were more than [`PEERS`] peers.
     pub peers_overflowed: AtomicU64,
-    pub spare: [AtomicU64; 10],
+    /// comm-lib's id for the communicator, where the plugin records one of comm-lib's.
+    pub tag: AtomicU64,
+    pub spare: [AtomicU64; 9],
     /// Operations issued. Operation `i` is at `ring[i % RING]`.
     pub issued: AtomicU64,
     /// One past the latest collective issued, counted like `issued`.
@@ -60,10 +68,14 @@ pub struct Slot {
     pub finishes: AtomicU64,
     /// One past the latest finished collective. Events get lost, so it clears all earlier ones.
     pub finished_upto: AtomicU64,
-    pub spare_finishing: [AtomicU64; 6],
+    /// The next transfer's number. Transfer `i` is at `transfers[i % TRANSFERS]`.
+    pub transfers_begun: AtomicU64,
+    pub spare_finishing: [AtomicU64; 5],
     pub lanes: [Lane; LANES],
     pub peers: [Peer; PEERS],
     pub ring: [Entry; RING],
+    pub transfers: [Transfer; TRANSFERS],
+    pub traffic: [Traffic; PEERS],
 }
 
 #[repr(C)]
@@ -107,7 +119,32 @@ pub struct Entry {
     pub finished_at: AtomicU64,
 }
 
-const _: () = assert!(size_of::<Header>() == 128 && size_of::<Slot>() == 84_288);
+#[repr(C)]
+pub struct Transfer {
+    /// The transfer's number plus one; 0 for a free place.
+    pub tag: AtomicU64,
+    /// Its operation's index plus one.
+    pub operation: AtomicU64,
+    pub route: AtomicU64,
+    pub steps: AtomicU64,
+    /// Steps finished.
+    pub finished: AtomicU64,
+    /// Byte `i % STEPS` holds the stage of step `i`.
+    pub stages: AtomicU64,
+    pub moved_at: AtomicU64,
+    pub spare: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Traffic {
+    /// As in [`Peer`].
+    pub key: AtomicU64,
+    /// Bytes.
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Header>() == 128 && size_of::<Slot>() == 112_960);
 
 /// The length of a file with this many slots.
 pub const fn file_len(slots: usize) -> usize {
@@ -131,8 +168,20 @@ pub fn unpack(kind: u64, count: u64) -> Signature {
     }
 }
 
-/// The symptoms that `Header::symptom` can hold; the code is the place here plus one.
-pub const SYMPTOMS: [rankwarden_protocol::Symptom; 3] = {
-    use rankwarden_protocol::Symptom::{Disagreement, LostPeer, Timeout};
-    [LostPeer, Timeout, Disagreement]
-};
+#[inline]
+pub fn pack_route(route: Route) -> u64 {
+    u64::from(route.sending) | u64::from(route.channel) << 8 | u64::from(route.peer) << 16
+}
+
+#[inline]
+pub fn unpack_route(word: u64) -> Route {
+    Route { sending: word & 1 == 1, channel: (word >> 8) as u8, peer: (word >> 16) as u32 }
+}
+
+/// What `Header::trouble` can hold; the code is the place here plus one.
+pub const TROUBLES: [Trouble; 4] = [
+    Trouble::Symptom(Symptom::LostPeer),
+    Trouble::Symptom(Symptom::Timeout),
+    Trouble::Symptom(Symptom::Disagreement),
+    Trouble::Nan,
+];

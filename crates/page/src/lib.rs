@@ -7,11 +7,13 @@
 mod layout;
 #[allow(unsafe_code)]
 mod mapping;
+mod network;
 mod reader;
+mod trace;
 mod writer;
 
 pub use reader::{PageReader, Progress, ReadError};
-pub use writer::{CommInfo, Page, Token};
+pub use writer::{CommInfo, Page, Token, Trouble};
 
 /// The file extension of pages.
 pub const EXTENSION: &str = "page";

@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, fence};
 
 use rankwarden_protocol::{
-    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Symptom, Unfinished,
+    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Unfinished,
 };
 
-use crate::layout::{self, RING, STRIDES, SYMPTOMS, Slot};
+use crate::Trouble;
+use crate::layout::{self, RING, STRIDES, Slot, TROUBLES};
 use crate::mapping::Mapping;
 
 /// On a communicator that is seldom used, no later completion clears one that was lost. So once
@@ -66,9 +67,9 @@ impl PageReader {
     }
 
     /// The writer's last communication error.
-    pub fn symptom(&self) -> Option<Symptom> {
-        let code = load(&self.mapping.header().symptom) as usize;
-        SYMPTOMS.get(code.checked_sub(1)?).copied()
+    pub fn trouble(&self) -> Option<Trouble> {
+        let code = load(&self.mapping.header().trouble) as usize;
+        TROUBLES.get(code.checked_sub(1)?).copied()
     }
 
     /// A cheap sign of life.
@@ -90,7 +91,7 @@ impl PageReader {
         slots.iter().filter_map(|slot| read_slot(slot, overtaken, &wants_history)).collect()
     }
 
-    fn slots(&self) -> &[Slot] {
+    pub(crate) fn slots(&self) -> &[Slot] {
         if load(&self.mapping.header().slots) > self.mapping.slots().len() as u64 {
             // On failure the new slots stay unknown, which is all that a caller could do about it.
             let _ = self.mapping.notice_growth();
@@ -109,9 +110,6 @@ fn read_slot(
         return None;
     }
     let id = format!("{:016x}", load(&slot.id));
-    let name = slot.name.iter().flat_map(|word| load(word).to_le_bytes());
-    let name =
-        String::from_utf8_lossy(&name.take_while(|b| *b != 0).collect::<Vec<_>>()).into_owned();
     let position = Position {
         lanes: slot.lanes.iter().enumerate().filter_map(|(op, lane)| read_lane(op, lane)).collect(),
         unfinished: unfinished(slot, overtaken),
@@ -120,13 +118,18 @@ fn read_slot(
     };
     let state = CommState {
         id,
-        name: Some(name).filter(|name| !name.is_empty()),
+        name: Some(name_of(slot)).filter(|name| !name.is_empty()),
         size: load(&slot.size) as u32,
         local_rank: load(&slot.rank) as u32,
         closed: load(&slot.closed) != 0,
         position: Some(position),
     };
     (load(&slot.generation) == generation).then_some(state)
+}
+
+pub fn name_of(slot: &Slot) -> String {
+    let bytes = slot.name.iter().flat_map(|word| load(word).to_le_bytes());
+    String::from_utf8_lossy(&bytes.take_while(|byte| *byte != 0).collect::<Vec<_>>()).into_owned()
 }
 
 fn read_lane(op: usize, lane: &layout::Lane) -> Option<Lane> {
@@ -195,7 +198,7 @@ fn peers(slot: &Slot) -> Option<Vec<PeerCounts>> {
 }
 
 /// An acquiring load that read-only memory allows.
-fn load(word: &AtomicU64) -> u64 {
+pub fn load(word: &AtomicU64) -> u64 {
     let value = word.load(Relaxed);
     fence(Acquire);
     value

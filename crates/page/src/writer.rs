@@ -12,7 +12,7 @@ use rankwarden_protocol::{Op, Signature, Symptom};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::EXTENSION;
-use crate::layout::{self, Entry, Lane, MAX_SLOTS, PEERS, Peer, RING, STRIDES, SYMPTOMS, Slot};
+use crate::layout::{self, Entry, Lane, MAX_SLOTS, PEERS, Peer, RING, STRIDES, Slot, TROUBLES};
 use crate::mapping::Mapping;
 
 /// Closed communicators stay readable, for the last comparison of signatures, up to this many.
@@ -38,7 +38,16 @@ pub struct CommInfo<'a> {
     pub rank: u32,
 }
 
-/// Names a communicator, or one of its operations, in [`Token::BITS`] bits.
+/// Why communication failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// It may be another rank's doing.
+    Symptom(Symptom),
+    /// This rank was about to send NaN.
+    Nan,
+}
+
+/// Names a communicator, or one of its operations, transfers or steps, in [`Token::BITS`] bits.
 ///
 /// A token is a number and not a pointer, so a stale or made-up one is harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,9 +56,15 @@ pub struct Token(pub u64);
 impl Token {
     /// The high bits are free for the caller.
     pub const BITS: u32 = Self::INDEX_BITS + Self::SLOT_BITS + Self::GENERATION_BITS;
-    const INDEX_BITS: u32 = 38;
+    pub(crate) const INDEX_BITS: u32 = 38;
     const SLOT_BITS: u32 = MAX_SLOTS.ilog2();
     const GENERATION_BITS: u32 = 12;
+
+    /// This operation's place among all of its communicator's, from 1.
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.index() + 1
+    }
 
     fn new(slot: usize, generation: u64) -> Self {
         let generation = (generation / 2) % (1 << Self::GENERATION_BITS);
@@ -62,12 +77,12 @@ impl Token {
     }
 
     #[inline]
-    fn index(self) -> u64 {
+    pub(crate) fn index(self) -> u64 {
         self.0 % (1 << Self::INDEX_BITS)
     }
 
     #[inline]
-    fn with_index(self, index: u64) -> Self {
+    pub(crate) fn with_index(self, index: u64) -> Self {
         Self(self.0 - self.index() + index % (1 << Self::INDEX_BITS))
     }
 }
@@ -75,13 +90,22 @@ impl Token {
 impl Page {
     /// Makes a new page in `dir`.
     pub fn create(dir: &Path) -> io::Result<Self> {
-        let pid = std::process::id();
-        let path = dir.join(format!("{pid}-{}.{EXTENSION}", now()));
-        let file = File::options().read(true).write(true).create_new(true).open(path)?;
+        let path = dir.join(format!("{}-{}.{EXTENSION}", std::process::id(), now()));
+        Self::in_file(File::options().read(true).write(true).create_new(true).open(path)?)
+    }
+
+    /// Makes a page that only this process can read, for its traces.
+    pub fn private() -> io::Result<Self> {
+        Self::in_file(
+            rustix::fs::memfd_create("rankwarden", rustix::fs::MemfdFlags::CLOEXEC)?.into(),
+        )
+    }
+
+    fn in_file(file: File) -> io::Result<Self> {
         let mapping = Mapping::writable(file)?;
         let header = mapping.header();
         header.version.store(layout::VERSION, Relaxed);
-        header.pid.store(pid.into(), Relaxed);
+        header.pid.store(std::process::id().into(), Relaxed);
         header.magic.store(layout::MAGIC, Release);
         Ok(Self { mapping, closed: Mutex::default() })
     }
@@ -109,9 +133,14 @@ impl Page {
             word.store(u64::from_le_bytes(padded), Relaxed);
         }
         slot.generation.store(generation, Release);
-        self.mapping.header().symptom.store(0, Relaxed);
         self.mapping.header().slots.store(slots.len() as u64, Release);
         Ok(Token::new(index, generation))
+    }
+
+    /// Marks the communicator, so that [`PageReader::tagged_trace`](crate::PageReader::tagged_trace)
+    /// finds it.
+    pub fn tag(&self, comm: Token, tag: u64) {
+        self.slot(comm).inspect(|slot| slot.tag.store(tag, Release));
     }
 
     /// Records that the communicator was destroyed or aborted.
@@ -122,10 +151,11 @@ impl Page {
         }
     }
 
-    /// Records that communication failed, so that an exit which follows is not taken for a crash.
-    pub fn fail(&self, symptom: Symptom) {
-        let code = SYMPTOMS.iter().position(|known| *known == symptom).map_or(0, |at| at + 1);
-        self.mapping.header().symptom.store(code as u64, Release);
+    /// Records that communication failed, so that an exit which follows is not taken for a crash;
+    /// or, with `None`, that the process has got over it.
+    pub fn set_trouble(&self, trouble: Option<Trouble>) {
+        let at = TROUBLES.iter().position(|known| Some(*known) == trouble);
+        self.mapping.header().trouble.store(at.map_or(0, |at| at as u64 + 1), Release);
     }
 
     /// Records collective number `seq` of its operation. It has finished after `parts` calls of
@@ -190,7 +220,7 @@ impl Page {
     }
 
     #[inline]
-    fn slot(&self, token: Token) -> Option<&Slot> {
+    pub(crate) fn slot(&self, token: Token) -> Option<&Slot> {
         let slot = self.mapping.slots().get(token.slot())?;
         (Token::new(token.slot(), slot.generation.load(Acquire)) == token.with_index(0))
             .then_some(slot)
@@ -245,26 +275,28 @@ fn extend_lane(lane: &Lane, seq: u64, signature: &Signature) {
     lane.version.store(version + 2, Release);
 }
 
-/// Finds or claims the peer's place in the table, with a bounded search.
 #[inline]
 fn find_peer(slot: &Slot, peer: u32) -> Option<&Peer> {
+    find_place(&slot.peers, peer, |place| &place.key)
+}
+
+/// Finds or claims the peer's place in a table, with a bounded search.
+#[inline]
+pub fn find_place<T>(table: &[T; PEERS], peer: u32, key_of: fn(&T) -> &AtomicU64) -> Option<&T> {
     let key = u64::from(peer) + 1;
     // Pipeline peers lie at multiples of a power of two, which must not share a place.
     let home = peer as usize + peer as usize / PEERS * 37;
-    (home..home + 16).map(|at| &slot.peers[at % PEERS]).find(|place| {
-        match place.key.load(Acquire) {
-            0 => place
-                .key
-                .compare_exchange(0, key, Release, Acquire)
-                .map_or_else(|k| k == key, |_| true),
-            taken => taken == key,
-        }
+    (home..home + 16).map(|at| &table[at % PEERS]).find(|place| match key_of(place).load(Acquire) {
+        0 => key_of(place)
+            .compare_exchange(0, key, Release, Acquire)
+            .map_or_else(|k| k == key, |_| true),
+        taken => taken == key,
     })
 }
 
 /// `CLOCK_MONOTONIC`, which the vDSO serves without a system call.
 #[inline]
-fn now() -> u64 {
+pub fn now() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }

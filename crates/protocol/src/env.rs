@@ -8,3 +8,9 @@ pub const WATCH_LEVEL: &str = "RANKWARDEN_WATCH_LEVEL";
 
 /// The NCCL profiler plugin that ours displaced, which ours then runs.
 pub const NEXT_PLUGIN: &str = "RANKWARDEN_NEXT_PLUGIN";
+
+/// Faults to inject, for comm-lib and the plugin: see [`Fault`](crate::Fault).
+pub const FAULT: &str = "RANKWARDEN_FAULT";
+
+/// How often the launcher has restarted the job, under torchrun's name.
+pub const RESTART_COUNT: &str = "TORCHELASTIC_RESTART_COUNT";

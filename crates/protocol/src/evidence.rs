@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, Op, Rank, Signature};
+use crate::{Cause, Collective, Op, Rank, Signature};
 
 /// One rank at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -127,6 +127,9 @@ pub struct Failure {
     /// Set if the error is about communication, and so may be another rank's doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symptom: Option<Symptom>,
+    /// Set if the error says more than that the rank crashed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
     /// Where it was raised, innermost frame first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub frames: Vec<Frame>,

@@ -8,8 +8,10 @@
 
 mod collective;
 mod evidence;
+mod fault;
 mod message;
 mod text;
+mod trace;
 mod verdict;
 
 pub mod env;
@@ -19,10 +21,12 @@ pub use evidence::{
     CommState, Digest, Exit, Failure, Frame, Lane, PeerCounts, Position, Process, RankEvidence,
     Symptom, Unfinished,
 };
+pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Wants};
 pub use text::{
     format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
 };
+pub use trace::{Route, Stage, Trace, TracedOperation, Traffic, Transfer, split_tag, tag_name};
 pub use verdict::{Action, Cause, Citation, Incident, Verdict};
 
 /// A process's global rank in its job.

@@ -14,6 +14,8 @@ pub enum Cause {
     Crashed,
     /// A pod was evicted or deleted, or the launcher was told to end.
     Preempted,
+    /// A rank was about to send NaN.
+    Nan,
     /// Ranks disagree on a collective.
     Mismatch,
     /// A rank never joined a collective that others wait in.
@@ -34,9 +36,12 @@ impl Cause {
         match self {
             Self::None => Action::None,
             Self::Mismatch => Action::Fail,
-            Self::Crashed | Self::Preempted | Self::Absent | Self::Frozen | Self::Unknown => {
-                Action::Restart
-            }
+            Self::Crashed
+            | Self::Nan
+            | Self::Preempted
+            | Self::Absent
+            | Self::Frozen
+            | Self::Unknown => Action::Restart,
         }
     }
 }

@@ -2,13 +2,15 @@
 //!
 //! ```text
 //! attempt-N/incident.json     {"version": 1, "incident": ..., "ranks": [evidence, ...]}
-//! attempt-N/rank-R/           output.log, and the rank's pages and flight recorder dumps
+//! attempt-N/rank-R/           output.log, the rank's pages and flight recorder dumps, and the
+//!                             pages' traces.json: {"version": 1, "traces": [trace, ...]}
 //! ```
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use rankwarden_page::PageReader;
 use rankwarden_protocol::{Incident, RankEvidence};
 
 use crate::link::RankStatus;
@@ -57,6 +59,10 @@ impl Bundle {
                     _ => {}
                 }
             }
+            let pages = files_in(&target).filter_map(|file| PageReader::open(&file).ok());
+            let traces: Vec<_> = pages.flat_map(|page| page.traces()).collect();
+            let traces = serde_json::json!({"version": VERSION, "traces": traces});
+            fs::write(target.join("traces.json"), format!("{traces}\n"))?;
         }
         Ok(dir)
     }

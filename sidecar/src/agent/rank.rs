@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwarden_page::{PageReader, ReadError};
-use rankwarden_protocol::{Exit, Failure, Frame, Process, RankEvidence};
+use rankwarden_page::{PageReader, ReadError, Trouble};
+use rankwarden_protocol::{Cause, Exit, Failure, Frame, Process, RankEvidence};
 use rustix::process::Signal;
 
 use super::activity::Activity;
@@ -181,13 +181,12 @@ impl RankWatch {
         let printed =
             || rankwarden_evidence::last_error(status.output.as_deref().filter(|_| by_itself)?);
         let failure = self.pythons().find_map(PythonWatch::failure).or_else(printed);
-        match self.readers().find_map(PageReader::symptom).filter(|_| by_itself) {
-            None => failure,
-            symptom => {
-                let unnamed =
-                    || Failure { message: "a communication error".into(), ..Failure::default() };
-                Some(Failure { symptom, ..failure.unwrap_or_else(unnamed) })
-            }
-        }
+        let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
+            Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
+            Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),
+            _ => return failure,
+        };
+        let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };
+        Some(Failure { symptom, cause, ..failure.unwrap_or_else(unnamed) })
     }
 }

@@ -25,7 +25,7 @@ pub fn of_rank(plan: &Plan, local_rank: u32, dir: &Path) -> Variables {
         ("ROLE_RANK", rank),
         ("ROLE_WORLD_SIZE", world_size),
         ("MASTER_PORT", plan.master.port().into()),
-        ("TORCHELASTIC_RESTART_COUNT", plan.attempt.saturating_sub(1)),
+        (env::RESTART_COUNT, plan.attempt.saturating_sub(1)),
         ("TORCHELASTIC_MAX_RESTARTS", plan.max_restarts),
     ];
     let others = [

@@ -1,0 +1,106 @@
+//! Learns when groups finish, from a CUDA event behind each. Events are used again.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUevent_flags;
+use cudarc::driver::{CudaEvent, CudaStream, DriverError, result};
+
+use crate::sync::lock;
+use crate::watch::Tracker;
+
+#[derive(Default)]
+pub struct Events {
+    /// The caller's side. It is never held during a call into CUDA.
+    shared: Mutex<Shared>,
+    /// What polls have taken over, oldest first.
+    watched: Mutex<VecDeque<Flight>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    launched: Vec<Flight>,
+    spare: Vec<CudaEvent>,
+}
+
+/// One group on the stream.
+pub struct Flight {
+    /// The numbers of its operations.
+    pub first: u64,
+    pub last: u64,
+    /// Only with timing.
+    pub start: Option<CudaEvent>,
+    pub end: CudaEvent,
+}
+
+impl Events {
+    /// Puts an event on the stream, whose context is current.
+    #[inline]
+    pub fn record(&self, stream: &CudaStream, timing: bool) -> Result<CudaEvent, DriverError> {
+        let spare = lock(&self.shared).spare.pop();
+        let new = || stream.context().new_event(timing.then_some(CUevent_flags::CU_EVENT_DEFAULT));
+        let event = spare.map_or_else(new, Ok)?;
+        // SAFETY: both live, and belong to one context.
+        unsafe { result::event::record(event.cu_event(), stream.cu_stream()) }?;
+        Ok(event)
+    }
+
+    #[inline]
+    pub fn add(&self, flight: Flight) {
+        lock(&self.shared).launched.push(flight);
+    }
+
+    /// Tells the tracker what has started and finished, unless `vet` objects once that is known.
+    pub fn poll<E>(
+        &self,
+        tracker: &Tracker,
+        failed: impl Fn(DriverError) -> E,
+        vet: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        // If another thread is polling, and perhaps stuck, this one need not be.
+        let Ok(mut flights) = self.watched.try_lock() else { return Ok(()) };
+        flights.extend(lock(&self.shared).launched.drain(..));
+        let finished = count_finished(&flights).map_err(&failed)?;
+        vet()?;
+        let landed: Vec<_> = flights.drain(..finished).collect();
+        for flight in landed.iter().filter(|flight| flight.start.is_some()) {
+            tracker.finish(flight.last, flight.duration());
+        }
+        landed.last().inspect(|flight| tracker.finish(flight.last, None));
+        if let Some(Flight { first, last, start: Some(start), .. }) = flights.front()
+            && start.try_is_complete().map_err(&failed)?
+        {
+            (*first..=*last).for_each(|number| _ = tracker.start(number));
+        }
+        let events = landed.into_iter().flat_map(|flight| [flight.start, Some(flight.end)]);
+        lock(&self.shared).spare.extend(events.flatten());
+        Ok(())
+    }
+}
+
+/// A stream runs in order, so a few queries will do. Each takes a lock that the caller needs too.
+fn count_finished(flights: &VecDeque<Flight>) -> Result<usize, DriverError> {
+    if flights.back().map_or(Ok(true), |newest| newest.end.try_is_complete())? {
+        return Ok(flights.len());
+    }
+    let (mut finished, mut unfinished) = (0, flights.len() - 1);
+    while finished < unfinished {
+        let middle = finished.midpoint(unfinished);
+        if flights[middle].end.try_is_complete()? {
+            finished = middle + 1
+        } else {
+            unfinished = middle
+        }
+    }
+    Ok(finished)
+}
+
+impl Flight {
+    fn duration(&self) -> Option<Duration> {
+        // SAFETY: both events live and have completed.
+        let millis =
+            unsafe { result::event::elapsed(self.start.as_ref()?.cu_event(), self.end.cu_event()) };
+        Duration::try_from_secs_f32(millis.ok()? / 1e3).ok()
+    }
+}

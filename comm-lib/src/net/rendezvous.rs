@@ -1,0 +1,197 @@
+//! How ranks find each other. Each tells rank 0 where it listens; once all have, rank 0 tells each
+//! the job's id and every address, or why the job cannot form.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use rankwarden_protocol::name_ranks;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Deserialize, Serialize};
+
+use super::wire::{self, GREETING_WITHIN};
+use super::{Endpoint, store};
+use crate::sync::Deadline;
+use crate::{Config, Error};
+
+const RETRY: Duration = Duration::from_millis(20);
+/// The job has no id yet.
+const NO_JOB: u64 = 0;
+
+#[derive(Serialize, Deserialize)]
+struct Enrolment {
+    rank: u32,
+    world_size: u32,
+    address: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Roll {
+    job: u64,
+    /// A loopback address stands for rank 0's host, however each rank reaches that.
+    addresses: Vec<SocketAddr>,
+}
+
+/// Waits for all ranks.
+pub fn meet(config: &Config) -> Result<Endpoint, Error> {
+    let deadline = Deadline::after(config.rendezvous_timeout);
+    let (listener, Roll { job, mut addresses }, master) = match config.rank {
+        0 => host(config, deadline)?,
+        _ => join(config, deadline)?,
+    };
+    addresses.iter_mut().filter(|a| a.ip().is_loopback()).for_each(|a| a.set_ip(master));
+    Endpoint::new(job, listener, addresses).map_err(Error::system("listen for other ranks"))
+}
+
+fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAddr), Error> {
+    let alone = config.world_size == 1;
+    let own = if alone { TcpListener::bind((Ipv4Addr::LOCALHOST, 0)) } else { listen(config, 0) };
+    let own = own.and_then(|own| Ok((own.local_addr()?, own)));
+    let (address, own) = own.map_err(Error::system("listen for other ranks"))?;
+    let mut roll = Roll {
+        job: RandomState::new().hash_one(std::process::id()),
+        addresses: vec![(Ipv4Addr::LOCALHOST, address.port()).into(); config.world_size as usize],
+    };
+    let mut guests = Vec::new();
+    let gathered = if alone { Ok(()) } else { gather(config, deadline, &mut roll, &mut guests) };
+    let answer = gathered.as_ref().map(|()| &roll).map_err(|error| match error {
+        Error::Rendezvous { step, source } => format!("rank 0 gave up {step}: {source}"),
+        error => error.to_string(),
+    });
+    for guest in &mut guests {
+        // A rank that has died since shows at the first operation.
+        let _ = guest.set_write_timeout(Some(GREETING_WITHIN));
+        let _ = wire::send(guest, NO_JOB, &answer);
+    }
+    let ip = Some(address.ip()).filter(|ip| !ip.is_unspecified());
+    gathered.map(|()| (own, roll, ip.unwrap_or(Ipv4Addr::LOCALHOST.into())))
+}
+
+/// The master's port is closed again before any rank hears, so the next rendezvous can use it.
+fn gather(
+    config: &Config,
+    deadline: Deadline,
+    roll: &mut Roll,
+    guests: &mut Vec<TcpStream>,
+) -> Result<(), Error> {
+    let Config { master_addr, master_port, world_size, .. } = config;
+    let door = listen(config, if config.agent_store { 0 } else { *master_port }).map_err(|e| {
+        Error::Invalid(format!("cannot listen on {master_addr}:{master_port}: {e}"))
+    })?;
+    if config.agent_store {
+        let publish = || {
+            store::publish_port(dial(config, *master_port, deadline)?, door.local_addr()?.port())
+        };
+        let step = format!("connecting to torchrun's store at {master_addr}:{master_port}");
+        retry(deadline, publish).map_err(Error::rendezvous(step))?;
+    }
+    let mut came = vec![false; *world_size as usize];
+    came[0] = true;
+    for _ in 1..*world_size {
+        let (guest, Enrolment { rank, world_size: theirs, address }) = accept(&door, deadline)
+            .map_err(|source| {
+                let missing: Vec<_> = (0..*world_size).filter(|r| !came[*r as usize]).collect();
+                Error::rendezvous(format!("waiting for {}", name_ranks(&missing)))(source)
+            })?;
+        guests.push(guest);
+        if theirs != *world_size {
+            let why =
+                format!("rank {rank} expects {theirs} ranks, but rank 0 expects {world_size}");
+            return Err(Error::Invalid(why));
+        }
+        if came.get_mut(rank as usize).is_none_or(|came| std::mem::replace(came, true)) {
+            return Err(Error::Invalid(format!("two processes claim to be rank {rank}")));
+        }
+        roll.addresses[rank as usize] = address;
+    }
+    Ok(())
+}
+
+/// Listens on the master's address alone if that is given as one of ours. A name may resolve to
+/// loopback here and to something else on other nodes.
+fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
+    let exact = match config.master_addr.as_str() {
+        "localhost" => Ok(Ipv4Addr::LOCALHOST.into()),
+        address => address.parse::<IpAddr>(),
+    };
+    match exact.map(|ip| TcpListener::bind((ip, port))) {
+        Ok(Err(error)) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+        Ok(result) => return result,
+        Err(_) => {}
+    }
+    let any = [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    TcpListener::bind::<&[SocketAddr]>(&any)
+}
+
+fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAddr), Error> {
+    let Config { ref master_addr, master_port, rank, world_size, .. } = *config;
+    let reach = || {
+        let master = dial(config, master_port, deadline)?;
+        if config.agent_store {
+            dial(config, store::read_port(master)?, deadline)
+        } else {
+            Ok(master)
+        }
+    };
+    let step = format!("connecting to rank 0 at {master_addr}:{master_port}");
+    let mut master = retry(deadline, reach).map_err(Error::rendezvous(step))?;
+    let mut enrol = || {
+        let ip = master.local_addr()?.ip();
+        let own = if ip.is_loopback() { listen(config, 0) } else { TcpListener::bind((ip, 0)) }?;
+        let address = (ip, own.local_addr()?.port()).into();
+        let master_ip = master.peer_addr()?.ip();
+        wire::send(&mut master, NO_JOB, &Enrolment { rank, world_size, address })?;
+        let roll: Result<Roll, String> = wire::receive(&mut master, NO_JOB, deadline.left()?)?;
+        match roll.map_err(io::Error::other)? {
+            roll if roll.addresses.len() == world_size as usize => Ok((own, roll, master_ip)),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    };
+    enrol().map_err(Error::rendezvous("waiting for rank 0 to gather all ranks"))
+}
+
+/// Rank 0 may not listen yet, and its name may not resolve yet.
+fn retry<T>(deadline: Deadline, attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match attempt() {
+            Err(_) if deadline.left().is_ok_and(|left| left > 2 * RETRY) => {
+                std::thread::sleep(RETRY);
+            }
+            result => return result,
+        }
+    }
+}
+
+fn dial(config: &Config, port: u16, deadline: Deadline) -> io::Result<TcpStream> {
+    let mut error = io::Error::from(io::ErrorKind::ConnectionRefused);
+    for address in (config.master_addr.as_str(), port).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, deadline.left()?.min(GREETING_WITHIN)) {
+            // With nobody listening, a socket that was given that very port reaches itself.
+            Ok(stream) if stream.local_addr()? == address => {}
+            Ok(stream) => return Ok(stream),
+            Err(failure) => error = failure,
+        }
+    }
+    Err(error)
+}
+
+/// The next caller that enrols.
+fn accept(door: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, Enrolment)> {
+    door.set_nonblocking(true)?;
+    loop {
+        let left = Timespec::try_from(deadline.left()?).ok();
+        let _ = poll(&mut [PollFd::new(door, PollFlags::IN)], left.as_ref());
+        let mut stream = match door.accept() {
+            Ok((stream, _)) => stream,
+            Err(error) => match error.kind() {
+                io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted => continue,
+                _ => return Err(error),
+            },
+        };
+        let patience = deadline.left()?.min(GREETING_WITHIN);
+        if let Ok(enrolment) = wire::receive(&mut stream, NO_JOB, patience) {
+            return Ok((stream, enrolment));
+        }
+    }
+}

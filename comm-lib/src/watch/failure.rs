@@ -1,0 +1,138 @@
+//! How a communicator ends. The first failure wins, and one thread sees it through.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::Duration;
+
+use rankwarden_page::Trouble;
+use rankwarden_protocol::Symptom;
+
+use super::{Alarm, Tracker, desync, shutdown};
+use crate::sync::{lock, spawn, within};
+use crate::{Error, OnFailure, log};
+
+/// NCCL's destroy waits for the other ranks of the node, which may never get there.
+const CLOSING: Duration = Duration::from_secs(5);
+/// Standard error may be a pipe that nobody reads.
+const LOGGING: Duration = Duration::from_secs(1);
+
+pub struct Failure {
+    pub error: Error,
+    /// Whether all have been told and have dumped, and any abort is over.
+    pub is_dealt_with: bool,
+    wants_next_call: bool,
+}
+
+impl Failure {
+    /// A rank can hear of a mismatch before it has made its own call. That call is still recorded,
+    /// because the majority is found by counting such calls.
+    pub fn wants_next_call(&mut self) -> bool {
+        std::mem::take(&mut self.wants_next_call)
+    }
+}
+
+impl Tracker {
+    /// Fails the communicator, and does not wait.
+    pub fn fail(self: &Arc<Self>, error: Error) {
+        self.begin(error, None, self.runtime.config.on_failure);
+    }
+
+    /// Fails the communicator, and returns the error that its callers are to get.
+    pub fn give_up(self: &Arc<Self>, error: Error) -> Error {
+        self.fail(error);
+        self.outcome(lock(&self.state))
+    }
+
+    /// Fails the communicator because another rank has.
+    pub(super) fn heed(self: &Arc<Self>, alarm: &Alarm) {
+        let error = Error::PeerFailed { peer: alarm.origin, reason: alarm.reason.clone() };
+        self.begin(error, Some(alarm.clone()), self.runtime.config.on_failure);
+    }
+
+    pub fn abort(self: &Arc<Self>) {
+        self.begin(Error::Aborted, None, OnFailure::Return);
+        self.close(false);
+    }
+
+    /// Refuses further calls, and tells nobody.
+    pub fn retire(&self) {
+        if self.mark(Error::Aborted, None) {
+            self.settle(Error::Aborted);
+        }
+        self.outcome(lock(&self.state));
+    }
+
+    /// Retires it and frees the engine; gently if all its operations have finished.
+    pub fn close(self: &Arc<Self>, is_whole: bool) {
+        self.retire();
+        let this = self.clone();
+        within(CLOSING, "close", move || if is_whole { this.engine.close() } else { this.stop() });
+    }
+
+    fn begin(self: &Arc<Self>, error: Error, heard: Option<Alarm>, then: OnFailure) {
+        let symptom = heard.as_ref().map(|alarm| Trouble::Symptom(alarm.symptom));
+        if !self.mark(error.clone(), symptom.or(error.trouble())) {
+            return;
+        }
+        let this = self.clone();
+        let rescue = move || this.rescue(error, heard, then);
+        if spawn("failure", rescue.clone()).is_err() {
+            rescue();
+        }
+    }
+
+    /// Returns whether this is the first failure.
+    fn mark(&self, error: Error, trouble: Option<Trouble>) -> bool {
+        let mut state = lock(&self.state);
+        if state.failure.is_some() {
+            return false;
+        }
+        let is_mismatch = trouble == Some(Trouble::Symptom(Symptom::Disagreement));
+        let wants_next_call = is_mismatch && state.ledger.pending.is_empty();
+        state.failure = Some(Failure { error, is_dealt_with: false, wants_next_call });
+        self.failing.store(true, Release);
+        drop(state);
+        if trouble.is_some() {
+            self.runtime.set_trouble(trouble);
+        }
+        self.engine.interrupt();
+        self.changed.notify_all();
+        true
+    }
+
+    fn rescue(&self, mut error: Error, heard: Option<Alarm>, then: OnFailure) {
+        let runtime = &self.runtime;
+        if let Error::Timeout { desync, .. } = &mut error
+            && runtime.config.desync_report
+        {
+            *desync = desync::survey(self).map(Box::new);
+        }
+        let dumped = runtime.raise(&heard.unwrap_or_else(|| Alarm::of(self, &error)));
+        let news =
+            format!("rank {}, group {}: {error}{dumped}", runtime.config.rank, self.group.name);
+        if then == OnFailure::Exit {
+            shutdown::end_process(&runtime.config, news);
+        }
+        within(LOGGING, "log", move || log::warn(&news));
+        if then == OnFailure::Abort {
+            self.stop()
+        } else {
+            self.engine.release()
+        }
+        self.settle(error);
+    }
+
+    fn stop(&self) {
+        let _duty = self.runtime.monitor.on_duty("aborting a communicator");
+        self.engine.release();
+        self.engine.abort();
+    }
+
+    fn settle(&self, error: Error) {
+        self.page().inspect(|(page, slot)| page.close(*slot));
+        if let Some(failure) = &mut lock(&self.state).failure {
+            (failure.error, failure.is_dealt_with) = (error, true);
+        }
+        self.changed.notify_all();
+    }
+}

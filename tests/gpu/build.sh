@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# build.sh FOLDER: builds what the GPU tests and the benchmarks need, for a machine without cargo.
+set -eu -o pipefail
+mkdir -p "$1"
+folder=$(realpath "$1")
+cd "$(dirname "$0")/../.."
+
+# copy NAME CARGO-ARGS...: builds one target, and copies its executable.
+copy() {
+  cli/portable-cargo build --release --message-format=json-render-diagnostics "${@:2}" |
+    grep -o '"executable":"[^"]*"' | cut -d'"' -f4 | xargs -d'\n' -I{} cp {} "$folder/$1"
+}
+copy comm --package rankwarden-comm --test comm
+copy train --package rankwarden-comm --example train
+copy peers --package rankwarden-comm --bench peers
+copy rankwarden --package rankwarden
