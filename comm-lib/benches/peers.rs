@@ -86,8 +86,8 @@ mod gpu {
     type AllReduce =
         unsafe extern "C" fn(u64, u64, usize, c_int, c_int, usize, *mut c_void) -> c_int;
 
-    /// The calling thread's time for one all-reduce: ours, and a bare one as cudarc's `Comm` makes it,
-    /// in turns. Batches are short enough that no queue fills.
+    /// The calling thread's time for one all-reduce: ours, a bare one as cudarc's `Comm` makes it, and
+    /// a bare one with an event behind it, in turns. Batches are short enough that no queue fills.
     pub fn host_time() -> Outcome {
         const CALLS: u32 = 16;
         let (stream, config) = (Nccl::stream(0)?, Config::from_env()?);
@@ -110,28 +110,30 @@ mod gpu {
             assert_eq!(init(&mut bare, comm.size(), id, comm.rank()), 0);
             (bare, *library.get::<AllReduce>("ncclAllReduce")?, library)
         };
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        let rounds = if comm.size() == 1 { 2000 } else { 100 };
-        for _ in 0..rounds {
-            ours.push(micros(|| {
-                Ok((0..CALLS).try_for_each(|_| comm.all_reduce(&mut buffer, ReduceOp::Sum))?)
-            })?);
-            stream.synchronize()?;
-            theirs.push(micros(|| {
-                for _ in 0..CALLS {
+        // The recorder's ring is full in a job that has run for a while.
+        let mut nothing = stream.alloc_zeros::<f32>(0)?;
+        (0..config.recorder_size).try_for_each(|_| comm.all_reduce(&mut nothing, ReduceOp::Sum))?;
+        let event = stream.context().new_event(None)?;
+        let mut times = [("watched", Vec::new()), ("bare", Vec::new()), ("bare+event", Vec::new())];
+        for _ in 0..if comm.size() == 1 { 2000 } else { 60 } {
+            for (side, times) in &mut times {
+                let mut call = || {
+                    if *side == "watched" {
+                        return Ok(comm.all_reduce(&mut buffer, ReduceOp::Sum)?);
+                    }
                     let (at, _in_use) = buffer.device_ptr_mut(&stream);
                     // SAFETY: the buffer holds that many f32, and both it and the communicator live.
                     let code =
                         unsafe { all_reduce(at, at, 1024, 7, 0, bare, stream.cu_stream().cast()) };
                     assert_eq!(code, 0);
-                }
-                Ok(())
-            })?);
-            stream.synchronize()?;
+                    Ok(if *side == "bare" { Ok(()) } else { event.record(&stream) }?)
+                };
+                times.push(micros(|| (0..CALLS).try_for_each(|_| call()))? / f64::from(CALLS));
+                stream.synchronize()?;
+            }
         }
-        if comm.rank() == 0 {
-            println!("watched {}", median(ours) / f64::from(CALLS));
-            println!("bare {}", median(theirs) / f64::from(CALLS));
+        for (side, times) in times.into_iter().filter(|_| comm.rank() == 0) {
+            println!("{side} {}", median(times));
         }
         Ok(comm.barrier()?)
     }

@@ -22,10 +22,12 @@ fn main() -> Result<(), Error> {
     comm.gather(&one, &mut each, 0)?;
     comm.scatter(&each, &mut one, 0)?;
 
-    // As in a pipeline, each rank hands something on to the next.
-    let send = (rank + 1 < size).then(|| Call::send(&each[..1], rank + 1));
-    let receive = (rank > 0).then(|| Call::recv(&mut one, rank - 1));
-    comm.group(send.into_iter().chain(receive))?;
+    // As in a pipeline, each even rank hands something on to the next.
+    if rank % 2 == 1 {
+        comm.recv(&mut one, rank - 1)?;
+    } else if rank + 1 < size {
+        comm.send(&one, rank + 1)?;
+    }
 
     if let Some(mut half) = comm.split(Some(rank % 2), 0)? {
         let work = half.start([rank], |sum| vec![Call::all_reduce(sum, ReduceOp::Sum)])?;

@@ -17,7 +17,7 @@ use crate::{Backend, Buffer, Call, Config, Element, Error, Tcp};
 /// An aborted kernel leaves garbage in its buffers: trust results only after
 /// [`synchronize`](Self::synchronize) or [`download`](Self::download) has succeeded.
 ///
-/// Dropping it waits for unfinished operations.
+/// Dropping it waits for unfinished operations; in a panic it [aborts](Self::abort) them.
 pub struct Communicator<B: Backend = Tcp> {
     pub(crate) tracker: Arc<Tracker>,
     pub(crate) engine: Arc<B::Engine>,
@@ -163,7 +163,10 @@ impl<B: Backend> Communicator<B> {
 
 impl<B: Backend> Drop for Communicator<B> {
     fn drop(&mut self) {
-        let is_whole = !std::thread::panicking() && self.synchronize().is_ok();
+        if std::thread::panicking() {
+            return self.abort();
+        }
+        let is_whole = self.synchronize().is_ok();
         self.tracker.close(is_whole);
     }
 }

@@ -57,7 +57,7 @@ impl Operation {
     /// Whether this rank's own data goes out. A receive buffer may hold anything.
     pub fn sends(&self, rank: u32) -> bool {
         match self.kind {
-            Op::Broadcast | Op::Scatter => self.root == Some(rank),
+            Op::Broadcast | Op::Scatter => self.root == Some(rank) && self.input > 0,
             Op::Recv | Op::Barrier => false,
             _ => self.input > 0,
         }

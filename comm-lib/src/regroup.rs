@@ -10,7 +10,7 @@ use rankwarden_protocol::{DataType, Op, Signature};
 
 use crate::sync::Deadline;
 use crate::tcp::{Errand, Link};
-use crate::watch::Runtime;
+use crate::watch::{Runtime, Tracker};
 use crate::{Backend, Communicator, Error};
 
 /// A communicator's ranks, as one of them sees them.
@@ -30,6 +30,10 @@ pub struct Meeting {
     pub runtime: Arc<Runtime>,
     pub group: Arc<Group>,
     pub deadline: Deadline,
+    /// The communicator that it comes from.
+    pub parent: Option<Arc<Tracker>>,
+    /// Whether that was healthy at first, so that its failure is news.
+    heeds_parent: bool,
     link: Link,
 }
 
@@ -38,25 +42,30 @@ impl<B: Backend> Communicator<B> {
     /// by their rank here. Every rank must call it; one that passes no colour gets `None`.
     ///
     /// A failure ends only the communicator in which it happens, though all ranks of the job dump.
+    /// On NCCL the new one shares this one's stream. So a failure there also ends any communicator
+    /// with an operation behind the failed one, issued before the program was given the error.
     #[track_caller]
     pub fn split(&mut self, color: Option<u32>, key: i32) -> Result<Option<Self>, Error> {
         // The watchdog and the health page see a rank that is missing from a barrier.
         self.barrier()?;
         self.splits += 1;
-        let (runtime, parent) = (&self.tracker.runtime, &self.tracker.group);
+        self.part(color, key).map_err(|error| self.tracker.give_up(error))
+    }
+
+    fn part(&self, color: Option<u32>, key: i32) -> Result<Option<Self>, Error> {
+        let parent = &self.tracker.group;
         let id = derive(parent.id, [self.splits]);
         let all =
             Group { id, name: parent.name.clone(), members: parent.members.clone(), ..**parent };
         let wish = [color.map_or(-1, i64::from), key.into()];
-        let wishes = Meeting::new(runtime.clone(), all).and_then(|mut all| all.share(wish));
-        let wishes = wishes.inspect_err(|error| runtime.set_trouble(error.trouble()))?;
+        let wishes = Meeting::below(&self.tracker, all)?.share(wish)?;
         let Some(color) = color else { return Ok(None) };
         let mut ranks: Vec<_> =
             (0..parent.size()).filter(|rank| wishes[*rank as usize][0] == wish[0]).collect();
         ranks.sort_by_key(|rank| wishes[*rank as usize][1]);
         let name = format!("{}.{color}", self.splits);
         let group = parent.part(derive(id, [color.into()]), &name, &ranks);
-        let meeting = Meeting::new(runtime.clone(), group)?;
+        let meeting = Meeting::below(&self.tracker, group)?;
         Self::form(meeting, |meeting| B::split(&self.engine, meeting)).map(Some)
     }
 
@@ -66,7 +75,7 @@ impl<B: Backend> Communicator<B> {
     /// From NCCL 2.27, and if no rank's communicator has been aborted or has lost a connection, NCCL
     /// shrinks it. Otherwise the new one is built afresh.
     pub fn shrink(&mut self, lost: &[u32]) -> Result<Self, Error> {
-        let (runtime, parent) = (&self.tracker.runtime, &self.tracker.group);
+        let parent = &self.tracker.group;
         if let Some(rank) =
             lost.iter().find(|rank| **rank >= parent.size() || **rank == parent.rank)
         {
@@ -76,8 +85,8 @@ impl<B: Backend> Communicator<B> {
         }
         let (lost, left): (Vec<_>, Vec<_>) = (0..parent.size()).partition(|r| lost.contains(r));
         let id = derive(!parent.id, lost.iter().copied().map(u64::from));
-        let meeting = Meeting::new(runtime.clone(), parent.part(id, "shrunk", &left))?;
         self.tracker.retire();
+        let meeting = Meeting::below(&self.tracker, parent.part(id, "shrunk", &left))?;
         let shrunk = Self::form(meeting, |meeting| B::shrink(&self.engine, &lost, meeting));
         self.tracker.close(false);
         shrunk
@@ -117,14 +126,26 @@ impl Meeting {
         let group = Arc::new(group);
         let link = Link::open(runtime.endpoint.clone(), derive(group.id, []), group.clone())?;
         let deadline = Deadline::after(runtime.config.rendezvous_timeout);
-        Ok(Self { runtime, group, deadline, link })
+        Ok(Self { runtime, group, deadline, parent: None, heeds_parent: false, link })
+    }
+
+    fn below(parent: &Arc<Tracker>, group: Group) -> Result<Self, Error> {
+        let meeting = Self::new(parent.runtime.clone(), group)?;
+        Ok(Self { parent: Some(parent.clone()), heeds_parent: !parent.is_failing(), ..meeting })
+    }
+
+    #[cfg(feature = "nccl")]
+    pub fn is_called_off(&self) -> bool {
+        self.heeds_parent && self.parent.as_ref().is_some_and(|parent| parent.is_failing())
     }
 
     /// Every member's `value`, once all have come.
     pub fn share<T: Pod>(&mut self, value: T) -> Result<Vec<T>, Error> {
         let mut all = vec![value; self.group.members.len()];
+        let parent = self.parent.as_deref().filter(|_| self.heeds_parent);
         let shared =
-            Errand::unwatched(&mut self.link, self.deadline).share(cast_slice_mut(&mut all));
+            Errand::aside(&mut self.link, parent, self.deadline).share(cast_slice_mut(&mut all));
+        self.link.may_reopen = shared.is_err();
         shared.map(|()| all).map_err(|error| match error {
             Error::PeerLost { peer, source } => {
                 let step = format!("forming group {} with rank {peer}", self.group.name);

@@ -1,9 +1,12 @@
 //! Small tools for threads that must never wait without a deadline.
 
-use std::sync::mpsc::sync_channel;
+use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
+
+/// How often a wait that nothing wakes asks whether it should go on.
+pub const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
 /// Locks, even after a panic elsewhere: the evidence is wanted most then.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -21,9 +24,24 @@ pub fn within<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> Option<T> {
+    let deadline = Deadline::after(limit);
+    until(|| deadline.left().is_err(), name, body)
+}
+
+/// Runs `body` on a thread of its own, and leaves it behind once `gives_up`.
+pub fn until<T: Send + 'static>(
+    gives_up: impl Fn() -> bool,
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
     let (done, result) = sync_channel(1);
     spawn(name, move || _ = done.send(body())).ok()?;
-    result.recv_timeout(limit).ok()
+    loop {
+        match result.recv_timeout(LOOK_AGAIN) {
+            Err(RecvTimeoutError::Timeout) if !gives_up() => {}
+            result => return result.ok(),
+        }
+    }
 }
 
 /// Something that happens once.

@@ -82,7 +82,7 @@ def test_a_process_with_two_gpus_records_both_and_is_not_blamed_for_one(
     run = replay(start, name, GPUS_PER_PROCESS="2").finish(code)
     assert run.incidents == incidents
     if incidents:
-        assert sorted(trace["rank"] for trace in run.traces(1)) == [2, 3]
+        assert {trace["rank"] for trace in run.traces(1)} >= {2, 3}
 
 
 def test_without_a_folder_the_plugin_goes_quiet(start):

@@ -79,7 +79,7 @@ pub struct Config {
 #[non_exhaustive]
 pub enum OnFailure {
     /// Return the error. NCCL's kernels stay on the GPU until the communicator is aborted, shrunk or
-    /// dropped.
+    /// dropped. If a call is blocked inside NCCL, it is aborted all the same.
     Return,
     /// Abort the communicator, which frees its stream, and return the error.
     #[default]

@@ -156,6 +156,10 @@ impl Watched for Engine {
         self.nan_check.inspect(|check| check.release());
     }
 
+    fn holds_a_call(&self) -> bool {
+        self.handle.holds_a_call()
+    }
+
     fn abort(&self) {
         let _ = cuda::bind(self.stream.context());
         self.handle.abort();

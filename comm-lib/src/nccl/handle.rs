@@ -16,7 +16,7 @@ use rankwarden_protocol::tag_name;
 use super::cuda;
 use super::library::{Comm, CommConfig, IN_PROGRESS, Library, UniqueId};
 use crate::regroup::Meeting;
-use crate::sync::{Deadline, lock, within};
+use crate::sync::{Deadline, lock, until};
 use crate::{Error, log};
 
 /// A call that has not returned by then is blocked.
@@ -36,6 +36,7 @@ pub struct Handle {
     /// Whether calls can return before NCCL is ready for the next.
     nonblocking: AtomicBool,
     pub interrupted: AtomicBool,
+    abandoned: AtomicBool,
     name: CString,
 }
 
@@ -108,6 +109,8 @@ impl Handle {
                 format!("{}; it blocks", library.too_old("a non-blocking start", "2.14")),
             );
         }
+        let patience =
+            Deadline::after(deadline.left().unwrap_or_default().saturating_add(CLEANING_UP));
         let handle = Self {
             library,
             comm: Mutex::default(),
@@ -115,10 +118,11 @@ impl Handle {
             ending: Mutex::default(),
             nonblocking: nonblocking.into(),
             interrupted: false.into(),
+            abandoned: false.into(),
             name: CString::new(tag_name(group.id, &group.name)).unwrap_or_default(),
         };
-        let made = within(
-            deadline.left().unwrap_or_default().saturating_add(CLEANING_UP),
+        let made = until(
+            || patience.left().is_err() || meeting.is_called_off(),
             "init",
             move || {
                 cuda::bind(&context)?;
@@ -160,21 +164,34 @@ impl Handle {
         }
     }
 
+    /// A call that was interrupted while in progress could still launch its kernel.
+    pub fn holds_a_call(&self) -> bool {
+        self.is_blocked() || self.abandoned.load(Relaxed)
+    }
+
+    fn is_blocked(&self) -> bool {
+        let deadline = Deadline::after(CALL_RETURNS);
+        while self.try_turn().is_none() {
+            if deadline.left().is_err() {
+                return true;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        false
+    }
+
     pub fn abort(&self) {
         let _ending = lock(&self.ending);
         self.interrupted.store(true, Relaxed);
         let (Some(comm), Some(abort)) = (lock(&self.comm).take(), self.library.abort) else {
             return;
         };
-        let deadline = Deadline::after(CALL_RETURNS);
-        while self.try_turn().is_none() && deadline.left().is_ok() {
-            thread::sleep(Duration::from_millis(1));
-        }
+        let is_blocked = self.is_blocked();
         // SAFETY: polls and new calls find no communicator. A call that is blocked is driven out by a
         // revoke, which frees nothing. Before NCCL 2.28.7 only the abort itself does that, and the
         // call leaves while the abort waits for NCCL's threads; PyTorch relies on the same.
         unsafe {
-            if let Some(revoke) = self.library.revoke.filter(|_| self.try_turn().is_none()) {
+            if let Some(revoke) = self.library.revoke.filter(|_| is_blocked) {
                 revoke(comm, 0);
                 drop(lock(&self.turn));
             }
@@ -216,6 +233,7 @@ impl Handle {
         while code == IN_PROGRESS {
             self.nonblocking.store(true, Relaxed);
             if is_too_late() {
+                self.abandoned.store(true, Relaxed);
                 return Err(Error::Aborted);
             }
             polls = polls.saturating_add(1);

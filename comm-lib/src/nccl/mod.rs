@@ -20,7 +20,7 @@ use self::handle::Handle;
 use self::library::Library;
 use crate::backend::{Keep, Sealed};
 use crate::regroup::Meeting;
-use crate::watch::{Tracker, Watched};
+use crate::watch::Tracker;
 use crate::{Backend, Call, Communicator, Config, Element, Error};
 
 /// The backend for GPU memory.
@@ -49,7 +49,7 @@ impl Nccl {
 impl Communicator<Nccl> {
     /// Waits for all ranks to arrive, and builds an NCCL communicator that works on `stream`.
     ///
-    /// Buffers may belong to other streams of the same context; cudarc's events order the work. So a
+    /// Buffers may belong to other streams of the same `CudaContext`; cudarc's events order the work. So a
     /// stream of its own lets communication overlap with computing.
     ///
     /// Calls can be captured into a CUDA graph. Its replays have no deadline and no flight record,
@@ -99,9 +99,7 @@ impl Sealed for Nccl {
             true => None,
             false => Some(parent.handle.shrink(lost, parent.stream.context(), meeting)?),
         };
-        let duty = meeting.runtime.monitor.on_duty("aborting a communicator");
-        parent.abort();
-        drop(duty);
+        meeting.parent.as_ref().inspect(|parent| parent.close(false));
         match shrunk {
             Some(handle) => Engine::new(parent.stream.clone(), handle, meeting),
             None => Self::split(parent, meeting),
@@ -117,9 +115,10 @@ impl Sealed for Nccl {
             enqueue::admit(engine.handle.library, op)?;
             let streams =
                 [input.as_ref().map(DeviceSlice::stream), output.as_ref().map(DeviceSlice::stream)];
-            if streams.into_iter().flatten().any(|stream| stream.context() != context) {
+            // Two `CudaContext`s of one GPU are equal, but do not order each other's work.
+            if streams.into_iter().flatten().any(|stream| !Arc::ptr_eq(stream.context(), context)) {
                 return Err(Error::Invalid(format!(
-                    "{}: a buffer is of another GPU or context",
+                    "{}: a buffer is not of the `CudaContext` of the communicator's stream",
                     op.kind
                 )));
             } else if is_captured && op.kind == Op::Barrier {

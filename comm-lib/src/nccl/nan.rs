@@ -9,10 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUdeviceptr};
-use cudarc::driver::{
-    CudaFunction, CudaSlice, CudaStream, DevicePtr, DriverError, LaunchConfig, PushKernelArg,
-    result,
-};
+use cudarc::driver::{CudaFunction, CudaSlice, CudaStream, DevicePtr, DriverError, result};
 use cudarc::nvrtc::Ptx;
 
 use crate::nan::Pattern;
@@ -88,7 +85,8 @@ impl NanCheck {
     ///
     /// # Safety
     ///
-    /// `count` elements lie at `start`, and stay there until the stream has passed this point.
+    /// `count` elements lie at `start`, and stay there until the stream has passed this point. The
+    /// stream's context is current.
     pub unsafe fn launch(
         &self,
         stream: &CudaStream,
@@ -99,18 +97,22 @@ impl NanCheck {
     ) -> Result<(), DriverError> {
         let (width, bytes) = (pattern.width as u64, (count * pattern.width) as u64);
         let blocks = bytes.div_ceil(u64::from(THREADS) * 64).min(self.most_blocks.into()) as u32;
-        let shape = LaunchConfig {
-            grid_dim: (blocks, 1, 1),
-            block_dim: (THREADS, 1, 1),
-            shared_mem_bytes: 0,
-        };
         let Pattern { magnitude, addend, .. } = pattern;
-        let words =
+        let mut words =
             [start, bytes, width, magnitude, addend, self.state_at, self.report_at, operation];
-        let mut launch = stream.launch_builder(&self.kernel);
-        words.iter().for_each(|word| _ = launch.arg(word));
+        let mut parameters = words.each_mut().map(|word| std::ptr::from_mut(word).cast());
+        let (kernel, stream) = (self.kernel.cu_function(), stream.cu_stream());
         // SAFETY: these are the kernel's parameters, and it reads only the buffer.
-        unsafe { launch.launch(shape) }.map(drop)
+        unsafe {
+            result::launch_kernel(
+                kernel,
+                (blocks, 1, 1),
+                (THREADS, 1, 1),
+                0,
+                stream,
+                &mut parameters,
+            )
+        }
     }
 
     /// The operation and the index of the first NaN, once there is one.

@@ -92,9 +92,10 @@ impl Endpoint {
         Ok(inbox)
     }
 
-    pub fn close_inbox(&self, link: u64) {
-        let inbox = lock(&self.inboxes).insert(link, None).flatten();
-        inbox.inspect(|inbox| lock(&inbox.streams).clear());
+    pub fn close_inbox(&self, link: u64, may_reopen: bool) {
+        let mut inboxes = lock(&self.inboxes);
+        let inbox = if may_reopen { inboxes.remove(&link) } else { inboxes.insert(link, None) };
+        inbox.flatten().inspect(|inbox| lock(&inbox.streams).clear());
     }
 
     fn receive(

@@ -20,8 +20,8 @@ const PIECE: usize = 512 << 10;
 impl<'a> Errand<'a> {
     pub fn collective(&mut self, call: &mut Call<'_, Tcp>) -> Result<(), Error> {
         let mut copy = Vec::new();
-        let (label, input) = self.prepare(call, &mut copy)?;
-        let (op, output) = (call.op, call.output.as_deref_mut().unwrap_or_default());
+        let (label, mut input) = self.prepare(call, &mut copy)?;
+        let (op, mut output) = (call.op, call.output.as_deref_mut().unwrap_or_default());
         let mut scratch = std::mem::take(&mut self.link.scratch);
         let reduction = op.reduction.unwrap_or(ReduceOp::Sum);
         let needed = op.reduction.map_or(0, |_| output.len().min(PIECE).div_ceil(8));
@@ -30,6 +30,21 @@ impl<'a> Errand<'a> {
         let root = op.root.unwrap_or_default() as usize;
         if op.root.is_some() || output.is_empty() && op.kind != Op::Barrier {
             ring.pass(Some(&[]), Some(&mut []))?;
+        }
+        // As in NCCL, an average divides first: in a narrow type the sum could overflow.
+        let mut scaled = Vec::new();
+        if reduction == ReduceOp::Average {
+            let size = ring.size as u32;
+            if op.kind == Op::ReduceScatter {
+                let copy = copy_into(&mut scaled, input);
+                divide(op.data_type, copy, size);
+                input = copy;
+            } else {
+                if op.kind == Op::Reduce && root != ring.rank {
+                    output = copy_into(&mut scaled, output);
+                }
+                divide(op.data_type, output, size);
+            }
         }
         let room = cast_slice_mut(&mut scratch);
         match op.kind {
@@ -46,9 +61,6 @@ impl<'a> Errand<'a> {
             Op::Scatter => ring.scatter(input, output, root),
             _ => ring.barrier(),
         }?;
-        if reduction == ReduceOp::Average && (op.root.is_none() || root == ring.rank) {
-            divide(op.data_type, output, ring.size as u32);
-        }
         self.link.scratch = scratch;
         Ok(())
     }
@@ -87,9 +99,7 @@ impl<'a> Errand<'a> {
         match (call.corrupt, call.input, call.output.as_deref_mut()) {
             (true, None, Some(buffer)) => buffer[..nan.len()].copy_from_slice(nan),
             (true, ..) => {
-                copy.resize(input.len().div_ceil(8), 0);
-                let copy = &mut cast_slice_mut(copy)[..input.len()];
-                copy.copy_from_slice(input);
+                let copy = copy_into(copy, input);
                 copy[..nan.len()].copy_from_slice(nan);
                 input = copy;
             }
@@ -103,6 +113,14 @@ impl<'a> Errand<'a> {
             None => Ok((label, input)),
         }
     }
+}
+
+/// Words keep the copy aligned for any element.
+fn copy_into<'a>(words: &'a mut Vec<u64>, bytes: &[u8]) -> &'a mut [u8] {
+    words.resize(bytes.len().div_ceil(8), 0);
+    let copy = &mut cast_slice_mut(words)[..bytes.len()];
+    copy.copy_from_slice(bytes);
+    copy
 }
 
 /// One collective.

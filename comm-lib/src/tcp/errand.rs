@@ -13,7 +13,7 @@ use rankwarden_protocol::{DataType, FaultKind, Op, Route, Signature, Stage};
 use super::Link;
 use crate::Error;
 use crate::operation::Operation;
-use crate::sync::Deadline;
+use crate::sync::{Deadline, LOOK_AGAIN};
 use crate::watch::Tracker;
 
 type Header = [[u8; 8]; 3];
@@ -59,8 +59,9 @@ impl<'a> Errand<'a> {
         Self { link, tracker: Some(tracker), deadline: None, step: 0 }
     }
 
-    pub fn unwatched(link: &'a mut Link, deadline: Deadline) -> Self {
-        Self { link, tracker: None, deadline: Some(deadline), step: 0 }
+    /// For what is no operation of any communicator.
+    pub fn aside(link: &'a mut Link, tracker: Option<&'a Tracker>, deadline: Deadline) -> Self {
+        Self { link, tracker, deadline: Some(deadline), step: 0 }
     }
 
     /// Moves all messages at once; those on one route in their order. If every rank sent first, full
@@ -87,7 +88,7 @@ impl<'a> Errand<'a> {
             let Some((peer, _)) = busy.first() else { break };
             let left = self.deadline.map(Deadline::left).transpose();
             let left = left.map_err(|error| self.link.lost(*peer, error))?;
-            self.link.wait(waiting.into_iter(), left.or(held));
+            self.link.wait(waiting.into_iter(), left.map(|left| left.min(LOOK_AGAIN)).or(held));
         }
         self.step += 1;
         Ok(())
@@ -99,8 +100,10 @@ impl<'a> Errand<'a> {
             message.transfer =
                 page.begin_transfer(op, route, self.step, 0).map(|t| t.step(self.step));
         }
-        if let Some(runtime) =
-            self.tracker.map(|tracker| &tracker.runtime).filter(|_| route.sending)
+        if let Some(runtime) = self
+            .tracker
+            .map(|tracker| &tracker.runtime)
+            .filter(|_| route.sending && label.number > 0)
         {
             let fired = runtime.injector.at_send(label.number, route.peer, self.step);
             message.held = runtime.announce(fired).map(|kind| {

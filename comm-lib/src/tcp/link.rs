@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rankwarden_protocol::Route;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::net::sockopt::set_socket_linger;
 
 use crate::Error;
 use crate::net::wire::Request;
@@ -24,6 +25,8 @@ const DIALLING: Duration = Duration::from_secs(3);
 /// A peer may have sent all its data and left before our listener has taken its connection.
 const LAST_WORDS: Duration = Duration::from_secs(3);
 
+const LINGER: Duration = Duration::from_secs(5);
+
 /// A peer's rank in the group, and a lane.
 type Key = (u32, u8);
 
@@ -32,6 +35,8 @@ pub struct Link {
     pub inbox: Arc<Inbox>,
     /// Room for data that is about to be reduced, aligned for any element.
     pub scratch: Vec<u64>,
+    /// Whether another link may take its id, as when a shrink is tried again.
+    pub may_reopen: bool,
     id: u64,
     endpoint: Arc<Endpoint>,
     outgoing: HashMap<Key, TcpStream>,
@@ -44,7 +49,17 @@ impl Link {
     pub fn open(endpoint: Arc<Endpoint>, id: u64, group: Arc<Group>) -> Result<Self, Error> {
         let inbox = endpoint.inbox(id).map_err(Error::system("open a link"))?;
         let (scratch, outgoing, incoming, gone) = Default::default();
-        Ok(Self { group, inbox, scratch, id, endpoint, outgoing, incoming, gone })
+        Ok(Self {
+            group,
+            inbox,
+            scratch,
+            may_reopen: false,
+            id,
+            endpoint,
+            outgoing,
+            incoming,
+            gone,
+        })
     }
 
     /// The connection for `route`, or `None` if it is not there yet.
@@ -77,6 +92,12 @@ impl Link {
         if !sockets[0].revents().is_empty() {
             self.inbox.silence();
         }
+    }
+
+    /// Makes dropping it wait until the peers have taken what was sent. The process's network may be
+    /// gone soon after the process.
+    pub fn linger(&self) {
+        self.outgoing.values().for_each(|stream| _ = set_socket_linger(stream, Some(LINGER)));
     }
 
     pub fn lost(&self, peer: u32, error: io::Error) -> Error {
@@ -127,6 +148,6 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.endpoint.close_inbox(self.id);
+        self.endpoint.close_inbox(self.id, self.may_reopen);
     }
 }

@@ -91,6 +91,11 @@ impl Watched for Engine {
         lock(&self.worker).take();
         lock(&self.link).take();
     }
+
+    fn close(&self) {
+        lock(&self.link).as_ref().inspect(|link| link.linger());
+        self.abort();
+    }
 }
 
 impl Backend for Tcp {

@@ -11,14 +11,15 @@ use super::{Alarm, Tracker, desync, shutdown};
 use crate::sync::{lock, spawn, within};
 use crate::{Error, OnFailure, log};
 
-/// NCCL's destroy waits for the other ranks of the node, which may never get there.
+/// Freeing goes on unawaited after this. NCCL's destroy waits for the other ranks of the node, and
+/// its abort for CUDA graphs, which the caller can only drop once it has its error.
 const CLOSING: Duration = Duration::from_secs(5);
 /// Standard error may be a pipe that nobody reads.
 const LOGGING: Duration = Duration::from_secs(1);
 
 pub struct Failure {
     pub error: Error,
-    /// Whether all have been told and have dumped, and any abort is over.
+    /// Whether all have been told and have dumped, and any abort is over or overdue.
     pub is_dealt_with: bool,
     wants_next_call: bool,
 }
@@ -54,8 +55,12 @@ impl Tracker {
         self.close(false);
     }
 
-    /// Refuses further calls, and tells nobody.
-    pub fn retire(&self) {
+    /// Refuses further calls. The other ranks are told only if that cuts an operation short.
+    pub fn retire(self: &Arc<Self>) {
+        self.refresh();
+        if !lock(&self.state).ledger.pending.is_empty() {
+            self.begin(Error::Aborted, None, OnFailure::Return);
+        }
         if self.mark(Error::Aborted, None) {
             self.settle(Error::Aborted);
         }
@@ -65,8 +70,8 @@ impl Tracker {
     /// Retires it and frees the engine; gently if all its operations have finished.
     pub fn close(self: &Arc<Self>, is_whole: bool) {
         self.retire();
-        let this = self.clone();
-        within(CLOSING, "close", move || if is_whole { this.engine.close() } else { this.stop() });
+        let engine = self.engine.clone();
+        if is_whole { _ = within(CLOSING, "close", move || engine.close()) } else { self.stop() }
     }
 
     fn begin(self: &Arc<Self>, error: Error, heard: Option<Alarm>, then: OnFailure) {
@@ -89,7 +94,12 @@ impl Tracker {
         }
         let is_mismatch = trouble == Some(Trouble::Symptom(Symptom::Disagreement));
         let wants_next_call = is_mismatch && state.ledger.pending.is_empty();
-        state.failure = Some(Failure { error, is_dealt_with: false, wants_next_call });
+        let spoils_stream = self.engine.needs_polling() && !state.ledger.pending.is_empty();
+        if spoils_stream {
+            self.runtime.spoil(Some(error.clone()));
+        }
+        state.failure =
+            Some(Failure { error: error.clone(), is_dealt_with: false, wants_next_call });
         self.failing.store(true, Release);
         drop(state);
         if trouble.is_some() {
@@ -97,6 +107,14 @@ impl Tracker {
         }
         self.engine.interrupt();
         self.changed.notify_all();
+        if spoils_stream {
+            let is_behind = |other: &Arc<Self>| !lock(&other.state).ledger.pending.is_empty();
+            self.runtime
+                .trackers()
+                .into_iter()
+                .filter(is_behind)
+                .for_each(|other| other.fail(error.clone()));
+        }
         true
     }
 
@@ -114,18 +132,20 @@ impl Tracker {
             shutdown::end_process(&runtime.config, news);
         }
         within(LOGGING, "log", move || log::warn(&news));
-        if then == OnFailure::Abort {
-            self.stop()
-        } else {
-            self.engine.release()
+        self.engine.release();
+        if then == OnFailure::Abort || self.engine.holds_a_call() {
+            self.stop();
         }
         self.settle(error);
     }
 
     fn stop(&self) {
-        let _duty = self.runtime.monitor.on_duty("aborting a communicator");
-        self.engine.release();
-        self.engine.abort();
+        let (runtime, engine) = (self.runtime.clone(), self.engine.clone());
+        within(CLOSING, "abort", move || {
+            let _duty = runtime.monitor.on_duty("aborting a communicator");
+            engine.release();
+            engine.abort();
+        });
     }
 
     fn settle(&self, error: Error) {

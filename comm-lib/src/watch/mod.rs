@@ -48,6 +48,11 @@ pub trait Watched: Send + Sync + 'static {
     /// The other ranks have been told: data that was held back may go.
     fn release(&self) {}
 
+    /// Whether a call is stuck in it, or has been left half done, so that only an abort can help.
+    fn holds_a_call(&self) -> bool {
+        false
+    }
+
     /// Stops everything and frees it. This can hang.
     fn abort(&self);
 

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rankwarden_page::{Page, Trouble};
 use rankwarden_protocol::{Fault, FaultKind, Injector};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::alarm::Incident;
 use super::monitor::{self, Monitor};
@@ -33,6 +34,7 @@ pub struct Runtime {
     nccl_version: Option<String>,
     trackers: Mutex<Vec<Weak<Tracker>>>,
     has_trouble: AtomicBool,
+    spoilt: Mutex<Option<Error>>,
     stopped: Arc<Latch>,
 }
 
@@ -45,6 +47,7 @@ impl Runtime {
         log::once(log::info, format!("backend={backend} {config}"));
         let pipe = config.dump_pipe.as_ref().map(|prefix| watchdog::open_pipe(prefix, config.rank));
         let pipe = pipe.transpose()?;
+        make_room_for_sockets(config.world_size);
         let page = config.page_dir.as_deref().and_then(page_in);
         let page = page.or_else(|| Page::private().ok().map(Arc::new));
         let endpoint = net::meet(config).inspect_err(|error| {
@@ -61,6 +64,7 @@ impl Runtime {
             nccl_version,
             trackers: Mutex::default(),
             has_trouble: AtomicBool::new(false),
+            spoilt: Mutex::default(),
             stopped: Arc::default(),
         });
         runtime.start_threads(pipe).map_err(Error::system("start the watchdog"))?;
@@ -124,6 +128,16 @@ impl Runtime {
         }
     }
 
+    /// All communicators share one stream. Once an operation on it has failed, and until the program
+    /// has been told, whatever follows may be working on garbage, and so fails too.
+    pub(super) fn spoil(&self, error: Option<Error>) {
+        *lock(&self.spoilt) = error;
+    }
+
+    pub(super) fn spoilt(&self) -> Option<Error> {
+        lock(&self.spoilt).clone()
+    }
+
     /// Logs a fault that has fired.
     pub fn announce(&self, fired: Option<(FaultKind, &Fault)>) -> Option<FaultKind> {
         let (kind, fault) = fired?;
@@ -167,6 +181,14 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         self.stopped.open();
         self.endpoint.close();
+    }
+}
+
+/// Rank 0 has a socket for each rank while they meet, and an all-to-all on TCP has two.
+fn make_room_for_sockets(ranks: u32) {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < 4 * u64::from(ranks)) {
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     }
 }
 

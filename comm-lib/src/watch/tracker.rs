@@ -53,8 +53,14 @@ impl Tracker {
     }
 
     /// Notes the operations of one group, sends and receives last, and returns the first's number.
-    pub fn issue(&self, ops: impl Iterator<Item = Operation>) -> Result<u64, Error> {
+    pub fn issue(self: &Arc<Self>, ops: impl Iterator<Item = Operation>) -> Result<u64, Error> {
         let mut state = lock(&self.state);
+        if let Some(error) = self.runtime.spoilt() {
+            drop(state);
+            let error = self.give_up(error);
+            self.runtime.spoil(None);
+            return Err(error);
+        }
         let first = state.ledger.issued() + 1;
         if state.failure.as_mut().is_some_and(|failure| !failure.wants_next_call()) {
             return Err(self.outcome(state));
@@ -193,6 +199,9 @@ impl Tracker {
     pub(super) fn outcome(&self, state: MutexGuard<'_, State>) -> Error {
         let is_open = |state: &mut State| state.failure.as_ref().is_some_and(|f| !f.is_dealt_with);
         let state = self.changed.wait_while(state, is_open).unwrap_or_else(PoisonError::into_inner);
+        if !state.ledger.pending.is_empty() {
+            self.runtime.spoil(None);
+        }
         state.failure.as_ref().map_or(Error::Aborted, |failure| failure.error.clone())
     }
 }

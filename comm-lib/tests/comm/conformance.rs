@@ -106,7 +106,7 @@ pub fn every_collective_works_on_every_type<B: Backend>(job: &Job<B>) {
 }
 
 pub fn every_collective_works_on_every_length<B: Backend>(job: &Job<B>) {
-    let mut comm = job.connect(|_| ());
+    let mut comm = job.connect(|config| config.nan_check = true);
     // The last is more than a piece for each rank.
     for length in [0, 1, 3, 1025, 270_001] {
         check_all::<B, f64>(&mut comm, length).unwrap();
@@ -137,6 +137,9 @@ pub fn every_reduction_works<B: Backend>(job: &Job<B>) {
             check::<B, i64>(comm, op, wanted);
         }
     }
+    let mut large = comm.upload(&[f16::from_f32(20_000.)]).unwrap();
+    comm.all_reduce(&mut large, Average).unwrap();
+    assert_eq!(comm.download(&large).unwrap()[0].to_f32(), 20_000.);
     let mut wrapping = comm.upload(&[100u8]).unwrap();
     comm.all_reduce(&mut wrapping, Sum).unwrap();
     assert_eq!(comm.download(&wrapping).unwrap(), [144]);

@@ -1,5 +1,7 @@
 //! How both backends fail, and go on afterwards.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rankwarden_comm::{
     Backend, Call, Communicator, Error, F8E4M3, F8E5M2, OnFailure, ReduceOp, bf16, f16,
 };
@@ -48,8 +50,13 @@ pub fn a_timeout_says_who_joined_and_all_ranks_dump<B: Backend>(job: &Job<B>) {
 
 /// NCCL connects in the first collective, and that call blocks.
 pub fn a_rank_that_misses_the_first_collective_hangs_nobody<B: Backend>(job: &Job<B>) {
-    for nonblocking in [false, true] {
-        let mut comm = job.connect(|c| (c.timeout, c.nonblocking) = (Some(job.short), nonblocking));
+    for (nonblocking, mode) in
+        [(false, OnFailure::Abort), (false, OnFailure::Return), (true, OnFailure::Return)]
+    {
+        let mut comm = job.connect(|config| {
+            (config.timeout, config.nonblocking, config.on_failure) =
+                (Some(job.short), nonblocking, mode);
+        });
         if job.rank != 1 {
             let error = count(&mut comm).unwrap_err().to_string();
             assert!(error.contains("rank 1 did not join"), "{error}");
@@ -129,6 +136,21 @@ pub fn an_abort_frees_the_other_ranks<B: Backend>(job: &Job<B>) {
     match (job.rank, count(&mut comm)) {
         (3, Err(Error::Aborted)) | (..3, Err(Error::PeerFailed { peer: 3, .. })) => {}
         other => panic!("{other:?}"),
+    }
+}
+
+pub fn a_panic_frees_the_other_ranks<B: Backend>(job: &Job<B>) {
+    let mut comm = job.connect(|config| config.timeout = None);
+    count(&mut comm).unwrap();
+    job.meet();
+    if job.rank == 0 {
+        let bug = AssertUnwindSafe(move || {
+            let owned = comm;
+            panic!("a planted bug in {owned:?}")
+        });
+        assert!(catch_unwind::<_, ()>(bug).is_err());
+    } else {
+        assert!(matches!(count(&mut comm), Err(Error::PeerFailed { peer: 0, .. })));
     }
 }
 

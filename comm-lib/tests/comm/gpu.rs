@@ -79,7 +79,8 @@ fn a_buffer_of_another_stream_is_ordered_by_its_events() {
 #[test]
 #[ignore = "needs a GPU and a launcher"]
 fn calls_can_be_captured_into_a_graph_while_the_watchdog_polls() {
-    let mut comm = job().connect(|config| config.nan_check = true);
+    let job = job();
+    let mut comm = job.connect(|config| config.nan_check = true);
     let stream = comm.stream().clone();
     // SAFETY: all buffers are used on one stream. cudarc's events cannot be captured.
     unsafe { stream.context().disable_event_tracking() };
@@ -94,4 +95,8 @@ fn calls_can_be_captured_into_a_graph_while_the_watchdog_polls() {
     let graph = stream.end_capture(flags).unwrap().unwrap();
     (0..2).for_each(|_| graph.launch().unwrap());
     assert_eq!(comm.download(&buffer).unwrap(), [64.; 8]);
+    // NCCL's abort waits for the graph, which its owner can only drop once the abort has returned.
+    job.meet();
+    comm.abort();
+    drop(graph);
 }

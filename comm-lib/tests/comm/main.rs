@@ -51,6 +51,7 @@ scenarios! {
     failures::the_survivors_shrink_after_an_abort,
     failures::the_survivors_shrink_without_an_abort,
     failures::an_abort_frees_the_other_ranks,
+    failures::a_panic_frees_the_other_ranks,
     failures::a_nan_is_named_and_reaches_nobody,
     failures::only_what_is_sent_is_checked_for_nan,
     faults::a_delay_fires_as_often_as_asked_and_changes_no_result,

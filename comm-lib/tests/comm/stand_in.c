@@ -49,7 +49,7 @@ int ncclBroadcast(void *in, void *out, size_t count, int type) {
 }
 int ncclAllReduce(void *in, void *out, size_t count, int type, int op, Comm *comm) {
   while (told("call-blocks")) if (usleep(1000), comm->revoked) return say("call returns"), 3;
-  return stuck = told("stuck"), 0;
+  return stuck |= told("stuck") && type != 1, 0; /* a barrier works */
 }
 
 #ifndef BARE

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwarden_comm::{Communicator, Config, Error, FileWriter, Nccl, ReduceOp, bf16};
+use rankwarden_comm::{Call, Communicator, Config, Error, FileWriter, Nccl, ReduceOp, bf16};
 use tempfile::{TempDir, tempdir};
 
-use crate::support::{as_child, child, compile, configs, count, each_rank, stderr_of};
+use crate::support::{as_child, child, compile, configs, count, each_rank, stderr_of, wait_for};
 
 const SOON: Duration = Duration::from_millis(200);
 
@@ -175,6 +175,34 @@ fn a_blocked_call_is_driven_out_before_its_communicator_is_freed() {
     }
     let said = StandIn::new(&[]).run(22807, "call-blocks", 0);
     assert!(calls(&said).ends_with(&["revoke", "call returns", "abort"]), "{said}");
+}
+
+#[test]
+fn garbage_from_a_failed_group_does_not_pass_through_another() {
+    if let Some((_, folder)) = as_child() {
+        for is_queued_behind in [true, false] {
+            let mut world = alone(&folder, |config| config.timeout = Some(SOON)).unwrap();
+            let mut part = world.split(Some(0), 0).unwrap().unwrap();
+            let ones = part.upload(&[1]).unwrap();
+            let work =
+                part.start(ones, |ones| vec![Call::all_reduce(ones, ReduceOp::Sum)]).unwrap();
+            wait_for(|| is_queued_behind || work.is_done());
+            let error = world.barrier().unwrap_err().to_string();
+            assert!(error.contains("did not finish"), "{error}");
+        }
+        return;
+    }
+    StandIn::new(&[]).run(22809, "stuck", 0);
+}
+
+#[test]
+fn a_buffer_of_another_context_is_refused() {
+    if let Some((_, folder)) = as_child() {
+        let mut foreign = Nccl::stream(0).unwrap().alloc_zeros::<f32>(1).unwrap();
+        let result = alone(&folder, |_| ()).unwrap().all_reduce(&mut foreign, ReduceOp::Sum);
+        return assert!(matches!(result, Err(Error::Invalid(_))));
+    }
+    StandIn::new(&[]).run(22809, "", 0);
 }
 
 #[test]

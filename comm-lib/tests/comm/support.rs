@@ -37,6 +37,10 @@ impl DumpWriter for Dumps {
         self.0.lock().unwrap().push(serde_json::from_str(&dump.to_json())?);
         Ok(())
     }
+
+    fn destination(&self, _: u32) -> String {
+        "memory".into()
+    }
 }
 
 impl Dumps {
@@ -93,6 +97,9 @@ pub fn count<B: Backend>(comm: &mut Communicator<B>) -> Result<u32, Error> {
 
 /// Each job has a loopback address of its own, so that no other test can take its port.
 pub fn configs(size: u32) -> Vec<Config> {
+    if as_child().is_none() {
+        let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+    }
     static JOBS: AtomicU32 = AtomicU32::new(1);
     let [.., high, low] = std::process::id().to_be_bytes();
     let address = format!("127.{}.{high}.{}", JOBS.fetch_add(1, Relaxed) % 255, low.clamp(1, 254));

@@ -90,6 +90,21 @@ fn a_peer_that_leaves_is_an_error_even_before_it_has_connected() {
 }
 
 #[test]
+fn a_shrink_that_timed_out_can_be_tried_again() {
+    on_threads(3, |job| {
+        let mut comm = job.connect(|config| config.rendezvous_timeout = job.short);
+        if job.rank == 0 {
+            assert!(matches!(comm.shrink(&[2]), Err(Error::Rendezvous { .. })));
+        }
+        job.meet();
+        if job.rank < 2 {
+            let mut pair = (0..5).find_map(|_| comm.shrink(&[2]).ok()).unwrap();
+            assert_eq!(count(&mut pair).unwrap(), 2);
+        }
+    });
+}
+
+#[test]
 fn what_a_peer_sent_before_it_left_still_arrives() {
     on_threads(2, |job| {
         let mut comm = job.connect(|_| ());

@@ -12,7 +12,8 @@ use crate::layout::{self, STEPS, Slot, TRANSFERS, Transfer};
 use crate::writer::{find_place, now};
 use crate::{Page, Token};
 
-/// If this many places in a row are taken, their ends were lost, and the next is used again.
+/// If this many places in a row are taken, the transfer goes unrecorded. NCCL begins those of queued
+/// operations early, and they must not displace the one that is stuck.
 const PROBES: u64 = 16;
 /// A transfer's token holds its number and a step.
 const NUMBERS: u64 = (1 << Token::INDEX_BITS) / STEPS;
@@ -23,9 +24,15 @@ impl Page {
     pub fn begin_transfer(&self, op: Token, route: Route, from: u32, steps: u32) -> Option<Token> {
         let slot = self.slot(op)?;
         let first = slot.transfers_begun.load(Relaxed);
-        let is_free = |number: &u64| place(slot, *number).tag.load(Relaxed) == 0;
-        let number = (first..first + PROBES).find(is_free).unwrap_or(first + PROBES) % NUMBERS;
-        slot.transfers_begun.store(number + 1, Relaxed);
+        let find = |is_free: &dyn Fn(&Transfer) -> bool| {
+            (first..first + PROBES).find(|number| is_free(place(slot, *number)))
+        };
+        // If a later collective has finished, the transfer's end was lost.
+        let is_stale =
+            |old: &Transfer| old.operation.load(Relaxed) < slot.finished_upto.load(Relaxed);
+        let number = find(&|old| old.tag.load(Relaxed) == 0).or_else(|| find(&is_stale));
+        slot.transfers_begun.store(number.map_or(first + PROBES, |number| number + 1), Relaxed);
+        let number = number? % NUMBERS;
         let transfer = place(slot, number);
         transfer.tag.store(0, Relaxed);
         fence(Release);

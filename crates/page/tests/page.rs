@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rankwarden_page::{CommInfo, Page, PageReader, ReadError, Token};
-use rankwarden_protocol::{Collective, DataType, Op, PeerCounts, Position, Signature, Unfinished};
+use rankwarden_protocol::{
+    Collective, DataType, Op, PeerCounts, Position, Route, Signature, Unfinished,
+};
 use tempfile::TempDir;
 
 const SUM: Signature =
@@ -154,4 +156,17 @@ fn other_files_are_refused() {
     }
     std::fs::write(&path, [&b"RWHEALTH"[..], &2u64.to_ne_bytes(), &[0; 200]].concat()).unwrap();
     assert!(matches!(PageReader::open(&path), Err(ReadError::Version(2))));
+}
+
+#[test]
+fn a_full_table_keeps_the_transfers_that_are_stuck_and_forgets_those_whose_end_was_lost() {
+    let page = Page::private().unwrap();
+    let comm = page.open(CommInfo { id: 1, name: "", size: 2, rank: 0 }).unwrap();
+    let ops = [0, 1, 2].map(|seq| page.issue(comm, seq, Signature::default(), 1).unwrap());
+    let begin =
+        |op| (0..300).filter_map(|_| page.begin_transfer(op, Route::default(), 0, 1)).count();
+    assert_eq!([begin(ops[0]), begin(ops[1])], [256, 0]);
+    page.finish_part(ops[1]);
+    assert_eq!(begin(ops[2]), 256);
+    assert!(page.trace(comm).unwrap().transfers.iter().all(|transfer| transfer.operation == 3));
 }
