@@ -8,6 +8,9 @@ use crate::element::Sealed as _;
 use crate::operation::Operation;
 use crate::{Backend, Buffer, BufferMut, Element, ReduceOp};
 
+/// One of something for each call of a group. Most groups are one call, which needs no allocation.
+pub type Calls<T> = smallvec::SmallVec<[T; 1]>;
+
 /// One operation, for [`Communicator::group`](crate::Communicator::group) and
 /// [`start`](crate::Communicator::start). Each means what the communicator's method of that name does.
 #[must_use = "a call does nothing until a communicator runs it"]

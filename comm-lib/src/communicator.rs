@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rankwarden_protocol::FaultKind;
 use rustix::process::{Signal, getpid, kill_process};
 
+use crate::call::Calls;
 use crate::nan::Pattern;
 use crate::regroup::Meeting;
 use crate::watch::{Runtime, Tracker};
@@ -74,7 +75,7 @@ impl<B: Backend> Communicator<B> {
     /// # Ok::<(), rankwarden_comm::Error>(())
     /// ```
     pub fn group<'a>(&mut self, calls: impl IntoIterator<Item = Call<'a, B>>) -> Result<(), Error> {
-        let mut calls = calls.into_iter().collect();
+        let mut calls = calls.into_iter().collect::<Calls<_>>();
         let watched = self.issue(&mut calls)?;
         if !calls.is_empty() {
             B::run(&self.engine, &self.tracker, &mut calls).map_err(|e| self.tracker.give_up(e))?;
@@ -125,7 +126,7 @@ impl<B: Backend> Communicator<B> {
     }
 
     /// Checks and numbers the calls, and returns whether they are watched.
-    pub(crate) fn issue(&mut self, calls: &mut Vec<Call<'_, B>>) -> Result<bool, Error> {
+    pub(crate) fn issue(&mut self, calls: &mut Calls<Call<'_, B>>) -> Result<bool, Error> {
         calls.iter().try_for_each(|call| call.op.check(self.rank(), self.size()))?;
         calls.sort_by_key(|call| call.op.kind.is_point_to_point());
         let watched = B::admit(&self.engine, calls).map_err(|error| match error {
@@ -144,7 +145,7 @@ impl<B: Backend> Communicator<B> {
     }
 
     /// A call that is skipped takes no number, as if the program had not made it.
-    fn inject(&self, calls: &mut Vec<Call<'_, B>>) {
+    fn inject(&self, calls: &mut Calls<Call<'_, B>>) {
         let mut number = self.tracker.issued() + 1;
         calls.retain_mut(|call| {
             let can_be_nan = call.op.sends(self.rank()) && Pattern::of(call.op.data_type).is_some();

@@ -41,10 +41,10 @@ impl<B: Backend> Communicator<B> {
         // SAFETY: nothing else reaches the buffers until the last `Held` is gone. `calls` works for
         // any lifetime, so the reference lives on only in its result, which the backend drops before
         // the `Held` that it is given.
-        let mut calls = calls(unsafe { &mut *buffers.0.as_ptr() });
+        let mut calls = calls(unsafe { &mut *buffers.0.as_ptr() }).into();
         self.issue(&mut calls)?;
         if !calls.is_empty() {
-            let started = B::start(&self.engine, &self.tracker, calls, buffers.clone());
+            let started = B::start(&self.engine, &self.tracker, calls.into_vec(), buffers.clone());
             started.map_err(|error| self.tracker.give_up(error))?;
         }
         Ok(Work { tracker: self.tracker.clone(), last: self.tracker.issued(), buffers })

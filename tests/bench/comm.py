@@ -4,7 +4,8 @@
     tests/bench/comm.py FOLDER tcp|nan|host...
 
 FOLDER holds `peers`, which is comm-lib's side, and `rankwarden`; tests/gpu/build.sh makes it. The
-sides take turns, and each figure is the median of its turns, with their range.
+sides take turns, and each figure is the median of its turns, with their range. TURNS
+in the environment sets their number.
 """
 
 import os
@@ -18,7 +19,7 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from harness import JOBS, run_ranks, use_pytorchs_nccl
 
-TURNS = 3
+TURNS = int(os.environ.get("TURNS", 3))
 
 
 def micros(body):

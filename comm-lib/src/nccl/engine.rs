@@ -13,6 +13,7 @@ use super::events::{Events, Flight};
 use super::handle::Handle;
 use super::nan::NanCheck;
 use super::{Nccl, cuda};
+use crate::call::Calls;
 use crate::element::width;
 use crate::nan::{NAN_BYTES, Pattern};
 use crate::regroup::{Group, Meeting};
@@ -72,13 +73,13 @@ impl Engine {
             (first..=last).try_for_each(|number| tracker.hold(number))?;
         }
         // When the guards are dropped, cudarc notes that the stream uses the buffers up to there.
-        let (mut placed, mut guards) = (Vec::with_capacity(calls.len()), Vec::with_capacity(2));
+        let (mut placed, mut guards) = (Calls::new(), Calls::new());
         let mut copies = Vec::new();
         for Call { op, input, output, number, corrupt } in calls {
             let input = input.as_ref().map(|buffer| buffer.device_ptr(stream));
             let output = output.as_mut().map(|buffer| buffer.device_ptr_mut(stream));
             let (from, to) = (input.as_ref().map(|it| it.0), output.as_ref().map(|it| it.0));
-            guards.extend([input, output].into_iter().flatten());
+            guards.push((input, output));
             let any = from.or(to).unwrap_or(self.byte.1);
             let mut call = Placed { op: *op, input: any, output: to.unwrap_or(any) };
             if *corrupt {

@@ -16,7 +16,8 @@ use crate::operation::Operation;
 use crate::sync::{Deadline, LOOK_AGAIN};
 use crate::watch::Tracker;
 
-type Header = [[u8; 8]; 3];
+/// Three words, padded to a cache line: the kernel copies much faster if the data stays aligned.
+type Header = [[u8; 8]; 8];
 const HEADER: usize = size_of::<Header>();
 
 /// One operation's use of a link, or that of one group of sends and receives.
@@ -158,11 +159,12 @@ impl<'a> Label<'a> {
         let Signature { op: kind, count, data_type, root } = op.signature();
         let (kind, root) = if is_p2p { (Op::Send, None) } else { (kind, root) };
         let reduction = op.reduction.map_or(0, |reduction| reduction as u8);
-        let header = [
+        let mut header = Header::default();
+        header[..3].copy_from_slice(&[
             [kind as u8, data_type as u8, reduction, 0, 0, 0, 0, 0],
             count.to_le_bytes(),
             root.map_or(u64::MAX, u64::from).to_le_bytes(),
-        ];
+        ]);
         Self { header, lane: is_p2p.into(), number, page }
     }
 
@@ -199,7 +201,7 @@ impl Message<'_, '_> {
 }
 
 fn mismatch(peer: u32, ours: Header, theirs: Header) -> Error {
-    let [mut ours, theirs] = [ours, theirs].map(|[kind, count, root]| Signature {
+    let [mut ours, theirs] = [ours, theirs].map(|[kind, count, root, ..]| Signature {
         op: Op::from_code(kind[0]),
         data_type: DataType::from_code(kind[1]),
         count: u64::from_le_bytes(count),

@@ -5,7 +5,7 @@ use std::io;
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 use rankwarden_page::{Page, Trouble};
@@ -35,6 +35,7 @@ pub struct Runtime {
     trackers: Mutex<Vec<Weak<Tracker>>>,
     has_trouble: AtomicBool,
     spoilt: Mutex<Option<Error>>,
+    is_spoilt: AtomicBool,
     stopped: Arc<Latch>,
 }
 
@@ -49,7 +50,9 @@ impl Runtime {
         let pipe = pipe.transpose()?;
         make_room_for_sockets(config.world_size);
         let page = config.page_dir.as_deref().and_then(page_in);
-        let page = page.or_else(|| Page::private().ok().map(Arc::new));
+        // Without a launcher a page serves only the transport's traces, which NCCL keeps to itself.
+        let private = || Page::private().ok().map(Arc::new);
+        let page = page.or_else(|| nccl_version.is_none().then(private)?);
         let endpoint = net::meet(config).inspect_err(|error| {
             page.as_ref().inspect(|page| page.set_trouble(error.trouble()));
         })?;
@@ -65,6 +68,7 @@ impl Runtime {
             trackers: Mutex::default(),
             has_trouble: AtomicBool::new(false),
             spoilt: Mutex::default(),
+            is_spoilt: AtomicBool::new(false),
             stopped: Arc::default(),
         });
         runtime.start_threads(pipe).map_err(Error::system("start the watchdog"))?;
@@ -131,11 +135,13 @@ impl Runtime {
     /// All communicators share one stream. Once an operation on it has failed, and until the program
     /// has been told, whatever follows may be working on garbage, and so fails too.
     pub(super) fn spoil(&self, error: Option<Error>) {
-        *lock(&self.spoilt) = error;
+        let mut spoilt = lock(&self.spoilt);
+        self.is_spoilt.store(error.is_some(), SeqCst);
+        *spoilt = error;
     }
 
     pub(super) fn spoilt(&self) -> Option<Error> {
-        lock(&self.spoilt).clone()
+        self.is_spoilt.load(SeqCst).then(|| lock(&self.spoilt).clone()).flatten()
     }
 
     /// Logs a fault that has fired.

@@ -242,6 +242,5 @@ pub fn the_recorder_keeps_the_latest_operations_with_their_times<B: Backend>(job
             );
             assert_eq!(entry["duration_ms"].as_f64().is_some_and(|time| time > 0.), timing);
         }
-        assert_eq!(dump["rankwarden"]["traces"][0]["name"], "world");
     }
 }
