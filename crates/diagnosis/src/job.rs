@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use rankwarden_protocol::{CommState, Position, Rank, RankEvidence, rank_ranges};
+use rankwarden_protocol::{Case, Clue, CommState, Position, Rank, RankEvidence, rank_ranges};
 
 pub struct Job<'a> {
     pub world_size: u32,
     /// Sorted by rank.
     pub ranks: Vec<&'a RankEvidence>,
     pub comms: Vec<Comm<'a>>,
+    /// The job's own, and then those of each rank.
+    pub clues: Vec<&'a Clue>,
+    /// Whether the evidence comes from files, so that nothing more will come and no time is known.
+    pub is_over: bool,
 }
 
 /// A communicator, with those of its ranks that reported.
@@ -41,7 +45,13 @@ impl<'a> Job<'a> {
             }
         }
         let comms = by_id.into_iter().filter_map(|(id, members)| Comm::new(id, members)).collect();
-        Self { world_size, ranks, comms }
+        let clues = ranks.iter().flat_map(|rank| &rank.clues).collect();
+        Self { world_size, ranks, comms, clues, is_over: false }
+    }
+
+    pub fn of_case(case: &'a Case) -> Self {
+        let job = Self::new(case.world_size, &case.ranks);
+        Self { clues: case.clues.iter().chain(job.clues).collect(), is_over: true, ..job }
     }
 
     /// The ranks that did not report.

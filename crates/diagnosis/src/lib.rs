@@ -13,7 +13,7 @@ mod waits;
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, RankEvidence, Verdict, Wants};
+use rankwarden_protocol::{Case, Cause, RankEvidence, Verdict, Wait, Wants};
 
 use crate::job::Job;
 use crate::waits::Waits;
@@ -27,6 +27,8 @@ pub struct Finding {
     pub urgency: Urgency,
     /// Evidence that would make it better.
     pub wants: Wants,
+    /// Who waits for whom.
+    pub waits: Vec<Wait>,
 }
 
 /// When a verdict should be acted on.
@@ -60,20 +62,30 @@ pub struct Stall {
 
 impl Finding {
     fn new(verdict: Verdict, urgency: Urgency) -> Self {
-        Self { verdict, urgency, wants: Wants::default() }
+        Self { verdict, urgency, wants: Wants::default(), waits: Vec::new() }
     }
 }
 
-/// Diagnoses a job of `world_size` ranks from the evidence of those that reported.
+/// Diagnoses a running job of `world_size` ranks from the evidence of those that reported.
 pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Finding {
-    let job = Job::new(world_size, ranks);
-    let found = mismatch::find(&job).or_else(|| exits::crash(&job)).or_else(|| {
-        let stall = stall::find(&job, &Waits::of(&job));
-        exits::collapse(&job, stall.as_ref()).or(stall)
+    judge(&Job::new(world_size, ranks))
+}
+
+/// Diagnoses the last of a job's attempts, which are given oldest first, from what files say.
+pub fn diagnose_files(attempts: &[Case]) -> Finding {
+    judge(&Job::of_case(attempts.last().unwrap_or(&Case::default())))
+}
+
+fn judge(job: &Job) -> Finding {
+    let waits = Waits::of(job);
+    let found = mismatch::find(job).or_else(|| exits::crash(job)).or_else(|| {
+        let stall = stall::find(job, &waits);
+        exits::collapse(job, stall.as_ref()).or(stall)
     });
     let mut finding = found.unwrap_or_else(|| {
         Finding::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy)
     });
-    finding.verdict.node = job.shared_node(&finding.verdict.culprit_ranks);
-    finding
+    let verdict = &mut finding.verdict;
+    verdict.node = verdict.node.take().or_else(|| job.shared_node(&verdict.culprit_ranks));
+    Finding { waits: waits.waits, ..finding }
 }

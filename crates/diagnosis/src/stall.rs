@@ -5,12 +5,12 @@
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Process, Rank, RankEvidence, Verdict, format_duration, name_ranks,
+    Cause, Process, Rank, RankEvidence, Verdict, Wait, format_duration, name_ranks,
 };
 
 use crate::cite::{self, MAX_CITED, agree, subject};
 use crate::job::{Comm, Job, ranks_of};
-use crate::waits::{Role, Wait, Waits, is_stopped};
+use crate::waits::{Role, Waits, is_stopped};
 use crate::{Finding, Stall, Urgency, exits};
 
 /// Stacks are read from at most this many ranks.
@@ -233,7 +233,7 @@ fn without_roots(job: &Job, actors: &[Actor]) -> Finding {
 
 /// No collective is known to be in flight. Only the whole job's silence can be a fault.
 fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
-    if job.ranks.len() < job.world_size as usize {
+    if job.is_over || job.ranks.len() < job.world_size as usize {
         return None;
     }
     let running = || actors.iter().filter(|actor| actor.is_running()).map(|actor| actor.evidence);

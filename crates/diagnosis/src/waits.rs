@@ -8,16 +8,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Collective, Op, Position, Process, Rank, RankEvidence, Symptom, Unfinished,
+    Collective, Op, Position, Process, Rank, RankEvidence, Symptom, Unfinished, Wait,
 };
 
 use crate::job::{Comm, Job, Member, ranks_of};
 use crate::{cite, exits};
 
-pub struct Waits<'a> {
+pub struct Waits {
     /// In the order of `Job::ranks`.
     pub roles: Vec<Role>,
-    pub waits: Vec<Wait<'a>>,
+    pub waits: Vec<Wait>,
 }
 
 /// One rank's part in the waiting.
@@ -39,18 +39,8 @@ pub struct Role {
     pub awaited: Option<Duration>,
 }
 
-/// Some ranks wait for some others in one place.
-pub struct Wait<'a> {
-    pub group: &'a str,
-    /// Such as `all-reduce #7`.
-    pub operation: String,
-    pub waiters: Vec<Rank>,
-    /// Empty if every rank that reported has joined.
-    pub awaited: Vec<Rank>,
-}
-
-impl<'a> Waits<'a> {
-    pub fn of(job: &'a Job<'a>) -> Self {
+impl Waits {
+    pub fn of(job: &Job) -> Self {
         let mut waits = Self { roles: vec![Role::default(); job.ranks.len()], waits: Vec::new() };
         for comm in &job.comms {
             let mut indices: Vec<_> = comm.members.iter().map(|member| member.index).collect();
@@ -62,7 +52,7 @@ impl<'a> Waits<'a> {
         waits
     }
 
-    fn add_collectives(&mut self, comm: &'a Comm<'a>) {
+    fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>) {
         let mut least = BTreeMap::new();
         for lane in comm.positions().flat_map(|(_, position)| &position.lanes) {
             least
@@ -120,7 +110,7 @@ impl<'a> Waits<'a> {
     }
 
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
-    fn add_point_to_point(&mut self, comm: &'a Comm<'a>) {
+    fn add_point_to_point(&mut self, comm: &Comm) {
         for (member, position) in comm.positions().filter(|(member, _)| can_wait(member)) {
             let own = member.state.local_rank;
             for ours in position.peers.iter().flatten().filter(|counts| counts.peer != own) {
@@ -143,13 +133,7 @@ impl<'a> Waits<'a> {
         }
     }
 
-    fn add(
-        &mut self,
-        comm: &'a Comm<'a>,
-        operation: String,
-        waiters: &[Member],
-        awaited: &[Member],
-    ) {
+    fn add(&mut self, comm: &Comm, operation: String, waiters: &[Member], awaited: &[Member]) {
         let longest = waiters.iter().map(|member| waited(member.evidence)).max();
         for member in waiters {
             self.roles[member.index].waits |= !awaited.is_empty();
@@ -163,7 +147,7 @@ impl<'a> Waits<'a> {
         let mut awaited = ranks(awaited);
         // A rank can be both, when it has run ahead of one peer and lags behind another.
         awaited.retain(|rank| waiters.binary_search(rank).is_err());
-        self.waits.push(Wait { group: &comm.name, operation, waiters, awaited });
+        self.waits.push(Wait { group: comm.name.clone(), operation, waiters, awaited });
     }
 }
 

@@ -82,6 +82,7 @@ impl Dump {
                 .map_or(Unfinished::Nothing, |entry| Unfinished::Oldest(entry.collective())),
             peers: None,
             history: Some(recent.iter().map(|entry| entry.collective()).collect()),
+            ..Position::default()
         })
     }
 }

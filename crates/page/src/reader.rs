@@ -115,6 +115,7 @@ fn read_slot(
         unfinished: unfinished(slot, overtaken),
         peers: peers(slot),
         history: wants_history(&id).then(|| collectives_from(slot, 0).collect()),
+        ..Position::default()
     };
     let state = CommState {
         id,

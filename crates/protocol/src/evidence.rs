@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Collective, Op, Rank, Signature};
+use crate::{Cause, Clue, Collective, Op, Rank, Signature, Transfer};
 
 /// One rank at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,6 +42,12 @@ pub struct RankEvidence {
     /// Its main Python thread, innermost frame first. `None` until asked for; empty if unreadable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stack: Option<Vec<Frame>>,
+    /// Where it issued its latest operation, innermost frame first, where that is recorded.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub last_call: Vec<Frame>,
+    /// What its sidecar has scraped from its output, its GPU and its node.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub clues: Vec<Clue>,
 }
 
 /// The state of a rank's process.
@@ -196,6 +202,19 @@ pub struct Position {
     pub lanes: Vec<Lane>,
     /// Whether it is in a collective.
     pub unfinished: Unfinished,
+    /// When it issued that oldest collective, as any number that grows with all of this rank's
+    /// operations. It orders one rank's communicators, and means nothing across ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<u64>,
+    /// Whether that collective has begun to run on its GPU, where starts are recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started: Option<bool>,
+    /// Its network transfers that have not moved for a second or more.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub transfers: Vec<Transfer>,
+    /// How long it spent in its latest finished collectives, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waited: Vec<Waited>,
     /// Its sends and receives, by peer. `None` where they are not recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peers: Option<Vec<PeerCounts>>,
@@ -215,6 +234,20 @@ impl Position {
         let found = self.peers.as_ref()?.iter().find(|counts| counts.peer == peer);
         Some(found.copied().unwrap_or(PeerCounts { peer, ..PeerCounts::default() }))
     }
+}
+
+/// One rank's time in one collective. All ranks leave it together, so the one that came last has
+/// spent the least, and no two clocks need be compared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waited {
+    /// The operation.
+    pub op: Op,
+    /// Its place in its lane, from 0.
+    pub seq: u64,
+    /// Microseconds from its start, or else from its issue, to its end.
+    pub micros: u64,
+    /// Microseconds of the rank's own clock at its end, from any origin.
+    pub at: u64,
 }
 
 /// Whether a rank has a collective in flight on a communicator.

@@ -6,6 +6,8 @@
 //! Running pods keep old binaries, so every message carries a version, ignores fields that it does
 //! not know, and gives a default to fields that may be missing.
 
+mod case;
+mod clue;
 mod collective;
 mod evidence;
 mod fault;
@@ -16,10 +18,12 @@ mod verdict;
 
 pub mod env;
 
+pub use case::{Case, Moment, Timeline};
+pub use clue::*;
 pub use collective::{Collective, DataType, Op, Signature};
 pub use evidence::{
     CommState, Digest, Exit, Failure, Frame, Lane, PeerCounts, Position, Process, RankEvidence,
-    Symptom, Unfinished,
+    Symptom, Unfinished, Waited,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Wants};
@@ -27,7 +31,7 @@ pub use text::{
     format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
 };
 pub use trace::{Route, Stage, Trace, TracedOperation, Traffic, Transfer, split_tag, tag_name};
-pub use verdict::{Action, Cause, Citation, Incident, Verdict};
+pub use verdict::{Action, Cause, Citation, Incident, Verdict, Wait};
 
 /// A process's global rank in its job.
 pub type Rank = u32;

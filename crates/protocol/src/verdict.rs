@@ -14,8 +14,26 @@ pub enum Cause {
     Crashed,
     /// A pod was evicted or deleted, or the launcher was told to end.
     Preempted,
+    /// An illegal access or an assert on a GPU.
+    CudaError,
     /// A rank was about to send NaN.
     Nan,
+    /// A GPU's memory, or the host's, was spent.
+    OutOfMemory,
+    /// A fatal Xid, an uncorrectable ECC error, or a broken driver.
+    GpuFault,
+    /// The job cannot work as it is set up.
+    Config,
+    /// A network path failed or stalls.
+    Link,
+    /// A rank enqueued a collective that its GPU never started.
+    GpuStuck,
+    /// Groups wait for each other in a cycle.
+    Deadlock,
+    /// The job never formed.
+    Rendezvous,
+    /// A rank is late again and again, though the job goes on.
+    Straggler,
     /// Ranks disagree on a collective.
     Mismatch,
     /// A rank never joined a collective that others wait in.
@@ -31,17 +49,14 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// What this cause calls for, before budgets and history.
+    /// What this cause calls for, before budgets and history. Evidence can refine it: host memory
+    /// calls for a restart, and a bad port for a quarantine.
     pub fn action(self) -> Action {
         match self {
-            Self::None => Action::None,
-            Self::Mismatch => Action::Fail,
-            Self::Crashed
-            | Self::Nan
-            | Self::Preempted
-            | Self::Absent
-            | Self::Frozen
-            | Self::Unknown => Action::Restart,
+            Self::None | Self::Straggler => Action::None,
+            Self::Mismatch | Self::Config | Self::Deadlock | Self::OutOfMemory => Action::Fail,
+            Self::GpuFault => Action::Quarantine,
+            _ => Action::Restart,
         }
     }
 }
@@ -52,6 +67,8 @@ impl Cause {
 pub enum Action {
     /// Stop every rank and start them again.
     Restart,
+    /// Keep jobs off the culprit's node, and restart elsewhere.
+    Quarantine,
     /// End the job.
     Fail,
     /// Nothing.
@@ -95,6 +112,22 @@ pub struct Verdict {
     /// The communicator in which it showed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// The culprit's GPU, by its PCI address or its UUID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
+}
+
+/// Some ranks wait for some others in one place.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    /// The communicator's name.
+    pub group: String,
+    /// Such as `all-reduce #7`.
+    pub operation: String,
+    /// Sorted.
+    pub waiters: Vec<Rank>,
+    /// Sorted; empty if every rank that reported has joined.
+    pub awaited: Vec<Rank>,
 }
 
 impl Verdict {
