@@ -4,8 +4,40 @@
 //! move the cursor, set a title or pass for a line of ours.
 
 use std::fmt::Write;
+use std::io;
 
-use rankwarden_protocol::{Incident, Verdict, name_ranks};
+use rankwarden_protocol::{Case, Incident, Verdict, Wait, name_ranks};
+
+/// A verdict on a job that is over, with all that shows it.
+#[derive(Clone, Copy, Debug)]
+pub struct Answer<'a> {
+    /// The diagnosis.
+    pub verdict: &'a Verdict,
+    /// Who waits for whom.
+    pub waits: &'a [Wait],
+    /// What the files say.
+    pub case: &'a Case,
+    /// What could not be read. Only the page shows these.
+    pub warnings: &'a [String],
+}
+
+impl Answer<'_> {
+    /// Lines for a terminal, the verdict first. The last ends in a newline.
+    pub fn terminal(&self, _colour: bool) -> String {
+        headline(self.verdict) + "\n"
+    }
+
+    /// One page that needs no other file and no network.
+    pub fn html(&self) -> String {
+        let text = headline(self.verdict).replace('&', "&amp;").replace('<', "&lt;");
+        format!("<!doctype html><meta charset=utf-8><title>rankwarden</title><p>{text}")
+    }
+
+    /// Writes Chrome's JSON trace events, which Perfetto opens.
+    pub fn write_trace(&self, mut out: impl io::Write) -> io::Result<()> {
+        out.write_all(b"{\"traceEvents\":[]}\n")
+    }
+}
 
 /// One line: the cause and the summary.
 pub fn headline(verdict: &Verdict) -> String {
