@@ -41,7 +41,8 @@ impl Timeouts {
         let learnt = self.stall.unwrap_or(default).max(past.longest_pause.saturating_mul(3));
         let deadline = learnt.saturating_mul(2u32.saturating_pow(past.repeats)).min(busy);
         let is_busy = stall.idle < deadline.min(BUSY_WINDOW).mul_f64(0.75);
-        if is_busy || !stall.waiting { busy } else { deadline }
+        // Ranks may rightly take very different times to start.
+        if is_busy || !stall.waiting || cause == Cause::Rendezvous { busy } else { deadline }
     }
 }
 

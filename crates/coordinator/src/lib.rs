@@ -16,6 +16,7 @@ mod machine;
 mod policy;
 mod record;
 mod slots;
+mod stragglers;
 mod suspicion;
 
 use std::time::Duration;

@@ -12,6 +12,7 @@ use rankwarden_protocol::{
 
 use crate::deadline::{Past, Pauses};
 use crate::slots::Slots;
+use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
 use crate::{Config, Loss, Now, Phase, Record, policy};
 
@@ -32,6 +33,7 @@ pub struct Coordinator {
     record: Record,
     slots: Slots,
     suspicion: Suspicion,
+    stragglers: Stragglers,
     pauses: Pauses,
     phase_since: Duration,
     decided_at: Duration,
@@ -48,6 +50,7 @@ impl Coordinator {
             record,
             slots: Slots::default(),
             suspicion: Suspicion::default(),
+            stragglers: Stragglers::default(),
             pauses: Pauses::default(),
             phase_since: now.monotonic,
             decided_at: now.monotonic,
@@ -94,7 +97,7 @@ impl Coordinator {
     pub fn commit(&mut self, record: Record, now: Now) {
         if (record.phase, record.attempt) != (self.record.phase, self.record.attempt) {
             self.phase_since = now.monotonic;
-            self.suspicion = Suspicion::default();
+            (self.suspicion, self.stragglers) = Default::default();
             (self.progress, self.loss_seen_at) = (None, None);
             self.pauses.discard();
         }
@@ -109,6 +112,11 @@ impl Coordinator {
     /// The fault that is named but not yet acted on. If the job goes on, it was no incident.
     pub fn suspicion(&self) -> Option<&Verdict> {
         self.suspicion.named.as_ref().map(|(verdict, _)| verdict)
+    }
+
+    /// The ranks that are late again and again at present. That is never acted on.
+    pub fn straggler(&self) -> Option<&Verdict> {
+        self.stragglers.named()
     }
 
     /// The slots that the barrier waits for.
@@ -145,12 +153,16 @@ impl Coordinator {
                 Order::Exit { success: phase == Phase::Succeeded }
             }
         };
-        let Wants { stacks, histories } = &self.suspicion.wants;
+        let Wants { stacks, histories, .. } = &self.suspicion.wants;
         let stacks = stacks.iter().copied().filter(|rank| rank / ranks_per_slot == slot).collect();
         Directive {
             version: PROTOCOL_VERSION,
             order,
-            wants: Wants { stacks, histories: histories.clone() },
+            wants: Wants {
+                stacks,
+                histories: histories.clone(),
+                times: self.stragglers.wants_times,
+            },
         }
     }
 
@@ -177,6 +189,8 @@ impl Coordinator {
         let world_size = self.config.slots * self.config.ranks_per_slot;
         let evidence = self.slots.evidence(self.record.attempt, now.monotonic);
         let finding = diagnose(world_size, evidence.clone());
+        let age = now.monotonic.saturating_sub(self.phase_since);
+        self.stragglers.follow(&finding.verdict, world_size, age);
         let finished =
             evidence.clone().filter(|rank| rank.process.exit() == Some(Exit::SUCCESS)).count();
         // A rank that exits with 0 because it was told to end has not finished its work.
@@ -274,13 +288,8 @@ impl Coordinator {
         let progress =
             self.progress.map_or(Duration::ZERO, |(first, last)| last.saturating_sub(first));
         let evicted = !self.slots.lost.is_empty();
-        let choice = policy::choose(
-            verdict.cause,
-            evicted,
-            &self.config,
-            self.record.restarts_used,
-            progress,
-        );
+        let choice =
+            policy::choose(&verdict, evicted, &self.config, self.record.restarts_used, progress);
         verdict.action = choice.action;
         let attempt = self.record.attempt;
         let incident =

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Action, Cause};
+use rankwarden_protocol::{Action, Cause, Verdict};
 
 use crate::Config;
 
@@ -19,7 +19,7 @@ pub struct Choice {
 /// `progress` is how long the attempt made progress before its incident. `evicted` says that the
 /// cluster has taken a slot away, which is not the job's doing.
 pub fn choose(
-    cause: Cause,
+    verdict: &Verdict,
     evicted: bool,
     config: &Config,
     restarts_used: u32,
@@ -33,15 +33,16 @@ pub fn choose(
         reason: format!("Not restarting, because {why}."),
     };
     let restart = |restarts_used, reason| Choice { action: Action::Restart, restarts_used, reason };
-    match cause {
+    match verdict.cause {
         Cause::Preempted if !config.replaces_slots => fail("the job was told to end"),
         Cause::Preempted if evicted => {
             restart(used, "Restarting; a preemption does not count against the budget.".into())
         }
         // What has worked for so long may have met a passing error, and gets one more try.
-        _ if cause.action() == Action::Fail && !sustained => {
+        _ if verdict.action == Action::Fail && !sustained => {
             fail("the same program would fail again")
         }
+        // Nodes are not quarantined, so that verdict gets a restart like any other.
         _ if used < max => {
             restart(used + 1, format!("Restarting all ranks (restart {} of {max}).", used + 1))
         }

@@ -63,8 +63,10 @@ impl Suspicion {
         if !matches!(finding.urgency, Urgency::Fatal { .. }) {
             self.fatal_since = None;
         }
+        // Where nobody is known to wait, only the stacks can show that somebody does.
+        let is_blind = !matches!(&finding.urgency, Urgency::Stalled(stall) if stall.waiting);
         self.asked_since = ask.then(|| self.asked_since.unwrap_or(now.monotonic));
-        self.wants = if ask { finding.wants } else { Wants::default() };
+        self.wants = if ask || is_blind { finding.wants } else { Wants::default() };
         let verdict = finding.verdict;
         let earlier = self.named.take().filter(|(old, _)| {
             let sharpened = old.cause == verdict.cause && old.culprit_ranks.is_empty();

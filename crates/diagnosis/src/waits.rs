@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Collective, Op, Position, Process, Rank, RankEvidence, Symptom, Unfinished, Wait,
+    Collective, Op, Position, Process, RankEvidence, Signature, Symptom, Unfinished, Wait,
 };
 
 use crate::job::{Comm, Job, Member, ranks_of};
@@ -29,8 +29,10 @@ pub struct Role {
     pub in_flight: bool,
     /// Another rank is in the same collective, or may be: this is no lost event.
     pub in_company: bool,
-    /// It may be in a send that nobody has received.
-    pub may_be_sending: bool,
+    /// It may be in a send or a receive.
+    pub in_exchange: bool,
+    /// Its evidence is older than a peer's, which has finished a collective that it has not issued.
+    pub stale: bool,
     /// It has collectives whose end cannot be seen.
     pub unseen: bool,
     /// It holds several ranks of one communicator, so one may work while another waits.
@@ -46,13 +48,14 @@ impl Waits {
             let mut indices: Vec<_> = comm.members.iter().map(|member| member.index).collect();
             indices.sort_unstable();
             indices.windows(2).for_each(|pair| waits.roles[pair[0]].several |= pair[0] == pair[1]);
-            waits.add_collectives(comm);
+            waits.find_stale(comm);
+            waits.add_collectives(comm, job.is_over);
             waits.add_point_to_point(comm);
         }
         waits
     }
 
-    fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>) {
+    fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>, is_over: bool) {
         let mut least = BTreeMap::new();
         for lane in comm.positions().flat_map(|(_, position)| &position.lanes) {
             least
@@ -71,6 +74,18 @@ impl Waits {
             .filter_map(|(_, p)| place(p))
             .for_each(|place| *crowds.entry(place).or_insert(0) += 1);
         let unknown = comm.size - comm.positions().count();
+        // A dump's states lag, so what one rank has finished is no stall of those that have not.
+        if is_over && live.iter().all(|(member, _)| exits::symptom(member.evidence).is_none()) {
+            let mut seen = BTreeMap::new();
+            live.iter()
+                .filter_map(|(_, p)| oldest(p))
+                .for_each(|c| _ = seen.insert((c.signature.op, c.seq), c));
+            for (place, collective) in seen {
+                if comm.positions().any(|(_, p)| has_finished(p, &collective)) {
+                    crowds.insert(place, 0);
+                }
+            }
+        }
         for (member, position) in &live {
             let role = &mut self.roles[member.index];
             role.unseen |= position.unfinished == Unfinished::Unseen;
@@ -109,6 +124,34 @@ impl Waits {
         self.add(comm, operation, &waiters, &awaited);
     }
 
+    fn find_stale(&mut self, comm: &Comm) {
+        // Giving up on a collective looks like finishing it.
+        let sound =
+            comm.positions().filter(|(m, _)| m.evidence.failure.is_none() && !m.state.closed);
+        let mut joined_by_all: BTreeMap<Option<Op>, u64> = BTreeMap::new();
+        for (_, position) in sound {
+            for lane in &position.lanes {
+                let last = lane.last.zip(lane.issued.checked_sub(1));
+                let last = last.map(|(signature, seq)| Collective { seq, signature });
+                let history = position.history.iter().flatten().rev().filter(|_| lane.op.is_none());
+                let before = oldest(position).filter(|c| lane.op == Some(c.signature.op));
+                let before =
+                    before.and_then(|c| Some(Collective { seq: c.seq.checked_sub(1)?, ..c }));
+                let proof = last
+                    .into_iter()
+                    .chain(before)
+                    .chain(history.copied())
+                    .find(|c| needs_all(c) && has_finished(position, c));
+                let count = joined_by_all.entry(lane.op).or_default();
+                *count = proof.map_or(0, |proof| proof.seq.saturating_add(1)).max(*count);
+            }
+        }
+        for (member, position) in comm.positions() {
+            let is_behind = joined_by_all.iter().any(|(op, count)| position.issued(*op) < *count);
+            self.roles[member.index].stale |= is_behind;
+        }
+    }
+
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
     fn add_point_to_point(&mut self, comm: &Comm) {
         for (member, position) in comm.positions().filter(|(member, _)| can_wait(member)) {
@@ -119,16 +162,19 @@ impl Waits {
                     peer.and_then(|p| Some((p, p.state.position.as_ref()?.with_peer(own)?)))
                 else {
                     // The peer's side is unknown, so this rank may be waiting for it.
-                    self.roles[member.index].may_be_sending = true;
+                    self.roles[member.index].in_exchange = true;
                     continue;
                 };
                 if ours.receives > theirs.sends {
                     self.add(comm, "a receive".into(), &[member], &[peer]);
                 } else if ours.sends > theirs.receives && ours.sending {
                     self.add(comm, "a send".into(), &[member], &[peer]);
-                } else if ours.sends > theirs.receives {
-                    self.roles[member.index].may_be_sending = true;
                 }
+                // What is queued behind an unfinished collective holds nothing up.
+                let (sends, receives) = (ours.due_sends(), ours.due_receives());
+                let may_send = sends > ours.finished_sends() || sends > theirs.due_receives();
+                self.roles[member.index].in_exchange |=
+                    may_send || receives > theirs.finished_sends();
             }
         }
     }
@@ -172,7 +218,28 @@ fn is_through(member: &Member, position: &Position) -> bool {
     position.unfinished == Unfinished::Nothing && exits::symptom(member.evidence).is_none()
 }
 
-fn oldest(position: &Position) -> Option<Collective> {
+/// Whether a collective can finish only once all ranks have joined it.
+fn needs_all(collective: &Collective) -> bool {
+    let Signature { op, count, .. } = collective.signature;
+    op == Op::Barrier
+        || count > 0 && matches!(op, Op::AllReduce | Op::AllGather | Op::ReduceScatter)
+}
+
+/// Whether the rank is known to have finished `collective`.
+pub fn has_finished(position: &Position, collective: &Collective) -> bool {
+    let is_shared = position.lanes.iter().any(|lane| lane.op.is_none());
+    let lane = Some(collective.signature.op).filter(|_| !is_shared);
+    match position.unfinished {
+        Unfinished::Nothing => position.issued(lane) > collective.seq,
+        Unfinished::Oldest(oldest) => {
+            (is_shared || oldest.signature.op == collective.signature.op)
+                && oldest.seq > collective.seq
+        }
+        Unfinished::Unseen => false,
+    }
+}
+
+pub fn oldest(position: &Position) -> Option<Collective> {
     match position.unfinished {
         Unfinished::Oldest(collective) => Some(collective),
         Unfinished::Nothing | Unfinished::Unseen => None,

@@ -152,7 +152,7 @@ fn a_rank_that_did_not_report_is_only_a_suspect_and_may_be_busy() {
 #[test]
 fn a_rank_that_is_late_because_it_is_stuck_in_another_group_is_not_named() {
     let job = Job::new(3).group("a", &[(0, 6, 5), (1, 5, 5)]).group("b", &[(1, 6, 5), (2, 6, 5)]);
-    job.expect(Cause::Unknown, &[], &[]);
+    job.expect(Cause::Unknown, &[], &[1, 2]);
 }
 
 #[test]
@@ -230,7 +230,8 @@ fn a_rank_whose_send_nobody_has_received_may_be_waiting_in_it() {
             .group("pipe", &[(1, 0, 0), (2, 0, 0)])
             .group("data", &[(0, 6, 5), (1, 5, 5)]);
         job.at(1, |at| {
-            at.peers = Some(vec![PeerCounts { peer: 1, sends: 1, receives: 0, sending }])
+            at.peers =
+                Some(vec![PeerCounts { peer: 1, sends: 1, sending, ..PeerCounts::default() }])
         })
     };
     sent(true).expect(Cause::Absent, &[2], &[]);

@@ -9,6 +9,7 @@ mod layout;
 mod mapping;
 mod network;
 mod reader;
+mod times;
 mod trace;
 mod writer;
 

@@ -9,16 +9,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, fence};
 
 use rankwarden_protocol::{
-    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Unfinished,
+    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Signature, TracedOperation,
+    Transfer, Unfinished,
 };
 
 use crate::Trouble;
 use crate::layout::{self, RING, STRIDES, Slot, TROUBLES};
 use crate::mapping::Mapping;
+use crate::times;
+use crate::trace::{read_operation, read_transfer};
+use crate::writer::now;
 
 /// On a communicator that is seldom used, no later completion clears one that was lost. So once
 /// the rank has finished something that it issued this much later, the end counts as unseen.
 const OVERTAKEN_NANOS: u64 = 10_000_000_000;
+
+const STILL_NANOS: u64 = 1_000_000_000;
 
 /// Why a page could not be opened.
 #[derive(Debug, thiserror::Error)]
@@ -83,12 +89,30 @@ impl PageReader {
 
     /// The state of each communicator, with the history of those whose id `wants_history`.
     pub fn comms(&self, wants_history: impl Fn(&str) -> bool) -> Vec<CommState> {
+        self.timed_comms(wants_history, false)
+    }
+
+    /// The same, and if `with_times`, how long the latest collectives took.
+    pub fn timed_comms(
+        &self,
+        wants_history: impl Fn(&str) -> bool,
+        with_times: bool,
+    ) -> Vec<CommState> {
         let slots = self.slots();
-        let newest = slots
-            .iter()
-            .filter_map(|slot| issued_at(slot, load(&slot.finished_upto).checked_sub(1)?));
-        let overtaken = newest.max().unwrap_or(0).saturating_sub(OVERTAKEN_NANOS);
-        slots.iter().filter_map(|slot| read_slot(slot, overtaken, &wants_history)).collect()
+        let last_finished = || {
+            let last = |slot| read_operation(slot, load(&slot.finished_upto).checked_sub(1)?);
+            slots.iter().filter_map(last).map(|(op, _)| op)
+        };
+        let newest = last_finished().map(|op| op.issued_at).max();
+        let overtaken = newest.unwrap_or(0).saturating_sub(OVERTAKEN_NANOS);
+        let fronts = slots.iter().filter_map(|slot| unfinished(slot, overtaken).1);
+        let view = View {
+            overtaken,
+            front: fronts.map(|op| op.issued_at).min(),
+            sees_starts: last_finished().any(|op| op.started_at.is_some()),
+            with_times,
+        };
+        slots.iter().filter_map(|slot| read_slot(slot, &view, &wants_history)).collect()
     }
 
     pub(crate) fn slots(&self) -> &[Slot] {
@@ -100,22 +124,34 @@ impl PageReader {
     }
 }
 
-fn read_slot(
-    slot: &Slot,
+/// What reading one communicator needs to know of all.
+struct View {
+    /// The time before which an unfinished collective is no longer believed.
     overtaken: u64,
-    wants_history: impl Fn(&str) -> bool,
-) -> Option<CommState> {
+    /// When the earliest unfinished collective was issued.
+    front: Option<u64>,
+    sees_starts: bool,
+    with_times: bool,
+}
+
+fn read_slot(slot: &Slot, view: &View, wants_history: impl Fn(&str) -> bool) -> Option<CommState> {
     let generation = load(&slot.generation);
     if generation == 0 || generation % 2 == 1 {
         return None;
     }
     let id = format!("{:016x}", load(&slot.id));
+    let (unfinished, oldest) = unfinished(slot, view.overtaken);
     let position = Position {
         lanes: slot.lanes.iter().enumerate().filter_map(|(op, lane)| read_lane(op, lane)).collect(),
-        unfinished: unfinished(slot, overtaken),
-        peers: peers(slot),
-        history: wants_history(&id).then(|| collectives_from(slot, 0).collect()),
-        ..Position::default()
+        unfinished,
+        order: oldest.map(|op| op.issued_at),
+        started: oldest
+            .map(|op| op.started_at.is_some())
+            .filter(|started| *started || view.sees_starts),
+        transfers: still_transfers(slot),
+        waited: if view.with_times { times::waited(slot) } else { Vec::new() },
+        peers: peers(slot, view.front),
+        history: wants_history(&id).then(|| collectives_from(slot, 0).map(|(_, it)| it).collect()),
     };
     let state = CommState {
         id,
@@ -154,17 +190,23 @@ fn read_lane(op: usize, lane: &layout::Lane) -> Option<Lane> {
     Some(Lane { op, issued: load(&lane.issued), ..Lane::default() })
 }
 
-/// `overtaken` is the time before which an unfinished collective is no longer believed.
-fn unfinished(slot: &Slot, overtaken: u64) -> Unfinished {
+/// The slot's state, and the oldest unfinished collective's times.
+fn unfinished(slot: &Slot, overtaken: u64) -> (Unfinished, Option<TracedOperation>) {
     let (issued, finished) = (load(&slot.collectives_upto), load(&slot.finished_upto));
     if issued <= finished {
-        Unfinished::Nothing
-    } else if load(&slot.unseen) != 0
-        || issued_at(slot, issued - 1).is_some_and(|at| at < overtaken)
-    {
-        Unfinished::Unseen
-    } else {
-        collectives_from(slot, finished).next().map_or(Unfinished::Unseen, Unfinished::Oldest)
+        return (Unfinished::Nothing, None);
+    }
+    let is_unseen =
+        load(&slot.unseen) != 0 || issued_at(slot, issued - 1).is_some_and(|at| at < overtaken);
+    match collectives_from(slot, finished).next().filter(|_| !is_unseen) {
+        // If the ring has moved past the oldest, this is a later one, whose times would mislead.
+        Some((_, collective)) if finished + (RING as u64) < load(&slot.issued) => {
+            (Unfinished::Oldest(collective), None)
+        }
+        Some((index, collective)) => {
+            (Unfinished::Oldest(collective), read_operation(slot, index).map(|(op, _)| op))
+        }
+        None => (Unfinished::Unseen, None),
     }
 }
 
@@ -174,8 +216,8 @@ fn issued_at(slot: &Slot, index: u64) -> Option<u64> {
     (load(&entry.tag) == index + 1).then_some(at)
 }
 
-/// The collectives that the ring still holds, from operation `first` on.
-fn collectives_from(slot: &Slot, first: u64) -> impl Iterator<Item = Collective> + '_ {
+/// The collectives that the ring still holds, from operation `first` on, with their indices.
+fn collectives_from(slot: &Slot, first: u64) -> impl Iterator<Item = (u64, Collective)> + '_ {
     let end = load(&slot.issued);
     (first.max(end.saturating_sub(RING as u64))..end).filter_map(|index| {
         let entry = &slot.ring[index as usize % RING];
@@ -183,19 +225,46 @@ fn collectives_from(slot: &Slot, first: u64) -> impl Iterator<Item = Collective>
         let signature = layout::unpack(load(&entry.kind), load(&entry.count));
         let collective = Collective { seq: load(&entry.seq), signature };
         let whole = tag == index + 1 && load(&entry.tag) == tag;
-        (whole && !signature.op.is_point_to_point()).then_some(collective)
+        (whole && !signature.op.is_point_to_point()).then_some((index, collective))
     })
 }
 
-fn peers(slot: &Slot) -> Option<Vec<PeerCounts>> {
+fn peers(slot: &Slot, front: Option<u64>) -> Option<Vec<PeerCounts>> {
     let counts = slot.peers.iter().filter_map(|place| {
         let peer = load(&place.key).checked_sub(1)? as u32;
-        let sends = load(&place.sends);
-        let sending = load(&place.sends_finished) < sends;
-        Some(PeerCounts { peer, sends, receives: load(&place.receives), sending })
+        let (sent, sends) = (load(&place.sends_finished), load(&place.sends));
+        let receives = load(&place.receives);
+        Some(PeerCounts {
+            peer,
+            sends,
+            receives,
+            sending: sent < sends,
+            sent: Some(sent),
+            queued: [0; 2],
+        })
     });
-    let counts = counts.collect();
+    let mut counts: Vec<_> = counts.collect();
+    if let Some(front) = front.filter(|_| !counts.is_empty()) {
+        let end = load(&slot.issued);
+        let latest =
+            (end.saturating_sub(RING as u64)..end).rev().filter_map(|at| read_operation(slot, at));
+        for (op, _) in latest.take_while(|(op, _)| op.issued_at > front) {
+            let Signature { op, root, .. } = op.signature;
+            let peer = counts.iter_mut().find(|it| op.is_point_to_point() && Some(it.peer) == root);
+            peer.into_iter().for_each(|peer| peer.queued[usize::from(op == Op::Recv)] += 1);
+        }
+    }
     (load(&slot.peers_overflowed) == 0).then_some(counts)
+}
+
+/// The oldest transfer on each way, if it has not moved for a while.
+fn still_transfers(slot: &Slot) -> Vec<Transfer> {
+    let mut transfers: Vec<_> = slot.transfers.iter().filter_map(read_transfer).collect();
+    transfers.sort_by_key(|it| (it.route.peer, it.route.channel, it.route.sending, it.operation));
+    transfers.dedup_by_key(|transfer| transfer.route);
+    let now = now();
+    transfers.retain(|transfer| transfer.moved_at.saturating_add(STILL_NANOS) < now);
+    transfers
 }
 
 /// An acquiring load that read-only memory allows.
@@ -207,8 +276,6 @@ pub fn load(word: &AtomicU64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use rankwarden_protocol::Signature;
-
     use super::*;
     use crate::{CommInfo, Page};
 

@@ -65,7 +65,7 @@ fn read(slot: &Slot) -> Option<Trace> {
 }
 
 /// An operation, and how many of its parts have yet to finish.
-fn read_operation(slot: &Slot, index: u64) -> Option<(TracedOperation, u64)> {
+pub fn read_operation(slot: &Slot, index: u64) -> Option<(TracedOperation, u64)> {
     let entry = &slot.ring[index as usize % RING];
     let tag = load(&entry.tag);
     let time = |word| Some(load(word)).filter(|time| *time > 0);
@@ -80,7 +80,7 @@ fn read_operation(slot: &Slot, index: u64) -> Option<(TracedOperation, u64)> {
     (tag == index + 1 && load(&entry.tag) == tag).then_some((op, parts))
 }
 
-fn read_transfer(transfer: &layout::Transfer) -> Option<Transfer> {
+pub fn read_transfer(transfer: &layout::Transfer) -> Option<Transfer> {
     let tag = Some(load(&transfer.tag)).filter(|tag| *tag > 0)?;
     let step = load(&transfer.finished);
     let read = Transfer {

@@ -93,11 +93,25 @@ fn sends_and_receives_are_counted_by_peer() {
     let position = position(&reader);
     assert_eq!(
         position.with_peer(2),
-        Some(PeerCounts { peer: 2, sends: 1, receives: 1, sending: false })
+        Some(PeerCounts {
+            peer: 2,
+            sends: 1,
+            receives: 1,
+            sending: false,
+            sent: Some(1),
+            queued: [0; 2]
+        })
     );
     assert_eq!(
         position.with_peer(3),
-        Some(PeerCounts { peer: 3, sends: 1, receives: 0, sending: true })
+        Some(PeerCounts {
+            peer: 3,
+            sends: 1,
+            receives: 0,
+            sending: true,
+            sent: Some(0),
+            queued: [0; 2]
+        })
     );
     assert_eq!((position.unfinished, position.lanes), (Unfinished::Nothing, vec![]));
 }

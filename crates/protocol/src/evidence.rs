@@ -244,6 +244,9 @@ pub struct Waited {
     pub op: Op,
     /// Its place in its lane, from 0.
     pub seq: u64,
+    /// How many of the lane's next collectives are counted in with it.
+    #[serde(default)]
+    pub more: u32,
     /// Microseconds from its start, or else from its issue, to its end.
     pub micros: u64,
     /// Microseconds of the rank's own clock at its end, from any origin.
@@ -303,6 +306,29 @@ pub struct PeerCounts {
     pub receives: u64,
     /// Whether a send is known to be unfinished. A small send finishes before it is received.
     pub sending: bool,
+    /// How many sends have finished, where that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent: Option<u64>,
+    /// How many of the sends and of the receives were issued after this rank's earliest unfinished
+    /// collective, on any communicator. Zero where that is not known.
+    pub queued: [u64; 2],
+}
+
+impl PeerCounts {
+    /// Sends that no collective is known to hold back.
+    pub fn due_sends(self) -> u64 {
+        self.sends.saturating_sub(self.queued[0])
+    }
+
+    /// Receives that no collective is known to hold back.
+    pub fn due_receives(self) -> u64 {
+        self.receives.saturating_sub(self.queued[1])
+    }
+
+    /// Sends that are not known to be unfinished.
+    pub fn finished_sends(self) -> u64 {
+        self.sent.unwrap_or(self.sends.saturating_sub(self.sending.into()))
+    }
 }
 
 /// Durations travel as whole milliseconds.

@@ -106,6 +106,8 @@ pub struct Wants {
     pub stacks: Vec<Rank>,
     /// The recent collectives of the communicators with these ids.
     pub histories: Vec<String>,
+    /// How long every rank's latest collectives took.
+    pub times: bool,
 }
 
 #[cfg(test)]

@@ -156,16 +156,20 @@ impl Agent {
     }
 
     fn report(&self) -> Report {
-        let Wants { histories, .. } = &self.directive.wants;
-        let ranks = self.evidence(|id| histories.iter().any(|wanted| wanted == id));
+        let Wants { histories, times, .. } = &self.directive.wants;
+        let ranks = self.evidence(|id| histories.iter().any(|wanted| wanted == id), *times);
         Report { version: PROTOCOL_VERSION, launcher: Some(self.status.launcher), ranks }
     }
 
-    fn evidence(&self, wants_history: impl Fn(&str) -> bool) -> Vec<RankEvidence> {
+    fn evidence(
+        &self,
+        wants_history: impl Fn(&str) -> bool,
+        with_times: bool,
+    ) -> Vec<RankEvidence> {
         let of = |(rank, watch): (&Rank, &RankWatch)| RankEvidence {
             rank: *rank,
             node: self.config.node.clone(),
-            ..watch.evidence(&wants_history)
+            ..watch.evidence(&wants_history, with_times)
         };
         self.ranks.iter().map(of).collect()
     }
@@ -184,7 +188,7 @@ impl Agent {
         self.look(Duration::ZERO, true).await;
         let bundle = bundle::Bundle {
             incident: (**incident).clone(),
-            evidence: self.evidence(|_| true),
+            evidence: self.evidence(|_| true, true),
             ranks: self
                 .status
                 .ranks

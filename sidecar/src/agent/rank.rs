@@ -90,13 +90,13 @@ impl RankWatch {
         (stale && self.exit.is_none()).then(|| self.own_processes().collect())
     }
 
-    pub fn evidence(&self, wants_history: impl Fn(&str) -> bool) -> RankEvidence {
+    pub fn evidence(&self, wants_history: impl Fn(&str) -> bool, with_times: bool) -> RankEvidence {
         let process = match (self.exit, self.activity.stopped) {
             (Some((exit, since)), _) => Process::Exited { exit, since },
             (None, Some(since)) => Process::Stopped { since },
             (None, None) => Process::Running,
         };
-        let paged = self.readers().flat_map(|page| page.comms(&wants_history));
+        let paged = self.readers().flat_map(|page| page.timed_comms(&wants_history, with_times));
         let mut gloo = self.pythons().filter(|python| python.comms().next().is_some()).peekable();
         RankEvidence {
             process,

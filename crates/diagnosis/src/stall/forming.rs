@@ -1,0 +1,75 @@
+//! A hang while a communicator is being built. No collective is in flight, so the ranks' stacks are
+//! compared: most are inside one call of `torch.distributed`, and the rest have not come.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Frame, RankEvidence, Verdict, name_ranks};
+
+use crate::cite::{self, MAX_CITED, agree, subject};
+use crate::job::{Job, ranks_of};
+use crate::{Finding, Stall, Urgency};
+
+/// Calls that every rank of the job must make.
+const JOB_WIDE: [&str; 3] = ["init_process_group", "new_group", "split_group"];
+/// NCCL builds a communicator in its first collective.
+const COLLECTIVES: [&str; 6] = ["all_", "reduce", "broadcast", "barrier", "gather", "scatter"];
+
+/// Whether to read stacks after this long without an operation: early, and then once a minute.
+pub fn is_time_to_look(quiet: Duration) -> bool {
+    (3..9).contains(&(quiet.as_secs() % 60))
+}
+
+pub fn find(job: &Job) -> Option<Finding> {
+    let mut camps: BTreeMap<Option<&str>, Vec<&RankEvidence>> = BTreeMap::new();
+    for rank in job.ranks.iter().copied() {
+        let stack = rank.stack.as_deref().filter(|stack| !stack.is_empty());
+        let call = if rank.process.exit().is_some() { None } else { waits_in(stack?) };
+        camps.entry(call).or_default().push(rank);
+    }
+    let outside = camps.remove(&None)?;
+    let (call, inside) = camps.pop_first().filter(|_| camps.is_empty())?;
+    let call = call?;
+    // A collective may be one of a smaller group, with which the others have nothing to do.
+    let is_collective = COLLECTIVES.iter().any(|start| call.starts_with(start));
+    let is_clear =
+        JOB_WIDE.contains(&call) || is_collective && outside.len() == 1 && inside.len() > 1;
+    if !is_clear || inside.len() < outside.len() {
+        return None;
+    }
+
+    let (culprits, waiters) = (ranks_of(outside.iter().copied()), ranks_of(inside.iter().copied()));
+    let place = outside[0].stack.as_deref().and_then(cite::place).map(Frame::to_string);
+    let summary = format!(
+        "{} {} not reached {call}, in which {} {}{}.",
+        subject(&culprits),
+        agree(&culprits, "has", "have"),
+        name_ranks(&waiters),
+        agree(&waiters, "waits", "wait"),
+        place
+            .as_ref()
+            .map(|place| format!("; rank {} is at {place}", culprits[0]))
+            .unwrap_or_default()
+    );
+    let has_formed = call != JOB_WIDE[0] && job.ranks.iter().any(|rank| rank.operations > 0);
+    let mut verdict =
+        Verdict::new(if has_formed { Cause::Absent } else { Cause::Rendezvous }, summary);
+    for rank in outside.iter().take(MAX_CITED).chain(&inside[..1]) {
+        cite::stack(&mut verdict, rank.rank, rank.stack.as_deref().unwrap_or_default());
+    }
+    let waited = job.ranks.iter().map(|rank| rank.quiet).min()?;
+    let running = outside.iter().filter(|rank| rank.process.exit().is_none());
+    let idle = running.map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
+    let stall = Stall { waited, idle, waiting: true, complete: true, place };
+    let mut finding =
+        Finding::new(Verdict { culprit_ranks: culprits, ..verdict }, Urgency::Stalled(stall));
+    finding.wants.stacks = ranks_of(job.ranks.iter().copied());
+    Some(finding)
+}
+
+/// The function of `torch.distributed` that the program has called, if the rank is in one.
+fn waits_in(stack: &[Frame]) -> Option<&str> {
+    let inner = stack.iter().take_while(|frame| frame.file.contains("torch/distributed/"));
+    let calls = inner.filter(|frame| frame.file.ends_with("distributed_c10d.py"));
+    calls.last().map(|frame| frame.function.as_str())
+}

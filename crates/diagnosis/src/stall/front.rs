@@ -1,0 +1,175 @@
+//! Where each GPU stands, when hosts have run ahead and every rank has issued everything.
+//!
+//! A rank's *front* is the earliest of its unfinished collectives, on any communicator. A collective
+//! waits for the members whose front is another. That leads to a GPU that does not start its front,
+//! to a collective with all its members in it, or round in a cycle.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Unfinished, Verdict, name_ranks};
+
+use crate::cite::{self, MAX_CITED, subject};
+use crate::job::{Comm, Job, Member, ranks_of};
+use crate::waits::{Role, has_finished, is_stopped, oldest};
+
+/// A communicator's index, and a collective on it.
+type Place = (usize, Op, u64);
+
+#[derive(Clone, Copy)]
+struct Front<'a> {
+    place: Place,
+    collective: Collective,
+    position: &'a Position,
+}
+
+pub struct Fronts<'a> {
+    job: &'a Job<'a>,
+    /// In the order of `Job::ranks`; `None` unless the rank is surely held there.
+    of_rank: Vec<Option<Front<'a>>>,
+    /// The ranks that are held at each place.
+    at: BTreeMap<Place, Vec<usize>>,
+}
+
+impl<'a> Fronts<'a> {
+    pub fn of(job: &'a Job<'a>, roles: &[Role]) -> Self {
+        let mut unfinished = vec![Vec::new(); job.ranks.len()];
+        for (at, comm) in job.comms.iter().enumerate() {
+            for (member, position) in comm.positions() {
+                let Some(collective) = oldest(position) else { continue };
+                let place = (at, collective.signature.op, collective.seq);
+                unfinished[member.index].push(Front { place, collective, position });
+            }
+        }
+        let mut is_over = BTreeMap::new();
+        let front = |(index, fronts): (usize, Vec<Front<'a>>)| {
+            let (rank, role) = (job.ranks[index], roles[index]);
+            let sees_all = rank.comms.iter().all(|comm| {
+                comm.position.as_ref().is_some_and(|p| p.unfinished != Unfinished::Unseen)
+            });
+            let is_ordered = fronts.len() == 1 || fronts.iter().all(|f| f.position.order.is_some());
+            let is_elsewhere = role.in_exchange || role.several || role.stale || is_stopped(rank);
+            let front = fronts.iter().min_by_key(|front| front.position.order).copied()?;
+            // If another member has finished it, this rank's own end may just not have been seen.
+            let is_over = *is_over.entry(front.place).or_insert_with(|| {
+                job.comms[front.place.0]
+                    .positions()
+                    .any(|(_, p)| has_finished(p, &front.collective))
+            });
+            let runs_another =
+                fronts.iter().any(|f| f.place != front.place && f.position.started == Some(true));
+            (sees_all && is_ordered && !is_elsewhere && !is_over && !runs_another).then_some(front)
+        };
+        let of_rank: Vec<_> = unfinished.into_iter().enumerate().map(front).collect();
+        let mut at: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (index, front) in of_rank.iter().enumerate() {
+            front.inspect(|front| at.entry(front.place).or_default().push(index));
+        }
+        Self { job, of_rank, at }
+    }
+
+    /// Ranks whose GPU has not started its front, in which a peer's GPU waits.
+    pub fn stuck_gpus(&self) -> Option<Verdict> {
+        let mut stuck = self.at.iter().filter_map(|(place, held)| {
+            let comm = &self.job.comms[place.0];
+            let is_in_it = |p: &Position| {
+                p.started == Some(true)
+                    && oldest(p).is_some_and(|c| (c.signature.op, c.seq) == (place.1, place.2))
+            };
+            let waiters =
+                ranks_of(comm.positions().filter(|(_, p)| is_in_it(p)).map(|(m, _)| m.evidence));
+            let unstarted = |index: &&usize| self.front(**index).position.started == Some(false);
+            let ranks = self.ranks(held.iter().filter(unstarted).copied());
+            (!ranks.is_empty() && !waiters.is_empty())
+                .then(|| (self.describe(held[0]), comm, ranks, waiters))
+        });
+        let (what, comm, ranks, waiters) = stuck.next()?;
+        let (its, wait) =
+            (cite::agree(&ranks, "its GPU", "their GPUs"), cite::agree(&waiters, "waits", "wait"));
+        let summary = format!(
+            "{} enqueued {what}, but {its} never started it, while {} {wait} in it.",
+            subject(&ranks),
+            name_ranks(&waiters)
+        );
+        let mut verdict = Verdict::new(Cause::GpuStuck, summary);
+        verdict.group = Some(comm.name.clone());
+        let detail =
+            "nothing earlier is unfinished on any communicator, so other work holds the GPU";
+        verdict.cite(format!("collectives of {}", name_ranks(&ranks)), detail);
+        let all: BTreeSet<_> =
+            ranks.into_iter().chain(stuck.flat_map(|(_, _, ranks, _)| ranks)).collect();
+        verdict.culprit_ranks = all.into_iter().collect();
+        Some(verdict)
+    }
+
+    /// Collectives of several groups that wait for each other.
+    pub fn cycle(&self) -> Option<Verdict> {
+        let mut graph = petgraph::graphmap::DiGraphMap::<Place, ()>::new();
+        for (from, to, _) in self.at.keys().flat_map(|place| self.waits_of(*place)) {
+            graph.add_edge(from, to, ());
+        }
+        let mut cycles = petgraph::algo::kosaraju_scc(&graph);
+        cycles.retain(|places| places.len() > 1);
+        cycles.iter_mut().for_each(|places| places.sort_unstable());
+        let places = cycles.into_iter().min()?;
+        let mut edges: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (from, to, index) in places.iter().flat_map(|place| self.waits_of(*place)) {
+            if places.binary_search(&to).is_ok() {
+                edges.entry((from, to)).or_default().push(index);
+            }
+        }
+        let culprits = self.ranks(edges.values().flatten().copied());
+        let groups: Vec<_> =
+            places.iter().take(MAX_CITED).map(|place| &*self.job.comms[place.0].name).collect();
+        let summary = format!(
+            "{} wait for each other in a cycle, because they use groups {} in different orders.",
+            subject(&culprits),
+            groups.join(", ")
+        );
+        let mut verdict = Verdict::new(Cause::Deadlock, summary);
+        for ((from, _), held) in edges.iter().take(2 * MAX_CITED) {
+            let (who, first) =
+                (name_ranks(&self.ranks(held.iter().copied())), self.describe(held[0]));
+            let detail =
+                format!("{} waits for {who}, held in {first}", self.describe(self.at[from][0]));
+            verdict.cite("the cycle", detail);
+        }
+        Some(Verdict { culprit_ranks: culprits, ..verdict })
+    }
+
+    /// A collective that all its members are in and that still does not finish, and those members.
+    pub fn full_house(&self) -> Option<(String, Vec<Rank>)> {
+        let mut full = self
+            .at
+            .iter()
+            .filter(|(place, held)| held.len() == self.job.comms[place.0].size)
+            .peekable();
+        let what = self.describe(full.peek()?.1[0]);
+        Some((what, self.ranks(full.flat_map(|(_, held)| held).copied())))
+    }
+
+    /// The members that `place` waits for because they are held on another communicator. A rooted
+    /// collective may not need them.
+    fn waits_of(&self, place: Place) -> impl Iterator<Item = (Place, Place, usize)> {
+        let comm: &Comm = &self.job.comms[place.0];
+        let is_running = |index: &usize| self.front(*index).position.started != Some(false);
+        let waits = !place.1.has_root() && self.at[&place].iter().any(is_running);
+        comm.members.iter().filter(move |_| waits).filter_map(move |&Member { index, .. }| {
+            let front =
+                self.of_rank[index].filter(|front| front.position.started != Some(false))?;
+            (front.place.0 != place.0).then_some((place, front.place, index))
+        })
+    }
+
+    fn front(&self, index: usize) -> Front<'a> {
+        self.of_rank[index].expect("a rank that is held has a front")
+    }
+
+    fn describe(&self, index: usize) -> String {
+        let Front { place, collective, .. } = self.front(index);
+        format!("{} of group {}", cite::collective(&collective), self.job.comms[place.0].name)
+    }
+
+    fn ranks(&self, indices: impl Iterator<Item = usize>) -> Vec<Rank> {
+        ranks_of(indices.map(|index| self.job.ranks[index]))
+    }
+}

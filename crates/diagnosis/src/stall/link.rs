@@ -1,0 +1,77 @@
+//! A stalled link: the sender has data that it cannot get rid of, while the receiver waits for it.
+//!
+//! A send also sticks when its receiver is stopped, absent or out of buffers. But then the receiver
+//! is not alive and waiting for the peer.
+
+use std::collections::BTreeSet;
+
+use rankwarden_protocol::{Cause, Rank, Stage, Transfer, Verdict, name_ranks};
+
+use crate::cite::{MAX_CITED, subject};
+use crate::job::{Job, Member};
+use crate::waits::is_stopped;
+
+struct Link<'a> {
+    group: &'a str,
+    ends: [Rank; 2],
+    send: &'a Transfer,
+}
+
+pub fn find(job: &Job) -> Option<Verdict> {
+    let mut links = Vec::new();
+    for comm in &job.comms {
+        for sender in comm.members.iter().filter(|member| is_alive(member)) {
+            let is_stuck =
+                |send: &&Transfer| matches!(send.waits_for, Stage::Network | Stage::Peer);
+            for send in oldest(sender).filter(|transfer| transfer.route.sending).filter(is_stuck) {
+                let Some(receiver) = comm.member(send.route.peer).filter(is_alive) else {
+                    continue;
+                };
+                let wanted = (sender.state.local_rank, send.route.channel, false);
+                if oldest(&receiver).any(|it| way(it) == wanted && it.waits_for == Stage::Peer) {
+                    let ends = [sender.evidence.rank, receiver.evidence.rank];
+                    links.push(Link { group: &comm.name, ends, send });
+                }
+            }
+        }
+    }
+    links.sort_by_key(|link| link.ends);
+    links.dedup_by_key(|link| link.ends);
+    let Link { group, ends: [from, to], .. } = *links.first()?;
+
+    // One link convicts neither end more than the other. Several that meet at a rank convict that.
+    let ends: BTreeSet<_> = links.iter().flat_map(|link| link.ends).collect();
+    let (common, others): (Vec<_>, Vec<_>) =
+        ends.into_iter().partition(|rank| links.iter().all(|link| link.ends.contains(rank)));
+    let summary = match common[..] {
+        [_, _] => format!(
+            "Rank {from} cannot get its data to rank {to}, which waits for it in group {group}."
+        ),
+        [_] => format!("{} cannot exchange data with {}.", subject(&common), name_ranks(&others)),
+        _ => format!("{} links are stalled, the first from rank {from} to rank {to}.", links.len()),
+    };
+    let mut verdict = Verdict::new(Cause::Link, summary);
+    (verdict.culprit_ranks, verdict.suspect_ranks) = (common, others);
+    verdict.group = Some(group.into());
+    for Link { ends: [from, to], send, .. } in links.iter().take(MAX_CITED) {
+        let what = if send.waits_for == Stage::Network { "the network" } else { "its credit" };
+        let (step, channel) = (send.step, send.route.channel);
+        let detail = format!("step {step} to rank {to} on channel {channel} waits for {what}");
+        verdict.cite(format!("transfers of rank {from}"), detail);
+    }
+    Some(verdict)
+}
+
+fn is_alive(member: &Member) -> bool {
+    member.evidence.process.exit().is_none() && !is_stopped(member.evidence) && !member.state.closed
+}
+
+fn way(transfer: &Transfer) -> (u32, u8, bool) {
+    (transfer.route.peer, transfer.route.channel, transfer.route.sending)
+}
+
+/// Transfers on one way go in order, so the later ones only queue.
+fn oldest<'a>(member: &Member<'a>) -> impl Iterator<Item = &'a Transfer> + use<'a> {
+    let all = member.state.position.as_ref().map_or(&[][..], |position| &position.transfers);
+    all.iter().filter(|it| !all.iter().any(|o| way(o) == way(it) && o.operation < it.operation))
+}

@@ -1,0 +1,239 @@
+//! A job that stands still, or limps.
+//!
+//! First the counts: a rank that others wait for and that waits for nobody (`roots`). Where hosts have
+//! run ahead and the counts name no one, the transfers (`link`) and the GPUs' own places (`front`).
+//! With no collective in flight, the stacks (`forming`). In a job that moves, the times (`straggler`).
+
+mod forming;
+mod front;
+mod link;
+mod roots;
+mod straggler;
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
+
+use self::front::Fronts;
+use crate::cite::{MAX_CITED, agree, subject};
+use crate::job::{Comm, Job, ranks_of};
+use crate::waits::{Role, Waits, is_stopped};
+use crate::{Finding, Stall, Urgency, exits};
+
+/// A job whose longest wait is shorter than this is on its way.
+const MOVING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+struct Actor<'a> {
+    evidence: &'a RankEvidence,
+    role: Role,
+}
+
+impl Actor<'_> {
+    /// How long it has held others up: neither it nor its waiter has done anything since.
+    fn stalled(&self) -> Duration {
+        let own = match self.evidence.process {
+            Process::Stopped { since } => since.min(self.evidence.quiet),
+            _ => self.evidence.quiet,
+        };
+        own.min(self.role.awaited.unwrap_or(own))
+    }
+
+    fn is_root(&self) -> bool {
+        self.role.awaited.is_some() && !self.role.waits && !self.role.in_company
+    }
+
+    fn is_held(&self) -> bool {
+        self.role.waits || self.role.in_company || self.role.awaited.is_some()
+    }
+
+    fn is_running(&self) -> bool {
+        self.evidence.process.exit().is_none() && !is_stopped(self.evidence)
+    }
+
+    /// Whether its own code is the only thing that can be holding it.
+    fn is_free(&self) -> bool {
+        let has_positions = self.evidence.comms.iter().all(|comm| comm.position.is_some());
+        let visible = has_positions || self.evidence.outside_collectives;
+        visible
+            && !self.role.in_flight
+            && !self.role.in_exchange
+            && !self.role.stale
+            && !is_in_unrecorded_wait(self.evidence)
+            && exits::symptom(self.evidence).is_none()
+    }
+}
+
+/// Building a group, and Gloo's send and receive, wait for peers without leaving a record.
+/// A `wait()` with no Python frame of its own is that of a PyTorch work handle or store.
+fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
+    let innermost = rank.stack.iter().flatten().next();
+    let files = ["torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py"];
+    innermost.is_some_and(|frame| {
+        files.iter().any(|file| frame.file.ends_with(file))
+            || frame.code.as_ref().is_some_and(|code| code.contains(".wait("))
+    })
+}
+
+pub fn find(job: &Job, waits: &Waits) -> Option<Finding> {
+    let stall = stall(job, waits);
+    let moves = stall.as_ref().is_none_or(|finding| match &finding.urgency {
+        Urgency::Stalled(stall) => !job.is_over && stall.waited < MOVING,
+        _ => false,
+    });
+    let is_well = moves && job.ranks.iter().all(|rank| rank.failure.is_none());
+    let straggler = is_well.then(|| straggler::find(job)).flatten();
+    straggler.map(|verdict| Finding::new(verdict, Urgency::Healthy)).or(stall)
+}
+
+fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
+    let actors: Vec<_> = job
+        .ranks
+        .iter()
+        .zip(&waits.roles)
+        .map(|(&evidence, &role)| Actor { evidence, role })
+        .collect();
+    let roots: Vec<_> = actors.iter().copied().filter(Actor::is_root).collect();
+    let mut finding = if !roots.is_empty() {
+        roots::find(job, &actors, roots, waits)
+    } else if actors.iter().any(|actor| actor.role.waits || actor.role.in_company) {
+        without_roots(job, &actors)
+    } else {
+        return nobody_waits(job, &actors);
+    };
+    if finding.verdict.culprit_ranks.is_empty() {
+        look_deeper(job, waits, &actors, &mut finding);
+    }
+    let named = &finding.verdict.culprit_ranks;
+    let mut cited: Vec<_> = waits.waits.iter().collect();
+    cited.sort_by_key(|wait| !waits_for(wait, named));
+    for wait in cited.into_iter().take(MAX_CITED) {
+        let whom = match &wait.awaited[..] {
+            [] => "; every rank that reports has joined".into(),
+            awaited => format!(" for {}", name_ranks(awaited)),
+        };
+        let detail = format!("{} in {}{whom}", who_waits(wait), wait.operation);
+        finding.verdict.cite(format!("collectives of group {}", wait.group), detail);
+    }
+    Some(finding)
+}
+
+/// The counts name nobody.
+fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding) {
+    let fronts = Fronts::of(job, &waits.roles);
+    let deeper = link::find(job).or_else(|| fronts.stuck_gpus()).or_else(|| fronts.cycle());
+    let Some(verdict) = deeper else {
+        if let Some((what, members)) = fronts.full_house() {
+            let summary = format!(
+                "{} are all in {what}, and nothing shows which of them holds it up.",
+                subject(&members)
+            );
+            let suspect_ranks = if members.len() < job.ranks.len() { members } else { Vec::new() };
+            finding.verdict = Verdict { suspect_ranks, ..Verdict::new(Cause::Unknown, summary) };
+        }
+        return;
+    };
+    // Whatever holds these ranks, it is not their own code, so their CPU says nothing.
+    if let Urgency::Stalled(stall) = &mut finding.urgency {
+        let named = verdict.culprit_ranks.iter().filter_map(|rank| job.rank(*rank));
+        let waited = named.map(|rank| rank.quiet).fold(stall.waited, Duration::min);
+        *stall = Stall { waited, ..stall_of_all(job, actors) };
+    }
+    finding.verdict = verdict;
+    finding.wants.stacks.clear();
+}
+
+/// Ranks wait, but each for another that waits, or for one that did not report.
+fn without_roots(job: &Job, actors: &[Actor]) -> Finding {
+    let missing = job.missing();
+    let waiters = ranks_of(actors.iter().filter(|actor| actor.is_held()).map(|a| a.evidence));
+    let reason = match &missing[..] {
+        [] => "no single rank holds them up".into(),
+        missing => format!("nothing is known of {}", name_ranks(missing)),
+    };
+    let wait = agree(&waiters, "waits", "wait");
+    let summary = format!("{} {wait} in collectives, and {reason}.", subject(&waiters));
+    let verdict = Verdict { suspect_ranks: missing, ..Verdict::new(Cause::Unknown, summary) };
+    Finding::new(verdict, Urgency::Stalled(stall_of_all(job, actors)))
+}
+
+/// The stall of all ranks that are held.
+fn stall_of_all(job: &Job, actors: &[Actor]) -> Stall {
+    // A peer that has just done something may be about to end the wait.
+    let holds_one_up =
+        |comm: &&Comm| comm.members.iter().any(|member| actors[member.index].is_held());
+    let peers = job.comms.iter().filter(holds_one_up).flat_map(|comm| &comm.members);
+    let unplaced = peers.filter(|member| member.state.position.is_none()).map(|m| m.evidence);
+    let held = actors.iter().filter(|actor| actor.is_held()).map(|actor| actor.evidence);
+    let waited = held.chain(unplaced).map(|rank| rank.quiet).min().unwrap_or_default();
+    // Waiting ranks spin, so their CPU says nothing. A rank that did not report may be working.
+    let rest = |a: &Actor| {
+        let spins = (a.role.waits || a.role.in_flight) && !a.role.several;
+        if spins { a.evidence.silent } else { a.evidence.idle }
+    };
+    let quiet =
+        actors.iter().filter(|actor| actor.is_running() && actor.evidence.quiet >= waited / 2);
+    let is_whole = job.ranks.len() == job.world_size as usize;
+    let idle = quiet.map(rest).min().filter(|_| is_whole).unwrap_or_default();
+    Stall { waited, idle, waiting: true, complete: true, place: None }
+}
+
+/// No collective is known to be in flight. Only the whole job's silence can be a fault.
+fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
+    if job.is_over || job.ranks.len() < job.world_size as usize {
+        return None;
+    }
+    let running = || actors.iter().filter(|actor| actor.is_running()).map(|actor| actor.evidence);
+    // A job that is stopped as a whole was paused on purpose.
+    if actors.iter().all(|actor| is_stopped(actor.evidence)) {
+        return None;
+    }
+    let lull = running().map(|rank| rank.quiet.min(rank.silent)).min();
+    let stopped = actors.iter().filter(|actor| is_stopped(actor.evidence));
+    let (verdict, stall) = if let Some(since) = stopped.clone().map(Actor::stalled).max() {
+        let culprit_ranks = ranks_of(stopped.map(|actor| actor.evidence));
+        let is = agree(&culprit_ranks, "is", "are");
+        let summary =
+            format!("{} {is} stopped, and no other rank makes progress.", subject(&culprit_ranks));
+        let mut verdict = Verdict::new(Cause::Frozen, summary);
+        verdict.cite(
+            format!("process of {}", name_ranks(&culprit_ranks)),
+            "stopped by a signal or a debugger",
+        );
+        let idle = running().map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
+        let waited = since.min(lull.unwrap_or(since));
+        (
+            Verdict { culprit_ranks, ..verdict },
+            Stall { waited, idle, waiting: true, ..Stall::default() },
+        )
+    } else if let Some(finding) = forming::find(job) {
+        return Some(finding);
+    } else if job.comms.is_empty() {
+        // Nothing is seen of this job, so its silence says nothing.
+        let healthy =
+            Finding::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy);
+        return Some(curious(job, healthy));
+    } else {
+        let waited = lull?;
+        let summary = "No rank has run a collective, written a file or printed anything, and none waits for another.";
+        (Verdict::new(Cause::Unknown, summary), Stall { waited, ..Stall::default() })
+    };
+    Some(curious(job, Finding::new(verdict, Urgency::Stalled(Stall { complete: true, ..stall }))))
+}
+
+/// Asks for all stacks now and then, in case a communicator is being built.
+fn curious(job: &Job, mut finding: Finding) -> Finding {
+    let running = || job.ranks.iter().copied().filter(|rank| rank.process.exit().is_none());
+    if running().map(|rank| rank.quiet).min().is_some_and(forming::is_time_to_look) {
+        finding.wants.stacks = ranks_of(running());
+    }
+    finding
+}
+
+fn waits_for(wait: &Wait, ranks: &[Rank]) -> bool {
+    wait.awaited.iter().any(|rank| ranks.binary_search(rank).is_ok())
+}
+
+fn who_waits(wait: &Wait) -> String {
+    format!("{} {}", name_ranks(&wait.waiters), agree(&wait.waiters, "waits", "wait"))
+}

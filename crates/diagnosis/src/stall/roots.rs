@@ -1,0 +1,112 @@
+//! Ranks at the root of the waiting: they are waited for, and wait for nobody. One is named only if
+//! nothing else could be holding it.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, format_duration};
+
+use super::{Actor, waits_for, who_waits};
+use crate::cite::{self, MAX_CITED, agree, subject};
+use crate::job::{Job, ranks_of};
+use crate::waits::{Waits, is_stopped};
+use crate::{Finding, Stall, Urgency};
+
+/// Stacks are read from at most this many ranks.
+const MAX_STACKS: usize = 64;
+/// A rank that worked this recently is called busy.
+const RECENTLY: Duration = Duration::from_secs(3);
+
+pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &Waits) -> Finding {
+    let waited = roots.iter().map(Actor::stalled).max().unwrap_or_default();
+    // A rank that has only just fallen behind is slow, and no part of this stall.
+    roots.retain(|root| root.stalled() >= waited / 2);
+    let select = |keep: &dyn Fn(&Actor) -> bool| {
+        ranks_of(roots.iter().filter(|r| keep(r)).map(|r| r.evidence))
+    };
+    let frozen = select(&|root| is_stopped(root.evidence));
+    // Where ends of collectives are not seen, several roots may be stuck in one together.
+    let absent = select(&|root| root.is_free() && (!root.role.unseen || roots.len() == 1));
+    let (cause, culprits) = match (frozen, absent) {
+        (frozen, _) if !frozen.is_empty() => (Cause::Frozen, frozen),
+        (_, absent) if !absent.is_empty() => (Cause::Absent, absent),
+        _ => (Cause::Unknown, Vec::new()),
+    };
+    let is_culprit = |root: &Actor| culprits.binary_search(&root.evidence.rank).is_ok();
+    let suspects = select(&|root| !is_culprit(root) && (cause == Cause::Unknown || root.is_free()));
+    let named = if culprits.is_empty() { &suspects } else { &culprits };
+    let shown: Vec<_> =
+        roots.iter().filter(|root| named.binary_search(&root.evidence.rank).is_ok()).collect();
+    let place = shown.first().and_then(|root| cite::place(root.evidence.stack.as_deref()?));
+    let wait = waits
+        .waits
+        .iter()
+        .rev()
+        .filter(|wait| waits_for(wait, named))
+        .max_by_key(|wait| wait.waiters.len());
+
+    let mut verdict =
+        Verdict::new(cause, summarise(cause, named, &shown, wait, place.map(ToString::to_string)));
+    verdict.group = wait.map(|wait| wait.group.to_owned());
+    for root in shown.iter().take(MAX_CITED).filter(|_| !job.is_over) {
+        verdict.cite(
+            format!("process of rank {}", root.evidence.rank),
+            condition(root.evidence, waited),
+        );
+        cite::stack(
+            &mut verdict,
+            root.evidence.rank,
+            root.evidence.stack.as_deref().unwrap_or_default(),
+        );
+    }
+    (verdict.culprit_ranks, verdict.suspect_ranks) = (culprits, suspects);
+
+    // Any rank that is off by itself may be what the roots wait for, say for a file that it writes.
+    let apart = actors.iter().filter(|actor| {
+        let by_itself = !actor.role.waits && !actor.role.in_company && !actor.role.in_exchange;
+        actor.is_running() && (by_itself || actor.is_root()) && actor.evidence.quiet >= waited / 2
+    });
+    let idle = apart.map(|actor| actor.evidence.idle).min().unwrap_or(Duration::MAX);
+    let unread =
+        roots.iter().filter(|root| root.evidence.process.exit().is_none()).take(MAX_STACKS);
+    let complete = unread.clone().all(|root| root.evidence.stack.is_some());
+    let stall =
+        Stall { waited, idle, waiting: true, complete, place: place.map(ToString::to_string) };
+    let mut finding = Finding::new(verdict, Urgency::Stalled(stall));
+    finding.wants.stacks = ranks_of(unread.map(|root| root.evidence));
+    finding
+}
+
+fn summarise(
+    cause: Cause,
+    named: &[Rank],
+    shown: &[&Actor],
+    wait: Option<&Wait>,
+    place: Option<String>,
+) -> String {
+    let (who, is) = (subject(named), agree(named, "is", "are"));
+    let what = wait.map_or("a collective".into(), |wait| {
+        format!("{} of group {}", wait.operation, wait.group)
+    });
+    let waiters = wait.map_or("others wait".into(), who_waits);
+    let at = place.map(|place| format!("; rank {} is at {place}", named[0])).unwrap_or_default();
+    match cause {
+        Cause::Frozen => format!("{who} {is} stopped, while {waiters} in {what}{at}."),
+        Cause::Absent if shown.iter().all(|root| root.evidence.process.exit().is_some()) => {
+            format!("{who} exited without joining {what}, in which {waiters}.")
+        }
+        Cause::Absent => format!("{who} never joined {what}, in which {waiters}{at}."),
+        _ => {
+            format!("{who} {is} waited for in {what}, but may be held up by something unseen{at}.")
+        }
+    }
+}
+
+fn condition(rank: &RankEvidence, waited: Duration) -> String {
+    let state = match rank.process {
+        Process::Exited { exit, .. } => exit.to_string(),
+        Process::Stopped { .. } => "stopped by a signal or a debugger".into(),
+        _ if rank.idle < RECENTLY.min(waited / 2) => "alive and busy".into(),
+        _ => "alive and idle".into(),
+    };
+    format!("{state}; the others have waited for {}", format_duration(waited))
+}

@@ -1,0 +1,171 @@
+//! A rank that is late again and again, in a job that goes on.
+//!
+//! All ranks leave a collective together, so the one that came last has spent the least time in it.
+//! Only such lengths are compared, never two clocks. A rank that is late because it has itself waited
+//! in another group is not named.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Op, Verdict, format_duration, name_ranks};
+
+use crate::cite::{MAX_CITED, agree, subject};
+use crate::job::{Comm, Job, ranks_of};
+
+/// Less than this is jitter.
+const LATE_MICROS: u64 = 25_000;
+/// It must be late this often, and cost this share of the time.
+const TIMES: usize = 5;
+const SHARE: f64 = 0.08;
+
+/// One rank in one communicator.
+#[derive(Default)]
+struct Tally {
+    /// When it came last by far: by how many microseconds.
+    late: Vec<u64>,
+    /// When another rank did: how much longer this one waited.
+    kept: Vec<u64>,
+    /// From the start of the first collective that was compared to the end of the last.
+    span: Option<(u64, u64)>,
+}
+
+struct Lateness<'a> {
+    comm: &'a Comm<'a>,
+    times: usize,
+    micros: u64,
+    share: f64,
+    period: u64,
+    ended: u64,
+}
+
+pub fn find(job: &Job) -> Option<Verdict> {
+    let mut tallies: BTreeMap<usize, Vec<(&Comm, Tally)>> = BTreeMap::new();
+    for comm in &job.comms {
+        for (member, tally) in comm.members.iter().zip(tally(comm)) {
+            tallies.entry(member.index).or_default().push((comm, tally));
+        }
+    }
+    let mut found = Vec::new();
+    for (index, tallies) in &tallies {
+        let late = tallies.iter().filter_map(|(comm, tally)| lateness(comm, tally));
+        let late = late.filter(|late| !is_pipeline(late.comm, job, *index));
+        // What happened at start-up, in a group that has been quiet since, is over.
+        let now = tallies.iter().filter_map(|(_, tally)| tally.span).map(|(_, ended)| ended).max();
+        let late = late.filter(|late| Some(late.ended.saturating_add(3 * late.period)) >= now);
+        let Some(worst) = late.max_by(|a, b| a.share.total_cmp(&b.share)) else { continue };
+        let in_use = job.ranks[*index].comms.iter().filter(|comm| {
+            comm.size > 1 && comm.position.as_ref().is_none_or(|p| !p.waited.is_empty())
+        });
+        let covering = tallies.iter().filter(|(_, tally)| tally.span.is_some());
+        // Its own waiting must be known over a whole step, in every group that it uses.
+        let is_known = covering.clone().count() >= in_use.count()
+            && covering
+                .clone()
+                .all(|(_, tally)| tally.length() >= worst.period || tally.kept.is_empty());
+        let kept: f64 = covering.map(|(_, tally)| tally.share_kept()).sum();
+        if is_known && kept < worst.share / 3. {
+            found.push((job.ranks[*index], worst));
+        }
+    }
+    // Waiting in a receive is not measured, so a rank that has any may be late for another's sake.
+    let receives = found.iter().any(|(rank, _)| {
+        let positions = rank.comms.iter().filter_map(|comm| comm.position.as_ref());
+        positions.flat_map(|position| position.peers.iter().flatten()).any(|peer| peer.receives > 0)
+    });
+    let is_sure = !receives || found.len() == 1 && job.missing().is_empty();
+    let (first, worst) = found.iter().max_by(|a, b| a.1.share.total_cmp(&b.1.share))?;
+
+    let ranks = ranks_of(found.iter().map(|(rank, _)| *rank));
+    let by = |late: &Lateness| format_duration(Duration::from_micros(late.micros));
+    let summary = format!(
+        "{} {} late again and again: rank {} by {} in group {}, which costs the job {:.0} % of its time.",
+        subject(&ranks),
+        agree(&ranks, "arrives", "arrive"),
+        first.rank,
+        by(worst),
+        worst.comm.name,
+        100. * worst.share.min(1.)
+    );
+    let mut verdict = Verdict::new(Cause::Straggler, summary);
+    verdict.group = Some(worst.comm.name.clone());
+    for (rank, late) in found.iter().take(MAX_CITED) {
+        let detail = format!(
+            "{} came last {} times, by {} in the median",
+            name_ranks(&[rank.rank]),
+            late.times,
+            by(late)
+        );
+        verdict.cite(format!("collectives of group {}", late.comm.name), detail);
+    }
+    *if is_sure { &mut verdict.culprit_ranks } else { &mut verdict.suspect_ranks } = ranks;
+    Some(verdict)
+}
+
+/// For each member, over the collectives that all of them have timed.
+fn tally(comm: &Comm) -> Vec<Tally> {
+    let mut samples: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (_, position) in comm.positions() {
+        for waited in position.waited.iter().filter(|waited| needs_all(waited.op)) {
+            samples.entry((waited.op, waited.seq, waited.more)).or_default().push(waited);
+        }
+    }
+    let mut tallies: Vec<_> = comm.members.iter().map(|_| Tally::default()).collect();
+    for all in samples.values().filter(|all| all.len() == comm.size) {
+        let mut times: Vec<_> = all.iter().map(|waited| waited.micros).collect();
+        times.sort_unstable();
+        let (least, usual) = (times[0], times[times.len() / 2]);
+        for (tally, waited) in tallies.iter_mut().zip(all) {
+            let (began, ended) = (waited.at.saturating_sub(waited.micros), waited.at);
+            tally.span =
+                Some(tally.span.map_or((began, ended), |(a, b)| (a.min(began), b.max(ended))));
+            let (kept, late) = (waited.micros - least, usual.saturating_sub(waited.micros));
+            if late >= LATE_MICROS && kept < late / 2 {
+                tally.late.push(late);
+            } else if kept >= LATE_MICROS {
+                tally.kept.push(kept);
+            }
+        }
+    }
+    tallies
+}
+
+fn lateness<'a>(comm: &'a Comm<'a>, tally: &Tally) -> Option<Lateness<'a>> {
+    let mut amounts = tally.late.clone();
+    amounts.sort_unstable();
+    let (times, micros) = (amounts.len(), *amounts.get(amounts.len() / 2)?);
+    // By the median, so that one long pause counts for little.
+    let share = micros as f64 * times as f64 / tally.length().max(1) as f64;
+    let period = tally.length() / times as u64;
+    (times >= TIMES && share >= SHARE).then_some(Lateness {
+        comm,
+        times,
+        micros,
+        share,
+        period,
+        ended: tally.span?.1,
+    })
+}
+
+/// Whether the group holds a rank that this one exchanges data with. Stages may rightly differ.
+fn is_pipeline(comm: &Comm, job: &Job, index: usize) -> bool {
+    job.comms.iter().any(|other| {
+        let own = other.members.iter().find(|member| member.index == index);
+        let peers = own.and_then(|own| own.state.position.as_ref()?.peers.as_ref());
+        let mut peers = peers.into_iter().flatten().filter_map(|counts| other.member(counts.peer));
+        peers.any(|peer| peer.index != index && comm.members.iter().any(|m| m.index == peer.index))
+    })
+}
+
+fn needs_all(op: Op) -> bool {
+    !op.has_root() && !op.is_point_to_point() && op != Op::Other
+}
+
+impl Tally {
+    fn length(&self) -> u64 {
+        self.span.map_or(0, |(began, ended)| ended - began)
+    }
+
+    fn share_kept(&self) -> f64 {
+        self.kept.iter().map(|micros| *micros as f64).sum::<f64>() / self.length().max(1) as f64
+    }
+}
