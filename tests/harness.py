@@ -82,6 +82,11 @@ class Run:
         (folder,) = self.folder.glob(f"state/rankwarden/*/attempt-1/rank-{rank}")
         return folder
 
+    def analyze(self):
+        """The verdict of `analyze` on the first incident's evidence."""
+        command = [os.environ["RANKWARDEN_BINARY"], "analyze", "--json", self.evidence(0).parent]
+        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
     def traces(self, rank):
         return json.loads((self.evidence(rank) / "traces.json").read_text())["traces"]
 
@@ -146,7 +151,7 @@ INJECTED = {
     "crash:rank=3,op=50": [("crashed", [3], "restart")],
     "nan:rank=1,op=50": [("nan", [1], "restart")],
     "skip:rank=2,op=90": [("absent", [2], "restart")],
-    "stall:rank=1,op=50,peer=2,step=0": [("unknown", [], "restart")],
+    "stall:rank=1,op=50,peer=2,step=0": [("link", [1, 2], "restart")],
 }
 
 

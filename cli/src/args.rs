@@ -27,6 +27,8 @@ pub enum Command {
     Demo(Demo),
     /// Run a job on this machine, in place of torchrun.
     Run(Run),
+    /// Name the rank and the cause from the dumps and logs of a job that hung or died.
+    Analyze(Analyze),
     /// One rank of the demo.
     #[command(hide = true)]
     DemoTrainer(Trainer),
@@ -57,7 +59,7 @@ pub enum Command {
 
 #[derive(Debug, clap::Args)]
 pub struct Demo {
-    /// The fault to plant (crashed, absent, frozen, mismatch or none), and in which rank.
+    /// The fault to plant (crashed, absent, frozen, mismatch, nan or none), and in which rank.
     #[arg(long, value_name = "KIND[:RANK]", default_value = "absent")]
     pub fault: Fault,
     /// How many processes to train on.
@@ -90,6 +92,26 @@ pub struct Run {
     /// A Python script and its arguments or, after --, any command.
     #[arg(required = true, trailing_var_arg = true)]
     pub program: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Analyze {
+    /// Flight recorder dumps, logs, kernel logs, pod lists or incidents: files, folders, archives,
+    /// or - for standard input.
+    #[arg(value_name = "PATH", required = true)]
+    pub paths: Vec<PathBuf>,
+    /// Print the verdict as JSON.
+    #[arg(long)]
+    pub json: bool,
+    /// Also write a self-contained page.
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Also write a trace that Perfetto opens.
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Log rules and Xid classes that extend or override the built-in ones.
+    #[arg(long, value_name = "FILE", env = "RANKWARDEN_RULES")]
+    pub rules: Option<PathBuf>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
 use rankwarden_coordinator::{Config, Coordinator, Now, Phase, Record, Timeouts};
-use rankwarden_protocol::{Cause, Directive, Incident, Rank, Report};
+use rankwarden_protocol::{Cause, Directive, Incident, Rank, Report, Verdict};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
 use tempfile::TempDir;
@@ -32,6 +32,7 @@ pub struct Ending {
     pub outcome: Outcome,
     pub attempts: u32,
     pub incidents: Vec<Incident>,
+    pub stragglers: Vec<Verdict>,
 }
 
 pub async fn run(job: Job) -> anyhow::Result<Ending> {
@@ -75,6 +76,7 @@ pub async fn run(job: Job) -> anyhow::Result<Ending> {
         outcome,
         attempts: shell.coordinator.record().attempt,
         incidents: shell.incidents,
+        stragglers: shell.stragglers,
     };
     report.map(|file| ending.write(file)).transpose().context("cannot write the report")?;
     Ok(ending)
@@ -85,6 +87,7 @@ struct Shell {
     coordinator: Coordinator,
     began: Instant,
     incidents: Vec<Incident>,
+    stragglers: Vec<Verdict>,
     /// The suspicion that the user has been told of.
     told: Option<(Cause, Vec<Rank>)>,
 }
@@ -96,6 +99,7 @@ impl Shell {
             coordinator: Coordinator::new(config, Record::default(), now(began)),
             began,
             incidents: Vec::new(),
+            stragglers: Vec::new(),
             told: None,
         }
     }
@@ -116,17 +120,27 @@ impl Shell {
             }
         }
         self.tell_suspicion();
+        self.tell_straggler();
         self.coordinator.directive(0)
+    }
+
+    /// Each set of ranks is told of once.
+    fn tell_straggler(&mut self) {
+        let is_new = |new: &&Verdict| {
+            self.stragglers.iter().all(|old| old.culprit_ranks != new.culprit_ranks)
+        };
+        if let Some(verdict) = self.coordinator.straggler().filter(is_new) {
+            tracing::warn!("{}", rankwarden_render::headline(verdict));
+            self.stragglers.push(verdict.clone());
+        }
     }
 
     fn tell_suspicion(&mut self) {
         // A crash or a mismatch is acted on in a moment, and told of then.
-        let is_wait = |cause| matches!(cause, Cause::Absent | Cause::Frozen | Cause::Unknown);
+        let is_wait = self.coordinator.is_stalled();
         let suspicion = self.coordinator.suspicion();
         match suspicion.map(|verdict| (verdict, (verdict.cause, verdict.culprit_ranks.clone()))) {
-            Some((verdict, named))
-                if is_wait(verdict.cause) && self.told.as_ref() != Some(&named) =>
-            {
+            Some((verdict, named)) if is_wait && self.told.as_ref() != Some(&named) => {
                 tracing::warn!("waiting, {}", rankwarden_render::headline(verdict));
                 self.told = Some(named);
             }
@@ -141,7 +155,7 @@ impl Shell {
 impl Ending {
     fn write(&self, mut file: File) -> std::io::Result<()> {
         let outcome = if self.outcome == Outcome::Succeeded { "succeeded" } else { "failed" };
-        let report = serde_json::json!({"version": 1, "outcome": outcome, "attempts": self.attempts, "incidents": self.incidents});
+        let report = serde_json::json!({"version": 1, "outcome": outcome, "attempts": self.attempts, "incidents": self.incidents, "stragglers": self.stragglers});
         file.write_all(format!("{report:#}\n").as_bytes())
     }
 }

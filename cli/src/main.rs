@@ -1,5 +1,6 @@
 //! The `rankwarden` binary: arguments and wiring.
 
+mod analyze;
 mod args;
 mod cluster;
 mod demo;
@@ -36,6 +37,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Run(args) => run::run(args).await,
+            Command::Analyze(args) => Ok(analyze::run(&args)),
             Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),
             Command::Operator(args) => cluster::operator(args).await.map(done),
             Command::Install { path } => cluster::install(&path).map(done),

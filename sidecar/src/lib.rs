@@ -17,6 +17,10 @@ use std::path::{Path, PathBuf};
 use rankwarden_protocol::Rank;
 use tokio::sync::oneshot;
 
+/// In a rank's folder and followed by the rank: its flight record, and the pipe that asks for one.
+const DUMP_PREFIX: &str = "comm_lib_trace_rank_";
+const DUMP_PIPE: &str = "dump_";
+
 /// The folder that a launcher shares with its agent. It should be in memory.
 #[derive(Clone, Debug)]
 pub struct SharedDir(pub PathBuf);

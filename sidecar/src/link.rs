@@ -3,9 +3,10 @@
 //! Both ends are always the same binary, copied into the pod when it starts.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use rankwarden_protocol::{Exit, Frame, Launcher, Order, Rank};
+use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -22,12 +23,15 @@ pub struct Request {
     pub stacks: Vec<(Rank, Vec<u32>)>,
     /// Whether to send the output of all ranks, and not just of those that failed.
     pub all_output: bool,
+    /// Whether to find out where the ranks' NCCL listens for RAS queries.
+    pub find_ras: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub launcher: Launcher,
     pub ranks: Vec<RankStatus>,
+    pub ras: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,6 +45,8 @@ pub struct RankStatus {
     pub output: Option<String>,
     pub work: Option<Work>,
     pub stack: Option<Vec<Frame>>,
+    /// What its GPU and its node have reported during the attempt.
+    pub clues: Vec<Clue>,
 }
 
 /// What a process tree has done since it started, less what communication threads do to wait.

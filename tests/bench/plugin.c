@@ -4,7 +4,9 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 typedef struct {
   uint64_t type;
@@ -25,12 +27,14 @@ typedef struct {
   int (*init)(void **, uint64_t, int *, const char *, int, int, int, void *);
   int (*start)(void *, void **, Descriptor *);
   int (*stop)(void *);
+  int (*state)(void *, int, size_t *);
 } Profiler;
 
-enum { COLL = 2, KERNEL = 64, BATCH = 512, ROUNDS = 2001 };
+enum { COLL = 2, PROXY_OP = 8, STEP = 16, KERNEL = 64, SEND_WAIT = 9, CALLS = 9, BATCH = 256, ROUNDS = 4001 };
 
 static int no_start(void *context, void **handle, Descriptor *event) { *handle = event; return 0; }
 static int no_stop(void *handle) { return 0; }
+static int no_state(void *handle, int state, size_t *bytes) { return 0; }
 static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 /* Nanoseconds for each call of a batch, since the last lap. */
@@ -45,13 +49,13 @@ int main(void) {
   const char *path = getenv("NCCL_PROFILER_PLUGIN");
   void *library = path ? dlopen(path, RTLD_NOW) : NULL, *context, *colls[BATCH], *kernels[BATCH];
   if (!library) return fputs("run this under `rankwarden run --`\n", stderr), 1;
-  static Profiler empty = {"empty", NULL, no_start, no_stop};
+  static Profiler empty = {"empty", NULL, no_start, no_stop, no_state};
   Profiler *volatile both[] = {&empty, dlsym(library, "ncclProfiler_v5")};
   static int mask;
   both[1]->init(&context, 1, &mask, NULL, 1, 2, 0, NULL);
   if (!(mask & KERNEL)) return fputs("the plugin is not recording kernels\n", stderr), 1;
 
-  static double times[2][4][ROUNDS];
+  static double times[2][CALLS][ROUNDS];
   for (int round = 0; round < ROUNDS; round++) {
     for (int side = 0; side < 2; side++) {
       Profiler *plugin = both[side];
@@ -66,11 +70,27 @@ int main(void) {
       times[side][2][round] = lap();
       for (int i = 0; i < BATCH; i++) plugin->stop(kernels[i]);
       times[side][3][round] = lap();
+      Descriptor transfer = {PROXY_OP}, step = {STEP};
+      int details[] = {getpid(), 0, 1, 1, 0, 1}; /* pid, channel, peer, steps, chunk, sending */
+      size_t bytes = 4096;
+      memcpy(&transfer.seq, details, sizeof details);
+      lap();
+      for (int i = 0; i < BATCH; i++) transfer.parent = colls[i], plugin->start(context, &colls[i], &transfer);
+      times[side][4][round] = lap();
+      for (int i = 0; i < BATCH; i++) step.parent = colls[i], plugin->start(context, &kernels[i], &step);
+      times[side][5][round] = lap();
+      for (int i = 0; i < BATCH; i++) plugin->state(kernels[i], SEND_WAIT, &bytes);
+      times[side][6][round] = lap();
+      for (int i = 0; i < BATCH; i++) plugin->stop(kernels[i]);
+      times[side][7][round] = lap();
+      for (int i = 0; i < BATCH; i++) plugin->stop(colls[i]);
+      times[side][8][round] = lap();
     }
   }
-  const char *names[] = {"Coll start", "Coll stop", "KernelCh start", "KernelCh stop"};
+  const char *names[] = {"Coll start", "Coll stop", "KernelCh start", "KernelCh stop", "ProxyOp start",
+                         "ProxyStep start", "ProxyStep state", "ProxyStep stop", "ProxyOp stop"};
   printf("%-15s %8s %12s   (median ns)\n", "callback", both[0]->name, both[1]->name);
-  for (int call = 0; call < 4; call++) {
+  for (int call = 0; call < CALLS; call++) {
     for (int side = 0; side < 2; side++) qsort(times[side][call], ROUNDS, sizeof(double), by_value);
     printf("%-15s %8.1f %12.1f\n", names[call], times[0][call][ROUNDS / 2], times[1][call][ROUNDS / 2]);
   }

@@ -9,6 +9,7 @@ or later). Prints how long each fault took to be named, and fails if that is lat
 
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -21,15 +22,23 @@ from harness import JOBS, Run, counting_plugin, ddp, place_of
 STALL = 8
 FLAGS = ["--stall-timeout", f"{STALL}s"]
 SECONDS_TO_NAME = {"crashed": 2, "mismatch": 2, "absent": 7, "frozen": 7}
+SECONDS_TO_NAME |= {"gpu-stuck": 7, "link": 7, "deadlock": 7, "cuda-error": 9, "out-of-memory": 9}
+FAILS = {"mismatch", "deadlock", "out-of-memory"}
 weights = set()
 
 
 def named(run, cause, rank, *words):
-    assert run.incidents == [(cause, [rank], "fail" if cause == "mismatch" else "restart")]
+    ranks = rank if isinstance(rank, list) else [rank]
+    assert run.incidents == [(cause, ranks, "fail" if cause in FAILS else "restart")], run.incidents
     (incident,) = run.report["incidents"]
     assert all(word in incident["summary"] for word in words), (words, incident["summary"])
     seconds = incident["detected_at"] - float((run.folder / "fault").read_text())
     assert 0 < seconds <= SECONDS_TO_NAME[cause], f"named after {seconds:.3f} s"
+    # The saved evidence must give the same answer.
+    again = run.analyze()
+    assert (again["cause"], again["culprit_ranks"]) == (cause, ranks), again
+    kept = sorted({path.name.rstrip("0123456789") for path in run.evidence(0).parent.rglob("*")})
+    print("   kept:", *(name for name in kept if not name[0].isdigit()))
     return f"named after {seconds:.3f} s: {incident['summary']}"
 
 
@@ -47,13 +56,31 @@ def healthy(fault, start):
 
 
 def recovers(fault, rank, cause, start, **env):
-    words = [] if fault in ("killed", "stopped") else [place_of(fault)]
+    words = [] if fault in ("killed", "stopped", "sticks", "asserts") else [place_of(fault)]
     return named(train(start, fault, rank, **env), cause, rank, *words)
 
 
 def mismatch(start):
     run = start(*ddp("nccl", "mismatch", 0, *FLAGS)).finish(1)
     return named(run, "mismatch", 0, "of 1048576 f32", "of 4194304 f32")
+
+
+def fails(fault, rank, cause, culprits, start):
+    return named(start(*ddp("nccl", fault, rank, *FLAGS)).finish(1), cause, culprits)
+
+
+def stalled_link(start):
+    with tempfile.TemporaryDirectory() as folder:
+        preload = f"{folder}/stall.so"
+        subprocess.check_call(["cc", "-shared", "-fPIC", JOBS / "stall_link.c", "-o", preload])
+        run = train(start, "cannot-send", 1, LD_PRELOAD=preload)
+    return named(run, "link", [0, 1], "Rank 1 cannot get its data to rank 0")
+
+
+def straggler(start):
+    run = start(*ddp("nccl", "straggles", 2, *FLAGS), STEPS="30").finish()
+    assert run.incidents == [] and [v["culprit_ranks"] for v in run.report["stragglers"]] == [[2]]
+    return run.report["stragglers"][0]["summary"]
 
 
 def framework(name, operation, start):
@@ -81,6 +108,13 @@ CASES = {
     "cascade": partial(recovers, "cascade", 3, "absent"),
     "stopped": partial(recovers, "stopped", 0, "frozen"),
     "mismatch": mismatch,
+    "other-root": partial(fails, "other-root", 3, "mismatch", 3),
+    "sticks": partial(recovers, "sticks", 1, "gpu-stuck"),
+    "cannot-send": stalled_link,
+    "swaps": partial(fails, "swaps", 1, "deadlock", [0, 1, 2, 3]),
+    "straggles": straggler,
+    "exhausts": partial(fails, "exhausts", 3, "out-of-memory", 3),
+    "asserts": partial(recovers, "asserts", 2, "cuda-error"),
     # Six steps have 6 all-gathers each: one for each layer, forward and backward.
     "fsdp": partial(framework, "fsdp", "all-gather #37"),
     "graph": partial(framework, "graph", "all-reduce #8"),

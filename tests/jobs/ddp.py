@@ -23,12 +23,16 @@ if backend == "nccl":
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
-STEPS, FAULT_STEP = 20, 13
+STEPS, FAULT_STEP = int(os.environ.get("STEPS", 20)), 13
 device = torch.device("cuda:0" if backend == "nccl" else "cpu")
 first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 600)))
+if (fault, rank, first_attempt) == ("never-starts", culprit, True):
+    time.sleep(999)  # marks: never-starts
 dist.init_process_group(os.environ.get("BACKENDS", backend))
 rows = [dist.new_group([a, a + 1], timeout) for a in range(0, ranks, 2)]
+if (fault, rank, first_attempt) == ("misses-group", culprit, True):
+    time.sleep(999)  # marks: misses-group
 columns = [dist.new_group(list(range(a, ranks, 2)), timeout) for a in range(2)]
 
 torch.manual_seed(0)
@@ -74,6 +78,12 @@ for step, batch in enumerate(loader, done + 1):
         time.sleep(999)  # marks: sleeps
     if fires("holds-gil"):
         ctypes.PyDLL(None).sleep(999)  # marks: holds-gil
+    if (fault, rank) == ("straggles", culprit):
+        time.sleep(0.4)
+    if fires("exhausts"):
+        torch.empty(1 << 40, device=device)
+    if fires("asserts"):
+        torch.ones(2, device=device)[torch.tensor([9], device=device)].item()
     if fires("checkpoints"):
         write_slowly(int(os.environ["CHECKPOINT_SECONDS"]))
 
@@ -86,9 +96,17 @@ for step, batch in enumerate(loader, done + 1):
     metric = torch.ones(1024, device=device)
     if fires("cascade"):
         time.sleep(999)  # marks: cascade
-    for _ in range(3):
-        dist.all_reduce(metric, group=rows[rank // 2])
-        dist.all_reduce(metric, group=columns[rank % 2])
+    if fires("sticks"):
+        torch.cuda._sleep(1 << 42)
+    if fires("cannot-send"):
+        os.environ["STALL_SENDS"] = "1"
+    groups = [rows[rank // 2], columns[rank % 2]]
+    if fires("swaps") or (fault, step, rank) == ("swaps", FAULT_STEP, 3 - culprit):
+        groups.reverse()
+    for group in groups * 3:
+        dist.all_reduce(metric, group=group)
+    if step == FAULT_STEP:
+        dist.broadcast(metric.clone(), src=1 if fires("other-root") else 0)
     if step == FAULT_STEP:
         dist.all_reduce(torch.ones(1 << (20 if fires("mismatch") else 22), device=device))
     assert metric[0].item() == ranks**3

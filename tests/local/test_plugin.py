@@ -11,8 +11,6 @@ from harness import JOBS, ROOT, counting_plugin
 
 RECORDINGS = ROOT / "tests/recordings"
 NAMES = sorted(path.parent.name for path in RECORDINGS.glob("*/truth.json"))
-# For other causes of a stall, the right answer is to name nobody.
-NAMED_CAUSES = {"absent", "frozen", "mismatch"}
 
 
 def replay(start, name, abi=5, **env):
@@ -28,10 +26,11 @@ def test_a_recording_gets_its_verdict(start, name):
     run = replay(start, name, STOP_RANK=str(culprits[0]) if cause == "frozen" else "")
     if truth["action"] == "none":
         assert run.finish().incidents == []
-    elif cause in NAMED_CAUSES:
-        assert run.finish(1).incidents == [(cause, culprits, "fail")]
-    else:
-        assert run.finish(1).incidents == [("unknown", [], "fail")]
+        return
+    ((found, named, _),) = run.finish(1).incidents
+    assert found == cause
+    assert set(truth.get("must_name", culprits)) <= set(named) <= set(truth.get("may_name", culprits))
+    assert (run.analyze()["cause"], run.analyze()["culprit_ranks"]) == (found, named)
 
 
 @pytest.mark.parametrize("abi", [4, 6, 7])

@@ -61,6 +61,17 @@ def test_the_receiver_that_aborts_on_a_size_mismatch_is_not_blamed(start):
     assert incident["culprit_ranks"] in ([], [3])
 
 
+@pytest.mark.parametrize(
+    ("fault", "call"), [("never-starts", "init_process_group"), ("misses-group", "new_group")]
+)
+def test_a_rank_that_is_missing_while_groups_are_built_is_named_from_the_stacks(start, fault, call):
+    run = train(start, fault, 2)
+    said = f"rendezvous: Rank 2 has not reached {call}, in which ranks 0-1,3 wait; rank 2 is at"
+    wait_for(lambda: said in run.err and place_of(fault) in run.err, "the rank to be named")
+    run.process.terminate()
+    assert run.finish(143).incidents[0][0] == "preempted"
+
+
 def habits(start, *names, **options):
     script = " && ".join(f"python {JOBS}/habits.py {name}" for name in names)
     flags = ["--nproc-per-node", 3, "--stall-timeout", "2s"]

@@ -114,6 +114,11 @@ impl Coordinator {
         self.suspicion.named.as_ref().map(|(verdict, _)| verdict)
     }
 
+    /// Whether that fault is a wait, and not a death that is about to be acted on.
+    pub fn is_stalled(&self) -> bool {
+        self.suspicion.fatal_since.is_none()
+    }
+
     /// The ranks that are late again and again at present. That is never acted on.
     pub fn straggler(&self) -> Option<&Verdict> {
         self.stragglers.named()
@@ -153,7 +158,7 @@ impl Coordinator {
                 Order::Exit { success: phase == Phase::Succeeded }
             }
         };
-        let Wants { stacks, histories, .. } = &self.suspicion.wants;
+        let Wants { stacks, histories, output, .. } = &self.suspicion.wants;
         let stacks = stacks.iter().copied().filter(|rank| rank / ranks_per_slot == slot).collect();
         Directive {
             version: PROTOCOL_VERSION,
@@ -161,6 +166,7 @@ impl Coordinator {
             wants: Wants {
                 stacks,
                 histories: histories.clone(),
+                output: *output,
                 times: self.stragglers.wants_times,
             },
         }

@@ -30,7 +30,7 @@ pub struct Suspicion {
     /// The verdict that stands, and when its culprits were first named.
     pub named: Option<(Verdict, f64)>,
     pub wants: Wants,
-    fatal_since: Option<Duration>,
+    pub fatal_since: Option<Duration>,
     asked_since: Option<Duration>,
     standing: Option<(Gist, Duration)>,
 }
@@ -67,6 +67,7 @@ impl Suspicion {
         let is_blind = !matches!(&finding.urgency, Urgency::Stalled(stall) if stall.waiting);
         self.asked_since = ask.then(|| self.asked_since.unwrap_or(now.monotonic));
         self.wants = if ask || is_blind { finding.wants } else { Wants::default() };
+        self.wants.output = ask;
         let verdict = finding.verdict;
         let earlier = self.named.take().filter(|(old, _)| {
             let sharpened = old.cause == verdict.cause && old.culprit_ranks.is_empty();

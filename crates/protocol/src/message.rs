@@ -108,6 +108,8 @@ pub struct Wants {
     pub histories: Vec<String>,
     /// How long every rank's latest collectives took.
     pub times: bool,
+    /// What every rank's latest output says.
+    pub output: bool,
 }
 
 #[cfg(test)]

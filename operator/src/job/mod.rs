@@ -107,7 +107,8 @@ impl State {
 
     /// The status for `record`. `trouble` is why pods cannot be made.
     fn status(&self, record: &Record, trouble: Option<&str>) -> NcclJobStatus {
-        let suspicion = self.coordinator.suspicion().filter(|_| record.phase == Phase::Running);
+        let suspicion = self.coordinator.suspicion().or(self.coordinator.straggler());
+        let suspicion = suspicion.filter(|_| record.phase == Phase::Running);
         let incident = record
             .incident
             .as_ref()

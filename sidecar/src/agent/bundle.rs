@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! attempt-N/incident.json     {"version": 1, "incident": ..., "ranks": [evidence, ...]}
+//! attempt-N/ras.json          NCCL's own report on a stall, where it gave one
 //! attempt-N/rank-R/           output.log, the rank's pages and flight recorder dumps, and the
 //!                             pages' traces.json: {"version": 1, "traces": [trace, ...]}
 //! ```
@@ -25,6 +26,8 @@ const KEEP_ATTEMPTS: u32 = 32;
 pub struct Bundle {
     pub incident: Incident,
     pub evidence: Vec<RankEvidence>,
+    /// NCCL's RAS report.
+    pub ras: Option<String>,
     /// Each rank's status, with its output, and its folder.
     pub ranks: Vec<(RankStatus, PathBuf)>,
 }
@@ -46,11 +49,12 @@ impl Bundle {
         fs::create_dir_all(&dir)?;
         let index = serde_json::json!({"version": VERSION, "incident": self.incident, "ranks": self.evidence});
         fs::write(dir.join("incident.json"), format!("{index}\n"))?;
+        self.ras.iter().try_for_each(|report| fs::write(dir.join("ras.json"), report))?;
         for (status, source) in &self.ranks {
             let target = dir.join(format!("rank-{}", status.rank));
             fs::create_dir_all(&target)?;
             fs::write(target.join("output.log"), status.output.as_deref().unwrap_or_default())?;
-            for file in files_in(source) {
+            for file in files_in(source).filter(|file| file.is_file()) {
                 // The rank may still be replacing its files; one that is gone is no loss.
                 match file.file_name().map(|name| fs::copy(&file, target.join(name))) {
                     Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {

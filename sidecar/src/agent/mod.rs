@@ -5,6 +5,7 @@
 
 mod activity;
 mod bundle;
+mod last_words;
 mod python;
 mod rank;
 
@@ -13,7 +14,10 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwarden_protocol::{Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Wants};
+use rankwarden_protocol::{
+    Cause, Directive, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Unfinished,
+    Wants,
+};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -27,6 +31,8 @@ const TICK: Duration = Duration::from_millis(200);
 /// paused, the ranks were not seen to stand still.
 const LONGEST_STEP: Duration = Duration::from_secs(2);
 const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often the ranks' output is read while the coordinator asks for it.
+const RESCAN: Duration = Duration::from_secs(2);
 const RECONNECT: Duration = Duration::from_millis(20);
 
 /// Where the agent looks, and how often it speaks.
@@ -52,7 +58,7 @@ pub async fn run<E: Error>(
     let mut fresh_order = false;
     loop {
         let patience = if fresh_order { Duration::ZERO } else { TICK };
-        let Some(news) = agent.look(patience, false).await else {
+        let Some(news) = agent.look(patience, Depth::Usual).await else {
             sleep(RECONNECT).await;
             continue;
         };
@@ -83,6 +89,15 @@ pub async fn run<E: Error>(
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Depth {
+    Usual,
+    /// With all ranks' output.
+    Output,
+    /// With that, and where to ask RAS.
+    LastWords,
+}
+
 struct Agent {
     config: Config,
     launcher: Option<Lines>,
@@ -90,6 +105,7 @@ struct Agent {
     status: Status,
     ranks: BTreeMap<Rank, RankWatch>,
     looked_at: Instant,
+    scanned_at: Instant,
     /// The latest attempt whose evidence was saved.
     saved: u32,
 }
@@ -104,13 +120,19 @@ impl Agent {
             status,
             ranks,
             looked_at: Instant::now(),
+            scanned_at: Instant::now(),
             saved: 0,
         }
     }
 
     /// Passes the order on and takes in what has happened. Returns whether that is news, or `None`
     /// if the launcher did not answer.
-    async fn look(&mut self, patience: Duration, all_output: bool) -> Option<bool> {
+    async fn look(&mut self, patience: Duration, depth: Depth) -> Option<bool> {
+        let is_due = self.directive.wants.output && self.scanned_at.elapsed() >= RESCAN;
+        let all_output = is_due || depth != Depth::Usual;
+        if all_output {
+            self.scanned_at = Instant::now();
+        }
         let wanted = &self.directive.wants.stacks;
         let request = Request {
             order: self.directive.order.clone(),
@@ -126,6 +148,7 @@ impl Agent {
                 .filter_map(|rank| Some((*rank, self.ranks.get(rank)?.needs_stack()?)))
                 .collect(),
             all_output,
+            find_ras: depth == Depth::LastWords,
         };
         let status = timeout(LAUNCHER_TIMEOUT, self.ask(&request)).await.ok()??;
         let step =
@@ -185,10 +208,30 @@ impl Agent {
         if *attempt != self.status.launcher.attempt {
             return;
         }
-        self.look(Duration::ZERO, true).await;
+        // After a death the job is falling apart, and a restart should not wait.
+        use Cause::{Absent, Deadlock, Frozen, GpuStuck, Link, Unknown};
+        let is_stall = matches!(
+            incident.verdict.cause,
+            Absent | Frozen | GpuStuck | Link | Deadlock | Unknown
+        );
+        self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
+        let evidence = self.evidence(|_| true, true);
+        let running = evidence.iter().filter(|rank| is_stall && rank.process == Process::Running);
+        let dirs: Vec<_> =
+            running.map(|it| (it.rank, self.config.shared.rank(*attempt, it.rank))).collect();
+        // One report covers the whole job. RAS must not be asked while a communicator is being built,
+        // which only a collective in flight on a page rules out.
+        let mut positions =
+            evidence.iter().flat_map(|rank| &rank.comms).filter_map(|comm| comm.position.as_ref());
+        let is_built =
+            positions.any(|position| matches!(position.unfinished, Unfinished::Oldest(_)));
+        let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
+        let ras = async { last_words::ras(ras?).await };
+        let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);
         let bundle = bundle::Bundle {
             incident: (**incident).clone(),
-            evidence: self.evidence(|_| true, true),
+            evidence,
+            ras,
             ranks: self
                 .status
                 .ranks

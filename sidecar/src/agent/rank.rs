@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_page::{PageReader, ReadError, Trouble};
-use rankwarden_protocol::{Cause, Exit, Failure, Frame, Process, RankEvidence};
+use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Process, RankEvidence};
 use rustix::process::Signal;
 
 use super::activity::Activity;
@@ -27,6 +27,8 @@ pub struct RankWatch {
     failure: Option<Failure>,
     /// Operations issued, and a number that moves when any finishes.
     progress: (u64, u64),
+    /// From its latest output, and from its hardware.
+    clues: [Vec<Clue>; 2],
     quiet: Duration,
     activity: Activity,
     /// With its age.
@@ -43,6 +45,7 @@ impl RankWatch {
             pid: None,
             exit: None,
             failure: None,
+            clues: Default::default(),
             progress,
             quiet,
             activity,
@@ -72,7 +75,13 @@ impl RankWatch {
         };
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
-            (self.quiet, self.activity, self.stack) = Default::default();
+            (self.quiet, self.activity, self.stack, self.clues) = Default::default();
+        }
+        if let Some(output) = status.output.as_ref().filter(|_| !had_ended.0) {
+            self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
+        }
+        if status.output.is_some() || status.clues.len() > self.clues[1].len() {
+            self.clues[1].clone_from(&status.clues);
         }
         if !had_ended.0 {
             self.failure = self.find_failure(status);
@@ -109,6 +118,7 @@ impl RankWatch {
                 && gloo.all(PythonWatch::is_outside_collectives),
             comms: paged.chain(self.pythons().flat_map(PythonWatch::comms)).collect(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
+            clues: self.clues.concat(),
             ..RankEvidence::default()
         }
     }

@@ -83,9 +83,12 @@ impl Attempt {
             let spawned = keeper::spawn(&config.command, |keeper| {
                 // Without its folder the rank runs unwatched.
                 let _ = std::fs::create_dir_all(&dir);
-                keeper
-                    .envs(common.iter().cloned())
-                    .envs(environment::of_rank(&plan, local_rank, &dir));
+                keeper.envs(common.iter().cloned()).envs(environment::of_rank(
+                    &plan,
+                    local_rank,
+                    &dir,
+                    |name| std::env::var_os(name),
+                ));
                 let (output, errors) = process.output.streams()?;
                 keeper.stdout(output).stderr(errors);
                 io::Result::Ok(())

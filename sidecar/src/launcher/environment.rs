@@ -6,13 +6,19 @@ use std::path::Path;
 use rankwarden_protocol::{Plan, env};
 
 use super::assets;
+use crate::{DUMP_PIPE, DUMP_PREFIX};
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 
 /// What torchrun would set for this rank, and the rank's folder.
-pub fn of_rank(plan: &Plan, local_rank: u32, dir: &Path) -> Variables {
+pub fn of_rank(
+    plan: &Plan,
+    local_rank: u32,
+    dir: &Path,
+    inherited: impl Fn(&str) -> Option<OsString>,
+) -> Variables {
     let (rank, world_size) =
         (plan.slot * plan.ranks_per_slot + local_rank, plan.slots * plan.ranks_per_slot);
     let numbers = [
@@ -36,10 +42,19 @@ pub fn of_rank(plan: &Plan, local_rank: u32, dir: &Path) -> Variables {
         ("TORCHELASTIC_ERROR_FILE", dir.join("error.json").into()),
         (env::RANK_DIR, dir.into()),
     ];
+    let is_unset = |names: &[&str]| names.iter().all(|name| inherited(name).is_none());
+    let prefixes = ["TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"];
+    let pipe = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE";
+    // Dumps go where they are saved with an incident, unless the user has a place for them.
+    let dumps = [(prefixes[0], dir.join(DUMP_PREFIX).into()), (pipe, dir.join(DUMP_PIPE).into())];
+    let dumps = dumps
+        .into_iter()
+        .filter(|_| is_unset(&prefixes) && is_unset(&[pipe, "RANKWARDEN_DUMP_PREFIX"]));
     numbers
         .into_iter()
         .map(|(name, number)| (name, number.to_string().into()))
         .chain(others)
+        .chain(dumps)
         .collect()
 }
 
@@ -112,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_rank_learns_its_place_as_from_torchrun() {
-        let variables = of_rank(&plan(), 5, Path::new("/r"));
+        let variables = of_rank(&plan(), 5, Path::new("/r"), |_| None);
         let names = [
             "RANK",
             "WORLD_SIZE",

@@ -1,6 +1,7 @@
 //! Looks into running ranks without pausing them: how much they work, and where their Python is.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use py_spy::config::LockingStrategy;
@@ -15,6 +16,7 @@ use crate::link::{Status, Work};
 
 /// Reading a process can block for as long as it is stuck in the kernel.
 const DEADLINE: Duration = Duration::from_millis(1500);
+const RAS_PORT: u16 = 28028;
 const MAX_FRAMES: usize = 64;
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 
@@ -57,6 +59,19 @@ pub async fn add_to(
             status.stack = Some(frames.ok().flatten().unwrap_or_default());
         }
     }
+}
+
+/// Where a running rank's own RAS thread listens. Another job's may have the same port.
+pub async fn ras(trees: Trees) -> Option<SocketAddr> {
+    let find = move || {
+        let table = Table::read();
+        let pids = trees.keepers.values().flat_map(|(keeper, _)| table.below(*keeper));
+        let port = std::env::var("NCCL_RAS_ADDR").ok();
+        let port = port.and_then(|address| address.rsplit_once(':')?.1.parse().ok());
+        let listeners = sockets::listeners(port.unwrap_or(RAS_PORT));
+        pids.flat_map(procfs::socket_inodes).find_map(|inode| listeners.get(&inode).copied())
+    };
+    timeout_at(Instant::now() + DEADLINE, detached(find)).await.ok()?.ok()?
 }
 
 fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {

@@ -6,6 +6,7 @@
 mod assets;
 mod attempt;
 mod environment;
+mod hardware;
 mod inspect;
 #[allow(unsafe_code)]
 mod keeper;
@@ -236,7 +237,8 @@ impl State {
     fn answer(&self, call: Call) {
         let (mut launcher, _) = self.news();
         launcher.free_port = launcher.empty.then(|| self.free_port()).flatten();
-        let status = Status { launcher, ranks: self.attempt.statuses(call.request.all_output) };
+        let status =
+            Status { launcher, ranks: self.attempt.statuses(call.request.all_output), ras: None };
         let _ = call.answer.send((status, self.attempt.trees()));
     }
 

@@ -9,6 +9,7 @@ use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
+use super::hardware::Hardware;
 use super::inspect::{self, Trees};
 use crate::SharedDir;
 use crate::link::{Lines, Request, Status};
@@ -28,9 +29,10 @@ pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSe
     std::fs::set_permissions(&path, Permissions::from_mode(0o666))?;
     let mut tasks = JoinSet::new();
     tasks.spawn(async move {
+        let mut hardware = Hardware::watch();
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => _ = converse(Lines::new(stream), &calls).await,
+                Ok((stream, _)) => _ = converse(Lines::new(stream), &calls, &mut hardware).await,
                 Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
             }
         }
@@ -38,14 +40,23 @@ pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSe
     Ok(tasks)
 }
 
-async fn converse(mut agent: Lines, calls: &mpsc::Sender<Call>) -> Option<()> {
+async fn converse(
+    mut agent: Lines,
+    calls: &mpsc::Sender<Call>,
+    hardware: &mut Hardware,
+) -> Option<()> {
     loop {
         let mut request: Request = agent.receive().await.ok()?;
         let (measure, stacks) =
             (std::mem::take(&mut request.measure), std::mem::take(&mut request.stacks));
+        let find_ras = request.find_ras;
         let (answer, answered) = oneshot::channel();
         calls.send(Call { request, answer }).await.ok()?;
         let (mut status, trees) = answered.await.ok()?;
+        hardware.add_to(&mut status, &trees).await;
+        if find_ras {
+            status.ras = inspect::ras(trees.clone()).await;
+        }
         inspect::add_to(&mut status, trees, measure, stacks).await;
         agent.send(&status).await.ok()?;
     }

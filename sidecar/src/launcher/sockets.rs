@@ -1,8 +1,9 @@
-//! Bytes through TCP sockets, from the kernel's sock_diag(7).
+//! Bytes through TCP sockets, and who listens where, from the kernel's sock_diag(7).
 //!
 //! `/proc/PID/io` misses `send` and `recv`, and a rank that uploads a checkpoint uses little else.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
@@ -10,6 +11,7 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_AND_DUMP: u16 = 0x301;
 const IPPROTO_TCP: u8 = 6;
 const TCP_ESTABLISHED: u32 = 1;
+const TCP_LISTEN: u32 = 10;
 const INET_DIAG_INFO: u16 = 2;
 /// Sizes of `nlmsghdr`, `inet_diag_req_v2` and `inet_diag_msg`.
 const HEADER: usize = 16;
@@ -21,12 +23,29 @@ const MESSAGE: usize = 72;
 pub fn traffic(skip_port: u16) -> BTreeMap<u32, u64> {
     let mut traffic = BTreeMap::new();
     for family in [AddressFamily::INET, AddressFamily::INET6] {
-        dump(family, |message| traffic.extend(connection(message, skip_port)));
+        dump(family, TCP_ESTABLISHED, |message| traffic.extend(connection(message, skip_port)));
     }
     traffic
 }
 
-fn dump(family: AddressFamily, mut each: impl FnMut(&[u8])) -> Option<()> {
+/// The address of each socket that listens on `port`, by its inode.
+pub fn listeners(port: u16) -> BTreeMap<u32, SocketAddr> {
+    let mut listeners = BTreeMap::new();
+    for family in [AddressFamily::INET, AddressFamily::INET6] {
+        let listener = |message: &[u8]| {
+            (u16::from_be_bytes(bytes(message, 4)?) == port).then_some(())?;
+            let ip = match family {
+                AddressFamily::INET => IpAddr::from(bytes::<4>(message, 8)?),
+                _ => IpAddr::from(bytes::<16>(message, 8)?),
+            };
+            Some((u32::from_ne_bytes(bytes(message, 68)?), (ip, port).into()))
+        };
+        dump(family, TCP_LISTEN, |message| listeners.extend(listener(message)));
+    }
+    listeners
+}
+
+fn dump(family: AddressFamily, state: u32, mut each: impl FnMut(&[u8])) -> Option<()> {
     let socket = net::socket_with(
         AddressFamily::NETLINK,
         SocketType::DGRAM,
@@ -43,7 +62,7 @@ fn dump(family: AddressFamily, mut each: impl FnMut(&[u8])) -> Option<()> {
         IPPROTO_TCP,
         1 << (INET_DIAG_INFO - 1),
     ]);
-    request[20..24].copy_from_slice(&(1u32 << TCP_ESTABLISHED).to_ne_bytes());
+    request[20..24].copy_from_slice(&(1u32 << state).to_ne_bytes());
     net::send(&socket, &request, SendFlags::empty()).ok()?;
     let mut buffer = vec![0; 32 << 10];
     loop {

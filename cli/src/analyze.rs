@@ -1,0 +1,91 @@
+//! `rankwarden analyze`: a verdict from whatever files a job left behind.
+
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use rankwarden_analysis::{Options, analyze};
+use rankwarden_render::{Answer, plain};
+
+use crate::args;
+
+/// A shorter read shows no progress bar.
+const LONG_READ: Duration = Duration::from_millis(500);
+const MAX_WARNINGS: usize = 20;
+
+/// Exits with 0 whatever the verdict, and with 2 if there is none.
+pub fn run(args: &args::Analyze) -> ExitCode {
+    answer(args).map_or_else(
+        |error| {
+            say(&format!("Error: {error:#}"));
+            ExitCode::from(2)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn answer(args: &args::Analyze) -> anyhow::Result<()> {
+    let style =
+        ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+    let bar = ProgressBar::hidden().with_style(style);
+    let shown = bar.clone();
+    let progress = move |done, total| {
+        if shown.is_hidden() && shown.elapsed() > LONG_READ && io::stderr().is_terminal() {
+            shown.set_draw_target(ProgressDrawTarget::stderr());
+        }
+        shown.set_length(total);
+        shown.set_position(done);
+    };
+    let analysis = analyze(
+        &args.paths,
+        &Options { rules: args.rules.clone(), progress: Some(Box::new(progress)) },
+    );
+    bar.finish_and_clear();
+    let analysis = analysis?;
+
+    let warnings = &analysis.warnings;
+    warnings.iter().take(MAX_WARNINGS).for_each(|warning| say(&format!("warning: {warning}")));
+    if warnings.len() > MAX_WARNINGS {
+        say(&format!("warning: and {} more like these", warnings.len() - MAX_WARNINGS));
+    }
+    let answer = Answer {
+        verdict: &analysis.verdict,
+        waits: &analysis.waits,
+        case: &analysis.case,
+        warnings,
+    };
+    let text = match args.json {
+        true => format!("{}\n", serde_json::to_string_pretty(answer.verdict)?),
+        false => {
+            answer.terminal(io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        }
+    };
+    match io::stdout().write_all(text.as_bytes()) {
+        // A reader such as `head` may leave early.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+        _ => {}
+    }
+    if let Some(path) = &args.html {
+        write(path, |file| file.write_all(answer.html().as_bytes()))?;
+    }
+    args.trace.as_ref().map_or(Ok(()), |path| write(path, |file| answer.write_trace(file)))
+}
+
+fn write(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> anyhow::Result<()> {
+    let written = File::create(path).map(BufWriter::new).and_then(|mut file| {
+        fill(&mut file)?;
+        file.flush()
+    });
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn say(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", plain(text));
+}

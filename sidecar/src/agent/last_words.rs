@@ -1,0 +1,89 @@
+//! What is asked of stalled ranks just before they are stopped: their flight records, and NCCL's RAS
+//! report. Both questions have crashed healthy jobs, so neither is put any earlier.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rankwarden_protocol::Rank;
+use rustix::fs::{Mode, OFlags};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use crate::{DUMP_PIPE, DUMP_PREFIX};
+
+/// PyTorch polls its pipe once a second, and its first dump takes as long again.
+const DEADLINE: Duration = Duration::from_secs(3);
+const MAX_REPORT_BYTES: u64 = 32 << 20;
+
+/// Asks each rank that listens on its pipe for a dump, and waits until the files stop growing.
+pub async fn dumps(ranks: &[(Rank, PathBuf)]) {
+    let ask = |(rank, dir): &(Rank, PathBuf)| {
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+        let pipe =
+            rustix::fs::open(dir.join(format!("{DUMP_PIPE}{rank}.pipe")), flags, Mode::empty());
+        std::fs::File::from(pipe.ok()?).write_all(b"1").ok()?;
+        Some(dir.join(format!("{DUMP_PREFIX}{rank}")))
+    };
+    let files: Vec<_> = ranks.iter().filter_map(ask).collect();
+    let lengths = || {
+        files.iter().map(|file| Path::metadata(file).map_or(0, |it| it.len())).collect::<Vec<_>>()
+    };
+    let written = async {
+        let mut before = Vec::new();
+        while std::mem::replace(&mut before, lengths()) != before || before.contains(&0) {
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
+    let _ = timeout(DEADLINE, written).await;
+}
+
+/// The report in JSON. Only NCCL 2.28.7 and later agree to that format, and only they are safe to ask.
+pub async fn ras(address: SocketAddr) -> Option<String> {
+    let ask = async {
+        let mut server =
+            BufReader::new(TcpStream::connect(address).await.ok()?).take(MAX_REPORT_BYTES);
+        for (command, wanted) in [
+            ("CLIENT PROTOCOL 2", "SERVER PROTOCOL"),
+            ("SET FORMAT json", "OK"),
+            ("TIMEOUT 2", "OK"),
+        ] {
+            server.get_mut().write_all(format!("{command}\n").as_bytes()).await.ok()?;
+            let mut answer = String::new();
+            server.read_line(&mut answer).await.ok().filter(|_| answer.starts_with(wanted))?;
+        }
+        server.get_mut().write_all(b"STATUS\n").await.ok()?;
+        let mut report = String::new();
+        server.read_to_string(&mut report).await.ok().map(|_| report)
+    };
+    timeout(DEADLINE, ask).await.ok()?
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_nccl_that_is_too_old_is_never_asked_for_its_status() {
+        for (format, report) in [("OK", Some("{}\n")), ("ERROR: Unknown command", None)] {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let serve = async {
+                let mut client = BufReader::new(listener.accept().await.unwrap().0);
+                for answer in ["SERVER PROTOCOL 2", format, "OK", "{}"] {
+                    let mut line = String::new();
+                    if client.read_line(&mut line).await.unwrap() == 0 {
+                        return false;
+                    }
+                    client.write_all(format!("{answer}\n").as_bytes()).await.unwrap();
+                }
+                true
+            };
+            let (was_asked, got) = tokio::join!(serve, ras(listener.local_addr().unwrap()));
+            assert_eq!((was_asked, got.as_deref()), (report.is_some(), report));
+        }
+    }
+}
