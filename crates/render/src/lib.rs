@@ -3,6 +3,14 @@
 //! Verdicts quote the job: file names, errors, names of groups. That text stays text, so it cannot
 //! move the cursor, set a title or pass for a line of ours.
 
+mod advice;
+mod facts;
+mod page;
+mod terminal;
+mod text;
+mod trace;
+mod waits;
+
 use std::fmt::Write;
 use std::io;
 
@@ -23,19 +31,18 @@ pub struct Answer<'a> {
 
 impl Answer<'_> {
     /// Lines for a terminal, the verdict first. The last ends in a newline.
-    pub fn terminal(&self, _colour: bool) -> String {
-        headline(self.verdict) + "\n"
+    pub fn terminal(&self, colour: bool) -> String {
+        terminal::write(self, colour)
     }
 
     /// One page that needs no other file and no network.
     pub fn html(&self) -> String {
-        let text = headline(self.verdict).replace('&', "&amp;").replace('<', "&lt;");
-        format!("<!doctype html><meta charset=utf-8><title>rankwarden</title><p>{text}")
+        page::write(self)
     }
 
     /// Writes Chrome's JSON trace events, which Perfetto opens.
-    pub fn write_trace(&self, mut out: impl io::Write) -> io::Result<()> {
-        out.write_all(b"{\"traceEvents\":[]}\n")
+    pub fn write_trace(&self, out: impl io::Write) -> io::Result<()> {
+        trace::write(self, out)
     }
 }
 

@@ -1,0 +1,166 @@
+//! What to do next, and what to switch on where the files did not suffice.
+
+use rankwarden_protocol::{Action, Case, Cause, MAX_RANKS, Rank, Verdict};
+
+use crate::facts::ADVICE;
+use crate::text::{self, LINE, NAME, clean};
+
+const MAX_CITED: usize = 6;
+
+/// The verdict's own advice, then that for its cause and for its action.
+pub fn next_steps(verdict: &Verdict) -> Vec<String> {
+    let cited = verdict.evidence.iter().filter(|citation| citation.source == ADVICE);
+    let cited = cited.take(MAX_CITED).map(|citation| sentence(&clean(&citation.detail, LINE)));
+    cited.chain(for_cause(verdict).map(String::from)).chain(for_action(verdict)).collect()
+}
+
+fn sentence(text: &str) -> String {
+    // A first word such as `torch.distributed` or `rankwarden` is a name, and keeps its case.
+    let word = text.split(' ').next().unwrap_or_default();
+    let mut text = text.to_owned();
+    if !word.is_empty() && word != "rankwarden" && word.bytes().all(|b| b.is_ascii_lowercase()) {
+        text[..1].make_ascii_uppercase();
+    }
+    if text.ends_with('.') { text } else { text + "." }
+}
+
+fn for_cause(verdict: &Verdict) -> Option<&'static str> {
+    Some(match verdict.cause {
+        Cause::Crashed => {
+            "Start from the first error or signal; timeouts and lost connections on other ranks \
+             follow from it."
+        }
+        Cause::Preempted => {
+            "The job was told to end from outside: see the scheduler's events for why. A \
+             checkpoint on SIGTERM saves the work since the last one."
+        }
+        Cause::CudaError => {
+            "CUDA reports errors late, so the stack may mislead. If it recurs, run with \
+             `CUDA_LAUNCH_BLOCKING=1` or under `compute-sanitizer` to find the kernel."
+        }
+        Cause::Nan => {
+            "Check that step's inputs, learning rate and loss scale. A NaN that keeps to one GPU \
+             while the data changes points to the hardware."
+        }
+        Cause::OutOfMemory if verdict.action == Action::Fail => {
+            "Use less GPU memory: a smaller batch, activation checkpointing or more sharding. \
+             Check that no other process holds memory on that GPU."
+        }
+        Cause::OutOfMemory => {
+            "Raise the job's limit on host memory, or use fewer data-loader workers and less \
+             prefetching."
+        }
+        Cause::GpuFault => {
+            "Save the output of `nvidia-bug-report.sh` on the node, then reset the GPU or reboot, \
+             and test it with `dcgmi diag -r 3`."
+        }
+        Cause::Config => "Correct the setting that the evidence names.",
+        Cause::Link => {
+            "Check the ports, cables and error counters at both ends (`ibstat`, `ethtool -S`, \
+             `nvidia-smi nvlink -e`)."
+        }
+        Cause::GpuStuck => {
+            "Look for a kernel before that collective that never ends, and for an Xid in the \
+             node's `dmesg -T`."
+        }
+        Cause::Deadlock => "Make every rank issue the collectives of these groups in one order.",
+        Cause::Rendezvous => {
+            "Check that every rank was started, with the same `WORLD_SIZE`, and can reach \
+             `MASTER_ADDR` at `MASTER_PORT`."
+        }
+        Cause::Straggler => {
+            "Compare the late rank with its peers: data loading, batch sizes, CPU contention, and \
+             GPU clocks (`nvidia-smi -q -d PERFORMANCE`)."
+        }
+        Cause::Mismatch => {
+            "Make every rank pass the same operation, size, type and root: look for a branch or \
+             a shape that depends on the rank or its data. `TORCH_DISTRIBUTED_DEBUG=DETAIL` \
+             checks each call."
+        }
+        Cause::Absent => {
+            "Look at what the culprit does after its last collective: a branch that only it \
+             takes, data that ran out early, or slow I/O."
+        }
+        Cause::Frozen => {
+            "Find what stopped the process: a signal, a debugger, a frozen cgroup, or a call \
+             that hangs in a driver or a file system."
+        }
+        Cause::None | Cause::Unknown => return None,
+    })
+}
+
+fn for_action(verdict: &Verdict) -> Option<String> {
+    let node = verdict.node.as_ref().map(|node| format!("node {}", clean(node, NAME)));
+    Some(match verdict.action {
+        Action::Restart => "Restart the job from its last checkpoint.".into(),
+        Action::Quarantine => format!(
+            "Keep jobs off {} until it passes a test, and restart elsewhere.",
+            node.as_deref().unwrap_or("the faulty node")
+        ),
+        Action::Fail => "Fix this before restarting: the job would fail the same way.".into(),
+        Action::None => return None,
+    })
+}
+
+/// For a verdict of `unknown`: what the case lacks, and how to have it next time.
+pub fn next_time(verdict: &Verdict, case: &Case) -> Vec<String> {
+    if verdict.cause != Cause::Unknown {
+        return Vec::new();
+    }
+    let positions = || case.ranks.iter().flat_map(|rank| &rank.comms).flat_map(|c| &c.position);
+    let timed = positions().any(|position| position.started.is_some())
+        || case.timelines.iter().flat_map(|line| &line.moments).any(|m| m.started_at.is_some());
+    let mentions = |words: &[&str]| {
+        let mut clues = case.clues.iter().chain(case.ranks.iter().flat_map(|rank| &rank.clues));
+        clues.any(|clue| words.iter().any(|w| clue.text.contains(w) || clue.source.contains(w)))
+    };
+    let unrecorded = unrecorded(case);
+    let dumped = unrecorded.len() < world_size(case) as usize && positions().next().is_some();
+
+    let mut steps = Vec::new();
+    if !dumped || case.timelines.is_empty() && !timed {
+        steps.push(
+            "Have PyTorch's flight recorder dump each rank's collectives: set \
+             `TORCH_NCCL_TRACE_BUFFER_SIZE=2000` and `TORCH_NCCL_DUMP_ON_TIMEOUT=1`, and point \
+             `TORCH_NCCL_DEBUG_INFO_TEMP_FILE` at storage that outlives the job."
+                .into(),
+        );
+    } else if !unrecorded.is_empty() {
+        let ranks = text::ranks(&unrecorded);
+        steps.push(format!("Collect every rank's dump and log: there is no dump of {ranks}."));
+    }
+    let mut unless = |have: bool, step: &str| steps.extend((!have).then(|| step.to_owned()));
+    unless(
+        timed,
+        "Set `TORCH_NCCL_ENABLE_TIMING=1`, so that dumps tell a collective that never started (a \
+         stuck GPU) from one that never ended (a stalled link).",
+    );
+    unless(
+        mentions(&["NVRM", "Xid", "kernel:", "dmesg", "kern.log"]),
+        "Add each node's kernel log (`dmesg -T`), which shows GPU faults, ports that went down \
+         and the OOM killer.",
+    );
+    unless(
+        mentions(&["NCCL WARN", "NCCL INFO"]),
+        "Set `NCCL_DEBUG=WARN`, so that NCCL names the peer and the device of a network error.",
+    );
+    unless(
+        case.ranks.iter().any(|rank| rank.stack.is_some() && rank.process != Default::default()),
+        "Start the job with `rankwarden run` in place of torchrun. It sees stacks, stopped \
+         processes, GPU kernels and network transfers while the job hangs.",
+    );
+    steps
+}
+
+/// The job's size, within what a job can have.
+pub fn world_size(case: &Case) -> u32 {
+    let seen = case.ranks.last().map_or(0, |last| last.rank.saturating_add(1));
+    case.world_size.max(seen).min(MAX_RANKS)
+}
+
+/// The ranks whose place in their collectives is not known.
+fn unrecorded(case: &Case) -> Vec<Rank> {
+    let recorded = case.ranks.iter().filter(|rank| rank.comms.iter().any(|c| c.position.is_some()));
+    let recorded: Vec<_> = recorded.map(|rank| rank.rank).collect();
+    (0..world_size(case)).filter(|rank| recorded.binary_search(rank).is_err()).collect()
+}

@@ -1,0 +1,205 @@
+//! What the terminal and the page both say. All text that leaves this module has been cleaned.
+
+use rankwarden_protocol::{
+    Collective, CommState, Frame, Moment, Process, Rank, RankEvidence, Unfinished,
+};
+
+use crate::Answer;
+use crate::text::{self, Excerpt, LINE, NAME, clean};
+
+/// The source of citations that say what to do, not what happened.
+pub const ADVICE: &str = "advice";
+
+/// What the verdict says of a rank. The order is that in which ranks are shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Blame {
+    Culprit,
+    Suspect,
+    Other,
+}
+
+impl Blame {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Culprit => "culprit",
+            Self::Suspect => "suspect",
+            Self::Other => "",
+        }
+    }
+}
+
+/// A label and its text.
+pub type Fact = (&'static str, String);
+
+/// Where one culprit or suspect was.
+pub struct Portrait {
+    pub title: String,
+    pub facts: Vec<Fact>,
+}
+
+/// A citation, line by line.
+pub struct Quote {
+    pub source: String,
+    pub lines: Vec<String>,
+}
+
+impl<'a> Answer<'a> {
+    pub(crate) fn blame(&self, rank: Rank) -> Blame {
+        if self.verdict.culprit_ranks.binary_search(&rank).is_ok() {
+            Blame::Culprit
+        } else if self.verdict.suspect_ranks.binary_search(&rank).is_ok() {
+            Blame::Suspect
+        } else {
+            Blame::Other
+        }
+    }
+
+    pub(crate) fn rank(&self, rank: Rank) -> Option<&'a RankEvidence> {
+        let ranks = &self.case.ranks;
+        ranks.binary_search_by_key(&rank, |known| known.rank).ok().map(|at| &ranks[at])
+    }
+
+    pub(crate) fn moments(&self, rank: Rank) -> &'a [Moment] {
+        let timelines = &self.case.timelines;
+        let found = timelines.binary_search_by_key(&rank, |timeline| timeline.rank);
+        found.map_or(&[], |at| &timelines[at].moments)
+    }
+
+    /// Who and where, as far as the verdict knows.
+    pub(crate) fn particulars(&self) -> Vec<Fact> {
+        let verdict = self.verdict;
+        let ranks = |ranks: &[Rank]| (!ranks.is_empty()).then(|| text::ranks(ranks));
+        let name = |name: &Option<String>| name.as_ref().map(|name| clean(name, NAME));
+        known([
+            ("culprit", ranks(&verdict.culprit_ranks)),
+            ("suspect", ranks(&verdict.suspect_ranks)),
+            ("node", name(&verdict.node)),
+            ("GPU", name(&verdict.gpu)),
+            ("group", name(&verdict.group)),
+            ("action", Some(verdict.action.to_string())),
+        ])
+    }
+
+    /// The first few culprits, or else suspects, of which anything is known.
+    pub(crate) fn portraits(&self, limit: usize) -> Vec<Portrait> {
+        let (culprits, suspects) = (&self.verdict.culprit_ranks, &self.verdict.suspect_ranks);
+        let named = if culprits.is_empty() { suspects } else { culprits };
+        let portraits = named.iter().filter_map(|rank| self.rank(*rank)).map(|rank| Portrait {
+            title: format!("Rank {} ({})", rank.rank, self.blame(rank.rank).word()),
+            facts: self.whereabouts(rank),
+        });
+        portraits.filter(|portrait| !portrait.facts.is_empty()).take(limit).collect()
+    }
+
+    fn whereabouts(&self, rank: &RankEvidence) -> Vec<Fact> {
+        let moments = self.moments(rank.rank);
+        let describe = |moment: &Moment| {
+            let collective = Collective { seq: moment.seq, signature: moment.signature };
+            format!("{}, {}", operation(collective, comm_of(rank, moment)), progress(moment))
+        };
+        let last = moments.last().map(describe);
+        let oldest = moments.iter().find(|moment| !moment.finished).map(describe);
+        let oldest = if moments.is_empty() { oldest_by_position(rank) } else { oldest };
+        let failure = rank.failure.as_ref();
+        let process = match rank.process {
+            Process::Exited { exit, .. } => Some(exit.to_string()),
+            Process::Stopped { .. } => Some("stopped".into()),
+            Process::Running | Process::Unknown => None,
+        };
+        let node = rank.node.as_ref().filter(|_| rank.node != self.verdict.node);
+        known([
+            ("oldest unfinished", oldest.filter(|oldest| Some(oldest) != last.as_ref())),
+            ("last collective", last.or_else(|| last_by_position(rank))),
+            ("issued at", place(&rank.last_call)),
+            ("last seen at", rank.stack.as_deref().and_then(place)),
+            ("error", failure.map(|failure| clean(&failure.message, LINE))),
+            ("raised at", failure.and_then(|failure| place(&failure.frames))),
+            ("process", process),
+            ("node", node.map(|node| clean(node, NAME))),
+        ])
+    }
+
+    /// The evidence, and a note on what of it is left out.
+    pub(crate) fn quotes(&self, limit: usize, lines: usize) -> Excerpt<Quote> {
+        let mut cited = self.verdict.evidence.iter().filter(|citation| citation.source != ADVICE);
+        let quotes = cited.by_ref().take(limit).map(|citation| Quote {
+            source: clean(&citation.source, 2 * NAME),
+            lines: text::lines(&citation.detail, lines),
+        });
+        (quotes.collect(), text::more(cited.count(), "citation"))
+    }
+}
+
+fn known<const N: usize>(facts: [(&'static str, Option<String>); N]) -> Vec<Fact> {
+    facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+}
+
+fn oldest_by_position(rank: &RankEvidence) -> Option<String> {
+    let unfinished = rank.comms.iter().filter_map(|comm| {
+        let position = comm.position.as_ref()?;
+        let Unfinished::Oldest(oldest) = position.unfinished else { return None };
+        Some((position.order, oldest, comm))
+    });
+    let (_, oldest, comm) = unfinished.min_by_key(|(order, ..)| order.unwrap_or(u64::MAX))?;
+    Some(operation(oldest, Some(comm)))
+}
+
+/// Positions do not say which lane came last, so the latest of each is given.
+fn last_by_position(rank: &RankEvidence) -> Option<String> {
+    let latest = rank.comms.iter().flat_map(|comm| {
+        let lanes = comm.position.iter().flat_map(|position| &position.lanes);
+        lanes.filter_map(move |lane| {
+            let seq = lane.issued.checked_sub(1)?;
+            Some(match lane.last {
+                Some(signature) => operation(Collective { seq, signature }, Some(comm)),
+                None => format!("#{} in group {}", lane.issued, clean(comm_name(comm), NAME)),
+            })
+        })
+    });
+    Some(text::at_most(latest, 3, "sequence", |text| text).join("; ")).filter(|all| !all.is_empty())
+}
+
+/// Numbers count from 1, as in verdicts and in PyTorch's messages.
+fn operation(collective: Collective, comm: Option<&CommState>) -> String {
+    let (op, number) = (collective.signature.op.to_string(), collective.seq.saturating_add(1));
+    let text = collective.signature.to_string().replacen(&op, &format!("{op} #{number}"), 1);
+    match comm {
+        Some(comm) => format!("{text} in group {}", clean(comm_name(comm), NAME)),
+        None => text,
+    }
+}
+
+/// Without timing, an operation that runs looks like one that never started.
+pub fn progress(moment: &Moment) -> &'static str {
+    match (moment.finished, moment.started_at) {
+        (true, _) => "finished",
+        (false, Some(_)) => "started, unfinished",
+        (false, None) => "unfinished",
+    }
+}
+
+pub fn comm_of<'a>(rank: &'a RankEvidence, moment: &Moment) -> Option<&'a CommState> {
+    rank.comms.get(moment.comm as usize)
+}
+
+/// As the job gave it: not cleaned.
+pub fn comm_name(comm: &CommState) -> &str {
+    comm.name.as_deref().filter(|name| !name.is_empty()).unwrap_or(&comm.id)
+}
+
+/// Whether a frame is in Python or in an installed package.
+pub fn is_library(frame: &Frame) -> bool {
+    let parts = ["-packages/", "/lib/python", "/lib64/python"];
+    frame.file.starts_with('<') || parts.iter().any(|part| frame.file.contains(part))
+}
+
+/// The innermost frame of the user's own code, or else the innermost of all.
+pub fn place(frames: &[Frame]) -> Option<String> {
+    frames.iter().find(|frame| !is_library(frame)).or(frames.first()).map(frame)
+}
+
+pub fn frame(frame: &Frame) -> String {
+    let (file, function) = (clean(&frame.file, 3 * NAME), clean(&frame.function, NAME));
+    let code = frame.code.as_ref().map(|code| format!(": {}", clean(code.trim(), 2 * NAME)));
+    format!("{file}:{} in {function}{}", frame.line, code.unwrap_or_default())
+}

@@ -1,0 +1,83 @@
+use rankwarden_protocol::{Case, Cause, Verdict};
+
+use crate::jobs::{Job, clue, mesh, wait};
+
+#[test]
+fn the_verdict_comes_first_then_the_culprit_the_waits_and_the_advice() {
+    let expected = "\
+absent: Rank 1 never joined all-reduce #48 of group tp_0.
+  culprit  rank 1
+  node     node-7
+  group    tp_0
+  action   restart
+
+Rank 1 (culprit)
+  last collective  reduce-scatter #47 of 4096 bf16 in group tp_0, finished
+  issued at        /job/train.py:62 in forward
+
+Who waits for whom
+  rank 0 waits for rank 1 in all-reduce #48 of group tp_0
+  rank 3 waits for rank 1 in all-reduce #16 of group dp_1
+  rank 2 waits for rank 0 in all-reduce #16 of group dp_0
+
+Evidence
+  dumps: the culprit has issued 47 collectives, its peers 48
+
+What to do next
+  - If this pause was expected, raise the timeout.
+  - Look at what the culprit does after its last collective: a branch that only it takes, data that ran out early, or slow I/O.
+  - Restart the job from its last checkpoint.
+";
+    let mut job = mesh(2, 2, 1);
+    job.warnings.push("printed by the caller".into());
+    assert_eq!(job.answer().terminal(false), expected);
+    assert!(job.answer().terminal(true).starts_with("\x1b[1m\x1b[31mabsent:\x1b[0m "));
+}
+
+#[test]
+fn positions_stand_in_for_timelines() {
+    let mut job = mesh(2, 2, 1);
+    job.case.timelines.clear();
+    job.verdict.culprit_ranks = vec![0];
+    let text = job.answer().terminal(false);
+    assert!(
+        text.contains("oldest unfinished  all-reduce #48 of 4096 bf16 in group tp_0\n"),
+        "{text}"
+    );
+    assert!(text.contains("; all-reduce #15 of 4096 bf16 in group dp_0\n"), "{text}");
+}
+
+#[test]
+fn like_waits_are_folded_and_a_long_chain_is_cut() {
+    let text = mesh(8, 64, 43).answer().terminal(false);
+    let folded = "wait for ranks 40-42,44-47 in all-reduce #16 of 7 groups such as dp_0\n";
+    assert!(text.contains(folded), "{text}");
+
+    let chain = (1..16_384).map(|rank| wait("pp", "receive #9", vec![rank], vec![rank - 1]));
+    let text = Job { waits: chain.collect(), ..Job::default() }.answer().terminal(false);
+    assert!(
+        text.ends_with(
+            "rank 8 waits for rank 7 in receive #9 of group pp\n  and 16375 more waits\n"
+        )
+    );
+}
+
+#[test]
+fn an_unknown_cause_asks_for_what_the_case_lacks() {
+    let wishes =
+        ["BUFFER_SIZE", "no dump of rank 3", "TIMING", "dmesg", "NCCL_DEBUG=", "rankwarden run"];
+    let asked = |case: &Case| {
+        let verdict = Verdict::new(Cause::Unknown, "Nobody can be named.");
+        let text = Job { verdict, case: case.clone(), ..Job::default() }.answer().terminal(false);
+        wishes.map(|wish| text.contains(wish))
+    };
+    assert_eq!(asked(&Case::default()), [true, false, true, true, true, true]);
+
+    let mut case = mesh(2, 2, 1).case;
+    assert_eq!(asked(&case), [false, false, true, true, true, true]);
+    case.ranks.pop();
+    case.timelines[0].moments[0].started_at = Some(1);
+    case.clues.push(clue("node.txt:1", "NVRM: Xid (PCI:0000:3b:00): 63"));
+    case.clues.push(clue("train.log:1", "NCCL WARN Call to recv failed"));
+    assert_eq!(asked(&case), [false, true, false, false, false, true]);
+}
