@@ -79,7 +79,7 @@ pub fn write(answer: &Answer) -> String {
 fn clues(case: &Case) -> Excerpt<Quote> {
     let mut alike = HashMap::new();
     let clues = case.clues.iter().chain(case.ranks.iter().flat_map(|rank| &rank.clues));
-    for (at, clue) in clues.enumerate() {
+    for (at, clue) in clues.filter(|clue| !clue.text.is_empty()).enumerate() {
         // An Xid's number is its whole meaning.
         let keep =
             |c: &char| !c.is_ascii_digit() || clue.text.len() < LINE && clue.text.contains("Xid");

@@ -88,6 +88,12 @@ impl<W: Write> Trace<W> {
         // Perfetto puts the process's id after its name, which must not read as part of the rank.
         name += &if blame == Blame::Other { ":".into() } else { format!(" ({}):", blame.word()) };
         let pid = self.process(&name)?;
+        if blame != Blame::Other {
+            // Perfetto has its own order for processes, but its search finds a slice.
+            let (tid, cause) = (self.thread(pid, "verdict")?, answer.verdict.cause);
+            let name = format!("{}: {cause}", blame.word());
+            self.slice(pid, tid, (0, self.end), &name, "verdict", json!({}))?;
+        }
 
         let mut comms: BTreeMap<u32, Vec<&Moment>> = BTreeMap::new();
         answer.moments(rank).iter().for_each(|m| comms.entry(m.comm).or_default().push(m));

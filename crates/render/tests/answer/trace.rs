@@ -16,6 +16,7 @@ fn each_rank_is_a_process_and_the_culprit_comes_first() {
     let processes = events.iter().filter(|event| event["name"] == "process_name");
     let names: Vec<_> = processes.map(|event| event["args"]["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["verdict", "rank 1 (culprit):", "rank 0:", "rank 2:", "rank 3:"]);
+    assert_eq!(events.iter().filter(|event| event["name"] == "culprit: absent").count(), 1);
 }
 
 #[test]
