@@ -28,14 +28,19 @@ from_conda() {
 }
 
 # Unpacked and not installed, so that no service starts.
-from_debian() {
+unpack_debian() {
   local dir=$1 package
-  command -v apt-get >/dev/null || die "the cluster tests need apt-get, to fetch containerd and nftables"
   mkdir -p "$dir/packages"
-  apt-get update -qq
   (cd "$dir/packages" && apt-get download -qq -o APT::Sandbox::User=root "${@:2}")
   for package in "$dir"/packages/*.deb; do dpkg -x "$package" "$dir"; done
   rm -r "$dir/packages"
+}
+
+from_debian() {
+  local dir=$1 package
+  command -v apt-get >/dev/null || die "the cluster tests need apt-get, to fetch containerd and nftables"
+  apt-get update -qq
+  unpack_debian "$@"
   # These two need the libraries that were unpacked with them.
   mkdir "$dir/wrappers"
   for package in usr/sbin/nft bin/ip; do
@@ -46,9 +51,32 @@ from_debian() {
   done
 }
 
+# Unpacks a Chromium with those of its libraries that this system lacks.
+browser_from_debian() {
+  local dir=$1 missing
+  command -v apt-get >/dev/null || die "the tests need apt-get to fetch Chromium, or its path in RANKWARDEN_BROWSER"
+  ((EUID != 0)) || apt-get update -qq
+  mapfile -t missing < <(apt-get install --simulate --no-install-recommends "$2" fonts-dejavu-core | awk '$1 == "Inst" { print $2 }')
+  ((${#missing[@]})) || die "apt-get offers no $2; name a Chromium in RANKWARDEN_BROWSER"
+  unpack_debian "$dir" "${missing[@]}"
+  echo "<fontconfig><dir>/usr/share/fonts</dir><dir>$dir/usr/share/fonts</dir><cachedir>$dir/cache</cachedir>" \
+    "<include ignore_missing='yes'>/etc/fonts/conf.d</include></fontconfig>" >"$dir/fonts.conf"
+  printf '#!/bin/sh\nFONTCONFIG_FILE=%q LD_LIBRARY_PATH=%q exec %q "$@"\n' "$dir/fonts.conf" \
+    "$(printf '%s:' "$dir"/{usr/,}lib/*-linux-gnu{,/pulseaudio})$dir/usr/lib/chromium" "$dir/usr/lib/chromium/$2" >"$dir/chromium"
+  chmod 755 "$dir/chromium"
+}
+
 install_python() {
   once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest ruff mypy shellcheck
   export PATH=$tools/python/bin:$PATH
+}
+
+# Takes the browser in RANKWARDEN_BROWSER, or one on PATH, before it fetches any.
+install_browser() {
+  export RANKWARDEN_BROWSER=${RANKWARDEN_BROWSER:-$(command -v chromium-headless-shell || command -v chromium || command -v google-chrome)}
+  [[ -z $RANKWARDEN_BROWSER ]] || return 0
+  once browser browser_from_debian chromium-headless-shell
+  RANKWARDEN_BROWSER=$tools/browser/chromium
 }
 
 install_cluster() {
