@@ -1,7 +1,12 @@
 //! Turns what programs leave behind into evidence. It states facts and blames nobody.
 
+mod bundle;
 mod flight_recorder;
 mod last_error;
+mod pickle;
 
-pub use flight_recorder::{Dump, DumpError};
+pub use bundle::{Bundle, BundleError};
+pub use flight_recorder::{
+    Context, Dump, DumpError, DumpReader, Joined, MAX_DUMP_BYTES, Summary, join,
+};
 pub use last_error::{failure, last_error};

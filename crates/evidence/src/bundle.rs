@@ -1,0 +1,94 @@
+//! The `incident.json` that a sidecar saves for its slot before it stops an attempt.
+
+use rankwarden_protocol::{
+    Case, Collective, Incident, MAX_RANKS, Moment, RankEvidence, Timeline, Unfinished,
+};
+use serde::Deserialize;
+
+/// An incident, and the evidence of one or more slots.
+#[derive(Debug, Deserialize)]
+pub struct Bundle {
+    /// What was decided.
+    pub incident: Incident,
+    /// What the ranks were doing.
+    pub ranks: Vec<RankEvidence>,
+}
+
+/// Why a bundle could not be read.
+#[derive(Debug, thiserror::Error)]
+#[error("it is not a whole incident: {0}")]
+pub struct BundleError(#[from] serde_json::Error);
+
+impl Bundle {
+    /// Reads one slot's `incident.json`.
+    pub fn from_json(json: &[u8]) -> Result<Self, BundleError> {
+        Ok(serde_json::from_slice(json)?)
+    }
+
+    /// Whether both are of one incident.
+    pub fn is_with(&self, other: &Self) -> bool {
+        let key = |bundle: &Self| (bundle.incident.attempt, bundle.incident.acted_at.to_bits());
+        key(self) == key(other)
+    }
+
+    /// Joins the slots of the last incident among `bundles`.
+    pub fn latest(mut bundles: Vec<Self>) -> Option<Self> {
+        bundles.sort_by(|a, b| {
+            let (a, b) = (&a.incident, &b.incident);
+            a.acted_at.total_cmp(&b.acted_at).then(a.attempt.cmp(&b.attempt))
+        });
+        let mut latest = bundles.pop()?;
+        bundles.retain(|bundle| bundle.is_with(&latest));
+        latest.ranks.extend(bundles.into_iter().flat_map(|bundle| bundle.ranks));
+        latest.ranks.retain(|evidence| evidence.rank < MAX_RANKS);
+        latest.ranks.sort_by_key(|evidence| evidence.rank);
+        latest.ranks.dedup_by_key(|evidence| evidence.rank);
+        Some(latest)
+    }
+
+    /// The evidence, in a job as large as it and the verdict show.
+    pub fn into_case(self) -> Case {
+        let verdict = &self.incident.verdict;
+        let named = verdict.culprit_ranks.iter().chain(&verdict.suspect_ranks).copied();
+        let ranks = named.chain(self.ranks.iter().map(|evidence| evidence.rank));
+        let sizes = self.ranks.iter().flat_map(|evidence| &evidence.comms).map(|comm| comm.size);
+        let world_size = ranks.map(|rank| rank.saturating_add(1)).chain(sizes).max().unwrap_or(0);
+        Case {
+            world_size: world_size.min(MAX_RANKS),
+            timelines: self.ranks.iter().map(timeline).collect(),
+            ranks: self.ranks,
+            ..Case::default()
+        }
+    }
+}
+
+/// Histories have no times, and no order across communicators: unfinished collectives come last.
+fn timeline(evidence: &RankEvidence) -> Timeline {
+    let share = (Timeline::LENGTH / evidence.comms.len().max(1)).max(1);
+    let mut moments = Vec::new();
+    for (comm, state) in (0..).zip(&evidence.comms) {
+        let Some(position) = &state.position else { continue };
+        let mut history = position.history.clone().unwrap_or_default();
+        let oldest = match position.unfinished {
+            Unfinished::Oldest(oldest) => Some(oldest),
+            Unfinished::Nothing | Unfinished::Unseen => None,
+        };
+        let done = oldest.map_or(history.len(), |oldest| {
+            history.iter().position(|known| *known == oldest).unwrap_or_else(|| {
+                history.insert(0, oldest);
+                0
+            })
+        });
+        let from = history.len().saturating_sub(share).min(done.saturating_sub(share / 2));
+        let shown = history.into_iter().enumerate().skip(from).take(share);
+        moments.extend(shown.map(|(at, Collective { seq, signature })| {
+            let moment = Moment { comm, seq, signature, finished: at < done, ..Moment::default() };
+            (position.order.filter(|_| at >= done), moment)
+        }));
+    }
+    moments.sort_by_key(|(order, moment)| (!moment.finished, *order));
+    let oldest = moments.iter().position(|(_, moment)| !moment.finished).unwrap_or(moments.len());
+    let from = moments.len().saturating_sub(Timeline::LENGTH).min(oldest);
+    let moments = moments.into_iter().skip(from).take(Timeline::LENGTH);
+    Timeline { rank: evidence.rank, moments: moments.map(|(_, moment)| moment).collect() }
+}

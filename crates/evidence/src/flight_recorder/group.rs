@@ -1,0 +1,241 @@
+//! One group's tracks, side by side: what each rank's ring leaves open, the others' may settle.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rankwarden_protocol::{Collective, Lane, Op, PeerCounts, Position, Signature, Unfinished};
+
+use super::Status;
+use super::entry::{agree, needs_all};
+use super::ring::{Call, Track};
+
+/// A history holds this many collectives on each side of each place of interest.
+const AROUND: u64 = 8;
+
+/// One rank's place in a group.
+pub struct Seat {
+    /// Its dump's place among the job's, and the group's place in that dump.
+    pub dump: usize,
+    pub slot: usize,
+    pub local_rank: u32,
+    pub track: Track,
+    /// How many operations it has enqueued and completed, by `pg_status`.
+    pub status: Option<Status>,
+    pub first_record: u64,
+    /// Whether its dump would list the group, had the rank ever used it.
+    pub is_unlisted: bool,
+    pub hides_failures: bool,
+    /// Whether its log says that a collective failed, and its last entry is of this group.
+    pub failed_here: bool,
+}
+
+impl Seat {
+    /// The record of its oldest unfinished collective.
+    pub fn order(&self) -> Option<u64> {
+        self.track.oldest().map(|call| self.first_record + u64::from(call.record))
+    }
+}
+
+pub struct Joint {
+    pub id: String,
+    pub name: Option<String>,
+    pub size: u32,
+    /// Whether its ranks are listed, and not only those that were seen to use it.
+    pub is_declared: bool,
+    pub seats: Vec<Seat>,
+}
+
+impl Joint {
+    fn tracks(&self) -> impl Iterator<Item = &Track> + Clone {
+        self.seats.iter().map(|seat| &seat.track)
+    }
+
+    fn takes_numbers(&self) -> bool {
+        self.tracks().any(|track| track.exchanges.take_numbers)
+    }
+
+    /// Numbers the collectives alone, where sends and receives have used up numbers too. Rings
+    /// that have wrapped can only be lined up where their finished collectives end.
+    pub fn renumber(&mut self) {
+        if !self.takes_numbers() {
+            return;
+        }
+        let is_whole = self.tracks().all(|track| track.is_whole);
+        let level = self.tracks().map(|track| track.done).max().unwrap_or(0);
+        for track in self.seats.iter_mut().map(|s| &mut s.track).filter(|t| t.issued.is_some()) {
+            let before = if is_whole { 0 } else { level - track.done } as u64;
+            track.calls.iter_mut().zip(1..).for_each(|(call, n)| call.seq = before + n);
+            track.issued = Some(before + track.calls.len() as u64);
+            track.waited.clear();
+        }
+    }
+
+    /// Places the ranks whose rings hold nothing of this group.
+    pub fn place_quiet(&mut self) {
+        let has_p2p = self.tracks().any(|track| track.exchanges.any);
+        let seen = self.tracks().filter(|track| !track.calls.is_empty() || track.exchanges.any);
+        let finished = seen.filter_map(Track::finished).max();
+        let is_busy = self.tracks().any(|track| track.oldest().is_some());
+        let counts =
+            |seat: &Seat| seat.status.map(|s| (s.completed.unwrap_or(0), s.enqueued.unwrap_or(0)));
+        // `pg_status` counts sends and receives too. Counts that are of collectives fit together.
+        let all = || self.seats.iter().filter_map(counts);
+        let fit = all().map(|(done, _)| done).max() <= all().map(|(_, issued)| issued).min();
+        for seat in self.seats.iter_mut().filter(|seat| seat.track.calls.is_empty()) {
+            let place = match (counts(seat), finished) {
+                // A ring that is switched off is as empty as that of a rank that has done nothing.
+                _ if seat.track.issued == Some(0) && !seat.track.exchanges.any => {
+                    let is_off = seat.status.is_none() && finished.is_some_and(|done| done > 1);
+                    (!is_off).then_some((0, 0))
+                }
+                _ if seat.track.issued.is_some() => continue,
+                (Some((done, issued)), _) if !has_p2p && (fit || finished.is_some()) => {
+                    Some((done, issued))
+                }
+                // With nothing in flight, it stands where the others' finished collectives end.
+                (Some((done, issued)), _) if done == issued => {
+                    Some((finished.unwrap_or(0), finished.unwrap_or(0)))
+                }
+                (None, Some(0)) if seat.is_unlisted => Some((0, 0)),
+                // If no rank has anything in flight, nobody waits here, whatever the count is.
+                (None, level) if !is_busy => level.map(|level| (level, level)),
+                _ => None,
+            };
+            seat.track.issued = None;
+            if let Some((done, issued)) = place {
+                seat.track.place(done, issued);
+            }
+        }
+    }
+
+    /// Gloo in PyTorch 2.13 retires what has failed. A collective that needs every rank cannot
+    /// have finished if one never issued it, nor has the last one of a job that it brought down.
+    pub fn reopen_failures(&mut self) {
+        let issued = || self.tracks().filter_map(|track| track.issued);
+        let (least, most) = (issued().min().unwrap_or(0), issued().max());
+        let lacks_one = self.seats.len() < self.size as usize || !self.is_declared;
+        let all_failed = self.seats.iter().all(|seat| seat.failed_here);
+        for seat in self.seats.iter_mut().filter(|seat| seat.hides_failures) {
+            let track = &mut seat.track;
+            let is_last = |call: &Call| Some(call.seq) == track.issued;
+            let failed = track.calls[..track.done].iter().position(|call| {
+                let needs_all = needs_all(track.collective(call).signature.op);
+                let is_fatal = seat.failed_here && (lacks_one || all_failed);
+                (call.seq > least && (needs_all || is_last(call)))
+                    || (is_fatal && Some(call.seq) == most)
+            });
+            track.done = failed.unwrap_or(track.done);
+        }
+    }
+
+    /// Finishes what only lags: all that comes before a collective that another rank has finished
+    /// and that needs every rank. That one itself may be stuck in its last step, so it counts
+    /// only if all others have finished it, or if the rank is `lagging` elsewhere.
+    pub fn catch_up(&mut self, is_gloo: bool, lagging: &mut [bool]) {
+        let mut finished: Vec<_> = self.tracks().filter_map(Track::finished).collect();
+        finished.sort_unstable();
+        let (Some(most), Some(others)) = (finished.last(), finished.get(1)) else { return };
+        let is_complete = finished.len() == self.size as usize;
+        for seat in &mut self.seats {
+            let track = &mut seat.track;
+            let proof = track.calls[track.done..].iter().rposition(|call| {
+                call.seq <= *most && (is_gloo || needs_all(track.collective(call).signature.op))
+            });
+            let Some(proof) = proof.map(|proof| track.done + proof) else { continue };
+            lagging[seat.dump] |= proof > track.done;
+            let is_alone = is_complete && track.calls[proof].seq <= *others;
+            let is_over = lagging[seat.dump] || (is_alone && track.started != Some(true));
+            if is_over {
+                (track.done, track.started) = (proof + 1, None);
+            }
+        }
+    }
+
+    /// One for each seat. `earliest` has each dump's least [`Seat::order`].
+    pub fn positions(
+        &self,
+        is_timed: bool,
+        records_p2p: bool,
+        earliest: &[u64],
+    ) -> Vec<Option<Position>> {
+        let is_whole = self.tracks().all(|track| track.is_whole);
+        let is_comparable = is_whole || !self.takes_numbers();
+        let (agreed, parting) = self.compare();
+        let focus = parting.or(self.tracks().filter_map(Track::finished).min()).unwrap_or(0);
+        let is_timed = is_timed && !self.tracks().any(|track| track.is_untimed);
+        let has_unnamed = self.tracks().any(|track| track.exchanges.by_peer.contains_key(&None));
+        let can_pair = records_p2p && self.is_declared && (self.size == 2 || !has_unnamed);
+        let position = |seat: &Seat| {
+            let track = &seat.track;
+            let issued = track.issued?;
+            let spell = |call: &Call| {
+                let own = track.collective(call);
+                let common = agreed.get(&own.seq).filter(|common| agree(**common, own.signature));
+                Collective { signature: common.copied().unwrap_or(own.signature), ..own }
+            };
+            let oldest = track.oldest().map(spell).map(|oldest| match agreed.get(&oldest.seq) {
+                Some(&signature) if oldest.signature.op == Op::Other => {
+                    Collective { signature, ..oldest }
+                }
+                _ => oldest,
+            });
+            let places = [focus, track.finished()?, issued];
+            let near = |call: &&Call| places.iter().any(|at| call.seq.abs_diff(*at) <= AROUND);
+            let last = track.calls.last().filter(|call| call.seq == issued).map(spell);
+            let lane = Lane { issued, last: last.map(|last| last.signature), ..Lane::default() };
+            let is_unseen = !can_pair && track.exchanges.has_unfinished();
+            let idle = if is_unseen { Unfinished::Unseen } else { Unfinished::Nothing };
+            Some(Position {
+                lanes: (issued > 0).then_some(lane).into_iter().collect(),
+                unfinished: oldest.map_or(idle, Unfinished::Oldest),
+                order: seat.order(),
+                started: track.started.filter(|_| is_timed),
+                waited: track.waited.clone(),
+                peers: can_pair.then(|| peers(seat, is_whole, earliest[seat.dump])),
+                history: is_comparable
+                    .then(|| track.calls.iter().filter(near).map(spell).collect()),
+                ..Position::default()
+            })
+        };
+        self.seats.iter().map(position).collect()
+    }
+
+    /// One rank's signature for each collective, and the first on which another's does not agree.
+    fn compare(&self) -> (HashMap<u64, Signature>, Option<u64>) {
+        let mut agreed = HashMap::new();
+        let mut parting = None;
+        for track in self.tracks() {
+            for Collective { seq, signature } in track.calls.iter().map(|c| track.collective(c)) {
+                if signature.op == Op::Other {
+                    continue;
+                }
+                let common = agreed.entry(seq).or_insert(signature);
+                if *common != signature && !agree(*common, signature) {
+                    parting = Some(seq.min(parting.unwrap_or(seq)));
+                } else if common.count == 0 {
+                    *common = signature;
+                }
+            }
+        }
+        (agreed, parting)
+    }
+}
+
+/// Totals pair up only if no ring has lost any. Otherwise the unfinished ones are counted.
+fn peers(seat: &Seat, is_whole: bool, earliest: u64) -> Vec<PeerCounts> {
+    let mut peers: BTreeMap<u32, PeerCounts> = BTreeMap::new();
+    for (peer, tally) in &seat.track.exchanges.by_peer {
+        // A peer goes unnamed only in a group of two.
+        let peer = peer.unwrap_or(seat.local_rank ^ 1);
+        let open = tally.unfinished.each_ref().map(|records| records.len() as u64);
+        let [sends, receives] = if is_whole { tally.all } else { open };
+        let counts = peers.entry(peer).or_insert(PeerCounts { peer, ..PeerCounts::default() });
+        counts.sends += sends;
+        counts.receives += receives;
+        counts.sending |= open[0] > 0;
+        *counts.sent.get_or_insert(0) += sends - open[0];
+        for (queued, records) in counts.queued.iter_mut().zip(&tally.unfinished) {
+            *queued += records.iter().filter(|record| **record > earliest).count() as u64;
+        }
+    }
+    peers.into_values().filter(|counts| counts.sends + counts.receives > 0).collect()
+}
