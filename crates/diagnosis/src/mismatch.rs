@@ -10,6 +10,7 @@ use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Signature, Verd
 
 use crate::cite::{self, MAX_CITED};
 use crate::job::{Comm, Job, Member};
+use crate::waits::oldest;
 use crate::{Finding, Urgency};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
@@ -27,8 +28,17 @@ pub fn find(job: &Job) -> Option<Finding> {
     job.comms.iter().find_map(|comm| {
         // The flight recorder gives no digests, and always gives its history.
         let has_shared_lane = comm.positions().any(|(_, p)| p.lanes.iter().any(|l| l.op.is_none()));
+        let latest = split_latest(comm);
         let sign = split_digests(comm).or_else(|| split_counts(comm));
-        let exact = (sign.is_some() || has_shared_lane).then(|| split_histories(comm)).flatten();
+        let is_suspect = sign.is_some() || latest.is_some() || has_shared_lane;
+        let exact = is_suspect.then(|| split_histories(comm)).flatten();
+        // A lost event takes a rank out of the histories, but it can still be seen where it hangs.
+        let witnesses =
+            |split: &Split| split.camps.iter().map(|(_, ranks)| ranks.len()).sum::<usize>();
+        let is_better = |latest: &Split| {
+            exact.as_ref().or(sign.as_ref()).is_none_or(|it| witnesses(latest) > witnesses(it))
+        };
+        let exact = latest.filter(is_better).or(exact);
         let is_exact = exact.is_some();
         Some(finding(comm, exact.or(sign)?, is_exact))
     })
@@ -88,6 +98,26 @@ fn split_digests(comm: &Comm) -> Option<Split> {
             .into_iter()
             .map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks))
             .collect(),
+    })
+}
+
+/// The first unfinished collective that ranks are in with different signatures. Histories cover the
+/// flight recorder's shared lane.
+fn split_latest(comm: &Comm) -> Option<Split> {
+    let paged = comm.positions().filter(|(_, p)| p.lanes.iter().all(|lane| lane.op.is_some()));
+    let mut places: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (collective, member) in paged.filter_map(|(member, p)| Some((oldest(p)?, member))) {
+        places
+            .entry((collective.seq, collective.signature.op))
+            .or_default()
+            .push((collective, member));
+    }
+    let differ = |all: &Vec<(Collective, Member)>| all.iter().any(|(it, _)| *it != all[0].0);
+    let all = places.into_values().find(differ)?;
+    let camps = group(all.iter().map(|(collective, member)| (collective.signature, *member)));
+    Some(Split {
+        place: format!("on {}", cite::collective(&all[0].0)),
+        camps: camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect(),
     })
 }
 

@@ -29,11 +29,13 @@ pub struct Role {
     pub in_flight: bool,
     /// Another rank is in the same collective, or may be: this is no lost event.
     pub in_company: bool,
-    /// It may be in a send or a receive.
+    /// It may be in a receive, or in a send that is not known to have finished.
     pub in_exchange: bool,
+    /// A send of its own has not been received, though it may have finished.
+    pub may_be_sending: bool,
     /// Its evidence is older than a peer's, which has finished a collective that it has not issued.
     pub stale: bool,
-    /// It has collectives whose end cannot be seen.
+    /// It has operations whose end cannot be seen.
     pub unseen: bool,
     /// It holds several ranks of one communicator, so one may work while another waits.
     pub several: bool,
@@ -50,7 +52,7 @@ impl Waits {
             indices.windows(2).for_each(|pair| waits.roles[pair[0]].several |= pair[0] == pair[1]);
             waits.find_stale(comm);
             waits.add_collectives(comm, job.is_over);
-            waits.add_point_to_point(comm);
+            waits.add_point_to_point(comm, job.is_over);
         }
         waits
     }
@@ -82,7 +84,7 @@ impl Waits {
                 .for_each(|c| _ = seen.insert((c.signature.op, c.seq), c));
             for (place, collective) in seen {
                 if comm.positions().any(|(_, p)| has_finished(p, &collective)) {
-                    crowds.insert(place, 0);
+                    crowds.remove(&place);
                 }
             }
         }
@@ -90,7 +92,8 @@ impl Waits {
             let role = &mut self.roles[member.index];
             role.unseen |= position.unfinished == Unfinished::Unseen;
             role.in_flight |= oldest(position).is_some();
-            role.in_company |= place(position).is_some_and(|place| crowds[&place] + unknown > 1);
+            role.in_company |= place(position)
+                .is_some_and(|place| crowds.get(&place).is_some_and(|crowd| crowd + unknown > 1));
         }
 
         let mut waiters: Vec<_> =
@@ -153,7 +156,7 @@ impl Waits {
     }
 
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
-    fn add_point_to_point(&mut self, comm: &Comm) {
+    fn add_point_to_point(&mut self, comm: &Comm, is_over: bool) {
         for (member, position) in comm.positions().filter(|(member, _)| can_wait(member)) {
             let own = member.state.local_rank;
             for ours in position.peers.iter().flatten().filter(|counts| counts.peer != own) {
@@ -172,9 +175,11 @@ impl Waits {
                 }
                 // What is queued behind an unfinished collective holds nothing up.
                 let (sends, receives) = (ours.due_sends(), ours.due_receives());
-                let may_send = sends > ours.finished_sends() || sends > theirs.due_receives();
-                self.roles[member.index].in_exchange |=
-                    may_send || receives > theirs.finished_sends();
+                let role = &mut self.roles[member.index];
+                role.in_exchange |=
+                    sends > ours.finished_sends() || receives > theirs.finished_sends();
+                role.may_be_sending |= ours.sends > theirs.receives;
+                role.unseen |= ours.sent.is_none() && !is_over;
             }
         }
     }
@@ -225,12 +230,15 @@ fn needs_all(collective: &Collective) -> bool {
         || count > 0 && matches!(op, Op::AllReduce | Op::AllGather | Op::ReduceScatter)
 }
 
+pub fn has_issued(position: &Position, collective: &Collective) -> bool {
+    position.issued(None).max(position.issued(Some(collective.signature.op))) > collective.seq
+}
+
 /// Whether the rank is known to have finished `collective`.
 pub fn has_finished(position: &Position, collective: &Collective) -> bool {
     let is_shared = position.lanes.iter().any(|lane| lane.op.is_none());
-    let lane = Some(collective.signature.op).filter(|_| !is_shared);
     match position.unfinished {
-        Unfinished::Nothing => position.issued(lane) > collective.seq,
+        Unfinished::Nothing => has_issued(position, collective),
         Unfinished::Oldest(oldest) => {
             (is_shared || oldest.signature.op == collective.signature.op)
                 && oldest.seq > collective.seq

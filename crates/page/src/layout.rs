@@ -63,7 +63,9 @@ pub struct Slot {
     pub collectives_upto: AtomicU64,
     /// Set if the end of that collective will not be reported.
     pub unseen: AtomicU64,
-    pub spare_issuing: [AtomicU64; 5],
+    /// Set once a send or a receive is issued whose end will be reported.
+    pub sees_exchanges: AtomicU64,
+    pub spare_issuing: [AtomicU64; 4],
     /// Grows whenever a part of an operation finishes. Another thread writes this cache line.
     pub finishes: AtomicU64,
     /// One past the latest finished collective. Events get lost, so it clears all earlier ones.

@@ -239,7 +239,7 @@ fn peers(slot: &Slot, front: Option<u64>) -> Option<Vec<PeerCounts>> {
             sends,
             receives,
             sending: sent < sends,
-            sent: Some(sent),
+            sent: Some(sent).filter(|_| load(&slot.sees_exchanges) != 0),
             queued: [0; 2],
         })
     });

@@ -175,6 +175,9 @@ impl Page {
     pub fn issue_to_peer(&self, comm: Token, signature: Signature, parts: u32) -> Option<Token> {
         let slot = self.slot(comm)?;
         let mut seq = 0;
+        if parts > 0 {
+            slot.sees_exchanges.store(1, Relaxed);
+        }
         match find_peer(slot, signature.root?) {
             Some(peer) if signature.op == Op::Send => {
                 seq = peer.sends.load(Relaxed) + 1;

@@ -4,13 +4,14 @@
 //! waits for the members whose front is another. That leads to a GPU that does not start its front,
 //! to a collective with all its members in it, or round in a cycle.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Unfinished, Verdict, name_ranks};
 
 use crate::cite::{self, MAX_CITED, subject};
 use crate::job::{Comm, Job, Member, ranks_of};
-use crate::waits::{Role, has_finished, is_stopped, oldest};
+use crate::waits::{Role, has_finished, has_issued, is_stopped, oldest};
 
 /// A communicator's index, and a collective on it.
 type Place = (usize, Op, u64);
@@ -24,6 +25,7 @@ struct Front<'a> {
 
 pub struct Fronts<'a> {
     job: &'a Job<'a>,
+    roles: &'a [Role],
     /// In the order of `Job::ranks`; `None` unless the rank is surely held there.
     of_rank: Vec<Option<Front<'a>>>,
     /// The ranks that are held at each place.
@@ -31,7 +33,7 @@ pub struct Fronts<'a> {
 }
 
 impl<'a> Fronts<'a> {
-    pub fn of(job: &'a Job<'a>, roles: &[Role]) -> Self {
+    pub fn of(job: &'a Job<'a>, roles: &'a [Role]) -> Self {
         let mut unfinished = vec![Vec::new(); job.ranks.len()];
         for (at, comm) in job.comms.iter().enumerate() {
             for (member, position) in comm.positions() {
@@ -43,18 +45,23 @@ impl<'a> Fronts<'a> {
         let mut is_over = BTreeMap::new();
         let front = |(index, fronts): (usize, Vec<Front<'a>>)| {
             let (rank, role) = (job.ranks[index], roles[index]);
-            let sees_all = rank.comms.iter().all(|comm| {
-                comm.position.as_ref().is_some_and(|p| p.unfinished != Unfinished::Unseen)
-            });
+            let positions = || rank.comms.iter().map(|comm| comm.position.as_ref());
+            // What has left a dump's ring is older than an entry in it that has finished.
+            let has_past =
+                |p: &Position| p.history.iter().flatten().any(|past| has_finished(p, past));
+            let is_past = job.is_over && positions().flatten().any(has_past);
+            let sees_all =
+                positions().all(|p| p.map_or(is_past, |p| p.unfinished != Unfinished::Unseen));
             let is_ordered = fronts.len() == 1 || fronts.iter().all(|f| f.position.order.is_some());
-            let is_elsewhere = role.in_exchange || role.several || role.stale || is_stopped(rank);
+            let is_elsewhere = role.several || role.stale || is_stopped(rank);
             let front = fronts.iter().min_by_key(|front| front.position.order).copied()?;
             // If another member has finished it, this rank's own end may just not have been seen.
-            let is_over = *is_over.entry(front.place).or_insert_with(|| {
-                job.comms[front.place.0]
-                    .positions()
-                    .any(|(_, p)| has_finished(p, &front.collective))
-            });
+            let is_over = !front.place.1.has_root()
+                && *is_over.entry(front.place).or_insert_with(|| {
+                    job.comms[front.place.0]
+                        .positions()
+                        .any(|(_, p)| has_finished(p, &front.collective))
+                });
             let runs_another =
                 fronts.iter().any(|f| f.place != front.place && f.position.started == Some(true));
             (sees_all && is_ordered && !is_elsewhere && !is_over && !runs_another).then_some(front)
@@ -64,41 +71,55 @@ impl<'a> Fronts<'a> {
         for (index, front) in of_rank.iter().enumerate() {
             front.inspect(|front| at.entry(front.place).or_default().push(index));
         }
-        Self { job, of_rank, at }
+        Self { job, roles, of_rank, at }
     }
 
     /// Ranks whose GPU has not started its front, in which a peer's GPU waits.
     pub fn stuck_gpus(&self) -> Option<Verdict> {
-        let mut stuck = self.at.iter().filter_map(|(place, held)| {
-            let comm = &self.job.comms[place.0];
-            let is_in_it = |p: &Position| {
-                p.started == Some(true)
-                    && oldest(p).is_some_and(|c| (c.signature.op, c.seq) == (place.1, place.2))
-            };
-            let waiters =
-                ranks_of(comm.positions().filter(|(_, p)| is_in_it(p)).map(|(m, _)| m.evidence));
-            let unstarted = |index: &&usize| self.front(**index).position.started == Some(false);
-            let ranks = self.ranks(held.iter().filter(unstarted).copied());
-            (!ranks.is_empty() && !waiters.is_empty())
-                .then(|| (self.describe(held[0]), comm, ranks, waiters))
-        });
-        let (what, comm, ranks, waiters) = stuck.next()?;
+        let stuck: Vec<_> =
+            self.at.iter().filter_map(|(place, held)| self.stuck_at(*place, held)).collect();
+        // A GPU that has only just been given its work is no part of this stall.
+        let longest =
+            stuck.iter().flat_map(|(ranks, _)| ranks).map(|index| self.quiet(*index)).max()?;
+        let is_long = |index: &&usize| self.quiet(**index) >= longest / 2;
+        let (held, waiters) =
+            stuck.iter().find(|(ranks, _)| ranks.iter().any(|index| is_long(&index)))?;
+        let (what, comm) = (self.describe(held[0]), &self.job.comms[self.front(held[0]).place.0]);
+        let ranks = self.ranks(held.iter().filter(is_long).copied());
         let (its, wait) =
-            (cite::agree(&ranks, "its GPU", "their GPUs"), cite::agree(&waiters, "waits", "wait"));
+            (cite::agree(&ranks, "its GPU", "their GPUs"), cite::agree(waiters, "waits", "wait"));
         let summary = format!(
             "{} enqueued {what}, but {its} never started it, while {} {wait} in it.",
             subject(&ranks),
-            name_ranks(&waiters)
+            name_ranks(waiters)
         );
         let mut verdict = Verdict::new(Cause::GpuStuck, summary);
         verdict.group = Some(comm.name.clone());
         let detail =
             "nothing earlier is unfinished on any communicator, so other work holds the GPU";
         verdict.cite(format!("collectives of {}", name_ranks(&ranks)), detail);
-        let all: BTreeSet<_> =
-            ranks.into_iter().chain(stuck.flat_map(|(_, _, ranks, _)| ranks)).collect();
-        verdict.culprit_ranks = all.into_iter().collect();
+        verdict.culprit_ranks =
+            self.ranks(stuck.iter().flat_map(|(held, _)| held).filter(is_long).copied());
         Some(verdict)
+    }
+
+    /// Those of `held` that have not started `place`, and the ranks that wait in it.
+    fn stuck_at(&self, place: Place, held: &[usize]) -> Option<(Vec<usize>, Vec<Rank>)> {
+        let (comm, collective) = (&self.job.comms[place.0], self.front(held[0]).collective);
+        let is_in_it = |index: &usize| self.front(*index).position.started == Some(true);
+        let waiters = self.ranks(held.iter().copied().filter(is_in_it));
+        let is_stuck = |index: &usize| {
+            self.front(*index).position.started == Some(false) && !self.roles[*index].in_exchange
+        };
+        let stuck: Vec<_> = held.iter().copied().filter(is_stuck).collect();
+        // A rooted collective may not need this rank. Its waiters do if all others have got that far.
+        let long = stuck.iter().map(|index| self.quiet(*index)).max()? / 2;
+        let came = comm.positions().filter(|(member, p)| {
+            let is_on = p.started == Some(true) || p.unfinished == Unfinished::Nothing;
+            has_issued(p, &collective) && is_on && member.evidence.quiet >= long
+        });
+        let is_needed = !place.1.has_root() || came.count() + 1 == comm.size;
+        (!stuck.is_empty() && !waiters.is_empty() && is_needed).then_some((stuck, waiters))
     }
 
     /// Collectives of several groups that wait for each other.
@@ -141,27 +162,40 @@ impl<'a> Fronts<'a> {
         let mut full = self
             .at
             .iter()
-            .filter(|(place, held)| held.len() == self.job.comms[place.0].size)
+            .filter(|(place, held)| {
+                held.len() == self.job.comms[place.0].size
+                    && held.iter().all(|index| !self.roles[*index].in_exchange)
+            })
             .peekable();
         let what = self.describe(full.peek()?.1[0]);
         Some((what, self.ranks(full.flat_map(|(_, held)| held).copied())))
     }
 
-    /// The members that `place` waits for because they are held on another communicator. A rooted
-    /// collective may not need them.
+    /// The members that `place` waits for because they are held on another communicator.
     fn waits_of(&self, place: Place) -> impl Iterator<Item = (Place, Place, usize)> {
         let comm: &Comm = &self.job.comms[place.0];
         let is_running = |index: &usize| self.front(*index).position.started != Some(false);
-        let waits = !place.1.has_root() && self.at[&place].iter().any(is_running);
-        comm.members.iter().filter(move |_| waits).filter_map(move |&Member { index, .. }| {
-            let front =
-                self.of_rank[index].filter(|front| front.position.started != Some(false))?;
-            (front.place.0 != place.0).then_some((place, front.place, index))
-        })
+        let waits = self.at[&place].iter().any(is_running);
+        let collective = self.front(self.at[&place][0]).collective;
+        comm.positions().filter(move |_| waits).filter_map(
+            move |(Member { index, .. }, position)| {
+                let front =
+                    self.of_rank[index].filter(|front| front.position.started != Some(false))?;
+                let is_earlier =
+                    |it: Collective| it.seq <= collective.seq && it.signature.op == place.1;
+                let is_to_come =
+                    !has_issued(position, &collective) || oldest(position).is_some_and(is_earlier);
+                (is_to_come && front.place.0 != place.0).then_some((place, front.place, index))
+            },
+        )
     }
 
     fn front(&self, index: usize) -> Front<'a> {
         self.of_rank[index].expect("a rank that is held has a front")
+    }
+
+    fn quiet(&self, index: usize) -> Duration {
+        self.job.ranks[index].quiet
     }
 
     fn describe(&self, index: usize) -> String {

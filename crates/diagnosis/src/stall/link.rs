@@ -5,9 +5,11 @@
 
 use std::collections::BTreeSet;
 
-use rankwarden_protocol::{Cause, Rank, Stage, Transfer, Verdict, name_ranks};
+use rankwarden_protocol::{Cause, Rank, Stage, Symptom, Transfer, Verdict, name_ranks};
 
+use super::STILL;
 use crate::cite::{MAX_CITED, subject};
+use crate::exits;
 use crate::job::{Job, Member};
 use crate::waits::is_stopped;
 
@@ -20,11 +22,12 @@ struct Link<'a> {
 pub fn find(job: &Job) -> Option<Verdict> {
     let mut links = Vec::new();
     for comm in &job.comms {
-        for sender in comm.members.iter().filter(|member| is_alive(member)) {
+        for sender in comm.members.iter().filter(|member| is_waiting(job, member)) {
             let is_stuck =
                 |send: &&Transfer| matches!(send.waits_for, Stage::Network | Stage::Peer);
             for send in oldest(sender).filter(|transfer| transfer.route.sending).filter(is_stuck) {
-                let Some(receiver) = comm.member(send.route.peer).filter(is_alive) else {
+                let Some(receiver) = comm.member(send.route.peer).filter(|it| is_waiting(job, it))
+                else {
                     continue;
                 };
                 let wanted = (sender.state.local_rank, send.route.channel, false);
@@ -62,8 +65,12 @@ pub fn find(job: &Job) -> Option<Verdict> {
     Some(verdict)
 }
 
-fn is_alive(member: &Member) -> bool {
-    member.evidence.process.exit().is_none() && !is_stopped(member.evidence) && !member.state.closed
+/// A rank that timed out has waited until then, and is taken where it stood.
+fn is_waiting(job: &Job, member: &Member) -> bool {
+    let rank = member.evidence;
+    let is_alive = rank.process.exit().is_none() && !is_stopped(rank) && !member.state.closed;
+    exits::symptom(rank) == Some(Symptom::Timeout)
+        || is_alive && (job.is_over || rank.quiet >= STILL)
 }
 
 fn way(transfer: &Transfer) -> (u32, u8, bool) {

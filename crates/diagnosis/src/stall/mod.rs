@@ -12,7 +12,7 @@ mod straggler;
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
+use rankwarden_protocol::{Cause, Frame, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
 
 use self::front::Fronts;
 use crate::cite::{MAX_CITED, agree, subject};
@@ -20,6 +20,8 @@ use crate::job::{Comm, Job, ranks_of};
 use crate::waits::{Role, Waits, is_stopped};
 use crate::{Finding, Stall, Urgency, exits};
 
+/// A report from a rank that has moved more recently than this may be late, and convicts nobody.
+const STILL: Duration = Duration::from_secs(1);
 /// A job whose longest wait is shorter than this is on its way.
 const MOVING: Duration = Duration::from_secs(2);
 
@@ -58,10 +60,25 @@ impl Actor<'_> {
         visible
             && !self.role.in_flight
             && !self.role.in_exchange
+            && !self.role.may_be_sending
             && !self.role.stale
+            && (!self.role.unseen || is_in_own_code(self.evidence))
             && !is_in_unrecorded_wait(self.evidence)
             && exits::symptom(self.evidence).is_none()
     }
+}
+
+/// Where the ends of operations are not seen, only the stack shows that a host is not waiting for its
+/// GPU.
+fn is_in_own_code(rank: &RankEvidence) -> bool {
+    const WAITS: [&str; 6] =
+        ["synchronize(", ".item(", ".cpu(", ".tolist(", ".numpy(", "block_until_ready"];
+    let waits = |frame: &Frame| {
+        frame.file.contains("torch/cuda/")
+            || frame.code.as_ref().is_some_and(|code| WAITS.iter().any(|call| code.contains(call)))
+    };
+    rank.process.exit().is_some()
+        || rank.stack.iter().flatten().next().is_some_and(|frame| !waits(frame))
 }
 
 /// Building a group, and Gloo's send and receive, wait for peers without leaving a record.
@@ -96,7 +113,9 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
     let roots: Vec<_> = actors.iter().copied().filter(Actor::is_root).collect();
     let mut finding = if !roots.is_empty() {
         roots::find(job, &actors, roots, waits)
-    } else if actors.iter().any(|actor| actor.role.waits || actor.role.in_company) {
+    } else if actors.iter().any(|actor| actor.role.waits || actor.role.in_company)
+        || link::find(job).is_some()
+    {
         without_roots(job, &actors)
     } else {
         return nobody_waits(job, &actors);
@@ -136,7 +155,7 @@ fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding
     // Whatever holds these ranks, it is not their own code, so their CPU says nothing.
     if let Urgency::Stalled(stall) = &mut finding.urgency {
         let named = verdict.culprit_ranks.iter().filter_map(|rank| job.rank(*rank));
-        let waited = named.map(|rank| rank.quiet).fold(stall.waited, Duration::min);
+        let waited = named.map(|rank| rank.quiet).min().unwrap_or(stall.waited);
         *stall = Stall { waited, ..stall_of_all(job, actors) };
     }
     finding.verdict = verdict;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, format_duration};
 
-use super::{Actor, waits_for, who_waits};
+use super::{Actor, STILL, waits_for, who_waits};
 use crate::cite::{self, MAX_CITED, agree, subject};
 use crate::job::{Job, ranks_of};
 use crate::waits::{Waits, is_stopped};
@@ -25,7 +25,10 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
     };
     let frozen = select(&|root| is_stopped(root.evidence));
     // Where ends of collectives are not seen, several roots may be stuck in one together.
-    let absent = select(&|root| root.is_free() && (!root.role.unseen || roots.len() == 1));
+    let is_alone = roots.iter().filter(|root| root.is_free()).count() == 1;
+    let is_still = |root: &Actor| job.is_over || !root.is_running() || root.evidence.quiet >= STILL;
+    let absent =
+        select(&|root| root.is_free() && is_still(root) && (!root.role.unseen || is_alone));
     let (cause, culprits) = match (frozen, absent) {
         (frozen, _) if !frozen.is_empty() => (Cause::Frozen, frozen),
         (_, absent) if !absent.is_empty() => (Cause::Absent, absent),
@@ -62,7 +65,10 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
 
     // Any rank that is off by itself may be what the roots wait for, say for a file that it writes.
     let apart = actors.iter().filter(|actor| {
-        let by_itself = !actor.role.waits && !actor.role.in_company && !actor.role.in_exchange;
+        let by_itself = !actor.role.waits
+            && !actor.role.in_company
+            && !actor.role.in_exchange
+            && !actor.role.may_be_sending;
         actor.is_running() && (by_itself || actor.is_root()) && actor.evidence.quiet >= waited / 2
     });
     let idle = apart.map(|actor| actor.evidence.idle).min().unwrap_or(Duration::MAX);

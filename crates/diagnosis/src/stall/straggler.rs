@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Op, Verdict, format_duration, name_ranks};
+use rankwarden_protocol::{
+    Cause, CommState, Op, RankEvidence, Verdict, format_duration, name_ranks,
+};
 
 use crate::cite::{MAX_CITED, agree, subject};
 use crate::job::{Comm, Job, ranks_of};
@@ -53,26 +55,17 @@ pub fn find(job: &Job) -> Option<Verdict> {
         let now = tallies.iter().filter_map(|(_, tally)| tally.span).map(|(_, ended)| ended).max();
         let late = late.filter(|late| Some(late.ended.saturating_add(3 * late.period)) >= now);
         let Some(worst) = late.max_by(|a, b| a.share.total_cmp(&b.share)) else { continue };
-        let in_use = job.ranks[*index].comms.iter().filter(|comm| {
-            comm.size > 1 && comm.position.as_ref().is_none_or(|p| !p.waited.is_empty())
-        });
-        let covering = tallies.iter().filter(|(_, tally)| tally.span.is_some());
-        // Its own waiting must be known over a whole step, in every group that it uses.
-        let is_known = covering.clone().count() >= in_use.count()
-            && covering
-                .clone()
-                .all(|(_, tally)| tally.length() >= worst.period || tally.kept.is_empty());
-        let kept: f64 = covering.map(|(_, tally)| tally.share_kept()).sum();
-        if is_known && kept < worst.share / 3. {
+        if share_kept(job.ranks[*index], tallies, worst.period)
+            .is_some_and(|kept| kept < worst.share / 3.)
+        {
             found.push((job.ranks[*index], worst));
         }
     }
     // Waiting in a receive is not measured, so a rank that has any may be late for another's sake.
-    let receives = found.iter().any(|(rank, _)| {
+    let is_sure = !found.iter().any(|(rank, _)| {
         let positions = rank.comms.iter().filter_map(|comm| comm.position.as_ref());
         positions.flat_map(|position| position.peers.iter().flatten()).any(|peer| peer.receives > 0)
     });
-    let is_sure = !receives || found.len() == 1 && job.missing().is_empty();
     let (first, worst) = found.iter().max_by(|a, b| a.1.share.total_cmp(&b.1.share))?;
 
     let ranks = ranks_of(found.iter().map(|(rank, _)| *rank));
@@ -99,6 +92,25 @@ pub fn find(job: &Job) -> Option<Verdict> {
     }
     *if is_sure { &mut verdict.culprit_ranks } else { &mut verdict.suspect_ranks } = ranks;
     Some(verdict)
+}
+
+/// The share of its time that others have kept this rank waiting, measured over at least
+/// one `period` of its lateness. Where times cannot be compared, all of its own counts.
+fn share_kept(rank: &RankEvidence, tallies: &[(&Comm, Tally)], period: u64) -> Option<f64> {
+    let share = |state: &CommState| {
+        let waited = &state.position.as_ref()?.waited;
+        let (Some(first), Some(last)) = (waited.first(), waited.last()) else { return Some(0.) };
+        let tally = tallies.iter().find(|(comm, _)| comm.id == state.id).map(|(_, tally)| tally);
+        let compared = tally.filter(|tally| tally.span.is_some());
+        let unmatched = waited.iter().filter(|it| compared.is_none() || !needs_all(it.op));
+        let long = unmatched.map(|it| it.micros).filter(|micros| *micros >= LATE_MICROS);
+        let share = |micros: f64, length: u64| micros / length.max(period).max(1) as f64;
+        let length = last.at.saturating_sub(first.at).saturating_add(first.micros);
+        let kept =
+            compared.map_or(0., |it| share(it.kept.iter().map(|it| *it as f64).sum(), it.length()));
+        Some(kept + share(long.map(|it| it as f64).sum(), length))
+    };
+    rank.comms.iter().filter(|comm| comm.size > 1).map(share).sum()
 }
 
 /// For each member, over the collectives that all of them have timed.
@@ -163,9 +175,5 @@ fn needs_all(op: Op) -> bool {
 impl Tally {
     fn length(&self) -> u64 {
         self.span.map_or(0, |(began, ended)| ended - began)
-    }
-
-    fn share_kept(&self) -> f64 {
-        self.kept.iter().map(|micros| *micros as f64).sum::<f64>() / self.length().max(1) as f64
     }
 }

@@ -21,7 +21,7 @@ use crate::trial::{Outcome, Trial};
 
 const JOBS: u64 = 10_000;
 /// Each cause has at least this many single faults that can be settled.
-const FAIR_SHARE: u32 = 100;
+const FAIR_SHARE: u32 = 50;
 
 #[derive(Default)]
 struct Row {

@@ -75,8 +75,7 @@ impl<'a> View<'a> {
         });
         let mut position = Position {
             lanes: lane.into_iter().collect(),
-            // Sends and receives can only be counted from the first one on.
-            peers: (kept == 0).then(|| self.peers()),
+            peers: Some(self.peers()),
             history: Some(entries.iter().map(|entry| entry.collective).collect()),
             ..Position::default()
         };
@@ -156,6 +155,10 @@ impl<'a> View<'a> {
         let none = |peer| PeerCounts { peer, sent: Some(0), ..PeerCounts::default() };
         let mut peers: Vec<_> = (0..members.len() as u32).map(none).collect();
         let front = self.front();
+        // Once any ring has wrapped, a dump's reader counts only what is unfinished.
+        let Scene { job, run, ring, source, .. } = self.scene;
+        let wraps = |rank| run.issued(rank, self.scene.now).len() > *ring;
+        let open_only = *source == Source::Dumps && (0..job.world()).any(wraps);
         for place in &self.calls {
             let signature = self.scene.job.call(*place).signature;
             if !self.scene.shows_by_peer(signature.op) {
@@ -164,6 +167,9 @@ impl<'a> View<'a> {
             // A light page counts a send as finished once it is issued.
             let finished = self.scene.run.times(*place).finished <= self.now
                 || self.scene.source == Source::Light;
+            if open_only && finished {
+                continue;
+            }
             let queued = u64::from(front.is_some_and(|front| place.index > front));
             for counts in &mut peers {
                 let is_other = members[counts.peer as usize] != self.rank;
@@ -183,6 +189,9 @@ impl<'a> View<'a> {
             }
         }
         peers.retain(|counts| counts.sends + counts.receives > 0);
+        if *source == Source::Light {
+            peers.iter_mut().for_each(|counts| counts.sent = None);
+        }
         peers
     }
 

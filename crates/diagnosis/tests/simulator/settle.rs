@@ -29,10 +29,12 @@ pub fn can_settle(scene: &Scene, evidence: &[RankEvidence], fault: &Fault) -> bo
             is_plain && facts.has_waiter(rank) && facts.waits_for_nobody(rank)
         }
         // It takes starts, which only collectives have. Sends and receives have no order either, so
-        // an open one may be what holds the GPU.
+        // an open one may be what holds the GPU. A rooted collective may be held up by any of its ranks.
         Kind::GpuStuck => {
             (source == Source::Full || source == Source::Dumps && scene.timing)
                 && !scene.shows_by_peer(op)
+                && (!op.has_root()
+                    || job.meeting(fault.place).parts.iter().all(|it| facts.is_clear(it.rank)))
                 && !facts.has_open_exchange(rank)
                 && facts.has_waiter(rank)
                 && facts.waits_for_nobody(rank)
@@ -61,13 +63,16 @@ pub fn can_settle(scene: &Scene, evidence: &[RankEvidence], fault: &Fault) -> bo
         }
         Kind::Mismatch { field, hangs } => facts.is_outvoted(fault.place, field, hangs),
         // It takes the times of a collective that ranks with the same work leave together, from
-        // all of them.
+        // all of them. Time in a receive is not measured, so a rank that has any may be late for its
+        // sender's sake.
         Kind::Straggler { .. } => {
             let meeting = job.meeting(fault.place);
             source == Source::Full
                 && !scene.shows_by_peer(op)
                 && !op.has_root()
-                && (meeting.group != 0 || job.shape.stages == 1)
+                && job.programs[rank]
+                    .iter()
+                    .all(|call| !scene.shows_by_peer(job.meetings[call.meeting].op))
                 && meeting.parts.iter().all(|part| facts.is_current(part.rank))
         }
     }
