@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Collective, Op, Position, Process, RankEvidence, Signature, Symptom, Unfinished, Wait,
+    Collective, Lane, Op, Position, Process, RankEvidence, Signature, Symptom, Unfinished, Wait,
 };
 
 use crate::job::{Comm, Job, Member, ranks_of};
@@ -128,9 +128,10 @@ impl Waits {
     }
 
     fn find_stale(&mut self, comm: &Comm) {
-        // Giving up on a collective looks like finishing it.
-        let sound =
-            comm.positions().filter(|(m, _)| m.evidence.failure.is_none() && !m.state.closed);
+        // Giving up on a collective looks like finishing it, and all that follow.
+        let sound = comm.positions().filter(|(m, p)| {
+            oldest(p).is_some() || m.evidence.failure.is_none() && !m.state.closed
+        });
         let mut joined_by_all: BTreeMap<Option<Op>, u64> = BTreeMap::new();
         for (_, position) in sound {
             for lane in &position.lanes {
@@ -237,14 +238,17 @@ pub fn has_issued(position: &Position, collective: &Collective) -> bool {
 /// Whether the rank is known to have finished `collective`.
 pub fn has_finished(position: &Position, collective: &Collective) -> bool {
     let is_shared = position.lanes.iter().any(|lane| lane.op.is_none());
-    match position.unfinished {
-        Unfinished::Nothing => has_issued(position, collective),
-        Unfinished::Oldest(oldest) => {
-            (is_shared || oldest.signature.op == collective.signature.op)
-                && oldest.seq > collective.seq
+    let is_counted =
+        |lane: &Lane| lane.op == Some(collective.signature.op) && lane.finished > collective.seq;
+    position.lanes.iter().any(is_counted)
+        || match position.unfinished {
+            Unfinished::Nothing => has_issued(position, collective),
+            Unfinished::Oldest(oldest) => {
+                (is_shared || oldest.signature.op == collective.signature.op)
+                    && oldest.seq > collective.seq
+            }
+            Unfinished::Unseen => false,
         }
-        Unfinished::Unseen => false,
-    }
 }
 
 pub fn oldest(position: &Position) -> Option<Collective> {

@@ -103,6 +103,7 @@ fn position(calls: &[Signature], finished: u64) -> Position {
         let old = position.lanes.extract_if(.., |lane| lane.op == op).next();
         let sum = old.map_or(0, |lane| lane.digests[0].sum).wrapping_add(signature.hash_at(seq));
         position.lanes.push(Lane {
+            finished: 0,
             op,
             issued: seq + 1,
             last: Some(signature),

@@ -2,6 +2,7 @@
 //!
 //! Pages are mapped read-only, where only relaxed loads are allowed; fences give them their order.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -141,7 +142,7 @@ fn read_slot(slot: &Slot, view: &View, wants_history: impl Fn(&str) -> bool) -> 
     }
     let id = format!("{:016x}", load(&slot.id));
     let (unfinished, oldest) = unfinished(slot, view.overtaken);
-    let position = Position {
+    let mut position = Position {
         lanes: slot.lanes.iter().enumerate().filter_map(|(op, lane)| read_lane(op, lane)).collect(),
         unfinished,
         order: oldest.map(|op| op.issued_at),
@@ -153,6 +154,17 @@ fn read_slot(slot: &Slot, view: &View, wants_history: impl Fn(&str) -> bool) -> 
         peers: peers(slot, view.front),
         history: wants_history(&id).then(|| collectives_from(slot, 0).map(|(_, it)| it).collect()),
     };
+    if oldest.is_some() {
+        // Each lane has finished all before its own first unfinished collective.
+        let mut firsts = BTreeMap::new();
+        for (_, it) in collectives_from(slot, load(&slot.finished_upto)) {
+            firsts.entry(Some(it.signature.op)).or_insert(it.seq);
+        }
+        position
+            .lanes
+            .iter_mut()
+            .for_each(|lane| lane.finished = firsts.get(&lane.op).copied().unwrap_or(lane.issued));
+    }
     let state = CommState {
         id,
         name: Some(name_of(slot)).filter(|name| !name.is_empty()),
@@ -184,7 +196,7 @@ fn read_lane(op: usize, lane: &layout::Lane) -> Option<Lane> {
         let broken = load(&lane.broken) != 0;
         digests.retain(|digest| digest.upto > 0 && !broken);
         if version.is_multiple_of(2) && load(&lane.version) == version {
-            return Some(Lane { op, issued, last: Some(last), digests });
+            return Some(Lane { op, issued, finished: 0, last: Some(last), digests });
         }
     }
     Some(Lane { op, issued: load(&lane.issued), ..Lane::default() })

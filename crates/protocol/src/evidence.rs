@@ -277,6 +277,8 @@ pub struct Lane {
     pub op: Option<Op>,
     /// How many the rank has issued.
     pub issued: u64,
+    /// How many of them it is known to have finished, beyond what [`Position::unfinished`] shows.
+    pub finished: u64,
     /// The latest of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last: Option<Signature>,

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Unfinished, Verdict, name_ranks};
 
+use super::STILL;
 use crate::cite::{self, MAX_CITED, subject};
 use crate::job::{Comm, Job, Member, ranks_of};
 use crate::waits::{Role, has_finished, has_issued, is_stopped, oldest};
@@ -53,7 +54,8 @@ impl<'a> Fronts<'a> {
             let sees_all =
                 positions().all(|p| p.map_or(is_past, |p| p.unfinished != Unfinished::Unseen));
             let is_ordered = fronts.len() == 1 || fronts.iter().all(|f| f.position.order.is_some());
-            let is_elsewhere = role.several || role.stale || is_stopped(rank);
+            let moves = !job.is_over && rank.process.exit().is_none() && rank.quiet < STILL;
+            let is_elsewhere = moves || role.several || role.stale || is_stopped(rank);
             let front = fronts.iter().min_by_key(|front| front.position.order).copied()?;
             // If another member has finished it, this rank's own end may just not have been seen.
             let is_over = !front.place.1.has_root()
@@ -115,8 +117,8 @@ impl<'a> Fronts<'a> {
         // A rooted collective may not need this rank. Its waiters do if all others have got that far.
         let long = stuck.iter().map(|index| self.quiet(*index)).max()? / 2;
         let came = comm.positions().filter(|(member, p)| {
-            let is_on = p.started == Some(true) || p.unfinished == Unfinished::Nothing;
-            has_issued(p, &collective) && is_on && member.evidence.quiet >= long
+            let is_in_it = oldest(p) == Some(collective) && p.started == Some(true);
+            (is_in_it || has_finished(p, &collective)) && member.evidence.quiet >= long
         });
         let is_needed = !place.1.has_root() || came.count() + 1 == comm.size;
         (!stuck.is_empty() && !waiters.is_empty() && is_needed).then_some((stuck, waiters))

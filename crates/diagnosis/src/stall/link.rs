@@ -11,7 +11,7 @@ use super::STILL;
 use crate::cite::{MAX_CITED, subject};
 use crate::exits;
 use crate::job::{Job, Member};
-use crate::waits::is_stopped;
+use crate::waits::{Role, is_stopped};
 
 struct Link<'a> {
     group: &'a str,
@@ -19,14 +19,15 @@ struct Link<'a> {
     send: &'a Transfer,
 }
 
-pub fn find(job: &Job) -> Option<Verdict> {
+pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     let mut links = Vec::new();
     for comm in &job.comms {
-        for sender in comm.members.iter().filter(|member| is_waiting(job, member)) {
+        for sender in comm.members.iter().filter(|member| is_waiting(job, roles, member)) {
             let is_stuck =
                 |send: &&Transfer| matches!(send.waits_for, Stage::Network | Stage::Peer);
             for send in oldest(sender).filter(|transfer| transfer.route.sending).filter(is_stuck) {
-                let Some(receiver) = comm.member(send.route.peer).filter(|it| is_waiting(job, it))
+                let Some(receiver) =
+                    comm.member(send.route.peer).filter(|it| is_waiting(job, roles, it))
                 else {
                     continue;
                 };
@@ -66,11 +67,11 @@ pub fn find(job: &Job) -> Option<Verdict> {
 }
 
 /// A rank that timed out has waited until then, and is taken where it stood.
-fn is_waiting(job: &Job, member: &Member) -> bool {
+fn is_waiting(job: &Job, roles: &[Role], member: &Member) -> bool {
     let rank = member.evidence;
     let is_alive = rank.process.exit().is_none() && !is_stopped(rank) && !member.state.closed;
     exits::symptom(rank) == Some(Symptom::Timeout)
-        || is_alive && (job.is_over || rank.quiet >= STILL)
+        || is_alive && !roles[member.index].stale && (job.is_over || rank.quiet >= STILL)
 }
 
 fn way(transfer: &Transfer) -> (u32, u8, bool) {

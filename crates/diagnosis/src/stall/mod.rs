@@ -114,7 +114,7 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
     let mut finding = if !roots.is_empty() {
         roots::find(job, &actors, roots, waits)
     } else if actors.iter().any(|actor| actor.role.waits || actor.role.in_company)
-        || link::find(job).is_some()
+        || link::find(job, &waits.roles).is_some()
     {
         without_roots(job, &actors)
     } else {
@@ -140,7 +140,8 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
 /// The counts name nobody.
 fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding) {
     let fronts = Fronts::of(job, &waits.roles);
-    let deeper = link::find(job).or_else(|| fronts.stuck_gpus()).or_else(|| fronts.cycle());
+    let deeper =
+        link::find(job, &waits.roles).or_else(|| fronts.stuck_gpus()).or_else(|| fronts.cycle());
     let Some(verdict) = deeper else {
         if let Some((what, members)) = fronts.full_house() {
             let summary = format!(

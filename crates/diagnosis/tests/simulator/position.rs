@@ -109,6 +109,11 @@ impl<'a> View<'a> {
             let lost = self.reporter.lost_start && Some(oldest.index) == self.reporter.lost_end;
             position.unfinished = Unfinished::Oldest(oldest.collective);
             position.order = Some(self.reporter.clock + oldest.times.issued);
+            for lane in position.lanes.iter_mut().filter(|lane| lane.op.is_some()) {
+                let mut open = entries.iter().filter(|entry| entry.index >= oldest.index);
+                let first = open.find(|entry| Some(entry.collective.signature.op) == lane.op);
+                lane.finished = first.map_or(lane.issued, |entry| entry.collective.seq);
+            }
             position.started = starts.then_some(oldest.times.started <= self.now && !lost);
         }
     }
