@@ -184,3 +184,31 @@ fn a_full_table_keeps_the_transfers_that_are_stuck_and_forgets_those_whose_end_w
     assert_eq!(begin(ops[2]), 256);
     assert!(page.trace(comm).unwrap().transfers.iter().all(|transfer| transfer.operation == 3));
 }
+
+#[test]
+fn the_reader_sees_where_the_gpu_stands_and_what_is_queued_behind_it() {
+    let dir = tempfile::tempdir().unwrap();
+    let page = Page::create(dir.path()).unwrap();
+    let reader = PageReader::open(&dir.path().read_dir().unwrap().next().unwrap().unwrap().path());
+    let comms = [1, 2].map(|id| page.open(CommInfo { id, name: "", size: 2, rank: 0 }).unwrap());
+    let of = |op| Signature { op, count: 1, root: Some(1), ..Signature::default() };
+    for seq in 0..200 {
+        let done = page.issue(comms[0], seq, of(Op::AllReduce), 1).unwrap();
+        page.start(done);
+        page.finish_part(done);
+    }
+    page.issue_to_peer(comms[1], of(Op::Send), 1);
+    page.start(page.issue(comms[1], 0, of(Op::AllGather), 1).unwrap());
+    page.issue(comms[0], 0, of(Op::AllGather), 1);
+    page.issue_to_peer(comms[1], of(Op::Recv), 1);
+
+    let comms = reader.unwrap().timed_comms(|_| false, true);
+    let [later, front] = [0, 1].map(|at| comms[at].position.clone().unwrap());
+    assert!(front.order < later.order);
+    assert_eq!((front.started, later.started), (Some(true), Some(false)));
+    assert_eq!(later.lanes.iter().map(|lane| lane.finished).collect::<Vec<_>>(), [200, 0]);
+    assert_eq!(front.with_peer(1).unwrap().queued, [0, 1]);
+    // Quick collectives are summed in whole blocks, which start alike on every rank.
+    let block = u64::from(later.waited[0].more) + 1;
+    assert!(later.waited.len() <= 32 && later.waited.iter().all(|it| it.seq % block == 0));
+}
