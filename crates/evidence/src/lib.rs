@@ -3,6 +3,7 @@
 mod bundle;
 mod flight_recorder;
 mod last_error;
+pub mod logs;
 mod pickle;
 
 pub use bundle::{Bundle, BundleError};

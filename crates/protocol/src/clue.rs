@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-/// One such fact.
+use crate::{Cause, Op, Rank, Symptom};
+
+/// One such fact. It is already tied to its attempt, and as far as possible to its ranks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Clue {
@@ -10,4 +12,139 @@ pub struct Clue {
     pub source: String,
     /// The line.
     pub text: String,
+    /// What it says.
+    pub fact: Fact,
+    /// The global ranks that it is about, sorted; empty if they are not known.
+    pub ranks: Vec<Rank>,
+    /// The ranks at the other end: of a broken path, or ahead in a communicator. Sorted.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<Rank>,
+    /// The node that it is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// The GPU that it is about, by its PCI address or its UUID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
+    /// Milliseconds since the attempt's first dated line, by the clock of whoever wrote it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub at: Option<i64>,
+    /// What to do, if this turns out to be the cause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
+}
+
+/// What a clue says.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Fact {
+    /// The ranks' output is among the files, so their silence means something.
+    Heard,
+    /// The ranks were alive until their launcher ended them.
+    Dismissed,
+    /// Every pod of the job exited with code 0.
+    Succeeded,
+    /// The line on which a rank's failure or exit is known.
+    Failed,
+    /// An error that names a cause, and that the program is not seen to outlive.
+    Error {
+        /// The cause.
+        cause: Cause,
+    },
+    /// A communication error of a rank that is not known.
+    Victim {
+        /// Its kind.
+        symptom: Symptom,
+    },
+    /// PyTorch's watchdog gave up on a collective.
+    TimedOut(TimedOut),
+    /// How far a rank had come when it was told of a timeout.
+    Progress {
+        /// The process group.
+        group: String,
+        /// The sequence number of its last enqueued collective.
+        enqueued: i64,
+        /// That of its last completed one.
+        completed: i64,
+    },
+    /// The driver reported on a GPU.
+    Gpu {
+        /// The Xid, if it gave one.
+        xid: Option<u32>,
+        /// What that means.
+        class: XidClass,
+    },
+    /// The driver's kernel module and its libraries do not fit together.
+    Driver,
+    /// The host's memory, or the container's, was spent.
+    HostMemory,
+    /// A network port went down.
+    PortDown {
+        /// How often.
+        times: u32,
+    },
+    /// The scheduler took a pod or a node away.
+    Evicted,
+    /// A launcher was told to end, which may be a clean-up after a failure.
+    Terminated,
+    /// A pod was never scheduled, or its container never started.
+    NeverStarted,
+    /// The store gave up waiting for its clients.
+    Joined {
+        /// How many came.
+        joined: u32,
+        /// How many should have.
+        expected: u32,
+    },
+    /// RAS got no answer from a process.
+    Unresponsive {
+        /// Whether RAS has given it up for dead.
+        dead: bool,
+    },
+    /// RAS counts fewer launches of an operation on the ranks than on their peers.
+    Behind {
+        /// The communicator's hash.
+        comm: String,
+        /// The operation.
+        op: Op,
+    },
+    /// Something that this version has no name for.
+    #[default]
+    #[serde(other)]
+    Other,
+}
+
+/// A collective, as PyTorch's watchdog describes it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TimedOut {
+    /// The process group, where the log names it. The default group is `0`.
+    pub group: Option<String>,
+    /// The rank's number within that group.
+    pub member: Option<u32>,
+    /// The collective's sequence number.
+    pub seq: u64,
+    /// PyTorch's name for the operation, such as `ALLREDUCE`.
+    pub op: String,
+    /// Its input and output elements, from PyTorch 2.1.
+    pub elements: Option<(u64, u64)>,
+}
+
+/// What an Xid means for a job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum XidClass {
+    /// The GPU needs a reset or a repair.
+    NodeFault,
+    /// An NVLink failed.
+    Nvlink,
+    /// The program did something illegal.
+    Application,
+    /// The process is lost, but the GPU is fit for the next one.
+    Restart,
+    /// It only follows another error.
+    Follows,
+    /// Nothing.
+    #[default]
+    #[serde(other)]
+    Harmless,
 }
