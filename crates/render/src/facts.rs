@@ -1,10 +1,11 @@
 //! What the terminal and the page both say. All text that leaves this module has been cleaned.
 
 use rankwarden_protocol::{
-    Collective, CommState, Frame, Moment, Process, Rank, RankEvidence, Unfinished,
+    Collective, CommState, Frame, Moment, Process, Rank, RankEvidence, Timeline, Unfinished,
 };
 
 use crate::Answer;
+use crate::names::Names;
 use crate::text::{self, Excerpt, LINE, NAME, clean};
 
 /// The source of citations that say what to do, not what happened.
@@ -84,22 +85,25 @@ impl<'a> Answer<'a> {
     pub(crate) fn portraits(&self, limit: usize) -> Vec<Portrait> {
         let (culprits, suspects) = (&self.verdict.culprit_ranks, &self.verdict.suspect_ranks);
         let named = if culprits.is_empty() { suspects } else { culprits };
+        let names = Names::of(self.case);
         let portraits = named.iter().filter_map(|rank| self.rank(*rank)).map(|rank| Portrait {
             title: format!("Rank {} ({})", rank.rank, self.blame(rank.rank).word()),
-            facts: self.whereabouts(rank),
+            facts: self.whereabouts(rank, &names),
         });
         portraits.filter(|portrait| !portrait.facts.is_empty()).take(limit).collect()
     }
 
-    fn whereabouts(&self, rank: &RankEvidence) -> Vec<Fact> {
+    fn whereabouts(&self, rank: &RankEvidence, names: &Names) -> Vec<Fact> {
         let moments = self.moments(rank.rank);
         let describe = |moment: &Moment| {
             let collective = Collective { seq: moment.seq, signature: moment.signature };
-            format!("{}, {}", operation(collective, comm_of(rank, moment)), progress(moment))
+            format!("{}, {}", operation(collective, comm_of(rank, moment), names), progress(moment))
         };
-        let last = moments.last().map(describe);
+        // A timeline keeps to the oldest unfinished operation, so a host that ran far ahead is cut.
+        let is_last = |last: &&Moment| last.finished || moments.len() < Timeline::LENGTH;
+        let last = moments.last().filter(is_last).map(describe);
         let oldest = moments.iter().find(|moment| !moment.finished).map(describe);
-        let oldest = if moments.is_empty() { oldest_by_position(rank) } else { oldest };
+        let oldest = if moments.is_empty() { oldest_by_position(rank, names) } else { oldest };
         let failure = rank.failure.as_ref();
         let process = match rank.process {
             Process::Exited { exit, .. } => Some(exit.to_string()),
@@ -109,7 +113,7 @@ impl<'a> Answer<'a> {
         let node = rank.node.as_ref().filter(|_| rank.node != self.verdict.node);
         known([
             ("oldest unfinished", oldest.filter(|oldest| Some(oldest) != last.as_ref())),
-            ("last collective", last.or_else(|| last_by_position(rank))),
+            ("last collective", last.or_else(|| last_by_position(rank, names))),
             ("issued at", place(&rank.last_call)),
             ("last seen at", rank.stack.as_deref().and_then(place)),
             ("error", failure.map(|failure| clean(&failure.message, LINE))),
@@ -134,25 +138,25 @@ fn known<const N: usize>(facts: [(&'static str, Option<String>); N]) -> Vec<Fact
     facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 
-fn oldest_by_position(rank: &RankEvidence) -> Option<String> {
+fn oldest_by_position(rank: &RankEvidence, names: &Names) -> Option<String> {
     let unfinished = rank.comms.iter().filter_map(|comm| {
         let position = comm.position.as_ref()?;
         let Unfinished::Oldest(oldest) = position.unfinished else { return None };
         Some((position.order, oldest, comm))
     });
     let (_, oldest, comm) = unfinished.min_by_key(|(order, ..)| order.unwrap_or(u64::MAX))?;
-    Some(operation(oldest, Some(comm)))
+    Some(operation(oldest, Some(comm), names))
 }
 
 /// Positions do not say which lane came last, so the latest of each is given.
-fn last_by_position(rank: &RankEvidence) -> Option<String> {
+fn last_by_position(rank: &RankEvidence, names: &Names) -> Option<String> {
     let latest = rank.comms.iter().flat_map(|comm| {
         let lanes = comm.position.iter().flat_map(|position| &position.lanes);
         lanes.filter_map(move |lane| {
             let seq = lane.issued.checked_sub(1)?;
             Some(match lane.last {
-                Some(signature) => operation(Collective { seq, signature }, Some(comm)),
-                None => format!("#{} in group {}", lane.issued, clean(comm_name(comm), NAME)),
+                Some(signature) => operation(Collective { seq, signature }, Some(comm), names),
+                None => format!("#{} in group {}", lane.issued, names.shown(comm)),
             })
         })
     });
@@ -160,11 +164,11 @@ fn last_by_position(rank: &RankEvidence) -> Option<String> {
 }
 
 /// Numbers count from 1, as in verdicts and in PyTorch's messages.
-fn operation(collective: Collective, comm: Option<&CommState>) -> String {
+fn operation(collective: Collective, comm: Option<&CommState>, names: &Names) -> String {
     let (op, number) = (collective.signature.op.to_string(), collective.seq.saturating_add(1));
     let text = collective.signature.to_string().replacen(&op, &format!("{op} #{number}"), 1);
     match comm {
-        Some(comm) => format!("{text} in group {}", clean(comm_name(comm), NAME)),
+        Some(comm) => format!("{text} in group {}", names.shown(comm)),
         None => text,
     }
 }
@@ -180,11 +184,6 @@ pub fn progress(moment: &Moment) -> &'static str {
 
 pub fn comm_of<'a>(rank: &'a RankEvidence, moment: &Moment) -> Option<&'a CommState> {
     rank.comms.get(moment.comm as usize)
-}
-
-/// As the job gave it: not cleaned.
-pub fn comm_name(comm: &CommState) -> &str {
-    comm.name.as_deref().filter(|name| !name.is_empty()).unwrap_or(&comm.id)
 }
 
 /// Whether a frame is in Python or in an installed package.

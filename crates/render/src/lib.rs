@@ -5,6 +5,7 @@
 
 mod advice;
 mod facts;
+mod names;
 mod page;
 mod terminal;
 mod text;

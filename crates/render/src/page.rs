@@ -5,6 +5,7 @@
 
 mod graph;
 mod grid;
+mod sheet;
 mod stacks;
 mod strips;
 

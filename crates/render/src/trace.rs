@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::facts::{self, Blame};
+use crate::names::Names;
 use crate::text::{self, LINE, NAME, clean};
 use crate::{Answer, headline};
 
@@ -37,11 +38,12 @@ pub fn write(answer: &Answer, out: impl Write) -> io::Result<()> {
     let tid = trace.thread(pid, &answer.verdict.cause.to_string())?;
     trace.slice(pid, tid, (0, end), &name, "verdict", args)?;
 
+    let names = Names::of(case);
     let known = case.ranks.iter().map(|rank| rank.rank);
     let ranks = known.chain(case.timelines.iter().map(|timeline| timeline.rank));
     let ranks = ranks.chain(answer.verdict.culprit_ranks.iter().copied());
     for (blame, rank) in ranks.map(|rank| (answer.blame(rank), rank)).collect::<BTreeSet<_>>() {
-        trace.rank(answer, rank, blame)?;
+        trace.rank(answer, &names, rank, blame)?;
     }
     trace.out.write_all(b"\n]}\n")?;
     trace.out.flush()
@@ -79,7 +81,7 @@ struct Details {
 }
 
 impl<W: Write> Trace<W> {
-    fn rank(&mut self, answer: &Answer, rank: Rank, blame: Blame) -> io::Result<()> {
+    fn rank(&mut self, answer: &Answer, names: &Names, rank: Rank, blame: Blame) -> io::Result<()> {
         let evidence = answer.rank(rank);
         let mut name = format!("rank {rank}");
         if let Some(node) = evidence.and_then(|evidence| evidence.node.as_ref()) {
@@ -103,7 +105,7 @@ impl<W: Write> Trace<W> {
         }
         for (index, moments) in comms {
             let comm = evidence.and_then(|evidence| facts::comm_of(evidence, moments[0]));
-            let name = comm.map_or(format!("#{index}"), |comm| clean(facts::comm_name(comm), NAME));
+            let name = comm.map_or(format!("#{index}"), |comm| names.shown(comm));
             self.comm(pid, &format!("group {name}"), &moments)?;
         }
         Ok(())

@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, HashMap};
 use rankwarden_protocol::{CommState, Moment, Op, Rank, RankEvidence, Signature, Unfinished};
 
 use crate::Answer;
-use crate::facts::comm_name;
 use crate::text::without_numbers;
 
 /// Operations that are numbered together.
@@ -37,6 +36,8 @@ pub struct Strip<'a> {
     pub issued: u64,
     /// How many of those have finished, where ends are seen.
     pub finished: Option<u64>,
+    /// How many are known to have finished, even where that of the rest is not.
+    pub surely_finished: u64,
     /// The most that any rank of the communicator has issued.
     pub front: u64,
     pub moments: Vec<&'a Moment>,
@@ -81,7 +82,7 @@ pub fn panels<'a>(answer: &Answer<'a>) -> BTreeMap<Kind, Vec<Strip<'a>>> {
     for rank in &answer.case.ranks {
         let mut seen = HashMap::new();
         for (comm, moments) in by_comm(answer, rank) {
-            let name = without_numbers(comm.name.as_ref().map_or("", |_| comm_name(comm)));
+            let name = without_numbers(comm.name.as_deref().unwrap_or_default());
             let nth = *seen.entry((name.clone(), comm.size)).and_modify(|n| *n += 1).or_insert(0);
             if comm.position.is_none() && moments.is_empty() {
                 continue;
@@ -132,7 +133,16 @@ fn strip<'a>(
         // Sends and receives are numbered by each rank for itself.
         let front = if series == Series::PointToPoint { recorded } else { front };
         let finished = unfinished.or(Some(recorded));
-        return Strip { rank, comm, issued: recorded, finished, front, moments, named: [None; 2] };
+        return Strip {
+            rank,
+            comm,
+            issued: recorded,
+            finished,
+            surely_finished: 0,
+            front,
+            moments,
+            named: [None; 2],
+        };
     };
     let lane = position.lanes.iter().find(|lane| lane.op == op);
     let issued = position.issued(op).max(recorded);
@@ -147,5 +157,6 @@ fn strip<'a>(
     };
     let finished = finished.or(unfinished).or((recorded == issued).then_some(issued));
     let named = [oldest, last.filter(|last| Some(*last) != oldest)];
-    Strip { rank, comm, issued, finished, front, moments, named }
+    let surely_finished = lane.map_or(0, |lane| lane.finished);
+    Strip { rank, comm, issued, finished, surely_finished, front, moments, named }
 }

@@ -81,3 +81,17 @@ fn an_unknown_cause_asks_for_what_the_case_lacks() {
     case.clues.push(clue("train.log:1", "NCCL WARN Call to recv failed"));
     assert_eq!(asked(&case), [false, true, false, false, false, true]);
 }
+
+#[test]
+fn a_cut_timeline_is_not_taken_for_the_end_and_unnamed_groups_go_by_their_ranks() {
+    let mut job = mesh(2, 2, 1);
+    job.verdict.culprit_ranks = vec![2];
+    job.case.ranks.iter_mut().for_each(|rank| rank.comms[1].name = None);
+    job.case.ranks[2].comms[1].position.as_mut().unwrap().lanes[0].issued = 900;
+    let text = job.answer().terminal(false);
+    assert!(
+        text.contains("oldest unfinished  all-reduce #16 of 4096 bf16 in group [0,2]"),
+        "{text}"
+    );
+    assert!(text.contains("all-reduce #900 of 4096 bf16 in group [0,2]\n"), "{text}");
+}
