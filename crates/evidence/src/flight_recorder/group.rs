@@ -35,6 +35,15 @@ impl Seat {
     }
 }
 
+/// How far a dump's states are behind what its rank has really done.
+#[derive(Clone, Copy, Default)]
+pub struct Lag {
+    /// Whether a collective that must have finished reads as unfinished.
+    pub is_shown: bool,
+    /// The latest record that was found to have finished.
+    pub upto: u64,
+}
+
 pub struct Joint {
     pub id: String,
     pub name: Option<String>,
@@ -129,8 +138,8 @@ impl Joint {
 
     /// Finishes what only lags: all that comes before a collective that another rank has finished
     /// and that needs every rank. That one itself may be stuck in its last step, so it counts
-    /// only if all others have finished it, or if the rank is `lagging` elsewhere.
-    pub fn catch_up(&mut self, is_gloo: bool, lagging: &mut [bool]) {
+    /// only if all others have finished it, or if the rank lags elsewhere.
+    pub fn catch_up(&mut self, is_gloo: bool, lags: &mut [Lag]) {
         let mut finished: Vec<_> = self.tracks().filter_map(Track::finished).collect();
         finished.sort_unstable();
         let (Some(most), Some(others)) = (finished.last(), finished.get(1)) else { return };
@@ -141,11 +150,12 @@ impl Joint {
                 call.seq <= *most && (is_gloo || needs_all(track.collective(call).signature.op))
             });
             let Some(proof) = proof.map(|proof| track.done + proof) else { continue };
-            lagging[seat.dump] |= proof > track.done;
+            let lag = &mut lags[seat.dump];
+            lag.is_shown |= proof > track.done;
             let is_alone = is_complete && track.calls[proof].seq <= *others;
-            let is_over = lagging[seat.dump] || (is_alone && track.started != Some(true));
-            if is_over {
+            if lag.is_shown || (is_alone && track.started != Some(true)) {
                 (track.done, track.started) = (proof + 1, None);
+                lag.upto = lag.upto.max(seat.first_record + u64::from(track.calls[proof].record));
             }
         }
     }

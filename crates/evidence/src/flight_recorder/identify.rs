@@ -47,9 +47,14 @@ fn by_number(
     dumps: &[(String, Summary)],
 ) -> Option<Vec<Option<Rank>>> {
     let columns = family[0].1.iter().enumerate().filter_map(|(column, number)| {
-        let fitting = family
-            .iter()
-            .map(|(at, numbers)| numbers[column].value.filter(|rank| dumps[*at].1.could_be(*rank)));
+        let fitting = family.iter().map(|(at, numbers)| {
+            numbers[column].value.filter(|rank| {
+                let summary = &dumps[*at].1;
+                // Where no group shows the job's size, a process id would fit too.
+                let is_checked = summary.world_size > 0 || number.is_labelled;
+                summary.could_be(*rank) && (is_checked || (*rank as usize) < 2 * dumps.len())
+            })
+        });
         let ranks: Vec<_> = fitting.collect();
         let distinct = ranks.iter().flatten().collect::<HashSet<_>>().len();
         let all_fit = ranks.iter().all(Option::is_some);
@@ -113,13 +118,17 @@ impl Summary {
             let own = track.exchanges.own;
             local.is_none_or(|local| local.is_some() && own.is_none_or(|own| local == Some(own)))
         });
-        fits && rank < MAX_RANKS
+        fits && rank < self.ceiling()
+    }
+
+    fn ceiling(&self) -> Rank {
+        if self.world_size > 0 { self.world_size } else { MAX_RANKS }
     }
 
     fn candidates(&self) -> impl Iterator<Item = Rank> + '_ {
         let lists = self.groups.iter().filter_map(|group| group.members.as_ref());
         let smallest = lists.min_by_key(|members| members.size());
-        let any = 0..if smallest.is_none() { MAX_RANKS } else { 0 };
+        let any = 0..if smallest.is_none() { self.ceiling() } else { 0 };
         let listed = smallest.into_iter().flat_map(|members| members.iter());
         listed.chain(any).filter(|rank| self.could_be(*rank))
     }

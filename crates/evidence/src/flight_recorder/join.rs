@@ -2,11 +2,12 @@
 
 use rankwarden_protocol::{Case, CommState, Rank, RankEvidence, Timeline, Unfinished};
 
+use super::Summary;
 use super::entry::Backend;
+use super::group::{Joint, Lag};
 use super::identify::{Identity, identify};
 use super::seating::seat;
 use super::select::select;
-use super::{Summary, group::Joint};
 
 /// A warning names at most this many files.
 const MAX_NAMED: usize = 3;
@@ -71,18 +72,22 @@ fn evidence(mut dumps: Vec<(Rank, Summary)>, context: Context) -> Case {
     let records_p2p = !any(|summary| summary.hides_failures);
 
     let mut joints = seat(&mut dumps, world_size, context.failed);
-    let mut lagging = vec![false; dumps.len()];
+    let mut lags = vec![Lag::default(); dumps.len()];
     for joint in &mut joints {
         joint.renumber();
         joint.place_quiet();
         joint.reopen_failures();
-        joint.catch_up(is_gloo, &mut lagging);
+        joint.catch_up(is_gloo, &mut lags);
     }
     // Once more, now that it is known whose states lag.
-    joints.iter_mut().for_each(|joint| joint.catch_up(is_gloo, &mut lagging));
+    joints.iter_mut().for_each(|joint| joint.catch_up(is_gloo, &mut lags));
 
     let mut earliest = vec![u64::MAX; dumps.len()];
-    for seat in joints.iter().flat_map(|joint| &joint.seats) {
+    for seat in joints.iter_mut().flat_map(|joint| &mut joint.seats) {
+        // A rank that stopped seeing its collectives finish did not see its exchanges finish either.
+        if let Lag { is_shown: true, upto } = lags[seat.dump] {
+            seat.track.exchanges.finish_before(upto);
+        }
         earliest[seat.dump] = earliest[seat.dump].min(seat.order().unwrap_or(u64::MAX));
     }
     let mut comms: Vec<_> = dumps.iter().map(|(_, s)| vec![None; s.groups.len()]).collect();

@@ -94,7 +94,9 @@ impl Track {
             let is_exchange = first.is_p2p || (is_bare_end(first) && first.p2p_seq > 0);
             if is_exchange {
                 let is_next = before.is_some_and(|before| first.seq > before);
-                track.exchanges.take_numbers |= first.is_p2p && is_next && ring.is_gapless;
+                let has_no_own = first.p2p_seq == 0 && first.name.backend == Some(Backend::Nccl);
+                track.exchanges.take_numbers |=
+                    first.is_p2p && (has_no_own || (is_next && ring.is_gapless));
                 batch.iter().for_each(|entry| track.exchanges.add(entry, is_done(entry)));
             } else if first.seq > track.calls.last().map_or(0, |call| call.seq) {
                 let is_cut = first.record == ring.first_record && !ring.is_from_start;
@@ -156,6 +158,11 @@ impl Exchanges {
         let tally = self.by_peer.entry(entry.name.peer).or_default();
         tally.all[way] += 1;
         tally.unfinished[way].extend((!is_finished).then_some(entry.record));
+    }
+
+    pub fn finish_before(&mut self, record: u64) {
+        let unfinished = self.by_peer.values_mut().flat_map(|tally| &mut tally.unfinished);
+        unfinished.for_each(|records| records.retain(|open| *open > record));
     }
 
     pub fn has_unfinished(&self) -> bool {

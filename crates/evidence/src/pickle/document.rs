@@ -5,16 +5,20 @@
 
 use super::{Error, MAX_BYTES, MAX_DEPTH, MAX_EXPANSION, MAX_VALUES};
 
-/// A scalar, or the place of a string or a container in its [`Document`].
+/// A scalar, or the place of a string or a container in its [`Document`]. Each variant holds one
+/// word or none, so that a value travels in two registers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     None,
-    Bool(bool),
+    False,
+    True,
     Int(i64),
-    Float(f64),
-    Text { start: u32, end: u32 },
-    List(u32),
-    Dict(u32),
+    /// Its bits.
+    Float(u64),
+    /// Its start in the high half, and its length in the low one.
+    Text(u64),
+    List(usize),
+    Dict(usize),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,22 +53,22 @@ impl Document {
     }
 
     pub fn add_text(&mut self, text: &str) -> Value {
-        let start = self.text.len() as u32;
+        let start = self.text.len() as u64;
         self.text.push_str(text);
-        Value::Text { start, end: self.text.len() as u32 }
+        Value::Text(start << 32 | text.len() as u64)
     }
 
     /// Makes an empty container; `kind` is [`Value::List`] or [`Value::Dict`].
     #[inline]
-    pub fn add(&mut self, kind: fn(u32) -> Value) -> Result<Value, Error> {
+    pub fn add(&mut self, kind: fn(usize) -> Value) -> Result<Value, Error> {
         if self.containers.len() >= MAX_VALUES / 4 {
             return Err(Error::Values);
         }
         self.containers.push(Container { depth: 1, weight: 1, ..Container::default() });
-        Ok(kind(self.containers.len() as u32 - 1))
+        Ok(kind(self.containers.len() - 1))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn extend(&mut self, target: Value, values: &[Value]) -> Result<(), Error> {
         let index = match target {
             Value::List(index) => index,
@@ -74,9 +78,9 @@ impl Document {
         let (mut depth, mut weight) = (0, values.len() as u64);
         for value in values {
             match *value {
-                Value::Text { start, end } => weight += u64::from(end - start),
+                Value::Text(place) => weight += u64::from(place as u32),
                 Value::List(inner) | Value::Dict(inner) => {
-                    let inner = &mut self.containers[inner as usize];
+                    let inner = &mut self.containers[inner];
                     inner.sealed = true;
                     depth = depth.max(inner.depth);
                     weight += inner.weight;
@@ -84,7 +88,7 @@ impl Document {
                 _ => {}
             }
         }
-        let container = &mut self.containers[index as usize];
+        let container = &mut self.containers[index];
         container.depth = container.depth.max(depth + 1);
         container.weight += weight;
         let (start, len) = (container.start as usize, container.len as usize);
@@ -109,7 +113,9 @@ impl Document {
             self.items.extend_from_within(start..start + len);
         }
         self.items.extend_from_slice(values);
-        self.items.resize(self.items.len() + len, Value::None);
+        if len > 0 {
+            self.items.resize(self.items.len() + len, Value::None);
+        }
         Ok(())
     }
 
@@ -128,8 +134,9 @@ pub struct Node<'a> {
 impl<'a> Node<'a> {
     #[inline]
     pub fn text(self) -> Option<&'a str> {
-        let Value::Text { start, end } = self.value else { return None };
-        Some(&self.document.text[start as usize..end as usize])
+        let Value::Text(place) = self.value else { return None };
+        let start = (place >> 32) as usize;
+        self.document.text.get(start..start + place as u32 as usize)
     }
 
     /// A number that is not negative. PyTorch writes some of them as strings.
@@ -137,20 +144,20 @@ impl<'a> Node<'a> {
     pub fn number(self) -> Option<u64> {
         match self.value {
             Value::Int(number) => number.try_into().ok(),
-            _ => self.text()?.parse().ok(),
+            _ => self.text()?.parse::<i64>().ok()?.try_into().ok(),
         }
     }
 
     pub fn float(self) -> Option<f64> {
         match self.value {
-            Value::Float(number) => Some(number),
+            Value::Float(bits) => Some(f64::from_bits(bits)),
             Value::Int(number) => Some(number as f64),
             _ => None,
         }
     }
 
     pub fn is_true(self) -> bool {
-        matches!(self.value, Value::Bool(true) | Value::Int(1))
+        matches!(self.value, Value::True | Value::Int(1))
     }
 
     /// The items of a list or a tuple.
@@ -175,8 +182,8 @@ impl<'a> Node<'a> {
     }
 
     #[inline]
-    fn slice(self, index: u32) -> &'a [Value] {
-        let container = &self.document.containers[index as usize];
+    fn slice(self, index: usize) -> &'a [Value] {
+        let container = &self.document.containers[index];
         &self.document.items[container.start as usize..][..container.len as usize]
     }
 }

@@ -35,7 +35,7 @@ impl Builder<'_> {
     /// Makes a container of the values that `next` gives.
     fn container<E: de::Error>(
         &mut self,
-        kind: fn(u32) -> Value,
+        kind: fn(usize) -> Value,
         mut next: impl FnMut(&mut Self) -> Result<Option<Value>, E>,
     ) -> Result<Value, E> {
         self.depth += 1;
@@ -78,7 +78,7 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
     }
 
     fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
-        Ok(Value::Bool(value))
+        Ok(if value { Value::True } else { Value::False })
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
@@ -90,7 +90,7 @@ impl<'de> Visitor<'de> for &mut Builder<'_> {
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        Ok(Value::Float(value))
+        Ok(Value::Float(value.to_bits()))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {

@@ -65,6 +65,13 @@ struct Machine<'a> {
 impl Machine<'_> {
     fn run(mut self, mut input: Input) -> Result<Value, Error> {
         loop {
+            // Most of a dump is short references to the memo, in runs.
+            while let [b'h', slot, rest @ ..] = input.0
+                && self.stack.len() < self.stack.capacity()
+            {
+                self.stack.push(self.recall((*slot).into())?);
+                input.0 = rest;
+            }
             let value = match input.byte()? {
                 b'h' => self.recall(input.byte()?.into())?, // BINGET
                 b'j' => self.recall(input.length()?)?,      // LONG_BINGET
@@ -73,10 +80,10 @@ impl Machine<'_> {
                 b'J' => Value::Int(i32::from_le_bytes(input.array()?).into()),
                 0x8a => long(input.short_run()?),
                 0x8b => long(input.run()?),
-                b'G' => Value::Float(f64::from_be_bytes(input.array()?)),
+                b'G' => Value::Float(u64::from_be_bytes(input.array()?)),
                 b'N' => Value::None,
-                0x88 => Value::Bool(true),
-                0x89 => Value::Bool(false),
+                0x88 => Value::True,
+                0x89 => Value::False,
                 // Strings and bytes, with lengths of 1, 4 and 8 bytes.
                 0x8c | b'U' | b'C' => self.text(input.short_run()?),
                 b'X' | b'T' | b'B' => self.text(input.run()?),
@@ -169,7 +176,7 @@ impl Machine<'_> {
     }
 
     /// Moves the top of the stack into a new container.
-    fn collect(&mut self, from: usize, kind: fn(u32) -> Value) -> Result<Value, Error> {
+    fn collect(&mut self, from: usize, kind: fn(usize) -> Value) -> Result<Value, Error> {
         let container = self.document.add(kind)?;
         self.document.extend(container, &self.stack[from..])?;
         self.stack.truncate(from);

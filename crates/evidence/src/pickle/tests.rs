@@ -13,10 +13,10 @@ pub fn seeded() -> ProptestConfig {
 fn expand(node: Node) -> Json {
     match node.value {
         Value::None => Json::Null,
-        Value::Bool(value) => value.into(),
+        Value::False | Value::True => node.is_true().into(),
         Value::Int(value) => value.into(),
-        Value::Float(value) => value.into(),
-        Value::Text { .. } => node.text().into(),
+        Value::Float(_) => node.float().into(),
+        Value::Text(_) => node.text().into(),
         Value::List(_) => node.items().map(expand).collect(),
         Value::Dict(_) => {
             node.pairs().map(|(key, value)| (key.text().unwrap_or("?"), expand(value))).collect()
