@@ -1,9 +1,26 @@
 //! Reads whatever files a job left behind, and diagnoses it.
+//!
+//! `walk` lists the files, `read` unpacks each and tells by its content (`kind`) which reader it
+//! is for, and `conclude` joins what they found and asks the rules.
 
-use std::io;
-use std::path::PathBuf;
+mod conclude;
+mod kind;
+mod read;
+mod streams;
+mod walk;
 
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rankwarden_evidence::logs::Rules;
 use rankwarden_protocol::{Case, Verdict, Wait};
+use rayon::prelude::*;
+
+use crate::read::{Content, Reader};
+use crate::streams::Metered;
+use crate::walk::{Source, Walk};
 
 /// Told how many bytes of the input have been read, and how many there are.
 pub type Progress = Box<dyn Fn(u64, u64) + Send + Sync>;
@@ -41,15 +58,66 @@ pub enum Error {
         /// Why not.
         cause: io::Error,
     },
+    /// The rules file cannot be used.
+    #[error("cannot use the rules in {}: {cause}", path.display())]
+    Rules {
+        /// The file.
+        path: PathBuf,
+        /// Why not.
+        cause: String,
+    },
     /// No file held evidence.
-    #[error("nothing to read: found no flight recorder dump, log or incident")]
-    Nothing,
+    #[error(
+        "nothing to read: found no flight recorder dump, log or incident{}",
+        warnings.iter().map(|warning| format!("\n  {}", warning.escape_debug())).collect::<String>()
+    )]
+    Nothing {
+        /// What was found instead.
+        warnings: Vec<String>,
+    },
 }
 
 /// Diagnoses the job that left these files, folders and archives. `-` is standard input.
-pub fn analyze(paths: &[PathBuf], _options: &Options) -> Result<Analysis, Error> {
-    for path in paths {
-        path.metadata().map_err(|cause| Error::Path { path: path.clone(), cause })?;
-    }
-    Err(Error::Nothing)
+pub fn analyze(paths: &[PathBuf], options: &Options) -> Result<Analysis, Error> {
+    let site = options.rules.as_deref().map(site_rules).transpose()?;
+    let rules = site.as_ref().unwrap_or_else(|| Rules::builtin());
+    let Walk { sources, warnings, .. } = Walk::of(paths)?;
+    let total = sources.iter().map(|source| source.bytes).sum::<u64>();
+    let done = AtomicU64::new(0);
+    let advance = |count| {
+        let done = done.fetch_add(count, Ordering::Relaxed) + count;
+        options.progress.iter().for_each(|progress| progress(done, total.max(done)));
+    };
+    let found = sources.par_iter().map_init(|| Reader::new(rules), |r, s| read(r, s, &advance));
+    conclude::conclude(found.flatten_iter().collect(), warnings)
+}
+
+/// Diagnoses the job that left this one file or archive, by the built-in rules.
+pub fn analyze_stream(name: &str, input: impl Read) -> Result<Analysis, Error> {
+    conclude::conclude(Reader::new(Rules::builtin()).read(name, input), Vec::new())
+}
+
+fn site_rules(path: &Path) -> Result<Rules, Error> {
+    let refuse = |cause| Error::Rules { path: path.to_owned(), cause };
+    let yaml = fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?;
+    Rules::with_site(&yaml).map_err(|error| refuse(error.to_string()))
+}
+
+fn read(reader: &mut Reader, source: &Source, advance: &impl Fn(u64)) -> Vec<(String, Content)> {
+    let input: io::Result<Box<dyn Read>> = match &source.path {
+        Some(path) => File::open(path).map(|file| Box::new(file) as _),
+        None => Ok(Box::new(io::stdin())),
+    };
+    let mut left = source.bytes;
+    let meter = |count| {
+        left = left.saturating_sub(count);
+        advance(count);
+        Ok(())
+    };
+    let found = match input {
+        Ok(input) => reader.read(&source.name, Metered::new(input, meter)),
+        Err(error) => vec![(source.name.clone(), Content::Unused(error.to_string()))],
+    };
+    advance(left);
+    found
 }

@@ -1,0 +1,142 @@
+//! Joins what the files held, and asks the rules.
+
+use std::collections::BTreeMap;
+
+use rankwarden_diagnosis::{diagnose, diagnose_files};
+use rankwarden_evidence::logs::{self, Log};
+use rankwarden_evidence::{Bundle, Context, Summary, join};
+use rankwarden_protocol::{Case, Cause, Rank, Verdict};
+
+use crate::read::Content;
+use crate::{Analysis, Error};
+
+/// Files that are left out are named one by one, up to this many.
+const MAX_WARNINGS: usize = 50;
+
+pub fn conclude(
+    mut found: Vec<(String, Content)>,
+    mut warnings: Vec<String>,
+) -> Result<Analysis, Error> {
+    // A bundle's evidence was made from the files beside it, while the ranks were there.
+    let is_bundle = |content: &Content| matches!(content, Content::Bundle(_));
+    let bundled = found.iter().filter(|(_, content)| is_bundle(content));
+    let mut folders: Vec<_> = bundled.map(|(name, _)| format!("{}rank-", folder(name))).collect();
+    folders.sort();
+    found.retain(|(name, content)| {
+        let before = folders[..folders.partition_point(|folder| folder <= name)].last();
+        is_bundle(content) || before.is_none_or(|folder| !name.starts_with(folder))
+    });
+
+    let (mut dumps, mut texts, mut bundles) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, content) in found {
+        match content {
+            Content::Dump(summary) => dumps.push((name, *summary)),
+            Content::Log(log) => texts.push(*log),
+            Content::Bundle(bundle) => bundles.push(*bundle),
+            Content::Unused(why) => warnings.push(format!("{name}: left out: {why}")),
+        }
+    }
+    if warnings.len() > MAX_WARNINGS {
+        let more = warnings.split_off(MAX_WARNINGS).len();
+        warnings.push(format!("{more} more files were left out"));
+    }
+    if bundles.iter().any(|bundle| !bundle.is_with(&bundles[0])) {
+        warnings.push("there are several incidents; the last is used".into());
+    }
+    match Bundle::latest(bundles) {
+        Some(bundle) => {
+            if !dumps.is_empty() || !texts.is_empty() {
+                warnings
+                    .push("a saved incident is used, and not the dumps and logs beside it".into());
+            }
+            Ok(of_bundle(bundle, warnings))
+        }
+        None if dumps.is_empty() && texts.is_empty() => Err(Error::Nothing { warnings }),
+        None => Ok(of_files(dumps, texts, warnings)),
+    }
+}
+
+/// With its last slash.
+fn folder(name: &str) -> &str {
+    &name[..name.rfind('/').map_or(0, |slash| slash + 1)]
+}
+
+/// The verdict that was given live stands. It had every slot's evidence, and knew what no rank's
+/// shows: evictions, budgets and earlier attempts.
+fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
+    let stored = bundle.incident.verdict.clone();
+    let case = bundle.into_case();
+    let finding = diagnose(case.world_size, &case.ranks);
+    let again = finding.verdict;
+    let verdict = if stored.cause == Cause::None {
+        again
+    } else {
+        let is_whole = case.ranks.len() == case.world_size as usize;
+        let differs = !again.culprit_ranks.is_empty()
+            && (again.cause, &again.culprit_ranks) != (stored.cause, &stored.culprit_ranks);
+        if is_whole && differs && stored.cause != Cause::Preempted {
+            warnings
+                .push(format!("the saved evidence by itself reads otherwise: {}", again.summary));
+        }
+        stored
+    };
+    Analysis { verdict, waits: finding.waits, case, warnings }
+}
+
+fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<String>) -> Analysis {
+    let mut attempts = logs::assemble(texts);
+    let mut last = attempts.pop().unwrap_or_default();
+    let mut guessed = Vec::new();
+    if !dumps.is_empty() {
+        let failed = last
+            .ranks
+            .iter()
+            .filter(|rank| rank.failure.as_ref().is_some_and(|failure| failure.symptom.is_some()));
+        let failed: Vec<_> = failed.map(|rank| rank.rank).collect();
+        let joined = join(dumps, Context { world_size: last.world_size, failed: &failed });
+        warnings.extend(joined.warnings);
+        guessed = joined.guessed;
+        last = merge(last, joined.case);
+    }
+    attempts.push(last);
+    let finding = diagnose_files(&attempts);
+    let case = attempts.pop().unwrap_or_default();
+    let verdict = withhold_guesses(finding.verdict, &guessed);
+    Analysis { verdict, waits: finding.waits, case, warnings }
+}
+
+/// Logs number their groups otherwise than dumps do, so the two cannot be mixed.
+fn merge(logs: Case, dumps: Case) -> Case {
+    let mut ranks: BTreeMap<_, _> = logs.ranks.into_iter().map(|rank| (rank.rank, rank)).collect();
+    ranks.values_mut().for_each(|rank| rank.comms.clear());
+    for dumped in dumps.ranks {
+        let rank = ranks.entry(dumped.rank).or_default();
+        (rank.rank, rank.comms, rank.operations) = (dumped.rank, dumped.comms, dumped.operations);
+        if !dumped.last_call.is_empty() {
+            rank.last_call = dumped.last_call;
+        }
+    }
+    Case {
+        world_size: logs.world_size.max(dumps.world_size),
+        ranks: ranks.into_values().collect(),
+        timelines: dumps.timelines,
+        ..logs
+    }
+}
+
+/// A rank whose number is a guess is named by its file, and never by that number.
+fn withhold_guesses(verdict: Verdict, guessed: &[(Rank, String)]) -> Verdict {
+    let named = [&verdict.culprit_ranks[..], &verdict.suspect_ranks].concat();
+    let files = guessed.iter().filter(|(rank, _)| named.contains(rank));
+    let Some((_, file)) = files.clone().next() else { return verdict };
+    let more = if files.count() > 1 { " and others" } else { "" };
+    let summary = format!(
+        "The evidence ({}) points to the rank that wrote {file}{more}, whose number cannot be told.",
+        verdict.cause
+    );
+    let mut withheld = Verdict { action: verdict.action, ..Verdict::new(Cause::Unknown, summary) };
+    withheld.suspect_ranks = named.into_iter().chain(guessed.iter().map(|(r, _)| *r)).collect();
+    withheld.suspect_ranks.sort_unstable();
+    withheld.suspect_ranks.dedup();
+    Verdict { group: verdict.group, ..withheld }
+}
