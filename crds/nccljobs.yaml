@@ -3576,6 +3576,10 @@ spec:
                       items:
                         type: string
                       type: array
+                    gpu:
+                      description: The culprit's GPU.
+                      nullable: true
+                      type: string
                     group:
                       description: The communicator in which it showed.
                       nullable: true
@@ -3636,7 +3640,7 @@ spec:
                 nullable: true
                 type: string
               suspicion:
-                description: A wait that is named but not yet acted on. If the job goes on, it was no incident.
+                description: A wait that is named but not yet acted on, or a straggler. If the job goes on, it was no incident.
                 nullable: true
                 properties:
                   action:
@@ -3655,6 +3659,10 @@ spec:
                     items:
                       type: string
                     type: array
+                  gpu:
+                    description: The culprit's GPU.
+                    nullable: true
+                    type: string
                   group:
                     description: The communicator in which it showed.
                     nullable: true

@@ -115,7 +115,7 @@ pub struct NcclJobStatus {
     /// Where rank 0 of the current attempt listens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub master: Option<String>,
-    /// A wait that is named but not yet acted on. If the job goes on, it was no incident.
+    /// A wait that is named but not yet acted on, or a straggler. If the job goes on, it was no incident.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suspicion: Option<VerdictStatus>,
     /// The latest incidents, newest first.
@@ -150,6 +150,9 @@ pub struct VerdictStatus {
     /// The communicator in which it showed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
+    /// The culprit's GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

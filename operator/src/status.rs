@@ -105,6 +105,7 @@ fn of_verdict(verdict: &Verdict) -> VerdictStatus {
         evidence: verdict.evidence.iter().take(MAX_CITATIONS).map(cite).collect(),
         node: name(&verdict.node),
         group: name(&verdict.group),
+        gpu: name(&verdict.gpu),
     }
 }
 
@@ -123,6 +124,7 @@ fn to_verdict(status: &VerdictStatus) -> Verdict {
             .collect(),
         node: status.node.clone(),
         group: status.group.clone(),
+        gpu: status.gpu.clone(),
     }
 }
 
