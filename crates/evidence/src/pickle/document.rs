@@ -26,7 +26,7 @@ struct Container {
     start: u32,
     len: u32,
     room: u32,
-    depth: u8,
+    depth: u32,
     /// It is inside another, and may no longer change. That rules out cycles.
     sealed: bool,
     /// Its values and the bytes of its strings, each as often as it is mentioned.
@@ -95,7 +95,7 @@ impl Document {
         let grown = len + values.len();
         if container.sealed {
             return Err(Error::Cycle);
-        } else if usize::from(container.depth) > MAX_DEPTH {
+        } else if container.depth as usize > MAX_DEPTH {
             return Err(Error::Depth);
         } else if container.weight > self.max_weight {
             return Err(Error::Expansion);
