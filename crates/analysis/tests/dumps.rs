@@ -130,6 +130,16 @@ fn a_collective_that_only_some_have_finished_is_still_in_flight() {
 }
 
 #[test]
+fn broadcasts_that_the_root_has_finished_say_nothing_of_the_others() {
+    let analysis = job(|rank| {
+        let add = if rank == 0 { Ring::done } else { Ring::open };
+        let ring = (0..3).fold(Ring::new(4), |ring, _| add(ring, "0", "broadcast"));
+        ring.each(|entry| entry["profiling_name"] = json!("gloo:broadcast"))
+    });
+    assert_eq!(position(&analysis, 1, "0").unwrap().order, Some(0));
+}
+
+#[test]
 fn legal_differences_are_no_mismatch() {
     let analysis = job(|rank| {
         let uneven = || json!([[rank + 1, 8]]);

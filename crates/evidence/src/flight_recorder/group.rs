@@ -146,14 +146,17 @@ impl Joint {
         let is_complete = finished.len() == self.size as usize;
         for seat in &mut self.seats {
             let track = &mut seat.track;
+            let is_alone =
+                |call: &Call| is_complete && call.seq <= *others && track.started != Some(true);
+            let needs_all = |call: &Call| needs_all(track.collective(call).signature.op);
+            // Gloo has no GPU that could hold one rank back from what all others have finished.
             let proof = track.calls[track.done..].iter().rposition(|call| {
-                call.seq <= *most && (is_gloo || needs_all(track.collective(call).signature.op))
+                call.seq <= *most && (needs_all(call) || (is_gloo && is_alone(call)))
             });
             let Some(proof) = proof.map(|proof| track.done + proof) else { continue };
             let lag = &mut lags[seat.dump];
-            lag.is_shown |= proof > track.done;
-            let is_alone = is_complete && track.calls[proof].seq <= *others;
-            if lag.is_shown || (is_alone && track.started != Some(true)) {
+            lag.is_shown |= proof > track.done && needs_all(&track.calls[proof]);
+            if lag.is_shown || is_alone(&track.calls[proof]) {
                 (track.done, track.started) = (proof + 1, None);
                 lag.upto = lag.upto.max(seat.first_record + u64::from(track.calls[proof].record));
             }
