@@ -3,19 +3,25 @@
 //! One death soon causes many, and the victims are louder and often quicker to exit than the
 //! culprit. So a rank that died of a communication error is never blamed for it.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Exit, Process, RankEvidence, Symptom, Verdict, name_ranks};
+use rankwarden_protocol::{
+    Action, Cause, Exit, Fact, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
+};
 
 use crate::cite::{self, MAX_CITED};
 use crate::job::{Job, ranks_of};
-use crate::{Finding, Urgency};
+use crate::{Finding, Urgency, clues};
 
 /// Time for a rank that has raised to run its exit handlers, or for a culprit to show itself.
 const DYING: Duration = Duration::from_secs(5);
 /// A killed process closes its sockets before it is reaped, so a victim whose error is not
 /// recognised can be seen first.
 const REAPING: Duration = Duration::from_millis(500);
+/// A death this many milliseconds after another is its consequence, whatever the clocks.
+const LATE_MS: i64 = 60_000;
 /// SIGILL, SIGBUS, SIGFPE, SIGKILL and SIGSEGV: no rank meets a lost peer this way.
 const OWN_FAULT_SIGNALS: [i32; 5] = [4, 7, 8, 9, 11];
 
@@ -34,25 +40,58 @@ pub fn symptom(rank: &RankEvidence) -> Option<Symptom> {
     rank.failure.as_ref().filter(|_| has_failed(rank))?.symptom
 }
 
+/// When each failed rank's line was written. Only files have such lines.
+fn times(job: &Job) -> HashMap<Rank, Option<i64>> {
+    let lines = job.clues.iter().filter(|clue| clue.fact == Fact::Failed);
+    lines.filter_map(|clue| Some((*clue.ranks.first()?, clue.at))).collect()
+}
+
+/// The ranks that failed by themselves. Files also show deaths that only followed the others'.
+fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'a RankEvidence> {
+    let victims = || job.ranks.iter().filter(|rank| symptom(rank).is_some());
+    let began = victims().filter_map(|rank| *times.get(&rank.rank)?).min();
+    let timed_out = victims().any(|rank| symptom(rank) == Some(Symptom::Timeout));
+    let heard = clues::ranks_with(job, &Fact::Heard);
+    let follows = |rank: &RankEvidence| {
+        let Some(at) = times.get(&rank.rank) else { return false };
+        let is_late = at.zip(began).is_some_and(|(at, began)| at > began + LATE_MS);
+        // An abort is how a watchdog ends a victim, and its words may be in a file that is missing.
+        let may_be_victim = rank.process.exit().and_then(Exit::signal) == Some(6)
+            && (timed_out || heard.binary_search(&rank.rank).is_err());
+        rank.failure
+            .as_ref()
+            .map_or(is_late || may_be_victim, |it| is_late && it.cause == Some(Cause::GpuStuck))
+    };
+    job.ranks
+        .iter()
+        .copied()
+        .filter(|r| has_failed(r) && symptom(r).is_none() && !follows(r))
+        .collect()
+}
+
 /// Ranks that failed by themselves.
 pub fn crash(job: &Job) -> Option<Finding> {
-    let failed: Vec<_> =
-        job.ranks.iter().copied().filter(|r| has_failed(r) && symptom(r).is_none()).collect();
+    let times = times(job);
+    let failed = own_failures(job, &times);
+    let time = |rank: &RankEvidence| *times.get(&rank.rank)?;
     let age = |rank: &RankEvidence| match rank.process {
         Process::Exited { since, .. } if was_struck(rank) => since + REAPING,
         Process::Exited { since, .. } => since,
         _ => Duration::ZERO,
     };
-    let first = *failed.iter().rev().max_by_key(|rank| age(rank))?;
     let message = |rank: &RankEvidence| rank.failure.as_ref().map(|f| f.message.clone());
     let cause = |rank: &RankEvidence| rank.failure.as_ref().and_then(|f| f.cause);
+    // Launchers' tables give whole seconds.
+    let second = |rank: &RankEvidence| time(rank).map_or(i64::MAX, |at| at.div_euclid(1000));
+    let first = *failed.iter().min_by_key(|rank| {
+        (second(rank), Reverse(age(rank)), job.is_over && cause(rank).is_none(), time(rank))
+    })?;
     let (culprits, later): (Vec<_>, Vec<_>) = failed.into_iter().partition(|rank| {
         let same_error = message(first).is_some() && message(rank) == message(first);
         let same_cause = cause(first).is_some() && cause(rank) == cause(first);
-        rank.rank == first.rank
-            || same_error
-            || same_cause
-            || (was_struck(first) && was_struck(rank))
+        let is_late = time(rank).zip(time(first)).is_some_and(|(at, first)| at > first + LATE_MS);
+        let is_alike = same_error || same_cause || (was_struck(first) && was_struck(rank));
+        rank.rank == first.rank || (is_alike && !is_late)
     });
 
     let culprit_ranks = ranks_of(culprits.iter().copied());
@@ -65,6 +104,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
         cause(first).unwrap_or(Cause::Crashed),
         format!("Rank {} {}{others}.", first.rank, death(first)),
     );
+    clues::cite_failures(job, &mut verdict, &culprit_ranks);
     verdict.culprit_ranks = culprit_ranks;
     verdict.suspect_ranks = ranks_of(later);
     for rank in culprits.iter().take(MAX_CITED) {
@@ -76,12 +116,48 @@ pub fn crash(job: &Job) -> Option<Finding> {
         verdict
             .cite("exits", format!("{} failed too, of communication errors", name_ranks(&victims)));
     }
+    weigh_cause(job, &mut verdict);
     let patience = match first.process.exit() {
         None => DYING,
         Some(_) if was_struck(first) => Duration::ZERO,
         Some(_) => REAPING,
     };
     Some(Finding::new(verdict, Urgency::Fatal { patience }))
+}
+
+/// Some causes are not the fault of the ranks that happen to show them.
+fn weigh_cause(job: &Job, verdict: &mut Verdict) {
+    let named = verdict.culprit_ranks.len();
+    let is_common = named > 1 && named * 2 >= job.world_size as usize;
+    match verdict.cause {
+        Cause::Config => {
+            verdict.summary =
+                format!("The job cannot work as it is set up: r{}", &verdict.summary[1..]);
+            verdict.culprit_ranks.clear();
+        }
+        Cause::Nan if is_common => verdict.culprit_ranks.clear(),
+        Cause::GpuStuck if is_common => {
+            verdict.cause = Cause::Unknown;
+            verdict.suspect_ranks = std::mem::take(&mut verdict.culprit_ranks);
+        }
+        Cause::GpuStuck => {
+            let who = name_ranks(&verdict.culprit_ranks);
+            verdict.summary = format!(
+                "A CUDA call never returned on {who}, and held up even PyTorch's watchdog."
+            );
+        }
+        // Only NVLink's errors are a rank's own, and every GPU on a broken link can raise one.
+        Cause::Link if job.shared_node(&verdict.culprit_ranks).is_some() || named == 1 => {
+            verdict.action = Action::Quarantine;
+        }
+        _ => {}
+    }
+    if let ([rank], Cause::GpuFault | Cause::CudaError | Cause::Link) =
+        (&verdict.culprit_ranks[..], verdict.cause)
+    {
+        verdict.gpu =
+            job.clues.iter().filter(|it| it.ranks == [*rank]).find_map(|it| it.gpu.clone());
+    }
 }
 
 /// Only victims have failed. They belong to the `stall`, if it can explain their errors.
@@ -91,6 +167,8 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
     let with = |wanted| victims.iter().copied().find(|rank| symptom(rank) == Some(wanted));
     let first =
         with(Symptom::Disagreement).or(with(Symptom::Timeout)).or(victims.first().copied())?;
+    // Files have times, by which the rules on clues tell a cause from a consequence.
+    let cause = first.failure.as_ref().and_then(|it| it.cause).filter(|_| !job.is_over);
     let has_exited = |rank: &u32| job.rank(*rank).is_some_and(|rank| rank.process.exit().is_some());
     // A live rank that is late explains a timeout, but not a broken connection.
     let explanation = stall.filter(|stall| {
@@ -115,6 +193,23 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
                 finding.urgency = Urgency::Fatal { patience: REAPING };
             }
         }
+        (_, None)
+            if cause == Some(Cause::Link)
+                || (cause == Some(Cause::Rendezvous) && job.comms.is_empty()) =>
+        {
+            let what = if cause == Some(Cause::Link) {
+                "A network path failed"
+            } else {
+                "The job never formed"
+            };
+            let summary = format!("{what}: rank {} {}.", first.rank, death(first));
+            finding.verdict = Verdict::new(cause.unwrap_or_default(), summary);
+            finding.verdict.suspect_ranks = job.missing();
+        }
+        // Positions that name nobody may still narrow it down.
+        (Some(Symptom::Timeout), None) if let Some(stall) = stall.filter(|_| job.is_over) => {
+            finding.verdict = stall.verdict.clone();
+        }
         (_, None) => {
             let summary = format!(
                 "{} failed of a communication error that no rank's fault explains.",
@@ -129,7 +224,8 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
         }
     }
     cite_death(&mut finding.verdict, first);
-    if symptom(first) == Some(Symptom::Timeout) {
+    clues::cite_failures(job, &mut finding.verdict, &[first.rank]);
+    if symptom(first) == Some(Symptom::Timeout) && cause.is_none() {
         let advice = "the program's own collective timeout ended the job; if this pause was expected, \
                       raise it (in PyTorch, the timeout of init_process_group)";
         finding.verdict.cite("advice", advice);
@@ -138,11 +234,18 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
 }
 
 fn death(rank: &RankEvidence) -> String {
-    let exit = rank.process.exit().map_or("is exiting".into(), |exit| exit.to_string());
+    let exit = match rank.process {
+        Process::Exited { exit, .. } => exit.to_string(),
+        Process::Unknown => "failed".into(),
+        _ => "is exiting".into(),
+    };
     let Some(failure) = &rank.failure else { return exit };
     let place =
         cite::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
-    format!("{exit} after {}{place}", failure.message.trim_end_matches('.'))
+    // PyTorch's errors go on for sentences.
+    let end = failure.message.match_indices(". ").map(|(at, _)| at).find(|at| *at > 60);
+    let message = &failure.message[..end.unwrap_or(failure.message.len())];
+    format!("{exit} after {}{place}", message.trim_end_matches('.'))
 }
 
 fn cite_death(verdict: &mut Verdict, rank: &RankEvidence) {

@@ -1,10 +1,12 @@
 //! Evidence in, verdict out. Pure: no files, no clocks.
 //!
 //! The rules run from the most certain to the least: ranks that disagree (`mismatch`), ranks that
-//! died (`exits`), and ranks that others wait for (`stall`, over the graph of `waits`). Missing
-//! evidence is never a fault, and `unknown` is always better than a wrong name.
+//! died (`exits`), and ranks that others wait for (`stall`, over the graph of `waits`). What
+//! logs, kernels and pods say (`clues`) explains what those leave open. Missing evidence is never a
+//! fault, and `unknown` is always better than a wrong name.
 
 mod cite;
+mod clues;
 mod exits;
 mod job;
 mod mismatch;
@@ -73,16 +75,21 @@ pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvi
 
 /// Diagnoses the last of a job's attempts, which are given oldest first, from what files say.
 pub fn diagnose_files(attempts: &[Case]) -> Finding {
-    judge(&Job::of_case(attempts.last().unwrap_or(&Case::default())))
+    let nothing = Case::default();
+    let (last, earlier) = attempts.split_last().unwrap_or((&nothing, &[]));
+    let mut finding = judge(&Job::of_case(last));
+    clues::judge_repeat(&mut finding.verdict, last, earlier);
+    finding
 }
 
 fn judge(job: &Job) -> Finding {
     let waits = Waits::of(job);
-    let found = mismatch::find(job).or_else(|| exits::crash(job)).or_else(|| {
+    let found = mismatch::find(job).or_else(|| clues::preemption(job));
+    let found = found.or_else(|| exits::crash(job)).or_else(|| {
         let stall = stall::find(job, &waits);
-        exits::collapse(job, stall.as_ref()).or(stall)
+        clues::explain(job, exits::collapse(job, stall.as_ref()).or(stall))
     });
-    let mut finding = found.unwrap_or_else(|| {
+    let mut finding = clues::refine(job, found).unwrap_or_else(|| {
         Finding::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy)
     });
     let verdict = &mut finding.verdict;

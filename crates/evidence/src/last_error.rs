@@ -1,43 +1,22 @@
-//! The error that a failed rank ended with, and whether it was about communication.
+//! The error that a failed rank ended with, and what the log rules make of it.
 //!
 //! Programs catch and log errors, so this only ever explains an exit that has happened.
 
-use rankwarden_protocol::{Failure, Frame, Symptom, truncate};
+use rankwarden_protocol::{Failure, Frame, truncate};
+
+use crate::logs::Rules;
 
 /// An error that is followed by more lines than this, stacks aside, is not why the rank ended.
 const RECENT_LINES: usize = 30;
 const MAX_MESSAGE: usize = 300;
 
-/// An error has a symptom if it holds all the fragments of one row. The first row wins. Words that
-/// any socket can cause need a second fragment, or a failed download would pass for a lost peer.
-const SYMPTOMS: &[(&[&str], Symptom)] = &[
-    (&["op.preamble.length <= op.nbytes"], Symptom::Disagreement),
-    (&["nccl", "message truncated"], Symptom::Disagreement),
-    (&["watchdog caught collective operation timeout"], Symptom::Timeout),
-    (&["nccl", "operation timed out after"], Symptom::Timeout),
-    (&["gloo", "timed out waiting"], Symptom::Timeout),
-    (&["gloo", "application timeout caused pair closure"], Symptom::Timeout),
-    (&["monitoredbarrier"], Symptom::Timeout),
-    (&["diststoreerror"], Symptom::Timeout),
-    (&["is setting up nccl communicator"], Symptom::LostPeer),
-    (&["distnetworkerror"], Symptom::LostPeer),
-    (&["gloo", "by peer"], Symptom::LostPeer),
-    (&["gloo", "broken pipe"], Symptom::LostPeer),
-    (&["gloo", "connectfullmesh failed"], Symptom::LostPeer),
-    (&["remote process exited or there was a network error"], Symptom::LostPeer),
-    (&["nccl", "connection closed by remote peer"], Symptom::LostPeer),
-    (&["nccl", "connection reset by peer"], Symptom::LostPeer),
-    (&["nccl", "communicator was aborted"], Symptom::LostPeer),
-    (&["jax distributed service detected fatal errors"], Symptom::LostPeer),
-];
-
-/// Describes an error, given its whole text.
+/// Describes an error, given its whole text, by the built-in log rules.
 pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
-    let lower = text.to_lowercase();
-    let row = SYMPTOMS.iter().find(|(fragments, _)| fragments.iter().all(|f| lower.contains(f)));
+    let means = Rules::builtin().job.find(text).map(|rule| rule.means);
     let message =
         truncate(text.trim_start().lines().next().unwrap_or_default().trim_end(), MAX_MESSAGE);
-    Failure { message, symptom: row.map(|(_, symptom)| *symptom), cause: None, frames }
+    let (symptom, cause) = means.map_or((None, None), |means| (means.symptom(), means.cause()));
+    Failure { message, symptom, cause, frames }
 }
 
 /// Finds the last error at the end of a rank's output.
@@ -81,6 +60,8 @@ fn is_error(line: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use rankwarden_protocol::{Cause, Symptom};
+
     use super::*;
 
     #[test]
@@ -127,6 +108,25 @@ mod tests {
         ] {
             let failure = last_error(output).unwrap();
             assert_eq!((failure.message.as_str(), failure.symptom), (message, symptom));
+        }
+    }
+
+    #[test]
+    fn an_error_that_says_more_than_a_crash_has_a_cause() {
+        for (output, cause) in [
+            ("RuntimeError: CUDA error: misaligned address", Some(Cause::CudaError)),
+            ("torch.OutOfMemoryError: CUDA out of memory.", Some(Cause::OutOfMemory)),
+            ("RuntimeError: CUDA error: uncorrectable ECC error", Some(Cause::GpuFault)),
+            (
+                "DistBackendError: NCCL error\nLast error:\nDuplicate GPU detected",
+                Some(Cause::Config),
+            ),
+            ("  what():  NCCL error\nNET/IB : Got completion from peer a<1>", Some(Cause::Link)),
+            ("DistStoreError: Timed out waiting for clients.", Some(Cause::Rendezvous)),
+            ("AssertionError: found NaN in local grad norm", Some(Cause::Nan)),
+            ("MemoryError", None),
+        ] {
+            assert_eq!(last_error(output).unwrap().cause, cause, "{output}");
         }
     }
 

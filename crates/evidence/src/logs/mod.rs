@@ -1,72 +1,165 @@
 //! Everything that text says: logs of jobs and of kernels, pod lists and RAS replies.
 //!
-//! This is the interface. The readers behind it recognise nothing yet.
+//! [`read`] streams one file into events, by the [`Rules`], without yet knowing whose lines are
+//! whose. [`assemble`] sorts all files' events into attempts, works out who is who, and ties each
+//! event to its ranks. Whom to blame is left to the diagnosis.
 
-use std::io::Read;
+mod attempts;
+mod blocks;
+mod case;
+mod clock;
+mod deaths;
+mod event;
+mod hardware;
+mod kernel;
+mod line;
+mod live;
+mod nodes;
+mod pattern;
+mod phrases;
+mod pods;
+mod ras;
+mod roster;
+mod rules;
+mod scanner;
+mod source;
+mod traceback;
 
-use rankwarden_protocol::{Case, Clue, Fact, Rank};
+use std::io::{self, Read};
 
-/// Log rules and the Xid table.
-#[derive(Debug)]
-pub struct Rules;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use rankwarden_protocol::Case;
+use serde_json::Value;
 
-/// What is wrong with a site's rules.
-#[derive(Debug, thiserror::Error)]
-#[error("site rules are not read yet")]
-pub struct RulesError;
+pub use live::{port_clue, ras_clues, scan_tail, xid_clue};
+pub use rules::{Rules, RulesError};
 
-impl Rules {
-    /// The rules that are built in.
-    pub fn builtin() -> &'static Self {
-        &Self
-    }
+use pods::PodList;
+use scanner::{Scanned, Scanner};
 
-    /// The built-in rules, extended and overridden by a site's.
-    pub fn with_site(_yaml: &str) -> Result<Self, RulesError> {
-        Err(RulesError)
-    }
-}
+/// What kind of file it is shows within this many bytes.
+const HEAD: u64 = 64 << 10;
+/// A pod list or a RAS reply is read whole.
+const MAX_DOCUMENT: u64 = 256 << 20;
 
 /// What one file says.
 #[derive(Debug)]
-pub struct Log;
+pub struct Log(Content);
+
+#[derive(Debug)]
+enum Content {
+    Text(Scanned),
+    Pods(PodList),
+    Ras(ras::Reply),
+}
 
 /// Why a file says nothing.
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
+    /// It holds nothing but white space.
+    #[error("it is empty")]
+    Empty,
+    /// It is not text.
+    #[error("it is binary, and not a log")]
+    Binary,
     /// It is text of some other kind.
     #[error("it is not a log, a pod list or a RAS reply")]
     Foreign,
+    /// It begins as a pod list or a RAS reply, and does not go on as one.
+    #[error("it is truncated or damaged JSON: {0}")]
+    Json(#[from] serde_json::Error),
+    /// It is a pod list or a RAS reply past the limit.
+    #[error("it is a document of more than {} MiB", MAX_DOCUMENT >> 20)]
+    TooLarge,
+    /// It could not be read.
+    #[error("{0}")]
+    Io(#[from] io::Error),
 }
 
 /// Reads one file. `name` is its path, relative to what the user gave.
-pub fn read(_name: &str, _input: impl Read, _rules: &Rules) -> Result<Log, LogError> {
-    Err(LogError::Foreign)
+///
+/// A log that breaks off with an error, as a truncated `.gz` does, gives what it said until then.
+pub fn read(name: &str, input: impl Read, rules: &Rules) -> Result<Log, LogError> {
+    let mut input =
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+    let mut head = Vec::new();
+    let mut failed = input.by_ref().take(HEAD).read_to_end(&mut head).err();
+    let text = String::from_utf8_lossy(&head);
+    if text.trim().is_empty() && (head.len() as u64) < HEAD {
+        return Err(failed.map_or(LogError::Empty, LogError::Io));
+    }
+    if is_binary(&head) {
+        return Err(LogError::Binary);
+    }
+    let is_ras = ras::is_reply(&text);
+    if is_ras || pattern::regex!(r#"^\s*\{\s*"(?:apiVersion|items|kind)""#).is_match(&text) {
+        input.take(MAX_DOCUMENT).read_to_end(&mut head)?;
+        if head.len() as u64 > MAX_DOCUMENT {
+            return Err(LogError::TooLarge);
+        }
+        let text = String::from_utf8_lossy(&head);
+        return Ok(Log(match is_ras {
+            true => Content::Ras(ras::parse(name, &text)?),
+            false => Content::Pods(
+                PodList::parse(name, &serde_json::from_str(&text)?).ok_or(LogError::Foreign)?,
+            ),
+        }));
+    }
+    if let Ok(document) = serde_json::from_str::<Value>(&text) {
+        if let Some(pods) = PodList::parse(name, &document) {
+            return Ok(Log(Content::Pods(pods)));
+        }
+        // torchrun's error file is the only other document that says anything.
+        match document.pointer("/message/extraInfo/py_callstack").and_then(Value::as_str) {
+            Some(stack) => head = stack.into(),
+            None if line::Record::parse(text.trim()).is_some_and(|it| !it.message.is_empty()) => {}
+            None => return Err(LogError::Foreign),
+        }
+    }
+    let mut scanner = Scanner::new(name, rules);
+    let rest = input.take(if failed.is_some() { 0 } else { u64::MAX });
+    failed = blocks::scan(head.chain(rest), &rules.triggers, &mut scanner).err().or(failed);
+    match scanner.finish() {
+        scanned if scanned.is_log => Ok(Log(Content::Text(scanned))),
+        _ => Err(failed.map_or(LogError::Foreign, LogError::Io)),
+    }
+}
+
+/// Runs of zeros are left aside: a log on NFS has them where writers raced.
+fn is_binary(head: &[u8]) -> bool {
+    let text = head.split(|byte| *byte == 0).filter(|run| !run.is_empty());
+    let (runs, length) = text.fold((0, 0), |(runs, length), run| (runs + 1, length + run.len()));
+    let control = head.iter().filter(|byte| matches!(byte, 1..=6 | 14..=26 | 28..=31)).count();
+    length == 0 || (runs - 1 + control) * 50 > length
 }
 
 /// Joins files into the job's attempts, oldest first.
-pub fn assemble(_logs: Vec<Log>) -> Vec<Case> {
-    Vec::new()
-}
-
-/// What the end of a live rank's output says.
-pub fn scan_tail(_rank: Rank, _text: &str) -> Vec<Clue> {
-    Vec::new()
-}
-
-/// An Xid that the GPU of a live rank has raised during this attempt.
-pub fn xid_clue(rank: Rank, xid: u32, gpu: &str) -> Clue {
-    let fact = Fact::Gpu { xid: Some(xid), class: Default::default() };
-    Clue { fact, ranks: vec![rank], gpu: Some(gpu.into()), ..Clue::default() }
-}
-
-/// A port of a live rank's node that has gone down during this attempt.
-pub fn port_clue(rank: Rank, port_name: &str, times_down: u32) -> Clue {
-    let fact = Fact::PortDown { times: times_down };
-    Clue { fact, ranks: vec![rank], source: format!("port {port_name}"), ..Clue::default() }
-}
-
-/// What a RAS reply says, in text or in JSON.
-pub fn ras_clues(_reply: &str) -> Vec<Clue> {
-    Vec::new()
+pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
+    let (mut segments, mut kernels, mut lists, mut replies) = (vec![], vec![], vec![], vec![]);
+    for Log(content) in logs {
+        match content {
+            Content::Text(scanned) => {
+                segments.extend(scanned.segments);
+                kernels.push(scanned.kernel);
+            }
+            Content::Pods(list) => lists.push(list),
+            Content::Ras(reply) => replies.push(reply),
+        }
+    }
+    if segments.is_empty() && kernels.is_empty() && lists.is_empty() && replies.is_empty() {
+        return Vec::new();
+    }
+    kernels.retain(|log| !log.events.is_empty());
+    kernels.sort_by(|a, b| a.file.cmp(&b.file));
+    lists.sort_by(|a, b| a.file.cmp(&b.file));
+    let attempts = attempts::sort(segments, &kernels, &lists);
+    let mut cases: Vec<_> = attempts.iter().map(case::build).collect();
+    // Two replies of different moments would contradict each other.
+    if let Some((case, reply)) =
+        cases.last_mut().zip(replies.into_iter().max_by_key(|it| it.is_complete))
+    {
+        case.world_size = case.world_size.max(reply.world_size);
+        case.clues.extend(reply.clues);
+    }
+    cases
 }

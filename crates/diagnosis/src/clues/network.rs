@@ -1,0 +1,106 @@
+//! Paths that broke. One error convicts neither end; a port that went down convicts its node.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, name_ranks};
+
+use super::{cite, earliest, has, is_about, node_of, on_node, sentence, sorted, union};
+use crate::job::Job;
+
+fn errors<'a>(job: &Job<'a>) -> Vec<&'a Clue> {
+    job.clues
+        .iter()
+        .copied()
+        .filter(|clue| clue.fact == Fact::Error { cause: Cause::Link })
+        .collect()
+}
+
+/// A network error, where no rank is known to have died before it.
+pub fn broken_path(job: &Job) -> Option<Verdict> {
+    let errors = errors(job);
+    let first = earliest(errors.iter().copied())?;
+    // A rank that aborts after a timeout leaves its peers' retries unanswered.
+    let timeouts = job.clues.iter().filter(|clue| matches!(clue.fact, Fact::TimedOut(_)));
+    if timeouts.filter_map(|clue| clue.at).any(|at| first.at.is_some_and(|broke| at + 1000 < broke))
+    {
+        return None;
+    }
+    let who = if first.ranks.is_empty() { "a rank".into() } else { name_ranks(&first.ranks) };
+    let whom = if first.peers.is_empty() { "a peer".into() } else { name_ranks(&first.peers) };
+    let mut verdict = Verdict::new(
+        Cause::Link,
+        format!("The path between {who} and {whom} failed: {}.", sentence(first)),
+    );
+    match hub(job, &errors) {
+        Some(node) => {
+            verdict.summary = format!("The paths between {node} and several other nodes failed.");
+            (verdict.culprit_ranks, verdict.node) = (on_node(job, Some(node)), Some(node.into()));
+        }
+        None => verdict.suspect_ranks = sorted(first.ranks.iter().chain(&first.peers).copied()),
+    }
+    cite(&mut verdict, [first].into_iter().chain(errors));
+    Some(verdict)
+}
+
+/// The one node that is at an end of every broken path, where those lead to three others or more.
+/// With two, the second error can be that of a neighbour which died of the first.
+fn hub<'a>(job: &Job<'a>, errors: &[&'a Clue]) -> Option<&'a str> {
+    let ends = |clue: &&'a Clue| {
+        let (near, far) = (node_of(job, clue)?, job.rank(*clue.peers.first()?)?.node.as_deref()?);
+        Some([near.min(far), near.max(far)])
+    };
+    let paths: BTreeSet<_> = errors.iter().filter_map(ends).collect();
+    let candidates = paths.first().filter(|_| paths.len() >= 3)?;
+    candidates.iter().copied().find(|node| paths.iter().all(|path| path.contains(node)))
+}
+
+/// Ports go down and come back under healthy jobs, so one explains only a failure that fits it.
+pub fn bad_port(job: &Job, known: &Verdict) -> Option<Verdict> {
+    let errors = errors(job);
+    let ends = errors.iter().flat_map(|clue| clue.ranks.iter().chain(&clue.peers));
+    let ends = sorted(ends.chain(&known.culprit_ranks).chain(&known.suspect_ranks).copied());
+    let has_both_ends = errors.is_empty() || errors.iter().any(|clue| !clue.peers.is_empty());
+    let fits = |clue: &Clue| match known.cause {
+        Cause::Link => !has_both_ends || is_about(clue, &ends),
+        Cause::Unknown => clue.at.is_some(),
+        _ => false,
+    };
+    let mut nodes: BTreeMap<_, Vec<&Clue>> = BTreeMap::new();
+    for clue in
+        job.clues.iter().filter(|clue| matches!(clue.fact, Fact::PortDown { .. }) && fits(clue))
+    {
+        nodes.entry(node_of(job, clue)).or_default().push(clue);
+    }
+    let mut verdict =
+        Verdict::new(Cause::Link, "Ports of several nodes went down, which points at a switch.");
+    if nodes.len() > 1 {
+        verdict.suspect_ranks = union(nodes.values().flatten().copied());
+        cite(&mut verdict, nodes.values().map(|clues| clues[0]));
+        return Some(verdict);
+    }
+    let (node, clues) = nodes.pop_first()?;
+    let times = clues
+        .iter()
+        .map(|clue| if let Fact::PortDown { times } = clue.fact { times } else { 1 })
+        .max();
+    let often =
+        times.filter(|times| *times > 1).map(|times| format!(" {times} times")).unwrap_or_default();
+    // The ranks that saw the port go down are the ones that use it.
+    let users = union(clues.iter().copied().filter(|clue| clue.ranks.len() == 1));
+    let mut culprits = if users.is_empty() { union(clues.iter().copied()) } else { users };
+    if !job.is_over && culprits.iter().any(|rank| has(&ends, *rank)) {
+        culprits.retain(|rank| has(&ends, *rank));
+    }
+    let place = node.map_or_else(|| "a node".into(), str::to_owned);
+    let of =
+        if culprits.is_empty() { String::new() } else { format!(" ({})", name_ranks(&culprits)) };
+    verdict.summary =
+        format!("A network port of {place}{of} went down{often}, and the job's traffic stopped.");
+    (verdict.action, verdict.node, verdict.culprit_ranks) =
+        (Action::Quarantine, node.map(Into::into), culprits);
+    cite(&mut verdict, clues.into_iter().rev());
+    cite(&mut verdict, errors);
+    verdict.evidence.retain(|it| it.source != "advice");
+    verdict.cite("advice", "check that node's cable, transceiver and switch port");
+    Some(verdict)
+}

@@ -1,0 +1,128 @@
+//! Jobs that were ended from outside, or that never formed.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Clue, Fact, Rank, Symptom, Verdict, name_ranks};
+
+use super::{cite, earliest, has, is_about, is_trouble, ranks_with, sentence, union};
+use crate::cite::{agree, subject};
+use crate::job::Job;
+use crate::{Finding, Urgency, exits};
+
+/// Milliseconds by which clocks, and times in whole seconds, may be off.
+const SLACK: i64 = 1500;
+/// Milliseconds that a pod's own ranks may have been dying before its end is recorded.
+const GRACE: i64 = 60_000;
+
+/// Ranks were taken away before anything failed. Live, the coordinator knows that by itself.
+pub fn preemption(job: &Job) -> Option<Finding> {
+    let verdict =
+        taken_away(job).filter(|it| job.comms.is_empty() || !it.culprit_ranks.is_empty())?;
+    Some(Finding::new(verdict, Urgency::Fatal { patience: Duration::ZERO }))
+}
+
+/// The whole job was ended, and its dumps show no stall for which somebody would have ended it.
+pub fn ending(job: &Job) -> Option<Verdict> {
+    taken_away(job)
+}
+
+fn taken_away(job: &Job) -> Option<Verdict> {
+    let with = |fact: Fact| {
+        job.clues.iter().copied().filter(|it| job.is_over && it.fact == fact).collect::<Vec<_>>()
+    };
+    let (evictions, mut signals) = (with(Fact::Evicted), with(Fact::Terminated));
+    let is_certain = !evictions.is_empty();
+    let clues = if is_certain {
+        let ranks = union(evictions.iter().copied());
+        signals.retain(|clue| is_about(clue, &ranks));
+        [evictions, signals].concat()
+    } else {
+        // Once one pod is gone, a controller removes the others.
+        let first = earliest(signals.iter().copied())?.at;
+        signals.retain(|clue| clue.at.zip(first).is_none_or(|(at, first)| at <= first + SLACK));
+        signals
+    };
+    let (ranks, at) = (union(clues.iter().copied()), earliest(clues.iter().copied())?.at);
+    let is_earlier = |trouble: &Clue| {
+        let symptom = match &trouble.fact {
+            Fact::Victim { symptom } => Some(*symptom),
+            Fact::TimedOut(_) | Fact::Joined { .. } => Some(Symptom::Timeout),
+            _ => trouble.ranks.first().and_then(|rank| exits::symptom(job.rank(*rank)?)),
+        };
+        let is_inside = is_about(trouble, &ranks);
+        match (trouble.at.zip(at), is_certain) {
+            // A lost node is marked minutes after its peers miss it.
+            _ if is_certain && symptom.is_some() && !is_inside && !ranks.is_empty() => false,
+            (Some((trouble, at)), true) => trouble + if is_inside { GRACE } else { SLACK } < at,
+            (Some((trouble, at)), false) if is_inside || ranks.is_empty() => {
+                trouble < at + SLACK * i64::from(!is_inside)
+            }
+            (Some((trouble, at)), false) => trouble + SLACK * i64::from(symptom.is_some()) < at,
+            (None, true) => symptom.is_none() && !is_inside,
+            (None, false) => symptom != Some(Symptom::LostPeer) || is_inside || ranks.is_empty(),
+        }
+    };
+    if job
+        .clues
+        .iter()
+        .any(|clue| (is_trouble(clue) || clue.fact == Fact::HostMemory) && is_earlier(clue))
+    {
+        return None;
+    }
+    let is_everyone = ranks.is_empty() || (!is_certain && ranks.len() >= job.world_size as usize);
+    let who = if is_everyone {
+        "The job was".into()
+    } else {
+        format!("{} {}", subject(&ranks), agree(&ranks, "was", "were"))
+    };
+    let summary = match is_certain {
+        true => format!("{who} taken away: {}.", sentence(clues[0])),
+        false => format!("{who} told to end before anything had failed."),
+    };
+    let mut verdict = Verdict::new(Cause::Preempted, summary);
+    verdict.culprit_ranks = if is_everyone { Vec::new() } else { ranks };
+    cite(&mut verdict, clues);
+    Some(verdict)
+}
+
+/// The store waited in vain, or a pod never started.
+pub fn rendezvous(job: &Job) -> Option<Verdict> {
+    let is_wait = |clue: &&Clue| {
+        matches!(clue.fact, Fact::Joined { .. } | Fact::Error { cause: Cause::Rendezvous })
+    };
+    let waits: Vec<_> = job.clues.iter().copied().filter(is_wait).collect();
+    let unstarted: Vec<_> =
+        job.clues.iter().copied().filter(|clue| clue.fact == Fact::NeverStarted).collect();
+    let had_formed = !job.comms.is_empty()
+        || job.clues.iter().any(|clue| matches!(clue.fact, Fact::TimedOut(_)));
+    if had_formed || (waits.is_empty() && unstarted.is_empty()) {
+        return None;
+    }
+    let heard = ranks_with(job, &Fact::Heard);
+    let unheard: Vec<Rank> =
+        (0..job.world_size).filter(|rank| job.is_over && !has(&heard, *rank)).collect();
+    // Logs may be missing for other reasons, so the store's own count has to agree.
+    let agrees = |clue: &&Clue| match clue.fact {
+        Fact::Joined { joined, expected } => {
+            unheard.len() as u64 * u64::from(expected)
+                == u64::from(expected.saturating_sub(joined)) * u64::from(job.world_size)
+        }
+        _ => false,
+    };
+    let mut culprits = union(unstarted.iter().copied());
+    if culprits.is_empty() && waits.iter().any(agrees) {
+        culprits.clone_from(&unheard);
+    }
+    let summary = match (&culprits[..], unstarted.first().or(waits.first())) {
+        ([], first) => format!("The job never formed: {}.", sentence(first?)),
+        (ranks, _) => format!("The job never formed, because {} never started.", name_ranks(ranks)),
+    };
+    let mut verdict = Verdict::new(Cause::Rendezvous, summary);
+    if culprits.is_empty() && !heard.is_empty() {
+        verdict.suspect_ranks = unheard;
+    }
+    verdict.culprit_ranks = culprits;
+    cite(&mut verdict, unstarted);
+    cite(&mut verdict, waits);
+    Some(verdict)
+}

@@ -1,0 +1,53 @@
+//! An error that comes back at the same place will come back after any restart.
+
+use rankwarden_protocol::{Action, Case, Cause, Fact, Verdict};
+
+use crate::cite;
+
+/// An attempt that ran this many milliseconds made progress, and a crash in it is a new one.
+const SUSTAINED: i64 = 10 * 60 * 1000;
+
+/// Turns a restart into a failure if the error of `last` ended an `earlier` attempt too.
+pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
+    let is_brief = || {
+        last.clues
+            .iter()
+            .any(|it| it.fact == Fact::Failed && it.at.is_some_and(|at| at < SUSTAINED))
+    };
+    if !(verdict.cause == Cause::CudaError || (verdict.cause == Cause::Crashed && is_brief())) {
+        return;
+    }
+    let culprit = last.ranks.iter().find(|rank| verdict.culprit_ranks.first() == Some(&rank.rank));
+    let Some(failure) = culprit.and_then(|rank| rank.failure.as_ref()) else { return };
+    let Some(place) = cite::place(&failure.frames) else { return };
+    // Addresses, sizes and ranks differ between two showings of one error.
+    let gist = |message: &str| {
+        let message = message.rsplit_once("CUDA error").map_or(message, |(_, rest)| rest);
+        message.chars().filter(|c| !c.is_ascii_digit()).collect::<String>()
+    };
+    let mut before = earlier
+        .iter()
+        .enumerate()
+        .rev()
+        .flat_map(|(at, case)| case.ranks.iter().map(move |rank| (at, rank)));
+    let same = before.find(|(_, rank)| {
+        rank.failure.as_ref().is_some_and(|old| {
+            cite::place(&old.frames)
+                .is_some_and(|it| (&it.file, it.line) == (&place.file, place.line))
+                && gist(&old.message) == gist(&failure.message)
+        })
+    });
+    let Some((at, rank)) = same else { return };
+    verdict.action = Action::Fail;
+    verdict.summary =
+        format!("{}, as in an earlier attempt.", verdict.summary.trim_end_matches('.'));
+    let line = earlier[at]
+        .clues
+        .iter()
+        .find(|clue| clue.fact == Fact::Failed && clue.ranks == [rank.rank]);
+    let on = rank.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+    verdict.cite(
+        line.map_or("an earlier attempt", |clue| &clue.source),
+        format!("rank {}{on} failed of the same error at {place}", rank.rank),
+    );
+}

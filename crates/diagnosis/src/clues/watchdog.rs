@@ -1,0 +1,237 @@
+//! What victims' complaints show: who disagrees, and who alone does not complain.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rankwarden_protocol::{Cause, Clue, Fact, Rank, Symptom, TimedOut, Verdict, name_ranks};
+
+use super::{cite, earliest, has, ranks_with, sorted, union};
+use crate::cite::{agree, subject};
+use crate::exits;
+use crate::job::Job;
+
+/// PyTorch's name for the default group.
+const DEFAULT: &str = "0";
+
+type Timeouts<'a> = Vec<(&'a Clue, &'a TimedOut)>;
+
+/// Timeouts by group and sequence number.
+fn timeouts<'a>(job: &Job<'a>) -> BTreeMap<(&'a str, u64), Timeouts<'a>> {
+    let mut places: BTreeMap<_, Timeouts> = BTreeMap::new();
+    for clue in job.clues.iter().filter(|clue| clue.ranks.len() == 1) {
+        let Fact::TimedOut(work) = &clue.fact else { continue };
+        let is_default = work.member.is_none_or(|member| member == clue.ranks[0]);
+        if let Some(group) = work.group.as_deref().or(is_default.then_some(DEFAULT)) {
+            places.entry((group, work.seq)).or_default().push((clue, work));
+        }
+    }
+    // Old versions number groups within a process, so two groups can pass for one.
+    places.retain(|_, all| {
+        let members: BTreeSet<_> =
+            all.iter().map(|(clue, work)| work.member.unwrap_or(clue.ranks[0])).collect();
+        members.len() == all.len()
+    });
+    places
+}
+
+/// What all ranks must agree on; `None` where they may rightly differ in everything.
+fn signature(work: &TimedOut) -> Option<(&str, Option<(u64, u64)>)> {
+    match work.op.as_str() {
+        "SEND" | "RECV" | "RECVANYSOURCE" | "COALESCED" | "UNKNOWN" => None,
+        op @ ("ALLTOALL" | "ALLTOALL_BASE" | "GATHER" | "SCATTER") => Some((op, None)),
+        op => Some((op, work.elements)),
+    }
+}
+
+pub fn mismatch(job: &Job) -> Option<Verdict> {
+    let places = timeouts(job);
+    // Sends and receives have numbers of their own, so a lone one says nothing.
+    places.iter().find_map(|((group, seq), all)| {
+        let mut sides: BTreeMap<_, Vec<&Clue>> = BTreeMap::new();
+        for (clue, work) in all {
+            if let Some(signature) = signature(work) {
+                sides.entry(signature).or_default().push(clue);
+            }
+        }
+        let mut sides: Vec<_> = sides.into_iter().collect();
+        sides.sort_by_key(|(_, clues)| std::cmp::Reverse(clues.len()));
+        let [(usual, many), (odd, few), ..] = &sides[..] else { return None };
+        let describe = |(op, elements): &(&str, Option<(u64, u64)>)| match elements {
+            Some((input, output)) if input == output => format!("{op} of {input} elements"),
+            Some((input, output)) => format!("{op} of {input} elements into {output}"),
+            None => op.to_string(),
+        };
+        let (odd_ranks, usual_ranks) = (union(few.iter().copied()), union(many.iter().copied()));
+        let summary = format!(
+            "At collective #{seq}, {} called {} where {} called {}.",
+            name_ranks(&odd_ranks),
+            describe(odd),
+            name_ranks(&usual_ranks),
+            describe(usual)
+        );
+        let mut verdict = Verdict::new(Cause::Mismatch, summary);
+        let others = union(sides[1..].iter().flat_map(|(_, clues)| clues).copied());
+        match many.len() > others.len() {
+            true => verdict.culprit_ranks = others,
+            false => verdict.suspect_ranks = sorted(others.into_iter().chain(usual_ranks)),
+        }
+        verdict.group = Some(name(group));
+        cite(&mut verdict, [few[0], many[0]]);
+        verdict.cite("advice", "look for a branch, a shape or a number of batches that differs between ranks; TORCH_DISTRIBUTED_DEBUG=DETAIL checks every call");
+        Some(verdict)
+    })
+}
+
+fn name(group: &str) -> String {
+    if group == DEFAULT { "default_pg" } else { group }.into()
+}
+
+/// A rank that is told of a timeout, has finished all that it issued, and is behind the waiters.
+pub fn absent(job: &Job) -> Option<Verdict> {
+    let places = timeouts(job);
+    let waiters =
+        union(job.clues.iter().copied().filter(|clue| matches!(clue.fact, Fact::TimedOut(_))));
+    let late: Vec<_> = job
+        .clues
+        .iter()
+        .filter_map(|clue| {
+            let Fact::Progress { group, enqueued, completed } = &clue.fact else { return None };
+            let rank = job.rank(*clue.ranks.first()?)?;
+            let next = u64::try_from(*enqueued.max(&0)).ok()? + 1;
+            let waiting =
+                places.get(&(group.as_str(), next)).filter(|all| signature(all[0].1).is_some())?;
+            let is_free = enqueued == completed
+                && !has(&waiters, rank.rank)
+                && exits::symptom(rank) != Some(Symptom::Timeout);
+            is_free.then_some((*clue, waiting))
+        })
+        .collect();
+    let (_, waiting) = late.first()?;
+    let culprits = union(late.iter().map(|(clue, _)| *clue));
+    // Several may be waiting for one of them, in a group that has not timed out yet.
+    let is_alone =
+        culprits.len() == 1 || (culprits.len() * 2 <= waiters.len() && places.len() == 1);
+    let mut verdict = never_joined(&culprits, waiting).filter(|_| is_alone)?;
+    cite(&mut verdict, late.iter().map(|(clue, _)| *clue));
+    Some(verdict)
+}
+
+fn never_joined(culprits: &[Rank], waiting: &Timeouts) -> Option<Verdict> {
+    let (clue, work) = waiting.first()?;
+    let waiters = union(waiting.iter().map(|(clue, _)| *clue));
+    let summary = format!(
+        "{} never joined {} #{}, in which {} timed out.",
+        subject(culprits),
+        work.op,
+        work.seq,
+        name_ranks(&waiters)
+    );
+    let mut verdict = Verdict::new(Cause::Absent, summary);
+    (verdict.culprit_ranks, verdict.group) = (culprits.to_vec(), work.group.as_deref().map(name));
+    cite(&mut verdict, [*clue]);
+    verdict.cite("advice", "see what the rank printed last; if it was at slow work, such as a checkpoint or a validation, raise the timeout of init_process_group");
+    Some(verdict)
+}
+
+/// The ranks that have no communication error, and that no watchdog or dump speaks for.
+pub fn without_complaint(job: &Job) -> Vec<Rank> {
+    let spoke = union(
+        job.clues
+            .iter()
+            .copied()
+            .filter(|clue| matches!(clue.fact, Fact::TimedOut(_) | Fact::Progress { .. })),
+    );
+    let is_quiet = |rank: &Rank| {
+        !has(&spoke, *rank)
+            && job.rank(*rank).is_none_or(|it| it.comms.is_empty() && exits::symptom(it).is_none())
+    };
+    (0..job.world_size).filter(is_quiet).collect()
+}
+
+/// The only such rank, if its silence is not just a file that nobody collected; and the first
+/// complaint of another.
+fn the_quiet_one<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
+    let [rank] = without_complaint(job)[..] else { return None };
+    let symptom = |clue: &Clue| exits::symptom(job.rank(*clue.ranks.first()?)?);
+    let complaints = job
+        .clues
+        .iter()
+        .copied()
+        .filter(|clue| clue.fact == Fact::Failed && symptom(clue).is_some());
+    let first = earliest(complaints)?;
+    let is_unsigned =
+        |clue: &&Clue| matches!(clue.fact, Fact::Victim { symptom: Symptom::Timeout });
+    let is_seen = !job.comms.is_empty() || has(&ranks_with(job, &Fact::Heard), rank);
+    let aborted = job.rank(rank).is_some_and(|rank| rank.process.exit().is_some());
+    (is_seen && !aborted && !job.clues.iter().any(is_unsigned)).then_some((
+        rank,
+        first,
+        symptom(first)?,
+    ))
+}
+
+/// A rank's connections closed before anything timed out, and it left no word.
+pub fn vanished(job: &Job) -> Option<Verdict> {
+    let (rank, first, symptom) = the_quiet_one(job)?;
+    let is_network = job.rank(first.ranks[0])?.failure.as_ref()?.cause.is_some();
+    if symptom != Symptom::LostPeer || is_network || has(&ranks_with(job, &Fact::Dismissed), rank) {
+        return None;
+    }
+    let summary = format!(
+        "Rank {rank} died without a word, and {} saw its connection close.",
+        name_ranks(&first.ranks)
+    );
+    let mut verdict =
+        Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Crashed, summary) };
+    cite(&mut verdict, [first]);
+    verdict.cite("advice", "a signal leaves no trace in a rank's own output; look in its launcher's log and its node's dmesg");
+    Some(verdict)
+}
+
+/// All ranks but one timed out.
+pub fn silent(job: &Job) -> Option<Verdict> {
+    let (rank, first, _) =
+        the_quiet_one(job).filter(|(.., symptom)| *symptom == Symptom::Timeout)?;
+    let places = timeouts(job);
+    let unnumbered = || {
+        let summary = format!("Rank {rank} is the only rank that did not time out.");
+        let mut verdict =
+            Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Absent, summary) };
+        cite(&mut verdict, [first]);
+        verdict
+    };
+    let largest = places.values().max_by_key(|all| all.len());
+    let mut verdict =
+        largest.and_then(|waiting| never_joined(&[rank], waiting)).unwrap_or_else(unnumbered);
+    // PyTorch's own threads answer the call for dumps, unless the whole process stands still.
+    let were_called = job.clues.iter().any(|clue| matches!(clue.fact, Fact::Progress { .. }));
+    if were_called && !job.comms.is_empty() {
+        verdict.cause = Cause::Frozen;
+        verdict.summary = format!(
+            "Rank {rank} neither timed out nor wrote a dump, and none of its connections closed."
+        );
+    }
+    Some(verdict)
+}
+
+/// A running rank whose watchdog is stuck in a CUDA call, while the others' are not.
+pub fn stuck(job: &Job) -> Option<Verdict> {
+    let clues: Vec<_> = job
+        .clues
+        .iter()
+        .copied()
+        .filter(|it| it.fact == Fact::Error { cause: Cause::GpuStuck })
+        .collect();
+    let culprit_ranks = union(clues.iter().copied());
+    if job.is_over || culprit_ranks.is_empty() || culprit_ranks.len() * 2 > job.world_size as usize
+    {
+        return None;
+    }
+    let summary = format!(
+        "{} {} stuck in a CUDA call.",
+        subject(&culprit_ranks),
+        agree(&culprit_ranks, "is", "are")
+    );
+    let mut verdict = Verdict { culprit_ranks, ..Verdict::new(Cause::GpuStuck, summary) };
+    cite(&mut verdict, clues);
+    Some(verdict)
+}

@@ -1,0 +1,159 @@
+//! Sorts the parts of all files into attempts: by their folders, by restarts within a file, and by
+//! their times.
+
+use std::collections::{BTreeSet, HashSet};
+
+use rankwarden_protocol::Rank;
+
+use super::clock::{MINUTE, Stamp};
+use super::event::{Event, Segment, What};
+use super::kernel::KernelLog;
+use super::pattern::{capture, regex};
+use super::pods::{Pod, PodList};
+
+#[derive(Default)]
+pub struct Attempt<'a> {
+    pub segments: Vec<Segment>,
+    pub kernels: Vec<&'a KernelLog>,
+    /// Each with the name of its file.
+    pub pods: Vec<(&'a str, &'a Pod)>,
+    pub is_last: bool,
+}
+
+/// An attempt while it is being gathered.
+#[derive(Default)]
+struct Draft {
+    folder: Option<u64>,
+    segments: Vec<Segment>,
+    sources: HashSet<(String, Option<String>)>,
+    /// Ranks with a launcher's report of their end, and ranks with a fatal error.
+    failed: HashSet<(Rank, bool)>,
+    greeted: HashSet<Rank>,
+    /// When it first failed, and when it last wrote.
+    failure: Option<i64>,
+    end: Option<i64>,
+}
+
+/// The number in a folder such as `attempt-2`, `attempt_0` or `run3`.
+fn folder(path: &str) -> Option<u64> {
+    let numbered = regex!(r"(?i)(?:^|[/_.-])(?:attempt|try|retry|restart|run)[-_ ]?(\d+)/");
+    capture(numbered, path)?.parse().ok()
+}
+
+fn directory(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(directory, _)| directory)
+}
+
+pub fn sort<'a>(
+    mut segments: Vec<Segment>,
+    kernels: &'a [KernelLog],
+    lists: &'a [PodList],
+) -> Vec<Attempt<'a>> {
+    // A file with nothing but dates may be anybody's.
+    if segments.iter().any(|segment| !segment.events.is_empty()) {
+        segments.retain(|segment| !segment.events.is_empty());
+    }
+    segments
+        .sort_by(|a, b| (&a.file, &a.origin, b.followers).cmp(&(&b.file, &b.origin, a.followers)));
+    let zero = segments.iter().find_map(|segment| segment.first);
+    let time = |at: Option<Stamp>| Some(at?.since(zero?));
+    let has_folders = segments.iter().any(|segment| folder(&segment.file).is_some());
+    let (mut dated, undated): (Vec<_>, Vec<_>) = segments
+        .into_iter()
+        .partition(|it| if has_folders { folder(&it.file).is_some() } else { it.first.is_some() });
+    dated.sort_by_cached_key(|segment| (folder(&segment.file), time(segment.first)));
+
+    let mut drafts: Vec<Draft> = Vec::new();
+    for segment in dated {
+        if !drafts.last().is_some_and(|draft| draft.takes(&segment, time(segment.first))) {
+            drafts.push(Draft { folder: folder(&segment.file), ..Draft::default() });
+        }
+        if let Some(draft) = drafts.last_mut() {
+            draft.add(segment, time);
+        }
+    }
+    // The rest goes by its time if it has one, then by its directory, and else counts from the end.
+    for segment in undated {
+        while drafts.len() <= segment.followers {
+            drafts.insert(0, Draft::default());
+        }
+        let by_time = time(segment.first).and_then(|start| {
+            drafts.iter().position(|it| it.end.is_some_and(|end| start <= end + MINUTE))
+        });
+        let is_beside = |draft: &Draft| {
+            draft.segments.iter().any(|it| directory(&it.file) == directory(&segment.file))
+        };
+        let beside =
+            drafts.iter().rposition(is_beside).and_then(|at| at.checked_sub(segment.followers));
+        let at = by_time.or(beside).unwrap_or(drafts.len() - 1 - segment.followers);
+        drafts[at].segments.push(segment);
+    }
+    if drafts.is_empty() {
+        drafts.push(Draft::default());
+    }
+
+    let directories: Vec<BTreeSet<String>> = drafts
+        .iter()
+        .map(|draft| draft.segments.iter().map(|it| directory(&it.file).into()).collect())
+        .collect();
+    let folders: Vec<_> = drafts.iter().map(|draft| draft.folder).collect();
+    // A file that lies with the logs of some attempts belongs to no other.
+    let belongs = |file: &str, at: usize| match folder(file) {
+        Some(number) if folders.contains(&Some(number)) => folders[at] == Some(number),
+        _ => {
+            let is_beside = |set: &BTreeSet<String>| set.contains(directory(file));
+            directory(file).is_empty()
+                || is_beside(&directories[at])
+                || !directories.iter().any(is_beside)
+        }
+    };
+    let attempts = drafts.into_iter().enumerate().map(|(at, draft)| {
+        let lists = lists.iter().filter(|list| belongs(&list.file, at));
+        Attempt {
+            segments: draft.segments,
+            kernels: kernels.iter().filter(|log| belongs(&log.file, at)).collect(),
+            pods: lists
+                .flat_map(|list| list.pods.iter().map(|pod| (list.file.as_str(), pod)))
+                .collect(),
+            is_last: at + 1 == folders.len(),
+        }
+    });
+    attempts.collect()
+}
+
+impl Draft {
+    /// A part begins another attempt if a rank greets or dies in it after this one is over.
+    fn takes(&self, segment: &Segment, start: Option<i64>) -> bool {
+        if self.folder != folder(&segment.file)
+            || self.sources.contains(&(segment.file.clone(), segment.origin.clone()))
+        {
+            return false;
+        }
+        let is_after =
+            |time: Option<i64>| start.zip(time).is_some_and(|(start, time)| start > time);
+        let greets_again = || greeted(segment).any(|rank| self.greeted.contains(&rank));
+        let dies_again = || failed(segment).any(|it| self.failed.contains(&it));
+        let is_over = is_after(self.end.map(|end| end + MINUTE));
+        !(((is_after(self.failure) || is_over) && greets_again()) || (is_over && dies_again()))
+    }
+
+    fn add(&mut self, segment: Segment, time: impl Fn(Option<Stamp>) -> Option<i64>) {
+        self.sources.insert((segment.file.clone(), segment.origin.clone()));
+        self.greeted.extend(greeted(&segment));
+        self.failed.extend(failed(&segment));
+        let failures = segment.events.iter().filter(|event| event.is_fatal());
+        self.failure = failures.filter_map(|event| time(event.at)).chain(self.failure).min();
+        self.end = self.end.max(time(segment.last));
+        self.segments.push(segment);
+    }
+}
+
+fn greeted(segment: &Segment) -> impl Iterator<Item = Rank> {
+    let hellos = segment.events.iter().filter(|event| matches!(event.what, What::Hello { .. }));
+    hellos.filter_map(|event| event.who.rank)
+}
+
+fn failed(segment: &Segment) -> impl Iterator<Item = (Rank, bool)> {
+    let key = |event: &Event| Some((event.who.rank?, event.is_ending()));
+    segment.events.iter().filter(|event| event.is_fatal()).filter_map(key)
+}

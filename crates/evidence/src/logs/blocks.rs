@@ -1,0 +1,54 @@
+//! Streams text in blocks, and hands on only the lines that could say something.
+
+use std::io::{self, Read};
+
+use aho_corasick::AhoCorasick;
+use memchr::{memchr, memchr_iter, memrchr};
+
+const BLOCK: u64 = 1 << 20;
+/// The end of each block is always read, for its times and its signs of progress.
+const SAMPLE: usize = 1 << 10;
+
+pub trait Lines {
+    /// Takes a line, with its number from 1.
+    fn take(&mut self, number: u64, line: &str);
+    /// Whether the next line matters, whatever it holds.
+    fn is_attentive(&self) -> bool;
+}
+
+pub fn scan(mut input: impl Read, triggers: &AhoCorasick, to: &mut impl Lines) -> io::Result<()> {
+    let (mut block, mut number) = (Vec::new(), 1);
+    loop {
+        let read = input.by_ref().take(BLOCK).read_to_end(&mut block);
+        let is_last = !matches!(read, Ok(length) if length as u64 == BLOCK);
+        // A block with no line end in its new part is cut, so that nothing grows without bound.
+        let fresh = block.len().saturating_sub(BLOCK as usize);
+        let end = memrchr(b'\n', &block[fresh..]).or_else(|| memrchr(b'\r', &block[fresh..]));
+        let end = end.filter(|_| !is_last).map_or(block.len(), |at| fresh + at + 1);
+        number = scan_block(&block[..end], number, triggers, to);
+        if is_last {
+            return read.map(drop);
+        }
+        block.drain(..end);
+    }
+}
+
+/// Returns the number of the line after the block.
+fn scan_block(block: &[u8], mut number: u64, triggers: &AhoCorasick, to: &mut impl Lines) -> u64 {
+    let sample = block.len().saturating_sub(SAMPLE);
+    let mut start = 0;
+    while start < block.len() {
+        if !to.is_attentive() && start < sample {
+            let rest = &block[start..sample];
+            let hit = triggers.find(rest).map_or(rest.len(), |hit| hit.start());
+            let skipped = memrchr(b'\n', &rest[..hit]).map_or(0, |at| at + 1);
+            number += memchr_iter(b'\n', &rest[..skipped]).count() as u64;
+            start += skipped;
+        }
+        let end = memchr(b'\n', &block[start..]).map_or(block.len(), |at| start + at);
+        to.take(number, &String::from_utf8_lossy(&block[start..end]));
+        number += u64::from(end < block.len());
+        start = end + 1;
+    }
+    number
+}

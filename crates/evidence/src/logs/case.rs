@@ -1,0 +1,246 @@
+//! Turns an attempt's events into the ranks' evidence and into clues.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::time::Duration;
+
+use rankwarden_protocol::{Case, Cause, Clue, Fact, Process, Rank, RankEvidence, TimedOut};
+
+use super::attempts::Attempt;
+use super::clock::Stamp;
+use super::deaths::{Deaths, Placed, is_about_node};
+use super::event::{Weight, What};
+use super::nodes::{self, Places};
+use super::pattern::{capture, count, regex, short_host};
+use super::phrases::stuck_for;
+use super::roster::{Roster, events, only};
+use super::rules::Meaning;
+
+/// Errors of nobody in particular that are kept.
+const MAX_STRAYS: usize = 256;
+
+/// An attempt, and what has been worked out of it.
+pub struct Context<'a> {
+    pub attempt: &'a Attempt<'a>,
+    pub roster: Roster,
+    pub places: Places<'a>,
+    /// The attempt's first time.
+    zero: Option<Stamp>,
+}
+
+pub fn build(attempt: &Attempt) -> Case {
+    let context = Context::new(attempt);
+    let deaths = Deaths::of(attempt, &context.roster);
+    let mut ranks: BTreeMap<Rank, RankEvidence> = BTreeMap::new();
+    let mut clues = Vec::new();
+    for (rank, death) in &deaths.ranks {
+        let process = death.exit.map(|(exit, _)| Process::Exited { exit, since: Duration::ZERO });
+        let (process, failure) = (process.unwrap_or_default(), death.failure.clone());
+        ranks.insert(
+            *rank,
+            RankEvidence { rank: *rank, process, failure, ..RankEvidence::default() },
+        );
+        let Some(placed) = death.error.or(death.exit.map(|(_, placed)| placed)) else { continue };
+        let at = context.time(death.at).map(|at| at - stuck_for(&placed.1.text));
+        clues.push(Clue { at, ..context.clue(placed, Fact::Failed, vec![*rank]) });
+        clues.extend(
+            context
+                .error(placed, vec![*rank])
+                .filter(|it| !matches!(it.fact, Fact::Victim { .. }))
+                .map(|it| Clue { at, ..it }),
+        );
+    }
+    let is_serious =
+        |(_, event): &&Placed| event.error().is_none_or(|it| it.weight > Weight::Mention);
+    let strays = deaths.strays.iter().filter(is_serious).take(MAX_STRAYS);
+    clues.extend(strays.filter_map(|placed| {
+        let clue = context.error(*placed, Vec::new());
+        clue.or_else(|| {
+            Some(context.clue(*placed, Fact::Error { cause: Cause::Crashed }, Vec::new()))
+        })
+    }));
+    let rank_of = |(id, event): Placed| {
+        context.roster.rank(id, event).or(context.roster.likely_rank(id, event))
+    };
+    clues.extend(context.statements(rank_of));
+
+    let heard =
+        context.roster.streams.values().filter(|stream| stream.has_output).flat_map(|stream| {
+            let launched =
+                only(&stream.bases).zip(context.roster.per_host).filter(|_| stream.has_launcher);
+            // A launcher's file holds its ranks' output too, unless they have files of their own.
+            let launched = launched.filter(|_| !context.roster.has_sole_writers);
+            stream
+                .ranks
+                .iter()
+                .copied()
+                .chain(launched.into_iter().flat_map(|(base, size)| *base..base + size))
+        });
+    for (fact, ranks) in
+        [(Fact::Heard, heard.collect::<BTreeSet<_>>()), (Fact::Dismissed, deaths.dismissed.clone())]
+    {
+        clues.extend((!ranks.is_empty()).then(|| Clue {
+            fact,
+            ranks: ranks.into_iter().collect(),
+            ..Clue::default()
+        }));
+    }
+    for rank in context.roster.seats.keys().chain(context.places.nodes.keys()) {
+        ranks
+            .entry(*rank)
+            .or_insert_with(|| RankEvidence { rank: *rank, ..RankEvidence::default() });
+    }
+    ranks.values_mut().for_each(|rank| rank.node = context.places.nodes.get(&rank.rank).cloned());
+    let world_size =
+        context.roster.world_size.max(ranks.last_key_value().map_or(0, |(rank, _)| rank + 1));
+    let mut case =
+        Case { world_size, ranks: ranks.into_values().collect(), clues, ..Case::default() };
+    nodes::add_pods(&context, &mut case);
+    super::hardware::tie(&context, &deaths, &mut case);
+    case
+}
+
+/// The clues in lines that are all known to be of one live rank.
+pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
+    let context = Context::new(attempt);
+    let mut seen = HashSet::new();
+    let errors = events(attempt).filter(|(_, event)| {
+        event.error().is_some_and(|it| {
+            !it.outlived
+                && !is_about_node(it)
+                && it.weight > Weight::Mention
+                && it.rule.is_some()
+                && seen.insert(it.means())
+        })
+    });
+    let errors = errors.filter_map(|placed| context.error(placed, vec![rank]));
+    let mut clues: Vec<_> = errors.chain(context.statements(|_| Some(rank))).collect();
+    // The launcher knows better of signals, and the tail of one rank knows nothing of the others.
+    clues.retain(|clue| {
+        !matches!(clue.fact, Fact::Victim { .. } | Fact::Terminated | Fact::Evicted)
+    });
+    clues
+        .into_iter()
+        .map(|clue| Clue { ranks: vec![rank], peers: Vec::new(), node: None, gpu: None, ..clue })
+        .collect()
+}
+
+impl<'a> Context<'a> {
+    fn new(attempt: &'a Attempt) -> Self {
+        let roster = Roster::of(attempt);
+        let starts = attempt.segments.iter().filter_map(|segment| segment.first);
+        let zero = starts.reduce(|a, b| if b.since(a) < 0 { b } else { a });
+        let zero = zero.or(events(attempt).find_map(|(_, event)| event.at));
+        let zero = zero.or(attempt.pods.iter().find_map(|(_, pod)| pod.started));
+        Self { places: Places::of(attempt, &roster), attempt, roster, zero }
+    }
+
+    pub fn time(&self, at: Option<Stamp>) -> Option<i64> {
+        Some(at?.since(self.zero?))
+    }
+
+    fn clue(&self, (id, event): Placed, fact: Fact, ranks: Vec<Rank>) -> Clue {
+        let rule = event.error().and_then(|error| error.rule.as_ref());
+        let by_host = || Some(self.places.node_of_host(event.who.host.as_ref()?));
+        Clue {
+            source: format!("{}:{}", self.attempt.segments[id.0].file, event.line),
+            text: event.text.clone(),
+            fact,
+            node: ranks
+                .first()
+                .and_then(|rank| self.places.nodes.get(rank).cloned())
+                .or_else(by_host),
+            gpu: ranks
+                .first()
+                .and_then(|rank| self.roster.seats.get(rank)?.bus.clone())
+                .filter(|_| ranks.len() == 1),
+            at: self.time(event.at),
+            advice: rule.and_then(|rule| rule.advice.clone()),
+            ranks,
+            peers: Vec::new(),
+        }
+    }
+
+    /// What an error says beyond that a rank crashed.
+    fn error(&self, placed: Placed, ranks: Vec<Rank>) -> Option<Clue> {
+        let (text, means) = (&placed.1.text, placed.1.error()?.means());
+        let joined = count(regex!(r"(\d+)/\d+ clients joined|worker_count=(\d+)"), text);
+        let expected = count(regex!(r"/(\d+) clients joined|world_size=(\d+), worker_count"), text);
+        let fact = match (means, joined.zip(expected)) {
+            (Meaning::Rendezvous, Some((joined, expected))) => Fact::Joined { joined, expected },
+            (Meaning::Driver, _) => Fact::Driver,
+            (Meaning::HostMemory, _) => Fact::HostMemory,
+            _ => match means.cause() {
+                Some(cause) => Fact::Error { cause },
+                None => Fact::Victim { symptom: means.symptom()? },
+            },
+        };
+        let peer = capture(regex!(r"(?:peer|onnect to) ([\w.:-]+)<"), text)
+            .filter(|_| means == Meaning::Link);
+        let peers = peer.map(|peer| self.places.ranks_at(&short_host(peer), &self.roster));
+        Some(Clue { peers: peers.unwrap_or_default(), ..self.clue(placed, fact, ranks) })
+    }
+
+    /// What watchdogs, launchers and schedulers say.
+    fn statements(&self, rank_of: impl Fn(Placed) -> Option<Rank>) -> Vec<Clue> {
+        // The line that describes a collective does not name its group, but the next one does.
+        let mut groups = HashMap::new();
+        for placed in events(self.attempt) {
+            if let What::Progress { group, failed: Some(seq), .. }
+            | What::TimedOut { work: TimedOut { group: Some(group), seq, .. }, .. } =
+                &placed.1.what
+            {
+                groups.entry((rank_of(placed), placed.1.who.member, *seq)).or_insert(group);
+            }
+        }
+        let mut seen = HashSet::new();
+        let mut clues = Vec::new();
+        for placed @ (id, event) in events(self.attempt) {
+            let rank = rank_of(placed);
+            let mut ranks: Vec<_> = rank.into_iter().collect();
+            let fact = match &event.what {
+                What::TimedOut { work, .. }
+                    if rank.is_some() && seen.insert((rank, work.seq, &work.op, work.elements)) =>
+                {
+                    let group = groups.get(&(rank, work.member, work.seq)).map(|it| it.to_string());
+                    Fact::TimedOut(TimedOut { group, ..work.clone() })
+                }
+                What::Progress { group, failed: None, enqueued, completed } if rank.is_some() => {
+                    Fact::Progress {
+                        group: group.clone(),
+                        enqueued: *enqueued,
+                        completed: *completed,
+                    }
+                }
+                What::Error(error) => match error.means() {
+                    Meaning::Port if !error.outlived => Fact::PortDown { times: 1 },
+                    means @ (Meaning::Evicted | Meaning::Terminated) => {
+                        // Slurm speaks of the whole job, and a launcher of its own ranks.
+                        let stream = &self.roster.streams[&id];
+                        let is_slurm = event.text.contains("CANCELLED AT");
+                        ranks = if is_slurm {
+                            Vec::new()
+                        } else {
+                            self.places.of_launcher(id, stream, self.attempt, &self.roster)
+                        };
+                        let at = capture(regex!(r"CANCELLED AT (\S+)"), &event.text)
+                            .and_then(Stamp::opening);
+                        let fact = if means == Meaning::Evicted {
+                            Fact::Evicted
+                        } else {
+                            Fact::Terminated
+                        };
+                        clues.push(Clue {
+                            at: self.time(event.at.or(at)),
+                            ..self.clue(placed, fact, ranks)
+                        });
+                        continue;
+                    }
+                    _ => continue,
+                },
+                _ => continue,
+            };
+            clues.push(self.clue(placed, fact, ranks));
+        }
+        clues
+    }
+}

@@ -1,0 +1,273 @@
+//! Ties what kernels say to an attempt: by the node, by the time, and by the PCI address.
+//!
+//! A kernel's log reaches back over other jobs. An event counts if it fell on one of the job's
+//! nodes shortly before the trouble began, or, where its time says nothing, if a rank there died
+//! in the way that it would cause.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
+
+use rankwarden_protocol::{Case, Cause, Clue, Exit, Fact, Rank, RankEvidence, XidClass};
+
+use super::case::Context;
+use super::clock::{MINUTE, is_zone_apart};
+use super::deaths::Deaths;
+use super::event::What;
+use super::kernel::{KernelEvent, KernelLog};
+use super::nodes::{pod_clue, pods_of_attempt};
+use super::pattern::{is_named_in, regex, short_host};
+use super::pods::State;
+use super::roster::events;
+use super::rules::Meaning;
+
+struct Scene<'a> {
+    context: &'a Context<'a>,
+    deaths: &'a Deaths<'a>,
+    /// The ranks of each node, by its short name.
+    nodes: BTreeMap<String, Vec<&'a RankEvidence>>,
+    ranks: &'a [RankEvidence],
+    /// From when the job stood still to its first error, if it had any.
+    trouble: Option<RangeInclusive<i64>>,
+    end: Option<i64>,
+}
+
+pub fn tie(context: &Context, deaths: &Deaths, case: &mut Case) {
+    let mut nodes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for rank in &case.ranks {
+        if let Some(node) = &rank.node {
+            nodes.entry(short_host(node)).or_default().push(rank);
+        }
+    }
+    for node in context.places.pods.iter().filter_map(|(_, pod, _)| pod.node.as_ref()) {
+        nodes.entry(short_host(node)).or_default();
+    }
+    let is_trouble =
+        |clue: &&Clue| matches!(clue.fact, Fact::Failed | Fact::Error { .. } | Fact::Victim { .. });
+    let first = case.clues.iter().filter(is_trouble).filter_map(|clue| clue.at).min();
+    let waits = events(context.attempt).filter_map(|(_, event)| match event.what {
+        What::TimedOut { waited, .. } => Some(waited),
+        _ => None,
+    });
+    let waited = waits.max().unwrap_or(0);
+    let ends = context.attempt.segments.iter().map(|segment| segment.last);
+    let end = ends.filter_map(|at| context.time(at)).max();
+    let end =
+        end.or(context.places.pods.iter().filter_map(|(_, pod, _)| context.time(pod.at)).max());
+    let trouble = first.map(|first| first - waited..=first);
+    let scene = Scene { context, deaths, nodes, ranks: &case.ranks, trouble, end };
+
+    let mut clues: Vec<Clue> = Vec::new();
+    for log in &context.attempt.kernels {
+        scene.read(log, &mut clues);
+    }
+    scene.add_kills(&mut clues);
+    // NCCL's own lines about ports have only the time to go by.
+    case.clues.retain(|it| {
+        !matches!(it.fact, Fact::PortDown { .. })
+            || it.at.is_none_or(|at| scene.is_timely(at, &it.fact))
+    });
+    case.clues.append(&mut clues);
+}
+
+impl Scene<'_> {
+    fn read(&self, log: &KernelLog, clues: &mut Vec<Clue>) {
+        let named = self
+            .nodes
+            .keys()
+            .filter(|node| is_named_in(&log.file, node))
+            .max_by_key(|node| node.len());
+        let latest = log.events.iter().rev().find_map(|event| event.uptime);
+        let mut seen = HashSet::new();
+        let start = clues.len();
+        for event in &log.events {
+            if event.uptime.zip(latest).is_some_and(|(at, latest)| latest - at > 600.0) {
+                continue;
+            }
+            let node = event.node.as_ref().or(named);
+            let Some(mut clue) = self.tie(event, node, &log.file) else { continue };
+            if let Fact::PortDown { times } = &mut clue.fact {
+                let alike =
+                    log.events.iter().filter(|it| it.fact == event.fact && it.node == event.node);
+                let is_during =
+                    |it: &&KernelEvent| self.context.time(it.at).is_none_or(|at| at >= 0);
+                if !clues[start..]
+                    .iter()
+                    .any(|it| matches!(it.fact, Fact::PortDown { .. }) && it.node == clue.node)
+                {
+                    *times = alike.filter(is_during).count().max(1) as u32;
+                    clues.push(clue);
+                }
+            } else if seen.insert((
+                format!("{:?}", event.fact),
+                node,
+                &event.bus,
+                clue.ranks.clone(),
+            )) {
+                clues.push(clue);
+            }
+        }
+    }
+
+    fn tie(&self, event: &KernelEvent, node: Option<&String>, file: &str) -> Option<Clue> {
+        let is_alone = self.ranks.is_empty() && self.nodes.is_empty();
+        let (here, is_placed): (Vec<&RankEvidence>, _) =
+            match node.and_then(|node| self.nodes.get(node)) {
+                Some(ranks) => (ranks.clone(), true),
+                None if is_alone => (Vec::new(), true),
+                // Without a pod list, the ranks' hosts are pods and not nodes.
+                None => {
+                    let is_anonymous = node.is_none() && !regex!(r"\d[^/]*$").is_match(file);
+                    if !is_anonymous && self.knows_nodes() {
+                        return None;
+                    }
+                    (self.ranks.iter().collect(), is_anonymous && self.nodes.len() < 2)
+                }
+            };
+        let seat = |rank: &RankEvidence| self.context.roster.seats.get(&rank.rank);
+        let bus = |rank: &RankEvidence| seat(rank).and_then(|seat| seat.bus.as_ref());
+        let select = |keep: &dyn Fn(&RankEvidence) -> bool| {
+            here.iter().copied().filter(|it| keep(it)).collect::<Vec<_>>()
+        };
+        let on_gpu = select(&|rank| event.bus.is_some() && bus(rank) == event.bus.as_ref());
+        let by_pid = select(&|rank| {
+            event.pid.is_some() && seat(rank).and_then(|seat| seat.pid) == event.pid
+        });
+        let could_be = |rank: &RankEvidence| {
+            event.bus.is_none() || bus(rank).is_none_or(|it| Some(it) == event.bus.as_ref())
+        };
+        if !here.is_empty()
+            && !here.iter().any(|rank| could_be(rank))
+            && matches!(event.fact, Fact::Gpu { .. })
+        {
+            return None;
+        }
+        let struck = select(&|rank| {
+            is_explained(rank, &event.fact)
+                && (could_be(rank) || !matches!(event.fact, Fact::Gpu { .. }))
+        });
+        let death = |rank: &RankEvidence| self.context.time(self.deaths.ranks.get(&rank.rank)?.at);
+        let at = self.context.time(event.at);
+        let is_timely = match at {
+            Some(at) if self.is_timely(at, &event.fact) => is_placed || !struck.is_empty(),
+            Some(at) => {
+                struck.iter().any(|rank| death(rank).is_some_and(|death| is_zone_apart(death - at)))
+            }
+            None => is_alone || !struck.is_empty(),
+        };
+        let ranks = match event.fact {
+            Fact::Gpu { .. } if is_placed && !on_gpu.is_empty() => on_gpu,
+            Fact::Gpu { .. } | Fact::HostMemory
+                if is_placed && !by_pid.is_empty() && struck.is_empty() =>
+            {
+                by_pid
+            }
+            Fact::Gpu { .. } if !by_pid.is_empty() && is_placed => by_pid,
+            Fact::Gpu { .. } => struck,
+            Fact::HostMemory | Fact::Driver if struck.is_empty() && !is_alone => return None,
+            Fact::HostMemory => struck,
+            _ if is_placed => here.clone(),
+            Fact::Driver => struck,
+            _ => return None,
+        };
+        let ranks_node =
+            ranks.first().or(here.first().filter(|_| is_placed)).and_then(|rank| rank.node.clone());
+        is_timely.then(|| Clue {
+            source: format!("{file}:{}", event.line),
+            text: event.text.clone(),
+            fact: event.fact.clone(),
+            ranks: ranks.iter().map(|rank| rank.rank).collect(),
+            node: ranks_node.or(node.cloned()),
+            gpu: event.bus.clone().filter(|_| matches!(event.fact, Fact::Gpu { .. })),
+            at: at.filter(|at| self.is_timely(*at, &event.fact)),
+            advice: event.advice.clone(),
+            peers: Vec::new(),
+        })
+    }
+
+    /// Whether the names of the job's nodes are those that kernels' logs go by.
+    fn knows_nodes(&self) -> bool {
+        let is_pod = |name: &String| regex!(r"-(?:worker|master)-\d+").is_match(name);
+        !self.nodes.is_empty() && !self.nodes.keys().any(is_pod)
+    }
+
+    fn is_timely(&self, at: i64, fact: &Fact) -> bool {
+        // A dead GPU may go unnoticed until a timeout that the logs do not give. A port comes back.
+        let lead = if matches!(fact, Fact::Gpu { .. }) { 35 * MINUTE } else { 5 * MINUTE };
+        match &self.trouble {
+            // `dmesg -T` drifts, and a job's first line may come after the driver refused it.
+            Some(trouble) => ((trouble.start() - lead).max(self.start(trouble))
+                ..=trouble.end() + MINUTE)
+                .contains(&at),
+            None => self
+                .end
+                .is_none_or(|end| ((end - lead).max(-MINUTE)..=end + 5 * MINUTE).contains(&at)),
+        }
+    }
+
+    /// A log that opens with its first error began some time after its job.
+    fn start(&self, trouble: &RangeInclusive<i64>) -> i64 {
+        (*trouble.start()).min(0) - MINUTE
+    }
+
+    /// The OOM killer, as Kubernetes and Slurm report it.
+    fn add_kills(&self, clues: &mut Vec<Clue>) {
+        let killed = |among: &dyn Fn(Rank) -> bool| {
+            let killed = self
+                .ranks
+                .iter()
+                .filter(|it| among(it.rank) && is_explained(it, &Fact::HostMemory));
+            killed.map(|rank| rank.rank).collect::<Vec<_>>()
+        };
+        for (file, pod, ranks) in
+            pods_of_attempt(self.context).filter(|it| it.1.state == State::OutOfMemory)
+        {
+            let struck = killed(&|rank| ranks.contains(&rank));
+            let ranks = if struck.is_empty() { ranks.iter().copied().collect() } else { struck };
+            clues.push(pod_clue(self.context, file, pod, ranks, Fact::HostMemory));
+        }
+        let reports = events(self.context.attempt).filter(|(_, event)| {
+            matches!(event.what, What::Tasks { out_of_memory: true, .. })
+                || event
+                    .error()
+                    .and_then(|it| it.rule.as_ref())
+                    .is_some_and(|it| it.fatal && it.means == Meaning::HostMemory)
+        });
+        clues.extend(reports.take(8).map(|(id, event)| Clue {
+            source: format!("{}:{}", self.context.attempt.segments[id.0].file, event.line),
+            text: event.text.clone(),
+            fact: Fact::HostMemory,
+            ranks: killed(&|_| true),
+            node: event.who.host.clone(),
+            ..Clue::default()
+        }));
+    }
+}
+
+/// Whether a rank ended in the way that such an event would end it.
+fn is_explained(rank: &RankEvidence, fact: &Fact) -> bool {
+    let failure = rank.failure.as_ref();
+    let says = |words: &str| failure.is_some_and(|failure| failure.message.contains(words));
+    let own = failure.filter(|failure| failure.symptom.is_none());
+    let cause = own.and_then(|failure| failure.cause);
+    match fact {
+        Fact::HostMemory => {
+            (failure.is_none() && rank.process.exit().and_then(Exit::signal) == Some(9))
+                || says("killed by signal: Killed")
+                || says("exited unexpectedly")
+        }
+        Fact::Gpu { class: XidClass::NodeFault | XidClass::Nvlink, .. }
+            if says("device-side assert") =>
+        {
+            false
+        }
+        Fact::Gpu { .. } => matches!(
+            cause,
+            Some(Cause::CudaError | Cause::GpuFault | Cause::Link | Cause::GpuStuck)
+        ),
+        Fact::Driver => {
+            matches!(cause, Some(Cause::GpuFault))
+                || (own.is_some() && (says("NVML") || says("driver") || says("GPUs")))
+        }
+        _ => failure.is_some_and(|failure| failure.cause == Some(Cause::Link)),
+    }
+}

@@ -1,0 +1,131 @@
+//! Takes off a line what collectors, launchers and loggers have put around it.
+
+use std::borrow::Cow;
+
+use rankwarden_protocol::{MAX_RANKS, Rank};
+use serde_json::Value;
+
+use super::clock::Stamp;
+use super::pattern::{capture, count, number, regex, short_host};
+
+/// Who wrote a line, as far as the line says.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Who {
+    /// Slurm's or MPI's task.
+    pub label: Option<u32>,
+    pub rank: Option<Rank>,
+    /// Its rank in some group, which need not be the whole job.
+    pub member: Option<u32>,
+    pub local: Option<u32>,
+    /// Its CUDA device, which is usually its local rank.
+    pub device: Option<u32>,
+    pub host: Option<String>,
+    pub pid: Option<u32>,
+}
+
+#[derive(Debug, Default)]
+pub struct Line<'a> {
+    /// The pod or host that a collector names.
+    pub origin: Option<&'a str>,
+    pub who: Who,
+    /// Whether PyTorch itself put `[rankN]:` on it, as it does on uncaught exceptions.
+    pub is_from_hook: bool,
+    pub at: Option<Stamp>,
+    pub text: &'a str,
+}
+
+pub fn without_colours(line: &str) -> Cow<'_, str> {
+    if line.contains('\x1b') {
+        regex!(r"\x1b\[[0-9;?]*[A-Za-z]").replace_all(line, "")
+    } else {
+        line.into()
+    }
+}
+
+impl<'a> Line<'a> {
+    /// Takes off the prefixes of kubectl, container runtimes, pdsh, Slurm and MPI, in any order.
+    pub fn collected(text: &'a str) -> Self {
+        let mut line = Self { text, ..Self::default() };
+        let prefix = regex!(
+            r"^(?:\[pod/[^\]]+\] ?|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)(?: std(?:out|err) [FP])?(?: |$)| *\d+:(?: |$)|\[\d+,\d+\]<std(?:out|err)>:|[a-z][a-z.-]*\d[a-z\d.-]*:(?: |$))"
+        );
+        for _ in 0..4 {
+            let Some(found) = prefix.find(line.text) else { break };
+            let word = found.as_str().trim().trim_end_matches(':');
+            if let Some(pod) = word.strip_prefix("[pod/") {
+                line.origin = pod.split(['/', ']']).next();
+            } else if word.starts_with('[') {
+                line.who.label = count(regex!(r",(\d+)"), word);
+            } else if let Ok(label) = word.parse::<u32>() {
+                line.who.label = Some(label).filter(|label| *label < MAX_RANKS);
+            } else if word.starts_with(|c: char| c.is_ascii_digit()) {
+                line.at = line.at.or(Stamp::opening(word));
+            } else if ["rank", "step", "epoch", "iter", "python"]
+                .iter()
+                .any(|it| word.starts_with(it))
+            {
+                break;
+            } else {
+                line.origin = line.origin.or(Some(word));
+            }
+            line.text = &line.text[found.end()..];
+        }
+        line
+    }
+
+    /// Takes off the prefixes of torchrun and PyTorch, and reads who wrote the rest, and when.
+    pub fn identify(&mut self) {
+        if let Some(found) = regex!(r"^\[default(\d+)\]:").captures(self.text) {
+            self.who.local = number(&found, 1);
+            self.text = &self.text[found[0].len()..];
+        }
+        // It may follow a progress bar, or torchrun's own `[rankN]:`, which gives the local rank.
+        let head = &self.text[..self.text.floor_char_boundary(400)];
+        if let Some(found) = regex!(r"(?:\[rank\d+\]:)+ ?").find(head) {
+            self.who.rank = count(regex!(r"(\d+)\]: ?$"), found.as_str());
+            self.is_from_hook = found.as_str().ends_with(' ');
+            self.text = &self.text[found.end()..];
+        }
+        self.at = self.at.or_else(|| Stamp::opening(self.text));
+        let head = &self.text[..self.text.floor_char_boundary(160)];
+        if self.text.contains(" NCCL ")
+            && let Some(found) = regex!(r"([\w.-]+):(\d+):\d+ \[(\d+)\] ").captures(self.text)
+        {
+            self.who.host = Some(short_host(&found[1]));
+            (self.who.pid, self.who.device) = (number(&found, 2), number(&found, 3));
+            return;
+        }
+        let tag = regex!(
+            r"\[(?:rank ?|RANK ?|r)(\d+)(?:/\d+)?\]|\| (?:r|rank[ =]?)(\d+) \||^rank[ =]?(\d+)\b"
+        );
+        self.who.rank = self.who.rank.or_else(|| count(tag, head));
+        if self.who.member.is_none() {
+            self.who.member = count(regex!(r"\b[Rr]ank[ =](\d+)[\]:]"), head);
+        }
+    }
+}
+
+/// A line of a structured log.
+pub struct Record {
+    pub rank: Option<Rank>,
+    pub at: Option<Stamp>,
+    /// It may have several lines.
+    pub message: String,
+}
+
+impl Record {
+    pub fn parse(text: &str) -> Option<Self> {
+        if !text.starts_with("{\"") {
+            return None;
+        }
+        let record: Value = serde_json::from_str(text).ok()?;
+        let texts = |keys: &'static [&str]| keys.iter().filter_map(|key| record[key].as_str());
+        let parts = texts(&["msg", "message", "log", "event", "MESSAGE", "exc_info", "exception"]);
+        let rank = ["rank", "global_rank"].iter().find_map(|key| {
+            capture(regex!(r#"^"?(\d{1,6})"?$"#), &record[key].to_string())?.parse().ok()
+        });
+        let at =
+            texts(&["ts", "time", "timestamp", "asctime", "@timestamp"]).find_map(Stamp::opening);
+        Some(Self { rank, at, message: parts.collect::<Vec<_>>().join("\n") })
+    }
+}

@@ -1,0 +1,51 @@
+//! Small helpers for regular expressions.
+
+use std::str::FromStr;
+
+use regex::Captures;
+
+/// An expression that is compiled on first use.
+macro_rules! regex {
+    ($pattern:expr) => {{
+        static REGEX: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
+            // Unicode's classes and word boundaries are slow, and no format here needs them.
+            let ascii = $pattern
+                .replace(r"\b", r"(?-u:\b)")
+                .replace(r"\d", "[0-9]")
+                .replace(r"\w", "[0-9A-Za-z_]");
+            regex::Regex::new(&ascii).expect("a valid expression")
+        });
+        &*REGEX
+    }};
+}
+pub(super) use regex;
+
+pub fn number<T: FromStr>(found: &Captures, group: usize) -> Option<T> {
+    found.get(group)?.as_str().parse().ok()
+}
+
+/// The first group that took part in the first match.
+pub fn capture<'a>(regex: &regex::Regex, text: &'a str) -> Option<&'a str> {
+    Some(regex.captures(text)?.iter().skip(1).flatten().next()?.as_str())
+}
+
+/// That group as a rank or a number of ranks.
+pub fn count(regex: &regex::Regex, text: &str) -> Option<u32> {
+    capture(regex, text)?.parse().ok().filter(|n| *n < rankwarden_protocol::MAX_RANKS)
+}
+
+/// A host's name without its domain, or an IPv4 address as it is.
+pub fn short_host(name: &str) -> String {
+    let name = name.trim_start_matches("::ffff:").trim_end_matches('.');
+    let is_address = name.parse::<std::net::Ipv4Addr>().is_ok();
+    name.split('.').next().filter(|_| !is_address).unwrap_or(name).to_owned()
+}
+
+/// Whether `name` stands in `path` as a whole: `gpu-1` is not in `dmesg-gpu-12.log`.
+pub fn is_named_in(path: &str, name: &str) -> bool {
+    !name.is_empty()
+        && path.match_indices(name).any(|(at, _)| {
+            !path[..at].ends_with(char::is_alphanumeric)
+                && !path[at + name.len()..].starts_with(char::is_alphanumeric)
+        })
+}

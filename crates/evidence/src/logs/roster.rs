@@ -1,0 +1,280 @@
+//! Who is who in one attempt: which rank wrote a line, and where each rank runs.
+//!
+//! Few lines give a global rank. The others give a host and a process, a local rank, a Slurm task,
+//! or nothing but the file that they stand in. Where that could mean two ranks, it means none.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, Rank};
+
+use super::attempts::Attempt;
+use super::event::{Event, What};
+use super::pattern::{count, regex};
+
+/// A segment's place in its attempt, and a task within it.
+pub type StreamId = (usize, Option<u32>);
+
+/// Where a rank runs.
+#[derive(Debug, Default)]
+pub struct Seat {
+    pub host: Option<String>,
+    pub local: Option<u32>,
+    pub pid: Option<u32>,
+    pub bus: Option<String>,
+}
+
+/// The lines of one task in one segment.
+#[derive(Debug, Default)]
+pub struct Stream {
+    pub ranks: BTreeSet<Rank>,
+    pub hosts: BTreeSet<String>,
+    /// Whether a launcher writes here, and so several ranks may.
+    pub has_launcher: bool,
+    /// Whether it holds more than a launcher's report of exits.
+    pub has_output: bool,
+    /// Whether PyTorch puts the global rank on its errors here.
+    has_prefixes: bool,
+    /// The global ranks of local rank 0 on its hosts.
+    pub bases: BTreeSet<Rank>,
+    /// The rank of all its lines.
+    sole: Option<Rank>,
+    pids: HashMap<(u32, Option<u32>), Rank>,
+}
+
+#[derive(Debug, Default)]
+pub struct Roster {
+    pub world_size: u32,
+    pub seats: BTreeMap<Rank, Seat>,
+    pub streams: BTreeMap<StreamId, Stream>,
+    /// Ranks on each host, where all have the same number.
+    pub per_host: Option<u32>,
+    /// Whether Slurm's tasks are ranks, and not launchers.
+    pub tasks_are_ranks: bool,
+    /// Whether some ranks have a file or a task to themselves.
+    pub has_sole_writers: bool,
+    /// Hosts by their addresses.
+    pub addresses: HashMap<String, String>,
+    processes: HashMap<(String, u32), Rank>,
+    bases: HashMap<String, Rank>,
+    /// Hosts on which one device number is that of several processes.
+    crowded: HashSet<String>,
+}
+
+pub fn events<'a>(attempt: &'a Attempt) -> impl Iterator<Item = (StreamId, &'a Event)> + Clone {
+    let segments = attempt.segments.iter().enumerate();
+    segments.flat_map(|(at, segment)| {
+        segment.events.iter().map(move |event| ((at, event.who.label), event))
+    })
+}
+
+impl Roster {
+    pub fn of(attempt: &Attempt) -> Self {
+        let mut roster = Self::default();
+        roster.measure(attempt);
+        for (id, event) in events(attempt) {
+            let is_world =
+                matches!(event.what, What::Comm { size, .. } if size == roster.world_size);
+            let known = event
+                .who
+                .host
+                .clone()
+                .zip(event.who.pid)
+                .is_some_and(|it| roster.processes.contains_key(&it));
+            if let Some(rank) = event
+                .who
+                .rank
+                .or(event.who.member.filter(|it| is_world && !known && *it < roster.world_size))
+            {
+                roster.seat(rank, id, event);
+            }
+        }
+        roster.find_sole_writers(attempt);
+        for (id, event) in events(attempt).filter(|(_, event)| event.who.rank.is_none()) {
+            if let Some(rank) = roster.streams[&id].sole.or_else(|| roster.by_process(id, event)) {
+                roster.seat(rank, id, event);
+            }
+        }
+        roster.fill_hosts(attempt);
+        roster.world_size =
+            roster.world_size.max(roster.seats.last_key_value().map_or(0, |(rank, _)| rank + 1));
+        roster
+    }
+
+    /// The rank that wrote a line, or that a launcher's line is about.
+    pub fn rank(&self, id: StreamId, event: &Event) -> Option<Rank> {
+        let (who, stream) = (&event.who, &self.streams[&id]);
+        let by_local = || {
+            let is_crowded = who.host.as_ref().is_some_and(|host| self.crowded.contains(host));
+            let local =
+                who.local.or(who.device.filter(|it| !is_crowded && *it < MAX_RANKS_PER_SLOT))?;
+            let base = match who
+                .host
+                .as_ref()
+                .or(only(&stream.hosts))
+                .and_then(|host| self.bases.get(host))
+            {
+                Some(base) => base,
+                None => only(&stream.bases)?,
+            };
+            base.checked_add(local).filter(|rank| *rank < self.world_size)
+        };
+        who.rank.or_else(|| self.by_process(id, event)).or(stream.sole).or_else(by_local)
+    }
+
+    /// Before 2.3 PyTorch gives only the rank within a group, which most often is the whole job.
+    pub fn likely_rank(&self, id: StreamId, event: &Event) -> Option<Rank> {
+        let stream = &self.streams[&id];
+        let is_subgroup = regex!(r"\[PG (?:ID )?[1-9]").is_match(&event.text);
+        let is_here = |rank: &Rank| match (only(&stream.bases), self.per_host) {
+            (Some(base), Some(size)) if stream.has_launcher && stream.hosts.len() < 2 => {
+                (*base..base + size).contains(rank)
+            }
+            _ => true,
+        };
+        event.who.member.filter(|rank| {
+            !stream.has_prefixes && !is_subgroup && event.who.pid.is_none() && is_here(rank)
+        })
+    }
+
+    pub fn on_host(&self, host: &str) -> Vec<Rank> {
+        let here = self.seats.iter().filter(|(_, seat)| seat.host.as_deref() == Some(host));
+        here.map(|(rank, _)| *rank).collect()
+    }
+
+    fn by_process(&self, id: StreamId, event: &Event) -> Option<Rank> {
+        let (who, stream) = (&event.who, &self.streams[&id]);
+        let pid = who.pid?;
+        let by_host = who
+            .host
+            .as_ref()
+            .or(only(&stream.hosts))
+            .and_then(|host| self.processes.get(&(host.clone(), pid)));
+        by_host.or(stream.pids.get(&(pid, who.local)).filter(|_| who.host.is_none())).copied()
+    }
+
+    /// Notes the job's size, and what each stream is like.
+    fn measure(&mut self, attempt: &Attempt) {
+        let mut devices = HashMap::new();
+        for (id, event) in events(attempt) {
+            let (who, stream) = (&event.who, self.streams.entry(id).or_default());
+            stream
+                .hosts
+                .extend(who.host.clone().filter(|_| !matches!(event.what, What::Tasks { .. })));
+            let size = match &event.what {
+                What::Hello { world: size } | What::Comm { size, .. } => *size,
+                What::Launch { nodes, per_node, node } => {
+                    self.per_host = Some(*per_node);
+                    let node = node.or(nodes.filter(|nodes| *nodes == 1).map(|_| 0));
+                    stream
+                        .bases
+                        .extend(node.map(|node| node * per_node).filter(|it| *it < MAX_RANKS));
+                    nodes.unwrap_or(0) * per_node
+                }
+                What::Address(address) => {
+                    self.addresses.extend(who.host.clone().map(|host| (address.clone(), host)));
+                    0
+                }
+                _ => 0,
+            };
+            let size = size.max(who.rank.map_or(0, |rank| rank + 1));
+            self.world_size = self.world_size.max(if size <= MAX_RANKS { size } else { 0 });
+            stream.has_launcher |= matches!(event.what, What::Dismissal | What::Launch { .. })
+                || (matches!(event.what, What::Exit(_)) && who.local.is_some());
+            stream.has_output |= !event.is_ending() && !matches!(event.what, What::Dismissal);
+            stream.has_prefixes |= who.rank.is_some() && who.member.is_some() && event.is_fatal();
+            if let (Some(host), Some(device), Some(pid)) = (&who.host, who.device, who.pid)
+                && *devices.entry((host, device)).or_insert(pid) != pid
+            {
+                self.crowded.insert(host.clone());
+            }
+        }
+    }
+
+    fn seat(&mut self, rank: Rank, id: StreamId, event: &Event) {
+        let (who, seat) = (&event.who, self.seats.entry(rank).or_default());
+        let stream = self.streams.entry(id).or_default();
+        stream.ranks.insert(rank);
+        seat.host = seat.host.take().or(who.host.clone());
+        seat.local = seat.local.or(who.local);
+        seat.pid = seat.pid.or(who.pid);
+        if let What::Comm { bus, .. } = &event.what {
+            seat.bus = seat.bus.take().or(bus.clone());
+        }
+        stream.bases.extend(who.local.and_then(|local| rank.checked_sub(local)));
+        stream.pids.extend(who.pid.map(|pid| ((pid, who.local), rank)));
+        self.processes.extend(who.host.clone().zip(who.pid).map(|process| (process, rank)));
+    }
+
+    /// One rank's name in a file proves little, since often only rank 0 prints. The file's name,
+    /// the task's number or a sibling file of the next rank must agree.
+    fn find_sole_writers(&mut self, attempt: &Attempt) {
+        let fits = |stream: &Stream, rank: Rank| {
+            !stream.has_launcher && stream.ranks.iter().all(|it| *it == rank)
+        };
+        let mut labelled =
+            self.streams.iter().filter_map(|((_, label), stream)| Some((stream, (*label)?)));
+        self.tasks_are_ranks = labelled.all(|(stream, label)| fits(stream, label))
+            && !self.streams.values().any(|it| it.has_launcher);
+        let alone: HashSet<_> =
+            self.streams.values().filter_map(|stream| only(&stream.ranks).copied()).collect();
+        let has_sibling =
+            |rank: &Rank| alone.contains(&(rank + 1)) || alone.contains(&rank.wrapping_sub(1));
+        for ((at, label), stream) in &mut self.streams {
+            let file = &attempt.segments[*at].file;
+            let path = regex!(r"(?i)(?:local|node)[-_]?rank").replace_all(file, "");
+            let named = count(regex!(r"(?i)rank[-_=.]?(\d+)"), &path);
+            let by_task = label.filter(|_| self.tasks_are_ranks);
+            let sole = by_task
+                .or(named.filter(|it| fits(stream, *it)))
+                .or(only(&stream.ranks).copied().filter(has_sibling));
+            // torchrun's own layout has a folder for each local rank.
+            let is_workers = regex!(r"attempt_\d+/\d+/[^/]*$").is_match(file);
+            let sole = sole.or(only(&stream.ranks).copied().filter(|_| is_workers));
+            stream.sole = sole.filter(|rank| fits(stream, *rank));
+            self.has_sole_writers |= stream.sole.is_some();
+        }
+    }
+
+    /// Launchers number their ranks in one run, so one rank of a host places the others.
+    fn fill_hosts(&mut self, attempt: &Attempt) {
+        for ((at, _), stream) in &self.streams {
+            let host = only(&stream.hosts)
+                .filter(|_| stream.sole.is_some())
+                .or(attempt.segments[*at].origin.as_ref());
+            for rank in &stream.ranks {
+                let seat = self.seats.entry(*rank).or_default();
+                seat.host = seat
+                    .host
+                    .take()
+                    .or(only(&stream.hosts).filter(|_| host.is_some()).or(host).cloned());
+            }
+        }
+        for (rank, seat) in &self.seats {
+            let base = seat.local.and_then(|local| rank.checked_sub(local));
+            self.bases.extend(seat.host.clone().zip(base));
+        }
+        let bases: BTreeSet<_> = self.bases.values().copied().collect();
+        let mut dismissed: HashMap<StreamId, HashSet<u32>> = HashMap::new();
+        for (id, event) in
+            events(attempt).filter(|(_, it)| matches!(it.what, What::Dismissal | What::Exit(_)))
+        {
+            dismissed.entry(id).or_default().extend(event.who.pid);
+        }
+        let alone = dismissed.iter().filter(|(id, _)| self.streams[id].hosts.len() < 2);
+        let processes = alone.map(|(_, pids)| pids.len() as u32).max();
+        let locals = self.seats.values().filter_map(|seat| Some(seat.local? + 1)).max();
+        let size = processes.max(locals).filter(|size| (1..=MAX_RANKS_PER_SLOT).contains(size));
+        let size = self.per_host.or(size.filter(|size| bases.iter().all(|base| base % size == 0)));
+        self.per_host = size;
+        let Some(size) = size else { return };
+        for (host, base) in &self.bases {
+            for rank in *base..(base + size).min(MAX_RANKS) {
+                self.seats.entry(rank).or_default().host.get_or_insert_with(|| host.clone());
+            }
+        }
+    }
+}
+
+pub fn only<T: Ord>(set: &BTreeSet<T>) -> Option<&T> {
+    set.first().filter(|_| set.len() == 1)
+}

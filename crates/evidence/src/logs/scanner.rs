@@ -1,0 +1,112 @@
+//! Turns the lines of one file into events, sorted by pod and by attempt.
+
+use std::collections::BTreeMap;
+
+use super::blocks::Lines;
+use super::event::Segment;
+use super::kernel::{self, KernelLog};
+use super::line::{Line, Record, without_colours};
+use super::pattern::{regex, short_host};
+use super::rules::Rules;
+use super::source::Source;
+
+/// The rest of a longer line is not read.
+const MAX_LINE: usize = 16 << 10;
+const MAX_ORIGINS: usize = 1 << 16;
+const MAX_EVENTS: usize = 1 << 20;
+/// The first lines say when the log began and whose it is.
+const OPENING_LINES: u32 = 40;
+
+pub struct Scanner<'a> {
+    name: &'a str,
+    rules: &'a Rules,
+    sources: BTreeMap<Option<String>, Source<'a>>,
+    kernel: KernelLog,
+    /// How many more lines are read whatever they hold.
+    attention: u32,
+    events: usize,
+    is_log: bool,
+}
+
+/// All that a file of text has said.
+#[derive(Debug, Default)]
+pub struct Scanned {
+    pub segments: Vec<Segment>,
+    pub kernel: KernelLog,
+    /// Whether anything in it looks like a log.
+    pub is_log: bool,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(name: &'a str, rules: &'a Rules) -> Self {
+        let (sources, kernel) = (BTreeMap::new(), KernelLog::new(name));
+        Self { name, rules, sources, kernel, attention: OPENING_LINES, events: 0, is_log: false }
+    }
+
+    pub fn finish(self) -> Scanned {
+        let segments: Vec<_> = self.sources.into_values().flat_map(Source::finish).collect();
+        let is_log = self.is_log
+            || !self.kernel.events.is_empty()
+            || segments.iter().any(|it| !it.events.is_empty());
+        Scanned { segments, kernel: self.kernel, is_log }
+    }
+
+    fn piece(&mut self, number: u64, mut line: Line) {
+        let system = kernel::system_prefix(line.text);
+        if self.kernel.take(number, &line, self.rules) || system {
+            self.is_log = true;
+            return;
+        }
+        line.identify();
+        self.is_log = self.is_log
+            || line.at.is_some()
+            || regex!(
+                r"\bNCCL (?:INFO|version)|\d\d:\d\d:\d\d|(?i:\b(?:step|epoch|loss|iter\w*)[ =:]+\d)"
+            )
+            .is_match(line.text);
+        let origin = line.origin.map(short_host);
+        if self.sources.len() == MAX_ORIGINS && !self.sources.contains_key(&origin) {
+            return;
+        }
+        let source = self.sources.entry(origin.clone());
+        let source = source.or_insert_with(|| Source::new(self.name, origin, self.rules));
+        self.events -= source.len();
+        let attention = source.take(number, line, self.events + source.len() >= MAX_EVENTS);
+        self.events += source.len();
+        self.attention = self.attention.max(attention);
+    }
+}
+
+impl Lines for Scanner<'_> {
+    fn take(&mut self, number: u64, text: &str) {
+        // Progress bars redraw one line, and only its start has the collector's prefix.
+        let opening = without_colours(&text[..text.floor_char_boundary(300)]);
+        let is_redrawn = text.trim_end_matches('\r').contains('\r');
+        let start = is_redrawn.then(|| Line::collected(&opening));
+        for piece in text.trim_end_matches('\r').split('\r') {
+            let piece = &piece[..piece.floor_char_boundary(MAX_LINE)];
+            if is_redrawn && self.attention == 0 && !self.rules.triggers.is_match(piece) {
+                continue;
+            }
+            self.attention = self.attention.saturating_sub(1);
+            let piece = without_colours(piece.trim_start_matches(['\0', '\u{feff}']));
+            let mut line = Line::collected(&piece);
+            if let Some(start) = &start {
+                line.origin = line.origin.or(start.origin);
+                line.who.label = line.who.label.or(start.who.label);
+            }
+            let Some(record) = Record::parse(line.text) else {
+                self.piece(number, line);
+                continue;
+            };
+            (line.who.rank, line.at) = (record.rank, line.at.or(record.at));
+            for text in record.message.lines() {
+                self.piece(number, Line { text, who: line.who.clone(), ..line });
+            }
+        }
+    }
+
+    fn is_attentive(&self) -> bool {
+        self.attention > 0
+    }
+}

@@ -1,0 +1,5 @@
+//! Logs in, verdict out: the corpus, its cases with one thing changed, and bad input.
+
+mod corpus;
+mod cousins;
+mod support;

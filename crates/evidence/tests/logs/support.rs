@@ -1,0 +1,106 @@
+//! Cases as sets of files that a test can change.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rankwarden_evidence::logs::{Rules, assemble, read};
+use rankwarden_protocol::{Rank, Verdict};
+use serde_json::Value;
+
+/// A cause, the culprits and an action.
+pub type Answer = (String, Vec<Rank>, String);
+
+#[derive(Clone, Default)]
+pub struct Files(pub Vec<(String, String)>);
+
+pub fn corpus() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus")
+}
+
+/// The cases of a folder of the corpus.
+pub fn cases(folder: &str) -> Vec<String> {
+    let entries = fs::read_dir(corpus().join(folder)).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+pub fn truth(case: &str) -> Answer {
+    let truth = fs::read(corpus().join("logs").join(case).join("truth.json")).unwrap();
+    let truth: Value = serde_json::from_slice(&truth).unwrap();
+    let ranks: Vec<Rank> = serde_json::from_value(truth["culprit_ranks"].clone()).unwrap();
+    answer(truth["cause"].as_str().unwrap(), &ranks, truth["action"].as_str().unwrap())
+}
+
+pub fn answer(cause: &str, culprits: &[Rank], action: &str) -> Answer {
+    (cause.into(), culprits.to_vec(), action.into())
+}
+
+pub fn judge(files: impl IntoIterator<Item = (String, Vec<u8>)>, rules: &Rules) -> Verdict {
+    let logs = files.into_iter().filter_map(|(name, bytes)| read(&name, &bytes[..], rules).ok());
+    rankwarden_diagnosis::diagnose_files(&assemble(logs.collect())).verdict
+}
+
+pub fn answer_of(verdict: &Verdict) -> Answer {
+    answer(&verdict.cause.to_string(), &verdict.culprit_ranks, &verdict.action.to_string())
+}
+
+impl Files {
+    pub fn of(case: &str) -> Self {
+        let root = corpus().join("logs").join(case);
+        let (mut files, mut folders) = (Vec::new(), vec![root.clone()]);
+        while let Some(folder) = folders.pop() {
+            for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+                let name = path.strip_prefix(&root).unwrap().to_str().unwrap().to_owned();
+                match path.is_dir() {
+                    true => folders.push(path),
+                    false if name == "truth.json" => {}
+                    false => files.push((name, fs::read_to_string(path).unwrap())),
+                }
+            }
+        }
+        files.sort();
+        Self(files)
+    }
+
+    pub fn with(mut self, name: &str, text: &str) -> Self {
+        self.0.push((name.into(), text.into()));
+        self
+    }
+
+    pub fn without(mut self, part: &str) -> Self {
+        let before = self.0.len();
+        self.0.retain(|(name, _)| !name.contains(part));
+        assert!(self.0.len() < before, "no file is named like {part}");
+        self
+    }
+
+    /// Replaces an expression in every file's name and text, where it occurs.
+    pub fn rewrite(mut self, pattern: &str, with: &str) -> Self {
+        let pattern = regex::Regex::new(pattern).unwrap();
+        for text in self.0.iter_mut().flat_map(|(name, text)| [name, text]) {
+            *text = pattern.replace_all(text, with).into_owned();
+        }
+        self
+    }
+
+    /// As `rewrite`, where it must occur.
+    pub fn change(self, pattern: &str, with: &str) -> Self {
+        let changed = self.clone().rewrite(pattern, with);
+        assert!(changed.0 != self.0, "{pattern} changes nothing");
+        changed
+    }
+
+    pub fn bytes(&self) -> impl Iterator<Item = (String, Vec<u8>)> {
+        self.0.iter().map(|(name, text)| (name.clone(), text.clone().into_bytes()))
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        judge(self.bytes(), Rules::builtin())
+    }
+
+    pub fn answer(&self) -> Answer {
+        answer_of(&self.verdict())
+    }
+}
