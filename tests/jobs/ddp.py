@@ -30,9 +30,9 @@ timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 600)))
 if (fault, rank, first_attempt) == ("never-starts", culprit, True):
     time.sleep(999)  # marks: never-starts
 dist.init_process_group(os.environ.get("BACKENDS", backend))
-rows = [dist.new_group([a, a + 1], timeout) for a in range(0, ranks, 2)]
 if (fault, rank, first_attempt) == ("misses-group", culprit, True):
     time.sleep(999)  # marks: misses-group
+rows = [dist.new_group([a, a + 1], timeout) for a in range(0, ranks, 2)]
 columns = [dist.new_group(list(range(a, ranks, 2)), timeout) for a in range(2)]
 
 torch.manual_seed(0)

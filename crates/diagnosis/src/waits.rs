@@ -169,7 +169,9 @@ impl Waits {
                     self.roles[member.index].in_exchange = true;
                     continue;
                 };
-                if ours.receives > theirs.sends {
+                // Files may count only unfinished operations, among which a queued receive can outlast its send.
+                let posted = if is_over { ours.due_receives() } else { ours.receives };
+                if posted > theirs.sends {
                     self.add(comm, "a receive".into(), &[member], &[peer]);
                 } else if ours.sends > theirs.receives && ours.sending {
                     self.add(comm, "a send".into(), &[member], &[peer]);

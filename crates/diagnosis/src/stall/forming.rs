@@ -15,9 +15,10 @@ const JOB_WIDE: [&str; 3] = ["init_process_group", "new_group", "split_group"];
 /// NCCL builds a communicator in its first collective.
 const COLLECTIVES: [&str; 6] = ["all_", "reduce", "broadcast", "barrier", "gather", "scatter"];
 
-/// Whether to read stacks after this long without an operation: early, and then once a minute.
+/// Whether to read stacks after this long without an operation: all through the first minute, and
+/// then once in each.
 pub fn is_time_to_look(quiet: Duration) -> bool {
-    (3..9).contains(&(quiet.as_secs() % 60))
+    (3..60).contains(&quiet.as_secs()) || (3..9).contains(&(quiet.as_secs() % 60))
 }
 
 pub fn find(job: &Job) -> Option<Finding> {
