@@ -59,7 +59,7 @@ pub fn sentences(answer: &Answer, parts: &BTreeMap<Rank, Part>, limit: usize) ->
     let mut folds: BTreeMap<_, Vec<&Wait>> = BTreeMap::new();
     for (at, wait) in answer.waits.iter().enumerate().filter(|(_, w)| !w.waiters.is_empty()) {
         let blame = wait.awaited.iter().map(|rank| answer.blame(*rank)).min();
-        let depth = wait.awaited.iter().map(|rank| parts[rank].depth).min().unwrap_or(0);
+        let depth = wait.awaited.iter().map(|rank| parts[rank].depth).min().unwrap_or(usize::MAX);
         let elsewhere = Some(&wait.group) != answer.verdict.group.as_ref();
         let apart = (answer.waits.len() <= MAX_UNFOLDED).then_some(at);
         let kind = (text::without_numbers(&wait.operation), blame.is_none());

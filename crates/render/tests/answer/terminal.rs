@@ -95,3 +95,10 @@ fn a_cut_timeline_is_not_taken_for_the_end_and_unnamed_groups_go_by_their_ranks(
     );
     assert!(text.contains("all-reduce #900 of 4096 bf16 in group [0,2]\n"), "{text}");
 }
+
+#[test]
+fn waits_for_nobody_come_after_the_chain_to_the_culprit() {
+    let mut job = mesh(2, 2, 1);
+    job.waits.insert(0, wait("other", "barrier #1", vec![2, 3], vec![]));
+    assert!(job.answer().terminal(false).contains("that reported has joined\n\nEvidence"));
+}
