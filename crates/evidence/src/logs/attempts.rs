@@ -1,7 +1,7 @@
 //! Sorts the parts of all files into attempts: by their folders, by restarts within a file, and by
 //! their times.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use rankwarden_protocol::Rank;
 
@@ -25,7 +25,8 @@ pub struct Attempt<'a> {
 struct Draft {
     folder: Option<u64>,
     segments: Vec<Segment>,
-    sources: HashSet<(String, Option<String>)>,
+    /// Each file and pod, with how many attempts follow in it.
+    sources: HashMap<(String, Option<String>), usize>,
     /// Ranks with a launcher's report of their end, and ranks with a fatal error.
     failed: HashSet<(Rank, bool)>,
     greeted: HashSet<Rank>,
@@ -124,8 +125,10 @@ pub fn sort<'a>(
 impl Draft {
     /// A part begins another attempt if a rank greets or dies in it after this one is over.
     fn takes(&self, segment: &Segment, start: Option<i64>) -> bool {
+        let before = self.sources.get(&(segment.file.clone(), segment.origin.clone()));
+        let overlaps = start.zip(self.failure).is_some_and(|(start, failure)| start < failure);
         if self.folder != folder(&segment.file)
-            || self.sources.contains(&(segment.file.clone(), segment.origin.clone()))
+            || (before.is_some_and(|it| *it != segment.followers) && !overlaps)
         {
             return false;
         }
@@ -138,7 +141,7 @@ impl Draft {
     }
 
     fn add(&mut self, segment: Segment, time: impl Fn(Option<Stamp>) -> Option<i64>) {
-        self.sources.insert((segment.file.clone(), segment.origin.clone()));
+        self.sources.insert((segment.file.clone(), segment.origin.clone()), segment.followers);
         self.greeted.extend(greeted(&segment));
         self.failed.extend(failed(&segment));
         let failures = segment.events.iter().filter(|event| event.is_fatal());

@@ -144,6 +144,16 @@ impl Event {
         self.is_ending() || self.error().is_some_and(|error| error.weight == Weight::Fatal)
     }
 
+    /// The number under which a rank or a launcher starts, and which of the two it is.
+    pub fn starter(&self) -> Option<(u32, bool)> {
+        match self.what {
+            What::Hello { .. } => Some((self.who.rank?, false)),
+            What::Comm { .. } => Some((self.who.member?, false)),
+            What::Launch { node, .. } => Some((node?, true)),
+            _ => None,
+        }
+    }
+
     pub fn is_start(&self) -> bool {
         matches!(
             self.what,

@@ -39,6 +39,8 @@ use scanner::{Scanned, Scanner};
 
 /// What kind of file it is shows within this many bytes.
 const HEAD: u64 = 64 << 10;
+/// A pod list or a RAS reply begins within this many.
+const OPENING: usize = 512;
 /// A pod list or a RAS reply is read whole.
 const MAX_DOCUMENT: u64 = 256 << 20;
 
@@ -91,8 +93,11 @@ pub fn read(name: &str, input: impl Read, rules: &Rules) -> Result<Log, LogError
     if is_binary(&head) {
         return Err(LogError::Binary);
     }
-    let is_ras = ras::is_reply(&text);
-    if is_ras || pattern::regex!(r#"^\s*\{\s*"(?:apiVersion|items|kind)""#).is_match(&text) {
+    // A prompt or a warning may have been saved with a document.
+    let opening = &text[..text.floor_char_boundary(OPENING)];
+    let is_ras = ras::is_reply(opening);
+    let list = pattern::regex!(r#"(?m)^\{\s*"(?:apiVersion|items|kind)""#).find(opening);
+    if let Some(start) = list.map(|it| it.start()).or(is_ras.then_some(0)) {
         input.take(MAX_DOCUMENT).read_to_end(&mut head)?;
         if head.len() as u64 > MAX_DOCUMENT {
             return Err(LogError::TooLarge);
@@ -101,7 +106,11 @@ pub fn read(name: &str, input: impl Read, rules: &Rules) -> Result<Log, LogError
         return Ok(Log(match is_ras {
             true => Content::Ras(ras::parse(name, &text)?),
             false => Content::Pods(
-                PodList::parse(name, &serde_json::from_str(&text)?).ok_or(LogError::Foreign)?,
+                PodList::parse(
+                    name,
+                    &serde_json::from_str(text[start..].trim_end().trim_end_matches('`'))?,
+                )
+                .ok_or(LogError::Foreign)?,
             ),
         }));
     }

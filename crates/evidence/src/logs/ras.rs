@@ -51,7 +51,8 @@ struct Status {
 }
 
 pub fn is_reply(head: &str) -> bool {
-    regex!(r#"^(?:\s|OK|SERVER PROTOCOL \d+)*(?:\{\s*"nccl_version"|NCCL version [^\n]* compiled with CUDA)"#).is_match(head)
+    regex!(r#"(?m)^(?:OK)?(?:\{\s*"nccl_version"|NCCL version [^\n]* compiled with CUDA)"#)
+        .is_match(head)
 }
 
 pub fn parse(source: &str, reply: &str) -> Result<Reply, serde_json::Error> {

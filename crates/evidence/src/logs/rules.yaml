@@ -185,8 +185,8 @@ rules:
     means: timeout
     fatal: true
     any: [Watchdog caught collective operation timeout, Caught collective operation timeout]
-  - {name: nccl2-timeout, means: timeout, any: [Operation timed out after], with: [nccl]}
   - {name: nccl2-abort, means: timeout, fatal: true, any: [Operation timed out after], with: ["[TC]"]}
+  - {name: nccl2-timeout, means: timeout, any: [Operation timed out after], with: [nccl]}
   - name: gloo-timeout
     means: timeout
     any: [Timed out waiting, Application timeout caused pair closure]

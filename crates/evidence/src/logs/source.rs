@@ -60,8 +60,23 @@ impl<'a> Source<'a> {
 
     pub fn finish(mut self) -> impl Iterator<Item = Segment> {
         self.earlier.push_back(self.segment);
-        let newest_first = self.earlier.into_iter().rev().enumerate();
-        newest_first.map(|(followers, segment)| Segment { followers, ..segment }).rev()
+        // Where other ranks start after a failure, the logs of several nodes were joined.
+        let (mut followers, mut later) = (0, None::<HashSet<_>>);
+        for segment in self.earlier.iter_mut().rev() {
+            let starters: HashSet<_> = segment.events.iter().filter_map(Event::starter).collect();
+            match &mut later {
+                Some(later)
+                    if !later.is_empty()
+                        && !starters.is_empty()
+                        && later.is_disjoint(&starters) =>
+                {
+                    later.extend(starters)
+                }
+                _ => followers += usize::from(later.replace(starters).is_some()),
+            }
+            segment.followers = followers;
+        }
+        self.earlier.into_iter()
     }
 
     /// Takes a line, and returns how many of the next ones matter.

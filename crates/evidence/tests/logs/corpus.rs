@@ -62,6 +62,25 @@ fn names_of_files_matter_only_for_kernels() {
 }
 
 #[test]
+fn the_logs_of_all_pods_can_be_joined_in_any_order() {
+    for is_reversed in [false, true] {
+        holds("joined", |files| {
+            let (mut pods, rest): (Vec<_>, _) = files
+                .0
+                .into_iter()
+                .partition(|(name, _)| name.contains("-worker-") && !name.contains('/'));
+            if is_reversed {
+                pods.reverse();
+            }
+            Files(rest)
+                .with("all.log", &pods.into_iter().map(|(_, text)| text).collect::<String>())
+                .answer()
+        });
+    }
+    holds("no prefixes", |files| files.rewrite(r"\[pod/\S+ ", "").answer());
+}
+
+#[test]
 fn windows_and_colours_do_not_matter() {
     holds("UTF-16 with CRLF", |files| {
         let encode = |text: &str| {

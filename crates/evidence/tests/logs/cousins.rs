@@ -109,6 +109,13 @@ fn a_kill_is_out_of_memory_only_if_something_says_so() {
     let slurm = "0: step 1\n1: step 1\nslurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n\
                  srun: error: n1: task 2: Out Of Memory\nsrun: Terminating StepId=7.0\nsrun: error: n1: tasks 0-1,3: Killed\n";
     hold([
+        (
+            "by a pasted list",
+            oom()
+                .without("dmesg")
+                .change(r#"^\{\s*"apiVersion""#, "$$ kubectl get pods -o json\n$0"),
+            host.clone(),
+        ),
         ("by the pod", oom().without("dmesg"), host.clone()),
         ("by the kernel", oom().change("OOMKilled", "Error"), host.clone()),
         ("by Slurm", log(slurm), host),
@@ -272,7 +279,6 @@ fn attempts_are_told_apart_in_one_file_and_in_folders_of_any_name() {
 fn other_launchers_and_collectors_are_understood() {
     let spawn = "torch.multiprocessing.spawn.ProcessRaisedException: \n\n-- Process 2 terminated with the following error:\n\
                  Traceback (most recent call last):\n  File \"t.py\", line 3, in f\nRuntimeError: CUDA out of memory.\n";
-    let mut joined = Files::of("xid79-off-the-bus").without("pods").without("dmesg").0.into_iter();
     hold([
         (
             "spawn",
@@ -294,9 +300,12 @@ fn other_launchers_and_collectors_are_understood() {
             answer("crashed", &[8], "restart"),
         ),
         (
-            "concatenated",
-            log(&(joined.next().unwrap().1 + &joined.next().unwrap().1)),
-            answer("cuda-error", &[10], "restart"),
+            "nccl2",
+            log("rank 1 world_size=3
+[TC][rank=0] Operation timed out after 600 s
+[TC][rank=2] Operation timed out after 600 s
+"),
+            answer("absent", &[1], "restart"),
         ),
         (
             "a driver that fits nowhere",

@@ -2,4 +2,7 @@
 
 mod corpus;
 mod cousins;
+mod input;
+mod live;
+mod site;
 mod support;
