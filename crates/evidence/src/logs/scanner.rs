@@ -61,7 +61,7 @@ impl<'a> Scanner<'a> {
         self.is_log = self.is_log
             || line.at.is_some()
             || regex!(
-                r"\bNCCL (?:INFO|version)|\d\d:\d\d:\d\d|(?i:\b(?:step|epoch|loss|iter\w*)[ =:]+\d)"
+                r"\bNCCL (?:INFO|version)|\d\d:\d\d:\d\d|\d%\||(?i:\b(?:step|epoch|loss|iter\w*)[ =:]+\d)"
             )
             .is_match(line.text);
         let origin = line.origin.map(short_host);
