@@ -29,7 +29,7 @@ weights = set()
 
 def named(run, cause, rank, *words):
     ranks = rank if isinstance(rank, list) else [rank]
-    assert run.incidents == [(cause, ranks, "fail" if cause in FAILS else "restart")], run.incidents
+    assert run.incidents == [(cause, ranks, "fail" if cause in FAILS else "restart")], run.report
     (incident,) = run.report["incidents"]
     assert all(word in incident["summary"] for word in words), (words, incident["summary"])
     seconds = incident["detected_at"] - float((run.folder / "fault").read_text())
@@ -79,7 +79,7 @@ def stalled_link(start):
 
 def straggler(start):
     run = start(*ddp("nccl", "straggles", 2, *FLAGS), STEPS="30").finish()
-    assert run.incidents == [] and [v["culprit_ranks"] for v in run.report["stragglers"]] == [[2]]
+    assert run.incidents == [] and [v["culprit_ranks"] for v in run.report["stragglers"]] == [[2]], run.report
     return run.report["stragglers"][0]["summary"]
 
 

@@ -4,7 +4,8 @@
 
 The structs follow NCCL's profiler headers and share nothing with the plugin's own. A rank whose
 recording ends without `finalize` was hanging, and hangs here too. With
-GPUS_PER_PROCESS, one process plays several ranks.
+GPUS_PER_PROCESS, one process plays several ranks. With REAL_TIME, it keeps the recorded delays
+and then stays.
 """
 
 import ctypes as c
@@ -148,10 +149,16 @@ def play(rank, event, words, fields):
 rank, gpus = os.environ["RANK"], int(os.environ.get("GPUS_PER_PROCESS", 1))
 recorded = range(int(rank) * gpus, (int(rank) + 1) * gpus)
 lines = [(n, line) for n in recorded for line in (folder / f"rank{n}.events").open()]
-for number, line in sorted(lines, key=lambda pair: float(pair[1].split()[0])):
-    _, _, event, *rest = line.split()
+lines.sort(key=lambda pair: float(pair[1].split()[0]))
+offset = time.monotonic() - float(lines[0][1].split()[0])
+for number, line in lines:
+    at, _, event, *rest = line.split()
+    if "REAL_TIME" in os.environ:
+        time.sleep(max(0, float(at) + offset - time.monotonic()))
     fields = dict(word.split("=") for word in rest if "=" in word)
     play(number, event, [word.encode() for word in rest if "=" not in word], fields)
+if "REAL_TIME" in os.environ:
+    time.sleep(999)
 if contexts:
     if os.environ.get("STOP_RANK") == rank:
         os.kill(os.getpid(), signal.SIGSTOP)

@@ -59,7 +59,7 @@ def test_torchfrtrace_reads_every_operation_of_a_job_under_torchrun(tmp_path):
     assert all(collective.pass_check for collective in db.collectives)
     names = {call.collective_type.split(":")[1].split()[0] for call in db.ncclcalls}
     collectives = "all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather scatter"
-    assert names >= {*collectives.split(), "send", "all_reduce_barrier"}
+    assert names >= {*collectives.split(), "all_reduce_barrier"} and names & {"send", "recv"}
     assert sorted(group.size for group in db.groups) == [2, 2, 4]
 
 

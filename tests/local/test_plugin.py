@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import JOBS, ROOT, counting_plugin
+from harness import JOBS, ROOT, counting_plugin, wait_for
 
 RECORDINGS = ROOT / "tests/recordings"
 NAMES = sorted(path.parent.name for path in RECORDINGS.glob("*/truth.json"))
@@ -43,6 +43,13 @@ def test_every_version_of_the_interface_works(start, abi):
 def test_without_kernel_events_a_stuck_gpu_blames_nobody(start):
     run = replay(start, "mesh-gpu-stuck", RANKWARDEN_WATCH_LEVEL="light").finish(1)
     assert run.incidents == [("unknown", [], "fail")]
+
+
+def test_a_straggler_is_named_and_left_alone(start):
+    run = replay(start, "straggler", REAL_TIME="1")
+    wait_for(lambda: "straggler:" in run.err, "the straggler to be named")
+    run.process.terminate()
+    assert [verdict["culprit_ranks"] for verdict in run.finish(143).report["stragglers"]] == [[2]]
 
 
 def test_a_stalled_link_shows_in_the_traces(start):

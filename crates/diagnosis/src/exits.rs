@@ -178,6 +178,8 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
     });
     let ranks = ranks_of(victims.iter().copied());
     let mut finding = Finding::new(Verdict::default(), Urgency::Fatal { patience: DYING });
+    // A stack may yet turn a suspect into the explanation.
+    finding.wants = stall.map(|stall| stall.wants.clone()).unwrap_or_default();
     match (symptom(first), explanation) {
         (Some(Symptom::Disagreement), _) => {
             let summary = format!(
@@ -188,7 +190,7 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
         }
         (_, Some(stall)) => {
             finding.verdict = stall.verdict.clone();
-            finding.wants = stall.wants.clone();
+            finding.waits = stall.waits.clone();
             if matches!(&stall.urgency, Urgency::Stalled(stall) if stall.complete) {
                 finding.urgency = Urgency::Fatal { patience: REAPING };
             }
@@ -225,7 +227,8 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
     }
     cite_death(&mut finding.verdict, first);
     clues::cite_failures(job, &mut finding.verdict, &[first.rank]);
-    if symptom(first) == Some(Symptom::Timeout) && cause.is_none() {
+    let is_pause = matches!(finding.verdict.cause, Cause::Absent | Cause::Unknown);
+    if symptom(first) == Some(Symptom::Timeout) && cause.is_none() && is_pause {
         let advice = "the program's own collective timeout ended the job; if this pause was expected, \
                       raise it (in PyTorch, the timeout of init_process_group)";
         finding.verdict.cite("advice", advice);

@@ -94,5 +94,8 @@ fn judge(job: &Job) -> Finding {
     });
     let verdict = &mut finding.verdict;
     verdict.node = verdict.node.take().or_else(|| job.shared_node(&verdict.culprit_ranks));
-    Finding { waits: waits.waits, ..finding }
+    if finding.waits.is_empty() {
+        finding.waits = waits.waits;
+    }
+    finding
 }

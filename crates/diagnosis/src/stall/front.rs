@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Unfinished, Verdict, name_ranks};
+use rankwarden_protocol::{
+    Cause, Collective, Op, Position, Rank, Unfinished, Verdict, Wait, name_ranks,
+};
 
 use super::STILL;
 use crate::cite::{self, MAX_CITED, subject};
@@ -141,8 +143,11 @@ impl<'a> Fronts<'a> {
             }
         }
         let culprits = self.ranks(edges.values().flatten().copied());
-        let groups: Vec<_> =
-            places.iter().take(MAX_CITED).map(|place| &*self.job.comms[place.0].name).collect();
+        let mut groups: Vec<_> =
+            places.iter().map(|place| &*self.job.comms[place.0].name).collect();
+        groups.sort_unstable();
+        groups.dedup();
+        groups.truncate(MAX_CITED);
         let summary = format!(
             "{} wait for each other in a cycle, because they use groups {} in different orders.",
             subject(&culprits),
@@ -157,6 +162,17 @@ impl<'a> Fronts<'a> {
             verdict.cite("the cycle", detail);
         }
         Some(Verdict { culprit_ranks: culprits, ..verdict })
+    }
+
+    /// Who waits for whom by their fronts, which counts cannot show once all has been issued.
+    pub fn waits(&self) -> Vec<Wait> {
+        let wait = |(place, held): (&Place, &Vec<usize>)| Wait {
+            group: self.job.comms[place.0].name.clone(),
+            operation: cite::collective(&self.front(held[0]).collective),
+            waiters: self.ranks(held.iter().copied()),
+            awaited: self.ranks(self.waits_of(*place).map(|(.., index)| index)),
+        };
+        self.at.iter().map(wait).collect()
     }
 
     /// A collective that all its members are in and that still does not finish, and those members.

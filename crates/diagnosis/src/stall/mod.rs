@@ -124,7 +124,7 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
         look_deeper(job, waits, &actors, &mut finding);
     }
     let named = &finding.verdict.culprit_ranks;
-    let mut cited: Vec<_> = waits.waits.iter().collect();
+    let mut cited: Vec<_> = waits.waits.iter().filter(|_| finding.waits.is_empty()).collect();
     cited.sort_by_key(|wait| !waits_for(wait, named));
     for wait in cited.into_iter().take(MAX_CITED) {
         let whom = match &wait.awaited[..] {
@@ -158,6 +158,9 @@ fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding
         let named = verdict.culprit_ranks.iter().filter_map(|rank| job.rank(*rank));
         let waited = named.map(|rank| rank.quiet).min().unwrap_or(stall.waited);
         *stall = Stall { waited, ..stall_of_all(job, actors) };
+    }
+    if verdict.cause == Cause::Deadlock {
+        finding.waits = fronts.waits();
     }
     finding.verdict = verdict;
     finding.wants.stacks.clear();
