@@ -79,7 +79,9 @@ def stalled_link(start):
 
 def straggler(start):
     run = start(*ddp("nccl", "straggles", 2, *FLAGS), STEPS="30").finish()
-    assert run.incidents == [] and [v["culprit_ranks"] for v in run.report["stragglers"]] == [[2]], run.report
+    assert run.incidents == [] and [v["culprit_ranks"] for v in run.report["stragglers"]] == [
+        [2]
+    ], run.report
     return run.report["stragglers"][0]["summary"]
 
 

@@ -131,6 +131,7 @@ def play(rank, event, words, fields):
     elif event == "coll" and mask.value & COLL:
         count, root = int(fields["count"]), int(fields["root"])
         coll = Coll(seq, words[0], None, None, count, root, words[1], channels)
+        coll.algo = fields.get("algo", "RING").encode()
         enqueue(comm, COLL, seq, channels, coll=coll)
     elif event == "p2p" and mask.value & P2P:
         p2p = P2p(

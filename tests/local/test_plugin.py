@@ -29,7 +29,9 @@ def test_a_recording_gets_its_verdict(start, name):
         return
     ((found, named, _),) = run.finish(1).incidents
     assert found == cause
-    assert set(truth.get("must_name", culprits)) <= set(named) <= set(truth.get("may_name", culprits))
+    assert (
+        set(truth.get("must_name", culprits)) <= set(named) <= set(truth.get("may_name", culprits))
+    )
     assert (run.analyze()["cause"], run.analyze()["culprit_ranks"]) == (found, named)
 
 
@@ -43,6 +45,30 @@ def test_every_version_of_the_interface_works(start, abi):
 def test_without_kernel_events_a_stuck_gpu_blames_nobody(start):
     run = replay(start, "mesh-gpu-stuck", RANKWARDEN_WATCH_LEVEL="light").finish(1)
     assert run.incidents == [("unknown", [], "fail")]
+
+
+@pytest.mark.parametrize("cause", ["absent", "gpu-stuck"])
+def test_a_leaf_of_a_tree_whose_end_comes_early_is_not_blamed(start, tmp_path, cause):
+    """Ranks 0 to 2 form a tree in which rank 2 is late. The leaf, rank 1, also works with rank 3."""
+
+    def coll(comm, seq, *kernel):
+        yield f"0 t0 coll comm={comm} AllReduce seq={seq} count=1 ncclInt8 root=0 nch=1 algo=TREE\n"
+        yield from (f"0 t0 kernel{edge} comm={comm} seq={seq}\n" for edge in kernel)
+
+    def group(comm, size, rank):
+        yield f"0 t0 init comm={comm} name=- nodes=1 n={size} rank={rank}\n"
+        yield from coll(comm, 0, "+", "-")
+
+    stuck = cause == "gpu-stuck"
+    ranks = [
+        [*group("a", 3, 0), *coll("a", 1, "+")],
+        [*group("a", 3, 1), *group("b", 2, 0), *coll("a", 1, "+", "-"), *stuck * [*coll("b", 1)]],
+        [*group("a", 3, 2), *stuck * [*coll("a", 1)]],
+        [*group("b", 2, 1), *coll("b", 1, "+")],
+    ]
+    for rank, lines in enumerate(ranks):
+        (tmp_path / f"rank{rank}.events").write_text("".join(lines))
+    assert replay(start, tmp_path).finish(1).incidents == [(cause, [2], "fail")]
 
 
 def test_a_straggler_is_named_and_left_alone(start):

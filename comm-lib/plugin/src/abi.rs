@@ -122,7 +122,7 @@ pub struct Coll {
     pub data_type: Text,
     pub channels: u8,
     warps: u8,
-    algorithm: Text,
+    pub algorithm: Text,
     protocol: Text,
     pub parent_group: Handle,
 }

@@ -149,7 +149,12 @@ unsafe fn record(context: Handle, event: u64, descriptor: *const Descriptor) -> 
                     (*coll).count,
                     (*coll).root,
                 );
-                recorder.enqueue(context, (*coll).seq, signature, (*coll).channels)
+                let op = recorder.enqueue(context, (*coll).seq, signature, (*coll).channels);
+                // Only the first letter is read: no other algorithm's name starts like "RING".
+                if (*coll).algorithm.as_ref().is_some_and(|letter| *letter as u8 != b'R') {
+                    recorder.doubt_end(op);
+                }
+                op
             }
             event::P2P => {
                 let p2p = &raw const (*descriptor).details.p2p;

@@ -79,6 +79,12 @@ impl Recorder {
         handle(Kind::Operation, op)
     }
 
+    /// NCCL reports the end of a kernel's first thread. Outside a ring, others can go on after it.
+    #[inline]
+    pub fn doubt_end(&self, op: Handle) {
+        token(op, Kind::Operation).inspect(|op| self.page.doubt_end(*op));
+    }
+
     /// The GPU began one channel of `parent`.
     #[inline]
     pub fn start_kernel(&self, parent: Handle) -> Handle {

@@ -7,6 +7,7 @@
 
 mod cite;
 mod clues;
+mod doubt;
 mod exits;
 mod job;
 mod mismatch;
@@ -70,7 +71,8 @@ impl Finding {
 
 /// Diagnoses a running job of `world_size` ranks from the evidence of those that reported.
 pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Finding {
-    judge(&Job::new(world_size, ranks))
+    let ranks = doubt::reopen(ranks);
+    judge(&Job::new(world_size, ranks.iter().map(AsRef::as_ref)))
 }
 
 /// Diagnoses the last of a job's attempts, which are given oldest first, from what files say.

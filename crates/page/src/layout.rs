@@ -153,6 +153,9 @@ pub const fn file_len(slots: usize) -> usize {
     size_of::<Header>() + slots * size_of::<Slot>()
 }
 
+/// Set in an entry's `kind` if its end can be reported before it has come.
+pub const ENDS_EARLY: u64 = 1 << 15;
+
 /// All of a signature but its count, in one word.
 #[inline]
 pub fn pack_kind(signature: &Signature) -> u64 {
@@ -164,7 +167,7 @@ pub fn pack_kind(signature: &Signature) -> u64 {
 pub fn unpack(kind: u64, count: u64) -> Signature {
     Signature {
         op: Op::from_code(kind as u8),
-        data_type: DataType::from_code((kind >> 8) as u8),
+        data_type: DataType::from_code(((kind & !ENDS_EARLY) >> 8) as u8),
         root: (kind >> 16).checked_sub(1).map(|root| root as u32),
         count,
     }

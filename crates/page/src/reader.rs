@@ -111,7 +111,7 @@ impl PageReader {
             overtaken,
             front: fronts.map(|op| op.issued_at).min(),
             sees_starts: last_finished().any(|op| op.started_at.is_some()),
-            with_times,
+            starts: with_times.then(|| times::starts(slots)),
         };
         slots.iter().filter_map(|slot| read_slot(slot, &view, &wants_history)).collect()
     }
@@ -132,7 +132,8 @@ struct View {
     /// When the earliest unfinished collective was issued.
     front: Option<u64>,
     sees_starts: bool,
-    with_times: bool,
+    /// Only if times are wanted.
+    starts: Option<times::Starts>,
 }
 
 fn read_slot(slot: &Slot, view: &View, wants_history: impl Fn(&str) -> bool) -> Option<CommState> {
@@ -149,8 +150,9 @@ fn read_slot(slot: &Slot, view: &View, wants_history: impl Fn(&str) -> bool) -> 
         started: oldest
             .map(|op| op.started_at.is_some())
             .filter(|started| *started || view.sees_starts),
+        doubtful: doubtful(slot).filter(|_| oldest.is_none_or(|op| op.started_at.is_none())),
         transfers: still_transfers(slot),
-        waited: if view.with_times { times::waited(slot) } else { Vec::new() },
+        waited: view.starts.as_ref().map(|starts| times::waited(slot, starts)).unwrap_or_default(),
         peers: peers(slot, view.front),
         history: wants_history(&id).then(|| collectives_from(slot, 0).map(|(_, it)| it).collect()),
     };
@@ -220,6 +222,17 @@ fn unfinished(slot: &Slot, overtaken: u64) -> (Unfinished, Option<TracedOperatio
         }
         None => (Unfinished::Unseen, None),
     }
+}
+
+fn doubtful(slot: &Slot) -> Option<(Collective, u64)> {
+    let last = load(&slot.finished_upto).checked_sub(1).filter(|last| ends_early(slot, *last))?;
+    let (_, collective) =
+        collectives_from(slot, last).next().filter(|(index, _)| *index == last)?;
+    Some((collective, issued_at(slot, last)?))
+}
+
+pub fn ends_early(slot: &Slot, index: u64) -> bool {
+    load(&slot.ring[index as usize % RING].kind) & layout::ENDS_EARLY != 0
 }
 
 fn issued_at(slot: &Slot, index: u64) -> Option<u64> {

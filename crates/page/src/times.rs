@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rankwarden_protocol::{Op, Waited};
 
 use crate::layout::{RING, Slot};
-use crate::reader::load;
+use crate::reader::{ends_early, load};
 use crate::trace::read_operation;
 
 /// Samples for each communicator.
@@ -15,12 +15,46 @@ const SAMPLES: usize = 32;
 const COVER_NANOS: u64 = 5_000_000_000;
 const BLOCKS: [u64; 3] = [1, 6, 30];
 
-pub fn waited(slot: &Slot) -> Vec<Waited> {
+/// A start this long after its issue means that the operation was queued behind others.
+const QUEUED_NANOS: u64 = 20_000_000;
+
+/// When each of a rank's operations was issued and when it started, in the order of issue.
+pub struct Starts(Vec<(u64, Option<u64>)>);
+
+pub fn starts(slots: &[Slot]) -> Starts {
+    let all = slots
+        .iter()
+        .flat_map(|slot| kept(slot).filter_map(move |index| read_operation(slot, index)));
+    let mut starts: Vec<_> = all.map(|(op, _)| (op.issued_at, op.started_at)).collect();
+    starts.sort_unstable();
+    Starts(starts)
+}
+
+impl Starts {
+    /// For an end that may have been reported early: the start of the next operation, unless the GPU
+    /// may have idled in between.
+    fn true_end(&self, issued_at: u64, began: u64) -> Option<u64> {
+        let (issued, started) = *self.0.get(self.0.partition_point(|(at, _)| *at <= issued_at))?;
+        started.filter(|started| {
+            issued.saturating_sub(began) < QUEUED_NANOS
+                || started.saturating_sub(issued) > QUEUED_NANOS
+        })
+    }
+}
+
+fn kept(slot: &Slot) -> std::ops::Range<u64> {
     let end = load(&slot.issued);
-    let timed = (end.saturating_sub(RING as u64)..end).filter_map(|index| {
-        let ((op, _), seq) =
-            (read_operation(slot, index)?, load(&slot.ring[index as usize % RING].seq));
-        let (began, ended) = (op.started_at.unwrap_or(op.issued_at), op.finished_at?);
+    end.saturating_sub(RING as u64)..end
+}
+
+pub fn waited(slot: &Slot, starts: &Starts) -> Vec<Waited> {
+    let timed = kept(slot).filter_map(|index| {
+        let (op, _) = read_operation(slot, index)?;
+        let (began, mut ended) = (op.started_at.unwrap_or(op.issued_at), op.finished_at?);
+        if ends_early(slot, index) {
+            ended = starts.true_end(op.issued_at, began)?.max(ended);
+        }
+        let seq = load(&slot.ring[index as usize % RING].seq);
         Some((op.signature.op, seq, ended.saturating_sub(began), ended))
     });
     let timed: Vec<_> = timed.filter(|(op, ..)| !op.is_point_to_point()).collect();

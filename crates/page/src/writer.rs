@@ -192,6 +192,14 @@ impl Page {
         Some(comm.with_index(self.push(slot, seq, &signature, parts)))
     }
 
+    /// Records that the operation's end can be reported before it has come.
+    #[inline]
+    pub fn doubt_end(&self, op: Token) {
+        if let Some(entry) = self.slot(op).and_then(|slot| entry(slot, op)) {
+            entry.kind.store(entry.kind.load(Relaxed) | layout::ENDS_EARLY, Relaxed);
+        }
+    }
+
     /// Records that the operation began to run.
     #[inline]
     pub fn start(&self, op: Token) {

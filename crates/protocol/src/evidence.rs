@@ -209,6 +209,10 @@ pub struct Position {
     /// Whether that collective has begun to run on its GPU, where starts are recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started: Option<bool>,
+    /// Its last finished collective and that one's `order`, if the end may have been reported early
+    /// and nothing has started on this communicator since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub doubtful: Option<(Collective, u64)>,
     /// Its network transfers that have not moved for a second or more.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub transfers: Vec<Transfer>,
