@@ -3,8 +3,8 @@
 
     tests/gpu/comm.py FOLDER [WORD...]
 
-FOLDER holds `rankwarden`, comm-lib's test binary as `comm` and its example `train`; `build.sh` makes
-it. With WORDs, only the cases whose names hold one are run. NCCL is the one that PyTorch brings.
+FOLDER holds `rankwarden`, comm-lib's test binary as `comm` and its example `train`; `build.sh`
+makes it. With WORDs, only the cases whose names hold one are run. NCCL is PyTorch's own.
 """
 
 import os

@@ -49,7 +49,7 @@ def test_without_kernel_events_a_stuck_gpu_blames_nobody(start):
 
 @pytest.mark.parametrize("cause", ["absent", "gpu-stuck"])
 def test_a_leaf_of_a_tree_whose_end_comes_early_is_not_blamed(start, tmp_path, cause):
-    """Ranks 0 to 2 form a tree in which rank 2 is late. The leaf, rank 1, also works with rank 3."""
+    """Ranks 0 to 2 form a tree, and rank 2 is late. The leaf, rank 1, also works with rank 3."""
 
     def coll(comm, seq, *kernel):
         yield f"0 t0 coll comm={comm} AllReduce seq={seq} count=1 ncclInt8 root=0 nch=1 algo=TREE\n"
