@@ -21,15 +21,6 @@ pub fn collective(collective: &Collective) -> String {
     format!("{} #{}", collective.signature.op, collective.seq.saturating_add(1))
 }
 
-/// The innermost frame of the user's own code, or else the innermost of all.
-pub fn place(frames: &[Frame]) -> Option<&Frame> {
-    let is_library = |file: &str| {
-        file.starts_with('<')
-            || ["-packages/", "/lib/python", "/lib64/python"].iter().any(|part| file.contains(part))
-    };
-    frames.iter().find(|frame| !is_library(&frame.file)).or(frames.first())
-}
-
 pub fn stack(verdict: &mut Verdict, rank: Rank, frames: &[Frame]) {
     if !frames.is_empty() {
         let lines: Vec<_> = frames.iter().take(MAX_FRAMES).map(Frame::to_string).collect();

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Exit, Fact, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
+    Action, Cause, Exit, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
 };
 
 use crate::cite::{self, MAX_CITED};
@@ -244,7 +244,7 @@ fn death(rank: &RankEvidence) -> String {
     };
     let Some(failure) = &rank.failure else { return exit };
     let place =
-        cite::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
+        Frame::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
     // PyTorch's errors go on for sentences.
     let end = failure.message.match_indices(". ").map(|(at, _)| at).find(|at| *at > 60);
     let message = &failure.message[..end.unwrap_or(failure.message.len())];

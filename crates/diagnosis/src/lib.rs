@@ -67,6 +67,10 @@ impl Finding {
     fn new(verdict: Verdict, urgency: Urgency) -> Self {
         Self { verdict, urgency, wants: Wants::default(), waits: Vec::new() }
     }
+
+    fn healthy() -> Self {
+        Self::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy)
+    }
 }
 
 /// Diagnoses a running job of `world_size` ranks from the evidence of those that reported.
@@ -91,9 +95,7 @@ fn judge(job: &Job) -> Finding {
         let stall = stall::find(job, &waits);
         clues::explain(job, exits::collapse(job, stall.as_ref()).or(stall))
     });
-    let mut finding = clues::refine(job, found).unwrap_or_else(|| {
-        Finding::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy)
-    });
+    let mut finding = clues::refine(job, found).unwrap_or_else(Finding::healthy);
     let verdict = &mut finding.verdict;
     verdict.node = verdict.node.take().or_else(|| job.shared_node(&verdict.culprit_ranks));
     if finding.waits.is_empty() {

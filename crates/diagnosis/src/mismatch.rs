@@ -10,7 +10,6 @@ use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Signature, Verd
 
 use crate::cite::{self, MAX_CITED};
 use crate::job::{Comm, Job, Member};
-use crate::waits::oldest;
 use crate::{Finding, Urgency};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
@@ -106,7 +105,7 @@ fn split_digests(comm: &Comm) -> Option<Split> {
 fn split_latest(comm: &Comm) -> Option<Split> {
     let paged = comm.positions().filter(|(_, p)| p.lanes.iter().all(|lane| lane.op.is_some()));
     let mut places: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (collective, member) in paged.filter_map(|(member, p)| Some((oldest(p)?, member))) {
+    for (collective, member) in paged.filter_map(|(member, p)| Some((p.oldest()?, member))) {
         places
             .entry((collective.seq, collective.signature.op))
             .or_default()

@@ -70,7 +70,8 @@ impl Waits {
             .positions()
             .filter(|(member, p)| can_wait(member) && !is_through(member, p))
             .collect();
-        let place = |position| oldest(position).map(|oldest| (oldest.signature.op, oldest.seq));
+        let place =
+            |position: &Position| position.oldest().map(|oldest| (oldest.signature.op, oldest.seq));
         let mut crowds = BTreeMap::new();
         live.iter()
             .filter_map(|(_, p)| place(p))
@@ -80,7 +81,7 @@ impl Waits {
         if is_over && live.iter().all(|(member, _)| exits::symptom(member.evidence).is_none()) {
             let mut seen = BTreeMap::new();
             live.iter()
-                .filter_map(|(_, p)| oldest(p))
+                .filter_map(|(_, p)| p.oldest())
                 .for_each(|c| _ = seen.insert((c.signature.op, c.seq), c));
             for (place, collective) in seen {
                 if comm.positions().any(|(_, p)| has_finished(p, &collective)) {
@@ -91,7 +92,7 @@ impl Waits {
         for (member, position) in &live {
             let role = &mut self.roles[member.index];
             role.unseen |= position.unfinished == Unfinished::Unseen;
-            role.in_flight |= oldest(position).is_some();
+            role.in_flight |= position.oldest().is_some();
             role.in_company |= place(position)
                 .is_some_and(|place| crowds.get(&place).is_some_and(|crowd| crowd + unknown > 1));
         }
@@ -109,7 +110,7 @@ impl Waits {
         let mut awaited: Vec<_> =
             comm.positions().filter(|(_, p)| is_behind(p)).map(|(m, _)| m).collect();
         if waiters.is_empty() {
-            waiters = live.iter().copied().filter(|(_, p)| oldest(p).is_some()).collect();
+            waiters = live.iter().copied().filter(|(_, p)| p.oldest().is_some()).collect();
             // Everyone else has joined, so they wait for the one rank whose position is unknown.
             if unknown == 1 {
                 awaited.extend(comm.members.iter().filter(|m| m.state.position.is_none()));
@@ -122,7 +123,7 @@ impl Waits {
         let next = ahead_in(example)
             .and_then(|lane| Some(Collective { seq: least[&lane.op]?, signature: lane.last? }));
         let operation =
-            oldest(example).or(next).as_ref().map_or("a collective".into(), cite::collective);
+            example.oldest().or(next).as_ref().map_or("a collective".into(), cite::collective);
         let waiters: Vec<_> = waiters.iter().map(|(member, _)| *member).collect();
         self.add(comm, operation, &waiters, &awaited);
     }
@@ -130,7 +131,7 @@ impl Waits {
     fn find_stale(&mut self, comm: &Comm) {
         // Giving up on a collective looks like finishing it, and all that follow.
         let sound = comm.positions().filter(|(m, p)| {
-            oldest(p).is_some() || m.evidence.failure.is_none() && !m.state.closed
+            p.oldest().is_some() || m.evidence.failure.is_none() && !m.state.closed
         });
         let mut joined_by_all: BTreeMap<Option<Op>, u64> = BTreeMap::new();
         for (_, position) in sound {
@@ -138,7 +139,7 @@ impl Waits {
                 let last = lane.last.zip(lane.issued.checked_sub(1));
                 let last = last.map(|(signature, seq)| Collective { seq, signature });
                 let history = position.history.iter().flatten().rev().filter(|_| lane.op.is_none());
-                let before = oldest(position).filter(|c| lane.op == Some(c.signature.op));
+                let before = position.oldest().filter(|c| lane.op == Some(c.signature.op));
                 let before =
                     before.and_then(|c| Some(Collective { seq: c.seq.checked_sub(1)?, ..c }));
                 let proof = last
@@ -251,11 +252,4 @@ pub fn has_finished(position: &Position, collective: &Collective) -> bool {
             }
             Unfinished::Unseen => false,
         }
-}
-
-pub fn oldest(position: &Position) -> Option<Collective> {
-    match position.unfinished {
-        Unfinished::Oldest(collective) => Some(collective),
-        Unfinished::Nothing | Unfinished::Unseen => None,
-    }
 }

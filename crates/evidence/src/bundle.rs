@@ -1,8 +1,6 @@
 //! The `incident.json` that a sidecar saves for its slot before it stops an attempt.
 
-use rankwarden_protocol::{
-    Case, Collective, Incident, MAX_RANKS, Moment, RankEvidence, Timeline, Unfinished,
-};
+use rankwarden_protocol::{Case, Collective, Incident, MAX_RANKS, Moment, RankEvidence, Timeline};
 use serde::Deserialize;
 
 /// An incident, and the evidence of one or more slots.
@@ -69,11 +67,7 @@ fn timeline(evidence: &RankEvidence) -> Timeline {
     for (comm, state) in (0..).zip(&evidence.comms) {
         let Some(position) = &state.position else { continue };
         let mut history = position.history.clone().unwrap_or_default();
-        let oldest = match position.unfinished {
-            Unfinished::Oldest(oldest) => Some(oldest),
-            Unfinished::Nothing | Unfinished::Unseen => None,
-        };
-        let done = oldest.map_or(history.len(), |oldest| {
+        let done = position.oldest().map_or(history.len(), |oldest| {
             history.iter().position(|known| *known == oldest).unwrap_or_else(|| {
                 history.insert(0, oldest);
                 0

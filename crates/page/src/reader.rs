@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, fence};
@@ -241,10 +242,16 @@ fn issued_at(slot: &Slot, index: u64) -> Option<u64> {
     (load(&entry.tag) == index + 1).then_some(at)
 }
 
+/// The indices of the operations that the ring still holds.
+pub fn kept(slot: &Slot) -> Range<u64> {
+    let end = load(&slot.issued);
+    end.saturating_sub(RING as u64)..end
+}
+
 /// The collectives that the ring still holds, from operation `first` on, with their indices.
 fn collectives_from(slot: &Slot, first: u64) -> impl Iterator<Item = (u64, Collective)> + '_ {
-    let end = load(&slot.issued);
-    (first.max(end.saturating_sub(RING as u64))..end).filter_map(|index| {
+    let Range { start, end } = kept(slot);
+    (first.max(start)..end).filter_map(|index| {
         let entry = &slot.ring[index as usize % RING];
         let tag = load(&entry.tag);
         let signature = layout::unpack(load(&entry.kind), load(&entry.count));
@@ -270,9 +277,7 @@ fn peers(slot: &Slot, front: Option<u64>) -> Option<Vec<PeerCounts>> {
     });
     let mut counts: Vec<_> = counts.collect();
     if let Some(front) = front.filter(|_| !counts.is_empty()) {
-        let end = load(&slot.issued);
-        let latest =
-            (end.saturating_sub(RING as u64)..end).rev().filter_map(|at| read_operation(slot, at));
+        let latest = kept(slot).rev().filter_map(|at| read_operation(slot, at));
         for (op, _) in latest.take_while(|(op, _)| op.issued_at > front) {
             let Signature { op, root, .. } = op.signature;
             let peer = counts.iter_mut().find(|it| op.is_point_to_point() && Some(it.peer) == root);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rankwarden_protocol::{Op, Waited};
 
 use crate::layout::{RING, Slot};
-use crate::reader::{ends_early, load};
+use crate::reader::{ends_early, kept, load};
 use crate::trace::read_operation;
 
 /// Samples for each communicator.
@@ -40,11 +40,6 @@ impl Starts {
                 || started.saturating_sub(issued) > QUEUED_NANOS
         })
     }
-}
-
-fn kept(slot: &Slot) -> std::ops::Range<u64> {
-    let end = load(&slot.issued);
-    end.saturating_sub(RING as u64)..end
 }
 
 pub fn waited(slot: &Slot, starts: &Starts) -> Vec<Waited> {

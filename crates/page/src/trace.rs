@@ -3,7 +3,7 @@
 use rankwarden_protocol::{Stage, Trace, TracedOperation, Traffic, Transfer};
 
 use crate::layout::{self, RING, STEPS, Slot};
-use crate::reader::{load, name_of};
+use crate::reader::{kept, load, name_of};
 use crate::writer::now;
 use crate::{Page, PageReader, Token};
 
@@ -46,8 +46,8 @@ fn read(slot: &Slot) -> Option<Trace> {
         transfers,
         ..Trace::default()
     };
-    let (end, finished_upto) = (load(&slot.issued), load(&slot.finished_upto));
-    for index in end.saturating_sub(RING as u64)..end {
+    let (indices, finished_upto) = (kept(slot), load(&slot.finished_upto));
+    for index in indices {
         let Some((op, parts)) = read_operation(slot, index) else { continue };
         let overtaken = index < finished_upto && !op.signature.op.is_point_to_point();
         match op {

@@ -168,6 +168,19 @@ pub struct Frame {
     pub code: Option<String>,
 }
 
+impl Frame {
+    /// Whether it is in Python itself or in an installed package.
+    pub fn is_library(&self) -> bool {
+        let parts = ["-packages/", "/lib/python", "/lib64/python"];
+        self.file.starts_with('<') || parts.iter().any(|part| self.file.contains(part))
+    }
+
+    /// The innermost frame of the user's own code, or else the innermost of all.
+    pub fn place(frames: &[Self]) -> Option<&Self> {
+        frames.iter().find(|frame| !frame.is_library()).or(frames.first())
+    }
+}
+
 impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{} in {}", self.file, self.line, self.function)
@@ -231,6 +244,14 @@ impl Position {
     /// How many collectives it has issued in the lane of `op`.
     pub fn issued(&self, op: Option<Op>) -> u64 {
         self.lanes.iter().find(|lane| lane.op == op).map_or(0, |lane| lane.issued)
+    }
+
+    /// Its oldest unfinished collective, if it is known to have one.
+    pub fn oldest(&self) -> Option<Collective> {
+        match self.unfinished {
+            Unfinished::Oldest(collective) => Some(collective),
+            Unfinished::Nothing | Unfinished::Unseen => None,
+        }
     }
 
     /// Its traffic with the communicator's rank `peer`, if such traffic is recorded.

@@ -1,7 +1,7 @@
 //! What the terminal and the page both say. All text that leaves this module has been cleaned.
 
 use rankwarden_protocol::{
-    Collective, CommState, Frame, Moment, Process, Rank, RankEvidence, Timeline, Unfinished,
+    Collective, CommState, Frame, Moment, Process, Rank, RankEvidence, Timeline,
 };
 
 use crate::Answer;
@@ -141,8 +141,7 @@ fn known<const N: usize>(facts: [(&'static str, Option<String>); N]) -> Vec<Fact
 fn oldest_by_position(rank: &RankEvidence, names: &Names) -> Option<String> {
     let unfinished = rank.comms.iter().filter_map(|comm| {
         let position = comm.position.as_ref()?;
-        let Unfinished::Oldest(oldest) = position.unfinished else { return None };
-        Some((position.order, oldest, comm))
+        Some((position.order, position.oldest()?, comm))
     });
     let (_, oldest, comm) = unfinished.min_by_key(|(order, ..)| order.unwrap_or(u64::MAX))?;
     Some(operation(oldest, Some(comm), names))
@@ -186,15 +185,8 @@ pub fn comm_of<'a>(rank: &'a RankEvidence, moment: &Moment) -> Option<&'a CommSt
     rank.comms.get(moment.comm as usize)
 }
 
-/// Whether a frame is in Python or in an installed package.
-pub fn is_library(frame: &Frame) -> bool {
-    let parts = ["-packages/", "/lib/python", "/lib64/python"];
-    frame.file.starts_with('<') || parts.iter().any(|part| frame.file.contains(part))
-}
-
-/// The innermost frame of the user's own code, or else the innermost of all.
 pub fn place(frames: &[Frame]) -> Option<String> {
-    frames.iter().find(|frame| !is_library(frame)).or(frames.first()).map(frame)
+    Frame::place(frames).map(frame)
 }
 
 pub fn frame(frame: &Frame) -> String {

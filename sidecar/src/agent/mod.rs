@@ -15,8 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Directive, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Unfinished,
-    Wants,
+    Cause, Directive, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Wants,
 };
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
@@ -223,8 +222,7 @@ impl Agent {
         // which only a collective in flight on a page rules out.
         let mut positions =
             evidence.iter().flat_map(|rank| &rank.comms).filter_map(|comm| comm.position.as_ref());
-        let is_built =
-            positions.any(|position| matches!(position.unfinished, Unfinished::Oldest(_)));
+        let is_built = positions.any(|position| position.oldest().is_some());
         let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
         let ras = async { last_words::ras(ras?).await };
         let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);

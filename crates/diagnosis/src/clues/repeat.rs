@@ -1,8 +1,6 @@
 //! An error that comes back at the same place will come back after any restart.
 
-use rankwarden_protocol::{Action, Case, Cause, Fact, Verdict};
-
-use crate::cite;
+use rankwarden_protocol::{Action, Case, Cause, Fact, Frame, Verdict};
 
 /// An attempt that ran this many milliseconds made progress, and a crash in it is a new one.
 const SUSTAINED: i64 = 10 * 60 * 1000;
@@ -19,7 +17,7 @@ pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
     }
     let culprit = last.ranks.iter().find(|rank| verdict.culprit_ranks.first() == Some(&rank.rank));
     let Some(failure) = culprit.and_then(|rank| rank.failure.as_ref()) else { return };
-    let Some(place) = cite::place(&failure.frames) else { return };
+    let Some(place) = Frame::place(&failure.frames) else { return };
     // Addresses, sizes and ranks differ between two showings of one error.
     let gist = |message: &str| {
         let message = message.rsplit_once("CUDA error").map_or(message, |(_, rest)| rest);
@@ -32,7 +30,7 @@ pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
         .flat_map(|(at, case)| case.ranks.iter().map(move |rank| (at, rank)));
     let same = before.find(|(_, rank)| {
         rank.failure.as_ref().is_some_and(|old| {
-            cite::place(&old.frames)
+            Frame::place(&old.frames)
                 .is_some_and(|it| (&it.file, it.line) == (&place.file, place.line))
                 && gist(&old.message) == gist(&failure.message)
         })

@@ -40,7 +40,7 @@ pub fn find(job: &Job) -> Option<Finding> {
     }
 
     let (culprits, waiters) = (ranks_of(outside.iter().copied()), ranks_of(inside.iter().copied()));
-    let place = outside[0].stack.as_deref().and_then(cite::place).map(Frame::to_string);
+    let place = outside[0].stack.as_deref().and_then(Frame::place).map(Frame::to_string);
     let summary = format!(
         "{} {} not reached {call}, in which {} {}{}.",
         subject(&culprits),

@@ -14,7 +14,7 @@ use rankwarden_protocol::{
 use super::STILL;
 use crate::cite::{self, MAX_CITED, subject};
 use crate::job::{Comm, Job, Member, ranks_of};
-use crate::waits::{Role, has_finished, has_issued, is_stopped, oldest};
+use crate::waits::{Role, has_finished, has_issued, is_stopped};
 
 /// A communicator's index, and a collective on it.
 type Place = (usize, Op, u64);
@@ -40,7 +40,7 @@ impl<'a> Fronts<'a> {
         let mut unfinished = vec![Vec::new(); job.ranks.len()];
         for (at, comm) in job.comms.iter().enumerate() {
             for (member, position) in comm.positions() {
-                let Some(collective) = oldest(position) else { continue };
+                let Some(collective) = position.oldest() else { continue };
                 let place = (at, collective.signature.op, collective.seq);
                 unfinished[member.index].push(Front { place, collective, position });
             }
@@ -119,7 +119,7 @@ impl<'a> Fronts<'a> {
         // A rooted collective may not need this rank. Its waiters do if all others have got that far.
         let long = stuck.iter().map(|index| self.quiet(*index)).max()? / 2;
         let came = comm.positions().filter(|(member, p)| {
-            let is_in_it = oldest(p) == Some(collective) && p.started == Some(true);
+            let is_in_it = p.oldest() == Some(collective) && p.started == Some(true);
             (is_in_it || has_finished(p, &collective)) && member.evidence.quiet >= long
         });
         let is_needed = !place.1.has_root() || came.count() + 1 == comm.size;
@@ -202,7 +202,7 @@ impl<'a> Fronts<'a> {
                 let is_earlier =
                     |it: Collective| it.seq <= collective.seq && it.signature.op == place.1;
                 let is_to_come =
-                    !has_issued(position, &collective) || oldest(position).is_some_and(is_earlier);
+                    !has_issued(position, &collective) || position.oldest().is_some_and(is_earlier);
                 (is_to_come && front.place.0 != place.0).then_some((place, front.place, index))
             },
         )

@@ -233,9 +233,7 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
         return Some(finding);
     } else if job.comms.is_empty() {
         // Nothing is seen of this job, so its silence says nothing.
-        let healthy =
-            Finding::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy);
-        return Some(curious(job, healthy));
+        return Some(curious(job, Finding::healthy()));
     } else {
         let waited = lull?;
         let summary = "No rank has run a collective, written a file or printed anything, and none waits for another.";

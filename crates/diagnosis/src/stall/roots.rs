@@ -3,7 +3,9 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, format_duration};
+use rankwarden_protocol::{
+    Cause, Frame, Process, Rank, RankEvidence, Verdict, Wait, format_duration,
+};
 
 use super::{Actor, STILL, waits_for, who_waits};
 use crate::cite::{self, MAX_CITED, agree, subject};
@@ -39,7 +41,7 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
     let named = if culprits.is_empty() { &suspects } else { &culprits };
     let shown: Vec<_> =
         roots.iter().filter(|root| named.binary_search(&root.evidence.rank).is_ok()).collect();
-    let place = shown.first().and_then(|root| cite::place(root.evidence.stack.as_deref()?));
+    let place = shown.first().and_then(|root| Frame::place(root.evidence.stack.as_deref()?));
     let wait = waits
         .waits
         .iter()

@@ -156,11 +156,7 @@ impl Scene<'_> {
         };
         let ranks = match event.fact {
             Fact::Gpu { .. } if is_placed && !on_gpu.is_empty() => on_gpu,
-            Fact::Gpu { .. } | Fact::HostMemory
-                if is_placed && !by_pid.is_empty() && struck.is_empty() =>
-            {
-                by_pid
-            }
+            Fact::HostMemory if is_placed && !by_pid.is_empty() && struck.is_empty() => by_pid,
             Fact::Gpu { .. } if !by_pid.is_empty() && is_placed => by_pid,
             Fact::Gpu { .. } => struck,
             Fact::HostMemory | Fact::Driver if struck.is_empty() && !is_alone => return None,

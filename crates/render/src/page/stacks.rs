@@ -37,7 +37,7 @@ pub fn grouped(answer: &Answer) -> Excerpt<Stack> {
     alike.drain(alike.len().saturating_sub(rest + 1)..alike.len().saturating_sub(1));
 
     let stacks = alike.into_iter().map(|((blame, origin, _), (frames, ranks))| {
-        let shown = frames.iter().take(MAX_FRAMES).map(|f| (facts::frame(f), facts::is_library(f)));
+        let shown = frames.iter().take(MAX_FRAMES).map(|f| (facts::frame(f), f.is_library()));
         let cut = text::more(frames.len().saturating_sub(MAX_FRAMES), "frame");
         Stack {
             ranks: text::ranks(&ranks),
