@@ -10,14 +10,13 @@ makes it. With WORDs, only the cases whose names hold one are run. NCCL is PyTor
 import os
 import subprocess
 import sys
-import tempfile
-import time
-import traceback
 from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import INJECTED, JOBS, Run, run_ranks, train_with, use_pytorchs_nccl
+from runner import run_cases
+
+from harness import INJECTED, JOBS, run_ranks, train_with, use_pytorchs_nccl
 
 SHARE = JOBS / "share_gpu.sh"
 last_lines = set()
@@ -65,27 +64,6 @@ def cases():
     }
 
 
-def passes(name, case):
-    runs, began = [], time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-
-        def start(*args, **options):
-            runs.append(Run(folder, *args, **options))
-            return runs[-1]
-
-        try:
-            result = case(start) or "ok"
-            print(f"{name} ({time.monotonic() - began:.0f} s): {result}", flush=True)
-            return True
-        except Exception:
-            output = "".join(run.err[-1500:] for run in runs)
-            print(f"{name}: FAILED\n{traceback.format_exc()[-2500:]}{output}", flush=True)
-            return False
-        finally:
-            for run in runs:
-                run.close()
-
-
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
@@ -93,6 +71,4 @@ if __name__ == "__main__":
     os.environ["RANKWARDEN_BINARY"] = str(built / "rankwarden")
     use_pytorchs_nccl()
     chosen = {name: case for name, case in cases().items() if any(w in name for w in words)}
-    results = [passes(name, case) for name, case in chosen.items()]
-    print(f"{results.count(True)} passed, {results.count(False)} failed")
-    sys.exit(not results or not all(results))
+    sys.exit(not run_cases(chosen.items()))

@@ -12,12 +12,13 @@ import re
 import subprocess
 import sys
 import tempfile
-import traceback
 from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, Run, counting_plugin, ddp, place_of
+from runner import run_cases
+
+from harness import JOBS, counting_plugin, ddp, place_of
 
 STALL = 8
 FLAGS = ["--stall-timeout", f"{STALL}s"]
@@ -127,30 +128,13 @@ CASES = {
 }
 
 
-def passes(name):
-    runs = []
-    with tempfile.TemporaryDirectory() as folder:
-
-        def start(*args, **env):
-            runs.append(Run(folder, *args, env={"PYTHON_EXEC": sys.executable, **env}))
-            return runs[-1]
-
-        try:
-            print(f"{name}: {CASES[name](start)}", flush=True)
-            return True
-        except Exception:
-            output = "".join(run.err[-1500:] for run in runs)
-            print(f"{name}: FAILED\n{traceback.format_exc()[-1500:]}{output}", flush=True)
-            return False
-        finally:
-            for run in runs:
-                run.close()
+def with_this_python(case, start):
+    return case(lambda *args, **env: start(*args, env={"PYTHON_EXEC": sys.executable, **env}))
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= CASES.keys():
         sys.exit(f"{__doc__}\nThe cases are {', '.join(CASES)}.")
     os.environ["RANKWARDEN_BINARY"] = str(Path(sys.argv[1]).resolve())
-    results = [passes(name) for name in sys.argv[2:] or CASES]
-    print(f"{results.count(True)} passed, {results.count(False)} failed")
-    sys.exit(not all(results))
+    chosen = [(name, partial(with_this_python, CASES[name])) for name in sys.argv[2:] or CASES]
+    sys.exit(not run_cases(chosen))
