@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""`rankwarden analyze` beside PyTorch's torchfrtrace, in one run. See docs/analyze.md.
+"""`rankwarden analyze` beside PyTorch's torchfrtrace, in one run. See docs/performance.md.
 
     tests/bench/analyze.py BINARY GENERATOR [peer] [scale] [logs]
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""comm-lib beside its peers, in one run. See docs/testing.md.
+"""comm-lib beside its peers, in one run. See docs/performance.md.
 
     tests/bench/comm.py FOLDER tcp|nan|host...
 
