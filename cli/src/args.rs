@@ -29,6 +29,8 @@ pub enum Command {
     Run(Run),
     /// Name the rank and the cause from the dumps and logs of a job that hung or died.
     Analyze(Analyze),
+    /// Test the GPUs of this machine.
+    Check(crate::check::Args),
     /// One rank of the demo.
     #[command(hide = true)]
     DemoTrainer(Trainer),

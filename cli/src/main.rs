@@ -2,6 +2,7 @@
 
 mod analyze;
 mod args;
+mod check;
 mod cluster;
 mod demo;
 mod local;
@@ -38,6 +39,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Demo(args) => demo::run(args).await,
             Command::Run(args) => run::run(args).await,
             Command::Analyze(args) => Ok(analyze::run(&args)),
+            Command::Check(args) => check::run(&args),
             Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),
             Command::Operator(args) => cluster::operator(args).await.map(done),
             Command::Install { path } => cluster::install(&path).map(done),

@@ -9,6 +9,7 @@
 //! Either way they share only a folder, which holds their socket and a folder for each rank.
 
 pub mod agent;
+pub mod check;
 pub mod launcher;
 mod link;
 

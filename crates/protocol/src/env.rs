@@ -14,3 +14,9 @@ pub const FAULT: &str = "RANKWARDEN_FAULT";
 
 /// How often the launcher has restarted the job, under torchrun's name.
 pub const RESTART_COUNT: &str = "TORCHELASTIC_RESTART_COUNT";
+
+/// Whether the command is itself a launcher: `true` or `false`. Unset, its name decides.
+pub const COMMAND_IS_LAUNCHER: &str = "RANKWARDEN_COMMAND_IS_LAUNCHER";
+
+/// Further variables whose values are kept out of evidence, separated by commas.
+pub const SECRETS: &str = "RANKWARDEN_SECRETS";

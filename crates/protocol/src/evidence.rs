@@ -37,6 +37,9 @@ pub struct RankEvidence {
     pub operations: u64,
     /// Whether it is known to be in no collective, even where its positions are unknown.
     pub outside_collectives: bool,
+    /// How far it has come in shutting down, if it has begun to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leaving: Option<Leaving>,
     /// Its communicators.
     pub comms: Vec<CommState>,
     /// Its main Python thread, innermost frame first. `None` until asked for; empty if unreadable.
@@ -48,6 +51,19 @@ pub struct RankEvidence {
     /// What its sidecar has scraped from its output, its GPU and its node.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub clues: Vec<Clue>,
+}
+
+/// A stage of a rank's shutdown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Leaving {
+    /// It is inside the call that destroys all its process groups.
+    Destroying,
+    /// Its program has ended without an error, and only exit handlers and other threads are left.
+    Exiting,
+    /// A stage that this version has no name for.
+    #[serde(other)]
+    Other,
 }
 
 /// The state of a rank's process.

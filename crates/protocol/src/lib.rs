@@ -22,8 +22,8 @@ pub use case::{Case, Moment, Timeline};
 pub use clue::*;
 pub use collective::{Collective, DataType, Op, Signature};
 pub use evidence::{
-    CommState, Digest, Exit, Failure, Frame, Lane, PeerCounts, Position, Process, RankEvidence,
-    Symptom, Unfinished, Waited,
+    CommState, Digest, Exit, Failure, Frame, Lane, Leaving, PeerCounts, Position, Process,
+    RankEvidence, Symptom, Unfinished, Waited,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Wants};

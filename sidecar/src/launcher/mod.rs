@@ -160,6 +160,8 @@ impl State {
                 if attempt > self.attempt.number && self.attempt.is_empty() {
                     // A late order to run that attempt must find it spent.
                     self.attempt = Attempt::none(attempt);
+                    // Other slots may have started it, and their ranks look for its port.
+                    self.port = next_port(self.free_port().unwrap_or(self.port));
                 }
             }
             Order::Exit { success } => {

@@ -1,0 +1,1 @@
+//! Tests the GPUs of this machine.
