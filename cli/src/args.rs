@@ -2,6 +2,7 @@
 //! them, so they only ever gain flags.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -37,9 +38,12 @@ pub enum Command {
     /// The Kubernetes operator.
     #[command(hide = true)]
     Operator(Operator),
-    /// Print the CustomResourceDefinition.
+    /// Write the CustomResourceDefinitions into each folder, or print them.
     #[command(hide = true)]
-    Crd,
+    Crd { folders: Vec<PathBuf> },
+    /// Print a bundle on the operator's volume, as a .tar.gz.
+    #[command(hide = true)]
+    Bundle { folder: PathBuf },
     /// Copy this binary into a pod's volume.
     #[command(hide = true)]
     Install { path: PathBuf },
@@ -61,7 +65,7 @@ pub enum Command {
 
 #[derive(Debug, clap::Args)]
 pub struct Demo {
-    /// The fault to plant (crashed, absent, frozen, mismatch, nan or none), and in which rank.
+    /// The fault to plant (crashed, absent, frozen, mismatch, nan, gpu-fault or none), and in which rank.
     #[arg(long, value_name = "KIND[:RANK]", default_value = "absent")]
     pub fault: Fault,
     /// How many processes to train on.
@@ -88,6 +92,9 @@ pub struct Run {
     /// How long ranks may wait for one that is working, say on a checkpoint [default: 30m].
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub busy_timeout: Option<Duration>,
+    /// Name faults and say what would be done, but leave the ranks alone.
+    #[arg(long)]
+    pub observe: bool,
     /// Write the outcome and the incidents to this file, as JSON.
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
@@ -145,6 +152,12 @@ pub struct Operator {
     pub image: String,
     #[arg(long)]
     pub image_pull_policy: String,
+    #[arg(long, env = "RANKWARDEN_POD")]
+    pub pod: String,
+    #[arg(long, default_value = "/evidence")]
+    pub volume: PathBuf,
+    #[arg(long, env = "RANKWARDEN_SETTINGS", default_value = "{}")]
+    pub settings: String,
 }
 
 #[derive(Debug, clap::Args)]
@@ -167,6 +180,8 @@ pub struct Agent {
     pub incidents: PathBuf,
     #[arg(long)]
     pub operator: String,
+    #[arg(long)]
+    pub address: Option<IpAddr>,
     #[arg(long)]
     pub token: PathBuf,
     #[arg(long, env = "RANKWARDEN_AUTHORITY", allow_hyphen_values = true)]

@@ -2,20 +2,57 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use rankwarden_sidecar::{SharedDir, agent, launcher};
+use rankwarden_transport::{Client, ClientError, MAX_EVIDENCE_BYTES};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args;
 
+/// An agent that is told to end sends what evidence it has left for this long.
+const LAST_UPLOADS: Duration = Duration::from_secs(5);
+
 pub async fn operator(args: args::Operator) -> anyhow::Result<()> {
-    let args::Operator { namespace, name, port, image, image_pull_policy } = args;
-    let config = rankwarden_operator::Config { namespace, name, port, image, image_pull_policy };
-    until_terminated(async { Ok(rankwarden_operator::run(config).await?) }).await
+    let args::Operator { namespace, name, port, image, image_pull_policy, pod, volume, settings } =
+        args;
+    let settings =
+        settings.parse().map_err(|error| anyhow!("a value of the chart is wrong: {error}"))?;
+    // The kubelet sets this for each Service of the pod's namespace.
+    let variable = format!("{}_SERVICE_HOST", name.to_uppercase().replace('-', "_"));
+    let service_address = std::env::var(variable).ok().and_then(|address| address.parse().ok());
+    let config = rankwarden_operator::Config {
+        namespace,
+        name,
+        pod,
+        service_address,
+        port,
+        image,
+        image_pull_policy,
+        volume,
+        settings,
+    };
+    Ok(rankwarden_operator::run(config, terminated()?).await?)
+}
+
+pub fn crds(folders: &[PathBuf]) -> anyhow::Result<()> {
+    for (name, yaml) in rankwarden_operator::crds() {
+        if folders.is_empty() {
+            print!("---\n{yaml}");
+        }
+        for path in folders.iter().map(|folder| folder.join(name)) {
+            fs::write(&path, &yaml).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn bundle(folder: &Path) -> anyhow::Result<()> {
+    let exported = rankwarden_operator::export(folder, std::io::stdout().lock());
+    exported.with_context(|| format!("cannot read the bundle in {}", folder.display()))
 }
 
 pub fn install(path: &Path) -> anyhow::Result<()> {
@@ -34,21 +71,33 @@ pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
 }
 
 pub async fn agent(args: args::Agent) -> anyhow::Result<()> {
-    let client =
-        rankwarden_transport::Client::new(&args.operator, args.authority.as_bytes(), args.token)?;
-    let (shared, interval) = (SharedDir(args.shared), Duration::from_secs(1));
-    let config = agent::Config { shared, node: args.node, incidents: args.incidents, interval };
-    until_terminated(async {
-        agent::run(config, async |report| client.exchange(&report).await).await
-    })
-    .await
+    let client = Client::new(&args.operator, args.address, args.authority.as_bytes(), args.token)?;
+    let (uploads, queue) = tokio::sync::mpsc::channel(8);
+    let config = agent::Config {
+        shared: SharedDir(args.shared),
+        node: args.node,
+        incidents: args.incidents,
+        interval: Duration::from_secs(1),
+        uploads: Some(uploads),
+    };
+    let send = async |mark, archive| client.upload(mark, archive).await;
+    let mut uploads = std::pin::pin!(agent::upload::send_all(
+        queue,
+        MAX_EVIDENCE_BYTES,
+        send,
+        ClientError::is_final
+    ));
+    tokio::select! {
+        never = agent::run(config, async |report| client.exchange(&report).await) => never,
+        () = &mut uploads => return Ok(()),
+        () = terminated()? => {}
+    }
+    let _ = tokio::time::timeout(LAST_UPLOADS, uploads).await;
+    Ok(())
 }
 
 /// A container's first process gets no default action for SIGTERM.
-async fn until_terminated(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn terminated() -> std::io::Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        result = work => result,
-        _ = terminate.recv() => Ok(()),
-    }
+    Ok(async move { _ = terminate.recv().await })
 }

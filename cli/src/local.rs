@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
-use rankwarden_coordinator::{Config, Coordinator, Now, Phase, Record, Timeouts};
+use rankwarden_coordinator::{Config, Coordinator, Now, Phase, Policy, Record, Timeouts};
 use rankwarden_protocol::{Cause, Directive, Incident, Rank, Report, Verdict};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
@@ -23,6 +23,7 @@ pub struct Job {
     pub command: Vec<OsString>,
     pub ranks: u32,
     pub max_restarts: u32,
+    pub observe: bool,
     pub timeouts: Timeouts,
     /// Where to write the [`Ending`].
     pub report: Option<PathBuf>,
@@ -50,16 +51,21 @@ pub async fn run(job: Job) -> anyhow::Result<Ending> {
     let mut shell = Shell::new(Config {
         slots: 1,
         ranks_per_slot: job.ranks,
-        max_restarts: job.max_restarts,
+        policy: Policy {
+            observe: job.observe,
+            max_restarts: job.max_restarts,
+            ..Policy::default()
+        },
         timeouts: job.timeouts,
         preemption_grace: GRACE,
-        replaces_slots: false,
+        ..Config::default()
     });
     let agent = agent::Config {
         shared: shared.clone(),
         node: None,
         incidents: incident_dir(),
         interval: Duration::ZERO,
+        uploads: None,
     };
     let launcher = launcher::Config {
         command: job.command,
@@ -106,18 +112,18 @@ impl Shell {
 
     fn exchange(&mut self, report: Report) -> Directive {
         let now = now(self.began);
-        self.coordinator.hear(0, Ipv4Addr::LOCALHOST.into(), report, now);
-        while let Some(record) = self.coordinator.decide(now) {
-            let (phase, attempt) = (record.phase, record.attempt);
-            self.incidents.extend(record.incident.clone().filter(|_| phase == Phase::Stopping));
-            self.coordinator.commit(record, now);
-            self.told = None;
-            match phase {
-                Phase::Running if attempt > 1 => tracing::info!("starting attempt {attempt}"),
-                // The agent must see this order, to save its evidence, even if no rank is left.
-                Phase::Stopping => break,
-                _ => {}
+        let _ = self.coordinator.hear(0, Ipv4Addr::LOCALHOST.into(), report, now);
+        while let Some(record) = self.coordinator.decide(&|_| None, now) {
+            let is_new_phase = record.phase != self.coordinator.record().phase;
+            if is_new_phase && record.phase == Phase::Running && record.attempt > 1 {
+                tracing::info!("starting attempt {}", record.attempt);
             }
+            if let Some(incident) = &record.incident {
+                self.incidents.pop_if(|last| last.number == incident.number);
+                self.incidents.push(incident.clone());
+            }
+            self.told.take_if(|_| is_new_phase);
+            self.coordinator.commit(record, now);
         }
         self.tell_suspicion();
         self.tell_straggler();

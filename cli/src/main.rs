@@ -48,10 +48,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Keep { fd, command } => {
                 Ok(rankwarden_sidecar::launcher::keep(fd, &command).await.map(done)?)
             }
-            Command::Crd => {
-                print!("{}", rankwarden_operator::crd_yaml());
-                Ok(ExitCode::SUCCESS)
-            }
+            Command::Crd { folders } => cluster::crds(&folders).map(done),
+            Command::Bundle { folder } => cluster::bundle(&folder).map(done),
         }
     });
     // A look-up or a read that hangs must not hold the exit up.

@@ -12,7 +12,8 @@ use rustix::fs::{Access, access};
 use crate::{args, local};
 
 pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
-    let timeouts = Timeouts { stall: args.stall_timeout, busy: args.busy_timeout };
+    let timeouts =
+        Timeouts { stall: args.stall_timeout, busy: args.busy_timeout, ..Timeouts::default() };
     if let (Some(stall), Some(busy)) = (timeouts.stall, timeouts.busy) {
         ensure!(stall <= busy, "--stall-timeout cannot be longer than --busy-timeout");
     }
@@ -31,6 +32,7 @@ pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
         command,
         ranks: args.nproc_per_node,
         max_restarts: args.max_restarts,
+        observe: args.observe,
         timeouts,
         report: args.report,
     };

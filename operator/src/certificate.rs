@@ -1,37 +1,219 @@
-//! The endpoint's certificate. It is self-signed, and each pod is told to trust it and no other.
+//! The endpoint's certificate.
 //!
-//! It is kept in a Secret, so that running pods still trust the operator after it restarts.
+//! A pod is told whom to trust once, when it is made, and may run for months. So the operator keeps
+//! one lasting authority in its Secret, and each replica signs itself short-lived certificates with
+//! that. Or the Secret is someone else's, such as cert-manager's, and is served as it is.
+
+use std::time::Duration;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, PostParams};
 use rankwarden_transport::Identity;
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
 
-use crate::{Config, Error};
+use crate::{CallError, Config, call};
 
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
+const AUTHORITY: &str = "ca.crt";
+/// The authority's common name. A Secret without it holds a self-signed certificate with rcgen's
+/// default name, which running pods trust, and which can sign just as well.
+const NAME: &str = "name";
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const LIFE_IN_DAYS: u32 = 30;
 
-pub async fn load_or_make(
-    client: &kube::Client,
-    config: &Config,
+#[derive(Clone)]
+pub struct Credentials {
+    pub identity: Identity,
+    /// What pods are to trust, in PEM.
+    pub authority: String,
+}
+
+/// Why there is no certificate.
+#[derive(Debug, thiserror::Error)]
+pub enum CertificateError {
+    /// The Secret could not be read or written.
+    #[error(transparent)]
+    Secret(#[from] CallError),
+    /// It lacks a key.
+    #[error("it has no {0}")]
+    Missing(&'static str),
+    /// No certificate could be made.
+    #[error(transparent)]
+    Sign(#[from] rcgen::Error),
+}
+
+pub struct Source<'a> {
+    secrets: Api<Secret>,
+    config: &'a Config,
+    /// The version of the Secret that is served, and since when.
+    served: Option<(Option<String>, Instant)>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(client: kube::Client, config: &'a Config) -> Self {
+        Self { secrets: Api::namespaced(client, &config.namespace), config, served: None }
+    }
+
+    /// Waits until there are credentials other than the last: the Secret has changed, or a day has passed.
+    pub async fn next(&mut self) -> Credentials {
+        loop {
+            match self.load().await {
+                Ok(Some(credentials)) => return credentials,
+                Ok(None) => {}
+                Err(error) => tracing::warn!("cannot use the Secret {}: {error}", self.name()),
+            }
+            sleep(Duration::from_secs(if self.served.is_some() {
+                self.config.settings.lease_seconds
+            } else {
+                1
+            }))
+            .await;
+        }
+    }
+
+    /// Never returns.
+    pub async fn renew(
+        &mut self,
+        credentials: watch::Sender<Credentials>,
+        identities: watch::Sender<Identity>,
+    ) {
+        loop {
+            let next = self.next().await;
+            identities.send_replace(next.identity.clone());
+            credentials.send_replace(next);
+        }
+    }
+
+    fn name(&self) -> &str {
+        Some(&self.config.settings.tls.secret_name)
+            .filter(|name| !name.is_empty())
+            .unwrap_or(&self.config.name)
+    }
+
+    async fn load(&mut self) -> Result<Option<Credentials>, CertificateError> {
+        let mut secret = call(self.secrets.get(self.name())).await?;
+        let is_ours = self.config.settings.tls.secret_name.is_empty();
+        if is_ours && text(&secret, KEY).is_err() {
+            let name = format!("rankwarden authority for {}", self.config.namespace);
+            let key = KeyPair::generate()?;
+            let made = [
+                (CERTIFICATE, authority(Some(&name)).self_signed(&key)?.pem()),
+                (KEY, key.serialize_pem()),
+                (NAME, name),
+            ];
+            secret.data =
+                Some(made.map(|(key, value)| (key.into(), ByteString(value.into()))).into());
+            // If another replica wrote first, the next read finds that.
+            secret =
+                call(self.secrets.replace(self.name(), &PostParams::default(), &secret)).await?;
+        }
+        let version = secret.metadata.resource_version.clone();
+        if self
+            .served
+            .as_ref()
+            .is_some_and(|(served, since)| *served == version && since.elapsed() < DAY)
+        {
+            return Ok(None);
+        }
+        let (certificate, key) = (text(&secret, CERTIFICATE)?, text(&secret, KEY)?);
+        let credentials = match is_ours {
+            true => Credentials {
+                identity: issue(text(&secret, NAME).ok().as_deref(), &key, &self.config.host())?,
+                authority: certificate,
+            },
+            false => Credentials {
+                identity: Identity { certificate: certificate.into(), key: key.into() },
+                authority: text(&secret, AUTHORITY)?,
+            },
+        };
+        self.served = Some((version, Instant::now()));
+        Ok(Some(credentials))
+    }
+}
+
+fn text(secret: &Secret, key: &'static str) -> Result<String, CertificateError> {
+    let value =
+        secret.data.as_ref().and_then(|data| data.get(key)).filter(|value| !value.0.is_empty());
+    value
+        .map(|value| String::from_utf8_lossy(&value.0).into())
+        .ok_or(CertificateError::Missing(key))
+}
+
+fn authority(name: Option<&str>) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    name.into_iter().for_each(|name| params.distinguished_name.push(DnType::CommonName, name));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params
+}
+
+fn issue(
+    authority_name: Option<&str>,
+    authority_key: &str,
     host: &str,
-) -> Result<Identity, Error> {
-    let secrets: Api<Secret> = Api::namespaced(client.clone(), &config.namespace);
-    let failed = |error: kube::Error| Error::Secret(config.name.clone(), error.into());
-    loop {
-        let mut secret = secrets.get(&config.name).await.map_err(failed)?;
-        let data = secret.data.get_or_insert_default();
-        if let (Some(certificate), Some(key)) = (data.get(CERTIFICATE), data.get(KEY)) {
-            return Ok(Identity { certificate: certificate.0.clone(), key: key.0.clone() });
+) -> Result<Identity, rcgen::Error> {
+    let issuer = Issuer::new(authority(authority_name), KeyPair::from_pem(authority_key)?);
+    let (mut params, key) = (CertificateParams::new([host.to_owned()])?, KeyPair::generate()?);
+    let today = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs_f64(crate::now().unix);
+    params.distinguished_name.push(DnType::CommonName, "rankwarden");
+    params.use_authority_key_identifier_extension = true;
+    // A node's clock may be behind ours.
+    (params.not_before, params.not_after) = (today - DAY, today + LIFE_IN_DAYS * DAY);
+    Ok(Identity {
+        certificate: params.signed_by(&key, &issuer)?.pem().into(),
+        key: key.serialize_pem().into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rankwarden_protocol::{Directive, Report};
+    use rankwarden_transport::{Bytes, Caller, Client, Handler, Refusal, serve};
+
+    use super::*;
+
+    struct Anyone;
+
+    impl Handler for Anyone {
+        type Sender = ();
+
+        async fn authenticate(&self, _: Caller<'_>) -> Result<(), Refusal> {
+            Ok(())
         }
-        let made = rcgen::generate_simple_self_signed([host.to_owned()])?;
-        data.insert(CERTIFICATE.into(), ByteString(made.cert.pem().into()));
-        data.insert(KEY.into(), ByteString(made.signing_key.serialize_pem().into()));
-        match secrets.replace(&config.name, &PostParams::default(), &secret).await {
-            // Whoever wrote first, the next read finds it.
-            Err(kube::Error::Api(status)) if status.code == 409 => {}
-            result => drop(result.map_err(failed)?),
+
+        fn report(&self, (): (), _: Report) -> Result<Directive, Refusal> {
+            Ok(Directive::default())
         }
+
+        async fn evidence(
+            &self,
+            (): (),
+            _: u32,
+            _: impl Future<Output = Result<Bytes, Refusal>>,
+        ) -> Result<(), Refusal> {
+            Err(Refusal::Unwanted)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_pod_that_trusts_a_self_signed_certificate_trusts_what_that_signs() {
+        let host = "operator.invalid";
+        let old = rcgen::generate_simple_self_signed([host.into()]).unwrap();
+        let identity = issue(None, &old.signing_key.serialize_pem(), host).unwrap();
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(serve(listener, watch::channel(identity).1, Arc::new(Anyone)));
+        let (url, token) =
+            (format!("https://{host}:{}", address.port()), tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&token, "token").unwrap();
+        let client =
+            Client::new(&url, Some(address.ip()), old.cert.pem().as_bytes(), token.path().into());
+        client.unwrap().exchange(&Report::default()).await.unwrap();
     }
 }

@@ -1,80 +1,147 @@
-//! Takes the agents' reports. A token is bound to one pod, and speaks only for that pod's slot.
+//! Takes the agents' requests. A token is bound to one pod, and speaks only for that pod's slot.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::api::{Api, PostParams};
 use rankwarden_protocol::{Directive, Report};
-use rankwarden_transport::{Handler, Refusal};
+use rankwarden_transport::{Bytes, Caller, Handler, Refusal};
+use tokio::sync::Semaphore;
 
+use crate::job::Job;
 use crate::pod::{TOKEN_AUDIENCE, TOKEN_LIFE};
-use crate::registry::{Registry, lock};
+use crate::registry::Registry;
+use crate::{call, lock};
 
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
-const REVIEW_TIMEOUT: Duration = Duration::from_secs(10);
+/// A pod may send this many requests a second, and four seconds' worth at once. A report counts as
+/// one more for each `UNIT` of its size.
+const RATE: u32 = 25;
+const UNIT: usize = 256 << 10;
+const PARALLEL_REVIEWS: usize = 32;
+const TIDY_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Endpoint {
+    /// Set while this replica leads, and knows the jobs.
+    pub registry: Mutex<Option<Arc<Registry>>>,
     reviews: Api<TokenReview>,
-    registry: Arc<Registry>,
     /// The one token of each pod that passed review, and when. Whether the pod still holds a slot
-    /// is checked on every report.
+    /// is checked on every request.
     reviewed: Mutex<HashMap<String, (String, Instant)>>,
+    reviewing: Semaphore,
+    /// By the pod that a token claims and by its sender, so that a forger cannot lock that pod out.
+    review_rate: DefaultKeyedRateLimiter<(String, IpAddr)>,
+    request_rate: DefaultKeyedRateLimiter<String>,
+}
+
+pub struct Sender {
+    pod: String,
+    job: Arc<Job>,
+    registry: Arc<Registry>,
 }
 
 impl Endpoint {
-    pub fn new(client: kube::Client, registry: Arc<Registry>) -> Self {
-        Self { reviews: Api::all(client), registry, reviewed: Mutex::default() }
+    pub fn new(client: kube::Client) -> Self {
+        let quota = |rate, burst| Quota::per_second(count(rate)).allow_burst(count(burst));
+        Self {
+            registry: Mutex::default(),
+            reviews: Api::all(client),
+            reviewed: Mutex::default(),
+            reviewing: Semaphore::new(PARALLEL_REVIEWS),
+            review_rate: RateLimiter::keyed(quota(1, 5)),
+            request_rate: RateLimiter::keyed(quota(RATE, 4 * RATE)),
+        }
     }
 
-    async fn review(&self, token: &str) -> Result<String, Refusal> {
+    /// Forgets the pods that have stopped asking. Never returns.
+    pub async fn tidy(&self) {
+        loop {
+            tokio::time::sleep(TIDY_EVERY).await;
+            lock(&self.reviewed).retain(|_, (_, at)| at.elapsed() < TOKEN_LIFE);
+            self.review_rate.retain_recent();
+            self.request_rate.retain_recent();
+        }
+    }
+
+    async fn review(&self, caller: &Caller<'_>, pod: &str) -> Result<(), Refusal> {
+        self.review_rate.check_key(&(pod.into(), caller.address)).map_err(|_| Refusal::TooOften)?;
+        let _permit = self.reviewing.acquire().await;
         let spec = TokenReviewSpec {
-            token: Some(token.into()),
+            token: Some(caller.token.into()),
             audiences: Some(vec![TOKEN_AUDIENCE.into()]),
         };
         let request = TokenReview { spec, ..TokenReview::default() };
-        let review = tokio::time::timeout(
-            REVIEW_TIMEOUT,
-            self.reviews.create(&PostParams::default(), &request),
-        )
-        .await;
-        let review = review.map_err(|_| Refusal::Unavailable)?.map_err(|error| {
-            tracing::warn!("cannot review a token: {error}");
-            Refusal::Unavailable
-        })?;
+        let review =
+            call(self.reviews.create(&PostParams::default(), &request)).await.map_err(|error| {
+                tracing::warn!("cannot review a token: {error}");
+                Refusal::Unavailable("the token cannot be checked at present".into())
+            })?;
         let valid = review.status.filter(|status| {
             status.authenticated == Some(true)
-                && status.audiences.iter().flatten().any(|a| a == TOKEN_AUDIENCE)
+                && status.audiences.iter().flatten().any(|it| it == TOKEN_AUDIENCE)
         });
-        valid
-            .and_then(|status| status.user?.extra?.remove(POD_UID)?.pop())
-            .ok_or(Refusal::Unauthenticated)
+        let bound = valid.and_then(|status| status.user?.extra?.remove(POD_UID)?.pop());
+        bound.filter(|bound| bound == pod).ok_or(Refusal::Unauthenticated)?;
+        lock(&self.reviewed).insert(pod.into(), (caller.token.into(), Instant::now()));
+        Ok(())
     }
 }
 
 impl Handler for Endpoint {
-    /// A pod's UID.
-    type Sender = String;
+    type Sender = Sender;
 
-    async fn authenticate(&self, token: &str) -> Result<String, Refusal> {
-        let known =
-            lock(&self.reviewed).get(token).filter(|(_, at)| at.elapsed() < TOKEN_LIFE).cloned();
-        if let Some((pod, _)) = known {
-            return Ok(pod);
+    async fn authenticate(&self, caller: Caller<'_>) -> Result<Sender, Refusal> {
+        let registry = lock(&self.registry).clone().ok_or(Refusal::NotLeader)?;
+        // What does not even claim to be one of our pods costs the API server nothing.
+        let pod = claimed_pod(caller.token).ok_or(Refusal::Unauthenticated)?;
+        let job = registry.job_of(&pod).ok_or(Refusal::Forbidden)?;
+        let is_known = |(token, at): &(String, Instant)| {
+            is_same(token, caller.token) && at.elapsed() < TOKEN_LIFE
+        };
+        if !lock(&self.reviewed).get(&pod).is_some_and(is_known) {
+            self.review(&caller, &pod).await?;
         }
-        let pod = self.review(token).await?;
-        self.registry.job_of(&pod).ok_or(Refusal::Forbidden)?;
-        let mut reviewed = lock(&self.reviewed);
-        reviewed.retain(|_, (other, at)| *other != pod && at.elapsed() < TOKEN_LIFE);
-        reviewed.insert(token.into(), (pod.clone(), Instant::now()));
-        Ok(pod)
+        let cost = count(1 + (caller.report_bytes / UNIT) as u32);
+        match self.request_rate.check_key_n(&pod, cost) {
+            Ok(Ok(())) => Ok(Sender { pod, job, registry }),
+            _ => Err(Refusal::TooOften),
+        }
     }
 
-    fn report(&self, pod: String, report: Report) -> Result<Directive, Refusal> {
-        self.registry
-            .job_of(&pod)
-            .and_then(|job| job.report(&pod, report))
-            .ok_or(Refusal::Forbidden)
+    fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
+        sender.job.report(&sender.pod, report)
     }
+
+    async fn evidence(
+        &self,
+        sender: Sender,
+        mark: u32,
+        archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
+    ) -> Result<(), Refusal> {
+        sender.job.upload(&sender.pod, mark, archive, &sender.registry.context.sink).await
+    }
+}
+
+/// The UID of the pod that a token says it is bound to. Nothing is verified here.
+fn claimed_pod(token: &str) -> Option<String> {
+    let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
+    let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
+    Some(claims["kubernetes.io"]["pod"]["uid"].as_str()?.into())
+}
+
+/// Takes as long wherever the two differ.
+fn is_same(a: &str, b: &str) -> bool {
+    let differences = a.bytes().zip(b.bytes()).fold(0, |sum, (a, b)| sum | (a ^ b));
+    a.len() == b.len() && std::hint::black_box(differences) == 0
+}
+
+fn count(number: u32) -> NonZeroU32 {
+    NonZeroU32::new(number).unwrap_or(NonZeroU32::MIN)
 }

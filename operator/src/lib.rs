@@ -1,42 +1,75 @@
-//! The operator: gives each `NcclJob` its pods and a coordinator.
+//! The operator: gives each `NcclJob` its pods and a coordinator, and keeps bad nodes out of service.
 //!
 //! ```text
-//! API server ──watches──▶ registry ──▶ one task for each job ──▶ status, pods, Events
-//! agents ──reports──▶ endpoint ──▶ that job's coordinator ──▶ directives
+//! API server ──watches──▶ registry ──▶ one task for each job ──▶ status, pods, Events, evidence
+//!                                         │ accuses       ▲
+//!                 taints, probes ◀── warden               └── endpoint ◀──reports── agents
 //! ```
 //!
 //! It blames nobody. It stores what the coordinator decides, and then carries it out.
 
 mod api;
 mod certificate;
-mod crd;
 mod endpoint;
+mod events;
+mod evidence;
 mod job;
+mod leader;
+mod nodes;
 mod pod;
+mod quarantine;
 mod registry;
-mod roster;
-mod status;
+mod settings;
+mod watch;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
-pub use crd::crd_yaml;
+use kube::api::{DeleteParams, Preconditions};
+use rankwarden_coordinator::Now;
+use tokio::sync::watch::{Receiver, channel};
 
-use crate::registry::Registry;
+pub use crate::api::crds;
+use crate::endpoint::Endpoint;
+use crate::evidence::Sink;
+pub use crate::evidence::export;
+use crate::leader::Standing;
+use crate::quarantine::Warden;
+use crate::registry::{Context, Registry};
+pub use crate::settings::Settings;
+
+const API_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How the operator is installed.
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The namespace that it runs in.
     pub namespace: String,
-    /// The name of its Service, on port 443, and of the Secret that holds its certificate.
+    /// The name of its Service, on port 443, of its Lease, and of the Secret that holds its authority.
     pub name: String,
+    /// The name of this replica's pod.
+    pub pod: String,
+    /// The address of its Service.
+    pub service_address: Option<IpAddr>,
     /// The port that it listens on.
     pub port: u16,
     /// The image of the containers that it adds to pods.
     pub image: String,
     /// Their pull policy.
     pub image_pull_policy: String,
+    /// Its own volume, for evidence.
+    pub volume: PathBuf,
+    /// What the administrator has set.
+    pub settings: Settings,
+}
+
+impl Config {
+    fn host(&self) -> String {
+        format!("{}.{}.svc", self.name, self.namespace)
+    }
 }
 
 /// Why the operator could not start, or stopped.
@@ -45,55 +78,124 @@ pub enum Error {
     /// There is no usable kubeconfig or service account.
     #[error("cannot reach the Kubernetes API")]
     Client(#[source] Box<kube::Error>),
-    /// The Secret for the certificate could not be read or written.
-    #[error("cannot use the Secret {0}, which the Helm chart creates")]
-    Secret(String, #[source] Box<kube::Error>),
-    /// No certificate could be made.
-    #[error("cannot make a certificate")]
-    Certificate(#[from] rcgen::Error),
+    /// The Lease could not be read.
+    #[error("cannot use the Lease, which the Helm chart creates")]
+    Lease(#[source] Box<kube_lease_manager::LeaseManagerError>),
+    /// The sink is set up wrongly.
+    #[error("cannot open the sink for evidence")]
+    Sink(#[source] Box<evidence::SinkError>),
     /// The endpoint failed.
     #[error("cannot serve the sidecars' endpoint")]
     Serve(#[from] std::io::Error),
 }
 
-/// What every job's task needs.
-struct Context {
-    client: kube::Client,
-    sidecars: pod::Sidecars,
-}
-
-/// Runs until it fails.
-pub async fn run(config: Config) -> Result<(), Error> {
+/// Runs until it fails, or until `stop`.
+pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
     rankwarden_transport::use_ring();
     let client = kube::Client::try_default().await.map_err(|error| Error::Client(error.into()))?;
-    let host = format!("{}.{}.svc", config.name, config.namespace);
-    let identity = certificate::load_or_make(&client, &config, &host).await?;
-    let sidecars = pod::Sidecars {
-        image: config.image,
-        image_pull_policy: config.image_pull_policy,
-        operator_url: format!("https://{host}"),
-        authority: String::from_utf8_lossy(&identity.certificate).into_owned(),
+    let sink = Sink::open(&config.settings.evidence, &config.volume, &config.pod);
+    let (config, sink) =
+        (Arc::new(config), Arc::new(sink.map_err(|error| Error::Sink(error.into()))?));
+    let (mut source, mut stop) = (certificate::Source::new(client.clone(), &config), pin!(stop));
+    let first = tokio::select! {
+        first = source.next() => first,
+        () = &mut stop => return Ok(()),
     };
-    let registry = Arc::new(Registry::default());
-    let context = Arc::new(Context { client: client.clone(), sidecars });
-    let serve = async {
-        // Until the jobs are known, an agent would be told that it belongs to none.
-        registry.synced().await;
-        let any = [
-            SocketAddr::from((Ipv6Addr::UNSPECIFIED, config.port)),
-            (Ipv4Addr::UNSPECIFIED, config.port).into(),
-        ];
-        let listener = TcpListener::bind(&any[..])?;
-        tracing::info!("serving on port {}", config.port);
-        rankwarden_transport::serve(
-            listener,
-            identity,
-            endpoint::Endpoint::new(client, registry.clone()),
+    let ((new_identity, identities), (new_credentials, credentials)) =
+        (channel(first.identity.clone()), channel(first));
+    let any = [
+        SocketAddr::from((Ipv6Addr::UNSPECIFIED, config.port)),
+        (Ipv4Addr::UNSPECIFIED, config.port).into(),
+    ];
+    let (listener, endpoint) =
+        (TcpListener::bind(&any[..])?, Arc::new(Endpoint::new(client.clone())));
+    tracing::info!("serving on port {}", config.port);
+    let context = || Context {
+        client: client.clone(),
+        config: config.clone(),
+        credentials: credentials.clone(),
+        sink: sink.clone(),
+        warden: Warden::new(client.clone(), config.clone()),
+        pods_seen: Default::default(),
+    };
+    let (new_standing, standing) = channel(Standing::default());
+    let chores = async {
+        tokio::join!(
+            lead(standing, &endpoint, context),
+            endpoint.tidy(),
+            source.renew(new_credentials, new_identity)
         )
-        .await
     };
     tokio::select! {
-        () = registry.follow(context) => Ok(()),
-        result = serve => Ok(result?),
+        result = leader::contend(client.clone(), &config, new_standing, stop) => result.map_err(|error| Error::Lease(error.into())),
+        result = rankwarden_transport::serve(listener, identities, endpoint.clone()) => Ok(result?),
+        _ = chores => Ok(()),
+    }
+}
+
+/// Runs the jobs in each term as leader. Every term starts from what is stored.
+async fn lead(
+    mut standing: Receiver<Standing>,
+    endpoint: &Endpoint,
+    context: impl Fn() -> Context,
+) {
+    while standing.wait_for(|it| *it == Standing::Leader).await.is_ok() {
+        let (registry, mut end) = (Arc::new(Registry::new(context())), standing.clone());
+        let answer = async {
+            // Until the jobs are known, an agent would be told that it belongs to none.
+            registry.jobs_seen.synced().await;
+            loop {
+                let leads = *standing.borrow_and_update() == Standing::Leader;
+                *lock(&endpoint.registry) = leads.then(|| registry.clone());
+                if standing.changed().await.is_err() {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            () = registry.run() => {}
+            () = answer => {}
+            _ = end.wait_for(|it| *it == Standing::Follower) => {}
+        }
+        *lock(&endpoint.registry) = None;
+        registry.close();
+    }
+}
+
+/// Why a call to the API server failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct CallError {
+    /// The HTTP status, if there was an answer.
+    code: Option<u16>,
+    message: String,
+}
+
+/// Makes a call to the API server, with a deadline.
+async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    let unanswered = |message| CallError { code: None, message };
+    match tokio::time::timeout(API_TIMEOUT, request).await {
+        Ok(Err(kube::Error::Api(status))) => {
+            Err(CallError { code: Some(status.code), message: status.message })
+        }
+        Ok(result) => result.map_err(|error| unanswered(error.to_string())),
+        Err(_) => Err(unanswered("the API server did not answer".into())),
+    }
+}
+
+/// Deletes the object with this UID, and no later one of the same name.
+fn only(uid: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn now() -> Now {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    Now {
+        monotonic: START.elapsed(),
+        unix: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
     }
 }

@@ -1,68 +1,105 @@
-//! The jobs and pods that the watches have seen, and a task for each job.
+//! One term as leader: the jobs and pods that the watches have seen, and a task for each job.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::core::DeserializeGuard;
-use kube::runtime::WatchStreamExt;
-use kube::runtime::watcher::{self, Event, watcher};
+use kube::runtime::watcher;
 use kube::{Api, Resource, ResourceExt};
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
+use tokio::task::JoinSet;
 
-use crate::Context;
 use crate::api::NcclJob;
+use crate::certificate::Credentials;
+use crate::evidence::Sink;
 use crate::job::Job;
-use crate::pod::JOB_LABEL;
-use crate::roster::PodView;
+use crate::pod::{JOB_LABEL, PodView, Sidecars};
+use crate::quarantine::Warden;
+use crate::watch::{Progress, follow};
+use crate::{Config, lock};
 
-#[derive(Default)]
+/// What every job's task needs.
+pub struct Context {
+    pub client: kube::Client,
+    pub config: Arc<Config>,
+    pub credentials: watch::Receiver<Credentials>,
+    pub sink: Arc<Sink>,
+    pub warden: Warden,
+    pub pods_seen: Progress,
+}
+
 pub struct Registry {
+    pub context: Arc<Context>,
+    pub jobs_seen: Progress,
     index: Mutex<Index>,
-    pods_synced: watch::Sender<bool>,
-    jobs_synced: watch::Sender<bool>,
 }
 
 /// All keys are UIDs.
 #[derive(Default)]
 struct Index {
     pods: HashMap<String, PodView>,
-    jobs: HashMap<String, (Arc<Job>, AbortHandle)>,
+    jobs: HashMap<String, (Arc<Job>, JoinSet<()>)>,
+}
+
+impl Context {
+    pub fn sidecars(&self) -> Sidecars {
+        let config = &self.config;
+        Sidecars {
+            image: config.image.clone(),
+            image_pull_policy: config.image_pull_policy.clone(),
+            image_pull_secrets: config.settings.sidecars.image_pull_secrets.clone(),
+            resources: config.settings.sidecars.resources.clone(),
+            operator_url: format!("https://{}", config.host()),
+            operator_address: config.service_address,
+            authority: self.credentials.borrow().authority.clone(),
+        }
+    }
 }
 
 impl Registry {
-    /// Follows the cluster for ever. Pods come first, or every job would seem to have lost its own.
-    pub async fn follow(&self, context: Arc<Context>) {
+    pub fn new(context: Context) -> Self {
+        Self { context: Arc::new(context), jobs_seen: Progress::default(), index: Mutex::default() }
+    }
+
+    /// Follows the cluster for ever. Pods and nodes come first, or every job would seem to have lost
+    /// its own.
+    pub async fn run(&self) {
+        fn uid(object: &impl Resource) -> String {
+            object.uid().unwrap_or_default()
+        }
+        let context = &self.context;
         let ours = watcher::Config::default().labels(JOB_LABEL);
-        let pods =
-            follow(Api::<Pod>::all(context.client.clone()), ours, &self.pods_synced, |uid, pod| {
+        let pods = follow(
+            Api::<Pod>::all(context.client.clone()),
+            ours,
+            &context.pods_seen,
+            uid,
+            |uid, pod| {
                 lock(&self.index).set_pod(uid, pod.as_ref().and_then(PodView::of));
-            });
+            },
+        );
         let jobs = async {
-            let _ = self.pods_synced.subscribe().wait_for(|synced| *synced).await;
+            tokio::join!(context.pods_seen.synced(), context.warden.nodes_seen.synced());
             // One job that cannot be read must not stop the watch for all the others.
             let api = Api::<DeserializeGuard<NcclJob>>::all(context.client.clone());
-            follow(api, watcher::Config::default(), &self.jobs_synced, |uid, job| {
+            follow(api, watcher::Config::default(), &self.jobs_seen, uid, |uid, job| {
                 let job = job.and_then(|job| {
                     job.0
                         .inspect_err(|error| tracing::error!("cannot read job {uid}: {error}"))
                         .ok()
                 });
-                lock(&self.index).set_job(
-                    uid,
-                    job.filter(|job| job.metadata.deletion_timestamp.is_none()),
-                    &context,
-                );
+                let job = job.filter(|job| job.metadata.deletion_timestamp.is_none());
+                lock(&self.index).set_job(uid, job, context);
             })
             .await;
         };
-        tokio::join!(pods, jobs);
+        tokio::join!(pods, jobs, context.warden.run(), context.sink.sweep());
     }
 
-    pub async fn synced(&self) {
-        let _ = self.jobs_synced.subscribe().wait_for(|synced| *synced).await;
+    /// Ends every job's task, though a request may still hold on to the registry.
+    pub fn close(&self) {
+        *lock(&self.index) = Index::default();
     }
 
     /// The job that owns the pod with this UID.
@@ -91,53 +128,15 @@ impl Index {
         match (resource, self.jobs.get(uid)) {
             (Some(resource), Some((job, _))) => job.update(resource),
             (Some(resource), None) => {
-                let job = Arc::new(Job::new(resource));
+                let (job, mut task) = (Arc::new(Job::new(resource)), JoinSet::new());
                 self.pods
                     .values()
                     .filter(|pod| pod.owner == uid)
                     .for_each(|pod| job.set_pod(pod.clone()));
-                let task = tokio::spawn(job.clone().drive(context.clone())).abort_handle();
+                task.spawn(job.clone().drive(context.clone()));
                 self.jobs.insert(uid.into(), (job, task));
             }
-            (None, _) => self.jobs.remove(uid).into_iter().for_each(|(_, task)| task.abort()),
+            (None, _) => drop(self.jobs.remove(uid)),
         }
     }
-}
-
-/// Calls `set` with each object's UID and its new state, or `None` once it is gone.
-async fn follow<K>(
-    api: Api<K>,
-    config: watcher::Config,
-    synced: &watch::Sender<bool>,
-    set: impl Fn(&str, Option<K>),
-) where
-    K: Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
-{
-    let mut events = std::pin::pin!(watcher(api, config).default_backoff());
-    let (mut known, mut unconfirmed) = (HashSet::new(), HashSet::new());
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => unconfirmed = known.clone(),
-            Ok(Event::InitApply(object) | Event::Apply(object)) => {
-                let uid = object.uid().unwrap_or_default();
-                set(&uid, Some(object));
-                unconfirmed.remove(&uid);
-                known.insert(uid);
-            }
-            Ok(Event::Delete(object)) => known
-                .take(&object.uid().unwrap_or_default())
-                .into_iter()
-                .for_each(|uid| set(&uid, None)),
-            Ok(Event::InitDone) => {
-                // These were deleted while the watch was down.
-                unconfirmed.drain().filter(|uid| known.remove(uid)).for_each(|uid| set(&uid, None));
-                synced.send_replace(true);
-            }
-            Err(error) => tracing::warn!("a watch failed, and will be tried again: {error}"),
-        }
-    }
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

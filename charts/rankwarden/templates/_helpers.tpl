@@ -19,3 +19,14 @@ labels:
   app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{/* The Secret that someone else fills with a certificate, if there is one. */}}
+{{- define "rankwarden.foreignSecret" -}}
+{{ .Values.tls.secretName | default (ternary (printf "%s-tls" (include "rankwarden.name" .)) "" (not (empty .Values.tls.issuerRef))) }}
+{{- end }}
+
+{{/* The values that the operator reads. */}}
+{{- define "rankwarden.settings" -}}
+{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "sidecars" "quarantine" "evidence" -}}
+{{ set $settings "tls" (dict "secretName" (include "rankwarden.foreignSecret" .)) | toJson }}
+{{- end }}

@@ -4,9 +4,9 @@ metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
 spec:
-  # Agents must all reach the same operator. Jobs train on while there is none.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ .Values.replicas }}
+  # A claim that only one node can mount would hold a rolling update up.
+  strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq (int .Values.replicas) 1) }}}
   selector:
     matchLabels:
       {{- include "rankwarden.selector" . | nindent 6 }}
@@ -19,8 +19,25 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "rankwarden.selector" . | nindent 20 }}
+      volumes:
+        - name: evidence
+          {{- with .Values.evidence.existingClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
       securityContext:
         runAsNonRoot: true
+        fsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
@@ -33,6 +50,13 @@ spec:
             - --port=8443
             - --image={{ include "rankwarden.image" . }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
+          env:
+            - {name: RANKWARDEN_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: RANKWARDEN_SETTINGS, value: {{ include "rankwarden.settings" . | replace "$" "$$" | quote }}}
+          {{- with .Values.evidence.credentialsSecret }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
+          volumeMounts: [{name: evidence, mountPath: /evidence}]
           ports:
             - {name: sidecars, containerPort: 8443}
           readinessProbe:
@@ -56,9 +80,27 @@ spec:
   ports:
     - {name: sidecars, port: 443, targetPort: sidecars}
 ---
-# The operator puts its certificate here. Making it here spares the operator the right to create Secrets.
+# The operator puts its authority here. Making it here spares the operator the right to create Secrets.
 apiVersion: v1
 kind: Secret
 metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  {{- include "rankwarden.metadata" . | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+{{- with .Values.tls.issuerRef }}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "rankwarden.metadata" $ | nindent 2 }}
+  namespace: {{ $.Release.Namespace }}
+spec:
+  secretName: {{ include "rankwarden.foreignSecret" $ }}
+  dnsNames: [{{ include "rankwarden.name" $ }}.{{ $.Release.Namespace }}.svc]
+  issuerRef: {{ toJson . }}
+{{- end }}

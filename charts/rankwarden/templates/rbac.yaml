@@ -3,15 +3,18 @@ kind: ServiceAccount
 metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
+  annotations: {{ toJson .Values.serviceAccountAnnotations }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
 rules:
-  - {apiGroups: [rankwarden.dev], resources: [nccljobs], verbs: [get, list, watch]}
-  - {apiGroups: [rankwarden.dev], resources: [nccljobs/status], verbs: [update]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, delete]}
+  - {apiGroups: [rankwarden.dev], resources: [nccljobs], verbs: [get, list, watch, delete]}
+  - {apiGroups: [rankwarden.dev], resources: [nodequarantines], verbs: [get, list, watch, create, update, delete]}
+  - {apiGroups: [rankwarden.dev], resources: [nccljobs/status, nodequarantines/status], verbs: [update]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 ---
@@ -21,7 +24,14 @@ metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
 rules:
+  {{- with include "rankwarden.foreignSecret" . }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get]}
+  {{- else }}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "rankwarden.name" . }}], verbs: [get, update]}
+  {{- end }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "rankwarden.name" . }}], verbs: [get, patch]}
+  # Its probes.
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -13,6 +13,7 @@ pub enum Kind {
     Frozen,
     Mismatch,
     Nan,
+    GpuFault,
     None,
 }
 
@@ -30,6 +31,7 @@ impl Kind {
             Self::Frozen => "be stopped",
             Self::Mismatch => "reduce a buffer of the wrong size",
             Self::Nan => "compute a gradient with NaN in it",
+            Self::GpuFault => "die with the words of an ECC error",
             Self::None => "behave",
         }
     }

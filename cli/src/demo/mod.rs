@@ -67,6 +67,7 @@ async fn train(
     let mut command: Vec<OsString> = vec![std::env::current_exe()?.into(), "demo-trainer".into()];
     command.extend(["--checkpoints".into(), checkpoints.into(), format!("--fault={fault}").into()]);
     command.extend(quiet.then(|| "--quiet".into()));
-    let timeouts = Timeouts { stall: Some(STALL_TIMEOUT), busy: None };
-    local::run(local::Job { command, ranks, max_restarts: 3, timeouts, report }).await
+    let timeouts = Timeouts { stall: Some(STALL_TIMEOUT), ..Timeouts::default() };
+    local::run(local::Job { command, ranks, max_restarts: 3, observe: false, timeouts, report })
+        .await
 }

@@ -90,6 +90,10 @@ fn misbehave(kind: Kind, gradient: &mut Vec<f32>) -> io::Result<()> {
         },
         Kind::Mismatch => gradient.truncate(WEIGHTS / 2),
         Kind::Nan => gradient[WEIGHTS / 2] = f32::NAN,
+        Kind::GpuFault => {
+            eprintln!("RuntimeError: CUDA error: uncorrectable ECC error encountered");
+            std::process::exit(1);
+        }
         Kind::None => {}
     }
     Ok(())

@@ -20,6 +20,10 @@ pub struct Timeouts {
     pub stall: Option<Duration>,
     /// For a busy culprit, and for a job with no collective in flight.
     pub busy: Option<Duration>,
+    /// For a job that does not form.
+    pub start: Option<Duration>,
+    /// For a slot to confirm, after the grace, that its ranks are gone.
+    pub stop: Option<Duration>,
 }
 
 /// What the job's past adds to a stall.
@@ -32,17 +36,35 @@ pub struct Past {
 }
 
 impl Timeouts {
+    /// The deadline of an idle rank, before anything is learnt.
+    pub(crate) fn for_idle(&self) -> Duration {
+        self.stall.unwrap_or(2 * MINUTE)
+    }
+
+    /// How long slots that have a node may take to come to the barrier.
+    pub(crate) fn for_start(&self) -> Duration {
+        self.start.unwrap_or(30 * MINUTE)
+    }
+
+    pub(crate) fn for_stop(&self) -> Duration {
+        self.stop.unwrap_or(MINUTE)
+    }
+
     /// How long `stall` may last.
     pub(crate) fn deadline(&self, cause: Cause, stall: &Stall, past: Past) -> Duration {
         // A job's first checkpoint and evaluation come before it could have taught us their length.
         let default =
-            if cause == Cause::Absent && past.age < HOUR { 10 * MINUTE } else { 2 * MINUTE };
+            if cause == Cause::Absent && past.age < HOUR { 10 * MINUTE } else { self.for_idle() };
         let busy = self.busy.unwrap_or((30 * MINUTE).max(self.stall.unwrap_or_default()));
         let learnt = self.stall.unwrap_or(default).max(past.longest_pause.saturating_mul(3));
         let deadline = learnt.saturating_mul(2u32.saturating_pow(past.repeats)).min(busy);
         let is_busy = stall.idle < deadline.min(BUSY_WINDOW).mul_f64(0.75);
-        // Ranks may rightly take very different times to start.
-        if is_busy || !stall.waiting || cause == Cause::Rendezvous { busy } else { deadline }
+        match cause {
+            // Ranks may rightly take very different times to start.
+            Cause::Rendezvous => self.start.unwrap_or(busy),
+            _ if is_busy || !stall.waiting => busy,
+            _ => deadline,
+        }
     }
 }
 
@@ -55,6 +77,11 @@ pub struct Pauses {
 }
 
 impl Pauses {
+    /// Takes over what an earlier coordinator has learnt.
+    pub fn knowing(longest: Duration, now: Duration) -> Self {
+        Self { current: Duration::ZERO, ended: [(now, longest)].into() }
+    }
+
     /// Takes the length of the present pause. A drop means that the one before it is over.
     pub fn observe(&mut self, waited: Duration, now: Duration) {
         if waited < self.current / 2 {
@@ -87,7 +114,8 @@ mod tests {
     #[test]
     fn the_deadline_follows_the_settings_the_past_and_the_culprit() {
         let unset = Timeouts::default();
-        let set = Timeouts { stall: Some(s(20)), busy: Some(s(100)) };
+        let set =
+            Timeouts { stall: Some(s(20)), busy: Some(s(100)), start: Some(s(7)), stop: None };
         let idle = Stall { idle: s(60), waiting: true, ..Stall::default() };
         let busy = Stall { idle: s(1), ..idle.clone() };
         let lull = Stall { waiting: false, ..idle.clone() };
@@ -108,10 +136,11 @@ mod tests {
             ),
             ("same place twice", set, Cause::Absent, &idle, Past { repeats: 2, ..new }, 80),
             ("busy", set, Cause::Absent, &busy, new, 100),
+            ("not formed", set, Cause::Rendezvous, &idle, new, 7),
             ("nobody waits", unset, Cause::Unknown, &lull, new, 1800),
             (
                 "long stall timeout",
-                Timeouts { stall: Some(HOUR), busy: None },
+                Timeouts { stall: Some(HOUR), ..unset },
                 Cause::Absent,
                 &busy,
                 new,

@@ -1,9 +1,10 @@
 //! One job's state machine. Pure: reports and the time go in, decisions and directives come out.
 //!
 //! ```text
-//! Starting ──all slots empty──▶ Running ──all ranks exit 0──▶ Succeeded
-//!    ▲                             │ incident
-//!    └──restart: next attempt── Stopping ──fail──▶ Failed
+//! Suspended ◀─▶ Starting ──all slots empty──▶ Running ──all ranks exit 0──▶ Succeeded
+//!     ▲            ▲                             │ incident, suspension, deadline
+//!     │            └──restart: next attempt── Stopping ──fail──▶ Failed
+//!     └──────────────────────────────────────────┘
 //! ```
 //!
 //! All that must outlive the coordinator is in its [`Record`]. [`Coordinator::decide`] only
@@ -11,10 +12,14 @@
 //! follow from the committed record alone, so a decision is never carried out before it is stored,
 //! and a new coordinator finishes what an old one began.
 
+mod attempt;
 mod deadline;
 mod machine;
+mod nodes;
+mod orders;
 mod policy;
 mod record;
+mod response;
 mod slots;
 mod stragglers;
 mod suspicion;
@@ -22,25 +27,37 @@ mod suspicion;
 use std::time::Duration;
 
 pub use deadline::Timeouts;
-pub use machine::Coordinator;
-pub use record::{Phase, Record};
-pub use slots::Loss;
+pub use machine::{Coordinator, Placement};
+pub use nodes::{Avoided, Ruling, Site, may_be_the_nodes_fault};
+pub use policy::{Backoff, Policy, Rule};
+pub use record::{History, Phase, Reason, Record};
+pub use slots::{Fate, Loss, Rejected};
 
 /// What the user asked for.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
     /// Pods, or 1 on a single machine.
     pub slots: u32,
     /// Ranks in each.
     pub ranks_per_slot: u32,
-    /// Restarts allowed without sustained progress between them.
-    pub max_restarts: u32,
+    /// What is done about a fault.
+    pub policy: Policy,
     /// When a stall is acted on.
     pub timeouts: Timeouts,
     /// How long ranks get to write a checkpoint when the job is preempted.
     pub preemption_grace: Duration,
     /// Whether a lost slot can be replaced. On a single machine it cannot.
     pub replaces_slots: bool,
+    /// Whether the job is to give its slots up for now.
+    pub suspend: bool,
+    /// How long the job may be active, without a suspension between.
+    pub active_deadline: Option<Duration>,
+}
+
+impl Config {
+    fn world_size(&self) -> u32 {
+        self.slots * self.ranks_per_slot
+    }
 }
 
 /// The time, read by the shell.
@@ -50,4 +67,11 @@ pub struct Now {
     pub monotonic: Duration,
     /// Unix seconds, for the record.
     pub unix: f64,
+}
+
+impl Now {
+    /// The time since a moment in the record; zero if another clock put that ahead of ours.
+    fn since(self, unix: f64) -> Duration {
+        Duration::try_from_secs_f64(self.unix - unix).unwrap_or_default()
+    }
 }

@@ -4,42 +4,41 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rankwarden_diagnosis::{Urgency, diagnose};
 use rankwarden_protocol::{
-    Action, Cause, Directive, Exit, Incident, Order, PROTOCOL_VERSION, Plan, Report, Slot, Verdict,
-    Wants,
+    Cause, Exit, RankEvidence, Report, Slot, Verdict, format_duration, rank_ranges,
 };
 
-use crate::deadline::{Past, Pauses};
+use crate::attempt::{Attempt, Fault, Seen, View};
+use crate::deadline::Pauses;
+use crate::nodes::Sites;
 use crate::slots::Slots;
-use crate::stragglers::Stragglers;
-use crate::suspicion::Suspicion;
-use crate::{Config, Loss, Now, Phase, Record, policy};
-
-/// After a fault no collective can finish, so ranks get only a moment between SIGTERM and SIGKILL.
-const FAULT_GRACE: Duration = Duration::from_secs(3);
-/// A slot that has not confirmed its stop this long after the grace is given up.
-const CONFIRM_WITHIN: Duration = Duration::from_secs(60);
-/// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
-/// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
-const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
-/// Pauses before every rank has issued this many operations are start-up, and teach nothing.
-const START_UP_OPERATIONS: u64 = 16;
+use crate::{Config, Loss, Now, Phase, Reason, Record, Rejected, Site, response};
 
 /// One job's coordinator.
 #[derive(Debug)]
 pub struct Coordinator {
-    config: Config,
-    record: Record,
-    slots: Slots,
-    suspicion: Suspicion,
-    stragglers: Stragglers,
+    pub(crate) config: Config,
+    pub(crate) record: Record,
+    pub(crate) slots: Slots,
+    pub(crate) attempt: Attempt,
     pauses: Pauses,
+    placement: Placement,
     phase_since: Duration,
+    /// Since when, in this phase, every slot has had a node.
+    placed_since: Duration,
     decided_at: Duration,
-    loss_seen_at: Option<Duration>,
-    /// The first and the latest moment of this attempt at which all ranks made progress.
-    progress: Option<(Duration, Duration)>,
+}
+
+/// How far the cluster has come in finding nodes for the slots.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Placement {
+    /// The job waits in a queue, which does not count as being active.
+    Queued,
+    /// A slot has no node. That may take any time.
+    Pending,
+    /// Every slot has one.
+    #[default]
+    Placed,
 }
 
 impl Coordinator {
@@ -47,28 +46,34 @@ impl Coordinator {
     pub fn new(config: Config, record: Record, now: Now) -> Self {
         Self {
             config,
+            pauses: Pauses::knowing(record.history.longest_pause, now.monotonic),
             record,
             slots: Slots::default(),
-            suspicion: Suspicion::default(),
-            stragglers: Stragglers::default(),
-            pauses: Pauses::default(),
+            attempt: Attempt::default(),
+            placement: Placement::default(),
             phase_since: now.monotonic,
+            placed_since: now.monotonic,
             decided_at: now.monotonic,
-            loss_seen_at: None,
-            progress: None,
         }
     }
 
-    /// Applies edited timeouts and budgets.
+    /// Applies an edit.
     pub fn configure(&mut self, config: Config) {
         self.config = config;
     }
 
-    /// Takes a report from the slot at `address`.
-    pub fn hear(&mut self, slot: Slot, address: IpAddr, report: Report, now: Now) {
-        if slot < self.config.slots {
-            self.slots.hear(slot, self.config.ranks_per_slot, address, report, now.monotonic);
+    /// Takes a report from the slot at `address`. One that is rejected changes nothing.
+    pub fn hear(
+        &mut self,
+        slot: Slot,
+        address: IpAddr,
+        report: Report,
+        now: Now,
+    ) -> Result<(), Rejected> {
+        if slot >= self.config.slots {
+            return Err(Rejected::Foreign);
         }
+        self.slots.hear(slot, self.config.ranks_per_slot, address, report, now.monotonic)
     }
 
     /// Forgets what a slot has said, because another pod now holds it.
@@ -76,29 +81,32 @@ impl Coordinator {
         self.slots.forget(slot);
     }
 
-    /// Says which slots are lost at present.
-    pub fn set_lost(&mut self, lost: BTreeMap<Slot, Loss>) {
-        self.slots.lost = lost;
+    /// Says which slots are lost at present, and whether the others have nodes.
+    pub fn set_scene(&mut self, lost: BTreeMap<Slot, Loss>, placement: Placement) {
+        (self.slots.lost, self.placement) = (lost, placement);
     }
 
     /// The next record, if it is time for one. Nothing follows from it until it is committed.
-    pub fn decide(&mut self, now: Now) -> Option<Record> {
+    pub fn decide(&mut self, sites: &dyn Fn(Slot) -> Option<Site>, now: Now) -> Option<Record> {
         self.slots.age_exits(self.decided_at, now.monotonic);
         self.decided_at = now.monotonic;
+        if self.placement != Placement::Placed {
+            self.placed_since = now.monotonic;
+        }
         match self.record.phase {
-            Phase::Starting => self.pass_barrier(now),
-            Phase::Running => self.watch(now),
-            Phase::Stopping => self.finish_stopping(now),
-            Phase::Succeeded | Phase::Failed => None,
+            Phase::Starting => self.halt(now).or_else(|| self.pass_barrier(sites, now)),
+            Phase::Running => self.halt(now).or_else(|| self.watch(sites, now)),
+            Phase::Stopping => self.finish_stopping(sites, now),
+            Phase::Suspended if !self.config.suspend => Some(self.next_attempt(Reason::Resumed)),
+            Phase::Suspended | Phase::Succeeded | Phase::Failed => None,
         }
     }
 
     /// Makes a record, which the shell has stored, the one that directives follow.
     pub fn commit(&mut self, record: Record, now: Now) {
         if (record.phase, record.attempt) != (self.record.phase, self.record.attempt) {
-            self.phase_since = now.monotonic;
-            (self.suspicion, self.stragglers) = Default::default();
-            (self.progress, self.loss_seen_at) = (None, None);
+            (self.phase_since, self.placed_since) = (now.monotonic, now.monotonic);
+            self.attempt = Attempt::default();
             self.pauses.discard();
         }
         self.record = record;
@@ -111,200 +119,192 @@ impl Coordinator {
 
     /// The fault that is named but not yet acted on. If the job goes on, it was no incident.
     pub fn suspicion(&self) -> Option<&Verdict> {
-        self.suspicion.named.as_ref().map(|(verdict, _)| verdict)
+        self.attempt.suspicion.named.as_ref().map(|(verdict, _)| verdict)
     }
 
     /// Whether that fault is a wait, and not a death that is about to be acted on.
     pub fn is_stalled(&self) -> bool {
-        self.suspicion.fatal_since.is_none()
+        self.attempt.suspicion.fatal_since.is_none()
     }
 
     /// The ranks that are late again and again at present. That is never acted on.
     pub fn straggler(&self) -> Option<&Verdict> {
-        self.stragglers.named()
+        self.attempt.stragglers.named()
+    }
+
+    /// What the ranks of `attempt` have last shown.
+    pub fn evidence(&self, attempt: u32, now: Now) -> impl Iterator<Item = &RankEvidence> {
+        self.slots.evidence(attempt, now.monotonic)
     }
 
     /// The slots that the barrier waits for.
     pub fn awaited_slots(&self, now: Now) -> Vec<Slot> {
-        (0..self.config.slots).filter(|slot| !self.slots.is_ready(*slot, now.monotonic)).collect()
+        let is_ready = |slot| self.slots.is_ready(slot, self.record.attempt, now.monotonic);
+        (0..self.config.slots).filter(|slot| !is_ready(*slot)).collect()
     }
 
-    /// The slots that did not confirm in time that their ranks are gone. The shell replaces them.
-    pub fn overdue_slots(&self, now: Now) -> Vec<Slot> {
-        let late = self.record.phase == Phase::Stopping && self.is_overdue(now);
-        self.unstopped_slots().filter(|_| late).collect()
-    }
-
-    /// What the slot should be doing.
-    pub fn directive(&self, slot: Slot) -> Directive {
-        let Record { phase, attempt, master, .. } = self.record;
-        let Config { slots, ranks_per_slot, max_restarts, .. } = self.config;
-        let order = match (phase, master) {
-            (Phase::Running, Some(master)) => {
-                Order::Run(Plan { attempt, slot, slots, ranks_per_slot, master, max_restarts })
-            }
-            (Phase::Running, None) => Order::Wait,
-            (Phase::Starting, _) => Order::Stop {
-                attempt: attempt.saturating_sub(1),
-                grace: FAULT_GRACE,
-                incident: None,
-            },
-            (Phase::Stopping, _) => Order::Stop {
-                attempt,
-                grace: self.grace(),
-                incident: self.record.incident.clone().map(Box::new),
-            },
-            (Phase::Succeeded | Phase::Failed, _) => {
-                Order::Exit { success: phase == Phase::Succeeded }
-            }
-        };
-        let Wants { stacks, histories, output, .. } = &self.suspicion.wants;
-        let stacks = stacks.iter().copied().filter(|rank| rank / ranks_per_slot == slot).collect();
-        Directive {
-            version: PROTOCOL_VERSION,
-            order,
-            wants: Wants {
-                stacks,
-                histories: histories.clone(),
-                output: *output,
-                times: self.stragglers.wants_times,
-            },
+    /// How long the attempt that follows a restart is held back.
+    pub fn backoff(&self) -> Duration {
+        match self.record.reason {
+            Reason::Restarting => self.config.policy.backoff.after(&self.record.history),
+            _ => Duration::ZERO,
         }
     }
 
-    fn pass_barrier(&self, now: Now) -> Option<Record> {
+    fn view(&self, now: Now) -> View<'_> {
+        let age = now.monotonic.saturating_sub(self.phase_since);
+        View { config: &self.config, record: &self.record, slots: &self.slots, age, now }
+    }
+
+    /// Ends the job, or suspends it, where the user has asked for that.
+    fn halt(&self, now: Now) -> Option<Record> {
+        let active_for = self.record.active_since.map(|since| now.since(since));
+        let is_late =
+            active_for.zip(self.config.active_deadline).is_some_and(|(it, max)| it >= max);
+        let (phase, reason) = match (is_late, self.config.suspend) {
+            (true, _) => (Phase::Failed, Reason::DeadlineExceeded),
+            (_, true) => (Phase::Suspended, Reason::Suspended),
+            _ => {
+                let is_active =
+                    self.record.phase == Phase::Running || self.placement != Placement::Queued;
+                let active_since = is_active.then_some(now.unix);
+                return (is_active != active_for.is_some())
+                    .then(|| Record { active_since, ..self.record.clone() });
+            }
+        };
+        let phase = if self.record.phase == Phase::Running { Phase::Stopping } else { phase };
+        Some(Record { active_since: None, ..self.record.enter(phase, reason) })
+    }
+
+    fn pass_barrier(&self, sites: Sites, now: Now) -> Option<Record> {
+        let view = self.view(now);
         // A slot that is merely gone is replaced, and the barrier waits. One that dies as it starts
         // would do so for ever, and so costs a restart.
-        let fatal = |cause| cause == Cause::Crashed || !self.config.replaces_slots;
-        if let Some(verdict) =
-            self.slots.loss(self.config.ranks_per_slot).filter(|verdict| fatal(verdict.cause))
-        {
-            return Some(self.stop_for(verdict, now.unix, now));
+        let fatal = |it: &Verdict| it.cause != Cause::Preempted || !self.config.replaces_slots;
+        if let Some(verdict) = self.slots.loss(self.config.ranks_per_slot).filter(fatal) {
+            return response::respond(&view, Fault::sudden(verdict, now), sites);
         }
-        let master = self.slots.master().filter(|_| self.awaited_slots(now).is_empty())?;
-        let started_at = self.record.started_at.or(Some(now.unix));
+        let awaited = self.awaited_slots(now);
+        if !awaited.is_empty() {
+            let timeout = self.config.timeouts.for_start();
+            let is_late = now.monotonic.saturating_sub(self.placed_since) >= timeout;
+            return (is_late && !self.config.policy.observe)
+                .then(|| self.give_up_on(&awaited, sites, now))?;
+        }
+        let master = self.slots.master().filter(|_| view.age >= self.backoff())?;
         Some(Record {
-            phase: Phase::Running,
             master: Some(master),
-            started_at,
-            ..self.record.clone()
+            started_at: self.record.started_at.or(Some(now.unix)),
+            moving: Vec::new(),
+            ..self.record.enter(Phase::Running, Reason::AttemptStarted)
         })
     }
 
-    fn watch(&mut self, now: Now) -> Option<Record> {
-        let world_size = self.config.slots * self.config.ranks_per_slot;
-        let evidence = self.slots.evidence(self.record.attempt, now.monotonic);
-        let finding = diagnose(world_size, evidence.clone());
-        let age = now.monotonic.saturating_sub(self.phase_since);
-        self.stragglers.follow(&finding.verdict, world_size, age);
-        let finished =
-            evidence.clone().filter(|rank| rank.process.exit() == Some(Exit::SUCCESS)).count();
-        // A rank that exits with 0 because it was told to end has not finished its work.
-        let told_to_end = self.slots.terminating().next().is_some();
-        let all_finished = finished == world_size as usize && !told_to_end;
-        if all_finished && finding.urgency == Urgency::Healthy {
-            return Some(Record { phase: Phase::Succeeded, ..self.record.clone() });
+    fn give_up_on(&self, slots: &[Slot], sites: Sites, now: Now) -> Option<Record> {
+        let (size, timeout) = (self.config.ranks_per_slot, self.config.timeouts.for_start());
+        let summary = format!(
+            "The job never formed: the pods of slots {} have nodes, but did not report within {}.",
+            rank_ranges(slots),
+            format_duration(timeout)
+        );
+        let suspect_ranks = slots.iter().flat_map(|slot| slot * size..(slot + 1) * size).collect();
+        let verdict = Verdict { suspect_ranks, ..Verdict::new(Cause::Rendezvous, summary) };
+        let mut record = response::respond(&self.view(now), Fault::sudden(verdict, now), sites)?;
+        record.displace(slots, sites, now);
+        Some(record)
+    }
+
+    fn watch(&mut self, sites: Sites, now: Now) -> Option<Record> {
+        let Self { config, record, slots, attempt, pauses, phase_since, .. } = self;
+        let view =
+            View { config, record, slots, age: now.monotonic.saturating_sub(*phase_since), now };
+        let seen = attempt.look(&view, pauses);
+        if matches!(seen, Seen::Finished) {
+            return Some(record.enter(Phase::Succeeded, Reason::Finished));
         }
-        if let Some(verdict) = self.slots.loss(self.config.ranks_per_slot).filter(|_| !all_finished)
+        self.remember().or_else(|| self.end_observed(now)).or_else(|| match seen {
+            Seen::Fault(fault) => response::respond(&self.view(now), fault, sites),
+            Seen::Lingering(verdict) if !self.config.policy.observe => {
+                Some(response::dismiss(&self.view(now), verdict))
+            }
+            Seen::Moving if self.record.standing().is_some() => {
+                Some(self.record.enter(Phase::Running, Reason::Recovered))
+            }
+            _ => None,
+        })
+    }
+
+    /// Stores what a new coordinator would need to be as patient as this one. That is seldom.
+    fn remember(&self) -> Option<Record> {
+        let mut history = self.record.history.clone();
+        history.sustained |= self.attempt.is_sustained();
+        let pause = Some(self.pauses.longest())
+            .filter(|it| it.saturating_mul(3) > self.config.timeouts.for_idle());
+        let pause = Duration::from_secs(pause.map_or(0, |it| it.as_secs_f64().ceil() as u64));
+        if pause.abs_diff(history.longest_pause) > history.longest_pause / 4 {
+            history.longest_pause = pause;
+        }
+        (history != self.record.history).then(|| Record { history, ..self.record.clone() })
+    }
+
+    /// An observed job ends as it would without us: when no rank is left.
+    fn end_observed(&self, now: Now) -> Option<Record> {
+        if !self.config.policy.observe || self.record.standing().is_none() {
+            return None;
+        }
+        let exits = self
+            .evidence(self.record.attempt, now)
+            .filter_map(|rank| Some((rank.rank, rank.process.exit()?)));
+        let exits: BTreeMap<_, _> = exits.collect();
+        let is_lost = |rank| self.slots.lost.contains_key(&(rank / self.config.ranks_per_slot));
+        let mut ranks = 0..self.config.world_size();
+        let was_told = self.slots.terminating().next().is_some();
+        if !was_told && ranks.clone().all(|rank| exits.get(&rank) == Some(&Exit::SUCCESS)) {
+            return Some(self.record.enter(Phase::Succeeded, Reason::Finished));
+        }
+        let none_left = ranks.all(|rank| exits.contains_key(&rank) || is_lost(rank));
+        none_left.then(|| self.record.enter(Phase::Failed, Reason::RanksFailed))
+    }
+
+    fn finish_stopping(&self, sites: Sites, now: Now) -> Option<Record> {
+        let Record { reason, attempt, master, .. } = self.record;
+        // No slot holds a process of an attempt that never began.
+        let slots = if master.is_some() { self.config.slots } else { 0 };
+        let unstopped: Vec<_> = (0..slots)
+            .filter(|slot| !self.slots.has_stopped(*slot, attempt, now.monotonic))
+            .collect();
+        let timeout = self.grace() + self.config.timeouts.for_stop();
+        // The taint comes before the move, or the new pod could land on the same node.
+        if !self.record.accused.is_empty() || !unstopped.is_empty() && self.view(now).age <= timeout
         {
-            let first_seen = *self.loss_seen_at.get_or_insert(now.monotonic);
-            let unexplained = self.config.replaces_slots && self.slots.lost.is_empty();
-            let wait = unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN;
-            return (!wait).then(|| self.stop_for(verdict, now.unix, now));
-        }
-
-        let under_way =
-            evidence.clone().filter(|rank| rank.operations >= START_UP_OPERATIONS).count();
-        let stall = match &finding.urgency {
-            Urgency::Stalled(stall) => Some(stall.clone()),
-            Urgency::Healthy | Urgency::Fatal { .. } => None,
-        };
-        match &stall {
-            Some(stall) if under_way == world_size as usize => {
-                self.pauses.observe(stall.waited, now.monotonic)
-            }
-            _ => self.pauses.discard(),
-        }
-        if under_way == world_size as usize {
-            let quiet = evidence.map(|rank| rank.quiet).max().unwrap_or_default();
-            let first = self.progress.map_or(now.monotonic, |(first, _)| first);
-            self.progress = Some((first, now.monotonic.saturating_sub(quiet)));
-        }
-
-        let place = stall.as_ref().and_then(|stall| stall.place.clone());
-        let repeats =
-            self.record.repeated_stall.as_ref().filter(|(last, _)| Some(last) == place.as_ref());
-        let past = Past {
-            age: Duration::try_from_secs_f64(now.unix - self.record.started_at.unwrap_or(now.unix))
-                .unwrap_or_default(),
-            longest_pause: self.pauses.longest(),
-            repeats: repeats.map_or(0, |(_, repeats)| *repeats),
-        };
-        let deadline =
-            stall.map(|stall| self.config.timeouts.deadline(finding.verdict.cause, &stall, past));
-        if !self.suspicion.follow(finding, deadline.unwrap_or_default(), now) {
             return None;
         }
-        let (verdict, detected_at) = self.suspicion.named.clone()?;
-        let repeated_stall = place.map(|place| (place, past.repeats + 1));
-        Some(Record { repeated_stall, ..self.stop_for(verdict, detected_at, now) })
-    }
-
-    fn finish_stopping(&self, now: Now) -> Option<Record> {
-        let restart =
-            self.record.incident.as_ref().is_some_and(|i| i.verdict.action == Action::Restart);
-        let mut unstopped = self.unstopped_slots();
-        // Past the deadline, go on without those slots. They must be on their way out first, or
-        // the barrier would wait for them.
-        let replaced =
-            |slot| !restart || !self.config.replaces_slots || self.slots.lost.contains_key(&slot);
-        let all_stopped = self.unstopped_slots().next().is_none();
-        if !(all_stopped || self.is_overdue(now) && unstopped.all(replaced)) {
-            return None;
-        }
-        Some(if restart && (all_stopped || self.config.replaces_slots) {
-            Record {
-                phase: Phase::Starting,
-                attempt: self.record.attempt + 1,
-                master: None,
-                ..self.record.clone()
+        let mut next = match reason {
+            Reason::Restarting if unstopped.is_empty() || self.config.replaces_slots => {
+                Record { attempt: attempt + 1, ..self.next_attempt(reason) }
             }
-        } else {
-            Record { phase: Phase::Failed, ..self.record.clone() }
-        })
+            Reason::Restarting => self.record.enter(Phase::Failed, Reason::NotRecoverable),
+            Reason::Suspended => self.record.enter(Phase::Suspended, reason),
+            Reason::HungInShutdown => self.record.enter(Phase::Succeeded, reason),
+            _ => self.record.enter(Phase::Failed, reason),
+        };
+        if next.phase == Phase::Starting && !unstopped.is_empty() {
+            next.displace(&unstopped, sites, now);
+            let (slots, timeout) = (rank_ranges(&unstopped), format_duration(timeout));
+            let note = format!(
+                " Replacing the pods of slots {slots}, which did not confirm within {timeout} that their ranks are gone."
+            );
+            next.incident.iter_mut().for_each(|incident| incident.decision += &note);
+        }
+        Some(next)
     }
 
-    /// The slots that may still hold a process. None does if the attempt never began.
-    fn unstopped_slots(&self) -> impl Iterator<Item = Slot> {
-        let slots = if self.record.master.is_some() { self.config.slots } else { 0 };
-        (0..slots).filter(|slot| !self.slots.has_stopped(*slot, self.record.attempt))
-    }
-
-    fn is_overdue(&self, now: Now) -> bool {
-        now.monotonic.saturating_sub(self.phase_since) > self.grace() + CONFIRM_WITHIN
-    }
-
-    fn grace(&self) -> Duration {
-        let preempted =
-            self.record.incident.as_ref().is_some_and(|i| i.verdict.cause == Cause::Preempted);
-        if preempted { self.config.preemption_grace } else { FAULT_GRACE }
-    }
-
-    fn stop_for(&self, mut verdict: Verdict, detected_at: f64, now: Now) -> Record {
-        let progress =
-            self.progress.map_or(Duration::ZERO, |(first, last)| last.saturating_sub(first));
-        let evicted = !self.slots.lost.is_empty();
-        let choice =
-            policy::choose(&verdict, evicted, &self.config, self.record.restarts_used, progress);
-        verdict.action = choice.action;
-        let attempt = self.record.attempt;
-        let incident =
-            Incident { verdict, attempt, decision: choice.reason, detected_at, acted_at: now.unix };
+    fn next_attempt(&self, reason: Reason) -> Record {
         Record {
-            phase: Phase::Stopping,
-            restarts_used: choice.restarts_used,
-            incident: Some(incident),
-            ..self.record.clone()
+            attempt: self.record.attempt + u32::from(self.record.master.is_some()),
+            master: None,
+            history: self.record.history.carried_over(),
+            ..self.record.enter(Phase::Starting, reason)
         }
     }
 }

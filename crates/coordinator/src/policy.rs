@@ -1,52 +1,287 @@
-//! From a cause to an action, given the job's budget.
+//! From a cause to an action, given the user's rules and the job's history.
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Action, Cause, Verdict};
+use rankwarden_protocol::{Action, Cause, format_duration};
 
-use crate::Config;
+use crate::{History, Reason};
 
-/// An attempt that made progress for this long earns the job its whole budget back.
-const SUSTAINED: Duration = Duration::from_secs(600);
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Choice {
-    pub action: Action,
-    pub restarts_used: u32,
-    pub reason: String,
+/// What is done about a fault.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy {
+    /// Whether to leave the ranks alone, and only say what would be done.
+    pub observe: bool,
+    /// Restarts allowed without sustained progress between them.
+    pub max_restarts: u32,
+    /// The same for those that are not the job's fault.
+    pub max_free_restarts: u32,
+    /// The wait before a restart.
+    pub backoff: Backoff,
+    /// The first that matches overrides what a cause calls for.
+    pub rules: Vec<Rule>,
 }
 
-/// `progress` is how long the attempt made progress before its incident. `evicted` says that the
-/// cluster has taken a slot away, which is not the job's doing.
-pub fn choose(
-    verdict: &Verdict,
-    evicted: bool,
-    config: &Config,
-    restarts_used: u32,
-    progress: Duration,
-) -> Choice {
-    let sustained = progress >= SUSTAINED;
-    let (used, max) = (if sustained { 0 } else { restarts_used }, config.max_restarts);
-    let fail = |why: &str| Choice {
-        action: Action::Fail,
-        restarts_used: used,
-        reason: format!("Not restarting, because {why}."),
-    };
-    let restart = |restarts_used, reason| Choice { action: Action::Restart, restarts_used, reason };
-    match verdict.cause {
-        Cause::Preempted if !config.replaces_slots => fail("the job was told to end"),
-        Cause::Preempted if evicted => {
-            restart(used, "Restarting; a preemption does not count against the budget.".into())
+/// The first restart after progress comes at once, the next after `initial`, and so on, doubling.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Backoff {
+    /// The shortest wait.
+    pub initial: Duration,
+    /// The longest.
+    pub max: Duration,
+}
+
+/// A user's rule. A list that is empty matches everything.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rule {
+    /// The verdict has one of these causes.
+    pub causes: Vec<Cause>,
+    /// A culprit ended with one of these codes; a signal counts as 128 plus its number.
+    pub exit_codes: Vec<i32>,
+    /// What to do.
+    pub action: Action,
+    /// Whether a restart is free. `None` leaves that to the cause.
+    pub free: Option<bool>,
+    /// How long a hold lasts. Then the rules after it decide.
+    pub hold_for: Duration,
+}
+
+/// What is known of a fault.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub cause: Cause,
+    /// What the evidence calls for.
+    pub called_for: Action,
+    pub exit_codes: Vec<i32>,
+    /// The error and its place.
+    pub error: Option<String>,
+    /// Whether the cluster has taken a slot away, which is not the job's doing.
+    pub evicted: bool,
+    /// Whether there is a node to quarantine.
+    pub has_node: bool,
+    /// How long the job has been held for it.
+    pub held: Duration,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Choice {
+    pub action: Action,
+    pub reason: Reason,
+    /// Whether the fault is held against its node. A job that fails for it still says so.
+    pub accuses: bool,
+    pub history: History,
+    pub decision: String,
+}
+
+impl Backoff {
+    /// The wait before the attempt that follows `history`.
+    pub(crate) fn after(&self, history: &History) -> Duration {
+        let earlier = history.restarts.saturating_add(history.free_restarts).checked_sub(2);
+        earlier
+            .map_or(Duration::ZERO, |n| self.initial.saturating_mul(1 << n.min(31)).min(self.max))
+    }
+}
+
+impl Rule {
+    fn matches(&self, facts: &Facts) -> bool {
+        let has_code = |code| facts.exit_codes.contains(code);
+        (self.causes.is_empty() || self.causes.contains(&facts.cause))
+            && (self.exit_codes.is_empty() || self.exit_codes.iter().any(has_code))
+            && (self.action != Action::Hold || facts.held < self.hold_for)
+    }
+}
+
+impl Policy {
+    /// `replaces_slots` is false on a single machine.
+    pub(crate) fn choose(&self, facts: &Facts, before: &History, replaces_slots: bool) -> Choice {
+        let rule = (1..).zip(&self.rules).find(|(_, rule)| rule.matches(facts));
+        let wanted = rule.map_or(facts.called_for, |(_, rule)| rule.action);
+        let is_hardware = facts.has_node && facts.called_for == Action::Quarantine;
+        let accuses = match wanted {
+            Action::Quarantine => facts.has_node,
+            Action::Fail => is_hardware,
+            _ => false,
+        };
+        let mut history = History { last_error: facts.error.clone(), ..before.carried_over() };
+        let fail = |reason, why: &str| Choice {
+            action: Action::Fail,
+            reason,
+            accuses,
+            history: before.carried_over(),
+            decision: format!("Not restarting, because {why}."),
+        };
+        let is_eviction = facts.cause == Cause::Preempted && facts.evicted;
+        let is_repeat = facts.error.is_some() && facts.error == before.carried_over().last_error;
+        match (rule, wanted) {
+            _ if facts.cause == Cause::Preempted && !replaces_slots => {
+                return fail(Reason::NotRecoverable, "the job was told to end");
+            }
+            (Some((number, rule)), Action::Hold) => {
+                let time = format_duration(rule.hold_for);
+                return Choice {
+                    action: Action::Hold,
+                    reason: Reason::Holding,
+                    accuses,
+                    history: before.clone(),
+                    decision: format!("Leaving the job as it is for {time}, by rule {number}."),
+                };
+            }
+            (Some((number, _)), Action::Fail) => {
+                return fail(Reason::FailedByRule, &format!("rule {number} says to fail"));
+            }
+            // What has worked for so long may have met a passing error, and gets one more try.
+            (None, Action::Fail) if !before.sustained => {
+                return fail(Reason::NotRecoverable, "the same program would fail again");
+            }
+            (None, Action::Restart) if is_repeat => {
+                return fail(
+                    Reason::RepeatedError,
+                    "the last attempt met the same error at the same place",
+                );
+            }
+            _ => {}
         }
-        // What has worked for so long may have met a passing error, and gets one more try.
-        _ if verdict.action == Action::Fail && !sustained => {
-            fail("the same program would fail again")
+        let is_free = rule.and_then(|(_, rule)| rule.free);
+        let is_free = is_free.unwrap_or(is_eviction || is_hardware && accuses);
+        let (used, max, kind) = match is_free {
+            true => (&mut history.free_restarts, self.max_free_restarts, "free restart"),
+            false => (&mut history.restarts, self.max_restarts, "restart"),
+        };
+        if *used >= max {
+            return match is_free {
+                true => fail(
+                    Reason::ReachedMaxFreeRestarts,
+                    &format!("{max} free restarts brought no lasting progress"),
+                ),
+                false if max == 0 => fail(Reason::ReachedMaxRestarts, "no restarts are allowed"),
+                false => fail(
+                    Reason::ReachedMaxRestarts,
+                    &format!("the restart budget of {max} is spent"),
+                ),
+            };
         }
-        // Nodes are not quarantined, so that verdict gets a restart like any other.
-        _ if used < max => {
-            restart(used + 1, format!("Restarting all ranks (restart {} of {max}).", used + 1))
+        *used += 1;
+        let mut decision = format!("({kind} {used} of {max})");
+        let wait = self.backoff.after(&history);
+        if !wait.is_zero() {
+            decision = format!("in {} {decision}", format_duration(wait));
         }
-        _ if max == 0 => fail("no restarts are allowed"),
-        _ => fail(&format!("the restart budget of {max} is spent")),
+        let by = rule.map(|(number, _)| format!(", by rule {number}")).unwrap_or_default();
+        Choice {
+            action: if accuses { Action::Quarantine } else { Action::Restart },
+            reason: Reason::Restarting,
+            accuses,
+            history,
+            decision: format!("Restarting all ranks {decision}{by}."),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use Action::{Fail, Hold, Quarantine, Restart};
+    use Cause::{Crashed, GpuFault, Mismatch, Nan, Preempted};
+
+    use super::*;
+
+    const fn s(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    fn facts(cause: Cause) -> Facts {
+        Facts { cause, called_for: cause.action(), has_node: true, ..Facts::default() }
+    }
+
+    fn policy(rules: &[Rule]) -> Policy {
+        let backoff = Backoff { initial: s(5), max: s(30) };
+        Policy {
+            max_restarts: 2,
+            max_free_restarts: 3,
+            backoff,
+            rules: rules.into(),
+            observe: false,
+        }
+    }
+
+    /// The action, its reason, and the restarts and free restarts used after it.
+    fn choose(rules: &[Rule], facts: Facts, history: History) -> (Action, Reason, u32, u32) {
+        let choice = policy(rules).choose(&facts, &history, true);
+        (choice.action, choice.reason, choice.history.restarts, choice.history.free_restarts)
+    }
+
+    #[test]
+    fn history_refines_what_a_cause_calls_for() {
+        use Reason::*;
+        let new = History::default;
+        let used = |restarts, free_restarts| History { restarts, free_restarts, ..new() };
+        let evicted = || Facts { evicted: true, ..facts(Preempted) };
+        let error = |text: &str| Facts { error: Some(text.into()), ..facts(Crashed) };
+        let after_a = || History { last_error: Some("a".into()), ..used(1, 0) };
+        let sustained = |history| History { sustained: true, ..history };
+        let nowhere = Facts { has_node: false, ..facts(GpuFault) };
+        for (case, facts, history, want) in [
+            ("crash", facts(Crashed), used(1, 3), (Restart, Restarting, 2, 3)),
+            ("budget", facts(Crashed), used(2, 0), (Fail, ReachedMaxRestarts, 2, 0)),
+            ("earned back", facts(Crashed), sustained(used(2, 3)), (Restart, Restarting, 1, 0)),
+            ("eviction", evicted(), used(2, 0), (Restart, Restarting, 2, 1)),
+            ("evictions", evicted(), used(0, 3), (Fail, ReachedMaxFreeRestarts, 0, 3)),
+            ("hardware", facts(GpuFault), used(2, 0), (Quarantine, Restarting, 2, 1)),
+            ("no node", nowhere, new(), (Restart, Restarting, 1, 0)),
+            ("hopeless", facts(Mismatch), new(), (Fail, NotRecoverable, 0, 0)),
+            ("one more try", facts(Mismatch), sustained(new()), (Restart, Restarting, 1, 0)),
+            ("same error", error("a"), after_a(), (Fail, RepeatedError, 1, 0)),
+            ("other error", error("b"), after_a(), (Restart, Restarting, 2, 0)),
+            ("much later", error("a"), sustained(after_a()), (Restart, Restarting, 1, 0)),
+        ] {
+            assert_eq!(choose(&[], facts, history), want, "{case}");
+        }
+    }
+
+    #[test]
+    fn the_first_rule_that_matches_decides_within_the_budgets() {
+        let rule = |causes: &[Cause], codes: &[i32], action| Rule {
+            causes: causes.into(),
+            exit_codes: codes.into(),
+            action,
+            free: codes.contains(&75).then_some(true),
+            hold_for: s(60),
+        };
+        let rules = [
+            rule(&[Nan], &[], Hold),
+            rule(&[Crashed], &[3, 4], Fail),
+            rule(&[], &[75], Restart),
+            rule(&[Nan], &[], Quarantine),
+            rule(&[Mismatch, GpuFault], &[], Restart),
+        ];
+        let exit = |cause, code| Facts { exit_codes: vec![1, code], ..facts(cause) };
+        for (case, facts, want) in [
+            ("hold", exit(Nan, 75), (Hold, 0, 0)),
+            ("after the hold", Facts { held: s(60), ..facts(Nan) }, (Quarantine, 1, 0)),
+            ("cause and code", exit(Crashed, 4), (Fail, 0, 0)),
+            ("another code", exit(Crashed, 5), (Restart, 1, 0)),
+            ("free", exit(Crashed, 75), (Restart, 0, 1)),
+            ("not hopeless", facts(Mismatch), (Restart, 1, 0)),
+            ("in place", facts(GpuFault), (Restart, 1, 0)),
+        ] {
+            let (action, _, restarts, free) = choose(&rules, facts, History::default());
+            assert_eq!((action, restarts, free), want, "{case}");
+        }
+        let spent = History { free_restarts: 3, ..History::default() };
+        assert_eq!(choose(&rules, exit(Crashed, 75), spent).0, Fail);
+    }
+
+    #[test]
+    fn a_job_that_fails_of_bad_hardware_still_accuses_its_node() {
+        let fail = policy(&[Rule { action: Fail, ..Rule::default() }]);
+        let accuses = |cause| fail.choose(&facts(cause), &History::default(), true).accuses;
+        assert_eq!((accuses(GpuFault), accuses(Crashed)), (true, false));
+    }
+
+    #[test]
+    fn the_wait_doubles_from_the_second_restart_free_ones_included() {
+        let wait = |free_restarts| {
+            let history = History { restarts: 1, free_restarts, ..History::default() };
+            policy(&[]).backoff.after(&history).as_secs()
+        };
+        assert_eq!([0, 1, 2, 3, 4, u32::MAX].map(wait), [0, 5, 10, 20, 30, 30]);
     }
 }

@@ -1,23 +1,71 @@
 //! The part of a job's state that is stored.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use rankwarden_protocol::Incident;
+use rankwarden_protocol::{Incident, Slot};
+use serde::{Deserialize, Serialize};
+
+use crate::Avoided;
 
 /// Where a job is in its life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// The barrier: the attempt begins once every slot is there and holds no process.
     #[default]
     Starting,
     /// The ranks run.
     Running,
-    /// The last incident is being carried out.
+    /// The ranks are being stopped.
     Stopping,
-    /// Every rank exited with 0, and they agree on what they did.
+    /// The job has given its slots up for now.
+    Suspended,
+    /// Every rank finished, and they agree on what they did.
     Succeeded,
     /// The job was given up.
     Failed,
+}
+
+/// Why the job is in its phase. The names are shown to users, and stay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    /// It has yet to start.
+    #[default]
+    Created,
+    /// An attempt has begun.
+    AttemptStarted,
+    /// The latest incident stands, and is only observed.
+    Observing,
+    /// The latest incident stands, and a rule holds the job.
+    Holding,
+    /// It went on after an incident that was observed or held.
+    Recovered,
+    /// It is restarted for the latest incident.
+    Restarting,
+    /// It was asked to give its slots up.
+    Suspended,
+    /// It was asked to go on.
+    Resumed,
+    /// Every rank exited with 0.
+    Finished,
+    /// Every rank did its work, and some hung on their way out.
+    HungInShutdown,
+    /// It was active for longer than it may be.
+    DeadlineExceeded,
+    /// A rule says to fail.
+    FailedByRule,
+    /// A restart would not help.
+    NotRecoverable,
+    /// The same error came at the same place again.
+    RepeatedError,
+    /// Its restarts are spent.
+    ReachedMaxRestarts,
+    /// Its free restarts are spent.
+    ReachedMaxFreeRestarts,
+    /// It was only observed, and its ranks have failed.
+    RanksFailed,
+    /// Its pods can never be made.
+    InvalidPod,
 }
 
 /// A job's decisions so far.
@@ -25,30 +73,90 @@ pub enum Phase {
 pub struct Record {
     /// See [`Phase`].
     pub phase: Phase,
+    /// See [`Reason`].
+    pub reason: Reason,
     /// The current attempt, from 1.
     pub attempt: u32,
-    /// Where the attempt's rank 0 listens. Each attempt has a new port.
+    /// Where the attempt's rank 0 listens, once it has begun. Each attempt has a new port.
     pub master: Option<SocketAddr>,
-    /// Restarts that count against the budget.
-    pub restarts_used: u32,
     /// When the first attempt began, in Unix seconds.
     pub started_at: Option<f64>,
-    /// The line of code of the last stall, and how many stalls in a row were there.
-    pub repeated_stall: Option<(String, u32)>,
+    /// Since when the job has been neither suspended nor queued, in Unix seconds.
+    pub active_since: Option<f64>,
+    /// What its past adds to the next decision.
+    pub history: History,
     /// The latest incident.
     pub incident: Option<Incident>,
+    /// The nodes that it blames, until there is a [ruling](Record::ruled) on them.
+    pub accused: Vec<String>,
+    /// That ruling, in words.
+    pub ruling: Option<String>,
+    /// The slots that need another pod for the next attempt, sorted.
+    pub moving: Vec<Slot>,
+    /// The nodes that its new pods keep off, oldest first.
+    pub avoided: Vec<Avoided>,
+}
+
+/// What a job's past adds to the next decision.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct History {
+    /// Whether the current attempt has made sustained progress. That wipes the next four clean.
+    pub sustained: bool,
+    /// Restarts that count against the budget.
+    pub restarts: u32,
+    /// Restarts that do not.
+    pub free_restarts: u32,
+    /// The error that ended the last attempt, with its place.
+    pub last_error: Option<String>,
+    /// The node of the last fault.
+    pub last_node: Option<String>,
+    /// The line of code of the last stall, and how many stalls in a row were there.
+    pub repeated_stall: Option<(String, u32)>,
+    /// The longest recent pause that the job came back from, if that lengthens a deadline.
+    pub longest_pause: Duration,
 }
 
 impl Default for Record {
     fn default() -> Self {
         Self {
             phase: Phase::Starting,
+            reason: Reason::Created,
             attempt: 1,
             master: None,
-            restarts_used: 0,
             started_at: None,
-            repeated_stall: None,
+            active_since: None,
+            history: History::default(),
             incident: None,
+            accused: Vec::new(),
+            ruling: None,
+            moving: Vec::new(),
+            avoided: Vec::new(),
+        }
+    }
+}
+
+impl Record {
+    /// The same, in another phase.
+    pub fn enter(&self, phase: Phase, reason: Reason) -> Self {
+        Self { phase, reason, ..self.clone() }
+    }
+
+    /// The incident for which the ranks are left as they are.
+    pub fn standing(&self) -> Option<&Incident> {
+        self.incident
+            .as_ref()
+            .filter(|_| matches!(self.reason, Reason::Observing | Reason::Holding))
+    }
+}
+
+impl History {
+    /// What still counts at the end of the current attempt.
+    pub(crate) fn carried_over(&self) -> Self {
+        let Self { repeated_stall, longest_pause, .. } = self.clone();
+        if self.sustained {
+            Self { repeated_stall, longest_pause, ..Self::default() }
+        } else {
+            self.clone()
         }
     }
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Launcher, Process, RankEvidence, Report, Slot, Verdict, name_ranks,
+    Action, Cause, Launcher, Process, Rank, RankEvidence, Report, Slot, Verdict, name_ranks,
 };
 
 /// Agents report each second. An older report may no longer be true, and counts as missing.
@@ -14,14 +14,45 @@ pub const FRESH: Duration = Duration::from_secs(4);
 /// Why a slot can no longer take part, as the shell sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Loss {
-    /// `Preempted`, or `Crashed` if its launcher died.
+    /// `Preempted`; or, if its launcher died, `Crashed` or `OutOfMemory`.
     pub cause: Cause,
     /// Such as "pod a-1 was deleted".
     pub detail: String,
     /// Its node.
     pub node: Option<String>,
-    /// Whether its processes are known to have ended.
-    pub gone: bool,
+    /// What has become of its processes.
+    pub fate: Fate,
+    /// The exit code of a launcher that died.
+    pub exit_code: Option<i32>,
+}
+
+/// What has become of a lost slot's processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// They have ended.
+    Gone,
+    /// They are being ended.
+    Leaving,
+    /// Their node is silent. They may be dead, or training on.
+    Unreachable {
+        /// Whether the cluster has given the node up.
+        evicted: bool,
+    },
+}
+
+impl Loss {
+    fn is_certain(&self) -> bool {
+        !matches!(self.fate, Fate::Unreachable { .. })
+    }
+}
+
+/// Why a report was not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejected {
+    /// It, or a later one, has been taken before.
+    Repeated,
+    /// It speaks of ranks or a node that are not its slot's.
+    Foreign,
 }
 
 #[derive(Debug)]
@@ -30,6 +61,8 @@ struct Heard {
     address: IpAddr,
     launcher: Launcher,
     ranks: Vec<RankEvidence>,
+    sequence: u64,
+    saved: Option<u32>,
 }
 
 #[derive(Debug, Default)]
@@ -47,19 +80,32 @@ impl Slots {
         address: IpAddr,
         mut report: Report,
         at: Duration,
-    ) {
-        let Some(launcher) = report.launcher else { return };
-        if self
-            .heard
-            .get(&slot)
-            .is_some_and(|old| old.address == address && old.launcher.attempt > launcher.attempt)
-        {
-            return;
+    ) -> Result<(), Rejected> {
+        let is_own = |rank: &Rank| rank / ranks_per_slot == slot;
+        if !report.ranks.iter().all(|rank| is_own(&rank.rank)) {
+            return Err(Rejected::Foreign);
         }
-        report.ranks.retain(|rank| rank.rank / ranks_per_slot == slot);
+        let old = self.heard.get(&slot);
+        if old.is_some_and(|old| old.sequence > 0 && report.sequence <= old.sequence) {
+            return Err(Rejected::Repeated);
+        }
+        let Some(launcher) = report.launcher else { return Ok(()) };
+        if old.is_some_and(|old| old.address == address && old.launcher.attempt > launcher.attempt)
+        {
+            return Err(Rejected::Repeated);
+        }
+        for RankEvidence { clues, node, .. } in &mut report.ranks {
+            // A rank's output may well quote another's, so such a clue is dropped and no more.
+            clues.retain(|clue| clue.ranks.iter().all(is_own));
+            clues
+                .iter_mut()
+                .for_each(|clue| _ = clue.node.take_if(|it| Some(&*it) != node.as_ref()));
+        }
         report.ranks.sort_by_key(|rank| rank.rank);
         report.ranks.dedup_by_key(|rank| rank.rank);
-        self.heard.insert(slot, Heard { at, address, launcher, ranks: report.ranks });
+        let Report { ranks, sequence, saved, .. } = report;
+        self.heard.insert(slot, Heard { at, address, launcher, ranks, sequence, saved });
+        Ok(())
     }
 
     pub fn forget(&mut self, slot: Slot) {
@@ -98,49 +144,58 @@ impl Slots {
         self.heard.iter().filter(|(_, heard)| heard.launcher.terminating).map(|(slot, _)| *slot)
     }
 
-    /// The verdict on the slots that are lost or were told to end, if any are.
+    /// The verdict on the slots that are surely lost or were told to end, if any are.
     pub fn loss(&self, ranks_per_slot: u32) -> Option<Verdict> {
         let mut losses = self.lost.clone();
+        losses.retain(|_, loss| loss.is_certain());
         for slot in self.terminating() {
             let detail = "the launcher was told to end".into();
             losses.entry(slot).or_insert(Loss {
                 cause: Cause::Preempted,
                 detail,
                 node: None,
-                gone: false,
+                fate: Fate::Leaving,
+                exit_code: None,
             });
         }
-        let first = losses.values().min_by_key(|loss| loss.cause != Cause::Crashed)?;
-        let alike = || losses.iter().filter(|(_, loss)| loss.cause == first.cause);
-        let ranks: Vec<_> = alike()
-            .flat_map(|(slot, _)| slot * ranks_per_slot..(slot + 1) * ranks_per_slot)
-            .collect();
-        let summary = format!("The job lost {}: {}.", name_ranks(&ranks), first.detail);
-        let mut verdict = Verdict::new(first.cause, summary);
-        for (slot, loss) in alike().take(4) {
-            verdict.cite(format!("slot {slot}"), &loss.detail);
-        }
-        verdict.node =
-            first.node.clone().filter(|_| alike().all(|(_, loss)| loss.node == first.node));
-        Some(Verdict { culprit_ranks: ranks, ..verdict })
+        verdict_on(&losses, ranks_per_slot)
     }
 
-    /// Whether the slot has said that it can start an attempt.
-    pub fn is_ready(&self, slot: Slot, now: Duration) -> bool {
+    /// The verdict on the slots whose node and agent are both silent, if any are.
+    pub fn silence(&self, ranks_per_slot: u32, now: Duration) -> Option<Verdict> {
+        let mut losses = self.lost.clone();
+        losses.retain(|slot, _| self.is_silent(*slot, now));
+        verdict_on(&losses, ranks_per_slot)
+    }
+
+    fn is_silent(&self, slot: Slot, now: Duration) -> bool {
+        self.lost.get(&slot).is_some_and(|loss| !loss.is_certain())
+            && self.heard.get(&slot).is_none_or(|heard| !heard.is_fresh(now))
+    }
+
+    /// Whether the slot has said that it is done with all before `attempt`, and can start that.
+    pub fn is_ready(&self, slot: Slot, attempt: u32, now: Duration) -> bool {
         let ready = |heard: &Heard| {
-            heard.is_fresh(now) && heard.launcher.empty && !heard.launcher.terminating
+            let Launcher { empty, terminating, attempt: latest, .. } = heard.launcher;
+            heard.is_fresh(now) && empty && !terminating && latest.saturating_add(1) >= attempt
         };
         !self.lost.contains_key(&slot) && self.heard.get(&slot).is_some_and(ready)
     }
 
-    /// Whether the slot is known to hold no process of `attempt`, and will start none.
-    pub fn has_stopped(&self, slot: Slot, attempt: u32) -> bool {
+    /// Whether the slot holds no process of `attempt` and will start none, or is past asking.
+    pub fn has_stopped(&self, slot: Slot, attempt: u32, now: Duration) -> bool {
         let confirmed = |heard: &Heard| {
             heard.launcher.empty
                 && (heard.launcher.attempt >= attempt || heard.launcher.terminating)
         };
-        self.lost.get(&slot).is_some_and(|loss| loss.gone)
+        self.lost.get(&slot).is_some_and(|loss| loss.fate == Fate::Gone)
+            || self.is_silent(slot, now)
             || self.heard.get(&slot).is_some_and(confirmed)
+    }
+
+    /// The attempt that the slot's launcher is at, and what its agent has saved.
+    pub fn saved(&self, slot: Slot) -> Option<(u32, Option<u32>)> {
+        self.heard.get(&slot).map(|heard| (heard.launcher.attempt, heard.saved))
     }
 
     /// Where slot 0 offers to listen.
@@ -148,6 +203,21 @@ impl Slots {
         let heard = self.heard.get(&0)?;
         Some(SocketAddr::new(heard.address, heard.launcher.free_port?))
     }
+}
+
+fn verdict_on(losses: &BTreeMap<Slot, Loss>, ranks_per_slot: u32) -> Option<Verdict> {
+    let first = losses.values().min_by_key(|loss| loss.cause == Cause::Preempted)?;
+    let alike = || losses.iter().filter(|(_, loss)| loss.cause == first.cause);
+    let ranks: Vec<_> =
+        alike().flat_map(|(slot, _)| slot * ranks_per_slot..(slot + 1) * ranks_per_slot).collect();
+    let summary = format!("The job lost {}: {}.", name_ranks(&ranks), first.detail);
+    let mut verdict = Verdict::new(first.cause, summary);
+    for (slot, loss) in alike().take(4) {
+        verdict.cite(format!("slot {slot}"), &loss.detail);
+    }
+    verdict.node = first.node.clone().filter(|_| alike().all(|(_, loss)| loss.node == first.node));
+    // It is the host's memory that a container runs out of, and that can pass.
+    Some(Verdict { culprit_ranks: ranks, action: Action::Restart, ..verdict })
 }
 
 impl Heard {

@@ -1,5 +1,7 @@
 //! The `incident.json` that a sidecar saves for its slot before it stops an attempt.
 
+use std::cmp::Reverse;
+
 use rankwarden_protocol::{Case, Collective, Incident, MAX_RANKS, Moment, RankEvidence, Timeline};
 use serde::Deserialize;
 
@@ -23,9 +25,9 @@ impl Bundle {
         Ok(serde_json::from_slice(json)?)
     }
 
-    /// Whether both are of one incident.
+    /// Whether both are of one incident. One that was read back from a job's status has whole seconds.
     pub fn is_with(&self, other: &Self) -> bool {
-        let key = |bundle: &Self| (bundle.incident.attempt, bundle.incident.acted_at.to_bits());
+        let key = |bundle: &Self| (bundle.incident.attempt, bundle.incident.acted_at as i64);
         key(self) == key(other)
     }
 
@@ -39,7 +41,15 @@ impl Bundle {
         bundles.retain(|bundle| bundle.is_with(&latest));
         latest.ranks.extend(bundles.into_iter().flat_map(|bundle| bundle.ranks));
         latest.ranks.retain(|evidence| evidence.rank < MAX_RANKS);
-        latest.ranks.sort_by_key(|evidence| evidence.rank);
+        // A slot's own copy of a rank has its histories; the operator's has not.
+        let histories = |evidence: &RankEvidence| {
+            evidence
+                .comms
+                .iter()
+                .filter_map(|comm| comm.position.as_ref()?.history.as_ref())
+                .count()
+        };
+        latest.ranks.sort_by_key(|evidence| (evidence.rank, Reverse(histories(evidence))));
         latest.ranks.dedup_by_key(|evidence| evidence.rank);
         Some(latest)
     }

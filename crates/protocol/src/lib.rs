@@ -26,7 +26,7 @@ pub use evidence::{
     RankEvidence, Symptom, Unfinished, Waited,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
-pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Wants};
+pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Wants};
 pub use text::{
     format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
 };

@@ -24,6 +24,13 @@ pub struct Report {
     /// The ranks of the launcher's attempt.
     #[serde(default)]
     pub ranks: Vec<RankEvidence>,
+    /// Grows with each report of a pod, so that a repeated one is known. 0 if the agent keeps none.
+    #[serde(default)]
+    pub sequence: u64,
+    /// The [mark](Incident::mark) of the latest incident that the agent has dealt with. An agent
+    /// that leaves it out knows no [`Save`], and learns of incidents from [`Order::Stop`].
+    #[serde(default)]
+    pub saved: Option<u32>,
 }
 
 /// A launcher's state.
@@ -50,6 +57,19 @@ pub struct Directive {
     /// Costly evidence to put in the next reports.
     #[serde(default)]
     pub wants: Wants,
+    /// Evidence to save before the order is handed on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub save: Option<Box<Save>>,
+}
+
+/// A request to save a slot's evidence.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Save {
+    /// Of what.
+    pub incident: Incident,
+    /// Whether to send it to the operator too.
+    pub upload: bool,
 }
 
 /// An order for a launcher.
@@ -65,7 +85,7 @@ pub enum Order {
         /// Time from SIGTERM to SIGKILL.
         #[serde(with = "millis")]
         grace: Duration,
-        /// Why. The agent saves its evidence first.
+        /// Why, for an agent that knows no [`Save`].
         #[serde(default)]
         incident: Option<Box<Incident>>,
     },

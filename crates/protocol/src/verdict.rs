@@ -71,6 +71,8 @@ pub enum Action {
     Quarantine,
     /// End the job.
     Fail,
+    /// Leave the job as it is, for a debugger.
+    Hold,
     /// Nothing.
     #[default]
     #[serde(other)]
@@ -151,14 +153,19 @@ pub struct Citation {
     pub detail: String,
 }
 
-/// A verdict that was acted on.
+/// A verdict that was acted on, or would have been.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Incident {
     /// The verdict, with the action that was taken.
     #[serde(flatten)]
     pub verdict: Verdict,
-    /// The attempt that it ended.
+    /// Its place among the job's incidents, from 1.
+    pub number: u32,
+    /// Whether the action was only named, because the job is only observed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
+    /// The attempt in which it happened.
     pub attempt: u32,
     /// Why this action was chosen.
     pub decision: String,
@@ -166,4 +173,16 @@ pub struct Incident {
     pub detected_at: f64,
     /// When the action was decided, in Unix seconds.
     pub acted_at: f64,
+}
+
+impl Incident {
+    /// Whether the ranks are stopped for it.
+    pub fn stops_ranks(&self) -> bool {
+        !self.observed && self.verdict.action != Action::Hold
+    }
+
+    /// Grows with each incident, and when one that left the ranks alone comes to stop them.
+    pub fn mark(&self) -> u32 {
+        self.number.saturating_mul(2) | u32::from(self.stops_ranks())
+    }
 }

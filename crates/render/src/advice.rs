@@ -98,7 +98,7 @@ fn for_action(verdict: &Verdict) -> Option<String> {
             node.as_deref().unwrap_or("the faulty node")
         ),
         Action::Fail => "Fix this before restarting: the job would fail the same way.".into(),
-        Action::None => return None,
+        Action::Hold | Action::None => return None,
     })
 }
 

@@ -55,7 +55,8 @@ pub fn headline(verdict: &Verdict) -> String {
 /// The headline, the evidence and the decision.
 pub fn incident(incident: &Incident) -> String {
     let verdict = &incident.verdict;
-    let mut text = format!("attempt {} ended, {}", incident.attempt, headline(verdict));
+    let end = if incident.stops_ranks() { "ended" } else { "is left as it is" };
+    let mut text = format!("attempt {} {end}, {}", incident.attempt, headline(verdict));
     let mut row = |label: &str, detail: &str| {
         let lines: Vec<_> = detail.lines().map(plain).collect();
         let gap = if lines.len() > 1 { "\n      " } else { " " };

@@ -1,15 +1,21 @@
 //! The agent's end.
 
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use rankwarden_protocol::{Directive, Report, truncate};
+use reqwest::{RequestBuilder, Response, StatusCode};
 
-use crate::{REPORT_PATH, use_ring};
+use crate::{EVIDENCE_PATH, NOT_LEADER, REPORT_PATH, use_ring};
 
-const TIMEOUT: Duration = Duration::from_secs(3);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How many replicas are asked in a row, before the caller backs off.
+const DRAWS: usize = 3;
 
-/// Why a report got no directive.
+/// Why a request failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
     /// The token could not be read.
@@ -19,11 +25,19 @@ pub enum ClientError {
     #[error(transparent)]
     Http(#[from] reqwest::Error),
     /// The server said no.
-    #[error("the report was refused with {0}: {1}")]
-    Refused(reqwest::StatusCode, String),
+    #[error("refused with {0}: {1}")]
+    Refused(StatusCode, String),
 }
 
-/// Sends reports to one server, and trusts no certificate but that server's.
+impl ClientError {
+    /// Whether the same request would be refused again.
+    pub fn is_final(&self) -> bool {
+        let passing = [NOT_LEADER, StatusCode::TOO_MANY_REQUESTS];
+        matches!(self, Self::Refused(status, _) if status.is_client_error() && !passing.contains(status))
+    }
+}
+
+/// Talks to one server, and trusts no authority but that server's.
 pub struct Client {
     http: reqwest::Client,
     url: String,
@@ -31,27 +45,50 @@ pub struct Client {
 }
 
 impl Client {
-    /// `token_file` is read for every report, because tokens rotate.
-    pub fn new(url: &str, authority_pem: &[u8], token_file: PathBuf) -> Result<Self, ClientError> {
+    /// `token_file` is read for every request, because tokens rotate. With an `address`, the URL's
+    /// host is not looked up.
+    pub fn new(
+        url: &str,
+        address: Option<IpAddr>,
+        authority_pem: &[u8],
+        token_file: PathBuf,
+    ) -> Result<Self, ClientError> {
         use_ring();
         let authorities = reqwest::Certificate::from_pem_bundle(authority_pem)?;
-        let http =
-            reqwest::Client::builder().no_proxy().https_only(true).tls_certs_only(authorities);
-        Ok(Self {
-            http: http.timeout(TIMEOUT).build()?,
-            url: format!("{url}{REPORT_PATH}"),
-            token_file,
-        })
+        let mut http = reqwest::Client::builder().no_proxy().https_only(true).http1_only();
+        if let (Some(address), Ok(url)) = (address, reqwest::Url::parse(url)) {
+            http = http.resolve(url.host_str().unwrap_or_default(), SocketAddr::new(address, 0));
+        }
+        let http = http.tls_certs_only(authorities).connect_timeout(REPORT_TIMEOUT).build()?;
+        Ok(Self { http, url: url.into(), token_file })
     }
 
     /// Sends a report and returns the answer.
     pub async fn exchange(&self, report: &Report) -> Result<Directive, ClientError> {
+        let url = format!("{}{REPORT_PATH}", self.url);
+        let request = || self.http.post(&url).json(report).timeout(REPORT_TIMEOUT);
+        Ok(self.send(request).await?.json().await?)
+    }
+
+    /// Sends the slot's files of the incident with this mark.
+    pub async fn upload(&self, mark: u32, archive: Vec<u8>) -> Result<(), ClientError> {
+        let (url, archive) = (format!("{}{EVIDENCE_PATH}/{mark}", self.url), Bytes::from(archive));
+        let request = || self.http.put(&url).body(archive.clone()).timeout(EVIDENCE_TIMEOUT);
+        self.send(request).await.map(drop)
+    }
+
+    async fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, ClientError> {
         let token = tokio::fs::read_to_string(&self.token_file).await;
         let token = token.map_err(|error| ClientError::Token(self.token_file.clone(), error))?;
-        let response =
-            self.http.post(&self.url).bearer_auth(token.trim()).json(report).send().await?;
+        let send = || request().bearer_auth(token.trim()).send();
+        let mut response = send().await?;
+        for _ in 1..DRAWS {
+            if response.status() == NOT_LEADER {
+                response = send().await?;
+            }
+        }
         match response.status() {
-            status if status.is_success() => Ok(response.json().await?),
+            status if status.is_success() => Ok(response),
             status => Err(ClientError::Refused(status, truncate(&response.text().await?, 200))),
         }
     }

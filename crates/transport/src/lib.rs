@@ -1,15 +1,21 @@
 //! Reports and directives over HTTPS, both ends. The caller brings authentication.
 //!
-//! An agent POSTs a report as JSON with a bearer token, and the answer is its directive.
+//! An agent POSTs a report as JSON with a bearer token, and the answer is its directive. It PUTs
+//! its files of an incident as a `.tar.gz`.
 
 mod client;
 mod server;
 
+pub use axum::body::Bytes;
 pub use client::{Client, ClientError};
-pub use server::{Handler, Identity, Refusal, serve};
+pub use server::{Caller, Handler, Identity, Refusal, serve};
 
-/// The one route.
+/// The most that one slot sends of one incident.
+pub const MAX_EVIDENCE_BYTES: usize = 32 << 20;
+
 const REPORT_PATH: &str = "/v1/report";
+const EVIDENCE_PATH: &str = "/v1/evidence";
+const NOT_LEADER: axum::http::StatusCode = axum::http::StatusCode::MISDIRECTED_REQUEST;
 
 /// Makes ring the process's TLS provider, unless one is set already.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is what kube uses")]

@@ -1,23 +1,28 @@
 //! The coordinator's end.
 
 use std::io;
-use std::net::TcpListener;
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
-use axum::http::{StatusCode, header};
+use axum::body::{Body, Bytes, to_bytes};
+use axum::extract::{ConnectInfo, Path, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use axum_server::tls_rustls::RustlsConfig;
 use rankwarden_protocol::{Directive, Report};
+use tokio::sync::watch;
 
-use crate::{REPORT_PATH, use_ring};
+use crate::{EVIDENCE_PATH, MAX_EVIDENCE_BYTES, NOT_LEADER, REPORT_PATH, use_ring};
 
 /// Several times a report of 16 ranks with their histories and stacks.
 const MAX_REPORT_BYTES: usize = 8 << 20;
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The server's certificate and key, in PEM.
+#[derive(Clone, PartialEq)]
 pub struct Identity {
     /// The certificate chain.
     pub certificate: Vec<u8>,
@@ -25,7 +30,7 @@ pub struct Identity {
     pub key: Vec<u8>,
 }
 
-/// Why a report is not taken.
+/// Why a request is not taken.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     /// The token is missing or not valid.
@@ -34,66 +39,156 @@ pub enum Refusal {
     /// The token is valid, and its holder has no slot.
     #[error("the sender holds no slot in any job")]
     Forbidden,
-    /// The token cannot be checked at present.
-    #[error("the token cannot be checked at present")]
-    Unavailable,
+    /// The report is about another pod.
+    #[error("the report speaks for ranks or a node that are not the sender's")]
+    Foreign,
+    /// The request is a replay, or was overtaken.
+    #[error("this, or something later, has been sent before")]
+    Repeated,
+    /// The evidence was not asked for.
+    #[error("this evidence is not wanted")]
+    Unwanted,
+    /// The body is past its limit, in bytes.
+    #[error("the request is larger than {0} bytes")]
+    TooLarge(usize),
+    /// The body cannot be read.
+    #[error("the request cannot be read: {0}")]
+    Malformed(String),
+    /// The sender is past its rate.
+    #[error("the sender must slow down")]
+    TooOften,
+    /// Something that the server needs does not answer.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Another replica is the one to ask.
+    #[error("this replica is not the leader")]
+    NotLeader,
 }
 
-/// What the server does with a report.
+/// Who is asking, before anything of it is believed.
+pub struct Caller<'a> {
+    /// Its bearer token.
+    pub token: &'a str,
+    /// Its address.
+    pub address: IpAddr,
+    /// The size of its report; 0 for evidence, of which each piece is taken only once.
+    pub report_bytes: usize,
+}
+
+/// What the server does with a request.
 pub trait Handler: Send + Sync + 'static {
     /// Whom a token speaks for.
     type Sender: Send;
 
-    /// Checks a token. The report is not read until this has passed.
+    /// Checks a caller. No body is read until this has passed.
     fn authenticate(
         &self,
-        token: &str,
+        caller: Caller,
     ) -> impl Future<Output = Result<Self::Sender, Refusal>> + Send;
 
     /// Takes a report and answers it.
     fn report(&self, sender: Self::Sender, report: Report) -> Result<Directive, Refusal>;
+
+    /// Takes a slot's files of the incident with this mark, if they are wanted.
+    fn evidence(
+        &self,
+        sender: Self::Sender,
+        mark: u32,
+        archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
+    ) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
 
-/// Serves reports, and `/healthz` for probes, until the listener fails.
+/// Serves agents, and `/healthz` for probes, until the listener fails. New connections get the
+/// latest identity that works.
 pub async fn serve<H: Handler>(
     listener: TcpListener,
-    identity: Identity,
-    handler: H,
+    mut identities: watch::Receiver<Identity>,
+    handler: Arc<H>,
 ) -> io::Result<()> {
     use_ring();
-    let tls = RustlsConfig::from_pem(identity.certificate, identity.key).await?;
+    let first = identities.borrow_and_update().clone();
+    let tls = RustlsConfig::from_pem(first.certificate, first.key).await?;
     let routes = Router::new()
         .route(REPORT_PATH, post(report::<H>))
+        .route(&format!("{EVIDENCE_PATH}/{{mark}}"), put(evidence::<H>))
         .route("/healthz", get(async || "ok"))
-        .layer(DefaultBodyLimit::max(MAX_REPORT_BYTES))
-        .with_state(Arc::new(handler));
+        .with_state(handler);
     listener.set_nonblocking(true)?;
-    axum_server::from_tcp_rustls(listener, tls)?.serve(routes.into_make_service()).await
+    let server = axum_server::from_tcp_rustls(listener, tls.clone())?;
+    let renew = async {
+        while identities.changed().await.is_ok() {
+            let next = identities.borrow_and_update().clone();
+            if let Err(error) = tls.reload_from_pem(next.certificate, next.key).await {
+                tracing::error!("keeping the old certificate, as the new one is unusable: {error}");
+            }
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        result = server.serve(routes.into_make_service_with_connect_info::<SocketAddr>()) => result,
+        never = renew => never,
+    }
 }
 
 async fn report<H: Handler>(
     State(handler): State<Arc<H>>,
-    request: Request,
-) -> Result<Response, Refusal> {
-    let token = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let token = token
-        .and_then(|value| value.strip_prefix("Bearer "))
-        .ok_or(Refusal::Unauthenticated)?
-        .to_owned();
-    let sender = handler.authenticate(&token).await?;
-    Ok(match Json::<Report>::from_request(request, &()).await {
-        Ok(Json(report)) => Json(handler.report(sender, report)?).into_response(),
-        Err(rejection) => rejection.into_response(),
-    })
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Directive>, Refusal> {
+    let report_bytes = length(&headers).unwrap_or(usize::MAX).min(MAX_REPORT_BYTES);
+    let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes };
+    let sender = handler.authenticate(caller).await?;
+    let report = serde_json::from_slice(&read(body, MAX_REPORT_BYTES).await?);
+    let report = report.map_err(|error| Refusal::Malformed(error.to_string()))?;
+    handler.report(sender, report).map(Json)
+}
+
+async fn evidence<H: Handler>(
+    State(handler): State<Arc<H>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Path(mark): Path<u32>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<(), Refusal> {
+    let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
+    let sender = handler.authenticate(caller).await?;
+    handler.evidence(sender, mark, read(body, MAX_EVIDENCE_BYTES)).await
+}
+
+fn token(headers: &HeaderMap) -> Result<&str, Refusal> {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    value.and_then(|value| value.strip_prefix("Bearer ")).ok_or(Refusal::Unauthenticated)
+}
+
+fn length(headers: &HeaderMap) -> Option<usize> {
+    headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+async fn read(body: Body, limit: usize) -> Result<Bytes, Refusal> {
+    let read = tokio::time::timeout(READ_TIMEOUT, to_bytes(body, limit)).await;
+    // The other way to fail is a broken connection, on which no answer arrives.
+    read.map_err(|_| Refusal::Malformed("it came too slowly".into()))?
+        .map_err(|_| Refusal::TooLarge(limit))
 }
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let status = match self {
             Self::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Self::Forbidden => StatusCode::FORBIDDEN,
-            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Forbidden | Self::Foreign | Self::Unwanted => StatusCode::FORBIDDEN,
+            Self::Repeated => StatusCode::CONFLICT,
+            Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Malformed(_) => StatusCode::BAD_REQUEST,
+            Self::TooOften => StatusCode::TOO_MANY_REQUESTS,
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::NotLeader => NOT_LEADER,
         };
-        (status, self.to_string()).into_response()
+        let mut response = (status, self.to_string()).into_response();
+        if status == NOT_LEADER {
+            // The Service draws a replica for each new connection, so any agent ends up at the leader.
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
     }
 }

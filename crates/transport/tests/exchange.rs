@@ -1,15 +1,24 @@
 //! Both ends, over real TLS on loopback.
 
-use rankwarden_protocol::{Directive, Order, RankEvidence, Report};
-use rankwarden_transport::{Client, ClientError, Handler, Identity, Refusal, serve};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-struct OneToken;
+use rankwarden_protocol::{Directive, Order, RankEvidence, Report};
+use rankwarden_transport::{Bytes, Caller, Client, ClientError, Handler, Identity, Refusal, serve};
+use tokio::sync::watch;
+
+/// Says that it is not the leader this many times.
+struct OneToken(AtomicU32);
 
 impl Handler for OneToken {
     type Sender = ();
 
-    async fn authenticate(&self, token: &str) -> Result<(), Refusal> {
-        if token == "right" { Ok(()) } else { Err(Refusal::Unauthenticated) }
+    async fn authenticate(&self, caller: Caller<'_>) -> Result<(), Refusal> {
+        match self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)) {
+            Ok(_) => Err(Refusal::NotLeader),
+            Err(_) if caller.token == "right" => Ok(()),
+            Err(_) => Err(Refusal::Unauthenticated),
+        }
     }
 
     fn report(&self, (): (), report: Report) -> Result<Directive, Refusal> {
@@ -18,46 +27,91 @@ impl Handler for OneToken {
             ..Directive::default()
         })
     }
+
+    async fn evidence(
+        &self,
+        (): (),
+        mark: u32,
+        archive: impl Future<Output = Result<Bytes, Refusal>>,
+    ) -> Result<(), Refusal> {
+        if archive.await?.len() == mark as usize { Ok(()) } else { Err(Refusal::Unwanted) }
+    }
 }
 
-async fn exchange(token: &str, trusted: bool, report: Report) -> Result<Directive, ClientError> {
-    let [ours, other] =
-        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("https://{}", listener.local_addr().unwrap());
-    let identity = Identity {
-        certificate: ours.cert.pem().into(),
-        key: ours.signing_key.serialize_pem().into(),
-    };
-    tokio::spawn(serve(listener, identity, OneToken));
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, format!("{token}\n")).unwrap();
-    let authority = if trusted { ours.cert.pem() } else { other.cert.pem() };
-    Client::new(&url, authority.as_bytes(), file.path().into()).unwrap().exchange(&report).await
+struct Server {
+    port: u16,
+    identity: watch::Sender<Identity>,
+    token: tempfile::NamedTempFile,
+}
+
+fn identity() -> Identity {
+    let made = rcgen::generate_simple_self_signed(["operator.invalid".into()]).unwrap();
+    Identity { certificate: made.cert.pem().into(), key: made.signing_key.serialize_pem().into() }
+}
+
+impl Server {
+    fn start(refusals: u32) -> Self {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let (port, (identity, identities)) =
+            (listener.local_addr().unwrap().port(), watch::channel(identity()));
+        tokio::spawn(serve(listener, identities, Arc::new(OneToken(refusals.into()))));
+        Self { port, identity, token: tempfile::NamedTempFile::new().unwrap() }
+    }
+
+    fn client_trusting(&self, token: &str, trusted: &Identity) -> Client {
+        std::fs::write(&self.token, format!("{token}\n")).unwrap();
+        let (url, address) =
+            (format!("https://operator.invalid:{}", self.port), [127, 0, 0, 1].into());
+        Client::new(&url, Some(address), &trusted.certificate, self.token.path().into()).unwrap()
+    }
+
+    fn client(&self, token: &str) -> Client {
+        self.client_trusting(token, &self.identity.borrow())
+    }
+}
+
+/// The status of a refusal, and whether it is final.
+fn refusal<T: std::fmt::Debug>(result: Result<T, ClientError>) -> (u16, bool) {
+    match result.unwrap_err() {
+        ref error @ ClientError::Refused(status, _) => (status.as_u16(), error.is_final()),
+        error => panic!("{error:?}"),
+    }
 }
 
 #[tokio::test]
-async fn a_report_gets_its_directive() {
-    let directive =
-        exchange("right", true, Report { version: 7, ..Report::default() }).await.unwrap();
-    assert_eq!(directive.order, Order::Exit { success: true });
+async fn a_report_gets_its_directive_from_the_leader() {
+    let (server, report) = (Server::start(5), Report { version: 7, ..Report::default() });
+    let client = server.client("right");
+    assert_eq!(refusal(client.exchange(&report).await), (421, false));
+    assert_eq!(client.exchange(&report).await.unwrap().order, Order::Exit { success: true });
 }
 
 #[tokio::test]
-async fn a_wrong_token_is_refused() {
-    let error = exchange("wrong", true, Report::default()).await.unwrap_err();
-    assert!(matches!(error, ClientError::Refused(status, _) if status == 401), "{error:?}");
-}
-
-#[tokio::test]
-async fn another_server_is_not_trusted() {
-    let error = exchange("right", false, Report::default()).await.unwrap_err();
-    assert!(format!("{error:?}").contains("InvalidCertificate"), "{error:?}");
-}
-
-#[tokio::test]
-async fn an_oversized_report_is_refused() {
+async fn a_wrong_token_and_an_oversized_report_are_refused() {
+    let server = Server::start(0);
+    assert_eq!(refusal(server.client("wrong").exchange(&Report::default()).await), (401, true));
     let ranks = vec![RankEvidence { node: Some("n".repeat(8 << 20)), ..RankEvidence::default() }];
-    let error = exchange("right", true, Report { ranks, ..Report::default() }).await.unwrap_err();
-    assert!(matches!(error, ClientError::Refused(status, _) if status == 413), "{error:?}");
+    assert_eq!(
+        refusal(server.client("right").exchange(&Report { ranks, ..Report::default() }).await),
+        (413, true)
+    );
+}
+
+#[tokio::test]
+async fn evidence_arrives_whole() {
+    let server = Server::start(0);
+    let client = server.client("right");
+    client.upload(9 << 20, vec![1; 9 << 20]).await.unwrap();
+    assert_eq!(refusal(client.upload(2, vec![1]).await), (403, true));
+}
+
+#[tokio::test]
+async fn another_certificate_is_not_trusted_and_a_renewed_one_is_served() {
+    let (server, next, report) = (Server::start(0), identity(), Report::default());
+    let client = server.client_trusting("right", &next);
+    let error = client.exchange(&report).await.unwrap_err();
+    assert!(format!("{error:?}").contains("InvalidCertificate"), "{error:?}");
+    server.identity.send_replace(next);
+    let renewed = async { while client.exchange(&report).await.is_err() {} };
+    tokio::time::timeout(std::time::Duration::from_secs(180), renewed).await.unwrap();
 }

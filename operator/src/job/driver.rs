@@ -1,34 +1,39 @@
 //! A job's task: decide, store the decision in status, and only then carry it out.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, DeleteParams, PostParams, Preconditions};
-use kube::runtime::events::{Event, EventType, Recorder};
+use kube::api::{Api, PostParams};
 use kube::{Resource, ResourceExt};
-use rankwarden_coordinator::{Phase, Record};
-use rankwarden_protocol::truncate;
-use tokio::time::{Instant, sleep, timeout};
+use rankwarden_coordinator::{Phase, Reason, Record, Ruling, may_be_the_nodes_fault};
+use rankwarden_protocol::RankEvidence;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Job, now};
-use crate::api::{NcclJob, NcclJobStatus};
-use crate::registry::lock;
-use crate::roster::Changes;
-use crate::{Context, pod, status};
+use super::{Job, account, pods, status};
+use crate::api::{Charge, NcclJob, NcclJobStatus, seconds, word};
+use crate::events::Notice;
+use crate::evidence::Folder;
+use crate::registry::Context;
+use crate::{CallError, call, lock, now, only};
 
-/// A job is looked at no more often than the first, and no less often than the second.
+/// A job is looked at no more often than the first, and no less often than the second; a finished
+/// one, than the third.
 const FASTEST: Duration = Duration::from_millis(50);
 const SLOWEST: Duration = Duration::from_millis(500);
+const AT_REST: Duration = Duration::from_secs(2);
 /// Changes of status that store no decision are written at most this often. The details of a
 /// suspicion that stands change all the time, and are refreshed more rarely still.
 const RETELL: Duration = Duration::from_secs(1);
 const RETELL_SUSPICION: Duration = Duration::from_secs(30);
-/// After a failure, and before the same change to pods is asked for again.
+/// After a failure.
 const RETRY: Duration = Duration::from_secs(2);
-const API_TIMEOUT: Duration = Duration::from_secs(15);
-const PARALLEL_CALLS: usize = 16;
+/// Recovery waits no longer than this for its Events, or for a quarantine.
+const EVENTS_WITHIN: Duration = Duration::from_secs(1);
+const RULING_WITHIN: Duration = Duration::from_secs(30);
+/// What was decided this many seconds before we took over may not have been told, or saved.
+const RECENT: f64 = 600.0;
 
 struct Driver {
     job: Arc<Job>,
@@ -37,101 +42,219 @@ struct Driver {
     jobs: Api<NcclJob>,
     pods: Api<Pod>,
     written_at: Option<Instant>,
-    changed: Option<(Changes, Instant)>,
-    /// Why the last pod could not be made, and whether no later try can do better.
-    trouble: Option<(String, bool)>,
+    retry_at: Instant,
+    /// Why the last pod could not be made.
+    trouble: Option<CallError>,
+    /// The ids of the notices of the stored status.
+    told: HashSet<u64>,
+}
+
+/// A status to write, and the record that it stores.
+struct Proposal {
+    resource: NcclJob,
+    record: Record,
+    /// Of a new incident, from before any rank was stopped.
+    evidence: Option<Vec<RankEvidence>>,
 }
 
 impl Job {
     /// Runs until it is aborted.
     pub async fn drive(self: Arc<Self>, context: Arc<Context>) {
         let resource = lock(&self.state).resource.clone();
-        let (client, namespace) = (&context.client, resource.namespace().unwrap_or_default());
-        let (jobs, pods) = (
-            Api::namespaced(client.clone(), &namespace),
-            Api::namespaced(client.clone(), &namespace),
-        );
-        let (name, job) = (resource.name_any(), self.clone());
+        let (client, namespace) =
+            (context.client.clone(), resource.namespace().unwrap_or_default());
         let mut driver = Driver {
-            job,
+            job: self.clone(),
             context,
-            name,
-            jobs,
-            pods,
+            name: resource.name_any(),
+            jobs: Api::namespaced(client.clone(), &namespace),
+            pods: Api::namespaced(client, &namespace),
             written_at: None,
-            changed: None,
+            retry_at: Instant::now(),
             trouble: None,
+            told: HashSet::new(),
         };
+        driver.take_over(&resource).await;
         loop {
-            let stored = timeout(API_TIMEOUT, driver.store()).await;
-            match stored
-                .map_err(|late| late.to_string())
-                .and_then(|result| result.map_err(|error| error.to_string()))
-            {
-                Ok(()) => driver.change_pods().await,
-                Err(error) => {
-                    tracing::warn!(job = %driver.name, %namespace, "cannot write the status: {error}");
-                    sleep(RETRY).await;
-                }
+            if let Err(error) = driver.step().await {
+                tracing::warn!(
+                    job = driver.name,
+                    namespace,
+                    "a step failed, and will be tried again: {error}"
+                );
+                sleep(RETRY).await;
             }
             sleep(FASTEST).await;
-            let is_over =
-                lock(&self.state).coordinator.record().phase.is_final() && driver.changed.is_none();
-            let _ =
-                timeout(if is_over { Duration::MAX } else { SLOWEST }, self.news.notified()).await;
+            let is_over = lock(&self.state).coordinator.record().phase.is_final();
+            let _ = timeout(if is_over { AT_REST } else { SLOWEST }, self.news.notified()).await;
         }
     }
 }
 
 impl Driver {
-    async fn store(&mut self) -> kube::Result<()> {
-        let Some((resource, record, is_decision)) = self.propose() else { return Ok(()) };
-        match self.jobs.replace_status(&self.name, &PostParams::default(), &resource).await {
-            Ok(written) => {
-                self.written_at = Some(Instant::now());
-                if is_decision {
-                    self.announce(&written, &record);
-                }
-                self.adopt(written, record);
-            }
-            // Someone else has written: an edit, or another operator, whose decision then stands.
-            Err(kube::Error::Api(status)) if status.code == 409 => {
-                let current = self.jobs.get(&self.name).await?;
-                if current.uid() == resource.uid() {
-                    let record = current.status.as_ref().map(status::to_record).unwrap_or_default();
-                    self.adopt(current, record);
-                }
-            }
-            Err(error) => return Err(error),
+    /// Finishes the telling and the saving that another operator may have died in.
+    async fn take_over(&mut self, resource: &NcclJob) {
+        let status = resource.status.clone().unwrap_or_default();
+        let is_recent = |time| now().unix - seconds(time) < RECENT;
+        self.note_faults(resource);
+        if status.incidents.first().is_some_and(|it| is_recent(&it.acted_at) && it.bundle.is_some())
+        {
+            self.archive(resource, &status::to_record(&status), None);
         }
-        Ok(())
+        if !status.conditions.iter().any(|it| is_recent(&it.last_transition_time)) {
+            self.told = account::notices(&status).iter().map(Notice::id).collect();
+        }
+        self.announce(resource).await;
     }
 
-    /// What to write, if anything: the resource, its record, and whether that is a new one.
-    fn propose(&self) -> Option<(NcclJob, Record, bool)> {
+    async fn step(&mut self) -> Result<(), CallError> {
+        let ruled = self.accuse().await;
+        if let Some(proposal) = self.propose(ruled) {
+            self.store(proposal).await?;
+        }
+        self.change_pods().await?;
+        self.expire().await
+    }
+
+    /// The record with the rulings on the nodes that the stored one accuses, if it accuses any.
+    async fn accuse(&self) -> Option<Record> {
+        let (record, incident, job) = {
+            let state = lock(&self.job.state);
+            let record = Some(state.coordinator.record()).filter(|it| !it.accused.is_empty())?;
+            let job = format!("{}/{}", state.resource.namespace().unwrap_or_default(), self.name);
+            (record.clone(), state.stored().incidents.into_iter().next()?, job)
+        };
+        let charge = Charge {
+            job,
+            number: incident.number() as i32,
+            time: incident.acted_at,
+            cause: incident.verdict.cause,
+            gpu: incident.verdict.gpu,
+            evidence: incident.verdict.evidence,
+            bundle: incident.bundle,
+            spared_because: None,
+        };
+        let (deadline, mut rulings) = (Instant::now() + RULING_WITHIN, Vec::new());
+        for node in &record.accused {
+            let mut why = "that took too long".to_owned();
+            let ask = async {
+                loop {
+                    match self
+                        .context
+                        .warden
+                        .accuse(node, &incident.verdict.summary, charge.clone())
+                        .await
+                    {
+                        Ok(ruling) => return ruling,
+                        Err(error) => why = format!("that failed ({error})"),
+                    }
+                    sleep(SLOWEST).await;
+                }
+            };
+            let ruling = timeout_at(deadline, ask).await;
+            rulings.push((node.clone(), ruling.unwrap_or(Ruling::Spared(why))));
+        }
+        Some(record.ruled(&rulings, now()))
+    }
+
+    fn propose(&self, ruled: Option<Record>) -> Option<Proposal> {
         let mut state = lock(&self.job.state);
         if state.coordinator.record().phase.is_final() {
-            return None;
+            return self.propose_final(&state.resource, state.coordinator.record());
         }
-        let mut record = state.decide();
-        if self.trouble.as_ref().is_some_and(|(_, hopeless)| *hopeless) {
-            record.phase = Phase::Failed;
-        }
-        let is_decision = record != *state.coordinator.record();
-        let (old, new) = (
-            state.stored(),
-            state.status(&record, self.trouble.as_ref().map(|(why, _)| why.as_str())),
-        );
-        let named =
-            |status: &NcclJobStatus| status.suspicion.clone().map(|s| (s.cause, s.culprit_ranks));
-        let gap = if named(&new).is_some() && named(&new) == named(&old) {
+        let nodes = lock(&self.context.warden.nodes);
+        let jobs_to_blame = self.context.config.settings.quarantine.jobs_to_blame;
+        let decided = ruled.or_else(|| state.decide(&nodes, jobs_to_blame));
+        let stored = state.coordinator.record();
+        let is_hopeless = self.trouble.as_ref().is_some_and(|it| it.code == Some(422));
+        let record = match stored.phase {
+            Phase::Starting if is_hopeless => stored.enter(Phase::Failed, Reason::InvalidPod),
+            _ => decided.unwrap_or_else(|| stored.clone()),
+        };
+        let trouble = self.trouble.as_ref().map(|it| it.message.as_str());
+        let (old, new) =
+            (state.stored(), state.status(&record, &nodes, &self.context.sink, trouble));
+        let gist = |it: &NcclJobStatus| {
+            it.suspicion.clone().map(|s| (s.cause, s.culprit_ranks, it.observed_generation))
+        };
+        let gap = if gist(&new).is_some() && gist(&new) == gist(&old) {
             RETELL_SUSPICION
         } else {
             RETELL
         };
         let is_due = new != old && self.written_at.is_none_or(|at| at.elapsed() >= gap);
-        (is_decision || is_due)
-            .then(|| (NcclJob { status: Some(new), ..state.resource.clone() }, record, is_decision))
+        if record == *stored && !is_due {
+            return None;
+        }
+        let mark = |record: &Record| record.incident.as_ref().map(|it| it.mark());
+        let evidence = (mark(&record) != mark(stored))
+            .then(|| state.coordinator.evidence(record.attempt, now()).cloned().collect());
+        Some(Proposal {
+            resource: NcclJob { status: Some(new), ..state.resource.clone() },
+            record,
+            evidence,
+        })
+    }
+
+    /// A finished job's status stands, but for what an edit or a lifetime needs.
+    fn propose_final(&self, resource: &NcclJob, record: &Record) -> Option<Proposal> {
+        let old = resource.status.as_ref()?;
+        let is_current = old.observed_generation == resource.metadata.generation
+            && old.completion_time.is_some();
+        (!is_current).then(|| {
+            let completion_time =
+                old.completion_time.clone().or(Some(crate::api::time(now().unix)));
+            let status = NcclJobStatus {
+                observed_generation: resource.metadata.generation,
+                completion_time,
+                ..old.clone()
+            };
+            Proposal {
+                resource: NcclJob { status: Some(status), ..resource.clone() },
+                record: record.clone(),
+                evidence: None,
+            }
+        })
+    }
+
+    async fn store(
+        &mut self,
+        Proposal { resource, record, evidence }: Proposal,
+    ) -> Result<(), CallError> {
+        match call(self.jobs.replace_status(&self.name, &PostParams::default(), &resource)).await {
+            Ok(written) => {
+                self.written_at = Some(Instant::now());
+                if evidence.is_some() {
+                    self.note_faults(&written);
+                    self.archive(&written, &record, evidence);
+                }
+                self.adopt(written.clone(), record);
+                self.announce(&written).await;
+                Ok(())
+            }
+            Err(error) if error.code == Some(409) => self.refresh().await.map(drop),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Reads the job, and returns whether we had its status already. If not, another operator has
+    /// written one, or a write of ours went through unanswered, and that decision stands.
+    async fn refresh(&mut self) -> Result<bool, CallError> {
+        let current = call(self.jobs.get(&self.name)).await?;
+        let (ours, record) = {
+            let state = lock(&self.job.state);
+            (state.resource.clone(), state.coordinator.record().clone())
+        };
+        if current.uid() != ours.uid() || current.metadata.deletion_timestamp.is_some() {
+            return Ok(false);
+        }
+        let is_same = current.status == ours.status;
+        let read = || current.status.as_ref().map(status::to_record).unwrap_or_default();
+        self.adopt(current.clone(), if is_same { record } else { read() });
+        if !is_same {
+            self.take_over(&current).await;
+        }
+        Ok(is_same)
     }
 
     fn adopt(&self, resource: NcclJob, record: Record) {
@@ -147,91 +270,91 @@ impl Driver {
         self.job.news.notify_one();
     }
 
-    /// Logs a stored decision and makes an Event of it, without holding the job up.
-    fn announce(&self, resource: &NcclJob, record: &Record) {
-        let message = resource.status.as_ref().map_or("", |status| &status.message);
-        let (type_, reason, note) = match record.phase {
-            Phase::Starting => return,
-            Phase::Running => (
-                EventType::Normal,
-                "AttemptStarted",
-                format!("Attempt {} started.", record.attempt),
-            ),
-            Phase::Stopping => (EventType::Warning, "Incident", message.into()),
-            Phase::Succeeded => (EventType::Normal, "Succeeded", message.into()),
-            Phase::Failed => (EventType::Warning, "Failed", message.into()),
-        };
-        tracing::info!(job = %self.name, namespace = resource.namespace(), reason, note);
-        let note = Some(truncate(&note, status::MAX_TEXT));
-        let event = Event {
-            type_,
-            reason: reason.into(),
-            note,
-            action: "Coordinate".into(),
-            secondary: None,
-        };
-        // A recorder folds Events of one reason into the first, so each gets a new one.
-        let (recorder, about) = (
-            Recorder::new(self.context.client.clone(), "rankwarden".into()),
-            resource.object_ref(&()),
-        );
-        tokio::spawn(async move {
-            if let Err(error) = recorder.publish(&event, &about).await {
-                tracing::warn!("cannot publish an Event: {error}");
+    /// Publishes the stored status's Events before the next decision can hide them.
+    async fn announce(&mut self, resource: &NcclJob) {
+        let notices = resource.status.as_ref().map(account::notices).unwrap_or_default();
+        let told = std::mem::replace(&mut self.told, notices.iter().map(Notice::id).collect());
+        let (client, about) = (self.context.client.clone(), resource.object_ref(&()));
+        let publish = async move {
+            for notice in notices.into_iter().filter(|it| !told.contains(&it.id())) {
+                notice.publish(client.clone(), about.clone()).await;
             }
-        });
+        };
+        let _ = timeout(EVENTS_WITHIN, tokio::spawn(publish)).await;
     }
 
-    async fn change_pods(&mut self) {
-        let (changes, resource, attempt) = {
-            let state = lock(&self.job.state);
-            let changes = state.changes();
-            if changes == Changes::default() {
-                (self.changed, self.trouble) = (None, None);
-                return;
+    /// A fault says something about its node only if the job has others, which did better.
+    fn note_faults(&self, resource: &NcclJob) {
+        let incidents = resource.status.iter().flat_map(|status| &status.incidents);
+        let job = resource.uid().unwrap_or_default();
+        for incident in incidents.filter(|it| resource.spec.slots() > 1 && !it.observed) {
+            if let Some(node) = incident
+                .verdict
+                .node
+                .as_ref()
+                .filter(|_| may_be_the_nodes_fault(word(&incident.verdict.cause)))
+            {
+                lock(&self.context.warden.nodes).note_fault(
+                    node,
+                    &job,
+                    seconds(&incident.acted_at),
+                );
             }
-            (changes, state.resource.clone(), state.coordinator.record().attempt)
-        };
-        // The watch has yet to show what was asked for, or asking has just failed.
-        if self
-            .changed
-            .as_ref()
-            .is_some_and(|(last, at)| at.elapsed() < RETRY && is_part_of(&changes, last))
-        {
-            return;
         }
-        let (pods, sidecars, resource) = (&self.pods, &self.context.sidecars, &resource);
-        let deletions = stream::iter(changes.delete.clone()).for_each_concurrent(
-            PARALLEL_CALLS,
-            |pod| async move {
-                let preconditions =
-                    Some(Preconditions { uid: Some(pod.uid), resource_version: None });
-                let params = DeleteParams { preconditions, ..DeleteParams::default() };
-                if let Ok(Err(error)) = timeout(API_TIMEOUT, pods.delete(&pod.name, &params)).await
-                {
-                    tracing::warn!(pod = %pod.name, "cannot delete: {error}");
-                }
-            },
-        );
-        deletions.await;
-        let creations = stream::iter(changes.create.clone()).map(|(slot, generation)| async move {
-            let pod = pod::build(resource, sidecars, slot, generation, attempt);
-            match timeout(API_TIMEOUT, pods.create(&PostParams::default(), &pod)).await {
-                Ok(Ok(_)) => None,
-                Ok(Err(kube::Error::Api(status))) => Some((status.message, status.code == 422)),
-                Ok(Err(error)) => Some((error.to_string(), false)),
-                Err(late) => Some((late.to_string(), false)),
+    }
+
+    /// Saves the latest incident beside the job's task. Without evidence, it replaces nothing.
+    fn archive(&self, resource: &NcclJob, record: &Record, evidence: Option<Vec<RankEvidence>>) {
+        let Some(incident) = record.incident.clone() else { return };
+        let (context, about) = (self.context.clone(), resource.object_ref(&()));
+        let (number, folder) = (incident.number, Folder::of(resource, incident.number));
+        tokio::spawn(async move {
+            if let Err(error) = context.sink.put_incident(&folder, incident, evidence).await {
+                let note =
+                    format!("The evidence of incident {number} stays only in the pods: {error}");
+                Notice::warning("EvidenceNotSaved", number, note)
+                    .publish(context.client.clone(), about)
+                    .await;
             }
         });
-        let mut troubles = creations.buffered(PARALLEL_CALLS).filter_map(std::future::ready);
-        self.trouble = troubles.next().await;
-        drop(troubles);
-        self.changed = Some((changes, Instant::now()));
     }
-}
 
-fn is_part_of(changes: &Changes, whole: &Changes) -> bool {
-    let deleted = |uid: &String| whole.delete.iter().any(|pod| pod.uid == *uid);
-    changes.create.iter().all(|pod| whole.create.binary_search(pod).is_ok())
-        && changes.delete.iter().all(|pod| deleted(&pod.uid))
+    async fn change_pods(&mut self) -> Result<(), CallError> {
+        let plan = |driver: &Self| {
+            let state = lock(&driver.job.state);
+            let nodes = lock(&driver.context.warden.nodes);
+            (
+                state.scene(state.coordinator.record(), &nodes).changes(),
+                state.coordinator.record().attempt,
+            )
+        };
+        if plan(self).0.is_empty() {
+            self.trouble = None;
+            return Ok(());
+        }
+        // Leaders can overlap. One whose record is out of date must not touch a pod.
+        if Instant::now() < self.retry_at || !self.refresh().await? {
+            return Ok(());
+        }
+        let ((changes, attempt), resource) = (plan(self), lock(&self.job.state).resource.clone());
+        let outcome =
+            pods::apply(changes, attempt, &resource, &self.pods, &self.context.sidecars()).await;
+        if outcome.failed {
+            self.retry_at = Instant::now() + RETRY;
+        }
+        self.trouble = outcome.trouble;
+        // The next plan must be made on what this one did.
+        let _ = timeout(5 * RETRY, self.context.pods_seen.reached(outcome.version)).await;
+        Ok(())
+    }
+
+    async fn expire(&self) -> Result<(), CallError> {
+        let due = |resource: &NcclJob| {
+            let finished = seconds(resource.status.as_ref()?.completion_time.as_ref()?);
+            (now().unix - finished >= resource.spec.ttl_seconds_after_finished? as f64)
+                .then(|| resource.uid())
+        };
+        let Some(uid) = due(&lock(&self.job.state).resource) else { return Ok(()) };
+        call(self.jobs.delete(&self.name, &only(uid))).await.map(drop)
+    }
 }

@@ -1,23 +1,37 @@
 //! One job: its coordinator and its pods, which watches and reports feed and a task acts on.
 
+mod account;
 mod driver;
+mod plan;
+mod pods;
+mod roster;
+mod status;
 
-use std::collections::BTreeMap;
-use std::sync::{LazyLock, Mutex};
-use std::time::{Instant, SystemTime};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
 
-use rankwarden_coordinator::{Coordinator, Now, Phase, Record};
-use rankwarden_protocol::{Directive, Report, Slot, rank_ranges};
+use rankwarden_coordinator::{Coordinator, Phase, Record, Rejected};
+use rankwarden_protocol::{Directive, PROTOCOL_VERSION, Report, Slot};
+use rankwarden_transport::{Bytes, Refusal};
 use tokio::sync::Notify;
 
+use self::account::News;
+use self::roster::{Roster, Scene};
 use crate::api::{NcclJob, NcclJobStatus};
-use crate::registry::lock;
-use crate::roster::{Changes, PodView, Roster};
-use crate::status;
+use crate::evidence::{Folder, Sink};
+use crate::nodes::Nodes;
+use crate::pod::PodView;
+use crate::{lock, now};
+
+/// As many slots as the coordinator asks for their files.
+const MAX_UPLOADS: usize = 12;
 
 pub struct Job {
     state: Mutex<State>,
     news: Notify,
+    /// The marks of recent incidents, each with a slot that has sent its files. Locked during an
+    /// upload, so that no job takes more than one at a time.
+    uploaded: tokio::sync::Mutex<BTreeSet<(u32, Slot)>>,
 }
 
 struct State {
@@ -35,7 +49,7 @@ impl Job {
         let coordinator = Coordinator::new(resource.spec.config(), record, now());
         let state =
             State { resource, coordinator, roster: Roster::default(), speakers: BTreeMap::new() };
-        Self { state: Mutex::new(state), news: Notify::new() }
+        Self { state: Mutex::new(state), news: Notify::new(), uploaded: Default::default() }
     }
 
     /// Takes an edited spec. The watch may lag behind our own writes, so nothing else is taken from it.
@@ -45,6 +59,7 @@ impl Job {
             state.coordinator.configure(resource.spec.config());
             (state.resource.spec, state.resource.metadata.generation) =
                 (resource.spec, resource.metadata.generation);
+            self.news.notify_one();
         }
     }
 
@@ -62,43 +77,85 @@ impl Job {
         self.news.notify_one();
     }
 
-    /// Takes a report, if the pod with this UID holds a slot.
-    pub fn report(&self, uid: &str, report: Report) -> Option<Directive> {
-        let mut state = lock(&self.state);
-        let slot = state.roster.get(uid)?.slot;
-        let ip = state.roster.holder(slot).filter(|holder| holder.uid == uid)?.ip;
-        // The kubelet can take a moment to publish the address of a pod that already runs.
-        let Some(ip) = ip else { return Some(Directive::default()) };
-        if state.speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
-            state.coordinator.forget(slot);
+    /// Takes a report from the pod with this UID.
+    pub fn report(&self, uid: &str, mut report: Report) -> Result<Directive, Refusal> {
+        let State { coordinator, roster, speakers, .. } = &mut *lock(&self.state);
+        let pod = roster.get(uid).ok_or(Refusal::Forbidden)?;
+        // A spare waits. So does a pod whose address the kubelet has yet to publish.
+        let (Some(slot), Some(ip)) = (pod.slot, pod.ip) else {
+            return Ok(Directive { version: PROTOCOL_VERSION, ..Directive::default() });
+        };
+        roster.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
+        for rank in &mut report.ranks {
+            if std::mem::replace(&mut rank.node, pod.node.clone())
+                .is_some_and(|it| Some(it) != pod.node)
+            {
+                return Err(Refusal::Foreign);
+            }
         }
-        state.coordinator.hear(slot, ip, report, now());
+        if speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
+            coordinator.forget(slot);
+        }
+        coordinator.hear(slot, ip, report, now()).map_err(|rejected| match rejected {
+            Rejected::Repeated => Refusal::Repeated,
+            Rejected::Foreign => Refusal::Foreign,
+        })?;
         self.news.notify_one();
-        Some(state.coordinator.directive(slot))
+        Ok(coordinator.directive(slot))
+    }
+
+    /// Takes the files of a recent incident from the pod with this UID, which may be on its way out.
+    pub async fn upload(
+        &self,
+        uid: &str,
+        mark: u32,
+        archive: impl Future<Output = Result<Bytes, Refusal>>,
+        sink: &Sink,
+    ) -> Result<(), Refusal> {
+        let mut uploaded = self.uploaded.lock().await;
+        let (slot, folder) = {
+            let State { resource, roster, .. } = &*lock(&self.state);
+            let incidents = resource.status.iter().flat_map(|status| &status.incidents);
+            let is_recent = |mark: u32| incidents.clone().any(|it| it.number() == mark / 2);
+            uploaded.retain(|(mark, _)| is_recent(*mark));
+            let has_room =
+                uploaded.iter().filter(|(other, _)| *other == mark).count() < MAX_UPLOADS;
+            let slot =
+                roster.get(uid).and_then(|pod| pod.slot).filter(|_| is_recent(mark) && has_room);
+            (slot.ok_or(Refusal::Unwanted)?, Folder::of(resource, mark / 2))
+        };
+        if uploaded.contains(&(mark, slot)) {
+            return Err(Refusal::Repeated);
+        }
+        sink.put_slot(&folder, slot, archive).await?;
+        uploaded.insert((mark, slot));
+        Ok(())
     }
 }
 
 impl State {
-    fn slots(&self) -> u32 {
-        self.resource.spec.config().slots
+    fn scene<'a>(&'a self, record: &'a Record, nodes: &'a Nodes) -> Scene<'a> {
+        Scene { job: &self.resource, record, roster: &self.roster, nodes, now: now().unix }
     }
 
-    /// Shows the coordinator the pods, and returns the record that it proposes.
-    fn decide(&mut self) -> Record {
-        let Self { coordinator, roster, speakers, .. } = self;
+    /// Shows the coordinator the pods and their nodes, and returns the record that it proposes.
+    fn decide(&mut self, nodes: &Nodes, jobs_to_blame: usize) -> Option<Record> {
+        let scene = self.scene(self.coordinator.record(), nodes);
+        let (losses, placement) = (scene.losses(), scene.placement());
+        let Self { resource, coordinator, roster, speakers } = self;
+        if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
+            // With every slot to fill, the order starts afresh.
+            roster.last_nodes.clear();
+        }
         let replaced = speakers
             .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
         replaced.for_each(|(slot, _)| coordinator.forget(slot));
-        self.coordinator.set_lost(self.roster.losses(self.slots(), self.coordinator.record()));
-        self.coordinator.decide(now()).unwrap_or_else(|| self.coordinator.record().clone())
-    }
-
-    fn changes(&self) -> Changes {
-        self.roster.changes(
-            self.slots(),
-            self.coordinator.record(),
-            &self.coordinator.overdue_slots(now()),
-        )
+        coordinator.set_scene(losses, placement);
+        let (job, now) = (resource.metadata.uid.as_deref().unwrap_or_default(), now());
+        let site = |slot| {
+            Some(nodes.site(roster.holder(slot)?.node.as_ref()?, job, jobs_to_blame, now.unix))
+        };
+        coordinator.decide(&site, now)
     }
 
     fn stored(&self) -> NcclJobStatus {
@@ -106,48 +163,27 @@ impl State {
     }
 
     /// The status for `record`. `trouble` is why pods cannot be made.
-    fn status(&self, record: &Record, trouble: Option<&str>) -> NcclJobStatus {
-        let suspicion = self.coordinator.suspicion().or(self.coordinator.straggler());
-        let suspicion = suspicion.filter(|_| record.phase == Phase::Running);
-        let incident = record
-            .incident
-            .as_ref()
-            .map(|incident| format!("{} {}", incident.verdict.summary, incident.decision));
-        let message = match (record.phase, trouble) {
-            (Phase::Starting | Phase::Failed, Some(trouble)) => {
-                format!("Cannot create pods: {trouble}")
-            }
-            (Phase::Starting, None) => self.awaited(),
-            (Phase::Running, _) => {
-                suspicion.map_or("The ranks are running.".into(), |verdict| verdict.summary.clone())
-            }
-            (Phase::Stopping | Phase::Failed, _) => incident.unwrap_or_default(),
-            (Phase::Succeeded, _) => "Every rank finished.".into(),
+    fn status(
+        &self,
+        record: &Record,
+        nodes: &Nodes,
+        sink: &Sink,
+        trouble: Option<&str>,
+    ) -> NcclJobStatus {
+        let coordinator = &self.coordinator;
+        let was_starting = coordinator.record().phase == Phase::Starting
+            && coordinator.record().attempt == record.attempt;
+        let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
+        let news = News {
+            suspicion: coordinator.suspicion().or(coordinator.straggler()),
+            awaited: &awaited,
+            trouble,
         };
-        status::of_record(record, &self.stored(), suspicion, &message)
-    }
-
-    fn awaited(&self) -> String {
-        let slots = self.coordinator.awaited_slots(now());
-        let mut pods = slots.iter().filter_map(|slot| self.roster.holder(*slot));
-        let reason = pods.find_map(|pod| {
-            Some(format!(" {}: {}", pod.name, pod.pending.as_ref().filter(|why| !why.is_empty())?))
-        });
-        match &slots[..] {
-            [] => "Starting the ranks.".into(),
-            slots => format!(
-                "Waiting for the pods of slots {}.{}",
-                rank_ranges(slots),
-                reason.unwrap_or_default()
-            ),
-        }
-    }
-}
-
-fn now() -> Now {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    Now {
-        monotonic: START.elapsed(),
-        unix: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+        let bundle = |number| sink.locate(&Folder::of(&self.resource, number));
+        account::complete(
+            status::of_record(record, &self.stored(), bundle),
+            &self.scene(record, nodes),
+            &news,
+        )
     }
 }

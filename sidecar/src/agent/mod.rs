@@ -4,10 +4,12 @@
 //! from zero, which can only delay a verdict.
 
 mod activity;
+mod backoff;
 mod bundle;
 mod last_words;
 mod python;
 mod rank;
+pub mod upload;
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -15,9 +17,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Directive, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Wants,
+    Cause, Directive, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Save, Wants,
 };
 use tokio::net::UnixStream;
+use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::rank::RankWatch;
@@ -32,6 +35,8 @@ const LONGEST_STEP: Duration = Duration::from_secs(2);
 const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often the ranks' output is read while the coordinator asks for it.
 const RESCAN: Duration = Duration::from_secs(2);
+/// For this long after a new order, a slot whose ranks do not run reports at every look.
+const EAGER: Duration = Duration::from_secs(5);
 const RECONNECT: Duration = Duration::from_millis(20);
 
 /// Where the agent looks, and how often it speaks.
@@ -45,6 +50,8 @@ pub struct Config {
     pub incidents: PathBuf,
     /// Time between reports while the ranks run and there is no news.
     pub interval: Duration,
+    /// Where to queue the evidence that is asked for.
+    pub uploads: Option<Sender<upload::Upload>>,
 }
 
 /// Reports through `exchange`, for ever.
@@ -53,7 +60,7 @@ pub async fn run<E: Error>(
     mut exchange: impl AsyncFnMut(Report) -> Result<Directive, E>,
 ) -> ! {
     let mut agent = Agent::new(config);
-    let (mut reported_at, mut failing) = (Instant::now(), false);
+    let (mut due_at, mut ordered_at, mut failures) = (Instant::now(), Instant::now(), 0);
     let mut fresh_order = false;
     loop {
         let patience = if fresh_order { Duration::ZERO } else { TICK };
@@ -61,29 +68,40 @@ pub async fn run<E: Error>(
             sleep(RECONNECT).await;
             continue;
         };
-        let calm = matches!(agent.directive.order, Order::Run(_))
-            && agent.directive.wants.histories.is_empty();
+        let is_urgent = match agent.directive.order {
+            Order::Run(_) => !agent.directive.wants.histories.is_empty(),
+            _ => ordered_at.elapsed() < EAGER,
+        };
         fresh_order = false;
-        if !news && (calm || failing) && reported_at.elapsed() < agent.config.interval {
+        if Instant::now() < due_at && (failures > 0 || !news && !is_urgent) {
             continue;
         }
-        reported_at = Instant::now();
+        due_at = Instant::now() + agent.config.interval;
         match exchange(agent.report()).await {
-            Ok(directive) => {
-                if std::mem::take(&mut failing) {
+            Ok(mut directive) => {
+                if std::mem::take(&mut failures) > 0 {
                     tracing::info!("reports get through again");
                 }
+                if let Some(save) = directive.save.take() {
+                    agent.save_evidence(&save).await;
+                }
+                if directive.order != agent.directive.order {
+                    ordered_at = Instant::now();
+                }
                 fresh_order = directive != agent.directive;
-                agent.save_evidence(&directive.order).await;
                 agent.directive = directive;
             }
-            Err(error) if !std::mem::replace(&mut failing, true) => {
-                let causes =
-                    std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-                let causes: Vec<_> = causes.map(ToString::to_string).collect();
-                tracing::warn!("cannot report, and will keep trying: {}", causes.join(": "));
+            Err(error) => {
+                if failures == 0 {
+                    let causes = std::iter::successors(Some(&error as &dyn Error), |error| {
+                        (*error).source()
+                    });
+                    let causes: Vec<_> = causes.map(ToString::to_string).collect();
+                    tracing::warn!("cannot report, and will keep trying: {}", causes.join(": "));
+                }
+                failures = u32::saturating_add(failures, 1);
+                due_at = Instant::now() + backoff::after(failures);
             }
-            Err(_) => {}
         }
     }
 }
@@ -105,7 +123,7 @@ struct Agent {
     ranks: BTreeMap<Rank, RankWatch>,
     looked_at: Instant,
     scanned_at: Instant,
-    /// The latest attempt whose evidence was saved.
+    /// The mark of the latest incident that was dealt with.
     saved: u32,
 }
 
@@ -180,7 +198,15 @@ impl Agent {
     fn report(&self) -> Report {
         let Wants { histories, times, .. } = &self.directive.wants;
         let ranks = self.evidence(|id| histories.iter().any(|wanted| wanted == id), *times);
-        Report { version: PROTOCOL_VERSION, launcher: Some(self.status.launcher), ranks }
+        // A pod stays on its node, whose clock goes on when the agent is restarted.
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        Report {
+            version: PROTOCOL_VERSION,
+            launcher: Some(self.status.launcher),
+            ranks,
+            sequence: now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000,
+            saved: Some(self.saved),
+        }
     }
 
     fn evidence(
@@ -196,23 +222,22 @@ impl Agent {
         self.ranks.iter().map(of).collect()
     }
 
-    /// Before an order to stop is handed on, saves what stopping would destroy.
-    async fn save_evidence(&mut self, order: &Order) {
-        let Order::Stop { attempt, incident: Some(incident), .. } = order else { return };
-        if *attempt <= self.saved {
+    /// Before an order is handed on, saves what stopping would destroy.
+    async fn save_evidence(&mut self, Save { incident, upload }: &Save) {
+        let (attempt, is_new) = (&incident.attempt, incident.mark() > self.saved);
+        self.saved = self.saved.max(incident.mark());
+        if !is_new || *attempt != self.status.launcher.attempt || self.ranks.is_empty() {
             return;
         }
-        self.saved = *attempt;
         tracing::warn!("{}", rankwarden_render::incident(incident));
-        if *attempt != self.status.launcher.attempt {
-            return;
-        }
         // After a death the job is falling apart, and a restart should not wait.
         use Cause::{Absent, Deadlock, Frozen, GpuStuck, Link, Unknown};
-        let is_stall = matches!(
-            incident.verdict.cause,
-            Absent | Frozen | GpuStuck | Link | Deadlock | Unknown
-        );
+        // Ranks that may yet go on are asked nothing.
+        let is_stall = incident.stops_ranks()
+            && matches!(
+                incident.verdict.cause,
+                Absent | Frozen | GpuStuck | Link | Deadlock | Unknown
+            );
         self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
         let evidence = self.evidence(|_| true, true);
         let running = evidence.iter().filter(|rank| is_stall && rank.process == Process::Running);
@@ -227,7 +252,7 @@ impl Agent {
         let ras = async { last_words::ras(ras?).await };
         let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);
         let bundle = bundle::Bundle {
-            incident: (**incident).clone(),
+            incident: incident.clone(),
             evidence,
             ras,
             ranks: self
@@ -238,7 +263,12 @@ impl Agent {
                 .collect(),
         };
         match bundle.save(&self.config.incidents).await {
-            Ok(dir) => tracing::info!("evidence saved in {}", dir.display()),
+            Ok(dir) => {
+                tracing::info!("evidence saved in {}", dir.display());
+                if let Some(queue) = self.config.uploads.as_ref().filter(|_| *upload) {
+                    let _ = queue.try_send((incident.mark(), dir));
+                }
+            }
             Err(error) => tracing::warn!(
                 "cannot save evidence in {}: {error}",
                 self.config.incidents.display()

@@ -1,16 +1,45 @@
-//! The CustomResourceDefinition: the types' schema, with the rules that refuse a spec which cannot work.
+//! The CustomResourceDefinitions: the types' schema, with the rules that refuse a spec which cannot work.
 
 use kube::CustomResourceExt;
 use rankwarden_protocol::MAX_RANKS;
 use serde_json::{Value, json};
 
-use crate::api::NcclJob;
+use super::{NcclJob, NodeQuarantine};
 
 const ROOT: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const DURATION: &str = "^([0-9]{1,5}(ms|s|m|h)){1,4}$";
 
-/// The CRD as YAML.
-pub fn crd_yaml() -> String {
+/// Those that can be acted on.
+const CAUSES: [&str; 15] = [
+    "crashed",
+    "preempted",
+    "cuda-error",
+    "nan",
+    "out-of-memory",
+    "gpu-fault",
+    "mismatch",
+    "config",
+    "link",
+    "absent",
+    "frozen",
+    "gpu-stuck",
+    "deadlock",
+    "rendezvous",
+    "unknown",
+];
+
+/// Each CRD's file name, and its YAML.
+pub fn crds() -> [(&'static str, String); 2] {
+    [("nccljobs.yaml", yaml(&job())), ("nodequarantines.yaml", yaml(&json!(NodeQuarantine::crd())))]
+}
+
+fn yaml(crd: &Value) -> String {
+    // Kubernetes reads YAML 1.1, in which a bare `off` is a boolean.
+    let yaml = serde_yaml::to_string(crd).expect("JSON is YAML").replace("- off\n", "- 'off'\n");
+    format!("# Generated from operator/src/api by `rankwarden crd`. Do not edit.\n{yaml}")
+}
+
+fn job() -> Value {
     let mut crd = json!(NcclJob::crd());
     for (path, rule, message) in rules() {
         let rules = &mut schema(&mut crd, path)["x-kubernetes-validations"];
@@ -25,9 +54,8 @@ pub fn crd_yaml() -> String {
     }
     // With them the CRD would not fit into the annotation that `kubectl apply` keeps.
     drop_descriptions(&mut schema(&mut crd, "spec.template")["properties"]);
-    // Kubernetes reads YAML 1.1, in which a bare `off` is a boolean.
-    let yaml = serde_yaml::to_string(&crd).expect("JSON is YAML").replace("- off\n", "- 'off'\n");
-    format!("# Generated from operator/src/api.rs by `rankwarden crd`. Do not edit.\n{yaml}")
+    schema(&mut crd, "spec.recovery.rules.*.causes.*")["enum"] = json!(CAUSES);
+    crd
 }
 
 fn rules() -> Vec<(&'static str, String, String)> {
@@ -40,7 +68,7 @@ fn rules() -> Vec<(&'static str, String, String)> {
     let bad_duration = "must be a duration above zero, such as 500ms, 90s, 2m or 1h30m";
     let fixed = "cannot be changed; delete the job and apply it again";
     let pod = "spec.template.spec";
-    let rules: [(&str, &str, &str); 15] = [
+    let rules: [(&str, &str, &str); _] = [
         (
             "",
             "size(self.metadata.name) <= 48",
@@ -56,6 +84,21 @@ fn rules() -> Vec<(&'static str, String, String)> {
         ("spec.template", "self == oldSelf", fixed),
         ("spec.watch.stallTimeout", &duration, bad_duration),
         ("spec.watch.busyTimeout", &duration, bad_duration),
+        ("spec.watch.startTimeout", &duration, bad_duration),
+        ("spec.recovery.backoff", &duration, bad_duration),
+        ("spec.recovery.maxBackoff", &duration, bad_duration),
+        ("spec.recovery.stopTimeout", &duration, bad_duration),
+        ("spec.recovery.rules.*.holdFor", &duration, bad_duration),
+        (
+            "spec.recovery.rules.*",
+            "!has(self.holdFor) || self.action == 'hold'",
+            "holdFor needs the action hold",
+        ),
+        (
+            "spec.recovery.rules.*",
+            "!has(self.free) || self.action in ['restart', 'quarantine']",
+            "free needs the action restart or quarantine",
+        ),
         (
             "spec.watch",
             &format!(
@@ -97,7 +140,7 @@ fn rules() -> Vec<(&'static str, String, String)> {
         (
             pod,
             "!has(self.activeDeadlineSeconds)",
-            "activeDeadlineSeconds cannot be set on the pods: one that reached it would only be replaced",
+            "activeDeadlineSeconds cannot be set on the pods: one that reached it would only be replaced; set spec.activeDeadlineSeconds",
         ),
         (
             pod,
@@ -111,11 +154,11 @@ fn rules() -> Vec<(&'static str, String, String)> {
         .collect()
 }
 
-/// The schema of the field at a dotted path.
+/// The schema of the field at a dotted path, in which `*` is a list's items.
 fn schema<'a>(crd: &'a mut Value, path: &str) -> &'a mut Value {
     let fields: String =
         path.split_terminator('.').map(|field| format!("/properties/{field}")).collect();
-    crd.pointer_mut(&format!("{ROOT}{fields}"))
+    crd.pointer_mut(&format!("{ROOT}{}", fields.replace("/properties/*", "/items")))
         .unwrap_or_else(|| panic!("the schema has no {path}"))
 }
 
@@ -132,14 +175,22 @@ fn drop_descriptions(schema: &mut Value) {
 
 #[cfg(test)]
 mod tests {
+    use rankwarden_protocol::Cause;
+
     #[test]
     fn the_committed_copies_are_current() {
-        for path in ["../crds/nccljobs.yaml", "../charts/rankwarden/crds/nccljobs.yaml"] {
-            let current = std::fs::read_to_string(path).unwrap() == super::crd_yaml();
-            assert!(
-                current,
-                "run `cargo run -- crd | tee crds/nccljobs.yaml >charts/rankwarden/crds/nccljobs.yaml`"
-            );
+        for (name, yaml) in super::crds() {
+            for folder in ["../crds", "../charts/rankwarden/crds"] {
+                let current = std::fs::read_to_string(format!("{folder}/{name}")).unwrap() == yaml;
+                assert!(current, "run `cargo run -- crd crds charts/rankwarden/crds`");
+            }
+        }
+    }
+
+    #[test]
+    fn each_cause_that_a_rule_can_name_is_one() {
+        for name in super::CAUSES {
+            assert_eq!(crate::api::word::<Cause>(name).to_string(), name);
         }
     }
 }

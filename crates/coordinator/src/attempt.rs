@@ -1,0 +1,208 @@
+//! Watches one running attempt: whether it has finished, made progress, or met a fault that is ripe.
+
+use std::time::Duration;
+
+use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
+use rankwarden_protocol::{
+    Action, Cause, Exit, Leaving, RankEvidence, Verdict, format_duration, name_ranks,
+};
+
+use crate::deadline::{Past, Pauses};
+use crate::slots::{FRESH, Slots};
+use crate::stragglers::Stragglers;
+use crate::suspicion::Suspicion;
+use crate::{Config, Fate, Now, Record};
+
+/// An attempt that made progress for this long earns the job its whole budget back.
+const SUSTAINED: Duration = Duration::from_secs(600);
+/// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
+/// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
+const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
+/// Pauses before every rank has issued this many operations are start-up, and teach nothing.
+const START_UP_OPERATIONS: u64 = 16;
+
+#[derive(Debug, Default)]
+pub struct Attempt {
+    pub suspicion: Suspicion,
+    pub stragglers: Stragglers,
+    loss_seen_at: Option<Duration>,
+    /// The first and the latest moment at which all ranks made progress.
+    progress: Option<(Duration, Duration)>,
+}
+
+/// What an attempt is seen in the light of.
+pub struct View<'a> {
+    pub config: &'a Config,
+    pub record: &'a Record,
+    pub slots: &'a Slots,
+    /// How long it has been watched.
+    pub age: Duration,
+    pub now: Now,
+}
+
+pub enum Seen {
+    /// Every rank reports, and the job moves.
+    Moving,
+    /// Nothing to act on.
+    Unclear,
+    Finished,
+    /// The work is done, and ranks hang on their way out.
+    Lingering(Verdict),
+    Fault(Fault),
+}
+
+/// A fault that is ripe to act on.
+pub struct Fault {
+    pub verdict: Verdict,
+    pub detected_at: f64,
+    /// The line of code of a stall, and how many stalls in a row have been there.
+    pub stall: Option<(String, u32)>,
+}
+
+impl Fault {
+    pub fn sudden(verdict: Verdict, now: Now) -> Self {
+        Self { verdict, detected_at: now.unix, stall: None }
+    }
+}
+
+impl Attempt {
+    pub fn is_sustained(&self) -> bool {
+        self.progress.is_some_and(|(first, last)| last.saturating_sub(first) >= SUSTAINED)
+    }
+
+    pub fn look(&mut self, view: &View, pauses: &mut Pauses) -> Seen {
+        let View { config, record, slots, now, .. } = *view;
+        let ranks: Vec<_> = slots.evidence(record.attempt, now.monotonic).collect();
+        let finding = diagnose(config.world_size(), ranks.iter().copied());
+        self.stragglers.follow(&finding.verdict, config.world_size(), view.age);
+        let all_report = ranks.len() == config.world_size() as usize;
+        // A rank that exits with 0 because it was told to end has not finished its work.
+        let may_finish = all_report && slots.terminating().next().is_none();
+        let all_finished = may_finish && ranks.iter().all(|rank| has_finished(rank));
+        if all_finished && finding.urgency == Urgency::Healthy {
+            return Seen::Finished;
+        }
+        if let Some(verdict) = slots.loss(config.ranks_per_slot).filter(|_| !all_finished) {
+            let first_seen = *self.loss_seen_at.get_or_insert(now.monotonic);
+            let unexplained = config.replaces_slots && slots.lost.is_empty();
+            let wait = unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN;
+            return if wait { Seen::Unclear } else { Seen::Fault(Fault::sudden(verdict, now)) };
+        }
+
+        let stall = match &finding.urgency {
+            Urgency::Stalled(stall) => Some(stall.clone()),
+            Urgency::Healthy | Urgency::Fatal { .. } => None,
+        };
+        let is_fatal = matches!(finding.urgency, Urgency::Fatal { .. });
+        self.follow_progress(&ranks, stall.as_ref(), view, pauses);
+        let place = stall.as_ref().and_then(|stall| stall.place.clone());
+        let last = record.history.repeated_stall.as_ref();
+        let past = Past {
+            age: now.since(record.started_at.unwrap_or(now.unix)),
+            longest_pause: pauses.longest(),
+            repeats: last.filter(|(last, _)| Some(last) == place.as_ref()).map_or(0, |(_, n)| *n),
+        };
+        let (finding, deadline) = blame_silence(view, &ranks, past, finding);
+        let is_ripe = self.suspicion.follow(finding, deadline, now);
+        let nobody_waits = !is_fatal && stall.as_ref().is_none_or(|stall| !stall.waiting);
+        let patience = if is_ripe { Duration::ZERO } else { config.timeouts.for_idle() };
+        if may_finish
+            && nobody_waits
+            && let Some(verdict) = lingering(&ranks, patience)
+        {
+            return Seen::Lingering(verdict);
+        }
+        match self.suspicion.named.clone() {
+            Some((verdict, detected_at)) if is_ripe => {
+                let stall = place.map(|place| (place, past.repeats + 1));
+                Seen::Fault(Fault { verdict, detected_at, stall })
+            }
+            None if all_report && !is_fatal && stall.is_none_or(|stall| stall.waited < FRESH) => {
+                Seen::Moving
+            }
+            _ => Seen::Unclear,
+        }
+    }
+
+    fn follow_progress(
+        &mut self,
+        ranks: &[&RankEvidence],
+        stall: Option<&Stall>,
+        view: &View,
+        pauses: &mut Pauses,
+    ) {
+        let now = view.now.monotonic;
+        let all_report = ranks.len() == view.config.world_size() as usize;
+        let under_way =
+            all_report && ranks.iter().all(|rank| rank.operations >= START_UP_OPERATIONS);
+        match stall {
+            Some(stall) if under_way => pauses.observe(stall.waited, now),
+            _ => pauses.discard(),
+        }
+        // Of a program whose collectives are not seen, staying alive is all that can be asked.
+        let is_unwatched = all_report && ranks.iter().all(|rank| rank.comms.is_empty());
+        if under_way || is_unwatched && stall.is_none() {
+            let quiet = ranks.iter().map(|rank| rank.quiet).max().filter(|_| under_way);
+            let first = self.progress.map_or(now, |(first, _)| first);
+            self.progress = Some((first, now.saturating_sub(quiet.unwrap_or_default())));
+        }
+    }
+}
+
+/// Returns the finding with its deadline. A silent node may only be cut off from us, so it is blamed
+/// once its peers stall or fail or, if it has none, once the cluster has given it up.
+fn blame_silence(
+    view: &View,
+    ranks: &[&RankEvidence],
+    past: Past,
+    finding: Finding,
+) -> (Finding, Duration) {
+    let View { config, slots, now, .. } = *view;
+    let deadline = |cause, stall: &Stall| config.timeouts.deadline(cause, stall, past);
+    let silence = slots.silence(config.ranks_per_slot, now.monotonic);
+    let silence = silence.filter(|_| view.age > FRESH && finding.verdict.culprit_ranks.is_empty());
+    let is_given_up = ranks.iter().all(|rank| rank.process.exit().is_some())
+        && slots.lost.values().all(|loss| loss.fate == Fate::Unreachable { evicted: true });
+    match (silence, finding.urgency.clone()) {
+        (Some(verdict), _) if is_given_up => {
+            let urgency = Urgency::Fatal { patience: Duration::ZERO };
+            (Finding { verdict, urgency, ..finding }, Duration::ZERO)
+        }
+        (Some(verdict), Urgency::Fatal { .. }) => (Finding { verdict, ..finding }, Duration::ZERO),
+        (Some(verdict), Urgency::Stalled(stall)) => {
+            let deadline = deadline(verdict.cause, &Stall { idle: Duration::MAX, ..stall });
+            (Finding { verdict, ..finding }, deadline)
+        }
+        (None, Urgency::Stalled(stall)) => {
+            let deadline = deadline(finding.verdict.cause, &stall);
+            (finding, deadline)
+        }
+        _ => (finding, Duration::ZERO),
+    }
+}
+
+fn has_finished(rank: &RankEvidence) -> bool {
+    rank.process.exit() == Some(Exit::SUCCESS)
+}
+
+/// The verdict on a job whose every rank has finished, or has been idle in its shutdown for `patience`.
+fn lingering(ranks: &[&RankEvidence], patience: Duration) -> Option<Verdict> {
+    let left: Vec<_> = ranks.iter().filter(|rank| !has_finished(rank)).collect();
+    let is_done = |rank: &&&RankEvidence| match rank.leaving {
+        Some(Leaving::Exiting) => true,
+        // Programs go on after that call, but as a rule only in rank 0, to save their result.
+        Some(Leaving::Destroying) => rank.rank != 0 && left.len() < ranks.len(),
+        _ => false,
+    };
+    let idle = left.iter().map(|rank| rank.idle).min()?;
+    if idle < patience || !left.iter().all(|rank| is_done(rank) && rank.process.exit().is_none()) {
+        return None;
+    }
+    let culprit_ranks: Vec<_> = left.iter().map(|rank| rank.rank).collect();
+    let summary =
+        format!("The work is done, but {} hung while shutting down.", name_ranks(&culprit_ranks));
+    let mut verdict =
+        Verdict { culprit_ranks, action: Action::None, ..Verdict::new(Cause::Frozen, summary) };
+    verdict.cite("processes", format!("shutting down, and idle for {}", format_duration(idle)));
+    Some(verdict)
+}

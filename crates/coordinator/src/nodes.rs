@@ -1,0 +1,178 @@
+//! Which nodes a fault is held against, and which the job keeps off.
+
+use std::collections::BTreeMap;
+
+use rankwarden_protocol::{Action, Cause, Slot, Verdict};
+
+use crate::{Config, Now, Record};
+
+/// A node is avoided for this many seconds. A job that has no other node then tries it again.
+const AVOID_FOR: f64 = 3600.0;
+/// Of nodes that are accused at once, and of those that are avoided.
+const MAX_NODES: usize = 64;
+
+/// What the shell knows of the node that a slot is on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Site {
+    /// Its name.
+    pub node: String,
+    /// A fatal fault that the cluster's own monitors report on it.
+    pub condition: Option<String>,
+    /// How many other jobs have had faults on it, if those are enough to blame it for one more.
+    pub other_jobs: Option<usize>,
+}
+
+/// Looks up a slot's site.
+pub type Sites<'a> = &'a dyn Fn(Slot) -> Option<Site>;
+
+/// A node that a job's new pods keep off.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Avoided {
+    /// Its name.
+    pub node: String,
+    /// Whether a pod should rather wait than run there.
+    pub firmly: bool,
+    /// In Unix seconds.
+    pub until: f64,
+}
+
+/// What became of an accused node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ruling {
+    /// It is out of service.
+    Quarantined,
+    /// It stays in service, for this reason.
+    Spared(String),
+}
+
+/// Whether faults of this cause in several jobs point to a node. Any program can crash or be late.
+pub fn may_be_the_nodes_fault(cause: Cause) -> bool {
+    use Cause::{CudaError, Frozen, GpuStuck, Link, Nan};
+    matches!(cause, CudaError | Nan | Frozen | GpuStuck | Link)
+}
+
+/// Adds what the cluster knows of the nodes to `verdict`, and returns those that it points to. They
+/// are always nodes of the job's own slots, whatever a report has claimed.
+pub fn weigh(verdict: &mut Verdict, config: &Config, sites: Sites) -> Vec<String> {
+    let by_node = |slots: &mut dyn Iterator<Item = Slot>| -> BTreeMap<String, Site> {
+        slots.filter_map(sites).map(|site| (site.node.clone(), site)).collect()
+    };
+    let named = if verdict.culprit_ranks.is_empty() {
+        &verdict.suspect_ranks
+    } else {
+        &verdict.culprit_ranks
+    };
+    let involved = match named.is_empty() {
+        true => by_node(&mut (0..config.slots)),
+        false => by_node(&mut named.iter().map(|rank| rank / config.ranks_per_slot)),
+    };
+    let mut sick = Vec::new();
+    if verdict.action == Action::Restart {
+        for (node, site) in &involved {
+            if let Some(condition) = site.condition.as_ref().filter(|_| sick.len() < MAX_NODES) {
+                verdict.cite(format!("node {node}"), condition);
+                sick.push(node.clone());
+            }
+        }
+    }
+    if !sick.is_empty() {
+        verdict.action = Action::Quarantine;
+        verdict.node = sick.first().filter(|_| sick.len() == 1).cloned();
+        return sick;
+    }
+    let Some(site) = verdict.node.as_ref().and_then(|node| involved.get(node)) else {
+        // Each of these ranks has seen its own GPU fail. Other causes on several nodes prove nothing.
+        let is_each = verdict.cause == Cause::GpuFault && !verdict.culprit_ranks.is_empty();
+        return involved.into_keys().take(if is_each { MAX_NODES } else { 0 }).collect();
+    };
+    let is_pattern = verdict.action == Action::Restart && may_be_the_nodes_fault(verdict.cause);
+    if let Some(jobs) = site.other_jobs.filter(|_| is_pattern) {
+        verdict.cite(
+            format!("node {}", site.node),
+            format!("other jobs that failed on it in the last day: {jobs}"),
+        );
+        verdict.action = Action::Quarantine;
+    }
+    vec![site.node.clone()]
+}
+
+impl Record {
+    /// The record once there is a ruling on each accused node. One that is spared is avoided.
+    pub fn ruled(&self, rulings: &[(String, Ruling)], now: Now) -> Self {
+        let mut record = Self { accused: Vec::new(), ..self.clone() };
+        let mut groups: BTreeMap<Option<&str>, Vec<&str>> = BTreeMap::new();
+        for (node, ruling) in rulings {
+            let why = match ruling {
+                Ruling::Quarantined => None,
+                Ruling::Spared(why) => {
+                    record.avoid(node, true, now);
+                    Some(why.as_str())
+                }
+            };
+            groups.entry(why).or_default().push(node);
+        }
+        let sentence = |(why, nodes): (Option<&str>, Vec<&str>)| match why {
+            None => format!("Quarantined {}.", nodes.join(", ")),
+            Some(why) => format!("Avoiding {} without a quarantine: {why}.", nodes.join(", ")),
+        };
+        record.ruling = Some(groups.into_iter().map(sentence).collect::<Vec<_>>().join(" "));
+        record
+    }
+
+    pub(crate) fn avoid(&mut self, node: &str, firmly: bool, now: Now) {
+        self.avoided.retain(|old| old.until > now.unix);
+        let was_firm = self.avoided.extract_if(.., |old| old.node == node).any(|old| old.firmly);
+        self.avoided.drain(..self.avoided.len().saturating_sub(MAX_NODES - 1));
+        let until = (now.unix + AVOID_FOR).floor();
+        self.avoided.push(Avoided { node: node.into(), firmly: firmly || was_firm, until });
+    }
+
+    /// Has these slots moved, if possible to other nodes.
+    pub(crate) fn displace(&mut self, slots: &[Slot], sites: Sites, now: Now) {
+        for site in slots.iter().take(MAX_NODES).filter_map(|slot| sites(*slot)) {
+            self.avoid(&site.node, false, now);
+        }
+        self.moving.extend(slots);
+        self.moving.sort_unstable();
+        self.moving.dedup();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Four slots of two ranks. Node 2 has a fatal condition if `sick`, and node 3 has a past.
+    fn weighed(cause: Cause, culprits: &[u32], node: Option<&str>, sick: bool) -> (Action, String) {
+        let sites = |slot| {
+            let condition = (sick && slot == 2).then(|| "GpuMemWatch".into());
+            Some(Site { node: format!("n{slot}"), condition, other_jobs: (slot == 3).then_some(2) })
+        };
+        let mut verdict = Verdict::new(cause, "");
+        (verdict.culprit_ranks, verdict.node) = (culprits.into(), node.map(Into::into));
+        let config = Config { slots: 4, ranks_per_slot: 2, ..Config::default() };
+        let nodes = weigh(&mut verdict, &config, &sites);
+        (verdict.action, nodes.join(" "))
+    }
+
+    #[test]
+    fn only_hardware_evidence_or_other_jobs_faults_call_for_a_quarantine() {
+        use Action::{Fail, Quarantine, Restart};
+        use Cause::{Crashed, GpuFault, GpuStuck, Link, Mismatch, Unknown};
+        for (case, cause, culprits, node, sick, want) in [
+            ("one GPU", GpuFault, &[1][..], Some("n0"), true, (Quarantine, "n0")),
+            ("several", GpuFault, &[1, 2], None, false, (Quarantine, "n0 n1")),
+            ("nobody's", GpuFault, &[], None, false, (Quarantine, "")),
+            ("not the culprit's node", GpuFault, &[1], Some("n9"), false, (Quarantine, "n0")),
+            ("a crash", Crashed, &[1], Some("n0"), true, (Restart, "n0")),
+            ("on a sick node", Crashed, &[4], Some("n2"), true, (Quarantine, "n2")),
+            ("unexplained", Unknown, &[], None, true, (Quarantine, "n2")),
+            ("the program's", Mismatch, &[4], Some("n2"), true, (Fail, "n2")),
+            ("two ends", Link, &[1, 6], None, false, (Restart, "")),
+            ("a third job", GpuStuck, &[6], Some("n3"), false, (Quarantine, "n3")),
+            ("anyone can crash", Crashed, &[6], Some("n3"), false, (Restart, "n3")),
+        ] {
+            assert_eq!(weighed(cause, culprits, node, sick), (want.0, want.1.into()), "{case}");
+        }
+    }
+}

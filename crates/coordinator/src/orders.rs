@@ -1,0 +1,73 @@
+//! What each slot is told. It follows from the committed record, and from nothing undecided.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{
+    Cause, Directive, Incident, Order, PROTOCOL_VERSION, Plan, Save, Slot, Wants,
+};
+
+use crate::{Config, Coordinator, Phase, Reason, Record};
+
+/// After a fault no collective can finish, so ranks get only a moment between SIGTERM and SIGKILL.
+const FAULT_GRACE: Duration = Duration::from_secs(3);
+/// Of the culprits' slots, of the suspects', and of the job's first, this many each send their files.
+const UPLOADERS: usize = 4;
+
+impl Coordinator {
+    /// What the slot should be doing.
+    pub fn directive(&self, slot: Slot) -> Directive {
+        let Record { phase, attempt, master, .. } = self.record;
+        let Config { slots, ranks_per_slot, .. } = self.config;
+        let max_restarts = self.config.policy.max_restarts;
+        let (at, saved) = self.slots.saved(slot).unwrap_or_default();
+        let incident = self.record.incident.as_ref().filter(|incident| {
+            incident.attempt == at
+                && (incident.stops_ranks() || self.record.reason != Reason::Recovered)
+        });
+        let order = match (phase, master) {
+            (Phase::Running, Some(master)) => {
+                Order::Run(Plan { attempt, slot, slots, ranks_per_slot, master, max_restarts })
+            }
+            (Phase::Running | Phase::Suspended, _) => Order::Wait,
+            (Phase::Starting | Phase::Stopping, _) => Order::Stop {
+                attempt: attempt.saturating_sub((phase == Phase::Starting).into()),
+                grace: self.grace(),
+                incident: incident.filter(|_| saved.is_none()).cloned().map(Box::new),
+            },
+            (Phase::Succeeded | Phase::Failed, _) => {
+                Order::Exit { success: phase == Phase::Succeeded }
+            }
+        };
+        let save = incident
+            .filter(|it| saved.is_some_and(|mark| mark < it.mark()))
+            .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
+        let Wants { stacks, histories, output, .. } = &self.attempt.suspicion.wants;
+        let wants = Wants {
+            stacks: stacks.iter().copied().filter(|rank| rank / ranks_per_slot == slot).collect(),
+            histories: histories.clone(),
+            output: *output,
+            times: self.attempt.stragglers.wants_times,
+        };
+        Directive { version: PROTOCOL_VERSION, order, wants, save }
+    }
+
+    /// Whether the slot is one of the few that send their files of `incident` to the operator.
+    fn uploads(&self, slot: Slot, incident: &Incident) -> bool {
+        let size = self.config.ranks_per_slot;
+        let is_among = |ranks: &[u32]| {
+            let slots = ranks.chunk_by(|a, b| a / size == b / size);
+            slots.take(UPLOADERS).any(|ranks| ranks[0] / size == slot)
+        };
+        (slot as usize) < UPLOADERS
+            || is_among(&incident.verdict.culprit_ranks)
+            || is_among(&incident.verdict.suspect_ranks)
+    }
+
+    /// Ranks that are stopped while they still work get time for a checkpoint.
+    pub(crate) fn grace(&self) -> Duration {
+        let Record { reason, incident, .. } = &self.record;
+        let is_planned = matches!(reason, Reason::Suspended | Reason::DeadlineExceeded)
+            || incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted);
+        if is_planned { self.config.preemption_grace } else { FAULT_GRACE }
+    }
+}

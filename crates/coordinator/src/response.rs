@@ -1,0 +1,126 @@
+//! From a ripe fault to the record that answers it.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{
+    Action, Cause, Exit, Frame, Incident, RankEvidence, Slot, Verdict, truncate,
+};
+
+use crate::attempt::{Fault, View};
+use crate::nodes::{self, Sites};
+use crate::policy::{Choice, Facts};
+use crate::{History, Phase, Reason, Record};
+
+/// `None` if the job is to stay as it is, for an incident that is recorded already.
+pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
+    let View { config, record, now, .. } = *view;
+    let is_running = record.phase == Phase::Running;
+    // A pod that is taken from a held job is a new matter. Its peers' later errors are not.
+    let is_lost = fault.verdict.cause == Cause::Preempted && !config.policy.observe;
+    let standing = record.standing().filter(|it| !is_lost || it.verdict.cause == Cause::Preempted);
+    if let Some(incident) = standing {
+        fault.detected_at = incident.detected_at;
+        if incident.verdict.cause != fault.verdict.cause {
+            let action = incident.verdict.cause.action();
+            fault.verdict = Verdict { action, ..incident.verdict.clone() };
+        }
+    }
+    let mut verdict = fault.verdict;
+    let nodes = nodes::weigh(&mut verdict, config, sites);
+    let held =
+        standing.filter(|it| !it.observed).map_or(Duration::ZERO, |it| now.since(it.acted_at));
+    let facts = Facts {
+        has_node: !nodes.is_empty(),
+        held: if is_running { held } else { Duration::MAX },
+        ..facts(view, &verdict)
+    };
+    let Choice { action, reason, accuses, history, decision } =
+        config.policy.choose(&facts, &record.history, config.replaces_slots);
+    let is_told_to_end = verdict.cause == Cause::Preempted && !config.replaces_slots;
+    let observed = config.policy.observe && !is_told_to_end;
+    let mut incident = Incident {
+        verdict: Verdict { action, ..verdict },
+        number: standing.map_or_else(|| next_number(record), |it| it.number),
+        observed,
+        attempt: record.attempt,
+        decision,
+        detected_at: fault.detected_at,
+        acted_at: now.unix,
+    };
+    let mut next =
+        Record { ruling: None, moving: Vec::new(), ..record.enter(Phase::Stopping, reason) };
+    if !incident.stops_ranks() {
+        (next.phase, next.reason) = match (observed, is_running) {
+            (true, true) => (Phase::Running, Reason::Observing),
+            (true, false) => (Phase::Failed, Reason::RanksFailed),
+            (false, _) => (Phase::Running, Reason::Holding),
+        };
+        if observed {
+            incident.decision = format!("Only observing. Otherwise: {}", incident.decision);
+        }
+        let is_new = standing.is_none() || next.reason != record.reason;
+        return is_new.then_some(Record { incident: Some(incident), ..next });
+    }
+
+    let is_theirs =
+        matches!(facts.cause, Cause::Preempted | Cause::OutOfMemory) || config.slots == 1;
+    let node = nodes.first().filter(|_| nodes.len() == 1 && !is_theirs).cloned();
+    let is_on = |slot: &Slot| sites(*slot).is_some_and(|site| nodes.contains(&site.node));
+    let slots = || (0..config.slots).filter(is_on).collect::<Vec<_>>();
+    if accuses {
+        (next.accused, next.moving) = (nodes.clone(), slots());
+    } else if action == Action::Restart && node.is_some() && node == history.last_node {
+        next.displace(&slots(), sites, now);
+        incident.decision += &format!(" Moving off {}, where the last fault was too.", nodes[0]);
+    }
+    next.history = History { last_node: node, repeated_stall: fault.stall, ..history };
+    Some(Record { incident: Some(incident), ..next })
+}
+
+/// Stops the ranks that hang after their work is done.
+pub fn dismiss(view: &View, verdict: Verdict) -> Record {
+    let View { record, now, .. } = *view;
+    let incident = Incident {
+        verdict,
+        number: next_number(record),
+        observed: false,
+        attempt: record.attempt,
+        decision: "Ending them; the job counts as finished.".into(),
+        detected_at: now.unix,
+        acted_at: now.unix,
+    };
+    let next = record.enter(Phase::Stopping, Reason::HungInShutdown);
+    Record { incident: Some(incident), ruling: None, ..next }
+}
+
+fn next_number(record: &Record) -> u32 {
+    record.incident.as_ref().map_or(1, |last| last.number.saturating_add(1))
+}
+
+fn facts(view: &View, verdict: &Verdict) -> Facts {
+    let View { config, record, slots, now, .. } = *view;
+    let culprits = &verdict.culprit_ranks;
+    let is_named = |rank: u32| culprits.is_empty() || culprits.binary_search(&rank).is_ok();
+    let ranks = || slots.evidence(record.attempt, now.monotonic).filter(|it| is_named(it.rank));
+    let code = |exit| match exit {
+        Exit::Code(code) => code,
+        Exit::Signal(signal) => signal.saturating_add(128),
+    };
+    let lost = slots.lost.iter().filter(|(slot, _)| is_named(*slot * config.ranks_per_slot));
+    let exit_codes = ranks().filter_map(|rank| rank.process.exit().map(code));
+    let is_the_programs = matches!(verdict.cause, Cause::Crashed | Cause::CudaError | Cause::Nan);
+    Facts {
+        cause: verdict.cause,
+        called_for: verdict.action,
+        exit_codes: exit_codes.chain(lost.filter_map(|(_, loss)| loss.exit_code)).collect(),
+        error: ranks().find_map(error).filter(|_| is_the_programs),
+        evicted: !slots.lost.is_empty(),
+        ..Facts::default()
+    }
+}
+
+/// An error without a place cannot be told from another with the same words.
+fn error(rank: &RankEvidence) -> Option<String> {
+    let failure = rank.failure.as_ref().filter(|failure| failure.symptom.is_none())?;
+    Some(truncate(&format!("{}: {}", Frame::place(&failure.frames)?, failure.message), 500))
+}

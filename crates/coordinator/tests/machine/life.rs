@@ -1,0 +1,78 @@
+//! A job's life besides its faults: starting, suspension, deadlines and the end.
+
+use super::*;
+
+#[test]
+fn a_suspension_leaves_time_for_a_checkpoint_and_is_neither_success_nor_incident() {
+    let mut sim = Sim::running();
+    sim.coordinator.configure(Config { suspend: true, ..config() });
+    sim.second([0, 1].map(|rank| exited(rank, Exit::SUCCESS)));
+    assert!(
+        matches!(sim.coordinator.directive(0).order, Order::Stop { grace, .. } if grace == s(30))
+    );
+    sim.all_empty(1);
+    assert_eq!(sim.state(), (Phase::Suspended, 1));
+    sim.hand_over();
+    sim.all_empty(1);
+    assert_eq!((sim.state(), &sim.record().incident), ((Phase::Running, 2), &None));
+}
+
+#[test]
+fn the_active_deadline_does_not_run_in_a_queue() {
+    let mut sim = Sim::running();
+    let config = Config { active_deadline: Some(s(50)), ..config() };
+    sim.coordinator = Coordinator::new(config, Record::default(), sim.now());
+    sim.coordinator.set_scene(Default::default(), Placement::Queued);
+    (0..100).for_each(|_| sim.second([]));
+    sim.coordinator.set_scene(Default::default(), Placement::Placed);
+    sim.all_empty(0);
+    sim.train(49);
+    assert_eq!(sim.state(), (Phase::Running, 1));
+    sim.train(1);
+    sim.all_empty(1);
+    assert_eq!(
+        (sim.record().phase, sim.record().reason),
+        (Phase::Failed, Reason::DeadlineExceeded)
+    );
+}
+
+#[test]
+fn only_pods_that_have_a_node_can_be_late_to_the_barrier() {
+    let mut sim = Sim::running();
+    sim.coordinator = Coordinator::new(config(), Record::default(), sim.now());
+    let mut wait = |placement| {
+        sim.coordinator.set_scene(Default::default(), placement);
+        (1..5000).find(|_| {
+            sim.seconds += 1;
+            sim.empty(0, 0);
+            sim.state().1 == 2
+        })
+    };
+    assert_eq!([Placement::Pending, Placement::Placed].map(&mut wait), [None, Some(1800)]);
+    assert_eq!(
+        (sim.incident().verdict.cause, &sim.record().moving[..]),
+        (Cause::Rendezvous, &[1][..])
+    );
+}
+
+#[test]
+fn a_rank_that_hangs_only_while_shutting_down_does_not_undo_the_work() {
+    for (who, leaving, works, want) in [
+        (0, Some(Leaving::Exiting), false, (20, Reason::HungInShutdown)),
+        (1, Some(Leaving::Destroying), false, (20, Reason::HungInShutdown)),
+        (0, Some(Leaving::Exiting), true, (300, Reason::HungInShutdown)),
+        (0, Some(Leaving::Destroying), false, (300, Reason::Restarting)),
+        (1, None, false, (300, Reason::Restarting)),
+    ] {
+        let mut sim = Sim::running();
+        sim.second([exited(1 - who, Exit::SUCCESS)]);
+        let stopped = (1..400).find(|waited| {
+            let idle = if works { s(0) } else { s(*waited) };
+            sim.second([RankEvidence { leaving, idle, ..rank(who, 100, false, *waited) }]);
+            sim.state().0 != Phase::Running
+        });
+        assert_eq!((stopped.unwrap(), sim.record().reason), want, "{who} {leaving:?}");
+        sim.all_empty(1);
+        assert_eq!(sim.state().0 == Phase::Succeeded, want.1 == Reason::HungInShutdown);
+    }
+}

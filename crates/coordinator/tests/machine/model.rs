@@ -1,0 +1,335 @@
+//! A seeded model of a whole job: launchers as the sidecar has them, a network that loses, repeats
+//! and reorders messages, and leaders that die at any moment or go on beside their successors.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+
+use fastrand::Rng;
+use rankwarden_protocol::Directive;
+
+use super::*;
+
+const SEEDS: u64 = 300;
+const SLOTS: u32 = 3;
+/// In seconds, each of which is one round of the model.
+const STORM: u64 = 150;
+const CALM: u64 = 400;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Health {
+    #[default]
+    Fine,
+    Hung,
+    Unkillable,
+    Exited(Exit),
+}
+
+#[derive(Default)]
+struct Pod {
+    slot: u32,
+    made_for: u32,
+    /// Its launcher's latest attempt, and the port that it offers.
+    attempt: u32,
+    port: u16,
+    /// The master that its rank talks to.
+    rank: Option<(SocketAddr, Health)>,
+    is_deleted: bool,
+    sequence: u64,
+}
+
+struct Leader {
+    coordinator: Coordinator,
+    /// The version of the stored record that it has read or written.
+    version: u64,
+    speakers: BTreeMap<u32, usize>,
+}
+
+enum Message {
+    Report(usize, Report),
+    Directive(usize, Directive),
+}
+
+struct World {
+    random: Rng,
+    seconds: u64,
+    stored: (u64, Record),
+    leaders: Vec<Leader>,
+    /// All that there have ever been. A slot's holder is its last.
+    pods: Vec<Pod>,
+    network: Vec<(u64, Message)>,
+    /// Collectives done, and when the last was.
+    progress: (u64, u64),
+    /// The attempts that a fault has struck.
+    struck: BTreeSet<u32>,
+    masters: BTreeMap<SocketAddr, u32>,
+}
+
+fn address(pod: usize) -> IpAddr {
+    [10, 0, (pod >> 8) as u8, pod as u8].into()
+}
+
+impl Pod {
+    fn is_empty(&self) -> bool {
+        self.rank.is_none_or(|(_, health)| matches!(health, Health::Exited(_)))
+    }
+
+    fn obey(&mut self, order: &Order) {
+        match *order {
+            Order::Run(plan) if plan.attempt > self.attempt && self.is_empty() => {
+                (self.attempt, self.port) = (plan.attempt, self.port + 1);
+                self.rank = Some((plan.master, Health::Fine));
+            }
+            Order::Stop { attempt, .. } if attempt >= self.attempt => {
+                if let Some((_, health @ (Health::Fine | Health::Hung))) = &mut self.rank {
+                    *health = Health::Exited(Exit::Signal(15));
+                }
+                if attempt > self.attempt && self.is_empty() {
+                    (self.attempt, self.port, self.rank) = (attempt, self.port + 1, None);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl World {
+    fn now(&self) -> Now {
+        Now { monotonic: s(self.seconds), unix: self.seconds as f64 }
+    }
+
+    fn chance(&mut self, percent: u32) -> bool {
+        self.seconds < STORM && self.random.u32(0..100) < percent
+    }
+
+    fn holders(&self) -> [usize; SLOTS as usize] {
+        std::array::from_fn(|slot| {
+            self.pods.iter().rposition(|pod| pod.slot == slot as u32).unwrap()
+        })
+    }
+
+    fn send(&mut self, message: impl Fn() -> Message) {
+        let copies = if self.chance(25) { 0 } else { 1 + u32::from(self.chance(20)) };
+        for _ in 0..copies {
+            let delay = if self.chance(30) { self.random.u64(1..12) } else { 0 };
+            self.network.push((self.seconds + delay, message()));
+        }
+    }
+
+    fn round(&mut self) {
+        self.seconds += 1;
+        self.change_leaders();
+        self.strike();
+        self.train();
+        self.deliver();
+        (0..self.leaders.len()).for_each(|at| self.decide(at));
+        self.deliver();
+    }
+
+    fn change_leaders(&mut self) {
+        if self.chance(5) {
+            self.leaders.pop();
+        }
+        if self.chance(5) || self.leaders.is_empty() && !self.chance(80) {
+            let policy = Policy { max_restarts: 999, max_free_restarts: 999, ..Policy::default() };
+            let timeouts =
+                Timeouts { stall: Some(s(10)), busy: Some(s(200)), stop: Some(s(15)), start: None };
+            let config =
+                Config { slots: SLOTS, policy, timeouts, preemption_grace: s(2), ..config() };
+            let coordinator = Coordinator::new(config, self.stored.1.clone(), self.now());
+            self.leaders.push(Leader {
+                coordinator,
+                version: self.stored.0,
+                speakers: BTreeMap::new(),
+            });
+        }
+        if self.leaders.len() > 1 && !self.chance(90) {
+            self.leaders.remove(0);
+        }
+    }
+
+    fn strike(&mut self) {
+        let (holder, kind) =
+            (self.holders()[self.random.usize(0..SLOTS as usize)], self.random.u32(0..4));
+        let (is_struck, attempt) = (self.chance(6), self.stored.1.attempt);
+        let pod = &mut self.pods[holder];
+        match (&mut pod.rank, kind) {
+            _ if !is_struck => return,
+            (_, 0) => (pod.is_deleted, pod.rank) = (true, None),
+            (Some((_, health @ Health::Fine)), _) => {
+                *health = [Health::Hung, Health::Unkillable, Health::Exited(Exit::Signal(9))]
+                    [kind as usize - 1];
+            }
+            _ => return,
+        }
+        self.struck.insert(if kind == 0 { attempt } else { pod.attempt });
+    }
+
+    /// The ranks make a step if all are there, and each pod reports.
+    fn train(&mut self) {
+        let holders = self.holders();
+        let ranks = holders.map(|holder| self.pods[holder].rank);
+        let moves =
+            ranks.iter().all(|rank| *rank == ranks[0] && matches!(rank, Some((_, Health::Fine))));
+        if moves || self.stored.1.phase != Phase::Running {
+            self.progress = (self.progress.0 + u64::from(moves), self.seconds);
+        }
+        let (done, quiet) = (self.progress.0 + 100, self.seconds - self.progress.1);
+        for holder in holders {
+            let pod = &mut self.pods[holder];
+            if moves && self.seconds > STORM + 20 {
+                pod.rank = pod.rank.map(|(master, _)| (master, Health::Exited(Exit::SUCCESS)));
+            }
+            let evidence = pod.rank.map(|(_, health)| match health {
+                Health::Exited(exit) => exited(pod.slot, exit),
+                _ => {
+                    let waits = !moves && health == Health::Fine;
+                    let mut rank = rank(pod.slot, done + u64::from(waits), waits, quiet);
+                    rank.comms[0].size = SLOTS;
+                    rank
+                }
+            });
+            pod.sequence += 1;
+            let launcher = Launcher {
+                attempt: pod.attempt,
+                empty: pod.is_empty(),
+                terminating: false,
+                free_port: Some(pod.port),
+            };
+            let ranks = evidence.into_iter().collect();
+            let report = Report {
+                version: 1,
+                launcher: Some(launcher),
+                ranks,
+                sequence: pod.sequence,
+                saved: Some(0),
+            };
+            if !pod.is_deleted {
+                self.send(|| Message::Report(holder, report.clone()));
+            }
+        }
+    }
+
+    fn deliver(&mut self) {
+        let (now, holders) = (self.now(), self.holders());
+        let mut due: Vec<_> = self.network.extract_if(.., |(at, _)| *at <= self.seconds).collect();
+        self.random.shuffle(&mut due);
+        for (_, message) in due {
+            match message {
+                Message::Report(pod, report)
+                    if holders.contains(&pod) && !self.leaders.is_empty() =>
+                {
+                    let (slot, at) =
+                        (self.pods[pod].slot, self.random.usize(0..self.leaders.len()));
+                    let Leader { coordinator, speakers, .. } = &mut self.leaders[at];
+                    if speakers.insert(slot, pod) != Some(pod) {
+                        coordinator.forget(slot);
+                    }
+                    if coordinator.hear(slot, address(pod), report, now).is_ok() {
+                        let directive = coordinator.directive(slot);
+                        self.send(|| Message::Directive(pod, directive.clone()));
+                    }
+                }
+                Message::Directive(pod, directive) if !self.pods[pod].is_deleted => {
+                    self.pods[pod].obey(&directive.order);
+                    self.check();
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// One step of the operator's task for the job.
+    fn decide(&mut self, at: usize) {
+        let (now, holders, is_unanswered) = (self.now(), self.holders(), self.chance(15));
+        let Leader { coordinator, version, speakers } = &mut self.leaders[at];
+        let record = coordinator.record().clone();
+        let is_starting = record.phase == Phase::Starting;
+        let must_move = |pod: &Pod| {
+            is_starting && record.moving.contains(&pod.slot) && pod.made_for < record.attempt
+        };
+        let lost = holders
+            .iter()
+            .map(|it| &self.pods[*it])
+            .filter(|pod| pod.is_deleted || must_move(pod))
+            .map(|pod| {
+                let fate = if pod.is_deleted { Fate::Gone } else { Fate::Leaving };
+                (
+                    pod.slot,
+                    Loss {
+                        cause: Cause::Preempted,
+                        detail: String::new(),
+                        node: None,
+                        fate,
+                        exit_code: None,
+                    },
+                )
+            });
+        let lost: BTreeMap<_, _> = lost.collect();
+        speakers
+            .extract_if(.., |_, pod| !holders.contains(pod))
+            .for_each(|(slot, _)| coordinator.forget(slot));
+        coordinator.set_scene(lost.clone(), Placement::Placed);
+        match coordinator.decide(&|_| None, now) {
+            Some(next) if *version == self.stored.0 => {
+                self.stored = (*version + 1, next);
+                if is_unanswered {
+                    return;
+                }
+            }
+            None if *version == self.stored.0 && is_starting => {
+                // The pod that a slot leaves is not ended: its rank may be the one that cannot be.
+                let new =
+                    |slot| Pod { slot, made_for: record.attempt, port: 20_000, ..Pod::default() };
+                self.pods.extend(lost.into_keys().map(new));
+            }
+            None if !is_starting || lost.is_empty() => return,
+            _ => {}
+        }
+        *version = self.stored.0;
+        coordinator.commit(self.stored.1.clone(), now);
+    }
+
+    fn check(&mut self) {
+        for pod in &self.pods {
+            if let Some((master, _)) = pod.rank {
+                let first = *self.masters.entry(master).or_insert(pod.attempt);
+                assert_eq!(first, pod.attempt, "two attempts meet at {master}");
+            }
+        }
+        let running =
+            self.holders().map(|it| &self.pods[it]).into_iter().filter(|pod| !pod.is_empty());
+        let attempts: BTreeSet<_> = running.map(|pod| pod.attempt).collect();
+        assert!(attempts.len() <= 1, "the job's pods run the attempts {attempts:?} at once");
+        if let Some(incident) = &self.stored.1.incident {
+            assert!(self.struck.contains(&incident.attempt), "no fault explains {incident:?}");
+            assert_eq!(incident.number, incident.attempt, "an attempt has one incident");
+        }
+    }
+}
+
+#[test]
+fn no_two_attempts_join_no_healthy_one_is_stopped_and_every_job_finishes_once_messages_flow() {
+    let mut attempts = 0;
+    for seed in 0..SEEDS {
+        let mut world = World {
+            random: Rng::with_seed(seed),
+            seconds: 0,
+            stored: (0, Record::default()),
+            leaders: Vec::new(),
+            pods: (0..SLOTS)
+                .map(|slot| Pod { slot, made_for: 1, port: 20_000, ..Pod::default() })
+                .collect(),
+            network: Vec::new(),
+            progress: (0, 0),
+            struck: BTreeSet::new(),
+            masters: BTreeMap::new(),
+        };
+        println!("seed {seed}");
+        while !world.stored.1.phase.is_final() && world.seconds < STORM + CALM {
+            world.round();
+        }
+        assert_eq!(world.stored.1.phase, Phase::Succeeded, "{:?}", world.stored.1);
+        attempts += u64::from(world.stored.1.attempt);
+    }
+    assert!(attempts > 3 * SEEDS, "the storm is too mild: {attempts} attempts");
+}

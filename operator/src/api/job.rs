@@ -1,0 +1,240 @@
+//! The `NcclJob` resource. Its doc comments become the descriptions that `kubectl explain` shows.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use kube::CustomResource;
+use rankwarden_coordinator::{self as coordinator, Config, Policy, Timeouts};
+use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, parse_duration};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{NcclJobStatus, word};
+
+const BACKOFF: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(300);
+const HOLD: Duration = Duration::from_secs(3600);
+/// Kubernetes' own default.
+const TERMINATION_GRACE_SECONDS: i64 = 30;
+
+/// A distributed training job that is watched, and restarted in place when a rank fails.
+#[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[kube(
+    group = "rankwarden.dev",
+    version = "v1alpha1",
+    kind = "NcclJob",
+    namespaced,
+    status = "NcclJobStatus"
+)]
+#[kube(
+    doc = "A distributed training job that is watched, and restarted in place when a rank fails."
+)]
+#[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
+#[kube(printcolumn = r#"{"name": "Attempt", "type": "integer", "jsonPath": ".status.attempt"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Last cause", "type": "string", "jsonPath": ".status.incidents[0].cause"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Culprit", "type": "string", "jsonPath": ".status.incidents[0].culpritRanks"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1}"#
+)]
+pub struct NcclJobSpec {
+    /// How many pods the job has.
+    #[schemars(range(min = 1, max = MAX_RANKS))]
+    pub replicas: i32,
+    /// How many copies of the trainer's command each pod runs; usually its number of GPUs.
+    #[serde(default = "one")]
+    #[schemars(range(min = 1, max = MAX_RANKS_PER_SLOT))]
+    pub ranks_per_pod: i32,
+    /// Whether the trainer's command starts the pod's ranks itself, and so runs once in each pod.
+    /// By default true for torchrun, accelerate and deepspeed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command_is_launcher: Option<bool>,
+    /// How many more pods stand by, scheduled and idle, to take the slot of one that is lost.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 1024))]
+    pub spares: i32,
+    /// A node label, such as that of a rack. Slots are ordered by it, and a spare from the domain
+    /// of a lost pod is preferred.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 317))]
+    pub topology_key: Option<String>,
+    /// Stops the ranks, with time for a checkpoint, and deletes the pods. Setting it to false
+    /// starts the next attempt.
+    #[serde(default)]
+    pub suspend: bool,
+    /// Fails the job once it has been active for this long. A suspension or a queue resets the clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub active_deadline_seconds: Option<i64>,
+    /// Deletes the job and its pods this long after it has succeeded or failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub ttl_seconds_after_finished: Option<i64>,
+    /// When a stall is acted on. Can be edited while the job runs.
+    #[serde(default)]
+    pub watch: Watch,
+    /// What is done about a fault. Can be edited while the job runs.
+    #[serde(default)]
+    pub recovery: Recovery,
+    /// The pods. The trainer is the container named "trainer", or else the first. Its command runs
+    /// once for each rank, with the variables that torchrun sets.
+    pub template: PodTemplateSpec,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Watch {
+    /// How long ranks may wait for one that does nothing, such as 90s or 2m. By default 2m, but 10m
+    /// for an absent rank in the job's first hour. It grows with the pauses that the job survives.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub stall_timeout: Option<String>,
+    /// How long ranks may wait for one that is working, say on a checkpoint. By default 30m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub busy_timeout: Option<String>,
+    /// How long pods that have nodes may take to start, and ranks to find each other. By default 30m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub start_timeout: Option<String>,
+    /// Which NCCL events are recorded: none, what is enqueued (light), or also what runs (full).
+    /// By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = ["off", "light", "full"]))]
+    pub level: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Recovery {
+    /// enforce, or observe: name faults and say what would be done, but leave the ranks alone.
+    #[schemars(extend("enum" = ["enforce", "observe"]))]
+    pub mode: String,
+    /// How many restarts are allowed without ten minutes of progress between them. Free restarts
+    /// are not counted.
+    #[schemars(range(min = 0))]
+    pub max_restarts: i32,
+    /// The same for free restarts: those after a preemption or a hardware fault.
+    #[schemars(range(min = 0))]
+    pub max_free_restarts: i32,
+    /// The wait before the second restart in a row, which then doubles. By default 5s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub backoff: Option<String>,
+    /// The longest such wait. By default 5m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub max_backoff: Option<String>,
+    /// How long after SIGKILL a pod may take to confirm that its ranks are gone. Then it is
+    /// replaced. By default 1m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub stop_timeout: Option<String>,
+    /// The first rule that matches a fault overrides what its cause calls for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Rule {
+    /// Matches a fault with one of these causes. By default any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub causes: Vec<String>,
+    /// Matches if a culprit ended with one of these codes; a signal counts as 128 plus its number.
+    /// By default any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(range(min = 0, max = 255)))]
+    pub exit_codes: Vec<i32>,
+    /// restart, quarantine, fail, or hold: leave the job as it is, for a debugger.
+    #[schemars(extend("enum" = ["restart", "quarantine", "fail", "hold"]))]
+    pub action: String,
+    /// Whether the restart counts against maxFreeRestarts, and not maxRestarts. By default the
+    /// cause decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub free: Option<bool>,
+    /// How long a hold lasts, before the later rules decide. By default 1h.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub hold_for: Option<String>,
+}
+
+impl Default for Recovery {
+    fn default() -> Self {
+        Self {
+            mode: "enforce".into(),
+            max_restarts: 10,
+            max_free_restarts: 50,
+            backoff: None,
+            max_backoff: None,
+            stop_timeout: None,
+            rules: Vec::new(),
+        }
+    }
+}
+
+fn one() -> i32 {
+    1
+}
+
+impl NcclJobSpec {
+    /// The coordinator's settings. The CRD's rules have checked the values.
+    pub fn config(&self) -> Config {
+        let duration = |text: &Option<String>| parse_duration(text.as_deref()?).ok();
+        let Self { watch, recovery, .. } = self;
+        let rule = |rule: &Rule| coordinator::Rule {
+            causes: rule.causes.iter().map(|cause| word(cause)).collect(),
+            exit_codes: rule.exit_codes.clone(),
+            action: word(&rule.action),
+            free: rule.free,
+            hold_for: duration(&rule.hold_for).unwrap_or(HOLD),
+        };
+        Config {
+            slots: self.slots(),
+            ranks_per_slot: self.ranks_per_pod.max(1) as u32,
+            policy: Policy {
+                observe: recovery.mode == "observe",
+                max_restarts: recovery.max_restarts.max(0) as u32,
+                max_free_restarts: recovery.max_free_restarts.max(0) as u32,
+                backoff: coordinator::Backoff {
+                    initial: duration(&recovery.backoff).unwrap_or(BACKOFF),
+                    max: duration(&recovery.max_backoff).unwrap_or(MAX_BACKOFF),
+                },
+                rules: recovery.rules.iter().map(rule).collect(),
+            },
+            timeouts: Timeouts {
+                stall: duration(&watch.stall_timeout),
+                busy: duration(&watch.busy_timeout),
+                start: duration(&watch.start_timeout),
+                stop: duration(&recovery.stop_timeout),
+            },
+            preemption_grace: self.termination_grace(),
+            replaces_slots: true,
+            suspend: self.suspend,
+            active_deadline: self
+                .active_deadline_seconds
+                .map(|it| Duration::from_secs(it.max(0) as u64)),
+        }
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.replicas.max(1) as u32
+    }
+
+    pub fn termination_grace(&self) -> Duration {
+        let seconds =
+            self.template.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
+        Duration::from_secs(
+            seconds.unwrap_or(TERMINATION_GRACE_SECONDS).clamp(1, i32::MAX.into()) as u64
+        )
+    }
+}

@@ -1,0 +1,35 @@
+//! The custom resources.
+
+mod crd;
+mod job;
+mod quarantine;
+mod status;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::crd::crds;
+pub use self::job::NcclJob;
+pub use self::quarantine::*;
+pub use self::status::*;
+
+/// The value with this name. Resources hold names as text, so that a new one is no error.
+pub fn word<T: DeserializeOwned + Default>(name: &str) -> T {
+    serde_json::from_value(name.into()).unwrap_or_default()
+}
+
+/// The name that [`word`] reads.
+pub fn name(word: impl Serialize) -> String {
+    serde_json::json!(word).as_str().unwrap_or_default().into()
+}
+
+/// Kubernetes keeps whole seconds.
+pub fn time(unix: f64) -> Time {
+    Time(Timestamp::from_second(unix as i64).unwrap_or_default())
+}
+
+pub fn seconds(time: &Time) -> f64 {
+    time.0.as_second() as f64
+}

@@ -1,0 +1,85 @@
+//! The `NodeQuarantine` resource. Its doc comments become the descriptions that `kubectl explain` shows.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Keeps new pods off the node with the same name. Deleting it releases the node.
+#[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[kube(
+    group = "rankwarden.dev",
+    version = "v1alpha1",
+    kind = "NodeQuarantine",
+    status = "QuarantineStatus"
+)]
+#[kube(doc = "Keeps new pods off the node with the same name. Deleting it releases the node.")]
+#[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
+#[kube(printcolumn = r#"{"name": "Cause", "type": "string", "jsonPath": ".spec.incident.cause"}"#)]
+#[kube(printcolumn = r#"{"name": "Job", "type": "string", "jsonPath": ".spec.incident.job"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[kube(printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message"}"#)]
+pub struct NodeQuarantineSpec {
+    /// Why, in words.
+    #[schemars(length(max = 1024))]
+    pub reason: String,
+    /// manual: the node stays out until this is deleted. automatic: it is probed after a wait, and
+    /// released if it passes.
+    #[serde(default)]
+    pub release: Release,
+    /// Leaves the node in service. Set it to false to carry a reported quarantine out.
+    #[serde(default)]
+    pub report_only: bool,
+    /// The incident behind it. The operator sets this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incident: Option<Charge>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum Release {
+    #[default]
+    Manual,
+    Automatic,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Charge {
+    /// The job's namespace and name.
+    pub job: String,
+    /// The incident's number in that job.
+    pub number: i32,
+    /// When it was acted on.
+    pub time: Time,
+    /// Such as gpu-fault or link.
+    pub cause: String,
+    /// The GPU, where it is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
+    /// The facts behind it, each after its source.
+    #[serde(default)]
+    pub evidence: Vec<String>,
+    /// Where its full evidence goes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bundle: Option<String>,
+    /// Why the operator only reported it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spared_because: Option<String>,
+}
+
+/// How far the quarantine has come.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct QuarantineStatus {
+    /// Reported, Quarantined, Probing, ProbeFailed or NoSuchNode.
+    pub phase: String,
+    /// What it waits for.
+    pub message: String,
+    /// How many quarantines of this node have followed each other within a week, this one included.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offence: Option<i32>,
+}

@@ -1,0 +1,158 @@
+//! An `NcclJob`'s status. Its doc comments become the descriptions that `kubectl explain` shows.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The job's state. The operator takes a job up again from this alone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NcclJobStatus {
+    /// Starting, Running, Stopping, Suspended, Succeeded or Failed.
+    pub phase: String,
+    /// Why it is in that phase, such as Restarting, Holding or ReachedMaxRestarts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The generation of the spec that this follows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Running, PodsReady, Stalled, PodsStuck, Suspended, Complete and Failed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The current attempt, from 1.
+    pub attempt: i32,
+    /// What the job is doing or waiting for.
+    pub message: String,
+    /// Restarts that count against maxRestarts.
+    pub restarts: i32,
+    /// Restarts that count against maxFreeRestarts.
+    #[serde(default)]
+    pub free_restarts: i32,
+    /// Spares that are running, and can take a slot at once.
+    #[serde(default)]
+    pub ready_spares: i32,
+    /// Since when activeDeadlineSeconds is counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub active_since: Option<Time>,
+    /// When the job succeeded or failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+    /// When the first attempt began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// Where rank 0 of the current attempt listens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub master: Option<String>,
+    /// A wait that is named but not yet acted on, or a straggler. If the job goes on, it was no incident.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suspicion: Option<VerdictStatus>,
+    /// The latest incidents, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub incidents: Vec<IncidentStatus>,
+    /// Where the last stall was. Each further stall there doubles the deadline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeated_stall: Option<RepeatedStall>,
+    /// Whether this attempt has made progress for ten minutes, which earns both budgets back.
+    #[serde(default)]
+    pub sustained_progress: bool,
+    /// The longest recent pause that the job came back from, if that lengthens the stall deadline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub longest_pause_seconds: Option<i64>,
+    /// The error that ended the last attempt. The same again fails the job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_error: Option<String>,
+    /// The node of the last fault. Another there moves the job off it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_node: Option<String>,
+    /// The nodes that the latest incident blames, until they are quarantined or avoided.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub accused_nodes: Vec<String>,
+    /// The slots that get another pod for the next attempt, as ranges.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moving_slots: Option<String>,
+    /// The nodes that new pods keep off, though they are not quarantined.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub avoided_nodes: Vec<AvoidedNode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AvoidedNode {
+    /// Its name.
+    pub name: String,
+    /// Whether a pod waits for another node, and does not just prefer one.
+    pub required: bool,
+    /// When it is no longer avoided.
+    pub until: Time,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VerdictStatus {
+    /// Such as crashed, absent, frozen, mismatch, preempted or unknown.
+    pub cause: String,
+    /// The ranks at fault, as ranges.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub culprit_ranks: Option<String>,
+    /// Where evidence only narrows it down, the ranks that may be at fault, as ranges.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suspect_ranks: Option<String>,
+    /// restart, quarantine, fail, hold or none.
+    pub action: String,
+    /// What happened, in one sentence.
+    pub summary: String,
+    /// The facts behind it, each after its source.
+    #[serde(default)]
+    pub evidence: Vec<String>,
+    /// The culprits' node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// The communicator in which it showed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// The culprit's GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct IncidentStatus {
+    #[serde(flatten)]
+    pub verdict: VerdictStatus,
+    /// Its place among the job's incidents, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub number: Option<i32>,
+    /// Whether the action was only named, because recovery.mode is observe.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
+    /// What became of the nodes that it blames.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantine: Option<String>,
+    /// Where its evidence goes: a URL, or an operator's pod and a folder in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bundle: Option<String>,
+    /// The attempt in which it happened.
+    pub attempt: i32,
+    /// Why this action was chosen.
+    pub decision: String,
+    /// When it was first named.
+    pub detected_at: Time,
+    /// When the action was decided.
+    pub acted_at: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RepeatedStall {
+    /// The culprit's line of code.
+    pub place: String,
+    /// How many stalls in a row were there.
+    pub count: i32,
+}
+
+impl IncidentStatus {
+    /// Where incidents have no numbers, each attempt had one.
+    pub fn number(&self) -> u32 {
+        self.number.unwrap_or(self.attempt).max(0) as u32
+    }
+}

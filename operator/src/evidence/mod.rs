@@ -1,0 +1,202 @@
+//! Where bundles go: a folder on the operator's volume, or an object store. No recovery waits for it.
+//!
+//! ```text
+//! NAMESPACE/JOB-UID/incident-N/incident.json   the verdict and every rank's last report
+//!                              slot-S.tar.gz   what a pod saved, for a few slots
+//! ```
+
+mod export;
+mod retention;
+
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use kube::ResourceExt;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt};
+use rankwarden_protocol::{Incident, RankEvidence, Slot};
+use rankwarden_transport::{Bytes, Refusal};
+use serde::Serialize;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::timeout;
+
+pub use self::export::export;
+use self::retention::Stored;
+use crate::api::NcclJob;
+use crate::{now, settings};
+
+const VERSION: u32 = 1;
+const DEADLINE: Duration = Duration::from_secs(30);
+const SWEEP_EVERY: Duration = Duration::from_secs(3600);
+/// Each is held in memory.
+const PARALLEL_UPLOADS: usize = 4;
+
+/// Why evidence cannot be stored.
+#[derive(Debug, thiserror::Error)]
+pub enum SinkError {
+    /// The URL cannot be read.
+    #[error("evidence.url must be like s3://BUCKET/FOLDER, gs://... or az://...: {0}")]
+    Url(String),
+    /// The store said no.
+    #[error(transparent)]
+    Store(#[from] object_store::Error),
+    /// It said nothing.
+    #[error("the sink did not take it within {DEADLINE:?}")]
+    TooSlow,
+    /// It would not fit even alone.
+    #[error("it is larger than evidence.maxMebibytes")]
+    TooLarge,
+}
+
+/// One incident's place, below the sink's root.
+pub struct Folder(String);
+
+impl Folder {
+    /// A job's name can be used again, so part of its UID goes with it.
+    pub fn of(job: &NcclJob, incident: u32) -> Self {
+        let (namespace, uid) = (job.namespace().unwrap_or_default(), job.uid().unwrap_or_default());
+        Self(format!("{namespace}/{}-{uid:.8}/incident-{incident}", job.name_any()))
+    }
+}
+
+pub struct Sink {
+    store: Box<dyn ObjectStore>,
+    /// As users are shown it.
+    root: String,
+    settings: settings::Evidence,
+    uploads: Semaphore,
+    /// Held from making room until that room is filled.
+    writing: Mutex<()>,
+}
+
+impl Sink {
+    /// An object store's credentials and options come from its usual variables.
+    pub fn open(
+        settings: &settings::Evidence,
+        volume: &std::path::Path,
+        pod: &str,
+    ) -> Result<Self, SinkError> {
+        let (store, root): (Box<dyn ObjectStore>, _) = if settings.url.is_empty() {
+            let store = LocalFileSystem::new_with_prefix(volume)?.with_automatic_cleanup(true);
+            (Box::new(store), format!("{pod}:{}", volume.display()))
+        } else {
+            let url = settings.url.parse().map_err(|error| SinkError::Url(format!("{error}")))?;
+            let is_option =
+                |name: &str| ["aws_", "google_", "azure_"].iter().any(|it| name.starts_with(it));
+            let options = std::env::vars().map(|(name, value)| (name.to_lowercase(), value));
+            let (store, prefix) =
+                object_store::parse_url_opts(&url, options.filter(|(name, _)| is_option(name)))?;
+            (Box::new(PrefixStore::new(store, prefix)), settings.url.trim_end_matches('/').into())
+        };
+        let (uploads, writing) = (Semaphore::new(PARALLEL_UPLOADS), Mutex::new(()));
+        Ok(Self { store, root, settings: settings.clone(), uploads, writing })
+    }
+
+    pub fn locate(&self, folder: &Folder) -> String {
+        format!("{}/{}", self.root, folder.0)
+    }
+
+    /// Without `ranks`, it is stored only if it is missing.
+    pub async fn put_incident(
+        &self,
+        folder: &Folder,
+        incident: Incident,
+        ranks: Option<Vec<RankEvidence>>,
+    ) -> Result<(), SinkError> {
+        #[derive(Serialize)]
+        struct Index {
+            incident: Incident,
+            version: u32,
+            ranks: Vec<RankEvidence>,
+        }
+        let path = Path::from(format!("{}/incident.json", folder.0));
+        if ranks.is_none() {
+            match timeout(DEADLINE, self.store.head(&path)).await.map_err(|_| SinkError::TooSlow)? {
+                Err(object_store::Error::NotFound { .. }) => {}
+                found => return Ok(found.map(drop)?),
+            }
+        }
+        let index = Index { incident, version: VERSION, ranks: ranks.unwrap_or_default() };
+        self.put(&path, serde_json::to_vec(&index).expect("evidence is JSON").into()).await
+    }
+
+    pub async fn put_slot(
+        &self,
+        folder: &Folder,
+        slot: Slot,
+        archive: impl Future<Output = Result<Bytes, Refusal>>,
+    ) -> Result<(), Refusal> {
+        let _permit = self.uploads.acquire().await;
+        let path = Path::from(format!("{}/slot-{slot}.tar.gz", folder.0));
+        self.put(&path, archive.await?).await.map_err(|error| {
+            tracing::warn!("cannot store {path}: {error}");
+            Refusal::Unavailable("the evidence cannot be stored at present".into())
+        })
+    }
+
+    /// Deletes what has grown old. Never returns.
+    pub async fn sweep(&self) {
+        loop {
+            self.make_room(self.max_bytes()).await;
+            tokio::time::sleep(SWEEP_EVERY).await;
+        }
+    }
+
+    async fn put(&self, path: &Path, bytes: Bytes) -> Result<(), SinkError> {
+        let room = self.max_bytes().checked_sub(bytes.len() as u64).ok_or(SinkError::TooLarge)?;
+        let put = async {
+            let _turn = self.writing.lock().await;
+            self.make_room(room).await;
+            self.store.put(path, bytes.into()).await
+        };
+        Ok(timeout(DEADLINE, put).await.map_err(|_| SinkError::TooSlow)?.map(drop)?)
+    }
+
+    /// A store that may be written to but not listed still gets its evidence.
+    async fn make_room(&self, max_bytes: u64) {
+        let prune = async {
+            let listing = self.store.list(None).map_ok(|it| Stored {
+                path: it.location.into(),
+                bytes: it.size,
+                modified: it.last_modified.timestamp(),
+            });
+            let stored: Vec<_> = listing.try_collect().await?;
+            let oldest = now().unix - self.settings.max_age.as_secs_f64();
+            for path in retention::doomed(&stored, oldest as i64, max_bytes) {
+                self.store.delete(&Path::from(path)).await?;
+            }
+            Ok(())
+        };
+        if let Err(error) = timeout(DEADLINE / 2, prune).await.unwrap_or(Err(SinkError::TooSlow)) {
+            tracing::warn!("cannot delete old evidence: {error}");
+        }
+    }
+
+    fn max_bytes(&self) -> u64 {
+        self.settings.max_mebibytes.saturating_mul(1 << 20)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_full_volume_makes_room_and_refuses_what_can_never_fit() {
+        let volume = tempfile::tempdir().unwrap();
+        let settings =
+            settings::Evidence { url: String::new(), max_age: SWEEP_EVERY, max_mebibytes: 1 };
+        let sink = Sink::open(&settings, volume.path(), "operator").unwrap();
+        let put = async |number: u32, kibibytes: usize| {
+            let archive = async { Ok(vec![0; kibibytes << 10].into()) };
+            sink.put_slot(&Folder(format!("team/job/incident-{number}")), 0, archive).await.is_ok()
+        };
+        assert_eq!([put(1, 600).await, put(2, 600).await, put(3, 1025).await], [true, true, false]);
+        let left = std::fs::read_dir(volume.path().join("team/job"))
+            .unwrap()
+            .map(|it| it.unwrap().file_name());
+        assert_eq!(left.collect::<Vec<_>>(), ["incident-2"]);
+    }
+}

@@ -1,0 +1,216 @@
+//! Which pods to make, promote, end and delete. Pure.
+//!
+//! Slots change hands only at the barrier, so a running attempt never changes its members. With a
+//! topology key every pod begins as a spare, and gets its slot once the nodes of all are known.
+
+#[cfg(test)]
+mod tests;
+
+use kube::ResourceExt;
+use rankwarden_coordinator::{Phase, Placement};
+use rankwarden_protocol::{Cause, Slot};
+
+use super::roster::{PROBATION, Scene};
+use crate::api::seconds;
+use crate::pod::{self, Group, PodView, Role, Terms};
+
+/// What to do to a job's pods.
+#[derive(Debug, Default, PartialEq)]
+pub struct Changes {
+    pub create: Vec<Role>,
+    pub terms: Terms,
+    /// Spares, each with its slot and generation.
+    pub promote: Vec<(PodView, Slot, u32)>,
+    /// Pods whose containers are to be stopped. They stay, for their logs.
+    pub end: Vec<PodView>,
+    pub delete: Vec<PodView>,
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        self.create.is_empty()
+            && self.promote.is_empty()
+            && self.end.is_empty()
+            && self.delete.is_empty()
+    }
+}
+
+impl<'a> Scene<'a> {
+    pub fn changes(&self) -> Changes {
+        match self.record.phase {
+            Phase::Succeeded | Phase::Failed => self.wind_up(),
+            Phase::Suspended => {
+                Changes { delete: self.live().cloned().collect(), ..Changes::default() }
+            }
+            Phase::Starting | Phase::Running | Phase::Stopping => self.staff(),
+        }
+    }
+
+    /// The slots that need another pod now.
+    pub fn vacancies(&self) -> Vec<Slot> {
+        let losses =
+            if self.record.phase == Phase::Starting { self.losses() } else { Default::default() };
+        losses
+            .into_iter()
+            .filter(|(_, loss)| loss.cause == Cause::Preempted)
+            .map(|(slot, _)| slot)
+            .collect()
+    }
+
+    /// The spares that could take a slot now.
+    pub fn usable_spares(&self) -> impl Iterator<Item = &'a PodView> {
+        self.roster
+            .spares()
+            .filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_spoilt(pod))
+    }
+
+    fn live(&self) -> impl Iterator<Item = &'a PodView> + use<'a> {
+        self.roster.all().filter(|pod| !pod.is_deleted())
+    }
+
+    /// The pods of a finished job stay for their logs, but must let go of their GPUs. Their other
+    /// containers get the pod's grace period to finish.
+    fn wind_up(&self) -> Changes {
+        let finished = self.job.status.as_ref().and_then(|status| status.completion_time.as_ref());
+        let grace = self.job.spec.termination_grace().as_secs_f64();
+        let is_due = finished.is_some_and(|at| self.now - seconds(at) > grace);
+        let (delete, kept): (Vec<_>, Vec<_>) =
+            self.live().cloned().partition(|pod| pod.slot.is_none() || pod.pending.is_some());
+        let end =
+            kept.into_iter().filter(|pod| is_due && !pod.is_over && !pod.has_deadline).collect();
+        Changes { delete, end, ..Changes::default() }
+    }
+
+    fn staff(&self) -> Changes {
+        let vacancies = self.vacancies();
+        let promote = self.promotions(&vacancies);
+        let is_unwanted = |pod: &&PodView| match pod.slot {
+            // It waits for a node that it no longer needs to avoid.
+            _ if pod.node.is_none() && pod.avoids_until.is_some_and(|until| until < self.now) => {
+                true
+            }
+            None => self.is_spoilt(pod) && self.now - pod.created >= PROBATION,
+            Some(slot) => {
+                let is_superseded =
+                    self.roster.holder(slot).is_some_and(|holder| holder.uid != pod.uid);
+                is_superseded || vacancies.binary_search(&slot).is_ok()
+            }
+        };
+        // A spare that has run holds GPUs which the node's probe needs, and is no sign of a loop.
+        let must_leave = |pod: &&PodView| {
+            pod.slot.is_none()
+                && pod.attempt < self.record.attempt
+                && pod.ended.is_none()
+                && self.is_spoilt(pod)
+        };
+        let mut delete: Vec<_> =
+            self.live().filter(|pod| is_unwanted(pod) || must_leave(pod)).cloned().collect();
+        if !promote.is_empty() {
+            return Changes { promote, delete, ..Changes::default() };
+        }
+        let mut pool: Vec<_> =
+            self.roster.spares().filter(|pod| !pod.is_deleted() && !delete.contains(pod)).collect();
+        let spares = self.job.spec.spares.max(0) as usize;
+        pool.sort_by_key(|pod| (pod.node.is_none(), pod.pending.is_some(), pod.spare_number()));
+        delete.extend(pool.iter().skip(spares + vacancies.len()).map(|pod| (*pod).clone()));
+
+        let is_pooled = self.job.spec.topology_key.is_some();
+        let is_queued = pod::is_queued(self.job);
+        // A spare must not take the place that a slot needs. A queue admits all at once.
+        let are_placed = vacancies.is_empty() && self.placement() == Placement::Placed;
+        let wanted = if are_placed || is_queued { spares } else { 0 }
+            + if is_pooled { vacancies.len() } else { 0 };
+        let first =
+            self.roster.all().filter_map(PodView::spare_number).max().map_or(0, |last| last + 1);
+        let slots = vacancies
+            .iter()
+            .filter(|_| !is_pooled)
+            .map(|slot| Role::Slot(*slot, self.generation(*slot)));
+        let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(Role::Spare);
+        let (group, room) = if is_queued { self.group() } else { (None, usize::MAX) };
+        // While ranks are stopped the cluster may be taking the whole job away.
+        let room = if self.record.phase == Phase::Stopping { 0 } else { room };
+        let terms = Terms {
+            attempt: self.record.attempt,
+            avoided: self.record.avoided.iter().filter(|it| it.until > self.now).cloned().collect(),
+            domain: vacancies.first().and_then(|slot| self.wanted_domain(*slot)).map(Into::into),
+            group,
+        };
+        Changes {
+            create: slots.chain(new_spares).take(room).collect(),
+            terms,
+            delete,
+            ..Changes::default()
+        }
+    }
+
+    fn is_spoilt(&self, spare: &PodView) -> bool {
+        let is_avoided = |node: &String| {
+            self.record
+                .avoided
+                .iter()
+                .any(|it| it.firmly && it.until > self.now && it.node == *node)
+        };
+        spare.ended.is_some() || self.is_on_bad_node(spare) || spare.node.iter().any(is_avoided)
+    }
+
+    fn promotions(&self, vacancies: &[Slot]) -> Vec<(PodView, Slot, u32)> {
+        let mut spares: Vec<_> = self.usable_spares().collect();
+        let is_ordered = self.job.spec.topology_key.is_some();
+        if self.record.phase != Phase::Starting || is_ordered && spares.len() < vacancies.len() {
+            return Vec::new();
+        }
+        let waits = |slot: &Slot| {
+            self.roster.holder(*slot).is_some_and(|pod| pod.node.is_none() && !pod.is_gated())
+        };
+        let mut open: Vec<_> = (0..self.job.spec.slots())
+            .filter(|slot| vacancies.binary_search(slot).is_ok() || waits(slot))
+            .collect();
+        let is_disliked = |pod: &PodView| {
+            self.record.avoided.iter().any(|it| pod.node.as_ref() == Some(&it.node))
+        };
+        spares.sort_by_key(|pod| (is_disliked(pod), pod.pending.is_some(), pod.spare_number()));
+        let mut pairs = Vec::new();
+        open.retain(|slot| {
+            let near = |domain| {
+                spares.iter().position(|pod| self.domain(pod.node.as_ref()) == Some(domain))
+            };
+            self.wanted_domain(*slot)
+                .and_then(near)
+                .map(|at| pairs.push((spares.remove(at), *slot)))
+                .is_none()
+        });
+        spares.truncate(open.len());
+        spares.sort_by_key(|pod| (self.domain(pod.node.as_ref()), &pod.node));
+        pairs.extend(spares.into_iter().zip(open));
+        pairs.into_iter().map(|(pod, slot)| (pod.clone(), slot, self.generation(slot))).collect()
+    }
+
+    fn generation(&self, slot: Slot) -> u32 {
+        self.roster.holder(slot).map_or(0, |pod| pod.generation + 1).max(self.record.attempt - 1)
+    }
+
+    fn domain(&self, node: Option<&String>) -> Option<&'a str> {
+        Some(self.nodes.get(node)?.labels.get(self.job.spec.topology_key.as_ref()?)?)
+    }
+
+    fn wanted_domain(&self, slot: Slot) -> Option<&'a str> {
+        self.domain(self.roster.last_nodes.get(&slot))
+    }
+
+    /// The Kueue group for new pods, and how many it has room for: Kueue deletes any beyond its size.
+    /// When no pod of a group is left, as after an eviction, a new group joins the queue.
+    fn group(&self) -> (Option<Group>, usize) {
+        let standing = self.live().filter(|pod| !pod.is_over).find_map(|pod| pod.group.clone());
+        let group = standing.unwrap_or_else(|| Group {
+            name: format!("{}-{:x}", self.job.name_any(), (self.now * 1000.0) as u64),
+            size: (self.job.spec.slots() + self.job.spec.spares.max(0) as u32) as usize,
+        });
+        let counts = |pod: &&PodView| {
+            let has_left = pod.gone_by.is_some_and(|at| pod.node.is_none() || at < self.now);
+            pod.group.as_ref() == Some(&group) && !pod.is_over && !has_left
+        };
+        let room = group.size.saturating_sub(self.roster.all().filter(counts).count());
+        (Some(group), room)
+    }
+}

@@ -1,0 +1,200 @@
+use k8s_openapi::api::core::v1::Taint;
+use rankwarden_coordinator::{Avoided, Fate, Record};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::api::NcclJob;
+use crate::job::roster::Roster;
+use crate::nodes::{NodeView, Nodes, QUARANTINED};
+use crate::pod::{Obstacle, object};
+
+const NOW: f64 = 1000.0;
+
+/// A node's name begins with its rack. The node `down` is down, and `out` is quarantined.
+struct World {
+    job: NcclJob,
+    record: Record,
+    roster: Roster,
+    nodes: Nodes,
+}
+
+fn pod(slot: Slot, node: &str) -> PodView {
+    let (name, node) = (format!("job-{slot}"), Some(node.to_owned()).filter(|it| !it.is_empty()));
+    let pending = node.is_none().then(Obstacle::default);
+    PodView {
+        uid: name.clone(),
+        name,
+        slot: Some(slot),
+        attempt: 1,
+        node,
+        pending,
+        ..PodView::default()
+    }
+}
+
+fn spare(number: u32, node: &str) -> PodView {
+    let name = format!("job-s{number}");
+    PodView { uid: name.clone(), name, slot: None, ..pod(0, node) }
+}
+
+fn deleted(pod: PodView) -> PodView {
+    PodView { gone_by: Some(NOW + 30.0), ..pod }
+}
+
+fn ended(pod: PodView) -> PodView {
+    PodView { ended: Some(Default::default()), is_over: true, ..pod }
+}
+
+fn world<const N: usize>(mut spec: Value, phase: Phase, attempt: u32, pods: [PodView; N]) -> World {
+    spec["template"] = json!({});
+    let job = object(json!({"metadata": {"name": "job"}, "spec": spec}));
+    let (mut roster, mut nodes) = (Roster::default(), Nodes::default());
+    for name in pods.iter().filter_map(|pod| pod.node.clone()) {
+        let taint = (name == "out").then(|| Taint { key: QUARANTINED.into(), ..Taint::default() });
+        let (labels, taints) =
+            ([("rack".into(), name[..1].into())].into(), taint.into_iter().collect());
+        let node = NodeView {
+            name: name.clone(),
+            is_down: name == "down",
+            labels,
+            taints,
+            ..NodeView::default()
+        };
+        nodes.by_name.insert(name, node);
+    }
+    pods.into_iter().for_each(|pod| roster.insert(pod));
+    World { job, record: Record { phase, attempt, ..Record::default() }, roster, nodes }
+}
+
+impl World {
+    fn scene(&self) -> Scene<'_> {
+        Scene {
+            job: &self.job,
+            record: &self.record,
+            roster: &self.roster,
+            nodes: &self.nodes,
+            now: NOW,
+        }
+    }
+
+    fn plan(&self) -> String {
+        let Changes { create, promote, end, delete, .. } = self.scene().changes();
+        let words = create.iter().map(|role| format!("{role:?}"));
+        let words =
+            words.chain(promote.iter().map(|(pod, slot, _)| format!("{}>{slot}", pod.name)));
+        let words = words.chain(end.iter().map(|pod| format!("end:{}", pod.name)));
+        words.chain(delete.iter().map(|pod| format!("-{}", pod.name))).collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[test]
+fn a_lost_pod_is_replaced_only_at_the_barrier_and_under_one_name() {
+    let two = |phase, attempt, second| {
+        world(json!({"replicas": 2}), phase, attempt, [pod(0, "a"), second])
+    };
+    for (second, cause, plan) in [
+        (deleted(pod(1, "b")), Some(Cause::Preempted), "Slot(1, 1)"),
+        (spare(0, ""), Some(Cause::Preempted), "Slot(1, 1)"),
+        (ended(pod(1, "b")), Some(Cause::Crashed), "Slot(1, 1) -job-1"),
+        (pod(1, "down"), Some(Cause::Preempted), "Slot(1, 1) -job-1"),
+        (pod(1, "out"), None, "Slot(1, 1) -job-1"),
+        (pod(1, "b"), None, ""),
+    ] {
+        let running = two(Phase::Running, 1, second.clone());
+        assert_eq!(running.scene().losses().get(&1).map(|loss| loss.cause), cause);
+        assert_eq!(running.scene().changes().create, []);
+        assert_eq!(two(Phase::Starting, 2, second).plan(), plan);
+    }
+    assert_eq!(two(Phase::Starting, 1, ended(pod(1, "b"))).plan(), "", "that is a crash first");
+    let silent = two(Phase::Running, 1, deleted(pod(1, "down")));
+    assert_eq!(silent.scene().losses()[&1].fate, Fate::Unreachable { evicted: true });
+}
+
+#[test]
+fn a_slot_is_moved_once_even_if_it_lands_on_the_same_bad_node() {
+    let mut world =
+        world(json!({"replicas": 1}), Phase::Starting, 2, [pod(0, "a"), spare(0, "out")]);
+    world.record.moving = vec![0];
+    assert_eq!(world.plan(), "Slot(0, 1) -job-s0 -job-0");
+    world.roster.remove("job-s0");
+    world.roster.insert(PodView {
+        uid: "new".into(),
+        generation: 1,
+        attempt: 2,
+        created: NOW,
+        ..pod(0, "out")
+    });
+    assert_eq!(world.plan(), "-job-0");
+}
+
+#[test]
+fn spares_come_after_the_slots_take_over_and_are_replaced() {
+    let spec = || json!({"replicas": 2, "spares": 1});
+    let starting = |attempt, pods: [_; 3]| world(spec(), Phase::Starting, attempt, pods).plan();
+    assert_eq!(world(spec(), Phase::Starting, 1, []).plan(), "Slot(0, 0) Slot(1, 0)");
+    assert_eq!(world(spec(), Phase::Starting, 1, [pod(0, "a"), pod(1, "")]).plan(), "");
+    assert_eq!(world(spec(), Phase::Running, 1, [pod(0, "a"), pod(1, "b")]).plan(), "Spare(0)");
+    assert_eq!(starting(2, [pod(0, "a"), pod(1, "out"), spare(0, "c")]), "job-s0>1 -job-1");
+    assert_eq!(starting(2, [pod(0, "a"), pod(1, ""), spare(0, "c")]), "job-s0>1");
+    let promoted = PodView { slot: Some(1), generation: 1, attempt: 2, ..spare(0, "c") };
+    assert_eq!(starting(2, [pod(0, "a"), deleted(pod(1, "out")), promoted]), "Spare(1)");
+    for (created, plan) in [(NOW - 5.0, ""), (NOW - 60.0, "Spare(1) -job-s0")] {
+        assert_eq!(
+            starting(1, [pod(0, "a"), pod(1, "b"), PodView { created, ..ended(spare(0, "c")) }]),
+            plan
+        );
+    }
+}
+
+#[test]
+fn slots_are_ordered_by_domain_and_a_near_spare_is_preferred() {
+    let spec = || json!({"replicas": 3, "spares": 2, "topologyKey": "rack"});
+    assert_eq!(world(spec(), Phase::Starting, 1, []).plan(), "Spare(0) Spare(1) Spare(2)");
+    let first = |last| {
+        world(spec(), Phase::Starting, 1, [spare(0, "b1"), spare(1, "a1"), spare(2, last)]).plan()
+    };
+    assert_eq!((first("").as_str(), first("b0").as_str()), ("", "job-s1>0 job-s2>1 job-s0>2"));
+    let pods = [pod(0, "a1"), pod(1, "b0"), pod(2, "b1"), spare(3, "a2"), spare(4, "b2")];
+    let mut later = world(spec(), Phase::Starting, 2, pods);
+    later.roster.remove("job-1");
+    assert_eq!(later.plan(), "job-s4>1");
+}
+
+#[test]
+fn a_pod_stops_waiting_for_another_node_once_the_bad_one_is_no_longer_avoided() {
+    for (until, plan, avoided) in [(NOW + 1.0, "", 1), (NOW - 1.0, "-job-0", 0)] {
+        let waiting = PodView { avoids_until: Some(until), ..pod(0, "") };
+        let mut world = world(json!({"replicas": 1}), Phase::Starting, 1, [waiting]);
+        world.record.avoided = vec![Avoided { node: "a".into(), firmly: true, until }];
+        assert_eq!(
+            (world.plan().as_str(), world.scene().changes().terms.avoided.len()),
+            (plan, avoided)
+        );
+    }
+}
+
+#[test]
+fn a_queued_job_never_overfills_its_group_and_joins_the_queue_anew_once_that_is_gone() {
+    let group = Some(Group { name: "old".into(), size: 2 });
+    let member = |pod| PodView { group: group.clone(), ..pod };
+    let changes = |pods: [PodView; 2]| {
+        let mut world = world(json!({"replicas": 2}), Phase::Starting, 2, pods.map(member));
+        world.job.labels_mut().insert("kueue.x-k8s.io/queue-name".into(), "q".into());
+        let changes = world.scene().changes();
+        (changes.create.len(), changes.terms.group == group)
+    };
+    assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))]), (0, true));
+    assert_eq!(changes([pod(0, "a"), deleted(ended(pod(1, "b")))]), (1, true));
+    assert_eq!(changes([deleted(pod(0, "a")), deleted(pod(1, "b"))]), (2, false));
+}
+
+#[test]
+fn a_finished_job_keeps_its_logs_and_nothing_else() {
+    let pods = [ended(pod(0, "a")), pod(1, ""), pod(2, "c"), spare(0, "d")];
+    let mut world = world(json!({"replicas": 3}), Phase::Failed, 1, pods);
+    for (ago, plan) in [(29.0, "-job-s0 -job-1"), (31.0, "end:job-2 -job-s0 -job-1")] {
+        world.job.status.get_or_insert_default().completion_time =
+            Some(crate::api::time(NOW - ago));
+        assert_eq!(world.plan(), plan);
+    }
+}

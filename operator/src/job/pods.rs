@@ -1,0 +1,68 @@
+//! Carries out a plan's changes to pods.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+
+use super::plan::Changes;
+use crate::api::NcclJob;
+use crate::pod::{self, Sidecars};
+use crate::{CallError, call, only, watch};
+
+const PARALLEL_CALLS: usize = 16;
+
+#[derive(Default)]
+pub struct Outcome {
+    /// The version of the latest write.
+    pub version: u64,
+    /// Whether any call failed.
+    pub failed: bool,
+    /// Why a pod could not be made.
+    pub trouble: Option<CallError>,
+}
+
+pub async fn apply(
+    changes: Changes,
+    attempt: u32,
+    job: &NcclJob,
+    api: &Api<Pod>,
+    sidecars: &Sidecars,
+) -> Outcome {
+    let Changes { create, terms, promote, end, delete } = changes;
+    let (version, terms) = (&AtomicU64::new(0), &terms);
+    let note = |pod: &Pod| _ = version.fetch_max(watch::version(pod), Relaxed);
+    let promotions = promote.into_iter().map(|(pod, slot, generation)| {
+        (pod.name.clone(), Some(pod::promotion(&pod, slot, generation, attempt)), pod.uid)
+    });
+    // The kubelet stops the containers of a pod that is past its deadline, and keeps their logs.
+    let deadline =
+        |uid| Some(json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}}));
+    let ends = end.into_iter().map(|pod| (pod.name, deadline(pod.uid.clone()), pod.uid));
+    let deletions = delete.into_iter().map(|pod| (pod.name, None, pod.uid));
+    let edits: Vec<(String, Option<Value>, String)> =
+        promotions.chain(ends).chain(deletions).collect();
+    let edits = stream::iter(edits).map(|(name, patch, uid)| async move {
+        let written = match patch {
+            Some(patch) => call(api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)))
+                .await
+                .map(Some),
+            None => call(api.delete(&name, &only(Some(uid)))).await.map(|answer| answer.left()),
+        };
+        let written =
+            written.inspect_err(|error| tracing::warn!(pod = name, "cannot change it: {error}"));
+        written.map(|pod| pod.iter().for_each(note)).is_err()
+    });
+    let failed =
+        edits.buffer_unordered(PARALLEL_CALLS).fold(false, async |any, this| any | this).await;
+    // What stops one pod usually stops all, so the first failure ends the round.
+    let creations =
+        stream::iter(create).map(Ok).try_for_each_concurrent(PARALLEL_CALLS, |role| async move {
+            let pod = pod::build(job, sidecars, role, terms);
+            call(api.create(&PostParams::default(), &pod)).await.map(|pod| note(&pod))
+        });
+    let trouble = creations.await.err();
+    Outcome { version: version.load(Relaxed), failed: failed || trouble.is_some(), trouble }
+}

@@ -1,0 +1,150 @@
+//! Which pod holds which slot, and which slots are lost. Pure.
+
+use std::collections::BTreeMap;
+
+use rankwarden_coordinator::{Fate, Loss, Phase, Placement, Record};
+use rankwarden_protocol::{Cause, Slot};
+
+use crate::api::NcclJob;
+use crate::nodes::Nodes;
+use crate::pod::{self, PodView};
+
+/// A pod that is of no use from its start is kept for this many seconds. Its successor may fare no
+/// better, and must not be made in a tight loop.
+pub const PROBATION: f64 = 60.0;
+
+/// By slot and generation. Spares come first.
+type Key = (Option<Slot>, u32, String);
+
+/// A job's pods.
+#[derive(Debug, Default)]
+pub struct Roster {
+    pods: BTreeMap<Key, PodView>,
+    keys: BTreeMap<String, Key>,
+    /// Where each slot last was.
+    pub last_nodes: BTreeMap<Slot, String>,
+}
+
+/// A job and its pods, at one moment.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub job: &'a NcclJob,
+    pub record: &'a Record,
+    pub roster: &'a Roster,
+    pub nodes: &'a Nodes,
+    /// In Unix seconds.
+    pub now: f64,
+}
+
+impl Roster {
+    pub fn insert(&mut self, pod: PodView) {
+        self.remove(&pod.uid);
+        if let (Some(slot), Some(node), false) = (pod.slot, &pod.node, pod.is_deleted()) {
+            self.last_nodes.insert(slot, node.clone());
+        }
+        let key = (pod.slot, pod.generation, pod.uid.clone());
+        self.keys.insert(pod.uid.clone(), key.clone());
+        self.pods.insert(key, pod);
+    }
+
+    pub fn remove(&mut self, uid: &str) {
+        self.keys.remove(uid).and_then(|key| self.pods.remove(&key));
+    }
+
+    pub fn get(&self, uid: &str) -> Option<&PodView> {
+        self.pods.get(self.keys.get(uid)?)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &PodView> + Clone {
+        self.pods.values()
+    }
+
+    pub fn spares(&self) -> impl Iterator<Item = &PodView> + Clone {
+        self.all().take_while(|pod| pod.slot.is_none())
+    }
+
+    pub fn holder(&self, slot: Slot) -> Option<&PodView> {
+        let of_slot =
+            (Some(slot), 0, String::new())..(Some(slot.saturating_add(1)), 0, String::new());
+        self.pods.range(of_slot).next_back().map(|(_, pod)| pod)
+    }
+}
+
+impl Scene<'_> {
+    pub fn losses(&self) -> BTreeMap<Slot, Loss> {
+        let vanished = |slot| Loss {
+            cause: Cause::Preempted,
+            detail: format!("the pod of slot {slot} was deleted"),
+            node: None,
+            fate: Fate::Gone,
+            exit_code: None,
+        };
+        let loss = |slot| {
+            self.roster.holder(slot).map_or_else(|| Some(vanished(slot)), |pod| self.loss(pod))
+        };
+        (0..self.job.spec.slots()).filter_map(|slot| Some((slot, loss(slot)?))).collect()
+    }
+
+    pub fn placement(&self) -> Placement {
+        let live = || self.roster.all().filter(|pod| !pod.is_deleted());
+        let is_placed = |slot| {
+            self.roster.holder(slot).is_some_and(|pod| pod.node.is_some() && !pod.is_deleted())
+        };
+        if (0..self.job.spec.slots()).all(is_placed) {
+            Placement::Placed
+        } else if live().all(PodView::is_gated)
+            && (pod::is_queued(self.job) || live().next().is_some())
+        {
+            Placement::Queued
+        } else {
+            Placement::Pending
+        }
+    }
+
+    /// Whether the job should not begin anything on the pod's node.
+    pub fn is_on_bad_node(&self, pod: &PodView) -> bool {
+        let template = self.job.spec.template.spec.as_ref();
+        let is_out = |node: &crate::nodes::NodeView| {
+            node.is_quarantined() && !template.is_some_and(pod::wants_quarantined_nodes)
+        };
+        self.nodes.get(pod.node.as_ref()).is_some_and(|node| node.is_down || is_out(node))
+    }
+
+    fn loss(&self, pod: &PodView) -> Option<Loss> {
+        let (name, record) = (&pod.name, self.record);
+        let is_starting = record.phase == Phase::Starting;
+        // An earlier attempt has answered for whatever became of a pod in it.
+        let is_settled = is_starting && pod.attempt < record.attempt;
+        let is_on_probation = is_starting && !is_settled && self.now - pod.created < PROBATION;
+        let down =
+            self.nodes.get(pod.node.as_ref()).filter(|node| node.is_down && !is_on_probation);
+        let is_moving = pod.slot.is_some_and(|slot| record.moving.binary_search(&slot).is_ok());
+        let (cause, detail) = match (&pod.ended, &pod.disruption, down) {
+            (None, _, Some(node)) => {
+                (Cause::Preempted, format!("node {} of pod {name} does not answer", node.name))
+            }
+            (None, ..) if !pod.is_deleted() => {
+                match is_settled && (is_moving || self.is_on_bad_node(pod)) {
+                    true => (Cause::Preempted, format!("pod {name} must leave its node")),
+                    false => return None,
+                }
+            }
+            (_, Some(reason), _) => {
+                (Cause::Preempted, format!("pod {name} was evicted ({reason})"))
+            }
+            (Some(ending), ..) if !pod.is_deleted() && !is_settled => {
+                let cause = if ending.out_of_memory { Cause::OutOfMemory } else { Cause::Crashed };
+                (cause, format!("pod {name} failed: {}", ending.how))
+            }
+            _ => (Cause::Preempted, format!("pod {name} was deleted")),
+        };
+        let fate = match (&pod.ended, down) {
+            (Some(_), _) => Fate::Gone,
+            (None, Some(_)) => Fate::Unreachable { evicted: pod.is_deleted() },
+            (None, None) => Fate::Leaving,
+        };
+        let exit_code =
+            pod.ended.as_ref().and_then(|it| it.code).filter(|_| cause != Cause::Preempted);
+        Some(Loss { cause, detail, node: pod.node.clone(), fate, exit_code })
+    }
+}

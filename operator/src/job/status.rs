@@ -1,0 +1,259 @@
+//! Between the coordinator's record and the job's status. Pure.
+
+use std::time::Duration;
+
+use rankwarden_coordinator::{Avoided, History, Phase, Reason, Record};
+use rankwarden_protocol::{
+    Action, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges, truncate,
+};
+
+use crate::api::{
+    AvoidedNode, IncidentStatus, NcclJobStatus, RepeatedStall, VerdictStatus, name, seconds, time,
+    word,
+};
+
+/// With these limits a status stays below 150 KB, whatever its job prints.
+const MAX_INCIDENTS: usize = 10;
+const MAX_CITATIONS: usize = 10;
+pub const MAX_TEXT: usize = 1000;
+
+/// The status that stores `record`, and keeps the rest of the `old` one. `bundle` says where the
+/// evidence of the incident with a given number goes.
+pub fn of_record(
+    record: &Record,
+    old: &NcclJobStatus,
+    bundle: impl Fn(u32) -> String,
+) -> NcclJobStatus {
+    let mut incidents = old.incidents.clone();
+    if let Some(incident) = &record.incident {
+        let before = incidents.extract_if(.., |it| it.number() == incident.number).next();
+        incidents.insert(
+            0,
+            IncidentStatus {
+                verdict: of_verdict(&incident.verdict),
+                number: Some(incident.number as i32),
+                observed: incident.observed,
+                quarantine: record.ruling.as_ref().map(|it| truncate(it, MAX_TEXT)),
+                bundle: match before {
+                    Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
+                    _ => Some(bundle(incident.number)),
+                },
+                attempt: incident.attempt as i32,
+                decision: incident.decision.clone(),
+                detected_at: time(incident.detected_at),
+                acted_at: time(incident.acted_at),
+            },
+        );
+        incidents.truncate(MAX_INCIDENTS);
+    }
+    let history = &record.history;
+    let avoided = |it: &Avoided| AvoidedNode {
+        name: it.node.clone(),
+        required: it.firmly,
+        until: time(it.until),
+    };
+    NcclJobStatus {
+        phase: name(record.phase),
+        reason: Some(name(record.reason)),
+        attempt: record.attempt as i32,
+        restarts: history.restarts as i32,
+        free_restarts: history.free_restarts as i32,
+        active_since: record.active_since.map(time),
+        start_time: record.started_at.map(time),
+        master: record.master.map(|master| master.to_string()),
+        incidents,
+        repeated_stall: history.repeated_stall.as_ref().map(|(place, count)| RepeatedStall {
+            place: truncate(place, MAX_TEXT),
+            count: *count as i32,
+        }),
+        sustained_progress: history.sustained,
+        longest_pause_seconds: Some(history.longest_pause.as_secs() as i64).filter(|it| *it > 0),
+        last_error: history.last_error.clone(),
+        last_node: history.last_node.clone(),
+        accused_nodes: record.accused.clone(),
+        moving_slots: Some(all_ranges(&record.moving)).filter(|it| !it.is_empty()),
+        avoided_nodes: record.avoided.iter().map(avoided).collect(),
+        ..old.clone()
+    }
+}
+
+/// The record that a status stores.
+pub fn to_record(status: &NcclJobStatus) -> Record {
+    let (phase, latest) = (word(&status.phase), status.incidents.first());
+    let count = |number: i32| number.max(0) as u32;
+    let incident = latest.map(|incident| Incident {
+        verdict: to_verdict(&incident.verdict),
+        number: incident.number(),
+        observed: incident.observed,
+        attempt: count(incident.attempt),
+        decision: incident.decision.clone(),
+        detected_at: seconds(&incident.detected_at),
+        acted_at: seconds(&incident.acted_at),
+    });
+    let avoided = |it: &AvoidedNode| Avoided {
+        node: it.name.clone(),
+        firmly: it.required,
+        until: seconds(&it.until),
+    };
+    Record {
+        phase,
+        reason: status
+            .reason
+            .as_deref()
+            .map_or_else(|| implied_reason(phase, incident.as_ref()), word),
+        attempt: status.attempt.max(1) as u32,
+        master: status.master.as_ref().and_then(|master| master.parse().ok()),
+        started_at: status.start_time.as_ref().map(seconds),
+        active_since: status.active_since.as_ref().map(seconds),
+        history: History {
+            sustained: status.sustained_progress,
+            restarts: count(status.restarts),
+            free_restarts: count(status.free_restarts),
+            last_error: status.last_error.clone(),
+            last_node: status.last_node.clone(),
+            repeated_stall: status
+                .repeated_stall
+                .as_ref()
+                .map(|it| (it.place.clone(), count(it.count))),
+            longest_pause: Duration::from_secs(
+                status.longest_pause_seconds.unwrap_or(0).max(0) as u64
+            ),
+        },
+        incident,
+        accused: status.accused_nodes.clone(),
+        ruling: latest.and_then(|incident| incident.quarantine.clone()),
+        moving: status.moving_slots.as_deref().map(parse_rank_ranges).unwrap_or_default(),
+        avoided: status.avoided_nodes.iter().map(avoided).collect(),
+    }
+}
+
+/// For a status that names no reason.
+fn implied_reason(phase: Phase, incident: Option<&Incident>) -> Reason {
+    match (phase, incident.map(|it| it.verdict.action)) {
+        (Phase::Running, _) => Reason::AttemptStarted,
+        (Phase::Succeeded, _) => Reason::Finished,
+        (Phase::Starting | Phase::Stopping, Some(Action::Restart)) => Reason::Restarting,
+        (Phase::Stopping | Phase::Failed, _) => Reason::NotRecoverable,
+        _ => Reason::Created,
+    }
+}
+
+/// Unlike the ranks of a verdict, these are acted on, and so are never cut short.
+fn all_ranges(slots: &[Slot]) -> String {
+    slots.chunk_by(|a, b| a + 1 == *b).map(rank_ranges).collect::<Vec<_>>().join(",")
+}
+
+pub fn of_verdict(verdict: &Verdict) -> VerdictStatus {
+    let ranges = |ranks: &[Rank]| (!ranks.is_empty()).then(|| rank_ranges(ranks));
+    let cite = |citation: &Citation| {
+        truncate(&format!("{}: {}", citation.source, citation.detail), MAX_TEXT)
+    };
+    let short = |name: &Option<String>| name.as_ref().map(|name| truncate(name, 253));
+    VerdictStatus {
+        cause: verdict.cause.to_string(),
+        culprit_ranks: ranges(&verdict.culprit_ranks),
+        suspect_ranks: ranges(&verdict.suspect_ranks),
+        action: verdict.action.to_string(),
+        summary: truncate(&verdict.summary, MAX_TEXT),
+        evidence: verdict.evidence.iter().take(MAX_CITATIONS).map(cite).collect(),
+        node: short(&verdict.node),
+        group: short(&verdict.group),
+        gpu: short(&verdict.gpu),
+    }
+}
+
+fn to_verdict(status: &VerdictStatus) -> Verdict {
+    let ranks =
+        |ranges: &Option<String>| ranges.as_deref().map(parse_rank_ranges).unwrap_or_default();
+    let cited = status.evidence.iter().filter_map(|text| text.split_once(": "));
+    Verdict {
+        cause: word(&status.cause),
+        culprit_ranks: ranks(&status.culprit_ranks),
+        suspect_ranks: ranks(&status.suspect_ranks),
+        action: word(&status.action),
+        summary: status.summary.clone(),
+        evidence: cited
+            .map(|(source, detail)| Citation { source: source.into(), detail: detail.into() })
+            .collect(),
+        node: status.node.clone(),
+        group: status.group.clone(),
+        gpu: status.gpu.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwarden_protocol::Cause;
+    use serde_json::json;
+
+    use super::*;
+
+    fn stopping(attempt: u32) -> Record {
+        let mut verdict = Verdict {
+            culprit_ranks: vec![2, 3, 9],
+            node: Some("n1".into()),
+            ..Verdict::new(Cause::Absent, "Late.")
+        };
+        verdict.cite("stack of rank 2", "a.py:1 in f\nb.py:2 in g");
+        Record {
+            phase: Phase::Stopping,
+            attempt,
+            reason: Reason::Restarting,
+            master: Some("[fd00::1]:20000".parse().unwrap()),
+            started_at: Some(1e9),
+            active_since: Some(9e8),
+            history: History {
+                sustained: true,
+                restarts: 1,
+                free_restarts: 2,
+                last_error: Some("a.py:1 in f: KeyError".into()),
+                last_node: Some("n1".into()),
+                repeated_stall: Some(("a.py:1 in f".into(), 1)),
+                longest_pause: Duration::from_secs(90),
+            },
+            incident: Some(Incident {
+                verdict,
+                number: attempt + 1,
+                observed: true,
+                attempt,
+                decision: "Restarting.".into(),
+                detected_at: 2e9,
+                acted_at: 3e9,
+            }),
+            accused: vec!["n1".into()],
+            ruling: Some("Quarantined n1.".into()),
+            moving: (0..100).step_by(2).chain(200..300).collect(),
+            avoided: vec![Avoided { node: "n2".into(), firmly: true, until: 4e9 }],
+        }
+    }
+
+    #[test]
+    fn a_new_operator_reads_the_record_that_an_old_one_stored() {
+        let stored = json!(of_record(&stopping(2), &NcclJobStatus::default(), |_| "here".into()));
+        assert_eq!(stored["incidents"][0]["culpritRanks"], "2-3,9");
+        assert_eq!(to_record(&serde_json::from_value(stored).unwrap()), stopping(2));
+        assert_eq!(to_record(&NcclJobStatus::default()), Record::default());
+    }
+
+    #[test]
+    fn a_restart_that_was_stored_without_a_reason_or_a_number_is_finished() {
+        let at = "2026-01-01T00:00:00Z";
+        let incident = json!({"cause": "crashed", "action": "restart", "summary": "", "evidence": [],
+            "attempt": 4, "decision": "", "detectedAt": at, "actedAt": at});
+        let old = json!({"phase": "Stopping", "attempt": 4, "message": "", "restarts": 3, "incidents": [incident]});
+        let old = serde_json::from_value(old).unwrap();
+        let record = to_record(&old);
+        assert_eq!((record.reason, record.history.restarts), (Reason::Restarting, 3));
+        let new = of_record(&record, &old, |_| "here".into());
+        assert_eq!(new.incidents, [IncidentStatus { number: Some(4), ..old.incidents[0].clone() }]);
+    }
+
+    #[test]
+    fn each_incident_is_listed_once_and_only_the_latest_stay() {
+        let attempts = (1..=12).flat_map(|attempt| [attempt, attempt]);
+        let status = attempts.fold(NcclJobStatus::default(), |old, attempt| {
+            of_record(&stopping(attempt), &old, |_| String::new())
+        });
+        assert!(status.incidents.iter().map(|incident| incident.attempt).eq((3..=12).rev()));
+    }
+}

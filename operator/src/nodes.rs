@@ -1,0 +1,143 @@
+//! What the operator knows of the cluster's nodes.
+
+use std::collections::{BTreeMap, HashMap};
+
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
+use kube::ResourceExt;
+use rankwarden_coordinator::Site;
+use rankwarden_protocol::truncate;
+use serde::{Deserialize, Serialize};
+
+use crate::settings;
+
+/// The key of our taint, and of the label that goes with it.
+pub const QUARANTINED: &str = "rankwarden.dev/quarantined";
+pub const MARK_ANNOTATION: &str = "rankwarden.dev/quarantine";
+/// A job's fault is held against a node for this many seconds.
+const FAULTS_COUNT_FOR: f64 = 24.0 * 3600.0;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeView {
+    pub name: String,
+    pub version: String,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+    pub is_down: bool,
+    pub is_cordoned: bool,
+    pub gpus: u32,
+    pub boot: String,
+    /// The first fatal condition that holds, with its message.
+    pub condition: Option<String>,
+    pub mark: Option<Mark>,
+}
+
+/// A node's latest quarantine. It is written to the node together with the taint, so the two never
+/// disagree, and outlasts it. Times are in Unix seconds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Mark {
+    pub version: u32,
+    /// The `NodeQuarantine`'s.
+    pub uid: String,
+    pub offence: u32,
+    /// Whether an incident began it, and not an administrator.
+    pub by_incident: bool,
+    /// A GPU that has fallen off the bus no longer counts as the node's, but must still be found.
+    pub gpus: u32,
+    pub since: i64,
+    pub released: Option<i64>,
+}
+
+impl NodeView {
+    pub fn of(node: &Node, settings: &settings::Quarantine) -> Self {
+        let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.as_ref());
+        let conditions = || status.into_iter().flat_map(|it| it.conditions.iter().flatten());
+        let is_fatal = |it: &&NodeCondition| {
+            it.status == "True" && settings.fatal_conditions.contains(&it.type_)
+        };
+        let gpus =
+            status.and_then(|it| it.capacity.as_ref()?.get(&settings.gpu_resource)?.0.parse().ok());
+        Self {
+            name: node.name_any(),
+            version: node.resource_version().unwrap_or_default(),
+            labels: node.labels().clone(),
+            taints: spec.taints.unwrap_or_default(),
+            is_down: conditions().any(|it| it.type_ == "Ready" && it.status != "True"),
+            is_cordoned: spec.unschedulable == Some(true),
+            gpus: gpus.unwrap_or(0),
+            boot: status
+                .and_then(|it| Some(it.node_info.as_ref()?.boot_id.clone()))
+                .unwrap_or_default(),
+            condition: conditions().find(is_fatal).map(|it| {
+                let message =
+                    it.message.as_deref().or(it.reason.as_deref()).unwrap_or("no message");
+                truncate(&format!("{} is true ({message})", it.type_), 300)
+            }),
+            mark: node
+                .annotations()
+                .get(MARK_ANNOTATION)
+                .and_then(|it| serde_json::from_str(it).ok()),
+        }
+    }
+
+    pub fn is_quarantined(&self) -> bool {
+        self.taints.iter().any(|taint| taint.key == QUARANTINED)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Nodes {
+    pub by_name: HashMap<String, NodeView>,
+    /// For each node, when each job last had a fault there that a node can cause.
+    faults: HashMap<String, HashMap<String, f64>>,
+}
+
+impl Nodes {
+    pub fn get(&self, name: Option<&String>) -> Option<&NodeView> {
+        self.by_name.get(name?)
+    }
+
+    pub fn note_fault(&mut self, node: &str, job: &str, at: f64) {
+        let latest = self.faults.entry(node.into()).or_default().entry(job.into()).or_default();
+        *latest = latest.max(at);
+        self.faults.retain(|_, jobs| {
+            jobs.retain(|_, when| at - *when < FAULTS_COUNT_FOR);
+            !jobs.is_empty()
+        });
+    }
+
+    /// The node as `job` sees it. A release wipes the faults before it clean.
+    pub fn site(&self, name: &str, job: &str, jobs_to_blame: usize, now: f64) -> Site {
+        let node = self.by_name.get(name);
+        let released = node.and_then(|it| it.mark.as_ref()?.released).unwrap_or(0) as f64;
+        let counts = |(other, at): &(&String, &f64)| {
+            *other != job && **at > released.max(now - FAULTS_COUNT_FOR)
+        };
+        let others = self.faults.get(name).into_iter().flatten().filter(counts).count();
+        Site {
+            node: name.into(),
+            condition: node.and_then(|it| it.condition.clone()),
+            other_jobs: (jobs_to_blame > 1 && others + 1 >= jobs_to_blame).then_some(others),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_recent_faults_of_other_jobs_count_against_a_node() {
+        let mut nodes = Nodes::default();
+        let others = |nodes: &Nodes, job, now| nodes.site("n", job, 3, now).other_jobs;
+        [("a", 100.0), ("a", 200.0), ("b", 300.0)]
+            .into_iter()
+            .for_each(|(job, at)| nodes.note_fault("n", job, at));
+        assert_eq!((others(&nodes, "c", 400.0), others(&nodes, "b", 400.0)), (Some(2), None));
+        assert_eq!(others(&nodes, "c", 86_650.0), None);
+        assert_eq!(nodes.site("n", "c", 0, 400.0).other_jobs, None);
+        let mark = Some(Mark { released: Some(250), ..Mark::default() });
+        nodes.by_name.insert("n".into(), NodeView { mark, ..NodeView::default() });
+        assert_eq!(others(&nodes, "c", 400.0), None);
+    }
+}

@@ -1,0 +1,303 @@
+//! Builds a job's pod: the user's template, with the launcher round the trainer and the agent beside it.
+
+mod placement;
+mod queue;
+mod view;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{
+    Container, EnvVar, LocalObjectReference, Pod, PodSpec, ResourceRequirements, Volume,
+    VolumeMount,
+};
+use kube::api::ObjectMeta;
+use kube::{Resource, ResourceExt};
+use rankwarden_coordinator::Avoided;
+use rankwarden_protocol::{Slot, env};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub use self::placement::wants_quarantined_nodes;
+pub use self::queue::{Group, is_queued};
+pub use self::view::{Obstacle, PodView, obstacle};
+use crate::api::NcclJob;
+
+pub const JOB_LABEL: &str = "rankwarden.dev/job";
+const SLOT_LABEL: &str = "rankwarden.dev/slot";
+const SPARE_LABEL: &str = "rankwarden.dev/spare";
+const GENERATION_ANNOTATION: &str = "rankwarden.dev/generation";
+const ATTEMPT_ANNOTATION: &str = "rankwarden.dev/made-for-attempt";
+pub const TOKEN_AUDIENCE: &str = "rankwarden.dev";
+pub const TOKEN_LIFE: Duration = Duration::from_secs(3600);
+
+/// On disk: the binary, the plugin and saved evidence.
+const FILES: &str = "/rankwarden/files";
+/// In memory: the socket and the health pages.
+const SHARED: &str = "/rankwarden/shared";
+const TOKEN: &str = "/rankwarden/token";
+/// The user in our image.
+pub const NOBODY: i64 = 65_532;
+
+const SHM: &str = "/dev/shm";
+/// What switches each service mesh off, and whether that is a label or an annotation. A proxy
+/// between ranks slows them, and its container outlives the job.
+const MESHES: [(&str, &str, bool); 4] = [
+    ("sidecar.istio.io/inject", "false", true),
+    ("kuma.io/sidecar-injection", "disabled", true),
+    ("linkerd.io/inject", "disabled", false),
+    ("consul.hashicorp.com/connect-inject", "false", false),
+];
+
+/// What the added containers need to know.
+#[derive(Clone, Debug, Default)]
+pub struct Sidecars {
+    pub image: String,
+    pub image_pull_policy: String,
+    pub image_pull_secrets: Vec<LocalObjectReference>,
+    pub resources: ResourceRequirements,
+    pub operator_url: String,
+    /// Its Service's address, for pods that do without the cluster's DNS.
+    pub operator_address: Option<IpAddr>,
+    /// What the operator's certificate is signed by, in PEM.
+    pub authority: String,
+}
+
+/// What a new pod is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A slot, in this generation.
+    Slot(Slot, u32),
+    /// The spare with this number.
+    Spare(u32),
+}
+
+/// What all of one round's new pods have in common.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Terms {
+    pub attempt: u32,
+    pub avoided: Vec<Avoided>,
+    /// The value of the topology key to prefer.
+    pub domain: Option<String>,
+    pub group: Option<Group>,
+}
+
+/// The container named "trainer", or else the first.
+pub fn trainer_index(containers: &[Container]) -> usize {
+    containers.iter().position(|container| container.name == "trainer").unwrap_or(0)
+}
+
+pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> Pod {
+    let mut spec = job.spec.template.spec.clone().unwrap_or_default();
+    let mut metadata = metadata(job, role, terms.attempt);
+    mesh_opt_outs(&mut metadata);
+    let (index, user) = (trainer_index(&spec.containers), sidecar_user(&spec));
+    let mut added = volumes();
+    if let Some(trainer) = spec.containers.get_mut(index) {
+        wrap(trainer, job);
+        let default = "kubectl.kubernetes.io/default-container".into();
+        metadata.annotations.get_or_insert_default().entry(default).or_insert(trainer.name.clone());
+        let mounts = trainer.volume_mounts.get_or_insert_default();
+        let has_shm = mounts
+            .iter()
+            .any(|mount| [SHM, "/dev"].contains(&mount.mount_path.trim_end_matches('/')));
+        // A container's own 64 MiB are too few for NCCL and for data loaders.
+        if !has_shm && spec.host_ipc != Some(true) {
+            mounts.push(object(json!({"name": "rankwarden-shm", "mountPath": SHM})));
+            added.push(object(json!({"name": "rankwarden-shm", "emptyDir": {"medium": "Memory"}})));
+        }
+    }
+    let policy = spec.dns_policy.clone().unwrap_or("ClusterFirst".into());
+    if spec.host_network == Some(true) && policy == "ClusterFirst" {
+        spec.dns_policy = Some("ClusterFirstWithHostNet".into());
+    }
+    let sidecars = Sidecars {
+        resources: if sizes_containers(&spec) {
+            sidecars.resources.clone()
+        } else {
+            Default::default()
+        },
+        operator_address: sidecars.operator_address.filter(|_| !policy.starts_with("ClusterFirst")),
+        ..sidecars.clone()
+    };
+    let theirs = spec.init_containers.take().unwrap_or_default();
+    spec.init_containers =
+        Some([vec![installer(&sidecars, user)], theirs, vec![agent(&sidecars, user)]].concat());
+    spec.volumes.get_or_insert_default().extend(added);
+    spec.restart_policy = Some("Never".into());
+    for secret in &sidecars.image_pull_secrets {
+        let secrets = spec.image_pull_secrets.get_or_insert_default();
+        secrets.extend((!secrets.contains(secret)).then(|| secret.clone()));
+    }
+    let mut pod = Pod { metadata, spec: Some(spec), status: None };
+    placement::steer(&mut pod, job.spec.topology_key.as_deref(), terms);
+    terms.group.iter().for_each(|group| group.enrol(&mut pod, job));
+    pod
+}
+
+/// The merge patch that gives a spare a slot, unless the pod has changed since it was seen.
+pub fn promotion(spare: &PodView, slot: Slot, generation: u32, attempt: u32) -> Value {
+    json!({"metadata": {
+        "resourceVersion": spare.version,
+        "labels": {SLOT_LABEL: slot.to_string(), SPARE_LABEL: null},
+        "annotations": {GENERATION_ANNOTATION: generation.to_string(), ATTEMPT_ANNOTATION: attempt.to_string()},
+    }})
+}
+
+/// A name follows from the job's state, so a pod that is asked for twice is still made once.
+fn metadata(job: &NcclJob, role: Role, attempt: u32) -> ObjectMeta {
+    let job_name = job.name_any();
+    let (name, label, generation) = match role {
+        Role::Slot(slot, 0) => (format!("{job_name}-{slot}"), (SLOT_LABEL, slot.to_string()), 0),
+        Role::Slot(slot, n) => {
+            (format!("{job_name}-{slot}-r{n}"), (SLOT_LABEL, slot.to_string()), n)
+        }
+        Role::Spare(n) => (format!("{job_name}-s{n}"), (SPARE_LABEL, "true".into()), 0),
+    };
+    let template = job.spec.template.metadata.clone().unwrap_or_default();
+    let mut labels = template.labels.unwrap_or_default();
+    let mut annotations = template.annotations.unwrap_or_default();
+    labels.retain(|key, _| ![SLOT_LABEL, SPARE_LABEL].contains(&key.as_str()));
+    labels.extend([(JOB_LABEL.into(), job_name), (label.0.into(), label.1)]);
+    annotations.insert(GENERATION_ANNOTATION.into(), generation.to_string());
+    annotations.insert(ATTEMPT_ANNOTATION.into(), attempt.to_string());
+    ObjectMeta {
+        name: Some(name),
+        namespace: job.namespace(),
+        labels: Some(labels),
+        annotations: Some(annotations),
+        owner_references: job.controller_owner_ref(&()).map(|owner| vec![owner]),
+        ..ObjectMeta::default()
+    }
+}
+
+/// Switches service meshes off, unless the user has said otherwise.
+pub fn mesh_opt_outs(metadata: &mut ObjectMeta) {
+    let (labels, annotations) =
+        (metadata.labels.get_or_insert_default(), metadata.annotations.get_or_insert_default());
+    for (key, off, is_label) in MESHES {
+        if !labels.contains_key(key) && !annotations.contains_key(key) {
+            if is_label { &mut *labels } else { &mut *annotations }.insert(key.into(), off.into());
+        }
+    }
+}
+
+/// Kubernetes appends the container's `args` to its command, so they reach the user's program.
+fn wrap(trainer: &mut Container, job: &NcclJob) {
+    let grace = job.spec.termination_grace().as_secs();
+    let launcher = format!(
+        "{FILES}/rankwarden launch --shared {SHARED} --assets {FILES}/assets --grace {grace}s --"
+    );
+    trainer.command.get_or_insert_default().splice(..0, launcher.split(' ').map(String::from));
+    trainer.volume_mounts.get_or_insert_default().extend(mounts());
+    let variables = trainer.env.get_or_insert_default();
+    let is_secret =
+        |it: &&EnvVar| it.value_from.as_ref().is_some_and(|from| from.secret_key_ref.is_some());
+    let secrets: Vec<_> = variables.iter().filter(is_secret).map(|it| it.name.as_str()).collect();
+    for (name, value) in [
+        (env::SECRETS, (!secrets.is_empty()).then(|| secrets.join(","))),
+        (env::WATCH_LEVEL, job.spec.watch.level.clone()),
+        (env::COMMAND_IS_LAUNCHER, job.spec.command_is_launcher.map(|it| it.to_string())),
+    ] {
+        if value.is_some() && variables.iter().all(|theirs| theirs.name != name) {
+            variables.push(EnvVar { name: name.into(), value, value_from: None });
+        }
+    }
+}
+
+/// Whether our containers get resources. Without them a BestEffort pod stays one, and a pod that is
+/// sized as a whole stays within that.
+fn sizes_containers(spec: &PodSpec) -> bool {
+    let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+    let amounts =
+        containers.flat_map(|it| &it.resources).flat_map(|it| it.requests.iter().chain(&it.limits));
+    spec.resources.is_none() && amounts.flatten().any(|(name, _)| name == "cpu" || name == "memory")
+}
+
+/// The trainer's user where that is known, so that its umask cannot hide its pages; never root.
+fn sidecar_user(spec: &PodSpec) -> i64 {
+    let trainer = spec.containers.get(trainer_index(&spec.containers));
+    let of_trainer = trainer.and_then(|trainer| trainer.security_context.as_ref()?.run_as_user);
+    let of_pod = || spec.security_context.as_ref()?.run_as_user;
+    of_trainer.or_else(of_pod).filter(|user| *user != 0).unwrap_or(NOBODY)
+}
+
+fn installer(sidecars: &Sidecars, user: i64) -> Container {
+    container("rankwarden-install", &["install", &format!("{FILES}/rankwarden")], sidecars, user)
+}
+
+fn agent(sidecars: &Sidecars, user: i64) -> Container {
+    let (incidents, token) = (format!("{FILES}/incidents"), format!("{TOKEN}/token"));
+    let url = &sidecars.operator_url;
+    let mut arguments = vec![
+        "agent",
+        "--shared",
+        SHARED,
+        "--incidents",
+        &incidents,
+        "--operator",
+        url,
+        "--token",
+        &token,
+    ];
+    let address = sidecars.operator_address.map(|address| format!("--address={address}"));
+    arguments.extend(address.as_deref());
+    let token: VolumeMount =
+        object(json!({"name": "rankwarden-token", "mountPath": TOKEN, "readOnly": true}));
+    Container {
+        // This makes it a native sidecar.
+        restart_policy: Some("Always".into()),
+        env: object(json!([
+            {"name": "RANKWARDEN_AUTHORITY", "value": sidecars.authority},
+            {"name": "RANKWARDEN_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        ])),
+        volume_mounts: Some([mounts(), vec![token]].concat()),
+        ..container("rankwarden-agent", &arguments, sidecars, user)
+    }
+}
+
+fn container(name: &str, arguments: &[&str], sidecars: &Sidecars, user: i64) -> Container {
+    object(json!({
+        "name": name,
+        "image": sidecars.image,
+        "imagePullPolicy": sidecars.image_pull_policy,
+        "args": arguments,
+        "volumeMounts": mounts(),
+        "resources": sidecars.resources,
+        "securityContext": restricted(user),
+    }))
+}
+
+/// A container's security context that passes Pod Security `restricted`.
+pub fn restricted(user: i64) -> Value {
+    json!({
+        "runAsNonRoot": true,
+        "runAsUser": user,
+        "allowPrivilegeEscalation": false,
+        "readOnlyRootFilesystem": true,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    })
+}
+
+fn mounts() -> Vec<VolumeMount> {
+    object(
+        json!([{"name": "rankwarden-files", "mountPath": FILES}, {"name": "rankwarden-shared", "mountPath": SHARED}]),
+    )
+}
+
+fn volumes() -> Vec<Volume> {
+    let token = json!({"audience": TOKEN_AUDIENCE, "expirationSeconds": TOKEN_LIFE.as_secs(), "path": "token"});
+    object(json!([
+        {"name": "rankwarden-files", "emptyDir": {}},
+        {"name": "rankwarden-shared", "emptyDir": {"medium": "Memory"}},
+        {"name": "rankwarden-token", "projected": {"sources": [{"serviceAccountToken": token}]}},
+    ]))
+}
+
+pub fn object<T: DeserializeOwned>(literal: Value) -> T {
+    serde_json::from_value(literal).expect("the literal has the shape of its type")
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,71 @@
+//! Which nodes a new pod keeps off, and which it prefers. The template's own affinity stays in force.
+
+use k8s_openapi::api::core::v1::{
+    NodeSelectorRequirement, NodeSelectorTerm, Pod, PodSpec, PreferredSchedulingTerm,
+};
+use kube::ResourceExt;
+
+use super::Terms;
+use crate::nodes::QUARANTINED;
+
+/// When the first node that the pod must keep off is no longer avoided, in Unix seconds.
+pub const AVOIDS_UNTIL_ANNOTATION: &str = "rankwarden.dev/avoids-until";
+
+/// Whether the pod tolerates our taint by name, as one that tests nodes might.
+pub fn wants_quarantined_nodes(spec: &PodSpec) -> bool {
+    spec.tolerations.iter().flatten().any(|it| it.key.as_deref() == Some(QUARANTINED))
+}
+
+pub fn steer(pod: &mut Pod, topology_key: Option<&str>, terms: &Terms) {
+    let Some(spec) = pod.spec.as_mut().filter(|spec| spec.node_name.is_none()) else { return };
+    let off = |firmly| {
+        let nodes = terms.avoided.iter().filter(|avoided| avoided.firmly == firmly);
+        nodes.map(|it| requirement("metadata.name", "NotIn", Some(&it.node))).collect::<Vec<_>>()
+    };
+    // GPU pods often tolerate every taint. A quarantined node has a label for them.
+    let mut tolerations = spec.tolerations.iter().flatten();
+    let tolerates_all = tolerations.any(|it| it.key.as_deref().is_none_or(str::is_empty));
+    let label = (tolerates_all && !wants_quarantined_nodes(spec))
+        .then(|| requirement(QUARANTINED, "DoesNotExist", None));
+    let (fields, rather_not) = (off(true), off(false));
+    let near =
+        topology_key.zip(terms.domain.as_deref()).map(|(key, it)| requirement(key, "In", Some(it)));
+    let preferred = [
+        (
+            100,
+            NodeSelectorTerm {
+                match_expressions: None,
+                match_fields: Some(rather_not).filter(|it| !it.is_empty()),
+            },
+        ),
+        (50, NodeSelectorTerm { match_expressions: near.map(|it| vec![it]), match_fields: None }),
+    ];
+    for (weight, preference) in
+        preferred.into_iter().filter(|(_, it)| *it != NodeSelectorTerm::default())
+    {
+        let affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+        let list =
+            affinity.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
+        list.push(PreferredSchedulingTerm { weight, preference });
+    }
+    if label.is_some() || !fields.is_empty() {
+        let affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+        let required =
+            affinity.required_during_scheduling_ignored_during_execution.get_or_insert_default();
+        let alternatives = &mut required.node_selector_terms;
+        alternatives.resize_with(alternatives.len().max(1), Default::default);
+        for term in alternatives {
+            term.match_expressions.get_or_insert_default().extend(label.clone());
+            term.match_fields.get_or_insert_default().extend(fields.clone());
+        }
+    }
+    if let Some(until) = terms.avoided.iter().filter(|it| it.firmly).map(|it| it.until as i64).min()
+    {
+        pod.annotations_mut().insert(AVOIDS_UNTIL_ANNOTATION.into(), until.to_string());
+    }
+}
+
+fn requirement(key: &str, operator: &str, value: Option<&str>) -> NodeSelectorRequirement {
+    let values = value.map(|value| vec![value.into()]);
+    NodeSelectorRequirement { key: key.into(), operator: operator.into(), values }
+}

@@ -1,0 +1,126 @@
+use super::*;
+
+fn job(spec: Value) -> NcclJob {
+    object(json!({
+        "apiVersion": "rankwarden.dev/v1alpha1", "kind": "NcclJob",
+        "metadata": {"name": "big", "namespace": "team", "uid": "u1"},
+        "spec": {"replicas": 2, "topologyKey": "rack", "watch": {"level": "light"}, "template": {
+            "metadata": {"labels": {"team": "a"}, "annotations": {"sidecar.istio.io/inject": "true"}},
+            "spec": spec,
+        }},
+    }))
+}
+
+fn built(spec: Value, terms: &Terms) -> Value {
+    let sidecars = Sidecars {
+        image_pull_secrets: object(json!([{"name": "ours"}])),
+        resources: object(json!({"limits": {"cpu": "1"}})),
+        operator_address: Some([10, 96, 0, 9].into()),
+        ..Sidecars::default()
+    };
+    json!(build(&job(spec), &sidecars, Role::Slot(1, 2), terms))
+}
+
+fn each<'a>(list: &'a Value, field: &str) -> Vec<&'a str> {
+    list.as_array().unwrap().iter().filter_map(|item| item[field].as_str()).collect()
+}
+
+#[test]
+fn the_trainer_is_wrapped_and_the_rest_is_left_alone() {
+    let other = json!({"name": "tensorboard", "command": ["tensorboard"]});
+    let variables = json!([
+        {"name": env::WATCH_LEVEL, "value": "off"},
+        {"name": "DB", "valueFrom": {"secretKeyRef": {"name": "db", "key": "url"}}},
+    ]);
+    let template = json!({
+        "securityContext": {"runAsUser": 1000},
+        "imagePullSecrets": [{"name": "theirs"}],
+        "initContainers": [{"name": "fetch"}],
+        "containers": [other, {"name": "trainer", "command": ["python", "my train.py"], "env": variables}],
+    });
+    let mut pod = built(template, &Terms { attempt: 3, ..Terms::default() });
+    let (spec, trainer) = (&pod["spec"], &pod["spec"]["containers"][1]);
+    assert_eq!((&spec["containers"][0], &spec["affinity"]), (&other, &Value::Null));
+    assert!(trainer["command"].to_string().ends_with(r#""30s","--","python","my train.py"]"#));
+    assert_eq!(each(&trainer["env"], "value"), ["off", "DB"]);
+    assert_eq!(
+        each(&spec["initContainers"], "name"),
+        ["rankwarden-install", "fetch", "rankwarden-agent"]
+    );
+    assert_eq!(spec["initContainers"][2]["securityContext"]["runAsUser"], 1000);
+    assert_eq!(each(&spec["imagePullSecrets"], "name"), ["theirs", "ours"]);
+    let (labels, annotations) = (&pod["metadata"]["labels"], &pod["metadata"]["annotations"]);
+    assert_eq!((&labels["team"], &labels["sidecar.istio.io/inject"]), (&json!("a"), &Value::Null));
+    assert_eq!(annotations["linkerd.io/inject"], "disabled");
+
+    pod["metadata"]["uid"] = "p1".into();
+    let view = PodView::of(&object(pod)).unwrap();
+    assert_eq!(
+        (&*view.name, &*view.owner, view.slot, view.generation, view.attempt),
+        ("big-1-r2", "u1", Some(1), 2, 3)
+    );
+}
+
+#[test]
+fn shared_memory_dns_and_resources_follow_the_template() {
+    let shm = json!([{"name": "theirs", "mountPath": "/dev/shm/"}]);
+    let (gpu, cpu) =
+        (json!({"limits": {"nvidia.com/gpu": "8"}}), json!({"requests": {"cpu": "8"}}));
+    for (mut template, container, want) in [
+        (json!({}), json!({"resources": gpu}), (1, false, None, false)),
+        (json!({"hostIPC": true}), json!({"resources": cpu}), (0, true, None, false)),
+        (
+            json!({"resources": cpu}),
+            json!({"resources": cpu, "volumeMounts": shm}),
+            (0, false, None, false),
+        ),
+        (
+            json!({"hostNetwork": true}),
+            json!({}),
+            (1, false, Some("ClusterFirstWithHostNet"), false),
+        ),
+        (
+            json!({"hostNetwork": true, "dnsPolicy": "Default"}),
+            json!({}),
+            (1, false, Some("Default"), true),
+        ),
+    ] {
+        template["containers"] = json!([container]);
+        template["containers"][0]["name"] = "trainer".into();
+        let spec = &built(template.clone(), &Terms::default())["spec"];
+        let agent = &spec["initContainers"][1];
+        let got = (
+            each(&spec["volumes"], "name").iter().filter(|it| **it == "rankwarden-shm").count(),
+            agent["resources"] != json!({}),
+            spec["dnsPolicy"].as_str(),
+            agent["args"].to_string().contains("--address=10.96.0.9"),
+        );
+        assert_eq!(got, want, "{template}");
+    }
+}
+
+#[test]
+fn every_alternative_of_the_templates_affinity_keeps_off_bad_nodes() {
+    let zone =
+        |name| json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": [name]}]});
+    let required = "requiredDuringSchedulingIgnoredDuringExecution";
+    let template = json!({
+        "containers": [{"name": "trainer"}],
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": [zone("a"), zone("b")]}}},
+    });
+    let avoid = |node: &str, firmly| Avoided { node: node.into(), firmly, until: 99.0 };
+    let avoided = vec![avoid("bad", true), avoid("odd", false)];
+    let pod = built(template, &Terms { avoided, domain: Some("r1".into()), ..Terms::default() });
+    let affinity = &pod["spec"]["affinity"]["nodeAffinity"];
+    for term in [0, 1].map(|at| &affinity[required]["nodeSelectorTerms"][at]) {
+        assert_eq!(each(&term["matchExpressions"], "key"), ["zone", "rankwarden.dev/quarantined"]);
+        assert_eq!(
+            term["matchFields"],
+            json!([{"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}])
+        );
+    }
+    let preferred = &affinity["preferredDuringSchedulingIgnoredDuringExecution"];
+    assert_eq!(preferred[0]["preference"]["matchFields"][0]["values"], json!(["odd"]));
+    assert_eq!(preferred[1]["preference"]["matchExpressions"][0]["values"], json!(["r1"]));
+}

@@ -1,0 +1,155 @@
+//! What the operator keeps of one of its pods.
+
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec, PodStatus};
+use kube::ResourceExt;
+use rankwarden_protocol::Slot;
+
+use super::placement::AVOIDS_UNTIL_ANNOTATION;
+use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, Group, SLOT_LABEL, trainer_index};
+use crate::api::seconds;
+
+/// Times are in Unix seconds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodView {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    pub version: String,
+    /// Its job's UID.
+    pub owner: String,
+    /// `None` for a spare.
+    pub slot: Option<Slot>,
+    /// Of a slot's pods, the one with the highest generation holds it.
+    pub generation: u32,
+    /// The attempt for which it was made, or got its slot.
+    pub attempt: u32,
+    pub created: f64,
+    pub ip: Option<IpAddr>,
+    pub node: Option<String>,
+    pub group: Option<Group>,
+    pub avoids_until: Option<f64>,
+    /// If it is being deleted, when it should be gone.
+    pub gone_by: Option<f64>,
+    /// Why Kubernetes is taking it away.
+    pub disruption: Option<String>,
+    /// How its trainer ended.
+    pub ended: Option<Ending>,
+    /// Whether all its containers have ended, so that it holds no resources.
+    pub is_over: bool,
+    /// Whether the kubelet has been given a deadline for that.
+    pub has_deadline: bool,
+    /// Why it has not started, until it has.
+    pub pending: Option<Obstacle>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ending {
+    pub how: String,
+    pub code: Option<i32>,
+    pub out_of_memory: bool,
+}
+
+/// What keeps a pod from running.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Obstacle {
+    /// As in the job's condition `PodsReady`.
+    pub reason: &'static str,
+    /// Empty if nothing is wrong.
+    pub message: String,
+}
+
+impl Obstacle {
+    pub const QUEUED: &str = "Queued";
+    pub const STARTING: &str = "Starting";
+}
+
+impl PodView {
+    /// `None` if the pod is not one of a job's.
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let mut owners = pod.owner_references().iter();
+        let owner = owners.find(|it| it.kind == "NcclJob" && it.controller == Some(true))?;
+        let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
+        let trainer = &spec.containers.get(trainer_index(&spec.containers))?.name;
+        let trainer = status.container_statuses.iter().flatten().find(|it| it.name == *trainer);
+        let exit =
+            trainer.and_then(|trainer| trainer.state.as_ref()?.terminated.as_ref()).map(|exit| {
+                let reason = exit.reason.as_deref().unwrap_or("no reason given");
+                Ending {
+                    how: format!("its launcher ended with code {} ({reason})", exit.exit_code),
+                    code: Some(exit.exit_code),
+                    out_of_memory: reason == "OOMKilled",
+                }
+            });
+        let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
+        let failure = is_over.then(|| Ending {
+            how: status.message.clone().unwrap_or("it failed before its launcher started".into()),
+            ..Ending::default()
+        });
+        let is_pending = matches!(status.phase.as_deref(), None | Some("Pending"));
+        Some(Self {
+            name: pod.name_any(),
+            namespace: pod.namespace()?,
+            uid: pod.uid()?,
+            version: pod.resource_version().unwrap_or_default(),
+            owner: owner.uid.clone(),
+            slot: pod.labels().get(SLOT_LABEL).map(|slot| slot.parse()).transpose().ok()?,
+            generation: pod.annotations().get(GENERATION_ANNOTATION)?.parse().ok()?,
+            attempt: pod.annotations().get(ATTEMPT_ANNOTATION)?.parse().ok()?,
+            created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
+            ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
+            node: spec.node_name.clone(),
+            group: Group::of(pod),
+            avoids_until: pod
+                .annotations()
+                .get(AVOIDS_UNTIL_ANNOTATION)
+                .and_then(|it| it.parse().ok()),
+            gone_by: pod.metadata.deletion_timestamp.as_ref().map(seconds),
+            disruption: condition(&status, "DisruptionTarget", "True")
+                .and_then(|it| it.reason.clone()),
+            ended: exit.or(failure),
+            is_over,
+            has_deadline: spec.active_deadline_seconds.is_some(),
+            pending: is_pending.then(|| obstacle(spec, &status)),
+        })
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.gone_by.is_some()
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.pending.as_ref().is_some_and(|it| it.reason == Obstacle::QUEUED)
+    }
+
+    /// The number that it had as a spare, if it ever was one.
+    pub fn spare_number(&self) -> Option<u32> {
+        self.name.rsplit_once("-s")?.1.parse().ok()
+    }
+}
+
+fn condition<'a>(status: &'a PodStatus, name: &str, value: &str) -> Option<&'a PodCondition> {
+    status.conditions.iter().flatten().find(|it| it.type_ == name && it.status == value)
+}
+
+pub fn obstacle(spec: &PodSpec, status: &PodStatus) -> Obstacle {
+    if let Some(gate) = spec.scheduling_gates.iter().flatten().next() {
+        return Obstacle { reason: Obstacle::QUEUED, message: format!("waits for {}", gate.name) };
+    }
+    if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
+        return Obstacle {
+            reason: "Unschedulable",
+            message: unscheduled.message.clone().unwrap_or_default(),
+        };
+    }
+    let containers =
+        status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let mut waits = containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref());
+    let stuck = waits.find_map(|wait| {
+        let is_pull = wait.reason.as_ref().is_some_and(|reason| reason.contains("Image"));
+        let reason = if is_pull { "CannotPullImage" } else { "CannotStart" };
+        Some(Obstacle { reason, message: wait.message.clone()? })
+    });
+    stuck.unwrap_or(Obstacle { reason: Obstacle::STARTING, message: String::new() })
+}

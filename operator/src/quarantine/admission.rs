@@ -1,0 +1,97 @@
+//! Whether an accused node may be quarantined. Pure.
+
+use std::collections::BTreeSet;
+
+use kube::ResourceExt;
+
+use crate::api::{NodeQuarantine, seconds};
+use crate::nodes::{NodeView, Nodes};
+use crate::settings;
+
+const HOUR: f64 = 3600.0;
+
+/// Why `node` must stay in service, if it must. `quarantines` are all that there are.
+pub fn objection(
+    node: &NodeView,
+    quarantines: &[NodeQuarantine],
+    nodes: &Nodes,
+    settings: &settings::Quarantine,
+    now: f64,
+) -> Option<String> {
+    let all = || nodes.by_name.values();
+    let has_gpus =
+        |node: &&NodeView| node.gpus > 0 || node.mark.as_ref().is_some_and(|it| it.gpus > 0);
+    // GPUs that are handed out by claims do not show on their nodes.
+    let size =
+        Some(all().filter(has_gpus).count()).filter(|count| *count > 0).unwrap_or(all().count());
+    let cap = settings.max_nodes.of(size);
+    let in_force = || quarantines.iter().filter(|it| !it.spec.report_only);
+    let is_recent = |since: f64| now - since < HOUR;
+    let begun = in_force()
+        .filter(|it| it.spec.incident.as_ref().is_some_and(|it| is_recent(seconds(&it.time))));
+    let marked = all().filter(|node| {
+        node.mark.as_ref().is_some_and(|it| it.by_incident && is_recent(it.since as f64))
+    });
+    let recent: BTreeSet<_> =
+        begun.map(|it| it.name_any()).chain(marked.map(|it| it.name.clone())).collect();
+    if node.is_cordoned {
+        Some("someone else has cordoned the node".into())
+    } else if settings.report_only {
+        Some("quarantines are only reported in this cluster".into())
+    } else if in_force().count() >= cap {
+        Some(format!("the cap on quarantined nodes ({cap}) is reached"))
+    } else if recent.len() >= settings.max_per_hour {
+        Some(format!("the limit on quarantines in an hour ({}) is reached", settings.max_per_hour))
+    } else {
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Settings;
+    use crate::api::NodeQuarantineSpec;
+    use crate::nodes::Mark;
+
+    /// 100 nodes with GPUs and 900 without. Some are out, some reported, and some were let back in.
+    fn objection_with(out: usize, reported: usize, released: (usize, i64), values: &str) -> String {
+        let settings: Settings = format!(r#"{{"quarantine": {{{values}}}}}"#).parse().unwrap();
+        let mut nodes = Nodes::default();
+        for n in 0..1000 {
+            let mark = (n < released.0).then(|| Mark {
+                by_incident: true,
+                since: released.1,
+                ..Mark::default()
+            });
+            let node = NodeView {
+                name: n.to_string(),
+                gpus: if n < 100 { 8 } else { 0 },
+                mark,
+                ..NodeView::default()
+            };
+            nodes.by_name.insert(n.to_string(), node);
+        }
+        let quarantine = |n| {
+            NodeQuarantine::new(
+                &format!("q{n}"),
+                NodeQuarantineSpec { report_only: n >= out, ..Default::default() },
+            )
+        };
+        let quarantines: Vec<_> = (0..out + reported).map(quarantine).collect();
+        objection(&NodeView::default(), &quarantines, &nodes, &settings.quarantine, 10_000.0)
+            .unwrap_or_default()
+    }
+
+    #[test]
+    fn the_cap_the_breaker_and_the_settings_each_keep_a_node_in_service() {
+        assert_eq!(objection_with(4, 50, (9, 9000), ""), "");
+        assert_eq!(objection_with(5, 0, (0, 0), ""), "the cap on quarantined nodes (5) is reached");
+        assert_eq!(
+            objection_with(0, 0, (10, 9000), ""),
+            "the limit on quarantines in an hour (10) is reached"
+        );
+        assert_eq!(objection_with(0, 0, (10, 6000), ""), "");
+        assert!(objection_with(0, 0, (0, 0), r#""reportOnly": true"#).contains("only reported"));
+    }
+}

@@ -1,0 +1,298 @@
+//! The warden: takes accusations from jobs, and carries out every `NodeQuarantine`.
+//!
+//! Its watches only show where there may be work. Each step is decided on objects that were just
+//! read, and one node is dealt with at a time, so the cap cannot be raced.
+
+mod admission;
+mod probe;
+mod step;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Node, Pod, Taint};
+use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::runtime::watcher;
+use kube::{Resource, ResourceExt};
+use rankwarden_coordinator::Ruling;
+use serde_json::{Value, json};
+
+use self::probe::ProbeView;
+use self::step::{Case, Step};
+use crate::api::{Charge, NodeQuarantine, NodeQuarantineSpec, seconds};
+use crate::events::Notice;
+use crate::nodes::{MARK_ANNOTATION, Mark, NodeView, Nodes, QUARANTINED};
+use crate::watch::{Progress, follow};
+use crate::{CallError, Config, call, lock, now, only};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_secs(2);
+/// No case needs more steps at one time.
+const MAX_STEPS: usize = 6;
+
+pub struct Warden {
+    config: Arc<Config>,
+    client: kube::Client,
+    pub nodes: Mutex<Nodes>,
+    pub nodes_seen: Progress,
+    quarantines: Mutex<HashMap<String, NodeQuarantine>>,
+    probes: Mutex<HashMap<String, ProbeView>>,
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Warden {
+    pub fn new(client: kube::Client, config: Arc<Config>) -> Self {
+        let (nodes, nodes_seen, quarantines, probes, turn) = Default::default();
+        Self { config, client, nodes, nodes_seen, quarantines, probes, turn }
+    }
+
+    /// Never returns.
+    pub async fn run(&self) {
+        let (all, unwatched) = (watcher::Config::default, Progress::default());
+        let nodes =
+            follow(self.node_api(), all(), &self.nodes_seen, Node::name_any, |name, node| {
+                set(&mut lock(&self.nodes).by_name, name, node.map(|node| self.view(&node)));
+            });
+        let quarantines =
+            follow(self.api(), all(), &unwatched, NodeQuarantine::name_any, |name, it| {
+                set(&mut lock(&self.quarantines), name, it);
+            });
+        let probes = follow(
+            self.pod_api(),
+            all().labels(probe::LABEL),
+            &unwatched,
+            Pod::name_any,
+            |name, pod| {
+                set(&mut lock(&self.probes), name, pod.as_ref().and_then(ProbeView::of));
+            },
+        );
+        tokio::join!(nodes, quarantines, probes, self.patrol());
+    }
+
+    /// Quarantines the node if that is allowed, and otherwise reports it. Returns once it is tainted.
+    /// Asking again for the same incident changes nothing.
+    pub async fn accuse(
+        &self,
+        name: &str,
+        reason: &str,
+        mut charge: Charge,
+    ) -> Result<Ruling, CallError> {
+        let _turn = self.turn.lock().await;
+        let Some(node) = call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node))
+        else {
+            return Ok(Ruling::Spared("the node is gone".into()));
+        };
+        let all = call(self.api().list(&ListParams::default())).await?.items;
+        let old = all.iter().find(|it| it.name_any() == name);
+        let released = node.mark.as_ref().and_then(|mark| mark.released);
+        let has_served = released.is_some_and(|at| at as f64 > seconds(&charge.time));
+        let mut ruling = Ruling::Quarantined;
+        if !has_served && old.is_none_or(|old| old.spec.report_only) {
+            let settings = &self.config.settings.quarantine;
+            let objection =
+                admission::objection(&node, &all, &lock(&self.nodes), settings, now().unix);
+            charge.spared_because.clone_from(&objection);
+            let (report_only, incident) = (objection.is_some(), Some(charge));
+            let spec = NodeQuarantineSpec {
+                reason: reason.into(),
+                release: settings.release,
+                report_only,
+                incident,
+            };
+            let params = PostParams::default();
+            match old {
+                Some(old) => {
+                    call(self.api().replace(name, &params, &NodeQuarantine { spec, ..old.clone() }))
+                        .await?
+                }
+                None => call(self.api().create(&params, &NodeQuarantine::new(name, spec))).await?,
+            };
+            ruling = objection.map_or(ruling, Ruling::Spared);
+        }
+        let case = self.read(name).await?;
+        if let Some(step @ Step::Mark(_)) = self.next(&case) {
+            self.take(step, &case).await?;
+        }
+        Ok(ruling)
+    }
+
+    async fn patrol(&self) {
+        self.nodes_seen.synced().await;
+        loop {
+            let mut pause = LOOK_EVERY;
+            for name in self.with_work() {
+                let _turn = self.turn.lock().await;
+                if let Err(error) = self.settle(&name).await {
+                    tracing::warn!(
+                        node = name,
+                        "a step of its quarantine failed, and will be tried again: {error}"
+                    );
+                    pause = RETRY;
+                }
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// The nodes for which, going by the watches, a step is due.
+    fn with_work(&self) -> BTreeSet<String> {
+        let (nodes, quarantines, probes) =
+            (lock(&self.nodes), lock(&self.quarantines), lock(&self.probes));
+        let marked =
+            nodes.by_name.values().filter(|node| node.mark.is_some()).map(|node| &node.name);
+        let has_work = |name: &&String| {
+            let quarantine = quarantines.get(*name).cloned();
+            let probe = quarantine.as_ref().and_then(|it| probes.get(&probe::name(it))).cloned();
+            self.next(&Case { node: nodes.by_name.get(*name).cloned(), quarantine, probe })
+                .is_some()
+        };
+        marked.chain(quarantines.keys()).filter(has_work).cloned().collect()
+    }
+
+    async fn settle(&self, name: &str) -> Result<(), CallError> {
+        for _ in 0..MAX_STEPS {
+            let case = self.read(name).await?;
+            let Some(step) = self.next(&case) else { break };
+            self.take(step, &case).await?;
+        }
+        Ok(())
+    }
+
+    fn next(&self, case: &Case) -> Option<Step> {
+        case.next(&self.config.settings.quarantine, now().unix as i64)
+    }
+
+    async fn read(&self, name: &str) -> Result<Case, CallError> {
+        let quarantine = call(self.api().get_opt(name)).await?;
+        let node = call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node));
+        let probe = match &quarantine {
+            Some(it) => call(self.pod_api().get_opt(&probe::name(it))).await?,
+            None => None,
+        };
+        Ok(Case { node, quarantine, probe: probe.as_ref().and_then(ProbeView::of) })
+    }
+
+    async fn take(&self, step: Step, case: &Case) -> Result<(), CallError> {
+        match (step, &case.node, &case.quarantine) {
+            (Step::Mark(mark), Some(node), _) => {
+                let node = self.mark(node, Some(&mark)).await?;
+                self.announce(&node, case).await;
+            }
+            (Step::Forget, Some(node), _) => drop(self.mark(node, None).await?),
+            (Step::Delete, node, Some(quarantine)) => {
+                // An operator that died just after its last step has left that untold.
+                if let Some(node) = node {
+                    self.announce(node, case).await;
+                }
+                call(self.api().delete(&quarantine.name_any(), &only(quarantine.uid()))).await?;
+            }
+            (Step::Tell(status), node, Some(quarantine)) => {
+                if let Some(node) = node.as_ref().filter(|_| quarantine.status.is_none()) {
+                    self.announce(node, case).await;
+                }
+                if ["Reported", "ProbeFailed"].contains(&status.phase.as_str()) {
+                    let notice = Notice::warning(&status.phase, &status.message, &status.message);
+                    notice.publish(self.client.clone(), quarantine.object_ref(&())).await;
+                }
+                let next = NodeQuarantine { status: Some(status), ..quarantine.clone() };
+                call(self.api().replace_status(&next.name_any(), &PostParams::default(), &next))
+                    .await?;
+            }
+            (Step::Probe(gpus), Some(node), Some(quarantine)) => {
+                let pod = probe::build(quarantine, node, gpus, &self.config);
+                if let Err(error) = call(self.pod_api().create(&PostParams::default(), &pod)).await
+                {
+                    let message = format!("The probe cannot be started: {error}");
+                    if let Some(step) =
+                        case.tell("Quarantined", &message).filter(|_| error.code != Some(409))
+                    {
+                        Box::pin(self.take(step, case)).await?;
+                    }
+                    return Err(error);
+                }
+            }
+            (Step::DeleteProbe, _, Some(quarantine)) => {
+                call(self.pod_api().delete(&probe::name(quarantine), &DeleteParams::default()))
+                    .await?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The list of taints can only be written whole. The version keeps anyone else's from being lost.
+    async fn mark(&self, node: &NodeView, mark: Option<&Mark>) -> Result<NodeView, CallError> {
+        let annotation = mark.map(|mark| json!(mark).to_string());
+        let mut patch = json!({"metadata": {"resourceVersion": node.version, "annotations": {MARK_ANNOTATION: annotation}}});
+        if let Some(mark) = mark {
+            let is_out = mark.released.is_none();
+            let ours =
+                Taint { key: QUARANTINED.into(), effect: "NoSchedule".into(), ..Taint::default() };
+            let theirs = node.taints.iter().filter(|taint| taint.key != QUARANTINED);
+            patch["spec"] =
+                json!({"taints": theirs.chain(is_out.then_some(&ours)).collect::<Vec<_>>()});
+            patch["metadata"]["labels"] = json!({QUARANTINED: is_out.then_some("true")});
+        }
+        let patch = Patch::<Value>::Merge(patch);
+        let written =
+            call(self.node_api().patch(&node.name, &PatchParams::default(), &patch)).await?;
+        // Jobs choose their spares by what the watch has shown.
+        let _ =
+            tokio::time::timeout(RETRY, self.nodes_seen.reached(crate::watch::version(&written)))
+                .await;
+        Ok(self.view(&written))
+    }
+
+    /// Tells of the node's latest quarantine or release, on the node.
+    async fn announce(&self, node: &NodeView, case: &Case) {
+        let Some(mark) = &node.mark else { return };
+        let key = (mark.since, mark.offence);
+        let has_passed = case.probe.as_ref().is_some_and(|it| it.outcome == probe::Outcome::Passed);
+        let notice = match (&case.quarantine, mark.released) {
+            (Some(it), None) => {
+                Notice::warning("NodeQuarantined", format!("{key:?}"), &it.spec.reason)
+            }
+            // Events are kept for an hour. An older release must not be told again.
+            (_, Some(at)) if now().unix as i64 - at < 600 => {
+                let note = if has_passed {
+                    "The node has passed its probe."
+                } else {
+                    "The node was released by hand."
+                };
+                Notice::normal("NodeReleased", format!("{key:?}"), note)
+            }
+            _ => return,
+        };
+        // `kubectl describe node` looks for Events that have the node's name as their UID.
+        let name = Some(node.name.clone());
+        let about = Node {
+            metadata: kube::api::ObjectMeta { uid: name.clone(), name, ..Default::default() },
+            ..Node::default()
+        };
+        notice.publish(self.client.clone(), about.object_ref(&())).await;
+    }
+
+    fn view(&self, node: &Node) -> NodeView {
+        NodeView::of(node, &self.config.settings.quarantine)
+    }
+
+    fn api(&self) -> Api<NodeQuarantine> {
+        Api::all(self.client.clone())
+    }
+
+    fn node_api(&self) -> Api<Node> {
+        Api::all(self.client.clone())
+    }
+
+    fn pod_api(&self) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &self.config.namespace)
+    }
+}
+
+fn set<T>(map: &mut HashMap<String, T>, name: &str, value: Option<T>) {
+    match value {
+        Some(value) => map.insert(name.into(), value),
+        None => map.remove(name),
+    };
+}

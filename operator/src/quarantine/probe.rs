@@ -1,0 +1,158 @@
+//! The pod that tests a quarantined node. It asks for all the node's GPUs, so it waits until the
+//! jobs that are still there have left, and never runs beside one.
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::{Resource, ResourceExt};
+use rankwarden_protocol::format_duration;
+use serde_json::json;
+
+use crate::Config;
+use crate::api::{NodeQuarantine, seconds};
+use crate::nodes::NodeView;
+use crate::pod::{NOBODY, mesh_opt_outs, object, obstacle, restricted};
+
+pub const LABEL: &str = "rankwarden.dev/probe";
+const BOOT_ANNOTATION: &str = "rankwarden.dev/boot";
+const BINARY: &str = "/rankwarden/rankwarden";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProbeView {
+    pub name: String,
+    /// The boot of the node that it was made for.
+    pub boot: String,
+    pub created: i64,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// With what keeps it from running, if anything does.
+    Waiting(String),
+    Passed,
+    Failed(String),
+    /// It ended without having tested anything.
+    Void,
+}
+
+pub fn name(quarantine: &NodeQuarantine) -> String {
+    format!("probe-{}", quarantine.uid().unwrap_or_default())
+}
+
+impl ProbeView {
+    /// `None` once it is being deleted.
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
+        let exit = status
+            .container_statuses
+            .iter()
+            .flatten()
+            .find_map(|it| it.state.as_ref()?.terminated.as_ref());
+        let was_evicted = status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|it| it.type_ == "DisruptionTarget" && it.status == "True");
+        let outcome = match (status.phase.as_deref(), exit) {
+            _ if status.reason.as_deref() == Some("DeadlineExceeded") => {
+                Outcome::Failed("it did not finish in time.".into())
+            }
+            _ if was_evicted => Outcome::Void,
+            (Some("Succeeded"), _) => Outcome::Passed,
+            (Some("Failed"), Some(exit)) => {
+                let last_line =
+                    exit.message.as_deref().and_then(|it| it.trim().lines().next_back());
+                let words = rankwarden_protocol::truncate(last_line.unwrap_or("no output"), 1000);
+                Outcome::Failed(format!(
+                    "{} (exit code {}).",
+                    words.trim_end_matches('.'),
+                    exit.exit_code
+                ))
+            }
+            (Some("Failed"), None) => Outcome::Void,
+            _ => Outcome::Waiting(obstacle(spec, &status).message),
+        };
+        pod.metadata.deletion_timestamp.is_none().then(|| Self {
+            name: pod.name_any(),
+            boot: pod.annotations().get(BOOT_ANNOTATION).cloned().unwrap_or_default(),
+            created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds) as i64,
+            outcome,
+        })
+    }
+}
+
+pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &Config) -> Pod {
+    let settings = &config.settings.quarantine;
+    let probe = &settings.probe;
+    // The check gives up a little sooner than the kubelet, so that it can say what hung.
+    let timeout = format_duration(probe.timeout.mul_f64(0.9)).replace(' ', "");
+    let check = [
+        BINARY.into(),
+        "check".into(),
+        format!("--gpus={}", gpus.max(1)),
+        format!("--timeout={timeout}"),
+    ];
+    let mut resources = probe.resources.clone();
+    if gpus > 0 {
+        resources
+            .limits
+            .get_or_insert_default()
+            .insert(settings.gpu_resource.clone(), Quantity(gpus.to_string()));
+    }
+    let mounts = json!([
+        {"name": "binary", "mountPath": "/rankwarden"},
+        {"name": "tmp", "mountPath": "/tmp"},
+        {"name": "shm", "mountPath": "/dev/shm"},
+    ]);
+    let on_node = json!({"key": "metadata.name", "operator": "In", "values": [node.name]});
+    let mut pod: Pod = object(json!({
+        "metadata": {
+            "name": name(quarantine),
+            "labels": {LABEL: "true"},
+            "annotations": {BOOT_ANNOTATION: node.boot},
+            "ownerReferences": [quarantine.controller_owner_ref(&())],
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": probe.timeout.as_secs().max(1),
+            "automountServiceAccountToken": false,
+            "imagePullSecrets": config.settings.image_pull_secrets,
+            "runtimeClassName": Some(&probe.runtime_class_name).filter(|name| !name.is_empty()),
+            "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
+            "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
+                "nodeSelectorTerms": [{"matchFields": [on_node]}],
+            }}},
+            "volumes": [
+                {"name": "binary", "emptyDir": {}},
+                {"name": "tmp", "emptyDir": {}},
+                {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            ],
+            "initContainers": [{
+                "name": "install",
+                "image": config.image,
+                "imagePullPolicy": config.image_pull_policy,
+                "args": ["install", BINARY],
+                "resources": probe.resources,
+                "volumeMounts": mounts,
+                "securityContext": restricted(NOBODY),
+            }],
+            "containers": [{
+                "name": "probe",
+                "image": if probe.image.is_empty() { &config.image } else { &probe.image },
+                "imagePullPolicy": config.image_pull_policy,
+                "command": if probe.command.is_empty() { &check[..] } else { &probe.command },
+                "env": [
+                    {"name": "NODE_NAME", "value": node.name},
+                    {"name": "EXPECTED_GPUS", "value": gpus.to_string()},
+                    {"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"},
+                ],
+                "resources": resources,
+                "volumeMounts": mounts,
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "securityContext": if probe.security_context.is_empty() { restricted(NOBODY) } else { json!(probe.security_context) },
+            }],
+        },
+    }));
+    mesh_opt_outs(&mut pod.metadata);
+    pod
+}
