@@ -1,1 +1,0 @@
-//! Tests the GPUs of this machine.
