@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Builds rankwarden's container image, without Docker.
 
-The image holds the release binary and the C library that it needs here. The binary is also copied
-into users' trainer images, so it is linked against an old glibc, with portable-cargo. The archive
-has the format of `docker save`, which `ctr images import` and skopeo read too.
+The image holds the release binary, and the parts of this machine's C library that it and NVIDIA's
+driver need. The binary is also copied into users' trainer images, so it is linked against an old
+glibc, with portable-cargo. The archive has the format of `docker save`, which `ctr images import`
+and skopeo read too.
 """
 
 from __future__ import annotations
@@ -25,6 +26,14 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 GLIBC = (2, 28)
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 USER = 65532
+# `check` loads NVIDIA's libraries, which the container runtime mounts without what they link to.
+DRIVER_NEEDS = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"]
+# Where they are mounted: on GKE, and by NVIDIA's runtime. The image has no ld.so.cache.
+DRIVER_FOLDERS = [
+    "/usr/local/nvidia/lib64",
+    "/usr/lib64",
+    f"/usr/lib/{platform.machine()}-linux-gnu",
+]
 
 
 def main() -> None:
@@ -66,7 +75,8 @@ def layer(binary: Path) -> bytes:
     libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
     # Before glibc 2.34 these are loaded on the first look-up of a name.
     resolvers = ["libnss_dns.so.2", "libnss_files.so.2", "libresolv.so.2"]
-    libraries += [library.with_name(name) for library in libraries for name in resolvers]
+    later = resolvers + DRIVER_NEEDS
+    libraries += [library.with_name(name) for library in libraries for name in later]
     notices = [Path("/usr/share/doc/libc6/copyright")]
     files = {str(path)[1:]: path.read_bytes() for path in libraries + notices if path.exists()}
     files["usr/local/bin/rankwarden"] = binary.read_bytes()
@@ -83,7 +93,11 @@ def image(tag: str, root: bytes) -> bytes:
         "os": "linux",
         "config": {
             "Entrypoint": ["/usr/local/bin/rankwarden"],
-            "Env": ["PATH=/usr/local/bin"],
+            "Env": [
+                "PATH=/usr/local/bin",
+                f"LD_LIBRARY_PATH={':'.join(DRIVER_FOLDERS)}",
+                "NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+            ],
             "User": f"{USER}:{USER}",
         },
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(root).hexdigest()}"]},
