@@ -26,6 +26,7 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 GLIBC = (2, 28)
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 USER = 65532
+AUTHORITIES = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]
 # `check` loads NVIDIA's libraries, which the container runtime mounts without what they link to.
 DRIVER_NEEDS = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"]
 # Where they are mounted: on GKE, and by NVIDIA's runtime. The image has no ld.so.cache.
@@ -77,8 +78,11 @@ def layer(binary: Path) -> bytes:
     resolvers = ["libnss_dns.so.2", "libnss_files.so.2", "libresolv.so.2"]
     later = resolvers + DRIVER_NEEDS
     libraries += [library.with_name(name) for library in libraries for name in later]
-    notices = [Path("/usr/share/doc/libc6/copyright")]
+    notices = [Path(f"/usr/share/doc/{name}/copyright") for name in ["libc6", "ca-certificates"]]
     files = {str(path)[1:]: path.read_bytes() for path in libraries + notices if path.exists()}
+    # An object store is reached over HTTPS.
+    for bundle in filter(os.path.isfile, AUTHORITIES):
+        files.setdefault(AUTHORITIES[0][1:], Path(bundle).read_bytes())
     files["usr/local/bin/rankwarden"] = binary.read_bytes()
     files["usr/share/doc/rankwarden/LICENSE"] = (ROOT / "LICENSE").read_bytes()
     files["etc/passwd"] = f"rankwarden:x:{USER}:{USER}::/tmp:/sbin/nologin\n".encode()

@@ -1,4 +1,4 @@
-# Generated from operator/src/api.rs by `rankwarden crd`. Do not edit.
+# Generated from operator/src/api by `rankwarden crd`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -39,6 +39,18 @@ spec:
           spec:
             description: A distributed training job that is watched, and restarted in place when a rank fails.
             properties:
+              activeDeadlineSeconds:
+                description: Fails the job once it has been active for this long. A suspension or a queue resets the clock.
+                format: int64
+                minimum: 1.0
+                nullable: true
+                type: integer
+              commandIsLauncher:
+                description: |-
+                  Whether the trainer's command starts the pod's ranks itself, and so runs once in each pod.
+                  By default true for torchrun, accelerate and deepspeed.
+                nullable: true
+                type: boolean
               ranksPerPod:
                 default: 1
                 description: How many copies of the trainer's command each pod runs; usually its number of GPUs.
@@ -51,17 +63,127 @@ spec:
                   rule: self == oldSelf
               recovery:
                 default:
+                  maxFreeRestarts: 50
                   maxRestarts: 10
+                  mode: enforce
                 description: What is done about a fault. Can be edited while the job runs.
                 properties:
-                  maxRestarts:
-                    default: 10
-                    description: |-
-                      How many restarts are allowed without ten minutes of progress between them. Restarts after
-                      a preemption are not counted.
+                  backoff:
+                    description: The wait before the second restart in a row, which then doubles. By default 5s.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                      rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                  maxBackoff:
+                    description: The longest such wait. By default 5m.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                      rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                  maxFreeRestarts:
+                    default: 50
+                    description: 'The same for free restarts: those after a preemption or a hardware fault.'
                     format: int32
                     minimum: 0.0
                     type: integer
+                  maxRestarts:
+                    default: 10
+                    description: |-
+                      How many restarts are allowed without ten minutes of progress between them. Free restarts
+                      are not counted.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  mode:
+                    default: enforce
+                    description: 'enforce, or observe: name faults and say what would be done, but leave the ranks alone.'
+                    enum:
+                    - enforce
+                    - observe
+                    type: string
+                  rules:
+                    description: The first rule that matches a fault overrides what its cause calls for.
+                    items:
+                      properties:
+                        action:
+                          description: 'restart, quarantine, fail, or hold: leave the job as it is, for a debugger.'
+                          enum:
+                          - restart
+                          - quarantine
+                          - fail
+                          - hold
+                          type: string
+                        causes:
+                          description: Matches a fault with one of these causes. By default any.
+                          items:
+                            enum:
+                            - crashed
+                            - preempted
+                            - cuda-error
+                            - nan
+                            - out-of-memory
+                            - gpu-fault
+                            - mismatch
+                            - config
+                            - link
+                            - absent
+                            - frozen
+                            - gpu-stuck
+                            - deadlock
+                            - rendezvous
+                            - unknown
+                            type: string
+                          maxItems: 32
+                          type: array
+                        exitCodes:
+                          description: |-
+                            Matches if a culprit ended with one of these codes; a signal counts as 128 plus its number.
+                            By default any.
+                          items:
+                            format: int32
+                            maximum: 255.0
+                            minimum: 0.0
+                            type: integer
+                          maxItems: 256
+                          type: array
+                        free:
+                          description: |-
+                            Whether the restart counts against maxFreeRestarts, and not maxRestarts. By default the
+                            cause decides.
+                          nullable: true
+                          type: boolean
+                        holdFor:
+                          description: How long a hold lasts, before the later rules decide. By default 1h.
+                          maxLength: 32
+                          nullable: true
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                            rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                      required:
+                      - action
+                      type: object
+                      x-kubernetes-validations:
+                      - message: holdFor needs the action hold
+                        rule: '!has(self.holdFor) || self.action == ''hold'''
+                      - message: free needs the action restart or quarantine
+                        rule: '!has(self.free) || self.action in [''restart'', ''quarantine'']'
+                    maxItems: 32
+                    type: array
+                  stopTimeout:
+                    description: |-
+                      How long after SIGKILL a pod may take to confirm that its ranks are gone. Then it is
+                      replaced. By default 1m.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                      rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
                 type: object
               replicas:
                 description: How many pods the job has.
@@ -72,6 +194,19 @@ spec:
                 x-kubernetes-validations:
                 - message: cannot be changed; delete the job and apply it again
                   rule: self == oldSelf
+              spares:
+                default: 0
+                description: How many more pods stand by, scheduled and idle, to take the slot of one that is lost.
+                format: int32
+                maximum: 1024.0
+                minimum: 0.0
+                type: integer
+              suspend:
+                default: false
+                description: |-
+                  Stops the ranks, with time for a checkpoint, and deletes the pods. Setting it to false
+                  starts the next attempt.
+                type: boolean
               template:
                 description: |-
                   The pods. The trainer is the container named "trainer", or else the first. Its command runs
@@ -3480,7 +3615,7 @@ spec:
                       rule: self.containers.all(c, has(c.image) && c.image != '')
                     - message: 'restartPolicy must be Never or left out: rankwarden restarts the ranks itself'
                       rule: '!has(self.restartPolicy) || self.restartPolicy == ''Never'''
-                    - message: 'activeDeadlineSeconds cannot be set on the pods: one that reached it would only be replaced'
+                    - message: 'activeDeadlineSeconds cannot be set on the pods: one that reached it would only be replaced; set spec.activeDeadlineSeconds'
                       rule: '!has(self.activeDeadlineSeconds)'
                     - message: names of containers and volumes that start with 'rankwarden' are reserved
                       rule: (!has(self.containers) || self.containers.all(x, !x.name.startsWith('rankwarden'))) && (!has(self.initContainers) || self.initContainers.all(x, !x.name.startsWith('rankwarden'))) && (!has(self.volumes) || self.volumes.all(x, !x.name.startsWith('rankwarden')))
@@ -3490,6 +3625,20 @@ spec:
                   rule: self == oldSelf
                 - message: needs a spec with at least one container
                   rule: has(self.spec) && size(self.spec.containers) > 0
+              topologyKey:
+                description: |-
+                  A node label, such as that of a rack. Slots are ordered by it, and a spare from the domain
+                  of a lost pod is preferred.
+                maxLength: 317
+                minLength: 1
+                nullable: true
+                type: string
+              ttlSecondsAfterFinished:
+                description: Deletes the job and its pods this long after it has succeeded or failed.
+                format: int64
+                minimum: 0.0
+                nullable: true
+                type: integer
               watch:
                 default: {}
                 description: When a stall is acted on. Can be edited while the job runs.
@@ -3522,6 +3671,14 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
                       rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                  startTimeout:
+                    description: How long pods that have nodes may take to start, and ranks to find each other. By default 30m.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                      rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
                 type: object
                 x-kubernetes-validations:
                 - message: stallTimeout cannot be longer than busyTimeout
@@ -3537,8 +3694,84 @@ spec:
             description: The job's state. The operator takes a job up again from this alone.
             nullable: true
             properties:
+              accusedNodes:
+                description: The nodes that the latest incident blames, until they are quarantined or avoided.
+                items:
+                  type: string
+                type: array
+              activeSince:
+                description: Since when activeDeadlineSeconds is counted.
+                format: date-time
+                nullable: true
+                type: string
               attempt:
                 description: The current attempt, from 1.
+                format: int32
+                type: integer
+              avoidedNodes:
+                description: The nodes that new pods keep off, though they are not quarantined.
+                items:
+                  properties:
+                    name:
+                      description: Its name.
+                      type: string
+                    required:
+                      description: Whether a pod waits for another node, and does not just prefer one.
+                      type: boolean
+                    until:
+                      description: When it is no longer avoided.
+                      format: date-time
+                      type: string
+                  required:
+                  - name
+                  - required
+                  - until
+                  type: object
+                type: array
+              completionTime:
+                description: When the job succeeded or failed.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: Running, PodsReady, Stalled, PodsStuck, Suspended, Complete and Failed.
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              freeRestarts:
+                default: 0
+                description: Restarts that count against maxFreeRestarts.
                 format: int32
                 type: integer
               incidents:
@@ -3550,12 +3783,16 @@ spec:
                       format: date-time
                       type: string
                     action:
-                      description: restart or fail.
+                      description: restart, quarantine, fail, hold or none.
                       type: string
                     attempt:
-                      description: The attempt that it ended.
+                      description: The attempt in which it happened.
                       format: int32
                       type: integer
+                    bundle:
+                      description: 'Where its evidence goes: a URL, or an operator''s pod and a folder in it.'
+                      nullable: true
+                      type: string
                     cause:
                       description: Such as crashed, absent, frozen, mismatch, preempted or unknown.
                       type: string
@@ -3588,6 +3825,18 @@ spec:
                       description: The culprits' node.
                       nullable: true
                       type: string
+                    number:
+                      description: Its place among the job's incidents, from 1.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    observed:
+                      description: Whether the action was only named, because recovery.mode is observe.
+                      type: boolean
+                    quarantine:
+                      description: What became of the nodes that it blames.
+                      nullable: true
+                      type: string
                     summary:
                       description: What happened, in one sentence.
                       type: string
@@ -3605,6 +3854,19 @@ spec:
                   - summary
                   type: object
                 type: array
+              lastError:
+                description: The error that ended the last attempt. The same again fails the job.
+                nullable: true
+                type: string
+              lastNode:
+                description: The node of the last fault. Another there moves the job off it.
+                nullable: true
+                type: string
+              longestPauseSeconds:
+                description: The longest recent pause that the job came back from, if that lengthens the stall deadline.
+                format: int64
+                nullable: true
+                type: integer
               master:
                 description: Where rank 0 of the current attempt listens.
                 nullable: true
@@ -3612,8 +3874,26 @@ spec:
               message:
                 description: What the job is doing or waiting for.
                 type: string
+              movingSlots:
+                description: The slots that get another pod for the next attempt, as ranges.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this follows.
+                format: int64
+                nullable: true
+                type: integer
               phase:
-                description: Starting, Running, Stopping, Succeeded or Failed.
+                description: Starting, Running, Stopping, Suspended, Succeeded or Failed.
+                type: string
+              readySpares:
+                default: 0
+                description: Spares that are running, and can take a slot at once.
+                format: int32
+                type: integer
+              reason:
+                description: Why it is in that phase, such as Restarting, Holding or ReachedMaxRestarts.
+                nullable: true
                 type: string
               repeatedStall:
                 description: Where the last stall was. Each further stall there doubles the deadline.
@@ -3644,7 +3924,7 @@ spec:
                 nullable: true
                 properties:
                   action:
-                    description: restart or fail.
+                    description: restart, quarantine, fail, hold or none.
                     type: string
                   cause:
                     description: Such as crashed, absent, frozen, mismatch, preempted or unknown.
@@ -3683,6 +3963,10 @@ spec:
                 - cause
                 - summary
                 type: object
+              sustainedProgress:
+                default: false
+                description: Whether this attempt has made progress for ten minutes, which earns both budgets back.
+                type: boolean
             required:
             - attempt
             - message

@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 JOBS = ROOT / "tests/jobs"
 # Only a test that fails ever waits this long.
-PATIENCE = 180
+PATIENCE = int(os.environ.get("RANKWARDEN_PATIENCE", 180))
 
 
 def wait_for(condition, what="the condition"):

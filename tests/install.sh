@@ -67,7 +67,7 @@ browser_from_debian() {
 }
 
 install_python() {
-  once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest ruff mypy shellcheck
+  once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest pytest-xdist ruff mypy shellcheck
   export PATH=$tools/python/bin:$PATH
 }
 
@@ -83,8 +83,9 @@ install_cluster() {
   once kubernetes from_conda kubernetes-{server,client,node}=1.34 etcd kubernetes-helm coredns openssl curl
   once debian from_debian containerd runc containernetworking-plugins busybox-static \
     nftables libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 libedit2 iproute2 libbpf1 libelf1
+  once minio from_conda minio-server
   export CNI_BIN=$tools/debian/usr/lib/cni
-  export PATH=$tools/kubernetes/bin:$tools/debian/wrappers:$PATH:$tools/debian/usr/bin:$tools/debian/usr/sbin:$tools/debian/bin
+  export PATH=$tools/kubernetes/bin:$tools/debian/wrappers:$PATH:$tools/debian/usr/bin:$tools/debian/usr/sbin:$tools/debian/bin:$tools/minio/bin
 }
 
 (umask 022; mkdir -p "$tools")

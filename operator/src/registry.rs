@@ -126,7 +126,7 @@ impl Index {
 
     fn set_job(&mut self, uid: &str, resource: Option<NcclJob>, context: &Arc<Context>) {
         match (resource, self.jobs.get(uid)) {
-            (Some(resource), Some((job, _))) => job.update(resource),
+            (Some(resource), Some((job, _))) => job.update(&resource),
             (Some(resource), None) => {
                 let (job, mut task) = (Arc::new(Job::new(resource)), JoinSet::new());
                 self.pods

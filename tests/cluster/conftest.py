@@ -1,19 +1,64 @@
-"""These tests run inside the sandbox, on the cluster that cluster.sh has started there."""
+"""These tests run inside the sandbox, on the cluster that cluster.sh has started there.
 
+They run side by side, but for those marked `alone`, which touch the operator or the nodes.
+"""
+
+import fcntl
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+assert "IMAGES" in os.environ, "run these tests with `tests/run cluster`"
+
+from api import Api  # noqa: E402
+from jobs import REAL  # noqa: E402
+from operators import install  # noqa: E402
+from stage import Stage  # noqa: E402
+
+# The nodes have no GPUs, so the probe is a site's own.
+PROBE = {"image": "busybox:test", "command": ["sh", "-c", 'test "$EXPECTED_GPUS" = 1']}
+VALUES = {"leaseSeconds": 6, "quarantine": {"wait": "1s", "probe": PROBE}}
 
 
 @pytest.fixture(scope="session", autouse=True)
-def operator():
-    assert "IMAGES" in os.environ, "run these tests with `tests/run cluster`"
-    subprocess.run(["kubectl", "create", "namespace", "rankwarden"], check=True)
-    restricted = "pod-security.kubernetes.io/enforce=restricted"
-    subprocess.run(["kubectl", "label", "namespace", "rankwarden", restricted], check=True)
-    chart = ROOT / "charts/rankwarden"
-    install = ["helm", "install", "rankwarden", chart, "--namespace", "rankwarden", "--wait"]
-    subprocess.run(install, check=True)
+def values():
+    """Installs the chart with these."""
+    with (REAL.folder / "install.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not REAL.get("namespaces", "rankwarden"):
+            # The last node is there to die.
+            REAL.patch("nodes", "node-4", {"spec": {"taints": [{"key": "doomed", "effect": "NoSchedule"}]}})
+            for node in ["node-1", "node-2", "node-3"]:
+                REAL.patch("nodes", f"{node}/status", {"status": {"capacity": {"nvidia.com/gpu": "1"}}})
+            install(REAL, VALUES, "--wait")
+    return VALUES
+
+
+@pytest.fixture(autouse=True)
+def turn(request):
+    with (REAL.folder / "turn.lock").open("w") as lock:
+        if "stage" not in request.fixturenames:
+            is_alone = request.node.get_closest_marker("alone")
+            fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
+
+
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    """A second control plane, with no nodes and no operator."""
+    script, folder = Path(__file__).with_name("control-plane.sh"), tmp_path_factory.mktemp("plane")
+    env = {name: value for name, value in os.environ.items() if not name.endswith("_ARGS")}
+    subprocess.run([script, "up", folder], check=True, env=env, stdout=subprocess.DEVNULL)
+    api = Api(folder)
+    install(api, {"replicas": 0})
+    yield api
+    subprocess.run([script, "down", folder], check=True)
+
+
+@pytest.fixture
+def stage(control_plane, tmp_path):
+    stage = Stage(control_plane, tmp_path)
+    yield stage
+    stage.clear()

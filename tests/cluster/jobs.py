@@ -1,65 +1,134 @@
-"""An NcclJob in a namespace of its own, driven with kubectl."""
+"""An NcclJob in a namespace of its own."""
 
-import itertools
 import json
 import os
+import signal
 import subprocess
+import sys
+import uuid
+from functools import cache
 
+from api import Api
 from harness import ROOT, environments, wait_for
+from operators import NAMESPACE
 
-_numbers = itertools.count()
+# The cluster with real nodes.
+REAL = Api(os.path.dirname(os.environ["KUBECONFIG"]))
+kubectl = REAL.kubectl
+FOREVER = ("--steps=100000000", "--step-time=20ms")
 
 
-def kubectl(*args, input=None):
-    done = subprocess.run(["kubectl", *map(str, args)], input=input, text=True, capture_output=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    return done.stdout
+@cache
+def _example(name):
+    text = kubectl("create", "--dry-run=client", "-o=json", "-f", ROOT / "examples" / name)
+    return "[" + text.replace("\n}\n{", "},{") + "]"
 
 
 def example(name):
     """The objects of an example, the job first."""
-    text = kubectl("create", "--dry-run=client", "-o=json", "-f", ROOT / "examples" / name)
-    objects = json.loads("[" + text.replace("\n}\n{", "},{") + "]")
+    objects = json.loads(_example(name))
     for item in objects:
         del item["metadata"]["namespace"]
     return objects
 
 
+def pod_spec(job):
+    return job["spec"]["template"]["spec"]
+
+
 def trainer(job):
-    return job["spec"]["template"]["spec"]["containers"][0]
+    return pod_spec(job)["containers"][0]
+
+
+def demo(name, *flags, **spec):
+    """The demo's trainer, in two pods unless `spec` says otherwise."""
+    (resource,) = example("demo.yaml")
+    resource["metadata"] = {"name": name}
+    resource["spec"].update({"replicas": 2, "ranksPerPod": 1} | spec)
+    del pod_spec(resource)["topologySpreadConstraints"]
+    trainer(resource)["command"] = ["rankwarden", "demo-trainer", "--checkpoints=/checkpoints"]
+    trainer(resource)["args"] = list(flags)
+    return resource
+
+
+def with_python(resource):
+    """No registry is in reach, so this machine's Python and PyTorch stand in for an image."""
+    trainer(resource)["image"] = "busybox:test"
+    trainer(resource)["env"] = [
+        {"name": "PATH", "value": f"{sys.prefix}/bin"},
+        {"name": "USER", "value": "root"},
+        {"name": "OMP_NUM_THREADS", "value": "1"},
+    ]
+    pod_spec(resource).pop("securityContext", None)
+    folders = [sys.prefix, str(ROOT / "tests/jobs"), "/usr", "/lib", "/lib64"]
+    for number, path in enumerate(filter(os.path.exists, folders)):
+        name = {"name": f"host-{number}"}
+        trainer(resource)["volumeMounts"].append(name | {"mountPath": path, "readOnly": True})
+        pod_spec(resource)["volumes"].append(name | {"hostPath": {"path": path}})
+    return resource
+
+
+def causes(status):
+    return [(it["cause"], it.get("culpritRanks")) for it in status.get("incidents", [])]
+
+
+def condition(status, name):
+    return next((it for it in status.get("conditions", []) if it["type"] == name), {})
 
 
 class Job:
-    def __init__(self, name, level="restricted"):
-        self.name, self.namespace = name, f"test-{next(_numbers)}"
-        kubectl("create", "namespace", self.namespace)
-        kubectl("label", "namespace", self.namespace, f"pod-security.kubernetes.io/enforce={level}")
+    def __init__(self, name, level="restricted", api=REAL, wait=wait_for):
+        self.name, self.namespace = name, f"test-{uuid.uuid4().hex[:8]}"
+        self.api, self.wait = api, wait
+        labels = {"pod-security.kubernetes.io/enforce": level}
+        api.create("namespaces", {"metadata": {"name": self.namespace, "labels": labels}})
+        wait_for(lambda: api.get("serviceaccounts", "default", self.namespace))
+
+    @classmethod
+    def of(cls, resource, *args, **options):
+        job = cls(resource["metadata"]["name"], *args, **options)
+        job.api.create("nccljobs", resource, job.namespace)
+        return job
 
     def kubectl(self, *args, **options):
-        return kubectl("--namespace", self.namespace, *args, **options)
+        return self.api.kubectl("--namespace", self.namespace, *args, **options)
 
     def apply(self, *objects):
         self.kubectl("apply", "-f", "-", input="".join(map(json.dumps, objects)))
         return self
 
+    def edit(self, **spec):
+        self.api.patch("nccljobs", self.name, {"spec": spec}, self.namespace)
+
     def get(self):
-        return json.loads(self.kubectl("get", "nccljob", self.name, "-o=json"))
+        return self.api.get("nccljobs", self.name, self.namespace)
+
+    def status(self):
+        return self.get().get("status", {})
 
     def until(self, phase, attempt=None, message=""):
         def reached():
-            status = self.get().get("status", {})
+            status = self.status()
             here = status.get("phase") == phase and attempt in (None, status["attempt"])
             assert here or status.get("phase") not in ("Succeeded", "Failed"), status
             return here and message in status["message"] and status
 
         try:
-            return wait_for(reached, f"{phase} {attempt} {message}")
+            return self.wait(reached, f"{phase} {attempt} {message}")
         except AssertionError:
             print(self.kubectl("describe", "nccljobs,pods"))
-            print(self.kubectl("logs", "-l", "rankwarden.dev/job", "--all-containers", "--tail=30"))
-            print(kubectl("logs", "-n", "rankwarden", "deployment/rankwarden", "--tail=30"))
+            if self.api is REAL:
+                every = ["--all-containers", "--prefix", "--ignore-errors", "--tail=30"]
+                print(self.kubectl("logs", "-l", "rankwarden.dev/job", *every))
+                print(kubectl("logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name", *every))
             raise
+
+    def events(self):
+        return self.api.events(self.name, self.namespace)
+
+    def until_event(self, reason):
+        """The message of the latest Event with this reason."""
+        return self.wait(lambda: dict(self.events()).get(reason), f"the Event {reason}")
 
     def columns(self):
         """What `kubectl get nccljob` shows, without the name and the age."""
@@ -67,37 +136,66 @@ class Job:
         assert header.split() == ["NAME", "PHASE", "ATTEMPT", "LAST", "CAUSE", "CULPRIT", "AGE"]
         return row.split()[1:-1]
 
-    def pods(self):
-        items = json.loads(self.kubectl("get", "pods", "-o=json"))["items"]
-        return {pod["metadata"]["name"]: pod for pod in items}
+    def pods(self, labels=""):
+        return self.api.list("pods", self.namespace, labels)
+
+    def holder(self, slot):
+        """The name and the node of the slot's pod."""
+        pods = self.pods(f"rankwarden.dev/slot={slot}").values()
+        (pod,) = (pod for pod in pods if "deletionTimestamp" not in pod["metadata"])
+        return pod["metadata"]["name"], pod["spec"].get("nodeName")
 
     def uids(self):
         return {name: pod["metadata"]["uid"] for name, pod in self.pods().items()}
 
     def log(self, pod):
-        return self.kubectl("logs", pod)
+        # The ranks can run before the kubelet has told the API server so.
+        wait_for(lambda: self.pods()[pod]["status"]["phase"] != "Pending")
+        return self.api.call("GET", "pods", f"{pod}/log", self.namespace, query="container=trainer")
 
     def until_logged(self, pod, text):
-        # The ranks can run before the kubelet has told the API server so.
-        self.kubectl("wait", "--for=condition=Ready", f"pod/{pod}", "--timeout=3m")
         wait_for(lambda: text in self.log(pod), f"{pod} to log {text}")
 
-    def signal_rank(self, pod, rank, number):
-        """The sandbox sees the processes of all its containers. A rank is its keeper's child."""
-        wanted = {"HOSTNAME": pod, "RANK": str(rank)}.items()
-        pids = {pid for pid, env in environments().items() if wanted <= env.items()}
-        (pid,) = (pid for pid in pids if parent(pid) in pids)
-        os.kill(pid, number)
-
-    def signal_container(self, pod, subcommand, number):
-        """Signals the first process of the container that runs this subcommand of rankwarden."""
-        pids = [pid for pid, env in environments().items() if env.get("HOSTNAME") == pod]
-        (pid,) = (pid for pid in pids if read(pid, "cmdline").split("\0")[1] == subcommand)
-        os.kill(pid, number)
+    def trains_on(self, checkpoints=2):
+        """Waits for the demo's trainer to get this much further."""
+        pod, _ = self.holder(0)
+        logged = self.log(pod).count(" loss ")
+        wait_for(lambda: self.log(pod).count(" loss ") >= logged + checkpoints, "more steps")
 
     def delete(self):
-        self.kubectl("delete", "nccljob", self.name)
-        wait_for(lambda: not self.pods(), "the pods to go")
+        self.api.delete("nccljobs", self.name, self.namespace)
+        self.wait(lambda: not self.pods(), "the pods to go")
+
+
+def processes(pod):
+    """The sandbox sees the processes of all its containers. Jobs that run at once have different names."""
+    return {pid: env for pid, env in environments().items() if env.get("HOSTNAME") == pod}
+
+
+def rank_process(pod, rank):
+    """A rank is its keeper's child."""
+    pids = {pid for pid, env in processes(pod).items() if env.get("RANK") == str(rank)}
+    (pid,) = (pid for pid in pids if parent(pid) in pids)
+    return pid
+
+
+def kill_rank(pod, rank):
+    os.kill(rank_process(pod, rank), signal.SIGKILL)
+
+
+def container_process(pod, subcommand):
+    """The first process of the container that runs this subcommand of rankwarden."""
+    (pid,) = (pid for pid in processes(pod) if read(pid, "cmdline").split("\0")[1] == subcommand)
+    return pid
+
+
+def firewall(pod, *rules):
+    """Replaces what is dropped on its way into or out of the pod's own network namespace."""
+    chain = "chain {0} {{ type filter hook {0} priority 0; {1} }}\n"
+    drops = "".join(f"{rule} drop; " for rule in rules)
+    table = f"table inet test {{\n{chain.format('input', drops)}{chain.format('output', drops)}}}\n"
+    enter = ["nsenter", "--net", "--target", str(container_process(pod, "launch"))]
+    subprocess.run([*enter, "nft", "-f", "-"], input=f"flush ruleset\n{table}", text=True, check=True)
 
 
 def read(pid, name):

@@ -13,4 +13,6 @@ copy() {
 copy comm --package rankwarden-comm --test comm
 copy train --package rankwarden-comm --example train
 copy peers --package rankwarden-comm --bench peers
+copy sidecar --package rankwarden-sidecar --lib --tests
 copy rankwarden --package rankwarden
+cli/image.py --binary "$folder/rankwarden" --output "$folder/image.tar"

@@ -149,7 +149,8 @@ pub struct Failure {
     /// Set if the error is about communication, and so may be another rank's doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symptom: Option<Symptom>,
-    /// Set if the error says more than that the rank crashed.
+    /// Set if the error says more than that the rank crashed. `Unknown` means that the exit is not
+    /// the rank's, but that of a launcher which started it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
     /// Where it was raised, innermost frame first.

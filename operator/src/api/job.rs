@@ -84,7 +84,7 @@ pub struct NcclJobSpec {
     #[serde(default)]
     pub recovery: Recovery,
     /// The pods. The trainer is the container named "trainer", or else the first. Its command runs
-    /// once for each rank, with the variables that torchrun sets.
+    /// once for each rank, with the variables that torchrun sets, unless it is itself a launcher.
     pub template: PodTemplateSpec,
 }
 

@@ -11,12 +11,12 @@ use rankwarden_coordinator::{Phase, Reason, Record, Ruling, may_be_the_nodes_fau
 use rankwarden_protocol::RankEvidence;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Job, account, pods, status};
+use super::{Job, State, account, pods, status};
 use crate::api::{Charge, NcclJob, NcclJobStatus, seconds, word};
 use crate::events::Notice;
 use crate::evidence::Folder;
 use crate::registry::Context;
-use crate::{CallError, call, lock, now, only};
+use crate::{CallError, call, lock, now, only, watch};
 
 /// A job is looked at no more often than the first, and no less often than the second; a finished
 /// one, than the third.
@@ -108,6 +108,10 @@ impl Driver {
     }
 
     async fn step(&mut self) -> Result<(), CallError> {
+        let is_behind = |state: &State| state.seen > watch::version(&state.resource);
+        if is_behind(&lock(&self.job.state)) {
+            self.refresh().await?;
+        }
         let ruled = self.accuse().await;
         if let Some(proposal) = self.propose(ruled) {
             self.store(proposal).await?;
@@ -260,13 +264,8 @@ impl Driver {
     fn adopt(&self, resource: NcclJob, record: Record) {
         let mut state = lock(&self.job.state);
         state.coordinator.commit(record, now());
-        if resource.metadata.generation >= state.resource.metadata.generation {
-            state.coordinator.configure(resource.spec.config());
-            state.resource = resource;
-        } else {
-            // An edit arrived during the write. The next write will conflict, and read it whole.
-            state.resource.status = resource.status;
-        }
+        state.coordinator.configure(resource.spec.config());
+        state.resource = resource;
         self.job.news.notify_one();
     }
 

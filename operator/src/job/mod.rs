@@ -21,7 +21,7 @@ use crate::api::{NcclJob, NcclJobStatus};
 use crate::evidence::{Folder, Sink};
 use crate::nodes::Nodes;
 use crate::pod::PodView;
-use crate::{lock, now};
+use crate::{lock, now, watch};
 
 /// As many slots as the coordinator asks for their files.
 const MAX_UPLOADS: usize = 12;
@@ -37,6 +37,8 @@ pub struct Job {
 struct State {
     /// As last read or written.
     resource: NcclJob,
+    /// The latest version of it that the watch has shown.
+    seen: u64,
     coordinator: Coordinator,
     roster: Roster,
     /// The UID of the pod that last spoke for each slot.
@@ -47,20 +49,21 @@ impl Job {
     pub fn new(resource: NcclJob) -> Self {
         let record = resource.status.as_ref().map(status::to_record).unwrap_or_default();
         let coordinator = Coordinator::new(resource.spec.config(), record, now());
-        let state =
-            State { resource, coordinator, roster: Roster::default(), speakers: BTreeMap::new() };
+        let state = State {
+            resource,
+            seen: 0,
+            coordinator,
+            roster: Roster::default(),
+            speakers: BTreeMap::new(),
+        };
         Self { state: Mutex::new(state), news: Notify::new(), uploaded: Default::default() }
     }
 
-    /// Takes an edited spec. The watch may lag behind our own writes, so nothing else is taken from it.
-    pub fn update(&self, resource: NcclJob) {
-        let mut state = lock(&self.state);
-        if resource.metadata.generation > state.resource.metadata.generation {
-            state.coordinator.configure(resource.spec.config());
-            (state.resource.spec, state.resource.metadata.generation) =
-                (resource.spec, resource.metadata.generation);
-            self.news.notify_one();
-        }
+    /// Notes that the job has changed. The watch may lag behind our own writes, so if the change is
+    /// not one of those, the task reads the job itself.
+    pub fn update(&self, resource: &NcclJob) {
+        lock(&self.state).seen = watch::version(resource);
+        self.news.notify_one();
     }
 
     pub fn set_pod(&self, pod: PodView) {
@@ -142,7 +145,7 @@ impl State {
     fn decide(&mut self, nodes: &Nodes, jobs_to_blame: usize) -> Option<Record> {
         let scene = self.scene(self.coordinator.record(), nodes);
         let (losses, placement) = (scene.losses(), scene.placement());
-        let Self { resource, coordinator, roster, speakers } = self;
+        let Self { resource, coordinator, roster, speakers, .. } = self;
         if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
             // With every slot to fill, the order starts afresh.
             roster.last_nodes.clear();

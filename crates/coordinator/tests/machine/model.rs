@@ -241,6 +241,7 @@ impl World {
     /// One step of the operator's task for the job.
     fn decide(&mut self, at: usize) {
         let (now, holders, is_unanswered) = (self.now(), self.holders(), self.chance(15));
+        let watch_lags = self.chance(80);
         let Leader { coordinator, version, speakers } = &mut self.leaders[at];
         let record = coordinator.record().clone();
         let is_starting = record.phase == Phase::Starting;
@@ -282,7 +283,7 @@ impl World {
                     |slot| Pod { slot, made_for: record.attempt, port: 20_000, ..Pod::default() };
                 self.pods.extend(lost.into_keys().map(new));
             }
-            None if !is_starting || lost.is_empty() => return,
+            None if watch_lags && (!is_starting || lost.is_empty()) => return,
             _ => {}
         }
         *version = self.stored.0;

@@ -125,7 +125,7 @@ fn a_launcher_that_is_ended_at_the_barrier_does_not_hold_it_for_ever() {
         exit_code: None,
     };
     sim.coordinator.set_scene([(0, died)].into(), Placement::Placed);
-    for _ in 0..2 {
+    while sim.state().1 == 1 {
         let record = sim.decide().unwrap();
         sim.coordinator.commit(record, sim.now());
     }

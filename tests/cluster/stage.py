@@ -1,0 +1,154 @@
+"""A real control plane and operator, for which the test plays the nodes, kubelets and sidecars."""
+
+import http.client
+import itertools
+import json
+import socket
+import ssl
+
+from harness import wait_for
+from jobs import Job, demo, trainer
+from operators import NAMESPACE, Operator
+
+HOST = f"rankwarden.{NAMESPACE}.svc"
+GPU = "nvidia.com/gpu"
+KILLED = {"process": {"state": "exited", "exit": {"signal": 9}, "since": 0}}
+FINISHED = {"process": {"state": "exited", "exit": {"code": 0}, "since": 0}}
+
+
+def exited(code, **failure):
+    return {"process": {"state": "exited", "exit": {"code": code}, "since": 0}, "failure": failure or None}
+
+
+ECC = exited(1, message="CUDA error: uncorrectable ECC error encountered", cause="gpu-fault")
+
+
+class Sidecar:
+    """The launcher and agent of a pod with one rank."""
+
+    def __init__(self, stage, pod):
+        metadata, self.stage, self.connection = pod["metadata"], stage, None
+        bound = {"kind": "Pod", "apiVersion": "v1", "name": metadata["name"], "uid": metadata["uid"]}
+        request = {"spec": {"audiences": ["rankwarden.dev"], "boundObjectRef": bound}}
+        token = stage.api.call("POST", "serviceaccounts", "default/token", metadata["namespace"], request)
+        self.token = token["status"]["token"]
+        self.tls = ssl.create_default_context(cadata=pod["spec"]["initContainers"][-1]["env"][0]["value"])
+        self.attempt, self.rank, self.order, self.sequence = 0, None, {}, itertools.count(1)
+        # An old one numbers no reports, and knows no request to save.
+        self.is_old = False
+
+    def end(self, how):
+        self.rank |= how
+
+    def report(self):
+        is_empty = not self.rank or self.rank["process"]["state"] == "exited"
+        launcher = {"attempt": self.attempt, "empty": is_empty, "free_port": 20_000 + self.attempt}
+        report = {"version": 1, "launcher": launcher, "ranks": [self.rank] if self.rank else []}
+        return report if self.is_old else report | {"sequence": next(self.sequence), "saved": 99}
+
+    def send(self, body, token=None, path="/v1/report"):
+        """The status and the body of the answer."""
+        if not self.connection:
+            plain = socket.create_connection(("127.0.0.1", self.stage.operator.port))
+            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.connection = http.client.HTTPConnection(HOST)
+            self.connection.auto_open = 0
+            self.connection.sock = self.tls.wrap_socket(plain, server_hostname=HOST)
+        connection, self.connection = self.connection, None
+        is_report = isinstance(body, dict)
+        headers = {"Authorization": f"Bearer {token or self.token}"}
+        connection.request("POST" if is_report else "PUT", path, json.dumps(body) if is_report else body, headers)
+        response = connection.getresponse()
+        self.connection = connection if response.status == 200 else None
+        return response.status, response.read()
+
+    def step(self):
+        try:
+            status, answer = self.send(self.report())
+        except (ConnectionError, ssl.SSLError):
+            return
+        self.order = order = json.loads(answer)["order"] if status == 200 else self.order
+        if order.get("kind") == "run" and order["attempt"] > self.attempt:
+            self.attempt, self.rank = order["attempt"], {"rank": order["slot"], "process": {"state": "running"}}
+        elif order.get("kind") == "stop" and order["attempt"] > self.attempt:
+            self.attempt, self.rank = order["attempt"], None
+        elif order.get("kind") == "stop" and self.rank and self.rank["process"]["state"] == "running":
+            self.end(exited(143))
+
+
+class Stage:
+    def __init__(self, api, folder):
+        self.api, self.folder, self.operator, self.sidecars = api, folder, None, {}
+        self.addresses = (f"10.9.{n // 250}.{n % 250 + 1}" for n in itertools.count())
+        # The status that a pod gets once it has a node, if it is not to run.
+        self.instead = None
+
+    def start(self, nodes, env=(), racks="a", **settings):
+        """Makes the nodes n0, n1 and so on, each with one GPU, and starts an operator."""
+        for number in range(nodes):
+            labels = {"rack": racks[number % len(racks)], "kubernetes.io/hostname": f"n{number}"}
+            size = {GPU: "1", "pods": "9", "cpu": "8", "memory": "8Gi"}
+            status = {"capacity": size, "conditions": [{"type": "Ready", "status": "True"}]}
+            self.api.create("nodes", {"metadata": {"name": f"n{number}", "labels": labels}, "status": status})
+            self.api.patch("nodes", f"n{number}", {"spec": {"taints": None}})
+        self.operator = Operator(self.api, self.folder, settings, env=env).start()
+
+    def job(self, name="job", labels=None, **spec):
+        resource = demo(name, **spec)
+        resource["metadata"]["labels"] = labels
+        trainer(resource)["resources"] = {"limits": {GPU: "1"}}
+        return Job.of(resource, api=self.api, wait=self.until)
+
+    def sidecar(self, job, slot):
+        """That of the slot's pod, once its rank runs."""
+
+        def running():
+            sidecar = self.sidecars.get(job.uids().get(job.holder(slot)[0]))
+            return sidecar and sidecar.attempt == job.status()["attempt"] and sidecar.rank and sidecar
+
+        return self.until(running)
+
+    def fail(self, job, slot, how):
+        """Ends the slot's rank, and returns its node."""
+        self.sidecar(job, slot).end(how)
+        return job.holder(slot)[1]
+
+    def end_pod(self, name, namespace, code, **exit):
+        """Ends a pod's first container, and with it the pod."""
+        container = self.api.get("pods", name, namespace)["spec"]["containers"][0]["name"]
+        state = {"name": container, "state": {"terminated": {"exitCode": code, **exit}}}
+        status = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [state]}
+        self.api.patch("pods", f"{name}/status", {"status": status}, namespace)
+
+    def probe(self):
+        """The name of the one probe that has a node."""
+        running = lambda: self.api.call("GET", "pods", "", NAMESPACE, query="fieldSelector=status.phase=Running")["items"]  # noqa: E731
+        (pod,) = self.until(running, "a probe")
+        return pod["metadata"]["name"]
+
+    def step(self):
+        for pod in self.api.call("GET", "pods")["items"]:
+            metadata, phase = pod["metadata"], pod["status"]["phase"]
+            name, namespace, uid = metadata["name"], metadata["namespace"], metadata["uid"]
+            if "deletionTimestamp" in metadata:
+                self.api.delete("pods", name, namespace, "gracePeriodSeconds=0")
+            elif phase == "Pending" and "nodeName" in pod["spec"]:
+                status = self.instead or {"phase": "Running", "podIP": next(self.addresses)}
+                self.api.patch("pods", f"{name}/status", {"status": status}, namespace)
+            elif phase == "Running" and namespace != NAMESPACE:
+                self.sidecars[uid] = self.sidecars.get(uid) or Sidecar(self, pod)
+                self.sidecars[uid].step()
+
+    def until(self, condition, what="the condition"):
+        assert self.operator.process.poll() is None, self.operator.log
+        return wait_for(lambda: self.step() or condition(), what)
+
+    def clear(self):
+        self.operator.kill()
+        print(self.operator.log)
+        assert "forbidden: User" not in self.operator.log
+        for kind in ["nccljobs", "nodequarantines", "pods", "nodes"]:
+            for item in self.api.call("GET", kind)["items"]:
+                metadata = item["metadata"]
+                self.api.delete(kind, metadata["name"], metadata.get("namespace"), "gracePeriodSeconds=0")
+        self.api.call("DELETE", "events", namespace="default")
