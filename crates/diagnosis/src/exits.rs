@@ -30,6 +30,11 @@ fn has_failed(rank: &RankEvidence) -> bool {
     rank.process.exit().map_or(rank.failure.is_some(), |exit| exit != Exit::SUCCESS)
 }
 
+/// Whether its exit only stands for that of a command which started the ranks by itself.
+fn is_nameless(rank: &RankEvidence) -> bool {
+    rank.failure.as_ref().is_some_and(|failure| failure.cause == Some(Cause::Unknown))
+}
+
 fn was_struck(rank: &RankEvidence) -> bool {
     rank.process.exit().and_then(Exit::signal).is_some_and(|s| OWN_FAULT_SIGNALS.contains(&s))
 }
@@ -65,7 +70,7 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
     job.ranks
         .iter()
         .copied()
-        .filter(|r| has_failed(r) && symptom(r).is_none() && !follows(r))
+        .filter(|r| has_failed(r) && symptom(r).is_none() && !is_nameless(r) && !follows(r))
         .collect()
 }
 
@@ -123,6 +128,24 @@ pub fn crash(job: &Job) -> Option<Finding> {
         Some(_) => REAPING,
     };
     Some(Finding::new(verdict, Urgency::Fatal { patience }))
+}
+
+/// A launcher such as torchrun failed, and none of its ranks is known to be why.
+pub fn nameless(job: &Job) -> Option<Finding> {
+    let failed = job.ranks.iter().filter(|rank| is_nameless(rank));
+    let ended = failed.filter_map(|rank| match rank.process {
+        Process::Exited { exit, since } => Some((rank, exit, since)),
+        _ => None,
+    });
+    let (first, exit, _) = ended.max_by_key(|(.., since)| *since)?;
+    let message = first.failure.as_ref()?.message.trim_end_matches('.');
+    let death =
+        if message.is_empty() { exit.to_string() } else { format!("{exit} after {message}") };
+    let summary = format!("The command {death}, and no rank can be blamed.");
+    let mut verdict = Verdict::new(Cause::Unknown, summary);
+    let source = first.node.as_ref().map_or("command".into(), |node| format!("command on {node}"));
+    verdict.cite(source, death);
+    Some(Finding::new(verdict, Urgency::Fatal { patience: REAPING }))
 }
 
 /// Some causes are not the fault of the ranks that happen to show them.

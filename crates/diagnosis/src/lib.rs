@@ -91,7 +91,8 @@ pub fn diagnose_files(attempts: &[Case]) -> Finding {
 fn judge(job: &Job) -> Finding {
     let waits = Waits::of(job);
     let found = mismatch::find(job).or_else(|| clues::preemption(job));
-    let found = found.or_else(|| exits::crash(job)).or_else(|| {
+    let found = found.or_else(|| exits::crash(job)).or_else(|| exits::nameless(job));
+    let found = found.or_else(|| {
         let stall = stall::find(job, &waits);
         clues::explain(job, exits::collapse(job, stall.as_ref()).or(stall))
     });

@@ -53,15 +53,20 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
         ranks.dedup();
         ranks
     };
-    let sides: Vec<_> =
-        camps.iter().map(|(what, ranks)| format!("{} {what}", name_ranks(ranks))).collect();
+    // Ranks that one command has started by itself all report under its number.
+    let is_pooled = sorted(&camps).len() == 1;
+    let side = |(what, ranks): &(String, Vec<Rank>)| {
+        let who = if is_pooled { format!("{} of them", ranks.len()) } else { name_ranks(ranks) };
+        format!("{who} {what}")
+    };
+    let sides: Vec<_> = camps.iter().map(side).collect();
     let summary =
         format!("Ranks disagree {place} of group {}: {}, but {}.", comm.name, sides[1], sides[0]);
     let mut verdict = Verdict::new(Cause::Mismatch, summary);
     verdict.group = Some(comm.name.clone());
-    if camps[0].1.len() * 2 > comm.size {
+    if camps[0].1.len() * 2 > comm.size && !is_pooled {
         verdict.culprit_ranks = sorted(&camps[1..]);
-    } else {
+    } else if !is_pooled {
         let has_plurality = camps[0].1.len() > camps[1].1.len();
         verdict.suspect_ranks = sorted(&camps[usize::from(has_plurality)..]);
     }

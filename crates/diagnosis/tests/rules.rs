@@ -317,3 +317,25 @@ fn a_process_tree_that_holds_several_ranks_is_busy_while_one_of_them_works() {
     let job = Job::new(1).group("spawned", &[(0, 6, 5), (0, 5, 5)]);
     assert_eq!(job.with(0, |rank| rank.idle = Duration::ZERO).stall().idle, Duration::ZERO);
 }
+
+#[test]
+fn the_failure_of_an_inner_launcher_blames_no_rank_and_yields_to_a_ranks_own() {
+    let failed = || {
+        let job = Job::new(4).exited(0, Exit::Code(2), 900, Some(("error: bad flag", None)));
+        job.with(0, |rank| rank.failure.as_mut().unwrap().cause = Some(Cause::Unknown))
+    };
+    let verdict = diagnose(4, &failed().0).verdict;
+    assert_eq!((verdict.cause, verdict.culprit_ranks), (Cause::Unknown, vec![]));
+    assert!(verdict.summary.contains("code 2 after error: bad flag"), "{}", verdict.summary);
+    let verdict = diagnose(4, &failed().exited(3, Exit::Code(1), 0, None).0).verdict;
+    assert_eq!((verdict.culprit_ranks, verdict.suspect_ranks), (vec![3], vec![]));
+}
+
+#[test]
+fn a_mismatch_among_processes_that_report_as_one_rank_names_nobody() {
+    let other = position(&[Signature { count: 9, ..SUM }], 0);
+    let job = Job::new(1).group("world", &[(0, 1, 0); 3]).at(0, |position| *position = other);
+    let verdict = diagnose(1, &job.0).verdict;
+    assert_eq!(verdict.cause, Cause::Mismatch);
+    assert_eq!((verdict.culprit_ranks, verdict.suspect_ranks), (vec![], vec![]));
+}
