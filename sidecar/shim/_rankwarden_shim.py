@@ -63,9 +63,9 @@ class _ImportHook:
         def exec_module(module: ModuleType) -> None:
             load(module)
             if module.__name__ == C10D:
-                _quietly(lambda: self._attach(module))
+                quietly(lambda: self._attach(module))
 
-        _quietly(lambda: setattr(loader, "exec_module", exec_module))
+        quietly(lambda: setattr(loader, "exec_module", exec_module))
         return spec
 
     def _attach(self, c10d: Any) -> None:
@@ -80,7 +80,7 @@ class _ImportHook:
 
         def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
             result = register(name, group, *args, **kwargs)
-            _quietly(lambda: add(name, group))
+            quietly(lambda: add(name, group))
             return result
 
         c10d._register_process_group = register_and_watch
@@ -100,10 +100,10 @@ class _Watcher:
         self._lock = threading.Lock()
         self._exiting = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwarden", daemon=True)
-        atexit.register(_quietly, self._exit)
+        atexit.register(quietly, self._exit)
         # Exit handlers wait for the program's other threads, which may never end. This does not.
         if hasattr(threading, "_register_atexit"):
-            threading._register_atexit(_quietly, self._note_exception)
+            threading._register_atexit(quietly, self._note_exception)
 
     def add(self, name: str, group: Any, backends: str) -> None:
         import torch
@@ -144,11 +144,11 @@ class _Watcher:
 
     def _run(self) -> None:
         # The launcher does not count the work of a thread with this name as the rank's.
-        _quietly(lambda: _write("/proc/thread-self/comm", b"rankwarden"))
+        quietly(lambda: _write("/proc/thread-self/comm", b"rankwarden"))
         self._still = 0
         while not self._exiting.wait(TICK_SECONDS):
             with self._lock:
-                _quietly(self._tick)
+                quietly(self._tick)
 
     def _tick(self) -> None:
         self._still = 0 if self._poll() else self._still + 1
@@ -183,8 +183,11 @@ class _Watcher:
         _replace(self._stem + ".python", json.dumps(state).encode())
 
     def _note_exception(self) -> None:
+        import time
+
         if os.getpid() == self._pid:
             with self._lock:
+                self._state["ended_at"] = time.monotonic()
                 self._state["exception"] = _uncaught_exception()
                 self._save()
 
@@ -196,8 +199,8 @@ class _Watcher:
             self._thread.join(timeout=2)
         self._state.update(exiting=True, exception=_uncaught_exception())
         if self._groups:
-            _quietly(self._poll)
-            _quietly(self._save_dump)
+            quietly(self._poll)
+            quietly(self._save_dump)
         self._save()
 
 
@@ -251,7 +254,7 @@ def _replace(path: str, data: bytes) -> None:
     os.replace(path + ".new", path)
 
 
-def _quietly(action: Callable[[], object]) -> None:
+def quietly(action: Callable[[], object]) -> None:
     try:  # noqa: SIM105
         action()
     except Exception:

@@ -13,6 +13,10 @@ def _start() -> None:
         import _rankwarden_shim
 
         _rankwarden_shim.install()
+        if os.environ.get("RANKWARDEN_INNER_DIR"):
+            import _rankwarden_inner
+
+            _rankwarden_inner.install(os.environ["RANKWARDEN_INNER_DIR"])
     except Exception:  # the job goes on unwatched
         pass
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]

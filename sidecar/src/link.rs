@@ -39,6 +39,7 @@ pub struct RankStatus {
     pub rank: Rank,
     /// In the launcher's namespace.
     pub pid: Option<u32>,
+    pub sight: Sight,
     /// How it ended, and how long ago.
     pub exit: Option<(Exit, Duration)>,
     /// The end of its output.
@@ -47,6 +48,23 @@ pub struct RankStatus {
     pub stack: Option<Vec<Frame>>,
     /// What its GPU and its node have reported during the attempt.
     pub clues: Vec<Clue>,
+}
+
+/// How far a status is about the rank itself. Only under an inner launcher is it less than wholly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Sight {
+    /// The process is the rank's first.
+    #[default]
+    Own,
+    /// Likewise, but the command may have more to do after it.
+    Wrapped,
+    /// Its launcher began to end it at this second of the monotonic clock. What it has done since
+    /// is no evidence.
+    Dismissed(f64),
+    /// The exit is not known to be its own doing: it is mostly the inner launcher's.
+    StandIn,
+    /// Likewise, and no process is known to be this rank. Its folder may hold any rank's files.
+    Pooled,
 }
 
 /// What a process tree has done since it started, less what communication threads do to wait.

@@ -23,6 +23,8 @@ pub struct State {
     /// Whether the dump is from after the last change.
     dumped: bool,
     exiting: bool,
+    /// When its program ended, in seconds of the monotonic clock.
+    ended_at: Option<f64>,
     /// How many times the process has called `init_process_group`, and the first record since.
     world: u32,
     first_record: u64,
@@ -109,6 +111,10 @@ impl PythonWatch {
                 position: self.dump.as_ref().and_then(|dump| dump.position(&group.name)),
             }
         })
+    }
+
+    pub fn ended_before(&self, time: f64) -> bool {
+        self.state.ended_at.is_some_and(|at| at < time)
     }
 
     /// The uncaught exception that the interpreter is ending with.

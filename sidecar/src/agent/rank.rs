@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use super::activity::Activity;
 use super::python::{self, PythonWatch};
 use crate::files_in;
-use crate::link::RankStatus;
+use crate::link::{RankStatus, Sight};
 
 /// A stack that is still wanted is read again when it is this old.
 const STACK_LIFE: Duration = Duration::from_secs(5);
@@ -23,6 +23,7 @@ pub struct RankWatch {
     /// `None` for a process that another has followed.
     pythons: BTreeMap<PathBuf, Option<PythonWatch>>,
     pid: Option<u32>,
+    sight: Sight,
     exit: Option<(Exit, Duration)>,
     failure: Option<Failure>,
     /// Operations issued, and a number that moves when any finishes.
@@ -43,6 +44,7 @@ impl RankWatch {
             pages,
             pythons,
             pid: None,
+            sight: Sight::default(),
             exit: None,
             failure: None,
             clues: Default::default(),
@@ -56,12 +58,18 @@ impl RankWatch {
     /// Takes in what happened in the last `step`, and returns whether it is worth a report now.
     pub fn update(&mut self, status: &RankStatus, step: Duration) -> bool {
         let had_ended = (self.exit.is_some(), self.failure.is_some());
-        (self.pid, self.exit) = (status.pid, status.exit);
+        if (self.pid, self.sight) != (status.pid, status.sight) && !is_dismissed(status.sight) {
+            // Under an inner launcher, another process now stands for the rank.
+            (self.activity, self.stack) = Default::default();
+        }
+        (self.pid, self.exit, self.sight) = (status.pid, status.exit, status.sight);
         self.find_files();
+        // A heartbeat that the rank's launcher has ended says nothing about the GIL.
+        let unheard = if is_dismissed(self.sight) { Duration::ZERO } else { step };
         self.pythons
             .values_mut()
             .flatten()
-            .for_each(|python| python.update(step, status.exit.is_some()));
+            .for_each(|python| python.update(unheard, status.exit.is_some()));
         self.retire_pythons();
 
         self.quiet += step;
@@ -77,7 +85,8 @@ impl RankWatch {
         if std::mem::replace(&mut self.progress, progress) != progress {
             (self.quiet, self.activity, self.stack, self.clues) = Default::default();
         }
-        if let Some(output) = status.output.as_ref().filter(|_| !had_ended.0) {
+        let speaks = matches!(self.sight, Sight::Own | Sight::Wrapped) && !had_ended.0;
+        if let Some(output) = status.output.as_ref().filter(|_| speaks) {
             self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
         }
         if status.output.is_some() || status.clues.len() > self.clues[1].len() {
@@ -90,12 +99,15 @@ impl RankWatch {
     }
 
     pub fn needs_measuring(&self) -> bool {
-        self.exit.is_none() && self.activity.is_due()
+        self.exit.is_none() && !is_dismissed(self.sight) && self.activity.is_due()
     }
 
     /// The processes to read a stack from, best first, unless a recent one is at hand.
     pub fn needs_stack(&self) -> Option<Vec<u32>> {
-        let stale = self.stack.as_ref().is_none_or(|(_, age)| *age >= STACK_LIFE);
+        let stale = self
+            .stack
+            .as_ref()
+            .is_none_or(|(_, age)| *age >= STACK_LIFE && !is_dismissed(self.sight));
         (stale && self.exit.is_none()).then(|| self.own_processes().collect())
     }
 
@@ -166,7 +178,8 @@ impl RankWatch {
     /// The processes that communicate, then the one that was started, which may be a wrapper.
     fn own_processes(&self) -> impl Iterator<Item = u32> {
         let pythons = self.pythons().map(|python| python.state.pid);
-        self.readers().map(PageReader::pid).chain(pythons).chain(self.pid)
+        let all = self.readers().map(PageReader::pid).chain(pythons).chain(self.pid);
+        all.filter(|_| self.sight != Sight::Pooled)
     }
 
     fn read_progress(&self) -> (u64, u64) {
@@ -181,10 +194,16 @@ impl RankWatch {
     fn find_failure(&self, status: &RankStatus) -> Option<Failure> {
         let Some((exit, _)) = self.exit else {
             // The failure of a child is its parent's to deal with.
-            return self.pythons().find(|python| Some(python.state.pid) == self.pid)?.failure();
+            let python = self.pythons().find(|python| Some(python.state.pid) == self.pid)?;
+            let is_own = !matches!(self.sight, Sight::Dismissed(at) if !python.ended_before(at));
+            return python.failure().filter(|_| is_own);
         };
         if exit == Exit::SUCCESS {
             return None;
+        }
+        if matches!(self.sight, Sight::StandIn | Sight::Pooled) {
+            let message = launchers_error(status.output.as_deref().unwrap_or_default());
+            return Some(Failure { message, cause: Some(Cause::Unknown), ..Failure::default() });
         }
         // What a rank printed says nothing about a signal that struck it.
         let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
@@ -199,4 +218,16 @@ impl RankWatch {
         let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };
         Some(Failure { symptom, cause, ..failure.unwrap_or_else(unnamed) })
     }
+}
+
+fn is_dismissed(sight: Sight) -> bool {
+    matches!(sight, Sight::Dismissed(_))
+}
+
+/// A launcher may end with a table, or with its parser's complaint and no exception.
+fn launchers_error(output: &str) -> String {
+    let mut lines = output.lines().rev().map(str::trim).filter(|line| !line.is_empty());
+    let error = lines.clone().find(|line| line.contains("Error:") || line.contains("error:"));
+    let line = error.or(lines.next()).unwrap_or_default();
+    rankwarden_evidence::failure(line.trim_end_matches(':'), Vec::new()).message
 }

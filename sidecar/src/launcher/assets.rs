@@ -4,9 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
-const SHIM: [(&str, &str); 2] = [
+const SHIM: [(&str, &str); 3] = [
     ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
     ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
+    ("_rankwarden_inner.py", include_str!("../../shim/_rankwarden_inner.py")),
 ];
 
 pub fn plugin(assets: &Path) -> PathBuf {

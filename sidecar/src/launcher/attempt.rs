@@ -9,14 +9,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
 
 use super::environment::{self, Variables};
-use super::inspect::Trees;
+use super::inner::Inner;
 use super::keeper::{self, Instruction, Notice};
-use super::output::Output;
+use super::output::{CATCH_UP, Output};
+use super::trees::{Tree, Trees};
 use super::{Config, procfs};
 use crate::link::{Lines, RankStatus};
 
-/// How long an exit is held back so that the rank's last words are read first.
-const CATCH_UP: Duration = Duration::from_millis(200);
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
 
 /// A notice from the keeper of the rank with this index; `None` if it died without its last word.
@@ -27,7 +26,9 @@ pub struct Attempt {
     /// Whether this launcher has started ranks before.
     pub started_any: bool,
     master_port: u16,
+    /// One for each rank, or else the inner launcher's alone.
     ranks: Vec<RankProcess>,
+    inner: Option<Inner>,
     notices: UnboundedReceiver<Heard>,
     stopping: bool,
     kill_at: Option<Instant>,
@@ -54,6 +55,7 @@ impl Attempt {
             started_any: false,
             master_port: 0,
             ranks: Vec::new(),
+            inner: None,
             notices: unbounded_channel().1,
             stopping: false,
             kill_at: None,
@@ -70,6 +72,14 @@ impl Attempt {
         }
         let strangers = procfs::Table::read().children(std::process::id()).to_vec();
         let (heard, notices) = unbounded_channel();
+        let mut inner = Inner::new(&config.command, plan, &config.shared);
+        let (command, count) = match &inner {
+            Some(inner) => (inner.command.clone(), 1),
+            None => (config.command.clone(), plan.ranks_per_slot),
+        };
+        if inner.is_some() && !started_before {
+            tracing::info!("the command is a launcher, so it runs once and starts the ranks");
+        }
         let start = |local_rank: u32| {
             let rank = plan.slot * plan.ranks_per_slot + local_rank;
             let mut process = RankProcess {
@@ -80,17 +90,18 @@ impl Attempt {
                 output: Output::default(),
             };
             let dir = config.shared.rank(plan.attempt, rank);
-            let spawned = keeper::spawn(&config.command, |keeper| {
+            let spawned = keeper::spawn(&command, |keeper| {
                 // Without its folder the rank runs unwatched.
                 let _ = std::fs::create_dir_all(&dir);
-                keeper.envs(common.iter().cloned()).envs(environment::of_rank(
-                    &plan,
-                    local_rank,
-                    &dir,
-                    |name| std::env::var_os(name),
-                ));
-                let (output, errors) = process.output.streams()?;
-                keeper.stdout(output).stderr(errors);
+                let streams = process.output.streams()?;
+                keeper.envs(common.iter().cloned());
+                if let Some(inner) = &mut inner {
+                    inner.configure(keeper, &streams);
+                } else {
+                    let inherited = |name: &str| std::env::var_os(name);
+                    keeper.envs(environment::of_rank(&plan, local_rank, &dir, inherited));
+                }
+                streams.attach(keeper);
                 io::Result::Ok(())
             });
             match spawned {
@@ -112,16 +123,18 @@ impl Attempt {
             }
             process
         };
-        let ranks = (0..plan.ranks_per_slot).map(start).collect();
+        let ranks = (0..count).map(start).collect();
         let master_port = plan.master.port();
-        let attempt = Self {
+        let mut attempt = Self {
             started_any: true,
             master_port,
             ranks,
+            inner,
             notices,
             strangers,
             ..Self::none(plan.attempt)
         };
+        attempt.pass_on_exit();
         if config.temporary {
             attempt.instruct(&Instruction::RemoveIfOrphaned(vec![
                 config.shared.0.clone(),
@@ -137,7 +150,8 @@ impl Attempt {
     }
 
     pub fn exits(&self) -> usize {
-        self.ranks.iter().filter(|rank| rank.exit.is_some()).count()
+        let own = || self.ranks.iter().filter(|rank| rank.exit.is_some()).count();
+        self.inner.as_ref().map_or_else(own, Inner::exits)
     }
 
     /// Passes a signal on that does not ask for the end.
@@ -170,10 +184,16 @@ impl Attempt {
                 self.instruct(&Instruction::Kill);
             }
             () = at(self.sweep_at) => self.sweep(),
+            () = at(self.inner.as_ref().and_then(|inner| inner.poll_at)) => {
+                self.inner.iter_mut().for_each(Inner::poll);
+            }
         }
     }
 
     pub fn statuses(&self, all_output: bool) -> Vec<RankStatus> {
+        if let Some(inner) = &self.inner {
+            return inner.statuses(&self.ranks[0].output, all_output);
+        }
         let status = |process: &RankProcess| {
             let failed = process.exit.is_some_and(|(exit, _)| exit != Exit::SUCCESS);
             RankStatus {
@@ -188,15 +208,21 @@ impl Attempt {
     }
 
     pub fn trees(&self) -> Trees {
-        let keepers = self
-            .ranks
-            .iter()
-            .filter_map(|r| Some((r.rank, (r.keeper.as_ref()?.0, r.output.clone()))));
-        Trees { keepers: keepers.collect(), master_port: self.master_port }
+        let kept = self.ranks.iter().filter_map(|it| Some((it, it.keeper.as_ref()?.0)));
+        let ranks = match &self.inner {
+            Some(inner) => kept.flat_map(|(it, keeper)| inner.trees(keeper, &it.output)).collect(),
+            None => kept
+                .map(|(it, keeper)| {
+                    (it.rank, Tree { keeper, output: it.output.clone(), inner: None })
+                })
+                .collect(),
+        };
+        Trees { ranks, master_port: self.master_port }
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = Output> {
-        self.ranks.iter().map(|rank| rank.output.clone())
+        let own = self.ranks.iter().map(|rank| rank.output.clone());
+        own.chain(self.inner.iter().flat_map(Inner::outputs))
     }
 
     fn instruct(&self, instruction: &Instruction) {
@@ -217,6 +243,15 @@ impl Attempt {
                 process.keeper = None;
                 self.sweep_at = Some(Instant::now() + SWEEP_EVERY);
             }
+        }
+        self.pass_on_exit();
+    }
+
+    fn pass_on_exit(&mut self) {
+        if let Some(inner) = &mut self.inner
+            && let Some((exit, _)) = self.ranks[0].exit
+        {
+            inner.end(exit);
         }
     }
 

@@ -11,6 +11,7 @@ use crate::{DUMP_PIPE, DUMP_PREFIX};
 pub type Variables = Vec<(&'static str, OsString)>;
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 /// What torchrun would set for this rank, and the rank's folder.
 pub fn of_rank(
@@ -19,6 +20,30 @@ pub fn of_rank(
     dir: &Path,
     inherited: impl Fn(&str) -> Option<OsString>,
 ) -> Variables {
+    [of_place(plan, local_rank), of_folder(dir, inherited)].concat()
+}
+
+/// What an inner launcher gets. `dir` is the folder of the slot's first rank.
+pub fn of_inner(
+    plan: &Plan,
+    dir: &Path,
+    inherited: impl Fn(&str) -> Option<OsString>,
+) -> Variables {
+    let mut variables = of_place(plan, 0);
+    // Accelerate leaves the numbers of a node's only rank to the environment.
+    if plan.ranks_per_slot > 1 {
+        let of_one = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "ROLE_RANK", "ROLE_WORLD_SIZE"];
+        variables.retain(|(name, _)| !of_one.contains(name));
+    }
+    // Ranks that are not told apart share this folder, which shows a stall. Beside other slots
+    // they would be blamed under a number that is not theirs.
+    if plan.slots == 1 {
+        variables.extend(of_folder(dir, inherited).into_iter().filter(|it| it.0 != ERROR_FILE));
+    }
+    variables
+}
+
+fn of_place(plan: &Plan, local_rank: u32) -> Variables {
     let (rank, world_size) =
         (plan.slot * plan.ranks_per_slot + local_rank, plan.slots * plan.ranks_per_slot);
     let numbers = [
@@ -39,9 +64,17 @@ pub fn of_rank(
         ("ROLE_NAME", "default".into()),
         // Rank 0 hosts the store, so each attempt has a new one, free of the last one's keys.
         ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
-        ("TORCHELASTIC_ERROR_FILE", dir.join("error.json").into()),
-        (env::RANK_DIR, dir.into()),
     ];
+    numbers
+        .into_iter()
+        .map(|(name, number)| (name, number.to_string().into()))
+        .chain(others)
+        .collect()
+}
+
+/// The rank's folder, and the files in it that others write.
+pub fn of_folder(dir: &Path, inherited: impl Fn(&str) -> Option<OsString>) -> Variables {
+    let files = [(ERROR_FILE, dir.join("error.json").into()), (env::RANK_DIR, dir.into())];
     let is_unset = |names: &[&str]| names.iter().all(|name| inherited(name).is_none());
     let prefixes = ["TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"];
     let pipe = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE";
@@ -50,12 +83,7 @@ pub fn of_rank(
     let dumps = dumps
         .into_iter()
         .filter(|_| is_unset(&prefixes) && is_unset(&[pipe, "RANKWARDEN_DUMP_PREFIX"]));
-    numbers
-        .into_iter()
-        .map(|(name, number)| (name, number.to_string().into()))
-        .chain(others)
-        .chain(dumps)
-        .collect()
+    files.into_iter().chain(dumps).collect()
 }
 
 /// What all ranks get besides. The user's own values, which `inherited` gives, are kept.

@@ -15,9 +15,9 @@ use rankwarden_evidence::logs::{port_clue, xid_clue};
 use rankwarden_protocol::{Clue, Rank};
 use tokio::time::timeout;
 
-use super::inspect::Trees;
 use super::procfs::Table;
-use crate::link::Status;
+use super::trees::Trees;
+use crate::link::{Sight, Status};
 use crate::{detached, files_in};
 
 const PORTS: &str = "/sys/class/infiniband";
@@ -62,8 +62,7 @@ impl Hardware {
         }
         for event in self.events.try_iter() {
             let table = Table::read();
-            let below =
-                trees.keepers.iter().map(|(rank, (keeper, _))| (*rank, table.below(*keeper)));
+            let below = trees.ranks.iter().map(|(rank, tree)| (*rank, tree.own(&table)));
             let clues = owners(&event, &below.collect::<Vec<_>>()).into_iter();
             self.gpu_clues
                 .extend(clues.map(|rank| (rank, xid_clue(rank, event.xid, &event.address))));
@@ -72,7 +71,7 @@ impl Hardware {
         let is_wanted =
             !self.downs.is_empty() && status.ranks.iter().any(|rank| rank.output.is_some());
         let now = if is_wanted { read().await } else { None };
-        for status in &mut status.ranks {
+        for status in status.ranks.iter_mut().filter(|status| status.sight != Sight::Pooled) {
             let own = self.gpu_clues.iter().filter(|(rank, _)| *rank == status.rank);
             status.clues.extend(own.map(|(_, clue)| clue.clone()));
             let flaps = now.iter().flat_map(|now| since(&self.downs, now));

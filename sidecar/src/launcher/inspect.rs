@@ -8,9 +8,9 @@ use py_spy::config::LockingStrategy;
 use rankwarden_protocol::{Frame, Rank, truncate};
 use tokio::time::{Instant, timeout_at};
 
-use super::output::Output;
 use super::procfs::{self, Table};
 use super::sockets;
+use super::trees::Trees;
 use crate::detached;
 use crate::link::{Status, Work};
 
@@ -19,15 +19,6 @@ const DEADLINE: Duration = Duration::from_millis(1500);
 const RAS_PORT: u16 = 28028;
 const MAX_FRAMES: usize = 64;
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
-
-/// Where the processes of an attempt are to be found.
-#[derive(Clone, Default)]
-pub struct Trees {
-    /// Each rank's keeper and output.
-    pub keepers: BTreeMap<Rank, (u32, Output)>,
-    /// Every rank polls the rendezvous store on this port, which is not work.
-    pub master_port: u16,
-}
 
 /// Adds the work and the stacks that were asked for. What is not read in time is left out.
 pub async fn add_to(
@@ -38,10 +29,10 @@ pub async fn add_to(
 ) {
     let deadline = Instant::now() + DEADLINE;
     let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
-        let keeper = trees.keepers.get(&rank)?.0;
+        let tree = trees.ranks.get(&rank)?.clone();
         let read = move || {
-            let tree = Table::read().below(keeper);
-            stack(candidates.into_iter().find(|pid| tree.contains(pid))?)
+            let own = tree.own(&Table::read());
+            stack(candidates.into_iter().find(|pid| own.contains(pid))?)
         };
         Some((rank, detached(read)))
     };
@@ -65,7 +56,7 @@ pub async fn add_to(
 pub async fn ras(trees: Trees) -> Option<SocketAddr> {
     let find = move || {
         let table = Table::read();
-        let pids = trees.keepers.values().flat_map(|(keeper, _)| table.below(*keeper));
+        let pids = trees.ranks.values().flat_map(|tree| table.below(tree.keeper));
         let port = std::env::var("NCCL_RAS_ADDR").ok();
         let port = port.and_then(|address| address.rsplit_once(':')?.1.parse().ok());
         let listeners = sockets::listeners(port.unwrap_or(RAS_PORT));
@@ -78,15 +69,20 @@ fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
     let table = Table::read();
     let sockets = sockets::traffic(trees.master_port);
     let measure = |rank: &Rank| {
-        let (keeper, output) = trees.keepers.get(rank)?;
-        let printed = output.total();
-        let mut work = Work { printed, held_up: output.is_writing(), ..Work::default() };
+        let tree = trees.ranks.get(rank)?;
+        let printed = tree.output.total();
+        let mut work = Work { printed, held_up: tree.output.is_writing(), ..Work::default() };
         let mut inodes = std::collections::BTreeSet::new();
-        for pid in table.below(*keeper) {
+        for pid in trees.working_for(tree, &table) {
             procfs::add_work(pid, &mut work);
             inodes.extend(procfs::socket_inodes(pid));
         }
         work.written = work.written.saturating_sub(printed);
+        // An inner launcher may be passing the rank's output on.
+        if let Some((_, shared)) = &tree.inner {
+            work.printed += shared.total();
+            work.held_up |= shared.is_writing();
+        }
         work.transferred = inodes.iter().filter_map(|inode| sockets.get(inode)).sum();
         Some((*rank, work))
     };

@@ -7,6 +7,7 @@ mod assets;
 mod attempt;
 mod environment;
 mod hardware;
+mod inner;
 mod inspect;
 #[allow(unsafe_code)]
 mod keeper;
@@ -15,6 +16,7 @@ mod procfs;
 mod server;
 mod signals;
 mod sockets;
+mod trees;
 
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
@@ -49,7 +51,7 @@ const PORTS: std::ops::Range<u16> = 20_000..32_000;
 /// What to launch, and where.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The program of each rank, and its arguments.
+    /// The program of each rank, or of a launcher that starts them all, and its arguments.
     pub command: Vec<OsString>,
     /// Shared with the agent.
     pub shared: SharedDir,

@@ -1,9 +1,9 @@
 //! Passes a rank's output through as it comes, byte for byte, and remembers its end.
 
 use std::collections::VecDeque;
-use std::io::{self, IsTerminal, PipeReader, Read};
+use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::process::Stdio;
+use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -12,6 +12,8 @@ use rustix::io::Errno;
 use tokio::time::{Instant, sleep};
 
 const TAIL_BYTES: usize = 64 << 10;
+/// How long an exit is held back so that the rank's last words are read first.
+pub const CATCH_UP: Duration = Duration::from_millis(200);
 
 /// One rank's standard output and error.
 #[derive(Clone, Default)]
@@ -26,22 +28,40 @@ struct Seen {
     pipes: Vec<Weak<PipeReader>>,
 }
 
+/// The ends that a rank writes to.
+pub struct Streams {
+    /// `None` where it writes straight to our terminal.
+    output: Option<PipeWriter>,
+    errors: PipeWriter,
+}
+
+impl Streams {
+    pub fn pipes(&self) -> impl Iterator<Item = &PipeWriter> {
+        self.output.iter().chain([&self.errors])
+    }
+
+    pub fn attach(self, command: &mut Command) {
+        command.stderr(self.errors);
+        self.output.map(|output| command.stdout(output));
+    }
+}
+
 impl Output {
     /// The rank's standard output and error.
-    pub fn streams(&self) -> io::Result<(Stdio, Stdio)> {
+    pub fn streams(&self) -> io::Result<Streams> {
         let errors = self.pipe_to(|bytes| write_all(io::stderr().lock().as_fd(), bytes))?;
         let file =
             |fd: BorrowedFd<'_>| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
         let output = if io::stdout().is_terminal() {
             // For a pipe, the rank would buffer.
-            Stdio::inherit()
+            None
         } else if file(io::stdout().as_fd()) == file(io::stderr().as_fd()) {
             // One pipe keeps the order of the two.
-            errors.try_clone()?.into()
+            Some(errors.try_clone()?)
         } else {
-            self.pipe_to(|bytes| write_all(io::stdout().lock().as_fd(), bytes))?.into()
+            Some(self.pipe_to(|bytes| write_all(io::stdout().lock().as_fd(), bytes))?)
         };
-        Ok((output, errors.into()))
+        Ok(Streams { output, errors })
     }
 
     /// Whether some of it is waiting for the reader of ours.
@@ -62,12 +82,17 @@ impl Output {
         self.seen().total
     }
 
-    /// Waits until what the rank has written so far is in the tail.
-    pub async fn catch_up(&self, deadline: Instant) {
+    /// Whether the rank has written something that is not yet in the tail.
+    pub fn has_unread(&self) -> bool {
         let unread = |pipe: &Weak<PipeReader>| {
             pipe.upgrade().is_some_and(|p| rustix::io::ioctl_fionread(&*p) != Ok(0))
         };
-        while self.seen().pipes.iter().any(unread) && Instant::now() < deadline {
+        self.seen().pipes.iter().any(unread)
+    }
+
+    /// Waits until what the rank has written so far is in the tail.
+    pub async fn catch_up(&self, deadline: Instant) {
+        while self.has_unread() && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
     }
@@ -85,7 +110,7 @@ impl Output {
     }
 
     /// `write` holds its stream's lock, so that the lines of different ranks stay whole.
-    fn pipe_to(&self, write: fn(&[u8])) -> io::Result<io::PipeWriter> {
+    fn pipe_to(&self, write: fn(&[u8])) -> io::Result<PipeWriter> {
         let (reader, writer) = io::pipe()?;
         let (reader, output) = (Arc::new(reader), self.clone());
         self.seen().pipes.push(Arc::downgrade(&reader));

@@ -10,7 +10,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::hardware::Hardware;
-use super::inspect::{self, Trees};
+use super::inspect;
+use super::trees::Trees;
 use crate::SharedDir;
 use crate::link::{Lines, Request, Status};
 

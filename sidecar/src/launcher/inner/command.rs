@@ -1,0 +1,228 @@
+//! Which commands are launchers, and how each is told its place in the job.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use rankwarden_protocol::Plan;
+
+/// What stands between the keeper and the ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Torchrun,
+    /// Its own flags begin at this word of the command.
+    Accelerate(usize),
+    /// Likewise.
+    DeepSpeed(usize),
+    /// Only the user says that it starts a launcher. It may do more before and after.
+    Wrapper,
+}
+
+/// The launcher that `command` is, if any. `said` is the user's word on it.
+pub fn recognise(command: &[OsString], said: Option<bool>) -> Option<Kind> {
+    match said {
+        Some(false) => None,
+        Some(true) => by_name(command).or(Some(Kind::Wrapper)),
+        None => by_name(command),
+    }
+}
+
+fn by_name(command: &[OsString]) -> Option<Kind> {
+    let (name, next) = program(command)?;
+    let launches = command.get(next).is_some_and(|word| word == "launch");
+    match name {
+        "torchrun" | "torch.distributed.run" | "torch.distributed.launch" => Some(Kind::Torchrun),
+        "accelerate" | "accelerate.commands.accelerate_cli" if launches => {
+            Some(Kind::Accelerate(next + 1))
+        }
+        "accelerate-launch" | "accelerate.commands.launch" => Some(Kind::Accelerate(next)),
+        "deepspeed" | "deepspeed.launcher.runner" => Some(Kind::DeepSpeed(next)),
+        _ => None,
+    }
+}
+
+/// The name of the program, or of the script or module that Python is to run, and where its
+/// arguments begin.
+fn program(command: &[OsString]) -> Option<(&str, usize)> {
+    let name = |at: usize| Path::new(command.get(at)?).file_name()?.to_str();
+    let version = name(0)?.strip_prefix("python");
+    if !version.is_some_and(|it| it.chars().all(|c| c.is_ascii_digit() || ".t".contains(c))) {
+        return Some((name(0)?, 1));
+    }
+    let mut at = 1;
+    while let Some(letters) = command.get(at)?.to_str()?.strip_prefix('-') {
+        at += 1;
+        // Of Python's options these take a value, in the same word or in the next.
+        let Some(found) = letters.find(['c', 'm', 'W', 'X']) else { continue };
+        match letters[found..].split_at(1) {
+            ("c", _) => return None,
+            ("m", "") => break,
+            ("m", module) => return Some((module, at)),
+            (_, value) => at += usize::from(value.is_empty()),
+        }
+    }
+    Some((name(at)?, at + 1))
+}
+
+/// The defaults of torchrun's flags, which every kind of launcher may come to use.
+pub fn variables(command: &[OsString], plan: &Plan) -> Vec<(&'static str, OsString)> {
+    let mut variables = vec![
+        ("PET_NPROC_PER_NODE", plan.ranks_per_slot.to_string()),
+        ("PET_MASTER_ADDR", plan.master.ip().to_string()),
+        ("PET_MASTER_PORT", plan.master.port().to_string()),
+    ];
+    // It would wait for other nodes on a port that only it knows.
+    if !has_flag(command, &["--standalone"]) {
+        variables.push(("PET_NNODES", plan.slots.to_string()));
+        variables.push(("PET_NODE_RANK", plan.slot.to_string()));
+    }
+    // c10d ignores the master's address. With the static rendezvous an endpoint would override
+    // the user's `--master-addr`.
+    let is_c10d = |word: &str| word == "c10d" || word.ends_with("backend=c10d");
+    if command.iter().filter_map(|word| word.to_str()).any(is_c10d) {
+        variables.push(("PET_RDZV_ENDPOINT", plan.master.to_string()));
+    }
+    variables.into_iter().map(|(name, value)| (name, value.into())).collect()
+}
+
+/// The command with our flags. They come first, so that the user's override them.
+///
+/// A plan of one rank may only mean that the user gave no number, so the launcher then keeps its
+/// own default. `picks_gpus` says that the environment does, which `--num_gpus` would undo.
+pub fn with_flags(
+    command: &[OsString],
+    kind: Kind,
+    plan: &Plan,
+    hostfile: &Path,
+    picks_gpus: bool,
+) -> Vec<OsString> {
+    let Plan { slot, slots, ranks_per_slot, master, .. } = *plan;
+    let mut flags = Vec::new();
+    let at = match kind {
+        Kind::Torchrun | Kind::Wrapper => 0,
+        Kind::Accelerate(at) => {
+            flags.push(format!("--main_process_port={}", master.port()));
+            if slots * ranks_per_slot > 1 {
+                flags.extend([
+                    format!("--num_processes={}", slots * ranks_per_slot),
+                    format!("--num_machines={slots}"),
+                    format!("--machine_rank={slot}"),
+                    format!("--main_process_ip={}", master.ip()),
+                ]);
+            }
+            if slots > 1 {
+                // The default reaches the other nodes by ssh.
+                flags.push("--deepspeed_multinode_launcher=standard".into());
+            }
+            at
+        }
+        Kind::DeepSpeed(at) => {
+            flags.push(format!("--master_port={}", master.port()));
+            let filters = ["-i", "--include", "-e", "--exclude"];
+            if slots > 1 {
+                flags.extend([
+                    "--no_ssh".into(),
+                    format!("--hostfile={}", hostfile.display()),
+                    format!("--node_rank={slot}"),
+                    format!("--master_addr={}", master.ip()),
+                ]);
+            } else if ranks_per_slot > 1 && !picks_gpus && !has_flag(command, &filters) {
+                flags.push(format!("--num_gpus={ranks_per_slot}"));
+            }
+            at
+        }
+    };
+    let (before, after) = command.split_at(at);
+    let flags = flags.into_iter().map(OsString::from);
+    before.iter().cloned().chain(flags).chain(after.iter().cloned()).collect()
+}
+
+/// DeepSpeed learns the job's shape only from such a file. Without ssh the names are never used.
+pub fn hostfile(plan: &Plan) -> String {
+    (0..plan.slots).map(|slot| format!("slot-{slot} slots={}\n", plan.ranks_per_slot)).collect()
+}
+
+fn has_flag(command: &[OsString], flags: &[&str]) -> bool {
+    let words = command.iter().map(OsString::as_os_str).filter_map(OsStr::to_str);
+    words.filter_map(|word| word.split('=').next()).any(|flag| flags.contains(&flag))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn words(command: &str) -> Vec<OsString> {
+        command.split(' ').map(OsString::from).collect()
+    }
+
+    fn plan(slots: u32, ranks_per_slot: u32) -> Plan {
+        let master = "10.0.0.1:20001".parse().unwrap();
+        Plan { attempt: 1, slot: slots - 1, slots, ranks_per_slot, master, max_restarts: 0 }
+    }
+
+    #[test]
+    fn a_launcher_is_known_by_its_name_unless_the_user_says_otherwise() {
+        for (command, said, want) in [
+            ("/opt/bin/torchrun t.py", None, Some(Kind::Torchrun)),
+            ("python3.12 -u -W ignore -m torch.distributed.run t.py", None, Some(Kind::Torchrun)),
+            ("python -umtorch.distributed.launch t.py", None, Some(Kind::Torchrun)),
+            ("python -u /opt/bin/torchrun t.py", None, Some(Kind::Torchrun)),
+            ("accelerate launch t.py", None, Some(Kind::Accelerate(2))),
+            ("python -m accelerate.commands.launch t.py", None, Some(Kind::Accelerate(3))),
+            ("deepspeed t.py", None, Some(Kind::DeepSpeed(1))),
+            ("accelerate test", None, None),
+            ("python t.py -m torch.distributed.run", None, None),
+            ("python -c torchrun", None, None),
+            ("python -m", None, None),
+            ("bash -c torchrun", None, None),
+            ("bash -c torchrun", Some(true), Some(Kind::Wrapper)),
+            ("torchrun t.py", Some(true), Some(Kind::Torchrun)),
+            ("torchrun t.py", Some(false), None),
+        ] {
+            assert_eq!(recognise(&words(command), said), want, "{command}");
+        }
+    }
+
+    #[test]
+    fn our_flags_come_before_the_users() {
+        for (command, plan, want) in [
+            ("torchrun t.py", plan(2, 8), "torchrun t.py"),
+            (
+                "accelerate launch t.py",
+                plan(1, 1),
+                "accelerate launch --main_process_port=20001 t.py",
+            ),
+            (
+                "accelerate launch --num_processes 4 t.py",
+                plan(2, 8),
+                "accelerate launch --main_process_port=20001 --num_processes=16 --num_machines=2 \
+                 --machine_rank=1 --main_process_ip=10.0.0.1 \
+                 --deepspeed_multinode_launcher=standard --num_processes 4 t.py",
+            ),
+            ("deepspeed t.py", plan(1, 4), "deepspeed --master_port=20001 --num_gpus=4 t.py"),
+            ("deepspeed -i a:0 t.py", plan(1, 4), "deepspeed --master_port=20001 -i a:0 t.py"),
+            (
+                "deepspeed t.py",
+                plan(2, 4),
+                "deepspeed --master_port=20001 --no_ssh --hostfile=/h --node_rank=1 \
+                 --master_addr=10.0.0.1 t.py",
+            ),
+        ] {
+            let command = words(command);
+            let kind = recognise(&command, None).unwrap();
+            assert_eq!(with_flags(&command, kind, &plan, Path::new("/h"), false), words(want));
+        }
+    }
+
+    #[test]
+    fn torchrun_is_told_only_what_its_rendezvous_can_use() {
+        let get = |command: &str, wanted: &str| {
+            let mut all = variables(&words(command), &plan(4, 8)).into_iter();
+            all.find(|(name, _)| *name == wanted).map(|(_, value)| value)
+        };
+        assert_eq!(get("torchrun t.py", "PET_NODE_RANK").unwrap(), "3");
+        assert_eq!(get("torchrun t.py", "PET_RDZV_ENDPOINT"), None);
+        assert_eq!(get("torchrun --standalone t.py", "PET_NNODES"), None);
+        let endpoint = get("torchrun --rdzv-backend=c10d t.py", "PET_RDZV_ENDPOINT");
+        assert_eq!(endpoint.unwrap(), "10.0.0.1:20001");
+    }
+}
