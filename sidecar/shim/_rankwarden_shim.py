@@ -2,8 +2,8 @@
 
 Once PyTorch has made a process group, it keeps two files in the rank's folder:
 
-- `PID.python`: the groups, a count of collectives and the exception. Its modification time is a
-  heartbeat, which stops while another thread holds the GIL.
+- `PID.python`: the groups, a count of collectives, the exception and how far the process has come
+  in leaving. Its modification time is a heartbeat, which stops while another thread holds the GIL.
 - `PID.flight`: Gloo's flight recorder. A dump holds the GIL for tens of milliseconds, so one is
   taken only when no Gloo collective has begun or ended for some seconds, and at exit.
 
@@ -15,6 +15,8 @@ from __future__ import annotations
 
 import os
 import sys
+
+import _rankwarden_ending as ending
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ def install() -> None:
     folder = os.environ.get("RANKWARDEN_RANK_DIR")
     if folder:
         sys.meta_path.insert(0, _ImportHook(folder))
+        ending.install()
 
 
 class _ImportHook:
@@ -69,7 +72,9 @@ class _ImportHook:
         return spec
 
     def _attach(self, c10d: Any) -> None:
-        register = c10d._register_process_group
+        import functools
+
+        register, destroy = c10d._register_process_group, c10d.destroy_process_group
         watchers: dict[int, _Watcher] = {}
 
         def add(name: str, group: Any) -> None:
@@ -83,7 +88,20 @@ class _ImportHook:
             quietly(lambda: add(name, group))
             return result
 
+        def note_destroying(is_inside: bool, group: Any = None) -> None:
+            if group is None or group is c10d.GroupMember.WORLD:
+                watchers[os.getpid()].note_destroying(is_inside)
+
+        @functools.wraps(destroy)
+        def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
+            quietly(lambda: note_destroying(True, *args, **kwargs))
+            try:
+                return destroy(*args, **kwargs)
+            finally:
+                quietly(lambda: note_destroying(False))
+
         c10d._register_process_group = register_and_watch
+        c10d.destroy_process_group = destroy_and_tell
 
 
 class _Watcher:
@@ -97,13 +115,21 @@ class _Watcher:
         self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid, "changes": 0}
         self._worlds = 0
         self._status = b""
-        self._lock = threading.Lock()
+        # A signal handler may destroy the groups.
+        self._lock = threading.RLock()
         self._exiting = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankwarden", daemon=True)
         atexit.register(quietly, self._exit)
-        # Exit handlers wait for the program's other threads, which may never end. This does not.
-        if hasattr(threading, "_register_atexit"):
-            threading._register_atexit(quietly, self._note_exception)
+        ending.follow()
+        # Exit handlers wait for the program's other threads, which may never end. This is called
+        # before that wait.
+        wait_for_threads = threading._shutdown  # type: ignore[attr-defined]
+
+        def note_end_and_wait() -> None:
+            quietly(self._note_end)
+            wait_for_threads()
+
+        threading._shutdown = note_end_and_wait  # type: ignore[attr-defined]
 
     def add(self, name: str, group: Any, backends: str) -> None:
         import torch
@@ -182,13 +208,25 @@ class _Watcher:
         state = dict(self._state, groups=list(self._groups.values()))
         _replace(self._stem + ".python", json.dumps(state).encode())
 
-    def _note_exception(self) -> None:
+    def note_destroying(self, is_inside: bool) -> None:
+        """A rank that cleans up after an error, or from another thread, is not on its way out."""
+        error = sys.exc_info()[1]
+        is_well = error is None or (isinstance(error, SystemExit) and ending.is_success(error.code))
+        if ending.is_main_thread() and "ended_at" not in self._state:
+            with self._lock:
+                self._state["leaving"] = "destroying" if is_inside and is_well else None
+                self._save()
+
+    def _note_end(self) -> None:
         import time
 
+        if "ended_at" in self._state:
+            return
+        has_ended_well = ending.has_ended_well()
         if os.getpid() == self._pid:
             with self._lock:
-                self._state["ended_at"] = time.monotonic()
-                self._state["exception"] = _uncaught_exception()
+                self._state["leaving"] = "exiting" if has_ended_well else None
+                self._state.update(ended_at=time.monotonic(), exception=_uncaught_exception())
                 self._save()
 
     def _exit(self) -> None:
@@ -235,6 +273,7 @@ def _uncaught_exception() -> dict[str, Any] | None:
     frames = [
         {"file": _text(f.f_code.co_filename), "line": line or 0, "function": f.f_code.co_name}
         for f, line in traceback.walk_tb(top)
+        if not f.f_globals.get("__name__", "").startswith("_rankwarden_")
     ]
     return {"text": _text(text), "frames": frames[::-1][:MAX_FRAMES]}
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use rankwarden_evidence::Dump;
-use rankwarden_protocol::{CommState, Failure, Frame};
+use rankwarden_protocol::{CommState, Failure, Frame, Leaving};
 use serde::Deserialize;
 
 pub const EXTENSION: &str = "python";
@@ -25,6 +25,7 @@ pub struct State {
     exiting: bool,
     /// When its program ended, in seconds of the monotonic clock.
     ended_at: Option<f64>,
+    pub leaving: Option<Leaving>,
     /// How many times the process has called `init_process_group`, and the first record since.
     world: u32,
     first_record: u64,
@@ -111,6 +112,10 @@ impl PythonWatch {
                 position: self.dump.as_ref().and_then(|dump| dump.position(&group.name)),
             }
         })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state.exiting || self.state.ended_at.is_some()
     }
 
     pub fn ended_before(&self, time: f64) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_page::{PageReader, ReadError, Trouble};
-use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Process, RankEvidence};
+use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Leaving, Process, RankEvidence};
 use rustix::process::Signal;
 
 use super::activity::Activity;
@@ -128,11 +128,28 @@ impl RankWatch {
             operations: self.progress.0,
             outside_collectives: gloo.peek().is_some()
                 && gloo.all(PythonWatch::is_outside_collectives),
+            leaving: self.leaving(),
             comms: paged.chain(self.pythons().flat_map(PythonWatch::comms)).collect(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
             clues: self.clues.concat(),
             ..RankEvidence::default()
         }
+    }
+
+    /// The end of a program is the rank's only if nothing runs after it: not a wrapper's next step,
+    /// and not the trainer whose child it is.
+    fn leaving(&self) -> Option<Leaving> {
+        if self.exit.is_some() || !matches!(self.sight, Sight::Own | Sight::Wrapped) {
+            return None;
+        }
+        if let Some(first) = self.pythons().find(|python| Some(python.state.pid) == self.pid) {
+            let is_last = |stage: &Leaving| *stage != Leaving::Exiting || self.sight == Sight::Own;
+            return first.state.leaving.filter(is_last);
+        }
+        let mut running = self.pythons().filter(|python| !python.has_ended()).peekable();
+        let is_destroying = running.peek().is_some()
+            && running.all(|python| python.state.leaving == Some(Leaving::Destroying));
+        is_destroying.then_some(Leaving::Destroying)
     }
 
     fn find_files(&mut self) {
@@ -230,4 +247,36 @@ fn launchers_error(output: &str) -> String {
     let error = lines.clone().find(|line| line.contains("Error:") || line.contains("error:"));
     let line = error.or(lines.next()).unwrap_or_default();
     rankwarden_evidence::failure(line.trim_end_matches(':'), Vec::new()).message
+}
+
+#[cfg(test)]
+mod tests {
+    use Leaving::{Destroying, Exiting};
+
+    use super::*;
+
+    #[test]
+    fn only_the_end_of_the_ranks_last_program_is_its_exit() {
+        let exiting = |pid| format!(r#"{{"pid": {pid}, "leaving": "exiting", "ended_at": 1}}"#);
+        let destroying = |pid| format!(r#"{{"pid": {pid}, "leaving": "destroying"}}"#);
+        let training = |pid| format!(r#"{{"pid": {pid}}}"#);
+        for (case, sight, states, want) in [
+            ("alone", Sight::Own, vec![exiting(7)], Some(Exiting)),
+            ("in a script", Sight::Own, vec![exiting(8)], None),
+            ("launcher in a script", Sight::Wrapped, vec![exiting(7)], None),
+            ("launcher still runs", Sight::StandIn, vec![exiting(7)], None),
+            ("told to end", Sight::Dismissed(0.0), vec![exiting(7)], None),
+            ("a child exits", Sight::Own, vec![training(7), exiting(8)], None),
+            ("a child destroys", Sight::Own, vec![training(8), destroying(9)], None),
+            ("destroys in a script", Sight::Own, vec![destroying(8)], Some(Destroying)),
+        ] {
+            let dir = tempfile::tempdir().unwrap();
+            for (number, state) in states.iter().enumerate() {
+                std::fs::write(dir.path().join(format!("{number}.python")), state).unwrap();
+            }
+            let mut watch = RankWatch::new(dir.path().into());
+            watch.update(&RankStatus { pid: Some(7), sight, ..Default::default() }, Duration::ZERO);
+            assert_eq!(watch.evidence(|_| false, false).leaving, want, "{case}");
+        }
+    }
 }

@@ -4,11 +4,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
-const SHIM: [(&str, &str); 3] = [
+const SHIM: [(&str, &str); 4] = [
     ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
     ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
     ("_rankwarden_inner.py", include_str!("../../shim/_rankwarden_inner.py")),
+    ("_rankwarden_ending.py", include_str!("../../shim/_rankwarden_ending.py")),
 ];
+
+/// Whether a frame of this file is the shim's, and so no part of the job's stack.
+pub fn is_shim(file: &str) -> bool {
+    SHIM[1..].iter().any(|(name, _)| file.ends_with(name))
+}
 
 pub fn plugin(assets: &Path) -> PathBuf {
     assets.join("libnccl-profiler-rankwarden.so")

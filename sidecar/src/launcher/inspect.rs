@@ -9,8 +9,8 @@ use rankwarden_protocol::{Frame, Rank, truncate};
 use tokio::time::{Instant, timeout_at};
 
 use super::procfs::{self, Table};
-use super::sockets;
 use super::trees::Trees;
+use super::{assets, sockets};
 use crate::detached;
 use crate::link::{Status, Work};
 
@@ -108,7 +108,8 @@ fn stack(pid: u32) -> Option<Vec<Frame>> {
         function: truncate(&frame.name, 128),
         code: None,
     };
-    let mut frames: Vec<_> = main.frames.iter().take(MAX_FRAMES).map(frame).collect();
+    let own = main.frames.iter().filter(|frame| !assets::is_shim(&frame.filename));
+    let mut frames: Vec<_> = own.take(MAX_FRAMES).map(frame).collect();
     if let Some(innermost) = frames.first_mut() {
         innermost.code = source_line(pid, innermost);
     }

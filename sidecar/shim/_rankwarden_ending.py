@@ -1,0 +1,71 @@
+"""Tells whether a program has ended without an error, which Python does not say at exit.
+
+Either its outermost frame has returned, or `sys.exit` with a status of success was not caught. Any
+other end, such as `raise SystemExit`, is not known to be a good one.
+"""
+
+from __future__ import annotations
+
+import _thread
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+_MAIN_THREAD = _thread.get_ident()
+_outermost: Any = None
+# For each call of sys.exit that nothing caught, whether it meant success.
+_uncaught_exits: list[bool] = []
+
+
+def install() -> None:
+    original = sys.exit
+
+    def exit(status: Any = None, /) -> NoReturn:
+        _witness = _Witness(is_success(status))
+        original(status)
+
+    exit.__doc__, exit.__module__, exit.__qualname__ = original.__doc__, "sys", "exit"
+    sys.exit = exit
+
+
+class _Witness:
+    """Lives as long as a SystemExit's traceback. Only the interpreter drops that from no frame."""
+
+    def __init__(self, success: bool) -> None:
+        self._success = success
+
+    def __del__(self) -> None:
+        try:
+            if sys._getframe().f_back is None and is_main_thread():
+                _uncaught_exits.append(self._success)
+        except Exception:  # the interpreter is being torn down
+            pass
+
+
+def is_main_thread() -> bool:
+    return _thread.get_ident() == _MAIN_THREAD
+
+
+def is_success(status: object) -> bool:
+    return status is None or (isinstance(status, int) and status == 0)
+
+
+def follow() -> None:
+    """Call while the program runs."""
+    global _outermost
+    frame = sys._current_frames().get(_MAIN_THREAD)
+    while frame is not None:
+        _outermost, frame = frame, frame.f_back
+
+
+def has_ended_well() -> bool:
+    """Call once, when it has ended. The frame is let go, or its globals would never be freed."""
+    global _outermost
+    frame, _outermost = _outermost, None
+    if _uncaught_exits or frame is None:
+        return bool(_uncaught_exits) and all(_uncaught_exits)
+    import opcode
+
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
