@@ -1,0 +1,61 @@
+"""Commands that are launchers themselves."""
+
+from harness import JOBS, place_of
+
+# Starts ranks as DeepSpeed does, and costs no import of PyTorch.
+LAUNCHER = """
+import os, subprocess, sys, time
+size = os.environ["LOCAL_WORLD_SIZE"]
+places = [{"RANK": str(rank), "WORLD_SIZE": size} for rank in range(int(size))]
+ranks = [subprocess.Popen(["sh", "-c", sys.argv[1]], env=os.environ | it) for it in places]
+while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+    time.sleep(0.05)
+for rank in ranks:
+    rank.terminate()
+sys.exit(any([rank.wait() for rank in ranks]))
+"""
+
+
+def named(run):
+    return [(i["cause"], i["culprit_ranks"], i["suspect_ranks"]) for i in run.report["incidents"]]
+
+
+def test_the_ranks_of_a_bare_torchrun_are_told_apart(start):
+    flags = ["--nproc-per-node", 3, "--max-restarts", 2, "--stall-timeout", "2s"]
+    run = start("run", *flags, "--", "torchrun", JOBS / "nested.py", "killed:1", "sleeps:2")
+    assert named(run.finish()) == [("crashed", [1], []), ("absent", [2], [])]
+    assert place_of("sleeps", "nested.py") in run.report["incidents"][1]["summary"]
+    assert sorted(run.out.splitlines()) == [f"rank {rank} of 3 finished" for rank in range(3)]
+
+
+def test_another_number_of_ranks_runs_with_a_warning_and_nobody_is_named(start):
+    script = "[ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ] && echo $TORCHELASTIC_RESTART_COUNT"
+    torchrun = ["torchrun", "--nproc-per-node", 2, "--no-python", "sh", "-c", script]
+    run = start("run", "--max-restarts", 1, "--", *torchrun).finish()
+    assert named(run) == [("unknown", [], [])]
+    assert run.out.count("1") == 2
+    assert "started rank 0 of 2, where rank 0 of 1 should run" in run.err
+
+
+def test_a_wrapped_launcher_has_the_last_word_and_its_ranks_their_own_output(start):
+    wrapper = """
+        export ATTEMPT=$TORCHELASTIC_RESTART_COUNT
+        [ $ATTEMPT != 0 ] || { echo 'launcher: error: no such flag' >&2; exit 2; }
+        python -c "$0" "$1" && [ $ATTEMPT != 3 ] && echo uploaded"""
+    rank = """
+        echo "KeyError: $RANK" >&2
+        case $ATTEMPT$RANK in
+            10) trap 'exit 7' TERM; touch ready; sleep 999 & wait;;
+            11) until [ -e ready ]; do sleep 0.05; done; exit 3;;
+            20) sleep 999;;
+            21) kill -STOP $$;;
+        esac"""
+    flags = ["--nproc-per-node", 2, "--max-restarts", 4, "--stall-timeout", "1s"]
+    env = {"RANKWARDEN_COMMAND_IS_LAUNCHER": "true"}
+    run = start("run", *flags, "--", "sh", "-c", wrapper, LAUNCHER, rank, env=env).finish()
+    nobody = ("unknown", [], [])
+    assert named(run) == [nobody, ("crashed", [1], []), ("frozen", [1], []), nobody]
+    summaries = [incident["summary"] for incident in run.report["incidents"]]
+    assert "code 2 after launcher: error: no such flag" in summaries[0]
+    assert "code 3 after KeyError: 1" in summaries[1]
+    assert run.out == "uploaded\n"
