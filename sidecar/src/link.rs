@@ -2,6 +2,8 @@
 //!
 //! Both ends are always the same binary, copied into the pod when it starts.
 
+mod secrets;
+
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,6 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+
+pub use self::secrets::Secrets;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -48,6 +52,8 @@ pub struct RankStatus {
     pub stack: Option<Vec<Frame>>,
     /// What its GPU and its node have reported during the attempt.
     pub clues: Vec<Clue>,
+    /// What the agent must keep out of its evidence.
+    pub secrets: Secrets,
 }
 
 /// How far a status is about the rank itself. Only under an inner launcher is it less than wholly.

@@ -6,15 +6,24 @@
 //! attempt-N/rank-R/           output.log, the rank's pages and flight recorder dumps, and the
 //!                             pages' traces.json: {"version": 1, "traces": [trace, ...]}
 //! ```
+//!
+//! Text is redacted. The rank owns its folder, so no link in it is followed to what only the agent
+//! may read.
 
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
 use rankwarden_page::PageReader;
 use rankwarden_protocol::{Incident, RankEvidence};
+use rustix::fs::{CWD, Mode, OFlags, openat};
 
-use crate::link::RankStatus;
+use super::python;
+use crate::link::{RankStatus, Secrets};
 use crate::{detached, files_in};
 
 const VERSION: u32 = 1;
@@ -22,6 +31,9 @@ const VERSION: u32 = 1;
 const DEADLINE: Duration = Duration::from_secs(2);
 /// A job that restarts for ever must not fill its disk.
 const KEEP_ATTEMPTS: u32 = 32;
+/// Of these files, and of this much of each, the text is kept.
+const TEXT: [&str; 4] = [python::EXTENSION, "json", "log", "txt"];
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 pub struct Bundle {
     pub incident: Incident,
@@ -53,21 +65,71 @@ impl Bundle {
         for (status, source) in &self.ranks {
             let target = dir.join(format!("rank-{}", status.rank));
             fs::create_dir_all(&target)?;
-            fs::write(target.join("output.log"), status.output.as_deref().unwrap_or_default())?;
-            for file in files_in(source).filter(|file| file.is_file()) {
-                // The rank may still be replacing its files; one that is gone is no loss.
-                match file.file_name().map(|name| fs::copy(&file, target.join(name))) {
-                    Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
-                        return Err(error);
-                    }
-                    _ => {}
-                }
-            }
+            copy_files(source, &target, &status.secrets)?;
+            let output = status.secrets.redact(status.output.as_deref().unwrap_or_default());
+            fs::write(target.join("output.log"), output)?;
             let pages = files_in(&target).filter_map(|file| PageReader::open(&file).ok());
             let traces: Vec<_> = pages.flat_map(|page| page.traces()).collect();
             let traces = serde_json::json!({"version": VERSION, "traces": traces});
             fs::write(target.join("traces.json"), format!("{traces}\n"))?;
         }
         Ok(dir)
+    }
+}
+
+fn copy_files(source: &Path, target: &Path, secrets: &Secrets) -> io::Result<()> {
+    let attempt = source.parent().and_then(|attempt| open(CWD, attempt.as_os_str()));
+    let Some(dir) = attempt.and_then(|attempt| open(attempt, source.file_name()?)) else {
+        return Ok(());
+    };
+    // Opening a pipe would be felt at its other end.
+    for path in files_in(source).filter(|path| path.is_file()) {
+        let (name, extension) = (path.file_name().unwrap_or_default(), path.extension());
+        // The rank may still be replacing its files; one that is gone or half made is no loss.
+        let file = open(&dir, name).map(File::from).filter(|_| extension != Some("new".as_ref()));
+        let Some(mut file) = file.filter(|file| file.metadata().is_ok_and(|it| it.is_file()))
+        else {
+            continue;
+        };
+        if extension.is_some_and(|extension| TEXT.iter().any(|text| extension == *text)) {
+            let mut text = Vec::new();
+            file.take(MAX_TEXT_BYTES).read_to_end(&mut text)?;
+            fs::write(target.join(name), secrets.redact_json(&String::from_utf8_lossy(&text)))?;
+        } else {
+            io::copy(&mut file, &mut File::create(target.join(name))?)?;
+        }
+    }
+    Ok(())
+}
+
+/// Opens what is no link, without waiting.
+fn open(dir: impl AsFd, name: &OsStr) -> Option<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    openat(dir, name, flags, Mode::empty()).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn no_link_is_followed_out_of_a_ranks_folder() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        for dir in ["attempt/rank-0", "private/rank-0", "target"] {
+            fs::create_dir_all(at(dir)).unwrap();
+        }
+        for file in ["attempt/rank-0/1.flight", "private/rank-0/token"] {
+            fs::write(at(file), "x").unwrap();
+        }
+        symlink(at("private/rank-0/token"), at("attempt/rank-0/error.json")).unwrap();
+        symlink(at("private/rank-0"), at("attempt/rank-1")).unwrap();
+        symlink(at("private"), at("linked")).unwrap();
+        for source in ["attempt/rank-0", "attempt/rank-1", "linked/rank-0"] {
+            copy_files(&at(source), &at("target"), &Secrets::default()).unwrap();
+        }
+        assert_eq!(files_in(&at("target")).collect::<Vec<_>>(), [at("target/1.flight")]);
     }
 }

@@ -8,6 +8,8 @@ use rankwarden_evidence::Dump;
 use rankwarden_protocol::{CommState, Failure, Frame, Leaving};
 use serde::Deserialize;
 
+use crate::link::Secrets;
+
 pub const EXTENSION: &str = "python";
 
 /// The shim's thread beats several times a second whenever it can get the GIL.
@@ -123,8 +125,11 @@ impl PythonWatch {
     }
 
     /// The uncaught exception that the interpreter is ending with.
-    pub fn failure(&self) -> Option<Failure> {
+    pub fn failure(&self, secrets: &Secrets) -> Option<Failure> {
         let exception = self.state.exception.as_ref()?;
-        Some(rankwarden_evidence::failure(&exception.text, exception.frames.clone()))
+        Some(rankwarden_evidence::failure(
+            &secrets.redact(&exception.text),
+            exception.frames.clone(),
+        ))
     }
 }

@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use super::activity::Activity;
 use super::python::{self, PythonWatch};
 use crate::files_in;
-use crate::link::{RankStatus, Sight};
+use crate::link::{RankStatus, Secrets, Sight};
 
 /// A stack that is still wanted is read again when it is this old.
 const STACK_LIFE: Duration = Duration::from_secs(5);
@@ -78,22 +78,25 @@ impl RankWatch {
             self.activity.measure(work.clone(), &self.own_processes().collect::<Vec<_>>());
         }
         self.stack = match &status.stack {
-            Some(frames) => Some((frames.clone(), Duration::ZERO)),
+            Some(frames) => Some((redact_stack(frames, &status.secrets), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
             (self.quiet, self.activity, self.stack, self.clues) = Default::default();
         }
-        let speaks = matches!(self.sight, Sight::Own | Sight::Wrapped) && !had_ended.0;
-        if let Some(output) = status.output.as_ref().filter(|_| speaks) {
+        let output = status.output.as_ref().filter(|_| !had_ended.0);
+        let output = output.map(|text| status.secrets.redact(text));
+        if let Some(output) = &output
+            && matches!(self.sight, Sight::Own | Sight::Wrapped)
+        {
             self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
         }
         if status.output.is_some() || status.clues.len() > self.clues[1].len() {
             self.clues[1].clone_from(&status.clues);
         }
         if !had_ended.0 {
-            self.failure = self.find_failure(status);
+            self.failure = self.find_failure(output.as_deref(), &status.secrets);
         }
         status.stack.is_some() || had_ended != (self.exit.is_some(), self.failure.is_some())
     }
@@ -208,25 +211,24 @@ impl RankWatch {
             .fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
     }
 
-    fn find_failure(&self, status: &RankStatus) -> Option<Failure> {
+    fn find_failure(&self, output: Option<&str>, secrets: &Secrets) -> Option<Failure> {
         let Some((exit, _)) = self.exit else {
             // The failure of a child is its parent's to deal with.
             let python = self.pythons().find(|python| Some(python.state.pid) == self.pid)?;
             let is_own = !matches!(self.sight, Sight::Dismissed(at) if !python.ended_before(at));
-            return python.failure().filter(|_| is_own);
+            return python.failure(secrets).filter(|_| is_own);
         };
         if exit == Exit::SUCCESS {
             return None;
         }
         if matches!(self.sight, Sight::StandIn | Sight::Pooled) {
-            let message = launchers_error(status.output.as_deref().unwrap_or_default());
+            let message = launchers_error(output.unwrap_or_default());
             return Some(Failure { message, cause: Some(Cause::Unknown), ..Failure::default() });
         }
         // What a rank printed says nothing about a signal that struck it.
         let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
-        let printed =
-            || rankwarden_evidence::last_error(status.output.as_deref().filter(|_| by_itself)?);
-        let failure = self.pythons().find_map(PythonWatch::failure).or_else(printed);
+        let printed = || rankwarden_evidence::last_error(output.filter(|_| by_itself)?);
+        let failure = self.pythons().find_map(|python| python.failure(secrets)).or_else(printed);
         let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
             Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
             Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),
@@ -235,6 +237,14 @@ impl RankWatch {
         let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };
         Some(Failure { symptom, cause, ..failure.unwrap_or_else(unnamed) })
     }
+}
+
+fn redact_stack(frames: &[Frame], secrets: &Secrets) -> Vec<Frame> {
+    let redact = |frame: &Frame| {
+        let code = frame.code.as_deref().map(|code| secrets.redact(code));
+        Frame { code, ..frame.clone() }
+    };
+    frames.iter().map(redact).collect()
 }
 
 fn is_dismissed(sight: Sight) -> bool {

@@ -75,7 +75,12 @@ impl Output {
     }
 
     pub fn tail(&self) -> String {
-        String::from_utf8_lossy(self.seen().tail.make_contiguous()).into_owned()
+        let mut seen = self.seen();
+        let is_cut = seen.total > seen.tail.len() as u64;
+        let tail = seen.tail.make_contiguous();
+        // Half a secret would not be recognised.
+        let start = tail.iter().position(u8::is_ascii_whitespace).filter(|_| is_cut);
+        String::from_utf8_lossy(&tail[start.unwrap_or(0)..]).into_owned()
     }
 
     pub fn total(&self) -> u64 {

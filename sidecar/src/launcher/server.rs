@@ -13,7 +13,7 @@ use super::hardware::Hardware;
 use super::inspect;
 use super::trees::Trees;
 use crate::SharedDir;
-use crate::link::{Lines, Request, Status};
+use crate::link::{Lines, Request, Secrets, Status};
 
 /// A request for the launcher, and the way back.
 pub struct Call {
@@ -30,10 +30,12 @@ pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSe
     std::fs::set_permissions(&path, Permissions::from_mode(0o666))?;
     let mut tasks = JoinSet::new();
     tasks.spawn(async move {
-        let mut hardware = Hardware::watch();
+        let (mut hardware, secrets) = (Hardware::watch(), Secrets::of_environment());
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => _ = converse(Lines::new(stream), &calls, &mut hardware).await,
+                Ok((stream, _)) => {
+                    _ = converse(Lines::new(stream), &calls, &mut hardware, &secrets).await
+                }
                 Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
             }
         }
@@ -45,6 +47,7 @@ async fn converse(
     mut agent: Lines,
     calls: &mpsc::Sender<Call>,
     hardware: &mut Hardware,
+    secrets: &Secrets,
 ) -> Option<()> {
     loop {
         let mut request: Request = agent.receive().await.ok()?;
@@ -59,6 +62,7 @@ async fn converse(
             status.ras = inspect::ras(trees.clone()).await;
         }
         inspect::add_to(&mut status, trees, measure, stacks).await;
+        status.ranks.iter_mut().for_each(|rank| rank.secrets.clone_from(secrets));
         agent.send(&status).await.ok()?;
     }
 }
