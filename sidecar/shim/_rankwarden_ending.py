@@ -68,4 +68,5 @@ def has_ended_well() -> bool:
         return bool(_uncaught_exits) and all(_uncaught_exits)
     import opcode
 
-    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+    last: int = frame.f_code.co_code[frame.f_lasti]
+    return opcode.opname[last].startswith("RETURN_")

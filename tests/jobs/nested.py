@@ -1,6 +1,6 @@
 """Three Gloo ranks under a launcher, with the next of the given faults in each attempt.
 
-    nested.py FAULT:RANK...
+nested.py FAULT:RANK...
 """
 
 import os

@@ -57,6 +57,8 @@ impl RankWatch {
 
     /// Takes in what happened in the last `step`, and returns whether it is worth a report now.
     pub fn update(&mut self, status: &RankStatus, step: Duration) -> bool {
+        // Under an inner launcher, a wrapper's next step can follow one exit with another.
+        self.exit.take_if(|(old, _)| status.exit.is_some_and(|(new, _)| new != *old));
         let had_ended = (self.exit.is_some(), self.failure.is_some());
         if (self.pid, self.sight) != (status.pid, status.sight) && !is_dismissed(status.sight) {
             // Under an inner launcher, another process now stands for the rank.

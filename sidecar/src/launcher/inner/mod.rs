@@ -6,7 +6,7 @@
 //!    └◀───── ledger ───────────┘ and writes down their starts, signals and exits
 //! ```
 //!
-//! `shim/_rankwarden_inner.py` is the other end. Files carry this, so neither ever waits for the other.
+//! `shim/_rankwarden_inner.py` is the other end. Files carry this, so neither waits for the other.
 
 mod command;
 mod roster;
