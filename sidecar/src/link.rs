@@ -2,6 +2,8 @@
 //!
 //! Both ends are always the same binary, copied into the pod when it starts.
 
+mod secrets;
+
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,6 +13,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+
+pub use self::secrets::Secrets;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -39,6 +43,7 @@ pub struct RankStatus {
     pub rank: Rank,
     /// In the launcher's namespace.
     pub pid: Option<u32>,
+    pub sight: Sight,
     /// How it ended, and how long ago.
     pub exit: Option<(Exit, Duration)>,
     /// The end of its output.
@@ -47,6 +52,25 @@ pub struct RankStatus {
     pub stack: Option<Vec<Frame>>,
     /// What its GPU and its node have reported during the attempt.
     pub clues: Vec<Clue>,
+    /// What the agent must keep out of its evidence.
+    pub secrets: Secrets,
+}
+
+/// How far a status is about the rank itself. Only under an inner launcher is it less than wholly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Sight {
+    /// The process is the rank's first.
+    #[default]
+    Own,
+    /// Likewise, but the command may have more to do after it.
+    Wrapped,
+    /// Its launcher began to end it at this second of the monotonic clock. What it has done since
+    /// is no evidence.
+    Dismissed(f64),
+    /// The exit is not known to be its own doing: it is mostly the inner launcher's.
+    StandIn,
+    /// Likewise, and no process is known to be this rank. Its folder may hold any rank's files.
+    Pooled,
 }
 
 /// What a process tree has done since it started, less what communication threads do to wait.

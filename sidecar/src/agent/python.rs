@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use rankwarden_evidence::Dump;
-use rankwarden_protocol::{CommState, Failure, Frame};
+use rankwarden_protocol::{CommState, Failure, Frame, Leaving};
 use serde::Deserialize;
+
+use crate::link::Secrets;
 
 pub const EXTENSION: &str = "python";
 
@@ -23,6 +25,9 @@ pub struct State {
     /// Whether the dump is from after the last change.
     dumped: bool,
     exiting: bool,
+    /// When its program ended, in seconds of the monotonic clock.
+    ended_at: Option<f64>,
+    pub leaving: Option<Leaving>,
     /// How many times the process has called `init_process_group`, and the first record since.
     world: u32,
     first_record: u64,
@@ -111,9 +116,20 @@ impl PythonWatch {
         })
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.state.exiting || self.state.ended_at.is_some()
+    }
+
+    pub fn ended_before(&self, time: f64) -> bool {
+        self.state.ended_at.is_some_and(|at| at < time)
+    }
+
     /// The uncaught exception that the interpreter is ending with.
-    pub fn failure(&self) -> Option<Failure> {
+    pub fn failure(&self, secrets: &Secrets) -> Option<Failure> {
         let exception = self.state.exception.as_ref()?;
-        Some(rankwarden_evidence::failure(&exception.text, exception.frames.clone()))
+        Some(rankwarden_evidence::failure(
+            &secrets.redact(&exception.text),
+            exception.frames.clone(),
+        ))
     }
 }

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_page::{PageReader, ReadError, Trouble};
-use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Process, RankEvidence};
+use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Leaving, Process, RankEvidence};
 use rustix::process::Signal;
 
 use super::activity::Activity;
 use super::python::{self, PythonWatch};
 use crate::files_in;
-use crate::link::RankStatus;
+use crate::link::{RankStatus, Secrets, Sight};
 
 /// A stack that is still wanted is read again when it is this old.
 const STACK_LIFE: Duration = Duration::from_secs(5);
@@ -23,6 +23,7 @@ pub struct RankWatch {
     /// `None` for a process that another has followed.
     pythons: BTreeMap<PathBuf, Option<PythonWatch>>,
     pid: Option<u32>,
+    sight: Sight,
     exit: Option<(Exit, Duration)>,
     failure: Option<Failure>,
     /// Operations issued, and a number that moves when any finishes.
@@ -43,6 +44,7 @@ impl RankWatch {
             pages,
             pythons,
             pid: None,
+            sight: Sight::default(),
             exit: None,
             failure: None,
             clues: Default::default(),
@@ -55,13 +57,21 @@ impl RankWatch {
 
     /// Takes in what happened in the last `step`, and returns whether it is worth a report now.
     pub fn update(&mut self, status: &RankStatus, step: Duration) -> bool {
+        // Under an inner launcher, a wrapper's next step can follow one exit with another.
+        self.exit.take_if(|(old, _)| status.exit.is_some_and(|(new, _)| new != *old));
         let had_ended = (self.exit.is_some(), self.failure.is_some());
-        (self.pid, self.exit) = (status.pid, status.exit);
+        if (self.pid, self.sight) != (status.pid, status.sight) && !is_dismissed(status.sight) {
+            // Under an inner launcher, another process now stands for the rank.
+            (self.activity, self.stack) = Default::default();
+        }
+        (self.pid, self.exit, self.sight) = (status.pid, status.exit, status.sight);
         self.find_files();
+        // A heartbeat that the rank's launcher has ended says nothing about the GIL.
+        let unheard = if is_dismissed(self.sight) { Duration::ZERO } else { step };
         self.pythons
             .values_mut()
             .flatten()
-            .for_each(|python| python.update(step, status.exit.is_some()));
+            .for_each(|python| python.update(unheard, status.exit.is_some()));
         self.retire_pythons();
 
         self.quiet += step;
@@ -70,32 +80,39 @@ impl RankWatch {
             self.activity.measure(work.clone(), &self.own_processes().collect::<Vec<_>>());
         }
         self.stack = match &status.stack {
-            Some(frames) => Some((frames.clone(), Duration::ZERO)),
+            Some(frames) => Some((redact_stack(frames, &status.secrets), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
             (self.quiet, self.activity, self.stack, self.clues) = Default::default();
         }
-        if let Some(output) = status.output.as_ref().filter(|_| !had_ended.0) {
+        let output = status.output.as_ref().filter(|_| !had_ended.0);
+        let output = output.map(|text| status.secrets.redact(text));
+        if let Some(output) = &output
+            && matches!(self.sight, Sight::Own | Sight::Wrapped)
+        {
             self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
         }
         if status.output.is_some() || status.clues.len() > self.clues[1].len() {
             self.clues[1].clone_from(&status.clues);
         }
         if !had_ended.0 {
-            self.failure = self.find_failure(status);
+            self.failure = self.find_failure(output.as_deref(), &status.secrets);
         }
         status.stack.is_some() || had_ended != (self.exit.is_some(), self.failure.is_some())
     }
 
     pub fn needs_measuring(&self) -> bool {
-        self.exit.is_none() && self.activity.is_due()
+        self.exit.is_none() && !is_dismissed(self.sight) && self.activity.is_due()
     }
 
     /// The processes to read a stack from, best first, unless a recent one is at hand.
     pub fn needs_stack(&self) -> Option<Vec<u32>> {
-        let stale = self.stack.as_ref().is_none_or(|(_, age)| *age >= STACK_LIFE);
+        let stale = self
+            .stack
+            .as_ref()
+            .is_none_or(|(_, age)| *age >= STACK_LIFE && !is_dismissed(self.sight));
         (stale && self.exit.is_none()).then(|| self.own_processes().collect())
     }
 
@@ -116,11 +133,28 @@ impl RankWatch {
             operations: self.progress.0,
             outside_collectives: gloo.peek().is_some()
                 && gloo.all(PythonWatch::is_outside_collectives),
+            leaving: self.leaving(),
             comms: paged.chain(self.pythons().flat_map(PythonWatch::comms)).collect(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
             clues: self.clues.concat(),
             ..RankEvidence::default()
         }
+    }
+
+    /// The end of a program is the rank's only if nothing runs after it: not a wrapper's next step,
+    /// and not the trainer whose child it is.
+    fn leaving(&self) -> Option<Leaving> {
+        if self.exit.is_some() || !matches!(self.sight, Sight::Own | Sight::Wrapped) {
+            return None;
+        }
+        if let Some(first) = self.pythons().find(|python| Some(python.state.pid) == self.pid) {
+            let is_last = |stage: &Leaving| *stage != Leaving::Exiting || self.sight == Sight::Own;
+            return first.state.leaving.filter(is_last);
+        }
+        let mut running = self.pythons().filter(|python| !python.has_ended()).peekable();
+        let is_destroying = running.peek().is_some()
+            && running.all(|python| python.state.leaving == Some(Leaving::Destroying));
+        is_destroying.then_some(Leaving::Destroying)
     }
 
     fn find_files(&mut self) {
@@ -166,7 +200,8 @@ impl RankWatch {
     /// The processes that communicate, then the one that was started, which may be a wrapper.
     fn own_processes(&self) -> impl Iterator<Item = u32> {
         let pythons = self.pythons().map(|python| python.state.pid);
-        self.readers().map(PageReader::pid).chain(pythons).chain(self.pid)
+        let all = self.readers().map(PageReader::pid).chain(pythons).chain(self.pid);
+        all.filter(|_| self.sight != Sight::Pooled)
     }
 
     fn read_progress(&self) -> (u64, u64) {
@@ -178,19 +213,24 @@ impl RankWatch {
             .fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
     }
 
-    fn find_failure(&self, status: &RankStatus) -> Option<Failure> {
+    fn find_failure(&self, output: Option<&str>, secrets: &Secrets) -> Option<Failure> {
         let Some((exit, _)) = self.exit else {
             // The failure of a child is its parent's to deal with.
-            return self.pythons().find(|python| Some(python.state.pid) == self.pid)?.failure();
+            let python = self.pythons().find(|python| Some(python.state.pid) == self.pid)?;
+            let is_own = !matches!(self.sight, Sight::Dismissed(at) if !python.ended_before(at));
+            return python.failure(secrets).filter(|_| is_own);
         };
         if exit == Exit::SUCCESS {
             return None;
         }
+        if matches!(self.sight, Sight::StandIn | Sight::Pooled) {
+            let message = launchers_error(output.unwrap_or_default());
+            return Some(Failure { message, cause: Some(Cause::Unknown), ..Failure::default() });
+        }
         // What a rank printed says nothing about a signal that struck it.
         let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
-        let printed =
-            || rankwarden_evidence::last_error(status.output.as_deref().filter(|_| by_itself)?);
-        let failure = self.pythons().find_map(PythonWatch::failure).or_else(printed);
+        let printed = || rankwarden_evidence::last_error(output.filter(|_| by_itself)?);
+        let failure = self.pythons().find_map(|python| python.failure(secrets)).or_else(printed);
         let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
             Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
             Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),
@@ -198,5 +238,57 @@ impl RankWatch {
         };
         let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };
         Some(Failure { symptom, cause, ..failure.unwrap_or_else(unnamed) })
+    }
+}
+
+fn redact_stack(frames: &[Frame], secrets: &Secrets) -> Vec<Frame> {
+    let redact = |frame: &Frame| {
+        let code = frame.code.as_deref().map(|code| secrets.redact(code));
+        Frame { code, ..frame.clone() }
+    };
+    frames.iter().map(redact).collect()
+}
+
+fn is_dismissed(sight: Sight) -> bool {
+    matches!(sight, Sight::Dismissed(_))
+}
+
+/// A launcher may end with a table, or with its parser's complaint and no exception.
+fn launchers_error(output: &str) -> String {
+    let mut lines = output.lines().rev().map(str::trim).filter(|line| !line.is_empty());
+    let error = lines.clone().find(|line| line.contains("Error:") || line.contains("error:"));
+    let line = error.or(lines.next()).unwrap_or_default();
+    rankwarden_evidence::failure(line.trim_end_matches(':'), Vec::new()).message
+}
+
+#[cfg(test)]
+mod tests {
+    use Leaving::{Destroying, Exiting};
+
+    use super::*;
+
+    #[test]
+    fn only_the_end_of_the_ranks_last_program_is_its_exit() {
+        let exiting = |pid| format!(r#"{{"pid": {pid}, "leaving": "exiting", "ended_at": 1}}"#);
+        let destroying = |pid| format!(r#"{{"pid": {pid}, "leaving": "destroying"}}"#);
+        let training = |pid| format!(r#"{{"pid": {pid}}}"#);
+        for (case, sight, states, want) in [
+            ("alone", Sight::Own, vec![exiting(7)], Some(Exiting)),
+            ("in a script", Sight::Own, vec![exiting(8)], None),
+            ("launcher in a script", Sight::Wrapped, vec![exiting(7)], None),
+            ("launcher still runs", Sight::StandIn, vec![exiting(7)], None),
+            ("told to end", Sight::Dismissed(0.0), vec![exiting(7)], None),
+            ("a child exits", Sight::Own, vec![training(7), exiting(8)], None),
+            ("a child destroys", Sight::Own, vec![training(8), destroying(9)], None),
+            ("destroys in a script", Sight::Own, vec![destroying(8)], Some(Destroying)),
+        ] {
+            let dir = tempfile::tempdir().unwrap();
+            for (number, state) in states.iter().enumerate() {
+                std::fs::write(dir.path().join(format!("{number}.python")), state).unwrap();
+            }
+            let mut watch = RankWatch::new(dir.path().into());
+            watch.update(&RankStatus { pid: Some(7), sight, ..Default::default() }, Duration::ZERO);
+            assert_eq!(watch.evidence(|_| false, false).leaving, want, "{case}");
+        }
     }
 }
