@@ -210,7 +210,7 @@ spec:
               template:
                 description: |-
                   The pods. The trainer is the container named "trainer", or else the first. Its command runs
-                  once for each rank, with the variables that torchrun sets.
+                  once for each rank, with the variables that torchrun sets, unless it is itself a launcher.
                 properties:
                   metadata:
                     properties:

@@ -40,7 +40,9 @@ class Api:
         for last in (False, True):
             self.connection = self.connection or self.connect()
             try:
-                self.connection.request(method, f"{path}?{query}", body and json.dumps(body), headers)
+                self.connection.request(
+                    method, f"{path}?{query}", body and json.dumps(body), headers
+                )
                 response = self.connection.getresponse()
                 break
             except OSError:  # the server closes a connection that is idle
@@ -57,7 +59,9 @@ class Api:
         return self.call("GET", kind, name, namespace)
 
     def list(self, kind, namespace=None, labels=""):
-        items = self.call("GET", kind, "", namespace, query=f"labelSelector={quote(labels)}")["items"]
+        items = self.call("GET", kind, "", namespace, query=f"labelSelector={quote(labels)}")[
+            "items"
+        ]
         return {item["metadata"]["name"]: item for item in items}
 
     def create(self, kind, body, namespace=None):
@@ -74,9 +78,12 @@ class Api:
         ours = [
             event
             for event in self.list("events", namespace).values()
-            if (event["involvedObject"]["name"], event["reportingComponent"]) == (name, "rankwarden")
+            if (event["involvedObject"]["name"], event["reportingComponent"])
+            == (name, "rankwarden")
         ]
-        return [(it["reason"], it["message"]) for it in sorted(ours, key=lambda it: it["eventTime"])]
+        return [
+            (it["reason"], it["message"]) for it in sorted(ours, key=lambda it: it["eventTime"])
+        ]
 
     def taints(self, node):
         return [taint["key"] for taint in self.get("nodes", node)["spec"].get("taints", [])]
@@ -87,7 +94,9 @@ class Api:
 
     def run(self, *command, input=None, text=True):
         env = os.environ | {"KUBECONFIG": str(self.kubeconfig)}
-        done = subprocess.run(list(map(str, command)), input=input, text=text, capture_output=True, env=env)
+        done = subprocess.run(
+            list(map(str, command)), input=input, text=text, capture_output=True, env=env
+        )
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout

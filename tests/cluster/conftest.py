@@ -29,9 +29,13 @@ def values():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not REAL.get("namespaces", "rankwarden"):
             # The last node is there to die.
-            REAL.patch("nodes", "node-4", {"spec": {"taints": [{"key": "doomed", "effect": "NoSchedule"}]}})
+            REAL.patch(
+                "nodes", "node-4", {"spec": {"taints": [{"key": "doomed", "effect": "NoSchedule"}]}}
+            )
             for node in ["node-1", "node-2", "node-3"]:
-                REAL.patch("nodes", f"{node}/status", {"status": {"capacity": {"nvidia.com/gpu": "1"}}})
+                REAL.patch(
+                    "nodes", f"{node}/status", {"status": {"capacity": {"nvidia.com/gpu": "1"}}}
+                )
             install(REAL, VALUES, "--wait")
     return VALUES
 

@@ -168,7 +168,7 @@ class Job:
 
 
 def processes(pod):
-    """The sandbox sees the processes of all its containers. Jobs that run at once have different names."""
+    """The sandbox sees those of all its containers. Jobs that run at once have different names."""
     return {pid: env for pid, env in environments().items() if env.get("HOSTNAME") == pod}
 
 
@@ -195,7 +195,9 @@ def firewall(pod, *rules):
     drops = "".join(f"{rule} drop; " for rule in rules)
     table = f"table inet test {{\n{chain.format('input', drops)}{chain.format('output', drops)}}}\n"
     enter = ["nsenter", "--net", "--target", str(container_process(pod, "launch"))]
-    subprocess.run([*enter, "nft", "-f", "-"], input=f"flush ruleset\n{table}", text=True, check=True)
+    subprocess.run(
+        [*enter, "nft", "-f", "-"], input=f"flush ruleset\n{table}", text=True, check=True
+    )
 
 
 def read(pid, name):

@@ -16,7 +16,9 @@ def install(api, values, *flags):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         api.create("namespaces", {"metadata": {"name": NAMESPACE, "labels": labels}})
     release = ["rankwarden", ROOT / "charts/rankwarden", "--namespace", NAMESPACE]
-    api.run("helm", "upgrade", "--install", *release, "--values=-", *flags, input=json.dumps(values))
+    api.run(
+        "helm", "upgrade", "--install", *release, "--values=-", *flags, input=json.dumps(values)
+    )
 
 
 class Operator:

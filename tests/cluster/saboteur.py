@@ -41,7 +41,9 @@ class Relay(http.server.BaseHTTPRequestHandler):
             body = json.dumps(json.loads(body) | {"dryRun": ["All"]})
         elif dry:
             path += ("&" if "?" in path else "?") + "dryRun=All"
-        headers = {name: value for name, value in self.headers.items() if name.lower() != "content-length"}
+        headers = {
+            name: value for name, value in self.headers.items() if name.lower() != "content-length"
+        }
         self.upstream = self.server.api.connect()
         self.upstream.request(self.command, path, body, headers)
         return self.upstream.getresponse()
@@ -55,7 +57,9 @@ class Relay(http.server.BaseHTTPRequestHandler):
                     return
                 if self.forward(body, dry=True).status < 300:
                     if server.kills % 2 and self.forward(body).status < 300:
-                        server.writes.append((self.command, self.path.split("?")[0], json.loads(body)))
+                        server.writes.append(
+                            (self.command, self.path.split("?")[0], json.loads(body))
+                        )
                     server.operator.kill()
                     server.kills += 1
                     server.operator.start()

@@ -17,7 +17,10 @@ FINISHED = {"process": {"state": "exited", "exit": {"code": 0}, "since": 0}}
 
 
 def exited(code, **failure):
-    return {"process": {"state": "exited", "exit": {"code": code}, "since": 0}, "failure": failure or None}
+    return {
+        "process": {"state": "exited", "exit": {"code": code}, "since": 0},
+        "failure": failure or None,
+    }
 
 
 ECC = exited(1, message="CUDA error: uncorrectable ECC error encountered", cause="gpu-fault")
@@ -28,11 +31,20 @@ class Sidecar:
 
     def __init__(self, stage, pod):
         metadata, self.stage, self.connection = pod["metadata"], stage, None
-        bound = {"kind": "Pod", "apiVersion": "v1", "name": metadata["name"], "uid": metadata["uid"]}
+        bound = {
+            "kind": "Pod",
+            "apiVersion": "v1",
+            "name": metadata["name"],
+            "uid": metadata["uid"],
+        }
         request = {"spec": {"audiences": ["rankwarden.dev"], "boundObjectRef": bound}}
-        token = stage.api.call("POST", "serviceaccounts", "default/token", metadata["namespace"], request)
+        token = stage.api.call(
+            "POST", "serviceaccounts", "default/token", metadata["namespace"], request
+        )
         self.token = token["status"]["token"]
-        self.tls = ssl.create_default_context(cadata=pod["spec"]["initContainers"][-1]["env"][0]["value"])
+        self.tls = ssl.create_default_context(
+            cadata=pod["spec"]["initContainers"][-1]["env"][0]["value"]
+        )
         self.attempt, self.rank, self.order, self.sequence = 0, None, {}, itertools.count(1)
         # An old one numbers no reports, and knows no request to save.
         self.is_old = False
@@ -57,7 +69,9 @@ class Sidecar:
         connection, self.connection = self.connection, None
         is_report = isinstance(body, dict)
         headers = {"Authorization": f"Bearer {token or self.token}"}
-        connection.request("POST" if is_report else "PUT", path, json.dumps(body) if is_report else body, headers)
+        connection.request(
+            "POST" if is_report else "PUT", path, json.dumps(body) if is_report else body, headers
+        )
         response = connection.getresponse()
         self.connection = connection if response.status == 200 else None
         return response.status, response.read()
@@ -69,10 +83,15 @@ class Sidecar:
             return
         self.order = order = json.loads(answer)["order"] if status == 200 else self.order
         if order.get("kind") == "run" and order["attempt"] > self.attempt:
-            self.attempt, self.rank = order["attempt"], {"rank": order["slot"], "process": {"state": "running"}}
+            self.attempt, self.rank = (
+                order["attempt"],
+                {"rank": order["slot"], "process": {"state": "running"}},
+            )
         elif order.get("kind") == "stop" and order["attempt"] > self.attempt:
             self.attempt, self.rank = order["attempt"], None
-        elif order.get("kind") == "stop" and self.rank and self.rank["process"]["state"] == "running":
+        elif (
+            order.get("kind") == "stop" and self.rank and self.rank["process"]["state"] == "running"
+        ):
             self.end(exited(143))
 
 
@@ -89,7 +108,9 @@ class Stage:
             labels = {"rack": racks[number % len(racks)], "kubernetes.io/hostname": f"n{number}"}
             size = {GPU: "1", "pods": "9", "cpu": "8", "memory": "8Gi"}
             status = {"capacity": size, "conditions": [{"type": "Ready", "status": "True"}]}
-            self.api.create("nodes", {"metadata": {"name": f"n{number}", "labels": labels}, "status": status})
+            self.api.create(
+                "nodes", {"metadata": {"name": f"n{number}", "labels": labels}, "status": status}
+            )
             self.api.patch("nodes", f"n{number}", {"spec": {"taints": None}})
         self.operator = Operator(self.api, self.folder, settings, env=env).start()
 
@@ -104,7 +125,9 @@ class Stage:
 
         def running():
             sidecar = self.sidecars.get(job.uids().get(job.holder(slot)[0]))
-            return sidecar and sidecar.attempt == job.status()["attempt"] and sidecar.rank and sidecar
+            return (
+                sidecar and sidecar.attempt == job.status()["attempt"] and sidecar.rank and sidecar
+            )
 
         return self.until(running)
 
@@ -122,8 +145,8 @@ class Stage:
 
     def probe(self):
         """The name of the one probe that has a node."""
-        running = lambda: self.api.call("GET", "pods", "", NAMESPACE, query="fieldSelector=status.phase=Running")["items"]  # noqa: E731
-        (pod,) = self.until(running, "a probe")
+        pods = lambda: self.api.list("pods", NAMESPACE).values()
+        (pod,) = self.until(lambda: [it for it in pods() if it["status"]["phase"] == "Running"])
         return pod["metadata"]["name"]
 
     def step(self):
@@ -150,5 +173,7 @@ class Stage:
         for kind in ["nccljobs", "nodequarantines", "pods", "nodes"]:
             for item in self.api.call("GET", kind)["items"]:
                 metadata = item["metadata"]
-                self.api.delete(kind, metadata["name"], metadata.get("namespace"), "gracePeriodSeconds=0")
+                self.api.delete(
+                    kind, metadata["name"], metadata.get("namespace"), "gracePeriodSeconds=0"
+                )
         self.api.call("DELETE", "events", namespace="default")

@@ -10,12 +10,25 @@ import pytest
 from api import TAINT
 from harness import wait_for
 from jobs import (
-    FOREVER, REAL, Job, causes, condition, container_process, demo, firewall, kill_rank, kubectl, pod_spec, processes, rank_process, trainer,
+    FOREVER,
+    REAL,
+    Job,
+    causes,
+    condition,
+    container_process,
+    demo,
+    firewall,
+    kill_rank,
+    kubectl,
+    pod_spec,
+    processes,
+    rank_process,
+    trainer,
 )
 from operators import NAMESPACE, Operator, analyze, install
 from saboteur import Saboteur
 
-alone = lambda test: pytest.mark.xdist_group("alone")(pytest.mark.alone(test))  # noqa: E731
+alone = lambda test: pytest.mark.xdist_group("alone")(pytest.mark.alone(test))
 OPERATOR = ["tcp dport 443", "tcp sport 443"]
 
 
@@ -31,7 +44,9 @@ def leader():
 
 
 def test_a_pod_cut_off_from_the_operator_restarts_nothing_but_one_cut_off_from_its_peers_does():
-    job = Job.of(demo("cut", *FOREVER, replicas=3, watch={"stallTimeout": "3s", "busyTimeout": "3s"}))
+    job = Job.of(
+        demo("cut", *FOREVER, replicas=3, watch={"stallTimeout": "3s", "busyTimeout": "3s"})
+    )
     job.until("Running", 1)
     job.trains_on()
     version = job.get()["metadata"]["resourceVersion"]
@@ -57,7 +72,11 @@ def test_a_node_that_dies_loses_its_slot_to_another():
     pod_spec(resource)["terminationGracePeriodSeconds"] = 1
     pod_spec(resource)["tolerations"] = [{"key": "doomed", "operator": "Exists"}]
     pod_spec(resource)["affinity"] = {
-        "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": on_doomed}]},
+        "nodeAffinity": {
+            "preferredDuringSchedulingIgnoredDuringExecution": [
+                {"weight": 100, "preference": on_doomed}
+            ]
+        },
         "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]},
     }
     job = Job.of(resource)
@@ -89,9 +108,15 @@ def test_a_gpu_fault_quarantines_its_node_a_spare_takes_over_and_the_node_comes_
     (incident,) = status["incidents"]
     assert (causes(status), incident["node"], status["restarts"]) == ([("gpu-fault", "1")], node, 0)
     assert incident["quarantine"] == f"Quarantined {node}."
-    assert [job.uids()[job.holder(slot)[0]] for slot in range(2)] == [uids[survivor], uids["ecc-s0"]]
+    assert [job.uids()[job.holder(slot)[0]] for slot in range(2)] == [
+        uids[survivor],
+        uids["ecc-s0"],
+    ]
 
-    told = [("NodeQuarantined", incident["summary"]), ("NodeReleased", "The node has passed its probe.")]
+    told = [
+        ("NodeQuarantined", incident["summary"]),
+        ("NodeReleased", "The node has passed its probe."),
+    ]
     wait_for(lambda: REAL.events(node) == told and not REAL.list("nodequarantines"))
     assert TAINT not in REAL.taints(node)
 
@@ -101,10 +126,15 @@ def test_a_gpu_fault_quarantines_its_node_a_spare_takes_over_and_the_node_comes_
     export = ["exec", "--namespace", NAMESPACE, pod, "--", "rankwarden", "bundle", folder]
     (bundle := tmp_path / "bundle.tar.gz").write_bytes(kubectl(*export, text=False))
     verdict = analyze(bundle)
-    assert [verdict[key] for key in ("cause", "action", "summary", "node")] == [incident[key] for key in ("cause", "action", "summary", "node")]
+    assert [verdict[key] for key in ("cause", "action", "summary", "node")] == [
+        incident[key] for key in ("cause", "action", "summary", "node")
+    ]
     with tarfile.open(bundle) as files:
         assert b"ECC error" in files.extractfile("slot-1/rank-1/output.log").read()
-        assert any(name.startswith("slot-1/rank-1/") and name.endswith(".page") for name in files.getnames())
+        assert any(
+            name.startswith("slot-1/rank-1/") and name.endswith(".page")
+            for name in files.getnames()
+        )
     job.delete()
 
 
@@ -143,8 +173,15 @@ def test_training_outlasts_its_agent_and_the_leader_and_a_fault_in_the_outage_is
 
 
 @alone
-def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines_once(values, tmp_path):
-    job = on_gpus("killed", *FOREVER, spares=1, recovery={"backoff": "1ms", "rules": [{"exitCodes": [130], "action": "quarantine"}]})
+def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines_once(
+    values, tmp_path
+):
+    job = on_gpus(
+        "killed",
+        *FOREVER,
+        spares=1,
+        recovery={"backoff": "1ms", "rules": [{"exitCodes": [130], "action": "quarantine"}]},
+    )
     job.until("Running", 1)
     uids = wait_for(lambda: job.status()["readySpares"] and job.uids())
     _, node = job.holder(1)
@@ -155,9 +192,15 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
     wait_for(lambda: not REAL.list("pods", NAMESPACE))
     saboteur = Saboteur(REAL)
     saboteur.operator = operator = Operator(REAL, tmp_path, values, saboteur.server_port).start()
-    route = {"metadata": {"name": "outside", "labels": {"kubernetes.io/service-name": "rankwarden"}}}
+    route = {
+        "metadata": {"name": "outside", "labels": {"kubernetes.io/service-name": "rankwarden"}}
+    }
     route |= {"addressType": "IPv4", "endpoints": [{"addresses": ["10.88.0.1"]}]}
-    REAL.create("endpointslices", route | {"ports": [{"name": "sidecars", "port": operator.port}]}, NAMESPACE)
+    REAL.create(
+        "endpointslices",
+        route | {"ports": [{"name": "sidecars", "port": operator.port}]},
+        NAMESPACE,
+    )
     try:
         saboteur.is_armed = True
         kill_rank("killed-0", 0)
@@ -179,16 +222,29 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
 
     assert saboteur.kills >= 2 * len(saboteur.writes) > 40
     assert (causes(status), status["restarts"]) == ([("crashed", "1"), ("crashed", "0")], 2)
-    assert [job.uids()[job.holder(slot)[0]] for slot in range(2)] == [uids["killed-0"], uids["killed-s0"]]
+    assert [job.uids()[job.holder(slot)[0]] for slot in range(2)] == [
+        uids["killed-0"],
+        uids["killed-s0"],
+    ]
     assert job.log("killed-0").count("resuming") == 2
-    assert Counter(reason for reason, _ in job.events()) == {"AttemptStarted": 3, "Incident": 2, "NodeBlamed": 1}
+    assert Counter(reason for reason, _ in job.events()) == {
+        "AttemptStarted": 3,
+        "Incident": 2,
+        "NodeBlamed": 1,
+    }
     pods = f"/api/v1/namespaces/{job.namespace}/pods"
     quarantines = "/apis/rankwarden.dev/v1alpha1/nodequarantines"
     probes = f"/api/v1/namespaces/{NAMESPACE}/pods"
-    steps = [(method, path) for method, path, _ in saboteur.writes if not path.endswith(("/status", "/events"))]
+    steps = [
+        (method, path)
+        for method, path, _ in saboteur.writes
+        if not path.endswith(("/status", "/events"))
+    ]
     taint = ("PATCH", f"/api/v1/nodes/{node}")
     assert steps[:2] == [("POST", quarantines), taint]
     moves = [("PATCH", f"{pods}/killed-s0"), ("DELETE", f"{pods}/killed-1"), ("POST", pods)]
-    assert Counter(steps[2:]) == Counter([*moves, ("POST", probes), taint, ("DELETE", f"{quarantines}/{node}")])
+    assert Counter(steps[2:]) == Counter(
+        [*moves, ("POST", probes), taint, ("DELETE", f"{quarantines}/{node}")]
+    )
     assert TAINT not in REAL.taints(node)
     job.delete()

@@ -6,7 +6,22 @@ import signal
 
 from harness import JOBS, wait_for
 from jobs import (
-    FOREVER, REAL, Job, causes, condition, container_process, demo, example, kill_rank, parent, pod_spec, processes, rank_process, read, trainer, with_python,
+    FOREVER,
+    REAL,
+    Job,
+    causes,
+    condition,
+    container_process,
+    demo,
+    example,
+    kill_rank,
+    parent,
+    pod_spec,
+    processes,
+    rank_process,
+    read,
+    trainer,
+    with_python,
 )
 
 
@@ -15,10 +30,15 @@ def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_
     trainer(resource)["command"] = ["python", str(JOBS / "farewell.py")]
     # Its first process takes SIGTERM, but it never ends by itself.
     helper = ["sh", "-c", "trap exit TERM; while sleep 1; do :; done"]
-    pod_spec(resource)["containers"].append({"name": "board", "image": "busybox:test", "command": helper})
+    pod_spec(resource)["containers"].append(
+        {"name": "board", "image": "busybox:test", "command": helper}
+    )
     pod_spec(resource).update(hostNetwork=True, terminationGracePeriodSeconds=8)
     job = Job.of(resource, "privileged")
-    [job.until("Running", 1) and job.until_logged(f"farewell-{slot}", "attempt 1 runs") for slot in range(2)]
+    [
+        job.until("Running", 1) and job.until_logged(f"farewell-{slot}", "attempt 1 runs")
+        for slot in range(2)
+    ]
     assert int(re.findall(r"(\d+) MiB", job.log("farewell-0"))[0]) > 64
     assert job.pods()["farewell-0"]["status"]["qosClass"] == "BestEffort"
 
@@ -35,7 +55,9 @@ def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_
     job.edit(suspend=False)
     assert len(job.until("Succeeded", 3)["incidents"]) == 1
     job.kubectl("wait", "--for=condition=Complete", "nccljob/farewell")
-    wait_for(lambda: {pod["status"]["phase"] for pod in job.pods().values()} <= {"Failed", "Succeeded"})
+    wait_for(
+        lambda: {pod["status"]["phase"] for pod in job.pods().values()} <= {"Failed", "Succeeded"}
+    )
     assert "attempt 3 runs" in job.log(job.holder(0)[0])
     job.edit(ttlSecondsAfterFinished=1)
     wait_for(lambda: not job.get() and not job.pods())
@@ -45,7 +67,7 @@ def test_a_rank_that_cannot_be_killed_and_a_dead_launcher_each_lose_their_pod():
     job = Job.of(demo("stuck", *FOREVER, recovery={"stopTimeout": "2s", "backoff": "1ms"}))
     job.until("Running", 1)
     job.trains_on()
-    # Nothing ends a rank whose keeper is stopped, just as nothing ends one that is stuck in a driver.
+    # Nothing ends a rank whose keeper is stopped, as nothing ends one that is stuck in a driver.
     keeper = parent(rank_process("stuck-1", 1))
     os.kill(keeper, signal.SIGSTOP)
     kill_rank("stuck-0", 0)
@@ -66,12 +88,23 @@ def test_torchrun_runs_once_in_each_pod_and_its_ranks_are_watched():
     resource, script = example("pytorch.yaml")
     resource["metadata"] = {"name": "torchrun"}
     resource["spec"].update(replicas=2, recovery={"maxRestarts": 0})
-    trainer(with_python(resource))["command"] = ["torchrun", "/scripts/train.py", "--checkpoints=/checkpoints", "--steps=99999"]
+    trainer(with_python(resource))["command"] = [
+        "torchrun",
+        "/scripts/train.py",
+        "--checkpoints=/checkpoints",
+        "--steps=99999",
+    ]
     del pod_spec(resource)["topologySpreadConstraints"]
     job = Job("torchrun", "privileged").apply(resource, script)
     job.until("Running", 1)
     job.until_logged("torchrun-0", "step 20")
-    (pid,) = (pid for pid, env in processes("torchrun-1").items() if env.get("RANK") == "1" and "train.py" in read(pid, "cmdline") and "torchrun" not in read(pid, "cmdline"))
+    (pid,) = (
+        pid
+        for pid, env in processes("torchrun-1").items()
+        if env.get("RANK") == "1"
+        and "train.py" in read(pid, "cmdline")
+        and "torchrun" not in read(pid, "cmdline")
+    )
     os.kill(pid, signal.SIGKILL)
     assert causes(job.until("Failed")) == [("crashed", "1")]
     job.delete()

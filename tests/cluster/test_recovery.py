@@ -71,7 +71,9 @@ def test_pytorch_survives_a_killed_rank_and_a_deleted_pod(tmp_path):
 
 
 def test_a_hang_is_named_in_status_and_acted_on_when_the_timeout_is_shortened():
-    job = Job.of(demo("hang", "--fault=absent:5", replicas=3, ranksPerPod=2, watch={"stallTimeout": "20m"}))
+    job = Job.of(
+        demo("hang", "--fault=absent:5", replicas=3, ranksPerPod=2, watch={"stallTimeout": "20m"})
+    )
     status = job.until("Running", 1, "Rank 5 never joined")
     assert (status["suspicion"]["culpritRanks"], status.get("incidents")) == ("5", None)
     job.kubectl("wait", "--for=condition=Stalled", "nccljob/hang")

@@ -24,12 +24,14 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
     job = stage.job()
     job.until("Running", 1)
     liar, other = (stage.sidecar(job, slot) for slot in range(2))
-    fault = lambda **rank: liar.report() | {"ranks": [liar.rank | ECC | rank]}  # noqa: E731
+    fault = lambda **rank: liar.report() | {"ranks": [liar.rank | ECC | rank]}
     old, before = fault(), job.get()
     assert liar.send(liar.report())[0] == 200
 
     def token(**spec):
-        made = stage.api.call("POST", "serviceaccounts", "default/token", job.namespace, {"spec": spec})
+        made = stage.api.call(
+            "POST", "serviceaccounts", "default/token", job.namespace, {"spec": spec}
+        )
         return made["status"]["token"]
 
     head, _, signature = liar.token.split(".")
@@ -38,7 +40,12 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
         ("no token", fault(), "nonsense", 401),
         ("bound to no pod", fault(), token(audiences=["rankwarden.dev"]), 401),
         ("for the API server", fault(), token(boundObjectRef=bound), 401),
-        ("another pod's claims", fault(rank=1), f"{head}.{other.token.split('.')[1]}.{signature}", 401),
+        (
+            "another pod's claims",
+            fault(rank=1),
+            f"{head}.{other.token.split('.')[1]}.{signature}",
+            401,
+        ),
         ("replayed", old, None, 409),
         ("replayed without its number", old | {"sequence": 0}, None, 409),
         ("another pod's rank", fault(rank=1), None, 403),
@@ -65,7 +72,13 @@ def test_a_restart_that_an_older_operator_stored_is_finished_with_its_older_side
     sidecars, uids = [stage.sidecar(job, slot) for slot in range(2)], job.uids()
     stage.operator.kill()
     now = datetime.datetime.now(datetime.UTC).strftime("%FT%TZ")
-    incident = {"cause": "absent", "culpritRanks": "1", "action": "restart", "summary": "Late.", "evidence": []}
+    incident = {
+        "cause": "absent",
+        "culpritRanks": "1",
+        "action": "restart",
+        "summary": "Late.",
+        "evidence": [],
+    }
     incident |= {"attempt": 1, "decision": "Restarting.", "detectedAt": now, "actedAt": now}
     status = {"phase": "Stopping", "attempt": 1, "message": "", "restarts": 1, "startTime": now}
     status |= {"master": "10.9.0.1:20000", "incidents": [incident]}
@@ -86,18 +99,25 @@ def test_a_certificate_from_someone_elses_secret_is_served_and_followed(stage, t
     def issue(name, *flags):
         new = ["-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
         files = ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.crt"]
-        subprocess.run(["openssl", "req", *new, *files, *flags], cwd=tmp_path, check=True, capture_output=True)
+        subprocess.run(
+            ["openssl", "req", *new, *files, *flags], cwd=tmp_path, check=True, capture_output=True
+        )
 
     def renew(name):
         signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
         issue(name, *signed, "-addext", f"subjectAltName=DNS:{HOST}")
         files = {"ca.crt": "ca.crt", "tls.crt": f"{name}.crt", "tls.key": f"{name}.key"}
-        data = {key: base64.b64encode((tmp_path / file).read_bytes()).decode() for key, file in files.items()}
+        data = {
+            key: base64.b64encode((tmp_path / file).read_bytes()).decode()
+            for key, file in files.items()
+        }
         stage.api.patch("secrets", "theirs", {"data": data}, NAMESPACE)
 
     def served():
         tls = ssl.create_default_context(cafile=tmp_path / "ca.crt")
-        with tls.wrap_socket(socket.create_connection(("127.0.0.1", stage.operator.port)), server_hostname=HOST) as line:
+        with tls.wrap_socket(
+            socket.create_connection(("127.0.0.1", stage.operator.port)), server_hostname=HOST
+        ) as line:
             return line.getpeercert()["subject"][0][0][1]
 
     tls = {"secretName": "theirs"}
@@ -118,11 +138,27 @@ def test_bundles_reach_an_object_store_and_one_that_hangs_delays_no_restart(stag
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     (tmp_path / "store/bucket").mkdir(parents=True)
-    keys = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "not-a-secret", "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+    keys = {
+        "MINIO_ROOT_USER": "tester",
+        "MINIO_ROOT_PASSWORD": "not-a-secret",
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+    }
     command = ["minio", "server", "--quiet", "--address", address, tmp_path / "store"]
-    curl = ["curl", "-fsS", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", "tester:not-a-secret"]
+    curl = [
+        "curl",
+        "-fsS",
+        "--noproxy",
+        "*",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+        "--user",
+        "tester:not-a-secret",
+    ]
     curl += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-    fetch = lambda path: subprocess.run([*curl, f"http://{address}/{path}"], capture_output=True).stdout  # noqa: E731
+    fetch = lambda path: (
+        subprocess.run([*curl, f"http://{address}/{path}"], capture_output=True).stdout
+    )
     store = subprocess.Popen(command, env=os.environ | keys)
     try:
         wait_for(lambda: fetch("bucket"), "the store")
@@ -138,7 +174,10 @@ def test_bundles_reach_an_object_store_and_one_that_hangs_delays_no_restart(stag
         assert analyze(tmp_path / "incident.json")["summary"] == incident["summary"]
         assert len(json.loads(fetch(f"{folder}/incident.json"))["ranks"]) == 2
         sidecar = stage.sidecar(job, 1)
-        assert [sidecar.send(it, path="/v1/evidence/3")[0] for it in [b"files", b"others"]] == [200, 409]
+        assert [sidecar.send(it, path="/v1/evidence/3")[0] for it in [b"files", b"others"]] == [
+            200,
+            409,
+        ]
         assert fetch(f"{folder}/slot-1.tar.gz") == b"files"
 
         store.send_signal(signal.SIGSTOP)

@@ -26,7 +26,10 @@ def test_rules_decide_in_order_and_each_decision_says_why(stage):
     rules[1]["holdFor"] = "1ms"
     job.edit(recovery={"rules": rules})
     status = job.until("Failed")
-    assert (condition(status, "Failed")["reason"], status["observedGeneration"]) == ("FailedByRule", 2)
+    assert (condition(status, "Failed")["reason"], status["observedGeneration"]) == (
+        "FailedByRule",
+        2,
+    )
     assert [it["action"] for it in status["incidents"]] == ["fail", "restart"]
     job.until_event("Failed")
     assert [note.split(". ", 1)[1] for reason, note in job.events() if reason == "Incident"] == [
@@ -73,7 +76,9 @@ def test_status_and_events_say_why_pods_do_not_run(stage):
     stage.until(lambda: not job.get() and not job.pods(), "the job to expire")
 
     waiting = {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}
-    stage.instead = {"initContainerStatuses": [{"name": "rankwarden-install", "state": {"waiting": waiting}}]}
+    stage.instead = {
+        "initContainerStatuses": [{"name": "rankwarden-install", "state": {"waiting": waiting}}]
+    }
     job = stage.job(replicas=1, recovery={"maxRestarts": 0})
     assert "job-0: Back-off pulling image" in job.until_event("CannotPullImage")
     job.edit(watch={"startTimeout": "1s"})
@@ -86,7 +91,8 @@ def test_a_kueue_eviction_requeues_the_job_and_costs_no_budget(stage):
     job = stage.job(labels={f"{KUEUE}queue-name": "team"}, spares=1, recovery={"maxRestarts": 0})
 
     def group():
-        pods = [pod["metadata"] for pod in stage.until(lambda: len(pods := job.pods()) == 3 and pods).values()]
+        stage.until(lambda: len(job.pods()) == 3)
+        pods = [pod["metadata"] for pod in job.pods().values()]
         assert {pod["labels"][f"{KUEUE}queue-name"] for pod in pods} == {"team"}
         assert {pod["annotations"][f"{KUEUE}pod-group-total-count"] for pod in pods} == {"3"}
         (name,) = {pod["labels"][f"{KUEUE}pod-group-name"] for pod in pods}

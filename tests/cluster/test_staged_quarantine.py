@@ -29,10 +29,12 @@ def test_twenty_faulty_nodes_at_once_stop_at_the_cap(stage):
     out = tainted(stage)
     assert len(out) == 5 and out < set(faulty)
     for job, node, ruling in zip(jobs, faulty, rulings, strict=True):
-        spared = f"Avoiding {node} without a quarantine: the cap on quarantined nodes (5) is reached."
+        spared = (
+            f"Avoiding {node} without a quarantine: the cap on quarantined nodes (5) is reached."
+        )
         assert ruling == (f"Quarantined {node}." if node in out else spared)
         assert job.holder(0)[1] not in {node, *out}
-    reported = lambda: [n for n in faulty if stage.api.quarantine(n).get("phase") == "Reported"]  # noqa: E731
+    reported = lambda: [n for n in faulty if stage.api.quarantine(n).get("phase") == "Reported"]
     stage.until(lambda: len(reported()) == 15)
     for node in out:
         stage.api.delete("nodequarantines", node)
@@ -68,7 +70,7 @@ def test_an_administrator_quarantines_and_releases_and_only_our_taint_is_lifted(
         resource = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
         resource |= {"metadata": {"name": node}, "spec": {"reason": "A loud fan."}}
         stage.api.kubectl("apply", "-f", "-", input=json.dumps(resource))
-    phases = lambda: [stage.api.quarantine(node).get("phase") for node in ["n0", "n1", "typo"]]  # noqa: E731
+    phases = lambda: [stage.api.quarantine(node).get("phase") for node in ["n0", "n1", "typo"]]
     stage.until(lambda: phases() == ["Quarantined", "Quarantined", "NoSuchNode"])
     assert stage.api.taints("n0") == ["theirs", TAINT]
     assert not stage.api.list("pods", NAMESPACE)
@@ -89,7 +91,10 @@ def test_a_monitors_condition_is_evidence_and_a_failed_probe_keeps_the_node_out(
     _, node = job.holder(1)
 
     def report(status):
-        conditions = [{"type": "Ready", "status": "True"}, {"type": "GpuMemWatch", "status": status, "message": "DBE"}]
+        conditions = [
+            {"type": "Ready", "status": "True"},
+            {"type": "GpuMemWatch", "status": status, "message": "DBE"},
+        ]
         stage.api.patch("nodes", f"{node}/status", {"status": {"conditions": conditions}})
 
     report("True")
@@ -131,10 +136,13 @@ def test_slots_follow_the_racks_and_the_nearest_spare_takes_over(stage):
     job = stage.job(replicas=4, spares=2, topologyKey="rack")
     job.until("Running", 1)
     stage.until(lambda: job.status()["readySpares"] == 2)
-    rack = lambda node: stage.api.get("nodes", node)["metadata"]["labels"]["rack"]  # noqa: E731
+    rack = lambda node: stage.api.get("nodes", node)["metadata"]["labels"]["rack"]
     racks = [rack(job.holder(slot)[1]) for slot in range(4)]
     assert racks == sorted(racks)
-    spares = {name: rack(pod["spec"]["nodeName"]) for name, pod in job.pods("rankwarden.dev/spare").items()}
+    spares = {
+        name: rack(pod["spec"]["nodeName"])
+        for name, pod in job.pods("rankwarden.dev/spare").items()
+    }
     # Left to itself, the first spare would take over.
     last = max(spares)
     slot = racks.index(spares[last])

@@ -59,6 +59,8 @@ struct World {
     network: Vec<(u64, Message)>,
     /// Collectives done, and when the last was.
     progress: (u64, u64),
+    /// The latest attempt whose ranks have all found each other.
+    formed: u32,
     /// The attempts that a fault has struck.
     struck: BTreeSet<u32>,
     masters: BTreeMap<SocketAddr, u32>,
@@ -173,6 +175,7 @@ impl World {
         if moves || self.stored.1.phase != Phase::Running {
             self.progress = (self.progress.0 + u64::from(moves), self.seconds);
         }
+        self.formed = if moves { self.pods[holders[0]].attempt } else { self.formed };
         let (done, quiet) = (self.progress.0 + 100, self.seconds - self.progress.1);
         for holder in holders {
             let pod = &mut self.pods[holder];
@@ -185,6 +188,7 @@ impl World {
                     let waits = !moves && health == Health::Fine;
                     let mut rank = rank(pod.slot, done + u64::from(waits), waits, quiet);
                     rank.comms[0].size = SLOTS;
+                    rank.comms.retain(|_| pod.attempt <= self.formed);
                     rank
                 }
             });
@@ -322,6 +326,7 @@ fn no_two_attempts_join_no_healthy_one_is_stopped_and_every_job_finishes_once_me
                 .collect(),
             network: Vec::new(),
             progress: (0, 0),
+            formed: 0,
             struck: BTreeSet::new(),
             masters: BTreeMap::new(),
         };
