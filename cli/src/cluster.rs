@@ -14,7 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::args;
 
 /// An agent that is told to end sends what evidence it has left for this long.
-const LAST_UPLOADS: Duration = Duration::from_secs(5);
+const LAST_UPLOADS: Duration = Duration::from_secs(20);
 
 pub async fn operator(args: args::Operator) -> anyhow::Result<()> {
     let args::Operator { namespace, name, port, image, image_pull_policy, pod, volume, settings } =

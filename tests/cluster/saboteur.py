@@ -19,7 +19,7 @@ class Saboteur(http.server.ThreadingHTTPServer):
         self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.api, self.operator, self.is_armed = api, None, False
         self.lock, self.kills = threading.Lock(), 0
-        # The method, path and body of each write that was made.
+        # The method and path of each write that was made.
         self.writes = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -57,9 +57,7 @@ class Relay(http.server.BaseHTTPRequestHandler):
                     return
                 if self.forward(body, dry=True).status < 300:
                     if server.kills % 2 and self.forward(body).status < 300:
-                        server.writes.append(
-                            (self.command, self.path.split("?")[0], json.loads(body))
-                        )
+                        server.writes.append((self.command, self.path.split("?")[0]))
                     server.operator.kill()
                     server.kills += 1
                     server.operator.start()

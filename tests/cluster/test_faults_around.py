@@ -216,7 +216,7 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
             saboteur.is_armed = False
             operator.kill()
         saboteur.shutdown()
-        print(operator.log, *(write[:2] for write in saboteur.writes), sep="\n")
+        print(operator.log)
         REAL.delete("endpointslices", "outside", NAMESPACE)
         kubectl("scale", "--namespace", NAMESPACE, "deployment/rankwarden", "--replicas=2")
 
@@ -235,11 +235,7 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
     pods = f"/api/v1/namespaces/{job.namespace}/pods"
     quarantines = "/apis/rankwarden.dev/v1alpha1/nodequarantines"
     probes = f"/api/v1/namespaces/{NAMESPACE}/pods"
-    steps = [
-        (method, path)
-        for method, path, _ in saboteur.writes
-        if not path.endswith(("/status", "/events"))
-    ]
+    steps = [it for it in saboteur.writes if not it[1].endswith(("/status", "/events"))]
     taint = ("PATCH", f"/api/v1/nodes/{node}")
     assert steps[:2] == [("POST", quarantines), taint]
     moves = [("PATCH", f"{pods}/killed-s0"), ("DELETE", f"{pods}/killed-1"), ("POST", pods)]

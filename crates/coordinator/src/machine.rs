@@ -274,9 +274,12 @@ impl Coordinator {
             .filter(|slot| !self.slots.has_stopped(*slot, attempt, now.monotonic))
             .collect();
         let timeout = self.grace() + self.config.timeouts.for_stop();
+        // A pod that is about to be deleted must not take its evidence with it.
+        let is_saving =
+            |incident| (0..slots).any(|slot| self.slots.is_saving(slot, incident, now.monotonic));
+        let is_done = unstopped.is_empty() && !self.record.incident.iter().any(is_saving);
         // The taint comes before the move, or the new pod could land on the same node.
-        if !self.record.accused.is_empty() || !unstopped.is_empty() && self.view(now).age <= timeout
-        {
+        if !self.record.accused.is_empty() || !is_done && self.view(now).age <= timeout {
             return None;
         }
         let mut next = match reason {

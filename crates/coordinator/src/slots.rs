@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Launcher, Process, Rank, RankEvidence, Report, Slot, Verdict, name_ranks,
+    Action, Cause, Incident, Launcher, Process, Rank, RankEvidence, Report, Slot, Verdict,
+    name_ranks,
 };
 
 /// Agents report each second. An older report may no longer be true, and counts as missing.
@@ -191,6 +192,14 @@ impl Slots {
         self.lost.get(&slot).is_some_and(|loss| loss.fate == Fate::Gone)
             || self.is_silent(slot, now)
             || self.heard.get(&slot).is_some_and(confirmed)
+    }
+
+    /// Whether the slot's agent is there, and has yet to save its evidence of `incident`.
+    pub fn is_saving(&self, slot: Slot, incident: &Incident, now: Duration) -> bool {
+        self.heard.get(&slot).is_some_and(|heard| {
+            let is_behind = heard.saved.is_some_and(|mark| mark < incident.mark());
+            is_behind && heard.launcher.attempt == incident.attempt && heard.is_fresh(now)
+        }) && self.lost.get(&slot).is_none_or(|loss| loss.fate != Fate::Gone)
     }
 
     /// The attempt that the slot's launcher is at, and what its agent has saved.

@@ -27,6 +27,8 @@ const AT_REST: Duration = Duration::from_secs(2);
 /// suspicion that stands change all the time, and are refreshed more rarely still.
 const RETELL: Duration = Duration::from_secs(1);
 const RETELL_SUSPICION: Duration = Duration::from_secs(30);
+/// A new leader waits this much longer, as what it knows before every agent has found it is no news.
+const HEAR_ALL: Duration = Duration::from_secs(4);
 /// After a failure.
 const RETRY: Duration = Duration::from_secs(2);
 /// Recovery waits no longer than this for its Events, or for a quarantine.
@@ -41,7 +43,7 @@ struct Driver {
     name: String,
     jobs: Api<NcclJob>,
     pods: Api<Pod>,
-    written_at: Option<Instant>,
+    written_at: Instant,
     retry_at: Instant,
     /// Why the last pod could not be made.
     trouble: Option<CallError>,
@@ -69,7 +71,8 @@ impl Job {
             name: resource.name_any(),
             jobs: Api::namespaced(client.clone(), &namespace),
             pods: Api::namespaced(client, &namespace),
-            written_at: None,
+            written_at: Instant::now()
+                + if resource.status.is_some() { HEAR_ALL } else { Duration::ZERO },
             retry_at: Instant::now(),
             trouble: None,
             told: HashSet::new(),
@@ -186,7 +189,7 @@ impl Driver {
         } else {
             RETELL
         };
-        let is_due = new != old && self.written_at.is_none_or(|at| at.elapsed() >= gap);
+        let is_due = new != old && self.written_at.elapsed() >= gap;
         if record == *stored && !is_due {
             return None;
         }
@@ -227,7 +230,7 @@ impl Driver {
     ) -> Result<(), CallError> {
         match call(self.jobs.replace_status(&self.name, &PostParams::default(), &resource)).await {
             Ok(written) => {
-                self.written_at = Some(Instant::now());
+                self.written_at = self.written_at.max(Instant::now());
                 if evidence.is_some() {
                     self.note_faults(&written);
                     self.archive(&written, &record, evidence);

@@ -178,7 +178,10 @@ impl State {
             && coordinator.record().attempt == record.attempt;
         let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
         let news = News {
-            suspicion: coordinator.suspicion().or(coordinator.straggler()),
+            suspicion: coordinator
+                .suspicion()
+                .filter(|_| coordinator.is_stalled())
+                .or(coordinator.straggler()),
             awaited: &awaited,
             trouble,
         };

@@ -74,8 +74,11 @@ impl<'a> Scene<'a> {
         let finished = self.job.status.as_ref().and_then(|status| status.completion_time.as_ref());
         let grace = self.job.spec.termination_grace().as_secs_f64();
         let is_due = finished.is_some_and(|at| self.now - seconds(at) > grace);
-        let (delete, kept): (Vec<_>, Vec<_>) =
-            self.live().cloned().partition(|pod| pod.slot.is_none() || pod.pending.is_some());
+        // A short attempt can be over before the kubelet has said that its pods run.
+        let has_logs = |pod: &PodView| {
+            pod.slot.is_some() && (pod.pending.is_none() || self.record.master.is_some())
+        };
+        let (kept, delete): (Vec<_>, Vec<_>) = self.live().cloned().partition(has_logs);
         let end =
             kept.into_iter().filter(|pod| is_due && !pod.is_over && !pod.has_deadline).collect();
         Changes { delete, end, ..Changes::default() }

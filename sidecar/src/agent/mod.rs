@@ -84,6 +84,7 @@ pub async fn run<E: Error>(
                 }
                 if let Some(save) = directive.save.take() {
                     agent.save_evidence(&save).await;
+                    due_at = Instant::now();
                 }
                 if directive.order != agent.directive.order {
                     ordered_at = Instant::now();

@@ -23,6 +23,8 @@ const fn s(seconds: u64) -> Duration {
 struct Sim {
     coordinator: Coordinator,
     seconds: u64,
+    /// The mark that every agent says it has saved.
+    saved: u32,
     /// The fatal condition of slot 1's node.
     condition: Option<String>,
 }
@@ -82,7 +84,7 @@ impl Sim {
         let (now, mut config) = (Now { monotonic: s(0), unix: 0.0 }, config());
         change(&mut config);
         let coordinator = Coordinator::new(config, Record::default(), now);
-        let mut sim = Self { coordinator, seconds: 0, condition: None };
+        let mut sim = Self { coordinator, seconds: 0, saved: u32::MAX, condition: None };
         sim.all_empty(0);
         assert_eq!(sim.state(), (Phase::Running, 1));
         sim
@@ -107,8 +109,12 @@ impl Sim {
     /// Returns whether the report was taken.
     fn hear(&mut self, slot: u32, launcher: Launcher, mut ranks: Vec<RankEvidence>) -> bool {
         ranks.iter_mut().for_each(|rank| rank.node = Some(format!("n{slot}")));
-        let report =
-            Report { launcher: Some(launcher), ranks, saved: Some(0), ..Report::default() };
+        let report = Report {
+            launcher: Some(launcher),
+            ranks,
+            saved: Some(self.saved),
+            ..Report::default()
+        };
         self.coordinator.hear(slot, [10, 0, 0, slot as u8].into(), report, self.now()).is_ok()
     }
 

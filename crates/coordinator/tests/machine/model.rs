@@ -157,7 +157,7 @@ impl World {
         match (&mut pod.rank, kind) {
             _ if !is_struck => return,
             (_, 0) => (pod.is_deleted, pod.rank) = (true, None),
-            (Some((_, health @ Health::Fine)), _) => {
+            (Some((_, health @ Health::Fine)), _) if kind == 3 || pod.attempt <= self.formed => {
                 *health = [Health::Hung, Health::Unkillable, Health::Exited(Exit::Signal(9))]
                     [kind as usize - 1];
             }
@@ -205,7 +205,7 @@ impl World {
                 launcher: Some(launcher),
                 ranks,
                 sequence: pod.sequence,
-                saved: Some(0),
+                saved: None,
             };
             if !pod.is_deleted {
                 self.send(|| Message::Report(holder, report.clone()));

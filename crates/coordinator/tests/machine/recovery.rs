@@ -254,7 +254,7 @@ fn restarts_back_off_and_even_free_ones_come_to_an_end() {
 #[test]
 fn a_hold_leaves_the_ranks_alone_for_its_time_and_stays_one_incident() {
     let hold = Rule { action: Action::Hold, hold_for: s(100), ..Rule::default() };
-    let mut sim = Sim::with(|config| config.policy.rules = vec![hold.clone()]);
+    let mut sim = Sim { saved: 0, ..Sim::with(|config| config.policy.rules = vec![hold.clone()]) };
     assert_eq!(sim.stall(119, Some), None);
     let directive = sim.coordinator.directive(1);
     let (held, save) = (sim.incident().clone(), directive.save.unwrap());
@@ -288,11 +288,13 @@ fn an_observed_job_is_never_stopped_and_ends_with_its_ranks() {
 }
 
 #[test]
-fn a_slot_that_was_quick_to_stop_is_still_asked_for_its_evidence() {
-    let mut sim = Sim::running();
+fn a_slot_whose_ranks_are_gone_is_not_left_before_it_has_saved_its_evidence() {
+    let mut sim = Sim { saved: 0, ..Sim::running() };
     sim.crash();
     sim.all_empty(1);
-    let directive = sim.coordinator.directive(1);
-    assert!(matches!(directive.order, Order::Run(plan) if plan.attempt == 2));
-    assert!(directive.save.is_some_and(|save| save.upload && save.incident.attempt == 1));
+    let save = sim.coordinator.directive(1).save.unwrap();
+    assert_eq!((sim.state(), save.upload), ((Phase::Stopping, 1), true));
+    sim.saved = save.incident.mark();
+    sim.all_empty(1);
+    assert_eq!((sim.state(), sim.coordinator.directive(1).save), ((Phase::Running, 2), None));
 }

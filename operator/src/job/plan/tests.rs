@@ -197,4 +197,6 @@ fn a_finished_job_keeps_its_logs_and_nothing_else() {
             Some(crate::api::time(NOW - ago));
         assert_eq!(world.plan(), plan);
     }
+    world.record.master = "10.0.0.1:20000".parse().ok();
+    assert_eq!(world.plan(), "end:job-1 end:job-2 -job-s0");
 }
