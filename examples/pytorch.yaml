@@ -15,12 +15,9 @@ spec:
           volumeMounts:
             - {name: scripts, mountPath: /scripts}
             - {name: checkpoints, mountPath: /checkpoints}
-            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: scripts, configMap: {name: pytorch}}
         - {name: checkpoints, emptyDir: {}}
-        # A container's own 64 MiB are too few for NCCL and for data loaders.
-        - {name: shm, emptyDir: {medium: Memory}}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

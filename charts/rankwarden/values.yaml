@@ -12,6 +12,8 @@ imagePullSecrets: []
 replicas: 2
 # How long the others wait for a leader that has died.
 leaseSeconds: 15
+# A job with more pods than this fails at once.
+maxReplicas: 16384
 
 # The operator's resources and placement.
 resources:
@@ -49,7 +51,7 @@ quarantine:
   maxNodes: 5%
   # The breaker: how many nodes the operator may quarantine within an hour.
   maxPerHour: 10
-  # Without hardware evidence, this many different jobs must fail on a node within a day. 0: never.
+  # Without hardware evidence, jobs of this many different programs must fail on a node within a day. 0: never.
   jobsToBlame: 3
   # Node conditions that count as hardware evidence when a job fails on the node.
   fatalConditions:

@@ -11,21 +11,11 @@ use tokio::time::{Instant, timeout};
 
 use crate::Config;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Standing {
-    #[default]
-    Follower,
-    Leader,
-    /// It led, and has not been able to read the Lease for as long as that lasts. Agents are sent
-    /// away, in case another replica has taken over; what is known of the jobs is kept, in case not.
-    InDoubt,
-}
-
-/// Contends for the Lease and says how this replica stands, until `stop`. Then gives the Lease up.
+/// Contends for the Lease and says whether this replica leads, until `stop`. Then gives the Lease up.
 pub async fn contend(
     client: kube::Client,
     config: &Config,
-    standing: watch::Sender<Standing>,
+    leads: watch::Sender<bool>,
     stop: impl Future<Output = ()>,
 ) -> Result<(), LeaseManagerError> {
     let seconds = config.settings.lease_seconds;
@@ -45,20 +35,12 @@ pub async fn contend(
             let next = match timeout(life / 3, leases.get(&config.name)).await {
                 Ok(Ok(lease)) => {
                     confirmed = Instant::now();
-                    let holder = lease.spec.and_then(|spec| spec.holder_identity);
-                    if holder.as_ref() == Some(&config.pod) {
-                        Standing::Leader
-                    } else {
-                        Standing::Follower
-                    }
+                    lease.spec.and_then(|spec| spec.holder_identity).as_ref() == Some(&config.pod)
                 }
-                _ if *standing.borrow() == Standing::Leader && confirmed.elapsed() > life => {
-                    Standing::InDoubt
-                }
-                _ => *standing.borrow(),
+                _ => *leads.borrow() && confirmed.elapsed() <= life,
             };
-            if standing.send_if_modified(|old| std::mem::replace(old, next) != next) {
-                tracing::info!("this replica's standing is now {next:?}");
+            if leads.send_if_modified(|old| std::mem::replace(old, next) != next) {
+                tracing::info!("this replica now {}", if next { "leads" } else { "stands by" });
             }
             let _ = timeout(life / 5, changes.changed()).await;
         }
@@ -67,7 +49,7 @@ pub async fn contend(
         () = stop => {}
         never = confirm => never,
     }
-    standing.send_replace(Standing::Follower);
+    leads.send_replace(false);
     drop(changes);
     let _ = timeout(life / 3, renewal).await;
     Ok(())

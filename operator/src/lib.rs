@@ -36,7 +36,6 @@ pub use crate::api::crds;
 use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
 pub use crate::evidence::export;
-use crate::leader::Standing;
 use crate::quarantine::Warden;
 use crate::registry::{Context, Registry};
 pub use crate::settings::Settings;
@@ -118,44 +117,33 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         warden: Warden::new(client.clone(), config.clone()),
         pods_seen: Default::default(),
     };
-    let (new_standing, standing) = channel(Standing::default());
+    let (set_leads, leads) = channel(false);
     let chores = async {
         tokio::join!(
-            lead(standing, &endpoint, context),
+            lead(leads, &endpoint, context),
             endpoint.tidy(),
             source.renew(new_credentials, new_identity)
         )
     };
     tokio::select! {
-        result = leader::contend(client.clone(), &config, new_standing, stop) => result.map_err(|error| Error::Lease(error.into())),
+        result = leader::contend(client.clone(), &config, set_leads, stop) => result.map_err(|error| Error::Lease(error.into())),
         result = rankwarden_transport::serve(listener, identities, endpoint.clone()) => Ok(result?),
         _ = chores => Ok(()),
     }
 }
 
 /// Runs the jobs in each term as leader. Every term starts from what is stored.
-async fn lead(
-    mut standing: Receiver<Standing>,
-    endpoint: &Endpoint,
-    context: impl Fn() -> Context,
-) {
-    while standing.wait_for(|it| *it == Standing::Leader).await.is_ok() {
-        let (registry, mut end) = (Arc::new(Registry::new(context())), standing.clone());
+async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn() -> Context) {
+    while leads.wait_for(|leads| *leads).await.is_ok() {
+        let registry = Arc::new(Registry::new(context()));
         let answer = async {
             // Until the jobs are known, an agent would be told that it belongs to none.
             registry.jobs_seen.synced().await;
-            loop {
-                let leads = *standing.borrow_and_update() == Standing::Leader;
-                *lock(&endpoint.registry) = leads.then(|| registry.clone());
-                if standing.changed().await.is_err() {
-                    break;
-                }
-            }
+            *lock(&endpoint.registry) = Some(registry.clone());
         };
         tokio::select! {
-            () = registry.run() => {}
-            () = answer => {}
-            _ = end.wait_for(|it| *it == Standing::Follower) => {}
+            _ = async { tokio::join!(registry.run(), answer) } => {}
+            _ = leads.wait_for(|leads| !leads) => {}
         }
         *lock(&endpoint.registry) = None;
         registry.close();

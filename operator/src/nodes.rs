@@ -1,6 +1,7 @@
 //! What the operator knows of the cluster's nodes.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use kube::ResourceExt;
@@ -85,33 +86,34 @@ impl NodeView {
     }
 }
 
-#[derive(Debug, Default)]
+/// Cheap to copy, so that a job can work on a snapshot and hold no other job up.
+#[derive(Clone, Debug, Default)]
 pub struct Nodes {
-    pub by_name: HashMap<String, NodeView>,
-    /// For each node, when each job last had a fault there that a node can cause.
+    pub by_name: HashMap<String, Arc<NodeView>>,
+    /// For each node, when each program last had a fault there that a node can cause.
     faults: HashMap<String, HashMap<String, f64>>,
 }
 
 impl Nodes {
     pub fn get(&self, name: Option<&String>) -> Option<&NodeView> {
-        self.by_name.get(name?)
+        self.by_name.get(name?).map(Arc::as_ref)
     }
 
-    pub fn note_fault(&mut self, node: &str, job: &str, at: f64) {
-        let latest = self.faults.entry(node.into()).or_default().entry(job.into()).or_default();
+    pub fn note_fault(&mut self, node: &str, program: &str, at: f64) {
+        let latest = self.faults.entry(node.into()).or_default().entry(program.into()).or_default();
         *latest = latest.max(at);
-        self.faults.retain(|_, jobs| {
-            jobs.retain(|_, when| at - *when < FAULTS_COUNT_FOR);
-            !jobs.is_empty()
+        self.faults.retain(|_, programs| {
+            programs.retain(|_, when| at - *when < FAULTS_COUNT_FOR);
+            !programs.is_empty()
         });
     }
 
-    /// The node as `job` sees it. A release wipes the faults before it clean.
-    pub fn site(&self, name: &str, job: &str, jobs_to_blame: usize, now: f64) -> Site {
+    /// The node as a job of `program` sees it. A release wipes the faults before it clean.
+    pub fn site(&self, name: &str, program: &str, jobs_to_blame: usize, now: f64) -> Site {
         let node = self.by_name.get(name);
         let released = node.and_then(|it| it.mark.as_ref()?.released).unwrap_or(0) as f64;
         let counts = |(other, at): &(&String, &f64)| {
-            *other != job && **at > released.max(now - FAULTS_COUNT_FOR)
+            *other != program && **at > released.max(now - FAULTS_COUNT_FOR)
         };
         let others = self.faults.get(name).into_iter().flatten().filter(counts).count();
         Site {
@@ -137,7 +139,7 @@ mod tests {
         assert_eq!(others(&nodes, "c", 86_650.0), None);
         assert_eq!(nodes.site("n", "c", 0, 400.0).other_jobs, None);
         let mark = Some(Mark { released: Some(250), ..Mark::default() });
-        nodes.by_name.insert("n".into(), NodeView { mark, ..NodeView::default() });
+        nodes.by_name.insert("n".into(), NodeView { mark, ..NodeView::default() }.into());
         assert_eq!(others(&nodes, "c", 400.0), None);
     }
 }

@@ -19,6 +19,7 @@ const VALUES: &str = include_str!("../../charts/rankwarden/values.yaml");
 pub struct Settings {
     pub(crate) image_pull_secrets: Vec<LocalObjectReference>,
     pub(crate) lease_seconds: u64,
+    pub(crate) max_replicas: u32,
     pub(crate) tls: Tls,
     pub(crate) sidecars: Sidecars,
     pub(crate) quarantine: Quarantine,

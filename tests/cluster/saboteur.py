@@ -6,6 +6,7 @@ import json
 import ssl
 import threading
 
+# These store nothing of a job's.
 READS = ("/leases/", "/tokenreviews")
 
 
@@ -18,7 +19,7 @@ class Saboteur(http.server.ThreadingHTTPServer):
         tls.load_cert_chain(api.folder / "api.crt", api.folder / "api.key")
         self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.api, self.operator, self.is_armed = api, None, False
-        self.lock, self.kills = threading.Lock(), 0
+        self.lock, self.kills, self.tried = threading.Lock(), 0, 0
         # The method and path of each write that was made.
         self.writes = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -50,7 +51,9 @@ class Relay(http.server.BaseHTTPRequestHandler):
 
     def relay(self):
         server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if server.is_armed and self.command != "GET" and not any(it in self.path for it in READS):
+        is_write = self.command != "GET" and not any(it in self.path for it in READS)
+        server.tried += is_write
+        if server.is_armed and is_write:
             with server.lock:
                 self.close_connection = True
                 if self.born != server.kills:

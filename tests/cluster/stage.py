@@ -102,7 +102,7 @@ class Stage:
         # The status that a pod gets once it has a node, if it is not to run.
         self.instead = None
 
-    def start(self, nodes, env=(), racks="a", **settings):
+    def start(self, nodes, env=(), racks="a", server=None, **settings):
         """Makes the nodes n0, n1 and so on, each with one GPU, and starts an operator."""
         for number in range(nodes):
             labels = {"rack": racks[number % len(racks)], "kubernetes.io/hostname": f"n{number}"}
@@ -112,12 +112,12 @@ class Stage:
                 "nodes", {"metadata": {"name": f"n{number}", "labels": labels}, "status": status}
             )
             self.api.patch("nodes", f"n{number}", {"spec": {"taints": None}})
-        self.operator = Operator(self.api, self.folder, settings, env=env).start()
+        self.operator = Operator(self.api, self.folder, settings, server, env).start()
 
-    def job(self, name="job", labels=None, **spec):
+    def job(self, name="job", labels=None, image="trainer:1", gpus="1", **spec):
         resource = demo(name, **spec)
         resource["metadata"]["labels"] = labels
-        trainer(resource)["resources"] = {"limits": {GPU: "1"}}
+        trainer(resource).update(image=image, resources={"limits": {GPU: gpus}})
         return Job.of(resource, api=self.api, wait=self.until)
 
     def sidecar(self, job, slot):

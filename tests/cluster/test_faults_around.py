@@ -166,7 +166,7 @@ def test_training_outlasts_its_agent_and_the_leader_and_a_fault_in_the_outage_is
     assert leader() != old
     # It wakes up believing that it leads, and that attempt 1 runs.
     os.kill(frozen, signal.SIGCONT)
-    wait_for(lambda: kubectl("logs", "--namespace", NAMESPACE, old).count("now Follower"))
+    wait_for(lambda: "stands by" in kubectl("logs", "--namespace", NAMESPACE, old))
     job.trains_on()
     assert (job.status()["attempt"], job.uids()) == (2, uids)
     job.delete()

@@ -51,6 +51,7 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
         ("another pod's rank", fault(rank=1), None, 403),
         ("another pod's node", fault(node=job.holder(1)[1]), None, 403),
         ("oversized", fault(padding="x" * (8 << 20)), None, 413),
+        ("a bomb", fault(comms=[{}] * 300_000), None, 400),
         ("no report", {"version": "one"}, None, 400),
     ]:
         assert liar.send(report, forged)[0] == want, case

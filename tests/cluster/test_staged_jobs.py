@@ -1,8 +1,11 @@
 """Policy, queues and pods that do not run, on the control plane alone."""
 
+import json
+
 import pytest
 
 from jobs import causes, condition
+from saboteur import Saboteur
 from stage import FINISHED, GPU, KILLED, exited
 
 pytestmark = pytest.mark.xdist_group("stage")
@@ -112,3 +115,30 @@ def test_a_kueue_eviction_requeues_the_job_and_costs_no_budget(stage):
     assert (status["restarts"], status["freeRestarts"]) == (0, 2)
     [stage.fail(job, slot, FINISHED) for slot in range(2)]
     assert condition(job.until("Succeeded"), "Complete")["status"] == "True"
+
+
+def test_a_healthy_job_causes_no_writes_and_its_status_does_not_grow_with_it(stage):
+    relay = Saboteur(stage.api)
+    stage.start(20, server=relay.server_port)
+    job = stage.job(replicas=20)
+    job.until("Running", 1)
+    job.until_event("AttemptStarted")
+    sidecar = [stage.sidecar(job, slot) for slot in range(20)][0]
+    before, reports = relay.tried, next(sidecar.sequence)
+    stage.until(lambda: next(sidecar.sequence) > reports + 100)
+    assert before == relay.tried > 20
+    assert len(json.dumps(job.status())) < 1000
+    relay.shutdown()
+
+
+def test_a_refused_spare_is_told_of_and_stops_no_restart_and_a_huge_job_is_refused(stage):
+    stage.start(2)
+    stage.job(replicas=1_000_000).until("Failed", 1, "allows a job 16384 replicas")
+    job = stage.job(replicas=1)
+    job.until("Running", 1)
+    quota = {"metadata": {"name": "pods"}, "spec": {"hard": {"pods": "1"}}}
+    stage.api.create("resourcequotas", quota, job.namespace)
+    job.edit(spares=1)
+    stage.until(lambda: condition(job.status(), "SparesRefused").get("reason") == "OverQuota")
+    stage.fail(job, 0, KILLED)
+    job.until("Running", 2)

@@ -153,3 +153,12 @@ def test_slots_follow_the_racks_and_the_nearest_spare_takes_over(stage):
     [stage.fail(job, slot, FINISHED) for slot in range(4)]
     job.until("Succeeded")
     stage.until(lambda: not job.pods("rankwarden.dev/spare"))
+
+
+def test_a_job_that_holds_no_gpus_gets_no_node_quarantined(stage):
+    stage.start(2)
+    job = stage.job(replicas=1, gpus="0")
+    job.until("Running", 1)
+    stage.fail(job, 0, ECC)
+    assert "the job holds no GPUs" in job.until("Running", 2)["incidents"][0]["quarantine"]
+    assert not stage.api.list("nodequarantines")

@@ -24,7 +24,8 @@ def test_the_readme_shows_what_the_demo_prints(start):
 
 
 @pytest.mark.parametrize(
-    ("kind", "rank", "ranks"), [("crashed", 0, 2), ("frozen", 4, 5), ("nan", 1, 3)]
+    ("kind", "rank", "ranks"),
+    [("crashed", 0, 2), ("frozen", 4, 5), ("nan", 1, 3), ("gpu-fault", 1, 2)],
 )
 def test_a_fault_is_named_and_the_weights_are_the_same(start, kind, rank, ranks):
     run = start("demo", "--fault", f"{kind}:{rank}", "--ranks", ranks).finish()

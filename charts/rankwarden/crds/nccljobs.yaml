@@ -3734,7 +3734,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Running, PodsReady, Stalled, PodsStuck, Suspended, Complete and Failed.
+                description: Running, PodsReady, Stalled, PodsStuck, SparesRefused, Suspended, Complete and Failed.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -20,13 +20,15 @@ labels:
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/* An upgrade with --reuse-values has none of the values that were added since: hence (.Values.x).y. */}}
+
 {{/* The Secret that someone else fills with a certificate, if there is one. */}}
 {{- define "rankwarden.foreignSecret" -}}
-{{ .Values.tls.secretName | default (ternary (printf "%s-tls" (include "rankwarden.name" .)) "" (not (empty .Values.tls.issuerRef))) }}
+{{ (.Values.tls).secretName | default (ternary (printf "%s-tls" (include "rankwarden.name" .)) "" (not (empty (.Values.tls).issuerRef))) }}
 {{- end }}
 
 {{/* The values that the operator reads. */}}
 {{- define "rankwarden.settings" -}}
-{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "sidecars" "quarantine" "evidence" -}}
+{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "maxReplicas" "sidecars" "quarantine" "evidence" -}}
 {{ set $settings "tls" (dict "secretName" (include "rankwarden.foreignSecret" .)) | toJson }}
 {{- end }}

@@ -4,9 +4,10 @@ metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
 spec:
-  replicas: {{ .Values.replicas }}
+  {{- $replicas := int (ternary .Values.replicas 2 (hasKey .Values "replicas")) }}
+  replicas: {{ $replicas }}
   # A claim that only one node can mount would hold a rolling update up.
-  strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq (int .Values.replicas) 1) }}}
+  strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq $replicas 1) }}}
   selector:
     matchLabels:
       {{- include "rankwarden.selector" . | nindent 6 }}
@@ -30,7 +31,7 @@ spec:
                     {{- include "rankwarden.selector" . | nindent 20 }}
       volumes:
         - name: evidence
-          {{- with .Values.evidence.existingClaim }}
+          {{- with (.Values.evidence).existingClaim }}
           persistentVolumeClaim: {claimName: {{ quote . }}}
           {{- else }}
           emptyDir: {}
@@ -53,7 +54,7 @@ spec:
           env:
             - {name: RANKWARDEN_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: RANKWARDEN_SETTINGS, value: {{ include "rankwarden.settings" . | replace "$" "$$" | quote }}}
-          {{- with .Values.evidence.credentialsSecret }}
+          {{- with (.Values.evidence).credentialsSecret }}
           envFrom: [{secretRef: {name: {{ quote . }}}}]
           {{- end }}
           volumeMounts: [{name: evidence, mountPath: /evidence}]
@@ -92,7 +93,7 @@ kind: Lease
 metadata:
   {{- include "rankwarden.metadata" . | nindent 2 }}
   namespace: {{ .Release.Namespace }}
-{{- with .Values.tls.issuerRef }}
+{{- with (.Values.tls).issuerRef }}
 ---
 apiVersion: cert-manager.io/v1
 kind: Certificate

@@ -11,7 +11,7 @@ use rankwarden_protocol::{
 use crate::attempt::{Attempt, Fault, Seen, View};
 use crate::deadline::Pauses;
 use crate::nodes::Sites;
-use crate::slots::Slots;
+use crate::slots::{FRESH, Slots};
 use crate::{Config, Loss, Now, Phase, Reason, Record, Rejected, Site, response};
 
 /// One job's coordinator.
@@ -89,7 +89,12 @@ impl Coordinator {
     /// The next record, if it is time for one. Nothing follows from it until it is committed.
     pub fn decide(&mut self, sites: &dyn Fn(Slot) -> Option<Site>, now: Now) -> Option<Record> {
         self.slots.age_exits(self.decided_at, now.monotonic);
-        self.decided_at = now.monotonic;
+        let gap =
+            now.monotonic.saturating_sub(std::mem::replace(&mut self.decided_at, now.monotonic));
+        // No slot is late for the time in which we were held up ourselves.
+        let blind = gap.saturating_sub(FRESH);
+        self.phase_since = (self.phase_since + blind).min(now.monotonic);
+        self.placed_since = (self.placed_since + blind).min(now.monotonic);
         if self.placement != Placement::Placed {
             self.placed_since = now.monotonic;
         }

@@ -83,7 +83,9 @@ impl Slots {
         at: Duration,
     ) -> Result<(), Rejected> {
         let is_own = |rank: &Rank| rank / ranks_per_slot == slot;
-        if !report.ranks.iter().all(|rank| is_own(&rank.rank)) {
+        if report.ranks.len() > ranks_per_slot as usize
+            || !report.ranks.iter().all(|rank| is_own(&rank.rank))
+        {
             return Err(Rejected::Foreign);
         }
         let old = self.heard.get(&slot);

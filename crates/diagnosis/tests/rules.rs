@@ -339,3 +339,24 @@ fn a_mismatch_among_processes_that_report_as_one_rank_names_nobody() {
     assert_eq!(verdict.cause, Cause::Mismatch);
     assert_eq!((verdict.culprit_ranks, verdict.suspect_ranks), (vec![], vec![]));
 }
+
+#[test]
+fn an_image_that_is_too_new_for_a_driver_quarantines_no_node_but_a_broken_driver_does() {
+    use rankwarden_protocol::{Action, Clue, Fact};
+    for (text, action) in [
+        ("CUDA driver version is insufficient for CUDA runtime version", Action::Restart),
+        ("Driver/library version mismatch", Action::Quarantine),
+    ] {
+        let job = Job::new(1).exited(0, Exit::Code(1), 0, Some((text, None))).with(0, |rank| {
+            rank.failure.as_mut().unwrap().cause = Some(Cause::GpuFault);
+            rank.clues.push(Clue {
+                text: text.into(),
+                fact: Fact::Driver,
+                ranks: vec![0],
+                ..Clue::default()
+            });
+        });
+        let verdict = diagnose(1, &job.0).verdict;
+        assert_eq!((verdict.cause, verdict.action), (Cause::GpuFault, action), "{text}");
+    }
+}

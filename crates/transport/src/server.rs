@@ -19,6 +19,8 @@ use crate::{EVIDENCE_PATH, MAX_EVIDENCE_BYTES, NOT_LEADER, REPORT_PATH, use_ring
 
 /// Several times a report of 16 ranks with their histories and stacks.
 const MAX_REPORT_BYTES: usize = 8 << 20;
+/// More than a report of that size has. An empty object takes a hundred times its size in memory.
+const MAX_REPORT_OBJECTS: usize = 250_000;
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The server's certificate and key, in PEM.
@@ -139,7 +141,11 @@ async fn report<H: Handler>(
     let report_bytes = length(&headers).unwrap_or(usize::MAX).min(MAX_REPORT_BYTES);
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes };
     let sender = handler.authenticate(caller).await?;
-    let report = serde_json::from_slice(&read(body, MAX_REPORT_BYTES).await?);
+    let json = read(body, MAX_REPORT_BYTES).await?;
+    if json.iter().filter(|byte| **byte == b'{').count() > MAX_REPORT_OBJECTS {
+        return Err(Refusal::Malformed(format!("it has over {MAX_REPORT_OBJECTS} objects")));
+    }
+    let report = serde_json::from_slice(&json);
     let report = report.map_err(|error| Refusal::Malformed(error.to_string()))?;
     handler.report(sender, report).map(Json)
 }

@@ -230,6 +230,17 @@ impl NcclJobSpec {
         self.replicas.max(1) as u32
     }
 
+    /// Whether its pods hold GPUs, by this resource or by a claim.
+    pub fn uses_gpus(&self, resource: &str) -> bool {
+        let Some(pod) = &self.template.spec else { return false };
+        let mut limits = pod
+            .containers
+            .iter()
+            .filter_map(|it| it.resources.as_ref()?.limits.as_ref()?.get(resource));
+        limits.any(|count| count.0 != "0")
+            || pod.resource_claims.as_ref().is_some_and(|it| !it.is_empty())
+    }
+
     pub fn termination_grace(&self) -> Duration {
         let seconds =
             self.template.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);

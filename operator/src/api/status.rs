@@ -16,7 +16,7 @@ pub struct NcclJobStatus {
     /// The generation of the spec that this follows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Running, PodsReady, Stalled, PodsStuck, Suspended, Complete and Failed.
+    /// Running, PodsReady, Stalled, PodsStuck, SparesRefused, Suspended, Complete and Failed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

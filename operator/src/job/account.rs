@@ -8,11 +8,10 @@ use super::roster::Scene;
 use super::status::{MAX_TEXT, of_verdict};
 use crate::api::{NcclJobStatus, name, time, word};
 use crate::events::Notice;
-use crate::pod::{Obstacle, PodView};
+use crate::pod::Obstacle;
 
-/// A pod that is still there this many seconds after its grace period is stuck.
-const STUCK_AFTER: f64 = 10.0;
 const PODS_READY: &str = "PodsReady";
+const SPARES_REFUSED: &str = "SparesRefused";
 const PODS_STUCK: &str = "PodsStuck";
 
 /// What is known of a job besides its record and its pods.
@@ -36,6 +35,7 @@ pub fn complete(mut status: NcclJobStatus, scene: &Scene, news: &News) -> NcclJo
     let is = |wanted| (phase == wanted).then(|| (reason.clone(), message.clone()));
     let (pods_reason, pods_message) =
         obstacle.map_or((reason.clone(), String::new()), |it| (it.reason.into(), it.message));
+    let spares = news.trouble.filter(|_| phase == Phase::Running).map(refusal);
     let old = std::mem::take(&mut status.conditions);
     let mut set = |type_: &str, holds: bool, reason: &str, message: &str| {
         let state = if holds { "True" } else { "False" };
@@ -55,6 +55,7 @@ pub fn complete(mut status: NcclJobStatus, scene: &Scene, news: &News) -> NcclJo
     for (type_, state) in [
         ("Stalled", stall.map(|verdict| ("RanksWait".into(), verdict.summary.clone()))),
         (PODS_STUCK, stuck(scene).map(|message| ("Terminating".into(), message))),
+        (SPARES_REFUSED, spares.map(|it| (it.reason.into(), it.message))),
         ("Suspended", is(Phase::Suspended)),
         ("Complete", is(Phase::Succeeded)),
         ("Failed", is(Phase::Failed)),
@@ -111,9 +112,9 @@ fn obstacle(scene: &Scene, news: &News) -> Option<Obstacle> {
     if record.phase != Phase::Starting && record.reason != Reason::InvalidPod {
         return None;
     }
-    if let Some(trouble) = news.trouble {
-        let reason = if trouble.contains("exceeded quota") { "OverQuota" } else { "CannotCreate" };
-        return Some(Obstacle { reason, message: format!("Cannot create pods: {trouble}") });
+    if news.trouble.is_some() && (record.phase != Phase::Starting || !scene.vacancies().is_empty())
+    {
+        return news.trouble.map(refusal);
     }
     let holders = news.awaited.iter().filter_map(|slot| scene.roster.holder(*slot));
     let pooled = scene.roster.spares().filter(|_| scene.job.spec.topology_key.is_some());
@@ -127,11 +128,14 @@ fn obstacle(scene: &Scene, news: &News) -> Option<Obstacle> {
     })
 }
 
+fn refusal(trouble: &str) -> Obstacle {
+    let reason = if trouble.contains("exceeded quota") { "OverQuota" } else { "CannotCreate" };
+    Obstacle { reason, message: format!("Cannot create pods: {trouble}") }
+}
+
 /// Forcing such a pod's deletion would hide a rank that may still run, so that is left to a person.
 fn stuck(scene: &Scene) -> Option<String> {
-    let is_stuck =
-        |pod: &&PodView| !pod.is_over && pod.gone_by.is_some_and(|at| scene.now - at > STUCK_AFTER);
-    let mut stuck = scene.roster.all().filter(is_stuck);
+    let mut stuck = scene.roster.all().filter(|pod| scene.is_stuck(pod));
     let (first, more) = (stuck.next()?, stuck.count());
     let why = match scene.nodes.get(first.node.as_ref()) {
         Some(node) if node.is_down => format!("its node {} does not answer", node.name),
@@ -192,7 +196,7 @@ pub fn notices(status: &NcclJobStatus) -> Vec<Notice> {
                 !message.is_empty()
                     && ![Obstacle::STARTING, Obstacle::QUEUED].contains(&reason.as_str())
             }
-            (type_, status) => (type_, status) == (PODS_STUCK, "True"),
+            (type_, status) => [PODS_STUCK, SPARES_REFUSED].contains(&type_) && status == "True",
         };
         notices.extend(is_trouble.then(|| Notice::warning(reason, attempt, message)));
     }

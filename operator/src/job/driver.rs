@@ -11,8 +11,10 @@ use rankwarden_coordinator::{Phase, Reason, Record, Ruling, may_be_the_nodes_fau
 use rankwarden_protocol::RankEvidence;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Job, State, account, pods, status};
-use crate::api::{Charge, NcclJob, NcclJobStatus, seconds, word};
+use super::pace::Pace;
+use super::plan::Changes;
+use super::{Job, State, account, pods, program, status};
+use crate::api::{Charge, IncidentStatus, NcclJob, NcclJobStatus, seconds, word};
 use crate::events::Notice;
 use crate::evidence::Folder;
 use crate::registry::Context;
@@ -44,7 +46,7 @@ struct Driver {
     jobs: Api<NcclJob>,
     pods: Api<Pod>,
     written_at: Instant,
-    retry_at: Instant,
+    pace: Pace,
     /// Why the last pod could not be made.
     trouble: Option<CallError>,
     /// The ids of the notices of the stored status.
@@ -73,7 +75,7 @@ impl Job {
             pods: Api::namespaced(client, &namespace),
             written_at: Instant::now()
                 + if resource.status.is_some() { HEAR_ALL } else { Duration::ZERO },
-            retry_at: Instant::now(),
+            pace: Pace::default(),
             trouble: None,
             told: HashSet::new(),
         };
@@ -125,12 +127,24 @@ impl Driver {
 
     /// The record with the rulings on the nodes that the stored one accuses, if it accuses any.
     async fn accuse(&self) -> Option<Record> {
-        let (record, incident, job) = {
+        let (record, incident, job, uses_gpus) = {
             let state = lock(&self.job.state);
             let record = Some(state.coordinator.record()).filter(|it| !it.accused.is_empty())?;
             let job = format!("{}/{}", state.resource.namespace().unwrap_or_default(), self.name);
-            (record.clone(), state.stored().incidents.into_iter().next()?, job)
+            let uses_gpus = state
+                .resource
+                .spec
+                .uses_gpus(&self.context.config.settings.quarantine.gpu_resource);
+            (record.clone(), state.stored().incidents.into_iter().next()?, job, uses_gpus)
         };
+        if !uses_gpus {
+            // Otherwise a tenant with no share of the GPUs could take any node out.
+            let spared =
+                |node: &String| (node.clone(), Ruling::Spared("the job holds no GPUs".into()));
+            return Some(
+                record.ruled(&record.accused.iter().map(spared).collect::<Vec<_>>(), now()),
+            );
+        }
         let charge = Charge {
             job,
             number: incident.number() as i32,
@@ -169,16 +183,21 @@ impl Driver {
         if state.coordinator.record().phase.is_final() {
             return self.propose_final(&state.resource, state.coordinator.record());
         }
-        let nodes = lock(&self.context.warden.nodes);
-        let jobs_to_blame = self.context.config.settings.quarantine.jobs_to_blame;
-        let decided = ruled.or_else(|| state.decide(&nodes, jobs_to_blame));
-        let stored = state.coordinator.record();
-        let is_hopeless = self.trouble.as_ref().is_some_and(|it| it.code == Some(422));
-        let record = match stored.phase {
-            Phase::Starting if is_hopeless => stored.enter(Phase::Failed, Reason::InvalidPod),
-            _ => decided.unwrap_or_else(|| stored.clone()),
+        let (nodes, settings) = (self.context.warden.nodes(), &self.context.config.settings);
+        let too_many = (state.resource.spec.slots() > settings.max_replicas)
+            .then(|| format!("this cluster allows a job {} replicas", settings.max_replicas));
+        let is_new = state.coordinator.record().started_at.is_none();
+        // What has been made before, or is only a spare, is refused by a policy and not for its shape.
+        let is_invalid = self.trouble.as_ref().is_some_and(|it| it.code == Some(422))
+            && state.roster.all().next().is_none();
+        let decided = match is_new && (is_invalid || too_many.is_some()) {
+            true => Some(state.coordinator.record().enter(Phase::Failed, Reason::InvalidPod)),
+            false => ruled.or_else(|| state.decide(&nodes, settings.quarantine.jobs_to_blame)),
         };
-        let trouble = self.trouble.as_ref().map(|it| it.message.as_str());
+        let stored = state.coordinator.record();
+        let record = decided.unwrap_or_else(|| stored.clone());
+        let trouble =
+            too_many.as_deref().filter(|_| is_new).or(self.trouble.as_ref().map(|it| &*it.message));
         let (old, new) =
             (state.stored(), state.status(&record, &nodes, &self.context.sink, trouble));
         let gist = |it: &NcclJobStatus| {
@@ -285,22 +304,18 @@ impl Driver {
         let _ = timeout(EVENTS_WITHIN, tokio::spawn(publish)).await;
     }
 
-    /// A fault says something about its node only if the job has others, which did better.
     fn note_faults(&self, resource: &NcclJob) {
+        let is_spread = lock(&self.job.state).roster.is_spread();
         let incidents = resource.status.iter().flat_map(|status| &status.incidents);
-        let job = resource.uid().unwrap_or_default();
-        for incident in incidents.filter(|it| resource.spec.slots() > 1 && !it.observed) {
-            if let Some(node) = incident
-                .verdict
-                .node
-                .as_ref()
-                .filter(|_| may_be_the_nodes_fault(word(&incident.verdict.cause)))
+        for IncidentStatus { verdict, acted_at, .. } in
+            incidents.filter(|it| is_spread && !it.observed)
+        {
+            if let Some(node) =
+                verdict.node.as_ref().filter(|_| may_be_the_nodes_fault(word(&verdict.cause)))
             {
-                lock(&self.context.warden.nodes).note_fault(
-                    node,
-                    &job,
-                    seconds(&incident.acted_at),
-                );
+                self.context
+                    .warden
+                    .edit_nodes(|it| it.note_fault(node, &program(resource), seconds(acted_at)));
             }
         }
     }
@@ -321,33 +336,35 @@ impl Driver {
         });
     }
 
+    /// The changes that are due, and the attempt that they are for.
+    fn plan(&mut self) -> (Changes, u32) {
+        let state = lock(&self.job.state);
+        let record = state.coordinator.record();
+        let mut changes = state.scene(record, &self.context.warden.nodes()).changes();
+        self.trouble.take_if(|_| changes.create.is_empty());
+        if !self.pace.allows(record, now().monotonic) {
+            changes.create.clear();
+        }
+        (changes, record.attempt)
+    }
+
     async fn change_pods(&mut self) -> Result<(), CallError> {
-        let plan = |driver: &Self| {
-            let state = lock(&driver.job.state);
-            let nodes = lock(&driver.context.warden.nodes);
-            (
-                state.scene(state.coordinator.record(), &nodes).changes(),
-                state.coordinator.record().attempt,
-            )
-        };
-        if plan(self).0.is_empty() {
-            self.trouble = None;
-            return Ok(());
-        }
         // Leaders can overlap. One whose record is out of date must not touch a pod.
-        if Instant::now() < self.retry_at || !self.refresh().await? {
+        if self.plan().0.is_empty() || !self.refresh().await? {
             return Ok(());
         }
-        let ((changes, attempt), resource) = (plan(self), lock(&self.job.state).resource.clone());
+        let (changes, attempt) = self.plan();
+        let (job, wanted) = (lock(&self.job.state).resource.clone(), changes.create.len());
         let outcome =
-            pods::apply(changes, attempt, &resource, &self.pods, &self.context.sidecars()).await;
-        if outcome.failed {
-            self.retry_at = Instant::now() + RETRY;
+            pods::apply(changes, attempt, &job, &self.pods, &self.context.sidecars()).await;
+        if wanted > 0 {
+            let size = job.spec.slots() as usize + job.spec.spares.max(0) as usize;
+            self.pace.note(outcome.trouble.is_none().then_some(wanted), size, now().monotonic);
+            self.trouble = outcome.trouble;
         }
-        self.trouble = outcome.trouble;
         // The next plan must be made on what this one did.
         let _ = timeout(5 * RETRY, self.context.pods_seen.reached(outcome.version)).await;
-        Ok(())
+        outcome.failure.map_or(Ok(()), Err)
     }
 
     async fn expire(&self) -> Result<(), CallError> {

@@ -2,6 +2,7 @@
 
 mod account;
 mod driver;
+mod pace;
 mod plan;
 mod pods;
 mod roster;
@@ -20,7 +21,7 @@ use self::roster::{Roster, Scene};
 use crate::api::{NcclJob, NcclJobStatus};
 use crate::evidence::{Folder, Sink};
 use crate::nodes::Nodes;
-use crate::pod::PodView;
+use crate::pod::{PodView, trainer_index};
 use crate::{lock, now, watch};
 
 /// As many slots as the coordinator asks for their files.
@@ -154,9 +155,10 @@ impl State {
             .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
         replaced.for_each(|(slot, _)| coordinator.forget(slot));
         coordinator.set_scene(losses, placement);
-        let (job, now) = (resource.metadata.uid.as_deref().unwrap_or_default(), now());
+        let (program, now) = (program(resource), now());
+        let jobs_to_blame = if roster.is_spread() { jobs_to_blame } else { 0 };
         let site = |slot| {
-            Some(nodes.site(roster.holder(slot)?.node.as_ref()?, job, jobs_to_blame, now.unix))
+            Some(nodes.site(roster.holder(slot)?.node.as_ref()?, &program, jobs_to_blame, now.unix))
         };
         coordinator.decide(&site, now)
     }
@@ -192,4 +194,12 @@ impl State {
             &news,
         )
     }
+}
+
+/// What a job has in common with its resubmissions and with the other runs of a sweep. Their faults
+/// count against a node as those of one job.
+fn program(job: &NcclJob) -> String {
+    let containers = job.spec.template.spec.as_ref().map_or(&[][..], |pod| &pod.containers);
+    let trainer = containers.get(trainer_index(containers));
+    format!("{:?}", (&job.metadata.namespace, trainer.map(|it| (&it.image, &it.command))))
 }

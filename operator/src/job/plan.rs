@@ -131,6 +131,11 @@ impl<'a> Scene<'a> {
             .map(|slot| Role::Slot(*slot, self.generation(*slot)));
         let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(Role::Spare);
         let (group, room) = if is_queued { self.group() } else { (None, usize::MAX) };
+        let blocks = |pod: &PodView| pod.group == group && self.is_stuck(pod);
+        if is_queued && room == 0 && !vacancies.is_empty() && self.roster.all().any(blocks) {
+            // A pod that does not leave keeps its place in the group. Only a new group has room.
+            return Changes { delete: self.live().cloned().collect(), ..Changes::default() };
+        }
         // While ranks are stopped the cluster may be taking the whole job away.
         let room = if self.record.phase == Phase::Stopping { 0 } else { room };
         let terms = Terms {
@@ -210,7 +215,7 @@ impl<'a> Scene<'a> {
             size: (self.job.spec.slots() + self.job.spec.spares.max(0) as u32) as usize,
         });
         let counts = |pod: &&PodView| {
-            let has_left = pod.gone_by.is_some_and(|at| pod.node.is_none() || at < self.now);
+            let has_left = pod.is_deleted() && pod.node.is_none();
             pod.group.as_ref() == Some(&group) && !pod.is_over && !has_left
         };
         let room = group.size.saturating_sub(self.roster.all().filter(counts).count());

@@ -14,12 +14,11 @@ use crate::{CallError, call, only, watch};
 
 const PARALLEL_CALLS: usize = 16;
 
-#[derive(Default)]
 pub struct Outcome {
     /// The version of the latest write.
     pub version: u64,
-    /// Whether any call failed.
-    pub failed: bool,
+    /// Why a pod could not be changed.
+    pub failure: Option<CallError>,
     /// Why a pod could not be made.
     pub trouble: Option<CallError>,
 }
@@ -51,12 +50,14 @@ pub async fn apply(
                 .map(Some),
             None => call(api.delete(&name, &only(Some(uid)))).await.map(|answer| answer.left()),
         };
-        let written =
-            written.inspect_err(|error| tracing::warn!(pod = name, "cannot change it: {error}"));
-        written.map(|pod| pod.iter().for_each(note)).is_err()
+        // A pod that has changed or gone since it was seen is planned for again.
+        written
+            .map(|pod| pod.iter().for_each(note))
+            .err()
+            .filter(|it| !matches!(it.code, Some(404 | 409)))
     });
-    let failed =
-        edits.buffer_unordered(PARALLEL_CALLS).fold(false, async |any, this| any | this).await;
+    let failure =
+        edits.buffer_unordered(PARALLEL_CALLS).fold(None, async |first, this| first.or(this)).await;
     // What stops one pod usually stops all, so the first failure ends the round.
     let creations =
         stream::iter(create).map(Ok).try_for_each_concurrent(PARALLEL_CALLS, |role| async move {
@@ -64,5 +65,5 @@ pub async fn apply(
             call(api.create(&PostParams::default(), &pod)).await.map(|pod| note(&pod))
         });
     let trouble = creations.await.err();
-    Outcome { version: version.load(Relaxed), failed: failed || trouble.is_some(), trouble }
+    Outcome { version: version.load(Relaxed), failure, trouble }
 }

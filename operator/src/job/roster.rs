@@ -13,6 +13,9 @@ use crate::pod::{self, PodView};
 /// better, and must not be made in a tight loop.
 pub const PROBATION: f64 = 60.0;
 
+/// A deleted pod that is still there this many seconds after its grace period is stuck.
+const STUCK_AFTER: f64 = 10.0;
+
 /// By slot and generation. Spares come first.
 type Key = (Option<Slot>, u32, String);
 
@@ -63,6 +66,13 @@ impl Roster {
         self.all().take_while(|pod| pod.slot.is_none())
     }
 
+    /// Whether the slots are on several nodes. If not, a fault says nothing about its node.
+    pub fn is_spread(&self) -> bool {
+        let mut nodes =
+            self.all().filter(|pod| pod.slot.is_some()).filter_map(|pod| pod.node.as_ref());
+        nodes.next().is_some_and(|first| nodes.any(|node| node != first))
+    }
+
     pub fn holder(&self, slot: Slot) -> Option<&PodView> {
         let of_slot =
             (Some(slot), 0, String::new())..(Some(slot.saturating_add(1)), 0, String::new());
@@ -99,6 +109,10 @@ impl Scene<'_> {
         } else {
             Placement::Pending
         }
+    }
+
+    pub fn is_stuck(&self, pod: &PodView) -> bool {
+        !pod.is_over && pod.gone_by.is_some_and(|at| self.now - at > STUCK_AFTER)
     }
 
     /// Whether the job should not begin anything on the pod's node.

@@ -18,7 +18,7 @@ pub fn objection(
     settings: &settings::Quarantine,
     now: f64,
 ) -> Option<String> {
-    let all = || nodes.by_name.values();
+    let all = || nodes.by_name.values().map(|node| &**node);
     let has_gpus =
         |node: &&NodeView| node.gpus > 0 || node.mark.as_ref().is_some_and(|it| it.gpus > 0);
     // GPUs that are handed out by claims do not show on their nodes.
@@ -70,7 +70,7 @@ mod tests {
                 mark,
                 ..NodeView::default()
             };
-            nodes.by_name.insert(n.to_string(), node);
+            nodes.by_name.insert(n.to_string(), node.into());
         }
         let quarantine = |n| {
             NodeQuarantine::new(

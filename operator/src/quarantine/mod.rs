@@ -34,7 +34,7 @@ const MAX_STEPS: usize = 6;
 pub struct Warden {
     config: Arc<Config>,
     client: kube::Client,
-    pub nodes: Mutex<Nodes>,
+    nodes: Mutex<Arc<Nodes>>,
     pub nodes_seen: Progress,
     quarantines: Mutex<HashMap<String, NodeQuarantine>>,
     probes: Mutex<HashMap<String, ProbeView>>,
@@ -47,12 +47,21 @@ impl Warden {
         Self { config, client, nodes, nodes_seen, quarantines, probes, turn }
     }
 
+    pub fn nodes(&self) -> Arc<Nodes> {
+        lock(&self.nodes).clone()
+    }
+
+    pub fn edit_nodes(&self, edit: impl FnOnce(&mut Nodes)) {
+        edit(Arc::make_mut(&mut lock(&self.nodes)));
+    }
+
     /// Never returns.
     pub async fn run(&self) {
         let (all, unwatched) = (watcher::Config::default, Progress::default());
         let nodes =
             follow(self.node_api(), all(), &self.nodes_seen, Node::name_any, |name, node| {
-                set(&mut lock(&self.nodes).by_name, name, node.map(|node| self.view(&node)));
+                let node = node.map(|node| Arc::new(self.view(&node)));
+                self.edit_nodes(|nodes| set(&mut nodes.by_name, name, node));
             });
         let quarantines =
             follow(self.api(), all(), &unwatched, NodeQuarantine::name_any, |name, it| {
@@ -90,8 +99,7 @@ impl Warden {
         let mut ruling = Ruling::Quarantined;
         if !has_served && old.is_none_or(|old| old.spec.report_only) {
             let settings = &self.config.settings.quarantine;
-            let objection =
-                admission::objection(&node, &all, &lock(&self.nodes), settings, now().unix);
+            let objection = admission::objection(&node, &all, &self.nodes(), settings, now().unix);
             charge.spared_because.clone_from(&objection);
             let (report_only, incident) = (objection.is_some(), Some(charge));
             let spec = NodeQuarantineSpec {
@@ -138,14 +146,13 @@ impl Warden {
     /// The nodes for which, going by the watches, a step is due.
     fn with_work(&self) -> BTreeSet<String> {
         let (nodes, quarantines, probes) =
-            (lock(&self.nodes), lock(&self.quarantines), lock(&self.probes));
+            (self.nodes(), lock(&self.quarantines), lock(&self.probes));
         let marked =
             nodes.by_name.values().filter(|node| node.mark.is_some()).map(|node| &node.name);
         let has_work = |name: &&String| {
             let quarantine = quarantines.get(*name).cloned();
             let probe = quarantine.as_ref().and_then(|it| probes.get(&probe::name(it))).cloned();
-            self.next(&Case { node: nodes.by_name.get(*name).cloned(), quarantine, probe })
-                .is_some()
+            self.next(&Case { node: nodes.get(Some(name)).cloned(), quarantine, probe }).is_some()
         };
         marked.chain(quarantines.keys()).filter(has_work).cloned().collect()
     }

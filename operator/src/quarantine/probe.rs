@@ -53,8 +53,10 @@ impl ProbeView {
             .iter()
             .flatten()
             .any(|it| it.type_ == "DisruptionTarget" && it.status == "True");
+        // The kubelet gives a container that it never started an exit all the same.
+        let exit = exit.filter(|exit| exit.reason.as_deref() != Some("ContainerStatusUnknown"));
         let outcome = match (status.phase.as_deref(), exit) {
-            _ if status.reason.as_deref() == Some("DeadlineExceeded") => {
+            (_, Some(_)) if status.reason.as_deref() == Some("DeadlineExceeded") => {
                 Outcome::Failed("it did not finish in time.".into())
             }
             _ if was_evicted => Outcome::Void,
@@ -86,12 +88,8 @@ pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &C
     let probe = &settings.probe;
     // The check gives up a little sooner than the kubelet, so that it can say what hung.
     let timeout = format_duration(probe.timeout.mul_f64(0.9)).replace(' ', "");
-    let check = [
-        BINARY.into(),
-        "check".into(),
-        format!("--gpus={}", gpus.max(1)),
-        format!("--timeout={timeout}"),
-    ];
+    let check =
+        [BINARY.into(), "check".into(), format!("--gpus={}", gpus), format!("--timeout={timeout}")];
     let mut resources = probe.resources.clone();
     if gpus > 0 {
         resources
@@ -118,7 +116,7 @@ pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &C
             "automountServiceAccountToken": false,
             "imagePullSecrets": config.settings.image_pull_secrets,
             "runtimeClassName": Some(&probe.runtime_class_name).filter(|name| !name.is_empty()),
-            "tolerations": [{"operator": "Exists", "effect": "NoSchedule"}],
+            "tolerations": [{"operator": "Exists"}],
             "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
                 "nodeSelectorTerms": [{"matchFields": [on_node]}],
             }}},

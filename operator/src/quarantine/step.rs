@@ -113,6 +113,12 @@ impl Case {
                 Some("Someone else has cordoned it, and it is left to them.".into())
             }
             Some(condition) => Some(format!("It is not probed while {condition}.")),
+            _ if node.gpus.max(mark.gpus) == 0 && settings.probe.command.is_empty() => {
+                Some(format!(
+                    "It has no {} to probe, and stays out until this is deleted.",
+                    settings.gpu_resource
+                ))
+            }
             _ if node.is_down => Some("It is not probed while it is not ready.".into()),
             _ => (now < due).then(|| format!("It will be probed at {}.", time(due as f64).0)),
         };

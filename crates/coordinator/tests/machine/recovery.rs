@@ -84,7 +84,9 @@ fn a_slot_that_cannot_confirm_its_stop_is_given_up() {
     let mut sim = Sim::running();
     sim.crash();
     sim.empty(1, 1);
-    (0..63).for_each(|_| sim.second([]));
+    // Of a pause of the coordinator's own, only 4 s count.
+    sim.seconds += 500;
+    (0..60).for_each(|_| sim.second([]));
     assert_eq!(sim.state(), (Phase::Stopping, 1));
     sim.second([]);
     assert_eq!((sim.state(), &sim.record().moving[..]), ((Phase::Starting, 2), &[0][..]));

@@ -160,6 +160,11 @@ fn driver(job: &Job, known: &Verdict) -> Option<Verdict> {
             job.ranks.iter().filter(|rank| is_affected(rank.node.as_deref())).map(|rank| rank.rank);
         verdict.culprit_ranks = super::sorted(here.chain(union(clues.iter().copied())));
         verdict.node = nodes.first().filter(|_| nodes.len() == 1).map(|node| node.to_string());
+        // A driver at odds with its own libraries is broken. One that is too old for an image serves
+        // others well, and a running job is judged before its other nodes have shown the same.
+        if !job.is_over && !clues.iter().any(|clue| clue.text.contains("mismatch")) {
+            verdict.action = Action::Restart;
+        }
         verdict
     };
     cite(&mut verdict, clues.iter().rev().copied());

@@ -60,7 +60,7 @@ fn world<const N: usize>(mut spec: Value, phase: Phase, attempt: u32, pods: [Pod
             taints,
             ..NodeView::default()
         };
-        nodes.by_name.insert(name, node);
+        nodes.by_name.insert(name, node.into());
     }
     pods.into_iter().for_each(|pod| roster.insert(pod));
     World { job, record: Record { phase, attempt, ..Record::default() }, roster, nodes }
@@ -181,11 +181,13 @@ fn a_queued_job_never_overfills_its_group_and_joins_the_queue_anew_once_that_is_
         let mut world = world(json!({"replicas": 2}), Phase::Starting, 2, pods.map(member));
         world.job.labels_mut().insert("kueue.x-k8s.io/queue-name".into(), "q".into());
         let changes = world.scene().changes();
-        (changes.create.len(), changes.terms.group == group)
+        (changes.create.len(), changes.delete.len(), changes.terms.group == group)
     };
-    assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))]), (0, true));
-    assert_eq!(changes([pod(0, "a"), deleted(ended(pod(1, "b")))]), (1, true));
-    assert_eq!(changes([deleted(pod(0, "a")), deleted(pod(1, "b"))]), (2, false));
+    assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))]), (0, 0, true));
+    let stuck = PodView { gone_by: Some(NOW - 11.0), ..pod(1, "down") };
+    assert_eq!(changes([pod(0, "a"), stuck]), (0, 1, false));
+    assert_eq!(changes([pod(0, "a"), deleted(ended(pod(1, "b")))]), (1, 0, true));
+    assert_eq!(changes([deleted(pod(0, "a")), deleted(pod(1, "b"))]), (2, 0, false));
 }
 
 #[test]
