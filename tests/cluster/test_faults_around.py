@@ -81,6 +81,7 @@ def test_a_node_that_dies_loses_its_slot_to_another():
     }
     job = Job.of(resource)
     job.until("Running", 1)
+    wait_for(lambda: job.status()["readySpares"])
     job.trains_on()
     (slot,) = (slot for slot in range(2) if job.holder(slot)[1] == "node-4")
     pod, _ = job.holder(slot)
@@ -99,11 +100,12 @@ def test_a_node_that_dies_loses_its_slot_to_another():
     job.delete()
 
 
+@alone
 def test_a_gpu_fault_quarantines_its_node_a_spare_takes_over_and_the_node_comes_back(tmp_path):
     job = on_gpus("ecc", "--fault=gpu-fault:1", "--steps=400", "--step-time=30ms", spares=1)
     job.until("Running", 1)
     (survivor, _), (lost, node) = job.holder(0), job.holder(1)
-    uids = wait_for(lambda: job.status()["readySpares"] and job.uids())
+    uids = wait_for(lambda: len(job.pods()) == 3 and job.uids())
     status = job.until("Succeeded", 2)
     (incident,) = status["incidents"]
     assert (causes(status), incident["node"], status["restarts"]) == ([("gpu-fault", "1")], node, 0)

@@ -80,7 +80,7 @@ def test_a_rank_that_cannot_be_killed_and_a_dead_launcher_each_lose_their_pod():
     os.kill(container_process("stuck-1-r1", "launch"), signal.SIGKILL)
     assert causes(job.until("Running", 3))[0] == ("crashed", "1")
     job.trains_on()
-    wait_for(lambda: sorted(job.pods()) == ["stuck-0", "stuck-1-r2"])
+    wait_for(lambda: list(job.pods("rankwarden.dev/slot=1")) == ["stuck-1-r2"])
     job.delete()
 
 

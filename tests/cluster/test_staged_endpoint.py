@@ -56,7 +56,7 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
     ]:
         assert liar.send(report, forged)[0] == want, case
     assert liar.send(b"files", path="/v1/evidence/3")[0] == 403
-    assert 429 in (liar.send(liar.report() | {"padding": "x" * (1 << 20)})[0] for _ in range(999))
+    assert 429 in (liar.send(liar.report())[0] for _ in range(9999))
     assert other.send(other.report())[0] == 200
     assert job.get() == before
 

@@ -105,9 +105,11 @@ def test_a_kueue_eviction_requeues_the_job_and_costs_no_budget(stage):
     stage.operator.kill()
     stage.start(3)
     job.until("Running", 1)
-    stage.api.delete("pods", "job-1", job.namespace)
+    stage.until(lambda: job.status()["readySpares"])
+    (spare,) = job.pods("rankwarden.dev/spare")
+    stage.api.delete("pods", job.holder(1)[0], job.namespace)
     job.until("Running", 2)
-    assert (group(), job.holder(1)[0]) == (first, "job-s0")
+    assert (group(), job.holder(1)[0]) == (first, spare)
     [stage.sidecar(job, slot) for slot in range(2)]
     stage.api.call("DELETE", "pods", namespace=job.namespace)
     status = job.until("Running", 3)
