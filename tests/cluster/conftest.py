@@ -1,8 +1,9 @@
 """These tests run inside the sandbox, on the cluster that cluster.sh has started there.
 
-They run side by side, but for those marked `alone`, which touch the operator or the nodes.
+They run side by side, but for those in test_alone.py.
 """
 
+import contextlib
 import fcntl
 import os
 import subprocess
@@ -40,12 +41,29 @@ def values():
     return VALUES
 
 
+@contextlib.contextmanager
+def cluster(how):
+    """The gate keeps tests that share the cluster from overtaking one that needs it all."""
+    with (
+        (REAL.folder / "gate.lock").open("w") as gate,
+        (REAL.folder / "turn.lock").open("w") as turn,
+    ):
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        fcntl.flock(turn, how)
+        fcntl.flock(gate, fcntl.LOCK_UN)
+        yield
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with cluster(fcntl.LOCK_EX):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def turn(request):
-    with (REAL.folder / "turn.lock").open("w") as lock:
-        if "stage" not in request.fixturenames:
-            is_alone = request.node.get_closest_marker("alone")
-            fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+    shares = not {"stage", "alone"} & set(request.fixturenames)
+    with cluster(fcntl.LOCK_SH) if shares else contextlib.nullcontext():
         yield
 
 

@@ -1,3 +1,5 @@
+"""Tests run two at a time. Those in the group `heavy` need most of two cores, and run in turn."""
+
 import pytest
 
 from harness import Run

@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT
 
 
+@pytest.mark.xdist_group("heavy")
 def test_the_readme_shows_what_the_demo_prints(start):
     run = start("demo", stderr=subprocess.STDOUT).finish()
     assert run.incidents == [("absent", [2], "restart")]

@@ -1,6 +1,10 @@
 """Commands that are launchers themselves."""
 
+import pytest
+
 from harness import JOBS, place_of
+
+pytestmark = pytest.mark.xdist_group("heavy")
 
 # Starts ranks as DeepSpeed does, and costs no import of PyTorch.
 LAUNCHER = """

@@ -7,6 +7,7 @@ import pytest
 
 from harness import JOBS, ROOT, ddp, place_of, wait_for
 
+pytestmark = pytest.mark.xdist_group("heavy")
 STALL = 5
 
 
