@@ -9,6 +9,7 @@ use crate::logs::Rules;
 /// An error that is followed by more lines than this, stacks aside, is not why the rank ended.
 const RECENT_LINES: usize = 30;
 const MAX_MESSAGE: usize = 300;
+const MAX_FRAMES: usize = 64;
 
 /// Describes an error, given its whole text, by the built-in log rules.
 pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
@@ -31,7 +32,7 @@ pub fn last_error(output: &str) -> Option<Failure> {
     // NCCL's errors go on over lines that look like errors themselves; an abort's cause comes first.
     let abort = recent.iter().rposition(|line| line.starts_with("what():"));
     let mut start = first_recent + abort.or(recent.iter().rposition(|line| is_error(line)))?;
-    let mut text = lines[start..].join("\n");
+    let (mut text, frames) = (lines[start..].join("\n"), traceback(&lines[..start]));
     // A program may have wrapped the error that shows it to be a victim.
     while let Some(cause) = lines[..start].iter().rposition(|line| is_error(line))
         && lines[cause..start].iter().any(|line| line.contains("above exception"))
@@ -39,7 +40,26 @@ pub fn last_error(output: &str) -> Option<Failure> {
         text.extend(["\n", lines[cause]]);
         start = cause;
     }
-    Some(failure(text.trim_start_matches("what():"), Vec::new()))
+    Some(failure(text.trim_start_matches("what():"), frames))
+}
+
+/// The frames of the Python traceback that these lines end with, innermost first.
+fn traceback(lines: &[&str]) -> Vec<Frame> {
+    let frame = |line: &&str| {
+        let (file, rest) = line.strip_prefix("File \"")?.rsplit_once("\", line ")?;
+        let (line, function) = rest.split_once(", in ")?;
+        Some(Frame {
+            file: truncate(file, 512),
+            line: line.parse().ok()?,
+            function: truncate(function, 128),
+            code: None,
+        })
+    };
+    // One that an earlier error has ended is that error's.
+    let own =
+        lines.iter().rev().take_while(|line| !is_error(line) && !line.starts_with("Traceback"));
+    let is_near = lines.iter().rev().take(8).any(|line| frame(line).is_some());
+    own.filter_map(frame).take(if is_near { MAX_FRAMES } else { 0 }).collect()
 }
 
 /// Drops PyTorch's `[rank3]:`.
@@ -63,6 +83,19 @@ mod tests {
     use rankwarden_protocol::{Cause, Symptom};
 
     use super::*;
+
+    #[test]
+    fn an_error_has_the_frames_of_its_own_traceback() {
+        let caught =
+            "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\nOSError: no\n";
+        let last = "Traceback (most recent call last):\n  File \"b.py\", line 2, in <module>\n    g()\n\
+                    [rank1]:   File \"c d.py\", line 3, in g\n    x[0]\n    ~^^^\nKeyError: 0\n";
+        let places = |output: String| {
+            last_error(&output).unwrap().frames.iter().map(Frame::to_string).collect::<Vec<_>>()
+        };
+        assert_eq!(places(format!("{caught}{last}")), ["c d.py:3 in g", "b.py:2 in <module>"]);
+        assert!(places(format!("{caught}Error: out of luck\n")).is_empty());
+    }
 
     #[test]
     fn only_communication_errors_have_a_symptom() {
