@@ -3813,6 +3813,11 @@ spec:
                       items:
                         type: string
                       type: array
+                    exitCode:
+                      description: The code with which the culprit ended, if it died. A signal counts as 128 plus its number.
+                      format: int32
+                      nullable: true
+                      type: integer
                     gpu:
                       description: The culprit's GPU.
                       nullable: true

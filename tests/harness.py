@@ -82,9 +82,9 @@ class Run:
         (folder,) = self.folder.glob(f"state/rankwarden/*/attempt-1/rank-{rank}")
         return folder
 
-    def analyze(self):
+    def analyze(self, rank=0):
         """The verdict of `analyze` on the first incident's evidence."""
-        command = [os.environ["RANKWARDEN_BINARY"], "analyze", "--json", self.evidence(0).parent]
+        command = [os.environ["RANKWARDEN_BINARY"], "analyze", "--json", self.evidence(rank).parent]
         return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
 
     def traces(self, rank):

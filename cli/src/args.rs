@@ -26,8 +26,8 @@ pub struct Args {
 pub enum Command {
     /// Train a small model with a planted fault, and watch it recover. Needs no GPU or Python.
     Demo(Demo),
-    /// Run a job on this machine, in place of torchrun.
-    Run(Run),
+    /// Run a job on one machine or several, in place of torchrun.
+    Run(Box<crate::run::Args>),
     /// Name the rank and the cause from the dumps and logs of a job that hung or died.
     Analyze(Analyze),
     /// Test the GPUs of this machine.
@@ -74,33 +74,6 @@ pub struct Demo {
     /// Write the outcome and the incidents to this file, as JSON.
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
-}
-
-#[derive(Debug, clap::Args)]
-#[command(override_usage = "rankwarden run [OPTIONS] (<SCRIPT.py> [ARGS]... | -- <COMMAND>...)")]
-pub struct Run {
-    /// How many ranks to start.
-    #[arg(long, alias = "nproc_per_node", value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u32).range(1..=MAX_LOCAL_RANKS))]
-    pub nproc_per_node: u32,
-    /// How many restarts to allow without ten minutes of progress between them.
-    #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
-    pub max_restarts: u32,
-    /// How long ranks may wait for one that does nothing [default: 2m, but 10m for an absent rank in the first hour].
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub stall_timeout: Option<Duration>,
-    /// How long ranks may wait for one that is working, say on a checkpoint [default: 30m].
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub busy_timeout: Option<Duration>,
-    /// Name faults and say what would be done, but leave the ranks alone.
-    #[arg(long)]
-    pub observe: bool,
-    /// Write the outcome and the incidents to this file, as JSON.
-    #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
-    /// A Python script and its arguments or, after --, any command.
-    #[arg(required = true, trailing_var_arg = true)]
-    pub program: Vec<OsString>,
 }
 
 #[derive(Debug, clap::Args)]

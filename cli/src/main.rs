@@ -37,7 +37,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
     let result = runtime.block_on(async {
         match command {
             Command::Demo(args) => demo::run(args).await,
-            Command::Run(args) => run::run(args).await,
+            Command::Run(args) => run::run(*args).await,
             Command::Analyze(args) => Ok(analyze::run(&args)),
             Command::Check(args) => check::run(&args),
             Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),

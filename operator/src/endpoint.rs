@@ -12,7 +12,7 @@ use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::api::{Api, PostParams};
 use rankwarden_protocol::{Directive, Report};
-use rankwarden_transport::{Bytes, Caller, Handler, Refusal};
+use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 use tokio::sync::Semaphore;
 
 use crate::job::Job;
@@ -103,7 +103,7 @@ impl Handler for Endpoint {
         let pod = claimed_pod(caller.token).ok_or(Refusal::Unauthenticated)?;
         let job = registry.job_of(&pod).ok_or(Refusal::Forbidden)?;
         let is_known = |(token, at): &(String, Instant)| {
-            is_same(token, caller.token) && at.elapsed() < TOKEN_LIFE
+            is_same_token(token, caller.token) && at.elapsed() < TOKEN_LIFE
         };
         if !lock(&self.reviewed).get(&pod).is_some_and(is_known) {
             self.review(&caller, &pod).await?;
@@ -134,12 +134,6 @@ fn claimed_pod(token: &str) -> Option<String> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
     let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
     Some(claims["kubernetes.io"]["pod"]["uid"].as_str()?.into())
-}
-
-/// Takes as long wherever the two differ.
-fn is_same(a: &str, b: &str) -> bool {
-    let differences = a.bytes().zip(b.bytes()).fold(0, |sum, (a, b)| sum | (a ^ b));
-    a.len() == b.len() && std::hint::black_box(differences) == 0
 }
 
 fn count(number: u32) -> NonZeroU32 {

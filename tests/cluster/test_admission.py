@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness import ROOT
-from jobs import Job, example, kubectl
+from jobs import REAL, Job, example, kubectl
 
 POD = "spec.template.spec"
 
@@ -61,3 +61,23 @@ def test_the_shape_of_a_job_cannot_be_changed():
 
 def test_the_crd_is_small_enough_for_kubectl_apply():
     kubectl("apply", "--dry-run=server", "-f", ROOT / "crds")
+
+
+def test_the_charts_optional_parts_fit_together():
+    evidence = {"existingClaim": "disk", "credentialsSecret": "keys", "url": "s3://b/$(HOME)"}
+    values = {"tls": {"issuerRef": {"name": "ca"}}, "evidence": evidence, "replicas": 1}
+    template = ["helm", "template", "other", ROOT / "charts/rankwarden", "--values=-"]
+    parts = REAL.run(*template, input=json.dumps(values)).split("\n---\n")
+    # cert-manager is not installed, so its Certificate cannot be shown to the API server.
+    (certificate,) = (part for part in parts if "kind: Certificate" in part)
+    rest = "\n---\n".join(part for part in parts if part != certificate)
+    made = json.loads(kubectl("apply", "--dry-run=server", "-o=json", "-f", "-", input=rest))
+    made = {item["kind"]: item for item in made["items"]}
+    pod = made["Deployment"]["spec"]["template"]["spec"]
+    settings = json.loads(pod["containers"][0]["env"][1]["value"])
+    secret = settings["tls"]["secretName"]
+    assert f"secretName: {secret}" in certificate and "other-rankwarden.default.svc" in certificate
+    assert made["Role"]["rules"][0]["resourceNames"] == [secret]
+    assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "disk"}
+    assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert settings["evidence"]["url"] == "s3://b/$$(HOME)"

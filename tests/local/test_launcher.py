@@ -77,7 +77,7 @@ def test_nothing_outlives_a_killed_launcher(start):
 
 def test_nothing_outlives_a_killed_keeper(start):
     script = FAMILY + "echo ready; [ $RANK = 0 ] || kill -KILL $PPID; wait"
-    assert shell(start, script).finish(1).incidents == [("crashed", [1], "fail")]
+    assert shell(start, script).finish(137).incidents == [("crashed", [1], "fail")]
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP"])
@@ -140,12 +140,13 @@ def test_the_users_sitecustomize_runs_and_their_path_is_as_it_was(start, tmp_pat
         (["missing.py"], 1, "there is no script missing.py"),
         (["--", "no-such-program"], 1, "cannot run no-such-program"),
         (["--nproc-per-node", 0, "--", "true"], 2, "0 is not in 1..=128"),
+        (["--nproc-per-node=gpu", "--", "true"], 1, "is gpu, and none can be found"),
         (["--stall-timeout", 90, "--", "true"], 2, "like 500ms, 90s or 2m"),
         (["--stall-timeout=2m", "--busy-timeout=1m", "--", "true"], 1, "cannot be longer"),
     ],
 )
 def test_arguments_that_cannot_work_are_refused(start, arguments, code, message):
-    assert message in start("run", *arguments).finish(code).err
+    assert message in start("run", *arguments, env={"CUDA_VISIBLE_DEVICES": ""}).finish(code).err
 
 
 def test_a_trainer_in_a_group_of_its_own_gets_the_signal_too(start):

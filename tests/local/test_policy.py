@@ -15,7 +15,7 @@ def test_an_observed_fault_is_named_and_the_other_ranks_are_left_to_finish(start
         'until ls state/rankwarden/*/attempt-1; do sleep 0.1; done 2>/dev/null; echo "left alone"'
     )
     flags = ["--observe", "--nproc-per-node", 2, "--max-restarts", 1]
-    run = start("run", *flags, "--", "sh", "-c", f"[ $RANK = 0 ] || exit 3; {wait}").finish(1)
+    run = start("run", *flags, "--", "sh", "-c", f"[ $RANK = 0 ] || exit 3; {wait}").finish(3)
     assert (run.incidents, run.report["attempts"]) == ([("crashed", [1], "restart")], 1)
     assert run.report["incidents"][0]["observed"] and "left alone" in run.out
 

@@ -26,9 +26,9 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
     let dir = local::private_dir(&std::env::temp_dir())?;
     let (clean, faulty) = (dir.path().join("clean"), dir.path().join("faulty"));
 
-    let reference = train(&clean, ranks, Fault::NONE, true, None).await?;
-    if reference.outcome != Outcome::Succeeded {
-        return Ok(reference.outcome.exit_code().into());
+    let (reference, _) = train(&clean, ranks, Fault::NONE, true, None).await?;
+    if reference != Outcome::Succeeded {
+        return Ok(reference.exit_code().into());
     }
     let expected =
         Checkpoint::load(&clean, 0)?.context("the run without a fault left no checkpoint")?;
@@ -38,8 +38,8 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
         kind => println!("Training again, and this time rank {rank} will {}.\n", kind.deed()),
     }
 
-    let ending = train(&faulty, ranks, fault, false, report).await?;
-    if ending.outcome == Outcome::Succeeded {
+    let (outcome, story) = train(&faulty, ranks, fault, false, report).await?;
+    if outcome == Outcome::Succeeded {
         for rank in 0..ranks {
             let last = Checkpoint::load(&faulty, rank)?.context("a rank left no checkpoint")?;
             ensure!(
@@ -50,11 +50,11 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
         }
         println!(
             "\nFinished in attempt {} with the same weights: {}.",
-            ending.attempts,
+            story.attempts,
             expected.fingerprint()
         );
     }
-    Ok(ending.outcome.exit_code().into())
+    Ok(outcome.exit_code().into())
 }
 
 async fn train(
@@ -63,11 +63,18 @@ async fn train(
     fault: Fault,
     quiet: bool,
     report: Option<PathBuf>,
-) -> anyhow::Result<local::Ending> {
+) -> anyhow::Result<(Outcome, local::Story)> {
     let mut command: Vec<OsString> = vec![std::env::current_exe()?.into(), "demo-trainer".into()];
     command.extend(["--checkpoints".into(), checkpoints.into(), format!("--fault={fault}").into()]);
     command.extend(quiet.then(|| "--quiet".into()));
     let timeouts = Timeouts { stall: Some(STALL_TIMEOUT), ..Timeouts::default() };
-    local::run(local::Job { command, ranks, max_restarts: 3, observe: false, timeouts, report })
-        .await
+    local::run(local::Job {
+        command,
+        ranks,
+        max_restarts: 3,
+        timeouts,
+        report,
+        ..local::Job::default()
+    })
+    .await
 }

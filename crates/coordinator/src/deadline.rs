@@ -41,6 +41,11 @@ impl Timeouts {
         self.stall.unwrap_or(2 * MINUTE)
     }
 
+    /// The longest deadline of all.
+    pub fn for_busy(&self) -> Duration {
+        self.busy.unwrap_or((30 * MINUTE).max(self.stall.unwrap_or_default()))
+    }
+
     /// How long slots that have a node may take to come to the barrier.
     pub(crate) fn for_start(&self) -> Duration {
         self.start.unwrap_or(30 * MINUTE)
@@ -55,7 +60,7 @@ impl Timeouts {
         // A job's first checkpoint and evaluation come before it could have taught us their length.
         let default =
             if cause == Cause::Absent && past.age < HOUR { 10 * MINUTE } else { self.for_idle() };
-        let busy = self.busy.unwrap_or((30 * MINUTE).max(self.stall.unwrap_or_default()));
+        let busy = self.for_busy();
         let learnt = self.stall.unwrap_or(default).max(past.longest_pause.saturating_mul(3));
         let deadline = learnt.saturating_mul(2u32.saturating_pow(past.repeats)).min(busy);
         let is_busy = stall.idle < deadline.min(BUSY_WINDOW).mul_f64(0.75);

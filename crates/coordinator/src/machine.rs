@@ -193,7 +193,7 @@ impl Coordinator {
         if !awaited.is_empty() {
             let timeout = self.config.timeouts.for_start();
             let is_late = now.monotonic.saturating_sub(self.placed_since) >= timeout;
-            return (is_late && !self.config.policy.observe)
+            return (is_late && self.config.replaces_slots && !self.config.policy.observe)
                 .then(|| self.give_up_on(&awaited, sites, now))?;
         }
         let master = self.slots.master().filter(|_| view.age >= self.backoff())?;

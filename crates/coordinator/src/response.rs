@@ -38,7 +38,11 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
         config.policy.choose(&facts, &record.history, config.replaces_slots);
     let is_told_to_end = verdict.cause == Cause::Preempted && !config.replaces_slots;
     let observed = config.policy.observe && !is_told_to_end;
+    use Cause::{Config, Crashed, CudaError, GpuFault, Nan, OutOfMemory};
+    let has_died =
+        matches!(facts.cause, Config | Crashed | CudaError | GpuFault | Nan | OutOfMemory);
     let mut incident = Incident {
+        exit_code: facts.exit_codes.iter().copied().find(|code| *code != 0 && has_died),
         verdict: Verdict { action, ..verdict },
         number: standing.map_or_else(|| next_number(record), |it| it.number),
         observed,
@@ -84,6 +88,7 @@ pub fn dismiss(view: &View, verdict: Verdict) -> Record {
         verdict,
         number: next_number(record),
         observed: false,
+        exit_code: None,
         attempt: record.attempt,
         decision: "Ending them; the job counts as finished.".into(),
         detected_at: now.unix,

@@ -167,6 +167,9 @@ pub struct Incident {
     pub observed: bool,
     /// The attempt in which it happened.
     pub attempt: u32,
+    /// The code with which the culprit ended, if it died. A signal counts as 128 plus its number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
     /// Why this action was chosen.
     pub decision: String,
     /// When it was first named, in Unix seconds.

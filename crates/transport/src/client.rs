@@ -8,7 +8,7 @@ use axum::body::Bytes;
 use rankwarden_protocol::{Directive, Report, truncate};
 use reqwest::{RequestBuilder, Response, StatusCode};
 
-use crate::{EVIDENCE_PATH, NOT_LEADER, REPORT_PATH, use_ring};
+use crate::{EVIDENCE_PATH, MISFIT, NOT_LEADER, REPORT_PATH, use_ring};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,6 +30,14 @@ pub enum ClientError {
 }
 
 impl ClientError {
+    /// Why the server will never have this client in its job, if that is what it said.
+    pub fn misfit(&self) -> Option<&str> {
+        match self {
+            Self::Refused(MISFIT, why) => Some(why),
+            _ => None,
+        }
+    }
+
     /// Whether the same request would be refused again.
     pub fn is_final(&self) -> bool {
         let passing = [NOT_LEADER, StatusCode::TOO_MANY_REQUESTS];

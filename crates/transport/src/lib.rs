@@ -4,10 +4,12 @@
 //! its files of an incident as a `.tar.gz`.
 
 mod client;
+mod secret;
 mod server;
 
 pub use axum::body::Bytes;
 pub use client::{Client, ClientError};
+pub use secret::{SharedSecret, is_same_token};
 pub use server::{Caller, Handler, Identity, Refusal, serve};
 
 /// The most that one slot sends of one incident.
@@ -15,6 +17,7 @@ pub const MAX_EVIDENCE_BYTES: usize = 32 << 20;
 
 const REPORT_PATH: &str = "/v1/report";
 const EVIDENCE_PATH: &str = "/v1/evidence";
+const MISFIT: axum::http::StatusCode = axum::http::StatusCode::PRECONDITION_FAILED;
 const NOT_LEADER: axum::http::StatusCode = axum::http::StatusCode::MISDIRECTED_REQUEST;
 
 /// Makes ring the process's TLS provider, unless one is set already.

@@ -15,7 +15,7 @@ use axum_server::tls_rustls::RustlsConfig;
 use rankwarden_protocol::{Directive, Report};
 use tokio::sync::watch;
 
-use crate::{EVIDENCE_PATH, MAX_EVIDENCE_BYTES, NOT_LEADER, REPORT_PATH, use_ring};
+use crate::{EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, REPORT_PATH, use_ring};
 
 /// Several times a report of 16 ranks with their histories and stacks.
 const MAX_REPORT_BYTES: usize = 8 << 20;
@@ -41,6 +41,9 @@ pub enum Refusal {
     /// The token is valid, and its holder has no slot.
     #[error("the sender holds no slot in any job")]
     Forbidden,
+    /// The sender is trusted, but cannot be part of the job as it was started.
+    #[error("{0}")]
+    Misfit(String),
     /// The report is about another pod.
     #[error("the report speaks for ranks or a node that are not the sender's")]
     Foreign,
@@ -183,6 +186,7 @@ impl IntoResponse for Refusal {
         let status = match self {
             Self::Unauthenticated => StatusCode::UNAUTHORIZED,
             Self::Forbidden | Self::Foreign | Self::Unwanted => StatusCode::FORBIDDEN,
+            Self::Misfit(_) => MISFIT,
             Self::Repeated => StatusCode::CONFLICT,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Malformed(_) => StatusCode::BAD_REQUEST,

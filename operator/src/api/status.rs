@@ -126,6 +126,9 @@ pub struct IncidentStatus {
     /// Whether the action was only named, because recovery.mode is observe.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub observed: bool,
+    /// The code with which the culprit ended, if it died. A signal counts as 128 plus its number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
     /// What became of the nodes that it blames.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub quarantine: Option<String>,

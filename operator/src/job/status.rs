@@ -33,6 +33,7 @@ pub fn of_record(
                 verdict: of_verdict(&incident.verdict),
                 number: Some(incident.number as i32),
                 observed: incident.observed,
+                exit_code: incident.exit_code,
                 quarantine: record.ruling.as_ref().map(|it| truncate(it, MAX_TEXT)),
                 bundle: match before {
                     Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
@@ -85,6 +86,7 @@ pub fn to_record(status: &NcclJobStatus) -> Record {
         verdict: to_verdict(&incident.verdict),
         number: incident.number(),
         observed: incident.observed,
+        exit_code: incident.exit_code,
         attempt: count(incident.attempt),
         decision: incident.decision.clone(),
         detected_at: seconds(&incident.detected_at),
@@ -215,6 +217,7 @@ mod tests {
                 verdict,
                 number: attempt + 1,
                 observed: true,
+                exit_code: Some(3),
                 attempt,
                 decision: "Restarting.".into(),
                 detected_at: 2e9,

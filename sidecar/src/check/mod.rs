@@ -46,6 +46,12 @@ pub struct Options {
     pub timeout: Duration,
 }
 
+/// How many GPUs CUDA shows. The driver stays out of this process.
+pub fn count_gpus() -> std::io::Result<usize> {
+    let found = Workers::until(Duration::from_secs(120)).one::<Vec<Gpu>>(Task::Inventory);
+    found.map(|gpus| gpus.len()).map_err(std::io::Error::other)
+}
+
 /// Runs every step that it can, and shows each as soon as it is judged.
 ///
 /// Workers are this same program, started as `check --worker`, which must call [`work`].

@@ -1,4 +1,6 @@
-//! `rankwarden run`: stands in for torchrun on one machine.
+//! `rankwarden run`: stands in for torchrun.
+
+mod flags;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -6,12 +8,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use rankwarden_coordinator::Timeouts;
-use rankwarden_protocol::env;
+use rankwarden_protocol::{MAX_RANKS_PER_SLOT, env};
+use rankwarden_sidecar::check;
+use rankwarden_sidecar::launcher::Outcome;
 use rustix::fs::{Access, access};
 
-use crate::{args, local};
+pub use self::flags::Args;
+use self::flags::Ranks;
+use crate::local;
 
-pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let timeouts =
         Timeouts { stall: args.stall_timeout, busy: args.busy_timeout, ..Timeouts::default() };
     if let (Some(stall), Some(busy)) = (timeouts.stall, timeouts.busy) {
@@ -27,16 +33,50 @@ pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
     // The parser drops the `--`, so look for it just before the program's words.
     let is_command =
         std::env::args_os().rev().nth(args.program.len()).is_some_and(|word| word == "--");
-    let command = if is_command { checked(args.program)? } else { with_python(args.program)? };
+    ensure!(
+        !(args.module && args.no_python),
+        "a module needs Python, so -m cannot go with --no-python"
+    );
+    let command = match args.no_python || is_command && !args.module {
+        true => checked(args.program)?,
+        false => with_python(args.program, args.module)?,
+    };
+    if let idle @ [_, ..] = &args.idle.given()[..] {
+        tracing::warn!("these flags of torchrun's have no effect here: {}", idle.join(", "));
+    }
     let job = local::Job {
         command,
-        ranks: args.nproc_per_node,
+        ranks: count(args.nproc_per_node)?,
         max_restarts: args.max_restarts,
         observe: args.observe,
         timeouts,
+        rendezvous: args.nodes.rendezvous()?,
         report: args.report,
     };
-    Ok(local::run(job).await?.outcome.exit_code().into())
+    let (outcome, story) = local::run(job).await?;
+    let last = story
+        .incidents
+        .last()
+        .filter(|it| outcome == Outcome::Failed && it.attempt == story.attempts);
+    let code = last.and_then(|incident| u8::try_from(incident.exit_code?).ok());
+    Ok(code.unwrap_or(outcome.exit_code()).into())
+}
+
+fn count(ranks: Ranks) -> anyhow::Result<u32> {
+    let cpus = || std::thread::available_parallelism().map_or(1, usize::from);
+    let count = match ranks {
+        Ranks::Count(count) => return Ok(count),
+        Ranks::Gpus => {
+            check::count_gpus().context("--nproc-per-node is gpu, and none can be found")?
+        }
+        Ranks::Cpus => cpus(),
+        Ranks::Auto => check::count_gpus().unwrap_or_else(|_| cpus()),
+    };
+    ensure!(
+        (1..=MAX_RANKS_PER_SLOT as usize).contains(&count),
+        "a machine can run 1 to {MAX_RANKS_PER_SLOT} ranks, and not {count}"
+    );
+    Ok(count as u32)
 }
 
 fn checked(command: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
@@ -50,9 +90,9 @@ fn checked(command: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
 }
 
 /// torchrun takes its interpreter from `PYTHON_EXEC` too.
-fn with_python(script: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
+fn with_python(script: Vec<OsString>, is_module: bool) -> anyhow::Result<Vec<OsString>> {
     let path = Path::new(&script[0]);
-    if !path.exists() {
+    if !is_module && !path.exists() {
         bail!(
             "there is no script {}; to run another kind of command, put -- before it",
             path.display()
@@ -63,7 +103,13 @@ fn with_python(script: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     });
     let python = python
         .context("there is no python or python3 on PATH; set PYTHON_EXEC to the interpreter")?;
-    checked([python, "-u".into()].into_iter().chain(script).collect())
+    checked(
+        [python, "-u".into()]
+            .into_iter()
+            .chain(is_module.then(|| "-m".into()))
+            .chain(script)
+            .collect(),
+    )
 }
 
 /// Finds a program as a shell would.
