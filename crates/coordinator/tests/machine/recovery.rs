@@ -300,3 +300,18 @@ fn a_slot_whose_ranks_are_gone_is_not_left_before_it_has_saved_its_evidence() {
     sim.all_empty(1);
     assert_eq!((sim.state(), sim.coordinator.directive(1).save), ((Phase::Running, 2), None));
 }
+
+#[test]
+fn a_report_from_before_the_last_attempt_does_not_give_the_next_its_port() {
+    let mut sim = Sim::running();
+    let first = sim.record().master;
+    sim.crash();
+    sim.empty(1, 1);
+    sim.lose(0, Fate::Gone);
+    sim.hand_over();
+    sim.empty(1, 1);
+    sim.empty(0, 0);
+    assert_eq!(sim.state(), (Phase::Starting, 2));
+    sim.empty(0, 1);
+    assert_eq!((sim.state(), sim.record().master == first), ((Phase::Running, 2), false));
+}
