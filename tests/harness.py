@@ -23,6 +23,11 @@ def wait_for(condition, what="the condition"):
     return result
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def environments():
     """The environment of each live process that can be read, by its id."""
     found = {}
@@ -110,8 +115,7 @@ class Run:
 
 def run_ranks(size, command, patience=PATIENCE):
     """Runs ranks without any launcher. All must succeed; returns what rank 0 printed."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     outs, errs = ([tempfile.TemporaryFile("w+") for _ in range(size)] for _ in range(2))
     places = [{"RANK": str(rank), "WORLD_SIZE": str(size)} for rank in range(size)]
     ranks = [

@@ -2,10 +2,9 @@
 
 import json
 import os
-import socket
 import subprocess
 
-from harness import ROOT
+from harness import ROOT, free_port
 
 NAMESPACE = "rankwarden"
 
@@ -28,8 +27,7 @@ class Operator:
         self.folder, self.process = folder, None
         self.volume = folder / "evidence"
         self.volume.mkdir(parents=True, exist_ok=True)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         token = api.call("POST", "serviceaccounts", "rankwarden/token", NAMESPACE, {"spec": {}})
         cluster = {
             "server": f"https://127.0.0.1:{server or api.port}",

@@ -11,7 +11,7 @@ import subprocess
 
 import pytest
 
-from harness import wait_for
+from harness import free_port, wait_for
 from jobs import causes
 from operators import NAMESPACE, analyze, install
 from stage import ECC, HOST, KILLED, exited
@@ -136,8 +136,7 @@ def test_a_certificate_from_someone_elses_secret_is_served_and_followed(stage, t
 
 
 def test_bundles_reach_an_object_store_and_one_that_hangs_delays_no_restart(stage, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     (tmp_path / "store/bucket").mkdir(parents=True)
     keys = {
         "MINIO_ROOT_USER": "tester",

@@ -1,11 +1,10 @@
 """`run` as several machines, all on loopback."""
 
 import signal
-import socket
 
 import pytest
 
-from harness import wait_for
+from harness import free_port, wait_for
 
 SECRET = "0123456789abcdef"
 PLACE = 'echo "$RANK/$WORLD_SIZE on $GROUP_RANK in $TORCHELASTIC_RESTART_COUNT"'
@@ -13,8 +12,7 @@ PLACE = 'echo "$RANK/$WORLD_SIZE on $GROUP_RANK in $TORCHELASTIC_RESTART_COUNT"'
 
 @pytest.fixture
 def node(start):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    endpoint = f"127.0.0.1:{free_port()}"
 
     def node(script, *flags, secret=SECRET, **env):
         env |= {"RANKWARDEN_SECRET": secret}

@@ -29,6 +29,7 @@ use std::time::Duration;
 pub use deadline::Timeouts;
 pub use machine::{Coordinator, Placement};
 pub use nodes::{Avoided, Ruling, Site, may_be_the_nodes_fault};
+pub use orders::MAX_UPLOADS;
 pub use policy::{Backoff, Policy, Rule};
 pub use record::{History, Phase, Reason, Record};
 pub use slots::{Fate, Loss, Rejected};
@@ -36,7 +37,7 @@ pub use slots::{Fate, Loss, Rejected};
 /// What the user asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Config {
-    /// Pods, or 1 on a single machine.
+    /// Pods, or machines.
     pub slots: u32,
     /// Ranks in each.
     pub ranks_per_slot: u32,
@@ -46,7 +47,7 @@ pub struct Config {
     pub timeouts: Timeouts,
     /// How long ranks get to write a checkpoint when the job is preempted.
     pub preemption_grace: Duration,
-    /// Whether a lost slot can be replaced. On a single machine it cannot.
+    /// Whether a lost slot can be replaced. Outside Kubernetes it cannot.
     pub replaces_slots: bool,
     /// Whether the job is to give its slots up for now.
     pub suspend: bool,

@@ -149,7 +149,7 @@ impl Coordinator {
     }
 
     /// How long the attempt that follows a restart is held back.
-    pub fn backoff(&self) -> Duration {
+    fn backoff(&self) -> Duration {
         match self.record.reason {
             Reason::Restarting => self.config.policy.backoff.after(&self.record.history),
             _ => Duration::ZERO,

@@ -12,6 +12,8 @@ use crate::{Config, Coordinator, Phase, Reason, Record};
 const FAULT_GRACE: Duration = Duration::from_secs(3);
 /// Of the culprits' slots, of the suspects', and of the job's first, this many each send their files.
 const UPLOADERS: usize = 4;
+/// The most slots that are asked to send their files of one incident.
+pub const MAX_UPLOADS: usize = 3 * UPLOADERS;
 
 impl Coordinator {
     /// What the slot should be doing.

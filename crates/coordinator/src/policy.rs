@@ -91,7 +91,7 @@ impl Rule {
 }
 
 impl Policy {
-    /// `replaces_slots` is false on a single machine.
+    /// `replaces_slots` is false outside Kubernetes.
     pub(crate) fn choose(&self, facts: &Facts, before: &History, replaces_slots: bool) -> Choice {
         let rule = (1..).zip(&self.rules).find(|(_, rule)| rule.matches(facts));
         let wanted = rule.map_or(facts.called_for, |(_, rule)| rule.action);

@@ -230,6 +230,11 @@ impl NcclJobSpec {
         self.replicas.max(1) as u32
     }
 
+    /// How many pods it has, spares included.
+    pub fn size(&self) -> usize {
+        self.slots() as usize + self.spares.max(0) as usize
+    }
+
     /// Whether its pods hold GPUs, by this resource or by a claim.
     pub fn uses_gpus(&self, resource: &str) -> bool {
         let Some(pod) = &self.template.spec else { return false };

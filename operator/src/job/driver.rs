@@ -358,8 +358,11 @@ impl Driver {
         let outcome =
             pods::apply(changes, attempt, &job, &self.pods, &self.context.sidecars()).await;
         if wanted > 0 {
-            let size = job.spec.slots() as usize + job.spec.spares.max(0) as usize;
-            self.pace.note(outcome.trouble.is_none().then_some(wanted), size, now().monotonic);
+            self.pace.note(
+                outcome.trouble.is_none().then_some(wanted),
+                job.spec.size(),
+                now().monotonic,
+            );
             self.trouble = outcome.trouble;
         }
         // The next plan must be made on what this one did.

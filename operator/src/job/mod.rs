@@ -8,10 +8,11 @@ mod pods;
 mod roster;
 mod status;
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use rankwarden_coordinator::{Coordinator, Phase, Record, Rejected};
+use rankwarden_coordinator::{Coordinator, MAX_UPLOADS, Phase, Record, Rejected};
 use rankwarden_protocol::{Directive, PROTOCOL_VERSION, Report, Slot};
 use rankwarden_transport::{Bytes, Refusal};
 use tokio::sync::Notify;
@@ -23,9 +24,6 @@ use crate::evidence::{Folder, Sink};
 use crate::nodes::Nodes;
 use crate::pod::{PodView, trainer_index};
 use crate::{lock, now, watch};
-
-/// As many slots as the coordinator asks for their files.
-const MAX_UPLOADS: usize = 12;
 
 pub struct Job {
     state: Mutex<State>,
@@ -155,10 +153,16 @@ impl State {
             .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
         replaced.for_each(|(slot, _)| coordinator.forget(slot));
         coordinator.set_scene(losses, placement);
-        let (program, now) = (program(resource), now());
-        let jobs_to_blame = if roster.is_spread() { jobs_to_blame } else { 0 };
+        // Sites are looked up only for a fault.
+        let (program, now) = (LazyCell::new(|| program(resource)), now());
+        let jobs_to_blame = LazyCell::new(|| if roster.is_spread() { jobs_to_blame } else { 0 });
         let site = |slot| {
-            Some(nodes.site(roster.holder(slot)?.node.as_ref()?, &program, jobs_to_blame, now.unix))
+            Some(nodes.site(
+                roster.holder(slot)?.node.as_ref()?,
+                &program,
+                *jobs_to_blame,
+                now.unix,
+            ))
         };
         coordinator.decide(&site, now)
     }

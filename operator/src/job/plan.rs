@@ -40,7 +40,7 @@ impl<'a> Scene<'a> {
         match self.record.phase {
             Phase::Succeeded | Phase::Failed => self.wind_up(),
             Phase::Suspended => {
-                Changes { delete: self.live().cloned().collect(), ..Changes::default() }
+                Changes { delete: self.roster.live().cloned().collect(), ..Changes::default() }
             }
             Phase::Starting | Phase::Running | Phase::Stopping => self.staff(),
         }
@@ -64,10 +64,6 @@ impl<'a> Scene<'a> {
             .filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_spoilt(pod))
     }
 
-    fn live(&self) -> impl Iterator<Item = &'a PodView> + use<'a> {
-        self.roster.all().filter(|pod| !pod.is_deleted())
-    }
-
     /// The pods of a finished job stay for their logs, but must let go of their GPUs. Their other
     /// containers get the pod's grace period to finish.
     fn wind_up(&self) -> Changes {
@@ -78,7 +74,7 @@ impl<'a> Scene<'a> {
         let has_logs = |pod: &PodView| {
             pod.slot.is_some() && (pod.pending.is_none() || self.record.master.is_some())
         };
-        let (kept, delete): (Vec<_>, Vec<_>) = self.live().cloned().partition(has_logs);
+        let (kept, delete): (Vec<_>, Vec<_>) = self.roster.live().cloned().partition(has_logs);
         let end =
             kept.into_iter().filter(|pod| is_due && !pod.is_over && !pod.has_deadline).collect();
         Changes { delete, end, ..Changes::default() }
@@ -107,7 +103,7 @@ impl<'a> Scene<'a> {
                 && self.is_spoilt(pod)
         };
         let mut delete: Vec<_> =
-            self.live().filter(|pod| is_unwanted(pod) || must_leave(pod)).cloned().collect();
+            self.roster.live().filter(|pod| is_unwanted(pod) || must_leave(pod)).cloned().collect();
         if !promote.is_empty() {
             return Changes { promote, delete, ..Changes::default() };
         }
@@ -134,7 +130,7 @@ impl<'a> Scene<'a> {
         let blocks = |pod: &PodView| pod.group == group && self.is_stuck(pod);
         if is_queued && room == 0 && !vacancies.is_empty() && self.roster.all().any(blocks) {
             // A pod that does not leave keeps its place in the group. Only a new group has room.
-            return Changes { delete: self.live().cloned().collect(), ..Changes::default() };
+            return Changes { delete: self.roster.live().cloned().collect(), ..Changes::default() };
         }
         // While ranks are stopped the cluster may be taking the whole job away.
         let room = if self.record.phase == Phase::Stopping { 0 } else { room };
@@ -209,10 +205,11 @@ impl<'a> Scene<'a> {
     /// The Kueue group for new pods, and how many it has room for: Kueue deletes any beyond its size.
     /// When no pod of a group is left, as after an eviction, a new group joins the queue.
     fn group(&self) -> (Option<Group>, usize) {
-        let standing = self.live().filter(|pod| !pod.is_over).find_map(|pod| pod.group.clone());
+        let standing =
+            self.roster.live().filter(|pod| !pod.is_over).find_map(|pod| pod.group.clone());
         let group = standing.unwrap_or_else(|| Group {
             name: format!("{}-{:x}", self.job.name_any(), (self.now * 1000.0) as u64),
-            size: (self.job.spec.slots() + self.job.spec.spares.max(0) as u32) as usize,
+            size: self.job.spec.size(),
         });
         let counts = |pod: &&PodView| {
             let has_left = pod.is_deleted() && pod.node.is_none();

@@ -62,6 +62,11 @@ impl Roster {
         self.pods.values()
     }
 
+    /// Those that are not being deleted.
+    pub fn live(&self) -> impl Iterator<Item = &PodView> {
+        self.all().filter(|pod| !pod.is_deleted())
+    }
+
     pub fn spares(&self) -> impl Iterator<Item = &PodView> + Clone {
         self.all().take_while(|pod| pod.slot.is_none())
     }
@@ -96,14 +101,13 @@ impl Scene<'_> {
     }
 
     pub fn placement(&self) -> Placement {
-        let live = || self.roster.all().filter(|pod| !pod.is_deleted());
         let is_placed = |slot| {
             self.roster.holder(slot).is_some_and(|pod| pod.node.is_some() && !pod.is_deleted())
         };
         if (0..self.job.spec.slots()).all(is_placed) {
             Placement::Placed
-        } else if live().all(PodView::is_gated)
-            && (pod::is_queued(self.job) || live().next().is_some())
+        } else if self.roster.live().all(PodView::is_gated)
+            && (pod::is_queued(self.job) || self.roster.live().next().is_some())
         {
             Placement::Queued
         } else {
