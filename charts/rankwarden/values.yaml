@@ -33,6 +33,11 @@ sidecars:
     requests: {cpu: 200m, memory: 256Mi}
     limits: {cpu: 200m, memory: 256Mi}
 
+# Pods with the label rankwarden.dev/watch get an agent from a webhook.
+attach:
+  # false: no webhook is installed, and no pod is changed. Pods that have an agent stay watched.
+  enabled: true
+
 # By default the operator makes and renews its own certificates. Running pods trust the authority
 # that there was when they were made, so change these only while no job runs.
 tls:

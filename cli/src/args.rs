@@ -32,6 +32,8 @@ pub enum Command {
     Analyze(Analyze),
     /// Test the GPUs of this machine.
     Check(crate::check::Args),
+    #[command(flatten)]
+    Kubectl(crate::kubectl::Command),
     /// One rank of the demo.
     #[command(hide = true)]
     DemoTrainer(Trainer),
@@ -41,6 +43,12 @@ pub enum Command {
     /// Write the CustomResourceDefinitions into each folder, or print them.
     #[command(hide = true)]
     Crd { folders: Vec<PathBuf> },
+    /// What the chart's hooks do.
+    #[command(hide = true)]
+    Upkeep {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
     /// Print a bundle on the operator's volume, as a .tar.gz.
     #[command(hide = true)]
     Bundle { folder: PathBuf },
@@ -121,6 +129,8 @@ pub struct Operator {
     pub name: String,
     #[arg(long)]
     pub port: u16,
+    #[arg(long)]
+    pub metrics_port: Option<u16>,
     #[arg(long)]
     pub image: String,
     #[arg(long)]

@@ -17,8 +17,17 @@ use crate::args;
 const LAST_UPLOADS: Duration = Duration::from_secs(20);
 
 pub async fn operator(args: args::Operator) -> anyhow::Result<()> {
-    let args::Operator { namespace, name, port, image, image_pull_policy, pod, volume, settings } =
-        args;
+    let args::Operator {
+        namespace,
+        name,
+        port,
+        metrics_port,
+        image,
+        image_pull_policy,
+        pod,
+        volume,
+        settings,
+    } = args;
     let settings =
         settings.parse().map_err(|error| anyhow!("a value of the chart is wrong: {error}"))?;
     // The kubelet sets this for each Service of the pod's namespace.
@@ -30,12 +39,17 @@ pub async fn operator(args: args::Operator) -> anyhow::Result<()> {
         pod,
         service_address,
         port,
+        metrics_port,
         image,
         image_pull_policy,
         volume,
         settings,
     };
     Ok(rankwarden_operator::run(config, terminated()?).await?)
+}
+
+pub async fn upkeep(arguments: &[String]) -> anyhow::Result<()> {
+    rankwarden_operator::upkeep::run(arguments).await.map_err(anyhow::Error::from_boxed)
 }
 
 pub fn crds(folders: &[PathBuf]) -> anyhow::Result<()> {

@@ -24,7 +24,9 @@ pub fn start(command: &Command) {
     let filter = EnvFilter::try_from_env("RANKWARDEN_LOG").unwrap_or_else(|_| default());
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false);
     match command {
-        Command::Operator(_) | Command::Agent(_) => logger.with_writer(io::stderr).init(),
+        Command::Operator(_) | Command::Agent(_) | Command::Upkeep { .. } => {
+            logger.with_writer(io::stderr).init()
+        }
         Command::Demo(_) | Command::Run(_) | Command::Launch(_) => {
             let outlet = Outlet::open();
             logger.event_format(Prefixed).with_writer(move || outlet.clone()).init();

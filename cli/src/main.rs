@@ -5,6 +5,7 @@ mod args;
 mod check;
 mod cluster;
 mod demo;
+mod kubectl;
 mod local;
 mod logging;
 mod run;
@@ -12,12 +13,10 @@ mod run;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use crate::args::{Args, Command};
+use crate::args::Command;
 
 fn main() -> ExitCode {
-    let command = Args::parse().command;
+    let command = kubectl::parse().command;
     logging::start(&command);
     dispatch(command).unwrap_or_else(|error| {
         // One write, so that the lines of several ranks do not mix.
@@ -40,6 +39,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Run(args) => run::run(*args).await,
             Command::Analyze(args) => Ok(analyze::run(&args)),
             Command::Check(args) => check::run(&args),
+            Command::Kubectl(command) => kubectl::run(command).await,
+            Command::Upkeep { arguments } => cluster::upkeep(&arguments).await.map(done),
             Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),
             Command::Operator(args) => cluster::operator(args).await.map(done),
             Command::Install { path } => cluster::install(&path).map(done),

@@ -208,7 +208,12 @@ mod tests {
         let identity = issue(None, &old.signing_key.serialize_pem(), host).unwrap();
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, watch::channel(identity).1, Arc::new(Anyone)));
+        tokio::spawn(serve(
+            listener,
+            watch::channel(identity).1,
+            Arc::new(Anyone),
+            Default::default(),
+        ));
         let (url, token) =
             (format!("https://{host}:{}", address.port()), tempfile::NamedTempFile::new().unwrap());
         std::fs::write(&token, "token").unwrap();

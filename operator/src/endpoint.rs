@@ -11,11 +11,13 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::api::{Api, PostParams};
-use rankwarden_protocol::{Directive, Report};
+use rankwarden_protocol::{Directive, Filing, Report};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 use tokio::sync::Semaphore;
 
 use crate::job::Job;
+use crate::job::owned::Owned;
+use crate::monitor::Monitor;
 use crate::pod::{TOKEN_AUDIENCE, TOKEN_LIFE};
 use crate::registry::Registry;
 use crate::{call, lock};
@@ -31,6 +33,7 @@ const TIDY_EVERY: Duration = Duration::from_secs(60);
 pub struct Endpoint {
     /// Set while this replica leads, and knows the jobs.
     pub registry: Mutex<Option<Arc<Registry>>>,
+    monitor: Arc<Monitor>,
     reviews: Api<TokenReview>,
     /// The one token of each pod that passed review, and when. Whether the pod still holds a slot
     /// is checked on every request.
@@ -43,15 +46,16 @@ pub struct Endpoint {
 
 pub struct Sender {
     pod: String,
-    job: Arc<Job>,
+    job: Arc<Job<Owned>>,
     registry: Arc<Registry>,
 }
 
 impl Endpoint {
-    pub fn new(client: kube::Client) -> Self {
+    pub fn new(client: kube::Client, monitor: Arc<Monitor>) -> Self {
         let quota = |rate, burst| Quota::per_second(count(rate)).allow_burst(count(burst));
         Self {
             registry: Mutex::default(),
+            monitor,
             reviews: Api::all(client),
             reviewed: Mutex::default(),
             reviewing: Semaphore::new(PARALLEL_REVIEWS),
@@ -67,6 +71,24 @@ impl Endpoint {
             lock(&self.reviewed).retain(|_, (_, at)| at.elapsed() < TOKEN_LIFE);
             self.review_rate.retain_recent();
             self.request_rate.retain_recent();
+        }
+    }
+
+    async fn admit(&self, caller: Caller<'_>) -> Result<Sender, Refusal> {
+        let registry = lock(&self.registry).clone().ok_or(Refusal::NotLeader)?;
+        // What does not even claim to be one of our pods costs the API server nothing.
+        let pod = claimed_pod(caller.token).ok_or(Refusal::Unauthenticated)?;
+        let job = registry.job_of(&pod).ok_or(Refusal::Forbidden)?;
+        let is_known = |(token, at): &(String, Instant)| {
+            is_same_token(token, caller.token) && at.elapsed() < TOKEN_LIFE
+        };
+        if !lock(&self.reviewed).get(&pod).is_some_and(is_known) {
+            self.review(&caller, &pod).await?;
+        }
+        let cost = count(1 + (caller.report_bytes / UNIT) as u32);
+        match self.request_rate.check_key_n(&pod, cost) {
+            Ok(Ok(())) => Ok(Sender { pod, job, registry }),
+            _ => Err(Refusal::TooOften),
         }
     }
 
@@ -98,34 +120,25 @@ impl Handler for Endpoint {
     type Sender = Sender;
 
     async fn authenticate(&self, caller: Caller<'_>) -> Result<Sender, Refusal> {
-        let registry = lock(&self.registry).clone().ok_or(Refusal::NotLeader)?;
-        // What does not even claim to be one of our pods costs the API server nothing.
-        let pod = claimed_pod(caller.token).ok_or(Refusal::Unauthenticated)?;
-        let job = registry.job_of(&pod).ok_or(Refusal::Forbidden)?;
-        let is_known = |(token, at): &(String, Instant)| {
-            is_same_token(token, caller.token) && at.elapsed() < TOKEN_LIFE
-        };
-        if !lock(&self.reviewed).get(&pod).is_some_and(is_known) {
-            self.review(&caller, &pod).await?;
-        }
-        let cost = count(1 + (caller.report_bytes / UNIT) as u32);
-        match self.request_rate.check_key_n(&pod, cost) {
-            Ok(Ok(())) => Ok(Sender { pod, job, registry }),
-            _ => Err(Refusal::TooOften),
-        }
+        self.admit(caller).await.inspect_err(|refusal| self.monitor.heard(Some(refusal)))
     }
 
     fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
-        sender.job.report(&sender.pod, report)
+        let answer = sender.job.report(&sender.pod, report);
+        self.monitor.heard(answer.as_ref().err());
+        answer
     }
 
     async fn evidence(
         &self,
         sender: Sender,
-        mark: u32,
+        code: u32,
         archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
     ) -> Result<(), Refusal> {
-        sender.job.upload(&sender.pod, mark, archive, &sender.registry.context.sink).await
+        sender
+            .job
+            .upload(&sender.pod, Filing::of(code), archive, &sender.registry.context.sink)
+            .await
     }
 }
 

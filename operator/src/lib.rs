@@ -8,18 +8,20 @@
 //!
 //! It blames nobody. It stores what the coordinator decides, and then carries it out.
 
-mod api;
+pub mod api;
 mod certificate;
 mod endpoint;
 mod events;
 mod evidence;
 mod job;
 mod leader;
+mod monitor;
 mod nodes;
 mod pod;
 mod quarantine;
 mod registry;
 mod settings;
+pub mod upkeep;
 mod watch;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -36,6 +38,7 @@ pub use crate::api::crds;
 use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
 pub use crate::evidence::export;
+use crate::monitor::Monitor;
 use crate::quarantine::Warden;
 use crate::registry::{Context, Registry};
 pub use crate::settings::Settings;
@@ -55,6 +58,8 @@ pub struct Config {
     pub service_address: Option<IpAddr>,
     /// The port that it listens on.
     pub port: u16,
+    /// The port of its metrics, if it serves any.
+    pub metrics_port: Option<u16>,
     /// The image of the containers that it adds to pods.
     pub image: String,
     /// Their pull policy.
@@ -106,14 +111,16 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         SocketAddr::from((Ipv6Addr::UNSPECIFIED, config.port)),
         (Ipv4Addr::UNSPECIFIED, config.port).into(),
     ];
-    let (listener, endpoint) =
-        (TcpListener::bind(&any[..])?, Arc::new(Endpoint::new(client.clone())));
+    let (listener, monitor) = (TcpListener::bind(&any[..])?, Arc::new(Monitor::new(&config)?));
+    let endpoint = Arc::new(Endpoint::new(client.clone(), monitor.clone()));
+    let routes = evidence::routes(client.clone(), sink.clone());
     tracing::info!("serving on port {}", config.port);
     let context = || Context {
         client: client.clone(),
         config: config.clone(),
         credentials: credentials.clone(),
         sink: sink.clone(),
+        monitor: monitor.clone(),
         warden: Warden::new(client.clone(), config.clone()),
         pods_seen: Default::default(),
     };
@@ -127,7 +134,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     };
     tokio::select! {
         result = leader::contend(client.clone(), &config, set_leads, stop) => result.map_err(|error| Error::Lease(error.into())),
-        result = rankwarden_transport::serve(listener, identities, endpoint.clone()) => Ok(result?),
+        result = rankwarden_transport::serve(listener, identities, endpoint.clone(), routes) => Ok(result?),
+        result = monitor.run() => Ok(result?),
         _ = chores => Ok(()),
     }
 }
@@ -136,6 +144,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
 async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn() -> Context) {
     while leads.wait_for(|leads| *leads).await.is_ok() {
         let registry = Arc::new(Registry::new(context()));
+        let monitor = &registry.context.monitor;
+        monitor.lead(Some(&registry.context));
         let answer = async {
             // Until the jobs are known, an agent would be told that it belongs to none.
             registry.jobs_seen.synced().await;
@@ -147,13 +157,14 @@ async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn()
         }
         *lock(&endpoint.registry) = None;
         registry.close();
+        monitor.lead(None);
     }
 }
 
 /// Why a call to the API server failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-struct CallError {
+pub(crate) struct CallError {
     /// The HTTP status, if there was an answer.
     code: Option<u16>,
     message: String,
@@ -162,13 +173,16 @@ struct CallError {
 /// Makes a call to the API server, with a deadline.
 async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
     let unanswered = |message| CallError { code: None, message };
-    match tokio::time::timeout(API_TIMEOUT, request).await {
+    let began = Instant::now();
+    let result = match tokio::time::timeout(API_TIMEOUT, request).await {
         Ok(Err(kube::Error::Api(status))) => {
             Err(CallError { code: Some(status.code), message: status.message })
         }
         Ok(result) => result.map_err(|error| unanswered(error.to_string())),
         Err(_) => Err(unanswered("the API server did not answer".into())),
-    }
+    };
+    monitor::called(result.as_ref().err(), began.elapsed());
+    result
 }
 
 /// Deletes the object with this UID, and no later one of the same name.

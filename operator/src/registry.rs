@@ -14,6 +14,8 @@ use crate::api::NcclJob;
 use crate::certificate::Credentials;
 use crate::evidence::Sink;
 use crate::job::Job;
+use crate::job::owned::Owned;
+use crate::monitor::Monitor;
 use crate::pod::{JOB_LABEL, PodView, Sidecars};
 use crate::quarantine::Warden;
 use crate::watch::{Progress, follow};
@@ -25,6 +27,7 @@ pub struct Context {
     pub config: Arc<Config>,
     pub credentials: watch::Receiver<Credentials>,
     pub sink: Arc<Sink>,
+    pub monitor: Arc<Monitor>,
     pub warden: Warden,
     pub pods_seen: Progress,
 }
@@ -39,7 +42,7 @@ pub struct Registry {
 #[derive(Default)]
 struct Index {
     pods: HashMap<String, PodView>,
-    jobs: HashMap<String, (Arc<Job>, JoinSet<()>)>,
+    jobs: HashMap<String, (Arc<Job<Owned>>, JoinSet<()>)>,
 }
 
 impl Context {
@@ -103,7 +106,7 @@ impl Registry {
     }
 
     /// The job that owns the pod with this UID.
-    pub fn job_of(&self, pod: &str) -> Option<Arc<Job>> {
+    pub fn job_of(&self, pod: &str) -> Option<Arc<Job<Owned>>> {
         let index = lock(&self.index);
         index.jobs.get(&index.pods.get(pod)?.owner).map(|(job, _)| job.clone())
     }

@@ -3734,7 +3734,9 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Running, PodsReady, Stalled, PodsStuck, SparesRefused, Suspended, Complete and Failed.
+                description: |-
+                  Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
+                  SparesRefused and Suspended, and a WatchedJob has Watching and Enforcing.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -3769,6 +3771,82 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              dump:
+                description: The evidence that was last saved on request.
+                nullable: true
+                properties:
+                  action:
+                    description: restart, quarantine, fail, hold or none.
+                    type: string
+                  attempt:
+                    description: The attempt in which it was taken.
+                    format: int32
+                    type: integer
+                  bundle:
+                    description: 'Where it goes: a URL, or an operator''s pod and a folder in it.'
+                    type: string
+                  cause:
+                    description: Such as crashed, absent, frozen, mismatch, preempted or unknown.
+                    type: string
+                  culpritRanks:
+                    description: The ranks at fault, as ranges.
+                    nullable: true
+                    type: string
+                  evidence:
+                    default: []
+                    description: The facts behind it, each after its source.
+                    items:
+                      type: string
+                    type: array
+                  gpu:
+                    description: The culprit's GPU.
+                    nullable: true
+                    type: string
+                  group:
+                    description: The communicator in which it showed.
+                    nullable: true
+                    type: string
+                  id:
+                    description: The value of the annotation rankwarden.dev/dump that asked for it.
+                    type: string
+                  node:
+                    description: The culprits' node.
+                    nullable: true
+                    type: string
+                  number:
+                    description: Its place among the job's dumps, from 1.
+                    format: int32
+                    type: integer
+                  summary:
+                    description: What happened, in one sentence.
+                    type: string
+                  suspectRanks:
+                    description: Where evidence only narrows it down, the ranks that may be at fault, as ranges.
+                    nullable: true
+                    type: string
+                  time:
+                    description: When it was taken.
+                    format: date-time
+                    type: string
+                required:
+                - action
+                - attempt
+                - bundle
+                - cause
+                - id
+                - number
+                - summary
+                - time
+                type: object
+              endsPodsUpTo:
+                description: 'While a WatchedJob is restarted: its pods that were made up to this time are ended.'
+                format: date-time
+                nullable: true
+                type: string
+              evidenceKey:
+                description: Lets whoever can read this status fetch the job's evidence from the operator.
+                nullable: true
+                type: string
               freeRestarts:
                 default: 0
                 description: Restarts that count against maxFreeRestarts.
@@ -3891,6 +3969,11 @@ spec:
               phase:
                 description: Starting, Running, Stopping, Suspended, Succeeded or Failed.
                 type: string
+              ranks:
+                description: How many ranks the job has, once that is known.
+                format: int32
+                nullable: true
+                type: integer
               readySpares:
                 default: 0
                 description: Spares that are running, and can take a slot at once.
@@ -3915,6 +3998,10 @@ spec:
                 - count
                 - place
                 type: object
+              restartedFor:
+                description: The value of the annotation rankwarden.dev/restart that was last served.
+                nullable: true
+                type: string
               restarts:
                 description: Restarts that count against maxRestarts.
                 format: int32

@@ -29,6 +29,6 @@ labels:
 
 {{/* The values that the operator reads. */}}
 {{- define "rankwarden.settings" -}}
-{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "maxReplicas" "sidecars" "quarantine" "evidence" -}}
+{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "maxReplicas" "sidecars" "quarantine" "evidence" "attach" -}}
 {{ set $settings "tls" (dict "secretName" (include "rankwarden.foreignSecret" .)) | toJson }}
 {{- end }}

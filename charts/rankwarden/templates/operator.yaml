@@ -49,6 +49,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --name={{ include "rankwarden.name" . }}
             - --port=8443
+            - --metrics-port=8080
             - --image={{ include "rankwarden.image" . }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
           env:
@@ -60,6 +61,7 @@ spec:
           volumeMounts: [{name: evidence, mountPath: /evidence}]
           ports:
             - {name: sidecars, containerPort: 8443}
+            - {name: metrics, containerPort: 8080}
           readinessProbe:
             httpGet: {path: /healthz, port: sidecars, scheme: HTTPS}
             periodSeconds: 2

@@ -109,7 +109,12 @@ impl Job {
         let host =
             Arc::new(Host::new(shell.clone(), secret.password, (self.config().slots, self.ranks)));
         let identity = tokio::sync::watch::channel(secret.identity).1;
-        tokio::spawn(rankwarden_transport::serve(listener, identity, host.clone()));
+        tokio::spawn(rankwarden_transport::serve(
+            listener,
+            identity,
+            host.clone(),
+            Default::default(),
+        ));
         let exchange = async |report| Ok::<_, Infallible>(lock(&shell).exchange(report));
         let outcome = self.launch(Duration::ZERO, exchange).await?;
         host.see_off().await;

@@ -11,7 +11,8 @@ use crate::deadline::{Past, Pauses};
 use crate::slots::{FRESH, Slots};
 use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
-use crate::{Config, Fate, Now, Record};
+use crate::vitals::Tally;
+use crate::{Config, Fate, Now, Record, hints};
 
 /// An attempt that made progress for this long earns the job its whole budget back.
 const SUSTAINED: Duration = Duration::from_secs(600);
@@ -25,7 +26,12 @@ const START_UP_OPERATIONS: u64 = 16;
 pub struct Attempt {
     pub suspicion: Suspicion,
     pub stragglers: Stragglers,
+    pub tally: Tally,
+    /// Since when stacks are gathered for a dump.
+    pub gathering_since: Option<Duration>,
     loss_seen_at: Option<Duration>,
+    /// The highest step that a trainer has told, and when it rose to that.
+    step: Option<(u64, Duration)>,
     /// The first and the latest moment at which all ranks made progress.
     progress: Option<(Duration, Duration)>,
 }
@@ -75,6 +81,7 @@ impl Attempt {
         let ranks: Vec<_> = slots.evidence(record.attempt, now.monotonic).collect();
         let finding = diagnose(config.world_size(), ranks.iter().copied());
         self.stragglers.follow(&finding.verdict, config.world_size(), view.age);
+        self.tally.follow(&finding, &ranks, view);
         let all_report = ranks.len() == config.world_size() as usize;
         // A rank that exits with 0 because it was told to end has not finished its work.
         let may_finish = all_report && slots.terminating().next().is_none();
@@ -102,7 +109,10 @@ impl Attempt {
             longest_pause: pauses.longest(),
             repeats: last.filter(|(last, _)| Some(last) == place.as_ref()).map_or(0, |(_, n)| *n),
         };
-        let (finding, deadline) = blame_silence(view, &ranks, past, finding);
+        let (mut finding, mut deadline) = blame_silence(view, &ranks, past, finding);
+        if matches!(finding.urgency, Urgency::Stalled(_)) {
+            deadline = hints::deadline(&mut finding.verdict, &ranks, deadline, &config.timeouts);
+        }
         let is_ripe = self.suspicion.follow(finding, deadline, now);
         let nobody_waits = !is_fatal && stall.as_ref().is_none_or(|stall| !stall.waiting);
         let patience = if is_ripe { Duration::ZERO } else { config.timeouts.for_idle() };
@@ -136,15 +146,23 @@ impl Attempt {
         let under_way =
             all_report && ranks.iter().all(|rank| rank.operations >= START_UP_OPERATIONS);
         match stall {
-            Some(stall) if under_way => pauses.observe(stall.waited, now),
+            Some(stall) if under_way && !hints::is_any_in_phase(ranks) => {
+                pauses.observe(stall.waited, now);
+            }
             _ => pauses.discard(),
+        }
+        if let Some(step) = hints::step(ranks) {
+            self.step.take_if(|(highest, _)| step > *highest);
+            self.step.get_or_insert((step, now));
         }
         // Of a program whose collectives are not seen, staying alive is all that can be asked.
         let is_unwatched = all_report && ranks.iter().all(|rank| rank.comms.is_empty());
         if under_way || is_unwatched && stall.is_none() {
             let quiet = ranks.iter().map(|rank| rank.quiet).max().filter(|_| under_way);
             let first = self.progress.map_or(now, |(first, _)| first);
-            self.progress = Some((first, now.saturating_sub(quiet.unwrap_or_default())));
+            // Where steps are told, collectives alone are no progress.
+            let moved = now.saturating_sub(quiet.unwrap_or_default());
+            self.progress = Some((first, self.step.map_or(moved, |(_, at)| at)));
         }
     }
 }

@@ -14,15 +14,18 @@
 
 mod attempt;
 mod deadline;
+mod hints;
 mod machine;
 mod nodes;
 mod orders;
 mod policy;
 mod record;
+mod requests;
 mod response;
 mod slots;
 mod stragglers;
 mod suspicion;
+mod vitals;
 
 use std::time::Duration;
 
@@ -32,7 +35,10 @@ pub use nodes::{Avoided, Ruling, Site, may_be_the_nodes_fault};
 pub use orders::MAX_UPLOADS;
 pub use policy::{Backoff, Policy, Rule};
 pub use record::{History, Phase, Reason, Record};
+pub use requests::{Dump, Requests};
 pub use slots::{Fate, Loss, Rejected};
+#[allow(unused_imports, unreachable_pub)]
+pub use vitals::*;
 
 /// What the user asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -53,10 +59,13 @@ pub struct Config {
     pub suspend: bool,
     /// How long the job may be active, without a suspension between.
     pub active_deadline: Option<Duration>,
+    /// What a user has asked for, once.
+    pub requests: Requests,
 }
 
 impl Config {
-    fn world_size(&self) -> u32 {
+    /// How many ranks the job has.
+    pub fn world_size(&self) -> u32 {
         self.slots * self.ranks_per_slot
     }
 }

@@ -26,7 +26,7 @@ pub struct Coordinator {
     phase_since: Duration,
     /// Since when, in this phase, every slot has had a node.
     placed_since: Duration,
-    decided_at: Duration,
+    pub(crate) decided_at: Now,
 }
 
 /// How far the cluster has come in finding nodes for the slots.
@@ -53,7 +53,7 @@ impl Coordinator {
             placement: Placement::default(),
             phase_since: now.monotonic,
             placed_since: now.monotonic,
-            decided_at: now.monotonic,
+            decided_at: now,
         }
     }
 
@@ -88,9 +88,9 @@ impl Coordinator {
 
     /// The next record, if it is time for one. Nothing follows from it until it is committed.
     pub fn decide(&mut self, sites: &dyn Fn(Slot) -> Option<Site>, now: Now) -> Option<Record> {
-        self.slots.age_exits(self.decided_at, now.monotonic);
-        let gap =
-            now.monotonic.saturating_sub(std::mem::replace(&mut self.decided_at, now.monotonic));
+        let before = std::mem::replace(&mut self.decided_at, now).monotonic;
+        self.slots.age_exits(before, now.monotonic);
+        let gap = now.monotonic.saturating_sub(before);
         // No slot is late for the time in which we were held up ourselves.
         let blind = gap.saturating_sub(FRESH);
         self.phase_since = (self.phase_since + blind).min(now.monotonic);
@@ -99,8 +99,11 @@ impl Coordinator {
             self.placed_since = now.monotonic;
         }
         match self.record.phase {
-            Phase::Starting => self.halt(now).or_else(|| self.pass_barrier(sites, now)),
-            Phase::Running => self.halt(now).or_else(|| self.watch(sites, now)),
+            Phase::Starting => self.interrupt(now).or_else(|| self.pass_barrier(sites, now)),
+            Phase::Running => self
+                .interrupt(now)
+                .or_else(|| self.watch(sites, now))
+                .or_else(|| self.dump_on_request(now)),
             Phase::Stopping => self.finish_stopping(sites, now),
             Phase::Suspended if !self.config.suspend => Some(self.next_attempt(Reason::Resumed)),
             Phase::Suspended | Phase::Succeeded | Phase::Failed => None,
@@ -115,6 +118,11 @@ impl Coordinator {
             self.pauses.discard();
         }
         self.record = record;
+    }
+
+    /// What the user asked for.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     /// The committed record.
@@ -159,6 +167,10 @@ impl Coordinator {
     fn view(&self, now: Now) -> View<'_> {
         let age = now.monotonic.saturating_sub(self.phase_since);
         View { config: &self.config, record: &self.record, slots: &self.slots, age, now }
+    }
+
+    fn interrupt(&self, now: Now) -> Option<Record> {
+        self.halt(now).or_else(|| self.restart_on_request(true))
     }
 
     /// Ends the job, or suspends it, where the user has asked for that.
@@ -288,6 +300,7 @@ impl Coordinator {
             return None;
         }
         let mut next = match reason {
+            Reason::RestartRequested => self.next_attempt(reason),
             Reason::Restarting if unstopped.is_empty() || self.config.replaces_slots => {
                 Record { attempt: attempt + 1, ..self.next_attempt(reason) }
             }
@@ -302,7 +315,8 @@ impl Coordinator {
             let note = format!(
                 " Replacing the pods of slots {slots}, which did not confirm within {timeout} that their ranks are gone."
             );
-            next.incident.iter_mut().for_each(|incident| incident.decision += &note);
+            let incident = next.incident.iter_mut().filter(|_| reason == Reason::Restarting);
+            incident.for_each(|incident| incident.decision += &note);
         }
         Some(next)
     }

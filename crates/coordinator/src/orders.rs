@@ -6,6 +6,7 @@ use rankwarden_protocol::{
     Cause, Directive, Incident, Order, PROTOCOL_VERSION, Plan, Save, Slot, Wants,
 };
 
+use crate::requests::DUMP_WITHIN;
 use crate::{Config, Coordinator, Phase, Reason, Record};
 
 /// After a fault no collective can finish, so ranks get only a moment between SIGTERM and SIGKILL.
@@ -44,13 +45,19 @@ impl Coordinator {
             .filter(|it| saved.is_some_and(|mark| mark < it.mark()))
             .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
         let Wants { stacks, histories, output, .. } = &self.attempt.suspicion.wants;
+        let own = slot * ranks_per_slot..(slot + 1) * ranks_per_slot;
+        let is_gathering = self.attempt.gathering_since.is_some();
+        let dump = self.record.dump.as_ref().map(|dump| &dump.incident);
+        let dump = dump
+            .filter(|it| self.decided_at.since(it.acted_at) < DUMP_WITHIN)
+            .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
         let wants = Wants {
-            stacks: stacks.iter().copied().filter(|rank| rank / ranks_per_slot == slot).collect(),
+            stacks: own.filter(|rank| is_gathering || stacks.binary_search(rank).is_ok()).collect(),
             histories: histories.clone(),
             output: *output,
             times: self.attempt.stragglers.wants_times,
         };
-        Directive { version: PROTOCOL_VERSION, order, wants, save }
+        Directive { version: PROTOCOL_VERSION, order, wants, save, dump }
     }
 
     /// Whether the slot is one of the few that send their files of `incident` to the operator.
@@ -68,8 +75,11 @@ impl Coordinator {
     /// Ranks that are stopped while they still work get time for a checkpoint.
     pub(crate) fn grace(&self) -> Duration {
         let Record { reason, incident, .. } = &self.record;
-        let is_planned = matches!(reason, Reason::Suspended | Reason::DeadlineExceeded)
-            || incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted);
+        let is_planned =
+            matches!(
+                reason,
+                Reason::Suspended | Reason::DeadlineExceeded | Reason::RestartRequested
+            ) || incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted);
         if is_planned { self.config.preemption_grace } else { FAULT_GRACE }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Incident, Slot};
 use serde::{Deserialize, Serialize};
 
-use crate::Avoided;
+use crate::{Avoided, Dump};
 
 /// Where a job is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +42,8 @@ pub enum Reason {
     Recovered,
     /// It is restarted for the latest incident.
     Restarting,
+    /// A user has asked for a restart.
+    RestartRequested,
     /// It was asked to give its slots up.
     Suspended,
     /// It was asked to go on.
@@ -95,6 +97,10 @@ pub struct Record {
     pub moving: Vec<Slot>,
     /// The nodes that its new pods keep off, oldest first.
     pub avoided: Vec<Avoided>,
+    /// The id of the latest request to restart that was served.
+    pub restarted_for: Option<String>,
+    /// The latest dump.
+    pub dump: Option<Dump>,
 }
 
 /// What a job's past adds to the next decision.
@@ -131,6 +137,8 @@ impl Default for Record {
             ruling: None,
             moving: Vec::new(),
             avoided: Vec::new(),
+            restarted_for: None,
+            dump: None,
         }
     }
 }

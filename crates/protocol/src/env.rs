@@ -1,6 +1,6 @@
 //! The environment variables by which the launcher talks to code inside a rank.
 
-/// The folder in which a rank writes its health page. Its presence means "under a launcher".
+/// The folder in which a rank writes its health page and its hints. Its presence means "watched".
 pub const RANK_DIR: &str = "RANKWARDEN_RANK_DIR";
 
 /// Which events the NCCL plugin asks for: `off`, `light` or `full`.

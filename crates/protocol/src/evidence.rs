@@ -51,6 +51,22 @@ pub struct RankEvidence {
     /// What its sidecar has scraped from its output, its GPU and its node.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub clues: Vec<Clue>,
+    /// The step that its trainer says it has finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u64>,
+    /// The phase that its trainer says it is in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<TrainerPhase>,
+}
+
+/// A stretch of work, such as a checkpoint, for which a trainer asks for its own timeout.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TrainerPhase {
+    /// What the trainer calls it.
+    pub name: String,
+    /// How many milliseconds a stall in it may last. `None` for as long as a busy rank's.
+    pub timeout: Option<u64>,
 }
 
 /// A stage of a rank's shutdown.

@@ -23,10 +23,12 @@ pub use clue::*;
 pub use collective::{Collective, DataType, Op, Signature};
 pub use evidence::{
     CommState, Digest, Exit, Failure, Frame, Lane, Leaving, PeerCounts, Position, Process,
-    RankEvidence, Symptom, Unfinished, Waited,
+    RankEvidence, Symptom, TrainerPhase, Unfinished, Waited,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
-pub use message::{Directive, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Wants};
+pub use message::{
+    Directive, Filing, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Seating, Wants,
+};
 pub use text::{
     format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
 };

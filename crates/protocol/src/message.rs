@@ -31,6 +31,21 @@ pub struct Report {
     /// that leaves it out knows no [`Save`], and learns of incidents from [`Order::Stop`].
     #[serde(default)]
     pub saved: Option<u32>,
+    /// In a pod that has no launcher of ours: the ranks that were found in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seating: Option<Seating>,
+}
+
+/// The ranks that a pod's own command has started.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Seating {
+    /// The size of the job that the ranks of the [attempt](Launcher::attempt) belong to.
+    pub world_size: u32,
+    /// Those of them that have ended without a word, as when their container is killed.
+    pub vanished: Vec<Rank>,
+    /// The size of the job of the ranks that have started since, and belong to no attempt yet.
+    pub newcomers: Option<u32>,
 }
 
 /// A launcher's state.
@@ -60,6 +75,35 @@ pub struct Directive {
     /// Evidence to save before the order is handed on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub save: Option<Box<Save>>,
+    /// Evidence that a user has asked for. Its incident has the dump's number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dump: Option<Box<Save>>,
+}
+
+/// What a slot's saved files are of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Filing {
+    /// The incident with this [mark](Incident::mark).
+    Incident(u32),
+    /// The dump with this number.
+    Dump(u32),
+}
+
+impl Filing {
+    const DUMP: u32 = 1 << 31;
+
+    /// As it travels.
+    pub fn code(self) -> u32 {
+        match self {
+            Self::Incident(mark) => mark,
+            Self::Dump(number) => number | Self::DUMP,
+        }
+    }
+
+    /// The reverse of [`Filing::code`].
+    pub fn of(code: u32) -> Self {
+        if code < Self::DUMP { Self::Incident(code) } else { Self::Dump(code - Self::DUMP) }
+    }
 }
 
 /// A request to save a slot's evidence.

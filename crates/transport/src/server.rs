@@ -103,12 +103,13 @@ pub trait Handler: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
 
-/// Serves agents, and `/healthz` for probes, until the listener fails. New connections get the
+/// Serves agents, `/healthz` for probes and the caller's `more` routes, until the listener fails. New connections get the
 /// latest identity that works.
 pub async fn serve<H: Handler>(
     listener: TcpListener,
     mut identities: watch::Receiver<Identity>,
     handler: Arc<H>,
+    more: Router,
 ) -> io::Result<()> {
     use_ring();
     let first = identities.borrow_and_update().clone();
@@ -117,7 +118,8 @@ pub async fn serve<H: Handler>(
         .route(REPORT_PATH, post(report::<H>))
         .route(&format!("{EVIDENCE_PATH}/{{mark}}"), put(evidence::<H>))
         .route("/healthz", get(async || "ok"))
-        .with_state(handler);
+        .with_state(handler)
+        .merge(more);
     listener.set_nonblocking(true)?;
     let server = axum_server::from_tcp_rustls(listener, tls.clone())?;
     let renew = async {

@@ -54,7 +54,12 @@ impl Server {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let (port, (identity, identities)) =
             (listener.local_addr().unwrap().port(), watch::channel(identity()));
-        tokio::spawn(serve(listener, identities, Arc::new(OneToken(refusals.into()))));
+        tokio::spawn(serve(
+            listener,
+            identities,
+            Arc::new(OneToken(refusals.into())),
+            Default::default(),
+        ));
         Self { port, identity, token: tempfile::NamedTempFile::new().unwrap() }
     }
 

@@ -4,7 +4,7 @@ use kube::CustomResourceExt;
 use rankwarden_protocol::MAX_RANKS;
 use serde_json::{Value, json};
 
-use super::{NcclJob, NodeQuarantine};
+use super::{NcclJob, NodeQuarantine, WatchedJob};
 
 const ROOT: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const DURATION: &str = "^([0-9]{1,5}(ms|s|m|h)){1,4}$";
@@ -29,8 +29,12 @@ const CAUSES: [&str; 15] = [
 ];
 
 /// Each CRD's file name, and its YAML.
-pub fn crds() -> [(&'static str, String); 2] {
-    [("nccljobs.yaml", yaml(&job())), ("nodequarantines.yaml", yaml(&json!(NodeQuarantine::crd())))]
+pub fn crds() -> [(&'static str, String); 3] {
+    [
+        ("nccljobs.yaml", yaml(&job())),
+        ("nodequarantines.yaml", yaml(&json!(NodeQuarantine::crd()))),
+        ("watchedjobs.yaml", yaml(&json!(WatchedJob::crd()))),
+    ]
 }
 
 fn yaml(crd: &Value) -> String {

@@ -9,7 +9,7 @@ use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, parse_duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{NcclJobStatus, word};
+use super::{JobStatus, word};
 
 const BACKOFF: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
@@ -25,7 +25,7 @@ const TERMINATION_GRACE_SECONDS: i64 = 30;
     version = "v1alpha1",
     kind = "NcclJob",
     namespaced,
-    status = "NcclJobStatus"
+    status = "JobStatus"
 )]
 #[kube(
     doc = "A distributed training job that is watched, and restarted in place when a rank fails."
@@ -223,6 +223,7 @@ impl NcclJobSpec {
             active_deadline: self
                 .active_deadline_seconds
                 .map(|it| Duration::from_secs(it.max(0) as u64)),
+            ..Config::default()
         }
     }
 
@@ -233,17 +234,6 @@ impl NcclJobSpec {
     /// How many pods it has, spares included.
     pub fn size(&self) -> usize {
         self.slots() as usize + self.spares.max(0) as usize
-    }
-
-    /// Whether its pods hold GPUs, by this resource or by a claim.
-    pub fn uses_gpus(&self, resource: &str) -> bool {
-        let Some(pod) = &self.template.spec else { return false };
-        let mut limits = pod
-            .containers
-            .iter()
-            .filter_map(|it| it.resources.as_ref()?.limits.as_ref()?.get(resource));
-        limits.any(|count| count.0 != "0")
-            || pod.resource_claims.as_ref().is_some_and(|it| !it.is_empty())
     }
 
     pub fn termination_grace(&self) -> Duration {

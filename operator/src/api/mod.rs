@@ -1,9 +1,12 @@
 //! The custom resources.
 
+#![allow(missing_docs, reason = "doc comments here are the CRDs' descriptions")]
+
 mod crd;
 mod job;
 mod quarantine;
 mod status;
+mod watched;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -14,6 +17,11 @@ pub use self::crd::crds;
 pub use self::job::NcclJob;
 pub use self::quarantine::*;
 pub use self::status::*;
+pub use self::watched::*;
+
+/// A new value of either annotation asks a job for that, once.
+pub const RESTART_ANNOTATION: &str = "rankwarden.dev/restart";
+pub const DUMP_ANNOTATION: &str = "rankwarden.dev/dump";
 
 /// The value with this name. Resources hold names as text, so that a new one is no error.
 pub fn word<T: DeserializeOwned + Default>(name: &str) -> T {

@@ -1,4 +1,4 @@
-//! An `NcclJob`'s status. Its doc comments become the descriptions that `kubectl explain` shows.
+//! The status of an `NcclJob` or a `WatchedJob`. Its doc comments become the descriptions that `kubectl explain` shows.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The job's state. The operator takes a job up again from this alone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct NcclJobStatus {
+pub struct JobStatus {
     /// Starting, Running, Stopping, Suspended, Succeeded or Failed.
     pub phase: String,
     /// Why it is in that phase, such as Restarting, Holding or ReachedMaxRestarts.
@@ -16,12 +16,16 @@ pub struct NcclJobStatus {
     /// The generation of the spec that this follows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Running, PodsReady, Stalled, PodsStuck, SparesRefused, Suspended, Complete and Failed.
+    /// Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
+    /// SparesRefused and Suspended, and a WatchedJob has Watching and Enforcing.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The current attempt, from 1.
     pub attempt: i32,
+    /// How many ranks the job has, once that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranks: Option<i32>,
     /// What the job is doing or waiting for.
     pub message: String,
     /// Restarts that count against maxRestarts.
@@ -74,6 +78,35 @@ pub struct NcclJobStatus {
     /// The nodes that new pods keep off, though they are not quarantined.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub avoided_nodes: Vec<AvoidedNode>,
+    /// The value of the annotation rankwarden.dev/restart that was last served.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarted_for: Option<String>,
+    /// The evidence that was last saved on request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dump: Option<DumpStatus>,
+    /// Lets whoever can read this status fetch the job's evidence from the operator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence_key: Option<String>,
+    /// While a WatchedJob is restarted: its pods that were made up to this time are ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ends_pods_up_to: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DumpStatus {
+    #[serde(flatten)]
+    pub verdict: VerdictStatus,
+    /// The value of the annotation rankwarden.dev/dump that asked for it.
+    pub id: String,
+    /// Its place among the job's dumps, from 1.
+    pub number: i32,
+    /// The attempt in which it was taken.
+    pub attempt: i32,
+    /// When it was taken.
+    pub time: Time,
+    /// Where it goes: a URL, or an operator's pod and a folder in it.
+    pub bundle: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -3,20 +3,22 @@
 //! ```text
 //! NAMESPACE/JOB-UID/incident-N/incident.json   the verdict and every rank's last report
 //!                              slot-S.tar.gz   what a pod saved, for a few slots
+//! NAMESPACE/JOB-UID/dump-N/                    the same, on request
 //! ```
 
 mod export;
 mod retention;
+mod serve;
 
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt};
-use rankwarden_protocol::{Incident, RankEvidence, Slot};
+use rankwarden_protocol::{Filing, Incident, RankEvidence, Slot};
 use rankwarden_transport::{Bytes, Refusal};
 use serde::Serialize;
 use tokio::sync::{Mutex, Semaphore};
@@ -24,7 +26,7 @@ use tokio::time::timeout;
 
 pub use self::export::export;
 use self::retention::Stored;
-use crate::api::NcclJob;
+pub use self::serve::routes;
 use crate::{now, settings};
 
 const VERSION: u32 = 1;
@@ -55,9 +57,13 @@ pub struct Folder(String);
 
 impl Folder {
     /// A job's name can be used again, so part of its UID goes with it.
-    pub fn of(job: &NcclJob, incident: u32) -> Self {
+    pub fn of(job: &impl Resource, filing: Filing) -> Self {
         let (namespace, uid) = (job.namespace().unwrap_or_default(), job.uid().unwrap_or_default());
-        Self(format!("{namespace}/{}-{uid:.8}/incident-{incident}", job.name_any()))
+        let (stem, number) = match filing {
+            Filing::Incident(mark) => ("incident", mark / 2),
+            Filing::Dump(number) => ("dump", number),
+        };
+        Self(format!("{namespace}/{}-{uid:.8}/{stem}-{number}", job.name_any()))
     }
 }
 

@@ -28,7 +28,7 @@ pub fn doomed(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
         };
         let is_part =
             name == "incident.json" || name.starts_with("slot-") && name.ends_with(".tar.gz");
-        if incident.starts_with("incident-") && is_part {
+        if ["incident-", "dump-"].iter().any(|stem| incident.starts_with(stem)) && is_part {
             let bundle = bundles.entry((namespace, job, incident)).or_default();
             (bundle.modified, bundle.bytes) =
                 (bundle.modified.max(file.modified), bundle.bytes + file.bytes);

@@ -1,209 +1,207 @@
 //! One job: its coordinator and its pods, which watches and reports feed and a task acts on.
+//!
+//! What is done with the pods is up to the job's [`Crew`].
 
-mod account;
+mod clerk;
+mod conditions;
 mod driver;
-mod pace;
-mod plan;
-mod pods;
-mod roster;
+pub mod owned;
 mod status;
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::sync::Mutex;
 
-use rankwarden_coordinator::{Coordinator, MAX_UPLOADS, Phase, Record, Rejected};
-use rankwarden_protocol::{Directive, PROTOCOL_VERSION, Report, Slot};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{Resource, ResourceExt};
+use rankwarden_coordinator::{Config, Coordinator, MAX_UPLOADS, Record, Rejected, Requests, Site};
+use rankwarden_protocol::{Directive, Filing, Report, Slot, truncate};
 use rankwarden_transport::{Bytes, Refusal};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use self::account::News;
-use self::roster::{Roster, Scene};
-use crate::api::{NcclJob, NcclJobStatus};
+use crate::api::{DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
 use crate::evidence::{Folder, Sink};
 use crate::nodes::Nodes;
-use crate::pod::{PodView, trainer_index};
-use crate::{lock, now, watch};
+use crate::registry::Context;
+use crate::{CallError, Settings, lock, now, watch};
 
-pub struct Job {
-    state: Mutex<State>,
-    news: Notify,
-    /// The marks of recent incidents, each with a slot that has sent its files. Locked during an
-    /// upload, so that no job takes more than one at a time.
-    uploaded: tokio::sync::Mutex<BTreeSet<(u32, Slot)>>,
+/// Of a request's id.
+const MAX_ID: usize = 100;
+
+/// The pods of one kind of job.
+pub trait Crew: Default + Send + Sized + 'static {
+    /// What the job's state is stored in.
+    type Resource: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + Serialize
+        + DeserializeOwned
+        + Send
+        + Sync;
+
+    fn status(resource: &Self::Resource) -> Option<&JobStatus>;
+
+    fn with_status(resource: &Self::Resource, status: JobStatus) -> Self::Resource;
+
+    fn config(&self, resource: &Self::Resource) -> Config;
+
+    fn profile(state: &State<Self>, settings: &Settings) -> Profile;
+
+    /// The slot under which the pod with this UID files its evidence.
+    fn slot_of(&self, pod: &str) -> Option<Slot>;
+
+    /// Takes a report from the pod with this UID.
+    fn hear(state: &mut State<Self>, pod: &str, report: Report) -> Result<Directive, Refusal>;
+
+    /// Shows the coordinator the pods and their nodes, and returns the record that it proposes.
+    fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record>;
+
+    /// Fills in the rest of the `status` that stores `record`.
+    fn describe(
+        state: &State<Self>,
+        status: JobStatus,
+        record: &Record,
+        context: &Context,
+    ) -> JobStatus;
+
+    /// Whether what is stored calls for a change in the cluster.
+    fn has_work(state: &mut State<Self>, context: &Context) -> bool;
+
+    /// Makes those changes.
+    fn work(
+        job: &Job<Self>,
+        context: &Context,
+    ) -> impl Future<Output = Result<(), CallError>> + Send;
 }
 
-struct State {
+/// What the rest of the operator needs to know of a job's pods.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// See [`program`](crate::pod::program).
+    pub program: String,
+    /// Whether they are on several nodes. If not, a fault says nothing about its node.
+    pub is_spread: bool,
+    /// How many GPUs they hold. With claims, each rank is taken to have one.
+    pub gpus: u32,
+    /// Whose pods they are, if not the job's own.
+    pub owner: Option<ObjectReference>,
+}
+
+pub struct Job<C: Crew> {
+    state: Mutex<State<C>>,
+    news: Notify,
+    /// The recent incidents and dumps, each with a slot that has sent its files. Locked during an
+    /// upload, so that no job takes more than one at a time.
+    uploaded: tokio::sync::Mutex<BTreeSet<(Filing, Slot)>>,
+}
+
+pub struct State<C: Crew> {
     /// As last read or written.
-    resource: NcclJob,
+    resource: C::Resource,
     /// The latest version of it that the watch has shown.
     seen: u64,
     coordinator: Coordinator,
-    roster: Roster,
-    /// The UID of the pod that last spoke for each slot.
-    speakers: BTreeMap<Slot, String>,
+    crew: C,
 }
 
-impl Job {
-    pub fn new(resource: NcclJob) -> Self {
-        let record = resource.status.as_ref().map(status::to_record).unwrap_or_default();
-        let coordinator = Coordinator::new(resource.spec.config(), record, now());
-        let state = State {
-            resource,
-            seen: 0,
-            coordinator,
-            roster: Roster::default(),
-            speakers: BTreeMap::new(),
-        };
+impl<C: Crew> Job<C> {
+    pub fn new(resource: C::Resource) -> Self {
+        let record = C::status(&resource).map(status::to_record).unwrap_or_default();
+        let coordinator = Coordinator::new(Config::default(), record, now());
+        let mut state = State { resource, seen: 0, coordinator, crew: C::default() };
+        state.configure();
         Self { state: Mutex::new(state), news: Notify::new(), uploaded: Default::default() }
     }
 
     /// Notes that the job has changed. The watch may lag behind our own writes, so if the change is
     /// not one of those, the task reads the job itself.
-    pub fn update(&self, resource: &NcclJob) {
+    pub fn update(&self, resource: &C::Resource) {
         lock(&self.state).seen = watch::version(resource);
         self.news.notify_one();
     }
 
-    pub fn set_pod(&self, pod: PodView) {
-        let mut state = lock(&self.state);
-        // An owner reference does not reach across namespaces.
-        if state.resource.metadata.namespace.as_ref() == Some(&pod.namespace) {
-            state.roster.insert(pod);
-            self.news.notify_one();
-        }
-    }
-
-    pub fn remove_pod(&self, uid: &str) {
-        lock(&self.state).roster.remove(uid);
-        self.news.notify_one();
-    }
-
     /// Takes a report from the pod with this UID.
-    pub fn report(&self, uid: &str, mut report: Report) -> Result<Directive, Refusal> {
-        let State { coordinator, roster, speakers, .. } = &mut *lock(&self.state);
-        let pod = roster.get(uid).ok_or(Refusal::Forbidden)?;
-        // A spare waits. So does a pod whose address the kubelet has yet to publish.
-        let (Some(slot), Some(ip)) = (pod.slot, pod.ip) else {
-            return Ok(Directive { version: PROTOCOL_VERSION, ..Directive::default() });
-        };
-        roster.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
-        for rank in &mut report.ranks {
-            if std::mem::replace(&mut rank.node, pod.node.clone())
-                .is_some_and(|it| Some(it) != pod.node)
-            {
-                return Err(Refusal::Foreign);
-            }
-        }
-        if speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
-            coordinator.forget(slot);
-        }
-        coordinator.hear(slot, ip, report, now()).map_err(|rejected| match rejected {
-            Rejected::Repeated => Refusal::Repeated,
-            Rejected::Foreign => Refusal::Foreign,
-        })?;
+    pub fn report(&self, uid: &str, report: Report) -> Result<Directive, Refusal> {
+        let directive = C::hear(&mut lock(&self.state), uid, report)?;
         self.news.notify_one();
-        Ok(coordinator.directive(slot))
+        Ok(directive)
     }
 
-    /// Takes the files of a recent incident from the pod with this UID, which may be on its way out.
+    /// Takes the files of a recent incident or dump from the pod with this UID, which may be on its
+    /// way out.
     pub async fn upload(
         &self,
         uid: &str,
-        mark: u32,
+        filing: Filing,
         archive: impl Future<Output = Result<Bytes, Refusal>>,
         sink: &Sink,
     ) -> Result<(), Refusal> {
         let mut uploaded = self.uploaded.lock().await;
         let (slot, folder) = {
-            let State { resource, roster, .. } = &*lock(&self.state);
-            let incidents = resource.status.iter().flat_map(|status| &status.incidents);
-            let is_recent = |mark: u32| incidents.clone().any(|it| it.number() == mark / 2);
-            uploaded.retain(|(mark, _)| is_recent(*mark));
+            let state = lock(&self.state);
+            let JobStatus { incidents, dump, .. } = state.stored();
+            let is_recent = |filing| match filing {
+                Filing::Incident(mark) => incidents.iter().any(|it| it.number() == mark / 2),
+                Filing::Dump(number) => dump.as_ref().is_some_and(|it| it.number as u32 == number),
+            };
+            uploaded.retain(|(filing, _)| is_recent(*filing));
             let has_room =
-                uploaded.iter().filter(|(other, _)| *other == mark).count() < MAX_UPLOADS;
-            let slot =
-                roster.get(uid).and_then(|pod| pod.slot).filter(|_| is_recent(mark) && has_room);
-            (slot.ok_or(Refusal::Unwanted)?, Folder::of(resource, mark / 2))
+                uploaded.iter().filter(|(other, _)| *other == filing).count() < MAX_UPLOADS;
+            let slot = state.crew.slot_of(uid).filter(|_| is_recent(filing) && has_room);
+            (slot.ok_or(Refusal::Unwanted)?, Folder::of(&state.resource, filing))
         };
-        if uploaded.contains(&(mark, slot)) {
+        if uploaded.contains(&(filing, slot)) {
             return Err(Refusal::Repeated);
         }
         sink.put_slot(&folder, slot, archive).await?;
-        uploaded.insert((mark, slot));
+        uploaded.insert((filing, slot));
         Ok(())
     }
 }
 
-impl State {
-    fn scene<'a>(&'a self, record: &'a Record, nodes: &'a Nodes) -> Scene<'a> {
-        Scene { job: &self.resource, record, roster: &self.roster, nodes, now: now().unix }
+impl<C: Crew> State<C> {
+    fn stored(&self) -> JobStatus {
+        C::status(&self.resource).cloned().unwrap_or_default()
     }
 
-    /// Shows the coordinator the pods and their nodes, and returns the record that it proposes.
-    fn decide(&mut self, nodes: &Nodes, jobs_to_blame: usize) -> Option<Record> {
-        let scene = self.scene(self.coordinator.record(), nodes);
-        let (losses, placement) = (scene.losses(), scene.placement());
-        let Self { resource, coordinator, roster, speakers, .. } = self;
-        if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
-            // With every slot to fill, the order starts afresh.
-            roster.last_nodes.clear();
-        }
-        let replaced = speakers
-            .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
-        replaced.for_each(|(slot, _)| coordinator.forget(slot));
-        coordinator.set_scene(losses, placement);
-        // Sites are looked up only for a fault.
-        let (program, now) = (LazyCell::new(|| program(resource)), now());
-        let jobs_to_blame = LazyCell::new(|| if roster.is_spread() { jobs_to_blame } else { 0 });
-        let site = |slot| {
-            Some(nodes.site(
-                roster.holder(slot)?.node.as_ref()?,
-                &program,
-                *jobs_to_blame,
-                now.unix,
-            ))
-        };
-        coordinator.decide(&site, now)
-    }
-
-    fn stored(&self) -> NcclJobStatus {
-        self.resource.status.clone().unwrap_or_default()
-    }
-
-    /// The status for `record`. `trouble` is why pods cannot be made.
-    fn status(
-        &self,
-        record: &Record,
-        nodes: &Nodes,
-        sink: &Sink,
-        trouble: Option<&str>,
-    ) -> NcclJobStatus {
-        let coordinator = &self.coordinator;
-        let was_starting = coordinator.record().phase == Phase::Starting
-            && coordinator.record().attempt == record.attempt;
-        let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
-        let news = News {
-            suspicion: coordinator
-                .suspicion()
-                .filter(|_| coordinator.is_stalled())
-                .or(coordinator.straggler()),
-            awaited: &awaited,
-            trouble,
-        };
-        let bundle = |number| sink.locate(&Folder::of(&self.resource, number));
-        account::complete(
-            status::of_record(record, &self.stored(), bundle),
-            &self.scene(record, nodes),
-            &news,
-        )
+    fn configure(&mut self) {
+        let id = |name| self.resource.annotations().get(name).map(|id| truncate(id, MAX_ID));
+        let requests = Requests { restart: id(RESTART_ANNOTATION), dump: id(DUMP_ANNOTATION) };
+        self.coordinator.configure(Config { requests, ..self.crew.config(&self.resource) });
     }
 }
 
-/// What a job has in common with its resubmissions and with the other runs of a sweep. Their faults
-/// count against a node as those of one job.
-fn program(job: &NcclJob) -> String {
-    let containers = job.spec.template.spec.as_ref().map_or(&[][..], |pod| &pod.containers);
-    let trainer = containers.get(trainer_index(containers));
-    format!("{:?}", (&job.metadata.namespace, trainer.map(|it| (&it.image, &it.command))))
+/// Looks up the site of a slot, whose node `node_of` knows. That is done only for a fault.
+fn sites<'a>(
+    nodes: &'a Nodes,
+    settings: &'a Settings,
+    profile: impl FnOnce() -> Profile + 'a,
+    node_of: impl Fn(Slot) -> Option<&'a String> + 'a,
+) -> impl Fn(Slot) -> Option<Site> + 'a {
+    let profile = LazyCell::new(profile);
+    move |slot| {
+        let jobs_to_blame = if profile.is_spread { settings.quarantine.jobs_to_blame } else { 0 };
+        Some(nodes.site(node_of(slot)?, &profile.program, jobs_to_blame, now().unix))
+    }
+}
+
+/// Puts the pod's node into its report. One that names another node is refused.
+fn place(report: &mut Report, node: Option<&String>) -> Result<(), Refusal> {
+    for rank in &mut report.ranks {
+        if std::mem::replace(&mut rank.node, node.cloned()).is_some_and(|it| Some(&it) != node) {
+            return Err(Refusal::Foreign);
+        }
+    }
+    Ok(())
+}
+
+fn refusal(rejected: Rejected) -> Refusal {
+    match rejected {
+        Rejected::Repeated => Refusal::Repeated,
+        Rejected::Foreign => Refusal::Foreign,
+    }
 }

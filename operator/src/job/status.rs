@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use rankwarden_coordinator::{Avoided, History, Phase, Reason, Record};
+use rankwarden_coordinator::{Avoided, Dump, History, Phase, Reason, Record};
 use rankwarden_protocol::{
-    Action, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges, truncate,
+    Action, Citation, Filing, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges,
+    truncate,
 };
 
 use crate::api::{
-    AvoidedNode, IncidentStatus, NcclJobStatus, RepeatedStall, VerdictStatus, name, seconds, time,
-    word,
+    AvoidedNode, DumpStatus, IncidentStatus, JobStatus, RepeatedStall, VerdictStatus, name,
+    seconds, time, word,
 };
 
 /// With these limits a status stays below 150 KB, whatever its job prints.
@@ -17,13 +18,9 @@ const MAX_INCIDENTS: usize = 10;
 const MAX_CITATIONS: usize = 10;
 pub const MAX_TEXT: usize = 1000;
 
-/// The status that stores `record`, and keeps the rest of the `old` one. `bundle` says where the
-/// evidence of the incident with a given number goes.
-pub fn of_record(
-    record: &Record,
-    old: &NcclJobStatus,
-    bundle: impl Fn(u32) -> String,
-) -> NcclJobStatus {
+/// The status that stores `record`, and keeps the rest of the `old` one. `bundle` says where
+/// evidence goes.
+pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> String) -> JobStatus {
     let mut incidents = old.incidents.clone();
     if let Some(incident) = &record.incident {
         let before = incidents.extract_if(.., |it| it.number() == incident.number).next();
@@ -37,7 +34,7 @@ pub fn of_record(
                 quarantine: record.ruling.as_ref().map(|it| truncate(it, MAX_TEXT)),
                 bundle: match before {
                     Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
-                    _ => Some(bundle(incident.number)),
+                    _ => Some(bundle(Filing::Incident(incident.mark()))),
                 },
                 attempt: incident.attempt as i32,
                 decision: incident.decision.clone(),
@@ -53,7 +50,7 @@ pub fn of_record(
         required: it.firmly,
         until: time(it.until),
     };
-    NcclJobStatus {
+    JobStatus {
         phase: name(record.phase),
         reason: Some(name(record.reason)),
         attempt: record.attempt as i32,
@@ -74,24 +71,25 @@ pub fn of_record(
         accused_nodes: record.accused.clone(),
         moving_slots: Some(all_ranges(&record.moving)).filter(|it| !it.is_empty()),
         avoided_nodes: record.avoided.iter().map(avoided).collect(),
+        restarted_for: record.restarted_for.clone(),
+        dump: record.dump.as_ref().map(|Dump { id, incident }| {
+            old.dump.clone().filter(|old| old.id == *id).unwrap_or_else(|| DumpStatus {
+                verdict: of_verdict(&incident.verdict),
+                id: id.clone(),
+                number: incident.number as i32,
+                attempt: incident.attempt as i32,
+                time: time(incident.acted_at),
+                bundle: bundle(Filing::Dump(incident.number)),
+            })
+        }),
         ..old.clone()
     }
 }
 
 /// The record that a status stores.
-pub fn to_record(status: &NcclJobStatus) -> Record {
+pub fn to_record(status: &JobStatus) -> Record {
     let (phase, latest) = (word(&status.phase), status.incidents.first());
-    let count = |number: i32| number.max(0) as u32;
-    let incident = latest.map(|incident| Incident {
-        verdict: to_verdict(&incident.verdict),
-        number: incident.number(),
-        observed: incident.observed,
-        exit_code: incident.exit_code,
-        attempt: count(incident.attempt),
-        decision: incident.decision.clone(),
-        detected_at: seconds(&incident.detected_at),
-        acted_at: seconds(&incident.acted_at),
-    });
+    let incident = latest.map(IncidentStatus::to_incident);
     let avoided = |it: &AvoidedNode| Avoided {
         node: it.name.clone(),
         firmly: it.required,
@@ -126,7 +124,43 @@ pub fn to_record(status: &NcclJobStatus) -> Record {
         ruling: latest.and_then(|incident| incident.quarantine.clone()),
         moving: status.moving_slots.as_deref().map(parse_rank_ranges).unwrap_or_default(),
         avoided: status.avoided_nodes.iter().map(avoided).collect(),
+        restarted_for: status.restarted_for.clone(),
+        dump: status
+            .dump
+            .as_ref()
+            .map(|dump| Dump { id: dump.id.clone(), incident: dump.to_incident() }),
     }
+}
+
+impl IncidentStatus {
+    /// The incident, as far as a status keeps it.
+    pub fn to_incident(&self) -> Incident {
+        Incident {
+            verdict: self.verdict.to_verdict(),
+            number: self.number(),
+            observed: self.observed,
+            exit_code: self.exit_code,
+            attempt: count(self.attempt),
+            decision: self.decision.clone(),
+            detected_at: seconds(&self.detected_at),
+            acted_at: seconds(&self.acted_at),
+        }
+    }
+}
+
+impl DumpStatus {
+    /// What its bundle holds in place of an incident.
+    pub fn to_incident(&self) -> Incident {
+        Incident {
+            verdict: self.verdict.to_verdict(),
+            number: count(self.number),
+            ..Dump::incident(count(self.attempt), seconds(&self.time))
+        }
+    }
+}
+
+fn count(number: i32) -> u32 {
+    number.max(0) as u32
 }
 
 /// For a status that names no reason.
@@ -164,22 +198,25 @@ pub fn of_verdict(verdict: &Verdict) -> VerdictStatus {
     }
 }
 
-fn to_verdict(status: &VerdictStatus) -> Verdict {
-    let ranks =
-        |ranges: &Option<String>| ranges.as_deref().map(parse_rank_ranges).unwrap_or_default();
-    let cited = status.evidence.iter().filter_map(|text| text.split_once(": "));
-    Verdict {
-        cause: word(&status.cause),
-        culprit_ranks: ranks(&status.culprit_ranks),
-        suspect_ranks: ranks(&status.suspect_ranks),
-        action: word(&status.action),
-        summary: status.summary.clone(),
-        evidence: cited
-            .map(|(source, detail)| Citation { source: source.into(), detail: detail.into() })
-            .collect(),
-        node: status.node.clone(),
-        group: status.group.clone(),
-        gpu: status.gpu.clone(),
+impl VerdictStatus {
+    /// The verdict, as far as a status keeps it.
+    pub fn to_verdict(&self) -> Verdict {
+        let ranks =
+            |ranges: &Option<String>| ranges.as_deref().map(parse_rank_ranges).unwrap_or_default();
+        let cited = self.evidence.iter().filter_map(|text| text.split_once(": "));
+        Verdict {
+            cause: word(&self.cause),
+            culprit_ranks: ranks(&self.culprit_ranks),
+            suspect_ranks: ranks(&self.suspect_ranks),
+            action: word(&self.action),
+            summary: self.summary.clone(),
+            evidence: cited
+                .map(|(source, detail)| Citation { source: source.into(), detail: detail.into() })
+                .collect(),
+            node: self.node.clone(),
+            group: self.group.clone(),
+            gpu: self.gpu.clone(),
+        }
     }
 }
 
@@ -227,15 +264,20 @@ mod tests {
             ruling: Some("Quarantined n1.".into()),
             moving: (0..100).step_by(2).chain(200..300).collect(),
             avoided: vec![Avoided { node: "n2".into(), firmly: true, until: 4e9 }],
+            restarted_for: Some("a".into()),
+            dump: Some(Dump {
+                id: "b".into(),
+                incident: Incident { number: 2, ..Dump::incident(1, 2e9) },
+            }),
         }
     }
 
     #[test]
     fn a_new_operator_reads_the_record_that_an_old_one_stored() {
-        let stored = json!(of_record(&stopping(2), &NcclJobStatus::default(), |_| "here".into()));
+        let stored = json!(of_record(&stopping(2), &JobStatus::default(), |_| "here".into()));
         assert_eq!(stored["incidents"][0]["culpritRanks"], "2-3,9");
         assert_eq!(to_record(&serde_json::from_value(stored).unwrap()), stopping(2));
-        assert_eq!(to_record(&NcclJobStatus::default()), Record::default());
+        assert_eq!(to_record(&JobStatus::default()), Record::default());
     }
 
     #[test]
@@ -254,7 +296,7 @@ mod tests {
     #[test]
     fn each_incident_is_listed_once_and_only_the_latest_stay() {
         let attempts = (1..=12).flat_map(|attempt| [attempt, attempt]);
-        let status = attempts.fold(NcclJobStatus::default(), |old, attempt| {
+        let status = attempts.fold(JobStatus::default(), |old, attempt| {
             of_record(&stopping(attempt), &old, |_| String::new())
         });
         assert!(status.incidents.iter().map(|incident| incident.attempt).eq((3..=12).rev()));

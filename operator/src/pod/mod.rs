@@ -87,6 +87,20 @@ pub fn trainer_index(containers: &[Container]) -> usize {
     containers.iter().position(|container| container.name == "trainer").unwrap_or(0)
 }
 
+/// How many GPUs the pod holds by this resource. `None` if it has claims, which may hold any number.
+pub fn gpus(spec: &PodSpec, resource: &str) -> Option<u32> {
+    let limits = spec.containers.iter().filter_map(|it| it.resources.as_ref()?.limits.as_ref());
+    let count = limits.filter_map(|limits| limits.get(resource)?.0.parse::<u32>().ok());
+    let count = count.fold(0, u32::saturating_add);
+    (count > 0 || spec.resource_claims.as_ref().is_none_or(Vec::is_empty)).then_some(count)
+}
+
+/// What a job has in common with its resubmissions and with the other runs of a sweep. Their faults
+/// count against a node as those of one job.
+pub fn program(namespace: Option<&String>, trainer: Option<&Container>) -> String {
+    format!("{:?}", (namespace, trainer.map(|it| (&it.image, &it.command))))
+}
+
 pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> Pod {
     let mut spec = job.spec.template.spec.clone().unwrap_or_default();
     let mut metadata = metadata(job, role, terms.attempt);

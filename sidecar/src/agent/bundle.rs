@@ -7,7 +7,7 @@
 //!                             pages' traces.json: {"version": 1, "traces": [trace, ...]}
 //! ```
 //!
-//! Text is redacted. The rank owns its folder, so no link in it is followed to what only the agent
+//! A dump goes into `dump-N`. Text is redacted. The rank owns its folder, so no link in it is followed to what only the agent
 //! may read.
 
 use std::ffi::OsStr;
@@ -30,12 +30,14 @@ const VERSION: u32 = 1;
 /// Recovery waits no longer than this for a slow disk.
 const DEADLINE: Duration = Duration::from_secs(2);
 /// A job that restarts for ever must not fill its disk.
-const KEEP_ATTEMPTS: u32 = 32;
+const KEEP: u32 = 32;
 /// Of these files, and of this much of each, the text is kept.
 const TEXT: [&str; 4] = [python::EXTENSION, "json", "log", "txt"];
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 pub struct Bundle {
+    /// The start of its folder's name, and the number that follows.
+    pub name: (&'static str, u32),
     pub incident: Incident,
     pub evidence: Vec<RankEvidence>,
     /// NCCL's RAS report.
@@ -53,11 +55,12 @@ impl Bundle {
     }
 
     fn write(&self, root: &Path) -> io::Result<PathBuf> {
-        let dir_of = |attempt: u32| root.join(format!("attempt-{attempt}"));
-        if let Some(old) = self.incident.attempt.checked_sub(KEEP_ATTEMPTS) {
+        let (stem, number) = self.name;
+        let dir_of = |number: u32| root.join(format!("{stem}-{number}"));
+        if let Some(old) = number.checked_sub(KEEP) {
             let _ = fs::remove_dir_all(dir_of(old));
         }
-        let dir = dir_of(self.incident.attempt);
+        let dir = dir_of(number);
         fs::create_dir_all(&dir)?;
         let index = serde_json::json!({"version": VERSION, "incident": self.incident, "ranks": self.evidence});
         fs::write(dir.join("incident.json"), format!("{index}\n"))?;
@@ -103,7 +106,7 @@ fn copy_files(source: &Path, target: &Path, secrets: &Secrets) -> io::Result<()>
 }
 
 /// Opens what is no link, without waiting.
-fn open(dir: impl AsFd, name: &OsStr) -> Option<OwnedFd> {
+pub fn open(dir: impl AsFd, name: &OsStr) -> Option<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     openat(dir, name, flags, Mode::empty()).ok()
 }

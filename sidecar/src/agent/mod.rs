@@ -6,9 +6,11 @@
 mod activity;
 mod backoff;
 mod bundle;
+mod hints;
 mod last_words;
 mod python;
 mod rank;
+mod saving;
 pub mod upload;
 
 use std::collections::BTreeMap;
@@ -16,9 +18,7 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwarden_protocol::{
-    Cause, Directive, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Save, Wants,
-};
+use rankwarden_protocol::{Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Wants};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
@@ -86,6 +86,9 @@ pub async fn run<E: Error>(
                     agent.save_evidence(&save).await;
                     due_at = Instant::now();
                 }
+                if let Some(dump) = directive.dump.take() {
+                    agent.dump(&dump).await;
+                }
                 if directive.order != agent.directive.order {
                     ordered_at = Instant::now();
                 }
@@ -114,6 +117,8 @@ enum Depth {
     Output,
     /// With that, and where to ask RAS.
     LastWords,
+    /// With that output, and all stacks.
+    Stacks,
 }
 
 struct Agent {
@@ -126,6 +131,8 @@ struct Agent {
     scanned_at: Instant,
     /// The mark of the latest incident that was dealt with.
     saved: u32,
+    /// The number of the latest dump.
+    dumped: u32,
 }
 
 impl Agent {
@@ -140,6 +147,7 @@ impl Agent {
             looked_at: Instant::now(),
             scanned_at: Instant::now(),
             saved: 0,
+            dumped: 0,
         }
     }
 
@@ -152,6 +160,10 @@ impl Agent {
             self.scanned_at = Instant::now();
         }
         let wanted = &self.directive.wants.stacks;
+        let stack = |(rank, watch): (&Rank, &RankWatch)| match depth {
+            Depth::Stacks => Some((*rank, watch.own_processes().collect())),
+            _ => Some((*rank, watch.needs_stack().filter(|_| wanted.contains(rank))?)),
+        };
         let request = Request {
             order: self.directive.order.clone(),
             patience,
@@ -161,10 +173,7 @@ impl Agent {
                 .filter(|(_, watch)| watch.needs_measuring())
                 .map(|(rank, _)| *rank)
                 .collect(),
-            stacks: wanted
-                .iter()
-                .filter_map(|rank| Some((*rank, self.ranks.get(rank)?.needs_stack()?)))
-                .collect(),
+            stacks: self.ranks.iter().filter_map(stack).collect(),
             all_output,
             find_ras: depth == Depth::LastWords,
         };
@@ -207,6 +216,7 @@ impl Agent {
             ranks,
             sequence: now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000,
             saved: Some(self.saved),
+            seating: None,
         }
     }
 
@@ -221,59 +231,5 @@ impl Agent {
             ..watch.evidence(&wants_history, with_times)
         };
         self.ranks.iter().map(of).collect()
-    }
-
-    /// Before an order is handed on, saves what stopping would destroy.
-    async fn save_evidence(&mut self, Save { incident, upload }: &Save) {
-        let (attempt, is_new) = (&incident.attempt, incident.mark() > self.saved);
-        self.saved = self.saved.max(incident.mark());
-        if !is_new || *attempt != self.status.launcher.attempt || self.ranks.is_empty() {
-            return;
-        }
-        tracing::warn!("{}", rankwarden_render::incident(incident));
-        // After a death the job is falling apart, and a restart should not wait.
-        use Cause::{Absent, Deadlock, Frozen, GpuStuck, Link, Unknown};
-        // Ranks that may yet go on are asked nothing.
-        let is_stall = incident.stops_ranks()
-            && matches!(
-                incident.verdict.cause,
-                Absent | Frozen | GpuStuck | Link | Deadlock | Unknown
-            );
-        self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
-        let evidence = self.evidence(|_| true, true);
-        let running = evidence.iter().filter(|rank| is_stall && rank.process == Process::Running);
-        let dirs: Vec<_> =
-            running.map(|it| (it.rank, self.config.shared.rank(*attempt, it.rank))).collect();
-        // One report covers the whole job. RAS must not be asked while a communicator is being built,
-        // which only a collective in flight on a page rules out.
-        let mut positions =
-            evidence.iter().flat_map(|rank| &rank.comms).filter_map(|comm| comm.position.as_ref());
-        let is_built = positions.any(|position| position.oldest().is_some());
-        let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
-        let ras = async { last_words::ras(ras?).await };
-        let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);
-        let bundle = bundle::Bundle {
-            incident: incident.clone(),
-            evidence,
-            ras,
-            ranks: self
-                .status
-                .ranks
-                .iter()
-                .map(|r| (r.clone(), self.config.shared.rank(*attempt, r.rank)))
-                .collect(),
-        };
-        match bundle.save(&self.config.incidents).await {
-            Ok(dir) => {
-                tracing::info!("evidence saved in {}", dir.display());
-                if let Some(queue) = self.config.uploads.as_ref().filter(|_| *upload) {
-                    let _ = queue.try_send((incident.mark(), dir));
-                }
-            }
-            Err(error) => tracing::warn!(
-                "cannot save evidence in {}: {error}",
-                self.config.incidents.display()
-            ),
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! All that the agent knows of one rank: its pages, its Python shim and its process.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rankwarden_page::{PageReader, ReadError, Trouble};
@@ -9,6 +9,7 @@ use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Leaving, Process, R
 use rustix::process::Signal;
 
 use super::activity::Activity;
+use super::hints::Hints;
 use super::python::{self, PythonWatch};
 use crate::files_in;
 use crate::link::{RankStatus, Secrets, Sight};
@@ -32,6 +33,7 @@ pub struct RankWatch {
     clues: [Vec<Clue>; 2],
     quiet: Duration,
     activity: Activity,
+    hints: Hints,
     /// With its age.
     stack: Option<(Vec<Frame>, Duration)>,
 }
@@ -51,6 +53,7 @@ impl RankWatch {
             progress,
             quiet,
             activity,
+            hints: Hints::default(),
             stack: None,
         }
     }
@@ -83,6 +86,9 @@ impl RankWatch {
             Some(frames) => Some((redact_stack(frames, &status.secrets), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
+        if self.hints.read(&self.dir) {
+            (self.activity.idle, self.activity.silent) = Default::default();
+        }
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
             (self.quiet, self.activity, self.stack, self.clues) = Default::default();
@@ -116,6 +122,10 @@ impl RankWatch {
         (stale && self.exit.is_none()).then(|| self.own_processes().collect())
     }
 
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn evidence(&self, wants_history: impl Fn(&str) -> bool, with_times: bool) -> RankEvidence {
         let process = match (self.exit, self.activity.stopped) {
             (Some((exit, since)), _) => Process::Exited { exit, since },
@@ -137,6 +147,8 @@ impl RankWatch {
             comms: paged.chain(self.pythons().flat_map(PythonWatch::comms)).collect(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
             clues: self.clues.concat(),
+            step: self.hints.step,
+            phase: self.hints.phase.clone(),
             ..RankEvidence::default()
         }
     }
@@ -198,7 +210,7 @@ impl RankWatch {
     }
 
     /// The processes that communicate, then the one that was started, which may be a wrapper.
-    fn own_processes(&self) -> impl Iterator<Item = u32> {
+    pub fn own_processes(&self) -> impl Iterator<Item = u32> {
         let pythons = self.pythons().map(|python| python.state.pid);
         let all = self.readers().map(PageReader::pid).chain(pythons).chain(self.pid);
         all.filter(|_| self.sight != Sight::Pooled)
@@ -241,7 +253,7 @@ impl RankWatch {
     }
 }
 
-fn redact_stack(frames: &[Frame], secrets: &Secrets) -> Vec<Frame> {
+pub fn redact_stack(frames: &[Frame], secrets: &Secrets) -> Vec<Frame> {
     let redact = |frame: &Frame| {
         let code = frame.code.as_deref().map(|code| secrets.redact(code));
         Frame { code, ..frame.clone() }

@@ -14,7 +14,7 @@ use crate::{detached, files_in};
 /// About two minutes' worth.
 const TRIES: u32 = 60;
 
-/// An incident's mark, and the folder with its evidence.
+/// A [`Filing`](rankwarden_protocol::Filing)'s code, and the folder with its evidence.
 pub type Upload = (u32, PathBuf);
 
 /// Sends each folder as a `.tar.gz` of at most `limit` bytes, until the queue is closed and empty.

@@ -201,6 +201,7 @@ impl World {
             };
             let ranks = evidence.into_iter().collect();
             let report = Report {
+                seating: None,
                 version: 1,
                 launcher: Some(launcher),
                 ranks,

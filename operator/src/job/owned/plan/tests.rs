@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::api::NcclJob;
-use crate::job::roster::Roster;
+use crate::job::owned::roster::Roster;
 use crate::nodes::{NodeView, Nodes, QUARANTINED};
 use crate::pod::{Obstacle, object};
 

@@ -1,0 +1,84 @@
+//! What a trainer says about itself: its phase, which sets a deadline, and its step.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{RankEvidence, TrainerPhase, Verdict, format_duration, truncate};
+
+use crate::Timeouts;
+
+/// The live ranks that are in a phase.
+fn in_phase<'a>(
+    ranks: &[&'a RankEvidence],
+) -> impl Iterator<Item = (&'a RankEvidence, &'a TrainerPhase)> {
+    let live = ranks.iter().filter(|rank| rank.process.exit().is_none());
+    live.filter_map(|rank| Some((*rank, rank.phase.as_ref()?)))
+}
+
+pub fn is_any_in_phase(ranks: &[&RankEvidence]) -> bool {
+    in_phase(ranks).next().is_some()
+}
+
+/// The deadline of a stall that would otherwise have `usual`, and a citation for it. Any rank's
+/// phase lengthens it. Only the phase of all who may be holding the job up shortens it.
+pub fn deadline(
+    verdict: &mut Verdict,
+    ranks: &[&RankEvidence],
+    usual: Duration,
+    timeouts: &Timeouts,
+) -> Duration {
+    let limit =
+        |phase: &TrainerPhase| phase.timeout.map_or(timeouts.for_busy(), Duration::from_millis);
+    let Some((rank, phase)) = in_phase(ranks).max_by_key(|(_, phase)| limit(phase)) else {
+        return usual;
+    };
+    let culprits = &verdict.culprit_ranks;
+    let may_hold =
+        |rank: &&&RankEvidence| culprits.is_empty() || culprits.binary_search(&rank.rank).is_ok();
+    let mut holders = ranks.iter().filter(may_hold).peekable();
+    let is_theirs = holders.peek().is_some() && holders.all(|rank| rank.phase.is_some());
+    let (name, limit) = (truncate(&phase.name, 64), limit(phase));
+    let detail = format!("in the phase {name}, where a stall may last {}", format_duration(limit));
+    verdict.cite(format!("hint of rank {}", rank.rank), detail);
+    if is_theirs { limit } else { limit.max(usual) }
+}
+
+/// The job's step. Often only one rank tells it.
+pub fn step(ranks: &[&RankEvidence]) -> Option<u64> {
+    ranks.iter().filter_map(|rank| rank.step).max()
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwarden_protocol::Cause;
+
+    use super::*;
+
+    #[test]
+    fn any_phase_lengthens_the_deadline_and_only_the_culprits_shortens_it() {
+        let (none, open) = (None, Some(None));
+        let of = |seconds: u64| Some(Some(seconds * 1000));
+        for (case, phases, culprits, want) in [
+            ("no phase", [none, none], &[1][..], 100),
+            ("longer", [none, of(500)], &[1], 500),
+            ("shorter", [none, of(5)], &[1], 5),
+            ("a waiter's, longer", [of(500), none], &[1], 500),
+            ("a waiter's, shorter", [of(5), none], &[1], 100),
+            ("the longest counts", [of(50), of(5)], &[1], 50),
+            ("nobody is named", [of(5), none], &[], 100),
+            ("all are in it", [of(5), of(5)], &[], 5),
+            ("no timeout", [none, open], &[1], 1800),
+        ] {
+            let ranks = [0, 1].map(|rank| RankEvidence {
+                rank,
+                phase: phases[rank as usize]
+                    .map(|timeout| TrainerPhase { name: "x".into(), timeout }),
+                ..RankEvidence::default()
+            });
+            let mut verdict =
+                Verdict { culprit_ranks: culprits.into(), ..Verdict::new(Cause::Absent, "") };
+            let usual = Duration::from_secs(100);
+            let got = deadline(&mut verdict, &ranks.each_ref(), usual, &Timeouts::default());
+            assert_eq!(got.as_secs(), want, "{case}");
+        }
+    }
+}

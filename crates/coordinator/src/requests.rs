@@ -1,0 +1,75 @@
+//! What a user asks of a job once: a restart, or its evidence. Each request has an id, and the record
+//! keeps the last that was served, so none is served twice.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Incident, Verdict};
+
+use crate::{Coordinator, Now, Phase, Reason, Record};
+
+/// Ranks that stand still get this long to show their stacks, before a dump is taken.
+const GATHER: Duration = Duration::from_secs(3);
+/// An agent that has not heard of a dump by then would save another moment's evidence.
+pub const DUMP_WITHIN: Duration = Duration::from_secs(10);
+
+/// The ids of a user's latest requests.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Requests {
+    /// To restart all ranks.
+    pub restart: Option<String>,
+    /// To save the evidence as it is.
+    pub dump: Option<String>,
+}
+
+/// Evidence that was saved on request.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Dump {
+    /// The request's.
+    pub id: String,
+    /// The verdict at that moment, with the dump's number. It is no incident of the job.
+    pub incident: Incident,
+}
+
+impl Coordinator {
+    /// The record that serves a request to restart. Ranks that do not run need none.
+    pub(crate) fn restart_on_request(&self, may_stop: bool) -> Option<Record> {
+        let id = self.config.requests.restart.as_ref();
+        let id = id.filter(|id| self.record.restarted_for.as_ref() != Some(id))?;
+        let served = Record { restarted_for: Some(id.clone()), ..self.record.clone() };
+        Some(match self.record.phase {
+            Phase::Running if may_stop => served.enter(Phase::Stopping, Reason::RestartRequested),
+            _ => served,
+        })
+    }
+
+    pub(crate) fn dump_on_request(&mut self, now: Now) -> Option<Record> {
+        let last = self.record.dump.as_ref();
+        let id =
+            self.config.requests.dump.as_ref().filter(|id| last.is_none_or(|it| it.id != **id));
+        let since = &mut self.attempt.gathering_since;
+        *since = id.map(|_| since.unwrap_or(now.monotonic));
+        since.filter(|since| now.monotonic.saturating_sub(*since) >= GATHER)?;
+        let standing = self.record.standing().map(|incident| &incident.verdict);
+        let verdict = standing.or(self.suspicion()).or(self.straggler()).cloned();
+        let incident = Incident {
+            verdict: verdict.unwrap_or_else(|| Verdict::new(Cause::None, "No fault was found.")),
+            number: last.map_or(1, |last| last.incident.number.saturating_add(1)),
+            ..Dump::incident(self.record.attempt, now.unix)
+        };
+        Some(Record { dump: Some(Dump { id: id?.clone(), incident }), ..self.record.clone() })
+    }
+}
+
+impl Dump {
+    /// What the incident of every dump has in common.
+    pub fn incident(attempt: u32, unix: f64) -> Incident {
+        Incident {
+            observed: true,
+            attempt,
+            decision: "Saved on request; the job goes on.".into(),
+            detected_at: unix,
+            acted_at: unix,
+            ..Incident::default()
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The `WatchedJob` resource. Its doc comments become the descriptions that `kubectl explain` shows.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::JobStatus;
+
+/// What is known of a group of pods with the label rankwarden.dev/watch. The operator makes it.
+#[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[kube(
+    group = "rankwarden.dev",
+    version = "v1alpha1",
+    kind = "WatchedJob",
+    namespaced,
+    status = "JobStatus"
+)]
+#[kube(
+    doc = "What is known of a group of pods with the label rankwarden.dev/watch. The operator makes it."
+)]
+#[kube(printcolumn = r#"{"name": "Owner", "type": "string", "jsonPath": ".spec.owner.kind"}"#)]
+#[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
+#[kube(printcolumn = r#"{"name": "Attempt", "type": "integer", "jsonPath": ".status.attempt"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Last cause", "type": "string", "jsonPath": ".status.incidents[0].cause"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Culprit", "type": "string", "jsonPath": ".status.incidents[0].culpritRanks"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1}"#
+)]
+pub struct WatchedJobSpec {
+    /// Whose pods they are. Left out for pods that only the label rankwarden.dev/group joins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// Which of the owner's groups they are, or the value of that label.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Owner {
+    /// Such as batch/v1.
+    pub api_version: String,
+    /// Such as Job, JobSet or StatefulSet.
+    pub kind: String,
+    /// Its name, in the same namespace.
+    pub name: String,
+}

@@ -1,0 +1,149 @@
+//! The conditions that every kind of job has, and the Events that its status calls for. Pure.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use rankwarden_coordinator::{Coordinator, Phase, Reason, Record};
+use rankwarden_protocol::{Cause, Verdict, truncate};
+
+use super::status::{MAX_TEXT, of_verdict};
+use crate::api::{JobStatus, name, time, word};
+use crate::events::Notice;
+use crate::pod::Obstacle;
+
+pub const PODS_READY: &str = "PodsReady";
+pub const SPARES_REFUSED: &str = "SparesRefused";
+pub const PODS_STUCK: &str = "PodsStuck";
+
+/// A condition's reason and message.
+pub type Why = (String, String);
+
+/// What a kind of job adds to the status that stores its record.
+pub struct Account<'a> {
+    pub message: String,
+    pub suspicion: Option<&'a Verdict>,
+    /// Conditions that are always there, with whether each holds.
+    pub standing: Vec<(&'static str, bool, Why)>,
+    /// Conditions that appear only once they have held.
+    pub passing: Vec<(&'static str, Option<Why>)>,
+    pub generation: Option<i64>,
+    /// In Unix seconds.
+    pub now: f64,
+}
+
+/// A wait or a straggler.
+pub fn suspicion(coordinator: &Coordinator) -> Option<&Verdict> {
+    coordinator.suspicion().filter(|_| coordinator.is_stalled()).or(coordinator.straggler())
+}
+
+/// The latest incident, and what was done about it.
+pub fn incident(record: &Record) -> String {
+    let said = record.incident.iter().flat_map(|it| [&it.verdict.summary, &it.decision]);
+    said.chain(&record.ruling).cloned().collect::<Vec<_>>().join(" ")
+}
+
+impl Account<'_> {
+    /// Fills in all of `status` that stores no decision.
+    pub fn complete(self, status: JobStatus, record: &Record) -> JobStatus {
+        let (phase, reason) = (record.phase, name(record.reason));
+        let message = truncate(&self.message, MAX_TEXT);
+        let suspicion = self.suspicion.filter(|_| phase == Phase::Running);
+        let stall = suspicion.filter(|verdict| verdict.cause != Cause::Straggler);
+        let is = |wanted| (phase == wanted).then(|| (reason.clone(), message.clone()));
+        let old = |type_: &str| status.conditions.iter().find(|it| it.type_ == type_);
+        let stalled = ("Stalled", stall.map(|it| ("RanksWait".into(), it.summary.clone())));
+        let ends = [
+            ("Suspended", is(Phase::Suspended)),
+            ("Complete", is(Phase::Succeeded)),
+            ("Failed", is(Phase::Failed)),
+        ];
+        let passing = [stalled].into_iter().chain(self.passing).chain(ends);
+        let passing = passing.filter_map(|(type_, why)| match why {
+            Some(why) => Some((type_, true, why)),
+            None => old(type_).map(|_| (type_, false, ("Over".into(), String::new()))),
+        });
+        let running = ("Running", phase == Phase::Running, (reason.clone(), String::new()));
+        let condition = |(type_, holds, (reason, message)): (&str, bool, Why)| {
+            let state = if holds { "True" } else { "False" };
+            let unchanged = old(type_).filter(|it| it.status == state);
+            Condition {
+                type_: type_.into(),
+                status: state.into(),
+                reason,
+                message: truncate(&message, MAX_TEXT),
+                last_transition_time: unchanged
+                    .map_or(time(self.now), |it| it.last_transition_time.clone()),
+                observed_generation: self.generation,
+            }
+        };
+        let finished = status.completion_time.clone().unwrap_or(time(self.now));
+        JobStatus {
+            conditions: [running]
+                .into_iter()
+                .chain(self.standing)
+                .chain(passing)
+                .map(condition)
+                .collect(),
+            message,
+            observed_generation: self.generation,
+            suspicion: suspicion.map(of_verdict),
+            completion_time: phase.is_final().then_some(finished),
+            ..status
+        }
+    }
+}
+
+/// The Events that `status` calls for. Those that have been published are published no second time.
+pub fn notices(status: &JobStatus) -> Vec<Notice> {
+    let (attempt, message) = (status.attempt, &status.message);
+    let reason: Reason = word(status.reason.as_deref().unwrap_or_default());
+    let mut notices = Vec::new();
+    if let Some(incident) = status.incidents.first() {
+        let key = format!("{} {}", incident.number(), incident.decision);
+        notices.push(Notice::warning(
+            "Incident",
+            &key,
+            format!("{} {}", incident.verdict.summary, incident.decision),
+        ));
+        notices.extend(
+            incident
+                .quarantine
+                .iter()
+                .map(|it| Notice::warning("NodeBlamed", incident.number(), it)),
+        );
+        if reason == Reason::Recovered {
+            notices.push(Notice::normal(
+                "Recovered",
+                incident.number(),
+                "The job has gone on by itself.",
+            ));
+        }
+    }
+    notices.extend(match (word(&status.phase), reason) {
+        (Phase::Running, _) => {
+            Some(Notice::normal("AttemptStarted", attempt, format!("Attempt {attempt} started.")))
+        }
+        (Phase::Stopping, Reason::DeadlineExceeded) => {
+            Some(Notice::warning("DeadlineExceeded", "", message))
+        }
+        (Phase::Stopping, Reason::RestartRequested) => {
+            Some(Notice::normal("RestartRequested", attempt, message))
+        }
+        (Phase::Suspended, _) => Some(Notice::normal("Suspended", attempt, message)),
+        (Phase::Starting, Reason::Resumed) => {
+            Some(Notice::normal("Resumed", attempt, "The job is resumed."))
+        }
+        (Phase::Succeeded, _) => Some(Notice::normal("Succeeded", "", message)),
+        (Phase::Failed, _) => Some(Notice::warning("Failed", "", message)),
+        _ => None,
+    });
+    for Condition { type_, status, reason, message, .. } in &status.conditions {
+        let is_trouble = match (type_.as_str(), status.as_str()) {
+            (PODS_READY, "False") => {
+                !message.is_empty()
+                    && ![Obstacle::STARTING, Obstacle::QUEUED].contains(&reason.as_str())
+            }
+            (type_, status) => [PODS_STUCK, SPARES_REFUSED].contains(&type_) && status == "True",
+        };
+        notices.extend(is_trouble.then(|| Notice::warning(reason, attempt, message)));
+    }
+    notices
+}

@@ -1,0 +1,210 @@
+//! The crew of an `NcclJob`: pods that we make, each with a launcher.
+
+mod account;
+mod pace;
+mod plan;
+mod pods;
+mod roster;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use kube::{Api, ResourceExt};
+use rankwarden_coordinator::{Config, Phase, Reason, Record};
+use rankwarden_protocol::{Directive, PROTOCOL_VERSION, Report, Slot};
+use rankwarden_transport::Refusal;
+use tokio::time::timeout;
+
+use self::account::News;
+use self::pace::Pace;
+use self::plan::Changes;
+use self::roster::{Roster, Scene};
+use super::{Crew, Job, Profile, State, conditions, place, refusal, sites};
+use crate::api::{JobStatus, NcclJob, seconds};
+use crate::nodes::Nodes;
+use crate::pod::{self, PodView};
+use crate::registry::Context;
+use crate::{CallError, Settings, call, lock, now, only};
+
+/// How long the watch may take to show our own changes to pods.
+const SEEN_WITHIN: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Owned {
+    roster: Roster,
+    /// The UID of the pod that last spoke for each slot.
+    speakers: BTreeMap<Slot, String>,
+    pace: Pace,
+    /// Why the last pod could not be made.
+    trouble: Option<CallError>,
+}
+
+impl Job<Owned> {
+    pub fn set_pod(&self, pod: PodView) {
+        let mut state = lock(&self.state);
+        // An owner reference does not reach across namespaces.
+        if state.resource.metadata.namespace.as_ref() == Some(&pod.namespace) {
+            state.crew.roster.insert(pod);
+            self.news.notify_one();
+        }
+    }
+
+    pub fn remove_pod(&self, uid: &str) {
+        lock(&self.state).crew.roster.remove(uid);
+        self.news.notify_one();
+    }
+}
+
+impl Crew for Owned {
+    type Resource = NcclJob;
+
+    fn status(resource: &NcclJob) -> Option<&JobStatus> {
+        resource.status.as_ref()
+    }
+
+    fn with_status(resource: &NcclJob, status: JobStatus) -> NcclJob {
+        NcclJob { status: Some(status), ..resource.clone() }
+    }
+
+    fn config(&self, resource: &NcclJob) -> Config {
+        resource.spec.config()
+    }
+
+    fn profile(state: &State<Self>, settings: &Settings) -> Profile {
+        profile(&state.resource, &state.crew.roster, settings)
+    }
+
+    fn slot_of(&self, pod: &str) -> Option<Slot> {
+        self.roster.get(pod)?.slot
+    }
+
+    fn hear(state: &mut State<Self>, uid: &str, mut report: Report) -> Result<Directive, Refusal> {
+        let State { coordinator, crew: Self { roster, speakers, .. }, .. } = state;
+        let pod = roster.get(uid).ok_or(Refusal::Forbidden)?;
+        // A spare waits. So does a pod whose address the kubelet has yet to publish.
+        let (Some(slot), Some(ip)) = (pod.slot, pod.ip) else {
+            return Ok(Directive { version: PROTOCOL_VERSION, ..Directive::default() });
+        };
+        roster.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
+        place(&mut report, pod.node.as_ref())?;
+        if speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
+            coordinator.forget(slot);
+        }
+        coordinator.hear(slot, ip, report, now()).map_err(refusal)?;
+        Ok(coordinator.directive(slot))
+    }
+
+    fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+        let record = Some(state.coordinator.record()).filter(|it| !it.phase.is_final())?;
+        // What has been made before, or is only a spare, is refused by a policy and not for its shape.
+        let is_invalid = state.crew.trouble.as_ref().is_some_and(|it| it.code == Some(422))
+            && state.crew.roster.all().next().is_none();
+        if record.started_at.is_none() && is_invalid || state.too_many(settings).is_some() {
+            return Some(record.enter(Phase::Failed, Reason::InvalidPod));
+        }
+        let scene = state.scene(record, nodes);
+        let (losses, placement) = (scene.losses(), scene.placement());
+        let State { resource, coordinator, crew: Self { roster, speakers, .. }, .. } = state;
+        if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
+            // With every slot to fill, the order starts afresh.
+            roster.last_nodes.clear();
+        }
+        let replaced = speakers
+            .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
+        replaced.for_each(|(slot, _)| coordinator.forget(slot));
+        coordinator.set_scene(losses, placement);
+        let node_of = |slot| roster.holder(slot)?.node.as_ref();
+        let sites = sites(nodes, settings, || profile(resource, roster, settings), node_of);
+        coordinator.decide(&sites, now())
+    }
+
+    fn describe(
+        state: &State<Self>,
+        status: JobStatus,
+        record: &Record,
+        context: &Context,
+    ) -> JobStatus {
+        let coordinator = &state.coordinator;
+        let was_starting = coordinator.record().phase == Phase::Starting
+            && coordinator.record().attempt == record.attempt;
+        let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
+        let too_many = state.too_many(&context.config.settings);
+        let news = News {
+            suspicion: conditions::suspicion(coordinator),
+            awaited: &awaited,
+            trouble: too_many.as_deref().or(state.crew.trouble.as_ref().map(|it| &*it.message)),
+        };
+        let status = JobStatus { ranks: Some(coordinator.config().world_size() as i32), ..status };
+        account::complete(status, &state.scene(record, &context.warden.nodes()), &news)
+    }
+
+    fn has_work(state: &mut State<Self>, context: &Context) -> bool {
+        state.has_expired() || !state.plan(context).is_empty()
+    }
+
+    async fn work(job: &Job<Self>, context: &Context) -> Result<(), CallError> {
+        let (resource, changes, attempt, has_expired) = {
+            let mut state = lock(&job.state);
+            let attempt = state.coordinator.record().attempt;
+            (state.resource.clone(), state.plan(context), attempt, state.has_expired())
+        };
+        let (client, namespace) = (&context.client, &resource.namespace().unwrap_or_default());
+        if has_expired {
+            let jobs = Api::<NcclJob>::namespaced(client.clone(), namespace);
+            return call(jobs.delete(&resource.name_any(), &only(resource.uid()))).await.map(drop);
+        }
+        let (wanted, api) = (changes.create.len(), Api::namespaced(client.clone(), namespace));
+        let outcome = pods::apply(changes, attempt, &resource, &api, &context.sidecars()).await;
+        if wanted > 0 {
+            let crew = &mut lock(&job.state).crew;
+            let made = outcome.trouble.is_none().then_some(wanted);
+            crew.pace.note(made, resource.spec.size(), now().monotonic);
+            crew.trouble = outcome.trouble;
+        }
+        // The next plan must be made on what this one did.
+        let _ = timeout(SEEN_WITHIN, context.pods_seen.reached(outcome.version)).await;
+        outcome.failure.map_or(Ok(()), Err)
+    }
+}
+
+impl State<Owned> {
+    fn scene<'a>(&'a self, record: &'a Record, nodes: &'a Nodes) -> Scene<'a> {
+        Scene { job: &self.resource, record, roster: &self.crew.roster, nodes, now: now().unix }
+    }
+
+    /// The changes that are due.
+    fn plan(&mut self, context: &Context) -> Changes {
+        let record = self.coordinator.record();
+        let mut changes = self.scene(record, &context.warden.nodes()).changes();
+        self.crew.trouble.take_if(|_| changes.create.is_empty());
+        if !self.crew.pace.allows(record, now().monotonic) {
+            changes.create.clear();
+        }
+        changes
+    }
+
+    /// Why a job that has yet to start is refused, if it is too large.
+    fn too_many(&self, settings: &Settings) -> Option<String> {
+        let is_new = self.coordinator.record().started_at.is_none();
+        (is_new && self.resource.spec.slots() > settings.max_replicas)
+            .then(|| format!("this cluster allows a job {} replicas", settings.max_replicas))
+    }
+
+    fn has_expired(&self) -> bool {
+        let finished = self.resource.status.as_ref().and_then(|it| it.completion_time.as_ref());
+        let life = finished.zip(self.resource.spec.ttl_seconds_after_finished);
+        life.is_some_and(|(finished, life)| now().unix - seconds(finished) >= life as f64)
+    }
+}
+
+fn profile(job: &NcclJob, roster: &Roster, settings: &Settings) -> Profile {
+    let spec = job.spec.template.spec.as_ref();
+    let trainer = spec.and_then(|it| it.containers.get(pod::trainer_index(&it.containers)));
+    let gpus = spec.and_then(|spec| pod::gpus(spec, &settings.quarantine.gpu_resource));
+    Profile {
+        program: pod::program(job.metadata.namespace.as_ref(), trainer),
+        is_spread: roster.is_spread(),
+        gpus: gpus.unwrap_or(job.spec.ranks_per_pod as u32).saturating_mul(job.spec.slots()),
+        owner: None,
+    }
+}

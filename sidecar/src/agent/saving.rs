@@ -1,0 +1,94 @@
+//! Gathers a slot's evidence of an incident or for a dump, saves it, and queues it for the operator.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Filing, Process, RankEvidence, Save};
+
+use super::bundle::Bundle;
+use super::rank::redact_stack;
+use super::{Agent, Depth, last_words};
+
+impl Agent {
+    /// Before an order is handed on, saves what stopping would destroy.
+    pub(super) async fn save_evidence(&mut self, save: &Save) {
+        let incident = &save.incident;
+        let is_new = incident.mark() > self.saved;
+        self.saved = self.saved.max(incident.mark());
+        if !is_new || !self.has_ranks_of(incident.attempt) {
+            return;
+        }
+        tracing::warn!("{}", rankwarden_render::incident(incident));
+        // After a death the job is falling apart, and a restart should not wait.
+        use Cause::{Absent, Deadlock, Frozen, GpuStuck, Link, Unknown};
+        // Ranks that may yet go on are asked nothing.
+        let is_stall = incident.stops_ranks()
+            && matches!(
+                incident.verdict.cause,
+                Absent | Frozen | GpuStuck | Link | Deadlock | Unknown
+            );
+        self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
+        let evidence = self.evidence(|_| true, true);
+        let running = evidence.iter().filter(|rank| is_stall && rank.process == Process::Running);
+        let dirs: Vec<_> =
+            running.map(|it| (it.rank, self.ranks[&it.rank].dir().to_owned())).collect();
+        // One report covers the whole job. RAS must not be asked while a communicator is being built,
+        // which only a collective in flight on a page rules out.
+        let mut positions =
+            evidence.iter().flat_map(|rank| &rank.comms).filter_map(|comm| comm.position.as_ref());
+        let is_built = positions.any(|position| position.oldest().is_some());
+        let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
+        let ras = async { last_words::ras(ras?).await };
+        let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);
+        self.file(save, Filing::Incident(incident.mark()), evidence, ras).await;
+    }
+
+    /// Saves what can be had without the ranks feeling it.
+    pub(super) async fn dump(&mut self, save: &Save) {
+        let number = save.incident.number;
+        let is_new = std::mem::replace(&mut self.dumped, number) != number;
+        if !is_new || !self.has_ranks_of(save.incident.attempt) {
+            return;
+        }
+        self.look(Duration::ZERO, Depth::Stacks).await;
+        let mut evidence = self.evidence(|_| true, true);
+        // The stack of a rank that moves is no evidence for a verdict, but a person may want it.
+        for status in &self.status.ranks {
+            let stack = status.stack.as_ref().map(|frames| redact_stack(frames, &status.secrets));
+            let own = evidence.iter_mut().filter(|rank| rank.rank == status.rank);
+            own.for_each(|rank| rank.stack = rank.stack.take().or(stack.clone()));
+        }
+        self.file(save, Filing::Dump(number), evidence, None).await;
+    }
+
+    fn has_ranks_of(&self, attempt: u32) -> bool {
+        attempt == self.status.launcher.attempt && !self.ranks.is_empty()
+    }
+
+    async fn file(
+        &mut self,
+        Save { incident, upload }: &Save,
+        filing: Filing,
+        evidence: Vec<RankEvidence>,
+        ras: Option<String>,
+    ) {
+        let name = match filing {
+            Filing::Incident(_) => ("attempt", incident.attempt),
+            Filing::Dump(number) => ("dump", number),
+        };
+        let ranks = self.status.ranks.iter();
+        let ranks = ranks.map(|it| (it.clone(), self.ranks[&it.rank].dir().to_owned())).collect();
+        let bundle = Bundle { name, incident: incident.clone(), evidence, ras, ranks };
+        match bundle.save(&self.config.incidents).await {
+            Ok(dir) => {
+                tracing::info!("evidence saved in {}", dir.display());
+                if let Some(queue) = self.config.uploads.as_ref().filter(|_| *upload) {
+                    let _ = queue.try_send((filing.code(), dir));
+                }
+            }
+            Err(error) => tracing::warn!(
+                "cannot save evidence in {}: {error}",
+                self.config.incidents.display()
+            ),
+        }
+    }
+}
