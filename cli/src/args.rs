@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand, value_parser};
 use rankwarden_protocol::{MAX_RANKS_PER_SLOT, parse_duration};
-use rankwarden_sidecar::launcher::KEEPER_COMMAND;
+use rankwarden_sidecar::launcher::{KEEPER_COMMAND, LOOKOUT_COMMAND};
 
 use crate::demo::fault::Fault;
 
@@ -54,7 +54,29 @@ pub enum Command {
     Bundle { folder: PathBuf },
     /// Copy this binary into a pod's volume.
     #[command(hide = true)]
-    Install { path: PathBuf },
+    Install {
+        path: PathBuf,
+        /// Also write here what a pod without a launcher loads. Then no failure holds the pod up.
+        #[arg(long)]
+        assets: Option<PathBuf>,
+    },
+    /// Run this subcommand again whenever it ends, until told to end.
+    #[command(hide = true)]
+    Attend {
+        #[arg(last = true, required = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Make a seat for the rank whose variables are on standard input.
+    #[command(hide = true)]
+    Seat {
+        #[arg(long)]
+        shared: PathBuf,
+        #[arg(long)]
+        assets: PathBuf,
+    },
+    /// Look at ranks for the agent, in a pod without a launcher.
+    #[command(hide = true, name = LOOKOUT_COMMAND)]
+    Lookout { shared: PathBuf },
     /// A pod's launcher.
     #[command(hide = true)]
     Launch(Launch),
@@ -171,4 +193,7 @@ pub struct Agent {
     pub authority: String,
     #[arg(long, env = "RANKWARDEN_NODE")]
     pub node: Option<String>,
+    /// The pod has no launcher of ours.
+    #[arg(long)]
+    pub attached: bool,
 }

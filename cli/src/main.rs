@@ -8,6 +8,7 @@ mod demo;
 mod kubectl;
 mod local;
 mod logging;
+mod pod;
 mod run;
 
 use std::io::Write;
@@ -43,9 +44,12 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Upkeep { arguments } => cluster::upkeep(&arguments).await.map(done),
             Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),
             Command::Operator(args) => cluster::operator(args).await.map(done),
-            Command::Install { path } => cluster::install(&path).map(done),
-            Command::Launch(args) => cluster::launch(args).await,
-            Command::Agent(args) => cluster::agent(args).await.map(done),
+            Command::Install { path, assets } => pod::install(&path, assets.as_deref()).map(done),
+            Command::Launch(args) => pod::launch(args).await,
+            Command::Agent(args) => pod::agent(args).await.map(done),
+            Command::Attend { arguments } => pod::attend(&arguments).await.map(done),
+            Command::Seat { shared, assets } => pod::seat(shared, &assets).map(done),
+            Command::Lookout { shared } => pod::look_out(shared).await.map(done),
             Command::Keep { fd, command } => {
                 Ok(rankwarden_sidecar::launcher::keep(fd, &command).await.map(done)?)
             }

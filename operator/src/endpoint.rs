@@ -15,11 +15,9 @@ use rankwarden_protocol::{Directive, Filing, Report};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 use tokio::sync::Semaphore;
 
-use crate::job::Job;
-use crate::job::owned::Owned;
 use crate::monitor::Monitor;
 use crate::pod::{TOKEN_AUDIENCE, TOKEN_LIFE};
-use crate::registry::Registry;
+use crate::registry::{AnyJob, Registry};
 use crate::{call, lock};
 
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
@@ -46,7 +44,7 @@ pub struct Endpoint {
 
 pub struct Sender {
     pod: String,
-    job: Arc<Job<Owned>>,
+    job: AnyJob,
     registry: Arc<Registry>,
 }
 
@@ -124,7 +122,10 @@ impl Handler for Endpoint {
     }
 
     fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
-        let answer = sender.job.report(&sender.pod, report);
+        let answer = match sender.job {
+            AnyJob::Owned(job) => job.report(&sender.pod, report),
+            AnyJob::Attached(job) => job.report(&sender.pod, report),
+        };
         self.monitor.heard(answer.as_ref().err());
         answer
     }
@@ -135,10 +136,11 @@ impl Handler for Endpoint {
         code: u32,
         archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
     ) -> Result<(), Refusal> {
-        sender
-            .job
-            .upload(&sender.pod, Filing::of(code), archive, &sender.registry.context.sink)
-            .await
+        let (pod, filing, sink) = (&sender.pod, Filing::of(code), &sender.registry.context.sink);
+        match sender.job {
+            AnyJob::Owned(job) => job.upload(pod, filing, archive, sink).await,
+            AnyJob::Attached(job) => job.upload(pod, filing, archive, sink).await,
+        }
     }
 }
 

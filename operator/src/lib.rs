@@ -1,4 +1,4 @@
-//! The operator: gives each `NcclJob` its pods and a coordinator, and keeps bad nodes out of service.
+//! The operator: gives each `NcclJob` its pods, each job a coordinator, and keeps bad nodes out of service.
 //!
 //! ```text
 //! API server ──watches──▶ registry ──▶ one task for each job ──▶ status, pods, Events, evidence
@@ -9,6 +9,7 @@
 //! It blames nobody. It stores what the coordinator decides, and then carries it out.
 
 pub mod api;
+mod attach;
 mod certificate;
 mod endpoint;
 mod events;
@@ -35,10 +36,13 @@ use rankwarden_coordinator::Now;
 use tokio::sync::watch::{Receiver, channel};
 
 pub use crate::api::crds;
+use crate::attach::webhook::Webhook;
+use crate::certificate::Credentials;
 use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
 pub use crate::evidence::export;
 use crate::monitor::Monitor;
+use crate::pod::Sidecars;
 use crate::quarantine::Warden;
 use crate::registry::{Context, Registry};
 pub use crate::settings::Settings;
@@ -73,6 +77,18 @@ pub struct Config {
 impl Config {
     fn host(&self) -> String {
         format!("{}.{}.svc", self.name, self.namespace)
+    }
+
+    fn sidecars(&self, credentials: &Credentials) -> Sidecars {
+        Sidecars {
+            image: self.image.clone(),
+            image_pull_policy: self.image_pull_policy.clone(),
+            image_pull_secrets: self.settings.sidecars.image_pull_secrets.clone(),
+            resources: self.settings.sidecars.resources.clone(),
+            operator_url: format!("https://{}", self.host()),
+            operator_address: self.service_address,
+            authority: credentials.authority.clone(),
+        }
     }
 }
 
@@ -113,7 +129,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     ];
     let (listener, monitor) = (TcpListener::bind(&any[..])?, Arc::new(Monitor::new(&config)?));
     let endpoint = Arc::new(Endpoint::new(client.clone(), monitor.clone()));
-    let routes = evidence::routes(client.clone(), sink.clone());
+    let webhook =
+        Webhook::new(client.clone(), config.clone(), credentials.clone(), monitor.clone());
+    let routes = evidence::routes(client.clone(), sink.clone()).merge(webhook.routes());
+    // Before this replica is ready, so that the first pod after an install gets its agent.
+    let is_trusted = webhook.be_trusted().await;
     tracing::info!("serving on port {}", config.port);
     let context = || Context {
         client: client.clone(),
@@ -129,6 +149,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         tokio::join!(
             lead(leads, &endpoint, context),
             endpoint.tidy(),
+            webhook.stay_trusted(is_trusted),
             source.renew(new_credentials, new_identity)
         )
     };

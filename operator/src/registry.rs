@@ -11,9 +11,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::api::NcclJob;
+use crate::attach::Groups;
 use crate::certificate::Credentials;
 use crate::evidence::Sink;
 use crate::job::Job;
+use crate::job::attached::Attached;
 use crate::job::owned::Owned;
 use crate::monitor::Monitor;
 use crate::pod::{JOB_LABEL, PodView, Sidecars};
@@ -36,6 +38,7 @@ pub struct Registry {
     pub context: Arc<Context>,
     pub jobs_seen: Progress,
     index: Mutex<Index>,
+    groups: Groups,
 }
 
 /// All keys are UIDs.
@@ -47,22 +50,24 @@ struct Index {
 
 impl Context {
     pub fn sidecars(&self) -> Sidecars {
-        let config = &self.config;
-        Sidecars {
-            image: config.image.clone(),
-            image_pull_policy: config.image_pull_policy.clone(),
-            image_pull_secrets: config.settings.sidecars.image_pull_secrets.clone(),
-            resources: config.settings.sidecars.resources.clone(),
-            operator_url: format!("https://{}", config.host()),
-            operator_address: config.service_address,
-            authority: self.credentials.borrow().authority.clone(),
-        }
+        self.config.sidecars(&self.credentials.borrow())
     }
+}
+
+/// A job of either kind.
+pub enum AnyJob {
+    Owned(Arc<Job<Owned>>),
+    Attached(Arc<Job<Attached>>),
 }
 
 impl Registry {
     pub fn new(context: Context) -> Self {
-        Self { context: Arc::new(context), jobs_seen: Progress::default(), index: Mutex::default() }
+        Self {
+            context: Arc::new(context),
+            jobs_seen: Progress::default(),
+            index: Mutex::default(),
+            groups: Groups::default(),
+        }
     }
 
     /// Follows the cluster for ever. Pods and nodes come first, or every job would seem to have lost
@@ -97,18 +102,26 @@ impl Registry {
             })
             .await;
         };
-        tokio::join!(pods, jobs, context.warden.run(), context.sink.sweep());
+        tokio::join!(
+            pods,
+            jobs,
+            self.groups.run(context),
+            context.warden.run(),
+            context.sink.sweep()
+        );
     }
 
     /// Ends every job's task, though a request may still hold on to the registry.
     pub fn close(&self) {
         *lock(&self.index) = Index::default();
+        self.groups.close();
     }
 
     /// The job that owns the pod with this UID.
-    pub fn job_of(&self, pod: &str) -> Option<Arc<Job<Owned>>> {
-        let index = lock(&self.index);
-        index.jobs.get(&index.pods.get(pod)?.owner).map(|(job, _)| job.clone())
+    pub fn job_of(&self, pod: &str) -> Option<AnyJob> {
+        let owned = |index: &Index| Some(index.jobs.get(&index.pods.get(pod)?.owner)?.0.clone());
+        let owned = owned(&lock(&self.index)).map(AnyJob::Owned);
+        owned.or_else(|| self.groups.job_of(pod).map(AnyJob::Attached))
     }
 }
 
@@ -131,7 +144,7 @@ impl Index {
         match (resource, self.jobs.get(uid)) {
             (Some(resource), Some((job, _))) => job.update(&resource),
             (Some(resource), None) => {
-                let (job, mut task) = (Arc::new(Job::new(resource)), JoinSet::new());
+                let (job, mut task) = (Arc::new(Job::<Owned>::new(resource)), JoinSet::new());
                 self.pods
                     .values()
                     .filter(|pod| pod.owner == uid)

@@ -24,13 +24,11 @@ pub struct Settings {
     pub(crate) sidecars: Sidecars,
     pub(crate) quarantine: Quarantine,
     pub(crate) evidence: Evidence,
-    #[allow(dead_code)]
     pub(crate) attach: Attach,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-#[allow(dead_code)]
 pub struct Attach {
     pub enabled: bool,
 }

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
 from _rankwarden_shim import quietly
 
@@ -29,8 +29,13 @@ TORCHRUN = "torch.distributed.elastic.multiprocessing.subprocess_handler"
 STARTERS = (TORCHRUN, "deepspeed.launcher.launch:", "accelerate.commands.launch:simple_launcher")
 
 
-def install(folder: str) -> None:
-    ledger = _Ledger(folder)
+def follow_plan(folder: str) -> None:
+    install(lambda process, options: _Planned(folder, process, options))
+
+
+def install(prepare: Callable[[Any, dict[str, Any]], Rank]) -> None:
+    """`prepare` is called for each rank that is about to be started."""
+    ledger = _Ledger()
     start = subprocess.Popen.__init__
 
     @functools.wraps(start)
@@ -38,7 +43,7 @@ def install(folder: str) -> None:
         rank = None
         try:
             if len(args) <= 1 and _starts_rank(options.get("env")):
-                rank = _Rank(folder, process, options)
+                rank = prepare(process, options)
         except Exception:  # the rank runs unwatched
             pass
         if rank is None:
@@ -70,47 +75,23 @@ def _is_called_by(*names: str) -> bool:
     return False
 
 
-class _Rank:
-    def __init__(self, folder: str, process: Any, options: dict[str, Any]) -> None:
-        with open(os.path.join(folder, "plan.json"), "rb") as file:
-            plan = json.load(file)
-        env = {k: v for k, v in options["env"].items() if k not in plan["not_for_ranks"]}
-        rank, world_size = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
-        seat = plan["ranks"].get(str(rank)) if world_size == plan["world_size"] else None
+class Rank:
+    def __init__(self, process: Any, options: dict[str, Any], env: dict[str, str]) -> None:
         self.process = process
         self.options = dict(options, env=env)
+        rank, world_size = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
         self.entry: dict[str, Any] = {"rank": rank, "world_size": world_size, "signals": []}
-        self.entry["watched"] = seat is not None
         self._pipes: list[int] = []
         self._log: str | None = None
-        # torchrun sets these from its own counts, which begin again in each attempt.
-        if _is_called_by(TORCHRUN):
-            self.entry["max_restarts"] = int(env["TORCHELASTIC_MAX_RESTARTS"])
-            restarts = int(env["TORCHELASTIC_RESTART_COUNT"]) + plan["restarts"]
-            env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
-        if seat is not None:
-            ours = os.path.dirname(folder)
-            for name, path in seat["files"].items():
-                if not env.get(name) or env[name].startswith(ours):
-                    env[name] = path
-            quietly(lambda: self._connect(seat["pipes"], "stdout", 1))
-            quietly(lambda: self._connect(seat["pipes"], "stderr", 2))
 
-    def _connect(self, pipes: dict[str, Any], stream: str, inherited: int) -> None:
-        """Output that would go to the launcher's pipe gets the rank's. Any other is left alone."""
-        target = self.options.get(stream)
-        if target is not None:
-            if stream == "stderr" and stat.S_ISREG(os.fstat(target.fileno()).st_mode):
-                self._log = os.path.abspath(target.name)
-                self.entry["heard"] = True
-            return
-        shared = os.fstat(inherited)
-        if stat.S_ISFIFO(shared.st_mode):
-            path, inode = pipes[str(shared.st_ino)]
-            if os.stat(path).st_ino == inode:
-                self._pipes.append(os.open(path, os.O_WRONLY))
-                self.options[stream] = self._pipes[-1]
-                self.entry["heard"] = stream == "stderr"
+    def record(self, entry: bytes) -> None:
+        raise NotImplementedError
+
+    def note_log(self, target: Any) -> None:
+        """Takes what the rank's standard error goes to."""
+        if stat.S_ISREG(os.fstat(target.fileno()).st_mode):
+            self._log = os.path.abspath(target.name)
+            self.entry["heard"] = True
 
     def close_pipes(self) -> None:
         for pipe in self._pipes:
@@ -140,15 +121,57 @@ class _Rank:
             self.entry["output"] = text.split(None, 1)[-1] if start else text
 
 
+class _Planned(Rank):
+    def __init__(self, folder: str, process: Any, options: dict[str, Any]) -> None:
+        with open(os.path.join(folder, "plan.json"), "rb") as file:
+            plan = json.load(file)
+        env = {k: v for k, v in options["env"].items() if k not in plan["not_for_ranks"]}
+        super().__init__(process, options, env)
+        self._ledger = os.path.join(folder, "ledger")
+        fits = self.entry["world_size"] == plan["world_size"]
+        seat = plan["ranks"].get(str(self.entry["rank"])) if fits else None
+        self.entry["watched"] = seat is not None
+        # torchrun sets these from its own counts, which begin again in each attempt.
+        if _is_called_by(TORCHRUN):
+            self.entry["max_restarts"] = int(env["TORCHELASTIC_MAX_RESTARTS"])
+            restarts = int(env["TORCHELASTIC_RESTART_COUNT"]) + plan["restarts"]
+            env["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+        if seat is not None:
+            ours = os.path.dirname(folder)
+            for name, path in seat["files"].items():
+                if not env.get(name) or env[name].startswith(ours):
+                    env[name] = path
+            quietly(lambda: self._connect(seat["pipes"], "stdout", 1))
+            quietly(lambda: self._connect(seat["pipes"], "stderr", 2))
+
+    def _connect(self, pipes: dict[str, Any], stream: str, inherited: int) -> None:
+        """Output that would go to the launcher's pipe gets the rank's. Any other is left alone."""
+        target = self.options.get(stream)
+        if target is not None:
+            if stream == "stderr":
+                self.note_log(target)
+            return
+        shared = os.fstat(inherited)
+        if stat.S_ISFIFO(shared.st_mode):
+            path, inode = pipes[str(shared.st_ino)]
+            if os.stat(path).st_ino == inode:
+                self._pipes.append(os.open(path, os.O_WRONLY))
+                self.options[stream] = self._pipes[-1]
+                self.entry["heard"] = stream == "stderr"
+
+    def record(self, entry: bytes) -> None:
+        with open(self._ledger, "ab", buffering=0) as file:
+            file.write(entry + b"\n")
+
+
 class _Ledger:
-    def __init__(self, folder: str) -> None:
-        self._path = os.path.join(folder, "ledger")
-        self._running: list[_Rank] = []
+    def __init__(self) -> None:
+        self._running: list[Rank] = []
         self._pid = 0
         # Signal handlers signal ranks too.
         self._lock = threading.RLock()
 
-    def add(self, rank: _Rank) -> None:
+    def add(self, rank: Rank) -> None:
         if not self._pid:
             self._pid = os.getpid()
             sys.addaudithook(self._audit)
@@ -185,6 +208,5 @@ class _Ledger:
                     self._running.remove(rank)
                     self._write(rank)
 
-    def _write(self, rank: _Rank) -> None:
-        with open(self._path, "ab", buffering=0) as file:
-            file.write(json.dumps(dict(rank.entry, pid=rank.process.pid)).encode() + b"\n")
+    def _write(self, rank: Rank) -> None:
+        rank.record(json.dumps(dict(rank.entry, pid=rank.process.pid)).encode())

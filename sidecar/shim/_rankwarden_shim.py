@@ -26,30 +26,39 @@ if TYPE_CHECKING:
 
 VERSION = 1
 C10D = "torch.distributed.distributed_c10d"
+RANK_DIR = "RANKWARDEN_RANK_DIR"
 TICK_SECONDS = 0.25
 TICKS_BEFORE_DUMP = 12
 MAX_FRAMES = 64
 MAX_CAUSES = 8
 MAX_ERROR_CHARACTERS = 8192
 
+_watchers: dict[int, _Watcher] = {}
+
 
 def install() -> None:
-    folder = os.environ.get("RANKWARDEN_RANK_DIR")
-    if folder:
-        sys.meta_path.insert(0, _ImportHook(folder))
+    if os.environ.get(RANK_DIR):
+        after_import(C10D, watch_groups)
         ending.install()
 
 
-class _ImportHook:
-    """Leaves finding and loading to the other finders, and attaches once c10d has loaded."""
+def after_import(name: str, action: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportHook(name, action))
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+
+class _ImportHook:
+    """Leaves finding and loading to the other finders, and acts once one module has loaded."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action = name, action
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != C10D:
+        if name != self._name:
             return None
         try:
             # Other hooks that delegate, as this one does, must not come back here.
@@ -65,43 +74,47 @@ class _ImportHook:
 
         def exec_module(module: ModuleType) -> None:
             load(module)
-            if module.__name__ == C10D:
-                quietly(lambda: self._attach(module))
+            if module.__name__ == name:
+                quietly(lambda: self._action(module))
 
         quietly(lambda: setattr(loader, "exec_module", exec_module))
         return spec
 
-    def _attach(self, c10d: Any) -> None:
-        import functools
 
-        register, destroy = c10d._register_process_group, c10d.destroy_process_group
-        watchers: dict[int, _Watcher] = {}
+def watch_groups(c10d: Any) -> None:
+    import functools
 
-        def add(name: str, group: Any) -> None:
-            pid = os.getpid()  # a forked child has its parent's watcher, but not its thread
-            if pid not in watchers:
-                watchers[pid] = _Watcher(self._folder)
-            watchers[pid].add(name, group, c10d._world.pg_backend_config.get(group, ""))
+    register, destroy = c10d._register_process_group, c10d.destroy_process_group
 
-        def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
-            result = register(name, group, *args, **kwargs)
-            quietly(lambda: add(name, group))
-            return result
+    def add(name: str, group: Any) -> None:
+        watcher().add(name, group, c10d._world.pg_backend_config.get(group, ""))
 
-        def note_destroying(is_inside: bool, group: Any = None) -> None:
-            if group is None or group is c10d.GroupMember.WORLD:
-                watchers[os.getpid()].note_destroying(is_inside)
+    def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
+        result = register(name, group, *args, **kwargs)
+        quietly(lambda: add(name, group))
+        return result
 
-        @functools.wraps(destroy)
-        def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
-            quietly(lambda: note_destroying(True, *args, **kwargs))
-            try:
-                return destroy(*args, **kwargs)
-            finally:
-                quietly(lambda: note_destroying(False))
+    def note_destroying(is_inside: bool, group: Any = None) -> None:
+        if group is None or group is c10d.GroupMember.WORLD:
+            _watchers[os.getpid()].note_destroying(is_inside)
 
-        c10d._register_process_group = register_and_watch
-        c10d.destroy_process_group = destroy_and_tell
+    @functools.wraps(destroy)
+    def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
+        quietly(lambda: note_destroying(True, *args, **kwargs))
+        try:
+            return destroy(*args, **kwargs)
+        finally:
+            quietly(lambda: note_destroying(False))
+
+    c10d._register_process_group = register_and_watch
+    c10d.destroy_process_group = destroy_and_tell
+
+
+def watcher() -> _Watcher:
+    pid = os.getpid()  # a forked child has its parent's watcher, but not its thread
+    if pid not in _watchers:
+        _watchers[pid] = _Watcher(os.environ[RANK_DIR])
+    return _watchers[pid]
 
 
 class _Watcher:
@@ -115,6 +128,9 @@ class _Watcher:
         self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid, "changes": 0}
         self._worlds = 0
         self._status = b""
+        self.has_ended_well = False
+        # The error that the program was handling when it chose to exit, where that is looked for.
+        self.last_words: dict[str, Any] | None = None
         # A signal handler may destroy the groups.
         self._lock = threading.RLock()
         self._exiting = threading.Event()
@@ -199,14 +215,14 @@ class _Watcher:
         return True
 
     def _save_dump(self) -> None:
-        _replace(self._stem + ".flight", self._dump())
+        replace(self._stem + ".flight", self._dump())
         self._state["dumped"] = True
 
     def _save(self) -> None:
         import json
 
         state = dict(self._state, groups=list(self._groups.values()))
-        _replace(self._stem + ".python", json.dumps(state).encode())
+        replace(self._stem + ".python", json.dumps(state).encode())
 
     def note_destroying(self, is_inside: bool) -> None:
         """A rank that cleans up after an error, or from another thread, is not on its way out."""
@@ -222,12 +238,16 @@ class _Watcher:
 
         if "ended_at" in self._state:
             return
-        has_ended_well = ending.has_ended_well()
+        self.has_ended_well = ending.has_ended_well()
         if os.getpid() == self._pid:
             with self._lock:
-                self._state["leaving"] = "exiting" if has_ended_well else None
-                self._state.update(ended_at=time.monotonic(), exception=_uncaught_exception())
+                self._state["leaving"] = "exiting" if self.has_ended_well else None
+                self._state.update(ended_at=time.monotonic(), exception=self._exception())
                 self._save()
+
+    def _exception(self) -> dict[str, Any] | None:
+        error = uncaught_exception()
+        return self.last_words if error is None else describe(error)
 
     def _exit(self) -> None:
         if os.getpid() != self._pid:
@@ -235,7 +255,7 @@ class _Watcher:
         self._exiting.set()
         if self._thread.ident is not None:
             self._thread.join(timeout=2)
-        self._state.update(exiting=True, exception=_uncaught_exception())
+        self._state.update(exiting=True, exception=self._exception())
         if self._groups:
             quietly(self._poll)
             quietly(self._save_dump)
@@ -256,14 +276,17 @@ def _recorder_is_on() -> bool:
     return size is not None and int(size) > 0
 
 
-def _uncaught_exception() -> dict[str, Any] | None:
+def uncaught_exception() -> BaseException | None:
+    error: BaseException | None = getattr(sys, "last_value", None)
+    # Tools such as pytest set last_value too. Only the interpreter's own reaches the top frame.
+    top = None if error is None else error.__traceback__
+    return error if top and top.tb_frame.f_back is None else None
+
+
+def describe(outermost: BaseException) -> dict[str, Any]:
     import traceback
 
-    error = getattr(sys, "last_value", None)
-    # Tools such as pytest set last_value too. Only the interpreter's own reaches the top frame.
-    top = error and error.__traceback__
-    if not top or top.tb_frame.f_back is not None:
-        return None
+    error: BaseException | None = outermost
     # A program may have wrapped the error that shows it to be a victim.
     causes: list[str] = []
     while error is not None and len(causes) < MAX_CAUSES:
@@ -272,7 +295,7 @@ def _uncaught_exception() -> dict[str, Any] | None:
     text = "\n".join(causes)
     frames = [
         {"file": _text(f.f_code.co_filename), "line": line or 0, "function": f.f_code.co_name}
-        for f, line in traceback.walk_tb(top)
+        for f, line in traceback.walk_tb(outermost.__traceback__)
         if not f.f_globals.get("__name__", "").startswith("_rankwarden_")
     ]
     return {"text": _text(text), "frames": frames[::-1][:MAX_FRAMES]}
@@ -288,7 +311,7 @@ def _write(path: str, data: bytes) -> None:
         file.write(data)
 
 
-def _replace(path: str, data: bytes) -> None:
+def replace(path: str, data: bytes) -> None:
     _write(path + ".new", data)
     os.replace(path + ".new", path)
 

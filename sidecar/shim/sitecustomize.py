@@ -1,4 +1,4 @@
-"""Python runs this at start-up, because the launcher puts its folder first on PYTHONPATH.
+"""Python runs this at start-up, because the launcher or `preload` puts it on PYTHONPATH.
 
 It installs the shim, takes its folder off the path, and runs the sitecustomize that it hid.
 """
@@ -12,11 +12,16 @@ def _start() -> None:
     try:
         import _rankwarden_shim
 
-        _rankwarden_shim.install()
+        if os.environ.get("RANKWARDEN_SHIM") == here:
+            import _rankwarden_attach
+
+            _rankwarden_attach.install(here)
+        else:
+            _rankwarden_shim.install()
         if os.environ.get("RANKWARDEN_INNER_DIR"):
             import _rankwarden_inner
 
-            _rankwarden_inner.install(os.environ["RANKWARDEN_INNER_DIR"])
+            _rankwarden_inner.follow_plan(os.environ["RANKWARDEN_INNER_DIR"])
     except Exception:  # the job goes on unwatched
         pass
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]

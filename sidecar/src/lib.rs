@@ -7,8 +7,11 @@
 //!
 //! In a pod the two are separate containers; on one machine they are two tasks of one process.
 //! Either way they share only a folder, which holds their socket and a folder for each rank.
+//!
+//! A pod of another owner has no launcher: see [`attach`].
 
 pub mod agent;
+pub mod attach;
 pub mod check;
 pub mod launcher;
 mod link;
@@ -29,6 +32,10 @@ pub struct SharedDir(pub PathBuf);
 impl SharedDir {
     fn socket(&self) -> PathBuf {
         self.0.join("launcher.sock")
+    }
+
+    fn seats(&self) -> PathBuf {
+        self.0.join("seats")
     }
 
     /// Files of one attempt must not be taken for the next one's, so each has its own folder.

@@ -6,17 +6,19 @@ mod secrets;
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank};
+use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, Seating};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 pub use self::secrets::Secrets;
+use crate::SharedDir;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
     pub order: Order,
     /// How long the launcher may hold its answer back while it has no news.
@@ -29,6 +31,16 @@ pub struct Request {
     pub all_output: bool,
     /// Whether to find out where the ranks' NCCL listens for RAS queries.
     pub find_ras: bool,
+    /// For a lookout, which has started no ranks: those to look at.
+    pub seated: Seated,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Seated {
+    pub attempt: u32,
+    pub master_port: u16,
+    /// Each rank, its process if that still runs, and the parent of that.
+    pub ranks: Vec<(Rank, Option<u32>, u32)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -36,6 +48,8 @@ pub struct Status {
     pub launcher: Launcher,
     pub ranks: Vec<RankStatus>,
     pub ras: Option<SocketAddr>,
+    #[serde(skip)]
+    pub seating: Option<Seating>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -54,6 +68,9 @@ pub struct RankStatus {
     pub clues: Vec<Clue>,
     /// What the agent must keep out of its evidence.
     pub secrets: Secrets,
+    /// Its folder, if that is a seat.
+    #[serde(skip)]
+    pub seat: Option<PathBuf>,
 }
 
 /// How far a status is about the rank itself. Only under an inner launcher is it less than wholly.
@@ -64,6 +81,9 @@ pub enum Sight {
     Own,
     /// Likewise, but the command may have more to do after it.
     Wrapped,
+    /// Likewise, and its output is not known. Without an exception or a signal that struck it, its
+    /// failure may be a victim's.
+    Unheard,
     /// Its launcher began to end it at this second of the monotonic clock. What it has done since
     /// is no evidence.
     Dismissed(f64),
@@ -90,6 +110,30 @@ pub struct Work {
     pub runnable: bool,
     /// Its processes that are stopped.
     pub stopped: Vec<u32>,
+}
+
+/// The agent's end. It connects when it has something to ask.
+pub struct Caller {
+    socket: PathBuf,
+    lines: Option<Lines>,
+}
+
+impl Caller {
+    pub fn new(shared: &SharedDir) -> Self {
+        Self { socket: shared.socket(), lines: None }
+    }
+
+    /// The connection is kept only after a whole exchange, so an answer is never mismatched.
+    pub async fn ask(&mut self, request: &Request) -> Option<Status> {
+        let mut lines = match self.lines.take() {
+            Some(lines) => lines,
+            None => Lines::new(UnixStream::connect(&self.socket).await.ok()?),
+        };
+        lines.send(request).await.ok()?;
+        let status = lines.receive().await.ok()?;
+        self.lines = Some(lines);
+        Some(status)
+    }
 }
 
 /// A stream of JSON lines.

@@ -12,6 +12,15 @@ from urllib.parse import quote
 GROUPS = {
     "nccljobs": "apis/rankwarden.dev/v1alpha1",
     "nodequarantines": "apis/rankwarden.dev/v1alpha1",
+    "watchedjobs": "apis/rankwarden.dev/v1alpha1",
+    "jobs": "apis/batch/v1",
+    "statefulsets": "apis/apps/v1",
+    "customresourcedefinitions": "apis/apiextensions.k8s.io/v1",
+    "mutatingwebhookconfigurations": "apis/admissionregistration.k8s.io/v1",
+    "jobsets": "apis/jobset.x-k8s.io/v1alpha2",
+    "trainjobs": "apis/trainer.kubeflow.org/v1alpha1",
+    "pytorchjobs": "apis/kubeflow.org/v1",
+    "leaderworkersets": "apis/leaderworkerset.x-k8s.io/v1",
     "leases": "apis/coordination.k8s.io/v1",
     "endpointslices": "apis/discovery.k8s.io/v1",
 }

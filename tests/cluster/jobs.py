@@ -28,7 +28,7 @@ def example(name):
     """The objects of an example, the job first."""
     objects = json.loads(_example(name))
     for item in objects:
-        del item["metadata"]["namespace"]
+        item["metadata"].pop("namespace", None)
     return objects
 
 
@@ -55,6 +55,7 @@ def with_python(resource):
     """No registry is in reach, so this machine's Python and PyTorch stand in for an image."""
     trainer(resource)["image"] = "busybox:test"
     trainer(resource)["env"] = [
+        *trainer(resource).get("env", []),
         {"name": "PATH", "value": f"{sys.prefix}/bin"},
         {"name": "USER", "value": "root"},
         {"name": "OMP_NUM_THREADS", "value": "1"},
@@ -116,10 +117,10 @@ class Job:
         try:
             return self.wait(reached, f"{phase} {attempt} {message}")
         except AssertionError:
-            print(self.kubectl("describe", "nccljobs,pods"))
+            print(self.kubectl("describe", "nccljobs,watchedjobs,pods"))
             if self.api is REAL:
                 every = ["--all-containers", "--prefix", "--ignore-errors", "--tail=30"]
-                print(self.kubectl("logs", "-l", "rankwarden.dev/job", *every))
+                print(self.kubectl("logs", "-l", "!none", *every))
                 print(kubectl("logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name", *every))
             raise
 
@@ -165,6 +166,34 @@ class Job:
     def delete(self):
         self.api.delete("nccljobs", self.name, self.namespace)
         self.wait(lambda: not self.pods(), "the pods to go")
+
+
+class Watched(Job):
+    """The WatchedJob that the operator makes for the pods of `owner`."""
+
+    def __init__(self, name, owner, *args, **options):
+        super().__init__(name, *args, **options)
+        self.owner = owner
+
+    def get(self):
+        return self.api.get("watchedjobs", self.name, self.namespace) or {}
+
+    def events(self):
+        return self.api.events(self.owner, self.namespace)
+
+    def until_incident(self, number):
+        def latest():
+            return [it for it in self.status().get("incidents", []) if it["number"] == number]
+
+        return self.wait(latest, f"incident {number}")[0]
+
+    def until_condition(self, name, reason):
+        return self.wait(
+            lambda: (it := condition(self.status(), name)).get("reason") == reason and it, reason
+        )
+
+    def relabel(self, mode):
+        self.kubectl("label", "pods", "--all", "--overwrite", f"rankwarden.dev/watch={mode}")
 
 
 def processes(pod):

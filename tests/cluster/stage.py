@@ -95,6 +95,28 @@ class Sidecar:
             self.end(exited(143))
 
 
+class Attendant(Sidecar):
+    """The agent of another owner's pod, whose one rank the test starts with `sit`."""
+
+    def __init__(self, stage, pod):
+        super().__init__(stage, pod)
+        self.newcomer, self.world_size = None, 0
+
+    def sit(self, rank, world_size):
+        self.newcomer, self.world_size = rank, world_size
+
+    def report(self):
+        has_one = self.newcomer is not None
+        newcomers = {"newcomers": self.world_size, "newcomers_run": True} if has_one else {}
+        return super().report() | {"seating": {"world_size": self.world_size, **newcomers}}
+
+    def step(self):
+        super().step()
+        if self.newcomer is not None and self.order.get("attempt", self.attempt) != self.attempt:
+            self.rank = {"rank": self.newcomer, "process": {"state": "running"}}
+            self.attempt, self.newcomer = self.order["attempt"], None
+
+
 class Stage:
     def __init__(self, api, folder):
         self.api, self.folder, self.operator, self.sidecars = api, folder, None, {}
@@ -159,8 +181,12 @@ class Stage:
                 status = self.instead or {"phase": "Running", "podIP": next(self.addresses)}
                 self.api.patch("pods", f"{name}/status", {"status": status}, namespace)
             elif phase == "Running" and namespace != NAMESPACE:
-                self.sidecars[uid] = self.sidecars.get(uid) or Sidecar(self, pod)
-                self.sidecars[uid].step()
+                kind = Attendant if "rankwarden.dev/watch" in metadata["labels"] else Sidecar
+                if kind is Attendant and pod["spec"].get("activeDeadlineSeconds") == 1:
+                    self.end_pod(name, namespace, 143)
+                elif "initContainers" in pod["spec"]:
+                    self.sidecars[uid] = self.sidecars.get(uid) or kind(self, pod)
+                    self.sidecars[uid].step()
 
     def until(self, condition, what="the condition"):
         assert self.operator.process.poll() is None, self.operator.log
@@ -170,7 +196,15 @@ class Stage:
         self.operator.kill()
         print(self.operator.log)
         assert "forbidden: User" not in self.operator.log
-        for kind in ["nccljobs", "nodequarantines", "pods", "nodes"]:
+        for kind in [
+            "nccljobs",
+            "jobs",
+            "statefulsets",
+            "nodequarantines",
+            "pods",
+            "watchedjobs",
+            "nodes",
+        ]:
             for item in self.api.call("GET", kind)["items"]:
                 metadata = item["metadata"]
                 self.api.delete(

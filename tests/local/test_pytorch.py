@@ -100,6 +100,7 @@ def test_a_rank_is_not_restarted_for_a_slow_reader_of_its_output(start):
     assert run.finish().incidents == []
 
 
-def test_the_cluster_example_holds_the_local_one():
+@pytest.mark.parametrize("example", ["pytorch.yaml", "indexed-job.yaml"])
+def test_the_cluster_example_holds_the_local_one(example):
     script = textwrap.indent((ROOT / "examples/train.py").read_text(), "    ")
-    assert (ROOT / "examples/pytorch.yaml").read_text().endswith(script)
+    assert (ROOT / "examples" / example).read_text().endswith(script)

@@ -3736,7 +3736,7 @@ spec:
               conditions:
                 description: |-
                   Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
-                  SparesRefused and Suspended, and a WatchedJob has Watching and Enforcing.
+                  SparesRefused and Suspended, and a WatchedJob has Watching, Enforcing and BadAnnotation.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -149,8 +149,14 @@ impl Job {
             .as_ref()
             .map(|_| rustix::system::uname().nodename().to_string_lossy().into());
         let incidents = incident_dir(node.as_ref());
-        let agent =
-            agent::Config { shared: shared.clone(), node, incidents, interval, uploads: None };
+        let agent = agent::Config {
+            shared: shared.clone(),
+            node,
+            incidents,
+            interval,
+            uploads: None,
+            is_attached: false,
+        };
         let (command, assets) = (self.command.clone(), assets.path().into());
         let launcher = launcher::Config { command, shared, assets, grace: GRACE, temporary: true };
         tokio::select! {

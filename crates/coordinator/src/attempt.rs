@@ -29,6 +29,10 @@ pub struct Attempt {
     pub tally: Tally,
     /// Since when stacks are gathered for a dump.
     pub gathering_since: Option<Duration>,
+    /// Since when no process of an attached job is left.
+    pub empty_since: Option<Duration>,
+    /// The last wait that was named with its culprits, until the job moves again.
+    pub last_wait: Option<(Verdict, f64)>,
     loss_seen_at: Option<Duration>,
     /// The highest step that a trainer has told, and when it rose to that.
     step: Option<(u64, Duration)>,
@@ -58,6 +62,7 @@ pub enum Seen {
 }
 
 /// A fault that is ripe to act on.
+#[derive(Clone)]
 pub struct Fault {
     pub verdict: Verdict,
     pub detected_at: f64,
@@ -79,7 +84,10 @@ impl Attempt {
     pub fn look(&mut self, view: &View, pauses: &mut Pauses) -> Seen {
         let View { config, record, slots, now, .. } = *view;
         let ranks: Vec<_> = slots.evidence(record.attempt, now.monotonic).collect();
-        let finding = diagnose(config.world_size(), ranks.iter().copied());
+        let mut finding = diagnose(config.world_size(), ranks.iter().copied());
+        if config.attached.is_some_and(|workload| workload.excuses(&finding, &ranks)) {
+            (finding.verdict, finding.urgency) = (Verdict::new(Cause::None, ""), Urgency::Healthy);
+        }
         self.stragglers.follow(&finding.verdict, config.world_size(), view.age);
         self.tally.follow(&finding, &ranks, view);
         let all_report = ranks.len() == config.world_size() as usize;

@@ -12,6 +12,7 @@
 //! follow from the committed record alone, so a decision is never carried out before it is stored,
 //! and a new coordinator finishes what an old one began.
 
+mod attached;
 mod attempt;
 mod deadline;
 mod hints;
@@ -29,6 +30,7 @@ mod vitals;
 
 use std::time::Duration;
 
+pub use attached::{Census, Workload};
 pub use deadline::Timeouts;
 pub use machine::{Coordinator, Placement};
 pub use nodes::{Avoided, Ruling, Site, may_be_the_nodes_fault};
@@ -61,6 +63,8 @@ pub struct Config {
     pub active_deadline: Option<Duration>,
     /// What a user has asked for, once.
     pub requests: Requests,
+    /// If the job's ranks are started by its own command, and its pods by their owner: what it does.
+    pub attached: Option<Workload>,
 }
 
 impl Config {

@@ -12,7 +12,7 @@ use crate::attempt::{Attempt, Fault, Seen, View};
 use crate::deadline::Pauses;
 use crate::nodes::Sites;
 use crate::slots::{FRESH, Slots};
-use crate::{Config, Loss, Now, Phase, Reason, Record, Rejected, Site, response};
+use crate::{Census, Config, Loss, Now, Phase, Reason, Record, Rejected, Site, response};
 
 /// One job's coordinator.
 #[derive(Debug)]
@@ -21,9 +21,10 @@ pub struct Coordinator {
     pub(crate) record: Record,
     pub(crate) slots: Slots,
     pub(crate) attempt: Attempt,
-    pauses: Pauses,
+    pub(crate) pauses: Pauses,
+    pub(crate) census: Census,
     placement: Placement,
-    phase_since: Duration,
+    pub(crate) phase_since: Duration,
     /// Since when, in this phase, every slot has had a node.
     placed_since: Duration,
     pub(crate) decided_at: Now,
@@ -49,6 +50,7 @@ impl Coordinator {
             pauses: Pauses::knowing(record.history.longest_pause, now.monotonic),
             record,
             slots: Slots::default(),
+            census: Census::default(),
             attempt: Attempt::default(),
             placement: Placement::default(),
             phase_since: now.monotonic,
@@ -99,6 +101,7 @@ impl Coordinator {
             self.placed_since = now.monotonic;
         }
         match self.record.phase {
+            _ if self.config.attached.is_some() => self.follow_owner(sites, now),
             Phase::Starting => self.interrupt(now).or_else(|| self.pass_barrier(sites, now)),
             Phase::Running => self
                 .interrupt(now)
@@ -164,7 +167,7 @@ impl Coordinator {
         }
     }
 
-    fn view(&self, now: Now) -> View<'_> {
+    pub(crate) fn view(&self, now: Now) -> View<'_> {
         let age = now.monotonic.saturating_sub(self.phase_since);
         View { config: &self.config, record: &self.record, slots: &self.slots, age, now }
     }
@@ -252,7 +255,7 @@ impl Coordinator {
     }
 
     /// Stores what a new coordinator would need to be as patient as this one. That is seldom.
-    fn remember(&self) -> Option<Record> {
+    pub(crate) fn remember(&self) -> Option<Record> {
         let mut history = self.record.history.clone();
         history.sustained |= self.attempt.is_sustained();
         let pause = Some(self.pauses.longest())

@@ -28,6 +28,10 @@ impl Coordinator {
                 && (incident.stops_ranks() || self.record.reason != Reason::Recovered)
         });
         let order = match (phase, master) {
+            (Phase::Running | Phase::Stopping, _) if self.config.attached.is_some() => {
+                Order::Watch { attempt }
+            }
+            _ if self.config.attached.is_some() => Order::Wait,
             (Phase::Running, Some(master)) => {
                 Order::Run(Plan { attempt, slot, slots, ranks_per_slot, master, max_restarts })
             }

@@ -66,6 +66,8 @@ pub enum Reason {
     ReachedMaxFreeRestarts,
     /// It was only observed, and its ranks have failed.
     RanksFailed,
+    /// Its ranks have ended, and it is for their owner to start others.
+    RanksEnded,
     /// Its pods can never be made.
     InvalidPod,
 }
@@ -81,6 +83,8 @@ pub struct Record {
     pub attempt: u32,
     /// Where the attempt's rank 0 listens, once it has begun. Each attempt has a new port.
     pub master: Option<SocketAddr>,
+    /// How many ranks the attempt has, where they are not ours to start.
+    pub world_size: Option<u32>,
     /// When the first attempt began, in Unix seconds.
     pub started_at: Option<f64>,
     /// Since when the job has been neither suspended nor queued, in Unix seconds.
@@ -129,6 +133,7 @@ impl Default for Record {
             reason: Reason::Created,
             attempt: 1,
             master: None,
+            world_size: None,
             started_at: None,
             active_since: None,
             history: History::default(),

@@ -20,3 +20,9 @@ pub const COMMAND_IS_LAUNCHER: &str = "RANKWARDEN_COMMAND_IS_LAUNCHER";
 
 /// Further variables whose values are kept out of evidence, separated by commas.
 pub const SECRETS: &str = "RANKWARDEN_SECRETS";
+
+/// In a pod that has no launcher of ours: the folder of the shim, which every Python is to run.
+pub const SHIM: &str = "RANKWARDEN_SHIM";
+
+/// Likewise, the folder that is shared with the agent. A process that has it may be a rank.
+pub const SHARED: &str = "RANKWARDEN_SHARED";

@@ -46,6 +46,8 @@ pub struct Seating {
     pub vanished: Vec<Rank>,
     /// The size of the job of the ranks that have started since, and belong to no attempt yet.
     pub newcomers: Option<u32>,
+    /// Whether any of those still runs.
+    pub newcomers_run: bool,
 }
 
 /// A launcher's state.
@@ -137,6 +139,11 @@ pub enum Order {
     Exit {
         /// Whether the job finished.
         success: bool,
+    },
+    /// In a pod that has no launcher of ours: take the newcomers as the ranks of this attempt.
+    Watch {
+        /// The attempt.
+        attempt: u32,
     },
     /// Change nothing.
     #[default]

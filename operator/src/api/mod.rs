@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::crd::crds;
-pub use self::job::NcclJob;
+pub use self::job::{NcclJob, Recovery};
 pub use self::quarantine::*;
 pub use self::status::*;
 pub use self::watched::*;

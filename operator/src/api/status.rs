@@ -17,7 +17,7 @@ pub struct JobStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
-    /// SparesRefused and Suspended, and a WatchedJob has Watching and Enforcing.
+    /// SparesRefused and Suspended, and a WatchedJob has Watching, Enforcing and BadAnnotation.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -12,6 +12,12 @@ use crate::pod::Obstacle;
 pub const PODS_READY: &str = "PodsReady";
 pub const SPARES_REFUSED: &str = "SparesRefused";
 pub const PODS_STUCK: &str = "PodsStuck";
+pub const WATCHING: &str = "Watching";
+pub const ENFORCING: &str = "Enforcing";
+pub const BAD_ANNOTATION: &str = "BadAnnotation";
+/// The reasons for which those two are false and nothing is wrong.
+pub const NO_RANKS: &str = "NoRanks";
+pub const OBSERVING: &str = "Observing";
 
 /// A condition's reason and message.
 pub type Why = (String, String);
@@ -141,7 +147,9 @@ pub fn notices(status: &JobStatus) -> Vec<Notice> {
                 !message.is_empty()
                     && ![Obstacle::STARTING, Obstacle::QUEUED].contains(&reason.as_str())
             }
-            (type_, status) => [PODS_STUCK, SPARES_REFUSED].contains(&type_) && status == "True",
+            (WATCHING | ENFORCING, "False") => ![NO_RANKS, OBSERVING].contains(&reason.as_str()),
+            (type_, "True") => [PODS_STUCK, SPARES_REFUSED, BAD_ANNOTATION].contains(&type_),
+            _ => false,
         };
         notices.extend(is_trouble.then(|| Notice::warning(reason, attempt, message)));
     }

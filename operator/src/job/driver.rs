@@ -15,7 +15,7 @@ use crate::api::{JobStatus, time};
 use crate::evidence::Folder;
 use crate::monitor::{JobMonitor, Sample};
 use crate::registry::Context;
-use crate::{CallError, call, lock, now, watch};
+use crate::{CallError, Config, call, lock, now, watch};
 
 /// A job is looked at no more often than the first, and no less often than the second; a finished
 /// one, than the third.
@@ -154,7 +154,8 @@ impl<C: Crew> Driver<C> {
         let mark = |record: &Record| record.incident.as_ref().map(|it| it.mark());
         let evidence = (mark(&record) != mark(stored) || record.dump != stored.dump)
             .then(|| state.coordinator.evidence(stored.attempt, now()).cloned().collect());
-        let evidence_key = new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key()));
+        let evidence_key =
+            new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));
         let resource = C::with_status(&state.resource, JobStatus { evidence_key, ..new });
         Some(Proposal { resource, record, evidence })
     }
@@ -210,7 +211,13 @@ impl<C: Crew> Driver<C> {
     }
 }
 
-fn new_key() -> Option<String> {
+/// It begins with the place to show it at, which a tenant has no right to look up.
+fn new_key(config: &Config) -> Option<String> {
     let bytes = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new()).ok()?;
-    Some(format!("{:032x}", u128::from_le_bytes(bytes.expose())))
+    Some(format!(
+        "{}/{}/{:032x}",
+        config.namespace,
+        config.name,
+        u128::from_le_bytes(bytes.expose())
+    ))
 }

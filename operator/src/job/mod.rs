@@ -2,6 +2,7 @@
 //!
 //! What is done with the pods is up to the job's [`Crew`].
 
+pub mod attached;
 mod clerk;
 mod conditions;
 mod driver;

@@ -54,6 +54,7 @@ pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> St
         phase: name(record.phase),
         reason: Some(name(record.reason)),
         attempt: record.attempt as i32,
+        ranks: record.world_size.map(|size| size as i32),
         restarts: history.restarts as i32,
         free_restarts: history.free_restarts as i32,
         active_since: record.active_since.map(time),
@@ -103,6 +104,7 @@ pub fn to_record(status: &JobStatus) -> Record {
             .map_or_else(|| implied_reason(phase, incident.as_ref()), word),
         attempt: status.attempt.max(1) as u32,
         master: status.master.as_ref().and_then(|master| master.parse().ok()),
+        world_size: status.ranks.map(count),
         started_at: status.start_time.as_ref().map(seconds),
         active_since: status.active_since.as_ref().map(seconds),
         history: History {
@@ -239,6 +241,7 @@ mod tests {
             attempt,
             reason: Reason::Restarting,
             master: Some("[fd00::1]:20000".parse().unwrap()),
+            world_size: Some(16),
             started_at: Some(1e9),
             active_since: Some(9e8),
             history: History {

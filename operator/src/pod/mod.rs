@@ -1,5 +1,6 @@
 //! Builds a job's pod: the user's template, with the launcher round the trainer and the agent beside it.
 
+mod inject;
 mod placement;
 mod queue;
 mod view;
@@ -18,9 +19,10 @@ use rankwarden_protocol::{Slot, env};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::inject::{has_agent, inject};
 pub use self::placement::wants_quarantined_nodes;
 pub use self::queue::{Group, is_queued};
-pub use self::view::{Obstacle, PodView, obstacle};
+pub use self::view::{Obstacle, PodView, condition, obstacle};
 use crate::api::NcclJob;
 
 pub const JOB_LABEL: &str = "rankwarden.dev/job";
@@ -36,6 +38,7 @@ const FILES: &str = "/rankwarden/files";
 /// In memory: the socket and the health pages.
 const SHARED: &str = "/rankwarden/shared";
 const TOKEN: &str = "/rankwarden/token";
+const AGENT: &str = "rankwarden-agent";
 /// The user in our image.
 pub const NOBODY: i64 = 65_532;
 
@@ -61,6 +64,35 @@ pub struct Sidecars {
     pub operator_address: Option<IpAddr>,
     /// What the operator's certificate is signed by, in PEM.
     pub authority: String,
+}
+
+impl Sidecars {
+    fn fitted_to(&self, spec: &PodSpec) -> Self {
+        let has_cluster_dns = match dns_policy(spec) {
+            "ClusterFirst" => spec.host_network != Some(true),
+            policy => policy == "ClusterFirstWithHostNet",
+        };
+        Self {
+            resources: if sizes_containers(spec) {
+                self.resources.clone()
+            } else {
+                Default::default()
+            },
+            operator_address: self.operator_address.filter(|_| !has_cluster_dns),
+            ..self.clone()
+        }
+    }
+
+    fn add_pull_secrets(&self, spec: &mut PodSpec) {
+        for secret in &self.image_pull_secrets {
+            let secrets = spec.image_pull_secrets.get_or_insert_default();
+            secrets.extend((!secrets.contains(secret)).then(|| secret.clone()));
+        }
+    }
+}
+
+fn dns_policy(spec: &PodSpec) -> &str {
+    spec.dns_policy.as_deref().unwrap_or("ClusterFirst")
 }
 
 /// What a new pod is for.
@@ -105,7 +137,8 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> P
     let mut spec = job.spec.template.spec.clone().unwrap_or_default();
     let mut metadata = metadata(job, role, terms.attempt);
     mesh_opt_outs(&mut metadata);
-    let (index, user) = (trainer_index(&spec.containers), sidecar_user(&spec));
+    let index = trainer_index(&spec.containers);
+    let user = sidecar_user(&spec, index);
     let mut added = volumes();
     if let Some(trainer) = spec.containers.get_mut(index) {
         wrap(trainer, job);
@@ -121,28 +154,16 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> P
             added.push(object(json!({"name": "rankwarden-shm", "emptyDir": {"medium": "Memory"}})));
         }
     }
-    let policy = spec.dns_policy.clone().unwrap_or("ClusterFirst".into());
-    if spec.host_network == Some(true) && policy == "ClusterFirst" {
+    if spec.host_network == Some(true) && dns_policy(&spec) == "ClusterFirst" {
         spec.dns_policy = Some("ClusterFirstWithHostNet".into());
     }
-    let sidecars = Sidecars {
-        resources: if sizes_containers(&spec) {
-            sidecars.resources.clone()
-        } else {
-            Default::default()
-        },
-        operator_address: sidecars.operator_address.filter(|_| !policy.starts_with("ClusterFirst")),
-        ..sidecars.clone()
-    };
+    let sidecars = sidecars.fitted_to(&spec);
     let theirs = spec.init_containers.take().unwrap_or_default();
     spec.init_containers =
         Some([vec![installer(&sidecars, user)], theirs, vec![agent(&sidecars, user)]].concat());
     spec.volumes.get_or_insert_default().extend(added);
     spec.restart_policy = Some("Never".into());
-    for secret in &sidecars.image_pull_secrets {
-        let secrets = spec.image_pull_secrets.get_or_insert_default();
-        secrets.extend((!secrets.contains(secret)).then(|| secret.clone()));
-    }
+    sidecars.add_pull_secrets(&mut spec);
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
     placement::steer(&mut pod, job.spec.topology_key.as_deref(), terms);
     terms.group.iter().for_each(|group| group.enrol(&mut pod, job));
@@ -204,15 +225,21 @@ fn wrap(trainer: &mut Container, job: &NcclJob) {
     );
     trainer.command.get_or_insert_default().splice(..0, launcher.split(' ').map(String::from));
     trainer.volume_mounts.get_or_insert_default().extend(mounts());
+    let is_launcher = job.spec.command_is_launcher.map(|it| it.to_string());
+    set_variables(
+        trainer,
+        [(env::WATCH_LEVEL, job.spec.watch.level.clone()), (env::COMMAND_IS_LAUNCHER, is_launcher)],
+    );
+}
+
+/// Adds these and the names of its secrets, unless it has its own values.
+fn set_variables(trainer: &mut Container, ours: [(&str, Option<String>); 2]) {
     let variables = trainer.env.get_or_insert_default();
     let is_secret =
         |it: &&EnvVar| it.value_from.as_ref().is_some_and(|from| from.secret_key_ref.is_some());
     let secrets: Vec<_> = variables.iter().filter(is_secret).map(|it| it.name.as_str()).collect();
-    for (name, value) in [
-        (env::SECRETS, (!secrets.is_empty()).then(|| secrets.join(","))),
-        (env::WATCH_LEVEL, job.spec.watch.level.clone()),
-        (env::COMMAND_IS_LAUNCHER, job.spec.command_is_launcher.map(|it| it.to_string())),
-    ] {
+    let secrets = (env::SECRETS, (!secrets.is_empty()).then(|| secrets.join(",")));
+    for (name, value) in [secrets].into_iter().chain(ours) {
         if value.is_some() && variables.iter().all(|theirs| theirs.name != name) {
             variables.push(EnvVar { name: name.into(), value, value_from: None });
         }
@@ -229,8 +256,8 @@ fn sizes_containers(spec: &PodSpec) -> bool {
 }
 
 /// The trainer's user where that is known, so that its umask cannot hide its pages; never root.
-fn sidecar_user(spec: &PodSpec) -> i64 {
-    let trainer = spec.containers.get(trainer_index(&spec.containers));
+fn sidecar_user(spec: &PodSpec, trainer: usize) -> i64 {
+    let trainer = spec.containers.get(trainer);
     let of_trainer = trainer.and_then(|trainer| trainer.security_context.as_ref()?.run_as_user);
     let of_pod = || spec.security_context.as_ref()?.run_as_user;
     of_trainer.or_else(of_pod).filter(|user| *user != 0).unwrap_or(NOBODY)
@@ -266,7 +293,7 @@ fn agent(sidecars: &Sidecars, user: i64) -> Container {
             {"name": "RANKWARDEN_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         ])),
         volume_mounts: Some([mounts(), vec![token]].concat()),
-        ..container("rankwarden-agent", &arguments, sidecars, user)
+        ..container(AGENT, &arguments, sidecars, user)
     }
 }
 

@@ -129,7 +129,7 @@ impl PodView {
     }
 }
 
-fn condition<'a>(status: &'a PodStatus, name: &str, value: &str) -> Option<&'a PodCondition> {
+pub fn condition<'a>(status: &'a PodStatus, name: &str, value: &str) -> Option<&'a PodCondition> {
     status.conditions.iter().flatten().find(|it| it.type_ == name && it.status == value)
 }
 

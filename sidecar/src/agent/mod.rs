@@ -5,7 +5,7 @@
 
 mod activity;
 mod backoff;
-mod bundle;
+pub(crate) mod bundle;
 mod hints;
 mod last_words;
 mod python;
@@ -19,13 +19,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_protocol::{Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Wants};
-use tokio::net::UnixStream;
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::rank::RankWatch;
 use crate::SharedDir;
-use crate::link::{Lines, Request, Status};
+use crate::attach::StandIn;
+use crate::link::{Caller, Request, Status};
 
 /// How often the ranks are looked at. An exit is seen at once.
 const TICK: Duration = Duration::from_millis(200);
@@ -52,6 +52,8 @@ pub struct Config {
     pub interval: Duration,
     /// Where to queue the evidence that is asked for.
     pub uploads: Option<Sender<upload::Upload>>,
+    /// Whether the ranks are started by a command of the pod's own, and not by our launcher.
+    pub is_attached: bool,
 }
 
 /// Reports through `exchange`, for ever.
@@ -69,7 +71,7 @@ pub async fn run<E: Error>(
             continue;
         };
         let is_urgent = match agent.directive.order {
-            Order::Run(_) => !agent.directive.wants.histories.is_empty(),
+            Order::Run(_) | Order::Watch { .. } => !agent.directive.wants.histories.is_empty(),
             _ => ordered_at.elapsed() < EAGER,
         };
         fresh_order = false;
@@ -123,7 +125,8 @@ enum Depth {
 
 struct Agent {
     config: Config,
-    launcher: Option<Lines>,
+    launcher: Caller,
+    stand_in: Option<StandIn>,
     directive: Directive,
     status: Status,
     ranks: BTreeMap<Rank, RankWatch>,
@@ -139,8 +142,9 @@ impl Agent {
     fn new(config: Config) -> Self {
         let (directive, status, ranks) = Default::default();
         Self {
+            launcher: Caller::new(&config.shared),
+            stand_in: config.is_attached.then(|| StandIn::new(&config.shared)),
             config,
-            launcher: None,
             directive,
             status,
             ranks,
@@ -176,33 +180,31 @@ impl Agent {
             stacks: self.ranks.iter().filter_map(stack).collect(),
             all_output,
             find_ras: depth == Depth::LastWords,
+            ..Request::default()
         };
-        let status = timeout(LAUNCHER_TIMEOUT, self.ask(&request)).await.ok()??;
+        let status = timeout(LAUNCHER_TIMEOUT, self.ask(request)).await.ok()??;
         let step =
             std::mem::replace(&mut self.looked_at, Instant::now()).elapsed().min(LONGEST_STEP);
-        let mut news = status.launcher != self.status.launcher;
+        let mut news =
+            status.launcher != self.status.launcher || status.seating != self.status.seating;
         let attempt = status.launcher.attempt;
         if attempt != self.status.launcher.attempt {
             self.ranks.clear();
         }
         for rank in &status.ranks {
-            let new = || RankWatch::new(self.config.shared.rank(attempt, rank.rank));
+            let planned = || self.config.shared.rank(attempt, rank.rank);
+            let new = || RankWatch::new(rank.seat.clone().unwrap_or_else(planned));
             news |= self.ranks.entry(rank.rank).or_insert_with(new).update(rank, step);
         }
         self.status = status;
         Some(news)
     }
 
-    /// The connection is kept only after a whole exchange, so an answer is never mismatched.
-    async fn ask(&mut self, request: &Request) -> Option<Status> {
-        let mut launcher = match self.launcher.take() {
-            Some(launcher) => launcher,
-            None => Lines::new(UnixStream::connect(self.config.shared.socket()).await.ok()?),
-        };
-        launcher.send(request).await.ok()?;
-        let status = launcher.receive().await.ok()?;
-        self.launcher = Some(launcher);
-        Some(status)
+    async fn ask(&mut self, request: Request) -> Option<Status> {
+        match &mut self.stand_in {
+            Some(stand_in) => Some(stand_in.answer(request, &mut self.launcher).await),
+            None => self.launcher.ask(&request).await,
+        }
     }
 
     fn report(&self) -> Report {
@@ -216,7 +218,7 @@ impl Agent {
             ranks,
             sequence: now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000,
             saved: Some(self.saved),
-            seating: None,
+            seating: self.status.seating.clone(),
         }
     }
 
@@ -230,6 +232,7 @@ impl Agent {
             node: self.config.node.clone(),
             ..watch.evidence(&wants_history, with_times)
         };
-        self.ranks.iter().map(of).collect()
+        let vanished = self.status.seating.as_ref().map_or(&[][..], |seating| &seating.vanished);
+        self.ranks.iter().filter(|(rank, _)| !vanished.contains(rank)).map(of).collect()
     }
 }

@@ -243,9 +243,13 @@ impl RankWatch {
         let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
         let printed = || rankwarden_evidence::last_error(output.filter(|_| by_itself)?);
         let failure = self.pythons().find_map(|python| python.failure(secrets)).or_else(printed);
+        let is_mute = self.sight == Sight::Unheard && by_itself && failure.is_none();
         let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
             Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
             Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),
+            _ if is_mute => {
+                return Some(Failure { cause: Some(Cause::Unknown), ..Failure::default() });
+            }
             _ => return failure,
         };
         let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use rankwarden_protocol::{Exit, Plan, Rank};
+use rankwarden_protocol::{Exit, Plan, Rank, env};
 use rustix::process::Signal;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
@@ -94,7 +94,8 @@ impl Attempt {
                 // Without its folder the rank runs unwatched.
                 let _ = std::fs::create_dir_all(&dir);
                 let streams = process.output.streams()?;
-                keeper.envs(common.iter().cloned());
+                // Our ranks are no business of an agent that is attached to this pod.
+                keeper.envs(common.iter().cloned()).env_remove(env::SHIM);
                 if let Some(inner) = &mut inner {
                     inner.configure(keeper, &streams);
                 } else {

@@ -11,7 +11,7 @@ use crate::{DUMP_PIPE, DUMP_PREFIX};
 pub type Variables = Vec<(&'static str, OsString)>;
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
-const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
+pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 /// What torchrun would set for this rank, and the rank's folder.
 pub fn of_rank(
@@ -97,7 +97,20 @@ pub fn of_job(
     if plan.ranks_per_slot > 1 {
         variables.push(("OMP_NUM_THREADS", "1".into()));
     }
-    let their_plugin = inherited(PLUGIN);
+    variables.retain(|(name, _)| inherited(name).is_none());
+    variables.extend(of_watching(assets, &inherited));
+    let mut path = OsString::from(assets::shim(assets));
+    // An empty entry would put the current folder on the path.
+    if let Some(theirs) = inherited("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {
+        path.extend([":".into(), theirs]);
+    }
+    variables.push(("PYTHONPATH", path));
+    variables
+}
+
+/// What switches the plugin and the flight recorder on.
+pub fn of_watching(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) -> Variables {
+    let (mut variables, their_plugin): (Variables, _) = (Vec::new(), inherited(PLUGIN));
     // NCCL reads `none` as an order to load no plugin at all.
     let watched = inherited(env::WATCH_LEVEL).is_none_or(|level| level != "off")
         && !their_plugin.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none"));
@@ -122,12 +135,6 @@ pub fn of_job(
                 .map(|name| (env::NEXT_PLUGIN, name)),
         );
     }
-    let mut path = OsString::from(assets::shim(assets));
-    // An empty entry would put the current folder on the path.
-    if let Some(theirs) = inherited("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {
-        path.extend([":".into(), theirs]);
-    }
-    variables.push(("PYTHONPATH", path));
     variables
 }
 

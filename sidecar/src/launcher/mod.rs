@@ -3,14 +3,15 @@
 //!
 //! It can be a container's PID 1: it reaps whatever is left to it and handles its own signals.
 
-mod assets;
+pub(crate) mod assets;
 mod attempt;
-mod environment;
+pub(crate) mod environment;
 mod hardware;
-mod inner;
+pub(crate) mod inner;
 mod inspect;
 #[allow(unsafe_code)]
 mod keeper;
+mod lookout;
 mod output;
 mod procfs;
 mod server;
@@ -26,6 +27,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use keeper::{KEEPER_COMMAND, keep};
+pub use lookout::{LOOKOUT_COMMAND, look_out};
 use rankwarden_protocol::{Launcher, Order};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
@@ -174,7 +176,7 @@ impl State {
                 }
                 self.leave_at.get_or_insert(Instant::now() + UNKILLABLE_AFTER);
             }
-            Order::Run(_) | Order::Stop { .. } | Order::Wait => {}
+            Order::Run(_) | Order::Stop { .. } | Order::Watch { .. } | Order::Wait => {}
         }
     }
 
@@ -241,8 +243,8 @@ impl State {
     fn answer(&self, call: Call) {
         let (mut launcher, _) = self.news();
         launcher.free_port = launcher.empty.then(|| self.free_port()).flatten();
-        let status =
-            Status { launcher, ranks: self.attempt.statuses(call.request.all_output), ras: None };
+        let ranks = self.attempt.statuses(call.request.all_output);
+        let status = Status { launcher, ranks, ..Status::default() };
         let _ = call.answer.send((status, self.attempt.trees()));
     }
 

@@ -39,6 +39,8 @@ impl Trees {
     /// rank's, and a rank without a process stands for the whole command.
     pub fn working_for(&self, tree: &Tree, table: &Table) -> Vec<u32> {
         let (mut kept, own) = (table.below(tree.keeper), tree.own(table));
+        // A lookout may have fallen to a rank.
+        kept.retain(|pid| *pid != std::process::id());
         if tree.inner.is_none() || own.is_empty() {
             return kept;
         }

@@ -24,7 +24,8 @@ use rankwarden_protocol::{Exit, Plan, Rank, env, name_ranks};
 use tokio::time::Instant;
 
 use self::command::Kind;
-use self::roster::{Entry, Roster};
+pub use self::roster::Entry;
+use self::roster::Roster;
 use super::environment::{self, Variables};
 use super::output::{CATCH_UP, Output, Streams};
 use super::trees::Tree;

@@ -33,12 +33,15 @@ pub struct Entry {
     pub exit: Option<Exit>,
     /// The end of the file that its standard error went to, once it has failed.
     pub output: Option<String>,
+    /// In a seat: the process that started it, and the port of its rendezvous.
+    pub parent: u32,
+    pub master_port: u16,
 }
 
 impl Entry {
     /// When its launcher began to end it, unless it has died of something else all the same: a
     /// killed process closes its sockets long before it can be reaped.
-    fn dismissed_at(&self) -> Option<f64> {
+    pub fn dismissed_at(&self) -> Option<f64> {
         let was_sent = |signal: i32| self.signals.iter().any(|(sent, _)| *sent == signal);
         let among = |set: &[Signal], signal: i32| set.iter().any(|it| it.as_raw() == signal);
         let signal = self.exit.and_then(Exit::signal);
@@ -48,11 +51,11 @@ impl Entry {
         self.signals.iter().find(|(signal, _)| among(&ENDING, *signal)).map(|(_, at)| *at)
     }
 
-    fn own_exit(&self) -> Option<Exit> {
+    pub fn own_exit(&self) -> Option<Exit> {
         self.exit.filter(|_| self.dismissed_at().is_none())
     }
 
-    fn has_failed(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         self.own_exit().is_some_and(|exit| exit != Exit::SUCCESS)
     }
 }

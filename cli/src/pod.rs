@@ -1,0 +1,123 @@
+//! The processes that run in a job's pod.
+
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use rankwarden_sidecar::{SharedDir, agent, attach, launcher};
+use rankwarden_transport::{Client, ClientError, MAX_EVIDENCE_BYTES};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::args;
+use crate::cluster::terminated;
+
+/// An agent that is told to end sends what evidence it has left for this long.
+const LAST_UPLOADS: Duration = Duration::from_secs(20);
+/// Before that, one without a launcher makes one more report, and after a failure waits for the verdict.
+const LAST_REPORT: Duration = Duration::from_millis(1500);
+const LAST_VERDICT: Duration = Duration::from_secs(10);
+const START_AGAIN: Duration = Duration::from_secs(2);
+
+pub fn install(path: &Path, assets: Option<&Path>) -> anyhow::Result<()> {
+    let copy = || {
+        fs::copy("/proc/self/exe", path)
+            .and_then(|_| fs::set_permissions(path, Permissions::from_mode(0o755)))
+            .with_context(|| format!("cannot copy rankwarden to {}", path.display()))
+    };
+    let Some(assets) = assets else { return copy() };
+    if let Err(error) = attach::install(assets).map_err(Into::into).and_then(|()| copy()) {
+        eprintln!("This pod's ranks will not be watched: {error:#}");
+    }
+    Ok(())
+}
+
+pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
+    let args::Launch { shared, assets, grace, command } = args;
+    let config =
+        launcher::Config { command, shared: SharedDir(shared), assets, grace, temporary: false };
+    Ok(launcher::run(config).await.context("the launcher cannot start")?.exit_code().into())
+}
+
+pub async fn agent(args: args::Agent) -> anyhow::Result<()> {
+    let client = Client::new(&args.operator, args.address, args.authority.as_bytes(), args.token)?;
+    let (uploads, queue) = tokio::sync::mpsc::channel(8);
+    let config = agent::Config {
+        shared: SharedDir(args.shared),
+        node: args.node,
+        incidents: args.incidents,
+        interval: Duration::from_secs(1),
+        uploads: Some(uploads),
+        is_attached: args.attached,
+    };
+    let send = async |code, archive| client.upload(code, archive).await;
+    let mut uploads =
+        pin!(agent::upload::send_all(queue, MAX_EVIDENCE_BYTES, send, ClientError::is_final));
+    let (mut farewell, (set_may_go, mut may_go)) =
+        (attach::Farewell::default(), watch::channel(true));
+    let exchange = async |report| {
+        let answer = client.exchange(&report).await;
+        set_may_go.send_replace(farewell.may_go(&report, answer.as_ref().ok()));
+        answer
+    };
+    let told_to_end = terminated()?;
+    let leave = async {
+        told_to_end.await;
+        if args.attached {
+            may_go.mark_unchanged();
+            let _ = timeout(LAST_REPORT, may_go.changed()).await;
+            let _ = timeout(LAST_VERDICT, may_go.wait_for(|it| *it)).await;
+        }
+    };
+    tokio::select! {
+        never = agent::run(config, exchange) => never,
+        () = &mut uploads => return Ok(()),
+        () = leave => {}
+    }
+    let _ = timeout(LAST_UPLOADS, uploads).await;
+    Ok(())
+}
+
+/// Some owners restart a whole group of pods when any of their containers exits.
+pub async fn attend(arguments: &[OsString]) -> anyhow::Result<()> {
+    let mut told_to_end = pin!(terminated()?);
+    loop {
+        let child = tokio::process::Command::new("/proc/self/exe").args(arguments).spawn();
+        let mut child =
+            child.inspect_err(|error| eprintln!("Cannot start the agent: {error}")).ok();
+        let ended = async {
+            if let Some(child) = &mut child {
+                let how = child.wait().await.map_or_else(|it| it.to_string(), |it| it.to_string());
+                eprintln!("The agent has ended ({how}), and is started again.");
+            }
+            sleep(START_AGAIN).await;
+        };
+        tokio::select! {
+            () = ended => continue,
+            () = &mut told_to_end => {}
+        }
+        if let Some(child) = &mut child
+            && let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid as i32))
+        {
+            let _ = kill_process(pid, Signal::TERM);
+            let _ = child.wait().await;
+        }
+        return Ok(());
+    }
+}
+
+pub fn seat(shared: PathBuf, assets: &Path) -> anyhow::Result<()> {
+    let variables = serde_json::from_reader(std::io::stdin().lock())?;
+    println!("{}", attach::seat(&SharedDir(shared), assets, &variables)?);
+    Ok(())
+}
+
+pub async fn look_out(shared: PathBuf) -> anyhow::Result<()> {
+    Ok(launcher::look_out(SharedDir(shared)).await?)
+}

@@ -1,0 +1,107 @@
+//! What the operator keeps of a pod that asks to be watched.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::group::controller;
+use super::{Group, Wishes};
+use crate::api::{Owner, seconds};
+use crate::pod::{self, JOB_LABEL};
+
+const FAILURE_COUNT: &str = "batch.kubernetes.io/job-index-failure-count";
+const REPLICATED_JOB: &str = "jobset.sigs.k8s.io/replicatedjob-name";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub name: String,
+    pub uid: String,
+    pub group: Group,
+    pub wishes: Wishes,
+    pub controller: Option<Owner>,
+    /// Under a JobSet, which of its templates it is of.
+    pub replicated_job: Option<String>,
+    /// Under a Job with a limit for each index, how often its index has failed.
+    pub failures: u32,
+    /// Whether the kubelet starts its containers again.
+    pub restarts_containers: bool,
+    pub has_agent: bool,
+    /// In Unix seconds, by the API server's clock.
+    pub created: f64,
+    pub node: Option<String>,
+    pub grace: Duration,
+    /// See [`pod::gpus`].
+    pub gpus: Option<u32>,
+    /// See [`pod::program`].
+    pub program: String,
+    pub is_running: bool,
+    pub is_deleted: bool,
+    /// Whether it has been given a deadline that has passed.
+    pub is_ended: bool,
+    /// Why Kubernetes is taking it away.
+    pub disruption: Option<String>,
+    /// Whether it has succeeded or failed, if it has.
+    pub success: Option<bool>,
+    /// The latest end of the container with its ranks.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ending {
+    /// Tells it from the container's other ends.
+    pub id: Option<String>,
+    pub code: i32,
+    pub out_of_memory: bool,
+}
+
+impl Member {
+    pub fn of(pod: &Pod, gpu_resource: &str) -> Option<Self> {
+        let wishes =
+            Wishes::of(pod, gpu_resource).filter(|_| !pod.labels().contains_key(JOB_LABEL))?;
+        let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
+        let trainer = spec.containers.get(wishes.trainer)?;
+        let container =
+            status.container_statuses.iter().flatten().find(|it| it.name == trainer.name);
+        let states = container.into_iter().flat_map(|it| it.state.iter().chain(&it.last_state));
+        let ending = states.filter_map(|state| state.terminated.as_ref()).next().map(|it| Ending {
+            id: it.container_id.clone(),
+            code: it.exit_code,
+            out_of_memory: it.reason.as_deref() == Some("OOMKilled"),
+        });
+        let (phase, grace) = (status.phase.as_deref(), spec.termination_grace_period_seconds);
+        Some(Self {
+            name: pod.name_any(),
+            uid: pod.uid()?,
+            group: Group::of(pod, wishes.pods_per_group),
+            controller: controller(pod.owner_references()).map(|(owner, _)| owner),
+            replicated_job: pod.labels().get(REPLICATED_JOB).cloned(),
+            failures: pod
+                .annotations()
+                .get(FAILURE_COUNT)
+                .and_then(|it| it.parse().ok())
+                .unwrap_or(0),
+            restarts_containers: spec.restart_policy.as_deref() != Some("Never"),
+            has_agent: pod::has_agent(spec),
+            created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
+            node: spec.node_name.clone(),
+            grace: Duration::from_secs(grace.unwrap_or(0).clamp(0, i32::MAX.into()) as u64),
+            gpus: pod::gpus(spec, gpu_resource),
+            program: pod::program(pod.metadata.namespace.as_ref(), Some(trainer)),
+            is_running: phase == Some("Running"),
+            is_deleted: pod.metadata.deletion_timestamp.is_some(),
+            is_ended: spec.active_deadline_seconds == Some(1),
+            disruption: pod::condition(&status, "DisruptionTarget", "True")
+                .and_then(|it| it.reason.clone()),
+            success: matches!(phase, Some("Succeeded" | "Failed"))
+                .then(|| phase == Some("Succeeded")),
+            ending,
+            wishes,
+        })
+    }
+
+    /// Whether it is neither over nor on its way out.
+    pub fn is_live(&self) -> bool {
+        self.success.is_none() && !self.is_deleted && !self.is_ended
+    }
+}

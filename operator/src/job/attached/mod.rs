@@ -1,0 +1,274 @@
+//! The crew of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
+
+mod account;
+mod roll;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use rankwarden_coordinator::{Config, Phase, Policy, Record};
+use rankwarden_protocol::{Directive, Report, Slot};
+use rankwarden_transport::Refusal;
+use serde_json::json;
+
+use self::roll::Roll;
+use super::{Crew, Job, Profile, State, sites};
+use crate::api::{JobStatus, Recovery, WatchedJob, seconds};
+use crate::attach::owner::{self, Kind, Owners};
+use crate::attach::{Member, Wishes};
+use crate::nodes::Nodes;
+use crate::registry::Context;
+use crate::{CallError, Settings, call, lock, now, only};
+
+const PARALLEL_CALLS: usize = 16;
+/// Owners are read when their pods change, but no more often than the first. They take a moment to
+/// catch up with their pods, so they are read once more after the second.
+const READ_EVERY: Duration = Duration::from_secs(2);
+const READ_AGAIN: Duration = Duration::from_secs(10);
+/// And at this interval while they stand in the way of a restart, in case they have been edited.
+const READ_OBJECTOR: Duration = Duration::from_secs(60);
+/// A job that is one of several of its owner, or has none, is deleted this long after its last pod.
+const KEEP: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Default)]
+pub struct Attached {
+    roll: Roll,
+    owners: Owners,
+    /// When the pods last changed, and when their owners were last read.
+    changed_at: Duration,
+    read_at: Option<Duration>,
+}
+
+impl Job<Attached> {
+    pub fn set_pod(&self, pod: Arc<Member>) {
+        self.edit(|roll| roll.set(pod));
+    }
+
+    pub fn remove_pod(&self, uid: &str) {
+        self.edit(|roll| roll.remove(uid));
+    }
+
+    fn edit(&self, edit: impl FnOnce(&mut Roll)) {
+        let crew = &mut lock(&self.state).crew;
+        edit(&mut crew.roll);
+        crew.changed_at = now().monotonic;
+        self.news.notify_one();
+    }
+}
+
+impl Attached {
+    /// Those of the newest pod.
+    fn wishes(&self) -> Option<&Wishes> {
+        self.roll.pods().max_by(|a, b| a.created.total_cmp(&b.created)).map(|pod| &pod.wishes)
+    }
+
+    fn wants_enforcing(&self) -> bool {
+        self.wishes().is_some_and(|it| it.enforce) && self.roll.live().all(|pod| pod.wishes.enforce)
+    }
+
+    /// Why the owners would not bring the job back.
+    fn objection(&self) -> Option<String> {
+        self.roll.live().find_map(|pod| owner::objection(pod, &self.owners))
+    }
+
+    fn complaint(&self) -> Option<&String> {
+        self.roll.live().find_map(|pod| pod.wishes.complaint.as_ref())
+    }
+
+    /// Whether the job is over for good. An owner that is not read, or none, goes by its pods.
+    fn success(&self, job: &WatchedJob) -> Option<bool> {
+        let is_own =
+            |it: &crate::api::Owner| job.spec.owner.as_ref().is_some_and(|own| own.name == it.name);
+        if let Some((_, owner)) = self.owners.iter().find(|(it, _)| is_own(it)) {
+            return owner::success(owner);
+        }
+        let ends = self.roll.pods().map(|pod| pod.success.filter(|_| pod.controller.is_none()));
+        ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one)
+    }
+
+    fn is_time_to_read(&self, now: Duration) -> bool {
+        let Some(read_at) = self.read_at else { return true };
+        let settled = self.changed_at + READ_AGAIN;
+        now >= read_at + READ_EVERY
+            && (self.changed_at >= read_at || (read_at..=now).contains(&settled))
+            || now >= read_at + READ_OBJECTOR
+                && self.wants_enforcing()
+                && self.objection().is_some()
+    }
+}
+
+impl Crew for Attached {
+    type Resource = WatchedJob;
+
+    fn status(resource: &WatchedJob) -> Option<&JobStatus> {
+        resource.status.as_ref()
+    }
+
+    fn with_status(resource: &WatchedJob, status: JobStatus) -> WatchedJob {
+        WatchedJob { status: Some(status), ..resource.clone() }
+    }
+
+    fn config(&self, resource: &WatchedJob) -> Config {
+        let (wishes, usual) = (self.wishes().cloned().unwrap_or_default(), Recovery::default());
+        Config {
+            slots: Self::status(resource).and_then(|it| it.ranks).unwrap_or(0).max(0) as u32,
+            ranks_per_slot: 1,
+            policy: Policy {
+                observe: !self.wants_enforcing()
+                    || self.complaint().is_some()
+                    || self.objection().is_some(),
+                max_restarts: wishes.max_restarts.unwrap_or(usual.max_restarts as u32),
+                max_free_restarts: usual.max_free_restarts as u32,
+                ..Policy::default()
+            },
+            timeouts: wishes.timeouts,
+            preemption_grace: self.roll.pods().map(|pod| pod.grace).max().unwrap_or_default(),
+            replaces_slots: true,
+            attached: Some(wishes.workload),
+            ..Config::default()
+        }
+    }
+
+    fn profile(state: &State<Self>, _: &Settings) -> Profile {
+        profile(&state.resource, &state.crew.roll)
+    }
+
+    fn slot_of(&self, pod: &str) -> Option<Slot> {
+        self.roll.ranks_of(pod).first().copied()
+    }
+
+    fn hear(state: &mut State<Self>, uid: &str, report: Report) -> Result<Directive, Refusal> {
+        state.crew.roll.hear(uid, report, &mut state.coordinator, now())
+    }
+
+    fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+        state.configure();
+        let (success, cutoff) = (state.crew.success(&state.resource), state.cutoff());
+        let State { resource, coordinator, crew, .. } = state;
+        crew.roll.brief(coordinator, nodes, cutoff, success, now());
+        // Until then it is not known what may be done.
+        crew.read_at?;
+        let roll = &crew.roll;
+        let sites = sites(nodes, settings, || profile(resource, roll), |rank| roll.node_of(rank));
+        coordinator.decide(&sites, now())
+    }
+
+    fn describe(state: &State<Self>, status: JobStatus, record: &Record, _: &Context) -> JobStatus {
+        account::complete(state, status, record, now().unix)
+    }
+
+    fn has_work(state: &mut State<Self>, _: &Context) -> bool {
+        state.crew.is_time_to_read(now().monotonic)
+            || state.has_expired()
+            || !state.doomed().is_empty()
+    }
+
+    async fn work(job: &Job<Self>, context: &Context) -> Result<(), CallError> {
+        let (resource, doomed, has_expired, wanted) = {
+            let state = lock(&job.state);
+            let crew = &state.crew;
+            let wanted = crew.is_time_to_read(now().monotonic).then(|| {
+                // A Job's pods can all be gone before it says how it has ended.
+                let known =
+                    crew.owners.keys().filter(|_| crew.roll.pods().next().is_none()).cloned();
+                owner::wanted(crew.roll.pods()).into_iter().chain(known).collect::<Vec<_>>()
+            });
+            (state.resource.clone(), state.doomed(), state.has_expired(), wanted)
+        };
+        let (client, namespace) = (&context.client, &resource.namespace().unwrap_or_default());
+        if has_expired {
+            let jobs = Api::<WatchedJob>::namespaced(client.clone(), namespace);
+            return call(jobs.delete(&resource.name_any(), &only(resource.uid()))).await.map(drop);
+        }
+        let api = &Api::<Pod>::namespaced(client.clone(), namespace);
+        let mut ended =
+            stream::iter(doomed).map(|pod| end(api, context, pod)).buffer_unordered(PARALLEL_CALLS);
+        while let Some(uid) = ended.next().await {
+            lock(&job.state).crew.roll.note_ended(&uid?);
+        }
+        let Some(wanted) = wanted else { return Ok(()) };
+        let (began, mut owners) = (now().monotonic, Owners::new());
+        for owner in wanted {
+            match owner::read(client, namespace, &owner).await {
+                Ok(found) => owners.extend(found.map(|found| (owner, found))),
+                Err(error) => {
+                    tracing::warn!(namespace, "cannot read {} {}: {error}", owner.kind, owner.name)
+                }
+            }
+        }
+        let crew = &mut lock(&job.state).crew;
+        (crew.owners, crew.read_at) = (owners, Some(began));
+        Ok(())
+    }
+}
+
+impl State<Attached> {
+    /// Pods that were made up to this time are those that the present restart ends.
+    fn cutoff(&self) -> Option<f64> {
+        let is_stopping = self.coordinator.record().phase == Phase::Stopping;
+        self.resource.status.as_ref()?.ends_pods_up_to.as_ref().map(seconds).filter(|_| is_stopping)
+    }
+
+    /// The pods to end now.
+    fn doomed(&self) -> Vec<Arc<Member>> {
+        let cutoff = self.cutoff().filter(|_| self.coordinator.may_end_pods(now()));
+        cutoff.map(|cutoff| self.crew.roll.to_end(cutoff)).unwrap_or_default()
+    }
+
+    fn has_expired(&self) -> bool {
+        let Attached { roll, changed_at, read_at, .. } = &self.crew;
+        let is_left = read_at.is_some() && roll.pods().next().is_none();
+        let latest = self
+            .resource
+            .status
+            .iter()
+            .flat_map(|it| &it.conditions)
+            .map(|it| seconds(&it.last_transition_time));
+        let is_old = latest.reduce(f64::max).is_some_and(|at| now().unix - at > KEEP.as_secs_f64());
+        let is_settled = now().monotonic > *changed_at + READ_OBJECTOR;
+        self.resource.spec.group.is_some() && is_left && is_old && is_settled
+    }
+}
+
+/// A pod past its deadline fails whatever its exit code, and keeps its logs. So a Job cannot take a
+/// trainer that exits cleanly on SIGTERM for finished. Returns the pod's UID.
+async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<String, CallError> {
+    let counts_ends = pod.controller.as_ref().is_some_and(|it| it.class() != Kind::Keeper);
+    let is_down = context.warden.nodes().get(pod.node.as_ref()).is_some_and(|node| node.is_down);
+    let deadline = json!({"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": 1}});
+    let ended = match counts_ends && !is_down {
+        true => call(api.patch(&pod.name, &PatchParams::default(), &Patch::Merge(deadline)))
+            .await
+            .map(drop),
+        false => call(api.delete(&pod.name, &only(Some(pod.uid.clone())))).await.map(drop),
+    };
+    match ended {
+        Err(error) if !matches!(error.code, Some(404 | 409)) => Err(error),
+        _ => Ok(pod.uid.clone()),
+    }
+}
+
+fn profile(job: &WatchedJob, roll: &Roll) -> Profile {
+    let mut nodes = roll.pods().filter_map(|pod| pod.node.as_ref());
+    let gpus = |pod: &Member| pod.gpus.unwrap_or(roll.ranks_of(&pod.uid).len() as u32);
+    let holders = roll.pods().filter(|pod| pod.is_live() || roll.is_member(&pod.uid));
+    Profile {
+        program: roll.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
+        is_spread: nodes.next().is_some_and(|first| nodes.any(|node| node != first)),
+        gpus: holders.map(gpus).fold(0, u32::saturating_add),
+        owner: job.owner_references().first().map(|owner| ObjectReference {
+            api_version: Some(owner.api_version.clone()),
+            kind: Some(owner.kind.clone()),
+            name: Some(owner.name.clone()),
+            namespace: job.namespace(),
+            uid: Some(owner.uid.clone()),
+            ..ObjectReference::default()
+        }),
+    }
+}

@@ -1,0 +1,329 @@
+//! Two pods with two ranks each, the roll and the coordinator, on a virtual clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwarden_coordinator::{
+    Config, Coordinator, Now, Phase, Policy, Reason, Record, Timeouts, Workload,
+};
+use rankwarden_protocol::{Action, Cause, Incident, Order, Rank};
+use rankwarden_transport::Refusal;
+use serde_json::{Value, json};
+
+use super::roll::Roll;
+use crate::attach::{Ending, Member};
+use crate::nodes::Nodes;
+use crate::pod::object;
+
+/// A pod and its agent.
+#[derive(Clone)]
+struct Actor {
+    pod: Member,
+    attempt: u32,
+    /// What it says of its ranks.
+    ranks: Vec<Value>,
+    vanished: Vec<Rank>,
+    newcomers: Vec<Rank>,
+    is_silent: bool,
+}
+
+struct Sim {
+    roll: Roll,
+    coordinator: Coordinator,
+    config: Config,
+    actors: Vec<Actor>,
+    seconds: u64,
+}
+
+fn actor(name: &str, newcomers: [Rank; 2]) -> Actor {
+    let metadata =
+        json!({"name": name, "uid": name, "labels": {"rankwarden.dev/watch": "enforce"}});
+    let spec = json!({"nodeName": name, "containers": [{"name": "a"}], "initContainers": [{"name": "rankwarden-agent"}]});
+    let pod = object(json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}}));
+    let (ranks, vanished) = Default::default();
+    let pod = Member::of(&pod, "gpu").unwrap();
+    Actor { pod, attempt: 0, ranks, vanished, newcomers: newcomers.into(), is_silent: false }
+}
+
+/// A rank that has issued this many collectives, and waits in the last if `op` is given.
+fn rank(rank: Rank, issued: u64, op: Option<&str>, quiet: u64) -> Value {
+    let oldest = |op| json!({"state": "oldest", "seq": issued - 1, "op": op, "count": 1, "data_type": "f32"});
+    let position = json!({"lanes": [{"issued": issued}], "unfinished": op.map_or(json!({"state": "nothing"}), oldest)});
+    let (comm, quiet) =
+        (json!({"id": "w", "size": 4, "local_rank": rank, "position": position}), quiet * 1000);
+    json!({"rank": rank, "process": {"state": "running"}, "quiet": quiet, "idle": quiet, "silent": quiet,
+        "operations": issued, "comms": [comm], "stack": []})
+}
+
+fn exited(rank: Rank, exit: Value, failure: Value) -> Value {
+    json!({"rank": rank, "process": {"state": "exited", "exit": exit, "since": 0}, "failure": failure})
+}
+
+fn killed(rank: Rank) -> Value {
+    exited(rank, json!({"signal": 9}), Value::Null)
+}
+
+fn victim(rank: Rank) -> Value {
+    exited(rank, json!({"code": 1}), json!({"message": "reset by peer", "symptom": "lost-peer"}))
+}
+
+impl Sim {
+    fn of(actors: Vec<Actor>, observe: bool, workload: Workload) -> Self {
+        let config = Config {
+            ranks_per_slot: 1,
+            policy: Policy { observe, max_restarts: 5, max_free_restarts: 5, ..Policy::default() },
+            timeouts: Timeouts { stall: Some(Duration::from_secs(20)), ..Timeouts::default() },
+            replaces_slots: true,
+            attached: Some(workload),
+            ..Config::default()
+        };
+        let now = Now { monotonic: Duration::ZERO, unix: 0.0 };
+        let coordinator = Coordinator::new(config.clone(), Record::default(), now);
+        let mut sim = Self { roll: Roll::default(), coordinator, config, actors, seconds: 0 };
+        sim.pass(20);
+        assert_eq!(sim.state(), (Phase::Running, 1));
+        sim
+    }
+
+    fn running(observe: bool) -> Self {
+        Self::of(vec![actor("a", [0, 1]), actor("b", [2, 3])], observe, Workload::Training)
+    }
+
+    fn now(&self) -> Now {
+        Now { monotonic: Duration::from_secs(self.seconds), unix: self.seconds as f64 }
+    }
+
+    fn state(&self) -> (Phase, u32) {
+        (self.coordinator.record().phase, self.coordinator.record().attempt)
+    }
+
+    fn incident(&self) -> Option<&Incident> {
+        self.coordinator.record().incident.as_ref()
+    }
+
+    /// The latest incident's number, cause and culprits, and whether it was only observed.
+    fn gist(&self) -> Option<(u32, Cause, Vec<Rank>, bool)> {
+        self.incident()
+            .map(|it| (it.number, it.verdict.cause, it.verdict.culprit_ranks.clone(), it.observed))
+    }
+
+    fn report(&mut self, index: usize) -> Result<(), Refusal> {
+        let (now, it) = (self.now(), &mut self.actors[index]);
+        let empty = it.ranks.iter().all(|rank| rank["process"]["state"] == "exited");
+        let has_newcomers = !it.newcomers.is_empty();
+        let seating = json!({"world_size": 4, "vanished": it.vanished, "newcomers": has_newcomers.then_some(4), "newcomers_run": has_newcomers});
+        let report = json!({"version": 1, "launcher": {"attempt": it.attempt, "empty": empty}, "ranks": it.ranks,
+            "sequence": self.seconds, "saved": 99, "seating": seating});
+        let order = self.roll.hear(&it.pod.uid, object(report), &mut self.coordinator, now)?.order;
+        if let Order::Watch { attempt } = order
+            && attempt != it.attempt
+            && has_newcomers
+        {
+            it.ranks = it.newcomers.drain(..).map(|number| rank(number, 100, None, 0)).collect();
+            (it.attempt, it.vanished) = (attempt, Vec::new());
+        }
+        Ok(())
+    }
+
+    fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.seconds += 1;
+            self.actors.iter().for_each(|it| self.roll.set(Arc::new(it.pod.clone())));
+            for index in 0..self.actors.len() {
+                if !self.actors[index].is_silent {
+                    self.report(index).unwrap();
+                }
+            }
+            let (now, record) = (self.now(), self.coordinator.record());
+            let cutoff = (record.phase == Phase::Stopping).then_some(0.0);
+            self.coordinator
+                .configure(Config { slots: record.world_size.unwrap_or(0), ..self.config.clone() });
+            self.roll.brief(&mut self.coordinator, &Nodes::default(), cutoff, None, now);
+            self.coordinator
+                .decide(&|_| None, now)
+                .into_iter()
+                .for_each(|it| self.coordinator.commit(it, now));
+        }
+    }
+
+    /// All ranks but 0 wait for it in `op`.
+    fn stall(&mut self, op: &str, seconds: u64) {
+        for waited in 1..=seconds {
+            self.actors[0].ranks = vec![rank(0, 100, None, waited), rank(1, 101, Some(op), waited)];
+            self.actors[1].ranks = [2, 3].map(|number| rank(number, 101, Some(op), waited)).into();
+            self.pass(1);
+        }
+    }
+
+    fn hand_over(&mut self) {
+        let record = self.coordinator.record().clone();
+        let config = Config { slots: 4, ..self.config.clone() };
+        (self.roll, self.coordinator) =
+            (Roll::default(), Coordinator::new(config, record, self.now()));
+    }
+}
+
+#[test]
+fn a_stall_ends_all_old_pods_once_and_their_successors_are_the_next_attempt() {
+    let mut sim = Sim::running(false);
+    sim.stall("all-reduce", 25);
+    assert_eq!(
+        (sim.state(), sim.gist()),
+        ((Phase::Stopping, 1), Some((1, Cause::Absent, vec![0], false)))
+    );
+    sim.hand_over();
+    sim.pass(1);
+    assert!(sim.coordinator.may_end_pods(sim.now()) && sim.roll.to_end(0.0).len() == 2);
+    let new = |name, ranks| Actor {
+        pod: Member { created: 50.0, ..actor(name, ranks).pod },
+        ..actor(name, ranks)
+    };
+    sim.actors[0].pod.success = Some(false);
+    sim.actors.push(new("c", [0, 1]));
+    sim.pass(5);
+    assert_eq!((sim.state(), sim.roll.to_end(0.0).len()), ((Phase::Stopping, 1), 1));
+    sim.actors[1].pod.success = Some(false);
+    sim.actors.push(new("d", [2, 3]));
+    sim.pass(30);
+    assert_eq!((sim.state(), sim.gist().unwrap().0), ((Phase::Running, 2), 1));
+    assert_eq!((sim.roll.node_of(3).unwrap().as_str(), sim.roll.overlaps()), ("d", false));
+}
+
+#[test]
+fn an_observed_attempt_lasts_until_its_last_rank_is_gone() {
+    let mut sim = Sim::running(true);
+    (sim.actors[1].ranks, sim.actors[1].newcomers) = (vec![killed(2), victim(3)], vec![2, 3]);
+    sim.pass(60);
+    assert_eq!((sim.state(), sim.actors[1].attempt), ((Phase::Running, 1), 1));
+    (sim.actors[0].ranks, sim.actors[0].newcomers) = (vec![victim(0), victim(1)], vec![0, 1]);
+    sim.pass(30);
+    assert_eq!(
+        (sim.state(), sim.gist()),
+        ((Phase::Running, 2), Some((1, Cause::Crashed, vec![2], true)))
+    );
+}
+
+#[test]
+fn ranks_that_started_again_while_no_operator_ran_are_left_alone() {
+    let mut sim = Sim::running(false);
+    (sim.actors[0].ranks, sim.actors[0].newcomers) = (vec![victim(0), victim(1)], vec![0, 1]);
+    (sim.actors[1].ranks, sim.actors[1].newcomers) = (vec![killed(2), victim(3)], vec![2, 3]);
+    sim.hand_over();
+    // The culprit's pod finds the new leader first. The other has been replaced.
+    sim.actors[0] = Actor { is_silent: true, ..actor("c", [0, 1]) };
+    sim.pass(3);
+    sim.actors[0].is_silent = false;
+    sim.pass(20);
+    assert_eq!(
+        (sim.state(), sim.gist()),
+        ((Phase::Running, 2), Some((1, Cause::Crashed, vec![2], true)))
+    );
+}
+
+#[test]
+fn what_would_fail_again_is_left_to_the_owner() {
+    let mut sim = Sim::running(false);
+    sim.actors[1].ranks[0] =
+        exited(2, json!({"code": 1}), json!({"message": "full", "cause": "out-of-memory"}));
+    sim.pass(3);
+    sim.actors[1].pod.is_deleted = true;
+    sim.pass(30);
+    let incident = sim.incident().unwrap();
+    assert_eq!(
+        (incident.number, incident.verdict.action, incident.observed),
+        (1, Action::Fail, true)
+    );
+    assert!(incident.decision.ends_with("The job is left to its owner."), "{}", incident.decision);
+    assert_eq!(sim.coordinator.record().reason, Reason::Observing);
+}
+
+#[test]
+fn ranks_that_vanish_are_blamed_only_for_an_end_that_no_victim_meets() {
+    for (code, out_of_memory, want) in [
+        (137, true, Some((1, Cause::OutOfMemory, vec![2, 3], true))),
+        (139, false, Some((1, Cause::Crashed, vec![2, 3], true))),
+        (134, false, Some((1, Cause::Unknown, vec![], true))),
+        (0, false, None),
+    ] {
+        let mut sim = Sim::running(true);
+        (sim.actors[1].ranks, sim.actors[1].vanished) = (vec![], vec![2, 3]);
+        sim.pass(2);
+        assert_eq!(sim.gist(), None);
+        sim.actors[1].pod.ending = Some(Ending { id: None, code, out_of_memory });
+        sim.pass(4);
+        assert_eq!(sim.gist(), want, "{code}");
+    }
+}
+
+#[test]
+fn victims_that_a_watchdog_aborts_unheard_do_not_hide_whom_they_waited_for() {
+    let mut sim = Sim::running(true);
+    sim.stall("all-reduce", 12);
+    let aborted = |rank| exited(rank, json!({"signal": 6}), json!({"cause": "unknown"}));
+    sim.actors[1].ranks = vec![aborted(2), aborted(3)];
+    sim.pass(3);
+    assert_eq!(sim.gist(), Some((1, Cause::Absent, vec![0], true)));
+}
+
+#[test]
+fn a_deleted_pod_is_a_loss_and_one_that_only_lost_its_label_is_none() {
+    let mut sim = Sim::running(false);
+    sim.actors.pop();
+    sim.roll.remove("b");
+    sim.pass(300);
+    assert_eq!((sim.state(), sim.gist()), ((Phase::Running, 1), None));
+    let mut sim = Sim::running(false);
+    sim.actors[1].pod.is_deleted = true;
+    sim.pass(1);
+    assert_eq!(sim.gist(), Some((1, Cause::Preempted, vec![2, 3], false)));
+}
+
+#[test]
+fn a_server_that_waits_for_requests_is_not_hung() {
+    use Workload::{Endless, Serving, Training};
+    for (workload, op, is_hung) in [
+        (Training, "broadcast", true),
+        (Endless, "broadcast", false),
+        (Endless, "all-reduce", true),
+        (Serving, "all-reduce", false),
+    ] {
+        let mut sim = Sim::of(vec![actor("a", [0, 1]), actor("b", [2, 3])], false, workload);
+        sim.stall(op, 4000);
+        assert_eq!(sim.incident().is_some(), is_hung, "{workload:?} {op}");
+        assert!(is_hung || sim.coordinator.suspicion().is_none());
+    }
+    let mut sim = Sim::running(false);
+    for quiet in 1..4000 {
+        sim.actors
+            .iter_mut()
+            .zip([0, 2])
+            .for_each(|(it, n)| it.ranks = [n, n + 1].map(|n| rank(n, 9, None, quiet)).into());
+        sim.pass(1);
+    }
+    assert_eq!(sim.gist(), None);
+}
+
+#[test]
+fn pods_of_several_jobs_are_never_judged_together() {
+    let pods = || vec![actor("a", [0, 1]), actor("b", [2, 3])];
+    let at_once = Sim::of([pods(), vec![actor("c", [0, 1])]].concat(), false, Workload::Training);
+    let mut later = Sim::running(false);
+    later.actors.push(actor("c", [0, 1]));
+    for mut sim in [at_once, later] {
+        sim.pass(3);
+        sim.actors[1].ranks[0] = killed(2);
+        sim.pass(30);
+        assert_eq!((sim.roll.overlaps(), sim.gist()), (true, None));
+    }
+}
+
+#[test]
+fn a_pod_speaks_only_for_its_own_node_and_only_once() {
+    let mut sim = Sim::running(false);
+    assert_eq!(sim.report(0), Err(Refusal::Repeated));
+    sim.seconds += 1;
+    sim.actors[0].ranks[0]["node"] = "b".into();
+    assert_eq!(sim.report(0), Err(Refusal::Foreign));
+    sim.actors[0].ranks = vec![killed(4)];
+    assert_eq!(sim.report(0), Err(Refusal::Foreign));
+}

@@ -1,0 +1,205 @@
+"""Owners whose controllers are not here. Their objects and pods are shaped as those make them."""
+
+import pytest
+
+from api import GROUPS, TAINT
+from harness import ROOT, wait_for
+from jobs import Watched, causes, condition
+from operators import NAMESPACE
+from stage import ECC, GPU, KILLED
+
+KINDS = ["JobSet", "TrainJob", "PyTorchJob", "LeaderWorkerSet"]
+HOOKS = "mutatingwebhookconfigurations"
+
+
+@pytest.fixture(scope="module")
+def kinds(control_plane):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for kind in KINDS:
+        plural = f"{kind.lower()}s"
+        _, group, version = GROUPS[plural].split("/")
+        spec = {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        }
+        name = f"{plural}.{group}"
+        if not control_plane.get("customresourcedefinitions", name):
+            control_plane.create(
+                "customresourcedefinitions", {"metadata": {"name": name}, "spec": spec}
+            )
+        wait_for(lambda plural=plural: control_plane.call("GET", plural))
+
+
+@pytest.fixture
+def hooked(stage, kinds):
+    """The stage, with the webhook led to its operator."""
+
+    def lead_to(port, **service):
+        stage.api.patch("services", "rankwarden", {"spec": service}, NAMESPACE)
+        (hook,) = stage.api.get(HOOKS, "rankwarden")["webhooks"]
+        hook["clientConfig"]["service"]["port"] = port
+        stage.api.patch(HOOKS, "rankwarden", {"webhooks": [hook]})
+
+    stage.start(4, quarantine={"maxNodes": 2})
+    wait_for(lambda: "serving on port" in stage.operator.log)
+    lead_to(stage.operator.port, type="ExternalName", externalName="localhost")
+    probe = {"metadata": {"name": "probe"} | template()["metadata"], "spec": template()["spec"]}
+    wait_for(lambda: stage.api.get("serviceaccounts", "default", "default"))
+    made = lambda: stage.api.call("POST", "pods", "", "default", probe, "dryRun=All")
+    wait_for(lambda: "initContainers" in made()["spec"], "the webhook")
+    yield stage
+    lead_to(443, type="ClusterIP", externalName=None)
+
+
+def template(labels=(), container="trainer", restart="Never", mode="enforce"):
+    trainer = {"name": container, "image": "trainer:1", "resources": {"limits": {GPU: "1"}}}
+    return {
+        "metadata": {"labels": {"rankwarden.dev/watch": mode, **dict(labels)}},
+        "spec": {"restartPolicy": restart, "containers": [trainer]},
+    }
+
+
+def make(job, kind, name, owner=None, **body):
+    plural = f"{kind.lower()}s"
+    metadata = body.pop("metadata", {}) | {"name": name, "ownerReferences": owner and [owner]}
+    version = GROUPS.get(plural, "api/v1").split("/", 1)[1]
+    head = {"apiVersion": version, "kind": kind}
+    made = job.api.create(plural, head | {"metadata": metadata} | body, job.namespace)
+    return head | {"name": name, "uid": made["metadata"]["uid"], "controller": True}
+
+
+def train(stage, job, labels="", size=2):
+    """Starts a rank in each pod, and returns the pods and their agents."""
+
+    def agents():
+        pods = [it for it in job.pods(labels).values() if it["status"]["phase"] == "Running"]
+        found = [(it["metadata"]["name"], stage.sidecars.get(it["metadata"]["uid"])) for it in pods]
+        return len(found) == size and all(agent and not agent.rank for _, agent in found) and found
+
+    pods = stage.until(agents, "the pods")
+    for rank, (_, agent) in enumerate(pods):
+        agent.sit(rank, size)
+    stage.until(lambda: all(agent.rank for _, agent in pods), "the attempt")
+    return zip(*pods, strict=True)
+
+
+def job_set(job, owner, **spec):
+    owner = make(job, "JobSet", "set", owner, spec=spec)
+    labels = {"jobset-name": "set", "replicatedjob-name": "node", "restart-attempt": "0"}
+    labels = {f"jobset.sigs.k8s.io/{name}": value for name, value in labels.items()}
+    spec = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "backoffLimit": 0}
+    make(job, "Job", "set-node-0", owner, spec=spec | {"template": template(labels, "node")})
+
+
+def test_a_train_job_has_its_job_failed_for_its_job_set_and_the_bad_node_quarantined(hooked):
+    job = Watched("set-jobset", "set", "privileged", api=hooked.api, wait=hooked.until)
+    job_set(job, make(job, "TrainJob", "set"), failurePolicy={"maxRestarts": 3})
+    names, agents = train(hooked, job)
+    assert job.get()["spec"]["owner"]["kind"] == "TrainJob"
+    job.until_condition("Enforcing", "Enforcing")
+    node = job.pods()[names[1]]["spec"]["nodeName"]
+    agents[1].end(ECC)
+    conditions = lambda: job.api.get("jobs", "set-node-0", job.namespace)["status"]
+    hooked.until(lambda: condition(conditions(), "Failed"), "the Job to fail")
+    assert (causes(job.status()), job.api.taints(node)) == ([("gpu-fault", "1")], [TAINT])
+    assert job.api.get("nodequarantines", node)["spec"]["incident"]["job"].endswith("/set-jobset")
+    assert "uncorrectable ECC" in job.until_event("Incident")
+    events = job.api.list("events", job.namespace).values()
+    assert {it["involvedObject"]["kind"] for it in events if it["reason"] == "Incident"} == {
+        "TrainJob"
+    }
+
+
+def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked):
+    options = {"api": hooked.api, "wait": hooked.until}
+    in_set, bare = (
+        Watched("set-jobset", "set", "privileged", **options),
+        Watched("run-group", "run-group", "privileged", **options),
+    )
+    job_set(in_set, None)
+    for name in "ab":
+        make(bare, "Pod", name, **template({"rankwarden.dev/group": "run"}))
+    for job, why in [(in_set, "failurePolicy of JobSet set"), (bare, "would make the pod a again")]:
+        _, agents = train(hooked, job)
+        assert why in job.until_event("NoRestart")
+        agents[0].end(ECC)
+        assert job.until_incident(1)["observed"]
+        assert not any("activeDeadlineSeconds" in it["spec"] for it in job.pods().values())
+    assert hooked.api.list("nodequarantines") == {}
+    failed = {"status": {"conditions": [{"type": "Failed", "status": "True"}]}}
+    hooked.api.patch("jobsets", "set", failed, in_set.namespace)
+    for name in in_set.pods():
+        hooked.end_pod(name, in_set.namespace, 1)
+    hooked.until(lambda: in_set.status()["phase"] == "Failed", "the owner's failure to show")
+
+
+def test_a_pytorch_job_has_its_pods_failed_even_if_the_operator_dies_meanwhile(hooked):
+    job = Watched("torch-pytorchjob", "torch", "privileged", api=hooked.api, wait=hooked.until)
+    owner = make(job, "PyTorchJob", "torch")
+    for role in ["master", "worker"]:
+        labels = {"job-name": "torch", "replica-type": role, "replica-index": "0"}
+        labels = {f"training.kubeflow.org/{name}": value for name, value in labels.items()}
+        make(job, "Pod", f"torch-{role}-0", owner, **template(labels, "pytorch", "OnFailure"))
+    _, agents = train(hooked, job)
+    # The agents are slow to save, so the decision is stored and not yet carried out.
+    for agent in agents:
+        agent.report = lambda report=agent.report: report() | {"saved": 0}
+    agents[1].end(KILLED)
+    job.until("Stopping", 1)
+    hooked.operator.kill()
+    hooked.operator.start()
+    for agent in agents:
+        del agent.report
+    job.until("Starting", 1)
+    assert [it["status"]["phase"] for it in job.pods().values()] == ["Failed"] * 2
+    assert (causes(job.status()), job.status()["restarts"]) == ([("crashed", "1")], 1)
+
+
+def test_each_group_of_a_leader_worker_set_is_a_job_of_its_own(hooked):
+    job = Watched("llm-leaderworkerset-1", "llm", "privileged", api=hooked.api, wait=hooked.until)
+    owner, prefix = make(job, "LeaderWorkerSet", "llm"), "leaderworkerset.sigs.k8s.io"
+    for group in "01":
+        labels = {f"{prefix}/name": "llm", f"{prefix}/group-index": group}
+        spec = {
+            "replicas": 2,
+            "podManagementPolicy": "Parallel",
+            "selector": {"matchLabels": labels},
+        }
+        make(
+            job,
+            "StatefulSet",
+            f"llm-{group}",
+            owner,
+            spec=spec | {"template": template(labels, restart="Always")},
+        )
+        train(hooked, job, f"{prefix}/group-index={group}")
+    before = job.uids()
+    job.api.patch(
+        "watchedjobs",
+        job.name,
+        {"metadata": {"annotations": {"rankwarden.dev/restart": "1"}}},
+        job.namespace,
+    )
+    job.until("Starting", 1)
+    train(hooked, job, f"{prefix}/group-index=1")
+    assert [before[name] == uid for name, uid in job.uids().items()] == [True, True, False, False]
+    assert (job.status()["attempt"], job.status()["restarts"], causes(job.status())) == (2, 0, [])
+
+
+def test_without_the_operator_a_pod_runs_unwatched_and_later_that_is_said(hooked):
+    job = Watched("alone-pod", "alone", "privileged", api=hooked.api, wait=hooked.until)
+    hooked.operator.kill()
+    make(job, "Pod", "alone", **template())
+    assert "initContainers" not in job.pods()["alone"]["spec"]
+    hooked.operator.start()
+    assert "Pod alone has no agent" in job.until_event("NoAgent")
+
+
+def test_one_value_turns_all_injection_off(control_plane):
+    render = ["helm", "template", ROOT / "charts/rankwarden"]
+    assert "MutatingWebhookConfiguration" in control_plane.run(*render)
+    assert "MutatingWebhookConfiguration" not in control_plane.run(
+        *render, "--set=attach.enabled=false"
+    )
