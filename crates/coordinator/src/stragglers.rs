@@ -18,7 +18,7 @@ pub struct Stragglers {
 impl Stragglers {
     /// Takes the latest verdict, `age` into the attempt.
     pub fn follow(&mut self, verdict: &Verdict, world_size: u32, age: Duration) {
-        let period = Duration::from_secs((world_size / 128).clamp(5, 120).into());
+        let period = period(world_size);
         self.wants_times =
             age.as_millis() % period.as_millis() + ROUND.as_millis() >= period.as_millis();
         self.named.take_if(|(_, seen)| age.saturating_sub(*seen) > 3 * period);
@@ -33,6 +33,11 @@ impl Stragglers {
     pub fn named(&self) -> Option<&Verdict> {
         self.named.as_ref().map(|(verdict, _)| verdict)
     }
+}
+
+/// A round ends at each multiple of this.
+pub fn period(world_size: u32) -> Duration {
+    Duration::from_secs((world_size / 128).clamp(5, 120).into())
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ mod exits;
 mod job;
 mod mismatch;
 mod stall;
+mod timing;
 mod waits;
 
 use std::time::Duration;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Case, Cause, RankEvidence, Verdict, Wait, Wants};
 
 use crate::job::Job;
+pub use crate::timing::{Timing, timing};
 use crate::waits::Waits;
 
 /// A verdict, with what the coordinator needs to choose its moment.

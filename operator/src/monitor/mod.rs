@@ -1,70 +1,236 @@
 //! Metrics, and the webhook that hears of incidents.
+//!
+//! ```text
+//! a job's task ─sample─▶ job ─▶ ledger ─▶ sheet ─┐
+//!                         │         meters ──────┼─▶ exposition ─▶ /metrics
+//!                         ▼         warden ──────┘
+//!                      webhook
+//! ```
+//!
+//! A scrape takes no job's lock. The names of metrics and labels are API, and `docs/metrics.md` lists them.
 
-use std::sync::Arc;
+mod exposition;
+mod job;
+mod ledger;
+mod meters;
+mod sheet;
+mod webhook;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, StatusCode};
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::ObjectReference;
-use rankwarden_coordinator::{Coordinator, Now, Record};
+use kube::ResourceExt;
+use rankwarden_protocol::Cause;
 use rankwarden_transport::Refusal;
 
-use crate::api::JobStatus;
-use crate::job::Profile;
+use self::exposition::{Exposition, Family};
+pub use self::job::{JobMonitor, Sample};
+use self::meters::{METERS, Meters};
+use self::sheet::{Debut, Key, Scrape, Sheet};
+use self::webhook::Outbox;
+use crate::api::word;
+use crate::quarantine::Warden;
 use crate::registry::Context;
-use crate::{CallError, Config};
+use crate::{CallError, Config, lock, now};
+
+const TIDY_EVERY: Duration = Duration::from_secs(10);
+/// Prometheus sends this, and a person who takes a look does not.
+const SCRAPE_HEADER: &str = "x-prometheus-scrape-timeout-seconds";
+
+const BUILD: Family = Family("rankwarden_build_info", "1, with the operator's version.");
+const LEADER: Family =
+    Family("rankwarden_leader", "1 if this replica leads and has read the pods and nodes, else 0.");
+const QUARANTINE: Family = Family("rankwarden_quarantine_info", "1 for each NodeQuarantine.");
+const USED: Family = Family("rankwarden_quarantine_used", "Nodes that count against a limit.");
+const ALLOWED: Family = Family("rankwarden_quarantine_allowed", "Nodes that a limit allows.");
 
 /// One for the process.
-pub struct Monitor;
+pub struct Monitor {
+    listener: Option<TcpListener>,
+    outbox: Outbox,
+    board: Arc<Board>,
+}
 
-/// One job's part, for as long as this replica drives it.
-pub struct JobMonitor;
-
-/// A job at one moment. It is taken under the job's lock, up to twenty times a second.
-#[allow(dead_code)]
-pub struct Sample<'a> {
-    pub coordinator: &'a Coordinator,
-    pub status: Option<&'a JobStatus>,
-    pub profile: &'a dyn Fn() -> Profile,
-    pub now: Now,
+/// What a scrape reads.
+#[derive(Default)]
+struct Board {
+    term: Mutex<Weak<Context>>,
+    /// A sheet is shared with its job's monitor, for as long as there is one. A job that is made again
+    /// under its name, or that comes back in a later term, goes on with the same counters.
+    sheets: Mutex<BTreeMap<Key, Arc<Mutex<Sheet>>>>,
+    /// That of the meters.
+    debut: Mutex<Debut>,
 }
 
 impl Monitor {
-    pub fn new(_config: &Config) -> std::io::Result<Self> {
-        Ok(Self)
+    pub fn new(config: &Config) -> std::io::Result<Self> {
+        let bind = |port| {
+            let any = [
+                SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)),
+                (Ipv4Addr::UNSPECIFIED, port).into(),
+            ];
+            TcpListener::bind(&any[..]).map_err(|error| {
+                std::io::Error::new(error.kind(), format!("port {port}, for metrics: {error}"))
+            })
+        };
+        // A Secret's value often ends with a newline.
+        let url = std::env::var(webhook::VARIABLE).unwrap_or_default().trim().to_owned();
+        let outbox = (!url.is_empty()).then(|| {
+            let (outbox, queue) = Outbox::open();
+            tokio::spawn(async move { webhook::deliver(&url, queue).await });
+            outbox
+        });
+        let listener = config.metrics_port.map(bind).transpose()?;
+        Ok(Self { listener, outbox: outbox.unwrap_or_default(), board: Arc::default() })
     }
 
-    /// Serves metrics and posts incidents, until that fails.
+    /// Serves metrics, until that fails.
     pub async fn run(&self) -> std::io::Result<()> {
-        std::future::pending().await
+        let tidy = async {
+            loop {
+                tokio::time::sleep(TIDY_EVERY).await;
+                self.board.tidy(now().monotonic);
+            }
+        };
+        let Some(listener) = &self.listener else { return tidy.await };
+        listener.set_nonblocking(true)?;
+        let listener = tokio::net::TcpListener::from_std(listener.try_clone()?)?;
+        let (board, turn) = (self.board.clone(), Arc::new(tokio::sync::Mutex::new(())));
+        let metrics = async move |headers: HeaderMap| {
+            let is_prometheus = headers.contains_key(SCRAPE_HEADER);
+            // Anyone may ask, so scrapes take turns, and on no thread that a job needs.
+            let turn = turn.lock_owned().await;
+            let text = tokio::task::spawn_blocking(move || {
+                let _turn = turn;
+                board.text(Scrape { now: now().monotonic, is_prometheus })
+            });
+            let text = text.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+            ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
+        };
+        let routes = axum::Router::new().route("/metrics", axum::routing::get(metrics));
+        tokio::select! {
+            result = axum::serve(listener, routes) => result,
+            never = tidy => never,
+        }
     }
 
     /// A term as leader begins, or ends.
-    pub fn lead(&self, _context: Option<&Arc<Context>>) {}
+    pub fn lead(&self, context: Option<&Arc<Context>>) {
+        *lock(&self.board.term) = context.map(Arc::downgrade).unwrap_or_default();
+    }
 
-    pub fn follow(&self, _job: ObjectReference) -> JobMonitor {
-        JobMonitor
+    pub fn follow(&self, job: ObjectReference) -> JobMonitor {
+        let key = [&job.kind, &job.namespace, &job.name].map(|it| it.clone().unwrap_or_default());
+        let sheet = lock(&self.board.sheets).entry(key).or_default().clone();
+        JobMonitor::new(job, sheet, self.outbox.clone())
     }
 
     /// An agent's request has been refused, or its report taken.
-    pub fn heard(&self, _refusal: Option<&Refusal>) {}
+    pub fn heard(&self, refusal: Option<&Refusal>) {
+        METERS.heard(refusal);
+    }
 
     /// The admission webhook has answered: `injected`, `skipped` or `failed`.
     #[allow(dead_code)]
-    pub fn admitted(&self, _outcome: &'static str) {}
-}
-
-impl JobMonitor {
-    pub fn observe(&mut self, _sample: Sample) {}
-
-    /// This replica has stored `record`, in `status`.
-    pub fn stored(
-        &mut self,
-        _before: &Record,
-        _record: &Record,
-        _status: Option<&JobStatus>,
-        _profile: &Profile,
-    ) {
+    pub fn admitted(&self, outcome: &'static str) {
+        METERS.admitted(outcome);
     }
 }
 
 /// A call to the API server has ended.
-pub fn called(_error: Option<&CallError>, _took: Duration) {}
+pub fn called(error: Option<&CallError>, took: Duration) {
+    METERS.called(error, took);
+}
+
+impl Board {
+    fn text(&self, scrape: Scrape) -> String {
+        let mut to = Exposition::default();
+        let is_first = lock(&self.debut).is_now(scrape);
+        to.extend(if is_first { Meters::new().collect() } else { METERS.collect() });
+        #[cfg(target_os = "linux")]
+        to.extend(prometheus::core::Collector::collect(
+            &prometheus::process_collector::ProcessCollector::for_self(),
+        ));
+        to.add(&BUILD, [("version", env!("CARGO_PKG_VERSION"))], 1.);
+
+        let term = lock(&self.term).upgrade().filter(|it| {
+            [&it.pods_seen, &it.warden.nodes_seen]
+                .iter()
+                .all(|it| it.synced().now_or_never().is_some())
+        });
+        to.add(&LEADER, [], u8::from(term.is_some()).into());
+        term.inspect(|it| quarantines(&it.warden, &mut to));
+
+        let sheets = lock(&self.sheets);
+        for (key, sheet) in sheets.iter() {
+            lock(sheet).write(key, is_followed(sheet), scrape, &mut to);
+        }
+        drop(sheets);
+        to.text()
+    }
+
+    fn tidy(&self, now: Duration) {
+        lock(&self.sheets).retain(|_, sheet| is_followed(sheet) || !lock(sheet).has_expired(now));
+    }
+}
+
+fn is_followed(sheet: &Arc<Mutex<Sheet>>) -> bool {
+    Arc::strong_count(sheet) > 1
+}
+
+fn quarantines(warden: &Warden, to: &mut Exposition) {
+    let (all, limits) = warden.census();
+    for (limit, usage) in [("maxNodes", limits.at_once), ("maxPerHour", limits.per_hour)] {
+        to.add(&USED, [("limit", limit)], usage.used as f64);
+        to.add(&ALLOWED, [("limit", limit)], usage.allowed as f64);
+    }
+    for quarantine in all {
+        let Some(status) = &quarantine.status else { continue };
+        let charge = quarantine.spec.incident.as_ref();
+        let cause = charge.map_or("manual".into(), |it| word::<Cause>(&it.cause).to_string());
+        let node = quarantine.name_any();
+        to.add(
+            &QUARANTINE,
+            [("node_name", &*node), ("phase", &status.phase), ("cause", &cause)],
+            1.,
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwarden_coordinator::{Coordinator, Now, Record};
+
+    use super::*;
+    use crate::job::Profile;
+
+    #[test]
+    fn a_job_that_is_made_again_has_one_set_of_series_and_a_deleted_one_soon_has_none() {
+        let monitor = Monitor { listener: None, outbox: Outbox::default(), board: Arc::default() };
+        let now = Now { monotonic: Duration::ZERO, unix: 0. };
+        let coordinator = &Coordinator::new(Default::default(), Record::default(), now);
+        let jobs = ["old", "new"].map(|uid| {
+            let mut job =
+                monitor.follow(ObjectReference { uid: Some(uid.into()), ..Default::default() });
+            job.observe(Sample { coordinator, status: None, profile: &Profile::default, now });
+            job
+        });
+        let series = |seconds| {
+            let now = Duration::from_secs(seconds);
+            monitor.board.tidy(now);
+            let text = monitor.board.text(Scrape { now, is_prometheus: false });
+            ["attempt{", "collectives_total{"]
+                .map(|it| text.matches(&format!("\nrankwarden_job_{it}")).count())
+        };
+        assert_eq!(series(1000), [1, 1]);
+        drop(jobs);
+        assert_eq!([series(100), series(121)], [[0, 1], [0, 0]]);
+        assert!(lock(&monitor.board.sheets).is_empty());
+    }
+}

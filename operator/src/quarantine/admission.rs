@@ -10,6 +10,18 @@ use crate::settings;
 
 const HOUR: f64 = 3600.0;
 
+/// How much of a limit is taken.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub used: usize,
+    pub allowed: usize,
+}
+
+pub struct Limits {
+    pub at_once: Usage,
+    pub per_hour: Usage,
+}
+
 /// Why `node` must stay in service, if it must. `quarantines` are all that there are.
 pub fn objection(
     node: &NodeView,
@@ -18,13 +30,32 @@ pub fn objection(
     settings: &settings::Quarantine,
     now: f64,
 ) -> Option<String> {
+    let Limits { at_once, per_hour } = limits(quarantines, nodes, settings, now);
+    if node.is_cordoned {
+        Some("someone else has cordoned the node".into())
+    } else if settings.report_only {
+        Some("quarantines are only reported in this cluster".into())
+    } else if at_once.used >= at_once.allowed {
+        Some(format!("the cap on quarantined nodes ({}) is reached", at_once.allowed))
+    } else if per_hour.used >= per_hour.allowed {
+        Some(format!("the limit on quarantines in an hour ({}) is reached", per_hour.allowed))
+    } else {
+        None
+    }
+}
+
+pub fn limits(
+    quarantines: &[NodeQuarantine],
+    nodes: &Nodes,
+    settings: &settings::Quarantine,
+    now: f64,
+) -> Limits {
     let all = || nodes.by_name.values().map(|node| &**node);
     let has_gpus =
         |node: &&NodeView| node.gpus > 0 || node.mark.as_ref().is_some_and(|it| it.gpus > 0);
     // GPUs that are handed out by claims do not show on their nodes.
     let size =
         Some(all().filter(has_gpus).count()).filter(|count| *count > 0).unwrap_or(all().count());
-    let cap = settings.max_nodes.of(size);
     let in_force = || quarantines.iter().filter(|it| !it.spec.report_only);
     let is_recent = |since: f64| now - since < HOUR;
     let begun = in_force()
@@ -34,16 +65,9 @@ pub fn objection(
     });
     let recent: BTreeSet<_> =
         begun.map(|it| it.name_any()).chain(marked.map(|it| it.name.clone())).collect();
-    if node.is_cordoned {
-        Some("someone else has cordoned the node".into())
-    } else if settings.report_only {
-        Some("quarantines are only reported in this cluster".into())
-    } else if in_force().count() >= cap {
-        Some(format!("the cap on quarantined nodes ({cap}) is reached"))
-    } else if recent.len() >= settings.max_per_hour {
-        Some(format!("the limit on quarantines in an hour ({}) is reached", settings.max_per_hour))
-    } else {
-        None
+    Limits {
+        at_once: Usage { used: in_force().count(), allowed: settings.max_nodes.of(size) },
+        per_hour: Usage { used: recent.len(), allowed: settings.max_per_hour },
     }
 }
 

@@ -18,6 +18,7 @@ use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Ruling;
 use serde_json::{Value, json};
 
+use self::admission::Limits;
 use self::probe::ProbeView;
 use self::step::{Case, Step};
 use crate::api::{Charge, NodeQuarantine, NodeQuarantineSpec, seconds};
@@ -53,6 +54,14 @@ impl Warden {
 
     pub fn edit_nodes(&self, edit: impl FnOnce(&mut Nodes)) {
         edit(Arc::make_mut(&mut lock(&self.nodes)));
+    }
+
+    /// Every quarantine that the watch has shown, and how much of the limits they take.
+    pub fn census(&self) -> (Vec<NodeQuarantine>, Limits) {
+        let all: Vec<_> = lock(&self.quarantines).values().cloned().collect();
+        let settings = &self.config.settings.quarantine;
+        let limits = admission::limits(&all, &self.nodes(), settings, now().unix);
+        (all, limits)
     }
 
     /// Never returns.

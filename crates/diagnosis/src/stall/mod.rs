@@ -15,6 +15,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Cause, Frame, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
 
 use self::front::Fronts;
+pub use self::straggler::shares_behind;
 use crate::cite::{MAX_CITED, agree, subject};
 use crate::job::{Comm, Job, ranks_of};
 use crate::waits::{Role, Waits, is_stopped};

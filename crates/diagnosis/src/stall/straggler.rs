@@ -27,6 +27,8 @@ struct Tally {
     late: Vec<u64>,
     /// When another rank did: how much longer this one waited.
     kept: Vec<u64>,
+    /// By how much it came after the median rank in all, jitter included.
+    behind: u64,
     /// From the start of the first collective that was compared to the end of the last.
     span: Option<(u64, u64)>,
 }
@@ -94,6 +96,15 @@ pub fn find(job: &Job) -> Option<Verdict> {
     Some(verdict)
 }
 
+/// For each member: the share of the time by which it came after the median rank, and when the
+/// last collective that was compared ended on its clock.
+pub fn shares_behind(comm: &Comm) -> Vec<Option<(f64, u64)>> {
+    let tallies = tally(comm);
+    // A late rank's own span leaves out the first wait for it.
+    let length = tallies.iter().map(Tally::length).max().unwrap_or(0).max(1);
+    tallies.iter().map(|it| Some((it.behind as f64 / length as f64, it.span?.1))).collect()
+}
+
 /// The share of its time that others have kept this rank waiting, measured over at least
 /// one `period` of its lateness. Where times cannot be compared, all of its own counts.
 fn share_kept(rank: &RankEvidence, tallies: &[(&Comm, Tally)], period: u64) -> Option<f64> {
@@ -131,6 +142,7 @@ fn tally(comm: &Comm) -> Vec<Tally> {
             tally.span =
                 Some(tally.span.map_or((began, ended), |(a, b)| (a.min(began), b.max(ended))));
             let (kept, late) = (waited.micros - least, usual.saturating_sub(waited.micros));
+            tally.behind = tally.behind.saturating_add(late);
             if late >= LATE_MICROS && kept < late / 2 {
                 tally.late.push(late);
             } else if kept >= LATE_MICROS {

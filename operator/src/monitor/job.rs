@@ -1,0 +1,247 @@
+//! Follows one job: writes its sheet, and tells of its incidents.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use rankwarden_coordinator::{Coordinator, Now, Phase, Record, Vitals};
+use rankwarden_protocol::{Cause, Verdict, rank_ranges};
+
+use super::ledger::Ledger;
+use super::meters::METERS;
+use super::sheet::{Gauges, Named, Sheet};
+use super::webhook::{Outbox, message};
+use crate::api::{JobStatus, seconds};
+use crate::job::Profile;
+use crate::lock;
+
+/// A profile takes a walk over the job's pods.
+const PROFILE_EVERY: Duration = Duration::from_secs(5);
+/// An incident that was stored this many seconds before we took over may not have been posted.
+const MAYBE_UNPOSTED: f64 = 30.;
+
+/// One job's part, for as long as this replica drives it.
+pub struct JobMonitor {
+    job: ObjectReference,
+    sheet: Arc<Mutex<Sheet>>,
+    outbox: Outbox,
+    ledger: Ledger,
+    /// The job's GPUs, with when and for how many ranks they were counted.
+    gpus: Option<(u32, Duration, u32)>,
+    /// The mark of the latest incident that has been told of; `None` before the first look.
+    told: Option<u32>,
+    trouble_since: Option<f64>,
+}
+
+/// A job at one moment. It is taken under the job's lock, up to twenty times a second.
+pub struct Sample<'a> {
+    pub coordinator: &'a Coordinator,
+    pub status: Option<&'a JobStatus>,
+    pub profile: &'a dyn Fn() -> Profile,
+    pub now: Now,
+}
+
+impl JobMonitor {
+    pub(super) fn new(job: ObjectReference, sheet: Arc<Mutex<Sheet>>, outbox: Outbox) -> Self {
+        let (ledger, gpus, told, trouble_since) = Default::default();
+        Self { job, sheet, outbox, ledger, gpus, told, trouble_since }
+    }
+
+    pub fn observe(&mut self, Sample { coordinator, status, profile, now }: Sample) {
+        let (record, vitals) = (coordinator.record(), coordinator.vitals());
+        // A write that went through unanswered shows only here.
+        self.tell(record, status, profile, now.unix);
+        self.trouble_since = vitals.and_then(|it| it.trouble_since);
+        let ranks = coordinator.config().world_size();
+        self.gpus.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
+        let (gpus, ..) = *self.gpus.get_or_insert_with(|| (profile().gpus, now.monotonic, ranks));
+
+        let entry = self.ledger.follow(record, vitals, coordinator.suspicion().is_some(), now);
+        entry.recovered.into_iter().for_each(|(cause, took)| METERS.recovered(cause, took));
+        let gauges = Gauges {
+            gpus,
+            ranks,
+            blind: blind(record.phase, status, vitals, ranks).map(String::from),
+            verdicts: verdicts(record, coordinator.suspicion(), coordinator.straggler(), vitals),
+            vitals: vitals.cloned(),
+            ..of_record(record, status)
+        };
+        let sheet = &mut *lock(&self.sheet);
+        sheet.gauges = Some(gauges);
+        sheet.touch(record.phase, now.monotonic);
+        sheet.counters.operations += entry.operations;
+        for (activity, seconds) in entry.seconds.into_iter().enumerate() {
+            sheet.counters.seconds[activity] += seconds;
+            sheet.counters.gpu_seconds[activity] += seconds * f64::from(gpus);
+        }
+    }
+
+    /// This replica has stored `record`, in `status`. A job that has ended may be deleted before it
+    /// is looked at again.
+    pub fn stored(
+        &mut self,
+        _before: &Record,
+        record: &Record,
+        status: Option<&JobStatus>,
+        profile: &Profile,
+    ) {
+        self.tell(record, status, &|| profile.clone(), crate::now().unix);
+        if record.phase.is_final() {
+            lock(&self.sheet).gauges = Some(of_record(record, status));
+        }
+    }
+
+    /// Counts an incident once. It is posted again if it was held or observed and is now acted on.
+    fn tell(
+        &mut self,
+        record: &Record,
+        status: Option<&JobStatus>,
+        profile: &dyn Fn() -> Profile,
+        now: f64,
+    ) {
+        let mark = record.incident.as_ref().map_or(0, |it| it.mark());
+        let told = self.told.replace(mark);
+        let Some(incident) = record.incident.as_ref().filter(|_| told < Some(mark)) else { return };
+        if told.is_some_and(|told| told / 2 < incident.number) {
+            let cause = incident.verdict.cause;
+            *lock(&self.sheet).counters.incidents.entry(cause).or_default() += 1;
+            // The cluster tells of a lost pod, and its ranks show nothing to date that by.
+            if let Some(since) = self.trouble_since.filter(|_| cause != Cause::Preempted) {
+                METERS.named(cause, (incident.detected_at - since).max(0.));
+            }
+        }
+        let is_news = told.is_some() || now - incident.acted_at < MAYBE_UNPOSTED;
+        if let Some(stored) = status.and_then(|it| it.incidents.first()).filter(|_| is_news) {
+            self.outbox.post(|| message(&self.job, profile().owner.as_ref(), stored));
+        }
+    }
+}
+
+fn of_record(record: &Record, status: Option<&JobStatus>) -> Gauges {
+    let ended =
+        status.and_then(|it| it.completion_time.as_ref()).filter(|_| record.phase.is_final());
+    let Record { phase, reason, attempt, .. } = *record;
+    Gauges { phase, reason, attempt, ended_at: ended.map(seconds), ..Gauges::default() }
+}
+
+/// Why a hang could go unnamed, if it could.
+fn blind<'a>(
+    phase: Phase,
+    status: Option<&'a JobStatus>,
+    vitals: Option<&Vitals>,
+    ranks: u32,
+) -> Option<&'a str> {
+    let mut conditions = status.into_iter().flat_map(|it| &it.conditions);
+    match (conditions.find(|it| it.type_ == "Watching" && it.status == "False"), vitals) {
+        (Some(it), _) if matches!(phase, Phase::Starting | Phase::Running) => Some(&it.reason),
+        (_, Some(it)) if it.reporting < ranks => Some("RanksSilent"),
+        (_, Some(it)) if ranks > 1 && !it.sees_collectives => Some("NoCollectives"),
+        _ => None,
+    }
+}
+
+fn verdicts(
+    record: &Record,
+    suspicion: Option<&Verdict>,
+    straggler: Option<&Verdict>,
+    vitals: Option<&Vitals>,
+) -> Vec<Named> {
+    let Some(vitals) = vitals else { return Vec::new() };
+    let fault = match record.standing() {
+        Some(it) => Some((&it.verdict, if it.observed { "observed" } else { "held" })),
+        None => suspicion.map(|it| (it, if vitals.is_in_phase { "expected" } else { "suspected" })),
+    };
+    let named = |(verdict, state): (&Verdict, _)| Named {
+        cause: verdict.cause,
+        state,
+        ranks: rank_ranges(&verdict.culprit_ranks),
+        node: verdict.node.clone().unwrap_or_default(),
+    };
+    fault.into_iter().chain(straggler.map(|it| (it, "suspected"))).map(named).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwarden_coordinator::Reason;
+    use rankwarden_protocol::Incident;
+    use serde_json::json;
+
+    use super::*;
+
+    fn status(more: serde_json::Value) -> JobStatus {
+        let mut status = json!(JobStatus::default());
+        json_patch::merge(&mut status, &more);
+        serde_json::from_value(status).unwrap()
+    }
+
+    fn record(number: u32, observed: bool) -> Record {
+        let verdict = Verdict { culprit_ranks: vec![2, 3], ..Verdict::new(Cause::Absent, "") };
+        let incident =
+            Incident { verdict, number, observed, acted_at: 1000., ..Incident::default() };
+        Record { incident: Some(incident), ..Record::default() }
+    }
+
+    #[test]
+    fn an_incident_is_counted_once_and_a_new_leader_counts_none_of_the_old_ones() {
+        let at = "2026-01-01T00:00:00Z";
+        let status =
+            status(json!({"incidents": [{"cause": "absent", "action": "restart", "summary": "",
+            "attempt": 1, "decision": "", "detectedAt": at, "actedAt": at}]}));
+        let (observed, enforced, next) = (record(1, true), record(1, false), record(2, false));
+        for (case, records, now, want) in [
+            ("new", vec![&Record::default(), &enforced, &enforced, &next], 2000., (2, 2)),
+            (
+                "observed, then enforced",
+                vec![&Record::default(), &observed, &enforced],
+                2000.,
+                (1, 2),
+            ),
+            ("taken over", vec![&enforced, &enforced], 2000., (0, 0)),
+            ("taken over at once", vec![&enforced, &enforced], 1010., (0, 1)),
+        ] {
+            let (sheet, (outbox, queue)) = (Arc::<Mutex<Sheet>>::default(), Outbox::open());
+            let mut monitor = JobMonitor::new(ObjectReference::default(), sheet.clone(), outbox);
+            records.iter().for_each(|it| monitor.tell(it, Some(&status), &Profile::default, now));
+            let counted: u32 = lock(&sheet).counters.incidents.values().sum();
+            assert_eq!((counted, queue.len()), want, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_job_is_blind_for_its_condition_for_silent_ranks_and_without_collectives() {
+        let unwatched = status(json!({"conditions": [{"type": "Watching", "status": "False",
+            "reason": "NoAgent", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"}]}));
+        let sees = |reporting, sees_collectives| {
+            Some(Vitals { reporting, sees_collectives, ..Vitals::default() })
+        };
+        for (phase, status, vitals, ranks, want) in [
+            (Phase::Running, None, sees(4, true), 4, None),
+            (Phase::Running, None, sees(3, true), 4, Some("RanksSilent")),
+            (Phase::Running, None, sees(4, false), 4, Some("NoCollectives")),
+            (Phase::Running, None, sees(1, false), 1, None),
+            (Phase::Starting, None, None, 4, None),
+            (Phase::Starting, Some(&unwatched), None, 0, Some("NoAgent")),
+            (Phase::Running, Some(&unwatched), sees(0, false), 0, Some("NoAgent")),
+            (Phase::Suspended, Some(&unwatched), None, 0, None),
+        ] {
+            assert_eq!(blind(phase, status, vitals.as_ref(), ranks), want, "{phase:?} {vitals:?}");
+        }
+    }
+
+    #[test]
+    fn a_verdict_says_whether_its_deadline_has_passed_or_the_trainer_expects_the_wait() {
+        let wait = record(1, false).incident.unwrap().verdict;
+        for (reason, observed, is_in_phase, state) in [
+            (Reason::AttemptStarted, false, false, "suspected"),
+            (Reason::AttemptStarted, false, true, "expected"),
+            (Reason::Observing, true, true, "observed"),
+            (Reason::Holding, false, false, "held"),
+        ] {
+            let record = record(1, observed).enter(Phase::Running, reason);
+            let vitals = Vitals { is_in_phase, ..Vitals::default() };
+            let want =
+                Named { cause: Cause::Absent, state, ranks: "2-3".into(), node: String::new() };
+            assert_eq!(verdicts(&record, Some(&wait), None, Some(&vitals)), [want]);
+        }
+    }
+}
