@@ -66,6 +66,18 @@ browser_from_debian() {
   chmod 755 "$dir/chromium"
 }
 
+# Debian's Alertmanager looks for its templates in /usr/share alone, so it gets a view of its own.
+monitoring_from_debian() {
+  local dir=$1
+  apt-get update -qq
+  unpack_debian "$@"
+  cat >"$dir/usr/bin/alertmanager" <<END
+#!/bin/sh
+exec unshare --mount sh -c 'mount --bind "\$0/share" /usr/share && exec "\$0/bin/prometheus-alertmanager" "\$@"' $(printf %q "$dir/usr") "\$@"
+END
+  chmod 755 "$dir/usr/bin/alertmanager"
+}
+
 install_python() {
   once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest pytest-xdist ruff mypy shellcheck
   export PATH=$tools/python/bin:$PATH
@@ -84,6 +96,8 @@ install_cluster() {
   once debian from_debian containerd runc containernetworking-plugins busybox-static \
     nftables libnftables1 libnftnl11 libmnl0 libxtables12 libjansson4 libedit2 iproute2 libbpf1 libelf1
   once minio from_conda minio-server
+  once monitoring monitoring_from_debian prometheus prometheus-alertmanager
+  export PATH=$tools/monitoring/usr/bin:$PATH
   export CNI_BIN=$tools/debian/usr/lib/cni
   export PATH=$tools/kubernetes/bin:$tools/debian/wrappers:$PATH:$tools/debian/usr/bin:$tools/debian/usr/sbin:$tools/debian/bin:$tools/minio/bin
 }

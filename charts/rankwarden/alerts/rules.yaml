@@ -1,0 +1,104 @@
+# A Prometheus rule file, to be used as it is or through the chart's PrometheusRule.
+# docs/alerts.md has a section for each alert.
+#
+# A job's series move to another replica when the leader changes. Looking back a minute or more keeps
+# an alert from resolving in between.
+groups:
+  - name: rankwarden.jobs
+    rules:
+      - alert: RankwardenJobStalled
+        expr: |
+          max by (job_kind, job_namespace, job_name, cause, ranks, node_name) (
+              max_over_time(rankwarden_job_verdict{state=~"observed|held"}[1m])
+            or
+                max_over_time(rankwarden_job_verdict{state="suspected", cause!="straggler"}[1m])
+              and on (job_kind, job_namespace, job_name)
+                max_over_time(rankwarden_job_oldest_wait_seconds[1m]) > 300
+          )
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A training job stands still.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} stands still:
+            {{ $labels.cause }}{{ with $labels.ranks }}, rank {{ . }}{{ end }}{{ with $labels.node_name }} on {{ . }}{{ end }}.
+
+      - alert: RankwardenJobStraggler
+        expr: |
+          max by (job_kind, job_namespace, job_name, ranks, node_name) (
+            max_over_time(rankwarden_job_verdict{cause="straggler"}[2m])
+          )
+        for: 15m
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A slow rank holds a training job back.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} keeps waiting for
+            {{ with $labels.ranks }}rank {{ . }}{{ else }}a slow rank{{ end }}{{ with $labels.node_name }} on {{ . }}{{ end }}.
+
+      # The attempt is stored in the job's status, so this counts across leaders.
+      - alert: RankwardenJobRestartLoop
+        expr: |
+          max by (job_kind, job_namespace, job_name) (last_over_time(rankwarden_job_attempt[1m]))
+          - min by (job_kind, job_namespace, job_name) (min_over_time(rankwarden_job_attempt[1h]))
+          >= 3
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A training job keeps restarting.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} has restarted
+            {{ $value }} times within an hour.
+
+      - alert: RankwardenJobFailed
+        expr: |
+          max by (job_kind, job_namespace, job_name, reason) (
+            last_over_time(rankwarden_job_end_timestamp_seconds{phase="Failed"}[5m])
+          ) > time() - 3600
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A training job has failed.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} has failed:
+            {{ $labels.reason }}.
+
+      - alert: RankwardenWatchBlind
+        expr: max by (job_kind, job_namespace, job_name, reason) (max_over_time(rankwarden_job_blind[1m]))
+        for: 15m
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A hang of a training job could go unnamed.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} cannot be watched:
+            {{ $labels.reason }}.
+
+  - name: rankwarden.cluster
+    rules:
+      - alert: RankwardenNodeQuarantined
+        expr: |
+          max by (node_name, cause) (
+            max_over_time(rankwarden_quarantine_info{cause!="manual", phase!="NoSuchNode"}[1m])
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: A node is blamed for a fault.
+          description: >-
+            Node {{ $labels.node_name }} is quarantined, or reported for a quarantine: {{ $labels.cause }}.
+
+      - alert: RankwardenQuarantineCapReached
+        expr: |
+          max by (limit) (last_over_time(rankwarden_quarantine_used[1m]))
+          >= (max by (limit) (last_over_time(rankwarden_quarantine_allowed[1m])) > 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No further node can be quarantined.
+          description: >-
+            The limit quarantine.{{ $labels.limit }} is reached at {{ $value }}, so a faulty node now
+            stays in service.
+
+      - alert: RankwardenOperatorDown
+        expr: absent(rankwarden_leader == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of the rankwarden operator leads.
+          description: Training goes on, but no fault is named and no job is started or restarted.

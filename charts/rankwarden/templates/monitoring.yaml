@@ -1,0 +1,52 @@
+{{- $monitoring := .Values.monitoring | default dict }}
+{{- if ($monitoring.podMonitor).enabled }}
+{{- $metadata := include "rankwarden.metadata" . | fromYaml }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $metadata.name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ merge dict ($monitoring.podMonitor.labels | default dict) $metadata.labels | toJson }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "rankwarden.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ $monitoring.podMonitor.interval | default "15s" | quote }}
+{{- end }}
+{{- if ($monitoring.prometheusRule).enabled }}
+{{- $metadata := include "rankwarden.metadata" . | fromYaml }}
+{{- $file := .Files.Get "alerts/rules.yaml" | fromYaml }}
+{{- with $url := $monitoring.runbookUrl }}
+{{- range $file.groups }}
+{{- range .rules }}
+{{- $_ := set .annotations "runbook_url" (printf "%s#%s" $url (lower .alert)) }}
+{{- end }}
+{{- end }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ $metadata.name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ merge dict ($monitoring.prometheusRule.labels | default dict) $metadata.labels | toJson }}
+spec:
+  {{- toYaml $file | nindent 2 }}
+{{- end }}
+{{- if ($monitoring.dashboards).enabled }}
+{{- $metadata := include "rankwarden.metadata" . | fromYaml }}
+{{- $dashboards := $monitoring.dashboards }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $metadata.name }}-dashboards
+  namespace: {{ $dashboards.namespace | default .Release.Namespace | quote }}
+  labels: {{ merge dict ($dashboards.labels | default (dict "grafana_dashboard" "1")) $metadata.labels | toJson }}
+  annotations: {{ $dashboards.annotations | default dict | toJson }}
+data:
+  {{- (.Files.Glob "dashboards/*.json").AsConfig | nindent 2 }}
+{{- end }}

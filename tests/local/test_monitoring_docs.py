@@ -1,0 +1,19 @@
+"""The manual has every metric and every alert, and no other."""
+
+import re
+
+from harness import ROOT
+
+
+def found(pattern, *paths):
+    return {it for path in paths for it in re.findall(pattern, path.read_text(), re.M)}
+
+
+def test_every_metric_is_listed():
+    exported = found(r'"(rankwarden_[a-z_]+)",', *ROOT.glob("operator/src/monitor/*.rs"))
+    assert exported and found(r"^\| `(rankwarden_\w+)`", ROOT / "docs/metrics.md") == exported
+
+
+def test_every_alert_has_a_section_in_the_runbook():
+    alerts = found(r"- alert: (\w+)", ROOT / "charts/rankwarden/alerts/rules.yaml")
+    assert alerts and found(r"^## (Rankwarden\w+)", ROOT / "docs/alerts.md") == alerts
