@@ -18,7 +18,7 @@ SECRET = "not-for-anyones-eyes"
 class Pod:
     def __init__(self, folder):
         self.folder = folder = Path(folder)
-        self.report, self.wanted = {}, []
+        self.report, self.wanted, self.order_given = {}, [], {"kind": "watch", "attempt": 1}
         binary, assets = os.environ["RANKWARDEN_BINARY"], folder / "files/assets"
         for name in ["files", "shared", "orders"]:
             (folder / name).mkdir(parents=True)
@@ -56,7 +56,7 @@ class Pod:
         class Operator(BaseHTTPRequestHandler):
             def do_POST(self):
                 pod.report = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                order, wants = {"kind": "watch", "attempt": 1}, {"stacks": pod.wanted}
+                order, wants = pod.order_given, {"stacks": pod.wanted}
                 body = json.dumps({"version": 1, "order": order, "wants": wants}).encode()
                 self.send_response(200)
                 self.send_header("Content-Length", str(len(body)))
@@ -97,6 +97,7 @@ class Pod:
             if env.get("TEST_RUN") == str(self.folder):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+        self.order_given = {"kind": "wait"}
         self.attendant.terminate()
         assert self.attendant.wait() == 0
         self.server.shutdown()

@@ -125,6 +125,7 @@ impl Coordinator {
                 attempt,
                 world_size: Some(size),
                 started_at: record.started_at.or(Some(now.unix)),
+                active_since: record.active_since.or(Some(now.unix)),
                 moving: Vec::new(),
                 history: record.history.carried_over(),
                 ..record.enter(Phase::Running, Reason::AttemptStarted)

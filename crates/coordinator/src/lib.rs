@@ -39,7 +39,6 @@ pub use policy::{Backoff, Policy, Rule};
 pub use record::{History, Phase, Reason, Record};
 pub use requests::{Dump, Requests};
 pub use slots::{Fate, Loss, Rejected};
-#[allow(unused_imports, unreachable_pub)]
 pub use vitals::*;
 
 /// What the user asked for.

@@ -137,7 +137,6 @@ impl Monitor {
     }
 
     /// The admission webhook has answered: `injected`, `skipped` or `failed`.
-    #[allow(dead_code)]
     pub fn admitted(&self, outcome: &'static str) {
         METERS.admitted(outcome);
     }
