@@ -1,34 +1,89 @@
-//! A bundle on the operator's volume, as one archive. The image has no `tar` for `kubectl cp`.
+//! A bundle in a folder, as one archive. The image has no `tar` for `kubectl cp`.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use rankwarden_transport::MAX_EVIDENCE_BYTES;
+
+use super::wire::INDEX;
+
+/// An agent's archive holds half of this at most.
+const MAX_UNPACKED: u64 = 2 * MAX_EVIDENCE_BYTES as u64;
 
 /// Writes the bundle in `folder` as a `.tar.gz`, with each slot's archive unpacked into a folder.
+/// One that cannot be unpacked goes in as it is.
 pub fn export(folder: &Path, out: impl Write) -> io::Result<()> {
     let mut parts =
         fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     parts.sort();
     let mut archive = tar::Builder::new(GzEncoder::new(out, Compression::fast()));
-    archive.append_path_with_name(folder.join("incident.json"), "incident.json")?;
+    archive.append_path_with_name(folder.join(INDEX), INDEX)?;
     for part in parts {
-        let name = part.file_name().and_then(|name| name.to_str()?.strip_suffix(".tar.gz"));
-        let Some(slot) = name.map(Path::new) else { continue };
-        for entry in tar::Archive::new(GzDecoder::new(File::open(&part)?)).entries()? {
-            // A job made this archive. Links are left out, and the builder refuses a path that climbs.
-            let entry = entry?;
-            if entry.header().entry_type().is_file() {
-                let (mut header, path) = (tar::Header::new_gnu(), slot.join(entry.path()?));
-                header.set_size(entry.size());
-                header.set_mode(0o644);
-                header.set_mtime(entry.header().mtime()?);
-                archive.append_data(&mut header, path, entry)?;
-            }
+        let name = part.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let Some(slot) = name.strip_suffix(".tar.gz").map(Path::new) else { continue };
+        // What has been written cannot be taken back, so it is tried out first.
+        match unpack(&part, slot, &mut tar::Builder::new(io::sink())) {
+            Ok(()) => unpack(&part, slot, &mut archive)?,
+            Err(_) => archive.append_path_with_name(&part, name)?,
         }
     }
     archive.into_inner()?.finish()?.flush()
+}
+
+/// A job made this archive. Links are left out, and the builder refuses a path that climbs.
+fn unpack(part: &Path, slot: &Path, archive: &mut tar::Builder<impl Write>) -> io::Result<()> {
+    for entry in
+        tar::Archive::new(GzDecoder::new(File::open(part)?).take(MAX_UNPACKED)).entries()?
+    {
+        let entry = entry?;
+        if entry.header().entry_type().is_file() {
+            let (mut header, path) = (tar::Header::new_gnu(), slot.join(entry.path()?));
+            header.set_size(entry.size());
+            header.set_mode(0o644);
+            header.set_mtime(entry.header().mtime()?);
+            archive.append_data(&mut header, path, entry)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn packed(name: &str) -> Vec<u8> {
+        let (mut header, text) = (tar::Header::new_gnu(), "a line\n".repeat(9999));
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_size(text.len() as u64);
+        header.set_cksum();
+        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
+        archive.append(&header, text.as_bytes()).unwrap();
+        archive.into_inner().unwrap().finish().unwrap()
+    }
+
+    #[test]
+    fn a_bad_archive_stays_packed_and_spoils_no_other() {
+        let (folder, good) = (tempfile::tempdir().unwrap(), packed("rank-0/output.log"));
+        for (name, bytes) in [
+            (INDEX, b"{}".as_slice()),
+            ("slot-0.tar.gz", &packed("../outside")),
+            ("slot-1.tar.gz", &good[..good.len() / 2]),
+            ("slot-2.tar.gz", &good),
+        ] {
+            fs::write(folder.path().join(name), bytes).unwrap();
+        }
+        let mut out = Vec::new();
+        export(folder.path(), &mut out).unwrap();
+        let mut archive = tar::Archive::new(GzDecoder::new(&out[..]));
+        let names =
+            archive.entries().unwrap().map(|it| it.unwrap().path().unwrap().display().to_string());
+        assert_eq!(
+            names.collect::<Vec<_>>(),
+            [INDEX, "slot-0.tar.gz", "slot-1.tar.gz", "slot-2/rank-0/output.log"]
+        );
+    }
 }

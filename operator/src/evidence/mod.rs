@@ -9,6 +9,7 @@
 mod export;
 mod retention;
 mod serve;
+pub mod wire;
 
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use kube::{Resource, ResourceExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{GetResult, ObjectStore, ObjectStoreExt};
 use rankwarden_protocol::{Filing, Incident, RankEvidence, Slot};
 use rankwarden_transport::{Bytes, Refusal};
 use serde::Serialize;
@@ -27,6 +28,7 @@ use tokio::time::timeout;
 pub use self::export::export;
 use self::retention::Stored;
 pub use self::serve::routes;
+use self::wire::Listing;
 use crate::{now, settings};
 
 const VERSION: u32 = 1;
@@ -45,7 +47,7 @@ pub enum SinkError {
     #[error(transparent)]
     Store(#[from] object_store::Error),
     /// It said nothing.
-    #[error("the sink did not take it within {DEADLINE:?}")]
+    #[error("the sink did not answer within {DEADLINE:?}")]
     TooSlow,
     /// It would not fit even alone.
     #[error("it is larger than evidence.maxMebibytes")]
@@ -117,7 +119,7 @@ impl Sink {
             version: u32,
             ranks: Vec<RankEvidence>,
         }
-        let path = Path::from(format!("{}/incident.json", folder.0));
+        let path = Path::from(format!("{}/{}", folder.0, wire::INDEX));
         if ranks.is_none() {
             match timeout(DEADLINE, self.store.head(&path)).await.map_err(|_| SinkError::TooSlow)? {
                 Err(object_store::Error::NotFound { .. }) => {}
@@ -140,6 +142,21 @@ impl Sink {
             tracing::warn!("cannot store {path}: {error}");
             Refusal::Unavailable("the evidence cannot be stored at present".into())
         })
+    }
+
+    async fn list(&self, folder: &Folder) -> Result<Listing, SinkError> {
+        let files = self.store.list(Some(&Path::from(folder.0.as_str()))).try_collect::<Vec<_>>();
+        let files = timeout(DEADLINE, files).await.map_err(|_| SinkError::TooSlow)??;
+        let parts = files.iter().filter_map(|file| {
+            let name = file.location.filename().filter(|name| wire::is_part(name))?;
+            Some((name.to_owned(), file.size))
+        });
+        Ok(Listing { parts: parts.collect(), shared: !self.settings.url.is_empty() })
+    }
+
+    async fn get(&self, folder: &Folder, part: &str) -> Result<GetResult, SinkError> {
+        let path = Path::from(format!("{}/{part}", folder.0));
+        Ok(timeout(DEADLINE, self.store.get(&path)).await.map_err(|_| SinkError::TooSlow)??)
     }
 
     /// Deletes what has grown old. Never returns.

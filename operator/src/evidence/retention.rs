@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::wire::is_part;
+
 /// One stored file. Times are in Unix seconds.
 pub struct Stored {
     /// Below the sink's root.
@@ -26,9 +28,7 @@ pub fn doomed(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
         let [namespace, job, incident, name] = file.path.split('/').collect::<Vec<_>>()[..] else {
             continue;
         };
-        let is_part =
-            name == "incident.json" || name.starts_with("slot-") && name.ends_with(".tar.gz");
-        if ["incident-", "dump-"].iter().any(|stem| incident.starts_with(stem)) && is_part {
+        if ["incident-", "dump-"].iter().any(|stem| incident.starts_with(stem)) && is_part(name) {
             let bundle = bundles.entry((namespace, job, incident)).or_default();
             (bundle.modified, bundle.bytes) =
                 (bundle.modified.max(file.modified), bundle.bytes + file.bytes);

@@ -1,9 +1,212 @@
-//! Hands bundles to `kubectl rankwarden`.
+//! Hands bundles to `kubectl rankwarden`, on every replica. See [`wire`] for the routes.
+//!
+//! Anyone in the cluster can reach them, and the proxy does not say who asks. The right to read a
+//! job is shown by the key in its status, and opens that job's folders and no others.
 
-use std::sync::Arc;
+use std::io;
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use super::Sink;
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use futures::channel::mpsc;
+use futures::{StreamExt, TryStreamExt};
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use kube::api::{Api, ApiResource, DynamicObject};
+use rankwarden_protocol::Filing;
+use rankwarden_transport::is_same_token;
+use serde::Deserialize;
+use tokio::time::timeout;
 
-pub fn routes(_client: kube::Client, _sink: Arc<Sink>) -> axum::Router {
-    axum::Router::new()
+use super::wire::{self, Listing};
+use super::{Folder, Sink, SinkError};
+use crate::api::{NcclJob, WatchedJob};
+use crate::{call, lock};
+
+/// Each request costs the API server one read.
+const RATE: Quota =
+    Quota::per_second(NonZeroU32::new(20).unwrap()).allow_burst(NonZeroU32::new(60).unwrap());
+/// Downloads are streamed, so each holds only a few chunks in memory.
+const DOWNLOADS: usize = 32;
+const DOWNLOADS_PER_NAMESPACE: usize = 4;
+const DOWNLOAD_WITHIN: Duration = Duration::from_secs(600);
+
+struct Desk {
+    client: kube::Client,
+    sink: Arc<Sink>,
+    rate: DefaultDirectRateLimiter,
+    downloads: Downloads,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    resource: String,
+    namespace: String,
+    job: String,
+    folder: String,
+    #[serde(default)]
+    part: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Refusal {
+    #[error("no bundle has such an address")]
+    Malformed,
+    /// One answer for both, so that nobody learns which jobs there are.
+    #[error("there is no such job, or this is not its status.evidenceKey")]
+    WrongKey,
+    #[error("this replica does not have that file")]
+    Missing,
+    #[error("the operator is asked for too much evidence at present")]
+    Busy,
+    #[error("the operator cannot read {0}; its log says why")]
+    Unavailable(&'static str),
+}
+
+pub fn routes(client: kube::Client, sink: Arc<Sink>) -> Router {
+    let desk =
+        Desk { client, sink, rate: RateLimiter::direct(RATE), downloads: Default::default() };
+    let folder = format!("{}/{{resource}}/{{namespace}}/{{job}}/{{folder}}", wire::PATH);
+    Router::new()
+        .route(&folder, get(list))
+        .route(&format!("{folder}/{{part}}"), get(download))
+        .with_state(Arc::new(desk))
+}
+
+async fn list(
+    State(desk): State<Arc<Desk>>,
+    Path(address): Path<Address>,
+    headers: HeaderMap,
+) -> Result<Json<Listing>, Refusal> {
+    let folder = desk.admit(&address, &headers).await?;
+    Ok(Json(desk.sink.list(&folder).await?))
+}
+
+async fn download(
+    State(desk): State<Arc<Desk>>,
+    Path(address): Path<Address>,
+    headers: HeaderMap,
+) -> Result<Response, Refusal> {
+    if !wire::is_part(&address.part) {
+        return Err(Refusal::Malformed);
+    }
+    let folder = desk.admit(&address, &headers).await?;
+    let turn = desk.downloads.begin(&address.namespace).ok_or(Refusal::Busy)?;
+    let file = desk.sink.get(&folder, &address.part).await?;
+    let headers = [
+        (header::CONTENT_LENGTH, file.meta.size.to_string()),
+        (header::CONTENT_TYPE, "application/octet-stream".into()),
+        (header::CACHE_CONTROL, "no-store".into()),
+    ];
+    // In a task, since a body that nobody reads is not polled, and would keep its turn for ever.
+    let (sender, chunks) = mpsc::channel(0);
+    tokio::spawn(async move {
+        let copy = file.into_stream().map_err(io::Error::other).map(Ok).forward(sender);
+        let _ = timeout(DOWNLOAD_WITHIN, copy).await;
+        drop(turn);
+    });
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
+impl Desk {
+    async fn admit(&self, address: &Address, headers: &HeaderMap) -> Result<Folder, Refusal> {
+        let (resource, filing) = address.check().ok_or(Refusal::Malformed)?;
+        let shown = headers.get(wire::KEY_HEADER).and_then(|key| key.to_str().ok());
+        let shown = shown.filter(|key| wire::service_of(key).is_some()).ok_or(Refusal::WrongKey)?;
+        self.rate.check().map_err(|_| Refusal::Busy)?;
+        let jobs: Api<DynamicObject> =
+            Api::namespaced_with(self.client.clone(), &address.namespace, &resource);
+        let job = call(jobs.get_opt(&address.job)).await.map_err(|error| {
+            tracing::warn!("cannot read a job whose evidence is asked for: {error}");
+            Refusal::Unavailable("the job")
+        })?;
+        let opens = |job: &DynamicObject| {
+            job.data["status"]["evidenceKey"].as_str().is_some_and(|key| is_same_token(key, shown))
+        };
+        Ok(Folder::of(&job.filter(opens).ok_or(Refusal::WrongKey)?, filing))
+    }
+}
+
+impl Address {
+    fn check(&self) -> Option<(ApiResource, Filing)> {
+        let kinds = [ApiResource::erase::<NcclJob>(&()), ApiResource::erase::<WatchedJob>(&())];
+        let resource = kinds.into_iter().find(|kind| kind.plural == self.resource)?;
+        let filing = match self.folder.split_once('-')? {
+            ("incident", number) => Filing::Incident(number.parse::<u32>().ok()?.checked_mul(2)?),
+            ("dump", number) => Filing::Dump(number.parse().ok()?),
+            _ => return None,
+        };
+        (wire::is_name(&self.namespace) && wire::is_name(&self.job)).then_some((resource, filing))
+    }
+}
+
+/// The namespace of each download that runs, so that no tenant takes every turn.
+#[derive(Clone, Default)]
+struct Downloads(Arc<Mutex<Vec<String>>>);
+
+struct Turn(Downloads, String);
+
+impl Downloads {
+    fn begin(&self, namespace: &str) -> Option<Turn> {
+        let mut running = lock(&self.0);
+        let own = running.iter().filter(|other| *other == namespace).count();
+        (running.len() < DOWNLOADS && own < DOWNLOADS_PER_NAMESPACE).then(|| {
+            running.push(namespace.into());
+            Turn(self.clone(), namespace.into())
+        })
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut running = lock(&self.0.0);
+        if let Some(at) = running.iter().position(|namespace| *namespace == self.1) {
+            running.swap_remove(at);
+        }
+    }
+}
+
+impl From<SinkError> for Refusal {
+    fn from(error: SinkError) -> Self {
+        if let SinkError::Store(object_store::Error::NotFound { .. }) = error {
+            return Self::Missing;
+        }
+        tracing::warn!("cannot read evidence: {error}");
+        Self::Unavailable("its sink")
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::Malformed => StatusCode::BAD_REQUEST,
+            Self::WrongKey => StatusCode::FORBIDDEN,
+            // A 404 is the API server's, for a Service that is not there.
+            Self::Missing => StatusCode::GONE,
+            Self::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        (status, self.to_string()).into_response()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn downloads_are_bounded_for_each_namespace_and_in_all() {
+        let downloads = Downloads::default();
+        let mut turns: Vec<_> = (0..99).filter_map(|_| downloads.begin("greedy")).collect();
+        assert_eq!(turns.len(), DOWNLOADS_PER_NAMESPACE);
+        turns.extend((0..99).filter_map(|number| downloads.begin(&format!("team-{number}"))));
+        assert_eq!(turns.len(), DOWNLOADS);
+        turns.swap_remove(0);
+        assert!(downloads.begin("greedy").is_some());
+    }
 }
