@@ -68,7 +68,8 @@ fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
     let case = bundle.into_case();
     let finding = diagnose(case.world_size, &case.ranks);
     let again = finding.verdict;
-    let verdict = if stored.cause == Cause::None {
+    // A dump of a healthy job has a verdict too: that no fault was found.
+    let verdict = if stored.cause == Cause::None && stored.summary.is_empty() {
         again
     } else {
         let is_whole = case.ranks.len() == case.world_size as usize;

@@ -41,7 +41,7 @@ impl Bundle {
         bundles.retain(|bundle| bundle.is_with(&latest));
         latest.ranks.extend(bundles.into_iter().flat_map(|bundle| bundle.ranks));
         latest.ranks.retain(|evidence| evidence.rank < MAX_RANKS);
-        // A slot's own copy of a rank has its histories; the operator's has not.
+        // A slot's own copy of a rank has its histories, and in a dump its stack; the operator's has not.
         let histories = |evidence: &RankEvidence| {
             evidence
                 .comms
@@ -49,7 +49,9 @@ impl Bundle {
                 .filter_map(|comm| comm.position.as_ref()?.history.as_ref())
                 .count()
         };
-        latest.ranks.sort_by_key(|evidence| (evidence.rank, Reverse(histories(evidence))));
+        latest.ranks.sort_by_key(|evidence| {
+            (evidence.rank, Reverse(histories(evidence)), evidence.stack.is_none())
+        });
         latest.ranks.dedup_by_key(|evidence| evidence.rank);
         Some(latest)
     }

@@ -2,16 +2,18 @@
 
 use rankwarden_protocol::{Action, Case, Cause, MAX_RANKS, Rank, Verdict};
 
+use crate::Live;
 use crate::facts::ADVICE;
 use crate::text::{self, LINE, NAME, clean};
 
 const MAX_CITED: usize = 6;
 
 /// The verdict's own advice, then that for its cause and for its action.
-pub fn next_steps(verdict: &Verdict) -> Vec<String> {
+pub fn next_steps(verdict: &Verdict, live: Option<&Live>) -> Vec<String> {
     let cited = verdict.evidence.iter().filter(|citation| citation.source == ADVICE);
     let cited = cited.take(MAX_CITED).map(|citation| sentence(&clean(&citation.detail, LINE)));
-    cited.chain(for_cause(verdict).map(String::from)).chain(for_action(verdict)).collect()
+    let action = for_action(verdict).filter(|_| live.is_none_or(|live| live.needs_action));
+    cited.chain(for_cause(verdict).map(String::from)).chain(action).collect()
 }
 
 fn sentence(text: &str) -> String {
@@ -102,9 +104,9 @@ fn for_action(verdict: &Verdict) -> Option<String> {
     })
 }
 
-/// For a verdict of `unknown`: what the case lacks, and how to have it next time.
-pub fn next_time(verdict: &Verdict, case: &Case) -> Vec<String> {
-    if verdict.cause != Cause::Unknown {
+/// For a verdict of `unknown`: what the files lack, and how to have it next time.
+pub fn next_time(verdict: &Verdict, case: &Case, live: Option<&Live>) -> Vec<String> {
+    if verdict.cause != Cause::Unknown || live.is_some() {
         return Vec::new();
     }
     let positions = || case.ranks.iter().flat_map(|rank| &rank.comms).flat_map(|c| &c.position);

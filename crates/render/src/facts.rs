@@ -4,9 +4,9 @@ use rankwarden_protocol::{
     Collective, CommState, Frame, Moment, Process, Rank, RankEvidence, Timeline,
 };
 
-use crate::Answer;
 use crate::names::Names;
 use crate::text::{self, Excerpt, LINE, NAME, clean};
+use crate::{Answer, Live};
 
 /// The source of citations that say what to do, not what happened.
 pub const ADVICE: &str = "advice";
@@ -131,6 +131,17 @@ impl<'a> Answer<'a> {
             lines: text::lines(&citation.detail, lines),
         });
         (quotes.collect(), text::more(cited.count(), "citation"))
+    }
+}
+
+impl Live {
+    pub(crate) fn portrait(&self) -> Portrait {
+        let facts = self.facts.iter().map(|(label, text)| (*label, clean(text, LINE)));
+        Portrait { title: format!("The job {}", clean(&self.job, LINE)), facts: facts.collect() }
+    }
+
+    pub(crate) fn history(&self) -> Vec<String> {
+        self.others.iter().map(|line| clean(line, LINE)).collect()
     }
 }
 

@@ -17,7 +17,7 @@ use std::io;
 
 use rankwarden_protocol::{Case, Incident, Verdict, Wait, name_ranks};
 
-/// A verdict on a job that is over, with all that shows it.
+/// A verdict, with all that shows it.
 #[derive(Clone, Copy, Debug)]
 pub struct Answer<'a> {
     /// The diagnosis.
@@ -30,15 +30,38 @@ pub struct Answer<'a> {
     pub warnings: &'a [String],
 }
 
+/// What a cluster knows of the job, beside one verdict on it.
+#[derive(Clone, Debug, Default)]
+pub struct Live {
+    /// The job's name.
+    pub job: String,
+    /// Its state and what was decided, each with its label.
+    pub facts: Vec<(&'static str, String)>,
+    /// Whether the verdict's action is left to the reader.
+    pub needs_action: bool,
+    /// Its other incidents, a line each.
+    pub others: Vec<String>,
+}
+
 impl Answer<'_> {
     /// Lines for a terminal, the verdict first. The last ends in a newline.
     pub fn terminal(&self, colour: bool) -> String {
-        terminal::write(self, colour)
+        terminal::write(self, None, colour)
+    }
+
+    /// The same for a job in a cluster.
+    pub fn live_terminal(&self, live: &Live, colour: bool) -> String {
+        terminal::write(self, Some(live), colour)
     }
 
     /// One page that needs no other file and no network.
     pub fn html(&self) -> String {
-        page::write(self)
+        page::write(self, None)
+    }
+
+    /// The same for a job in a cluster.
+    pub fn live_html(&self, live: &Live) -> String {
+        page::write(self, Some(live))
     }
 
     /// Writes Chrome's JSON trace events, which Perfetto opens.
@@ -71,6 +94,11 @@ pub fn incident(incident: &Incident) -> String {
     verdict.evidence.iter().for_each(|citation| row(&citation.source, &citation.detail));
     row("decision", &incident.decision);
     text
+}
+
+/// A cell of a table: one line of bounded length.
+pub fn cell(text: &str) -> String {
+    text::clean(text, text::LINE)
 }
 
 /// Escapes control characters, and those that reverse the direction of text.

@@ -16,7 +16,7 @@ use rankwarden_protocol::{Case, Cause};
 
 use crate::facts::{Fact, Portrait, Quote};
 use crate::text::{self, Excerpt, LINE, NAME, clean};
-use crate::{Answer, advice, waits};
+use crate::{Answer, Live, advice, waits};
 
 const MAX_PORTRAITS: usize = 4;
 const MAX_WAITS: usize = 12;
@@ -40,10 +40,11 @@ struct Page {
     waits: Vec<String>,
     stacks: Excerpt<stacks::Stack>,
     quotes: [(&'static str, Excerpt<Quote>); 2],
+    others: Vec<String>,
     warnings: Vec<String>,
 }
 
-pub fn write(answer: &Answer) -> String {
+pub fn write(answer: &Answer, live: Option<&Live>) -> String {
     let Answer { verdict, case, warnings, .. } = *answer;
     let parts = waits::parts(answer);
     let size = advice::world_size(case) as usize;
@@ -57,10 +58,14 @@ pub fn write(answer: &Answer) -> String {
         summary: clean(&verdict.summary, LINE),
         size: (size > 0).then(|| text::count(size, "rank")),
         particulars: answer.particulars(),
-        portraits: answer.portraits(MAX_PORTRAITS),
+        portraits: answer
+            .portraits(MAX_PORTRAITS)
+            .into_iter()
+            .chain(live.map(Live::portrait))
+            .collect(),
         advice: [
-            ("What to do next", advice::next_steps(verdict)),
-            ("To learn more next time", advice::next_time(verdict, case)),
+            ("What to do next", advice::next_steps(verdict, live)),
+            ("To learn more next time", advice::next_time(verdict, case, live)),
         ],
         grid: grid::Grid::of(answer),
         graph: graph::Graph::of(answer, &parts),
@@ -70,6 +75,7 @@ pub fn write(answer: &Answer) -> String {
             ("Evidence", answer.quotes(MAX_QUOTES, MAX_QUOTED_LINES)),
             ("Log lines", clues(case)),
         ],
+        others: live.map(Live::history).unwrap_or_default(),
         warnings: text::at_most(warnings, MAX_WARNINGS, "warning", |text| clean(text, LINE)),
     };
     page.to_string()

@@ -5,14 +5,14 @@ use rankwarden_protocol::Cause;
 
 use crate::facts::Fact;
 use crate::text::{LINE, clean};
-use crate::{Answer, advice, waits};
+use crate::{Answer, Live, advice, waits};
 
 const MAX_PORTRAITS: usize = 3;
 const MAX_WAITS: usize = 8;
 const MAX_QUOTES: usize = 16;
 const MAX_QUOTED_LINES: usize = 12;
 
-pub fn write(answer: &Answer, colour: bool) -> String {
+pub fn write(answer: &Answer, live: Option<&Live>, colour: bool) -> String {
     let verdict = answer.verdict;
     let mut out = Screen { text: String::new(), colour };
     let tone = match verdict.cause {
@@ -25,7 +25,7 @@ pub fn write(answer: &Answer, colour: bool) -> String {
     out.text = format!("{cause} {summary}\n");
     out.text.extend(out.facts(&answer.particulars()).iter().map(|line| format!("  {line}\n")));
 
-    for portrait in answer.portraits(MAX_PORTRAITS) {
+    for portrait in live.map(Live::portrait).into_iter().chain(answer.portraits(MAX_PORTRAITS)) {
         out.section(&portrait.title, out.facts(&portrait.facts));
     }
     out.section("Who waits for whom", waits::sentences(answer, &waits::parts(answer), MAX_WAITS));
@@ -45,8 +45,9 @@ pub fn write(answer: &Answer, colour: bool) -> String {
     out.section("Evidence", evidence);
 
     let list = |steps: Vec<String>| steps.iter().map(|step| format!("- {step}")).collect();
-    out.section("What to do next", list(advice::next_steps(verdict)));
-    out.section("To learn more next time", list(advice::next_time(verdict, answer.case)));
+    out.section("What to do next", list(advice::next_steps(verdict, live)));
+    out.section("To learn more next time", list(advice::next_time(verdict, answer.case, live)));
+    out.section("Other incidents", live.map(Live::history).unwrap_or_default());
     out.text
 }
 
