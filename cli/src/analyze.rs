@@ -60,22 +60,28 @@ fn answer(args: &args::Analyze) -> anyhow::Result<()> {
     };
     let text = match args.json {
         true => format!("{}\n", serde_json::to_string_pretty(answer.verdict)?),
-        false => {
-            answer.terminal(io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none())
-        }
+        false => answer.terminal(wants_colour()),
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        // A reader such as `head` may leave early.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => {}
-    }
+    print(&text)?;
     if let Some(path) = &args.html {
         write(path, |file| file.write_all(answer.html().as_bytes()))?;
     }
     args.trace.as_ref().map_or(Ok(()), |path| write(path, |file| answer.write_trace(file)))
 }
 
-fn write(
+pub fn wants_colour() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()
+}
+
+/// Returns whether anyone still reads. A reader such as `head` may leave early, which is no error.
+pub fn print(text: &str) -> io::Result<bool> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true),
+    }
+}
+
+pub fn write(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> anyhow::Result<()> {
@@ -86,6 +92,7 @@ fn write(
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn say(text: &str) {
+/// One line on standard error.
+pub fn say(text: &str) {
     let _ = writeln!(io::stderr(), "{}", plain(text));
 }

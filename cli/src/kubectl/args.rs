@@ -1,0 +1,245 @@
+//! The commands' flags. Where kubectl has a flag for the same thing, they have its name.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, Subcommand, ValueEnum, value_parser};
+use rankwarden_operator::wire::is_name;
+use rankwarden_protocol::parse_duration;
+
+use super::target::{Target, node_name};
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// List the jobs in a cluster, each with its latest verdict.
+    Status(Box<Status>),
+    /// Say why a job in a cluster waits, or why it last stopped.
+    Why(Box<Why>),
+    /// Save the evidence of a running job now, and leave it running.
+    Dump(Box<Dump>),
+    /// Stop a job's ranks, with time for a checkpoint, and start them again.
+    Restart(Box<Restart>),
+    /// Keep new pods off nodes.
+    Quarantine(Box<Quarantine>),
+    /// Let pods onto quarantined nodes again.
+    Release(Box<Release>),
+    /// Print the script with which a shell completes rankwarden's commands.
+    Completion { shell: Shell },
+    /// Print what the last of these words could become.
+    #[command(skip)]
+    Complete { words: Vec<String>, is_plugin: bool },
+}
+
+#[derive(Debug, Args)]
+pub struct Status {
+    /// Only these jobs, as NAME or KIND/NAME.
+    #[arg(value_name = "JOB")]
+    pub jobs: Vec<Target>,
+    /// Look in every namespace.
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Only jobs with these labels, such as team=a,tier!=test.
+    #[arg(short = 'l', long, conflicts_with = "jobs")]
+    pub selector: Option<String>,
+    /// Go on, and print each job again when it changes.
+    #[arg(short, long)]
+    pub watch: bool,
+    /// Print more columns, the resources, or only their names.
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<Layout>,
+    /// Leave the table's first line out.
+    #[arg(long)]
+    pub no_headers: bool,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+pub struct Why {
+    /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
+    pub job: Target,
+    /// Look in every namespace.
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Explain the incident with this number.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub incident: Option<u32>,
+    /// Explain the latest dump.
+    #[arg(long, conflicts_with = "incident")]
+    pub dump: bool,
+    #[command(flatten)]
+    pub outputs: Outputs,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = "Without --bundle or --html, the evidence goes to NAME-dump-N.tar.gz.")]
+pub struct Dump {
+    /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
+    pub job: Target,
+    #[command(flatten)]
+    pub outputs: Outputs,
+    /// How long to wait for the operator; 0 is for ever.
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = limit)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+pub struct Restart {
+    /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
+    pub job: Target,
+    #[command(flatten)]
+    pub patience: Patience,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+pub struct Quarantine {
+    /// Their names.
+    #[arg(value_name = "NODE", required = true, value_parser = node_name)]
+    pub nodes: Vec<String>,
+    /// Why, for whoever finds the node quarantined.
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+    /// Keep the node out until it is released (manual, the default), or until it passes its probe.
+    #[arg(long, value_name = "HOW", value_parser = ["manual", "automatic"])]
+    pub release: Option<String>,
+    #[command(flatten)]
+    pub patience: Patience,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+pub struct Release {
+    /// Their names.
+    #[arg(value_name = "NODE", required = true, value_parser = node_name)]
+    pub nodes: Vec<String>,
+    #[command(flatten)]
+    pub patience: Patience,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+/// Where a verdict and its evidence go.
+#[derive(Debug, Args)]
+pub struct Outputs {
+    /// Print the verdict as data.
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<Data>,
+    /// The same as -o json.
+    #[arg(long, conflicts_with = "output")]
+    pub json: bool,
+    /// Also write a self-contained page.
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Also write the evidence, as a .tar.gz that `analyze` opens.
+    #[arg(long, value_name = "FILE")]
+    pub bundle: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Patience {
+    /// Wait until the operator has done it.
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, default_value_t = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub wait: bool,
+    /// How long to wait; 0 is for ever.
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = limit)]
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Options of kubectl")]
+pub struct Connection {
+    /// The namespace, if not the context's.
+    #[arg(short, long, value_parser = namespace)]
+    pub namespace: Option<String>,
+    /// The file to use, in place of those in KUBECONFIG or ~/.kube/config.
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context, if not the current one.
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The kubeconfig's cluster, if not the context's.
+    #[arg(long, value_name = "NAME")]
+    pub cluster: Option<String>,
+    /// The kubeconfig's user, if not the context's.
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+    /// The user to impersonate.
+    #[arg(long = "as", value_name = "USER")]
+    pub as_user: Option<String>,
+    /// A group to impersonate; can be repeated.
+    #[arg(long, value_name = "GROUP")]
+    pub as_group: Vec<String>,
+    /// The UID to impersonate.
+    #[arg(long, value_name = "UID")]
+    pub as_uid: Option<String>,
+    /// How long one request may go unanswered; 0 is for ever.
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = limit)]
+    pub request_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Layout {
+    Wide,
+    Json,
+    Yaml,
+    Name,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Data {
+    Json,
+    Yaml,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Shell {
+    Bash,
+    Zsh,
+    Fish,
+}
+
+impl Connection {
+    pub fn grammar() -> clap::Command {
+        Self::augment_args(clap::Command::new("connection").no_binary_name(true))
+    }
+
+    /// The one of these flags that `word` is, with no value attached.
+    pub fn flag(word: &str) -> Option<clap::Arg> {
+        Self::grammar().get_arguments().find(|flag| is_spelt(flag, word)).cloned()
+    }
+}
+
+impl Data {
+    pub fn write(self, value: &impl serde::Serialize) -> anyhow::Result<String> {
+        Ok(match self {
+            Self::Json => serde_json::to_string_pretty(value)? + "\n",
+            Self::Yaml => serde_yaml::to_string(value)?,
+        })
+    }
+}
+
+pub fn is_spelt(flag: &clap::Arg, word: &str) -> bool {
+    flag.get_long().is_some_and(|long| word.strip_prefix("--") == Some(long))
+        || flag.get_short().is_some_and(|short| word == format!("-{short}"))
+}
+
+/// As kubectl reads one: a bare number is seconds, and zero is no limit.
+fn limit(text: &str) -> Result<Duration, String> {
+    match text.strip_suffix('s').unwrap_or(text).parse() {
+        Ok(0) => Ok(Duration::MAX),
+        Ok(seconds) => Ok(Duration::from_secs(seconds)),
+        Err(_) => parse_duration(text),
+    }
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    is_name(text).then(|| text.into()).ok_or("no namespace can have this name")
+}

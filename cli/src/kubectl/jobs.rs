@@ -1,0 +1,245 @@
+//! Both kinds of job as one, and finding them with whichever rights the caller has.
+
+use anyhow::{Context, bail};
+use kube::api::{Api, ApiResource, DynamicObject, ListParams};
+use rankwarden_coordinator::Phase;
+use rankwarden_operator::api::{JobStatus, NcclJob, WatchedJob, WatchedJobSpec, word};
+use serde::Deserialize;
+
+use super::cluster::{Cluster, Failure, NOT_INSTALLED};
+use super::target::{Target, owner};
+
+const MAX_CHOICES: usize = 12;
+const PAGE: u32 = 500;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Nccl,
+    Watched,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub kind: Kind,
+    /// With the fields that a newer operator may have added.
+    pub object: DynamicObject,
+    pub status: JobStatus,
+    /// Empty for an `NcclJob`.
+    pub watches: WatchedJobSpec,
+}
+
+/// The jobs that the caller may see.
+#[derive(Default)]
+pub struct Found {
+    pub jobs: Vec<Job>,
+    /// The kinds that were read.
+    pub kinds: Vec<Kind>,
+    /// Why there may be more.
+    pub refusals: Vec<Failure>,
+}
+
+impl Kind {
+    pub const ALL: [Self; 2] = [Self::Nccl, Self::Watched];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Nccl => "nccljob",
+            Self::Watched => "watchedjob",
+        }
+    }
+
+    pub fn resource(self) -> ApiResource {
+        match self {
+            Self::Nccl => ApiResource::erase::<NcclJob>(&()),
+            Self::Watched => ApiResource::erase::<WatchedJob>(&()),
+        }
+    }
+
+    pub fn api(self, cluster: &Cluster, scope: Option<&str>) -> Api<DynamicObject> {
+        let (client, resource) = (cluster.client.clone(), self.resource());
+        match scope {
+            Some(namespace) => Api::namespaced_with(client, namespace, &resource),
+            None => Api::all_with(client, &resource),
+        }
+    }
+}
+
+impl Job {
+    pub fn new(kind: Kind, mut object: DynamicObject) -> Self {
+        object.metadata.managed_fields = None;
+        let status = JobStatus::deserialize(&object.data["status"]).unwrap_or_default();
+        let watches = WatchedJobSpec::deserialize(&object.data["spec"]).unwrap_or_default();
+        Self { kind, object, status, watches }
+    }
+
+    pub fn name(&self) -> &str {
+        self.object.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.object.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    /// Such as `nccljob/demo`.
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.kind.word(), self.name())
+    }
+
+    /// As kubectl names what it has changed.
+    pub fn full_name(&self) -> String {
+        format!("{}.{}/{}", self.kind.word(), self.kind.resource().group, self.name())
+    }
+
+    /// Such as `job/train`.
+    pub fn owner(&self) -> Option<String> {
+        owner(self).map(|(kind, name)| format!("{kind}/{name}"))
+    }
+
+    pub fn phase(&self) -> Phase {
+        word(&self.status.phase)
+    }
+
+    /// Whether the condition holds, and its message.
+    pub fn condition(&self, name: &str) -> Option<(bool, &str)> {
+        let condition = self.status.conditions.iter().find(|it| it.type_ == name)?;
+        Some((condition.status == "True", &condition.message))
+    }
+
+    /// Such as `Starting: Slot 1 has no node`.
+    pub fn state(&self) -> String {
+        match (self.status.phase.as_str(), self.status.message.trim_end_matches('.')) {
+            ("", _) => "not yet known to the operator".into(),
+            (phase, "") => phase.into(),
+            (phase, message) => format!("{phase}: {message}"),
+        }
+    }
+
+    pub fn api(&self, cluster: &Cluster) -> Api<DynamicObject> {
+        self.kind.api(cluster, Some(self.namespace()))
+    }
+
+    pub async fn read_again(&self, cluster: &Cluster) -> anyhow::Result<Self> {
+        let now = cluster.call(self.api(cluster).get_opt(self.name())).await?;
+        let same = now.filter(|now| now.metadata.uid == self.object.metadata.uid);
+        Ok(Self::new(self.kind, same.with_context(|| format!("{} was deleted", self.title()))?))
+    }
+
+    #[cfg(test)]
+    pub fn sample(
+        kind: Kind,
+        name: &str,
+        spec: serde_json::Value,
+        status: serde_json::Value,
+    ) -> Self {
+        let data = serde_json::json!({"spec": spec, "status": status});
+        Self::new(kind, DynamicObject::new(name, &kind.resource()).within("team").data(data))
+    }
+}
+
+/// One kind is enough: the other's CRD, or the right to read it, may be missing.
+pub async fn list(cluster: &Cluster, scope: Option<&str>, labels: &str) -> anyhow::Result<Found> {
+    let mut found = Found::default();
+    for kind in Kind::ALL {
+        found.add(kind, list_kind(cluster, kind, scope, labels).await)?;
+    }
+    if found.kinds.is_empty() {
+        found.refusals.drain(..).next().map_or(Ok(()), Err)?;
+        bail!(NOT_INSTALLED);
+    }
+    Ok(found)
+}
+
+/// Every job that `target` could mean, and at least one.
+pub async fn find_all(
+    cluster: &Cluster,
+    scope: Option<&str>,
+    target: &Target,
+) -> anyhow::Result<Vec<Job>> {
+    let mut found = Found::default();
+    for kind in Kind::ALL.into_iter().filter(|kind| target.could_be(*kind)) {
+        // Some may read a job, and not list them.
+        let is_named = scope.is_some() && target.names(kind);
+        if is_named {
+            let object = cluster.call(kind.api(cluster, scope).get_opt(&target.name)).await;
+            found.add(
+                kind,
+                object.map(|it| it.into_iter().map(|it| Job::new(kind, it)).collect()),
+            )?;
+        }
+        if !is_named || kind == Kind::Watched {
+            found.add(kind, list_kind(cluster, kind, scope, "").await)?;
+        }
+    }
+    found.jobs.retain(|job| target.means(job));
+    found.sort();
+    if !found.jobs.is_empty() {
+        return Ok(found.jobs);
+    }
+    let place = scope.map_or("any namespace".into(), |name| format!("the namespace {name}"));
+    match found.refusals.first() {
+        Some(refusal) if found.kinds.is_empty() => bail!("{refusal}"),
+        Some(refusal) => bail!("found no job {target} in {place}, but {refusal}"),
+        None if found.kinds.is_empty() && target.could_be(Kind::Nccl) => bail!(NOT_INSTALLED),
+        None => bail!("there is no job {target} in {place}"),
+    }
+}
+
+/// The one job that `target` means.
+pub async fn find(cluster: &Cluster, scope: Option<&str>, target: &Target) -> anyhow::Result<Job> {
+    let mut jobs = find_all(cluster, scope, target).await?;
+    if jobs.len() == 1 {
+        return Ok(jobs.remove(0));
+    }
+    let choice = |job: &Job| {
+        let flag = if scope.is_none() { format!("-n {} ", job.namespace()) } else { String::new() };
+        let group = job.watches.owner.as_ref().and(job.watches.group.as_ref());
+        let group = group.map(|group| format!(", group {group}")).unwrap_or_default();
+        let owner = job.owner().map(|owner| format!(" ({owner}{group})")).unwrap_or_default();
+        format!("{flag}{}{owner}", job.title())
+    };
+    let mut choices: Vec<_> = jobs.iter().take(MAX_CHOICES).map(choice).collect();
+    choices.extend((jobs.len() > MAX_CHOICES).then(|| "and more that `status` lists".into()));
+    bail!("{target} could mean {} jobs; name one of them: {}", jobs.len(), choices.join(", "))
+}
+
+async fn list_kind(
+    cluster: &Cluster,
+    kind: Kind,
+    scope: Option<&str>,
+    labels: &str,
+) -> Result<Vec<Job>, Failure> {
+    let (api, mut jobs) = (kind.api(cluster, scope), Vec::new());
+    let mut params = ListParams::default().labels(labels).limit(PAGE);
+    loop {
+        let page = cluster.call(api.list(&params)).await?;
+        jobs.extend(page.items.into_iter().map(|object| Job::new(kind, object)));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(jobs);
+        }
+    }
+}
+
+impl Found {
+    /// By namespace, kind and name, and each job once.
+    pub fn sort(&mut self) {
+        let key = |job: &Job| (job.namespace().to_owned(), job.kind, job.name().to_owned());
+        self.jobs.sort_by_cached_key(key);
+        self.jobs.dedup_by_key(|job| key(job));
+        self.kinds.sort();
+        self.kinds.dedup();
+    }
+
+    fn add(&mut self, kind: Kind, jobs: Result<Vec<Job>, Failure>) -> Result<(), Failure> {
+        match jobs {
+            Ok(jobs) => {
+                self.jobs.extend(jobs);
+                self.kinds.push(kind);
+            }
+            Err(failure) if failure.is_forbidden() => self.refusals.push(failure),
+            Err(failure) if failure.is_missing() => {}
+            Err(failure) => return Err(failure),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! `why`: one verdict in words, as data or as a page, and its evidence as an archive.
+
+use std::io::Write;
+
+use anyhow::{Context, anyhow};
+use jiff::Timestamp;
+use rankwarden_analysis::{Analysis, Options, analyze};
+use rankwarden_operator::export;
+use rankwarden_render::Answer;
+
+use super::args::{self, Data, Outputs};
+use super::cluster::Cluster;
+use super::evidence::{self, Download};
+use super::jobs::{self, Job};
+use super::story::Subject;
+use crate::analyze::{print, say, wants_colour, write};
+
+pub async fn run(args: args::Why) -> anyhow::Result<()> {
+    let cluster = Cluster::connect(&args.connection).await?;
+    let job = jobs::find(&cluster, cluster.scope(args.all_namespaces), &args.job).await?;
+    let subject = match (args.incident, args.dump) {
+        (Some(number), _) => Subject::incident(&job, number)?,
+        (None, true) => Subject::dump(&job)?,
+        (None, false) => Subject::latest(&job.status),
+    };
+    let wants_evidence = args.outputs.html.is_some() || args.outputs.bundle.is_some();
+    let evidence = match wants_evidence {
+        true => Some(evidence::fetch(&cluster, &job, subject, false).await),
+        false => None,
+    };
+    tell(&job, subject, evidence, &args.outputs)
+}
+
+/// Says what status knows even if the evidence cannot be had, which only fails a bundle.
+pub fn tell(
+    job: &Job,
+    subject: Subject,
+    evidence: Option<anyhow::Result<Download>>,
+    outputs: &Outputs,
+) -> anyhow::Result<()> {
+    let of_status = |warning: Option<String>| Analysis {
+        verdict: subject.to_verdict(),
+        waits: Vec::new(),
+        case: Default::default(),
+        warnings: warning
+            .map(|why| format!("{why}; this is what status says"))
+            .into_iter()
+            .collect(),
+    };
+    let analysis = match &evidence {
+        Some(Ok(download)) => {
+            read(download).unwrap_or_else(|error| of_status(Some(error.to_string())))
+        }
+        Some(Err(error)) => of_status(Some(format!("{error:#}"))),
+        None => of_status(None),
+    };
+    let Analysis { verdict, waits, case, warnings } = &analysis;
+    let answer = Answer { verdict, waits, case, warnings };
+    let live = subject.live(job, Timestamp::now().as_second() as f64);
+    print(&match outputs.output.or(outputs.json.then_some(Data::Json)) {
+        Some(data) => data.write(&subject.data(job, verdict))?,
+        None => answer.live_terminal(&live, wants_colour()),
+    })?;
+    if let Some(path) = &outputs.html {
+        write(path, |file| file.write_all(answer.live_html(&live).as_bytes()))?;
+        say(&format!("page saved in {}", path.display()));
+    }
+    if let (Some(path), Some(evidence)) = (&outputs.bundle, evidence) {
+        let download = evidence.with_context(|| format!("cannot save {}", path.display()))?;
+        write(path, |file| export(download.folder.path(), file))?;
+        say(&format!("evidence saved in {}", path.display()));
+    }
+    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+    Ok(())
+}
+
+fn read(download: &Download) -> anyhow::Result<Analysis> {
+    let mut analysis = analyze(&[download.folder.path().into()], &Options::default())
+        .map_err(|_| anyhow!("the saved evidence cannot be read"))?;
+    analysis.warnings.extend(download.warning.clone());
+    Ok(analysis)
+}
