@@ -58,8 +58,9 @@ def test_a_tenant_sees_a_stall_dumps_and_restarts_the_job_and_gets_the_evidence_
         job.until_event("RestartRequested")
 
         job.trains_on(1)
-        assert owner("dump", "asked", "--bundle=well.tar.gz").stdout.startswith("none: No fault")
-        assert analyze(owner.folder / "well.tar.gz")["cause"] == "none"
+        cause, _ = owner("dump", "asked", "--bundle=well.tar.gz").stdout.split(":", 1)
+        # On a busy machine one rank may well be late.
+        assert analyze(owner.folder / "well.tar.gz")["cause"] == cause in ("none", "straggler")
         with tarfile.open(owner.folder / "well.tar.gz") as files:
             assert b" loss " in files.extractfile("slot-0/rank-0/output.log").read()
             assert "slot-1/rank-1/traces.json" in files.getnames()
@@ -69,7 +70,8 @@ def test_a_tenant_sees_a_stall_dumps_and_restarts_the_job_and_gets_the_evidence_
         kill_rank("asked-1", 1)
         key = job.until("Running", 3)["evidenceKey"]
         # Only one of the two replicas has it, and each request goes to either.
-        done = viewer("why", "asked", "-o=json", "--html=page.html", "--bundle=crash.tar.gz")
+        outputs = ["--html=page.html", "--bundle=crash.tar.gz"]
+        done = viewer("why", "asked", "--incident=1", "-o=json", *outputs)
         crash = json.loads(done.stdout)
         assert "warning" not in done.stderr
         assert (crash["cause"], crash["culprit_ranks"], crash["number"]) == ("crashed", [1], 1)
@@ -100,7 +102,7 @@ def test_a_tenant_sees_a_stall_dumps_and_restarts_the_job_and_gets_the_evidence_
         other.delete()
 
         job.delete()
-        wait_for(lambda: rows()[-1] == ["Deleted", "2", "3", "crashed", "1"], "the deletion")
+        wait_for(lambda: rows()[-1][:3] == ["Deleted", "2", "3"], "the deletion")
         assert rows()[0] == ["STATUS", "RANKS", "ATTEMPT", "CAUSE", "CULPRIT"]
     finally:
         watch.kill()

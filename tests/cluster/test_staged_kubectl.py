@@ -76,6 +76,7 @@ class TestWithoutAnOperator:
         assert f"no job job/tune in the namespace {team.namespace}" in member.refused(
             "why", "job/tune"
         )
+        assert "there is no job nccljob/x in" in member.refused("why", "nccljob/x")
         assert "Usage: kubectl rankwarden why" in member("why", code=2).stderr
 
         assert [row[:-1] for row in member.table("train")] == [
@@ -103,6 +104,9 @@ class TestWithoutAnOperator:
         assert 'in the namespace "kube-system"' in member.refused("--context=arn:other", "status")
         assert member("-n", team.namespace, "status", "--context", "arn:other").stdout
         assert "nowhere" in member.refused("status", "--context=nowhere")
+        (broken := tmp_path / "broken").write_text("users: [{user: {token: hush\n- clusters:")
+        said = member.refused("status", "--kubeconfig", broken)
+        assert str(broken) in said and "hush" not in said
         admin = ["--kubeconfig", team.api.kubeconfig]
         assert member.table(*admin, "-A", "tune")[0][:2] == [team.namespace, "watchedjob/b"]
         assert 'User "nobody" cannot list' in member.refused("status", *admin, "--as=nobody")

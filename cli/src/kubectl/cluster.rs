@@ -113,7 +113,11 @@ pub fn kubeconfig(flags: &Connection) -> anyhow::Result<Option<Kubeconfig>> {
     let mut merged = None::<Kubeconfig>;
     for path in flags.kubeconfig.clone().map_or(paths, |path| vec![path]) {
         let next = Kubeconfig::read_from(&path).and_then(|it| merged.unwrap_or_default().merge(it));
-        merged = Some(next.map_err(|error| anyhow!("cannot use {}: {error}", path.display()))?);
+        merged = Some(next.map_err(|error| {
+            // The parser goes on to quote the file, which holds credentials.
+            let error = error.to_string();
+            anyhow!("cannot use {}: {}", path.display(), error.lines().next().unwrap_or_default())
+        })?);
     }
     Ok(merged)
 }

@@ -160,11 +160,7 @@ pub async fn find_all(
         // Some may read a job, and not list them.
         let is_named = scope.is_some() && target.names(kind);
         if is_named {
-            let object = cluster.call(kind.api(cluster, scope).get_opt(&target.name)).await;
-            found.add(
-                kind,
-                object.map(|it| it.into_iter().map(|it| Job::new(kind, it)).collect()),
-            )?;
+            found.add(kind, get(cluster, kind, scope, &target.name).await)?;
         }
         if !is_named || kind == Kind::Watched {
             found.add(kind, list_kind(cluster, kind, scope, "").await)?;
@@ -180,6 +176,9 @@ pub async fn find_all(
         Some(refusal) if found.kinds.is_empty() => bail!("{refusal}"),
         Some(refusal) => bail!("found no job {target} in {place}, but {refusal}"),
         None if found.kinds.is_empty() && target.could_be(Kind::Nccl) => bail!(NOT_INSTALLED),
+        None if found.kinds.is_empty() => {
+            bail!("there is no job {target}, and no CRD for WatchedJobs")
+        }
         None => bail!("there is no job {target} in {place}"),
     }
 }
@@ -200,6 +199,19 @@ pub async fn find(cluster: &Cluster, scope: Option<&str>, target: &Target) -> an
     let mut choices: Vec<_> = jobs.iter().take(MAX_CHOICES).map(choice).collect();
     choices.extend((jobs.len() > MAX_CHOICES).then(|| "and more that `status` lists".into()));
     bail!("{target} could mean {} jobs; name one of them: {}", jobs.len(), choices.join(", "))
+}
+
+/// The job, if it exists. As in a list, what is missing is the kind.
+async fn get(
+    cluster: &Cluster,
+    kind: Kind,
+    scope: Option<&str>,
+    name: &str,
+) -> Result<Vec<Job>, Failure> {
+    match cluster.call(kind.api(cluster, scope).get(name)).await {
+        Err(it) if it.is_missing() && it.message.contains(&format!("{name:?}")) => Ok(Vec::new()),
+        object => Ok(vec![Job::new(kind, object?)]),
+    }
 }
 
 async fn list_kind(

@@ -85,9 +85,7 @@ impl Nodes<'_> {
     async fn take_out(&self, name: &str, args: &args::Quarantine) -> anyhow::Result<bool> {
         self.need(name).await?;
         let manager = Some(super::PLUGIN.into());
-        let old = self.0.call(self.api().get_opt(name)).await;
-        let old =
-            old.map_err(|it| if it.is_missing() { anyhow!(NOT_INSTALLED) } else { it.into() })?;
+        let old = self.0.call(self.api().get_opt(name)).await?;
         let base = old.as_ref().map(|old| old.spec.clone()).unwrap_or_else(|| NodeQuarantineSpec {
             reason: "Quarantined by hand.".into(),
             ..Default::default()
@@ -107,7 +105,11 @@ impl Nodes<'_> {
             }
             None => {
                 let params = PostParams { field_manager: manager, ..Default::default() };
-                self.0.call(self.api().create(&params, &NodeQuarantine::new(name, spec))).await?;
+                let made =
+                    self.0.call(self.api().create(&params, &NodeQuarantine::new(name, spec))).await;
+                made.map_err(
+                    |it| if it.is_missing() { anyhow!(NOT_INSTALLED) } else { it.into() },
+                )?;
             }
         }
         Ok(old.is_none_or(|old| old.spec.report_only))
