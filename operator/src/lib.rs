@@ -40,7 +40,7 @@ use crate::attach::webhook::Webhook;
 use crate::certificate::Credentials;
 use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
-pub use crate::evidence::export;
+pub use crate::evidence::{export, wire};
 use crate::monitor::Monitor;
 use crate::pod::Sidecars;
 use crate::quarantine::Warden;
