@@ -45,6 +45,7 @@ def install(here: str) -> None:
         # Found now, because this folder is about to leave the path.
         spec = sys.path_importer_cache[here].find_spec("_rankwarden_inner")  # type: ignore[union-attr]
         shim.after_import("subprocess", lambda _: _watch_launcher(spec))
+        shim.after_import("multiprocessing.process", _watch_children)
         shim.after_import(shim.C10D, _watch_pytorch)
         shim.after_import("jax._src.distributed", _watch_jax)
         return
@@ -118,6 +119,24 @@ def _watch_launcher(spec: Any) -> None:
     inner.install(Seated)
 
 
+def _watch_children(processes: Any) -> None:
+    """multiprocessing catches the exception that ends a child, so it never counts as uncaught."""
+    run = processes.BaseProcess.run
+
+    def note(error: Exception) -> None:
+        if _own is not None and _own.entry["pid"] == os.getpid():
+            shim.watcher().last_words = shim.describe(error)
+
+    def run_and_tell(process: Any) -> Any:
+        try:
+            return run(process)
+        except Exception:
+            quietly(lambda: note(sys.exc_info()[1]))  # type: ignore[arg-type]
+            raise
+
+    processes.BaseProcess.run = run_and_tell
+
+
 def _watch_pytorch(c10d: Any) -> None:
     import functools
 
@@ -180,7 +199,7 @@ def _record(**news: Any) -> None:
 
 def _follow_end() -> None:
     """Nobody reads this rank's output, and perhaps nobody its exit code. So it speaks itself."""
-    pid, leave = os.getpid(), sys.exit
+    pid, leave, leave_at_once = os.getpid(), sys.exit, os._exit
     watcher = shim.watcher()
 
     def note_exit(status: object) -> None:
@@ -197,6 +216,11 @@ def _follow_end() -> None:
         quietly(lambda: note_exit(status))
         leave(status)
 
+    def exit_at_once(status: int) -> NoReturn:
+        if os.getpid() == pid:
+            quietly(lambda: _record(exit={"code": status & 255}))
+        leave_at_once(status)
+
     def note_end() -> None:
         if shim.uncaught_exception() is not None:
             _record(exit={"code": 1})
@@ -205,6 +229,9 @@ def _follow_end() -> None:
 
     exit.__doc__, exit.__module__, exit.__qualname__ = leave.__doc__, "sys", "exit"
     sys.exit = exit
+    if _own is not None:
+        # A process that multiprocessing has forked ends this way.
+        os._exit = exit_at_once
     atexit.register(quietly, note_end)
 
 

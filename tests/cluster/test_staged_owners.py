@@ -127,12 +127,20 @@ def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked
         agents[0].end(ECC)
         assert job.until_incident(1)["observed"]
         assert not any("activeDeadlineSeconds" in it["spec"] for it in job.pods().values())
-    assert hooked.api.list("nodequarantines") == {}
     failed = {"status": {"conditions": [{"type": "Failed", "status": "True"}]}}
     hooked.api.patch("jobsets", "set", failed, in_set.namespace)
     for name in in_set.pods():
         hooked.end_pod(name, in_set.namespace, 1)
     hooked.until(lambda: in_set.status()["phase"] == "Failed", "the owner's failure to show")
+    assert in_set.status()["incidents"][0]["observed"] and hooked.api.list("nodequarantines") == {}
+
+
+def test_a_job_that_is_suspended_has_had_no_incident(hooked):
+    job = Watched("it-job", "it", "privileged", api=hooked.api, wait=hooked.until)
+    make(job, "Job", "it", spec={"completions": 2, "parallelism": 2, "template": template()})
+    train(hooked, job)
+    job.api.patch("jobs", "it", {"spec": {"suspend": True}}, job.namespace)
+    assert causes(job.until("Starting", 1)) == []
 
 
 def test_a_pytorch_job_has_its_pods_failed_even_if_the_operator_dies_meanwhile(hooked):

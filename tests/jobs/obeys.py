@@ -1,6 +1,6 @@
 """All-reduces until told otherwise: each rank does what the file ORDERS/RANK says, once.
 
-    obeys.py BACKEND ORDERS [RANKS]
+    obeys.py BACKEND ORDERS [RANKS (spawn | fork)]
 
 With RANKS it starts that many by itself. On NCCL all ranks share the first GPU.
 """
@@ -40,8 +40,19 @@ def train(rank, ranks):
     dist.destroy_process_group()
 
 
+def spawn(ranks):
+    torch.multiprocessing.spawn(train, (ranks,), ranks)
+
+
+def fork(ranks):
+    context = torch.multiprocessing.get_context("fork")
+    children = [context.Process(target=train, args=(rank, ranks)) for rank in range(ranks)]
+    [child.start() for child in children]
+    sys.exit(max(child.join() or child.exitcode for child in children))
+
+
 if __name__ == "__main__":
     if sys.argv[3:]:
-        torch.multiprocessing.spawn(train, (int(sys.argv[3]),), int(sys.argv[3]))
+        {"spawn": spawn, "fork": fork}[sys.argv[4]](int(sys.argv[3]))
     else:
         train(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))

@@ -24,10 +24,13 @@ def place(frames):
 
 
 def test_ranks_of_torchrun_are_seen_through_a_script_that_sets_its_own_path(pod):
-    script = 'export PYTHONPATH=/theirs; torchrun --standalone --nproc-per-node=2 "$@"'
+    script = 'umask 077; export PYTHONPATH=/it; torchrun --standalone --nproc-per-node=2 "$@"'
     job = pod.start("bash", "-c", script, "-", JOBS / "obeys.py", "gloo", pod.folder / "orders")
     pod.until_training(2)
-    assert (pod.folder / "out").read_text().count("PYTHONPATH is /theirs\n") == 2
+    assert (pod.folder / "out").read_text().count("PYTHONPATH is /it\n") == 2
+
+    # The agent may be another user.
+    assert {it.stat().st_mode & 0o4 for it in pod.folder.glob("shared/seats/*/*.python")} == {0o4}
 
     children = Path(f"/proc/{pod.attendant.pid}/task/{pod.attendant.pid}/children")
     os.kill(int(children.read_text()), signal.SIGKILL)
@@ -48,8 +51,9 @@ def test_ranks_of_torchrun_are_seen_through_a_script_that_sets_its_own_path(pod)
     assert job.wait() == 1
 
 
-def test_ranks_that_a_program_spawns_tell_their_own_errors(pod):
-    job = pod.start(sys.executable, JOBS / "obeys.py", "gloo", pod.folder / "orders", 2)
+@pytest.mark.parametrize("how", ["spawn", "fork"])
+def test_ranks_that_a_program_starts_tell_their_own_errors(pod, how):
+    job = pod.start(sys.executable, JOBS / "obeys.py", "gloo", pod.folder / "orders", 2, how)
     pod.until_training(2)
     pod.order(1, "raise")
     failed = pod.until(1, exit_of, "its exit")

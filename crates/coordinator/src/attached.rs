@@ -40,14 +40,14 @@ pub enum Workload {
 pub struct Census {
     /// The attempt that could begin now, and its number of ranks.
     pub offer: Option<(u32, u32)>,
-    /// Whether an agent has yet to find a new coordinator.
+    /// Whether an agent has yet to find a new coordinator, or the owner to say why pods are leaving.
     pub is_partial: bool,
     /// Whether no process of the current attempt is left.
     pub is_empty: bool,
     /// Whether ranks run that have started since.
     pub has_successors: bool,
-    /// Whether the pods hold the ranks of several jobs.
-    pub overlaps: bool,
+    /// Whether nothing that happens is a fault: the pods hold several jobs, or their owner is ending them.
+    pub is_unjudged: bool,
     /// Whether a pod is left that a restart must end.
     pub has_old_pods: bool,
     /// Whether the job has succeeded or failed for good.
@@ -147,7 +147,12 @@ impl Coordinator {
         let empty_since = &mut self.attempt.empty_since;
         *empty_since = self.census.is_empty.then(|| empty_since.unwrap_or(now.monotonic));
         let empty_for = empty_since.map(|since| now.monotonic.saturating_sub(since));
-        let seen = if self.census.overlaps { self.look_away() } else { self.look(now) };
+        // An owner ends a job because of a failure too, and is quick about it.
+        let seen = if self.census.is_unjudged && !self.is_dying() {
+            self.look_away()
+        } else {
+            self.look(now)
+        };
         let stands = self.record.standing().is_some();
         let answer = match seen {
             Seen::Finished => Some(self.record.enter(Phase::Succeeded, Reason::Finished)),
@@ -166,12 +171,15 @@ impl Coordinator {
         Seen::Unclear
     }
 
+    /// Whether a rank has been named for a failure, which is about to become an incident.
+    fn is_dying(&self) -> bool {
+        let is_named = self.suspicion().is_some_and(|verdict| !verdict.culprit_ranks.is_empty());
+        is_named && !self.is_stalled() && self.record.standing().is_none()
+    }
+
     fn look(&mut self, now: Now) -> Seen {
+        let is_dying = self.is_dying();
         let Self { config, record, slots, attempt, pauses, phase_since, .. } = self;
-        // An owner deletes pods because of a failure too, and is quick about it.
-        let named = attempt.suspicion.named.as_ref().map(|(verdict, _)| verdict);
-        let is_dying = attempt.suspicion.fatal_since.is_some()
-            && named.is_some_and(|verdict| !verdict.culprit_ranks.is_empty());
         if record.standing().map_or(is_dying, |it| it.verdict.cause != Cause::Preempted) {
             slots.lost.retain(|_, loss| loss.cause != Cause::Preempted);
         }

@@ -26,6 +26,8 @@ pub struct Member {
     pub failures: u32,
     /// Whether the kubelet starts its containers again.
     pub restarts_containers: bool,
+    /// Whether the kubelet may kill the container with its ranks for a probe that fails.
+    pub is_probed: bool,
     pub has_agent: bool,
     /// In Unix seconds, by the API server's clock.
     pub created: f64,
@@ -82,6 +84,7 @@ impl Member {
                 .and_then(|it| it.parse().ok())
                 .unwrap_or(0),
             restarts_containers: spec.restart_policy.as_deref() != Some("Never"),
+            is_probed: trainer.liveness_probe.is_some() || trainer.startup_probe.is_some(),
             has_agent: pod::has_agent(spec),
             created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
             node: spec.node_name.clone(),

@@ -63,7 +63,7 @@ pub async fn read(
 pub fn wanted<'a>(pods: impl Iterator<Item = &'a Member>) -> Vec<Owner> {
     let mut owners = Vec::new();
     for pod in pods {
-        let controller = pod.controller.iter().filter(|_| pod.wishes.enforce && pod.is_live());
+        let controller = pod.controller.iter().filter(|_| pod.wishes.enforce);
         for owner in pod.group.spec.owner.iter().chain(controller) {
             if owners.len() < MAX_READS && !owners.contains(owner) {
                 owners.push(owner.clone());
@@ -81,36 +81,56 @@ pub fn train_job(job_set: &DynamicObject) -> Option<(Owner, String)> {
 
 /// Whether the owner says that it has succeeded or failed.
 pub fn success(owner: &DynamicObject) -> Option<bool> {
-    let holding = list(&owner.data["status"]["conditions"]).filter(|it| it["status"] == "True");
-    holding.filter_map(|it| it["type"].as_str()).find_map(|type_| match type_ {
+    holding(owner).find_map(|type_| match type_ {
         "Complete" | "Completed" | "Succeeded" => Some(true),
         "Failed" => Some(false),
         _ => None,
     })
 }
 
-/// Why the pod would not come back if all the job's pods were ended.
-pub fn objection(pod: &Member, owners: &Owners) -> Option<String> {
+/// Whether the owner is taking its pods away on purpose.
+pub fn has_called_off(owner: &DynamicObject) -> bool {
+    let (spec, ends) = (&owner.data["spec"], ["FailureTarget", "SuccessCriteriaMet"]);
+    owner.metadata.deletion_timestamp.is_some()
+        || spec["suspend"] == true
+        || spec["runPolicy"]["suspend"] == true
+        || success(owner).is_some()
+        || holding(owner).any(|type_| ends.contains(&type_))
+}
+
+fn holding(owner: &DynamicObject) -> impl Iterator<Item = &str> {
+    let holding = list(&owner.data["status"]["conditions"]).filter(|it| it["status"] == "True");
+    holding.filter_map(|it| it["type"].as_str())
+}
+
+/// Why the job would not come back whole if this pod and the others were ended.
+pub fn objection(pod: &Member, owners: &Owners, has_finished_pods: bool) -> Option<String> {
     let Some(controller) = &pod.controller else {
         return Some(format!("nothing would make the pod {} again", pod.name));
     };
-    let Owner { kind, name, .. } = controller;
-    match controller.class() {
-        Kind::Keeper => None,
-        Kind::PyTorchJob if pod.restarts_containers => None,
-        Kind::PyTorchJob => {
-            Some(format!("the restartPolicy of {kind} {name} is not OnFailure or Always"))
-        }
-        Kind::Job => {
+    let (Owner { kind, name, .. }, found) = (controller, owners.get(controller).map(|it| &it.data));
+    let partly =
+        has_finished_pods.then(|| format!("{kind} {name} makes no pod again that has succeeded"));
+    match (controller.class(), found) {
+        (Kind::Keeper, _) => None,
+        (Kind::PyTorchJob, Some(job)) => of_pytorch_job(job, pod)
+            .map(|why| format!("{kind} {name} would fail: {why}"))
+            .or(partly),
+        (Kind::Job, job) => {
             let set = pod.group.spec.owner.iter().find(|it| it.class() == Kind::JobSet);
-            let job = owners.get(controller).map(|job| &job.data);
-            let why =
-                job.map_or(Some("it cannot be read".into()), |job| of_job(job, pod.failures))?;
+            let unread = || Some(("BackoffLimitExceeded", "it cannot be read".into()));
+            let Some((reason, why)) = job.map_or_else(unread, |job| of_job(job, pod.failures))
+            else {
+                return partly;
+            };
             match set {
-                Some(set) if owners.get(set).is_some_and(|it| restarts(&it.data, pod)) => None,
-                Some(set) => {
-                    Some(format!("the failurePolicy of JobSet {} allows no restart", set.name))
+                Some(set) if owners.get(set).is_some_and(|it| restarts(&it.data, pod, reason)) => {
+                    None
                 }
+                Some(set) => Some(format!(
+                    "the failurePolicy of JobSet {} allows no restart for {reason}",
+                    set.name
+                )),
                 None => Some(format!("{kind} {name} would fail: {why}")),
             }
         }
@@ -118,10 +138,10 @@ pub fn objection(pod: &Member, owners: &Owners) -> Option<String> {
     }
 }
 
-/// Each pod that is ended counts as a failure of its Job.
-fn of_job(job: &Value, failures_of_index: u32) -> Option<String> {
+/// The reason with which a Job would fail, and why. Each pod that is ended counts as a failure.
+fn of_job(job: &Value, failures_of_index: u32) -> Option<(&'static str, String)> {
     let (spec, count) = (&job["spec"], |name: &str| job["status"][name].as_i64().unwrap_or(0));
-    let is_fatal = |rule: &Value| {
+    let is_fatal = |rule: &&Value| {
         let codes = &rule["onExitCodes"];
         let matches =
             |code: &i64| list(&codes["values"]).any(|it| it == code) == (codes["operator"] == "In");
@@ -129,38 +149,57 @@ fn of_job(job: &Value, failures_of_index: u32) -> Option<String> {
             && codes.is_object()
             && ENDED_WITH.iter().any(matches)
     };
-    if list(&spec["podFailurePolicy"]["rules"]).any(is_fatal) {
-        return Some(
+    if let Some(rule) = list(&spec["podFailurePolicy"]["rules"]).find(is_fatal) {
+        let reason = if rule["action"] == "FailJob" { "PodFailurePolicy" } else { "FailedIndexes" };
+        return Some((
+            reason,
             "its podFailurePolicy fails it for the exit code of a pod that is ended".into(),
-        );
+        ));
     }
     if spec["backoffLimitPerIndex"]
         .as_i64()
         .is_some_and(|limit| i64::from(failures_of_index) >= limit)
     {
-        return Some("its backoffLimitPerIndex is spent".into());
+        return Some(("FailedIndexes", "its backoffLimitPerIndex is spent".into()));
     }
-    let (limit, needed) =
-        (spec["backoffLimit"].as_i64().unwrap_or(6), count("failed") + count("active"));
-    (needed > limit).then(|| {
-        format!("a restart counts as a failure of each pod, and its backoffLimit is {limit}")
-    })
+    let limit = spec["backoffLimit"].as_i64().unwrap_or(6);
+    (count("failed") + count("active") > limit).then(|| ("BackoffLimitExceeded", too_few(limit)))
 }
 
-/// Whether a JobSet makes its Jobs again when that of the pod fails.
-fn restarts(set: &Value, pod: &Member) -> bool {
-    let policy = &set["spec"]["failurePolicy"];
+fn of_pytorch_job(job: &Value, pod: &Member) -> Option<String> {
+    if !pod.restarts_containers {
+        return Some("its restartPolicy is not OnFailure or Always".into());
+    }
+    let roles =
+        job["spec"]["pytorchReplicaSpecs"].as_object().into_iter().flat_map(|it| it.values());
+    let pods: i64 = roles.map(|role| role["replicas"].as_i64().unwrap_or(1)).sum();
+    job["spec"]["runPolicy"]["backoffLimit"]
+        .as_i64()
+        .filter(|limit| *limit < pods.max(1))
+        .map(too_few)
+}
+
+fn too_few(limit: i64) -> String {
+    format!("a restart counts as a failure of each pod, and its backoffLimit is {limit}")
+}
+
+/// Whether a JobSet makes its Jobs again when that of the pod fails for `reason`.
+fn restarts(set: &Value, pod: &Member, reason: &str) -> bool {
+    let (policy, status) = (&set["spec"]["failurePolicy"], &set["status"]);
     let allows = |names: &Value, name: &str| {
         list(names).next().is_none() || list(names).any(|it| it == name)
     };
     let rule = list(&policy["rules"]).find(|rule| {
-        allows(&rule["onJobFailureReasons"], "BackoffLimitExceeded")
+        allows(&rule["onJobFailureReasons"], reason)
             && allows(
                 &rule["targetReplicatedJobs"],
                 pod.replicated_job.as_deref().unwrap_or_default(),
             )
     });
-    let used = set["status"]["restartsCountTowardsMax"].as_i64().unwrap_or(0);
+    let of_jobs = list(&status["replicatedJobsStatus"])
+        .flat_map(|it| list(&it["jobRestartsCountTowardsMax"]));
+    let used: i64 =
+        of_jobs.chain([&status["restartsCountTowardsMax"]]).filter_map(Value::as_i64).sum();
     match rule.and_then(|rule| rule["action"].as_str()).unwrap_or_default() {
         "FailJobSet" => false,
         action => {
@@ -217,7 +256,11 @@ mod tests {
             (json!({"rules": [{"action": "RestartJobSetAndIgnoreMaxRestarts"}]}), true),
         ] {
             let set = json!({"spec": {"failurePolicy": policy}, "status": {"restartsCountTowardsMax": 2}});
-            assert_eq!(restarts(&set, &pod), want, "{set}");
+            assert_eq!(restarts(&set, &pod, "BackoffLimitExceeded"), want, "{set}");
         }
+        let rules = json!([{"action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}]);
+        let set = json!({"spec": {"failurePolicy": {"maxRestarts": 3, "rules": rules}}});
+        let reasons = ["PodFailurePolicy", "BackoffLimitExceeded"];
+        assert_eq!(reasons.map(|reason| restarts(&set, &pod, reason)), [false, true]);
     }
 }

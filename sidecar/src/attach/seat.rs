@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use rustix::fs::{XattrFlags, setxattr};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
@@ -17,6 +18,9 @@ use crate::launcher::{LOOKOUT_COMMAND, environment};
 
 /// Locked by whoever keeps the seat.
 pub const HELD: &str = "held";
+/// A folder's default ACL takes the place of the umask. This one, in the kernel's encoding, is that
+/// of umask 022: a version, then owner, group and others.
+const READABLE: [u8; 28] = *b"\x02\0\0\0\x01\0\x07\0\xff\xff\xff\xff\x04\0\x05\0\xff\xff\xff\xff\x20\0\x05\0\xff\xff\xff\xff";
 
 /// Takes the rank's variables, and returns those to add, with the lookout's process id.
 pub fn seat(
@@ -34,6 +38,7 @@ pub fn seat(
     for (path, mode) in [(shared.seats(), 0o777), (dir.clone(), 0o777), (dir.join(HELD), 0o666)] {
         let _ = fs::set_permissions(path, Permissions::from_mode(mode));
     }
+    let _ = setxattr(&dir, "system.posix_acl_default", &READABLE, XattrFlags::empty());
     // What another rank has handed down is not the user's choice.
     let is_ours =
         |value: &String| [&shared.0, assets].iter().any(|it| Path::new(value).starts_with(it));

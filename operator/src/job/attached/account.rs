@@ -53,7 +53,7 @@ pub fn complete(
 /// Why the job is not seen, or not all of it.
 fn blindness(crew: &Attached, record: &Record) -> Option<Why> {
     let runs = matches!(record.phase, Phase::Running | Phase::Stopping);
-    let (reason, message) = match crew.roll.live().find(|pod| !pod.has_agent) {
+    let (reason, message) = match crew.roll.current().find(|pod| pod.is_live() && !pod.has_agent) {
         Some(pod) => (
             "NoAgent",
             format!("Pod {} has no agent: the webhook was off, down or had to leave it alone when it was made.", pod.name),

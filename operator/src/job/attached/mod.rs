@@ -1,6 +1,7 @@
 //! The crew of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
 
 mod account;
+mod place;
 mod roll;
 #[cfg(test)]
 mod tests;
@@ -12,14 +13,14 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
-use rankwarden_coordinator::{Config, Phase, Policy, Record};
+use rankwarden_coordinator::{Census, Config, Phase, Policy, Record};
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 use serde_json::json;
 
 use self::roll::Roll;
 use super::{Crew, Job, Profile, State, sites};
-use crate::api::{JobStatus, Recovery, WatchedJob, seconds};
+use crate::api::{JobStatus, Owner, Recovery, WatchedJob, seconds};
 use crate::attach::owner::{self, Kind, Owners};
 use crate::attach::{Member, Wishes};
 use crate::nodes::Nodes;
@@ -43,6 +44,8 @@ pub struct Attached {
     /// When the pods last changed, and when their owners were last read.
     changed_at: Duration,
     read_at: Option<Duration>,
+    /// When the first of the pods that are being deleted was seen to be.
+    deleted_at: Option<Duration>,
 }
 
 impl Job<Attached> {
@@ -69,31 +72,39 @@ impl Attached {
     }
 
     fn wants_enforcing(&self) -> bool {
-        self.wishes().is_some_and(|it| it.enforce) && self.roll.live().all(|pod| pod.wishes.enforce)
+        self.wishes().is_some_and(|it| it.enforce)
+            && self.roll.current().all(|pod| pod.wishes.enforce)
     }
 
     /// Why the owners would not bring the job back.
     fn objection(&self) -> Option<String> {
-        self.roll.live().find_map(|pod| owner::objection(pod, &self.owners))
+        let has_finished = self.roll.has_finished_pods();
+        self.roll.current().find_map(|pod| owner::objection(pod, &self.owners, has_finished))
     }
 
     fn complaint(&self) -> Option<&String> {
-        self.roll.live().find_map(|pod| pod.wishes.complaint.as_ref())
+        self.roll.current().find_map(|pod| pod.wishes.complaint.as_ref())
     }
 
-    /// Whether the job is over for good. An owner that is not read, or none, goes by its pods.
-    fn success(&self, job: &WatchedJob) -> Option<bool> {
-        let is_own =
-            |it: &crate::api::Owner| job.spec.owner.as_ref().is_some_and(|own| own.name == it.name);
-        if let Some((_, owner)) = self.owners.iter().find(|(it, _)| is_own(it)) {
-            return owner::success(owner);
-        }
+    /// What the owner says. One that is not read, or none, goes by its pods.
+    fn census(&self, job: &WatchedJob) -> Census {
+        let is_own = |it: &Owner| job.spec.owner.as_ref().is_some_and(|own| own.name == it.name);
+        let owner = self.owners.iter().find(|(it, _)| is_own(it)).map(|(_, owner)| owner);
         let ends = self.roll.pods().map(|pod| pod.success.filter(|_| pod.controller.is_none()));
-        ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one)
+        let of_pods =
+            || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
+        Census {
+            success: owner.map_or_else(of_pods, owner::success),
+            is_partial: self.deleted_at >= self.read_at,
+            is_unjudged: self.deleted_at.is_some() && owner.is_some_and(owner::has_called_off),
+            ..Census::default()
+        }
     }
 
     fn is_time_to_read(&self, now: Duration) -> bool {
-        let Some(read_at) = self.read_at else { return true };
+        let Some(read_at) = self.read_at.filter(|it| Some(*it) > self.deleted_at) else {
+            return true;
+        };
         let settled = self.changed_at + READ_AGAIN;
         now >= read_at + READ_EVERY
             && (self.changed_at >= read_at || (read_at..=now).contains(&settled))
@@ -149,9 +160,12 @@ impl Crew for Attached {
 
     fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
         state.configure();
-        let (success, cutoff) = (state.crew.success(&state.resource), state.cutoff());
+        let (crew, moment) = (&mut state.crew, now().monotonic);
+        crew.deleted_at =
+            crew.roll.has_deleted_members().then(|| crew.deleted_at.unwrap_or(moment));
+        let (census, cutoff) = (state.crew.census(&state.resource), state.cutoff());
         let State { resource, coordinator, crew, .. } = state;
-        crew.roll.brief(coordinator, nodes, cutoff, success, now());
+        crew.roll.brief(coordinator, nodes, cutoff, census, now());
         // Until then it is not known what may be done.
         crew.read_at?;
         let roll = &crew.roll;

@@ -7,137 +7,37 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwarden_coordinator::{Census, Coordinator, Fate, Loss, Now, Phase, Placement};
-use rankwarden_protocol::{
-    Cause, Directive, Exit, Failure, Launcher, MAX_RANKS_PER_SLOT, Order, PROTOCOL_VERSION,
-    Process, Rank, RankEvidence, Report, Seating,
-};
+use rankwarden_coordinator::{Census, Coordinator, Now, Phase, Placement};
+use rankwarden_protocol::{Directive, MAX_RANKS_PER_SLOT, Order, PROTOCOL_VERSION, Rank, Report};
 use rankwarden_transport::Refusal;
 
-use crate::attach::{Ending, Member};
+use super::place::Place;
+use crate::attach::Member;
 use crate::job::{place, refusal};
 use crate::nodes::Nodes;
 
 /// A new leader has heard every agent by then.
 const HEAR_ALL: Duration = Duration::from_secs(15);
-/// The codes of a container whose first process was struck by SIGBUS, SIGKILL or SIGSEGV. No rank
-/// meets a lost peer that way.
-const STRUCK: [i32; 3] = [135, 137, 139];
 
 #[derive(Default)]
 pub struct Roll {
     /// By UID.
     places: HashMap<String, Place>,
-    /// The attempt that the next two are of.
+    /// The attempt that the next three are of.
     attempt: u32,
     holders: BTreeMap<Rank, String>,
+    /// Whether its ranks may be those of two jobs of one size.
     overlaps: bool,
+    /// Whether it is only a small job beside the one that matters.
+    is_beside_larger: bool,
     /// Whether newcomers may join it.
     is_open: bool,
     first_look: Option<Duration>,
 }
 
-struct Place {
-    pod: Arc<Member>,
-    /// Whether the watch no longer shows it. It stays until the attempt is over.
-    is_gone: bool,
-    /// Whether we have ended it, which the watch may have yet to show.
-    is_ended: bool,
-    word: Option<(Launcher, Seating)>,
-    sequence: u64,
-    /// Those of its latest attempt.
-    ranks: Vec<Rank>,
-    /// Those of them that it has not seen to exit.
-    unfinished: Vec<Rank>,
-    /// The end that its container had met before them.
-    ending: Option<Ending>,
-}
-
-impl Place {
-    fn is_over(&self) -> bool {
-        self.is_gone || self.pod.success.is_some()
-    }
-
-    fn is_leaving(&self) -> bool {
-        self.is_gone || self.is_ended || self.pod.is_deleted || self.pod.is_ended
-    }
-
-    /// How the container has ended since its ranks joined, if it has.
-    fn new_ending(&self) -> Option<&Ending> {
-        self.pod.ending.as_ref().filter(|it| Some(*it) != self.ending.as_ref())
-    }
-
-    /// The ranks that are gone without a word.
-    fn vanished(&self) -> &[Rank] {
-        match &self.word {
-            Some((launcher, _)) if self.is_over() && !launcher.empty => &self.unfinished,
-            Some((_, seating)) => &seating.vanished,
-            None => &[],
-        }
-    }
-
-    fn loss(&self, nodes: &Nodes) -> Option<(&[Rank], Loss)> {
-        let (pod, name) = (&self.pod, &self.pod.name);
-        let down = nodes.get(pod.node.as_ref()).filter(|node| node.is_down && !self.is_over());
-        let fate = if self.is_over() { Fate::Gone } else { Fate::Leaving };
-        let unreachable = Fate::Unreachable { evicted: pod.is_deleted };
-        let ending = self.new_ending().filter(|it| it.out_of_memory || STRUCK.contains(&it.code));
-        let taken = |detail, fate| (&self.unfinished[..], Cause::Preempted, detail, fate);
-        let (ranks, cause, detail, fate) = match (down, &pod.disruption, ending) {
-            (Some(node), ..) => {
-                taken(format!("node {} of pod {name} does not answer", node.name), unreachable)
-            }
-            (_, Some(reason), _) => taken(format!("pod {name} was evicted ({reason})"), fate),
-            _ if pod.is_deleted => taken(format!("pod {name} was deleted"), fate),
-            (.., Some(it)) if it.out_of_memory => (
-                self.vanished(),
-                Cause::OutOfMemory,
-                format!("pod {name} ran out of memory"),
-                Fate::Gone,
-            ),
-            (.., Some(Ending { code, .. })) => (
-                self.vanished(),
-                Cause::Crashed,
-                format!("the container of pod {name} ended with code {code}"),
-                Fate::Gone,
-            ),
-            // It may only have lost its label, and be training on.
-            _ if self.is_gone => {
-                taken(format!("pod {name} is gone, or no longer watched"), unreachable)
-            }
-            _ => return None,
-        };
-        let exit_code = ending.map(|it| it.code).filter(|_| cause != Cause::Preempted);
-        Some((ranks, Loss { cause, detail, node: pod.node.clone(), fate, exit_code }))
-    }
-
-    /// What is known of a rank that has vanished with its container, and that is no loss.
-    fn last_word(&self, rank: Rank) -> Option<RankEvidence> {
-        let code =
-            self.new_ending().filter(|it| !it.out_of_memory && !STRUCK.contains(&it.code))?.code;
-        (!self.is_leaving() && self.pod.disruption.is_none()).then(|| RankEvidence {
-            rank,
-            node: self.pod.node.clone(),
-            process: Process::Exited { exit: Exit::Code(code), since: Duration::ZERO },
-            failure: (code != 0)
-                .then(|| Failure { cause: Some(Cause::Unknown), ..Failure::default() }),
-            ..RankEvidence::default()
-        })
-    }
-}
-
 impl Roll {
     pub fn set(&mut self, pod: Arc<Member>) {
-        let place = self.places.entry(pod.uid.clone()).or_insert_with(|| Place {
-            pod: pod.clone(),
-            is_gone: false,
-            is_ended: false,
-            word: None,
-            sequence: 0,
-            ranks: Vec::new(),
-            unfinished: Vec::new(),
-            ending: None,
-        });
+        let place = self.places.entry(pod.uid.clone()).or_insert_with(|| Place::new(pod.clone()));
         (place.pod, place.is_gone) = (pod, false);
     }
 
@@ -153,15 +53,27 @@ impl Roll {
         self.places.values().filter(|place| !place.is_gone).map(|place| &*place.pod)
     }
 
-    /// In a lasting order, so that what is said of the first does not change.
-    pub fn live(&self) -> impl Iterator<Item = &Member> {
-        let mut live: Vec<_> = self.pods().filter(|pod| pod.is_live()).collect();
-        live.sort_unstable_by_key(|pod| &pod.name);
-        live.into_iter()
+    /// The live pods, or once there are none, those that were. In a lasting order, so that what is
+    /// said of the first does not change.
+    pub fn current(&self) -> impl Iterator<Item = &Member> {
+        let has_live = self.pods().any(Member::is_live);
+        let mut current: Vec<_> = self.pods().filter(|pod| pod.is_live() == has_live).collect();
+        current.sort_unstable_by_key(|pod| &pod.name);
+        current.into_iter()
+    }
+
+    /// Whether a pod that took part in the attempt has been deleted.
+    pub fn has_deleted_members(&self) -> bool {
+        self.places.values().any(|it| it.pod.is_deleted && self.has_joined(it))
+    }
+
+    /// Whether a pod that took part in the attempt has succeeded.
+    pub fn has_finished_pods(&self) -> bool {
+        self.places.values().any(|it| it.pod.success == Some(true) && self.has_joined(it))
     }
 
     pub fn overlaps(&self) -> bool {
-        self.overlaps
+        self.overlaps || self.is_beside_larger
     }
 
     pub fn ranks_of(&self, uid: &str) -> &[Rank] {
@@ -265,13 +177,14 @@ impl Roll {
         Ok(directive)
     }
 
-    /// Tells the coordinator how the pods stand. `cutoff` is that of a restart under way.
+    /// Tells the coordinator how the pods stand. `cutoff` is that of a restart under way, and
+    /// `of_owner` has what the owner says.
     pub fn brief(
         &mut self,
         coordinator: &mut Coordinator,
         nodes: &Nodes,
         cutoff: Option<f64>,
-        success: Option<bool>,
+        of_owner: Census,
         now: Now,
     ) {
         self.follow(coordinator);
@@ -283,21 +196,24 @@ impl Roll {
         let is_early = now.monotonic < *self.first_look.get_or_insert(now.monotonic) + HEAR_ALL;
         let is_down =
             |place: &Place| nodes.get(place.pod.node.as_ref()).is_some_and(|node| node.is_down);
-        let (mut losses, mut has_strangers, mut may_join) = (BTreeMap::new(), false, false);
-        let mut census = Census { is_empty: true, success, ..Census::default() };
+        let (mut losses, mut has_twins, mut may_join) = (BTreeMap::new(), false, false);
+        self.is_beside_larger = false;
+        let mut census = Census { is_empty: true, ..of_owner };
         for place in self.places.values() {
             let is_old =
                 cutoff.is_some_and(|at| place.pod.created <= at) && place.pod.node.is_some();
             census.has_old_pods |=
                 is_old && !place.is_over() && !(is_down(place) && place.is_leaving());
             let Some((launcher, seating)) = &place.word else {
-                census.is_partial |= is_early && place.pod.is_running && place.pod.has_agent;
+                let may_hold_ranks = place.pod.is_running && place.pod.has_agent;
+                census.is_partial |= may_hold_ranks && is_early;
+                census.is_empty &= !may_hold_ranks || is_down(place) && place.pod.is_deleted;
                 continue;
             };
             let is_there = !place.is_over() && !place.is_leaving();
             census.has_successors |= is_there && seating.newcomers_run;
-            // Ranks of a later attempt are those of a WatchedJob that was deleted.
-            let kept = (launcher.attempt > attempt && !launcher.empty)
+            // Such ranks have outlived their restart, or a WatchedJob that was deleted.
+            let kept = (launcher.attempt >= attempt && !launcher.empty)
                 .then_some((launcher.attempt, seating.world_size));
             let new = seating
                 .newcomers
@@ -306,7 +222,10 @@ impl Roll {
             if !self.has_joined(place) {
                 let size = coordinator.record().world_size;
                 let has_room = seating.newcomers == size && size > Some(self.holders.len() as u32);
-                has_strangers |= is_there && seating.newcomers_run && !has_room;
+                let strangers =
+                    seating.newcomers.filter(|_| is_there && seating.newcomers_run && !has_room);
+                has_twins |= strangers == size;
+                self.is_beside_larger |= strangers > size;
                 may_join |= is_there && has_room;
                 continue;
             }
@@ -337,9 +256,10 @@ impl Roll {
             && coordinator.record().standing().is_none()
             && coordinator.is_stalled();
         self.is_open = phase == Phase::Running && is_intact && is_well && !census.is_partial;
-        self.overlaps |= self.is_open && has_strangers && !self.holders.is_empty();
+        self.overlaps |= self.is_open && has_twins && !self.holders.is_empty();
         census.is_empty &= !(self.is_open && may_join);
-        coordinator.set_census(Census { overlaps: self.overlaps, ..census });
+        census.is_unjudged |= self.overlaps || self.is_beside_larger;
+        coordinator.set_census(census);
         coordinator.set_scene(losses, Placement::Placed);
     }
 }

@@ -138,7 +138,13 @@ impl Sim {
             let cutoff = (record.phase == Phase::Stopping).then_some(0.0);
             self.coordinator
                 .configure(Config { slots: record.world_size.unwrap_or(0), ..self.config.clone() });
-            self.roll.brief(&mut self.coordinator, &Nodes::default(), cutoff, None, now);
+            self.roll.brief(
+                &mut self.coordinator,
+                &Nodes::default(),
+                cutoff,
+                Default::default(),
+                now,
+            );
             self.coordinator
                 .decide(&|_| None, now)
                 .into_iter()
@@ -315,6 +321,31 @@ fn pods_of_several_jobs_are_never_judged_together() {
         sim.pass(30);
         assert_eq!((sim.roll.overlaps(), sim.gist()), (true, None));
     }
+}
+
+#[test]
+fn agents_that_are_slow_to_find_a_new_leader_are_watched_again() {
+    let mut sim = Sim::running(false);
+    sim.hand_over();
+    sim.actors.iter_mut().for_each(|it| it.is_silent = true);
+    sim.pass(120);
+    assert_eq!(sim.state(), (Phase::Running, 1));
+    sim.actors.iter_mut().for_each(|it| it.is_silent = false);
+    sim.stall("all-reduce", 25);
+    // Nobody ends the pods, so the restart times out.
+    sim.stall("all-reduce", 75);
+    assert_eq!((sim.state(), sim.gist().unwrap().0), ((Phase::Stopping, 1), 2));
+}
+
+#[test]
+fn a_victim_that_its_probe_has_killed_is_not_blamed() {
+    let mut sim = Sim::running(true);
+    sim.stall("all-reduce", 12);
+    (sim.actors[1].ranks, sim.actors[1].vanished) = (vec![], vec![2, 3]);
+    sim.actors[1].pod.is_probed = true;
+    sim.actors[1].pod.ending = Some(Ending { code: 137, ..Ending::default() });
+    sim.pass(3);
+    assert_eq!(sim.gist(), Some((1, Cause::Absent, vec![0], true)));
 }
 
 #[test]
