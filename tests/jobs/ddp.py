@@ -17,7 +17,8 @@ from pathlib import Path
 backend, fault, culprit = sys.argv[1], sys.argv[2], int(sys.argv[3])
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 if backend == "nccl":
-    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{28028 + rank}")
+    ras_port = int(os.environ.get("RAS_PORT", 28028)) + rank
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{ras_port}")
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 import torch  # noqa: E402
@@ -28,8 +29,11 @@ device = torch.device("cuda:0" if backend == "nccl" else "cpu")
 first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 600)))
 if (fault, rank, first_attempt) == ("never-starts", culprit, True):
+    Path("fault").write_text(str(time.time()))
     time.sleep(999)  # marks: never-starts
-dist.init_process_group(os.environ.get("BACKENDS", backend))
+dist.init_process_group(
+    os.environ.get("BACKENDS", backend), timeout=timeout if backend == "nccl" else None
+)
 if (fault, rank, first_attempt) == ("misses-group", culprit, True):
     time.sleep(999)  # marks: misses-group
 rows = [dist.new_group([a, a + 1], timeout) for a in range(0, ranks, 2)]
@@ -79,6 +83,8 @@ for step, batch in enumerate(loader, done + 1):
     if fires("holds-gil"):
         ctypes.PyDLL(None).sleep(999)  # marks: holds-gil
     if (fault, rank) == ("straggles", culprit):
+        if not Path("fault").exists():
+            Path("fault").write_text(str(time.time()))
         time.sleep(0.4)
     if fires("exhausts"):
         torch.empty(1 << 40, device=device)
@@ -96,6 +102,8 @@ for step, batch in enumerate(loader, done + 1):
     metric = torch.ones(1024, device=device)
     if fires("cascade"):
         time.sleep(999)  # marks: cascade
+    if fires("nan"):
+        metric[7] = float("nan")
     if fires("sticks"):
         torch.cuda._sleep(1 << 42)
     if fires("cannot-send"):

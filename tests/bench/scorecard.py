@@ -1,0 +1,181 @@
+#!/usr/bin/env python3
+"""Who names the culprit: rankwarden, PyTorch's watchdog with torchfrtrace, or NCCL RAS.
+
+    tests/bench/scorecard.py BINARY [FAULT...]
+
+All three look at one and the same run of jobs/ddp.py, four ranks on one GPU under torchrun, which
+rankwarden only observes. AT_ONCE (3) runs go side by side. See docs/performance.md.
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from harness import JOBS, Run, wait_for
+
+# PyTorch's, in place of its 600 s. The dumps are due some seconds after it.
+TIMEOUT, DUMPING = 25, 12
+PREFIX = "trace_"
+# The rank in which each is planted, its cause, and the ranks that a right answer names.
+FAULTS = {
+    "killed": (1, "crashed", {1}),
+    "raises": (3, "crashed", {3}),
+    "asserts": (2, "cuda-error", {2}),
+    "nan": (1, "nan", {1}),
+    "exhausts": (3, "out-of-memory", {3}),
+    "mismatch": (0, "mismatch", {0}),
+    "other-root": (3, "mismatch", {3}),
+    "sleeps": (2, "absent", {2}),
+    "cascade": (3, "absent", {3}),
+    "stopped": (1, "frozen", {1}),
+    "sticks": (1, "gpu-stuck", {1}),
+    "cannot-send": (1, "link", {0, 1}),
+    "swaps": (1, "deadlock", {0, 1, 2, 3}),
+    "never-starts": (2, "rendezvous", {2}),
+    "straggles": (2, "straggler", {2}),
+    "none": (0, "none", set()),
+}
+
+
+def ask_ras(port):
+    try:
+        with socket.create_connection(("localhost", port), timeout=12) as server:
+            lines = server.makefile("rw")
+            for command in ["CLIENT PROTOCOL 2", "SET FORMAT json", "STATUS"]:
+                print(command, file=lines, flush=True)
+                answer = lines.readline()
+            # NCCL 2.28 leaves a comma out of a missing rank's entry.
+            return json.loads(re.sub(r'(\d)(\s+"status")', r"\1,\2", answer + lines.read()))
+    except (OSError, ValueError):
+        return None
+
+
+def named_by_ras(reply):
+    """The processes that it lists as missing, as failed, or as behind in a communicator."""
+    named = set()
+    for comm in reply.get("communicators", []):
+        counts = [(it["pid"], it["collective_counts"]) for it in comm["ranks"]]
+        named |= {it["pid"] for it in comm.get("missing_ranks", [])}
+        named |= {it["pid"] for it in comm["ranks"] if it["status"]["async_error"]}
+        named |= {
+            pid for pid, own in counts for _, its in counts if any(own[op] < its[op] for op in own)
+        }
+    return named
+
+
+def follow_ras(port, ranks, answer, is_over):
+    """Asks once a second. An answer that comes twice in a row counts, from its first time."""
+    last = (set(), 0)
+    while not is_over.wait(1):
+        named = {ranks.get(pid, -1) for pid in named_by_ras(ask_ras(port) or {})}
+        if named and named == last[0]:
+            return answer.extend(last)
+        last = (named, time.time())
+
+
+def named_by_pytorch(run, died_at):
+    """The ranks, and when they were known. If no watchdog fires, torchrun's root cause counts."""
+    dumps = list(run.folder.glob(f"{PREFIX}*"))
+    if "collective operation timeout" not in run.err or not dumps:
+        root = re.search(r"Root Cause.*?rank +: (\d+)", run.err, re.DOTALL)
+        return ({int(root[1])}, died_at) if root else (set(), None)
+    tool, began = shutil.which("torchfrtrace"), time.time()
+    command = [tool, "--prefix", PREFIX, "--allow-incomplete-ranks", run.folder]
+    said = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    lists = r"missing ranks: \{(.*?)\}|Culprit rank (\d+)|missed FR dumps from ranks \(\{(.*?)\}"
+    ranks = {
+        int(n)
+        for found in re.findall(lists, said.stdout)
+        for n in re.findall(r"\d+", "".join(found))
+    }
+    return ranks, max(dump.stat().st_mtime for dump in dumps) + time.time() - began
+
+
+def score(named, at, truth, began):
+    if not named:
+        return "Silent" if truth else "Right: no name"
+    ranks = ", ".join(map(str, sorted(named)))
+    word = "Right" if named == truth else "Partly" if named & truth else "Wrong"
+    return f"{word}{'' if named == truth else f' ({ranks})'}, {at - began:.2f} s"
+
+
+def play(fault, folder, preload):
+    (culprit, cause, truth), port = FAULTS[fault], 28100 + 10 * list(FAULTS).index(fault)
+    env = {
+        "COLLECTIVE_TIMEOUT": str(TIMEOUT),
+        "RAS_PORT": str(port),
+        "STEPS": "60" if fault == "straggles" else "20",
+        "TORCH_NCCL_NAN_CHECK": str(int(fault == "nan")),
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+        "TORCH_FR_DUMP_TEMP_FILE": str(folder / PREFIX),
+        "LD_PRELOAD": preload if fault == "cannot-send" else "",
+    }
+    flags = ["--observe", "--nproc-per-node=4", "--stall-timeout=8s", "--busy-timeout=15s"]
+    job = [sys.executable, "-m", "torch.distributed.run", JOBS / "ddp.py", "nccl", fault, culprit]
+    run = Run(folder, "run", *flags, "--", *job, env=env)
+    stamp, has_ended = folder / "fault", lambda: run.process.poll() is not None
+    try:
+        has_begun = lambda: (folder / "checkpoint").exists() if fault == "none" else stamp.exists()
+        wait_for(lambda: has_ended() or has_begun(), "the fault")
+        ranks = {pid: int(env["RANK"]) for pid, env in run.processes().items() if "RANK" in env}
+        ras, is_over, seen = [], threading.Event(), {}
+        asking = (port + (2 if culprit != 2 else 3), ranks, ras, is_over)
+        threading.Thread(target=follow_ras, args=asking, daemon=True).start()
+        deadline = time.time() + TIMEOUT + DUMPING
+        while time.time() < deadline and not has_ended():
+            time.sleep(0.05)
+            for word in ["straggler", "Root Cause"]:
+                if word in run.err:
+                    seen.setdefault(word, time.time())
+        is_over.set()
+        theirs = named_by_pytorch(run, seen.get("Root Cause", time.time()))
+        while not has_ended():
+            run.process.send_signal(signal.SIGINT)
+            time.sleep(1)
+        began = float(stamp.read_text()) if truth else 0
+        found = [it for it in run.report["incidents"] if it["cause"] != "preempted"]
+        ours = (found or run.report.get("stragglers") or [{"cause": "none", "culprit_ranks": []}])[
+            0
+        ]
+        at = ours.get("detected_at", seen.get("straggler"))
+        cells = [
+            score(*answer, truth, began)
+            for answer in [(set(ours["culprit_ranks"]), at), theirs, ras or (set(), None)]
+        ]
+        cells[0] += "" if ours["cause"] == cause else f", as `{ours['cause']}`"
+        print(f"| {fault} | `{cause}` | {' | '.join(cells)} |", flush=True)
+    finally:
+        run.close()
+        if "LOGS" in os.environ:
+            Path(os.environ["LOGS"], f"{fault}.log").write_text(run.err)
+
+
+def main():
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= FAULTS.keys():
+        sys.exit(f"{__doc__}\nThe faults are {', '.join(FAULTS)}.")
+    os.environ["RANKWARDEN_BINARY"] = str(Path(sys.argv[1]).resolve())
+    print("| Fault | Cause | rankwarden | PyTorch | NCCL RAS |\n|---|---|---|---|---|")
+    with (
+        tempfile.TemporaryDirectory() as root,
+        ThreadPoolExecutor(int(os.environ.get("AT_ONCE", 3))) as pool,
+    ):
+        preload = f"{root}/stall.so"
+        subprocess.check_call(["cc", "-shared", "-fPIC", JOBS / "stall_link.c", "-o", preload])
+        plays = [pool.submit(play, it, Path(root, it), preload) for it in sys.argv[2:] or FAULTS]
+        for done in plays:
+            done.result()
+
+
+if __name__ == "__main__":
+    main()
