@@ -17,14 +17,11 @@ import os
 import platform
 import re
 import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-GLIBC = (2, 28)
-ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+from portable import ARCHITECTURES, ROOT, TARGET, build, check, manifest
+
 USER = 65532
 AUTHORITIES = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"]
 # `check` loads NVIDIA's libraries, which the container runtime mounts without what they link to.
@@ -39,7 +36,8 @@ DRIVER_FOLDERS = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tag", default=f"rankwarden:{version()}", help="default: %(default)s")
+    tag = f"rankwarden:{manifest('version')}"
+    parser.add_argument("--tag", default=tag, help="default: %(default)s")
     parser.add_argument("--output", type=Path, default=TARGET / "rankwarden-image.tar")
     parser.add_argument("--binary", type=Path, help="pack this binary, and build none")
     parser.add_argument("--for-tests", action="store_true", help="pack the tests' own build")
@@ -48,27 +46,12 @@ def main() -> None:
         parser.error("--tag must look like NAME:TAG or REGISTRY/NAME:TAG")
     if args.binary and not args.binary.is_file():
         parser.error(f"there is no binary {args.binary}")
-    binary = args.binary or build(args.for_tests)
+    binary = args.binary or build(for_tests=args.for_tests)
+    if not args.binary:
+        check(binary)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_bytes(image(args.tag, layer(binary)))
     print(f"{args.output} holds {args.tag}, made from {binary}")
-
-
-def version() -> str:
-    manifest = (ROOT / "Cargo.toml").read_text()
-    return str(re.findall(r'^version = "(.+)"', manifest, re.MULTILINE)[0])
-
-
-def build(for_tests: bool) -> Path:
-    what = ["--workspace", "--all-targets"] if for_tests else ["--release", "-p", "rankwarden"]
-    subprocess.run([ROOT / "cli/portable-cargo", "build", *what], check=True)
-    profile = "debug" if for_tests else "release"
-    binary = TARGET / f"{platform.machine()}-unknown-linux-gnu" / profile / "rankwarden"
-    # The plugin lies inside the binary, so this finds the symbol versions of both.
-    needed = max(int(minor) for minor in re.findall(rb"\0GLIBC_2\.(\d+)", binary.read_bytes()))
-    if (2, needed) > GLIBC:
-        sys.exit(f"{binary} needs glibc 2.{needed}, which older trainer images lack")
-    return binary
 
 
 def layer(binary: Path) -> bytes:
@@ -108,8 +91,8 @@ def image(tag: str, root: bytes) -> bytes:
     }
     config = json.dumps(settings).encode()
     config_name = f"{hashlib.sha256(config).hexdigest()}.json"
-    manifest = json.dumps([{"Config": config_name, "RepoTags": [tag], "Layers": ["layer.tar"]}])
-    return archive({"manifest.json": manifest.encode(), config_name: config, "layer.tar": root})
+    index = json.dumps([{"Config": config_name, "RepoTags": [tag], "Layers": ["layer.tar"]}])
+    return archive({"manifest.json": index.encode(), config_name: config, "layer.tar": root})
 
 
 def archive(files: dict[str, bytes]) -> bytes:
