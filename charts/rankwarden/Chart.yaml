@@ -2,6 +2,7 @@ apiVersion: v2
 name: rankwarden
 description: Names the rank that hangs or kills a training job, and restarts the job in place
 type: application
+keywords: [gpu, nccl, pytorch, training]
 version: 0.1.0
 appVersion: 0.1.0
 # Native sidecars are on by default from 1.29.

@@ -1,6 +1,6 @@
 """These tests run inside the sandbox, on the cluster that cluster.sh has started there.
 
-They run side by side, but for those in test_alone.py.
+They run side by side, but for those that use the fixture `alone`.
 """
 
 import contextlib

@@ -4,17 +4,23 @@ import json
 import os
 import subprocess
 
-from harness import ROOT, free_port
+from api import TAINT
+from harness import ROOT, free_port, wait_for
 
 NAMESPACE = "rankwarden"
+CHART = ROOT / "charts/rankwarden"
+# The chart as it was first released, in commit 4419fab.
+RELEASED = ROOT / "tests/cluster/released-chart.tgz"
 
 
-def install(api, values, *flags):
+def install(api, values, *flags, chart=CHART):
     """Installs or upgrades the chart, in a namespace that enforces Pod Security `restricted`."""
     if not api.get("namespaces", NAMESPACE):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         api.create("namespaces", {"metadata": {"name": NAMESPACE, "labels": labels}})
-    release = ["rankwarden", ROOT / "charts/rankwarden", "--namespace", NAMESPACE]
+    release = ["rankwarden", chart, "--namespace", NAMESPACE]
+    # The stage has no replicas because it has no kubelet, which a hook would wait for too.
+    release += ["--no-hooks"] if values.get("replicas") == 0 else []
     api.run(
         "helm", "upgrade", "--install", *release, "--values=-", *flags, input=json.dumps(values)
     )
@@ -69,6 +75,19 @@ class Operator:
     @property
     def log(self):
         return (self.folder / "operator.log").read_text()
+
+
+def quarantine(api, node, release="manual"):
+    kind = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
+    spec = {"reason": "A loud fan.", "release": release}
+    api.create("nodequarantines", kind | {"metadata": {"name": node}, "spec": spec})
+    wait_for(lambda: TAINT in api.taints(node), "the taint")
+
+
+def marked(api):
+    """The nodes that bear anything of ours."""
+    bears = lambda it: [it["spec"], it["metadata"]["labels"], it["metadata"].get("annotations")]
+    return [name for name, it in api.list("nodes").items() if "rankwarden" in str(bears(it))]
 
 
 def analyze(bundle):

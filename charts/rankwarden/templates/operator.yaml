@@ -15,12 +15,22 @@ spec:
     metadata:
       labels:
         {{- include "rankwarden.selector" . | nindent 8 }}
+        {{- with omit (.Values.podLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "rankwarden.name" . }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      {{- include "rankwarden.podSpec" . | nindent 6 }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints: {{ toJson . }}
+      {{- end }}
       affinity:
+        {{- with .Values.affinity }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
@@ -29,6 +39,7 @@ spec:
                 labelSelector:
                   matchLabels:
                     {{- include "rankwarden.selector" . | nindent 20 }}
+        {{- end }}
       volumes:
         - name: evidence
           {{- with (.Values.evidence).existingClaim }}
@@ -36,14 +47,12 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        fsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
       containers:
         - name: operator
-          image: {{ include "rankwarden.image" . | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "rankwarden.container" . | nindent 10 }}
           args:
             - operator
             - --namespace={{ .Release.Namespace }}
@@ -55,22 +64,31 @@ spec:
           env:
             - {name: RANKWARDEN_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: RANKWARDEN_SETTINGS, value: {{ include "rankwarden.settings" . | replace "$" "$$" | quote }}}
+            {{- with .Values.incidentWebhook }}
+            {{- if .secretName }}
+            - name: RANKWARDEN_INCIDENT_WEBHOOK
+              valueFrom: {secretKeyRef: {name: {{ quote .secretName }}, key: {{ .secretKey | default "url" | quote }}}}
+            {{- else if .url }}
+            - {name: RANKWARDEN_INCIDENT_WEBHOOK, value: {{ .url | replace "$" "$$" | quote }}}
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           {{- with (.Values.evidence).credentialsSecret }}
           envFrom: [{secretRef: {name: {{ quote . }}}}]
           {{- end }}
-          volumeMounts: [{name: evidence, mountPath: /evidence}]
+          volumeMounts:
+            - {name: evidence, mountPath: /evidence}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: sidecars, containerPort: 8443}
             - {name: metrics, containerPort: 8080}
-          readinessProbe:
-            httpGet: {path: /healthz, port: sidecars, scheme: HTTPS}
-            periodSeconds: 2
-            timeoutSeconds: 5
-          resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          startupProbe: {{ include "rankwarden.probe" (list (.Values.probes).startup 1 300) }}
+          readinessProbe: {{ include "rankwarden.probe" (list (.Values.probes).readiness 2 3) }}
+          livenessProbe: {{ include "rankwarden.probe" (list (.Values.probes).liveness 10 6) }}
 ---
 apiVersion: v1
 kind: Service
