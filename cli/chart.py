@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("chart", nargs="?", type=Path, default=CHART)
     chart = parser.parse_args().chart
     root = read((chart / "values.yaml").read_text())
-    schema = {"$schema": "http://json-schema.org/draft-07/schema#"} | root.schema()
+    schema: Schema = {"$schema": "http://json-schema.org/draft-07/schema#"} | root.schema()
     schema["properties"] |= FOREIGN
     schema["patternProperties"] = {"^x-": {}}
     # Lists of words stay on one line.
