@@ -199,7 +199,7 @@ monitoring:
     labels: {grafana_dashboard: "1"}
     # Their annotations, as for a folder in Grafana.
     annotations: {}
-  # The address of your copy of the runbook, for the alerts to link to.
+  # The address of your copy of `docs/alerts.md`, for the alerts to link to.
   runbookUrl: ""
 
 # Each incident is posted there as JSON, in a form that Slack takes.

@@ -160,14 +160,14 @@ def test_no_hook_runs_before_an_upgrade_that_changes_no_crd():
 
 
 def test_users_roles_allow_what_they_should_and_no_more():
-    kinds = ["nccljobs", "watchedjobs", "nodequarantines"]
+    kinds = ["nccljobs", "watchedjobs", "nodequarantines", "nodes"]
     read, write = {"get", "list", "watch"}, {"create", "update", "patch", "delete"}
     edit = {"nccljobs": read | write, "watchedjobs": read | {"patch"}}
     expected = {
         "view": {"nccljobs": read, "watchedjobs": read},
         "edit": edit,
         "admin": edit,
-        "rankwarden-quarantine": {"nodequarantines": read | write},
+        "rankwarden-quarantine": {"nodequarantines": read | write, "nodes": {"get", "list"}},
     }
     place = Job("roles")
     for role in expected:

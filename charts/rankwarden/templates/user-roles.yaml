@@ -28,3 +28,5 @@ metadata:
   {{- include "rankwarden.metadataOf" (list . "quarantine" dict) | nindent 2 }}
 rules:
   - {apiGroups: [rankwarden.dev], resources: [nodequarantines], verbs: [get, list, watch, create, update, patch, delete]}
+  # `kubectl rankwarden` completes and checks a node's name, and waits for its taint to go.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
