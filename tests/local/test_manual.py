@@ -89,7 +89,8 @@ def test_every_reason_is_listed():
 @cache
 def flags_of(program, *subcommand):
     program = os.environ["RANKWARDEN_BINARY"] if program == "rankwarden" else ROOT / program
-    said = subprocess.check_output([program, *subcommand, "--help"], text=True)
+    env = os.environ | {"KUBECONFIG": os.devnull}
+    said = subprocess.check_output([program, *subcommand, "--help"], text=True, env=env)
     return set(re.findall(r"(?<![\w-])--?[\w-]+", said))
 
 
@@ -102,9 +103,11 @@ def test_our_commands_have_the_flags_and_the_files_that_the_manual_gives_them():
     used = [found for text in texts for found in re.findall(ours, text, re.M)]
     assert len(used) > 30
     for binary, subcommand, script, rest in used:
-        known = flags_of(binary, subcommand) if binary else flags_of(script)
-        for flag in re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", rest.partition(" -- ")[0]):
-            assert flag.replace("_", "-") in known, f"{subcommand}{script}{rest}"
+        given = re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", rest.partition(" -- ")[0])
+        # A script that is given no flag may have none, and would do its work if asked for help.
+        if binary or given:
+            known = flags_of(binary, subcommand) if binary else flags_of(script)
+            assert {it.replace("_", "-") for it in given} <= known, f"{subcommand}{script}{rest}"
     folders = r"(?<![\w/.-])(?:charts|cli|crds|docs|examples|fuzz|tests)/[\w/.-]*"
     paths = {path for text in texts for path in re.findall(folders, text)}
     assert [path for path in paths if not (ROOT / path).exists()] == []
