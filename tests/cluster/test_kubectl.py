@@ -6,11 +6,10 @@ import os
 import signal
 import tarfile
 
-from users import JOBS, READ, User, rule
-
 from harness import wait_for
 from jobs import FOREVER, REAL, Job, causes, demo, kill_rank, pod_spec, rank_process
 from operators import NAMESPACE, analyze
+from users import JOBS, READ, User, rule
 
 
 def proxy(user, path, key="", method="GET", service="https:rankwarden:443"):

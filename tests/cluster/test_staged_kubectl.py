@@ -8,13 +8,13 @@ import subprocess
 import tarfile
 
 import pytest
-from users import JOBS, READ, User, rule
 
 from api import TAINT
 from harness import PATIENCE, free_port, wait_for
 from jobs import Job, demo
 from operators import NAMESPACE, analyze
 from stage import HOST, exited
+from users import JOBS, READ, User, rule
 
 pytestmark = pytest.mark.xdist_group("stage")
 

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from attached import SECRET, Pod, exit_of
 
+from attached import SECRET, Pod, exit_of
 from harness import JOBS, place_of, wait_for
 
 
