@@ -4,39 +4,44 @@
 //! is when the rank has passed its data up, so a leaf "finishes" an all-reduce that its peers have not
 //! even joined. Such a rank is taken to be still in it until every member has finished.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use rankwarden_protocol::{Collective, CommState, Position, RankEvidence, Unfinished};
+use rankwarden_protocol::{Collective, CommState, Position, Unfinished};
 
+use crate::job::Job;
 use crate::waits::has_finished;
 
-pub fn reopen<'a>(ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Vec<Cow<'a, RankEvidence>> {
-    let ranks: Vec<_> = ranks.into_iter().collect();
-    let mut positions: BTreeMap<&str, Vec<&Position>> = BTreeMap::new();
-    for comm in ranks.iter().flat_map(|rank| &rank.comms) {
-        positions.entry(&comm.id).or_default().extend(&comm.position);
-    }
-    let mut known = BTreeMap::new();
-    let mut is_open = |comm: &'a CommState| {
-        let (it, order) = comm.position.as_ref()?.doubtful?;
-        let is_anyone_short = || positions[&*comm.id].iter().any(|p| !has_finished(p, &it));
-        let key = (&comm.id, it.signature.op, it.seq);
-        known.entry(key).or_insert_with(is_anyone_short).then_some((it, order))
-    };
-    let mend = |rank: &'a RankEvidence| {
-        let mut mended = Cow::Borrowed(rank);
-        for (at, comm) in rank.comms.iter().enumerate() {
-            if let Some((collective, order)) = is_open(comm) {
-                mended.to_mut().comms[at]
-                    .position
-                    .iter_mut()
-                    .for_each(|p| put_back(p, collective, order));
+/// A member's state, with its last collective unfinished again.
+pub struct Reopened {
+    /// Its place in `Job::comms`, and then in `Comm::members`.
+    at: (usize, usize),
+    state: CommState,
+}
+
+pub fn reopen(job: &Job) -> Vec<Reopened> {
+    let mut reopened = Vec::new();
+    for (comm_at, comm) in job.comms.iter().enumerate() {
+        let mut is_open = BTreeMap::new();
+        for (member_at, member) in comm.members.iter().enumerate() {
+            let doubtful = member.state.position.as_ref().and_then(|position| position.doubtful);
+            let Some((it, order)) = doubtful else { continue };
+            let is_anyone_short = || comm.positions().any(|(_, p)| !has_finished(p, &it));
+            if *is_open.entry((it.signature.op, it.seq)).or_insert_with(is_anyone_short) {
+                let mut state = member.state.clone();
+                state.position.iter_mut().for_each(|position| put_back(position, it, order));
+                reopened.push(Reopened { at: (comm_at, member_at), state });
             }
         }
-        mended
-    };
-    ranks.into_iter().map(mend).collect()
+    }
+    reopened
+}
+
+/// Only the job's communicators change, so rules must read what is unfinished from those.
+pub fn apply<'a>(mut job: Job<'a>, reopened: &'a [Reopened]) -> Job<'a> {
+    for Reopened { at: (comm, member), state } in reopened {
+        job.comms[*comm].members[*member].state = state;
+    }
+    job
 }
 
 fn put_back(position: &mut Position, collective: Collective, order: u64) {

@@ -1,6 +1,6 @@
 //! The evidence of all ranks, joined by communicator.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use rankwarden_protocol::{Case, Clue, CommState, Position, Rank, RankEvidence, rank_ranges};
 
@@ -38,12 +38,14 @@ impl<'a> Job<'a> {
         let mut ranks: Vec<_> = ranks.into_iter().filter(|r| r.rank < world_size).collect();
         ranks.sort_by_key(|r| r.rank);
         ranks.dedup_by_key(|r| r.rank);
-        let mut by_id: BTreeMap<&str, Vec<Member>> = BTreeMap::new();
+        let mut by_id: HashMap<&str, Vec<Member>> = HashMap::new();
         for (index, evidence) in ranks.iter().enumerate() {
             for state in &evidence.comms {
                 by_id.entry(&state.id).or_default().push(Member { index, evidence, state });
             }
         }
+        let mut by_id = Vec::from_iter(by_id);
+        by_id.sort_unstable_by_key(|(id, _)| *id);
         let comms = by_id.into_iter().filter_map(|(id, members)| Comm::new(id, members)).collect();
         let clues = ranks.iter().flat_map(|rank| &rank.clues).collect();
         Self { world_size, ranks, comms, clues, is_over: false }
@@ -91,6 +93,9 @@ impl<'a> Comm<'a> {
     }
 
     pub fn member(&self, local_rank: u32) -> Option<Member<'a>> {
+        if self.members.len() == self.size {
+            return self.members.get(local_rank as usize).copied();
+        }
         let found = self.members.binary_search_by_key(&local_rank, |m| m.state.local_rank);
         found.ok().map(|at| self.members[at])
     }

@@ -77,8 +77,9 @@ impl Finding {
 
 /// Diagnoses a running job of `world_size` ranks from the evidence of those that reported.
 pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Finding {
-    let ranks = doubt::reopen(ranks);
-    judge(&Job::new(world_size, ranks.iter().map(AsRef::as_ref)))
+    let job = Job::new(world_size, ranks);
+    let reopened = doubt::reopen(&job);
+    judge(&doubt::apply(job, &reopened))
 }
 
 /// Diagnoses the last of a job's attempts, which are given oldest first, from what files say.

@@ -3,10 +3,12 @@
 //! Cheap signs (digests, counts) show that a communicator's ranks have parted ways. Their
 //! histories, asked for only then, show where and how. The minority is named.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Collective, Op, Position, Rank, Signature, Verdict, name_ranks};
+use rankwarden_protocol::{
+    Cause, Collective, Lane, Op, Position, Rank, Signature, Verdict, name_ranks,
+};
 
 use crate::cite::{self, MAX_CITED};
 use crate::job::{Comm, Job, Member};
@@ -14,6 +16,9 @@ use crate::{Finding, Urgency};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// The histories of a larger communicator, 70 KB a rank, would not arrive in that time, and some of
+/// them name fewer ranks than all the digests do.
+const MAX_HISTORIES: usize = 512;
 /// A rank's counts are read one by one, so they only fit together once it stands still.
 const AT_REST: Duration = Duration::from_secs(1);
 
@@ -73,14 +78,16 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
     for side in sides.into_iter().take(MAX_CITED) {
         verdict.cite(format!("collectives of group {}", comm.name), side);
     }
-    let complete = exact && sorted(&camps).len() == comm.size;
+    let can_ask = comm.size <= MAX_HISTORIES;
+    let complete = (exact || !can_ask) && sorted(&camps).len() == comm.size;
     let patience = if complete { Duration::ZERO } else { PATIENCE };
     let mut finding = Finding::new(verdict, Urgency::Fatal { patience });
-    finding.wants.histories.push(comm.id.to_owned());
+    finding.wants.histories.extend(can_ask.then(|| comm.id.to_owned()));
     finding
 }
 
-/// The earliest digest on which ranks differ.
+/// The earliest digest on which ranks differ. Where no histories will follow, it is the earliest that
+/// has a majority, if any has.
 fn split_digests(comm: &Comm) -> Option<Split> {
     let digests = || {
         comm.positions().flat_map(|(member, position)| {
@@ -93,7 +100,15 @@ fn split_digests(comm: &Comm) -> Option<Split> {
     let mut first_seen = BTreeMap::new();
     let differing =
         digests().filter(|(key, sum, _)| *first_seen.entry(*key).or_insert(*sum) != *sum);
-    let (upto, op) = differing.map(|(key, ..)| key).min()?;
+    let differing: BTreeSet<_> = differing.map(|(key, ..)| key).collect();
+    let earliest = *differing.first()?;
+    let mut votes: BTreeMap<_, usize> = BTreeMap::new();
+    if comm.size > MAX_HISTORIES {
+        let disputed = digests().filter(|(key, ..)| differing.contains(key));
+        disputed.for_each(|(key, sum, _)| *votes.entry((key, sum)).or_default() += 1);
+    }
+    let settled = votes.into_iter().find(|(_, votes)| votes * 2 > comm.size);
+    let (upto, op) = settled.map_or(earliest, |((key, _), _)| key);
     let by_sum =
         group(digests().filter(|(key, ..)| *key == (upto, op)).map(|(_, sum, m)| (sum, m)));
     Some(Split {
@@ -132,6 +147,11 @@ fn split_counts(comm: &Comm) -> Option<Split> {
         (member.evidence.quiet >= AT_REST || member.evidence.process.exit().is_some())
             && is_whole(position)
     });
+    let (_, first) = at_rest.clone().next()?;
+    let count = |lane: &Lane| (lane.op, lane.issued);
+    if at_rest.clone().all(|(_, p)| p.lanes.iter().map(count).eq(first.lanes.iter().map(count))) {
+        return None;
+    }
     let counts = |position: &Position| -> BTreeMap<_, _> {
         position.lanes.iter().filter_map(|lane| Some((lane.op?, lane.issued))).collect()
     };

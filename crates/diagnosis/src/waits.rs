@@ -58,6 +58,13 @@ impl Waits {
     }
 
     fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>, is_over: bool) {
+        let live: Vec<_> = comm
+            .positions()
+            .filter(|(member, p)| can_wait(member) && !is_through(member, p))
+            .collect();
+        if live.is_empty() {
+            return;
+        }
         let mut least = BTreeMap::new();
         for lane in comm.positions().flat_map(|(_, position)| &position.lanes) {
             least
@@ -66,10 +73,6 @@ impl Waits {
         }
         let ahead_in =
             |position: &'a Position| position.lanes.iter().find(|l| Some(l.issued) > least[&l.op]);
-        let live: Vec<_> = comm
-            .positions()
-            .filter(|(member, p)| can_wait(member) && !is_through(member, p))
-            .collect();
         let place =
             |position: &Position| position.oldest().map(|oldest| (oldest.signature.op, oldest.seq));
         let mut crowds = BTreeMap::new();

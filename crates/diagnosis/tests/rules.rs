@@ -360,3 +360,20 @@ fn an_image_that_is_too_new_for_a_driver_quarantines_no_node_but_a_broken_driver
         assert_eq!((verdict.cause, verdict.action), (Cause::GpuFault, action), "{text}");
     }
 }
+
+#[test]
+fn in_a_group_too_large_for_histories_the_digest_that_most_ranks_have_names_the_culprit() {
+    let members: Vec<_> = (0..600).map(|rank| (rank, 8, 8)).collect();
+    let mut job = Job::new(600).group("world", &members);
+    for rank in 0..600 {
+        job = job.at(rank, |position| {
+            let (digests, sum) = (&mut position.lanes[0].digests, u64::from(rank == 7));
+            *digests = vec![Digest { upto: 8, sum }];
+            digests.extend((rank < 10).then_some(Digest { upto: 5, sum }));
+            position.history = None;
+        });
+    }
+    job.expect(Cause::Mismatch, &[7], &[]);
+    let Finding { wants, urgency, .. } = job.finding();
+    assert_eq!((wants.histories.len(), urgency), (0, Urgency::Fatal { patience: Duration::ZERO }));
+}

@@ -4,11 +4,10 @@
 //! Only such lengths are compared, never two clocks. A rank that is late because it has itself waited
 //! in another group is not named.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, CommState, Op, RankEvidence, Verdict, format_duration, name_ranks,
+    Cause, CommState, Op, RankEvidence, Verdict, Waited, format_duration, name_ranks,
 };
 
 use crate::cite::{MAX_CITED, agree, subject};
@@ -25,12 +24,19 @@ const SHARE: f64 = 0.08;
 struct Tally {
     /// When it came last by far: by how many microseconds.
     late: Vec<u64>,
-    /// When another rank did: how much longer this one waited.
-    kept: Vec<u64>,
+    /// When another rank did: how much longer this one waited, in all.
+    kept: u64,
     /// By how much it came after the median rank in all, jitter included.
     behind: u64,
     /// From the start of the first collective that was compared to the end of the last.
     span: Option<(u64, u64)>,
+}
+
+/// One of a rank's communicators.
+struct Seat<'a> {
+    comm: &'a Comm<'a>,
+    state: &'a CommState,
+    tally: Tally,
 }
 
 struct Lateness<'a> {
@@ -43,24 +49,27 @@ struct Lateness<'a> {
 }
 
 pub fn find(job: &Job) -> Option<Verdict> {
-    let mut tallies: BTreeMap<usize, Vec<(&Comm, Tally)>> = BTreeMap::new();
+    if job.comms.iter().flat_map(Comm::positions).all(|(_, position)| position.waited.is_empty()) {
+        return None;
+    }
+    let mut all: Vec<Vec<Seat>> = job.ranks.iter().map(|_| Vec::new()).collect();
     for comm in &job.comms {
         for (member, tally) in comm.members.iter().zip(tally(comm)) {
-            tallies.entry(member.index).or_default().push((comm, tally));
+            all[member.index].push(Seat { comm, state: member.state, tally });
         }
     }
     let mut found = Vec::new();
-    for (index, tallies) in &tallies {
-        let late = tallies.iter().filter_map(|(comm, tally)| lateness(comm, tally));
-        let late = late.filter(|late| !is_pipeline(late.comm, job, *index));
+    for (index, seats) in all.iter().enumerate() {
+        let late = seats.iter().filter_map(|seat| lateness(seat.comm, &seat.tally));
+        let late = late.filter(|late| !is_pipeline(late.comm, &all, index));
         // What happened at start-up, in a group that has been quiet since, is over.
-        let now = tallies.iter().filter_map(|(_, tally)| tally.span).map(|(_, ended)| ended).max();
+        let now = seats.iter().filter_map(|seat| seat.tally.span).map(|(_, ended)| ended).max();
         let late = late.filter(|late| Some(late.ended.saturating_add(3 * late.period)) >= now);
         let Some(worst) = late.max_by(|a, b| a.share.total_cmp(&b.share)) else { continue };
-        if share_kept(job.ranks[*index], tallies, worst.period)
+        if share_kept(job.ranks[index], seats, worst.period)
             .is_some_and(|kept| kept < worst.share / 3.)
         {
-            found.push((job.ranks[*index], worst));
+            found.push((job.ranks[index], worst));
         }
     }
     // Waiting in a receive is not measured, so a rank that has any may be late for another's sake.
@@ -107,18 +116,17 @@ pub fn shares_behind(comm: &Comm) -> Vec<Option<(f64, u64)>> {
 
 /// The share of its time that others have kept this rank waiting, measured over at least
 /// one `period` of its lateness. Where times cannot be compared, all of its own counts.
-fn share_kept(rank: &RankEvidence, tallies: &[(&Comm, Tally)], period: u64) -> Option<f64> {
+fn share_kept(rank: &RankEvidence, seats: &[Seat], period: u64) -> Option<f64> {
     let share = |state: &CommState| {
         let waited = &state.position.as_ref()?.waited;
         let (Some(first), Some(last)) = (waited.first(), waited.last()) else { return Some(0.) };
-        let tally = tallies.iter().find(|(comm, _)| comm.id == state.id).map(|(_, tally)| tally);
+        let tally = seats.iter().find(|seat| seat.comm.id == state.id).map(|seat| &seat.tally);
         let compared = tally.filter(|tally| tally.span.is_some());
         let unmatched = waited.iter().filter(|it| compared.is_none() || !needs_all(it.op));
         let long = unmatched.map(|it| it.micros).filter(|micros| *micros >= LATE_MICROS);
         let share = |micros: f64, length: u64| micros / length.max(period).max(1) as f64;
         let length = last.at.saturating_sub(first.at).saturating_add(first.micros);
-        let kept =
-            compared.map_or(0., |it| share(it.kept.iter().map(|it| *it as f64).sum(), it.length()));
+        let kept = compared.map_or(0., |it| share(it.kept as f64, it.length()));
         Some(kept + share(long.map(|it| it as f64).sum(), length))
     };
     rank.comms.iter().filter(|comm| comm.size > 1).map(share).sum()
@@ -126,28 +134,31 @@ fn share_kept(rank: &RankEvidence, tallies: &[(&Comm, Tally)], period: u64) -> O
 
 /// For each member, over the collectives that all of them have timed.
 fn tally(comm: &Comm) -> Vec<Tally> {
-    let mut samples: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (_, position) in comm.positions() {
-        for waited in position.waited.iter().filter(|waited| needs_all(waited.op)) {
-            samples.entry((waited.op, waited.seq, waited.more)).or_default().push(waited);
+    let mut tallies: Vec<_> = comm.members.iter().map(|_| Tally::default()).collect();
+    let Some((_, first)) = comm.positions().next() else { return tallies };
+    let key = |waited: &Waited| (waited.op, waited.seq, waited.more);
+    let mut keys: Vec<_> = first.waited.iter().filter(|it| needs_all(it.op)).map(key).collect();
+    keys.sort_unstable();
+    keys.dedup();
+    // Both passes go member by member, as the samples lie in memory.
+    let mut times = vec![Vec::new(); keys.len()];
+    for (earlier, (_, position)) in comm.positions().enumerate() {
+        for waited in &position.waited {
+            let all = keys.binary_search(&key(waited)).ok().map(|at| &mut times[at]);
+            all.filter(|all| all.len() == earlier)
+                .into_iter()
+                .for_each(|it| it.push(waited.micros));
         }
     }
-    let mut tallies: Vec<_> = comm.members.iter().map(|_| Tally::default()).collect();
-    for all in samples.values().filter(|all| all.len() == comm.size) {
-        let mut times: Vec<_> = all.iter().map(|waited| waited.micros).collect();
-        times.sort_unstable();
-        let (least, usual) = (times[0], times[times.len() / 2]);
-        for (tally, waited) in tallies.iter_mut().zip(all) {
-            let (began, ended) = (waited.at.saturating_sub(waited.micros), waited.at);
-            tally.span =
-                Some(tally.span.map_or((began, ended), |(a, b)| (a.min(began), b.max(ended))));
-            let (kept, late) = (waited.micros - least, usual.saturating_sub(waited.micros));
-            tally.behind = tally.behind.saturating_add(late);
-            if late >= LATE_MICROS && kept < late / 2 {
-                tally.late.push(late);
-            } else if kept >= LATE_MICROS {
-                tally.kept.push(kept);
-            }
+    let least_and_usual = |mut all: Vec<u64>| {
+        let least = *all.iter().min().filter(|_| all.len() == comm.size)?;
+        Some((least, *all.select_nth_unstable(comm.size / 2).1))
+    };
+    let norms: Vec<_> = times.into_iter().map(least_and_usual).collect();
+    for (tally, (_, position)) in tallies.iter_mut().zip(comm.positions()) {
+        for waited in &position.waited {
+            let norm = keys.binary_search(&key(waited)).ok().and_then(|at| norms[at]);
+            norm.into_iter().for_each(|(least, usual)| tally.add(waited, least, usual));
         }
     }
     tallies
@@ -171,12 +182,12 @@ fn lateness<'a>(comm: &'a Comm<'a>, tally: &Tally) -> Option<Lateness<'a>> {
 }
 
 /// Whether the group holds a rank that this one exchanges data with. Stages may rightly differ.
-fn is_pipeline(comm: &Comm, job: &Job, index: usize) -> bool {
-    job.comms.iter().any(|other| {
-        let own = other.members.iter().find(|member| member.index == index);
-        let peers = own.and_then(|own| own.state.position.as_ref()?.peers.as_ref());
-        let mut peers = peers.into_iter().flatten().filter_map(|counts| other.member(counts.peer));
-        peers.any(|peer| peer.index != index && comm.members.iter().any(|m| m.index == peer.index))
+fn is_pipeline(comm: &Comm, all: &[Vec<Seat>], index: usize) -> bool {
+    let is_member = |index: usize| all[index].iter().any(|seat| seat.comm.id == comm.id);
+    all[index].iter().any(|own| {
+        let peers = own.state.position.iter().flat_map(|position| position.peers.iter().flatten());
+        let mut peers = peers.filter_map(|counts| own.comm.member(counts.peer));
+        peers.any(|peer| peer.index != index && is_member(peer.index))
     })
 }
 
@@ -185,6 +196,20 @@ fn needs_all(op: Op) -> bool {
 }
 
 impl Tally {
+    /// `least` and `usual` are the shortest and the median time of all members in that collective.
+    fn add(&mut self, waited: &Waited, least: u64, usual: u64) {
+        let (began, ended) = (waited.at.saturating_sub(waited.micros), waited.at);
+        self.span = Some(self.span.map_or((began, ended), |(a, b)| (a.min(began), b.max(ended))));
+        let (kept, late) =
+            (waited.micros.saturating_sub(least), usual.saturating_sub(waited.micros));
+        self.behind = self.behind.saturating_add(late);
+        if late >= LATE_MICROS && kept < late / 2 {
+            self.late.push(late);
+        } else if kept >= LATE_MICROS {
+            self.kept = self.kept.saturating_add(kept);
+        }
+    }
+
     fn length(&self) -> u64 {
         self.span.map_or(0, |(began, ended)| ended - began)
     }
