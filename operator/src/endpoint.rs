@@ -90,6 +90,15 @@ impl Endpoint {
         }
     }
 
+    fn hear(&self, sender: &Sender, report: Report) -> Result<Directive, Refusal> {
+        let answer = match &sender.job {
+            AnyJob::Owned(job) => job.report(&sender.pod, report),
+            AnyJob::Attached(job) => job.report(&sender.pod, report),
+        };
+        self.monitor.heard(answer.as_ref().err());
+        answer
+    }
+
     async fn review(&self, caller: &Caller<'_>, pod: &str) -> Result<(), Refusal> {
         self.review_rate.check_key(&(pod.into(), caller.address)).map_err(|_| Refusal::TooOften)?;
         let _permit = self.reviewing.acquire().await;
@@ -122,12 +131,15 @@ impl Handler for Endpoint {
     }
 
     fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
-        let answer = match sender.job {
-            AnyJob::Owned(job) => job.report(&sender.pod, report),
-            AnyJob::Attached(job) => job.report(&sender.pod, report),
-        };
-        self.monitor.heard(answer.as_ref().err());
-        answer
+        self.hear(&sender, report)
+    }
+
+    async fn report_and_wait(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
+        let answer = self.hear(&sender, report)?;
+        Ok(match &sender.job {
+            AnyJob::Owned(job) => job.next_order(&sender.pod, answer).await,
+            AnyJob::Attached(_) => answer,
+        })
     }
 
     async fn evidence(

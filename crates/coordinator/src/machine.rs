@@ -78,6 +78,12 @@ impl Coordinator {
         self.slots.hear(slot, self.config.ranks_per_slot, address, report, now.monotonic)
     }
 
+    /// Whether a report since the last call may call for a decision at once. Stalls and mismatches
+    /// do not count, as only a diagnosis finds them.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.slots.has_news)
+    }
+
     /// Forgets what a slot has said, because another pod now holds it.
     pub fn forget(&mut self, slot: Slot) {
         self.slots.forget(slot);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Directive, Incident, Order, PROTOCOL_VERSION, Plan, Save, Slot, Wants,
+    Cause, Directive, Incident, Launcher, Order, PROTOCOL_VERSION, Plan, Save, Slot, Wants,
 };
 
 use crate::requests::DUMP_WITHIN;
@@ -57,11 +57,32 @@ impl Coordinator {
             .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
         let wants = Wants {
             stacks: own.filter(|rank| is_gathering || stacks.binary_search(rank).is_ok()).collect(),
-            histories: histories.clone(),
+            // An agent that is asked for any reports five times as often.
+            histories: histories.iter().filter(|id| self.slots.is_in(slot, id)).cloned().collect(),
             output: *output,
             times: self.attempt.stragglers.wants_times,
         };
         Directive { version: PROTOCOL_VERSION, order, wants, save, dump }
+    }
+
+    /// Whether the slot holds no process, and `directive` gives it nothing to start, stop, save or
+    /// show. It then has nothing to report until it is told something else.
+    pub fn leaves_idle(&self, slot: Slot, directive: &Directive) -> bool {
+        let Directive { order, wants, save, dump, .. } = directive;
+        let attempt = match order {
+            Order::Run(Plan { attempt, .. }) | Order::Stop { attempt, incident: None, .. } => {
+                attempt
+            }
+            _ => return false,
+        };
+        let is_done = |it: Launcher| it.empty && !it.terminating && it.attempt >= *attempt;
+        let asks = save.is_some() || dump.is_some() || !wants.histories.is_empty();
+        self.slots.launcher(slot).is_some_and(is_done) && !asks
+    }
+
+    /// The ids of the communicators whose recent collectives are asked for.
+    pub fn wanted_histories(&self) -> &[String] {
+        &self.attempt.suspicion.wants.histories
     }
 
     /// Whether the slot is one of the few that send their files of `incident` to the operator.

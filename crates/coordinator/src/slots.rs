@@ -70,6 +70,8 @@ struct Heard {
 pub struct Slots {
     heard: BTreeMap<Slot, Heard>,
     pub lost: BTreeMap<Slot, Loss>,
+    /// Set by a report in which a launcher has changed, evidence is saved or a rank has ended.
+    pub has_news: bool,
 }
 
 impl Slots {
@@ -107,7 +109,9 @@ impl Slots {
         report.ranks.sort_by_key(|rank| rank.rank);
         report.ranks.dedup_by_key(|rank| rank.rank);
         let Report { ranks, sequence, saved, .. } = report;
-        self.heard.insert(slot, Heard { at, address, launcher, ranks, sequence, saved });
+        let new = Heard { at, address, launcher, ranks, sequence, saved };
+        self.has_news |= old.is_none_or(|old| old.gist() != new.gist());
+        self.heard.insert(slot, new);
         Ok(())
     }
 
@@ -209,6 +213,16 @@ impl Slots {
         self.heard.get(&slot).map(|heard| (heard.launcher.attempt, heard.saved))
     }
 
+    pub fn launcher(&self, slot: Slot) -> Option<Launcher> {
+        self.heard.get(&slot).map(|heard| heard.launcher)
+    }
+
+    /// Whether a rank of the slot has shown the communicator with this id.
+    pub fn is_in(&self, slot: Slot, id: &str) -> bool {
+        let ranks = self.heard.get(&slot).into_iter().flat_map(|heard| &heard.ranks);
+        ranks.flat_map(|rank| &rank.comms).any(|comm| comm.id == id)
+    }
+
     /// Where slot 0 offers to listen.
     pub fn master(&self) -> Option<SocketAddr> {
         let heard = self.heard.get(&0)?;
@@ -232,6 +246,13 @@ fn verdict_on(losses: &BTreeMap<Slot, Loss>, ranks_per_slot: u32) -> Option<Verd
 }
 
 impl Heard {
+    fn gist(&self) -> impl PartialEq {
+        let exits = self.ranks.iter().filter(|rank| rank.process.exit().is_some()).count();
+        let failures = self.ranks.iter().filter(|rank| rank.failure.is_some()).count();
+        let Launcher { attempt, empty, terminating, .. } = self.launcher;
+        (attempt, empty, terminating, self.saved, exits, failures)
+    }
+
     fn is_fresh(&self, now: Duration) -> bool {
         now.saturating_sub(self.at) <= FRESH
     }

@@ -8,7 +8,7 @@ use axum::body::Bytes;
 use rankwarden_protocol::{Directive, Report, truncate};
 use reqwest::{RequestBuilder, Response, StatusCode};
 
-use crate::{EVIDENCE_PATH, MISFIT, NOT_LEADER, REPORT_PATH, use_ring};
+use crate::{EVIDENCE_PATH, MAY_WAIT, MISFIT, NOT_LEADER, REPORT_PATH, use_ring};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -74,7 +74,9 @@ impl Client {
     /// Sends a report and returns the answer.
     pub async fn exchange(&self, report: &Report) -> Result<Directive, ClientError> {
         let url = format!("{}{REPORT_PATH}", self.url);
-        let request = || self.http.post(&url).json(report).timeout(REPORT_TIMEOUT);
+        let (name, value) = MAY_WAIT;
+        let request =
+            || self.http.post(&url).header(name, value).json(report).timeout(REPORT_TIMEOUT);
         Ok(self.send(request).await?.json().await?)
     }
 

@@ -1,7 +1,8 @@
 //! Reports and directives over HTTPS, both ends. The caller brings authentication.
 //!
 //! An agent POSTs a report as JSON with a bearer token, and the answer is its directive. It PUTs
-//! its files of an incident as a `.tar.gz`.
+//! its files of an incident as a `.tar.gz`. With `Prefer: wait=1`, an answer that would change nothing
+//! may be held back for up to a second, so that the next order arrives as soon as there is one.
 
 mod client;
 mod secret;
@@ -17,6 +18,8 @@ pub const MAX_EVIDENCE_BYTES: usize = 32 << 20;
 
 const REPORT_PATH: &str = "/v1/report";
 const EVIDENCE_PATH: &str = "/v1/evidence";
+/// A header, as in RFC 7240.
+const MAY_WAIT: (&str, &str) = ("prefer", "wait=1");
 const MISFIT: axum::http::StatusCode = axum::http::StatusCode::PRECONDITION_FAILED;
 const NOT_LEADER: axum::http::StatusCode = axum::http::StatusCode::MISDIRECTED_REQUEST;
 

@@ -15,12 +15,16 @@ use axum_server::tls_rustls::RustlsConfig;
 use rankwarden_protocol::{Directive, Report};
 use tokio::sync::watch;
 
-use crate::{EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, REPORT_PATH, use_ring};
+use crate::{
+    EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MAY_WAIT, MISFIT, NOT_LEADER, REPORT_PATH, use_ring,
+};
 
 /// Several times a report of 16 ranks with their histories and stacks.
 const MAX_REPORT_BYTES: usize = 8 << 20;
 /// More than a report of that size has. An empty object takes a hundred times its size in memory.
 const MAX_REPORT_OBJECTS: usize = 250_000;
+/// Each connection keeps its buffer, which would otherwise grow to its largest report. Headers must fit.
+const BUFFER_BYTES: usize = 32 << 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The server's certificate and key, in PEM.
@@ -94,6 +98,15 @@ pub trait Handler: Send + Sync + 'static {
     /// Takes a report and answers it.
     fn report(&self, sender: Self::Sender, report: Report) -> Result<Directive, Refusal>;
 
+    /// The same for a sender that would rather wait up to a second than be told nothing new.
+    fn report_and_wait(
+        &self,
+        sender: Self::Sender,
+        report: Report,
+    ) -> impl Future<Output = Result<Directive, Refusal>> + Send {
+        std::future::ready(self.report(sender, report))
+    }
+
     /// Takes a slot's files of the incident with this mark, if they are wanted.
     fn evidence(
         &self,
@@ -121,7 +134,8 @@ pub async fn serve<H: Handler>(
         .with_state(handler)
         .merge(more);
     listener.set_nonblocking(true)?;
-    let server = axum_server::from_tcp_rustls(listener, tls.clone())?;
+    let mut server = axum_server::from_tcp_rustls(listener, tls.clone())?;
+    server.http_builder().http1().max_buf_size(BUFFER_BYTES);
     let renew = async {
         while identities.changed().await.is_ok() {
             let next = identities.borrow_and_update().clone();
@@ -146,13 +160,22 @@ async fn report<H: Handler>(
     let report_bytes = length(&headers).unwrap_or(usize::MAX).min(MAX_REPORT_BYTES);
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes };
     let sender = handler.authenticate(caller).await?;
-    let json = read(body, MAX_REPORT_BYTES).await?;
-    if json.iter().filter(|byte| **byte == b'{').count() > MAX_REPORT_OBJECTS {
+    let report = parse(&read(body, MAX_REPORT_BYTES).await?)?;
+    if headers.get(MAY_WAIT.0).is_some_and(|value| value == MAY_WAIT.1) {
+        handler.report_and_wait(sender, report).await.map(Json)
+    } else {
+        handler.report(sender, report).map(Json)
+    }
+}
+
+fn parse(json: &[u8]) -> Result<Report, Refusal> {
+    let objects = || json.iter().filter(|byte| **byte == b'{').count();
+    if json.len() > MAX_REPORT_OBJECTS && objects() > MAX_REPORT_OBJECTS {
         return Err(Refusal::Malformed(format!("it has over {MAX_REPORT_OBJECTS} objects")));
     }
-    let report = serde_json::from_slice(&json);
-    let report = report.map_err(|error| Refusal::Malformed(error.to_string()))?;
-    handler.report(sender, report).map(Json)
+    // Checking the whole text once is faster than checking each of its keys.
+    let text = str::from_utf8(json).map_err(|error| Refusal::Malformed(error.to_string()))?;
+    serde_json::from_str(text).map_err(|error| Refusal::Malformed(error.to_string()))
 }
 
 async fn evidence<H: Handler>(

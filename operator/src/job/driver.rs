@@ -7,9 +7,11 @@ use kube::api::{Api, PostParams};
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Record;
 use rankwarden_protocol::RankEvidence;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::clerk::Clerk;
+use super::tempo::Rest;
 use super::{Crew, Job, Profile, State, status};
 use crate::api::{JobStatus, time};
 use crate::evidence::Folder;
@@ -17,11 +19,6 @@ use crate::monitor::{JobMonitor, Sample};
 use crate::registry::Context;
 use crate::{CallError, Config, call, lock, now, watch};
 
-/// A job is looked at no more often than the first, and no less often than the second; a finished
-/// one, than the third.
-const FASTEST: Duration = Duration::from_millis(50);
-const SLOWEST: Duration = Duration::from_millis(500);
-const AT_REST: Duration = Duration::from_secs(2);
 /// Changes of status that store no decision are written at most this often. The details of a
 /// suspicion that stands change all the time, and are refreshed more rarely still.
 const RETELL: Duration = Duration::from_secs(1);
@@ -66,39 +63,59 @@ impl<C: Crew> Job<C> {
         };
         driver.clerk.take_over(&resource, &driver.profile()).await;
         loop {
-            if let Err(error) = driver.step().await {
-                tracing::warn!(
-                    job = driver.name,
-                    namespace,
-                    "a step failed, and will be tried again: {error}"
-                );
-                sleep(RETRY).await;
+            match driver.step().await {
+                Ok(cost) => self.rest(cost).await,
+                Err(error) => {
+                    tracing::warn!(
+                        job = driver.name,
+                        namespace,
+                        "a step failed, and will be tried again: {error}"
+                    );
+                    sleep(RETRY).await;
+                }
             }
-            sleep(FASTEST).await;
-            let is_over = lock(&self.state).coordinator.record().phase.is_final();
-            let _ = timeout(if is_over { AT_REST } else { SLOWEST }, self.news.notified()).await;
+        }
+    }
+
+    /// Waits until the next look is due.
+    async fn rest(&self, cost: Duration) {
+        let is_over = lock(&self.state).coordinator.record().phase.is_final();
+        let (rest, began) = (Rest::after(cost, is_over), Instant::now());
+        let after = async |pause, cue: &Notify| {
+            sleep_until(began + pause).await;
+            cue.notified().await;
+        };
+        tokio::select! {
+            () = after(rest.with_news, &self.news) => {}
+            () = after(rest.with_reports, &self.reports) => {}
+            () = sleep_until(began + rest.with_nothing) => {}
         }
     }
 }
 
 impl<C: Crew> Driver<C> {
-    async fn step(&mut self) -> Result<(), CallError> {
+    /// Returns for how long a look like this one keeps reports out.
+    async fn step(&mut self) -> Result<Duration, CallError> {
         let is_behind = |state: &State<C>| state.seen > watch::version(&state.resource);
         if is_behind(&lock(&self.job.state)) {
             self.refresh().await?;
         }
         let ruled = self.accuse().await;
+        let mut began = Instant::now();
         let proposal = self.propose(ruled);
         self.sample();
         if let Some(proposal) = proposal {
             self.store(proposal).await?;
+            // What follows from a decision does not wait for the diagnosis that led to it.
+            began = Instant::now();
         }
         let has_work = C::has_work(&mut lock(&self.job.state), &self.context);
+        let cost = began.elapsed();
         // Leaders can overlap. One whose record is out of date must not touch a pod.
         if has_work && self.refresh().await? {
             C::work(&self.job, &self.context).await?;
         }
-        Ok(())
+        Ok(cost)
     }
 
     fn profile(&self) -> Profile {
@@ -128,8 +145,12 @@ impl<C: Crew> Driver<C> {
 
     fn propose(&self, ruled: Option<Record>) -> Option<Proposal<C::Resource>> {
         let (context, state) = (&self.context, &mut *lock(&self.job.state));
+        let wanted = state.coordinator.wanted_histories().to_vec();
         let decided =
             ruled.or_else(|| C::decide(state, &context.warden.nodes(), &context.config.settings));
+        if state.coordinator.wanted_histories() != wanted {
+            self.job.orders.notify_waiters();
+        }
         let stored = state.coordinator.record();
         let (record, old) = (decided.unwrap_or_else(|| stored.clone()), state.stored());
         let new = if record == *stored && record.phase.is_final() {
@@ -207,6 +228,7 @@ impl<C: Crew> Driver<C> {
         state.resource = resource;
         state.configure();
         self.job.news.notify_one();
+        self.job.orders.notify_waiters();
         before
     }
 }

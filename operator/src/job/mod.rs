@@ -8,6 +8,7 @@ mod conditions;
 mod driver;
 pub mod owned;
 mod status;
+mod tempo;
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -94,7 +95,11 @@ pub struct Profile {
 
 pub struct Job<C: Crew> {
     state: Mutex<State<C>>,
+    /// These two wake the task: for what may call for a decision now, and for any other report.
     news: Notify,
+    reports: Notify,
+    /// Wakes the agents whose answers are held back.
+    orders: Notify,
     /// The recent incidents and dumps, each with a slot that has sent its files. Locked during an
     /// upload, so that no job takes more than one at a time.
     uploaded: tokio::sync::Mutex<BTreeSet<(Filing, Slot)>>,
@@ -115,7 +120,8 @@ impl<C: Crew> Job<C> {
         let coordinator = Coordinator::new(Config::default(), record, now());
         let mut state = State { resource, seen: 0, coordinator, crew: C::default() };
         state.configure();
-        Self { state: Mutex::new(state), news: Notify::new(), uploaded: Default::default() }
+        let (news, reports, orders, uploaded) = Default::default();
+        Self { state: Mutex::new(state), news, reports, orders, uploaded }
     }
 
     /// Notes that the job has changed. The watch may lag behind our own writes, so if the change is
@@ -127,8 +133,9 @@ impl<C: Crew> Job<C> {
 
     /// Takes a report from the pod with this UID.
     pub fn report(&self, uid: &str, report: Report) -> Result<Directive, Refusal> {
-        let directive = C::hear(&mut lock(&self.state), uid, report)?;
-        self.news.notify_one();
+        let state = &mut *lock(&self.state);
+        let directive = C::hear(state, uid, report)?;
+        if state.coordinator.take_news() { &self.news } else { &self.reports }.notify_one();
         Ok(directive)
     }
 

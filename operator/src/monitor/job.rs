@@ -33,7 +33,7 @@ pub struct JobMonitor {
     trouble_since: Option<f64>,
 }
 
-/// A job at one moment. It is taken under the job's lock, up to twenty times a second.
+/// A job at one moment. It is taken under the job's lock, at every look.
 pub struct Sample<'a> {
     pub coordinator: &'a Coordinator,
     pub status: Option<&'a JobStatus>,

@@ -76,3 +76,24 @@ fn a_rank_that_hangs_only_while_shutting_down_does_not_undo_the_work() {
         assert_eq!(sim.state().0 == Phase::Succeeded, want.1 == Reason::HungInShutdown);
     }
 }
+
+#[test]
+fn only_a_slot_with_nothing_to_stop_save_or_start_may_be_kept_waiting() {
+    let is_idle = |sim: &Sim| sim.coordinator.leaves_idle(0, &sim.coordinator.directive(0));
+    let mut sim = Sim::running();
+    assert!(!is_idle(&sim), "it has an attempt to start");
+    sim.saved = 0;
+    sim.train(1);
+    assert!(sim.coordinator.take_news() && !is_idle(&sim));
+    sim.train(1);
+    assert!(!sim.coordinator.take_news());
+    sim.crash();
+    assert!(sim.coordinator.take_news());
+    sim.empty(0, 1);
+    assert!(!is_idle(&sim), "it has evidence to save");
+    sim.saved = u32::MAX;
+    sim.empty(0, 1);
+    assert!(is_idle(&sim));
+    sim.empty(1, 1);
+    assert_eq!((sim.state(), is_idle(&sim)), ((Phase::Running, 2), false));
+}

@@ -13,7 +13,7 @@ use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{Config, Phase, Reason, Record};
 use rankwarden_protocol::{Directive, PROTOCOL_VERSION, Report, Slot};
 use rankwarden_transport::Refusal;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use self::account::News;
 use self::pace::Pace;
@@ -28,6 +28,8 @@ use crate::{CallError, Settings, call, lock, now, only};
 
 /// How long the watch may take to show our own changes to pods.
 const SEEN_WITHIN: Duration = Duration::from_secs(10);
+/// An answer is held back for less than the time between two reports, so that none comes later for it.
+const HOLD: Duration = Duration::from_millis(750);
 
 #[derive(Default)]
 pub struct Owned {
@@ -52,6 +54,33 @@ impl Job<Owned> {
     pub fn remove_pod(&self, uid: &str) {
         lock(&self.state).crew.roster.remove(uid);
         self.news.notify_one();
+    }
+
+    /// Holds back the `answer` to a pod that can only wait for its next order, until there is one.
+    /// A restart takes two such orders, and an agent that asked again would hear of each up to a
+    /// second late.
+    pub async fn next_order(&self, uid: &str, mut answer: Directive) -> Directive {
+        let deadline = Instant::now() + HOLD;
+        loop {
+            let changed = self.orders.notified();
+            {
+                let State { coordinator, crew, .. } = &*lock(&self.state);
+                let Some(slot) = crew.slot_spoken_for(uid) else { return answer };
+                answer = coordinator.directive(slot);
+                if !coordinator.leaves_idle(slot, &answer) || Instant::now() >= deadline {
+                    return answer;
+                }
+            }
+            let _ = timeout_at(deadline, changed).await;
+        }
+    }
+}
+
+impl Owned {
+    /// The slot that the pod holds, if the coordinator has that slot's report from this pod.
+    fn slot_spoken_for(&self, uid: &str) -> Option<Slot> {
+        let slot = self.slot_of(uid)?;
+        (self.roster.holder(slot)?.uid == uid && self.speakers.get(&slot)? == uid).then_some(slot)
     }
 }
 
