@@ -1,0 +1,132 @@
+#!/usr/bin/env python3
+"""One operator under a large job's reports, over TLS. See docs/performance.md.
+
+    tests/bench/scale.py RANKWARDEN AGENTS [SLOTS...]
+
+AGENTS is the example of rankwarden-transport. Each size, by default 205 and 2048, gets a new
+control plane and operator. The job is healthy until a round of times has passed, or for HEALTHY
+seconds if that is in the environment. Then it crashes, hangs and disagrees.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+
+from plane import cpu_seconds, listed, peak_megabytes, plane, wait_for
+
+RANKS_PER_POD = 8
+# Every fault is followed by another attempt, at once.
+SPEC = {
+    "ranksPerPod": RANKS_PER_POD,
+    "watch": {"stallTimeout": "5s"},
+    "recovery": {
+        "rules": [{"causes": ["mismatch"], "action": "restart"}],
+        "backoff": "1ms",
+    },
+}
+
+
+class Agents:
+    """The simulator's process, and what it has said."""
+
+    def __init__(self, program, cluster, slots):
+        folder, self.said = cluster.folder / "agents", {}
+        folder.mkdir()
+
+        def prepare(slot):
+            pod = cluster.run_pod(f"job-{slot}", slot)
+            (folder / f"{slot}.token").write_text(cluster.token(pod))
+            return cluster.authority(pod)
+
+        (folder / "ca.crt").write_text(cluster.each(prepare, range(slots))[0])
+        url = f"https://rankwarden.rankwarden.svc:{cluster.operator.port}"
+        self.errors = folder / "errors"
+        with self.errors.open("w") as errors:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            self.process = subprocess.Popen([program, url, folder, str(slots)], text=True, **pipes)
+        threading.Thread(target=self.listen, daemon=True).start()
+
+    def listen(self):
+        for event, attempt, value in map(str.split, self.process.stdout):
+            self.said[event, int(attempt)] = float(value)
+
+    def until(self, event, attempt):
+        wait_for(lambda: (event, attempt) in self.said, f"{event} {attempt}")
+        return self.said[event, attempt]
+
+    def plant(self, fault, attempt):
+        print(fault, attempt, file=self.process.stdin, flush=True)
+        return time.time()
+
+    def failures(self):
+        return len(self.errors.read_text().splitlines())
+
+
+def healthy(cluster, agents, slots):
+    operator = cluster.operator.process
+    period = min(max(slots * RANKS_PER_POD // 128, 5), 120)
+    time.sleep(2)
+    cluster.calls()
+    failures, began = agents.failures(), time.monotonic()
+    before = [cpu_seconds(it) for it in (operator, agents.process)]
+    time.sleep(float(os.environ.get("HEALTHY", period)))
+    took = time.monotonic() - began
+    ours, theirs = (
+        cpu_seconds(it) - at for it, at in zip((operator, agents.process), before, strict=True)
+    )
+    print(
+        f"  healthy for {took:.0f} s: {ours / took:.3f} cores (the simulator {theirs / took:.3f})"
+    )
+    print(f"    at most {peak_megabytes(operator):.0f} MB; API calls: {listed(cluster.calls())}")
+    print(f"    requests that failed: {agents.failures() - failures}", flush=True)
+    assert "incidents" not in cluster.status("job")
+
+
+def strike(cluster, agents, fault, attempt):
+    def verdict(status):
+        incidents = [it for it in status.get("incidents", []) if it["attempt"] == attempt]
+        return incidents[0] if incidents else status.get("suspicion")
+
+    operator = cluster.operator.process
+    before, planted = cpu_seconds(operator), agents.plant(fault, attempt)
+    status, named = cluster.when("job", verdict, f"a verdict on {fault}")
+    found = verdict(status)["cause"], verdict(status).get("culpritRanks")
+    assert found == (fault, f"{agents.until('culprit', attempt):.0f}"), verdict(status)
+    started = agents.until("started", attempt + 1)
+    cluster.when("job", lambda it: it["attempt"] == attempt + 1, "the next attempt")
+    # A crash needs only the culprit's report, which is sent at once.
+    reported = planted if fault == "crashed" else agents.until("reported", attempt)
+    print(
+        f"  {fault}: in status {named - planted:.2f} s after the fault and {named - reported:.2f} s"
+        f" after the reports; all slots run again after {started - planted:.2f} s"
+    )
+    cpu, peak = cpu_seconds(operator) - before, peak_megabytes(operator)
+    time.sleep(2)
+    print(f"    {cpu:.1f} s of CPU; at most {peak:.0f} MB; {listed(cluster.calls())}", flush=True)
+
+
+def main(binary, program, sizes):
+    for slots in sizes:
+        print(f"{slots} agents, {slots * RANKS_PER_POD} ranks", flush=True)
+        with plane(binary) as cluster:
+            cluster.add_nodes(slots)
+            cluster.create("job", slots, **SPEC)
+            agents = Agents(program, cluster, slots)
+            try:
+                agents.until("started", 1)
+                healthy(cluster, agents, slots)
+                for attempt, fault in enumerate(["crashed", "absent", "mismatch"], 1):
+                    strike(cluster, agents, fault, attempt)
+            finally:
+                agents.process.kill()
+                agents.process.wait()
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [binary, program, *sizes] if all(size.isdigit() for size in sizes):
+            main(binary, program, [int(size) for size in sizes] or [205, 2048])
+        case _:
+            sys.exit(__doc__)
