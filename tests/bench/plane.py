@@ -129,7 +129,7 @@ class Plane:
 
 
 def listed(calls, share=1):
-    return ", ".join(f"{n / share:.3g} {call}" for call, n in sorted(calls.items())) or "none"
+    return ", ".join(f"{n / share:.4g} {call}" for call, n in sorted(calls.items())) or "none"
 
 
 def cpu_seconds(process):
