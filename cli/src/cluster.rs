@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args;
@@ -22,6 +23,9 @@ pub async fn operator(args: args::Operator) -> anyhow::Result<()> {
     } = args;
     let settings =
         settings.parse().map_err(|error| anyhow!("a value of the chart is wrong: {error}"))?;
+    // Each agent keeps a connection, and a container's soft limit can be 1,024 files.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     // The kubelet sets this for each Service of the pod's namespace.
     let variable = format!("{}_SERVICE_HOST", name.to_uppercase().replace('-', "_"));
     let service_address = std::env::var(variable).ok().and_then(|address| address.parse().ok());

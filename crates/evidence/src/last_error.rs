@@ -10,6 +10,7 @@ use crate::logs::Rules;
 const RECENT_LINES: usize = 30;
 const MAX_MESSAGE: usize = 300;
 const MAX_FRAMES: usize = 64;
+const WATCHDOG_FAILED: &str = "watchdog thread terminated with exception: ";
 
 /// Describes an error, given its whole text, by the built-in log rules.
 pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
@@ -31,7 +32,10 @@ pub fn last_error(output: &str) -> Option<Failure> {
     let recent = &lines[first_recent..];
     // NCCL's errors go on over lines that look like errors themselves; an abort's cause comes first.
     let abort = recent.iter().rposition(|line| line.starts_with("what():"));
-    let mut start = first_recent + abort.or(recent.iter().rposition(|line| is_error(line)))?;
+    // Two watchdogs that abort at once cut each other's `what()` off, but each has logged its error.
+    let logged = || recent.iter().rposition(|line| line.contains(WATCHDOG_FAILED));
+    let mut start =
+        first_recent + abort.or_else(logged).or(recent.iter().rposition(|line| is_error(line)))?;
     let (mut text, frames) = (lines[start..].join("\n"), traceback(&lines[..start]));
     // A program may have wrapped the error that shows it to be a victim.
     while let Some(cause) = lines[..start].iter().rposition(|line| is_error(line))
@@ -40,6 +44,9 @@ pub fn last_error(output: &str) -> Option<Failure> {
         text.extend(["\n", lines[cause]]);
         start = cause;
     }
+    let logged = text.split_once(WATCHDOG_FAILED).filter(|_| abort.is_none());
+    let text =
+        logged.filter(|(before, _)| !before.contains('\n')).map_or(&*text, |(_, error)| error);
     Some(failure(text.trim_start_matches("what():"), frames))
 }
 
@@ -157,6 +164,11 @@ mod tests {
             ("  what():  NCCL error\nNET/IB : Got completion from peer a<1>", Some(Cause::Link)),
             ("DistStoreError: Timed out waiting for clients.", Some(Cause::Rendezvous)),
             ("AssertionError: found NaN in local grad norm", Some(Cause::Nan)),
+            (
+                "[rank1]:[E1226] Process group watchdog thread terminated with exception: CUDA error: \
+                 unspecified launch failure\nterminate called recursively",
+                Some(Cause::CudaError),
+            ),
             ("MemoryError", None),
         ] {
             assert_eq!(last_error(output).unwrap().cause, cause, "{output}");

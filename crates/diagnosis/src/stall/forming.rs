@@ -13,7 +13,10 @@ use crate::{Finding, Stall, Urgency};
 /// Calls that every rank of the job must make.
 const JOB_WIDE: [&str; 3] = ["init_process_group", "new_group", "split_group"];
 /// NCCL builds a communicator in its first collective.
-const COLLECTIVES: [&str; 6] = ["all_", "reduce", "broadcast", "barrier", "gather", "scatter"];
+const COLLECTIVES: [&str; 7] =
+    ["all_", "reduce", "broadcast", "barrier", "gather", "scatter", DDP_START];
+/// The first collective of most programs, in DDP's constructor.
+const DDP_START: &str = "_verify_param_shape_across_processes";
 
 /// Whether to read stacks after this long without an operation: all through the first minute, and
 /// then once in each.
@@ -71,6 +74,30 @@ pub fn find(job: &Job) -> Option<Finding> {
 /// The function of `torch.distributed` that the program has called, if the rank is in one.
 fn waits_in(stack: &[Frame]) -> Option<&str> {
     let inner = stack.iter().take_while(|frame| frame.file.contains("torch/distributed/"));
-    let calls = inner.filter(|frame| frame.file.ends_with("distributed_c10d.py"));
+    let calls = inner
+        .filter(|frame| frame.file.ends_with("distributed_c10d.py") || frame.function == DDP_START);
     calls.last().map(|frame| frame.function.as_str())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_that_build_their_communicator_in_ddps_constructor_wait_for_the_one_that_has_not_come()
+    {
+        let rank = |rank, file: &str, function: &str| RankEvidence {
+            rank,
+            stack: Some(vec![Frame {
+                file: file.into(),
+                function: function.into(),
+                ..Frame::default()
+            }]),
+            ..RankEvidence::default()
+        };
+        let waiter = |number| rank(number, "lib/torch/distributed/utils.py", DDP_START);
+        let ranks = [waiter(0), rank(1, "train.py", "load"), waiter(2)];
+        let verdict = find(&Job::new(3, &ranks)).unwrap().verdict;
+        assert_eq!((verdict.cause, verdict.culprit_ranks), (Cause::Rendezvous, vec![1]));
+    }
 }
