@@ -1,6 +1,7 @@
 """Python runs this at start-up, because the launcher or `preload` puts it on PYTHONPATH.
 
-It installs the shim, takes its folder off the path, and runs the sitecustomize that it hid.
+It installs the shim, takes its folder off the path, and runs the sitecustomize that it hid. A
+standby then waits here.
 """
 
 import os
@@ -9,7 +10,12 @@ import sys
 
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
+    role = os.environ.pop("RANKWARDEN_STANDBY_ROLE", "")
+    # The launcher's own process leads a session. Any other Python is a wrapper's helper.
+    role = role if role and os.getsid(0) == os.getpid() else ""
     try:
+        if role:
+            __import__("_rankwarden_standby")
         import _rankwarden_shim
 
         if os.environ.get("RANKWARDEN_SHIM") == here:
@@ -33,6 +39,17 @@ def _start() -> None:
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ours)
+        if role:
+            _take_part_in_standby(role)
+
+
+def _take_part_in_standby(role: str) -> None:
+    try:
+        sys.modules["_rankwarden_standby"].take_part(role)
+    except BaseException:
+        # Python would go on to the program, which a standby must not run before its release.
+        if not role.startswith(":"):
+            os._exit(1)
 
 
 _start()

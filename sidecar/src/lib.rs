@@ -38,6 +38,10 @@ impl SharedDir {
         self.0.join("seats")
     }
 
+    fn journals(&self) -> PathBuf {
+        self.0.join("imports")
+    }
+
     /// Files of one attempt must not be taken for the next one's, so each has its own folder.
     fn attempt(&self, attempt: u32) -> PathBuf {
         self.0.join(format!("attempt-{attempt}"))

@@ -1,5 +1,6 @@
 /* The time of each callback of the plugin in NCCL_PROFILER_PLUGIN, beside callbacks that do nothing.
- * See docs/testing.md. Both are called as NCCL calls them, through version 5 of the interface. */
+ * See docs/performance.md. Both are called as NCCL calls them, through version 5 of the interface.
+ * With the arguments RATE START SECONDS it is instead one rank of a healthy job, for sidecar.py. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -45,15 +46,35 @@ static double lap(void) {
   return ((last.tv_sec - before.tv_sec) * 1e9 + (last.tv_nsec - before.tv_nsec)) / BATCH;
 }
 
-int main(void) {
+/* Runs `rate` collectives a second from `start`, on the monotonic clock, which keeps the ranks in step. */
+static int load(Profiler *plugin, void *context, double rate, double start, double seconds) {
+  Descriptor coll = {COLL, .function = "AllReduce", .count = 1024, .data_type = "ncclFloat32", .channels = 1};
+  Descriptor kernel = {KERNEL};
+  for (struct timespec now; coll.seq < rate * seconds; usleep(1000)) {
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    double due = (now.tv_sec + now.tv_nsec / 1e9 - start) * rate;
+    for (void *running; coll.seq < due && coll.seq < rate * seconds; coll.seq++) {
+      plugin->start(context, &kernel.parent, &coll);
+      plugin->stop(kernel.parent);
+      plugin->start(context, &running, &kernel);
+      plugin->stop(running);
+    }
+  }
+  printf("%llu\n", (unsigned long long)coll.seq);
+  return 0;
+}
+
+int main(int count, char **words) {
   const char *path = getenv("NCCL_PROFILER_PLUGIN");
   void *library = path ? dlopen(path, RTLD_NOW) : NULL, *context, *colls[BATCH], *kernels[BATCH];
   if (!library) return fputs("run this under `rankwarden run --`\n", stderr), 1;
   static Profiler empty = {"empty", NULL, no_start, no_stop, no_state};
   Profiler *volatile both[] = {&empty, dlsym(library, "ncclProfiler_v5")};
   static int mask;
-  both[1]->init(&context, 1, &mask, NULL, 1, 2, 0, NULL);
+  int is_load = count == 4, ranks = is_load ? atoi(getenv("WORLD_SIZE")) : 2;
+  both[1]->init(&context, 1, &mask, NULL, 1, ranks, is_load ? atoi(getenv("RANK")) : 0, NULL);
   if (!(mask & KERNEL)) return fputs("the plugin is not recording kernels\n", stderr), 1;
+  if (is_load) return load(both[1], context, atof(words[1]), atof(words[2]), atof(words[3]));
 
   static double times[2][CALLS][ROUNDS];
   for (int round = 0; round < ROUNDS; round++) {

@@ -41,6 +41,8 @@ pub struct Job {
     pub max_restarts: u32,
     pub observe: bool,
     pub timeouts: Timeouts,
+    /// What standbys import besides PyTorch; `None` for no standbys.
+    pub standby: Option<Vec<String>>,
     /// `None` if this is the only machine.
     pub rendezvous: Option<Rendezvous>,
     /// Where to write the outcome and the [`Story`].
@@ -160,7 +162,9 @@ impl Job {
         let (command, assets) = (self.command.clone(), assets.path().into());
         let launcher = launcher::Config { command, shared, assets, grace: GRACE, temporary: true };
         tokio::select! {
-            outcome = launcher::run(launcher) => outcome.context("the launcher cannot start"),
+            outcome = launcher::run_with_standby(launcher, self.standby.clone()) => {
+                outcome.context("the launcher cannot start")
+            }
             never = agent::run(agent, exchange) => never,
         }
     }

@@ -50,6 +50,12 @@ pub struct Args {
     /// Name faults and say what would be done, but leave the ranks alone.
     #[arg(long)]
     pub observe: bool,
+    /// Keep the next attempt's interpreters ready, with PyTorch imported. This costs memory.
+    #[arg(long)]
+    pub standby: bool,
+    /// Further packages or modules for them to import. Implies --standby.
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = module)]
+    pub standby_modules: Vec<String>,
     /// Write the outcome and the incidents to this file, as JSON.
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
@@ -226,6 +232,12 @@ fn ranks(text: &str) -> Result<Ranks, String> {
         (_, Ok(count)) => Err(format!("{count} is not in 1..={MAX_RANKS_PER_SLOT}")),
         (_, Err(_)) => Err("write a number, gpu, cpu or auto".into()),
     }
+}
+
+fn module(text: &str) -> Result<String, String> {
+    let is_name = |it: &str| !it.is_empty() && it.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let name = text.split('.').all(is_name).then(|| text.into());
+    name.ok_or("write it as after `import`, such as transformers or megatron.core".into())
 }
 
 fn nodes(text: &str) -> Result<u32, String> {

@@ -44,12 +44,17 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let idle @ [_, ..] = &args.idle.given()[..] {
         tracing::warn!("these flags of torchrun's have no effect here: {}", idle.join(", "));
     }
+    let wants_standby = args.standby || !args.standby_modules.is_empty();
+    if wants_standby && args.observe {
+        tracing::warn!("there will be no standby: --observe restarts nothing");
+    }
     let job = local::Job {
         command,
         ranks: count(args.nproc_per_node)?,
         max_restarts: args.max_restarts,
         observe: args.observe,
         timeouts,
+        standby: (wants_standby && !args.observe).then_some(args.standby_modules),
         rendezvous: args.nodes.rendezvous()?,
         report: args.report,
     };

@@ -26,3 +26,7 @@ pub const SHIM: &str = "RANKWARDEN_SHIM";
 
 /// Likewise, the folder that is shared with the agent. A process that has it may be a rank.
 pub const SHARED: &str = "RANKWARDEN_SHARED";
+
+/// For a pod's launcher: the packages that standbys import, separated by commas. Unset, there are
+/// no standbys.
+pub const STANDBY: &str = "RANKWARDEN_STANDBY";

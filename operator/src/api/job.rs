@@ -83,6 +83,10 @@ pub struct NcclJobSpec {
     /// What is done about a fault. Can be edited while the job runs.
     #[serde(default)]
     pub recovery: Recovery,
+    /// Keeps the next attempt's Python interpreters ready in each pod, with PyTorch imported, so
+    /// that a restart skips the imports. {} switches it on. It costs memory. Applies to new pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby: Option<Standby>,
     /// The pods. The trainer is the container named "trainer", or else the first. Its command runs
     /// once for each rank, with the variables that torchrun sets, unless it is itself a launcher.
     pub template: PodTemplateSpec,
@@ -109,6 +113,15 @@ pub struct Watch {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("enum" = ["off", "light", "full"]))]
     pub level: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Standby {
+    /// Further packages or modules to import, such as transformers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 256), pattern(r"^\w+(\.\w+)*$")))]
+    pub modules: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

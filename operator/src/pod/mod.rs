@@ -226,14 +226,21 @@ fn wrap(trainer: &mut Container, job: &NcclJob) {
     trainer.command.get_or_insert_default().splice(..0, launcher.split(' ').map(String::from));
     trainer.volume_mounts.get_or_insert_default().extend(mounts());
     let is_launcher = job.spec.command_is_launcher.map(|it| it.to_string());
+    let standby = job.spec.standby.as_ref().map(|standby| {
+        standby.modules.iter().fold("torch".to_owned(), |all, module| all + "," + module)
+    });
     set_variables(
         trainer,
-        [(env::WATCH_LEVEL, job.spec.watch.level.clone()), (env::COMMAND_IS_LAUNCHER, is_launcher)],
+        [
+            (env::WATCH_LEVEL, job.spec.watch.level.clone()),
+            (env::COMMAND_IS_LAUNCHER, is_launcher),
+            (env::STANDBY, standby),
+        ],
     );
 }
 
 /// Adds these and the names of its secrets, unless it has its own values.
-fn set_variables(trainer: &mut Container, ours: [(&str, Option<String>); 2]) {
+fn set_variables<const N: usize>(trainer: &mut Container, ours: [(&str, Option<String>); N]) {
     let variables = trainer.env.get_or_insert_default();
     let is_secret =
         |it: &&EnvVar| it.value_from.as_ref().is_some_and(|from| from.secret_key_ref.is_some());

@@ -4,12 +4,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
-const SHIM: [(&str, &str); 5] = [
+const SHIM: [(&str, &str); 6] = [
     ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
     ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
     ("_rankwarden_inner.py", include_str!("../../shim/_rankwarden_inner.py")),
     ("_rankwarden_ending.py", include_str!("../../shim/_rankwarden_ending.py")),
     ("_rankwarden_attach.py", include_str!("../../shim/_rankwarden_attach.py")),
+    ("_rankwarden_standby.py", include_str!("../../shim/_rankwarden_standby.py")),
 ];
 
 /// Whether a frame of this file is the shim's, and so no part of the job's stack.

@@ -1,6 +1,7 @@
 //! The ranks of one attempt, from their start until the last of their processes is gone.
 
 use std::io;
+use std::process::Command;
 use std::time::Duration;
 
 use rankwarden_protocol::{Exit, Plan, Rank, env};
@@ -25,7 +26,7 @@ pub struct Attempt {
     pub number: u32,
     /// Whether this launcher has started ranks before.
     pub started_any: bool,
-    master_port: u16,
+    pub master_port: u16,
     /// One for each rank, or else the inner launcher's alone.
     ranks: Vec<RankProcess>,
     inner: Option<Inner>,
@@ -65,7 +66,14 @@ impl Attempt {
     }
 
     /// Starts the ranks. One that cannot be started counts as having exited with 127.
-    pub fn start(config: &Config, plan: Plan, started_before: bool) -> Self {
+    /// `adjust` has the last word on what each inherits from its keeper.
+    pub fn start(
+        config: &Config,
+        plan: Plan,
+        started_before: bool,
+        new_output: fn() -> Output,
+        mut adjust: impl FnMut(Rank, &mut Command) -> io::Result<()>,
+    ) -> Self {
         let common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
         if !started_before {
             log_variables(&common);
@@ -82,13 +90,8 @@ impl Attempt {
         }
         let start = |local_rank: u32| {
             let rank = plan.slot * plan.ranks_per_slot + local_rank;
-            let mut process = RankProcess {
-                rank,
-                keeper: None,
-                pid: None,
-                exit: None,
-                output: Output::default(),
-            };
+            let mut process =
+                RankProcess { rank, keeper: None, pid: None, exit: None, output: new_output() };
             let dir = config.shared.rank(plan.attempt, rank);
             let spawned = keeper::spawn(&command, |keeper| {
                 // Without its folder the rank runs unwatched.
@@ -103,7 +106,7 @@ impl Attempt {
                     keeper.envs(environment::of_rank(&plan, local_rank, &dir, inherited));
                 }
                 streams.attach(keeper);
-                io::Result::Ok(())
+                adjust(rank, keeper)
             });
             match spawned {
                 Ok((pid, link)) => {
@@ -150,6 +153,19 @@ impl Attempt {
         self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.keeper.is_none())
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.stopping
+    }
+
+    pub fn keepers(&self) -> Vec<u32> {
+        self.ranks.iter().filter_map(|rank| Some(rank.keeper.as_ref()?.0)).collect()
+    }
+
+    /// Each rank's first process, once that is known.
+    pub fn pids(&self) -> impl Iterator<Item = Option<u32>> {
+        self.ranks.iter().map(|rank| rank.pid)
+    }
+
     pub fn exits(&self) -> usize {
         let own = || self.ranks.iter().filter(|rank| rank.exit.is_some()).count();
         self.inner.as_ref().map_or_else(own, Inner::exits)
@@ -171,7 +187,8 @@ impl Attempt {
     }
 
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
-    pub async fn advance(&mut self) {
+    /// `other_keepers` are the launcher's, but not of this attempt.
+    pub async fn advance(&mut self, other_keepers: &[u32]) {
         let at = |time: Option<Instant>| async move {
             match time {
                 Some(time) => sleep_until(time).await,
@@ -184,7 +201,7 @@ impl Attempt {
                 self.kill_at = None;
                 self.instruct(&Instruction::Kill);
             }
-            () = at(self.sweep_at) => self.sweep(),
+            () = at(self.sweep_at) => self.sweep(other_keepers),
             () = at(self.inner.as_ref().and_then(|inner| inner.poll_at)) => {
                 self.inner.iter_mut().for_each(Inner::poll);
             }
@@ -256,10 +273,9 @@ impl Attempt {
         }
     }
 
-    fn sweep(&mut self) {
-        let is_keeper =
-            |pid| self.ranks.iter().any(|rank| rank.keeper.as_ref().is_some_and(|k| k.0 == pid));
-        let left = procfs::kill_children(|pid| is_keeper(pid) || self.strangers.contains(&pid));
+    fn sweep(&mut self, other_keepers: &[u32]) {
+        let spared = [&self.keepers(), other_keepers, &self.strangers].concat();
+        let left = procfs::kill_children(|pid| spared.contains(&pid));
         self.sweep_at = (left > 0).then(|| Instant::now() + SWEEP_EVERY);
     }
 }

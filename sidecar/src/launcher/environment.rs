@@ -1,5 +1,6 @@
 //! The variables that ranks get: torchrun's, and those that switch the watching on.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -55,12 +56,9 @@ fn of_place(plan: &Plan, local_rank: u32) -> Variables {
         ("GROUP_WORLD_SIZE", plan.slots),
         ("ROLE_RANK", rank),
         ("ROLE_WORLD_SIZE", world_size),
-        ("MASTER_PORT", plan.master.port().into()),
         (env::RESTART_COUNT, plan.attempt.saturating_sub(1)),
-        ("TORCHELASTIC_MAX_RESTARTS", plan.max_restarts),
     ];
     let others = [
-        ("MASTER_ADDR", plan.master.ip().to_string().into()),
         ("ROLE_NAME", "default".into()),
         // Rank 0 hosts the store, so each attempt has a new one, free of the last one's keys.
         ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
@@ -68,8 +66,18 @@ fn of_place(plan: &Plan, local_rank: u32) -> Variables {
     numbers
         .into_iter()
         .map(|(name, number)| (name, number.to_string().into()))
+        .chain(of_release(plan).into_iter().map(|(name, value)| (name, value.into())))
         .chain(others)
         .collect()
+}
+
+/// Those of a rank's place that cannot be foreseen, and which a standby gets at its release.
+pub fn of_release(plan: &Plan) -> BTreeMap<&'static str, String> {
+    BTreeMap::from([
+        ("MASTER_ADDR", plan.master.ip().to_string()),
+        ("MASTER_PORT", plan.master.port().to_string()),
+        ("TORCHELASTIC_MAX_RESTARTS", plan.max_restarts.to_string()),
+    ])
 }
 
 /// The rank's folder, and the files in it that others write.

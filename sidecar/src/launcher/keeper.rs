@@ -6,7 +6,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -67,6 +67,14 @@ pub fn spawn(
     }
     let link = lines(ours)?;
     Ok((keeper.spawn()?.id(), link))
+}
+
+/// Lets the rank of this keeper inherit `fd`, under the same number.
+pub fn hand_down(keeper: &mut Command, fd: OwnedFd) {
+    // SAFETY: the closure makes only a system call.
+    unsafe {
+        keeper.pre_exec(move || Ok(fcntl_setfd(&fd, FdFlags::empty())?));
+    }
 }
 
 /// The keeper's whole life. Call it on the main thread of a single-threaded runtime.
@@ -174,7 +182,7 @@ fn start_rank(command: &[OsString]) -> io::Result<Pid> {
     Ok(Pid::from_child(&rank.spawn()?))
 }
 
-fn lines(socket: UnixStream) -> io::Result<Lines> {
+pub fn lines(socket: UnixStream) -> io::Result<Lines> {
     socket.set_nonblocking(true)?;
     Ok(Lines::new(tokio::net::UnixStream::from_std(socket)?))
 }

@@ -17,6 +17,7 @@ mod procfs;
 mod server;
 mod signals;
 mod sockets;
+mod standby;
 mod trees;
 
 use std::ffi::OsString;
@@ -28,7 +29,7 @@ use std::time::Duration;
 
 pub use keeper::{KEEPER_COMMAND, keep};
 pub use lookout::{LOOKOUT_COMMAND, look_out};
-use rankwarden_protocol::{Launcher, Order};
+use rankwarden_protocol::{Launcher, Order, env};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -37,6 +38,7 @@ use self::attempt::Attempt;
 use self::output::Output;
 use self::server::Call;
 use self::signals::Signals;
+use self::standby::Standby;
 use crate::SharedDir;
 use crate::link::Status;
 
@@ -88,7 +90,14 @@ impl Outcome {
 }
 
 /// Runs attempts as ordered, until the job is over or a signal ends it.
+/// [`env::STANDBY`] switches standby on.
 pub async fn run(config: Config) -> io::Result<Outcome> {
+    let modules = std::env::var(env::STANDBY).ok().filter(|it| !it.is_empty());
+    run_with_standby(config, modules.map(|it| it.split(',').map(String::from).collect())).await
+}
+
+/// Likewise, and unless `modules` is `None`, the next attempt has them and PyTorch imported.
+pub async fn run_with_standby(config: Config, modules: Option<Vec<String>>) -> io::Result<Outcome> {
     let mut signals = Signals::listen()?;
     assets::write(&config.assets)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -96,6 +105,7 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
     let _server = server::start(&config.shared, calls_in)?;
     let port = PORTS.start + (RandomState::new().hash_one(()) % PORTS.len() as u64) as u16;
     let mut state = State {
+        standby: Standby::new(&config, modules.as_deref()),
         config,
         attempt: Attempt::none(0),
         port,
@@ -120,6 +130,7 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
         }
         let wake_at =
             [held.as_ref().map(|(_, until)| *until), state.leave_at].into_iter().flatten().min();
+        let (of_ranks, of_standby) = (state.attempt.keepers(), state.standby.keepers());
         tokio::select! {
             Some(call) = calls.recv() => {
                 state.obey(&call.request.order);
@@ -127,7 +138,8 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
                 held = Some((call, until));
             }
             signal = signals.next() => state.on_signal(signal),
-            () = state.attempt.advance() => {}
+            () = state.attempt.advance(&of_standby) => {}
+            () = state.standby.advance(&state.config, &of_ranks) => {}
             () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
         }
     }
@@ -136,6 +148,7 @@ pub async fn run(config: Config) -> io::Result<Outcome> {
 struct State {
     config: Config,
     attempt: Attempt,
+    standby: Standby,
     /// Where the search for a free port begins. It moves on with each attempt.
     port: u16,
     /// Those of every attempt that are not all passed on.
@@ -155,7 +168,7 @@ impl State {
                 // The agent has saved what was worth keeping.
                 let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
                 self.port = next_port(self.free_port().unwrap_or(self.port));
-                self.attempt = Attempt::start(&self.config, plan, self.attempt.started_any);
+                self.attempt = self.standby.start(&self.config, plan, self.attempt.started_any);
                 self.outputs.retain(Output::is_open);
                 self.outputs.extend(self.attempt.outputs());
             }
@@ -169,6 +182,7 @@ impl State {
                 }
             }
             Order::Exit { success } => {
+                self.standby.dismiss();
                 let outcome = if success { Outcome::Succeeded } else { Outcome::Failed };
                 let (_, since) = self.outcome.get_or_insert((outcome, Instant::now()));
                 if !success || since.elapsed() >= EXIT_GRACE {
@@ -187,6 +201,7 @@ impl State {
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
                 self.signalled.get_or_insert(signal);
+                self.standby.dismiss();
                 self.attempt.stop(signal, self.config.grace);
                 self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
             }
@@ -195,7 +210,7 @@ impl State {
 
     /// How the launcher ends, once it is time to.
     fn outcome(&mut self) -> Option<Outcome> {
-        let (now, empty) = (Instant::now(), self.attempt.is_empty());
+        let (now, empty) = (Instant::now(), self.attempt.is_empty() && self.standby.is_empty());
         if empty && self.signalled.is_some() {
             self.leave_at = self.leave_at.min(Some(now + LAST_WORDS));
         }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Command;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -26,6 +26,8 @@ struct Seen {
     writing: usize,
     /// Each is held by its thread until all that it carried is written out.
     pipes: Vec<Weak<PipeReader>>,
+    /// For a standby: whether its output is wanted, once that is known.
+    gate: Option<Arc<OnceLock<bool>>>,
 }
 
 /// The ends that a rank writes to.
@@ -47,6 +49,16 @@ impl Streams {
 }
 
 impl Output {
+    /// Output that stays in its pipes until [`Output::let_go`].
+    pub fn held() -> Self {
+        Self(Arc::new(Mutex::new(Seen { gate: Some(Arc::default()), ..Seen::default() })))
+    }
+
+    /// Passes held output on from now, or drops it.
+    pub fn let_go(&self, is_wanted: bool) {
+        self.seen().gate.iter().for_each(|gate| _ = gate.set(is_wanted));
+    }
+
     /// The rank's standard output and error.
     pub fn streams(&self) -> io::Result<Streams> {
         let errors = self.pipe_to(|bytes| write_all(io::stderr().lock().as_fd(), bytes))?;
@@ -97,7 +109,8 @@ impl Output {
 
     /// Waits until what the rank has written so far is in the tail.
     pub async fn catch_up(&self, deadline: Instant) {
-        while self.has_unread() && Instant::now() < deadline {
+        let is_held = self.seen().gate.as_ref().is_some_and(|gate| gate.get().is_none());
+        while !is_held && self.has_unread() && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
     }
@@ -126,6 +139,10 @@ impl Output {
     }
 
     fn pump(&self, mut pipe: &PipeReader, write: fn(&[u8])) {
+        let gate = self.seen().gate.clone();
+        if gate.is_some_and(|gate| !gate.wait()) {
+            return;
+        }
         // Room for all that a pipe holds, so that a read never splits what was written in one piece.
         let mut buffer = vec![0; TAIL_BYTES];
         loop {

@@ -83,6 +83,18 @@ pub fn ignores(signal: Signal) -> bool {
     mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
+/// The letter of its state, as `ps` shows it.
+pub fn state(pid: u32) -> Option<char> {
+    Some(Stat::read(Path::new(&format!("/proc/{pid}")))?.state)
+}
+
+/// Its resident bytes, less those of files, which it shares with others.
+pub fn own_memory(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let size = field(&status, "RssAnon:").or(field(&status, "VmRSS:"));
+    size.and_then(|it| it.strip_suffix(" kB")?.parse::<u64>().ok()).unwrap_or(0) * 1024
+}
+
 /// Adds one process's part to `work`.
 pub fn add_work(pid: u32, work: &mut Work) {
     let dir = PathBuf::from(format!("/proc/{pid}"));

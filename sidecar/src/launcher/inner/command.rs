@@ -40,12 +40,17 @@ fn by_name(command: &[OsString]) -> Option<Kind> {
     }
 }
 
+/// Whether the program has the name of a Python interpreter.
+pub fn is_python(program: &OsStr) -> bool {
+    let version = Path::new(program).file_name().and_then(|it| it.to_str()?.strip_prefix("python"));
+    version.is_some_and(|it| it.chars().all(|c| c.is_ascii_digit() || ".t".contains(c)))
+}
+
 /// The name of the program, or of the script or module that Python is to run, and where its
 /// arguments begin.
 fn program(command: &[OsString]) -> Option<(&str, usize)> {
     let name = |at: usize| Path::new(command.get(at)?).file_name()?.to_str();
-    let version = name(0)?.strip_prefix("python");
-    if !version.is_some_and(|it| it.chars().all(|c| c.is_ascii_digit() || ".t".contains(c))) {
+    if !is_python(command.first()?) {
         return Some((name(0)?, 1));
     }
     let mut at = 1;

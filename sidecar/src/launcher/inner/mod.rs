@@ -24,6 +24,7 @@ use rankwarden_protocol::{Exit, Plan, Rank, env, name_ranks};
 use tokio::time::Instant;
 
 use self::command::Kind;
+pub use self::command::is_python;
 pub use self::roster::Entry;
 use self::roster::Roster;
 use super::environment::{self, Variables};
@@ -65,6 +66,10 @@ enum Warning {
     Strayed,
     Unseen,
     Restarts,
+}
+
+pub fn is_launcher(command: &[OsString]) -> bool {
+    command::recognise(command, users_word()).is_some()
 }
 
 impl Inner {

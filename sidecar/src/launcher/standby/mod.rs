@@ -1,0 +1,159 @@
+//! Standby: the next attempt's interpreters, started while this attempt runs.
+//!
+//! ```text
+//! rank ──what it imports──▶ journal ──▶ standby ◀──warm, release── launcher
+//! ```
+//!
+//! A standby is the rank's own command, which `shim/_rankwarden_standby.py` holds in Python's
+//! start-up. It has all the variables of the attempt that is expected next, but for the master's
+//! address. The slowest rank sets the pace of a restart, so the crew is used whole or not at all.
+
+mod crew;
+mod rules;
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rankwarden_protocol::{Plan, Rank};
+use tokio::time::{Instant, sleep_until};
+
+use self::crew::Crew;
+use super::attempt::Attempt;
+use super::output::Output;
+use super::{Config, inner};
+
+/// Tells the shim its part. The rank's children do not inherit it.
+const ROLE: &str = "RANKWARDEN_STANDBY_ROLE";
+/// A new attempt has the machine to itself for this long.
+const HEAD_START: Duration = Duration::from_secs(3);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Standby {
+    /// `None` if standby is off.
+    journals: Option<Journals>,
+    /// The attempt to prepare, and when to look at the journals again.
+    expected: Option<(Plan, Instant)>,
+    /// It stays after its dismissal, until its processes are gone.
+    crew: Option<Crew>,
+    has_said_no_restarts: bool,
+}
+
+/// Where the ranks write down their imports, and of which packages.
+struct Journals {
+    folder: PathBuf,
+    packages: String,
+}
+
+impl Journals {
+    /// The value of [`ROLE`]. Only a standby has a `line`.
+    fn role(&self, rank: Rank, line: Option<i32>) -> OsString {
+        let line = line.map(|fd| fd.to_string()).unwrap_or_default();
+        let mut role = OsString::from(format!("{line}:{}:", self.packages));
+        role.push(self.folder.join(rank.to_string()));
+        role
+    }
+
+    /// `None` unless every rank has one. That shows that the shim runs under this command: without
+    /// it, nothing would hold a standby back.
+    fn lengths(&self, plan: &Plan) -> Option<Vec<u64>> {
+        let first = plan.slot * plan.ranks_per_slot;
+        let length = |rank: Rank| Some(self.folder.join(rank.to_string()).metadata().ok()?.len());
+        (first..first + plan.ranks_per_slot).map(length).collect()
+    }
+}
+
+impl Standby {
+    /// `modules` are imported besides PyTorch; `None` switches standby off.
+    pub fn new(config: &Config, modules: Option<&[String]>) -> Self {
+        let journals = modules.and_then(|modules| {
+            let is_launcher = inner::is_launcher(&config.command);
+            if let Some(why) = rules::refusal(&config.command, is_launcher) {
+                tracing::warn!("there will be no standby: {why}");
+                return None;
+            }
+            Some(Journals { folder: config.shared.journals(), packages: rules::packages(modules) })
+        });
+        Self { journals, expected: None, crew: None, has_said_no_restarts: false }
+    }
+
+    /// Starts an attempt: with the crew if that is fit for it, and otherwise with new processes.
+    pub fn start(&mut self, config: &Config, plan: Plan, started_before: bool) -> Attempt {
+        let Some(journals) = &self.journals else {
+            return Attempt::start(config, plan, started_before, Output::default, |_, _| Ok(()));
+        };
+        let was_expected = self.expected.take().is_some();
+        if plan.max_restarts > 0 {
+            let next = Plan { attempt: plan.attempt + 1, ..plan };
+            self.expected = Some((next, Instant::now() + HEAD_START));
+        } else if !std::mem::replace(&mut self.has_said_no_restarts, true) {
+            tracing::warn!("there will be no standby: no restarts are allowed");
+        }
+        if let Some(crew) = self.crew.take_if(|crew| crew.is_fit_for(&plan)) {
+            tracing::info!("attempt {} starts from standby", plan.attempt);
+            return crew.release(&plan);
+        }
+        if was_expected {
+            tracing::info!("no standby is ready for attempt {}", plan.attempt);
+        }
+        self.crew.iter_mut().for_each(Crew::dismiss);
+        let _ = fs::remove_dir_all(&journals.folder);
+        let _ = fs::create_dir_all(&journals.folder);
+        Attempt::start(config, plan, started_before, Output::default, |rank, keeper| {
+            keeper.env(ROLE, journals.role(rank, None));
+            Ok(())
+        })
+    }
+
+    /// Ends the crew, and starts none before the next attempt.
+    pub fn dismiss(&mut self) {
+        self.expected = None;
+        self.crew.iter_mut().for_each(Crew::dismiss);
+    }
+
+    /// Whether no process of a crew is left.
+    pub fn is_empty(&self) -> bool {
+        self.crew.as_ref().is_none_or(|crew| crew.attempt.is_empty())
+    }
+
+    pub fn keepers(&self) -> Vec<u32> {
+        self.crew.as_ref().map(|crew| crew.attempt.keepers()).unwrap_or_default()
+    }
+
+    /// Waits for one thing to happen, and deals with it. Safe to cancel.
+    pub async fn advance(&mut self, config: &Config, other_keepers: &[u32]) {
+        let look_at = self.expected.map(|(_, at)| at);
+        let news = async {
+            match &mut self.crew {
+                Some(crew) => crew.advance(other_keepers).await,
+                None => std::future::pending().await,
+            }
+        };
+        let news = tokio::select! {
+            news = news => news,
+            () = sleep_until(look_at.unwrap_or_else(Instant::now)), if look_at.is_some() => Ok(()),
+        };
+        self.crew.take_if(|crew| crew.is_dismissed() && crew.attempt.is_empty());
+        if let Err(why) = news.and_then(|()| self.prepare(config)) {
+            tracing::warn!("the next attempt will start without standby: {why}");
+            self.dismiss();
+        }
+    }
+
+    fn prepare(&mut self, config: &Config) -> Result<(), String> {
+        let (Some(journals), Some((plan, look_at))) = (&self.journals, &mut self.expected) else {
+            return Ok(());
+        };
+        let is_at_work = self.crew.as_ref().is_some_and(|crew| !crew.is_dismissed());
+        if !is_at_work && Instant::now() < *look_at {
+            return Ok(());
+        }
+        *look_at = Instant::now() + LOOK_EVERY;
+        let Some(lengths) = journals.lengths(plan).filter(|all| all.iter().any(|it| *it > 0))
+        else {
+            return Ok(());
+        };
+        self.crew.get_or_insert_with(|| Crew::start(config, *plan, journals)).warm(&lengths)
+    }
+}

@@ -1,0 +1,77 @@
+//! Which commands can stand by, and for which attempts.
+
+use std::ffi::OsString;
+
+use rankwarden_protocol::Plan;
+
+use crate::launcher::inner::is_python;
+
+/// Why `command` cannot be started ahead of time, if so.
+pub fn refusal(command: &[OsString], is_launcher: bool) -> Option<&'static str> {
+    if is_launcher {
+        return Some("the command is a launcher, which starts the ranks itself");
+    }
+    let Some((_, arguments)) = command.split_first().filter(|(program, _)| is_python(program))
+    else {
+        return Some("the command does not begin with python");
+    };
+    let mut words = arguments.iter().map(|word| word.to_string_lossy());
+    while let Some(word) = words.next().filter(|word| word.starts_with('-')) {
+        // Of Python's options these take a value, in the same word or in the next.
+        let (switches, valued) =
+            word.split_at(word.find(['c', 'm', 'W', 'X']).unwrap_or(word.len()));
+        if switches.contains(['E', 'I', 'S']) {
+            return Some("with -E, -I or -S, Python does not run rankwarden's shim");
+        }
+        match valued {
+            "W" | "X" => _ = words.next(),
+            _ if valued.starts_with(['c', 'm']) => break,
+            _ => {}
+        }
+    }
+    None
+}
+
+/// PyTorch and `modules`, as the shim takes them.
+pub fn packages(modules: &[String]) -> String {
+    let named = modules.iter().map(|it| it.trim()).filter(|it| !it.is_empty() && !it.contains(':'));
+    ["torch"].into_iter().chain(named).collect::<Vec<_>>().join(",")
+}
+
+/// Whether the two differ only in what a standby is told at its release.
+pub fn is_same_place(expected: &Plan, plan: &Plan) -> bool {
+    Plan { master: plan.master, max_restarts: plan.max_restarts, ..*expected } == *plan
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_python_that_runs_the_shim_can_stand_by() {
+        for (command, can) in [
+            ("/venv/bin/python3.12 -u train.py -I", true),
+            ("python -um train -S", true),
+            ("python -mIPython", true),
+            ("python -Wignore::ImportWarning -X dev train.py", true),
+            ("python -uI train.py", false),
+            ("python -W error -E train.py", false),
+            ("bash train.sh", false),
+            ("./train.py", false),
+        ] {
+            let words: Vec<_> = command.split(' ').map(OsString::from).collect();
+            assert_eq!(refusal(&words, false).is_none(), can, "{command}");
+        }
+    }
+
+    #[test]
+    fn a_crew_serves_another_master_but_no_other_slot_or_attempt() {
+        let master = "10.0.0.1:20001".parse().unwrap();
+        let plan =
+            Plan { attempt: 2, slot: 1, slots: 4, ranks_per_slot: 8, master, max_restarts: 5 };
+        let master = "10.0.0.2:20002".parse().unwrap();
+        assert!(is_same_place(&plan, &Plan { master, max_restarts: 9, ..plan }));
+        assert!(!is_same_place(&plan, &Plan { slot: 2, ..plan }));
+        assert!(!is_same_place(&plan, &Plan { attempt: 3, ..plan }));
+    }
+}
