@@ -23,7 +23,10 @@ def _start() -> None:
 
             _rankwarden_attach.install(here)
         else:
+            import _rankwarden_store
+
             _rankwarden_shim.install()
+            _rankwarden_store.install()
         if os.environ.get("RANKWARDEN_INNER_DIR"):
             import _rankwarden_inner
 

@@ -4,13 +4,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
-const SHIM: [(&str, &str); 6] = [
+const SHIM: [(&str, &str); 7] = [
     ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
     ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
     ("_rankwarden_inner.py", include_str!("../../shim/_rankwarden_inner.py")),
     ("_rankwarden_ending.py", include_str!("../../shim/_rankwarden_ending.py")),
     ("_rankwarden_attach.py", include_str!("../../shim/_rankwarden_attach.py")),
     ("_rankwarden_standby.py", include_str!("../../shim/_rankwarden_standby.py")),
+    ("_rankwarden_store.py", include_str!("../../shim/_rankwarden_store.py")),
 ];
 
 /// Whether a frame of this file is the shim's, and so no part of the job's stack.
@@ -24,6 +25,11 @@ pub fn plugin(assets: &Path) -> PathBuf {
 
 pub fn shim(assets: &Path) -> PathBuf {
     assets.join("python")
+}
+
+/// A cleaner of temporary files may have been at it.
+pub fn is_shim_whole(assets: &Path) -> bool {
+    SHIM.iter().all(|(name, _)| shim(assets).join(name).is_file())
 }
 
 pub fn write(assets: &Path) -> io::Result<()> {

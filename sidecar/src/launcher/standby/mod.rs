@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 use self::crew::Crew;
 use super::attempt::Attempt;
 use super::output::Output;
-use super::{Config, inner};
+use super::{Config, assets, inner};
 
 /// Tells the shim its part. The rank's children do not inherit it.
 const ROLE: &str = "RANKWARDEN_STANDBY_ROLE";
@@ -154,6 +154,9 @@ impl Standby {
         else {
             return Ok(());
         };
+        if self.crew.is_none() && !assets::is_shim_whole(&config.assets) {
+            return Err(format!("files are missing from {}", config.assets.display()));
+        }
         self.crew.get_or_insert_with(|| Crew::start(config, *plan, journals)).warm(&lengths)
     }
 }
