@@ -40,7 +40,9 @@ impl Activity {
     pub fn measure(&mut self, work: Work, own: &[u32]) {
         let period = std::mem::take(&mut self.since_measured);
         let is_stopped = work.stopped.iter().any(|pid| own.contains(pid));
-        self.stopped = is_stopped.then(|| self.stopped.unwrap_or_default());
+        // A rank that is stopped when first measured counts as stopped since its last collective.
+        let since = if self.last.is_none() { period } else { Duration::ZERO };
+        self.stopped = is_stopped.then(|| self.stopped.unwrap_or(since));
         if let Some(last) = &self.last {
             // A sum falls when a process or a connection ends, which is itself no work.
             let rate = |now: u64, then: u64| now.saturating_sub(then) as f64 / period.as_secs_f64();
@@ -96,6 +98,20 @@ mod tests {
                 (idle, silent),
                 "{case}"
             );
+        }
+    }
+
+    #[test]
+    fn the_time_before_the_first_measurement_counts_as_stopped_and_no_later_one() {
+        for (stopped, want) in
+            [([vec![7], vec![7]], 2 * PERIOD), ([vec![], vec![7]], Duration::ZERO)]
+        {
+            let mut activity = Activity::default();
+            for stopped in stopped {
+                activity.wait(PERIOD);
+                activity.measure(Work { stopped, ..Work::default() }, &[7]);
+            }
+            assert_eq!(activity.stopped, Some(want));
         }
     }
 

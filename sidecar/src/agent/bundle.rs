@@ -21,6 +21,7 @@ use std::{fs, io};
 use rankwarden_page::PageReader;
 use rankwarden_protocol::{Incident, RankEvidence};
 use rustix::fs::{CWD, Mode, OFlags, openat};
+use serde::Serialize;
 
 use super::python;
 use crate::link::{RankStatus, Secrets};
@@ -46,6 +47,14 @@ pub struct Bundle {
     pub ranks: Vec<(RankStatus, PathBuf)>,
 }
 
+/// The ranks' histories make it large, and a restart waits for it.
+#[derive(Serialize)]
+struct Index<'a> {
+    version: u32,
+    incident: &'a Incident,
+    ranks: &'a [RankEvidence],
+}
+
 impl Bundle {
     /// Writes the bundle below `root`, and returns its folder.
     pub async fn save(self, root: &Path) -> io::Result<PathBuf> {
@@ -62,8 +71,8 @@ impl Bundle {
         }
         let dir = dir_of(number);
         fs::create_dir_all(&dir)?;
-        let index = serde_json::json!({"version": VERSION, "incident": self.incident, "ranks": self.evidence});
-        fs::write(dir.join("incident.json"), format!("{index}\n"))?;
+        let index = Index { version: VERSION, incident: &self.incident, ranks: &self.evidence };
+        fs::write(dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
         self.ras.iter().try_for_each(|report| fs::write(dir.join("ras.json"), report))?;
         for (status, source) in &self.ranks {
             let target = dir.join(format!("rank-{}", status.rank));

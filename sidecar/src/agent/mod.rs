@@ -23,9 +23,9 @@ use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::rank::RankWatch;
-use crate::SharedDir;
 use crate::attach::StandIn;
-use crate::link::{Caller, Request, Status};
+use crate::link::{Caller, Request, Secrets, Status};
+use crate::{SharedDir, detached};
 
 /// How often the ranks are looked at. An exit is seen at once.
 const TICK: Duration = Duration::from_millis(200);
@@ -38,6 +38,8 @@ const RESCAN: Duration = Duration::from_secs(2);
 /// For this long after a new order, a slot whose ranks do not run reports at every look.
 const EAGER: Duration = Duration::from_secs(5);
 const RECONNECT: Duration = Duration::from_millis(20);
+/// Until then, the CPU is better left to the ranks that are starting.
+const PREPARE_AFTER: Duration = Duration::from_secs(10);
 
 /// Where the agent looks, and how often it speaks.
 #[derive(Clone, Debug)]
@@ -64,6 +66,7 @@ pub async fn run<E: Error>(
     let mut agent = Agent::new(config);
     let (mut due_at, mut ordered_at, mut failures) = (Instant::now(), Instant::now(), 0);
     let mut fresh_order = false;
+    tokio::spawn(prepare_for_output());
     loop {
         let patience = if fresh_order { Duration::ZERO } else { TICK };
         let Some(news) = agent.look(patience, Depth::Usual).await else {
@@ -110,6 +113,12 @@ pub async fn run<E: Error>(
             }
         }
     }
+}
+
+/// The patterns that output is searched for are compiled on first use, which a verdict would wait for.
+async fn prepare_for_output() {
+    sleep(PREPARE_AFTER).await;
+    drop(detached(|| rankwarden_evidence::logs::scan_tail(0, &Secrets::default().redact(""))));
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -78,7 +78,6 @@ impl Attempt {
         if !started_before {
             log_variables(&common);
         }
-        let strangers = procfs::Table::read().children(std::process::id()).to_vec();
         let (heard, notices) = unbounded_channel();
         let mut inner = Inner::new(&config.command, plan, &config.shared);
         let (command, count) = match &inner {
@@ -135,9 +134,12 @@ impl Attempt {
             ranks,
             inner,
             notices,
-            strangers,
             ..Self::none(plan.attempt)
         };
+        // On a large machine this takes a while, for which the ranks need not wait.
+        let (children, keepers) = (procfs::Table::read(), attempt.keepers());
+        attempt.strangers = children.children(std::process::id()).to_vec();
+        attempt.strangers.retain(|pid| !keepers.contains(pid));
         attempt.pass_on_exit();
         if config.temporary {
             attempt.instruct(&Instruction::RemoveIfOrphaned(vec![
