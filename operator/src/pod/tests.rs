@@ -62,6 +62,20 @@ fn the_trainer_is_wrapped_and_the_rest_is_left_alone() {
 }
 
 #[test]
+fn standby_reaches_the_launcher_with_its_modules() {
+    for (standby, want) in [
+        (json!(null), vec![]),
+        (json!({}), vec!["torch"]),
+        (json!({"modules": ["timm", "megatron.core"]}), vec!["torch,timm,megatron.core"]),
+    ] {
+        let mut job = job(json!({"containers": [{"name": "trainer"}]}));
+        (job.spec.standby, job.spec.watch.level) = (object(standby), None);
+        let pod = json!(build(&job, &Sidecars::default(), Role::Slot(0, 0), &Terms::default()));
+        assert_eq!(each(&pod["spec"]["containers"][0]["env"], "value"), want);
+    }
+}
+
+#[test]
 fn shared_memory_dns_and_resources_follow_the_template() {
     let shm = json!([{"name": "theirs", "mountPath": "/dev/shm/"}]);
     let (gpu, cpu) =
