@@ -20,6 +20,23 @@ DRIVER = """
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = device; }
 """
+# PyTorch's rendezvous without its retries, and with a rank 0 that is late.
+STORE = """
+import os, socket, time
+def rendezvous(url, rank=-1):
+    open("came-" + os.environ["RANK"], "w").close()
+    return meet((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+def meet(address):
+    if os.environ["RANK"] == "1":
+        yield socket.create_connection(address).send(b"here")
+    while not os.path.exists("came-1"):
+        time.sleep(0.1)
+    time.sleep(0.1)
+    with socket.create_server(address) as store:
+        while not store.accept()[0].recv(4):
+            pass
+    yield
+"""
 SCRIPT = [JOBS / "describes.py", "--an", "argument"]
 
 
@@ -118,7 +135,7 @@ def test_a_module_that_takes_a_gpu_ends_the_standbys(describe, library):
     (library / "heavy/late.py").write_text(f"import ctypes; ctypes.CDLL('{driver}')")
     run = describe(*SCRIPT)
     hear(run, "without standby: importing heavy.late takes a GPU")
-    wait_for(lambda: len(run.processes()) and "1" not in restart_counts(run))
+    wait_for(lambda: "1" not in restart_counts(run))
     end(run, 0, "succeed")
     assert run.finish().incidents == []
 
@@ -164,3 +181,12 @@ def test_pytorch_from_standby_is_watched_and_has_its_hidden_imports_done(start):
     cold, warm = (json.loads((run.folder / f"first-step-{n}-1").read_text()) for n in range(2))
     assert warm["pid"] in pids and warm["is watched"]
     assert (cold["ahead"], warm["ahead"][:1]) == ([], ["torch"])
+
+
+def test_a_rank_that_comes_before_rank_0_connects_only_once_the_store_is_open(start, tmp_path):
+    (tmp_path / "torch/distributed").mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").write_text("")
+    (tmp_path / "torch/distributed/distributed_c10d.py").write_text(STORE)
+    program = "import torch.distributed.distributed_c10d as c10d; next(c10d.rendezvous('env://'))"
+    command = ["--", sys.executable, "-c", program]
+    start("run", "--nproc-per-node", 2, *command, env={"PYTHONPATH": str(tmp_path)}).finish()
