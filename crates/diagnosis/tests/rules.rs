@@ -185,6 +185,17 @@ fn a_stopped_rank_is_frozen_even_if_it_had_joined() {
 }
 
 #[test]
+fn a_stopped_rank_is_frozen_even_if_it_has_not_opened_the_group_yet() {
+    let job = || {
+        let job = Job::new(3).group("world", &[(0, 1, 0), (1, 1, 0), (2, 0, 0)]);
+        job.with(2, |rank| rank.comms.clear())
+    };
+    job().expect(Cause::Unknown, &[], &[]);
+    let stopped = job().with(2, |rank| rank.process = Process::Stopped { since: MINUTE });
+    stopped.expect(Cause::Frozen, &[2], &[]);
+}
+
+#[test]
 fn a_job_that_is_stopped_as_a_whole_or_not_seen_at_all_is_left_alone() {
     let stop = |rank: &mut RankEvidence| rank.process = Process::Stopped { since: MINUTE };
     Job::new(2).group("world", &[(0, 6, 5), (1, 5, 5)]).with(0, stop).with(1, stop).expect(

@@ -105,12 +105,13 @@ pub fn find(job: &Job, waits: &Waits) -> Option<Finding> {
 }
 
 fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
-    let actors: Vec<_> = job
+    let mut actors: Vec<_> = job
         .ranks
         .iter()
         .zip(&waits.roles)
         .map(|(&evidence, &role)| Actor { evidence, role })
         .collect();
+    await_latecomers(job, &mut actors);
     let roots: Vec<_> = actors.iter().copied().filter(Actor::is_root).collect();
     let mut finding = if !roots.is_empty() {
         roots::find(job, &actors, roots, waits)
@@ -136,6 +137,22 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
         finding.verdict.cite(format!("collectives of group {}", wait.group), detail);
     }
     Some(finding)
+}
+
+/// A group of the whole job waits for a stopped rank even if that has not yet opened it. A running
+/// rank that shows no such group may only be unwatched.
+fn await_latecomers(job: &Job, actors: &mut [Actor]) {
+    let is_short =
+        |comm: &&Comm| comm.size == job.world_size as usize && comm.members.len() < comm.size;
+    let members = job.comms.iter().filter(is_short).flat_map(|comm| &comm.members);
+    let waiters = members.filter(|member| {
+        let position = member.state.position.as_ref();
+        actors[member.index].is_running() && position.is_some_and(|it| it.oldest().is_some())
+    });
+    let longest = waiters.map(|member| member.evidence.quiet).max();
+    for actor in actors.iter_mut().filter(|actor| is_stopped(actor.evidence)) {
+        actor.role.awaited = actor.role.awaited.max(longest);
+    }
 }
 
 /// The counts name nobody.
