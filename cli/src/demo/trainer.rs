@@ -7,6 +7,7 @@ use anyhow::Context;
 use rankwarden_comm::{Communicator, Config, ReduceOp};
 use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
+use tracing::subscriber::{NoSubscriber, set_default};
 
 use super::fault::Kind;
 use super::model::{self, LEARNING_RATE, WEIGHTS};
@@ -24,6 +25,8 @@ pub struct Checkpoint {
 pub fn run(args: &args::Trainer) -> anyhow::Result<()> {
     let mut config = Config::from_env()?;
     config.nan_check = true;
+    // Without a subscriber comm-lib prints its messages, and so tells of each fault that it injects.
+    let _heard = (!config.faults.is_empty()).then(|| set_default(NoSubscriber::default()));
     let mut comm = Communicator::connect(&config)?;
     let (rank, ranks) = (comm.rank(), comm.size());
     let planted = if config.attempt == 1 && args.fault.rank(ranks)? == rank {
