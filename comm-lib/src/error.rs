@@ -162,6 +162,9 @@ impl Error {
         let symptom = match self {
             Self::Nan { .. } => return Some(Trouble::Nan),
             Self::Timeout { .. } => Symptom::Timeout,
+            Self::Rendezvous { source, .. } if source.kind() == io::ErrorKind::TimedOut => {
+                Symptom::Timeout
+            }
             Self::Mismatch { .. } => Symptom::Disagreement,
             Self::Nccl { message, .. } if message.contains("essage truncated") => {
                 Symptom::Disagreement
