@@ -7,7 +7,7 @@ use rankwarden_protocol::{
     Action, Cause, Exit, Leaving, RankEvidence, Verdict, format_duration, name_ranks,
 };
 
-use crate::deadline::{Past, Pauses};
+use crate::deadline::{Excuse, Past, Pauses};
 use crate::slots::{FRESH, Slots};
 use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
@@ -34,6 +34,7 @@ pub struct Attempt {
     /// The last wait that was named with its culprits, until the job moves again.
     pub last_wait: Option<(Verdict, f64)>,
     loss_seen_at: Option<Duration>,
+    excuse: Excuse,
     /// The highest step that a trainer has told, and when it rose to that.
     step: Option<(u64, Duration)>,
     /// The first and the latest moment at which all ranks made progress.
@@ -109,7 +110,10 @@ impl Attempt {
             Urgency::Healthy | Urgency::Fatal { .. } => None,
         };
         let is_fatal = matches!(finding.urgency, Urgency::Fatal { .. });
-        self.follow_progress(&ranks, stall.as_ref(), view, pauses);
+        let waited = stall.as_ref().map(|stall| stall.waited);
+        let limit = longest_phase(&ranks, config);
+        let excused = self.excuse.follow(limit, waited.unwrap_or_default(), now.monotonic);
+        self.follow_progress(&ranks, waited.map(|it| it.saturating_sub(excused)), view, pauses);
         let place = stall.as_ref().and_then(|stall| stall.place.clone());
         let last = record.history.repeated_stall.as_ref();
         let past = Past {
@@ -120,6 +124,7 @@ impl Attempt {
         let (mut finding, mut deadline) = blame_silence(view, &ranks, past, finding);
         if matches!(finding.urgency, Urgency::Stalled(_)) {
             deadline = hints::deadline(&mut finding.verdict, &ranks, deadline, &config.timeouts);
+            deadline = deadline.saturating_add(excused);
         }
         let is_ripe = self.suspicion.follow(finding, deadline, now);
         let nobody_waits = !is_fatal && stall.as_ref().is_none_or(|stall| !stall.waiting);
@@ -145,7 +150,7 @@ impl Attempt {
     fn follow_progress(
         &mut self,
         ranks: &[&RankEvidence],
-        stall: Option<&Stall>,
+        stall: Option<Duration>,
         view: &View,
         pauses: &mut Pauses,
     ) {
@@ -154,8 +159,8 @@ impl Attempt {
         let under_way =
             all_report && ranks.iter().all(|rank| rank.operations >= START_UP_OPERATIONS);
         match stall {
-            Some(stall) if under_way && !hints::is_any_in_phase(ranks) => {
-                pauses.observe(stall.waited, now);
+            Some(waited) if under_way && !hints::is_any_in_phase(ranks) => {
+                pauses.observe(waited, now);
             }
             _ => pauses.discard(),
         }
@@ -205,6 +210,14 @@ fn blame_silence(
         }
         _ => (finding, Duration::ZERO),
     }
+}
+
+/// How long the longest of the ranks' phases lets a stall last.
+fn longest_phase(ranks: &[&RankEvidence], config: &Config) -> Duration {
+    let phases = ranks.iter().filter_map(|rank| rank.phase.as_ref());
+    let limits =
+        phases.map(|it| it.timeout.map_or(config.timeouts.for_busy(), Duration::from_millis));
+    limits.max().unwrap_or_default()
 }
 
 fn has_finished(rank: &RankEvidence) -> bool {

@@ -108,6 +108,32 @@ impl Pauses {
     }
 }
 
+/// The part of a stall that lay in a phase which has ended. A trainer leaves its phase a moment
+/// before its next collective is seen, and must not meet a shorter deadline that has long passed.
+#[derive(Debug, Default)]
+pub struct Excuse {
+    /// The limit of the longest phase at the last look.
+    limit: Duration,
+    /// When that last fell, and from what.
+    ended: Option<(Duration, Duration)>,
+}
+
+impl Excuse {
+    /// Takes the longest phase's limit, zero for none, and returns how much of `waited` is excused.
+    pub fn follow(&mut self, limit: Duration, waited: Duration, now: Duration) -> Duration {
+        let excused = |ended: Option<(Duration, Duration)>| {
+            ended.map_or(Duration::ZERO, |(at, limit)| {
+                waited.saturating_sub(now.saturating_sub(at)).min(limit)
+            })
+        };
+        let before = std::mem::replace(&mut self.limit, limit);
+        if limit < before && excused(Some((now, before))) >= excused(self.ended) {
+            self.ended = Some((now, before));
+        }
+        excused(self.ended)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -153,6 +179,21 @@ mod tests {
             ),
         ] {
             assert_eq!(timeouts.deadline(cause, stall, past), s(want), "{case}");
+        }
+    }
+
+    #[test]
+    fn a_stall_starts_afresh_when_a_phase_ends() {
+        let mut excuse = Excuse::default();
+        for (case, limit, waited, now, want) in [
+            ("in the phase", 600, 99, 1099, 0),
+            ("it has ended", 0, 100, 1100, 100),
+            ("the stall goes on", 0, 130, 1130, 100),
+            ("the next stall", 0, 50, 1200, 0),
+            ("in a short phase", 10, 60, 1210, 0),
+            ("no more than its limit", 0, 70, 1220, 10),
+        ] {
+            assert_eq!(excuse.follow(s(limit), s(waited), s(now)), s(want), "{case}");
         }
     }
 
