@@ -199,7 +199,7 @@ def main():
     lasted = time.monotonic() - began
     cpu = sum(os.times()[:2]) + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     print(f"\n{jobs} jobs in {lasted / 60:.1f} min on {cpu / lasted:.2f} cores: {failed} failed.")
-    print(f"{waits} waits were named. The control was {'' if bites else 'NOT '}stopped rightly.")
+    print(f"{waits} waits were named.{'' if bites else ' The control was NOT stopped rightly.'}")
     if failed or not bites:
         sys.exit(1)
     shutil.rmtree(root)
