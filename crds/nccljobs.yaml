@@ -201,6 +201,21 @@ spec:
                 maximum: 1024.0
                 minimum: 0.0
                 type: integer
+              standby:
+                description: |-
+                  Keeps the next attempt's Python interpreters ready in each pod, with PyTorch imported, so
+                  that a restart skips the imports. {} switches it on. It costs memory. Applies to new pods.
+                nullable: true
+                properties:
+                  modules:
+                    description: Further packages or modules to import, such as transformers.
+                    items:
+                      maxLength: 256
+                      pattern: ^\w+(\.\w+)*$
+                      type: string
+                    maxItems: 64
+                    type: array
+                type: object
               suspend:
                 default: false
                 description: |-

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import os
 import sys
+from time import sleep
 
 import _rankwarden_ending as ending
 
@@ -188,8 +189,12 @@ class _Watcher:
         # The launcher does not count the work of a thread with this name as the rank's.
         quietly(lambda: _write("/proc/thread-self/comm", b"rankwarden"))
         self._still = 0
-        while not self._exiting.wait(TICK_SECONDS):
+        while True:
+            # A timed wait for a lock can go by the wall clock, which may be set back.
+            sleep(TICK_SECONDS)
             with self._lock:
+                if self._exiting.is_set():
+                    return
                 quietly(self._tick)
 
     def _tick(self) -> None:
@@ -253,8 +258,9 @@ class _Watcher:
         if os.getpid() != self._pid:
             return
         self._exiting.set()
-        if self._thread.ident is not None:
-            self._thread.join(timeout=2)
+        # The thread must not be inside PyTorch when the interpreter ends.
+        if self._lock.acquire(timeout=2):
+            self._lock.release()
         self._state.update(exiting=True, exception=self._exception())
         if self._groups:
             quietly(self._poll)

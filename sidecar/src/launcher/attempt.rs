@@ -87,12 +87,14 @@ impl Attempt {
         if inner.is_some() && !started_before {
             tracing::info!("the command is a launcher, so it runs once and starts the ranks");
         }
+        let folders = [config.shared.0.clone(), config.assets.clone()];
+        let temporary = if config.temporary { &folders[..] } else { &[] };
         let start = |local_rank: u32| {
             let rank = plan.slot * plan.ranks_per_slot + local_rank;
             let mut process =
                 RankProcess { rank, keeper: None, pid: None, exit: None, output: new_output() };
             let dir = config.shared.rank(plan.attempt, rank);
-            let spawned = keeper::spawn(&command, |keeper| {
+            let spawned = keeper::spawn(&command, temporary, |keeper| {
                 // Without its folder the rank runs unwatched.
                 let _ = std::fs::create_dir_all(&dir);
                 let streams = process.output.streams()?;
@@ -141,12 +143,6 @@ impl Attempt {
         attempt.strangers = children.children(std::process::id()).to_vec();
         attempt.strangers.retain(|pid| !keepers.contains(pid));
         attempt.pass_on_exit();
-        if config.temporary {
-            attempt.instruct(&Instruction::RemoveIfOrphaned(vec![
-                config.shared.0.clone(),
-                config.assets.clone(),
-            ]));
-        }
         attempt
     }
 

@@ -31,7 +31,7 @@ pub async fn add_to(
     let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
         let tree = trees.ranks.get(&rank)?.clone();
         let read = move || {
-            let own = tree.own(&Table::read());
+            let own = tree.own(&Table::under([tree.keeper]));
             stack(candidates.into_iter().find(|pid| own.contains(pid))?)
         };
         Some((rank, detached(read)))
@@ -66,7 +66,7 @@ pub async fn ras(trees: Trees) -> Option<SocketAddr> {
 }
 
 fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
-    let table = Table::read();
+    let table = Table::under(trees.ranks.values().map(|tree| tree.keeper));
     let sockets = sockets::traffic(trees.master_port);
     let measure = |rank: &Rank| {
         let tree = trees.ranks.get(rank)?;

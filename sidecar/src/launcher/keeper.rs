@@ -5,7 +5,7 @@
 //! keeper sees its socket close and kills everything that it keeps.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -46,12 +46,17 @@ pub enum Notice {
     Empty,
 }
 
-/// Starts a keeper for `command`. `configure` sets what the rank inherits from it.
+/// Starts a keeper for `command`. `configure` sets what the rank inherits from it. The `temporary`
+/// folders are told of before it starts, because the launcher may be killed right after that.
 pub fn spawn(
     command: &[OsString],
+    temporary: &[PathBuf],
     configure: impl FnOnce(&mut Command) -> io::Result<()>,
 ) -> io::Result<(u32, Lines)> {
-    let (ours, theirs) = UnixStream::pair()?;
+    let (mut ours, theirs) = UnixStream::pair()?;
+    if let Ok(line) = serde_json::to_string(&Instruction::RemoveIfOrphaned(temporary.into())) {
+        writeln!(ours, "{line}")?;
+    }
     let fd = theirs.as_raw_fd();
     // This path holds even if the binary has been replaced since it started.
     let mut keeper = Command::new("/proc/self/exe");

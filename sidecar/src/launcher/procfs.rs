@@ -32,6 +32,30 @@ impl Table {
         Self(children)
     }
 
+    /// The part below `roots`, which takes no longer on a crowded machine. The kernel's lists can miss
+    /// a child while another ends, so this is for measuring, and never for killing.
+    pub fn under(roots: impl IntoIterator<Item = u32>) -> Self {
+        let (mut children, mut open) = (BTreeMap::new(), Vec::from_iter(roots));
+        if open.contains(&0) || !Path::new("/proc/thread-self/children").exists() {
+            return Self::read();
+        }
+        while let Some(pid) = open.pop() {
+            children.entry(pid).or_insert_with(|| {
+                let threads = files_in(Path::new(&format!("/proc/{pid}/task")));
+                let lists = threads.filter_map(|it| fs::read_to_string(it.join("children")).ok());
+                let listed = lists.collect::<Vec<_>>().join(" ");
+                let mut own: Vec<_> =
+                    listed.split_whitespace().flat_map(str::parse::<u32>).collect();
+                // Some kernels list a process's children under each of its threads.
+                own.sort_unstable();
+                own.dedup();
+                open.extend(&own);
+                own
+            });
+        }
+        Self(children)
+    }
+
     pub fn children(&self, pid: u32) -> &[u32] {
         self.0.get(&pid).map_or(&[], Vec::as_slice)
     }
@@ -104,10 +128,13 @@ pub fn add_work(pid: u32, work: &mut Work) {
         // A thread that was never named has its process's name.
         let is_waiting =
             |s: &Stat| s.name != stat.name && WAITING_THREADS.iter().any(|n| s.name.starts_with(n));
-        if let Some(waiting) = Stat::read(&thread).filter(is_waiting) {
+        let Some(its) = Stat::read(&thread) else { continue };
+        if is_waiting(&its) {
             let (its_read, its_written) = io(&thread);
-            ticks = ticks.saturating_sub(waiting.ticks);
+            ticks = ticks.saturating_sub(its.ticks);
             (read, written) = (read.saturating_sub(its_read), written.saturating_sub(its_written));
+        } else {
+            work.runnable |= matches!(its.state, 'R' | 'D');
         }
     }
     work.cpu += Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
@@ -176,6 +203,15 @@ impl Stat {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_child_of_any_thread_is_found_below_its_process() {
+        let mut child = std::process::Command::new("sleep").arg("999").spawn().unwrap();
+        let own = std::process::id();
+        let is_found = (0..9).any(|_| Table::under([own]).below(own).contains(&child.id()));
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert!(is_found);
+    }
 
     #[test]
     fn a_name_cannot_pass_for_other_fields() {
