@@ -100,9 +100,11 @@ def type_of(path: str, schema: Schema) -> str:
 
 
 def limits_of(schema: Schema) -> list[str]:
-    if unknown := schema.keys() - KNOWN:
+    if unknown := schema.keys() - KNOWN - {"pattern"}:
         raise ValueError(f"the reference cannot show {unknown}")
     limits = [text.format(int(schema[key])) for key, text in LIMITS.items() if key in schema]
+    if "pattern" in schema:
+        limits.append(f"matching `{schema['pattern']}`")
     if "enum" in schema:
         limits.append("one of " + ", ".join(f"`{it}`" for it in schema["enum"] if it is not None))
     if schema.get("items", {}).get("type") not in (None, "object"):

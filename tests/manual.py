@@ -47,6 +47,8 @@ WAYS = {
     r"\S+ yaml: apiVersion: rankwarden.dev/": "object",
     r"\S+ yaml: apiVersion: jobset": "job set",
     r"\S+ yaml: metadata:": "pod",
+    r"standby yaml: kind: NcclJob": Parsed("is a fragment; test_standby.py has the field's way"),
+    r"standby text: rankwarden: standby": Parsed("is a message that test_standby.py waits for"),
     r"\S+ yaml: recovery:": "job spec",
     r"\S+ yaml: networkPolicy:": "values",
     r"\S+ promql: ": "promql",
