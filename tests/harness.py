@@ -16,10 +16,12 @@ PATIENCE = int(os.environ.get("RANKWARDEN_PATIENCE", 180))
 
 
 def wait_for(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, f"gave up waiting for {what}"
+        # Asking an API server twenty times a second takes the CPU from what is waited for.
+        time.sleep(min(max(waited / 10, 0.05), 0.4) if "IMAGES" in os.environ else 0.05)
     return result
 
 

@@ -77,7 +77,7 @@ def test_the_api_server_takes_every_object(tmp_path):
     for piece in pieces("object"):
         admit(piece.text)
     for piece in pieces("job spec"):
-        admit(json.dumps(demo("it", recovery=fragment(piece)["recovery"])))
+        admit(json.dumps(demo("it", **fragment(piece))))
     for piece in pieces("pod"):
         spec = {"containers": [{"name": "it", "image": "trainer:1"}]}
         assert is_watched({"metadata": fragment(piece)["metadata"], "spec": spec})

@@ -21,6 +21,8 @@ const STACKS_OVERDUE: Duration = Duration::from_secs(2);
 /// How long a verdict must stand if its culprit's own report bears it out. One that names nobody
 /// must outlast every report that it began with.
 const STANDS: Duration = Duration::from_millis(1500);
+/// Stacks are read at least once a minute, so a wait that they have not shown for longer is over.
+const UNSEEN: Duration = Duration::from_secs(90);
 
 /// What makes two verdicts on a stall the same: the cause, the culprits, and whether a rank waits.
 type Gist = (Cause, Vec<Rank>, bool);
@@ -33,6 +35,8 @@ pub struct Suspicion {
     pub fatal_since: Option<Duration>,
     asked_since: Option<Duration>,
     standing: Option<(Gist, Duration)>,
+    /// The culprits of a wait that only stacks show, and when it was first and last seen.
+    undated: Option<(Vec<Rank>, Duration, Duration)>,
 }
 
 impl Suspicion {
@@ -57,7 +61,11 @@ impl Suspicion {
                     return false;
                 }
                 let sure = informed && stands;
-                (ask, sure && stall.waited >= name_at, sure && stall.waited >= deadline)
+                let lasted = match stall.is_undated {
+                    true => self.seen_for(&finding.verdict.culprit_ranks, now).min(stall.waited),
+                    false => stall.waited,
+                };
+                (ask, sure && stall.waited >= name_at, sure && lasted >= deadline)
             }
         };
         if !matches!(finding.urgency, Urgency::Fatal { .. }) {
@@ -79,6 +87,16 @@ impl Suspicion {
         });
         self.named = name.then(|| (verdict, earlier.map_or(now.unix, |(_, at)| at)));
         act
+    }
+
+    fn seen_for(&mut self, culprits: &[Rank], Now { monotonic: now, .. }: Now) -> Duration {
+        let same = self
+            .undated
+            .take()
+            .filter(|(old, _, last)| old == culprits && now.saturating_sub(*last) < UNSEEN);
+        let first = same.map_or(now, |(_, first, _)| first);
+        self.undated = Some((culprits.into(), first, now));
+        now.saturating_sub(first)
     }
 
     fn stands(&mut self, finding: &Finding, now: Now) -> bool {

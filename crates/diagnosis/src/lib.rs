@@ -63,6 +63,8 @@ pub struct Stall {
     pub complete: bool,
     /// The culprit's line of code, where known.
     pub place: Option<String>,
+    /// Whether only stacks show the wait. It may then have begun much later than `waited` says.
+    pub is_undated: bool,
 }
 
 impl Finding {

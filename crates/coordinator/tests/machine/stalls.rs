@@ -103,3 +103,26 @@ fn a_silent_node_without_peers_is_blamed_once_the_cluster_gives_it_up() {
         assert_eq!(sim.state().1, attempt);
     }
 }
+
+#[test]
+fn a_long_start_is_not_counted_against_the_rank_that_ends_it_last() {
+    let at = |rank, file: &str, function: &str, quiet| {
+        let stack =
+            vec![Frame { file: file.into(), function: function.into(), ..Frame::default() }];
+        RankEvidence {
+            rank,
+            process: Process::Running,
+            quiet: s(quiet),
+            stack: Some(stack),
+            ..Default::default()
+        }
+    };
+    let mut sim = Sim::running();
+    let stopped = (1..=1000).find(|waited| {
+        let waiter =
+            at(0, "torch/distributed/distributed_c10d.py", "init_process_group", 5000 + waited);
+        sim.second([waiter, at(1, "train.py", "load", 5000 + waited)]);
+        sim.state().0 != Phase::Running
+    });
+    assert_eq!((stopped, sim.incident().verdict.cause), (Some(301), Cause::Rendezvous));
+}

@@ -64,7 +64,7 @@ pub fn find(job: &Job) -> Option<Finding> {
     let waited = job.ranks.iter().map(|rank| rank.quiet).min()?;
     let running = outside.iter().filter(|rank| rank.process.exit().is_none());
     let idle = running.map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
-    let stall = Stall { waited, idle, waiting: true, complete: true, place };
+    let stall = Stall { waited, idle, waiting: true, complete: true, place, is_undated: true };
     let mut finding =
         Finding::new(Verdict { culprit_ranks: culprits, ..verdict }, Urgency::Stalled(stall));
     finding.wants.stacks = ranks_of(job.ranks.iter().copied());

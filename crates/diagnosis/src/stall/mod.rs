@@ -216,7 +216,7 @@ fn stall_of_all(job: &Job, actors: &[Actor]) -> Stall {
         actors.iter().filter(|actor| actor.is_running() && actor.evidence.quiet >= waited / 2);
     let is_whole = job.ranks.len() == job.world_size as usize;
     let idle = quiet.map(rest).min().filter(|_| is_whole).unwrap_or_default();
-    Stall { waited, idle, waiting: true, complete: true, place: None }
+    Stall { waited, idle, waiting: true, complete: true, place: None, is_undated: false }
 }
 
 /// No collective is known to be in flight. Only the whole job's silence can be a fault.

@@ -77,8 +77,14 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
     let unread =
         roots.iter().filter(|root| root.evidence.process.exit().is_none()).take(MAX_STACKS);
     let complete = unread.clone().all(|root| root.evidence.stack.is_some());
-    let stall =
-        Stall { waited, idle, waiting: true, complete, place: place.map(ToString::to_string) };
+    let stall = Stall {
+        waited,
+        idle,
+        waiting: true,
+        complete,
+        place: place.map(ToString::to_string),
+        is_undated: false,
+    };
     let mut finding = Finding::new(verdict, Urgency::Stalled(stall));
     finding.wants.stacks = ranks_of(unread.map(|root| root.evidence));
     finding
