@@ -77,7 +77,8 @@ def test_the_api_server_takes_every_object(tmp_path):
     for piece in pieces("object"):
         admit(piece.text)
     for piece in pieces("job spec"):
-        admit(json.dumps(demo("it", **fragment(piece))))
+        field = piece.text.split(":")[0]
+        admit(json.dumps(demo("it", **{field: fragment(piece)[field]})))
     for piece in pieces("pod"):
         spec = {"containers": [{"name": "it", "image": "trainer:1"}]}
         assert is_watched({"metadata": fragment(piece)["metadata"], "spec": spec})
