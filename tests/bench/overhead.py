@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-BATCH, BATCHES, STEPS = 32, 6, 12
+BATCH, BATCHES, STEPS = 16, 12, 12
 
 
 def proxy_seconds():
@@ -39,27 +39,22 @@ def rank_main(folder):
     data = torch.ones(1 << 17, 1024, device="cuda", dtype=torch.bfloat16)
     small = torch.zeros(1024, device="cuda")
 
-    def step():
-        began = time.perf_counter()
-        model(data).sum().backward()
+    def timed(action, wait):
         torch.cuda.synchronize()
+        began = time.perf_counter()
+        action()
+        if wait:
+            torch.cuda.synchronize()
         return time.perf_counter() - began
 
     def turn():
-        steps = [step() for _ in range(STEPS)]
+        steps = [timed(lambda: model(data).sum().backward(), True) for _ in range(STEPS)]
         before = proxy_seconds()
-        calls = []
-        for _ in range(BATCHES):
-            torch.cuda.synchronize()
-            for _ in range(BATCH):
-                began = time.perf_counter()
-                dist.all_reduce(small)
-                calls.append(time.perf_counter() - began)
+        batch = lambda: [dist.all_reduce(small) for _ in range(BATCH)]
+        calls = [timed(batch, False) / BATCH for _ in range(BATCHES)]
         torch.cuda.synchronize()
         proxy = (proxy_seconds() - before) / BATCH / BATCHES
-        # Whatever else the host does only adds to a call, and by more than the effect.
-        call = statistics.quantiles(calls, n=10)[0]
-        return [statistics.median(steps) * 1e3, call * 1e6, proxy * 1e6]
+        return [statistics.median(steps) * 1e3, statistics.median(calls) * 1e6, proxy * 1e6]
 
     with open(f"{folder}/go-{rank}") as orders, open(f"{folder}/done-{rank}", "w") as results:
         for _ in orders:
