@@ -111,7 +111,7 @@ impl Attempt {
         };
         let is_fatal = matches!(finding.urgency, Urgency::Fatal { .. });
         let waited = stall.as_ref().map(|stall| stall.waited);
-        let limit = longest_phase(&ranks, config);
+        let limit = hints::longest_limit(&ranks, &config.timeouts);
         let excused = self.excuse.follow(limit, waited.unwrap_or_default(), now.monotonic);
         self.follow_progress(&ranks, waited.map(|it| it.saturating_sub(excused)), view, pauses);
         let place = stall.as_ref().and_then(|stall| stall.place.clone());
@@ -210,14 +210,6 @@ fn blame_silence(
         }
         _ => (finding, Duration::ZERO),
     }
-}
-
-/// How long the longest of the ranks' phases lets a stall last.
-fn longest_phase(ranks: &[&RankEvidence], config: &Config) -> Duration {
-    let phases = ranks.iter().filter_map(|rank| rank.phase.as_ref());
-    let limits =
-        phases.map(|it| it.timeout.map_or(config.timeouts.for_busy(), Duration::from_millis));
-    limits.max().unwrap_or_default()
 }
 
 fn has_finished(rank: &RankEvidence) -> bool {

@@ -18,6 +18,17 @@ pub fn is_any_in_phase(ranks: &[&RankEvidence]) -> bool {
     in_phase(ranks).next().is_some()
 }
 
+/// How long a stall may last in this phase.
+fn limit(phase: &TrainerPhase, timeouts: &Timeouts) -> Duration {
+    phase.timeout.map_or(timeouts.for_busy(), Duration::from_millis)
+}
+
+/// The longest such limit among the ranks' phases; zero if there are none.
+pub fn longest_limit(ranks: &[&RankEvidence], timeouts: &Timeouts) -> Duration {
+    let phases = ranks.iter().filter_map(|rank| rank.phase.as_ref());
+    phases.map(|phase| limit(phase, timeouts)).max().unwrap_or_default()
+}
+
 /// The deadline of a stall that would otherwise have `usual`, and a citation for it. Any rank's
 /// phase lengthens it. Only the phase of all who may be holding the job up shortens it.
 pub fn deadline(
@@ -26,9 +37,8 @@ pub fn deadline(
     usual: Duration,
     timeouts: &Timeouts,
 ) -> Duration {
-    let limit =
-        |phase: &TrainerPhase| phase.timeout.map_or(timeouts.for_busy(), Duration::from_millis);
-    let Some((rank, phase)) = in_phase(ranks).max_by_key(|(_, phase)| limit(phase)) else {
+    let Some((rank, phase)) = in_phase(ranks).max_by_key(|(_, phase)| limit(phase, timeouts))
+    else {
         return usual;
     };
     let culprits = &verdict.culprit_ranks;
@@ -36,7 +46,7 @@ pub fn deadline(
         |rank: &&&RankEvidence| culprits.is_empty() || culprits.binary_search(&rank.rank).is_ok();
     let mut holders = ranks.iter().filter(may_hold).peekable();
     let is_theirs = holders.peek().is_some() && holders.all(|rank| rank.phase.is_some());
-    let (name, limit) = (truncate(&phase.name, 64), limit(phase));
+    let (name, limit) = (truncate(&phase.name, 64), limit(phase, timeouts));
     let detail = format!("in the phase {name}, where a stall may last {}", format_duration(limit));
     verdict.cite(format!("hint of rank {}", rank.rank), detail);
     if is_theirs { limit } else { limit.max(usual) }

@@ -179,6 +179,12 @@ pub fn promotion(spare: &PodView, slot: Slot, generation: u32, attempt: u32) -> 
     }})
 }
 
+/// The merge patch that ends the pod with this UID. The kubelet stops the containers of a pod that is
+/// past its deadline, and keeps their logs.
+pub fn past_deadline(uid: &str) -> Value {
+    json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}})
+}
+
 /// A name follows from the job's state, so a pod that is asked for twice is still made once.
 fn metadata(job: &NcclJob, role: Role, attempt: u32) -> ObjectMeta {
     let job_name = job.name_any();

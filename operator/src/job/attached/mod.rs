@@ -16,7 +16,6 @@ use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{Census, Config, Phase, Policy, Record};
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
-use serde_json::json;
 
 use self::roll::Roll;
 use super::{Crew, Job, Profile, State, sites};
@@ -24,6 +23,7 @@ use crate::api::{JobStatus, Owner, Recovery, WatchedJob, seconds};
 use crate::attach::owner::{self, Kind, Owners};
 use crate::attach::{Member, Wishes};
 use crate::nodes::Nodes;
+use crate::pod::past_deadline;
 use crate::registry::Context;
 use crate::{CallError, Settings, call, lock, now, only};
 
@@ -255,7 +255,7 @@ impl State<Attached> {
 async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<String, CallError> {
     let counts_ends = pod.controller.as_ref().is_some_and(|it| it.class() != Kind::Keeper);
     let is_down = context.warden.nodes().get(pod.node.as_ref()).is_some_and(|node| node.is_down);
-    let deadline = json!({"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": 1}});
+    let deadline = past_deadline(&pod.uid);
     let ended = match counts_ends && !is_down {
         true => call(api.patch(&pod.name, &PatchParams::default(), &Patch::Merge(deadline)))
             .await

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, Patch, PatchParams, PostParams};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::plan::Changes;
 use crate::api::NcclJob;
@@ -36,10 +36,7 @@ pub async fn apply(
     let promotions = promote.into_iter().map(|(pod, slot, generation)| {
         (pod.name.clone(), Some(pod::promotion(&pod, slot, generation, attempt)), pod.uid)
     });
-    // The kubelet stops the containers of a pod that is past its deadline, and keeps their logs.
-    let deadline =
-        |uid| Some(json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}}));
-    let ends = end.into_iter().map(|pod| (pod.name, deadline(pod.uid.clone()), pod.uid));
+    let ends = end.into_iter().map(|pod| (pod.name, Some(pod::past_deadline(&pod.uid)), pod.uid));
     let deletions = delete.into_iter().map(|pod| (pod.name, None, pod.uid));
     let edits: Vec<(String, Option<Value>, String)> =
         promotions.chain(ends).chain(deletions).collect();
