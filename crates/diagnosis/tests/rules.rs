@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
 use rankwarden_protocol::{
     Cause, Collective, CommState, DataType, Digest, Exit, Failure, Frame, Lane, Op, PeerCounts,
-    Position, Process, Rank, RankEvidence, Signature, Symptom, Unfinished,
+    Position, Process, Rank, RankEvidence, Route, Signature, Stage, Symptom, Transfer, Unfinished,
 };
 
 const SUM: Signature =
@@ -387,4 +387,22 @@ fn in_a_group_too_large_for_histories_the_digest_that_most_ranks_have_names_the_
     job.expect(Cause::Mismatch, &[7], &[]);
     let Finding { wants, urgency, .. } = job.finding();
     assert_eq!((wants.histories.len(), urgency), (0, Urgency::Fatal { patience: Duration::ZERO }));
+}
+
+#[test]
+fn a_link_is_blamed_only_if_both_ends_are_known_to_run() {
+    let transfer = |peer, sending, waits_for| Transfer {
+        operation: 5,
+        route: Route { peer, channel: 0, sending },
+        step: 3,
+        steps: 8,
+        waits_for,
+        moved_at: 0,
+    };
+    let job = Job::new(2)
+        .group("world", &[(0, 6, 5), (1, 6, 5)])
+        .at(0, |position| position.transfers = vec![transfer(1, true, Stage::Network)])
+        .at(1, |position| position.transfers = vec![transfer(0, false, Stage::Peer)]);
+    job.expect(Cause::Link, &[0, 1], &[]);
+    job.with(1, |rank| rank.process = Process::Unknown).expect(Cause::Unknown, &[], &[]);
 }

@@ -9,6 +9,7 @@ use crate::link::Work;
 
 /// A rank is measured this often, once it has been quiet for as long.
 pub const PERIOD: Duration = Duration::from_secs(1);
+const OVERDUE: Duration = Duration::from_millis(2500);
 
 const CPU_SHARE: f64 = 0.1;
 /// Bytes a second.
@@ -29,6 +30,11 @@ pub struct Activity {
 impl Activity {
     pub fn is_due(&self) -> bool {
         self.since_measured >= PERIOD
+    }
+
+    /// On an overloaded machine measurements may not come. The rank could then be stopped unseen.
+    pub fn is_overdue(&self) -> bool {
+        self.since_measured > OVERDUE
     }
 
     pub fn wait(&mut self, step: Duration) {
@@ -113,6 +119,17 @@ mod tests {
             }
             assert_eq!(activity.stopped, Some(want));
         }
+    }
+
+    #[test]
+    fn a_measurement_is_overdue_only_well_after_it_is_due() {
+        let mut activity = Activity::default();
+        activity.wait(2 * PERIOD);
+        assert!(activity.is_due() && !activity.is_overdue());
+        activity.wait(PERIOD);
+        assert!(activity.is_overdue());
+        activity.measure(Work::default(), &[]);
+        assert!(!activity.is_overdue());
     }
 
     #[test]

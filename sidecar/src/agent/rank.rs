@@ -130,6 +130,9 @@ impl RankWatch {
         let process = match (self.exit, self.activity.stopped) {
             (Some((exit, since)), _) => Process::Exited { exit, since },
             (None, Some(since)) => Process::Stopped { since },
+            (None, None) if self.needs_measuring() && self.activity.is_overdue() => {
+                Process::Unknown
+            }
             (None, None) => Process::Running,
         };
         let paged = self.readers().flat_map(|page| page.timed_comms(&wants_history, with_times));

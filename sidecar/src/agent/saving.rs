@@ -28,7 +28,8 @@ impl Agent {
             );
         self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
         let evidence = self.evidence(|_| true, true);
-        let running = evidence.iter().filter(|rank| is_stall && rank.process == Process::Running);
+        let may_run = |process| matches!(process, Process::Running | Process::Unknown);
+        let running = evidence.iter().filter(|rank| is_stall && may_run(rank.process));
         let dirs: Vec<_> =
             running.map(|it| (it.rank, self.ranks[&it.rank].dir().to_owned())).collect();
         // One report covers the whole job. RAS must not be asked while a communicator is being built,

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use rankwarden_protocol::{Cause, Rank, Stage, Symptom, Transfer, Verdict, name_ranks};
+use rankwarden_protocol::{Cause, Process, Rank, Stage, Symptom, Transfer, Verdict, name_ranks};
 
 use super::STILL;
 use crate::cite::{MAX_CITED, subject};
@@ -70,8 +70,10 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
 fn is_waiting(job: &Job, roles: &[Role], member: &Member) -> bool {
     let rank = member.evidence;
     let is_alive = rank.process.exit().is_none() && !is_stopped(rank) && !member.state.closed;
+    // One that could not be measured may be stopped.
+    let is_seen_waiting = rank.process == Process::Running && rank.quiet >= STILL;
     exits::symptom(rank) == Some(Symptom::Timeout)
-        || is_alive && !roles[member.index].stale && (job.is_over || rank.quiet >= STILL)
+        || is_alive && !roles[member.index].stale && (job.is_over || is_seen_waiting)
 }
 
 fn way(transfer: &Transfer) -> (u32, u8, bool) {
