@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand, value_parser};
 use rankwarden_protocol::{MAX_RANKS_PER_SLOT, parse_duration};
-use rankwarden_sidecar::launcher::{KEEPER_COMMAND, LOOKOUT_COMMAND};
+use rankwarden_sidecar::launcher::LOOKOUT_COMMAND;
 
 use crate::demo::fault::Fault;
 
@@ -83,14 +83,6 @@ pub enum Command {
     /// A pod's agent.
     #[command(hide = true)]
     Agent(Agent),
-    /// One rank's keeper.
-    #[command(hide = true, name = KEEPER_COMMAND)]
-    Keep {
-        #[arg(value_parser = value_parser!(i32).range(3..))]
-        fd: i32,
-        #[arg(last = true, required = true)]
-        command: Vec<OsString>,
-    },
 }
 
 #[derive(Debug, clap::Args)]

@@ -17,9 +17,12 @@ use std::process::ExitCode;
 use crate::args::Command;
 
 fn main() -> ExitCode {
-    let command = kubectl::parse().command;
-    logging::start(&command);
-    dispatch(command).unwrap_or_else(|error| {
+    // There is a keeper for each rank, and building the parser would cost each one memory.
+    let result = match rankwarden_sidecar::launcher::keep_if_asked() {
+        Some(kept) => kept.map(|()| ExitCode::SUCCESS).map_err(Into::into),
+        None => dispatch(kubectl::parse().command),
+    };
+    result.unwrap_or_else(|error| {
         // One write, so that the lines of several ranks do not mix.
         let line = format!("Error: {}\n", rankwarden_render::plain(&format!("{error:#}")));
         let _ = std::io::stderr().write_all(line.as_bytes());
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    logging::start(&command);
     let mut runtime = match command {
         Command::Operator(_) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -50,9 +54,6 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Attend { arguments } => pod::attend(&arguments).await.map(done),
             Command::Seat { shared, assets } => pod::seat(shared, &assets).map(done),
             Command::Lookout { shared } => pod::look_out(shared).await.map(done),
-            Command::Keep { fd, command } => {
-                Ok(rankwarden_sidecar::launcher::keep(fd, &command).await.map(done)?)
-            }
             Command::Crd { folders } => cluster::crds(&folders).map(done),
             Command::Bundle { folder } => cluster::bundle(&folder).map(done),
         }

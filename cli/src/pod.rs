@@ -42,7 +42,10 @@ pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
     let args::Launch { shared, assets, grace, command } = args;
     let config =
         launcher::Config { command, shared: SharedDir(shared), assets, grace, temporary: false };
-    Ok(launcher::run(config).await.context("the launcher cannot start")?.exit_code().into())
+    let standby = std::env::var(rankwarden_protocol::env::STANDBY).ok().filter(|it| !it.is_empty());
+    let modules = standby.map(|it| it.split(',').map(String::from).collect());
+    let outcome = launcher::run(config, modules).await.context("the launcher cannot start")?;
+    Ok(outcome.exit_code().into())
 }
 
 pub async fn agent(args: args::Agent) -> anyhow::Result<()> {

@@ -162,7 +162,7 @@ impl Job {
         let (command, assets) = (self.command.clone(), assets.path().into());
         let launcher = launcher::Config { command, shared, assets, grace: GRACE, temporary: true };
         tokio::select! {
-            outcome = launcher::run_with_standby(launcher, self.standby.clone()) => {
+            outcome = launcher::run(launcher, self.standby.clone()) => {
                 outcome.context("the launcher cannot start")
             }
             never = agent::run(agent, exchange) => never,

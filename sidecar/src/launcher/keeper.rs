@@ -22,8 +22,8 @@ use super::procfs;
 use super::signals::Signals;
 use crate::link::Lines;
 
-/// The hidden subcommand that the binary must route to [`keep`], as `keep FD -- COMMAND...`.
-pub const KEEPER_COMMAND: &str = "keep";
+/// A keeper's command line is `keep FD -- COMMAND...`.
+const KEEPER_COMMAND: &str = "keep";
 
 /// From the launcher to a keeper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -82,8 +82,18 @@ pub fn hand_down(keeper: &mut Command, fd: OwnedFd) {
     }
 }
 
-/// The keeper's whole life. Call it on the main thread of a single-threaded runtime.
-pub async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
+/// The keeper's whole life, if this process was started as one. The binary calls it before all else.
+pub fn keep_if_asked() -> Option<io::Result<()>> {
+    let mut words = std::env::args_os().skip(1);
+    words.next().filter(|word| word == KEEPER_COMMAND)?;
+    let fd = words.next()?.to_str()?.parse().ok().filter(|fd| *fd >= 3)?;
+    words.next().filter(|word| word == "--")?;
+    let command: Vec<_> = words.collect();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    Some(runtime.and_then(|runtime| runtime.block_on(keep(fd, &command))))
+}
+
+async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
     // SAFETY: `spawn` left this descriptor open for us, and nothing else in this process owns it.
     let socket = unsafe { UnixStream::from_raw_fd(fd) };
     fcntl_setfd(&socket, FdFlags::CLOEXEC)?;

@@ -27,9 +27,9 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use keeper::{KEEPER_COMMAND, keep};
+pub use keeper::keep_if_asked;
 pub use lookout::{LOOKOUT_COMMAND, look_out};
-use rankwarden_protocol::{Launcher, Order, env};
+use rankwarden_protocol::{Launcher, Order};
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -90,14 +90,8 @@ impl Outcome {
 }
 
 /// Runs attempts as ordered, until the job is over or a signal ends it.
-/// [`env::STANDBY`] switches standby on.
-pub async fn run(config: Config) -> io::Result<Outcome> {
-    let modules = std::env::var(env::STANDBY).ok().filter(|it| !it.is_empty());
-    run_with_standby(config, modules.map(|it| it.split(',').map(String::from).collect())).await
-}
-
-/// Likewise, and unless `modules` is `None`, the next attempt has them and PyTorch imported.
-pub async fn run_with_standby(config: Config, modules: Option<Vec<String>>) -> io::Result<Outcome> {
+/// Unless `modules` is `None`, the next attempt has them and PyTorch imported.
+pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Outcome> {
     let mut signals = Signals::listen()?;
     assets::write(&config.assets)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
