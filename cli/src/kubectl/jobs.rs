@@ -105,12 +105,22 @@ impl Job {
         Some((condition.status == "True", &condition.message))
     }
 
+    /// The phase, but for a running job that is not getting on.
+    pub fn standing(&self) -> &str {
+        match (self.status.phase.as_str(), self.status.reason.as_deref()) {
+            ("", _) => "Pending",
+            ("Running", Some("Holding")) => "Held",
+            ("Running", _) if matches!(self.condition("Stalled"), Some((true, _))) => "Stalled",
+            (phase, _) => phase,
+        }
+    }
+
     /// Such as `Starting: Slot 1 has no node`.
     pub fn state(&self) -> String {
-        match (self.status.phase.as_str(), self.status.message.trim_end_matches('.')) {
-            ("", _) => "not yet known to the operator".into(),
-            (phase, "") => phase.into(),
-            (phase, message) => format!("{phase}: {message}"),
+        match self.status.message.trim_end_matches('.') {
+            _ if self.status.phase.is_empty() => "not yet known to the operator".into(),
+            "" => self.standing().into(),
+            message => format!("{}: {message}", self.standing()),
         }
     }
 

@@ -122,7 +122,7 @@ impl<'a> Subject<'a> {
         }
         // The message of a job that has stopped for this incident would say it all again.
         let is_told = self.verdict().is_some_and(|it| status.message.starts_with(&it.summary));
-        facts.push(("now", if is_told { status.phase.clone() } else { job.state() }));
+        facts.push(("now", if is_told { job.standing().into() } else { job.state() }));
         facts.extend((status.attempt > 0).then(|| ("attempt", status.attempt.to_string())));
         for (name, when, label) in CAVEATS {
             let caveat = job.condition(name).filter(|(holds, _)| *holds == when);

@@ -33,7 +33,7 @@ impl Table {
         let usual = [
             job.title(),
             job.owner().unwrap_or_default(),
-            state.unwrap_or(own_state(job)).into(),
+            state.unwrap_or(job.standing()).into(),
             number(status.ranks.unwrap_or(0)),
             number(status.attempt),
             of_verdict(|it| Some(it.cause.clone())),
@@ -66,15 +66,5 @@ impl Table {
         let rest = usual.iter().chain(wide.iter().filter(|_| self.is_wide)).map(T::as_ref);
         let texts = self.has_namespaces.then_some(namespace).into_iter().chain(rest);
         texts.map(|text| if text.is_empty() { NONE.into() } else { cell(text) }).collect()
-    }
-}
-
-/// The phase, but for a running job that is not getting on.
-fn own_state(job: &Job) -> &str {
-    match (job.status.phase.as_str(), job.status.reason.as_deref()) {
-        ("", _) => "Pending",
-        ("Running", Some("Holding")) => "Held",
-        ("Running", _) if matches!(job.condition("Stalled"), Some((true, _))) => "Stalled",
-        (phase, _) => phase,
     }
 }
