@@ -138,6 +138,7 @@ def test_the_users_sitecustomize_runs_and_their_path_is_as_it_was(start, tmp_pat
     ("arguments", "code", "message"),
     [
         (["missing.py"], 1, "there is no script missing.py"),
+        (["--run-path", "train.py"], 1, "--run-path is not supported"),
         (["--", "no-such-program"], 1, "cannot run no-such-program"),
         (["--nproc-per-node", 0, "--", "true"], 2, "0 is not in 1..=128"),
         (["--nproc-per-node=gpu", "--", "true"], 1, "is gpu, and none can be found"),

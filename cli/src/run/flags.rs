@@ -65,6 +65,9 @@ pub struct Args {
     /// The program is any command, as after --.
     #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", value_parser = FalseyValueParser::new())]
     pub no_python: bool,
+    /// torchrun's, taken only to be refused with a reason.
+    #[arg(long, hide = true, alias = "run_path")]
+    pub run_path: bool,
     /// A Python script and its arguments or, after --, any command.
     #[arg(required = true, trailing_var_arg = true)]
     pub program: Vec<OsString>,

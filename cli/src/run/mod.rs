@@ -18,6 +18,10 @@ use self::flags::Ranks;
 use crate::local;
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    ensure!(
+        !args.run_path,
+        "--run-path is not supported: leave it out, and the script runs as usual"
+    );
     let timeouts =
         Timeouts { stall: args.stall_timeout, busy: args.busy_timeout, ..Timeouts::default() };
     if let (Some(stall), Some(busy)) = (timeouts.stall, timeouts.busy) {
