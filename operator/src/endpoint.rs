@@ -15,10 +15,9 @@ use rankwarden_protocol::{Directive, Filing, Report};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 use tokio::sync::Semaphore;
 
-use crate::monitor::Monitor;
 use crate::pod::{TOKEN_AUDIENCE, TOKEN_LIFE};
 use crate::registry::{AnyJob, Registry};
-use crate::{call, lock};
+use crate::{call, lock, monitor};
 
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
 /// A pod may send this many requests a second, and four seconds' worth at once. A report counts as
@@ -31,7 +30,6 @@ const TIDY_EVERY: Duration = Duration::from_secs(60);
 pub struct Endpoint {
     /// Set while this replica leads, and knows the jobs.
     pub registry: Mutex<Option<Arc<Registry>>>,
-    monitor: Arc<Monitor>,
     reviews: Api<TokenReview>,
     /// The one token of each pod that passed review, and when. Whether the pod still holds a slot
     /// is checked on every request.
@@ -49,11 +47,10 @@ pub struct Sender {
 }
 
 impl Endpoint {
-    pub fn new(client: kube::Client, monitor: Arc<Monitor>) -> Self {
+    pub fn new(client: kube::Client) -> Self {
         let quota = |rate, burst| Quota::per_second(count(rate)).allow_burst(count(burst));
         Self {
             registry: Mutex::default(),
-            monitor,
             reviews: Api::all(client),
             reviewed: Mutex::default(),
             reviewing: Semaphore::new(PARALLEL_REVIEWS),
@@ -95,7 +92,7 @@ impl Endpoint {
             AnyJob::Owned(job) => job.report(&sender.pod, report),
             AnyJob::Attached(job) => job.report(&sender.pod, report),
         };
-        self.monitor.heard(answer.as_ref().err());
+        monitor::heard(answer.as_ref().err());
         answer
     }
 
@@ -127,7 +124,7 @@ impl Handler for Endpoint {
     type Sender = Sender;
 
     async fn authenticate(&self, caller: Caller<'_>) -> Result<Sender, Refusal> {
-        self.admit(caller).await.inspect_err(|refusal| self.monitor.heard(Some(refusal)))
+        self.admit(caller).await.inspect_err(|refusal| monitor::heard(Some(refusal)))
     }
 
     fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {

@@ -123,14 +123,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     };
     let ((new_identity, identities), (new_credentials, credentials)) =
         (channel(first.identity.clone()), channel(first));
-    let any = [
-        SocketAddr::from((Ipv6Addr::UNSPECIFIED, config.port)),
-        (Ipv4Addr::UNSPECIFIED, config.port).into(),
-    ];
-    let (listener, monitor) = (TcpListener::bind(&any[..])?, Arc::new(Monitor::new(&config)?));
-    let endpoint = Arc::new(Endpoint::new(client.clone(), monitor.clone()));
-    let webhook =
-        Webhook::new(client.clone(), config.clone(), credentials.clone(), monitor.clone());
+    let (listener, monitor) = (listen(config.port)?, Arc::new(Monitor::new(&config)?));
+    let endpoint = Arc::new(Endpoint::new(client.clone()));
+    let webhook = Webhook::new(client.clone(), config.clone(), credentials.clone());
     let routes = evidence::routes(client.clone(), sink.clone()).merge(webhook.routes());
     // Before this replica is ready, so that the first pod after an install gets its agent.
     let is_trusted = webhook.be_trusted().await;
@@ -209,6 +204,13 @@ async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Ca
 /// Deletes the object with this UID, and no later one of the same name.
 fn only(uid: Option<String>) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
+}
+
+/// On IPv6 and IPv4, or on IPv4 alone where the host has no IPv6.
+fn listen(port: u16) -> std::io::Result<TcpListener> {
+    let any: [SocketAddr; 2] =
+        [(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()];
+    TcpListener::bind(&any[..])
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -19,8 +19,9 @@ const SUSTAINED: Duration = Duration::from_secs(600);
 /// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
 /// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
 const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
-/// Pauses before every rank has issued this many operations are start-up, and teach nothing.
-const START_UP_OPERATIONS: u64 = 16;
+/// Setting up takes a few collectives. A rank that has issued this many is training, and the pauses
+/// before that teach nothing.
+pub const START_UP_OPERATIONS: u64 = 16;
 
 #[derive(Debug, Default)]
 pub struct Attempt {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankwarden_diagnosis::{Finding, Urgency, timing};
 use rankwarden_protocol::{Exit, Op, Process, Rank, RankEvidence};
 
-use crate::attempt::View;
+use crate::attempt::{START_UP_OPERATIONS, View};
 use crate::slots::FRESH;
 use crate::{Coordinator, Phase, hints, stragglers};
 
@@ -14,8 +14,6 @@ use crate::{Coordinator, Phase, hints, stragglers};
 const LATEST: usize = 4;
 /// A smaller share of the time than this is jitter.
 const LATE: f64 = 0.02;
-/// Setting up takes a few collectives. A rank that has issued this many is training.
-const UNDER_WAY: u64 = 16;
 
 /// A running attempt, as last seen. Its size does not depend on the job's.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -77,7 +75,7 @@ impl Tally {
         let (world_size, vitals) = (view.config.world_size(), &mut self.vitals);
         vitals.reporting = ranks.len() as u32;
         vitals.sees_collectives = ranks.iter().any(|it| it.operations > 0 || !it.comms.is_empty());
-        vitals.is_under_way = ranks.iter().any(|it| it.operations >= UNDER_WAY);
+        vitals.is_under_way = ranks.iter().any(|it| it.operations >= START_UP_OPERATIONS);
         vitals.step = hints::step(ranks);
         vitals.is_in_phase = hints::is_any_in_phase(ranks);
         self.count(ranks, world_size);

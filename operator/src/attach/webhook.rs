@@ -21,7 +21,6 @@ use tokio::time::{sleep, timeout};
 use super::{Group, WATCH_LABEL, Wishes};
 use crate::api::{WatchedJob, seconds};
 use crate::certificate::Credentials;
-use crate::monitor::Monitor;
 use crate::pod::{self, JOB_LABEL, Terms};
 use crate::{CallError, Config, call, now};
 
@@ -37,7 +36,6 @@ pub struct Webhook {
     client: kube::Client,
     config: Arc<Config>,
     credentials: watch::Receiver<Credentials>,
-    monitor: Arc<Monitor>,
     look_ups: Semaphore,
 }
 
@@ -46,15 +44,8 @@ impl Webhook {
         client: kube::Client,
         config: Arc<Config>,
         credentials: watch::Receiver<Credentials>,
-        monitor: Arc<Monitor>,
     ) -> Arc<Self> {
-        Arc::new(Self {
-            client,
-            config,
-            credentials,
-            monitor,
-            look_ups: Semaphore::new(PARALLEL_LOOK_UPS),
-        })
+        Arc::new(Self { client, config, credentials, look_ups: Semaphore::new(PARALLEL_LOOK_UPS) })
     }
 
     pub fn routes(self: &Arc<Self>) -> Router {
@@ -164,7 +155,7 @@ async fn review(
         }
         Err(why) => ("failed", unchanged, Some(format!("This pod will not be watched: {why}."))),
     };
-    webhook.monitor.admitted(outcome);
+    crate::monitor::admitted(outcome);
     response.warnings = warning.map(|warning| vec![format!("rankwarden: {warning}")]);
     Ok(Json(response.into_review()))
 }

@@ -191,7 +191,7 @@ impl<C: Crew> Driver<C> {
                 if let Some(evidence) = evidence {
                     self.clerk.file(&written, &before, &record, evidence, &profile);
                 }
-                self.monitor.stored(&before, &record, C::status(&written), &profile);
+                self.monitor.stored(&record, C::status(&written), &profile);
                 self.clerk.announce(&written, &profile).await;
                 Ok(())
             }

@@ -33,6 +33,8 @@ use crate::{CallError, Settings, lock, now, watch};
 
 /// Of a request's id.
 const MAX_ID: usize = 100;
+/// Of one job's changes to its pods.
+const PARALLEL_CALLS: usize = 16;
 
 /// The pods of one kind of job.
 pub trait Crew: Default + Send + Sized + 'static {
@@ -195,6 +197,11 @@ fn sites<'a>(
         let jobs_to_blame = if profile.is_spread { settings.quarantine.jobs_to_blame } else { 0 };
         Some(nodes.site(node_of(slot)?, &profile.program, jobs_to_blame, now().unix))
     }
+}
+
+/// Whether these are several nodes.
+fn is_spread<'a>(mut nodes: impl Iterator<Item = &'a String>) -> bool {
+    nodes.next().is_some_and(|first| nodes.any(|node| node != first))
 }
 
 /// Puts the pod's node into its report. One that names another node is refused.

@@ -78,13 +78,7 @@ impl JobMonitor {
 
     /// This replica has stored `record`, in `status`. A job that has ended may be deleted before it
     /// is looked at again.
-    pub fn stored(
-        &mut self,
-        _before: &Record,
-        record: &Record,
-        status: Option<&JobStatus>,
-        profile: &Profile,
-    ) {
+    pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &Profile) {
         self.tell(record, status, &|| profile.clone(), crate::now().unix);
         if record.phase.is_final() {
             lock(&self.sheet).gauges = Some(of_record(record, status));

@@ -17,7 +17,7 @@ mod sheet;
 mod webhook;
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ use self::webhook::Outbox;
 use crate::api::word;
 use crate::quarantine::Warden;
 use crate::registry::Context;
-use crate::{CallError, Config, lock, now};
+use crate::{CallError, Config, listen, lock, now};
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
 /// Prometheus sends this, and a person who takes a look does not.
@@ -71,11 +71,7 @@ struct Board {
 impl Monitor {
     pub fn new(config: &Config) -> std::io::Result<Self> {
         let bind = |port| {
-            let any = [
-                SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)),
-                (Ipv4Addr::UNSPECIFIED, port).into(),
-            ];
-            TcpListener::bind(&any[..]).map_err(|error| {
+            listen(port).map_err(|error| {
                 std::io::Error::new(error.kind(), format!("port {port}, for metrics: {error}"))
             })
         };
@@ -130,16 +126,16 @@ impl Monitor {
         let sheet = lock(&self.board.sheets).entry(key).or_default().clone();
         JobMonitor::new(job, sheet, self.outbox.clone())
     }
+}
 
-    /// An agent's request has been refused, or its report taken.
-    pub fn heard(&self, refusal: Option<&Refusal>) {
-        METERS.heard(refusal);
-    }
+/// An agent's request has been refused, or its report taken.
+pub fn heard(refusal: Option<&Refusal>) {
+    METERS.heard(refusal);
+}
 
-    /// The admission webhook has answered: `injected`, `skipped` or `failed`.
-    pub fn admitted(&self, outcome: &'static str) {
-        METERS.admitted(outcome);
-    }
+/// The admission webhook has answered: `injected`, `skipped` or `failed`.
+pub fn admitted(outcome: &'static str) {
+    METERS.admitted(outcome);
 }
 
 /// A call to the API server has ended.

@@ -18,7 +18,7 @@ use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 
 use self::roll::Roll;
-use super::{Crew, Job, Profile, State, sites};
+use super::{Crew, Job, PARALLEL_CALLS, Profile, State, is_spread, sites};
 use crate::api::{JobStatus, Owner, Recovery, WatchedJob, seconds};
 use crate::attach::owner::{self, Kind, Owners};
 use crate::attach::{Member, Wishes};
@@ -27,7 +27,6 @@ use crate::pod::past_deadline;
 use crate::registry::Context;
 use crate::{CallError, Settings, call, lock, now, only};
 
-const PARALLEL_CALLS: usize = 16;
 /// Owners are read when their pods change, but no more often than the first. They take a moment to
 /// catch up with their pods, so they are read once more after the second.
 const READ_EVERY: Duration = Duration::from_secs(2);
@@ -269,12 +268,11 @@ async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<Stri
 }
 
 fn profile(job: &WatchedJob, roll: &Roll) -> Profile {
-    let mut nodes = roll.pods().filter_map(|pod| pod.node.as_ref());
     let gpus = |pod: &Member| pod.gpus.unwrap_or(roll.ranks_of(&pod.uid).len() as u32);
     let holders = roll.pods().filter(|pod| pod.is_live() || roll.is_member(&pod.uid));
     Profile {
         program: roll.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
-        is_spread: nodes.next().is_some_and(|first| nodes.any(|node| node != first)),
+        is_spread: is_spread(roll.pods().filter_map(|pod| pod.node.as_ref())),
         gpus: holders.map(gpus).fold(0, u32::saturating_add),
         owner: job.owner_references().first().map(|owner| ObjectReference {
             api_version: Some(owner.api_version.clone()),

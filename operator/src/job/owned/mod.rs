@@ -19,7 +19,7 @@ use self::account::News;
 use self::pace::Pace;
 use self::plan::Changes;
 use self::roster::{Roster, Scene};
-use super::{Crew, Job, Profile, State, conditions, place, refusal, sites};
+use super::{Crew, Job, Profile, State, conditions, is_spread, place, refusal, sites};
 use crate::api::{JobStatus, NcclJob, seconds};
 use crate::nodes::Nodes;
 use crate::pod::{self, PodView};
@@ -230,9 +230,10 @@ fn profile(job: &NcclJob, roster: &Roster, settings: &Settings) -> Profile {
     let spec = job.spec.template.spec.as_ref();
     let trainer = spec.and_then(|it| it.containers.get(pod::trainer_index(&it.containers)));
     let gpus = spec.and_then(|spec| pod::gpus(spec, &settings.quarantine.gpu_resource));
+    let holders = roster.all().filter(|pod| pod.slot.is_some());
     Profile {
         program: pod::program(job.metadata.namespace.as_ref(), trainer),
-        is_spread: roster.is_spread(),
+        is_spread: is_spread(holders.filter_map(|pod| pod.node.as_ref())),
         gpus: gpus.unwrap_or(job.spec.ranks_per_pod as u32).saturating_mul(job.spec.slots()),
         owner: None,
     }

@@ -9,10 +9,9 @@ use serde_json::Value;
 
 use super::plan::Changes;
 use crate::api::NcclJob;
+use crate::job::PARALLEL_CALLS;
 use crate::pod::{self, Sidecars};
 use crate::{CallError, call, only, watch};
-
-const PARALLEL_CALLS: usize = 16;
 
 pub struct Outcome {
     /// The version of the latest write.

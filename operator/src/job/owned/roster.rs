@@ -71,13 +71,6 @@ impl Roster {
         self.all().take_while(|pod| pod.slot.is_none())
     }
 
-    /// Whether the slots are on several nodes. If not, a fault says nothing about its node.
-    pub fn is_spread(&self) -> bool {
-        let mut nodes =
-            self.all().filter(|pod| pod.slot.is_some()).filter_map(|pod| pod.node.as_ref());
-        nodes.next().is_some_and(|first| nodes.any(|node| node != first))
-    }
-
     pub fn holder(&self, slot: Slot) -> Option<&PodView> {
         let of_slot =
             (Some(slot), 0, String::new())..(Some(slot.saturating_add(1)), 0, String::new());
