@@ -99,7 +99,7 @@ impl<'a> Source<'a> {
         let is_ours = self.config.settings.tls.secret_name.is_empty();
         if is_ours && text(&secret, KEY).is_err() {
             let name = format!("rankwarden authority for {}", self.config.namespace);
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             let made = [
                 (CERTIFICATE, authority(Some(&name)).self_signed(&key)?.pem()),
                 (KEY, key.serialize_pem()),
@@ -143,6 +143,12 @@ fn text(secret: &Secret, key: &'static str) -> Result<String, CertificateError> 
         .ok_or(CertificateError::Missing(key))
 }
 
+/// rcgen's default, P-384, makes a handshake many times as costly, and a new leader has one with
+/// every agent at once.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn authority(name: Option<&str>) -> CertificateParams {
     let mut params = CertificateParams::default();
     name.into_iter().for_each(|name| params.distinguished_name.push(DnType::CommonName, name));
@@ -157,7 +163,7 @@ fn issue(
     host: &str,
 ) -> Result<Identity, rcgen::Error> {
     let issuer = Issuer::new(authority(authority_name), KeyPair::from_pem(authority_key)?);
-    let (mut params, key) = (CertificateParams::new([host.to_owned()])?, KeyPair::generate()?);
+    let (mut params, key) = (CertificateParams::new([host.to_owned()])?, new_key()?);
     let today = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs_f64(crate::now().unix);
     params.distinguished_name.push(DnType::CommonName, "rankwarden");
     params.use_authority_key_identifier_extension = true;
