@@ -6,10 +6,10 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use rankwarden_protocol::env;
 use serde_json::json;
 
-use super::{
-    AGENT, FILES, SHARED, Sidecars, Terms, agent, installer, object, placement, set_variables,
-    sidecar_user, volumes,
+use super::sidecars::{
+    AGENT, FILES, SHARED, Sidecars, agent, installer, set_variables, sidecar_user, volumes,
 };
+use super::{Terms, object, placement};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
 

@@ -3,15 +3,10 @@
 mod inject;
 mod placement;
 mod queue;
+mod sidecars;
 mod view;
 
-use std::net::IpAddr;
-use std::time::Duration;
-
-use k8s_openapi::api::core::v1::{
-    Container, EnvVar, LocalObjectReference, Pod, PodSpec, ResourceRequirements, Volume,
-    VolumeMount,
-};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Avoided;
@@ -22,6 +17,10 @@ use serde_json::{Value, json};
 pub use self::inject::{has_agent, inject};
 pub use self::placement::wants_quarantined_nodes;
 pub use self::queue::{Group, is_queued};
+use self::sidecars::{
+    FILES, SHARED, agent, dns_policy, installer, mounts, set_variables, sidecar_user, volumes,
+};
+pub use self::sidecars::{NOBODY, Sidecars, TOKEN_AUDIENCE, TOKEN_LIFE, restricted};
 pub use self::view::{Obstacle, PodView, condition, obstacle};
 use crate::api::NcclJob;
 
@@ -30,17 +29,6 @@ const SLOT_LABEL: &str = "rankwarden.dev/slot";
 const SPARE_LABEL: &str = "rankwarden.dev/spare";
 const GENERATION_ANNOTATION: &str = "rankwarden.dev/generation";
 const ATTEMPT_ANNOTATION: &str = "rankwarden.dev/made-for-attempt";
-pub const TOKEN_AUDIENCE: &str = "rankwarden.dev";
-pub const TOKEN_LIFE: Duration = Duration::from_secs(3600);
-
-/// On disk: the binary, the plugin and saved evidence.
-const FILES: &str = "/rankwarden/files";
-/// In memory: the socket and the health pages.
-const SHARED: &str = "/rankwarden/shared";
-const TOKEN: &str = "/rankwarden/token";
-const AGENT: &str = "rankwarden-agent";
-/// The user in our image.
-pub const NOBODY: i64 = 65_532;
 
 const SHM: &str = "/dev/shm";
 /// What switches each service mesh off, and whether that is a label or an annotation. A proxy
@@ -51,49 +39,6 @@ const MESHES: [(&str, &str, bool); 4] = [
     ("linkerd.io/inject", "disabled", false),
     ("consul.hashicorp.com/connect-inject", "false", false),
 ];
-
-/// What the added containers need to know.
-#[derive(Clone, Debug, Default)]
-pub struct Sidecars {
-    pub image: String,
-    pub image_pull_policy: String,
-    pub image_pull_secrets: Vec<LocalObjectReference>,
-    pub resources: ResourceRequirements,
-    pub operator_url: String,
-    /// Its Service's address, for pods that do without the cluster's DNS.
-    pub operator_address: Option<IpAddr>,
-    /// What the operator's certificate is signed by, in PEM.
-    pub authority: String,
-}
-
-impl Sidecars {
-    fn fitted_to(&self, spec: &PodSpec) -> Self {
-        let has_cluster_dns = match dns_policy(spec) {
-            "ClusterFirst" => spec.host_network != Some(true),
-            policy => policy == "ClusterFirstWithHostNet",
-        };
-        Self {
-            resources: if sizes_containers(spec) {
-                self.resources.clone()
-            } else {
-                Default::default()
-            },
-            operator_address: self.operator_address.filter(|_| !has_cluster_dns),
-            ..self.clone()
-        }
-    }
-
-    fn add_pull_secrets(&self, spec: &mut PodSpec) {
-        for secret in &self.image_pull_secrets {
-            let secrets = spec.image_pull_secrets.get_or_insert_default();
-            secrets.extend((!secrets.contains(secret)).then(|| secret.clone()));
-        }
-    }
-}
-
-fn dns_policy(spec: &PodSpec) -> &str {
-    spec.dns_policy.as_deref().unwrap_or("ClusterFirst")
-}
 
 /// What a new pod is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -243,110 +188,6 @@ fn wrap(trainer: &mut Container, job: &NcclJob) {
             (env::STANDBY, standby),
         ],
     );
-}
-
-/// Adds these and the names of its secrets, unless it has its own values.
-fn set_variables<const N: usize>(trainer: &mut Container, ours: [(&str, Option<String>); N]) {
-    let variables = trainer.env.get_or_insert_default();
-    let is_secret =
-        |it: &&EnvVar| it.value_from.as_ref().is_some_and(|from| from.secret_key_ref.is_some());
-    let secrets: Vec<_> = variables.iter().filter(is_secret).map(|it| it.name.as_str()).collect();
-    let secrets = (env::SECRETS, (!secrets.is_empty()).then(|| secrets.join(",")));
-    for (name, value) in [secrets].into_iter().chain(ours) {
-        if value.is_some() && variables.iter().all(|theirs| theirs.name != name) {
-            variables.push(EnvVar { name: name.into(), value, value_from: None });
-        }
-    }
-}
-
-/// Whether our containers get resources. Without them a BestEffort pod stays one, and a pod that is
-/// sized as a whole stays within that.
-fn sizes_containers(spec: &PodSpec) -> bool {
-    let containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
-    let amounts =
-        containers.flat_map(|it| &it.resources).flat_map(|it| it.requests.iter().chain(&it.limits));
-    spec.resources.is_none() && amounts.flatten().any(|(name, _)| name == "cpu" || name == "memory")
-}
-
-/// The trainer's user where that is known, so that its umask cannot hide its pages; never root.
-fn sidecar_user(spec: &PodSpec, trainer: usize) -> i64 {
-    let trainer = spec.containers.get(trainer);
-    let of_trainer = trainer.and_then(|trainer| trainer.security_context.as_ref()?.run_as_user);
-    let of_pod = || spec.security_context.as_ref()?.run_as_user;
-    of_trainer.or_else(of_pod).filter(|user| *user != 0).unwrap_or(NOBODY)
-}
-
-fn installer(sidecars: &Sidecars, user: i64) -> Container {
-    container("rankwarden-install", &["install", &format!("{FILES}/rankwarden")], sidecars, user)
-}
-
-fn agent(sidecars: &Sidecars, user: i64) -> Container {
-    let (incidents, token) = (format!("{FILES}/incidents"), format!("{TOKEN}/token"));
-    let url = &sidecars.operator_url;
-    let mut arguments = vec![
-        "agent",
-        "--shared",
-        SHARED,
-        "--incidents",
-        &incidents,
-        "--operator",
-        url,
-        "--token",
-        &token,
-    ];
-    let address = sidecars.operator_address.map(|address| format!("--address={address}"));
-    arguments.extend(address.as_deref());
-    let token: VolumeMount =
-        object(json!({"name": "rankwarden-token", "mountPath": TOKEN, "readOnly": true}));
-    Container {
-        // This makes it a native sidecar.
-        restart_policy: Some("Always".into()),
-        env: object(json!([
-            {"name": "RANKWARDEN_AUTHORITY", "value": sidecars.authority},
-            {"name": "RANKWARDEN_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
-        ])),
-        volume_mounts: Some([mounts(), vec![token]].concat()),
-        ..container(AGENT, &arguments, sidecars, user)
-    }
-}
-
-fn container(name: &str, arguments: &[&str], sidecars: &Sidecars, user: i64) -> Container {
-    object(json!({
-        "name": name,
-        "image": sidecars.image,
-        "imagePullPolicy": sidecars.image_pull_policy,
-        "args": arguments,
-        "volumeMounts": mounts(),
-        "resources": sidecars.resources,
-        "securityContext": restricted(user),
-    }))
-}
-
-/// A container's security context that passes Pod Security `restricted`.
-pub fn restricted(user: i64) -> Value {
-    json!({
-        "runAsNonRoot": true,
-        "runAsUser": user,
-        "allowPrivilegeEscalation": false,
-        "readOnlyRootFilesystem": true,
-        "capabilities": {"drop": ["ALL"]},
-        "seccompProfile": {"type": "RuntimeDefault"},
-    })
-}
-
-fn mounts() -> Vec<VolumeMount> {
-    object(
-        json!([{"name": "rankwarden-files", "mountPath": FILES}, {"name": "rankwarden-shared", "mountPath": SHARED}]),
-    )
-}
-
-fn volumes() -> Vec<Volume> {
-    let token = json!({"audience": TOKEN_AUDIENCE, "expirationSeconds": TOKEN_LIFE.as_secs(), "path": "token"});
-    object(json!([
-        {"name": "rankwarden-files", "emptyDir": {}},
-        {"name": "rankwarden-shared", "emptyDir": {"medium": "Memory"}},
-        {"name": "rankwarden-token", "projected": {"sources": [{"serviceAccountToken": token}]}},
-    ]))
 }
 
 pub fn object<T: DeserializeOwned>(literal: Value) -> T {
