@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use rankwarden_protocol::{Case, Clue, CommState, Position, Rank, RankEvidence, rank_ranges};
+use rankwarden_protocol::{
+    Case, Clue, CommState, Lane, Op, Position, Rank, RankEvidence, rank_ranges,
+};
 
 pub struct Job<'a> {
     pub world_size: u32,
@@ -31,6 +33,9 @@ pub struct Member<'a> {
     pub index: usize,
     pub evidence: &'a RankEvidence,
     pub state: &'a CommState,
+    /// Its lanes as it reported them, or the equal ones of the member before it. Most members stand
+    /// where their neighbour does, and a large job's diagnosis is bound by how much memory it reads.
+    pub lanes: &'a [Lane],
 }
 
 impl<'a> Job<'a> {
@@ -41,7 +46,10 @@ impl<'a> Job<'a> {
         let mut by_id: HashMap<&str, Vec<Member>> = HashMap::new();
         for (index, evidence) in ranks.iter().enumerate() {
             for state in &evidence.comms {
-                by_id.entry(&state.id).or_default().push(Member { index, evidence, state });
+                let members = by_id.entry(&state.id).or_default();
+                let own = state.position.as_ref().map_or(&[][..], |position| &position.lanes);
+                let lanes = members.last().map(|it| it.lanes).filter(|it| *it == own);
+                members.push(Member { index, evidence, state, lanes: lanes.unwrap_or(own) });
             }
         }
         let mut by_id = Vec::from_iter(by_id);
@@ -103,6 +111,28 @@ impl<'a> Comm<'a> {
     /// The members whose position is known.
     pub fn positions(&self) -> impl Iterator<Item = (Member<'a>, &'a Position)> + Clone + '_ {
         self.members.iter().filter_map(|member| Some((*member, member.state.position.as_ref()?)))
+    }
+
+    /// The lanes of all members, without most repeats.
+    pub fn lanes(&self) -> impl Iterator<Item = &'a Lane> + '_ {
+        self.runs().flat_map(|run| run[0].lanes)
+    }
+
+    /// Whether all members have issued the same number of each operation.
+    pub fn is_level(&self) -> bool {
+        let counts = |member: &Member<'a>| member.lanes.iter().map(|lane| (lane.op, lane.issued));
+        self.runs().all(|run| counts(&run[0]).eq(counts(&self.members[0])))
+    }
+
+    /// Neighbours that share their lanes.
+    pub fn runs(&self) -> impl Iterator<Item = &[Member<'a>]> {
+        self.members.chunk_by(|a, b| std::ptr::eq(a.lanes, b.lanes))
+    }
+}
+
+impl Member<'_> {
+    pub fn issued(&self, op: Option<Op>) -> u64 {
+        self.lanes.iter().find(|lane| lane.op == op).map_or(0, |lane| lane.issued)
     }
 }
 

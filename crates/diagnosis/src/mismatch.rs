@@ -31,7 +31,7 @@ struct Split {
 pub fn find(job: &Job) -> Option<Finding> {
     job.comms.iter().find_map(|comm| {
         // The flight recorder gives no digests, and always gives its history.
-        let has_shared_lane = comm.positions().any(|(_, p)| p.lanes.iter().any(|l| l.op.is_none()));
+        let has_shared_lane = comm.lanes().any(|lane| lane.op.is_none());
         let latest = split_latest(comm);
         let sign = split_digests(comm).or_else(|| split_counts(comm));
         let is_suspect = sign.is_some() || latest.is_some() || has_shared_lane;
@@ -89,18 +89,20 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
 /// The earliest digest on which ranks differ. Where no histories will follow, it is the earliest that
 /// has a majority, if any has.
 fn split_digests(comm: &Comm) -> Option<Split> {
+    fn sums(lane: &Lane) -> impl Iterator<Item = ((u64, Option<Op>), u64)> {
+        lane.digests.iter().map(|digest| ((digest.upto, lane.op), digest.sum))
+    }
     let digests = || {
-        comm.positions().flat_map(|(member, position)| {
-            let lanes = position.lanes.iter();
-            lanes.flat_map(move |lane| {
-                lane.digests.iter().map(move |d| ((d.upto, lane.op), d.sum, member))
-            })
+        comm.members.iter().flat_map(|member| {
+            member.lanes.iter().flat_map(sums).map(|(key, sum)| (key, sum, *member))
         })
     };
     let mut first_seen = BTreeMap::new();
-    let differing =
-        digests().filter(|(key, sum, _)| *first_seen.entry(*key).or_insert(*sum) != *sum);
-    let differing: BTreeSet<_> = differing.map(|(key, ..)| key).collect();
+    let differing = comm
+        .lanes()
+        .flat_map(sums)
+        .filter(|(key, sum)| first_seen.entry(*key).or_insert(*sum) != sum);
+    let differing: BTreeSet<_> = differing.map(|(key, _)| key).collect();
     let earliest = *differing.first()?;
     let mut votes: BTreeMap<_, usize> = BTreeMap::new();
     if comm.size > MAX_HISTORIES {
@@ -123,7 +125,7 @@ fn split_digests(comm: &Comm) -> Option<Split> {
 /// The first unfinished collective that ranks are in with different signatures. Histories cover the
 /// flight recorder's shared lane.
 fn split_latest(comm: &Comm) -> Option<Split> {
-    let paged = comm.positions().filter(|(_, p)| p.lanes.iter().all(|lane| lane.op.is_some()));
+    let paged = comm.positions().filter(|(m, _)| m.lanes.iter().all(|lane| lane.op.is_some()));
     let mut places: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (collective, member) in paged.filter_map(|(member, p)| Some((p.oldest()?, member))) {
         places
@@ -143,20 +145,17 @@ fn split_latest(comm: &Comm) -> Option<Split> {
 /// Ranks that follow one program can be ordered by how far they have come. Two of which each has
 /// issued an operation that the other has not follow different programs.
 fn split_counts(comm: &Comm) -> Option<Split> {
-    let at_rest = comm.positions().filter(|(member, position)| {
-        (member.evidence.quiet >= AT_REST || member.evidence.process.exit().is_some())
-            && is_whole(position)
-    });
-    let (_, first) = at_rest.clone().next()?;
-    let count = |lane: &Lane| (lane.op, lane.issued);
-    if at_rest.clone().all(|(_, p)| p.lanes.iter().map(count).eq(first.lanes.iter().map(count))) {
+    if comm.is_level() {
         return None;
     }
-    let counts = |position: &Position| -> BTreeMap<_, _> {
-        position.lanes.iter().filter_map(|lane| Some((lane.op?, lane.issued))).collect()
+    let at_rest = comm.positions().filter(|(member, _)| {
+        (member.evidence.quiet >= AT_REST || member.evidence.process.exit().is_some())
+            && is_whole(member.lanes)
+    });
+    let counts = |member: Member| -> BTreeMap<_, _> {
+        member.lanes.iter().filter_map(|lane| Some((lane.op?, lane.issued))).collect()
     };
-    let mut camps: Vec<_> =
-        group(at_rest.map(|(m, position)| (counts(position), m))).into_iter().collect();
+    let mut camps = Vec::from_iter(group(at_rest.map(|(member, _)| (counts(member), member))));
     camps.sort_by_key(|(counts, _)| counts.values().map(|n| u128::from(*n)).sum::<u128>());
     let parted = camps.windows(2).find(|pair| {
         pair[0].0.iter().any(|(op, issued)| pair[1].0.get(op).is_none_or(|later| later < issued))
@@ -200,8 +199,11 @@ fn split_histories(comm: &Comm) -> Option<Split> {
 /// A history, with each collective's place among all those of its communicator.
 fn numbered(position: &Position) -> impl Iterator<Item = (u64, &Collective)> {
     let shared = position.lanes.iter().any(|lane| lane.op.is_none());
-    let history =
-        position.history.as_deref().filter(|_| shared || is_whole(position)).unwrap_or_default();
+    let history = position
+        .history
+        .as_deref()
+        .filter(|_| shared || is_whole(&position.lanes))
+        .unwrap_or_default();
     let before = position.lanes.iter().fold(0u64, |sum, lane| {
         let first = history.iter().find(|collective| Some(collective.signature.op) == lane.op);
         sum.saturating_add(first.map_or(lane.issued, |collective| collective.seq))
@@ -213,8 +215,8 @@ fn numbered(position: &Position) -> impl Iterator<Item = (u64, &Collective)> {
 }
 
 /// Whether no event was lost or repeated.
-fn is_whole(position: &Position) -> bool {
-    position.lanes.iter().all(|lane| !lane.digests.is_empty())
+fn is_whole(lanes: &[Lane]) -> bool {
+    lanes.iter().all(|lane| !lane.digests.is_empty())
 }
 
 fn group<'a, K: Ord>(members: impl Iterator<Item = (K, Member<'a>)>) -> BTreeMap<K, Vec<Rank>> {

@@ -60,19 +60,19 @@ impl Waits {
     fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>, is_over: bool) {
         let live: Vec<_> = comm
             .positions()
-            .filter(|(member, p)| can_wait(member) && !is_through(member, p))
+            .filter(|(member, p)| !is_through(member, p) && can_wait(member))
             .collect();
         if live.is_empty() {
             return;
         }
         let mut least = BTreeMap::new();
-        for lane in comm.positions().flat_map(|(_, position)| &position.lanes) {
+        for lane in comm.lanes() {
             least
                 .entry(lane.op)
-                .or_insert_with(|| comm.positions().map(|(_, p)| p.issued(lane.op)).min());
+                .or_insert_with(|| comm.positions().map(|(m, _)| m.issued(lane.op)).min());
         }
         let ahead_in =
-            |position: &'a Position| position.lanes.iter().find(|l| Some(l.issued) > least[&l.op]);
+            |member: &Member<'a>| member.lanes.iter().find(|l| Some(l.issued) > least[&l.op]);
         let place =
             |position: &Position| position.oldest().map(|oldest| (oldest.signature.op, oldest.seq));
         let mut crowds = BTreeMap::new();
@@ -101,17 +101,15 @@ impl Waits {
         }
 
         let mut waiters: Vec<_> =
-            live.iter().copied().filter(|(_, p)| ahead_in(p).is_some()).collect();
+            live.iter().copied().filter(|(m, _)| ahead_in(m).is_some()).collect();
         let mut most: BTreeMap<Option<Op>, u64> = BTreeMap::new();
-        for lane in waiters.iter().flat_map(|(_, position)| &position.lanes) {
+        for lane in waiters.iter().flat_map(|(member, _)| member.lanes) {
             most.entry(lane.op)
                 .and_modify(|most| *most = lane.issued.max(*most))
                 .or_insert(lane.issued);
         }
-        let is_behind =
-            |position: &Position| most.iter().any(|(op, most)| position.issued(*op) < *most);
-        let mut awaited: Vec<_> =
-            comm.positions().filter(|(_, p)| is_behind(p)).map(|(m, _)| m).collect();
+        let is_behind = |member: &Member| most.iter().any(|(op, most)| member.issued(*op) < *most);
+        let mut awaited: Vec<_> = comm.positions().map(|(m, _)| m).filter(is_behind).collect();
         if waiters.is_empty() {
             waiters = live.iter().copied().filter(|(_, p)| p.oldest().is_some()).collect();
             // Everyone else has joined, so they wait for the one rank whose position is unknown.
@@ -122,8 +120,8 @@ impl Waits {
         // A stopped process holds up a collective even after it has joined.
         awaited.extend(comm.members.iter().filter(|member| is_stopped(member.evidence)));
 
-        let Some((_, example)) = waiters.first() else { return };
-        let next = ahead_in(example)
+        let Some((member, example)) = waiters.first() else { return };
+        let next = ahead_in(member)
             .and_then(|lane| Some(Collective { seq: least[&lane.op]?, signature: lane.last? }));
         let operation =
             example.oldest().or(next).as_ref().map_or("a collective".into(), cite::collective);
@@ -132,12 +130,20 @@ impl Waits {
     }
 
     fn find_stale(&mut self, comm: &Comm) {
+        if comm.is_level() {
+            return;
+        }
         // Giving up on a collective looks like finishing it, and all that follow.
         let sound = comm.positions().filter(|(m, p)| {
             p.oldest().is_some() || m.evidence.failure.is_none() && !m.state.closed
         });
         let mut joined_by_all: BTreeMap<Option<Op>, u64> = BTreeMap::new();
-        for (_, position) in sound {
+        let mut last_seen = None;
+        for (member, position) in sound {
+            let place = (std::ptr::from_ref(member.lanes), position.unfinished);
+            if position.history.is_none() && last_seen.replace(place) == Some(place) {
+                continue;
+            }
             for lane in &position.lanes {
                 let last = lane.last.zip(lane.issued.checked_sub(1));
                 let last = last.map(|(signature, seq)| Collective { seq, signature });
@@ -154,15 +160,18 @@ impl Waits {
                 *count = proof.map_or(0, |proof| proof.seq.saturating_add(1)).max(*count);
             }
         }
-        for (member, position) in comm.positions() {
-            let is_behind = joined_by_all.iter().any(|(op, count)| position.issued(*op) < *count);
+        for (member, _) in comm.positions() {
+            let is_behind = joined_by_all.iter().any(|(op, count)| member.issued(*op) < *count);
             self.roles[member.index].stale |= is_behind;
         }
     }
 
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
     fn add_point_to_point(&mut self, comm: &Comm, is_over: bool) {
-        for (member, position) in comm.positions().filter(|(member, _)| can_wait(member)) {
+        let has_peers = |(_, p): &(Member, &Position)| p.peers.iter().flatten().next().is_some();
+        for (member, position) in
+            comm.positions().filter(has_peers).filter(|(member, _)| can_wait(member))
+        {
             let own = member.state.local_rank;
             for ours in position.peers.iter().flatten().filter(|counts| counts.peer != own) {
                 let peer = comm.member(ours.peer);

@@ -22,7 +22,8 @@ struct Link<'a> {
 pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     let mut links = Vec::new();
     for comm in &job.comms {
-        for sender in comm.members.iter().filter(|member| is_waiting(job, roles, member)) {
+        let senders = comm.members.iter().filter(|member| oldest(member).next().is_some());
+        for sender in senders.filter(|member| is_waiting(job, roles, member)) {
             let is_stuck =
                 |send: &&Transfer| matches!(send.waits_for, Stage::Network | Stage::Peer);
             for send in oldest(sender).filter(|transfer| transfer.route.sending).filter(is_stuck) {

@@ -135,29 +135,36 @@ fn share_kept(rank: &RankEvidence, seats: &[Seat], period: u64) -> Option<f64> {
 /// For each member, over the collectives that all of them have timed.
 fn tally(comm: &Comm) -> Vec<Tally> {
     let mut tallies: Vec<_> = comm.members.iter().map(|_| Tally::default()).collect();
-    let Some((_, first)) = comm.positions().next() else { return tallies };
+    let is_whole = comm.members.len() == comm.size;
+    let Some((_, first)) = comm.positions().next().filter(|_| is_whole) else { return tallies };
     let key = |waited: &Waited| (waited.op, waited.seq, waited.more);
     let mut keys: Vec<_> = first.waited.iter().filter(|it| needs_all(it.op)).map(key).collect();
     keys.sort_unstable();
     keys.dedup();
     // Both passes go member by member, as the samples lie in memory.
-    let mut times = vec![Vec::new(); keys.len()];
+    let (mut times, mut counts) = (vec![0; keys.len() * comm.size], vec![0; keys.len()]);
+    // Samples come in order, so the key after the last one is nearly always right.
+    let mut next = 0;
+    let mut find = |waited: &Waited| {
+        let guess = Some(next).filter(|at| keys.get(*at) == Some(&key(waited)));
+        guess.or_else(|| keys.binary_search(&key(waited)).ok()).inspect(|at| next = at + 1)
+    };
     for (earlier, (_, position)) in comm.positions().enumerate() {
         for waited in &position.waited {
-            let all = keys.binary_search(&key(waited)).ok().map(|at| &mut times[at]);
-            all.filter(|all| all.len() == earlier)
-                .into_iter()
-                .for_each(|it| it.push(waited.micros));
+            if let Some(at) = find(waited).filter(|at| counts[*at] == earlier) {
+                times[at * comm.size + earlier] = waited.micros;
+                counts[at] += 1;
+            }
         }
     }
-    let least_and_usual = |mut all: Vec<u64>| {
-        let least = *all.iter().min().filter(|_| all.len() == comm.size)?;
+    let least_and_usual = |(all, count): (&mut [u64], usize)| {
+        let least = *all.iter().min().filter(|_| count == comm.size)?;
         Some((least, *all.select_nth_unstable(comm.size / 2).1))
     };
-    let norms: Vec<_> = times.into_iter().map(least_and_usual).collect();
+    let norms: Vec<_> = times.chunks_mut(comm.size).zip(counts).map(least_and_usual).collect();
     for (tally, (_, position)) in tallies.iter_mut().zip(comm.positions()) {
         for waited in &position.waited {
-            let norm = keys.binary_search(&key(waited)).ok().and_then(|at| norms[at]);
+            let norm = find(waited).and_then(|at| norms[at]);
             norm.into_iter().for_each(|(least, usual)| tally.add(waited, least, usual));
         }
     }
