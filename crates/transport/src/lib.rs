@@ -26,5 +26,9 @@ const NOT_LEADER: axum::http::StatusCode = axum::http::StatusCode::MISDIRECTED_R
 /// Makes ring the process's TLS provider, unless one is set already.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is what kube uses")]
 pub fn use_ring() {
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    use rustls::crypto::ring::{default_provider, kx_group};
+    let mut provider = default_provider();
+    // It would begin with P-384, which is many times as costly.
+    provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    let _ = provider.install_default();
 }

@@ -24,7 +24,7 @@ const MAX_REPORT_BYTES: usize = 8 << 20;
 /// More than a report of that size has. An empty object takes a hundred times its size in memory.
 const MAX_REPORT_OBJECTS: usize = 250_000;
 /// Each connection keeps its buffer, which would otherwise grow to its largest report. Headers must fit.
-const BUFFER_BYTES: usize = 32 << 10;
+const BUFFER_BYTES: usize = 16 << 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The server's certificate and key, in PEM.
