@@ -106,6 +106,14 @@ impl Filing {
     pub fn of(code: u32) -> Self {
         if code < Self::DUMP { Self::Incident(code) } else { Self::Dump(code - Self::DUMP) }
     }
+
+    /// Its kind and its number, as users know them.
+    pub fn name(self) -> (&'static str, u32) {
+        match self {
+            Self::Incident(mark) => ("incident", mark / 2),
+            Self::Dump(number) => ("dump", number),
+        }
+    }
 }
 
 /// A request to save a slot's evidence.

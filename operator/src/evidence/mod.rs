@@ -7,6 +7,7 @@
 //! ```
 
 mod export;
+mod index;
 mod retention;
 mod serve;
 pub mod wire;
@@ -18,20 +19,19 @@ use kube::{Resource, ResourceExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{GetResult, ObjectStore, ObjectStoreExt};
-use rankwarden_protocol::{Filing, Incident, RankEvidence, Slot};
+use object_store::{GetResult, ObjectStore, ObjectStoreExt, PutPayload};
+use rankwarden_protocol::{Filing, Slot};
 use rankwarden_transport::{Bytes, Refusal};
-use serde::Serialize;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::timeout;
 
 pub use self::export::export;
+pub use self::index::Index;
 use self::retention::Stored;
 pub use self::serve::routes;
 use self::wire::Listing;
 use crate::{now, settings};
 
-const VERSION: u32 = 1;
 const DEADLINE: Duration = Duration::from_secs(30);
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 /// Each is held in memory.
@@ -61,10 +61,7 @@ impl Folder {
     /// A job's name can be used again, so part of its UID goes with it.
     pub fn of(job: &impl Resource, filing: Filing) -> Self {
         let (namespace, uid) = (job.namespace().unwrap_or_default(), job.uid().unwrap_or_default());
-        let (stem, number) = match filing {
-            Filing::Incident(mark) => ("incident", mark / 2),
-            Filing::Dump(number) => ("dump", number),
-        };
+        let (stem, number) = filing.name();
         Self(format!("{namespace}/{}-{uid:.8}/{stem}-{number}", job.name_any()))
     }
 }
@@ -106,28 +103,16 @@ impl Sink {
         format!("{}/{}", self.root, folder.0)
     }
 
-    /// Without `ranks`, it is stored only if it is missing.
-    pub async fn put_incident(
-        &self,
-        folder: &Folder,
-        incident: Incident,
-        ranks: Option<Vec<RankEvidence>>,
-    ) -> Result<(), SinkError> {
-        #[derive(Serialize)]
-        struct Index {
-            incident: Incident,
-            version: u32,
-            ranks: Vec<RankEvidence>,
-        }
+    /// An index without ranks is stored only if there is none.
+    pub async fn put_index(&self, folder: &Folder, index: Index) -> Result<(), SinkError> {
         let path = Path::from(format!("{}/{}", folder.0, wire::INDEX));
-        if ranks.is_none() {
+        if !index.has_ranks {
             match timeout(DEADLINE, self.store.head(&path)).await.map_err(|_| SinkError::TooSlow)? {
                 Err(object_store::Error::NotFound { .. }) => {}
                 found => return Ok(found.map(drop)?),
             }
         }
-        let index = Index { incident, version: VERSION, ranks: ranks.unwrap_or_default() };
-        self.put(&path, serde_json::to_vec(&index).expect("evidence is JSON").into()).await
+        self.put(&path, index.json).await
     }
 
     pub async fn put_slot(
@@ -138,7 +123,7 @@ impl Sink {
     ) -> Result<(), Refusal> {
         let _permit = self.uploads.acquire().await;
         let path = Path::from(format!("{}/slot-{slot}.tar.gz", folder.0));
-        self.put(&path, archive.await?).await.map_err(|error| {
+        self.put(&path, archive.await?.into()).await.map_err(|error| {
             tracing::warn!("cannot store {path}: {error}");
             Refusal::Unavailable("the evidence cannot be stored at present".into())
         })
@@ -167,12 +152,15 @@ impl Sink {
         }
     }
 
-    async fn put(&self, path: &Path, bytes: Bytes) -> Result<(), SinkError> {
-        let room = self.max_bytes().checked_sub(bytes.len() as u64).ok_or(SinkError::TooLarge)?;
+    async fn put(&self, path: &Path, bytes: PutPayload) -> Result<(), SinkError> {
+        let room = self
+            .max_bytes()
+            .checked_sub(bytes.content_length() as u64)
+            .ok_or(SinkError::TooLarge)?;
         let put = async {
             let _turn = self.writing.lock().await;
             self.make_room(room).await;
-            self.store.put(path, bytes.into()).await
+            self.store.put(path, bytes).await
         };
         Ok(timeout(DEADLINE, put).await.map_err(|_| SinkError::TooSlow)?.map(drop)?)
     }

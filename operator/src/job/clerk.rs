@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
-use rankwarden_coordinator::{Record, Ruling, may_be_the_nodes_fault};
-use rankwarden_protocol::{Filing, Incident, RankEvidence};
+use rankwarden_coordinator::{Ruling, may_be_the_nodes_fault};
+use rankwarden_protocol::Filing;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Crew, Profile, conditions};
 use crate::api::{Charge, IncidentStatus, seconds, word};
 use crate::events::Notice;
-use crate::evidence::Folder;
+use crate::evidence::{Folder, Index};
 use crate::now;
 use crate::registry::Context;
 
@@ -44,7 +44,7 @@ impl<C: Crew> Clerk<C> {
         let latest = status.incidents.first();
         if let Some(latest) = latest.filter(|it| is_recent(&it.acted_at) && it.bundle.is_some()) {
             let incident = latest.to_incident();
-            self.archive(job, Filing::Incident(incident.mark()), incident, None);
+            self.archive(job, Filing::Incident(incident.mark()), Index::new(&incident, &[]));
         }
         if !status.conditions.iter().any(|it| is_recent(&it.last_transition_time)) {
             self.told = conditions::notices(&status).iter().map(Notice::id).collect();
@@ -52,21 +52,12 @@ impl<C: Crew> Clerk<C> {
         self.announce(job, profile).await;
     }
 
-    /// Saves the evidence of the incident or the dump that `record` adds to the one `before`.
-    pub fn file(
-        &self,
-        job: &C::Resource,
-        before: &Record,
-        record: &Record,
-        evidence: Vec<RankEvidence>,
-        profile: &Profile,
-    ) {
-        if let Some(dump) = record.dump.clone().filter(|_| record.dump != before.dump) {
-            self.archive(job, Filing::Dump(dump.incident.number), dump.incident, Some(evidence));
-        } else if let Some(incident) = record.incident.clone() {
+    /// Saves the evidence of a new incident or dump.
+    pub fn file(&self, job: &C::Resource, filing: Filing, index: Index, profile: &Profile) {
+        if matches!(filing, Filing::Incident(_)) {
             self.note_faults(job, profile);
-            self.archive(job, Filing::Incident(incident.mark()), incident, Some(evidence));
         }
+        self.archive(job, filing, index);
     }
 
     /// Publishes the stored status's Events before the next decision can hide them.
@@ -143,19 +134,13 @@ impl<C: Crew> Clerk<C> {
         }
     }
 
-    /// Saves it beside the job's task. Without evidence, it replaces nothing.
-    fn archive(
-        &self,
-        job: &C::Resource,
-        filing: Filing,
-        incident: Incident,
-        evidence: Option<Vec<RankEvidence>>,
-    ) {
+    /// Saves it beside the job's task.
+    fn archive(&self, job: &C::Resource, filing: Filing, index: Index) {
         let (context, about) = (self.context.clone(), job.object_ref(&()));
-        let (number, folder) = (incident.number, Folder::of(job, filing));
-        let what = if matches!(filing, Filing::Dump(_)) { "dump" } else { "incident" };
+        let folder = Folder::of(job, filing);
+        let (what, number) = filing.name();
         tokio::spawn(async move {
-            if let Err(error) = context.sink.put_incident(&folder, incident, evidence).await {
+            if let Err(error) = context.sink.put_index(&folder, index).await {
                 let note =
                     format!("The evidence of {what} {number} stays only in the pods: {error}");
                 Notice::warning("EvidenceNotSaved", format!("{what} {number}"), note)

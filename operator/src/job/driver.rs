@@ -6,7 +6,7 @@ use std::time::Duration;
 use kube::api::{Api, PostParams};
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Record;
-use rankwarden_protocol::RankEvidence;
+use rankwarden_protocol::{Filing, Incident};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -14,7 +14,7 @@ use super::clerk::Clerk;
 use super::tempo::Rest;
 use super::{Crew, Job, Profile, State, status};
 use crate::api::{JobStatus, time};
-use crate::evidence::Folder;
+use crate::evidence::{Folder, Index};
 use crate::monitor::{JobMonitor, Sample};
 use crate::registry::Context;
 use crate::{CallError, Config, call, lock, now, watch};
@@ -43,7 +43,7 @@ struct Proposal<R> {
     resource: R,
     record: Record,
     /// Of a new incident or dump, from before any rank was stopped.
-    evidence: Option<Vec<RankEvidence>>,
+    evidence: Option<(Filing, Index)>,
 }
 
 impl<C: Crew> Job<C> {
@@ -172,9 +172,10 @@ impl<C: Crew> Driver<C> {
         if record == *stored && (new == old || self.written_at.elapsed() < gap) {
             return None;
         }
-        let mark = |record: &Record| record.incident.as_ref().map(|it| it.mark());
-        let evidence = (mark(&record) != mark(stored) || record.dump != stored.dump)
-            .then(|| state.coordinator.evidence(stored.attempt, now()).cloned().collect());
+        let evidence = added(stored, &record).map(|(filing, incident)| {
+            let ranks: Vec<_> = state.coordinator.evidence(stored.attempt, now()).collect();
+            (filing, Index::new(incident, &ranks))
+        });
         let evidence_key =
             new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));
         let resource = C::with_status(&state.resource, JobStatus { evidence_key, ..new });
@@ -186,10 +187,10 @@ impl<C: Crew> Driver<C> {
         match call(self.api.replace_status(&self.name, &PostParams::default(), &resource)).await {
             Ok(written) => {
                 self.written_at = self.written_at.max(Instant::now());
-                let (before, profile) =
-                    (self.adopt(written.clone(), record.clone()), self.profile());
-                if let Some(evidence) = evidence {
-                    self.clerk.file(&written, &before, &record, evidence, &profile);
+                self.adopt(written.clone(), record.clone());
+                let profile = self.profile();
+                if let Some((filing, index)) = evidence {
+                    self.clerk.file(&written, filing, index, &profile);
                 }
                 self.monitor.stored(&record, C::status(&written), &profile);
                 self.clerk.announce(&written, &profile).await;
@@ -220,17 +221,23 @@ impl<C: Crew> Driver<C> {
         Ok(is_same)
     }
 
-    /// Returns the record that was committed until now.
-    fn adopt(&self, resource: C::Resource, record: Record) -> Record {
+    fn adopt(&self, resource: C::Resource, record: Record) {
         let mut state = lock(&self.job.state);
-        let before = state.coordinator.record().clone();
         state.coordinator.commit(record, now());
         state.resource = resource;
         state.configure();
         self.job.news.notify_one();
         self.job.orders.notify_waiters();
-        before
     }
+}
+
+/// The dump or the incident that `record` adds to the one `before`.
+fn added<'a>(before: &Record, record: &'a Record) -> Option<(Filing, &'a Incident)> {
+    let dump = record.dump.as_ref().filter(|_| record.dump != before.dump);
+    let known = before.incident.as_ref().map(Incident::mark);
+    let incident = record.incident.as_ref().filter(|it| Some(it.mark()) != known);
+    dump.map(|dump| (Filing::Dump(dump.incident.number), &dump.incident))
+        .or(incident.map(|it| (Filing::Incident(it.mark()), it)))
 }
 
 /// It begins with the place to show it at, which a tenant has no right to look up.
