@@ -5,7 +5,8 @@
 
 AGENTS is the example of rankwarden-transport. Each size, by default 205 and 2048, gets a new
 control plane and operator. The job is healthy until a round of times has passed, or for HEALTHY
-seconds if that is in the environment. Then it crashes, hangs and disagrees.
+seconds if that is in the environment. Then it crashes, hangs and disagrees, and last its operator
+is killed and started again.
 """
 
 import os
@@ -13,10 +14,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 
 from plane import cpu_seconds, listed, peak_megabytes, plane, wait_for
 
 RANKS_PER_POD = 8
+# Longer than a request's timeout and the pause before the next.
+QUIET = 6
 # Every fault is followed by another attempt, at once.
 SPEC = {
     "ranksPerPod": RANKS_PER_POD,
@@ -63,11 +67,16 @@ class Agents:
     def failures(self):
         return len(self.errors.read_text().splitlines())
 
+    def settle(self):
+        """Waits until no request has failed for a while."""
+        began, last = time.time(), lambda: self.errors.stat().st_mtime
+        wait_for(lambda: time.time() - max(began, last()) > QUIET, "requests to get through")
+
 
 def healthy(cluster, agents, slots):
     operator = cluster.operator.process
     period = min(max(slots * RANKS_PER_POD // 128, 5), 120)
-    time.sleep(2)
+    agents.settle()
     cluster.calls()
     failures, began = agents.failures(), time.monotonic()
     before = [cpu_seconds(it) for it in (operator, agents.process)]
@@ -107,6 +116,25 @@ def strike(cluster, agents, fault, attempt):
     print(f"    {cpu:.1f} s of CPU; at most {peak:.0f} MB; {listed(cluster.calls())}", flush=True)
 
 
+def take_over(cluster, agents, slots):
+    incidents = cluster.status("job")["incidents"]
+    cluster.operator.kill()
+    began, calls = time.time(), Counter()
+    operator = cluster.operator.start().process
+
+    def has_heard_all():
+        calls.update(cluster.calls())
+        return calls["create tokenreviews"] >= slots
+
+    wait_for(has_heard_all, "every agent to be heard")
+    print(f"  a new operator has checked {slots} tokens after {time.time() - began:.2f} s")
+    agents.settle()
+    calls.update(cluster.calls())
+    print(f"    at most {peak_megabytes(operator):.0f} MB; {listed(calls)}", flush=True)
+    status = cluster.status("job")
+    assert status["incidents"] == incidents and "suspicion" not in status, status
+
+
 def main(binary, program, sizes):
     for slots in sizes:
         print(f"{slots} agents, {slots * RANKS_PER_POD} ranks", flush=True)
@@ -119,6 +147,10 @@ def main(binary, program, sizes):
                 healthy(cluster, agents, slots)
                 for attempt, fault in enumerate(["crashed", "absent", "mismatch"], 1):
                     strike(cluster, agents, fault, attempt)
+                take_over(cluster, agents, slots)
+            except Exception:
+                print("The operator's log ends:", cluster.operator.log[-2000:], file=sys.stderr)
+                raise
             finally:
                 agents.process.kill()
                 agents.process.wait()
