@@ -59,7 +59,7 @@ class Plane:
         self.folder, self.local, self.nodes = folder, threading.local(), 0
         install(self.api, {"replicas": 0})
         self.operator = Operator(self.api, folder / "operator", {}).start()
-        self.audit = (folder / "audit.log").open()
+        self.audit, self.unread = (folder / "audit.log").open("rb"), b""
         wait_for(lambda: self.calls()["list nccljobs"], "the operator to lead")
 
     @property
@@ -120,7 +120,9 @@ class Plane:
     def calls(self):
         """The operator's calls since this was last asked, without watches and upkeep."""
         calls = Counter()
-        for entry in map(json.loads, self.audit.readlines()):
+        # The API server may be in the middle of the last line.
+        *lines, self.unread = (self.unread + self.audit.read()).split(b"\n")
+        for entry in map(json.loads, lines):
             about = entry.get("objectRef", {})
             kind = "/".join(filter(None, [about.get("resource"), about.get("subresource")]))
             if entry["verb"] != "watch" and kind not in UPKEEP:
