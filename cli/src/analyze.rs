@@ -1,17 +1,15 @@
 //! `rankwarden analyze`: a verdict from whatever files a job left behind.
 
-use std::fs::File;
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::Path;
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rankwarden_analysis::{Options, analyze};
-use rankwarden_render::{Answer, plain};
+use rankwarden_render::Answer;
 
 use crate::args;
+use crate::output::{print, say, wants_colour, write};
 
 /// A shorter read shows no progress bar.
 const LONG_READ: Duration = Duration::from_millis(500);
@@ -67,32 +65,4 @@ fn answer(args: &args::Analyze) -> anyhow::Result<()> {
         write(path, |file| file.write_all(answer.html().as_bytes()))?;
     }
     args.trace.as_ref().map_or(Ok(()), |path| write(path, |file| answer.write_trace(file)))
-}
-
-pub fn wants_colour() -> bool {
-    io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none()
-}
-
-/// Returns whether anyone still reads. A reader such as `head` may leave early, which is no error.
-pub fn print(text: &str) -> io::Result<bool> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true),
-    }
-}
-
-pub fn write(
-    path: &Path,
-    fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
-) -> anyhow::Result<()> {
-    let written = File::create(path).map(BufWriter::new).and_then(|mut file| {
-        fill(&mut file)?;
-        file.flush()
-    });
-    written.with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// One line on standard error.
-pub fn say(text: &str) {
-    let _ = writeln!(io::stderr(), "{}", plain(text));
 }

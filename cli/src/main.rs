@@ -8,6 +8,7 @@ mod demo;
 mod kubectl;
 mod local;
 mod logging;
+mod output;
 mod pod;
 mod run;
 

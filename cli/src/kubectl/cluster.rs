@@ -11,7 +11,7 @@ use rankwarden_protocol::format_duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::args::Connection;
-use crate::analyze::say;
+use crate::output::say;
 
 pub const NOT_INSTALLED: &str = "rankwarden's Helm chart is not installed in this cluster";
 /// A wait that takes longer says what it is for.

@@ -15,7 +15,7 @@ use super::args::{Connection, Shell, is_spelt};
 use super::cluster::{Cluster, kubeconfig};
 use super::jobs;
 use super::target::owner;
-use crate::analyze::print;
+use crate::output::print;
 
 /// Cobra's directives.
 const FILES: &str = ":0\n";

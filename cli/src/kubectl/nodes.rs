@@ -9,7 +9,7 @@ use rankwarden_operator::api::{NodeQuarantine, NodeQuarantineSpec, word};
 
 use super::args;
 use super::cluster::{Cluster, NOT_INSTALLED, Progress, until};
-use crate::analyze::{print, say};
+use crate::output::{print, say};
 
 const TAINT: &str = "rankwarden.dev/quarantined";
 

@@ -10,7 +10,7 @@ use super::cluster::{Cluster, Progress, until};
 use super::jobs::{self, Job, Kind};
 use super::story::Subject;
 use super::{args, evidence, why};
-use crate::analyze::print;
+use crate::output::print;
 
 const OPERATOR: &str = "the operator to take it up";
 

@@ -13,7 +13,7 @@ use super::args::{self, Data, Layout};
 use super::cluster::{Cluster, Failure};
 use super::jobs::{self, Found, Job, Kind};
 use super::table::Table;
-use crate::analyze::{print, say};
+use crate::output::{print, say};
 
 pub async fn run(args: args::Status) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;

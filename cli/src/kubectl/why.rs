@@ -13,7 +13,7 @@ use super::cluster::Cluster;
 use super::evidence::{self, Download};
 use super::jobs::{self, Job};
 use super::story::Subject;
-use crate::analyze::{print, say, wants_colour, write};
+use crate::output::{print, say, wants_colour, write};
 
 pub async fn run(args: args::Why) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;

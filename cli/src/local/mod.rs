@@ -178,7 +178,10 @@ impl Story {
 
     fn write(&self, outcome: Outcome, mut file: File) -> std::io::Result<()> {
         let outcome = if outcome == Outcome::Succeeded { "succeeded" } else { "failed" };
-        let report = serde_json::json!({"version": 1, "outcome": outcome, "attempts": self.attempts, "incidents": self.incidents, "stragglers": self.stragglers});
+        let report = serde_json::json!({
+            "version": 1, "outcome": outcome, "attempts": self.attempts,
+            "incidents": self.incidents, "stragglers": self.stragglers,
+        });
         file.write_all(format!("{report:#}\n").as_bytes())
     }
 }
