@@ -101,7 +101,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
 
     let culprit_ranks = ranks_of(culprits.iter().copied());
     let others = if culprits.len() > 1 {
-        format!(", and in all {} failed", name_ranks(&culprit_ranks))
+        format!("; {} failed alike", name_ranks(&culprit_ranks))
     } else {
         String::new()
     };
