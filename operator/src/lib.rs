@@ -149,7 +149,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         )
     };
     tokio::select! {
-        result = leader::contend(client.clone(), &config, set_leads, stop) => result.map_err(|error| Error::Lease(error.into())),
+        result = leader::contend(client.clone(), &config, set_leads, stop) => {
+            result.map_err(|error| Error::Lease(error.into()))
+        }
         result = rankwarden_transport::serve(listener, identities, endpoint.clone(), routes) => Ok(result?),
         result = monitor.run() => Ok(result?),
         _ = chores => Ok(()),

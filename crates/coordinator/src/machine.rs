@@ -322,7 +322,8 @@ impl Coordinator {
             next.displace(&unstopped, sites, now);
             let (slots, timeout) = (rank_ranges(&unstopped), format_duration(timeout));
             let note = format!(
-                " Replacing the pods of slots {slots}, which did not confirm within {timeout} that their ranks are gone."
+                " Replacing the pods of slots {slots}, which did not confirm within {timeout} \
+                 that their ranks are gone."
             );
             let incident = next.incident.iter_mut().filter(|_| reason == Reason::Restarting);
             incident.for_each(|incident| incident.decision += &note);

@@ -116,8 +116,8 @@ pub trait Handler: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
 
-/// Serves agents, `/healthz` for probes and the caller's `more` routes, until the listener fails. New connections get the
-/// latest identity that works.
+/// Serves agents, `/healthz` for probes and the caller's `more` routes, until the listener fails.
+/// New connections get the latest identity that works.
 pub async fn serve<H: Handler>(
     listener: TcpListener,
     mut identities: watch::Receiver<Identity>,

@@ -156,9 +156,10 @@ pub fn restricted(user: i64) -> Value {
 }
 
 pub fn mounts() -> Vec<VolumeMount> {
-    object(
-        json!([{"name": "rankwarden-files", "mountPath": FILES}, {"name": "rankwarden-shared", "mountPath": SHARED}]),
-    )
+    object(json!([
+        {"name": "rankwarden-files", "mountPath": FILES},
+        {"name": "rankwarden-shared", "mountPath": SHARED},
+    ]))
 }
 
 pub fn volumes() -> Vec<Volume> {

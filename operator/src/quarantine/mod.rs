@@ -240,7 +240,9 @@ impl Warden {
     /// The list of taints can only be written whole. The version keeps anyone else's from being lost.
     async fn mark(&self, node: &NodeView, mark: Option<&Mark>) -> Result<NodeView, CallError> {
         let annotation = mark.map(|mark| json!(mark).to_string());
-        let mut patch = json!({"metadata": {"resourceVersion": node.version, "annotations": {MARK_ANNOTATION: annotation}}});
+        let annotations = json!({MARK_ANNOTATION: annotation});
+        let mut patch =
+            json!({"metadata": {"resourceVersion": node.version, "annotations": annotations}});
         if let Some(mark) = mark {
             let is_out = mark.released.is_none();
             let ours =

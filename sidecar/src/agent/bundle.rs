@@ -7,8 +7,8 @@
 //!                             pages' traces.json: {"version": 1, "traces": [trace, ...]}
 //! ```
 //!
-//! A dump goes into `dump-N`. Text is redacted. The rank owns its folder, so no link in it is followed to what only the agent
-//! may read.
+//! A dump goes into `dump-N`. Text is redacted. The rank owns its folder, so no link in it is
+//! followed to what only the agent may read.
 
 use std::ffi::OsStr;
 use std::fs::File;

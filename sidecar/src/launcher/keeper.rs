@@ -152,7 +152,9 @@ async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
             instruction = launcher.receive(), if !orphaned => match instruction {
                 Ok(Instruction::RemoveIfOrphaned(these)) => folders = these,
                 Ok(Instruction::Notify(signal)) => {
-                    let _ = Signal::from_named_raw(signal).filter(|_| running).map(|s| process::kill_process(rank, s));
+                    if running && let Some(signal) = Signal::from_named_raw(signal) {
+                        let _ = process::kill_process(rank, signal);
+                    }
                 }
                 Ok(Instruction::Stop(signal)) => stopping = Signal::from_named_raw(signal),
                 Ok(Instruction::Kill) => killing = true,

@@ -168,7 +168,11 @@ fn driver(job: &Job, known: &Verdict) -> Option<Verdict> {
         verdict
     };
     cite(&mut verdict, clues.iter().rev().copied());
-    verdict.cite("advice", "reload the driver or reboot after a driver update, and check that the image's CUDA fits it");
+    verdict.cite(
+        "advice",
+        "reload the driver or reboot after a driver update, and check that the image's \
+         CUDA fits it",
+    );
     Some(verdict)
 }
 

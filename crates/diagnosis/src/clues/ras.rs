@@ -69,7 +69,8 @@ pub fn behind(job: &Job) -> Option<Verdict> {
             format!("{} has not launched a collective that others have.", subject(&roots));
         Verdict { culprit_ranks: roots, ..Verdict::new(Cause::Absent, summary) }
     } else {
-        let summary = "Ranks have launched different numbers of collectives, and no single one is behind all others.";
+        let summary = "Ranks have launched different numbers of collectives, and no single one is \
+                       behind all others.";
         let suspect_ranks = if !is_whole {
             Vec::new()
         } else if roots.is_empty() {

@@ -76,7 +76,11 @@ pub fn mismatch(job: &Job) -> Option<Verdict> {
         }
         verdict.group = Some(name(group));
         cite(&mut verdict, [few[0], many[0]]);
-        verdict.cite("advice", "look for a branch, a shape or a number of batches that differs between ranks; TORCH_DISTRIBUTED_DEBUG=DETAIL checks every call");
+        verdict.cite(
+            "advice",
+            "look for a branch, a shape or a number of batches that differs between ranks; \
+             TORCH_DISTRIBUTED_DEBUG=DETAIL checks every call",
+        );
         Some(verdict)
     })
 }
@@ -128,7 +132,11 @@ fn never_joined(culprits: &[Rank], waiting: &Timeouts) -> Option<Verdict> {
     let mut verdict = Verdict::new(Cause::Absent, summary);
     (verdict.culprit_ranks, verdict.group) = (culprits.to_vec(), work.group.as_deref().map(name));
     cite(&mut verdict, [*clue]);
-    verdict.cite("advice", "see what the rank printed last; if it was at slow work, such as a checkpoint or a validation, raise the timeout of init_process_group");
+    verdict.cite(
+        "advice",
+        "see what the rank printed last; if it was at slow work, such as a checkpoint or a \
+         validation, raise the timeout of init_process_group",
+    );
     Some(verdict)
 }
 
@@ -183,7 +191,11 @@ pub fn vanished(job: &Job) -> Option<Verdict> {
     let mut verdict =
         Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Crashed, summary) };
     cite(&mut verdict, [first]);
-    verdict.cite("advice", "a signal leaves no trace in a rank's own output; look in its launcher's log and its node's dmesg");
+    verdict.cite(
+        "advice",
+        "a signal leaves no trace in a rank's own output; look in its launcher's log and its \
+         node's dmesg",
+    );
     Some(verdict)
 }
 

@@ -254,7 +254,8 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
         return Some(curious(job, Finding::healthy()));
     } else {
         let waited = lull?;
-        let summary = "No rank has run a collective, written a file or printed anything, and none waits for another.";
+        let summary = "No rank has run a collective, written a file or printed anything, and none \
+                       waits for another.";
         (Verdict::new(Cause::Unknown, summary), Stall { waited, ..Stall::default() })
     };
     Some(curious(job, Finding::new(verdict, Urgency::Stalled(Stall { complete: true, ..stall }))))

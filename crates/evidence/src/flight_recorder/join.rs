@@ -54,7 +54,8 @@ pub fn join(dumps: Vec<(String, Summary)>, context: Context) -> Joined {
         let more = joined.guessed.len().saturating_sub(MAX_NAMED);
         let more = if more > 0 { format!(" and {more} more") } else { String::new() };
         joined.warnings.push(format!(
-            "{}{more}: the rank cannot be told, so its number is a guess; end each dump's name with its global rank",
+            "{}{more}: the rank cannot be told, so its number is a guess; end each dump's name \
+             with its global rank",
             named.collect::<Vec<_>>().join(", ")
         ));
     }

@@ -49,34 +49,14 @@ pub fn build(attempt: &Attempt) -> Case {
                 .map(|it| Clue { at, ..it }),
         );
     }
-    let is_serious =
-        |(_, event): &&Placed| event.error().is_none_or(|it| it.weight > Weight::Mention);
-    let strays = deaths.strays.iter().filter(is_serious).take(MAX_STRAYS);
-    clues.extend(strays.filter_map(|placed| {
-        let clue = context.error(*placed, Vec::new());
-        clue.or_else(|| {
-            Some(context.clue(*placed, Fact::Error { cause: Cause::Crashed }, Vec::new()))
-        })
-    }));
+    clues.extend(context.strays(&deaths));
     let rank_of = |(id, event): Placed| {
         context.roster.rank(id, event).or(context.roster.likely_rank(id, event))
     };
     clues.extend(context.statements(rank_of));
 
-    let heard =
-        context.roster.streams.values().filter(|stream| stream.has_output).flat_map(|stream| {
-            let launched =
-                only(&stream.bases).zip(context.roster.per_host).filter(|_| stream.has_launcher);
-            // A launcher's file holds its ranks' output too, unless they have files of their own.
-            let launched = launched.filter(|_| !context.roster.has_sole_writers);
-            stream
-                .ranks
-                .iter()
-                .copied()
-                .chain(launched.into_iter().flat_map(|(base, size)| *base..base + size))
-        });
     for (fact, ranks) in
-        [(Fact::Heard, heard.collect::<BTreeSet<_>>()), (Fact::Dismissed, deaths.dismissed.clone())]
+        [(Fact::Heard, heard(&context.roster)), (Fact::Dismissed, deaths.dismissed.clone())]
     {
         clues.extend((!ranks.is_empty()).then(|| Clue {
             fact,
@@ -97,6 +77,22 @@ pub fn build(attempt: &Attempt) -> Case {
     nodes::add_pods(&context, &mut case);
     super::hardware::tie(&context, &deaths, &mut case);
     case
+}
+
+/// The ranks whose output is in the files.
+fn heard(roster: &Roster) -> BTreeSet<Rank> {
+    let mut ranks = BTreeSet::new();
+    for stream in roster.streams.values().filter(|stream| stream.has_output) {
+        ranks.extend(stream.ranks.iter().copied());
+        // A launcher's file holds its ranks' output too, unless they have files of their own.
+        if stream.has_launcher
+            && !roster.has_sole_writers
+            && let Some((base, size)) = only(&stream.bases).zip(roster.per_host)
+        {
+            ranks.extend(*base..base + size);
+        }
+    }
+    ranks
 }
 
 /// The clues in lines that are all known to be of one live rank.
@@ -158,6 +154,17 @@ impl<'a> Context<'a> {
             ranks,
             peers: Vec::new(),
         }
+    }
+
+    /// The serious errors of nobody in particular.
+    fn strays(&self, deaths: &Deaths) -> Vec<Clue> {
+        let is_serious =
+            |(_, event): &&Placed| event.error().is_none_or(|it| it.weight > Weight::Mention);
+        let clue = |placed: &Placed| {
+            let crash = || self.clue(*placed, Fact::Error { cause: Cause::Crashed }, Vec::new());
+            self.error(*placed, Vec::new()).unwrap_or_else(crash)
+        };
+        deaths.strays.iter().filter(is_serious).take(MAX_STRAYS).map(clue).collect()
     }
 
     /// What an error says beyond that a rank crashed.

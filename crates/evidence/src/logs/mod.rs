@@ -103,16 +103,11 @@ pub fn read(name: &str, input: impl Read, rules: &Rules) -> Result<Log, LogError
             return Err(LogError::TooLarge);
         }
         let text = String::from_utf8_lossy(&head);
-        return Ok(Log(match is_ras {
-            true => Content::Ras(ras::parse(name, &text)?),
-            false => Content::Pods(
-                PodList::parse(
-                    name,
-                    &serde_json::from_str(text[start..].trim_end().trim_end_matches('`'))?,
-                )
-                .ok_or(LogError::Foreign)?,
-            ),
-        }));
+        if is_ras {
+            return Ok(Log(Content::Ras(ras::parse(name, &text)?)));
+        }
+        let document = serde_json::from_str(text[start..].trim_end().trim_end_matches('`'))?;
+        return Ok(Log(Content::Pods(PodList::parse(name, &document).ok_or(LogError::Foreign)?)));
     }
     if let Ok(document) = serde_json::from_str::<Value>(&text) {
         if let Some(pods) = PodList::parse(name, &document) {

@@ -156,9 +156,8 @@ impl<'a> Source<'a> {
             return 4;
         }
         let rule = self.rules.job.find(line.text);
-        let is_abort = regex!(r"what\(\): |thread terminated with exception|following async exception|thread '.*' panicked at |Terminating process because").is_match(line.text);
         let weight = match rule {
-            _ if is_abort => Weight::Fatal,
+            _ if is_abort(line.text) => Weight::Fatal,
             None if is_phrase => return 0,
             None => {
                 self.note_progress(line.text);
@@ -292,4 +291,12 @@ impl<'a> Source<'a> {
         }
         self.state = State::default();
     }
+}
+
+/// Whether the process ends with this line, whatever the error.
+fn is_abort(text: &str) -> bool {
+    regex!(
+        r"what\(\): |thread terminated with exception|following async exception|thread '.*' panicked at |Terminating process because"
+    )
+    .is_match(text)
 }

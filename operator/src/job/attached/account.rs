@@ -56,11 +56,17 @@ fn blindness(crew: &Attached, record: &Record) -> Option<Why> {
     let (reason, message) = match crew.roll.current().find(|pod| pod.is_live() && !pod.has_agent) {
         Some(pod) => (
             "NoAgent",
-            format!("Pod {} has no agent: the webhook was off, down or had to leave it alone when it was made.", pod.name),
+            format!(
+                "Pod {} has no agent: the webhook was off, down or had to leave it alone when it \
+                 was made.",
+                pod.name
+            ),
         ),
         None if runs && crew.roll.overlaps() => (
             "RanksOverlap",
-            "The pods hold the ranks of several jobs. Part them with the annotation rankwarden.dev/pods-per-group or the label rankwarden.dev/group.".into(),
+            "The pods hold the ranks of several jobs. Part them with the annotation \
+             rankwarden.dev/pods-per-group or the label rankwarden.dev/group."
+                .into(),
         ),
         None if runs => return None,
         None => (NO_RANKS, "Waiting for ranks to start.".into()),
