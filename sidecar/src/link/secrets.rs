@@ -113,12 +113,17 @@ impl Secrets {
         let Ok(mut document) = serde_json::from_str::<Value>(text) else {
             return self.redact(text);
         };
-        let mut left = vec![&mut document];
-        while let Some(value) = left.pop() {
+        let mut left = vec![("", &mut document)];
+        while let Some((key, value)) = left.pop() {
             match value {
-                Value::String(text) => *text = self.redact(text),
-                Value::Array(items) => left.extend(items),
-                Value::Object(fields) => left.extend(fields.values_mut()),
+                Value::String(text) => {
+                    // Some shapes know a secret only by its key.
+                    let lead = format!("{key}: \"");
+                    let both = self.redact(&format!("{lead}{text}"));
+                    *text = both.strip_prefix(&lead).unwrap_or(MARK).into();
+                }
+                Value::Array(items) => left.extend(items.iter_mut().map(|item| (key, item))),
+                Value::Object(fields) => left.extend(fields.iter_mut().map(|(k, v)| (&**k, v))),
                 _ => {}
             }
         }
@@ -217,6 +222,12 @@ mod tests {
         ] {
             assert_eq!(Secrets::default().redact(text), text);
         }
+    }
+
+    #[test]
+    fn a_secret_in_json_is_known_by_its_key() {
+        let json = r#"{"db":{"eos_token":"</s>","host":"db-1","password":"hunter2"}}"#;
+        assert_eq!(Secrets::default().redact_json(json), json.replace("hunter2", MARK));
     }
 
     #[test]
