@@ -73,7 +73,7 @@ pub struct RankStatus {
     pub seat: Option<PathBuf>,
 }
 
-/// How far a status is about the rank itself. Only under an inner launcher is it less than wholly.
+/// How far a status is about the rank itself. Under an inner launcher or in a seat, it may not be.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Sight {
     /// The process is the rank's first.
@@ -106,7 +106,7 @@ pub struct Work {
     pub printed: u64,
     /// Whether its output is held up by whoever reads ours.
     pub held_up: bool,
-    /// Whether a main thread wants the CPU or waits for a disk at this moment.
+    /// Whether a thread, other than those that poll, wants the CPU or waits for a disk at this moment.
     pub runnable: bool,
     /// Its processes that are stopped.
     pub stopped: Vec<u32>,

@@ -3,6 +3,7 @@
 //! Both messages describe a whole state, not a change, so either may be lost or repeated.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -175,6 +176,18 @@ pub struct Plan {
     /// The job's restart budget, which scripts can read from torchrun's variables.
     #[serde(default)]
     pub max_restarts: u32,
+}
+
+impl Plan {
+    /// This slot's ranks.
+    pub fn ranks(&self) -> Range<Rank> {
+        self.slot * self.ranks_per_slot..(self.slot + 1) * self.ranks_per_slot
+    }
+
+    /// How many ranks the job has.
+    pub fn world_size(&self) -> u32 {
+        self.slots * self.ranks_per_slot
+    }
 }
 
 /// Evidence that is gathered only on request.

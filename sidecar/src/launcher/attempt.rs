@@ -90,7 +90,7 @@ impl Attempt {
         let folders = [config.shared.0.clone(), config.assets.clone()];
         let temporary = if config.temporary { &folders[..] } else { &[] };
         let start = |local_rank: u32| {
-            let rank = plan.slot * plan.ranks_per_slot + local_rank;
+            let rank = plan.ranks().start + local_rank;
             let mut process =
                 RankProcess { rank, keeper: None, pid: None, exit: None, output: new_output() };
             let dir = config.shared.rank(plan.attempt, rank);

@@ -45,8 +45,7 @@ pub fn of_inner(
 }
 
 fn of_place(plan: &Plan, local_rank: u32) -> Variables {
-    let (rank, world_size) =
-        (plan.slot * plan.ranks_per_slot + local_rank, plan.slots * plan.ranks_per_slot);
+    let (rank, world_size) = (plan.ranks().start + local_rank, plan.world_size());
     let numbers = [
         ("RANK", rank),
         ("WORLD_SIZE", world_size),

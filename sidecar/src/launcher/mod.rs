@@ -169,6 +169,8 @@ impl State {
             Order::Stop { attempt, grace, .. } if attempt >= self.attempt.number => {
                 self.attempt.stop(Signal::TERM, grace);
                 if attempt > self.attempt.number && self.attempt.is_empty() {
+                    let _ =
+                        std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
                     // A late order to run that attempt must find it spent.
                     self.attempt = Attempt::none(attempt);
                     // Other slots may have started it, and their ranks look for its port.

@@ -82,8 +82,7 @@ pub fn variables(command: &[OsString], plan: &Plan) -> Vec<(&'static str, OsStri
     }
     // c10d ignores the master's address. With the static rendezvous an endpoint would override
     // the user's `--master-addr`.
-    let is_c10d = |word: &str| word == "c10d" || word.ends_with("backend=c10d");
-    if command.iter().filter_map(|word| word.to_str()).any(is_c10d) {
+    if is_c10d(command) {
         variables.push(("PET_RDZV_ENDPOINT", plan.master.to_string()));
     }
     variables.into_iter().map(|(name, value)| (name, value.into())).collect()
@@ -106,9 +105,9 @@ pub fn with_flags(
         Kind::Torchrun | Kind::Wrapper => 0,
         Kind::Accelerate(at) => {
             flags.push(format!("--main_process_port={}", master.port()));
-            if slots * ranks_per_slot > 1 {
+            if plan.world_size() > 1 {
                 flags.extend([
-                    format!("--num_processes={}", slots * ranks_per_slot),
+                    format!("--num_processes={}", plan.world_size()),
                     format!("--num_machines={slots}"),
                     format!("--machine_rank={slot}"),
                     format!("--main_process_ip={}", master.ip()),
@@ -123,6 +122,9 @@ pub fn with_flags(
         Kind::DeepSpeed(at) => {
             flags.push(format!("--master_port={}", master.port()));
             let filters = ["-i", "--include", "-e", "--exclude"];
+            // The script's flags may have the same names.
+            let is_script = |word: &OsString| Path::new(word).extension() == Some("py".as_ref());
+            let own = command[at..].split(is_script).next().unwrap_or_default();
             if slots > 1 {
                 flags.extend([
                     "--no_ssh".into(),
@@ -130,7 +132,7 @@ pub fn with_flags(
                     format!("--node_rank={slot}"),
                     format!("--master_addr={}", master.ip()),
                 ]);
-            } else if ranks_per_slot > 1 && !picks_gpus && !has_flag(command, &filters) {
+            } else if ranks_per_slot > 1 && !picks_gpus && !has_flag(own, &filters) {
                 flags.push(format!("--num_gpus={ranks_per_slot}"));
             }
             at
@@ -144,6 +146,12 @@ pub fn with_flags(
 /// DeepSpeed learns the job's shape only from such a file. Without ssh the names are never used.
 pub fn hostfile(plan: &Plan) -> String {
     (0..plan.slots).map(|slot| format!("slot-{slot} slots={}\n", plan.ranks_per_slot)).collect()
+}
+
+/// A script may have a `c10d` of its own, as fairseq's `--ddp-backend` does.
+fn is_c10d(command: &[OsString]) -> bool {
+    let line = command.join(OsStr::new(" ")).to_string_lossy().replace(['-', '_', '='], " ");
+    line.contains("rdzv backend c10d")
 }
 
 fn has_flag(command: &[OsString], flags: &[&str]) -> bool {
@@ -204,6 +212,7 @@ mod tests {
                  --deepspeed_multinode_launcher=standard --num_processes 4 t.py",
             ),
             ("deepspeed t.py", plan(1, 4), "deepspeed --master_port=20001 --num_gpus=4 t.py"),
+            ("deepspeed t.py -e", plan(1, 4), "deepspeed --master_port=20001 --num_gpus=4 t.py -e"),
             ("deepspeed -i a:0 t.py", plan(1, 4), "deepspeed --master_port=20001 -i a:0 t.py"),
             (
                 "deepspeed t.py",
@@ -227,7 +236,9 @@ mod tests {
         assert_eq!(get("torchrun t.py", "PET_NODE_RANK").unwrap(), "3");
         assert_eq!(get("torchrun t.py", "PET_RDZV_ENDPOINT"), None);
         assert_eq!(get("torchrun --standalone t.py", "PET_NNODES"), None);
-        let endpoint = get("torchrun --rdzv-backend=c10d t.py", "PET_RDZV_ENDPOINT");
-        assert_eq!(endpoint.unwrap(), "10.0.0.1:20001");
+        assert_eq!(get("torchrun t.py --ddp-backend=c10d", "PET_RDZV_ENDPOINT"), None);
+        for command in ["torchrun --rdzv-backend=c10d t.py", "torchrun --rdzv_backend c10d t.py"] {
+            assert_eq!(get(command, "PET_RDZV_ENDPOINT").unwrap(), "10.0.0.1:20001");
+        }
     }
 }

@@ -76,7 +76,7 @@ impl Inner {
     /// `None` if the command is a rank's own.
     pub fn new(command: &[OsString], plan: Plan, shared: &SharedDir) -> Option<Self> {
         let kind = command::recognise(command, users_word())?;
-        let ranks = plan.slot * plan.ranks_per_slot..(plan.slot + 1) * plan.ranks_per_slot;
+        let ranks = plan.ranks();
         let hostfile = folder(shared, &plan).join("hostfile");
         let picks_gpus = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
         let mut defaults = command::variables(command, &plan);
@@ -100,7 +100,7 @@ impl Inner {
 
     /// Sets the inner launcher's variables. `streams` are its own.
     pub fn configure(&mut self, keeper: &mut Command, streams: &Streams) {
-        let first = self.shared.rank(self.plan.attempt, self.plan.slot * self.plan.ranks_per_slot);
+        let first = self.shared.rank(self.plan.attempt, self.plan.ranks().start);
         keeper.env_remove(env::RANK_DIR).envs(self.defaults.iter().cloned());
         keeper.envs(environment::of_inner(&self.plan, &first, |name| std::env::var_os(name)));
         match self.write_files(streams) {
@@ -193,7 +193,7 @@ impl Inner {
             ranks.insert(rank, serde_json::json!({"files": files, "pipes": pipes}));
         }
         let plan = serde_json::json!({
-            "world_size": self.plan.slots * self.plan.ranks_per_slot,
+            "world_size": self.plan.world_size(),
             "restarts": self.plan.attempt.saturating_sub(1),
             "not_for_ranks": self.defaults.iter().map(|it| it.0).chain([FOLDER]).collect::<Vec<_>>(),
             "ranks": ranks,
@@ -217,7 +217,7 @@ impl Inner {
                 entry.rank,
                 entry.world_size,
                 name_ranks(&planned),
-                self.plan.slots * self.plan.ranks_per_slot,
+                self.plan.world_size(),
             );
         }
         if entry.watched && entry.max_restarts > 0 && self.is_first(Warning::Restarts) {

@@ -68,7 +68,7 @@ pub struct Roster {
     /// Each rank's latest process, and when that entry came.
     seats: Vec<Option<(Entry, Instant)>>,
     /// Whether it has started a rank that is not the plan's.
-    pub has_strayed: bool,
+    has_strayed: bool,
     exit: Option<(Exit, Instant)>,
 }
 

@@ -58,9 +58,8 @@ impl Journals {
     /// `None` unless every rank has one. That shows that the shim runs under this command: without
     /// it, nothing would hold a standby back.
     fn lengths(&self, plan: &Plan) -> Option<Vec<u64>> {
-        let first = plan.slot * plan.ranks_per_slot;
         let length = |rank: Rank| Some(self.folder.join(rank.to_string()).metadata().ok()?.len());
-        (first..first + plan.ranks_per_slot).map(length).collect()
+        plan.ranks().map(length).collect()
     }
 }
 
