@@ -89,17 +89,9 @@ impl PageReader {
         }
     }
 
-    /// The state of each communicator, with the history of those whose id `wants_history`.
-    pub fn comms(&self, wants_history: impl Fn(&str) -> bool) -> Vec<CommState> {
-        self.timed_comms(wants_history, false)
-    }
-
-    /// The same, and if `with_times`, how long the latest collectives took.
-    pub fn timed_comms(
-        &self,
-        wants_history: impl Fn(&str) -> bool,
-        with_times: bool,
-    ) -> Vec<CommState> {
+    /// The state of each communicator, with the history of those whose id `wants_history`, and if
+    /// `with_times`, how long the latest collectives took.
+    pub fn comms(&self, wants_history: impl Fn(&str) -> bool, with_times: bool) -> Vec<CommState> {
         let slots = self.slots();
         let last_finished = || {
             let last = |slot| read_operation(slot, load(&slot.finished_upto).checked_sub(1)?);
@@ -320,7 +312,7 @@ mod tests {
         });
         page.finish_part(finished);
         let reader = PageReader::open(&path).unwrap();
-        let state = || reader.comms(|_| false).remove(0).position.unwrap().unfinished;
+        let state = || reader.comms(|_| false, false).remove(0).position.unwrap().unfinished;
         assert!(matches!(state(), Unfinished::Oldest(_)));
 
         let same =

@@ -21,7 +21,7 @@ fn page() -> (TempDir, Page, PageReader) {
 }
 
 fn position(reader: &PageReader) -> Position {
-    reader.comms(|_| true).remove(0).position.unwrap()
+    reader.comms(|_| true, false).remove(0).position.unwrap()
 }
 
 fn sum_of(upto: u64) -> u64 {
@@ -39,7 +39,7 @@ fn a_collective_is_unfinished_until_all_its_parts_end() {
     );
     page.finish_part(op);
     assert_eq!(position(&reader).unfinished, Unfinished::Nothing);
-    let comm = reader.comms(|_| false).remove(0);
+    let comm = reader.comms(|_| false, false).remove(0);
     assert_eq!((comm.name.as_deref(), comm.size, comm.local_rank), (Some("world"), 4, 1));
 }
 
@@ -132,7 +132,7 @@ fn thousands_of_communicators_reuse_slots_and_old_tokens_do_nothing() {
     let first = page.open(WORLD).unwrap();
     page.close(first);
     (1..2000).for_each(|id| page.close(page.open(CommInfo { id, ..WORLD }).unwrap()));
-    assert_eq!(reader.comms(|_| false).len(), 17);
+    assert_eq!(reader.comms(|_| false, false).len(), 17);
     assert_eq!(page.issue(first, 0, SUM, 1), None);
     page.finish_part(Token(u64::MAX));
     assert_eq!(reader.progress(), Default::default());
@@ -152,7 +152,7 @@ fn a_reader_never_sees_a_torn_digest() {
             done.store(true, Ordering::Release);
         });
         while !done.load(Ordering::Acquire) {
-            let lanes = reader.comms(|_| false).remove(0).position.unwrap().lanes;
+            let lanes = reader.comms(|_| false, false).remove(0).position.unwrap().lanes;
             for digest in lanes.iter().flat_map(|lane| &lane.digests) {
                 assert_eq!(digest.sum, sums[digest.upto as usize]);
             }
@@ -202,7 +202,7 @@ fn the_reader_sees_where_the_gpu_stands_and_what_is_queued_behind_it() {
     page.issue(comms[0], 0, of(Op::AllGather), 1);
     page.issue_to_peer(comms[1], of(Op::Recv), 1);
 
-    let comms = reader.unwrap().timed_comms(|_| false, true);
+    let comms = reader.unwrap().comms(|_| false, true);
     let [later, front] = [0, 1].map(|at| comms[at].position.clone().unwrap());
     assert!(front.order < later.order);
     assert_eq!((front.started, later.started), (Some(true), Some(false)));

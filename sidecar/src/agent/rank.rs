@@ -135,7 +135,7 @@ impl RankWatch {
             }
             (None, None) => Process::Running,
         };
-        let paged = self.readers().flat_map(|page| page.timed_comms(&wants_history, with_times));
+        let paged = self.readers().flat_map(|page| page.comms(&wants_history, with_times));
         let mut gloo = self.pythons().filter(|python| python.comms().next().is_some()).peekable();
         RankEvidence {
             process,
