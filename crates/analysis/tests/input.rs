@@ -15,10 +15,11 @@ use serde_json::json;
 
 #[test]
 fn the_rank_is_the_number_that_fits() {
-    let names: [fn(Rank) -> String; 6] = [
+    let names: [fn(Rank) -> String; 7] = [
         |rank| format!("run3/trace_{rank}_of_4.pkl"),
         |rank| format!("rank{rank}/pid_{}", 9000 - rank),
         |rank| format!("gpu-{}/{rank}", ["a", "b"][rank as usize / 2]),
+        |rank| format!("node_rank_{}/trace_{rank}", rank / 2),
         |rank| format!("node{}/local_rank_{}", 7 + rank / 2, rank % 2),
         |rank| format!("dump{rank}.v2"),
         |rank| format!("{rank:05}/flight"),

@@ -4,7 +4,7 @@
 
 use rankwarden_protocol::{Failure, Frame, truncate};
 
-use crate::logs::Rules;
+use crate::logs::{Rules, is_exception};
 
 /// An error that is followed by more lines than this, stacks aside, is not why the rank ended.
 const RECENT_LINES: usize = 30;
@@ -34,8 +34,9 @@ pub fn last_error(output: &str) -> Option<Failure> {
     let abort = recent.iter().rposition(|line| line.starts_with("what():"));
     // Two watchdogs that abort at once cut each other's `what()` off, but each has logged its error.
     let logged = || recent.iter().rposition(|line| line.contains(WATCHDOG_FAILED));
-    let mut start =
-        first_recent + abort.or_else(logged).or(recent.iter().rposition(|line| is_error(line)))?;
+    let is_raised = |at: usize| is_error(lines[at]) || ends_traceback(&lines[..at], lines[at]);
+    let raised = || (first_recent..lines.len()).rposition(is_raised);
+    let mut start = first_recent + abort.or_else(logged).or_else(raised)?;
     let (mut text, frames) = (lines[start..].join("\n"), traceback(&lines[..start]));
     // A program may have wrapped the error that shows it to be a victim.
     while let Some(cause) = lines[..start].iter().rposition(|line| is_error(line))
@@ -79,10 +80,15 @@ fn without_rank(line: &str) -> &str {
 fn is_error(line: &str) -> bool {
     let name = line.split(':').next().unwrap_or_default();
     let is_name = name.chars().all(|c| c.is_alphanumeric() || matches!(c, '.' | '_'));
-    let is_exception = is_name
+    let is_named_so = is_name
         && !name.starts_with("nccl")
         && ["Error", "Exception"].iter().any(|end| name.ends_with(end));
-    is_exception || line.contains(" panicked at ") || line.contains("Terminating process because")
+    is_named_so || line.contains(" panicked at ") || line.contains("Terminating process because")
+}
+
+/// An exception of any name, such as `queue.Empty`, right after a frame, its code and its carets.
+fn ends_traceback(before: &[&str], line: &str) -> bool {
+    is_exception(line) && !traceback(&before[before.len().saturating_sub(3)..]).is_empty()
 }
 
 #[cfg(test)]
@@ -173,6 +179,18 @@ mod tests {
         ] {
             assert_eq!(last_error(output).unwrap().cause, cause, "{output}");
         }
+    }
+
+    #[test]
+    fn an_exception_of_any_name_counts_only_at_the_end_of_a_traceback() {
+        let frame = "Traceback (most recent call last):\n  File \"a.py\", line 1, in f\n    g()\n";
+        let caught = format!("{frame}RuntimeError: [gloo] Timed out waiting 2000ms\n");
+        for last in ["StopIteration", "_queue.Empty", "subprocess.TimeoutExpired: after 5 s"] {
+            let failure = last_error(&format!("{caught}{frame}{last}\n")).unwrap();
+            assert_eq!((failure.message.as_str(), failure.symptom), (last, None));
+        }
+        let failure = last_error(&format!("{caught}trainer.Loop: giving up\n")).unwrap();
+        assert_eq!(failure.symptom, Some(Symptom::Timeout));
     }
 
     #[test]

@@ -19,7 +19,7 @@ pub enum Identity {
 /// A run of digits in a path.
 struct Number {
     value: Option<Rank>,
-    /// It follows the word "rank".
+    /// It follows the word "rank", and not "node rank".
     is_labelled: bool,
     /// No letter touches it, as they would in a hash or a host name.
     stands_alone: bool,
@@ -153,7 +153,9 @@ fn split(path: &str) -> (String, Vec<Number>) {
         let label = before.trim_end_matches(['_', '-', '.', '=', ' ', '/']).to_ascii_lowercase();
         numbers.push(Number {
             value: digits.parse().ok(),
-            is_labelled: label.ends_with("rank"),
+            is_labelled: label
+                .strip_suffix("rank")
+                .is_some_and(|kind| !kind.trim_end_matches(['_', '-']).ends_with("node")),
             stands_alone: !before.ends_with(char::is_alphabetic)
                 && !after.starts_with(char::is_alphabetic),
         });

@@ -1,7 +1,8 @@
 //! Times in logs.
 //!
 //! PyTorch and syslog write no year, so a time is a place in a year, and two are compared the
-//! short way round. A time with no zone is taken as UTC.
+//! short way round. A time with no zone is taken as UTC. Every year has a 29 February: in
+//! most a span across it is then a day too long, which parts events and never ties them wrongly.
 
 use super::pattern::{number, regex};
 

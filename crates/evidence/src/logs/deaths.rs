@@ -148,8 +148,9 @@ impl<'a> Deaths<'a> {
         }
     }
 
-    /// Gives errors with no name on them to the ranks that exited without a word. If they are of
-    /// several kinds, a rank's own fault goes to the first to exit, and the rest to the others.
+    /// Gives errors with no name on them to the ranks that exited without a word. Where several
+    /// could have raised errors of both kinds, they get only those about communication, and the rest
+    /// become strays. Returns whether there was any such rank.
     fn share_out(&mut self, errors: &[Raised<'a>], exited: &[Rank]) -> bool {
         let is_wordless = |death: &Death| {
             death.exit.is_some_and(|(exit, _)| is_by_itself(exit))
@@ -159,15 +160,16 @@ impl<'a> Deaths<'a> {
             exited.iter().copied().filter(|rank| is_wordless(&self.ranks[rank])).collect();
         let (shared, own): (Vec<Raised>, Vec<Raised>) =
             errors.iter().partition(|(_, it)| it.means().symptom().is_some());
-        let is_mixed = [&shared, &own]
-            .iter()
-            .all(|errors| errors.iter().any(|(_, it)| it.weight >= Weight::Raised));
-        if is_mixed && wordless.len() > 1 {
+        let is_mixed = wordless.len() > 1
+            && [&shared, &own]
+                .iter()
+                .all(|errors| errors.iter().any(|(_, it)| it.weight >= Weight::Raised));
+        if is_mixed {
             // torchrun reports the lowest rank first, so which of them is the culprit is not known.
             self.strays.extend(own.iter().map(|(placed, _)| *placed));
         }
         for rank in &wordless {
-            let errors = if is_mixed && wordless.len() > 1 { &shared } else { errors };
+            let errors = if is_mixed { &shared } else { errors };
             self.ranks.entry(*rank).or_default().errors.extend(errors);
         }
         !wordless.is_empty()

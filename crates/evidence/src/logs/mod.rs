@@ -33,6 +33,7 @@ use serde_json::Value;
 
 pub use live::{port_clue, ras_clues, scan_tail, xid_clue};
 pub use rules::{Rules, RulesError};
+pub(crate) use traceback::is_exception;
 
 use pods::PodList;
 use scanner::{Scanned, Scanner};

@@ -163,8 +163,8 @@ fn greeting(text: &str, who: &mut Who) -> Option<What> {
     if part.is_match(text) {
         return None;
     }
-    let local = regex!(r#"(?i)local[_ ]rank["']?[ :=]+(\d{1,3})\b"#);
-    let rest = regex!(r"(?i)(?:local|node|group)[_ ]rank").replace_all(text, "");
+    let local = regex!(r#"(?i)local[-_ ]rank["']?[ :=]+(\d{1,3})\b"#);
+    let rest = regex!(r"(?i)(?:local|node|group)[-_ ]rank").replace_all(text, "");
     let rank = regex!(r#"(?i)(?:\b|global_)rank["']?[ :=]+(\d+)"#);
     who.rank = who.rank.or(count(rank, &rest)).filter(|rank| *rank < world);
     who.local = count(local, text).or(who.local);

@@ -238,15 +238,12 @@ impl Roster {
     /// Launchers number their ranks in one run, so one rank of a host places the others.
     fn fill_hosts(&mut self, attempt: &Attempt) {
         for ((at, _), stream) in &self.streams {
-            let host = only(&stream.hosts)
-                .filter(|_| stream.sole.is_some())
-                .or(attempt.segments[*at].origin.as_ref());
+            let origin = attempt.segments[*at].origin.as_ref();
+            let is_one_host = stream.sole.is_some() || origin.is_some();
+            let host = only(&stream.hosts).filter(|_| is_one_host).or(origin);
             for rank in &stream.ranks {
                 let seat = self.seats.entry(*rank).or_default();
-                seat.host = seat
-                    .host
-                    .take()
-                    .or(only(&stream.hosts).filter(|_| host.is_some()).or(host).cloned());
+                seat.host = seat.host.take().or_else(|| host.cloned());
             }
         }
         for (rank, seat) in &self.seats {

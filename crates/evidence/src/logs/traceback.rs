@@ -84,7 +84,7 @@ impl Traceback {
 }
 
 /// `ValueError: ...`, or a class of any name where it stands unindented with its module.
-fn is_exception(text: &str) -> bool {
+pub fn is_exception(text: &str) -> bool {
     regex!(
         r"^(?: {0,2}(?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit|StopIteration)|(?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){2,}|socket\.\w+)(?:: |:?\s*$)"
     )

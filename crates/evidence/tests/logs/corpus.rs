@@ -101,8 +101,11 @@ fn windows_and_colours_do_not_matter() {
 
 #[test]
 fn a_program_need_not_greet_as_these_do() {
+    let greeting = r"starting on ([\w-]+), local_rank=(\d+), world_size=(\d+)";
+    holds("arguments", |files| {
+        files.rewrite(greeting, "host=$1 argv=['--local-rank=$2'] world_size=$3").answer()
+    });
     holds("another greeting", |files| {
-        let greeting = r"starting on ([\w-]+), local_rank=(\d+), world_size=(\d+)";
         files.rewrite(greeting, "World size: $3 | local rank: $2 | host: $1").answer()
     });
 }
