@@ -100,8 +100,11 @@ impl<'a> Answer<'a> {
             format!("{}, {}", operation(collective, comm_of(rank, moment), names), progress(moment))
         };
         // A timeline keeps to the oldest unfinished operation, so a host that ran far ahead is cut.
-        let is_last = |last: &&Moment| last.finished || moments.len() < Timeline::LENGTH;
-        let last = moments.last().filter(is_last).map(describe);
+        let is_whole = moments.len() < Timeline::LENGTH || moments.iter().all(|it| it.finished);
+        // A bundle's moments have no times, and no order across communicators.
+        let is_last =
+            |last: &&Moment| last.issued_at > 0 || moments.iter().all(|it| it.comm == last.comm);
+        let last = moments.last().filter(|last| is_whole && is_last(last)).map(describe);
         let oldest = moments.iter().find(|moment| !moment.finished).map(describe);
         let oldest = if moments.is_empty() { oldest_by_position(rank, names) } else { oldest };
         let failure = rank.failure.as_ref();

@@ -48,6 +48,15 @@ fn positions_stand_in_for_timelines() {
 }
 
 #[test]
+fn moments_without_times_do_not_say_which_group_came_last() {
+    let mut job = mesh(2, 2, 1);
+    job.case.timelines[1].moments.iter_mut().for_each(|moment| moment.issued_at = 0);
+    let text = job.answer().terminal(false);
+    let last = text.lines().find(|line| line.starts_with("  last collective")).unwrap();
+    assert!(last.contains("in group tp_0") && last.contains("in group dp_1"), "{last}");
+}
+
+#[test]
 fn like_waits_are_folded_and_a_long_chain_is_cut() {
     let text = mesh(8, 64, 43).answer().terminal(false);
     let folded = "wait for ranks 40-42,44-47 in all-reduce #16 of 7 groups such as dp_0\n";
