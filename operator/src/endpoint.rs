@@ -73,7 +73,7 @@ impl Endpoint {
         let registry = lock(&self.registry).clone().ok_or(Refusal::NotLeader)?;
         // What does not even claim to be one of our pods costs the API server nothing.
         let pod = claimed_pod(caller.token).ok_or(Refusal::Unauthenticated)?;
-        let job = registry.job_of(&pod).ok_or(Refusal::Forbidden)?;
+        let job = registry.job_of(&pod)?;
         let is_known = |(token, at): &(String, Instant)| {
             is_same_token(token, caller.token) && at.elapsed() < TOKEN_LIFE
         };

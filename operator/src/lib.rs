@@ -10,6 +10,7 @@
 
 pub mod api;
 mod attach;
+mod calls;
 mod certificate;
 mod endpoint;
 mod events;
@@ -29,14 +30,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
-use kube::api::{DeleteParams, Preconditions};
 use rankwarden_coordinator::Now;
 use tokio::sync::watch::{Receiver, channel};
 
 pub use crate::api::crds;
 use crate::attach::webhook::Webhook;
+use crate::calls::{CallError, call, only};
 use crate::certificate::Credentials;
 use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
@@ -46,8 +47,6 @@ use crate::pod::Sidecars;
 use crate::quarantine::Warden;
 use crate::registry::{Context, Registry};
 pub use crate::settings::Settings;
-
-const API_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How the operator is installed.
 #[derive(Clone, Debug)]
@@ -144,6 +143,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         tokio::join!(
             lead(leads, &endpoint, context),
             endpoint.tidy(),
+            // A replica that stands by still has the bundles of its last term.
+            sink.sweep(),
             webhook.stay_trusted(is_trusted),
             source.renew(new_credentials, new_identity)
         )
@@ -177,35 +178,6 @@ async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn()
         registry.close();
         monitor.lead(None);
     }
-}
-
-/// Why a call to the API server failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
-pub(crate) struct CallError {
-    /// The HTTP status, if there was an answer.
-    code: Option<u16>,
-    message: String,
-}
-
-/// Makes a call to the API server, with a deadline.
-async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
-    let unanswered = |message| CallError { code: None, message };
-    let began = Instant::now();
-    let result = match tokio::time::timeout(API_TIMEOUT, request).await {
-        Ok(Err(kube::Error::Api(status))) => {
-            Err(CallError { code: Some(status.code), message: status.message })
-        }
-        Ok(result) => result.map_err(|error| unanswered(error.to_string())),
-        Err(_) => Err(unanswered("the API server did not answer".into())),
-    };
-    monitor::called(result.as_ref().err(), began.elapsed());
-    result
-}
-
-/// Deletes the object with this UID, and no later one of the same name.
-fn only(uid: Option<String>) -> DeleteParams {
-    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
 }
 
 /// On IPv6 and IPv4, or on IPv4 alone where the host has no IPv6.

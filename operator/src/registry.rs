@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher;
 use kube::{Api, Resource, ResourceExt};
+use rankwarden_transport::Refusal;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -102,13 +103,7 @@ impl Registry {
             })
             .await;
         };
-        tokio::join!(
-            pods,
-            jobs,
-            self.groups.run(context),
-            context.warden.run(),
-            context.sink.sweep()
-        );
+        tokio::join!(pods, jobs, self.groups.run(context), context.warden.run());
     }
 
     /// Ends every job's task, though a request may still hold on to the registry.
@@ -118,10 +113,15 @@ impl Registry {
     }
 
     /// The job that owns the pod with this UID.
-    pub fn job_of(&self, pod: &str) -> Option<AnyJob> {
+    pub fn job_of(&self, pod: &str) -> Result<AnyJob, Refusal> {
+        // Until the WatchedJobs are listed the pod may be one of theirs, and must keep its evidence.
+        let stranger = match self.groups.jobs_seen.is_synced() {
+            true => Refusal::Forbidden,
+            false => Refusal::Unavailable("the watched jobs are not known yet".into()),
+        };
         let owned = |index: &Index| Some(index.jobs.get(&index.pods.get(pod)?.owner)?.0.clone());
         let owned = owned(&lock(&self.index)).map(AnyJob::Owned);
-        owned.or_else(|| self.groups.job_of(pod).map(AnyJob::Attached))
+        owned.or_else(|| self.groups.job_of(pod).map(AnyJob::Attached)).ok_or(stranger)
     }
 }
 

@@ -13,6 +13,10 @@ use tokio::sync::watch;
 pub struct Progress(watch::Sender<Option<u64>>);
 
 impl Progress {
+    pub fn is_synced(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
     pub async fn synced(&self) {
         self.reached(0).await;
     }

@@ -31,6 +31,7 @@ type Driven = (String, Arc<Job<Attached>>, JoinSet<()>);
 
 #[derive(Default)]
 pub struct Groups {
+    pub jobs_seen: Progress,
     index: Mutex<Index>,
 }
 
@@ -49,7 +50,7 @@ impl Groups {
     /// Never returns.
     pub async fn run(&self, context: &Arc<Context>) {
         let (client, gpu) = (&context.client, &context.config.settings.quarantine.gpu_resource);
-        let (pods_seen, jobs_seen) = (Progress::default(), Progress::default());
+        let (pods_seen, jobs_seen) = (Progress::default(), &self.jobs_seen);
         let labelled =
             watcher::Config::default().labels(&format!("{WATCH_LABEL} in (observe,enforce)"));
         let uid = |pod: &Pod| pod.uid().unwrap_or_default();
@@ -62,7 +63,7 @@ impl Groups {
             let path = |it: &DeserializeGuard<_>| {
                 format!("{}/{}", it.namespace().unwrap_or_default(), it.name_any())
             };
-            follow(api, watcher::Config::default(), &jobs_seen, path, |path, job| {
+            follow(api, watcher::Config::default(), jobs_seen, path, |path, job| {
                 let (namespace, name) = path.split_once('/').unwrap_or_default();
                 let job = job.and_then(|job| job.0.ok());
                 lock(&self.index).set_job((namespace.into(), name.into()), job, context);

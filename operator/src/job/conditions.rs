@@ -15,7 +15,7 @@ pub const PODS_STUCK: &str = "PodsStuck";
 pub const WATCHING: &str = "Watching";
 pub const ENFORCING: &str = "Enforcing";
 pub const BAD_ANNOTATION: &str = "BadAnnotation";
-/// The reasons for which those two are false and nothing is wrong.
+/// The reasons for which `WATCHING` and `ENFORCING` are false and nothing is wrong.
 pub const NO_RANKS: &str = "NoRanks";
 pub const OBSERVING: &str = "Observing";
 
@@ -137,8 +137,8 @@ pub fn notices(status: &JobStatus) -> Vec<Notice> {
         (Phase::Starting, Reason::Resumed) => {
             Some(Notice::normal("Resumed", attempt, "The job is resumed."))
         }
-        (Phase::Succeeded, _) => Some(Notice::normal("Succeeded", "", message)),
-        (Phase::Failed, _) => Some(Notice::warning("Failed", "", message)),
+        (Phase::Succeeded, _) => Some(Notice::normal("Succeeded", attempt, message)),
+        (Phase::Failed, _) => Some(Notice::warning("Failed", attempt, message)),
         _ => None,
     });
     for Condition { type_, status, reason, message, .. } in &status.conditions {

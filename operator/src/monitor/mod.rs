@@ -23,7 +23,6 @@ use std::time::Duration;
 
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
-use futures::FutureExt;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 use rankwarden_protocol::Cause;
@@ -154,11 +153,9 @@ impl Board {
         ));
         to.add(&BUILD, [("version", env!("CARGO_PKG_VERSION"))], 1.);
 
-        let term = lock(&self.term).upgrade().filter(|it| {
-            [&it.pods_seen, &it.warden.nodes_seen]
-                .iter()
-                .all(|it| it.synced().now_or_never().is_some())
-        });
+        let is_ready =
+            |it: &Arc<Context>| it.pods_seen.is_synced() && it.warden.nodes_seen.is_synced();
+        let term = lock(&self.term).upgrade().filter(is_ready);
         to.add(&LEADER, [], u8::from(term.is_some()).into());
         term.inspect(|it| quarantines(&it.warden, &mut to));
 

@@ -48,11 +48,7 @@ impl ProbeView {
             .iter()
             .flatten()
             .find_map(|it| it.state.as_ref()?.terminated.as_ref());
-        let was_evicted = status
-            .conditions
-            .iter()
-            .flatten()
-            .any(|it| it.type_ == "DisruptionTarget" && it.status == "True");
+        let was_evicted = crate::pod::condition(&status, "DisruptionTarget", "True").is_some();
         // The kubelet gives a container that it never started an exit all the same.
         let exit = exit.filter(|exit| exit.reason.as_deref() != Some("ContainerStatusUnknown"));
         let outcome = match (status.phase.as_deref(), exit) {

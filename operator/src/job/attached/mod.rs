@@ -33,7 +33,8 @@ const READ_EVERY: Duration = Duration::from_secs(2);
 const READ_AGAIN: Duration = Duration::from_secs(10);
 /// And at this interval while they stand in the way of a restart, in case they have been edited.
 const READ_OBJECTOR: Duration = Duration::from_secs(60);
-/// A job that is one of several of its owner, or has none, is deleted this long after its last pod.
+/// A job that is one of several of its owner, or has none, is deleted once it has no pods and no
+/// condition has changed for this long.
 const KEEP: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]

@@ -23,7 +23,7 @@ const HEAR_ALL: Duration = Duration::from_secs(15);
 pub struct Roll {
     /// By UID.
     places: HashMap<String, Place>,
-    /// The attempt that the next three are of.
+    /// The attempt that `holders`, `overlaps` and `is_open` are of.
     attempt: u32,
     holders: BTreeMap<Rank, String>,
     /// Whether its ranks may be those of two jobs of one size.

@@ -80,30 +80,25 @@ impl<'a> Scene<'a> {
         Changes { delete, end, ..Changes::default() }
     }
 
+    fn is_unwanted(&self, pod: &PodView, vacancies: &[Slot]) -> bool {
+        // It waits for a node that it no longer needs to avoid.
+        if pod.node.is_none() && pod.avoids_until.is_some_and(|until| until < self.now) {
+            return true;
+        }
+        let Some(slot) = pod.slot else {
+            // A spare that has run holds GPUs which the node's probe needs, and is no sign of a loop.
+            let has_run = pod.attempt < self.record.attempt && pod.ended.is_none();
+            return self.is_spoilt(pod) && (has_run || self.now - pod.created >= PROBATION);
+        };
+        let is_superseded = self.roster.holder(slot).is_some_and(|holder| holder.uid != pod.uid);
+        is_superseded || vacancies.binary_search(&slot).is_ok()
+    }
+
     fn staff(&self) -> Changes {
         let vacancies = self.vacancies();
         let promote = self.promotions(&vacancies);
-        let is_unwanted = |pod: &&PodView| match pod.slot {
-            // It waits for a node that it no longer needs to avoid.
-            _ if pod.node.is_none() && pod.avoids_until.is_some_and(|until| until < self.now) => {
-                true
-            }
-            None => self.is_spoilt(pod) && self.now - pod.created >= PROBATION,
-            Some(slot) => {
-                let is_superseded =
-                    self.roster.holder(slot).is_some_and(|holder| holder.uid != pod.uid);
-                is_superseded || vacancies.binary_search(&slot).is_ok()
-            }
-        };
-        // A spare that has run holds GPUs which the node's probe needs, and is no sign of a loop.
-        let must_leave = |pod: &&PodView| {
-            pod.slot.is_none()
-                && pod.attempt < self.record.attempt
-                && pod.ended.is_none()
-                && self.is_spoilt(pod)
-        };
         let mut delete: Vec<_> =
-            self.roster.live().filter(|pod| is_unwanted(pod) || must_leave(pod)).cloned().collect();
+            self.roster.live().filter(|pod| self.is_unwanted(pod, &vacancies)).cloned().collect();
         if !promote.is_empty() {
             return Changes { promote, delete, ..Changes::default() };
         }

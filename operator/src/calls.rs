@@ -1,0 +1,38 @@
+//! Calls to the API server, each with a deadline and a place in the metrics.
+
+use std::time::{Duration, Instant};
+
+use kube::api::{DeleteParams, Preconditions};
+
+use crate::monitor;
+
+const API_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Why a call to the API server failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct CallError {
+    /// The HTTP status, if there was an answer.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+/// Makes a call to the API server, with a deadline.
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    let unanswered = |message| CallError { code: None, message };
+    let began = Instant::now();
+    let result = match tokio::time::timeout(API_TIMEOUT, request).await {
+        Ok(Err(kube::Error::Api(status))) => {
+            Err(CallError { code: Some(status.code), message: status.message })
+        }
+        Ok(result) => result.map_err(|error| unanswered(error.to_string())),
+        Err(_) => Err(unanswered("the API server did not answer".into())),
+    };
+    monitor::called(result.as_ref().err(), began.elapsed());
+    result
+}
+
+/// Deletes the object with this UID, and no later one of the same name.
+pub fn only(uid: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
+}
