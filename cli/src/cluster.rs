@@ -51,7 +51,7 @@ pub async fn upkeep(arguments: &[String]) -> anyhow::Result<()> {
 pub fn crds(folders: &[PathBuf]) -> anyhow::Result<()> {
     for (name, yaml) in rankwarden_operator::crds() {
         if folders.is_empty() {
-            print!("---\n{yaml}");
+            crate::output::print(&format!("---\n{yaml}"))?;
         }
         for path in folders.iter().map(|folder| folder.join(name)) {
             fs::write(&path, &yaml).with_context(|| format!("cannot write {}", path.display()))?;

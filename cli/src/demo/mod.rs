@@ -15,6 +15,7 @@ use rankwarden_sidecar::launcher::Outcome;
 
 use self::fault::{Fault, Kind};
 use self::trainer::Checkpoint;
+use crate::output::print;
 use crate::{args, local};
 
 /// Long enough to show that a hang is named first and acted on later.
@@ -32,11 +33,12 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
     }
     let expected =
         Checkpoint::load(&clean, 0)?.context("the run without a fault left no checkpoint")?;
-    println!("Without a fault, {ranks} ranks end with the weights {}.", expected.fingerprint());
-    match fault.kind {
-        Kind::None => println!("Training again, with no fault.\n"),
-        kind => println!("Training again, and this time rank {rank} will {}.\n", kind.deed()),
-    }
+    let weights = expected.fingerprint();
+    print(&format!("Without a fault, {ranks} ranks end with the weights {weights}.\n"))?;
+    print(&match fault.kind {
+        Kind::None => "Training again, with no fault.\n\n".into(),
+        kind => format!("Training again, and this time rank {rank} will {}.\n\n", kind.deed()),
+    })?;
 
     let (outcome, story) = train(&faulty, ranks, fault, false, report).await?;
     if outcome == Outcome::Succeeded {
@@ -48,11 +50,8 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
                 last.fingerprint()
             );
         }
-        println!(
-            "\nFinished in attempt {} with the same weights: {}.",
-            story.attempts,
-            expected.fingerprint()
-        );
+        let attempt = story.attempts;
+        print(&format!("\nFinished in attempt {attempt} with the same weights: {weights}.\n"))?;
     }
     Ok(outcome.exit_code().into())
 }

@@ -105,7 +105,8 @@ pub struct Quarantine {
     /// Why, for whoever finds the node quarantined.
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,
-    /// Keep the node out until it is released (manual, the default), or until it passes its probe.
+    /// Keep the node out until it is released (manual), or until it passes its probe (automatic)
+    /// [default: as its quarantine says; manual for a new one].
     #[arg(long, value_name = "HOW", value_parser = ["manual", "automatic"])]
     pub release: Option<String>,
     #[command(flatten)]
