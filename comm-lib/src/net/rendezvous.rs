@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::name_ranks;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
 
 use super::wire::{self, GREETING_WITHIN};
@@ -33,6 +34,26 @@ struct Roll {
     addresses: Vec<SocketAddr>,
 }
 
+/// Where rank 0 hears the others.
+struct Door(TcpListener);
+
+impl Door {
+    fn open(config: &Config) -> Result<Self, Error> {
+        let Config { master_addr, master_port, .. } = config;
+        let listener = listen(config, if config.agent_store { 0 } else { *master_port });
+        listener.map(Self).map_err(|error| {
+            Error::Invalid(format!("cannot listen on {master_addr}:{master_port}: {error}"))
+        })
+    }
+}
+
+impl Drop for Door {
+    /// A child that another thread has just forked holds the socket too, and would keep it listening.
+    fn drop(&mut self) {
+        let _ = shutdown(&self.0, Shutdown::Both);
+    }
+}
+
 /// Waits for all ranks.
 pub fn meet(config: &Config) -> Result<Endpoint, Error> {
     let deadline = Deadline::after(config.rendezvous_timeout);
@@ -46,6 +67,8 @@ pub fn meet(config: &Config) -> Result<Endpoint, Error> {
 
 fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAddr), Error> {
     let alone = config.world_size == 1;
+    // It comes first, or a listener on any free port could be given the master's.
+    let door = (!alone).then(|| Door::open(config)).transpose()?;
     let own = if alone { TcpListener::bind((Ipv4Addr::LOCALHOST, 0)) } else { listen(config, 0) };
     let own = own.and_then(|own| Ok((own.local_addr()?, own)));
     let (address, own) = own.map_err(Error::system("listen for other ranks"))?;
@@ -54,7 +77,8 @@ fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAdd
         addresses: vec![(Ipv4Addr::LOCALHOST, address.port()).into(); config.world_size as usize],
     };
     let mut guests = Vec::new();
-    let gathered = if alone { Ok(()) } else { gather(config, deadline, &mut roll, &mut guests) };
+    let gathered =
+        door.map_or(Ok(()), |door| gather(config, door, deadline, &mut roll, &mut guests));
     let answer = gathered.as_ref().map(|()| &roll).map_err(|error| match error {
         Error::Rendezvous { step, source } => format!("rank 0 gave up {step}: {source}"),
         error => error.to_string(),
@@ -71,14 +95,13 @@ fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAdd
 /// The master's port is closed again before any rank hears, so the next rendezvous can use it.
 fn gather(
     config: &Config,
+    door: Door,
     deadline: Deadline,
     roll: &mut Roll,
     guests: &mut Vec<TcpStream>,
 ) -> Result<(), Error> {
     let Config { master_addr, master_port, world_size, .. } = config;
-    let door = listen(config, if config.agent_store { 0 } else { *master_port }).map_err(|e| {
-        Error::Invalid(format!("cannot listen on {master_addr}:{master_port}: {e}"))
-    })?;
+    let door = &door.0;
     if config.agent_store {
         let publish = || {
             store::publish_port(dial(config, *master_port, deadline)?, door.local_addr()?.port())
@@ -89,7 +112,7 @@ fn gather(
     let mut came = vec![false; *world_size as usize];
     came[0] = true;
     for _ in 1..*world_size {
-        let (guest, Enrolment { rank, world_size: theirs, address }) = accept(&door, deadline)
+        let (guest, Enrolment { rank, world_size: theirs, address }) = accept(door, deadline)
             .map_err(|source| {
                 let missing: Vec<_> = (0..*world_size).filter(|r| !came[*r as usize]).collect();
                 Error::rendezvous(format!("waiting for {}", name_ranks(&missing)))(source)
@@ -193,5 +216,18 @@ fn accept(door: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, Enro
         if let Ok(enrolment) = wire::receive(&mut stream, NO_JOB, patience) {
             return Ok((stream, enrolment));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_closed_door_frees_its_port_though_a_child_still_holds_it() {
+        let door = Door(TcpListener::bind("127.0.0.77:0").unwrap());
+        let (address, _childs) = (door.0.local_addr().unwrap(), door.0.try_clone().unwrap());
+        drop(door);
+        TcpListener::bind(address).unwrap();
     }
 }
