@@ -113,6 +113,8 @@ def shows(shown, output):
     """Whether these lines are in the output, in order. Durations and folders of evidence vary."""
 
     def words(text):
+        # On a busy machine a short wait can be acted on as soon as it is named.
+        text = re.sub(r"rankwarden: waiting, .*", "", text)
         text = re.sub(r"\S*/rankwarden/\S+/attempt-", "attempt-", text)
         text = re.sub(r"\b(\d[\d.]*(ms|s|m|h))+\b", "0s", text)
         return [line.split() for line in text.splitlines() if line.strip() not in ("", "...")]

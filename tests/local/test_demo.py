@@ -18,6 +18,8 @@ def test_the_readme_shows_what_the_demo_prints(start):
     def comparable(text):
         # A rank may notice that its peer was stopped just before it is stopped itself.
         text = re.sub(r"Error: lost the connection.*\n", "", text)
+        # On a busy machine the wait can be acted on as soon as it is named.
+        text = re.sub(r"rankwarden: waiting, .*\n", "", text)
         return re.sub(r"saved in \S+|for \d+s", "", text).strip()
 
     shown = (ROOT / "README.md").read_text().split("$ cargo run --release -- demo\n")[1]
