@@ -58,6 +58,8 @@ pub struct RankStatus {
     /// In the launcher's namespace.
     pub pid: Option<u32>,
     pub sight: Sight,
+    /// Under an inner launcher: the second of the monotonic clock up to which `sight` is known.
+    pub seen_until: Option<f64>,
     /// How it ended, and how long ago.
     pub exit: Option<(Exit, Duration)>,
     /// The end of its output.

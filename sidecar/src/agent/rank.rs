@@ -104,7 +104,7 @@ impl RankWatch {
             self.clues[1].clone_from(&status.clues);
         }
         if !had_ended.0 {
-            self.failure = self.find_failure(output.as_deref(), &status.secrets);
+            self.failure = self.find_failure(output.as_deref(), status);
         }
         status.stack.is_some() || had_ended != (self.exit.is_some(), self.failure.is_some())
     }
@@ -228,11 +228,15 @@ impl RankWatch {
             .fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
     }
 
-    fn find_failure(&self, output: Option<&str>, secrets: &Secrets) -> Option<Failure> {
+    fn find_failure(&self, output: Option<&str>, status: &RankStatus) -> Option<Failure> {
+        let secrets = &status.secrets;
         let Some((exit, _)) = self.exit else {
             // The failure of a child is its parent's to deal with.
             let python = self.pythons().find(|python| Some(python.state.pid) == self.pid)?;
-            let is_own = !matches!(self.sight, Sight::Dismissed(at) if !python.ended_before(at));
+            // Its launcher may have begun to end it since that was last looked at.
+            let until =
+                if let Sight::Dismissed(at) = self.sight { Some(at) } else { status.seen_until };
+            let is_own = until.is_none_or(|at| python.ended_before(at));
             return python.failure(secrets).filter(|_| is_own);
         };
         if exit == Exit::SUCCESS {
@@ -285,6 +289,24 @@ mod tests {
     use Leaving::{Destroying, Exiting};
 
     use super::*;
+
+    #[test]
+    fn an_exception_counts_once_its_launcher_is_known_not_to_have_caused_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let state = r#"{"pid": 7, "ended_at": 5, "exception": {"text": "KeyError", "frames": []}}"#;
+        std::fs::write(dir.path().join("7.python"), state).unwrap();
+        let mut watch = RankWatch::new(dir.path().into());
+        for (sight, seen_until, want) in [
+            (Sight::Own, Some(4.), false),
+            (Sight::Dismissed(4.5), Some(6.), false),
+            (Sight::Own, Some(6.), true),
+            (Sight::Own, None, true),
+        ] {
+            let status = RankStatus { pid: Some(7), sight, seen_until, ..Default::default() };
+            watch.update(&status, Duration::ZERO);
+            assert_eq!(watch.failure.is_some(), want, "{sight:?} {seen_until:?}");
+        }
+    }
 
     #[test]
     fn only_the_end_of_the_ranks_last_program_is_its_exit() {

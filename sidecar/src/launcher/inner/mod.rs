@@ -21,6 +21,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rankwarden_protocol::{Exit, Plan, Rank, env, name_ranks};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::time::Instant;
 
 use self::command::Kind;
@@ -56,6 +57,8 @@ pub struct Inner {
     unread: Vec<u8>,
     /// Entries, with when they were read. An exit waits here for the rank's last words.
     pending: VecDeque<(Entry, Instant)>,
+    /// The second of the monotonic clock before which all entries have been noted.
+    noted_until: f64,
     started_at: Instant,
     /// The kinds of warning that have been given.
     warned: Vec<Warning>,
@@ -93,6 +96,7 @@ impl Inner {
             ledger: None,
             unread: Vec::new(),
             pending: VecDeque::new(),
+            noted_until: 0.,
             started_at: Instant::now(),
             warned: Vec::new(),
         })
@@ -111,7 +115,7 @@ impl Inner {
 
     /// Takes in what the shim has written since the last call.
     pub fn poll(&mut self) {
-        let now = Instant::now();
+        let (now, clock) = (Instant::now(), clock_gettime(ClockId::Monotonic));
         self.poll_at = self.poll_at.map(|_| now + POLL_EVERY);
         let _ = self.ledger.as_mut().map(|ledger| ledger.read_to_end(&mut self.unread));
         let whole = self.unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
@@ -124,6 +128,9 @@ impl Inner {
             entry.exit.is_none() || !unread || now - *at >= CATCH_UP
         }) {
             self.note(entry, now);
+        }
+        if self.pending.is_empty() {
+            self.noted_until = clock.tv_sec as f64 + clock.tv_nsec as f64 / 1e9;
         }
         if self.roster.is_unused() && self.started_at.elapsed() >= EXPECT_RANKS_WITHIN {
             self.warn_unseen();
@@ -151,6 +158,7 @@ impl Inner {
             let failed = status.exit.is_some_and(|(exit, _)| exit != Exit::SUCCESS);
             let is_launchers = status.pid.is_none() && (failed || status.sight == Sight::Pooled);
             let output = if is_launchers { own } else { &self.outputs[&status.rank] };
+            status.seen_until = self.poll_at.map(|_| self.noted_until);
             let logged = status.output.take();
             status.output = (all_output || failed).then(|| logged.unwrap_or_else(|| output.tail()));
         }
