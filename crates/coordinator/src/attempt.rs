@@ -19,6 +19,9 @@ const SUSTAINED: Duration = Duration::from_secs(600);
 /// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
 /// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
 const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
+/// A Service sends agents to a leader that hangs until its readiness probe has failed, so some find
+/// the new leader long after others.
+const FOUND_WITHIN: Duration = Duration::from_secs(30);
 /// Setting up takes a few collectives. A rank that has issued this many is training, and the pauses
 /// before that teach nothing.
 pub const START_UP_OPERATIONS: u64 = 16;
@@ -127,7 +130,10 @@ impl Attempt {
             deadline = hints::deadline(&mut finding.verdict, &ranks, deadline, &config.timeouts);
             deadline = deadline.saturating_add(excused);
         }
-        let is_ripe = self.suspicion.follow(finding, deadline, now);
+        let may_lack_culprit = finding.verdict.culprit_ranks.is_empty()
+            && view.age < FOUND_WITHIN
+            && slots.is_any_unheard(config.slots);
+        let is_ripe = self.suspicion.follow(finding, deadline, now) && !may_lack_culprit;
         let nobody_waits = !is_fatal && stall.as_ref().is_none_or(|stall| !stall.waiting);
         let patience = if is_ripe { Duration::ZERO } else { config.timeouts.for_idle() };
         if may_finish

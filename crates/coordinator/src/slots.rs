@@ -175,6 +175,11 @@ impl Slots {
         verdict_on(&losses, ranks_per_slot)
     }
 
+    /// Whether one of this many slots has yet to be heard from, though nothing is known against it.
+    pub fn is_any_unheard(&self, slots: u32) -> bool {
+        (0..slots).any(|slot| !self.heard.contains_key(&slot) && !self.lost.contains_key(&slot))
+    }
+
     fn is_silent(&self, slot: Slot, now: Duration) -> bool {
         self.lost.get(&slot).is_some_and(|loss| !loss.is_certain())
             && self.heard.get(&slot).is_none_or(|heard| !heard.is_fresh(now))

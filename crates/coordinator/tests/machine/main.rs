@@ -13,7 +13,7 @@ use rankwarden_coordinator::{
 };
 use rankwarden_protocol::{
     Action, Cause, Collective, CommState, Exit, Failure, Frame, Incident, Lane, Launcher, Leaving,
-    Op, Order, Position, Process, RankEvidence, Report, Signature, Unfinished,
+    Op, Order, Position, Process, RankEvidence, Report, Signature, Symptom, Unfinished,
 };
 
 const fn s(seconds: u64) -> Duration {

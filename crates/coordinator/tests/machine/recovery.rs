@@ -41,6 +41,28 @@ fn a_decision_has_no_effect_until_it_is_stored_and_then_any_coordinator_finishes
 }
 
 #[test]
+fn a_new_coordinator_that_hears_only_a_victim_waits_for_the_culprit_but_not_for_ever() {
+    let failure = Some(Failure { symptom: Some(Symptom::LostPeer), ..Failure::default() });
+    let victim = RankEvidence { failure, ..exited(0, Exit::Code(1)) };
+    for (case, is_new, culprit_at, want) in [
+        ("the culprit's agent is late", true, 20, (20, Cause::Crashed)),
+        ("it never comes", true, u64::MAX, (30, Cause::Unknown)),
+        ("it was heard before", false, u64::MAX, (6, Cause::Unknown)),
+    ] {
+        let mut sim = Sim::running();
+        if is_new {
+            sim.hand_over();
+        }
+        let stopped = (1..60).find(|second| {
+            let culprit = (*second >= culprit_at).then(|| exited(1, Exit::Signal(9)));
+            sim.second([victim.clone()].into_iter().chain(culprit));
+            sim.state().0 != Phase::Running
+        });
+        assert_eq!((stopped.unwrap(), sim.incident().verdict.cause), want, "{case}");
+    }
+}
+
+#[test]
 fn the_budget_runs_out_unless_progress_earns_it_back() {
     for (progress, action) in [(300, Action::Fail), (610, Action::Restart)] {
         let mut sim = Sim::running();
