@@ -2,6 +2,7 @@
 //! a change of leader and still appears once.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
@@ -9,8 +10,13 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{Api, ObjectMeta, PostParams};
 use rankwarden_protocol::truncate;
 
+use crate::{CallError, call};
+
 /// The API server's limit is 1,024 bytes.
 const MAX_NOTE: usize = 1000;
+/// The pauses between the tries at one Event.
+const PAUSES: [Duration; 3] =
+    [Duration::from_millis(100), Duration::from_secs(2), Duration::from_secs(30)];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {
@@ -34,7 +40,7 @@ impl Notice {
         hash((&self.reason, &self.key))
     }
 
-    /// Logs it and makes an Event of it. A failure is only logged.
+    /// Logs it and makes an Event of it. Returns after the first try; further ones go on beside.
     pub async fn publish(self, client: kube::Client, about: ObjectReference) {
         let name = about.name.clone().unwrap_or_default();
         let namespace = about.namespace.clone();
@@ -55,18 +61,65 @@ impl Notice {
             ..Event::default()
         };
         let events = Api::namespaced(client, namespace.as_deref().unwrap_or("default"));
-        match crate::call(events.create(&PostParams::default(), &event)).await {
-            Ok(_) => tracing::info!(name, namespace, reason = self.reason, note = self.note),
-            Err(error) if error.code == Some(409) => {}
-            Err(error) => {
-                tracing::warn!(name, note = self.note, "cannot publish an Event: {error}")
+        let create = move || {
+            let (events, event) = (events.clone(), event.clone());
+            async move { call(events.create(&PostParams::default(), &event)).await.map(drop) }
+        };
+        let first = create().await;
+        tokio::spawn(async move {
+            let Self { reason, note, .. } = self;
+            match persist(first, &PAUSES, create).await {
+                Ok(()) => tracing::info!(name, namespace, reason, note),
+                Err(error) if error.code == Some(409) => {}
+                Err(error) => tracing::warn!(name, note, "cannot publish an Event: {error}"),
             }
-        }
+        });
     }
+}
+
+/// Tries `again` after each pause, for as long as the `outcome` is a failure that may pass.
+async fn persist<F: Future<Output = Result<(), CallError>>>(
+    mut outcome: Result<(), CallError>,
+    pauses: &[Duration],
+    mut again: impl FnMut() -> F,
+) -> Result<(), CallError> {
+    for pause in pauses {
+        if !matches!(outcome, Err(CallError { code: None | Some(429 | 500..), .. })) {
+            break;
+        }
+        tokio::time::sleep(*pause).await;
+        outcome = again().await;
+    }
+    outcome
 }
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_failure_that_may_pass_is_tried_again() {
+        let (made, lost, busy, known) = (Ok(()), Err(None), Err(Some(503)), Err(Some(409)));
+        for (case, answers, want) in [
+            ("made at once", [made, lost, lost, lost], (made, 1)),
+            ("a closed connection", [lost, busy, made, lost], (made, 3)),
+            ("made, but not answered", [lost, known, made, made], (known, 2)),
+            ("the pauses run out", [busy, lost, busy, made], (busy, 3)),
+        ] {
+            let mut tries = 0;
+            let mut answer = || {
+                tries += 1;
+                answers[tries - 1].map_err(|code| CallError { code, message: String::new() })
+            };
+            let (first, pauses) = (answer(), [Duration::ZERO; 2]);
+            let outcome = persist(first, &pauses, || std::future::ready(answer())).await;
+            assert_eq!((outcome.map_err(|error| error.code), tries), want, "{case}");
+        }
+    }
 }
