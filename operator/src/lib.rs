@@ -43,6 +43,7 @@ use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
 pub use crate::evidence::{export, wire};
 use crate::monitor::Monitor;
+pub use crate::nodes::QUARANTINED;
 use crate::pod::Sidecars;
 use crate::quarantine::Warden;
 use crate::registry::{Context, Registry};

@@ -115,13 +115,14 @@ impl Registry {
     /// The job that owns the pod with this UID.
     pub fn job_of(&self, pod: &str) -> Result<AnyJob, Refusal> {
         // Until the WatchedJobs are listed the pod may be one of theirs, and must keep its evidence.
-        let stranger = match self.groups.jobs_seen.is_synced() {
+        let is_listed = self.groups.jobs_seen.is_synced();
+        let stranger = || match is_listed {
             true => Refusal::Forbidden,
             false => Refusal::Unavailable("the watched jobs are not known yet".into()),
         };
         let owned = |index: &Index| Some(index.jobs.get(&index.pods.get(pod)?.owner)?.0.clone());
         let owned = owned(&lock(&self.index)).map(AnyJob::Owned);
-        owned.or_else(|| self.groups.job_of(pod).map(AnyJob::Attached)).ok_or(stranger)
+        owned.or_else(|| self.groups.job_of(pod).map(AnyJob::Attached)).ok_or_else(stranger)
     }
 }
 

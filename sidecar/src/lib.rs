@@ -63,3 +63,9 @@ fn detached<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> ones
 fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
+
+/// The node's monotonic clock, which all its containers share and which outlasts their restarts.
+fn node_clock() -> std::time::Duration {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

@@ -5,13 +5,12 @@ use std::process::ExitCode;
 use anyhow::{anyhow, bail};
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, DeleteParams, Patch, PatchParams, PostParams};
+use rankwarden_operator::QUARANTINED;
 use rankwarden_operator::api::{NodeQuarantine, NodeQuarantineSpec, word};
 
 use super::args;
 use super::cluster::{Cluster, NOT_INSTALLED, Progress, until};
 use crate::output::{print, say};
-
-const TAINT: &str = "rankwarden.dev/quarantined";
 
 pub async fn quarantine(args: args::Quarantine) -> anyhow::Result<ExitCode> {
     let nodes = Nodes(&Cluster::connect(&args.connection).await?);
@@ -134,7 +133,7 @@ impl Nodes<'_> {
             node => node?,
         };
         let taints = node.and_then(|node| node.spec?.taints).unwrap_or_default();
-        Ok(match taints.iter().any(|taint| taint.key == TAINT) {
+        Ok(match taints.iter().any(|taint| taint.key == QUARANTINED) {
             true => Progress::Pending("the operator to lift the taint".into()),
             false => Progress::Done(true),
         })

@@ -7,13 +7,8 @@ use rankwarden_operator::wire::is_name;
 
 use super::jobs::{Job, Kind};
 
-const SHORT_NAMES: [(&str, &str); 5] = [
-    ("sts", "statefulset"),
-    ("lws", "leaderworkerset"),
-    ("js", "jobset"),
-    ("deploy", "deployment"),
-    ("rs", "replicaset"),
-];
+const SHORT_NAMES: [(&str, &str); 4] =
+    [("sts", "statefulset"), ("lws", "leaderworkerset"), ("js", "jobset"), ("rs", "replicaset")];
 /// Stands for the owner of pods that only the label `rankwarden.dev/group` joins.
 const GROUP: &str = "group";
 

@@ -125,7 +125,7 @@ impl<'a> Comm<'a> {
     }
 
     /// Neighbours that share their lanes.
-    pub fn runs(&self) -> impl Iterator<Item = &[Member<'a>]> {
+    fn runs(&self) -> impl Iterator<Item = &[Member<'a>]> {
         self.members.chunk_by(|a, b| std::ptr::eq(a.lanes, b.lanes))
     }
 }

@@ -25,7 +25,7 @@ use tokio::time::{Instant, sleep, timeout};
 use self::rank::RankWatch;
 use crate::attach::StandIn;
 use crate::link::{Caller, Request, Secrets, Status};
-use crate::{SharedDir, detached};
+use crate::{SharedDir, detached, node_clock};
 
 /// How often the ranks are looked at. An exit is seen at once.
 const TICK: Duration = Duration::from_millis(200);
@@ -219,13 +219,11 @@ impl Agent {
     fn report(&self) -> Report {
         let Wants { histories, times, .. } = &self.directive.wants;
         let ranks = self.evidence(|id| histories.iter().any(|wanted| wanted == id), *times);
-        // A pod stays on its node, whose clock goes on when the agent is restarted.
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         Report {
             version: PROTOCOL_VERSION,
             launcher: Some(self.status.launcher),
             ranks,
-            sequence: now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000,
+            sequence: node_clock().as_micros() as u64,
             saved: Some(self.saved),
             seating: self.status.seating.clone(),
         }

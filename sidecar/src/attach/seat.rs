@@ -10,7 +10,6 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::fs::{XattrFlags, setxattr};
-use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
 use crate::SharedDir;
@@ -28,9 +27,9 @@ pub fn seat(
     assets: &Path,
     theirs: &BTreeMap<String, String>,
 ) -> io::Result<Value> {
-    // Names sort by age. The clock is the node's, so that holds across containers.
-    let now = clock_gettime(ClockId::Monotonic);
-    let name = format!("{:012}.{:09}-{}", now.tv_sec, now.tv_nsec, std::process::id());
+    // Names sort by age.
+    let now = crate::node_clock();
+    let name = format!("{:012}.{:09}-{}", now.as_secs(), now.subsec_nanos(), std::process::id());
     let dir = shared.seats().join(name);
     fs::create_dir_all(&dir)?;
     File::create(dir.join(HELD))?;

@@ -159,9 +159,7 @@ impl State {
             self.attempt.is_empty() && self.signalled.is_none() && self.outcome.is_none();
         match *order {
             Order::Run(plan) if plan.attempt > self.attempt.number && may_start => {
-                // The agent has saved what was worth keeping.
-                let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
-                self.port = next_port(self.free_port().unwrap_or(self.port));
+                self.leave_attempt();
                 self.attempt = self.standby.start(&self.config, plan, self.attempt.started_any);
                 self.outputs.retain(Output::is_open);
                 self.outputs.extend(self.attempt.outputs());
@@ -169,12 +167,10 @@ impl State {
             Order::Stop { attempt, grace, .. } if attempt >= self.attempt.number => {
                 self.attempt.stop(Signal::TERM, grace);
                 if attempt > self.attempt.number && self.attempt.is_empty() {
-                    let _ =
-                        std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
+                    // Other slots may have started it, and their ranks look for its port.
+                    self.leave_attempt();
                     // A late order to run that attempt must find it spent.
                     self.attempt = Attempt::none(attempt);
-                    // Other slots may have started it, and their ranks look for its port.
-                    self.port = next_port(self.free_port().unwrap_or(self.port));
                 }
             }
             Order::Exit { success } => {
@@ -188,6 +184,12 @@ impl State {
             }
             Order::Run(_) | Order::Stop { .. } | Order::Watch { .. } | Order::Wait => {}
         }
+    }
+
+    /// Gives up the attempt's port, and its folder, of which the agent has saved what is worth keeping.
+    fn leave_attempt(&mut self) {
+        let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
+        self.port = next_port(self.free_port().unwrap_or(self.port));
     }
 
     fn on_signal(&mut self, signal: Signal) {

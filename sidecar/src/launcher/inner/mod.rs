@@ -21,7 +21,6 @@ use std::process::Command;
 use std::time::Duration;
 
 use rankwarden_protocol::{Exit, Plan, Rank, env, name_ranks};
-use rustix::time::{ClockId, clock_gettime};
 use tokio::time::Instant;
 
 use self::command::Kind;
@@ -115,7 +114,7 @@ impl Inner {
 
     /// Takes in what the shim has written since the last call.
     pub fn poll(&mut self) {
-        let (now, clock) = (Instant::now(), clock_gettime(ClockId::Monotonic));
+        let (now, clock) = (Instant::now(), crate::node_clock());
         self.poll_at = self.poll_at.map(|_| now + POLL_EVERY);
         let _ = self.ledger.as_mut().map(|ledger| ledger.read_to_end(&mut self.unread));
         let whole = self.unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
@@ -130,7 +129,7 @@ impl Inner {
             self.note(entry, now);
         }
         if self.pending.is_empty() {
-            self.noted_until = clock.tv_sec as f64 + clock.tv_nsec as f64 / 1e9;
+            self.noted_until = clock.as_secs_f64();
         }
         if self.roster.is_unused() && self.started_at.elapsed() >= EXPECT_RANKS_WITHIN {
             self.warn_unseen();
