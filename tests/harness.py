@@ -42,6 +42,19 @@ def environments():
     return found
 
 
+def stat_fields(pid):
+    """Those of /proc/PID/stat that follow the name, which can hold spaces. The state is first."""
+    return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+
+
+def compile_library(path, source, *flags):
+    """Builds a shared library from a file of jobs/, or from C text. Returns its path."""
+    text = (JOBS / source).read_text() if source.endswith(".c") else source
+    command = ["cc", "-shared", "-fPIC", "-o", path, "-xc", "-", "-xnone", *flags]
+    subprocess.run(command, input=text, text=True, check=True)
+    return str(path)
+
+
 def summary(incident):
     return incident["cause"], incident["culprit_ranks"], incident["action"]
 
@@ -132,7 +145,8 @@ def run_ranks(size, command, patience=PATIENCE):
     for rank, *files in zip(ranks, outs, errs, strict=True):
         rank.kill()
         rank.wait()
-        [file.seek(0) for file in files]
+        for file in files:
+            file.seek(0)
     said = "".join(f"rank {rank}: {err.read()[-500:]}\n" for rank, err in enumerate(errs))
     assert codes == [0] * size, f"{said}{codes}"
     return outs[0].read()
@@ -180,6 +194,4 @@ def place_of(fault, job="ddp.py"):
 def counting_plugin(folder, version):
     """Builds jobs/counting_plugin.c, which NCCL also finds by the name `counting`."""
     library = Path(folder) / "libnccl-profiler-counting.so"
-    source = JOBS / "counting_plugin.c"
-    subprocess.check_call(["cc", "-shared", "-fPIC", f"-DVERSION={version}", source, "-o", library])
-    return str(library)
+    return compile_library(library, "counting_plugin.c", f"-DVERSION={version}")

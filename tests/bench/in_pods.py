@@ -18,8 +18,8 @@ from statistics import median
 
 TESTS = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(TESTS), str(TESTS / "cluster")]
-from harness import wait_for  # noqa: E402
-from jobs import FOREVER, REAL, Job, causes, demo, rank_process, read  # noqa: E402
+from harness import stat_fields, wait_for  # noqa: E402
+from jobs import FOREVER, REAL, Job, causes, demo, rank_process  # noqa: E402
 from operators import install  # noqa: E402
 
 TURNS = int(os.environ.get("TURNS", 3))
@@ -57,7 +57,7 @@ def named(seen, cause):
 
 def born(pid):
     """When a process began, in Unix seconds."""
-    ticks = int(read(pid, "stat").rsplit(")", 1)[1].split()[19])
+    ticks = int(stat_fields(pid)[19])
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age
 

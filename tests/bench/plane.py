@@ -16,8 +16,8 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(TESTS), str(TESTS / "cluster")]
 from api import Api  # noqa: E402
-from harness import wait_for  # noqa: E402
-from operators import NAMESPACE, Operator, install  # noqa: E402
+from harness import stat_fields, wait_for  # noqa: E402
+from operators import HOST, NAMESPACE, Operator, authority, install, trust  # noqa: E402, F401
 
 TOOLS = Path(os.environ.get("RANKWARDEN_TOOLS", f"/var/tmp/rankwarden-tools-{os.getuid()}"))
 # The operator renews or reads these on a timer, whatever its jobs do.
@@ -91,18 +91,6 @@ class Plane:
         api.patch("pods", f"{name}/status", {"status": status}, "default")
         return pod
 
-    def token(self, pod):
-        """As the kubelet would mount it for the pod's agent."""
-        bound = {key: pod["metadata"][key] for key in ("name", "uid")}
-        bound |= {"kind": "Pod", "apiVersion": "v1"}
-        request = {"spec": {"audiences": ["rankwarden.dev"], "boundObjectRef": bound}}
-        token = self.api.call("POST", "serviceaccounts", "default/token", "default", request)
-        return token["status"]["token"]
-
-    @staticmethod
-    def authority(pod):
-        return pod["spec"]["initContainers"][-1]["env"][0]["value"]
-
     def add_nodes(self, count):
         status = {"conditions": [{"type": "Ready", "status": "True"}]}
         node = lambda n: self.api.create("nodes", {"metadata": {"name": f"n{n}"}, "status": status})
@@ -135,7 +123,7 @@ def listed(calls, share=1):
 
 
 def cpu_seconds(process):
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rsplit(")", 1)[1].split()
+    fields = stat_fields(process.pid)
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, PATIENCE, Run, free_port, wait_for
+from harness import JOBS, PATIENCE, Run, free_port, stat_fields, wait_for
 
 RANKS = 4
 JOB = JOBS / "recovers.py"
@@ -140,7 +140,7 @@ def warm_standbys(run):
     assert "without standby" not in run.err
     everyone = run.processes().items()
     pids = [pid for pid, env in everyone if env.get("TORCHELASTIC_RESTART_COUNT") == "1"]
-    ticks = lambda: [Path(f"/proc/{pid}/stat").read_text().split()[13:15] for pid in pids]
+    ticks = lambda: [stat_fields(pid)[11:13] for pid in pids]
     before = None
     while before != (before := ticks()):
         time.sleep(1.5)

@@ -8,17 +8,13 @@ deleted. The API server's audit log counts the calls.
 """
 
 import contextlib
-import http.client
 import json
-import socket
-import ssl
 import sys
 import threading
 import time
 
-from plane import cpu_seconds, listed, peak_megabytes, plane, wait_for
+from plane import cpu_seconds, listed, peak_megabytes, plane, trust, wait_for
 
-HOST = "rankwarden.rankwarden.svc"
 RUNNING, KILLED = {"state": "running"}, {"state": "exited", "exit": {"signal": 9}, "since": 0}
 
 
@@ -27,17 +23,12 @@ class Agent:
 
     def __init__(self, cluster, job, slot, name=None):
         pod = cluster.run_pod(name or f"{job}-{slot}", slot)
-        self.token, self.port = cluster.token(pod), cluster.operator.port
-        self.tls = ssl.create_default_context(cadata=cluster.authority(pod))
+        self.token, self.tls = cluster.api.agent_token(pod), trust(pod)
+        self.operator = cluster.operator
         self.slot, self.attempt, self.process, self.connection = slot, 0, None, None
 
     def report(self):
-        if not self.connection:
-            self.connection = http.client.HTTPConnection(HOST)
-            self.connection.auto_open = 0
-            plain = socket.create_connection(("127.0.0.1", self.port))
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.connection.sock = self.tls.wrap_socket(plain, server_hostname=HOST)
+        self.connection = self.connection or self.operator.connect(self.tls)
         launcher = {"attempt": self.attempt, "empty": self.process != RUNNING, "free_port": 20_000}
         ranks = [{"rank": self.slot, "process": self.process}] if self.process else []
         report = {"version": 1, "launcher": launcher, "ranks": ranks, "saved": 99}

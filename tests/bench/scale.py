@@ -16,7 +16,7 @@ import threading
 import time
 from collections import Counter
 
-from plane import cpu_seconds, listed, peak_megabytes, plane, wait_for
+from plane import HOST, authority, cpu_seconds, listed, peak_megabytes, plane, wait_for
 
 RANKS_PER_POD = 8
 # Longer than a request's timeout and the pause before the next.
@@ -41,11 +41,11 @@ class Agents:
 
         def prepare(slot):
             pod = cluster.run_pod(f"job-{slot}", slot)
-            (folder / f"{slot}.token").write_text(cluster.token(pod))
-            return cluster.authority(pod)
+            (folder / f"{slot}.token").write_text(cluster.api.agent_token(pod))
+            return authority(pod)
 
         (folder / "ca.crt").write_text(cluster.each(prepare, range(slots))[0])
-        url = f"https://rankwarden.rankwarden.svc:{cluster.operator.port}"
+        url = f"https://{HOST}:{cluster.operator.port}"
         self.errors = folder / "errors"
         with self.errors.open("w") as errors:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}

@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, Run, wait_for
+from harness import JOBS, Run, compile_library, wait_for
 
 # PyTorch's, in place of its 600 s. The dumps are due some seconds after it.
 TIMEOUT, DUMPING = 25, 12
@@ -145,9 +145,8 @@ def play(fault, folder, preload):
             time.sleep(1)
         began = float(stamp.read_text()) if truth else 0
         found = [it for it in run.report["incidents"] if it["cause"] != "preempted"]
-        ours = (found or run.report.get("stragglers") or [{"cause": "none", "culprit_ranks": []}])[
-            0
-        ]
+        nothing = {"cause": "none", "culprit_ranks": []}
+        ours, *_ = found or run.report.get("stragglers") or [nothing]
         at = ours.get("detected_at", seen.get("straggler"))
         cells = [
             score(*answer, truth, began)
@@ -170,8 +169,7 @@ def main():
         tempfile.TemporaryDirectory() as root,
         ThreadPoolExecutor(int(os.environ.get("AT_ONCE", 3))) as pool,
     ):
-        preload = f"{root}/stall.so"
-        subprocess.check_call(["cc", "-shared", "-fPIC", JOBS / "stall_link.c", "-o", preload])
+        preload = compile_library(f"{root}/stall.so", "stall_link.c")
         plays = [pool.submit(play, it, Path(root, it), preload) for it in sys.argv[2:] or FAULTS]
         for done in plays:
             done.result()

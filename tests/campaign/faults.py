@@ -35,8 +35,7 @@ from campaign.checks import (  # noqa: E402
     leftovers,
 )
 from campaign.plans import INJECTED, LAUNCHERS, STEPS, Job, plan  # noqa: E402
-
-from harness import JOBS, PATIENCE, Run, wait_for  # noqa: E402
+from harness import JOBS, PATIENCE, Run, compile_library, wait_for  # noqa: E402
 
 FLAGS = ["--max-restarts", 99, "--stall-timeout", "2s"]
 # The busy timeout ends a hang for which nobody waits. It must outlast PyTorch's import.
@@ -47,9 +46,7 @@ EXIT_CODES = {"launcher-kill": -signal.SIGKILL, "launcher-term": 143, "mismatch"
 class Campaign:
     def __init__(self, root):
         self.root = root
-        self.saboteur = root / "saboteur.so"
-        build = ["cc", "-shared", "-fPIC", "-pthread", JOBS / "saboteur.c", "-ldl"]
-        subprocess.check_call([*build, "-o", self.saboteur])
+        self.saboteur = compile_library(root / "saboteur.so", "saboteur.c", "-pthread", "-ldl")
         self.lock = threading.Lock()
         self.reference = functools.cache(self.reference)
 

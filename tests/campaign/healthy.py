@@ -14,7 +14,6 @@ import contextlib
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import struct
@@ -27,7 +26,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, PATIENCE, Run, wait_for  # noqa: E402
+from harness import JOBS, PATIENCE, Run, compile_library, wait_for  # noqa: E402
 
 RANKS = 3
 STALL = 5
@@ -114,13 +113,12 @@ def disturb(run, episode, dice):
 def play(folder, episodes, seed, stall=STALL):
     """Runs one job to its end. Returns the run, and how far the clock jumped in each episode."""
     folder.mkdir()
-    clock = folder / "jump_clock.so"
-    subprocess.check_call(["cc", "-shared", "-fPIC", JOBS / "jump_clock.c", "-o", clock, "-ldl"])
+    clock = compile_library(folder / "jump_clock.so", "jump_clock.c", "-ldl")
     (folder / "offset").write_bytes(bytes(8))
     (folder / "samples").write_bytes(bytes(1 << 20))
     told = {"seed": seed, "stall": stall, "core": CORE, "episodes": list(map(asdict, episodes))}
     (folder / "plan.json").write_text(json.dumps(told))
-    env = {"LD_PRELOAD": str(clock), "CLOCK_OFFSET": str(folder / "offset")}
+    env = {"LD_PRELOAD": clock, "CLOCK_OFFSET": str(folder / "offset")}
     flags = ["--nproc-per-node", RANKS, "--stall-timeout", f"{stall}s", "--busy-timeout", "5m"]
     run = Run(folder, "run", *flags, "--", sys.executable, JOBS / "awkward.py", env=env)
     dice, jumps = random.Random(seed), []
@@ -197,7 +195,7 @@ def main():
     for kind in sorted(counts):
         print(f"| {kind.replace('_', ' ')} | {counts[kind]} | {seconds[kind]:.0f} |")
     lasted = time.monotonic() - began
-    cpu = sum(os.times()[:2]) + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    cpu = sum(os.times()[:4])
     print(f"\n{jobs} jobs in {lasted / 60:.1f} min on {cpu / lasted:.2f} cores: {failed} failed.")
     print(f"{waits} waits were named.{'' if bites else ' The control was NOT stopped rightly.'}")
     if failed or not bites:

@@ -27,6 +27,17 @@ GROUPS = {
 TAINT = "rankwarden.dev/quarantined"
 
 
+def objects(text):
+    """Those that kubectl has printed as JSON, one after another or in lists."""
+    printed = json.loads("[" + text.replace("\n}\n{", "},{") + "]")
+    return [item for it in printed for item in it.get("items", [it])]
+
+
+def node_quarantine(node, **spec):
+    kind = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
+    return kind | {"metadata": {"name": node}, "spec": {"reason": "A loud fan."} | spec}
+
+
 class Api:
     def __init__(self, folder):
         """`folder` is control-plane.sh's."""
@@ -81,6 +92,33 @@ class Api:
 
     def delete(self, kind, name, namespace=None, query=""):
         return self.call("DELETE", kind, name, namespace, query=query)
+
+    def token_for(self, account, namespace, **spec):
+        made = self.call("POST", "serviceaccounts", f"{account}/token", namespace, {"spec": spec})
+        return made["status"]["token"]
+
+    def agent_token(self, pod):
+        """As the kubelet would mount it for the pod's agent."""
+        metadata = pod["metadata"]
+        bound = {"kind": "Pod", "apiVersion": "v1"} | {it: metadata[it] for it in ("name", "uid")}
+        spec = {"audiences": ["rankwarden.dev"], "boundObjectRef": bound}
+        return self.token_for("default", metadata["namespace"], **spec)
+
+    def kubeconfig_for(self, token, namespaces, port=None):
+        """`namespaces` gives that of each context, by its name. The first is the current one."""
+        server = f"https://127.0.0.1:{port or self.port}"
+        cluster = {"server": server, "certificate-authority": str(self.folder / "ca.crt")}
+        contexts = [
+            {"name": name, "context": {"cluster": "it", "user": "it", "namespace": namespace}}
+            for name, namespace in namespaces.items()
+        ]
+        kubeconfig = {
+            "current-context": contexts[0]["name"],
+            "contexts": contexts,
+            "clusters": [{"name": "it", "cluster": cluster}],
+            "users": [{"name": "it", "user": {"token": token}}],
+        }
+        return json.dumps(kubeconfig)
 
     def events(self, name, namespace="default"):
         """The reasons and messages of the operator's Events about an object, oldest first."""

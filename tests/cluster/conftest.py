@@ -6,6 +6,7 @@ They run side by side, but for those that use the fixture `alone`.
 import contextlib
 import fcntl
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import pytest
 assert "IMAGES" in os.environ, "run these tests with `tests/run cluster`"
 
 from api import Api  # noqa: E402
-from jobs import REAL  # noqa: E402
+from jobs import REAL, Job  # noqa: E402
 from operators import install  # noqa: E402
 from stage import Stage  # noqa: E402
 
@@ -61,10 +62,21 @@ def alone():
 
 
 @pytest.fixture(autouse=True)
-def turn(request):
+def turn(request, tmp_path):
     shares = not {"stage", "alone"} & set(request.fixturenames)
     with cluster(fcntl.LOCK_SH) if shares else contextlib.nullcontext():
+        earlier, failures = len(Job.real_namespaces), request.session.testsfailed
         yield
+        if request.session.testsfailed > failures:
+            for namespace in Job.real_namespaces[earlier:]:
+                clear_away(namespace, tmp_path)
+
+
+def clear_away(namespace, keep_logs_in):
+    """The jobs of a test that failed would hold GPUs that later tests need."""
+    for logs in REAL.folder.parent.glob(f"node-*/logs/{namespace}_*"):
+        shutil.copytree(logs, keep_logs_in / logs.name)
+    REAL.delete("namespaces", namespace)
 
 
 @pytest.fixture(scope="session")

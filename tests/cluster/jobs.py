@@ -8,8 +8,8 @@ import sys
 import uuid
 from functools import cache
 
-from api import Api
-from harness import ROOT, environments, wait_for
+from api import Api, objects
+from harness import ROOT, environments, stat_fields, wait_for
 from operators import NAMESPACE
 
 # The cluster with real nodes.
@@ -20,16 +20,15 @@ FOREVER = ("--steps=100000000", "--step-time=20ms")
 
 @cache
 def _example(name):
-    text = kubectl("create", "--dry-run=client", "-o=json", "-f", ROOT / "examples" / name)
-    return "[" + text.replace("\n}\n{", "},{") + "]"
+    return kubectl("create", "--dry-run=client", "-o=json", "-f", ROOT / "examples" / name)
 
 
 def example(name):
     """The objects of an example, the job first."""
-    objects = json.loads(_example(name))
-    for item in objects:
+    items = objects(_example(name))
+    for item in items:
         item["metadata"].pop("namespace", None)
-    return objects
+    return items
 
 
 def pod_spec(job):
@@ -78,11 +77,15 @@ def condition(status, name):
 
 
 class Job:
+    # Those that this process has made on the real nodes.
+    real_namespaces = []
+
     def __init__(self, name, level="restricted", api=REAL, wait=wait_for):
         self.name, self.namespace = name, f"test-{uuid.uuid4().hex[:8]}"
         self.api, self.wait = api, wait
         labels = {"pod-security.kubernetes.io/enforce": level}
         api.create("namespaces", {"metadata": {"name": self.namespace, "labels": labels}})
+        self.real_namespaces += [self.namespace] if api is REAL else []
         wait_for(lambda: api.get("serviceaccounts", "default", self.namespace))
 
     @classmethod
@@ -235,4 +238,4 @@ def read(pid, name):
 
 
 def parent(pid):
-    return int(read(pid, "stat").rsplit(")", 1)[1].split()[1])
+    return int(stat_fields(pid)[1])

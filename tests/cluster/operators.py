@@ -1,13 +1,17 @@
 """The chart, and an operator outside any pod, which a test can kill and start again at once."""
 
+import http.client
 import json
 import os
+import socket
+import ssl
 import subprocess
 
-from api import TAINT
+from api import TAINT, node_quarantine
 from harness import ROOT, free_port, wait_for
 
 NAMESPACE = "rankwarden"
+HOST = f"rankwarden.{NAMESPACE}.svc"
 CHART = ROOT / "charts/rankwarden"
 # The chart as it was first released, in commit 4419fab.
 RELEASED = ROOT / "tests/cluster/released-chart.tgz"
@@ -34,18 +38,8 @@ class Operator:
         self.volume = folder / "evidence"
         self.volume.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
-        token = api.call("POST", "serviceaccounts", "rankwarden/token", NAMESPACE, {"spec": {}})
-        cluster = {
-            "server": f"https://127.0.0.1:{server or api.port}",
-            "certificate-authority": str(api.folder / "ca.crt"),
-        }
-        kubeconfig = {
-            "current-context": "it",
-            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-            "clusters": [{"name": "it", "cluster": cluster}],
-            "users": [{"name": "it", "user": {"token": token["status"]["token"]}}],
-        }
-        (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+        token = api.token_for("rankwarden", NAMESPACE)
+        (folder / "kubeconfig").write_text(api.kubeconfig_for(token, {"it": "default"}, server))
         self.env = {
             "KUBECONFIG": str(folder / "kubeconfig"),
             "RANKWARDEN_POD": "outside",
@@ -68,6 +62,14 @@ class Operator:
             self.process = subprocess.Popen(command, env=self.env, stderr=log)
         return self
 
+    def connect(self, tls):
+        """A connection as an agent's, which trusts `tls`."""
+        plain = socket.create_connection(("127.0.0.1", self.port))
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = http.client.HTTPConnection(HOST)
+        connection.auto_open, connection.sock = 0, tls.wrap_socket(plain, server_hostname=HOST)
+        return connection
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -77,10 +79,17 @@ class Operator:
         return (self.folder / "operator.log").read_text()
 
 
+def authority(pod):
+    """The certificate that the pod's agent is told to trust."""
+    return pod["spec"]["initContainers"][-1]["env"][0]["value"]
+
+
+def trust(pod):
+    return ssl.create_default_context(cadata=authority(pod))
+
+
 def quarantine(api, node, release="manual"):
-    kind = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
-    spec = {"reason": "A loud fan.", "release": release}
-    api.create("nodequarantines", kind | {"metadata": {"name": node}, "spec": spec})
+    api.create("nodequarantines", node_quarantine(node, release=release))
     wait_for(lambda: TAINT in api.taints(node), "the taint")
 
 

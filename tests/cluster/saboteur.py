@@ -65,6 +65,7 @@ class Relay(http.server.BaseHTTPRequestHandler):
                     server.kills += 1
                     server.operator.start()
                     return
+                self.close_connection = False
         response = self.forward(body)
         self.send_response(response.status)
         self.send_header("Transfer-Encoding", "chunked")

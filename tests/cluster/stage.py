@@ -1,16 +1,13 @@
 """A real control plane and operator, for which the test plays the nodes, kubelets and sidecars."""
 
-import http.client
 import itertools
 import json
-import socket
 import ssl
 
 from harness import wait_for
 from jobs import Job, demo, trainer
-from operators import NAMESPACE, Operator
+from operators import NAMESPACE, Operator, trust
 
-HOST = f"rankwarden.{NAMESPACE}.svc"
 GPU = "nvidia.com/gpu"
 KILLED = {"process": {"state": "exited", "exit": {"signal": 9}, "since": 0}}
 FINISHED = {"process": {"state": "exited", "exit": {"code": 0}, "since": 0}}
@@ -30,21 +27,8 @@ class Sidecar:
     """The launcher and agent of a pod with one rank."""
 
     def __init__(self, stage, pod):
-        metadata, self.stage, self.connection = pod["metadata"], stage, None
-        bound = {
-            "kind": "Pod",
-            "apiVersion": "v1",
-            "name": metadata["name"],
-            "uid": metadata["uid"],
-        }
-        request = {"spec": {"audiences": ["rankwarden.dev"], "boundObjectRef": bound}}
-        token = stage.api.call(
-            "POST", "serviceaccounts", "default/token", metadata["namespace"], request
-        )
-        self.token = token["status"]["token"]
-        self.tls = ssl.create_default_context(
-            cadata=pod["spec"]["initContainers"][-1]["env"][0]["value"]
-        )
+        self.stage, self.connection = stage, None
+        self.token, self.tls = stage.api.agent_token(pod), trust(pod)
         self.attempt, self.rank, self.order, self.sequence = 0, None, {}, itertools.count(1)
         # An old one numbers no reports, and knows no request to save.
         self.is_old = False
@@ -60,13 +44,7 @@ class Sidecar:
 
     def send(self, body, token=None, path="/v1/report"):
         """The status and the body of the answer."""
-        if not self.connection:
-            plain = socket.create_connection(("127.0.0.1", self.stage.operator.port))
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.connection = http.client.HTTPConnection(HOST)
-            self.connection.auto_open = 0
-            self.connection.sock = self.tls.wrap_socket(plain, server_hostname=HOST)
-        connection, self.connection = self.connection, None
+        connection, self.connection = self.connection or self.stage.operator.connect(self.tls), None
         is_report = isinstance(body, dict)
         headers = {"Authorization": f"Bearer {token or self.token}"}
         connection.request(
@@ -196,15 +174,7 @@ class Stage:
         self.operator.kill()
         print(self.operator.log)
         assert "forbidden: User" not in self.operator.log
-        for kind in [
-            "nccljobs",
-            "jobs",
-            "statefulsets",
-            "nodequarantines",
-            "pods",
-            "watchedjobs",
-            "nodes",
-        ]:
+        for kind in "nccljobs jobs statefulsets nodequarantines pods watchedjobs nodes".split():
             for item in self.api.call("GET", kind)["items"]:
                 metadata = item["metadata"]
                 self.api.delete(

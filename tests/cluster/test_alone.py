@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from api import TAINT
+from api import TAINT, node_quarantine
 from harness import wait_for
 from jobs import (
     FOREVER,
@@ -85,9 +85,7 @@ def test_training_outlasts_its_agent_and_the_leader_and_a_fault_in_the_outage_is
 
     # An upgrade replaces both replicas. It also makes the probe our own check, which finds no GPU.
     install(REAL, values | {"quarantine": {"wait": "1s"}}, "--wait")
-    spec = {"reason": "A test.", "release": "automatic"}
-    quarantine = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine", "spec": spec}
-    REAL.create("nodequarantines", quarantine | {"metadata": {"name": "node-3"}})
+    REAL.create("nodequarantines", node_quarantine("node-3", release="automatic"))
     os.kill(container_process("outage-1", "agent"), signal.SIGKILL)
     wait_for(lambda: REAL.quarantine("node-3").get("phase") == "ProbeFailed", "the probe")
     assert "driver" in REAL.quarantine("node-3")["message"] and TAINT in REAL.taints("node-3")

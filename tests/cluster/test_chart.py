@@ -75,9 +75,8 @@ def test_the_schema_names_every_value_that_is_wrong():
     }
     with pytest.raises(RuntimeError) as refusal:
         render(values)
-    for (
-        name
-    ) in "replica leaseSeconds pullPolicy reportonly maxNodes maxWait podMonitor url".split():
+    wrong = "replica leaseSeconds pullPolicy reportonly maxNodes maxWait podMonitor url"
+    for name in wrong.split():
         assert name in str(refusal.value)
 
 

@@ -14,9 +14,8 @@ from users import JOBS, READ, User, rule
 
 def proxy(user, path, key="", method="GET", service="https:rankwarden:443"):
     """The status of the answer to a request of the user's own making."""
-    token = json.loads(user.kubeconfig.read_text())["users"][0]["user"]["token"]
     connection = REAL.connect()
-    headers = {"Authorization": f"Bearer {token}", "Rankwarden-Evidence-Key": key}
+    headers = {"Authorization": f"Bearer {user.token}", "Rankwarden-Evidence-Key": key}
     url = f"/api/v1/namespaces/{NAMESPACE}/services/{service}/proxy/v1/bundles/{path}"
     connection.request(method, url, headers=headers)
     return connection.getresponse().status

@@ -35,10 +35,9 @@ def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_
     )
     pod_spec(resource).update(hostNetwork=True, terminationGracePeriodSeconds=8)
     job = Job.of(resource, "privileged")
-    [
-        job.until("Running", 1) and job.until_logged(f"farewell-{slot}", "attempt 1 runs")
-        for slot in range(2)
-    ]
+    job.until("Running", 1)
+    for slot in range(2):
+        job.until_logged(f"farewell-{slot}", "attempt 1 runs")
     assert int(re.findall(r"(\d+) MiB", job.log("farewell-0"))[0]) > 64
     assert job.pods()["farewell-0"]["status"]["qosClass"] == "BestEffort"
 
@@ -48,7 +47,8 @@ def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_
     assert (causes(status), status["restarts"]) == ([("preempted", "1")], 0)
     assert "attempt 1 saved the shards of 2 ranks" in job.log("farewell-0")
 
-    [job.until_logged(job.holder(slot)[0], "attempt 2 runs") for slot in range(2)]
+    for slot in range(2):
+        job.until_logged(job.holder(slot)[0], "attempt 2 runs")
     job.edit(suspend=True)
     assert condition(job.until("Suspended", 2), "Suspended")["status"] == "True"
     wait_for(lambda: not job.pods())

@@ -9,8 +9,7 @@ import pytest
 from harness import ROOT, wait_for
 from jobs import FOREVER, REAL, Job, demo, example, kubectl, with_python
 from manual import PIECES, Parsed, Reader, pieces, shows
-
-CHART = ROOT / "charts/rankwarden"
+from operators import CHART
 
 
 def reader_of(job, folder):

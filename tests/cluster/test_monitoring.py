@@ -7,14 +7,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from observers import Alertmanager, Prometheus, Receiver, get
 
-from harness import ROOT, free_port, wait_for
+from api import node_quarantine, objects
+from harness import free_port, wait_for
 from jobs import REAL, Job, demo, kubectl, pod_spec, trainer, with_python
-from operators import NAMESPACE
+from observers import Alertmanager, Prometheus, Receiver, get
+from operators import CHART, NAMESPACE
 from stage import GPU, KILLED, exited
 
-CHART = ROOT / "charts/rankwarden"
 RUNBOOK = "https://runbook.example/alerts"
 # Rank 1 is slow, and hangs in step 60. The steps that rank 0 prints are told as hints.
 TRAINER = """
@@ -37,7 +37,7 @@ def monitoring(values):
     documents = REAL.run(*command, input=json.dumps({"monitoring": values})).split("\n---\n")
     ours = "\n---\n".join(it for it in documents if "templates/monitoring.yaml" in it)
     text = ours and kubectl("annotate", "--local", "-o=json", "-f=-", "none-", input=ours)
-    return {it["kind"]: it for it in json.loads("[" + text.replace("\n}\n{", "},{") + "]")}
+    return {it["kind"]: it for it in objects(text)}
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +100,7 @@ def queries(dashboard, job):
 @pytest.fixture
 def quarantine():
     """Of no real node, since other tests run beside this one."""
-    resource = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
-    spec = {"reason": "A loud fan.", "reportOnly": True}
-    REAL.create("nodequarantines", resource | {"metadata": {"name": "monitored"}, "spec": spec})
+    REAL.create("nodequarantines", node_quarantine("monitored", reportOnly=True))
     yield "monitored"
     REAL.delete("nodequarantines", "monitored")
 

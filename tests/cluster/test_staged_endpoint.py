@@ -3,18 +3,17 @@
 import base64
 import datetime
 import json
-import os
 import signal
-import socket
 import ssl
 import subprocess
 
 import pytest
 
-from harness import free_port, wait_for
+from harness import wait_for
 from jobs import causes
-from operators import NAMESPACE, analyze, install
-from stage import ECC, HOST, KILLED, exited
+from operators import HOST, NAMESPACE, analyze, install
+from stage import ECC, KILLED, exited
+from store import Store
 
 pytestmark = pytest.mark.xdist_group("stage")
 
@@ -28,12 +27,7 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
     old, before = fault(), job.get()
     assert liar.send(liar.report())[0] == 200
 
-    def token(**spec):
-        made = stage.api.call(
-            "POST", "serviceaccounts", "default/token", job.namespace, {"spec": spec}
-        )
-        return made["status"]["token"]
-
+    token = lambda **spec: stage.api.token_for("default", job.namespace, **spec)
     head, _, signature = liar.token.split(".")
     bound = {"kind": "Pod", "apiVersion": "v1", "name": "job-0"}
     for case, report, forged, want in [
@@ -116,9 +110,7 @@ def test_a_certificate_from_someone_elses_secret_is_served_and_followed(stage, t
 
     def served():
         tls = ssl.create_default_context(cafile=tmp_path / "ca.crt")
-        with tls.wrap_socket(
-            socket.create_connection(("127.0.0.1", stage.operator.port)), server_hostname=HOST
-        ) as line:
+        with stage.operator.connect(tls).sock as line:
             return line.getpeercert()["subject"][0][0][1]
 
     tls = {"secretName": "theirs"}
@@ -136,54 +128,21 @@ def test_a_certificate_from_someone_elses_secret_is_served_and_followed(stage, t
 
 
 def test_bundles_reach_an_object_store_and_one_that_hangs_delays_no_restart(stage, tmp_path):
-    address = f"127.0.0.1:{free_port()}"
-    (tmp_path / "store/bucket").mkdir(parents=True)
-    keys = {
-        "MINIO_ROOT_USER": "tester",
-        "MINIO_ROOT_PASSWORD": "not-a-secret",
-        "MINIO_BROWSER": "off",
-        "MINIO_UPDATE": "off",
-    }
-    command = ["minio", "server", "--quiet", "--address", address, tmp_path / "store"]
-    curl = [
-        "curl",
-        "-fsS",
-        "--noproxy",
-        "*",
-        "--aws-sigv4",
-        "aws:amz:us-east-1:s3",
-        "--user",
-        "tester:not-a-secret",
-    ]
-    curl += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-    fetch = lambda path: (
-        subprocess.run([*curl, f"http://{address}/{path}"], capture_output=True).stdout
-    )
-    store = subprocess.Popen(command, env=os.environ | keys)
-    try:
-        wait_for(lambda: fetch("bucket"), "the store")
-        env = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
-        env |= {"AWS_ENDPOINT": f"http://{address}", "AWS_ALLOW_HTTP": "true"}
-        stage.start(2, env, evidence={"url": "s3://bucket/evidence"})
+    with Store(tmp_path) as store:
+        stage.start(2, **store.settings)
         job = stage.job(recovery={"backoff": "1ms"})
         job.until("Running", 1)
         stage.fail(job, 1, exited(1, message="KeyError: 'x'"))
         incident = job.until("Running", 2)["incidents"][0]
-        folder = incident["bundle"].removeprefix("s3://")
-        (tmp_path / "incident.json").write_bytes(wait_for(lambda: fetch(f"{folder}/incident.json")))
+        fetch = lambda name: store.ask("GET", f"{incident['bundle']}/{name}")
+        (tmp_path / "incident.json").write_bytes(wait_for(lambda: fetch("incident.json")))
         assert analyze(tmp_path / "incident.json")["summary"] == incident["summary"]
-        assert len(json.loads(fetch(f"{folder}/incident.json"))["ranks"]) == 2
+        assert len(json.loads(fetch("incident.json"))["ranks"]) == 2
         sidecar = stage.sidecar(job, 1)
-        assert [sidecar.send(it, path="/v1/evidence/3")[0] for it in [b"files", b"others"]] == [
-            200,
-            409,
-        ]
-        assert fetch(f"{folder}/slot-1.tar.gz") == b"files"
+        answers = [sidecar.send(it, path="/v1/evidence/3")[0] for it in [b"files", b"others"]]
+        assert (answers, fetch("slot-1.tar.gz")) == ([200, 409], b"files")
 
-        store.send_signal(signal.SIGSTOP)
+        store.process.send_signal(signal.SIGSTOP)
         stage.fail(job, 0, KILLED)
         job.until("Running", 3)
         assert "EvidenceNotSaved" not in dict(job.events()), "the restart waited for the store"
-    finally:
-        store.kill()
-        store.wait()

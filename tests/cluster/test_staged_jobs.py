@@ -110,12 +110,14 @@ def test_a_kueue_eviction_requeues_the_job_and_costs_no_budget(stage):
     stage.api.delete("pods", job.holder(1)[0], job.namespace)
     job.until("Running", 2)
     assert (group(), job.holder(1)[0]) == (first, spare)
-    [stage.sidecar(job, slot) for slot in range(2)]
+    for slot in range(2):
+        stage.sidecar(job, slot)
     stage.api.call("DELETE", "pods", namespace=job.namespace)
     status = job.until("Running", 3)
     assert group() != first
     assert (status["restarts"], status["freeRestarts"]) == (0, 2)
-    [stage.fail(job, slot, FINISHED) for slot in range(2)]
+    for slot in range(2):
+        stage.fail(job, slot, FINISHED)
     assert condition(job.until("Succeeded"), "Complete")["status"] == "True"
 
 

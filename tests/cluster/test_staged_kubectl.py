@@ -1,19 +1,18 @@
 """`kubectl rankwarden` on statuses that a test writes, on staged nodes, and on an object store."""
 
-import http.client
 import json
 import os
-import socket
 import subprocess
 import tarfile
 
 import pytest
 
-from api import TAINT
-from harness import PATIENCE, free_port, wait_for
+from api import TAINT, node_quarantine
+from harness import PATIENCE, wait_for
 from jobs import Job, demo
 from operators import NAMESPACE, analyze
-from stage import HOST, exited
+from stage import exited
+from store import Store
 from users import JOBS, READ, User, rule
 
 pytestmark = pytest.mark.xdist_group("stage")
@@ -131,9 +130,12 @@ class TestWithoutAnOperator:
         assert "no incident 7, only 1, 2" in member.refused("why", "job/train", "--incident=7")
 
     def test_only_a_watched_job_that_is_enforced_is_asked_to_restart(self, team, member):
-        asked = lambda name: json.loads(team.kubectl("get", "watchedjob", name, "-o=json"))[
-            "metadata"
-        ]["annotations"].get("rankwarden.dev/restart")
+        def asked(name):
+            annotations = team.api.get("watchedjobs", name, team.namespace)["metadata"][
+                "annotations"
+            ]
+            return annotations.get("rankwarden.dev/restart")
+
         assert NOT_ENFORCED in member.refused("restart", "job/train") and not asked("a")
         assert "restart requested" in member("restart", "tune", "--wait=false").stdout
         first = asked("b")
@@ -169,9 +171,7 @@ def test_an_administrator_of_nodes_takes_them_out_and_brings_them_back(stage, tm
     rules.append(rule(["nodes"], *READ, group=""))
     admin = User(api, tmp_path, "admin", "default", *rules, everywhere=True)
     spec = lambda node: api.get("nodequarantines", node)["spec"]
-    reported = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
-    reported |= {"metadata": {"name": "n1"}, "spec": {"reason": "Xid 79", "reportOnly": True}}
-    api.create("nodequarantines", reported)
+    api.create("nodequarantines", node_quarantine("n1", reason="Xid 79", reportOnly=True))
 
     done = admin("quarantine", "n9", "node/n0", "n1", code=1)
     assert done.stdout == "node/n0 quarantined\nnode/n1 quarantined\n"
@@ -209,9 +209,7 @@ def stand_behind_the_service(stage):
 
 def guesses(sidecar, job):
     """The answers to a pod that asks the operator for the job's evidence, with keys of its own."""
-    plain = socket.create_connection(("127.0.0.1", sidecar.stage.operator.port))
-    connection = http.client.HTTPConnection(HOST)
-    connection.sock = sidecar.tls.wrap_socket(plain, server_hostname=HOST)
+    connection = sidecar.stage.operator.connect(sidecar.tls)
     for number in range(1000):
         key = {"Rankwarden-Evidence-Key": f"{NAMESPACE}/rankwarden/{number:032x}"}
         connection.request("GET", f"/v1/bundles/nccljobs/{job.namespace}/job/incident-1", None, key)
@@ -221,24 +219,8 @@ def guesses(sidecar, job):
 
 
 def test_evidence_comes_from_an_object_store_until_it_is_deleted_there(stage, tmp_path):
-    address, bucket = f"127.0.0.1:{free_port()}", tmp_path / "store/bucket"
-    bucket.mkdir(parents=True)
-    keys = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "not-a-secret"}
-    keys |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
-    command = ["minio", "server", "--quiet", "--address", address, bucket.parent]
-    curl = ["curl", "-fs", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3"]
-    curl += ["--user", "tester:not-a-secret", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-    ask = lambda method, path: (
-        not subprocess.run(
-            [*curl, "-o/dev/null", "-X", method, f"http://{address}/{path}"]
-        ).returncode
-    )
-    store = subprocess.Popen(command, env=os.environ | keys)
-    try:
-        wait_for(lambda: ask("GET", "bucket"), "the store")
-        env = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-a-secret"}
-        env |= {"AWS_ENDPOINT": f"http://{address}", "AWS_ALLOW_HTTP": "true"}
-        stage.start(1, env, evidence={"url": "s3://bucket/evidence"})
+    with Store(tmp_path) as store:
+        stage.start(1, **store.settings)
         stand_behind_the_service(stage)
         job = stage.job(replicas=1, recovery={"backoff": "1ms"})
         job.until("Running", 1)
@@ -260,11 +242,8 @@ def test_evidence_comes_from_an_object_store_until_it_is_deleted_there(stage, tm
         stage.operator.kill()
         old = {"status": {"incidents": [incident | {"actedAt": THEN}]}}
         stage.api.patch("nccljobs", "job/status", old, job.namespace)
-        assert ask("DELETE", incident["bundle"].removeprefix("s3://") + "/incident.json")
+        assert store.ask("DELETE", f"{incident['bundle']}/incident.json") is not None
         stage.operator.start()
         gone = f"the evidence is no longer in {incident['bundle']}"
         wait_for(lambda: gone in viewer("why", "job", "--html=page.html").stderr, "the operator")
         assert "KeyError" in (viewer.folder / "page.html").read_text()
-    finally:
-        store.kill()
-        store.wait()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from api import TAINT
+from api import TAINT, node_quarantine
 from operators import NAMESPACE
 from stage import ECC, FINISHED, KILLED, exited
 
@@ -20,10 +20,12 @@ def tainted(stage):
 def test_twenty_faulty_nodes_at_once_stop_at_the_cap(stage):
     stage.start(100)
     jobs = [stage.job(replicas=1) for _ in range(20)]
-    [job.until("Running", 1) for job in jobs]
+    for job in jobs:
+        job.until("Running", 1)
     sidecars = [stage.sidecar(job, 0) for job in jobs]
     faulty = [job.holder(0)[1] for job in jobs]
-    [sidecar.end(ECC) for sidecar in sidecars]
+    for sidecar in sidecars:
+        sidecar.end(ECC)
     rulings = [job.until("Running", 2)["incidents"][0]["quarantine"] for job in jobs]
 
     out = tainted(stage)
@@ -67,9 +69,7 @@ def test_an_administrator_quarantines_and_releases_and_only_our_taint_is_lifted(
     stage.start(2, quarantine={"maxNodes": 0, "wait": "1ms"})
     stage.api.patch("nodes", "n0", {"spec": {"taints": [THEIRS]}})
     for node in ["n0", "n1", "typo"]:
-        resource = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "NodeQuarantine"}
-        resource |= {"metadata": {"name": node}, "spec": {"reason": "A loud fan."}}
-        stage.api.kubectl("apply", "-f", "-", input=json.dumps(resource))
+        stage.api.kubectl("apply", "-f", "-", input=json.dumps(node_quarantine(node)))
     phases = lambda: [stage.api.quarantine(node).get("phase") for node in ["n0", "n1", "typo"]]
     stage.until(lambda: phases() == ["Quarantined", "Quarantined", "NoSuchNode"])
     assert stage.api.taints("n0") == ["theirs", TAINT]
@@ -150,7 +150,8 @@ def test_slots_follow_the_racks_and_the_nearest_spare_takes_over(stage):
     job.until("Running", 2)
     assert spares[job.holder(slot)[0]] == racks[slot]
     stage.until(lambda: len(job.pods("rankwarden.dev/spare")) == 2)
-    [stage.fail(job, slot, FINISHED) for slot in range(4)]
+    for slot in range(4):
+        stage.fail(job, slot, FINISHED)
     job.until("Succeeded")
     stage.until(lambda: not job.pods("rankwarden.dev/spare"))
 

@@ -4,9 +4,13 @@ import json
 import os
 import subprocess
 
+import pytest
+
 from api import TAINT
 from harness import PATIENCE, wait_for
 from operators import NAMESPACE, install, marked, quarantine
+
+pytestmark = pytest.mark.xdist_group("stage")
 
 
 def test_nodes_are_released_only_once_no_operator_can_taint_them_again(stage, tmp_path):

@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from api import objects
 from harness import ROOT, wait_for
 from jobs import FOREVER, REAL, Job, demo, kubectl, trainer
 from operators import NAMESPACE, RELEASED, install, marked, quarantine
@@ -55,8 +56,7 @@ def test_an_uninstall_leaves_users_jobs_and_nothing_else():
 
 def test_an_upgrade_from_the_released_chart_brings_the_crds(values):
     def crds(*source):
-        text = kubectl(*source, "-f", ROOT / "crds", "-o=json").replace("\n}\n{", "},{")
-        items = [item for it in json.loads(f"[{text}]") for item in it.get("items", [it])]
+        items = objects(kubectl(*source, "-f", ROOT / "crds", "-o=json"))
         return {it["metadata"]["name"]: it["spec"]["versions"] for it in items}
 
     REAL.run("helm", "uninstall", *RELEASE, "--no-hooks", "--ignore-not-found")

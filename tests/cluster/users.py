@@ -24,23 +24,9 @@ class User:
             (self.folder / "bin" / link).symlink_to(os.environ["RANKWARDEN_BINARY"])
         self.name = f"system:serviceaccount:{namespace}:{name}"
         api.create("serviceaccounts", {"metadata": {"name": name}}, namespace)
-        token = api.call("POST", "serviceaccounts", f"{name}/token", namespace, {"spec": {}})
-        cluster = {
-            "server": f"https://127.0.0.1:{api.port}",
-            "certificate-authority": str(api.folder / "ca.crt"),
-        }
-        context = {"cluster": "it", "user": "it"}
-        self.kubeconfig = self.folder / "kubeconfig"
-        kubeconfig = {
-            "current-context": "own",
-            "contexts": [
-                {"name": "own", "context": context | {"namespace": namespace}},
-                {"name": "arn:other", "context": context | {"namespace": "kube-system"}},
-            ],
-            "clusters": [{"name": "it", "cluster": cluster}],
-            "users": [{"name": "it", "user": {"token": token["status"]["token"]}}],
-        }
-        self.kubeconfig.write_text(json.dumps(kubeconfig))
+        self.token, self.kubeconfig = api.token_for(name, namespace), self.folder / "kubeconfig"
+        contexts = {"own": namespace, "arn:other": "kube-system"}
+        self.kubeconfig.write_text(api.kubeconfig_for(self.token, contexts))
         self.env = {
             "PATH": f"{self.folder / 'bin'}:{os.environ['PATH']}",
             "HOME": str(self.folder),

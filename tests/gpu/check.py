@@ -23,7 +23,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from runner import run_cases
 
-from harness import PATIENCE, use_pytorchs_nccl
+from harness import PATIENCE, compile_library, use_pytorchs_nccl
 
 STEPS = {"gpus", "memory", "memory-bandwidth", "host-bandwidth", "nccl", "ecc", "remapped-rows"}
 NO_NCCL = {"RANKWARDEN_NCCL_LIBRARY": "/nonexistent/libnccl.so.2"}
@@ -76,9 +76,7 @@ def fails(pattern, *flags, env=()):
 def with_nccl(source, pattern, flags, start):
     nccl = Path(os.environ["LD_LIBRARY_PATH"].split(":")[0]) / "libnccl.so.2"
     with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/wrapper.so"
-        build = ["cc", "-shared", "-fPIC", "-o", library, "-Wl,--no-as-needed", nccl, "-xc", "-"]
-        subprocess.run(build, input=source, text=True, check=True)
+        library = compile_library(f"{folder}/wrapper.so", source, "-Wl,--no-as-needed", nccl)
         return fails(pattern, *flags, env={"RANKWARDEN_NCCL_LIBRARY": library})(start)
 
 

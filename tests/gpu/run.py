@@ -9,7 +9,6 @@ or later). Prints how long each fault took to be named, and fails if that is lat
 
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -18,7 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from runner import run_cases
 
-from harness import JOBS, counting_plugin, ddp, place_of
+from harness import JOBS, compile_library, counting_plugin, ddp, place_of
 
 STALL = 8
 FLAGS = ["--stall-timeout", f"{STALL}s"]
@@ -72,8 +71,7 @@ def fails(fault, rank, cause, culprits, start):
 
 def stalled_link(start):
     with tempfile.TemporaryDirectory() as folder:
-        preload = f"{folder}/stall.so"
-        subprocess.check_call(["cc", "-shared", "-fPIC", JOBS / "stall_link.c", "-o", preload])
+        preload = compile_library(f"{folder}/stall.so", "stall_link.c")
         run = train(start, "cannot-send", 1, LD_PRELOAD=preload)
     return named(run, "link", [0, 1], "Rank 1 cannot get its data to rank 0")
 

@@ -47,7 +47,8 @@ def spawn(ranks):
 def fork(ranks):
     context = torch.multiprocessing.get_context("fork")
     children = [context.Process(target=train, args=(rank, ranks)) for rank in range(ranks)]
-    [child.start() for child in children]
+    for child in children:
+        child.start()
     sys.exit(max(child.join() or child.exitcode for child in children))
 
 

@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from campaign import checks, healthy
 from campaign.faults import Campaign
 from campaign.healthy import Episode

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import PATIENCE, environments, wait_for
+from harness import PATIENCE, compile_library, environments, wait_for
 
 
 def command(*flags):
@@ -25,8 +25,7 @@ def driver(folder, deed):
     """The variables under which loading the driver runs the C statements `deed`."""
     source = "#include <signal.h>\n#include <unistd.h>\n"
     source += f"__attribute__((constructor)) static void load(void) {{ {deed} }}"
-    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so"]
-    subprocess.run(build, input=source, text=True, check=True)
+    compile_library(folder / "libcuda.so", source)
     return {"LD_LIBRARY_PATH": str(folder)}
 
 

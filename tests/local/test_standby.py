@@ -3,12 +3,11 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 
 import pytest
 
-from harness import JOBS, place_of, wait_for
+from harness import JOBS, compile_library, place_of, wait_for
 
 HEAVY = """
 import os
@@ -129,9 +128,7 @@ def test_without_all_its_standbys_an_attempt_starts_afresh(describe, blow):
 
 
 def test_a_module_that_takes_a_gpu_ends_the_standbys(describe, library):
-    driver = library / "libcuda.so.1"
-    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver, "-xc", "-"]
-    subprocess.run(build, input=DRIVER, text=True, check=True)
+    driver = compile_library(library / "libcuda.so.1", DRIVER, "-Wl,-soname,libcuda.so.1")
     (library / "heavy/late.py").write_text(f"import ctypes; ctypes.CDLL('{driver}')")
     run = describe(*SCRIPT)
     hear(run, "without standby: importing heavy.late takes a GPU")
