@@ -1,6 +1,6 @@
 {{- $monitoring := .Values.monitoring | default dict }}
-{{- if ($monitoring.podMonitor).enabled }}
 {{- $metadata := include "rankwarden.metadata" . | fromYaml }}
+{{- if ($monitoring.podMonitor).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -17,7 +17,6 @@ spec:
       interval: {{ $monitoring.podMonitor.interval | default "15s" | quote }}
 {{- end }}
 {{- if ($monitoring.prometheusRule).enabled }}
-{{- $metadata := include "rankwarden.metadata" . | fromYaml }}
 {{- $file := .Files.Get "alerts/rules.yaml" | fromYaml }}
 {{- with $url := $monitoring.runbookUrl }}
 {{- range $file.groups }}
@@ -37,7 +36,6 @@ spec:
   {{- toYaml $file | nindent 2 }}
 {{- end }}
 {{- if ($monitoring.dashboards).enabled }}
-{{- $metadata := include "rankwarden.metadata" . | fromYaml }}
 {{- $dashboards := $monitoring.dashboards }}
 ---
 apiVersion: v1
