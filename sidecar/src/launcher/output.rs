@@ -1,12 +1,13 @@
 //! Passes a rank's output through as it comes, byte for byte, and remembers its end.
 
 use std::collections::VecDeque;
-use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read};
+use std::io::{self, IsTerminal, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use tokio::time::{Instant, sleep};
@@ -138,27 +139,31 @@ impl Output {
         Ok(writer)
     }
 
-    fn pump(&self, mut pipe: &PipeReader, write: fn(&[u8])) {
+    fn pump(&self, pipe: &PipeReader, write: fn(&[u8])) {
         let gate = self.seen().gate.clone();
         if gate.is_some_and(|gate| !gate.wait()) {
             return;
         }
         // Room for all that a pipe holds, so that a read never splits what was written in one piece.
-        let mut buffer = vec![0; TAIL_BYTES];
+        // It is not zeroed, so only what output has reached takes memory.
+        let mut buffer = Vec::with_capacity(TAIL_BYTES);
         loop {
             // Reading under the lock leaves no moment at which bytes are in neither pipe nor tail.
             if poll(&mut [PollFd::new(&pipe, PollFlags::IN)], None).is_err() {
                 continue;
             }
             let mut seen = self.seen();
-            let Ok(length @ 1..) = pipe.read(&mut buffer) else { return };
+            buffer.clear();
+            let Ok(length @ 1..) = rustix::io::read(pipe, spare_capacity(&mut buffer)) else {
+                return;
+            };
             let excess = (seen.tail.len() + length).saturating_sub(TAIL_BYTES);
             seen.tail.drain(..excess);
-            seen.tail.extend(&buffer[..length]);
+            seen.tail.extend(&buffer);
             seen.total += length as u64;
             seen.writing += 1;
             drop(seen);
-            write(&buffer[..length]);
+            write(&buffer);
             self.seen().writing -= 1;
         }
     }
