@@ -23,7 +23,8 @@ def train(rank, ranks):
     device = torch.device("cuda:0" if backend == "nccl" else "cpu")
     eager = {"device_id": device} if backend == "nccl" else {}
     dist.init_process_group(backend, rank=rank, world_size=ranks, **eager)
-    print("PYTHONPATH is", os.environ.get("PYTHONPATH"), flush=True)
+    # One write: under torchrun, print writes in pieces, and the ranks share their output.
+    os.write(1, f"PYTHONPATH is {os.environ.get('PYTHONPATH')}\n".encode())
     while True:
         order, path = "", orders / str(rank)
         if path.exists() and (order := path.read_text()):
