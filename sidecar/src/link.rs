@@ -2,20 +2,18 @@
 //!
 //! Both ends are always the same binary, copied into the pod when it starts.
 
-mod secrets;
-
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use rankwarden_evidence::Secrets;
 use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, Seating};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-pub use self::secrets::Secrets;
 use crate::SharedDir;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

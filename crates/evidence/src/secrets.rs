@@ -89,6 +89,7 @@ impl Secrets {
         Self(values)
     }
 
+    /// Replaces each secret in `text`.
     pub fn redact(&self, text: &str) -> String {
         static COMPILED: LazyLock<Vec<Regex>> = LazyLock::new(|| {
             let compile =
