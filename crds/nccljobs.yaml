@@ -3659,7 +3659,9 @@ spec:
                 description: When a stall is acted on. Can be edited while the job runs.
                 properties:
                   busyTimeout:
-                    description: How long ranks may wait for one that is working, say on a checkpoint. By default 30m.
+                    description: |-
+                      How long ranks may wait for one that is working, say on a checkpoint. By default the job's
+                      own collective timeout.
                     maxLength: 32
                     nullable: true
                     type: string
@@ -3678,8 +3680,9 @@ spec:
                     type: string
                   stallTimeout:
                     description: |-
-                      How long ranks may wait for one that does nothing, such as 90s or 2m. By default 2m, but 10m
-                      for an absent rank in the job's first hour. It grows with the pauses that the job survives.
+                      How long ranks may wait for one that is not working, such as 90s or 2m. By default a late rank
+                      gets the job's own collective timeout, and a wait that cannot end gets 2m. It grows with the
+                      pauses that the job survives.
                     maxLength: 32
                     nullable: true
                     type: string
@@ -3687,7 +3690,9 @@ spec:
                     - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
                       rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
                   startTimeout:
-                    description: How long pods that have nodes may take to start, and ranks to find each other. By default 30m.
+                    description: |-
+                      How long pods that have nodes may take to start, and ranks to find each other. By default 30m,
+                      or for ranks the job's own timeout if that is longer.
                     maxLength: 32
                     nullable: true
                     type: string
@@ -3787,7 +3792,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               dump:
-                description: The evidence that was last saved on request.
+                description: The evidence that was last saved on request, or just before the job's own timeout expired.
                 nullable: true
                 properties:
                   action:
@@ -3822,7 +3827,7 @@ spec:
                     nullable: true
                     type: string
                   id:
-                    description: The value of the annotation rankwarden.dev/dump that asked for it.
+                    description: The value of the annotation rankwarden.dev/dump that was last served.
                     type: string
                   node:
                     description: The culprits' node.
@@ -3867,6 +3872,9 @@ spec:
                 description: Restarts that count against maxFreeRestarts.
                 format: int32
                 type: integer
+              hasTrained:
+                description: Whether an attempt has come past its start-up. A config error then moves its node's ranks.
+                type: boolean
               incidents:
                 description: The latest incidents, newest first.
                 items:
@@ -3953,7 +3961,7 @@ spec:
                   type: object
                 type: array
               lastError:
-                description: The error that ended the last attempt. The same again fails the job.
+                description: The error that ended the last attempt, and how far that had come. The same again fails the job.
                 nullable: true
                 type: string
               lastNode:

@@ -40,8 +40,8 @@ pub fn install(path: &Path, assets: Option<&Path>) -> anyhow::Result<()> {
 
 pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
     let args::Launch { shared, assets, grace, command } = args;
-    let config =
-        launcher::Config { command, shared: SharedDir(shared), assets, grace, temporary: false };
+    let (shared, options) = (SharedDir(shared), launcher::Options::default());
+    let config = launcher::Config { command, shared, assets, grace, temporary: false, options };
     let standby = std::env::var(rankwarden_protocol::env::STANDBY).ok().filter(|it| !it.is_empty());
     let modules = standby.map(|it| it.split(',').map(String::from).collect());
     let outcome = launcher::run(config, modules).await.context("the launcher cannot start")?;

@@ -140,6 +140,7 @@ def _watch_children(processes: Any) -> None:
 def _watch_pytorch(c10d: Any) -> None:
     import functools
 
+    shim.watch_groups(c10d)
     make = c10d._new_process_group_helper
 
     # NCCL may load its plugin before the group is registered, but not before this call.
@@ -150,7 +151,6 @@ def _watch_pytorch(c10d: Any) -> None:
         return make(*args, **kwargs)
 
     c10d._new_process_group_helper = sit_and_make
-    shim.watch_groups(c10d)
 
 
 def _watch_jax(distributed: Any) -> None:
@@ -184,7 +184,7 @@ def _sit(rank: int, world_size: int) -> None:
     _own = seat
     _record()
     os.environ.update(seat.variables)
-    ending.install()
+    shim.watch_process()
     _follow_end()
     quietly(lambda: _let_read(seat.lookout))
 

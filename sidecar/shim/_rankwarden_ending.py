@@ -70,3 +70,37 @@ def has_ended_well() -> bool:
 
     last: int = frame.f_code.co_code[frame.f_lasti]
     return opcode.opname[last].startswith("RETURN_")
+
+
+def is_last_call(frame: Any) -> bool:
+    """Whether the program does nothing more once the call that `frame` is making has returned."""
+    import threading
+
+    while frame is not None:
+        if not _only_returns(frame):
+            return False
+        frame = frame.f_back
+    return all(it.daemon or it is threading.main_thread() for it in threading.enumerate())
+
+
+def _only_returns(frame: Any) -> bool:
+    import dis
+
+    harmless = (
+        "POP_TOP",
+        "POP_BLOCK",
+        "NOP",
+        "LOAD_CONST",
+        "LOAD_FAST",
+        "LOAD_SMALL",
+        "STORE_FAST",
+    )
+    offset = frame.f_lasti + 1
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset < offset:
+            continue
+        if instruction.opname == "JUMP_FORWARD":
+            offset = instruction.argval
+        elif not instruction.opname.startswith(harmless):
+            return instruction.opname in ("RETURN_VALUE", "RETURN_CONST")
+    return False

@@ -152,10 +152,10 @@ class _Planned(Rank):
                 self.note_log(target)
             return
         shared = os.fstat(inherited)
-        if stat.S_ISFIFO(shared.st_mode):
+        if stat.S_ISFIFO(shared.st_mode) or os.isatty(inherited):
             path, inode = pipes[str(shared.st_ino)]
             if os.stat(path).st_ino == inode:
-                self._pipes.append(os.open(path, os.O_WRONLY))
+                self._pipes.append(os.open(path, os.O_WRONLY | os.O_NOCTTY))
                 self.options[stream] = self._pipes[-1]
                 self.entry["heard"] = stream == "stderr"
 

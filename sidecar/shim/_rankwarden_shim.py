@@ -1,9 +1,10 @@
-"""Shows the agent what no health page can: PyTorch's Gloo groups, and an uncaught exception.
+"""Shows the agent what no health page can: PyTorch's Gloo groups, timeouts and exceptions.
 
 Once PyTorch has made a process group, it keeps two files in the rank's folder:
 
-- `PID.python`: the groups, a count of collectives, the exception and how far the process has come
-  in leaving. Its modification time is a heartbeat, which stops while another thread holds the GIL.
+- `PID.python`: the groups and their timeouts, a count of collectives, the exception and how far the
+  process has come in leaving. Its modification time is a heartbeat, which stops while another
+  thread holds the GIL.
 - `PID.flight`: Gloo's flight recorder. A dump holds the GIL for tens of milliseconds, so one is
   taken only when no Gloo collective has begun or ended for some seconds, and at exit.
 
@@ -18,9 +19,13 @@ import sys
 from time import sleep
 
 import _rankwarden_ending as ending
+import _rankwarden_marks as marks
+from _rankwarden_probe import MainThreadProbe
+from _rankwarden_timeouts import Timeouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from datetime import timedelta
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any, Callable, Sequence
@@ -30,6 +35,8 @@ C10D = "torch.distributed.distributed_c10d"
 RANK_DIR = "RANKWARDEN_RANK_DIR"
 TICK_SECONDS = 0.25
 TICKS_BEFORE_DUMP = 12
+TICKS_BEFORE_STUCK = 6
+TICKS_BETWEEN_CHECKS = 4
 MAX_FRAMES = 64
 MAX_CAUSES = 8
 MAX_ERROR_CHARACTERS = 8192
@@ -40,7 +47,19 @@ _watchers: dict[int, _Watcher] = {}
 def install() -> None:
     if os.environ.get(RANK_DIR):
         after_import(C10D, watch_groups)
-        ending.install()
+        watch_process()
+
+
+def watch_process() -> None:
+    import atexit
+
+    ending.install()
+    after_import("pdb", marks.watch_pdb)
+    for debugger in marks.DEBUGGERS:
+        after_import(debugger, lambda _: marks.note_debugger(True))
+    # Exit handlers run last to first.
+    atexit.register(quietly, lambda: _watchers[os.getpid()].note_handlers_done())
+    atexit.register(quietly, marks.note_writes)
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:
@@ -95,20 +114,43 @@ def watch_groups(c10d: Any) -> None:
         quietly(lambda: add(name, group))
         return result
 
-    def note_destroying(is_inside: bool, group: Any = None) -> None:
+    def note_destroying(caller: Any, group: Any = None) -> None:
         if group is None or group is c10d.GroupMember.WORLD:
-            _watchers[os.getpid()].note_destroying(is_inside)
+            _watchers[os.getpid()].note_destroying(caller)
 
     @functools.wraps(destroy)
     def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
-        quietly(lambda: note_destroying(True, *args, **kwargs))
+        caller = sys._getframe().f_back
+        quietly(lambda: note_destroying(caller, *args, **kwargs))
         try:
             return destroy(*args, **kwargs)
         finally:
-            quietly(lambda: note_destroying(False))
+            quietly(lambda: note_destroying(None))
 
     c10d._register_process_group = register_and_watch
     c10d.destroy_process_group = destroy_and_tell
+    _before(
+        c10d, "_new_process_group_helper", lambda *_, **it: watcher().note_timeout(it["timeout"])
+    )
+    _before(
+        c10d,
+        "_add_ephemeral_timeout_for_all_pgs",
+        lambda timeout: watcher().timeouts.extend(timeout),
+    )
+
+
+def _before(module: Any, name: str, action: Callable[..., None]) -> None:
+    """Has each call of a function, if this version has it, call `action` first."""
+    import functools
+
+    function: Any = getattr(module, name, None)
+
+    def act_and_call(*args: Any, **kwargs: Any) -> Any:
+        quietly(lambda: action(*args, **kwargs))
+        return function(*args, **kwargs)
+
+    if function:
+        setattr(module, name, functools.wraps(function)(act_and_call))
 
 
 def watcher() -> _Watcher:
@@ -126,7 +168,10 @@ class _Watcher:
         self._pid = os.getpid()
         self._stem = os.path.join(folder, str(self._pid))
         self._groups: dict[str, dict[str, Any]] = {}
-        self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid, "changes": 0}
+        self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid}
+        self._state.update(changes=0, dumped=False)
+        self.timeouts = Timeouts()
+        self._probe: MainThreadProbe | None = None
         self._worlds = 0
         self._status = b""
         self.has_ended_well = False
@@ -149,6 +194,8 @@ class _Watcher:
         threading._shutdown = note_end_and_wait  # type: ignore[attr-defined]
 
     def add(self, name: str, group: Any, backends: str) -> None:
+        import threading
+
         import torch
 
         recorder = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
@@ -169,9 +216,18 @@ class _Watcher:
                     "rank": group.rank(),
                     "reused": name in self._groups,
                 }
-            self._save()
-        if self._groups and self._thread.ident is None:
+            quietly(lambda: self.timeouts.add(group))
+            self._state.update(self.timeouts.read(), thread=threading.get_native_id())
+            quietly(self._save)
+        if self._thread.ident is None:
+            quietly(marks.count_writes_from_now)
             self._thread.start()
+
+    def note_timeout(self, timeout: timedelta) -> None:
+        with self._lock:
+            self.timeouts.note_given(timeout)
+            self._state.update(self.timeouts.read())
+            self._save()
 
     def _begin_world(self) -> None:
         """After `destroy_process_group`, names and numbers start again, but the ring goes on."""
@@ -183,12 +239,13 @@ class _Watcher:
             self._state["first_record"] = entries[-1]["record_id"] + 1
         self._state.update(world=self._worlds, dumped=False)
         self._groups.clear()
+        self.timeouts.forget_groups()
         self._status = b""
 
     def _run(self) -> None:
         # The launcher does not count the work of a thread with this name as the rank's.
-        quietly(lambda: _write("/proc/thread-self/comm", b"rankwarden"))
-        self._still = 0
+        name_thread("rankwarden")
+        self._ticks = self._still = self._main_still = 0
         while True:
             # A timed wait for a lock can go by the wall clock, which may be set back.
             sleep(TICK_SECONDS)
@@ -198,13 +255,28 @@ class _Watcher:
                 quietly(self._tick)
 
     def _tick(self) -> None:
-        self._still = 0 if self._poll() else self._still + 1
-        if self._still == TICKS_BEFORE_DUMP:
-            self._save_dump()
-        if self._still in (0, TICKS_BEFORE_DUMP):
-            self._save()
-        else:
+        before = dict(self._state)
+        self._ticks += 1
+        if self._groups:
+            self._still = 0 if self._poll() else self._still + 1
+            if self._still >= TICKS_BEFORE_DUMP and not self._state["dumped"]:
+                self._save_dump()
+        quietly(self._probe_main_thread)
+        if self._ticks % TICKS_BETWEEN_CHECKS == 0:
+            quietly(marks.note_writes)
+            self._state.update(self.timeouts.read())
+        try:
             os.utime(self._stem + ".python")
+        except FileNotFoundError:  # a cleaner of temporary files has removed it, and the dump
+            self._state["dumped"], before = False, {}
+        if self._state != before:
+            self._save()
+
+    def _probe_main_thread(self) -> None:
+        if sys.modules["torch"].cuda.is_initialized():
+            self._probe = self._probe or MainThreadProbe()
+            self._main_still = 0 if self._probe.has_run() else self._main_still + 1
+            self._state["in_one_call"] = self._main_still >= TICKS_BEFORE_STUCK
 
     def _poll(self) -> bool:
         """Whether a collective began or ended. Without entries, a dump takes microseconds."""
@@ -229,20 +301,34 @@ class _Watcher:
         state = dict(self._state, groups=list(self._groups.values()))
         replace(self._stem + ".python", json.dumps(state).encode())
 
-    def note_destroying(self, is_inside: bool) -> None:
-        """A rank that cleans up after an error, or from another thread, is not on its way out."""
+    def note_destroying(self, caller: Any) -> None:
+        """`caller` is the frame that destroys all groups, or None once that call has ended."""
         error = sys.exc_info()[1]
         is_well = error is None or (isinstance(error, SystemExit) and ending.is_success(error.code))
-        if ending.is_main_thread() and "ended_at" not in self._state:
-            with self._lock:
-                self._state["leaving"] = "destroying" if is_inside and is_well else None
-                self._save()
+        if not ending.is_main_thread():
+            return
+        if "ended_at" in self._state:
+            self._note_leaving(self.has_ended_well, "teardown" if caller else "exiting")
+        elif caller:
+            self._note_leaving(is_well, "teardown" if ending.is_last_call(caller) else "destroying")
+        else:
+            self._note_leaving(True, None)
+
+    def note_handlers_done(self) -> None:
+        self._note_leaving(self.has_ended_well, "teardown")
+
+    def _note_leaving(self, is_well: bool, stage: str | None) -> None:
+        """A rank that cleans up after an error is not on its way to a good end."""
+        with self._lock:
+            self._state["leaving"] = stage if is_well else None
+            self._save()
 
     def _note_end(self) -> None:
         import time
 
         if "ended_at" in self._state:
             return
+        quietly(marks.note_writes)
         self.has_ended_well = ending.has_ended_well()
         if os.getpid() == self._pid:
             with self._lock:
@@ -315,6 +401,10 @@ def _text(text: str) -> str:
 def _write(path: str, data: bytes) -> None:
     with open(path, "wb") as file:
         file.write(data)
+
+
+def name_thread(name: str) -> None:
+    quietly(lambda: _write("/proc/thread-self/comm", name.encode()))
 
 
 def replace(path: str, data: bytes) -> None:

@@ -1,52 +1,221 @@
-"""Has a rank wait for PyTorch's store at a quicker pace than PyTorch does.
+"""Keeps PyTorch's store alive when rank 0 leaves early, as torchrun does by hosting it.
 
-A rank that comes a moment before rank 0 is refused, and PyTorch then sleeps for about half a
-second: longer than all the rest of a restart from standby. So the rank first knocks until the port
-is open. Whatever comes of that, PyTorch then connects as it always does.
+Rank 0 starts a small process that serves the store with the job's own PyTorch. That process ends
+once rank 0 and all other clients have gone, so each attempt has a new store. A script can join the
+job more than once, so each time after the first its keys get a new prefix.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 
 import _rankwarden_shim as shim
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Iterator, NoReturn
+
+USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+# A forked server keeps a copy of the rank's memory. Past this, it starts a new interpreter.
+MAX_FORKED_BYTES = 1 << 30
+START_SECONDS = 120
+POLL_SECONDS = 0.005
 
 KNOCKING_SECONDS = 3
 KNOCKS_A_SECOND = 100
-# A larger job takes longer to form anyway, and would flood rank 0.
-MAX_RANKS = 128
+# A larger job takes longer to form anyway, and would flood the store.
+MAX_KNOCKING_RANKS = 128
 # Above this, a connection to a closed port of one's own machine can meet itself.
 FIRST_EPHEMERAL_PORT = 32768
 
 
 def install() -> None:
-    if os.environ.get(shim.RANK_DIR):
-        shim.after_import(shim.C10D, _knock_before_rendezvous)
+    """Call once MASTER_PORT is set. A store on any other port is the script's own business."""
+    port = os.environ.get("MASTER_PORT", "")
+    if os.environ.get(shim.RANK_DIR) and port.isdigit():
+        if os.environ.get(USE_AGENT_STORE) != "True":
+            shim.after_import(shim.C10D, _Store(int(port)).patch)
 
 
-def _knock_before_rendezvous(c10d: Any) -> None:
-    rendezvous = c10d.rendezvous
+class _Store:
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._has_server = False
+        # How often a rank has joined a job of some size, by the name of the file that keeps that.
+        self._joins: dict[str, int] = {}
+        self._joining: str | None = None
 
-    def knock_and_rendezvous(url: str, rank: int = -1, *args: Any, **kwargs: Any) -> Any:
-        # This is a generator that has yet to connect, so no error of the store passes through here.
-        meeting = rendezvous(url, rank, *args, **kwargs)
-        if url == "env://":
-            shim.quietly(lambda: _knock(int(os.environ["RANK"]) if rank < 0 else rank))
-        return meeting
+    def patch(self, c10d: Any) -> None:
+        module: Any = sys.modules["torch.distributed.rendezvous"]
+        self._create, self._rendezvous = module._create_c10d_store, c10d.rendezvous
+        self._set_default_group, self._prefixed = c10d._update_default_pg, c10d.PrefixStore
+        module._create_c10d_store, c10d.rendezvous = self._connect, self._meet
+        c10d._update_default_pg = self._note_joined
 
-    c10d.rendezvous = knock_and_rendezvous
+    def _meet(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
+        shim.quietly(lambda: shim.watcher().note_timeout(kwargs["timeout"]))
+        for store, rank, world_size in self._rendezvous(*args, **kwargs):
+            if getattr(store, "port", None) == self._port:
+                self._joining = f"joins-{rank}-of-{world_size}"
+                if earlier := self._count(self._joining):
+                    store = self._prefixed(f"rankwarden/{earlier}", store)
+            yield store, rank, world_size
+
+    def _count(self, name: str) -> int:
+        """The file carries the count on to the next program of a shell script."""
+        if name not in self._joins:
+            self._joins[name] = 0
+            shim.quietly(lambda: self._joins.update({name: os.path.getsize(_in_folder(name))}))
+        return self._joins[name]
+
+    def _note_joined(self, group: Any) -> None:
+        self._set_default_group(group)
+        name, self._joining = self._joining, None
+        if name and group is not None:
+            self._joins[name] += 1
+            shim.quietly(lambda: shim.replace(_in_folder(name), b"." * self._joins[name]))
+
+    def _connect(self, host: str, port: int, rank: int, size: int, *args: Any, **kw: Any) -> Any:
+        """A rank other than 0 only connects to the store, so rank 0 passes for one."""
+        earlier_server = None
+        if port == self._port and rank != 0:
+            shim.quietly(lambda: _knock(host, port, size))
+        elif port == self._port and size != 1:
+            if not self._has_server and self._count(f"joins-0-of-{size}"):
+                earlier_server = _hold_open(port)
+            self._has_server = self._has_server or bool(earlier_server) or _start_server(port)
+            rank = 1 if self._has_server else 0
+        if self._has_server:
+            os.environ[USE_AGENT_STORE] = "False"
+        try:
+            return self._create(host, port, rank, size, *args, **kw)
+        finally:
+            if self._has_server:
+                # A script's own TCPStore on that port then becomes a client, as under torchrun.
+                os.environ[USE_AGENT_STORE] = "True"
+            if earlier_server:
+                earlier_server.close()
 
 
-def _knock(rank: int) -> None:
+def _in_folder(name: str) -> str:
+    return os.path.join(os.environ[shim.RANK_DIR], name)
+
+
+def _hold_open(port: int) -> Any:
+    """A connection to the server of an earlier program, which stays for as long as that does."""
+    import socket
+
+    try:
+        return socket.create_connection(("localhost", port))
+    except OSError:
+        return None
+
+
+def _start_server(port: int) -> bool:
+    """Whether it runs. If not, rank 0 serves the store itself, as it would without us."""
+    import socket
+    import warnings
+
+    try:
+        ours, theirs = socket.socketpair()
+        theirs.setblocking(True)
+        with theirs, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about forking with threads
+            if (child := os.fork()) == 0:
+                _become_server(port, theirs.fileno())
+        shim.quietly(lambda: os.waitpid(child, 0))
+        with ours:
+            ours.settimeout(START_SECONDS)
+            if not ours.recv(1):
+                return False
+            # This end stays open for as long as rank 0 lives.
+            ours.detach()
+        return True
+    except OSError:
+        return False
+
+
+def _become_server(port: int, line: int) -> NoReturn:
+    """Runs in a copy of rank 0, and must keep nothing of it: no file, handler or finaliser."""
+    import gc
+    import signal
+
+    try:
+        gc.disable()
+        for number in signal.valid_signals():
+            # The other ranks may need the store while they save.
+            if number == signal.SIGTERM or callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_IGN)
+        os.setsid()
+        # So that a script which waits for its children does not find this one.
+        if os.fork():
+            os._exit(0)
+        os.dup2(line, 0)
+        null = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(null, 1)
+        os.dup2(null, 2)
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        with open("/proc/self/statm") as sizes:
+            _, resident, shared = map(int, sizes.read().split()[:3])
+        if (resident - shared) * os.sysconf("SC_PAGE_SIZE") > MAX_FORKED_BYTES:
+            del os.environ[shim.RANK_DIR]
+            paths = [os.path.dirname(__file__), *sys.path]
+            code = f"import sys; sys.path[:] = {paths!r}; import {__name__} as it; it.serve({port})"
+            os.execv(sys.executable, [sys.executable, "-c", code])
+        serve(port)
+    finally:
+        os._exit(0)
+
+
+def serve(port: int) -> NoReturn:
+    """Standard input is a socket to rank 0."""
     import socket
     import time
 
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if rank == 0 or int(os.environ["WORLD_SIZE"]) > MAX_RANKS or port >= FIRST_EPHEMERAL_PORT:
+    from torch.distributed import TCPStore
+
+    # A default timeout would make the copies of the server's sockets non-blocking.
+    socket.setdefaulttimeout(None)
+    shim.name_thread("rankwarden-store")
+    options = {"use_libuv": False} if os.environ.get("USE_LIBUV") == "0" else {}
+    _store = TCPStore("localhost", port, is_master=True, wait_for_workers=False, **options)
+    os.write(0, b"1")
+    os.read(0, 1)
+    began = time.thread_time()
+    while _has_clients(port):
+        # A large job has many connections to look through.
+        time.sleep(POLL_SECONDS + 20 * (time.thread_time() - began))
+        began = time.thread_time()
+    os._exit(0)
+
+
+def _has_clients(port: int) -> bool:
+    """The server is its own first client."""
+    import socket
+
+    found = 0
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                continue
+            with socket.socket(fileno=os.dup(int(name))) as copy:
+                if copy.family != socket.AF_UNIX and copy.getsockname()[1] == port:
+                    found += bool(copy.getpeername())
+        except OSError:  # just closed, or the listening socket
+            pass
+        if found > 1:
+            return True
+    return False
+
+
+def _knock(host: str, port: int, world_size: int) -> None:
+    """Waits for the port to open. PyTorch's own retry sleeps for half a second, which is longer
+    than all the rest of a restart from standby."""
+    import socket
+    import time
+
+    if world_size > MAX_KNOCKING_RANKS or port >= FIRST_EPHEMERAL_PORT:
         return
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     socket.inet_pton(family, host)  # raises for a name, which is not to be looked up so often

@@ -13,9 +13,12 @@ def _start() -> None:
     role = os.environ.pop("RANKWARDEN_STANDBY_ROLE", "")
     # The launcher's own process leads a session. Any other Python is a wrapper's helper.
     role = role if role and os.getsid(0) == os.getpid() else ""
+    # For when the program is about to begin, which for a standby is at its release.
+    at_start = []
     try:
         if role:
             __import__("_rankwarden_standby")
+        import _rankwarden_marks
         import _rankwarden_shim
 
         if os.environ.get("RANKWARDEN_SHIM") == here:
@@ -23,10 +26,13 @@ def _start() -> None:
 
             _rankwarden_attach.install(here)
         else:
+            import _rankwarden_guard
             import _rankwarden_store
 
             _rankwarden_shim.install()
-            _rankwarden_store.install()
+            _rankwarden_guard.install()
+            at_start.append(_rankwarden_store.install)
+        at_start.append(_rankwarden_marks.count_writes_from_now)
         if os.environ.get("RANKWARDEN_INNER_DIR"):
             import _rankwarden_inner
 
@@ -44,6 +50,8 @@ def _start() -> None:
         sys.modules.setdefault("sitecustomize", ours)
         if role:
             _take_part_in_standby(role)
+        for action in at_start:
+            _rankwarden_shim.quietly(action)
 
 
 def _take_part_in_standby(role: str) -> None:

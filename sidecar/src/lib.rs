@@ -15,11 +15,15 @@ pub mod attach;
 pub mod check;
 pub mod launcher;
 mod link;
+mod private;
+mod rank_files;
 
 use std::path::{Path, PathBuf};
 
 use rankwarden_protocol::Rank;
 use tokio::sync::oneshot;
+
+pub use self::private::make_private_dir;
 
 /// In a rank's folder and followed by the rank: its flight record, and the pipe that asks for one.
 const DUMP_PREFIX: &str = "comm_lib_trace_rank_";
@@ -68,4 +72,13 @@ fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 fn node_clock() -> std::time::Duration {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// A number for this boot of the node, with which that clock began.
+fn boot_id() -> u64 {
+    static ID: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| {
+        let uuid = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        u64::from_str_radix(uuid.split('-').next().unwrap_or_default(), 16).unwrap_or_default()
+    });
+    *ID
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use rankwarden_evidence::Secrets;
-use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, Seating};
+use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, Seating, ThreadStack};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -25,6 +25,14 @@ pub struct Request {
     pub measure: Vec<Rank>,
     /// Ranks whose stacks to read, each from the first of these processes that is in its tree.
     pub stacks: Vec<(Rank, Vec<u32>)>,
+    /// Whether to read all their threads too.
+    pub all_threads: bool,
+    /// Ranks whose writes to count, each with its own processes.
+    pub writers: Vec<(Rank, Vec<u32>)>,
+    /// For a stop after a fault: ranks that are not to get SIGTERM yet,
+    pub hold: Vec<Rank>,
+    /// and those whose grace period ends now.
+    pub kill: Vec<Rank>,
     /// Whether to send the output of all ranks, and not just of those that failed.
     pub all_output: bool,
     /// Whether to find out where the ranks' NCCL listens for RAS queries.
@@ -63,7 +71,11 @@ pub struct RankStatus {
     /// The end of its output.
     pub output: Option<String>,
     pub work: Option<Work>,
+    pub writes: Option<Writes>,
     pub stack: Option<Vec<Frame>>,
+    pub threads: Vec<ThreadStack>,
+    /// Why the launcher could not start it. That is not the rank's fault.
+    pub start_error: Option<String>,
     /// What its GPU and its node have reported during the attempt.
     pub clues: Vec<Clue>,
     /// What the agent must keep out of its evidence.
@@ -96,20 +108,72 @@ pub enum Sight {
 /// What a process tree has done since it started, less what communication threads do to wait.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Work {
-    pub cpu: Duration,
-    /// Bytes written, other than to standard output and error.
-    pub written: u64,
-    pub read: u64,
+    pub total: Usage,
+    /// Its live threads. Those that have ended count only in `total`.
+    pub threads: Vec<Thread>,
     /// Bytes through its TCP sockets.
-    pub transferred: u64,
+    pub sent: u64,
+    pub received: u64,
     /// Bytes of standard output and error.
     pub printed: u64,
     /// Whether its output is held up by whoever reads ours.
     pub held_up: bool,
-    /// Whether a thread, other than those that poll, wants the CPU or waits for a disk at this moment.
-    pub runnable: bool,
-    /// Its processes that are stopped.
+    /// Whether it has a GPU open, and a GPU is running kernels.
+    pub uses_gpu: bool,
+    /// Its processes that are stopped by a signal, and those that a debugger is attached to.
     pub stopped: Vec<u32>,
+    pub traced: Vec<u32>,
+    /// Whether one of its processes has a handler for SIGTERM.
+    pub handles_sigterm: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu: Duration,
+    /// Bytes, with those of standard output and error.
+    pub written: u64,
+    pub read: u64,
+}
+
+impl Usage {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            cpu: self.cpu + other.cpu,
+            written: self.written + other.written,
+            read: self.read + other.read,
+        }
+    }
+
+    /// A sum falls when a process ends, which is no work.
+    pub fn minus(self, other: Self) -> Self {
+        Self {
+            cpu: self.cpu.saturating_sub(other.cpu),
+            written: self.written.saturating_sub(other.written),
+            read: self.read.saturating_sub(other.read),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thread {
+    /// A main thread has the id of its process.
+    pub id: u32,
+    pub process: u32,
+    pub age: Duration,
+    /// How long it has run or waited for a CPU.
+    pub awake: Duration,
+    pub usage: Usage,
+    /// Whether it wants the CPU or waits for a disk at this moment.
+    pub runnable: bool,
+}
+
+/// Bytes that a rank's own processes have written since they started. Cheap enough to count always.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Writes {
+    /// To files. File systems that bypass the page cache, and those in memory, do not show here.
+    pub to_files: u64,
+    /// By their main threads, to anything but standard output and error.
+    pub by_main_threads: u64,
 }
 
 /// The agent's end. It connects when it has something to ask.

@@ -147,7 +147,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               dump:
-                description: The evidence that was last saved on request.
+                description: The evidence that was last saved on request, or just before the job's own timeout expired.
                 nullable: true
                 properties:
                   action:
@@ -182,7 +182,7 @@ spec:
                     nullable: true
                     type: string
                   id:
-                    description: The value of the annotation rankwarden.dev/dump that asked for it.
+                    description: The value of the annotation rankwarden.dev/dump that was last served.
                     type: string
                   node:
                     description: The culprits' node.
@@ -227,6 +227,9 @@ spec:
                 description: Restarts that count against maxFreeRestarts.
                 format: int32
                 type: integer
+              hasTrained:
+                description: Whether an attempt has come past its start-up. A config error then moves its node's ranks.
+                type: boolean
               incidents:
                 description: The latest incidents, newest first.
                 items:
@@ -313,7 +316,7 @@ spec:
                   type: object
                 type: array
               lastError:
-                description: The error that ended the last attempt. The same again fails the job.
+                description: The error that ended the last attempt, and how far that had come. The same again fails the job.
                 nullable: true
                 type: string
               lastNode:

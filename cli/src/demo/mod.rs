@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rankwarden_coordinator::Timeouts;
+use rankwarden_coordinator::{Policy, Timeouts};
 use rankwarden_sidecar::launcher::Outcome;
 
 use self::fault::{Fault, Kind};
@@ -70,7 +70,7 @@ async fn train(
     local::run(local::Job {
         command,
         ranks,
-        max_restarts: 3,
+        policy: Policy { max_restarts: 3, ..Policy::default() },
         timeouts,
         report,
         ..local::Job::default()

@@ -1,22 +1,35 @@
 //! A machine other than node 0: reports to it, and knows when to stop waiting for it.
 
+use std::fs::File;
+use std::io::Write;
 use std::net::SocketAddr;
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
 
 use rankwarden_protocol::{Directive, Exit, Order, Report, format_duration};
 use rankwarden_transport::{Client, ClientError, SharedSecret};
+use tokio::task::JoinHandle;
 
-use super::Story;
+use super::clock::AwakeClock;
 use super::rendezvous::{Card, Meeting, Rendezvous};
+use super::{LOST_AFTER, Story, key};
 
-/// How long node 0 may be silent while this machine has nothing left to lose.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The last job on that port may take a moment to leave it.
+const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Guest {
-    client: Client,
+    client: Arc<Client>,
+    /// It has no name, so no cleaner can remove it.
+    _token: File,
     host: SocketAddr,
-    heard_at: Instant,
+    clock: AwakeClock,
+    /// When node 0 was last known to be there.
+    seen_at: Duration,
+    /// Ends when node 0 is gone, and goes on while that is only suspended.
+    presence: Option<JoinHandle<()>>,
+    /// Since when the machine at node 0's address has had another key.
+    stranger_since: Option<Duration>,
     patience: Duration,
     busy_timeout: Duration,
     has_given_up: bool,
@@ -24,29 +37,33 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// `folder` is private, and takes the token.
     pub fn new(
         rendezvous: &Rendezvous,
         meeting: &Meeting,
         ranks: u32,
         busy_timeout: Duration,
-        folder: &Path,
     ) -> anyhow::Result<Self> {
         let Meeting { address, secret, .. } = meeting;
         let (node_rank, shape) = (rendezvous.node_rank, (rendezvous.nodes, ranks));
         let card =
             Card { password: secret.password.clone(), id: fastrand::u64(..), node_rank, shape };
-        std::fs::write(folder.join("token"), card.token())?;
+        let mut token = tempfile::tempfile()?;
+        token.write_all(card.token().as_bytes())?;
         let url = format!("https://{}:{}", SharedSecret::HOST, address.port());
+        let path = format!("/proc/self/fd/{}", token.as_raw_fd()).into();
         Ok(Self {
-            client: Client::new(
+            client: Arc::new(Client::new(
                 &url,
                 Some(address.ip()),
                 &secret.identity.certificate,
-                folder.join("token"),
-            )?,
+                path,
+            )?),
+            _token: token,
             host: *address,
-            heard_at: Instant::now(),
+            clock: AwakeClock::start(),
+            seen_at: Duration::ZERO,
+            presence: None,
+            stranger_since: None,
             patience: rendezvous.join_timeout,
             busy_timeout,
             has_given_up: false,
@@ -55,31 +72,52 @@ impl Guest {
     }
 
     pub async fn exchange(&mut self, report: Report) -> Result<Directive, ClientError> {
-        let why = match self.client.exchange(&report).await {
+        let error = match self.client.exchange(&report).await {
             Ok(directive) => return Ok(self.take(directive)),
-            Err(error) => match error.misfit() {
-                Some(why) => why.to_owned(),
-                None if self.heard_at.elapsed() < self.patience || self.is_training(&report) => {
-                    return Err(error);
-                }
-                None => format!(
-                    "node 0 at {} has not answered for {}; if it runs, its secret or --rdzv-id may differ",
-                    self.host,
-                    format_duration(self.patience)
-                ),
-            },
+            Err(error) => error,
         };
+        let Some(why) = self.reason_to_give_up(&error, &report) else { return Err(error) };
         if !std::mem::replace(&mut self.has_given_up, true) {
             tracing::error!("giving up: {why}");
         }
         Ok(Directive { order: Order::Exit { success: false }, ..Directive::default() })
     }
 
+    fn reason_to_give_up(&mut self, error: &ClientError, report: &Report) -> Option<String> {
+        if let Some(why) = error.misfit() {
+            return Some(why.into());
+        }
+        let (now, host) = (self.clock.read(), self.host);
+        if self.is_connected() {
+            self.seen_at = now;
+        }
+        self.stranger_since = error.is_untrusted().then(|| self.stranger_since.unwrap_or(now));
+        let is_late = now - self.seen_at >= self.patience;
+        match self.stranger_since {
+            _ if self.is_training(report) => None,
+            Some(since) if is_late || now - since >= STRANGER_PATIENCE => Some(format!(
+                "node 0 at {host} has another key: it belongs to another user or job, or has \
+                 another --rdzv-id. {}",
+                key::ADVICE
+            )),
+            _ => is_late.then(|| {
+                format!("node 0 at {host} has not answered for {}", format_duration(self.patience))
+            }),
+        }
+    }
+
+    fn is_connected(&self) -> bool {
+        self.presence.as_ref().is_some_and(|presence| !presence.is_finished())
+    }
+
     fn take(&mut self, mut directive: Directive) -> Directive {
-        (self.heard_at, self.patience) = (Instant::now(), PATIENCE);
-        if let Order::Run(plan) = &mut directive.order {
-            // Rank 0 is on node 0, which may know itself by an address that leads nowhere from here.
-            plan.master.set_ip(self.host.ip());
+        (self.seen_at, self.patience, self.stranger_since) = (self.clock.read(), LOST_AFTER, None);
+        if !self.is_connected() {
+            let client = self.client.clone();
+            self.presence = Some(tokio::spawn(async move { client.stay_present().await }));
+        }
+        super::direct_to(&mut directive, self.host.ip());
+        if let Order::Run(plan) = &directive.order {
             self.story.attempts = plan.attempt;
         }
         directive.save.iter().for_each(|save| self.story.note(&save.incident));

@@ -2,18 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rankwarden_coordinator::Rejected;
 use rankwarden_protocol::{Directive, Order, Report, Slot};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 
+use super::clock::AwakeClock;
+use super::lock;
 use super::rendezvous::Card;
 use super::shell::Shell;
-use super::{GRACE, lock};
-
-/// A guest that has not asked by then, once the job is over, is gone.
-const FAREWELL: Duration = Duration::from_secs(5);
 
 pub struct Host {
     shell: Arc<Mutex<Shell>>,
@@ -30,12 +28,19 @@ impl Host {
     }
 
     /// Once this machine's ranks are gone, goes on coordinating until the guests know the outcome.
-    /// They may still be writing a checkpoint.
-    pub async fn see_off(&self) {
-        let mut deadline = Instant::now() + GRACE + FAREWELL;
-        while Instant::now() < deadline && lock(&self.dismissed).len() < lock(&self.slots).len() {
-            if lock(&self.shell).advance().is_final() {
-                deadline = deadline.min(Instant::now() + FAREWELL);
+    /// They may still be writing a checkpoint. One that is suspended is waited for up to `timeout`.
+    pub async fn see_off(&self, timeout: Duration) {
+        let (mut clock, mut final_since) = (AwakeClock::start(), None);
+        loop {
+            let now = clock.read();
+            let (phase, present) = {
+                let mut shell = lock(&self.shell);
+                (shell.advance(), shell.present())
+            };
+            final_since = final_since.or(phase.is_final().then_some(now));
+            let is_late = final_since.is_some_and(|since| now - since > timeout);
+            if is_late || present.is_subset(&lock(&self.dismissed)) {
+                return;
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -82,6 +87,21 @@ impl Handler for Host {
             lock(&self.dismissed).insert(slot);
         }
         Ok(directive)
+    }
+
+    async fn presence(&self, slot: Slot) -> Refusal {
+        /// The server drops it when the connection ends.
+        struct Present<'a>(&'a Mutex<Shell>, Slot);
+
+        impl Drop for Present<'_> {
+            fn drop(&mut self) {
+                lock(self.0).disconnect(self.1);
+            }
+        }
+
+        lock(&self.shell).connect(slot);
+        let _present = Present(&self.shell, slot);
+        std::future::pending().await
     }
 
     /// Each machine keeps its own.

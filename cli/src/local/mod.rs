@@ -1,50 +1,65 @@
 //! A job outside Kubernetes: launcher, agent and, on node 0, coordinator in one process.
 
+mod clock;
+mod folders;
 mod guest;
+mod guests;
+mod hook;
 mod host;
+mod key;
 mod rendezvous;
 mod shell;
 
 use std::convert::Infallible;
 use std::error::Error;
 use std::ffi::OsString;
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Context;
 use rankwarden_coordinator::{Config, Policy, Timeouts};
-use rankwarden_protocol::{Directive, Incident, Report, Verdict};
+use rankwarden_protocol::{Directive, Incident, Order, Report, Verdict};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
-use tempfile::TempDir;
 
+pub use self::folders::private_dir;
 use self::guest::Guest;
+use self::hook::Hook;
 use self::host::Host;
 use self::rendezvous::Meeting;
 pub use self::rendezvous::Rendezvous;
 use self::shell::Shell;
+use crate::cluster::terminated;
 
-/// From a forwarded signal to SIGKILL, as under torchrun.
+/// From SIGTERM to SIGKILL, as under torchrun.
 const GRACE: Duration = Duration::from_secs(30);
+/// A machine whose connection has been gone for this long is given up.
+const LOST_AFTER: Duration = Duration::from_secs(30);
+/// Without node 0, ranks that stand still are given up after this long, or after the busy timeout.
+const STILL_WITHOUT_HOST: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Default)]
 pub struct Job {
     pub command: Vec<OsString>,
     /// On this machine.
     pub ranks: u32,
-    pub max_restarts: u32,
-    pub observe: bool,
+    pub options: launcher::Options,
+    pub policy: Policy,
     pub timeouts: Timeouts,
+    /// `None` for the default.
+    pub grace: Option<Duration>,
     /// What standbys import besides PyTorch; `None` for no standbys.
     pub standby: Option<Vec<String>>,
     /// `None` if this is the only machine.
     pub rendezvous: Option<Rendezvous>,
+    /// This machine's address for the ranks, in place of the one at which others reach it.
+    pub local_addr: Option<String>,
+    pub on_incident: Option<OsString>,
     /// Where to write the outcome and the [`Story`].
     pub report: Option<PathBuf>,
 }
@@ -58,23 +73,26 @@ pub struct Story {
 }
 
 pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
+    // Node 0 has two connections from each other machine.
+    launcher::check_open_files(job.ranks, 2 * job.config().slots).map_err(anyhow::Error::msg)?;
     // Opened first, so that a wrong path is found before the training and not after it.
     let open = |path: &PathBuf| {
         File::create(path).with_context(|| format!("cannot write the report {}", path.display()))
     };
     let report = job.report.as_ref().map(open).transpose()?;
-    let (outcome, story) = match &job.rendezvous {
-        None => {
-            job.coordinate(Shell::new(job.config(), Ipv4Addr::LOCALHOST.into(), Duration::MAX))
-                .await?
+    let meeting = match &job.rendezvous {
+        Some(rendezvous) => Some((rendezvous, rendezvous.meet().await?)),
+        None => None,
+    };
+    let node =
+        meeting.as_ref().map(|_| rustix::system::uname().nodename().to_string_lossy().into());
+    let machine = Machine { job: &job, incidents: folders::for_incidents(node.as_ref()), node };
+    let (outcome, story) = match meeting {
+        None => machine.coordinate().await?,
+        Some((rendezvous, Meeting { address, secret, listener: Some(listener) })) => {
+            machine.host(rendezvous, address.ip(), listener, secret).await?
         }
-        Some(rendezvous) => match rendezvous.meet().await? {
-            Meeting { address, secret, listener: Some(listener) } => {
-                let shell = Shell::new(job.config(), address.ip(), rendezvous.join_timeout);
-                job.host(shell, listener, secret).await?
-            }
-            meeting => job.visit(rendezvous, &meeting).await?,
-        },
+        Some((rendezvous, meeting)) => machine.visit(rendezvous, &meeting).await?,
     };
     report.map(|file| story.write(outcome, file)).transpose().context("cannot write the report")?;
     Ok((outcome, story))
@@ -85,31 +103,48 @@ impl Job {
         Config {
             slots: self.rendezvous.as_ref().map_or(1, |it| it.nodes),
             ranks_per_slot: self.ranks,
-            policy: Policy {
-                observe: self.observe,
-                max_restarts: self.max_restarts,
-                ..Policy::default()
-            },
+            policy: self.policy.clone(),
             timeouts: self.timeouts,
-            preemption_grace: GRACE,
+            preemption_grace: self.grace.unwrap_or(GRACE),
             ..Config::default()
         }
     }
 
-    async fn coordinate(&self, mut shell: Shell) -> anyhow::Result<(Outcome, Story)> {
-        let exchange = async |report| Ok::<_, Infallible>(shell.exchange(report));
-        Ok((self.launch(Duration::ZERO, exchange).await?, shell.story))
+    async fn local_addr(&self) -> anyhow::Result<Option<IpAddr>> {
+        let Some(host) = &self.local_addr else { return Ok(None) };
+        let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), 0)).await;
+        let found = found.with_context(|| format!("cannot look up --local-addr {host}"))?;
+        Ok(found.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6))
+    }
+}
+
+/// This machine's part in a job.
+struct Machine<'a> {
+    job: &'a Job,
+    /// Its name, if the job has several.
+    node: Option<String>,
+    incidents: PathBuf,
+}
+
+impl Machine<'_> {
+    async fn coordinate(&self) -> anyhow::Result<(Outcome, Story)> {
+        let address = self.job.local_addr().await?.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let shell = Mutex::new(Shell::new(self.job.config(), address, Duration::MAX));
+        self.lead(&shell, address, async {}).await
     }
 
     async fn host(
         &self,
-        shell: Shell,
+        rendezvous: &Rendezvous,
+        address: IpAddr,
         listener: TcpListener,
         secret: SharedSecret,
     ) -> anyhow::Result<(Outcome, Story)> {
-        let shell = Arc::new(Mutex::new(shell));
+        let offered = self.job.local_addr().await?.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        let shell =
+            Arc::new(Mutex::new(Shell::new(self.job.config(), offered, rendezvous.join_timeout)));
         let host =
-            Arc::new(Host::new(shell.clone(), secret.password, (self.config().slots, self.ranks)));
+            Arc::new(Host::new(shell.clone(), secret.password, (rendezvous.nodes, self.job.ranks)));
         let identity = tokio::sync::watch::channel(secret.identity).1;
         tokio::spawn(rankwarden_transport::serve(
             listener,
@@ -117,10 +152,36 @@ impl Job {
             host.clone(),
             Default::default(),
         ));
-        let exchange = async |report| Ok::<_, Infallible>(lock(&shell).exchange(report));
+        self.lead(&shell, address, host.see_off(rendezvous.exit_timeout)).await
+    }
+
+    /// Runs the coordinator's machine, and `afterwards` once its own ranks are gone.
+    async fn lead(
+        &self,
+        shell: &Mutex<Shell>,
+        address: IpAddr,
+        afterwards: impl Future<Output = ()>,
+    ) -> anyhow::Result<(Outcome, Story)> {
+        let mut hook = Hook::new(self.job.on_incident.clone(), self.incidents.clone());
+        let exchange = async |report: Report| {
+            let (mut shell, saved) = (lock(shell), report.saved.unwrap_or_default());
+            hook.tell(&shell.story.incidents, saved);
+            let mut directive = shell.exchange(report);
+            direct_to(&mut directive, address);
+            Ok::<_, Infallible>(directive)
+        };
         let outcome = self.launch(Duration::ZERO, exchange).await?;
-        host.see_off().await;
-        Ok((outcome, std::mem::take(&mut lock(&shell).story)))
+        let wind_up = async {
+            afterwards.await;
+            let incidents = lock(shell).story.incidents.clone();
+            hook.finish(&incidents).await;
+        };
+        tokio::select! {
+            () = wind_up => {}
+            () = terminated()? => {}
+            _ = tokio::signal::ctrl_c() => {}
+        }
+        Ok((outcome, std::mem::take(&mut lock(shell).story)))
     }
 
     async fn visit(
@@ -128,9 +189,8 @@ impl Job {
         rendezvous: &Rendezvous,
         meeting: &Meeting,
     ) -> anyhow::Result<(Outcome, Story)> {
-        let folder = private_dir(&std::env::temp_dir())?;
-        let mut guest =
-            Guest::new(rendezvous, meeting, self.ranks, self.timeouts.for_busy(), folder.path())?;
+        let patience = self.job.timeouts.busy.unwrap_or(STILL_WITHOUT_HOST);
+        let mut guest = Guest::new(rendezvous, meeting, self.job.ranks, patience)?;
         let exchange = async |report| guest.exchange(report).await;
         Ok((self.launch(Duration::from_secs(1), exchange).await?, guest.story))
     }
@@ -146,27 +206,38 @@ impl Job {
         let shared_dir =
             private_dir(Path::new("/dev/shm")).or_else(|_| private_dir(&std::env::temp_dir()))?;
         let shared = SharedDir(shared_dir.path().into());
-        let node = self
-            .rendezvous
-            .as_ref()
-            .map(|_| rustix::system::uname().nodename().to_string_lossy().into());
-        let incidents = incident_dir(node.as_ref());
         let agent = agent::Config {
             shared: shared.clone(),
-            node,
-            incidents,
+            node: self.node.clone(),
+            incidents: self.incidents.clone(),
             interval,
             uploads: None,
             is_attached: false,
         };
-        let (command, assets) = (self.command.clone(), assets.path().into());
-        let launcher = launcher::Config { command, shared, assets, grace: GRACE, temporary: true };
+        let launcher = launcher::Config {
+            command: self.job.command.clone(),
+            shared,
+            assets: assets.path().into(),
+            grace: self.job.grace.unwrap_or(GRACE),
+            temporary: true,
+            options: self.job.options.clone(),
+        };
         tokio::select! {
-            outcome = launcher::run(launcher, self.standby.clone()) => {
-                outcome.context("the launcher cannot start")
+            outcome = launcher::run(launcher, self.job.standby.clone()) => {
+                outcome.context("the launcher cannot start the ranks")
             }
             never = agent::run(agent, exchange) => never,
         }
+    }
+}
+
+/// Rank 0 is on node 0, which may know itself by an address that leads nowhere from other machines. So
+/// unless it was given one, each machine uses the `address` at which it has reached node 0.
+fn direct_to(directive: &mut Directive, address: IpAddr) {
+    if let Order::Run(plan) = &mut directive.order
+        && plan.master.ip().is_unspecified()
+    {
+        plan.master.set_ip(address);
     }
 }
 
@@ -188,34 +259,4 @@ impl Story {
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub fn private_dir(parent: &Path) -> anyhow::Result<TempDir> {
-    let made = tempfile::Builder::new()
-        .prefix("rankwarden-")
-        .permissions(PermissionsExt::from_mode(0o700))
-        .tempdir_in(parent);
-    made.with_context(|| format!("cannot make a folder in {}", parent.display()))
-}
-
-/// A folder for this run's incidents, made when there is one. It holds output, so it is private.
-/// Machines often share a home, so its name has that of the `node`.
-fn incident_dir(node: Option<&String>) -> PathBuf {
-    let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
-    let state = xdg
-        .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
-        .map(|dir| dir.join("rankwarden"));
-    let spare =
-        std::env::temp_dir().join(format!("rankwarden.{}", rustix::process::getuid().as_raw()));
-    let usable = |dir: &PathBuf| {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).is_ok()
-            && rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
-    };
-    let root = state.into_iter().chain([spare.clone()]).find(usable).unwrap_or(spare);
-    root.join(format!(
-        "{}-{}{}",
-        jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
-        node.map(|node| format!("{}-", node.replace('/', "_"))).unwrap_or_default(),
-        std::process::id()
-    ))
 }

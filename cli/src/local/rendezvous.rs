@@ -3,15 +3,16 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
-use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use rankwarden_transport::SharedSecret;
+use rustix::net::sockopt;
 
-const SECRET: &str = "RANKWARDEN_SECRET";
-/// Whoever can reach the port can test guesses at it without asking us.
-const SHORTEST_SECRET: usize = 16;
+use super::key;
+
+/// The kernel gives a silent machine up after five such waits.
+const KEEPALIVE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Rendezvous {
@@ -23,6 +24,8 @@ pub struct Rendezvous {
     pub port: u16,
     pub job: String,
     pub join_timeout: Duration,
+    /// How long the host waits to tell a suspended guest that the job is over.
+    pub exit_timeout: Duration,
 }
 
 /// What this machine has found out before it starts anything.
@@ -35,19 +38,11 @@ pub struct Meeting {
 
 impl Rendezvous {
     pub async fn meet(&self) -> anyhow::Result<Meeting> {
-        let secret = std::env::var_os(SECRET).unwrap_or_default();
-        ensure!(
-            secret.is_empty() || secret.len() >= SHORTEST_SECRET,
-            "{SECRET} needs at least {SHORTEST_SECRET} characters, as from `openssl rand -hex 16`"
-        );
+        let secret = SharedSecret::new(&key::find()?, &self.job)?;
         let address = self.look_up().await?;
-        let listener = self.listen(address, !secret.is_empty())?;
-        if listener.is_some() && secret.is_empty() {
-            tracing::warn!(
-                "listening only on {address}, where anyone can join; set {SECRET} on every node to change both"
-            );
-        }
-        Ok(Meeting { address, secret: SharedSecret::new(secret.as_bytes(), &self.job)?, listener })
+        let listener = self.listen(address)?;
+        listener.iter().try_for_each(probe_silent_peers)?;
+        Ok(Meeting { address, secret, listener })
     }
 
     /// A pod's or a cloud machine's name can appear some time after its peers have started.
@@ -69,15 +64,9 @@ impl Rendezvous {
         }
     }
 
-    fn listen(&self, address: SocketAddr, has_secret: bool) -> anyhow::Result<Option<TcpListener>> {
+    fn listen(&self, address: SocketAddr) -> anyhow::Result<Option<TcpListener>> {
         let is_ours = UdpSocket::bind((address.ip(), 0)).is_ok();
         match self.node_rank {
-            Some(0) if !is_ours && !has_secret => {
-                bail!(
-                    "this is node 0, but {} is not its address; to listen on all that it has, set {SECRET}",
-                    address.ip()
-                )
-            }
             Some(1..) => return Ok(None),
             None if !is_ours => return Ok(None),
             _ => {}
@@ -87,7 +76,10 @@ impl Rendezvous {
         } else {
             Ipv6Addr::UNSPECIFIED.into()
         };
-        match TcpListener::bind((if has_secret { any } else { address.ip() }, address.port())) {
+        // A machine may resolve its own name to loopback, so only the word counts.
+        let is_local =
+            self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        match TcpListener::bind((if is_local { address.ip() } else { any }, address.port())) {
             // Another node of the job is on this machine, and came first.
             Err(error) if error.kind() == ErrorKind::AddrInUse && self.node_rank.is_none() => {
                 Ok(None)
@@ -97,6 +89,14 @@ impl Rendezvous {
                 .with_context(|| format!("cannot listen on port {}", address.port())),
         }
     }
+}
+
+/// Connections take these settings from their listener.
+fn probe_silent_peers(listener: &TcpListener) -> rustix::io::Result<()> {
+    sockopt::set_socket_keepalive(listener, true)?;
+    sockopt::set_tcp_keepidle(listener, KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(listener, KEEPALIVE)?;
+    sockopt::set_tcp_keepcnt(listener, 4)
 }
 
 /// What a guest says of itself, in the token of each request.

@@ -1,24 +1,31 @@
 //! The thin shell round the coordinator, outside Kubernetes. There is nowhere to store a record but memory.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant, SystemTime};
 
-use rankwarden_coordinator::{Config, Coordinator, Now, Phase, Reason, Record, Rejected};
+use rankwarden_coordinator::{
+    Config, Coordinator, Fate, Now, Phase, Placement, Reason, Record, Rejected,
+};
 use rankwarden_protocol::{
     Cause, Directive, Rank, Report, Slot, Verdict, format_duration, rank_ranges,
 };
 
-use super::Story;
+use super::clock::AwakeClock;
+use super::guests::Guests;
+use super::{Story, key};
 
 pub struct Shell {
     coordinator: Coordinator,
-    /// That of node 0.
+    /// That of node 0, or unspecified for the one at which each machine reaches it.
     address: IpAddr,
     join_timeout: Duration,
     began: Instant,
-    phase_since: Instant,
-    /// The suspicion that the user has been told of.
-    told: Option<(Cause, Vec<Rank>)>,
+    clock: AwakeClock,
+    phase_since: Duration,
+    guests: Guests,
+    /// The suspicion that the user has been told of, and its deadline.
+    told: Option<(Cause, Vec<Rank>, String)>,
     pub story: Story,
 }
 
@@ -31,7 +38,9 @@ impl Shell {
             address,
             join_timeout,
             began,
-            phase_since: began,
+            clock: AwakeClock::start(),
+            phase_since: Duration::ZERO,
+            guests: Guests::default(),
             told: None,
             story: Story::default(),
         }
@@ -45,18 +54,35 @@ impl Shell {
     }
 
     pub fn hear(&mut self, slot: Slot, report: Report) -> Result<Directive, Rejected> {
+        if slot > 0 {
+            self.guests.see(slot, 0, self.clock.read());
+        }
         self.coordinator.hear(slot, self.address, report, now(self.began))?;
         Ok(self.coordinator.directive(slot))
     }
 
+    pub fn connect(&mut self, slot: Slot) {
+        self.guests.see(slot, 1, self.clock.read());
+    }
+
+    pub fn disconnect(&mut self, slot: Slot) {
+        self.guests.see(slot, -1, self.clock.read());
+    }
+
+    /// The other machines that are still there.
+    pub fn present(&mut self) -> BTreeSet<Slot> {
+        self.guests.present(self.clock.read())
+    }
+
     /// Makes every decision that is due.
     pub fn advance(&mut self) -> Phase {
-        let now = now(self.began);
+        let (now, awake) = (now(self.began), self.clock.read());
+        self.coordinator.set_scene(self.guests.losses(awake), Placement::Placed);
         while let Some(record) =
-            self.give_up(now).or_else(|| self.coordinator.decide(&|_| None, now))
+            self.give_up(now, awake).or_else(|| self.coordinator.decide(&|_| None, now))
         {
             if record.phase != self.coordinator.record().phase {
-                (self.phase_since, self.told) = (Instant::now(), None);
+                (self.phase_since, self.told) = (awake, None);
                 if record.phase == Phase::Running && record.attempt > 1 {
                     tracing::info!("starting attempt {}", record.attempt);
                 }
@@ -70,17 +96,19 @@ impl Shell {
         self.coordinator.record().phase
     }
 
-    fn give_up(&self, now: Now) -> Option<Record> {
-        let record = self.coordinator.record();
-        let is_late =
-            record.phase == Phase::Starting && self.phase_since.elapsed() > self.join_timeout;
-        let missing =
-            is_late.then(|| self.coordinator.awaited_slots(now)).filter(|it| !it.is_empty())?;
-        tracing::error!(
-            "giving up: nodes {} have not come in {}",
-            rank_ranges(&missing),
-            format_duration(self.join_timeout)
-        );
+    /// No machine is replaced, so a barrier that waits for a lost one would wait for ever.
+    fn give_up(&self, now: Now, awake: Duration) -> Option<Record> {
+        let record = Some(self.coordinator.record()).filter(|it| it.phase == Phase::Starting)?;
+        let mut losses = self.guests.losses(awake).into_values();
+        let missing = self.coordinator.awaited_slots(now);
+        if let Some(loss) = losses.find(|it| it.fate == Fate::Unreachable { evicted: true }) {
+            tracing::error!("giving up: {}", loss.detail);
+        } else if awake - self.phase_since > self.join_timeout && !missing.is_empty() {
+            let (nodes, time) = (rank_ranges(&missing), format_duration(self.join_timeout));
+            tracing::error!("giving up: nodes {nodes} have not come in {time}. {}", key::ADVICE);
+        } else {
+            return None;
+        }
         Some(record.enter(Phase::Failed, Reason::NotRecoverable))
     }
 
@@ -99,9 +127,10 @@ impl Shell {
         // A crash or a mismatch is acted on in a moment, and told of then.
         let is_wait = self.coordinator.is_stalled();
         let suspicion = self.coordinator.suspicion();
-        match suspicion.map(|verdict| (verdict, (verdict.cause, verdict.culprit_ranks.clone()))) {
+        let deadline = self.coordinator.deadline_text().unwrap_or_default();
+        match suspicion.map(|it| (it, (it.cause, it.culprit_ranks.clone(), deadline))) {
             Some((verdict, named)) if is_wait && self.told.as_ref() != Some(&named) => {
-                tracing::warn!("waiting, {}", rankwarden_render::headline(verdict));
+                tracing::warn!("waiting, {} {}", rankwarden_render::headline(verdict), named.2);
                 self.told = Some(named);
             }
             None if self.told.take().is_some() => {

@@ -1,24 +1,23 @@
-//! `run`'s flags. Those that torchrun has are written as there, and have its `PET_*` variables.
+//! `run`'s flags. Those that torchrun has are written as there, and have its `PET_*` variables. As
+//! there, a flag may be abbreviated, and the last of several counts.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use clap::builder::FalseyValueParser;
-use clap::value_parser;
 use rankwarden_protocol::{MAX_RANKS_PER_SLOT, parse_duration};
+use rustix::process::Signal;
 
-use crate::local::Rendezvous;
-
-const MAX_NODES: u32 = 4096;
-/// torchrun's.
-const STATIC_PORT: u16 = 29_500;
-const C10D_PORT: u16 = 29_400;
-const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
+use super::logs::LogFlags;
+use super::nodes::Nodes;
+use super::numa::Binding;
 
 #[derive(Debug, clap::Args)]
 #[command(
+    infer_long_args = true,
+    args_override_self = true,
     override_usage = "rankwarden run [OPTIONS] (<SCRIPT.py> [ARGS]... | -m <MODULE> [ARGS]... | -- <COMMAND>...)"
 )]
 pub struct Args {
@@ -32,21 +31,24 @@ pub struct Args {
     )]
     #[arg(value_parser = ranks)]
     pub nproc_per_node: Ranks,
-    /// How many restarts to allow without ten minutes of progress between them.
-    #[arg(
-        long,
-        alias = "max_restarts",
-        env = "PET_MAX_RESTARTS",
-        value_name = "N",
-        default_value_t = 0
-    )]
-    pub max_restarts: u32,
-    /// How long ranks may wait for one that does nothing [default: 2m, but 10m for an absent rank in the first hour].
+    /// How many restarts to allow without ten minutes of progress between them [default: 0, or the policy's].
+    #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "N")]
+    pub max_restarts: Option<u32>,
+    /// A YAML file with an NcclJob's `recovery` block: budgets, back-off and rules.
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+    /// A shell command to run for each incident, which it gets as JSON on standard input.
+    #[arg(long, value_name = "COMMAND")]
+    pub on_incident: Option<OsString>,
+    /// How long ranks may wait for one that is not working [default: the job's own collective timeout, or 2m if the wait cannot end].
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub stall_timeout: Option<Duration>,
-    /// How long ranks may wait for one that is working, say on a checkpoint [default: 30m].
+    /// How long ranks may wait for one that is working, say on a checkpoint [default: the job's own collective timeout].
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub busy_timeout: Option<Duration>,
+    /// The time from SIGTERM to SIGKILL [default: 30].
+    #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
+    pub shutdown_timeout: Option<Duration>,
     /// Name faults and say what would be done, but leave the ranks alone.
     #[arg(long)]
     pub observe: bool,
@@ -65,16 +67,33 @@ pub struct Args {
     /// The program is any command, as after --.
     #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", value_parser = FalseyValueParser::new())]
     pub no_python: bool,
-    /// torchrun's, taken only to be refused with a reason.
-    #[arg(long, hide = true, alias = "run_path")]
-    pub run_path: bool,
+    /// The ranks' ROLE_NAME, which is also in the prefix of --tee.
+    #[arg(long, env = "PET_ROLE", value_name = "NAME")]
+    pub role: Option<String>,
+    /// Bind each rank to CPUs near its GPU.
+    #[arg(long, alias = "numa_binding", value_name = "MODE")]
+    pub numa_binding: Option<Binding>,
+    /// Show each rank only its own GPU, and give each the LOCAL_RANK 0.
+    #[arg(long, alias = "virtual_local_rank", env = "PET_VIRTUAL_LOCAL_RANK", value_parser = FalseyValueParser::new())]
+    pub virtual_local_rank: bool,
+    /// Signals that are forwarded to the ranks and end the job. These four always do.
+    #[arg(
+        long,
+        alias = "signals_to_handle",
+        env = "PET_SIGNALS_TO_HANDLE",
+        value_name = "NAME,..."
+    )]
+    #[arg(default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT", value_delimiter = ',', action = clap::ArgAction::Set, value_parser = signal)]
+    pub signals_to_handle: Vec<(&'static str, i32)>,
     /// A Python script and its arguments or, after --, any command.
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "print_completion", trailing_var_arg = true)]
     pub program: Vec<OsString>,
     #[command(flatten)]
-    pub nodes: Nodes,
+    pub unsupported: Unsupported,
     #[command(flatten)]
-    pub idle: Idle,
+    pub logs: LogFlags,
+    #[command(flatten)]
+    pub nodes: Nodes,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -85,144 +104,45 @@ pub enum Ranks {
     Auto,
 }
 
+/// Flags of torchrun's that change nothing here, or that are taken only to be refused with a reason.
 #[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Several machines")]
-pub struct Nodes {
-    /// How many machines the job has.
-    #[arg(long, env = "PET_NNODES", value_name = "N", default_value = "1", value_parser = nodes)]
-    nnodes: u32,
-    /// This machine's place among them. Node 0 coordinates. c10d deals the places out itself.
-    #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "N", default_value_t = 0)]
-    node_rank: u32,
-    /// Node 0's name or address.
-    #[arg(
-        long,
-        alias = "master_addr",
-        env = "PET_MASTER_ADDR",
-        value_name = "HOST",
-        default_value = "127.0.0.1"
-    )]
-    master_addr: String,
-    /// The port on which node 0 coordinates.
-    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT", default_value_t = STATIC_PORT)]
-    #[arg(value_parser = value_parser!(u16))]
-    master_port: u16,
-    /// Stands for the last two.
-    #[arg(
-        long,
-        alias = "rdzv_endpoint",
-        env = "PET_RDZV_ENDPOINT",
-        value_name = "HOST[:PORT]",
-        default_value = ""
-    )]
-    #[arg(hide_default_value = true)]
-    rdzv_endpoint: String,
-    /// static: each machine is given its place. c10d: the endpoint's machine is node 0.
-    #[arg(
-        long,
-        alias = "rdzv_backend",
-        env = "PET_RDZV_BACKEND",
-        value_name = "KIND",
-        default_value = "static"
-    )]
-    #[arg(value_parser = ["static", "c10d"])]
-    rdzv_backend: String,
-    /// The job's name, which all its machines must give.
-    #[arg(
-        long,
-        alias = "rdzv_id",
-        env = "PET_RDZV_ID",
-        value_name = "NAME",
-        default_value = "none"
-    )]
-    rdzv_id: String,
-    /// Of these, join_timeout or timeout is read: the seconds to wait for all machines [default: 600].
-    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", value_name = "KEY=VALUE,...")]
-    rdzv_conf: Option<String>,
-    /// Only this machine, whatever the flags above say.
-    #[arg(long, env = "PET_STANDALONE", value_parser = FalseyValueParser::new())]
-    standalone: bool,
-}
-
-/// Flags of torchrun's that are taken, so that its scripts run, and have no effect.
-#[derive(Debug, clap::Args)]
-pub struct Idle {
-    #[arg(long, hide = true, short)]
-    tee: Option<OsString>,
-    #[arg(long, hide = true, short)]
-    redirects: Option<OsString>,
-    #[arg(long, hide = true, alias = "log_dir")]
-    log_dir: Option<OsString>,
-    #[arg(long, hide = true, alias = "local_ranks_filter")]
-    local_ranks_filter: Option<OsString>,
-    #[arg(long, hide = true)]
-    role: Option<OsString>,
-    #[arg(long, hide = true, alias = "local_addr")]
-    local_addr: Option<OsString>,
+pub struct Unsupported {
+    #[arg(long, hide = true, alias = "run_path", env = "PET_RUN_PATH", value_parser = FalseyValueParser::new())]
+    run_path: bool,
+    #[arg(long, hide = true, alias = "logs_specs")]
+    logs_specs: Option<String>,
+    #[arg(long, hide = true, alias = "event_log_handler", env = "PET_EVENT_LOG_HANDLER")]
+    event_log_handler: Option<String>,
+    #[arg(long, hide = true, alias = "print_completion")]
+    print_completion: Option<String>,
+    /// An exit is seen at once.
     #[arg(long, hide = true, alias = "monitor_interval")]
-    monitor_interval: Option<OsString>,
-    #[arg(long, hide = true, alias = "start_method")]
-    start_method: Option<OsString>,
+    monitor_interval: Option<f64>,
+    /// torchrun uses it only with --run-path.
+    #[arg(long, hide = true, alias = "start_method", value_parser = ["spawn", "fork", "forkserver"])]
+    start_method: Option<String>,
 }
 
-impl Idle {
-    pub fn given(&self) -> Vec<&'static str> {
-        let flags = [
-            ("--tee", &self.tee),
-            ("--redirects", &self.redirects),
-            ("--log-dir", &self.log_dir),
-            ("--local-ranks-filter", &self.local_ranks_filter),
-            ("--role", &self.role),
-            ("--local-addr", &self.local_addr),
-            ("--monitor-interval", &self.monitor_interval),
-            ("--start-method", &self.start_method),
-        ];
-        flags.into_iter().filter(|(_, value)| value.is_some()).map(|(name, _)| name).collect()
-    }
-}
-
-impl Nodes {
-    /// `None` for one machine, which needs no network.
-    pub fn rendezvous(&self) -> anyhow::Result<Option<Rendezvous>> {
-        if self.standalone || self.nnodes == 1 {
-            return Ok(None);
-        }
-        let is_static = self.rdzv_backend == "static";
-        let (host, port) = match self.rdzv_endpoint.trim() {
-            "" if is_static => (self.master_addr.as_str(), self.master_port),
-            "" => bail!("--rdzv-backend c10d needs --rdzv-endpoint"),
-            text => endpoint(text, if is_static { self.master_port } else { C10D_PORT })?,
-        };
-        ensure!(port != 0, "several machines need a port that they all know, and not 0");
-        let (rank, nodes) = (self.node_rank, self.nnodes);
+impl Unsupported {
+    pub fn check(&self) -> anyhow::Result<()> {
         ensure!(
-            rank < nodes || !is_static,
-            "--node-rank is {rank}, but the nodes are 0 to {}",
-            nodes - 1
+            !self.run_path,
+            "--run-path is not supported: leave it out, and the script runs as usual"
         );
-        let mut settings =
-            self.rdzv_conf.iter().flat_map(|it| it.split(',')).filter_map(|it| it.split_once('='));
-        let seconds = settings.find(|(key, _)| ["join_timeout", "timeout"].contains(&key.trim()));
-        let seconds = seconds.map(|(_, seconds)| seconds.trim().parse::<u32>()).transpose();
-        let seconds = seconds.context("the timeout in --rdzv-conf must be a number of seconds")?;
-        Ok(Some(Rendezvous {
-            nodes,
-            node_rank: is_static.then_some(rank),
-            host: host.trim_matches(['[', ']']).into(),
-            port,
-            job: self.rdzv_id.clone(),
-            join_timeout: seconds.map_or(JOIN_TIMEOUT, |it| Duration::from_secs(it.into())),
-        }))
-    }
-}
-
-fn endpoint(text: &str, default_port: u16) -> anyhow::Result<(&str, u16)> {
-    // Without brackets, the colons of an IPv6 address do not begin a port.
-    match text.rsplit_once(':').filter(|(host, _)| host.ends_with(']') || !host.contains(':')) {
-        Some((host, port)) => {
-            Ok((host, port.parse().with_context(|| format!("{port} is not a port"))?))
+        if self.print_completion.is_some() {
+            bail!("--print-completion is not supported: use `rankwarden completion SHELL`");
         }
-        None => Ok((text, default_port)),
+        for (flag, value, default) in [
+            ("--logs-specs", &self.logs_specs, "default"),
+            ("--event-log-handler", &self.event_log_handler, "null"),
+        ] {
+            ensure!(
+                value.as_deref().is_none_or(|name| name == default),
+                "{flag} is not supported, as it names a Python plugin of torchrun's; to keep it, \
+                 run torchrun as the command: rankwarden run -- torchrun ..."
+            );
+        }
+        Ok(())
     }
 }
 
@@ -231,6 +151,7 @@ fn ranks(text: &str) -> Result<Ranks, String> {
         ("gpu", _) => Ok(Ranks::Gpus),
         ("cpu", _) => Ok(Ranks::Cpus),
         ("auto", _) => Ok(Ranks::Auto),
+        ("xpu", _) => Err("only NVIDIA's GPUs are counted, so write the number".into()),
         (_, Ok(count @ 1..=MAX_RANKS_PER_SLOT)) => Ok(Ranks::Count(count)),
         (_, Ok(count)) => Err(format!("{count} is not in 1..={MAX_RANKS_PER_SLOT}")),
         (_, Err(_)) => Err("write a number, gpu, cpu or auto".into()),
@@ -243,60 +164,40 @@ fn module(text: &str) -> Result<String, String> {
     name.ok_or("write it as after `import`, such as transformers or megatron.core".into())
 }
 
-fn nodes(text: &str) -> Result<u32, String> {
-    let (least, most) = text.split_once(':').unwrap_or((text, text));
-    match least.parse() {
-        _ if least != most => Err("a job keeps its size, so write one number".into()),
-        Ok(count @ 1..=MAX_NODES) => Ok(count),
-        _ => Err(format!("write a number from 1 to {MAX_NODES}")),
+/// torchrun takes a number of seconds.
+pub fn seconds(text: &str) -> Result<Duration, String> {
+    match text.parse() {
+        Ok(seconds @ 0.0..=1e9) => Ok(Duration::from_secs_f64(seconds)),
+        Ok(_) => Err("write a number of seconds from 0 to a billion".into()),
+        Err(_) => parse_duration(text),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use clap::Parser;
+/// The flag's value, or else that of a variable which torchrun reads for it.
+pub fn or_variable(flag: Option<Duration>, name: &str) -> anyhow::Result<Option<Duration>> {
+    let text = std::env::var(name).ok().filter(|_| flag.is_none());
+    let parsed = text.map(|text| seconds(&text).map_err(|why| anyhow!("{name}: {why}")));
+    Ok(flag.or(parsed.transpose()?))
+}
 
-    #[derive(Parser)]
-    struct Line {
-        #[command(flatten)]
-        nodes: super::Nodes,
-    }
-
-    fn read(flags: &str) -> String {
-        let line = Line::try_parse_from(["run"].into_iter().chain(flags.split(' ')));
-        match line.map_err(anyhow::Error::from).and_then(|line| line.nodes.rendezvous()) {
-            Ok(Some(it)) => format!(
-                "{:?} of {} at {} {} in {:?}",
-                it.node_rank, it.nodes, it.host, it.port, it.join_timeout
-            ),
-            Ok(None) => "alone".into(),
-            Err(error) => error.to_string(),
-        }
-    }
-
-    #[test]
-    fn torchruns_ways_to_name_the_machines_are_understood() {
-        for (flags, want) in [
-            ("--nnodes=1:1 --rdzv-backend=c10d --rdzv-endpoint=localhost:0", "alone"),
-            ("--standalone --nnodes=2", "alone"),
-            ("--nnodes 2 --node_rank 1 --master_addr a", "Some(1) of 2 at a 29500 in 600s"),
-            (
-                "--nnodes 2 --rdzv_endpoint a:7 --rdzv_conf x=1,timeout=9",
-                "Some(0) of 2 at a 7 in 9s",
-            ),
-            (
-                "--nnodes 3:3 --rdzv-backend c10d --rdzv-endpoint a --node-rank 9",
-                "None of 3 at a 29400",
-            ),
-            ("--nnodes 2 --rdzv-endpoint [fd00::1]:7", "at fd00::1 7"),
-            ("--nnodes 2 --rdzv-endpoint [fd00::1]", "at fd00::1 29500"),
-            ("--nnodes 2 --rdzv-endpoint fd00::1", "at fd00::1 29500"),
-            ("--nnodes 1:4", "a job keeps its size"),
-            ("--nnodes 2 --node-rank 2", "the nodes are 0 to 1"),
-            ("--nnodes 2 --rdzv-backend c10d", "needs --rdzv-endpoint"),
-            ("--nnodes 2 --rdzv-endpoint a:http", "http is not a port"),
-        ] {
-            assert!(read(flags).contains(want), "{flags}: {}", read(flags));
-        }
-    }
+fn signal(text: &str) -> Result<(&'static str, i32), String> {
+    const SIGNALS: [(&str, Signal); 14] = [
+        ("SIGTERM", Signal::TERM),
+        ("SIGINT", Signal::INT),
+        ("SIGHUP", Signal::HUP),
+        ("SIGQUIT", Signal::QUIT),
+        ("SIGUSR1", Signal::USR1),
+        ("SIGUSR2", Signal::USR2),
+        ("SIGABRT", Signal::ABORT),
+        ("SIGALRM", Signal::ALARM),
+        ("SIGCONT", Signal::CONT),
+        ("SIGPWR", Signal::POWER),
+        ("SIGTSTP", Signal::TSTP),
+        ("SIGURG", Signal::URG),
+        ("SIGWINCH", Signal::WINCH),
+        ("SIGXCPU", Signal::XCPU),
+    ];
+    let found = SIGNALS.iter().find(|(name, _)| *name == text.trim());
+    let names = || format!("write one of {}", SIGNALS.map(|(name, _)| name).join(", "));
+    found.map(|(name, signal)| (*name, signal.as_raw())).ok_or_else(names)
 }

@@ -1,6 +1,11 @@
 //! `rankwarden run`: stands in for torchrun.
 
 mod flags;
+mod logs;
+mod nodes;
+mod numa;
+mod options;
+mod policy;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -8,9 +13,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use rankwarden_coordinator::Timeouts;
+use rankwarden_operator::api::Recovery;
 use rankwarden_protocol::{MAX_RANKS_PER_SLOT, env};
 use rankwarden_sidecar::check;
-use rankwarden_sidecar::launcher::Outcome;
+use rankwarden_sidecar::launcher::{self, Outcome};
 use rustix::fs::{Access, access};
 
 pub use self::flags::Args;
@@ -18,12 +24,14 @@ use self::flags::Ranks;
 use crate::local;
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    ensure!(
-        !args.run_path,
-        "--run-path is not supported: leave it out, and the script runs as usual"
-    );
+    args.unsupported.check()?;
+    let recovery = args.policy.as_deref().map(policy::read).transpose()?;
+    let mut policy = recovery.as_ref().map(Recovery::policy).unwrap_or_default();
+    policy.max_restarts = args.max_restarts.unwrap_or(policy.max_restarts);
+    policy.observe |= args.observe;
+    let stop = recovery.as_ref().and_then(Recovery::stop_timeout);
     let timeouts =
-        Timeouts { stall: args.stall_timeout, busy: args.busy_timeout, ..Timeouts::default() };
+        Timeouts { stall: args.stall_timeout, busy: args.busy_timeout, start: None, stop };
     if let (Some(stall), Some(busy)) = (timeouts.stall, timeouts.busy) {
         ensure!(stall <= busy, "--stall-timeout cannot be longer than --busy-timeout");
     }
@@ -42,27 +50,31 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         "a module needs Python, so -m cannot go with --no-python"
     );
     let command = match args.no_python || is_command && !args.module {
-        true => checked(args.program)?,
-        false => with_python(args.program, args.module)?,
+        true => checked(args.program.clone())?,
+        false => with_python(args.program.clone(), args.module)?,
     };
-    if let idle @ [_, ..] = &args.idle.given()[..] {
-        tracing::warn!("these flags of torchrun's have no effect here: {}", idle.join(", "));
-    }
     let wants_standby = args.standby || !args.standby_modules.is_empty();
-    if wants_standby && args.observe {
+    if wants_standby && policy.observe {
         tracing::warn!("there will be no standby: --observe restarts nothing");
     }
+    let (ranks, rendezvous) = (count(args.nproc_per_node)?, args.nodes.rendezvous()?);
     let job = local::Job {
+        options: options::of(&args, ranks, launcher::is_launcher(&command))?,
         command,
-        ranks: count(args.nproc_per_node)?,
-        max_restarts: args.max_restarts,
-        observe: args.observe,
+        ranks,
+        standby: (wants_standby && !policy.observe).then_some(args.standby_modules),
+        policy,
         timeouts,
-        standby: (wants_standby && !args.observe).then_some(args.standby_modules),
-        rendezvous: args.nodes.rendezvous()?,
+        grace: flags::or_variable(args.shutdown_timeout, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?,
+        rendezvous,
+        local_addr: args.nodes.local_addr(),
+        on_incident: args.on_incident,
         report: args.report,
     };
     let (outcome, story) = local::run(job).await?;
+    if outcome == Outcome::Succeeded && launcher::has_lost_output() {
+        bail!("the job has finished, but some of its output could not be written");
+    }
     let last = story
         .incidents
         .last()
@@ -76,10 +88,10 @@ fn count(ranks: Ranks) -> anyhow::Result<u32> {
     let count = match ranks {
         Ranks::Count(count) => return Ok(count),
         Ranks::Gpus => {
-            check::count_gpus().context("--nproc-per-node is gpu, and none can be found")?
+            check::list_gpus().context("--nproc-per-node is gpu, and none can be found")?.len()
         }
         Ranks::Cpus => cpus(),
-        Ranks::Auto => check::count_gpus().unwrap_or_else(|_| cpus()),
+        Ranks::Auto => check::list_gpus().map_or_else(|_| cpus(), |gpus| gpus.len()),
     };
     ensure!(
         (1..=MAX_RANKS_PER_SLOT as usize).contains(&count),

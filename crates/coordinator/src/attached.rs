@@ -107,7 +107,7 @@ impl Coordinator {
             Phase::Running => self
                 .restart_on_request(!self.config.policy.observe)
                 .or_else(|| self.watch_attached(sites, now))
-                .or_else(|| self.dump_on_request(now)),
+                .or_else(|| self.dump(now)),
             Phase::Stopping => {
                 let timeout = self.config.preemption_grace + self.config.timeouts.for_stop();
                 let is_done = !self.census.has_old_pods || self.view(now).age > timeout;
@@ -184,20 +184,7 @@ impl Coordinator {
             slots.lost.retain(|_, loss| loss.cause != Cause::Preempted);
         }
         let age = now.monotonic.saturating_sub(*phase_since);
-        let mut seen = attempt.look(&View { config, record, slots, age, now }, pauses);
-        if attempt.suspicion.fatal_since.is_none() {
-            let named = attempt.suspicion.named.clone();
-            attempt.last_wait = named.filter(|(verdict, _)| !verdict.culprit_ranks.is_empty());
-        }
-        // A watchdog aborts the victims of a long wait, and their last words are not heard here.
-        if let Seen::Fault(fault) = &mut seen
-            && fault.verdict.cause == Cause::Unknown
-            && let Some((mut verdict, detected_at)) = attempt.last_wait.clone()
-        {
-            verdict.cite("exits", &fault.verdict.summary);
-            (fault.verdict, fault.detected_at) = (verdict, detected_at);
-        }
-        seen
+        attempt.look(&View { config, record, slots, age, now }, pauses)
     }
 
     /// All that can be done to such a job is to have it restarted.

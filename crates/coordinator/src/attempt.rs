@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
-use rankwarden_protocol::{
-    Action, Cause, Exit, Leaving, RankEvidence, Verdict, format_duration, name_ranks,
-};
+use rankwarden_protocol::{Cause, Exit, RankEvidence, Verdict};
 
-use crate::deadline::{Excuse, Past, Pauses};
+use crate::deadline::{Deadline, Limit, Past};
+use crate::pauses::{Excuse, Pauses};
 use crate::slots::{FRESH, Slots};
 use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
@@ -22,6 +21,9 @@ const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 /// A Service sends agents to a leader that hangs until its readiness probe has failed, so some find
 /// the new leader long after others.
 const FOUND_WITHIN: Duration = Duration::from_secs(30);
+/// Evidence is saved this long before the job's own timeout expires, as ranks then abort.
+const BEFORE_OWN_TIMEOUT: Duration = Duration::from_secs(10);
+const SIGABRT: i32 = 6;
 /// Setting up takes a few collectives. A rank that has issued this many is training, and the pauses
 /// before that teach nothing.
 pub const START_UP_OPERATIONS: u64 = 16;
@@ -35,8 +37,16 @@ pub struct Attempt {
     pub gathering_since: Option<Duration>,
     /// Since when no process of an attached job is left.
     pub empty_since: Option<Duration>,
+    /// That of the present stall.
+    pub deadline: Option<Deadline>,
+    /// Whether the job's own timeout is about to end the wait that is named.
+    pub is_about_to_time_out: bool,
+    /// The number of the dump that saves the evidence of that wait.
+    pub dump_before_timeout: Option<u32>,
+    /// Whether all ranks have come past the collectives of their start-up.
+    pub has_trained: bool,
     /// The last wait that was named with its culprits, until the job moves again.
-    pub last_wait: Option<(Verdict, f64)>,
+    last_wait: Option<(Verdict, f64)>,
     loss_seen_at: Option<Duration>,
     excuse: Excuse,
     /// The highest step that a trainer has told, and when it rose to that.
@@ -115,43 +125,82 @@ impl Attempt {
         };
         let is_fatal = matches!(finding.urgency, Urgency::Fatal { .. });
         let waited = stall.as_ref().map(|stall| stall.waited);
-        let limit = hints::longest_limit(&ranks, &config.timeouts);
+        let limit = hints::longest_limit(&ranks);
         let excused = self.excuse.follow(limit, waited.unwrap_or_default(), now.monotonic);
         self.follow_progress(&ranks, waited.map(|it| it.saturating_sub(excused)), view, pauses);
         let place = stall.as_ref().and_then(|stall| stall.place.clone());
         let last = record.history.repeated_stall.as_ref();
         let past = Past {
-            age: now.since(record.started_at.unwrap_or(now.unix)),
+            has_restart_left: config.policy.has_restart_left(&record.history),
             longest_pause: pauses.longest(),
             repeats: last.filter(|(last, _)| Some(last) == place.as_ref()).map_or(0, |(_, n)| *n),
         };
-        let (mut finding, mut deadline) = blame_silence(view, &ranks, past, finding);
-        if matches!(finding.urgency, Urgency::Stalled(_)) {
-            deadline = hints::deadline(&mut finding.verdict, &ranks, deadline, &config.timeouts);
-            deadline = deadline.saturating_add(excused);
-        }
+        let (mut finding, usual) = blame_silence(view, &ranks, past, finding);
+        self.deadline = usual.map(|usual| hints::deadline(&mut finding.verdict, &ranks, usual));
+        let deadline = self.deadline.map_or(Duration::ZERO, |deadline| match deadline.limit {
+            Limit::Now => deadline.after,
+            _ => deadline.after.saturating_add(excused),
+        });
         let may_lack_culprit = finding.verdict.culprit_ranks.is_empty()
             && view.age < FOUND_WITHIN
             && slots.is_any_unheard(config.slots);
         let is_ripe = self.suspicion.follow(finding, deadline, now) && !may_lack_culprit;
-        let nobody_waits = !is_fatal && stall.as_ref().is_none_or(|stall| !stall.waiting);
-        let patience = if is_ripe { Duration::ZERO } else { config.timeouts.for_idle() };
-        if may_finish
-            && nobody_waits
-            && let Some(verdict) = lingering(&ranks, patience)
-        {
-            return Seen::Lingering(verdict);
+        if self.suspicion.fatal_since.is_none() {
+            self.follow_wait(stall.as_ref());
         }
+        let is_finished = stall.as_ref().is_some_and(|stall| stall.is_finished);
         match self.suspicion.named.clone() {
+            Some((verdict, _)) if is_ripe && is_finished => Seen::Lingering(verdict),
             Some((verdict, detected_at)) if is_ripe => {
                 let stall = place.map(|place| (place, past.repeats + 1));
-                Seen::Fault(Fault { verdict, detected_at, stall })
+                Seen::Fault(self.explain_aborts(
+                    Fault { verdict, detected_at, stall },
+                    &ranks,
+                    config,
+                ))
             }
             None if all_report && !is_fatal && stall.is_none_or(|stall| stall.waited < FRESH) => {
                 Seen::Moving
             }
             _ => Seen::Unclear,
         }
+    }
+
+    fn follow_wait(&mut self, stall: Option<&Stall>) {
+        let named = self.suspicion.named.as_ref();
+        let expires_soon = |stall: &Stall| {
+            let own = stall.timeout.filter(|_| stall.waiting && !stall.is_undated);
+            own.is_some_and(|own| {
+                let ahead = BEFORE_OWN_TIMEOUT.min(own.setting.length / 4);
+                stall.waited.saturating_add(ahead) >= own.expires_at
+            })
+        };
+        self.is_about_to_time_out = named.is_some() && stall.is_some_and(expires_soon);
+        self.dump_before_timeout.take_if(|_| named.is_none());
+        self.last_wait = named.filter(|(verdict, _)| !verdict.culprit_ranks.is_empty()).cloned();
+    }
+
+    /// A watchdog aborts the ranks that have waited too long, and may not say why. In an attached
+    /// job their output is never seen. The wait that was named before that stands.
+    fn explain_aborts(&self, fault: Fault, ranks: &[&RankEvidence], config: &Config) -> Fault {
+        let Some((mut verdict, detected_at)) = self.last_wait.clone() else { return fault };
+        let is_silent_abort = |rank: &&RankEvidence| {
+            rank.process.exit().and_then(Exit::signal) == Some(SIGABRT)
+                && rank.failure.is_none()
+                && !verdict.culprit_ranks.contains(&rank.rank)
+        };
+        let mut named =
+            ranks.iter().copied().filter(|it| fault.verdict.culprit_ranks.contains(&it.rank));
+        let is_explained = match fault.verdict.cause {
+            Cause::Unknown => self.is_about_to_time_out || config.attached.is_some(),
+            Cause::Crashed => self.is_about_to_time_out && named.all(|rank| is_silent_abort(&rank)),
+            _ => false,
+        };
+        if !is_explained {
+            return fault;
+        }
+        verdict.cite("exits", &fault.verdict.summary);
+        Fault { verdict, detected_at, ..fault }
     }
 
     fn follow_progress(
@@ -165,6 +214,7 @@ impl Attempt {
         let all_report = ranks.len() == view.config.world_size() as usize;
         let under_way =
             all_report && ranks.iter().all(|rank| rank.operations >= START_UP_OPERATIONS);
+        self.has_trained |= under_way;
         match stall {
             Some(waited) if under_way && !hints::is_any_in_phase(ranks) => {
                 pauses.observe(waited, now);
@@ -187,16 +237,16 @@ impl Attempt {
     }
 }
 
-/// Returns the finding with its deadline. A silent node may only be cut off from us, so it is blamed
+/// Returns the finding, with its deadline if it is a stall. A silent node may only be cut off from us, so it is blamed
 /// once its peers stall or fail or, if it has none, once the cluster has given it up.
 fn blame_silence(
     view: &View,
     ranks: &[&RankEvidence],
     past: Past,
     finding: Finding,
-) -> (Finding, Duration) {
+) -> (Finding, Option<Deadline>) {
     let View { config, slots, now, .. } = *view;
-    let deadline = |cause, stall: &Stall| config.timeouts.deadline(cause, stall, past);
+    let deadline = |cause, stall: &Stall| Some(config.timeouts.deadline(cause, stall, past));
     let silence = slots.silence(config.ranks_per_slot, now.monotonic);
     let silence = silence.filter(|_| view.age > FRESH && finding.verdict.culprit_ranks.is_empty());
     let is_given_up = ranks.iter().all(|rank| rank.process.exit().is_some())
@@ -204,9 +254,9 @@ fn blame_silence(
     match (silence, finding.urgency.clone()) {
         (Some(verdict), _) if is_given_up => {
             let urgency = Urgency::Fatal { patience: Duration::ZERO };
-            (Finding { verdict, urgency, ..finding }, Duration::ZERO)
+            (Finding { verdict, urgency, ..finding }, None)
         }
-        (Some(verdict), Urgency::Fatal { .. }) => (Finding { verdict, ..finding }, Duration::ZERO),
+        (Some(verdict), Urgency::Fatal { .. }) => (Finding { verdict, ..finding }, None),
         (Some(verdict), Urgency::Stalled(stall)) => {
             let deadline = deadline(verdict.cause, &Stall { idle: Duration::MAX, ..stall });
             (Finding { verdict, ..finding }, deadline)
@@ -215,32 +265,10 @@ fn blame_silence(
             let deadline = deadline(finding.verdict.cause, &stall);
             (finding, deadline)
         }
-        _ => (finding, Duration::ZERO),
+        _ => (finding, None),
     }
 }
 
 fn has_finished(rank: &RankEvidence) -> bool {
     rank.process.exit() == Some(Exit::SUCCESS)
-}
-
-/// The verdict on a job whose every rank has finished, or has been idle in its shutdown for `patience`.
-fn lingering(ranks: &[&RankEvidence], patience: Duration) -> Option<Verdict> {
-    let left: Vec<_> = ranks.iter().filter(|rank| !has_finished(rank)).collect();
-    let is_done = |rank: &&&RankEvidence| match rank.leaving {
-        Some(Leaving::Exiting) => true,
-        // Programs go on after that call, but as a rule only in rank 0, to save their result.
-        Some(Leaving::Destroying) => rank.rank != 0 && left.len() < ranks.len(),
-        _ => false,
-    };
-    let idle = left.iter().map(|rank| rank.idle).min()?;
-    if idle < patience || !left.iter().all(|rank| is_done(rank) && rank.process.exit().is_none()) {
-        return None;
-    }
-    let culprit_ranks: Vec<_> = left.iter().map(|rank| rank.rank).collect();
-    let summary =
-        format!("The work is done, but {} hung while shutting down.", name_ranks(&culprit_ranks));
-    let mut verdict =
-        Verdict { culprit_ranks, action: Action::None, ..Verdict::new(Cause::Frozen, summary) };
-    verdict.cite("processes", format!("shutting down, and idle for {}", format_duration(idle)));
-    Some(verdict)
 }

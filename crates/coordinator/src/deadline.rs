@@ -1,15 +1,20 @@
-//! How long a stall may last. Naming is early, acting is careful.
+//! How long a stall may last.
+//!
+//! With default settings, a job that would finish without rankwarden must finish with it. So the only
+//! early deadlines are for evidence that the wait cannot end, and those that the user has set.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use rankwarden_diagnosis::Stall;
-use rankwarden_protocol::Cause;
+use rankwarden_protocol::{Cause, Rank};
 
 const MINUTE: Duration = Duration::from_secs(60);
-const HOUR: Duration = Duration::from_secs(3600);
-/// A pause teaches the deadline for this long.
-const MEMORY: Duration = Duration::from_secs(24 * 3600);
+/// For a wait that the evidence says cannot end.
+const STUCK: Duration = Duration::from_secs(2 * 60);
+/// For a job whose own timeout cannot be read, and for one that does nothing at all.
+pub const LONG: Duration = Duration::from_secs(30 * 60);
+/// The job's own timeout gets this long to fire first.
+const AFTER_OWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Work this recent makes a rank busy, unless the deadline is shorter.
 const BUSY_WINDOW: Duration = Duration::from_secs(30);
 
@@ -29,26 +34,81 @@ pub struct Timeouts {
 /// What the job's past adds to a stall.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Past {
-    pub age: Duration,
     pub longest_pause: Duration,
     /// Stalls in a row at the same place.
     pub repeats: u32,
+    pub has_restart_left: bool,
+}
+
+/// What ends a wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// The rank that is waited for has exited.
+    Now,
+    Busy(Duration),
+    Start(Duration),
+    Phase(Duration),
+    /// The job's own collective timeout.
+    Own(Duration),
+    /// The same where it cannot be read.
+    OwnUnknown(Duration),
+    /// No rank does anything for this long.
+    Inactivity(Duration),
+    /// Nothing does: the job has switched its own timeout off.
+    OwnDisabled,
+    /// Nothing does: stopping the job would only lose it.
+    NoRestartLeft,
+    /// Nothing does while this rank is in a debugger.
+    Debugger(Rank),
+}
+
+/// When a stall is acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deadline {
+    /// The length of the stall at which to act, as things stand. [`Duration::MAX`] for never.
+    pub(crate) after: Duration,
+    /// The same if the late rank works.
+    pub(crate) after_if_working: Duration,
+    pub(crate) limit: Limit,
+    pub(crate) stall_limit: StallLimit,
+}
+
+/// Whether the stall timeout comes before a deadline's `limit`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StallLimit {
+    /// It does not apply to this stall, or is longer.
+    None,
+    /// It would, if the user set it.
+    Unset,
+    /// While the late rank does not work.
+    IfIdle(Duration),
+    Always(Duration),
+}
+
+impl Deadline {
+    pub(crate) fn new(limit: Limit, after: Duration) -> Self {
+        Self { after, after_if_working: after, limit, stall_limit: StallLimit::None }
+    }
+
+    pub(crate) fn never(limit: Limit) -> Self {
+        Self::new(limit, Duration::MAX)
+    }
+
+    /// The one that applies to a rank that works.
+    pub(crate) fn for_working(self) -> Self {
+        Self::new(self.limit, self.after_if_working)
+    }
 }
 
 impl Timeouts {
-    /// The deadline of an idle rank, before anything is learnt.
-    pub(crate) fn for_idle(&self) -> Duration {
-        self.stall.unwrap_or(2 * MINUTE)
-    }
-
-    /// The longest deadline of all.
-    pub fn for_busy(&self) -> Duration {
-        self.busy.unwrap_or((30 * MINUTE).max(self.stall.unwrap_or_default()))
+    /// The shortest deadline of a wait, before pauses lengthen it.
+    pub(crate) fn shortest(&self) -> Duration {
+        self.stall.unwrap_or(STUCK)
     }
 
     /// How long slots that have a node may take to come to the barrier.
     pub(crate) fn for_start(&self) -> Duration {
-        self.start.unwrap_or(30 * MINUTE)
+        self.start.unwrap_or(LONG)
     }
 
     pub(crate) fn for_stop(&self) -> Duration {
@@ -56,81 +116,75 @@ impl Timeouts {
     }
 
     /// How long `stall` may last.
-    pub(crate) fn deadline(&self, cause: Cause, stall: &Stall, past: Past) -> Duration {
-        // A job's first checkpoint and evaluation come before it could have taught us their length.
-        let default =
-            if cause == Cause::Absent && past.age < HOUR { 10 * MINUTE } else { self.for_idle() };
-        let busy = self.for_busy();
-        let learnt = self.stall.unwrap_or(default).max(past.longest_pause.saturating_mul(3));
-        let deadline = learnt.saturating_mul(2u32.saturating_pow(past.repeats)).min(busy);
-        let is_busy = stall.idle < deadline.min(BUSY_WINDOW).mul_f64(0.75);
-        match cause {
-            // Ranks may rightly take very different times to start.
-            Cause::Rendezvous => self.start.unwrap_or(busy),
-            _ if is_busy || !stall.waiting => busy,
-            _ => deadline,
+    pub(crate) fn deadline(&self, cause: Cause, stall: &Stall, past: Past) -> Deadline {
+        let may_act_early = past.has_restart_left || self.stall.is_some() || self.busy.is_some();
+        if stall.is_hopeless {
+            return Deadline::new(Limit::Now, Duration::ZERO);
         }
-    }
-}
-
-/// The pauses that the job came back from.
-#[derive(Debug, Default)]
-pub struct Pauses {
-    current: Duration,
-    /// When each ended and how long it was. Lengths fall, so the first is the longest.
-    ended: VecDeque<(Duration, Duration)>,
-}
-
-impl Pauses {
-    /// Takes over what an earlier coordinator has learnt.
-    pub fn knowing(longest: Duration, now: Duration) -> Self {
-        Self { current: Duration::ZERO, ended: [(now, longest)].into() }
-    }
-
-    /// Takes the length of the present pause. A drop means that the one before it is over.
-    pub fn observe(&mut self, waited: Duration, now: Duration) {
-        if waited < self.current / 2 {
-            while self.ended.pop_back_if(|(_, length)| *length <= self.current).is_some() {}
-            self.ended.push_back((now, self.current));
-            self.current = waited;
+        if let (Cause::Rendezvous, Some(start)) = (cause, self.start) {
+            return Deadline::new(Limit::Start(start), start);
         }
-        self.current = self.current.max(waited);
-        while self.ended.pop_front_if(|(at, _)| now.saturating_sub(*at) > MEMORY).is_some() {}
-    }
-
-    /// Forgets the present pause, which the job did not come back from or which was start-up.
-    pub fn discard(&mut self) {
-        self.current = Duration::ZERO;
-    }
-
-    pub fn longest(&self) -> Duration {
-        self.ended.front().map_or(Duration::ZERO, |(_, length)| *length)
-    }
-}
-
-/// The part of a stall that lay in a phase which has ended. A trainer leaves its phase a moment
-/// before its next collective is seen, and must not meet a shorter deadline that has long passed.
-#[derive(Debug, Default)]
-pub struct Excuse {
-    /// The limit of the longest phase at the last look.
-    limit: Duration,
-    /// When that last fell, and from what.
-    ended: Option<(Duration, Duration)>,
-}
-
-impl Excuse {
-    /// Takes the longest phase's limit, zero for none, and returns how much of `waited` is excused.
-    pub fn follow(&mut self, limit: Duration, waited: Duration, now: Duration) -> Duration {
-        let excused = |ended: Option<(Duration, Duration)>| {
-            ended.map_or(Duration::ZERO, |(at, limit)| {
-                waited.saturating_sub(now.saturating_sub(at)).min(limit)
-            })
+        let latest = match self.busy {
+            Some(busy) => Deadline::new(Limit::Busy(busy), busy),
+            None if stall.waiting => self.own_timeout(stall, past),
+            None if may_act_early || stall.is_finished => self.inactivity(stall, past),
+            None => Deadline::never(Limit::NoRestartLeft),
         };
-        let before = std::mem::replace(&mut self.limit, limit);
-        if limit < before && excused(Some((now, before))) >= excused(self.ended) {
-            self.ended = Some((now, before));
+        // Ranks may rightly take very different times to start.
+        if !stall.waiting || cause == Cause::Rendezvous {
+            return latest;
         }
-        excused(self.ended)
+        let may_end = matches!(cause, Cause::Absent | Cause::Unknown);
+        if !may_act_early || may_end && self.stall.is_none() {
+            return Deadline { stall_limit: StallLimit::Unset, ..latest };
+        }
+        let learnt = self.shortest().max(past.longest_pause.saturating_mul(3));
+        let early = learnt.saturating_mul(2u32.saturating_pow(past.repeats));
+        if early >= latest.after {
+            return latest;
+        }
+        if !may_end && self.busy.is_none() {
+            return Deadline { after: early, stall_limit: StallLimit::Always(early), ..latest };
+        }
+        let is_working = stall.idle < early.min(BUSY_WINDOW).mul_f64(0.75);
+        let after = if is_working { latest.after } else { early };
+        Deadline { after, stall_limit: StallLimit::IfIdle(early), ..latest }
+    }
+
+    /// The default for a long wait. The stall timeout and the job's pauses lengthen it.
+    fn long(&self, past: Past) -> Duration {
+        LONG.max(self.stall.unwrap_or_default()).max(past.longest_pause.saturating_mul(3))
+    }
+
+    fn own_timeout(&self, stall: &Stall, past: Past) -> Deadline {
+        let Some(own) = stall.timeout else {
+            return Deadline::new(Limit::OwnUnknown(self.long(past)), self.long(past));
+        };
+        let (length, expired) =
+            (own.setting.length, own.expires_at.saturating_add(AFTER_OWN_TIMEOUT));
+        if length == Duration::MAX {
+            Deadline::never(Limit::OwnDisabled)
+        } else if own.setting.is_catchable {
+            // The waiting ranks get an error. If they do not catch it, that ends the attempt.
+            Deadline::never(Limit::Own(length))
+        } else if stall.is_undated {
+            // Not every step of building a communicator has a timeout.
+            Deadline::new(Limit::Own(length), expired.max(self.long(past)))
+        } else {
+            Deadline::new(Limit::Own(length), expired)
+        }
+    }
+
+    fn inactivity(&self, stall: &Stall, past: Past) -> Deadline {
+        let own = stall.timeout.map_or(Duration::ZERO, |own| own.setting.length);
+        let length = self.long(past).max(own);
+        // Spinning in NCCL's teardown is no work of the job's.
+        let active_for = if stall.is_finished {
+            Duration::ZERO
+        } else {
+            stall.waited.saturating_sub(stall.inactive)
+        };
+        Deadline::new(Limit::Inactivity(length), length.saturating_add(active_for))
     }
 }
 
@@ -144,69 +198,41 @@ mod tests {
 
     #[test]
     fn the_deadline_follows_the_settings_the_past_and_the_culprit() {
+        use Cause::{Absent, Deadlock, Frozen, Rendezvous, Unknown};
         let unset = Timeouts::default();
-        let set =
-            Timeouts { stall: Some(s(20)), busy: Some(s(100)), start: Some(s(7)), stop: None };
+        let stall = Timeouts { stall: Some(s(20)), ..unset };
+        let all = Timeouts { busy: Some(s(100)), start: Some(s(7)), ..stall };
         let idle = Stall { idle: s(60), waiting: true, ..Stall::default() };
         let busy = Stall { idle: s(1), ..idle.clone() };
         let lull = Stall { waiting: false, ..idle.clone() };
-        let (new, old) = (Past::default(), Past { age: HOUR, ..Past::default() });
+        let new = Past { has_restart_left: true, ..Past::default() };
+        let paused = |seconds| Past { longest_pause: s(seconds), ..new };
         for (case, timeouts, cause, stall, past, want) in [
-            ("default", unset, Cause::Frozen, &idle, new, 120),
-            ("absent in the first hour", unset, Cause::Absent, &idle, new, 600),
-            ("absent later", unset, Cause::Absent, &idle, old, 120),
-            ("set", set, Cause::Absent, &idle, new, 20),
-            ("learnt", set, Cause::Absent, &idle, Past { longest_pause: s(15), ..new }, 45),
-            (
-                "learnt, capped",
-                set,
-                Cause::Absent,
-                &idle,
-                Past { longest_pause: s(50), ..new },
-                100,
-            ),
-            ("same place twice", set, Cause::Absent, &idle, Past { repeats: 2, ..new }, 80),
-            ("busy", set, Cause::Absent, &busy, new, 100),
-            ("not formed", set, Cause::Rendezvous, &idle, new, 7),
-            ("nobody waits", unset, Cause::Unknown, &lull, new, 1800),
+            ("stuck", unset, Deadlock, &busy, new, 120),
+            ("stuck, after a long pause", unset, Frozen, &idle, paused(100), 300),
+            ("stuck, and no restart is left", unset, Frozen, &idle, Past::default(), 1800),
+            ("late", unset, Absent, &idle, new, 1800),
+            ("late, after a long pause", unset, Absent, &idle, paused(1000), 3000),
+            ("set", stall, Absent, &idle, Past::default(), 20),
+            ("set, and working", stall, Unknown, &busy, new, 1800),
+            ("learnt", all, Absent, &idle, paused(15), 45),
+            ("learnt, capped", all, Absent, &idle, paused(50), 100),
+            ("same place twice", all, Absent, &idle, Past { repeats: 2, ..new }, 80),
+            ("busy", all, Absent, &busy, new, 100),
+            ("not formed", all, Rendezvous, &idle, new, 7),
+            ("not formed, by default", stall, Rendezvous, &idle, new, 1800),
+            ("nobody waits", stall, Unknown, &lull, new, 1800),
+            ("nobody waits, with a busy timeout", all, Unknown, &lull, new, 100),
             (
                 "long stall timeout",
-                Timeouts { stall: Some(HOUR), ..unset },
-                Cause::Absent,
+                Timeouts { stall: Some(s(3600)), ..unset },
+                Absent,
                 &busy,
                 new,
                 3600,
             ),
         ] {
-            assert_eq!(timeouts.deadline(cause, stall, past), s(want), "{case}");
+            assert_eq!(timeouts.deadline(cause, stall, past).after, s(want), "{case}");
         }
-    }
-
-    #[test]
-    fn a_stall_starts_afresh_when_a_phase_ends() {
-        let mut excuse = Excuse::default();
-        for (case, limit, waited, now, want) in [
-            ("in the phase", 600, 99, 1099, 0),
-            ("it has ended", 0, 100, 1100, 100),
-            ("the stall goes on", 0, 130, 1130, 100),
-            ("the next stall", 0, 50, 1200, 0),
-            ("in a short phase", 10, 60, 1210, 0),
-            ("no more than its limit", 0, 70, 1220, 10),
-        ] {
-            assert_eq!(excuse.follow(s(limit), s(waited), s(now)), s(want), "{case}");
-        }
-    }
-
-    #[test]
-    fn a_pause_counts_once_it_is_over_and_for_a_day() {
-        let mut pauses = Pauses::default();
-        pauses.observe(s(40), s(100));
-        assert_eq!(pauses.longest(), s(0));
-        for (waited, now) in [(0, 101), (10, 50_000), (0, 50_001)] {
-            pauses.observe(s(waited), s(now));
-        }
-        assert_eq!(pauses.longest(), s(40));
-        pauses.observe(s(0), s(100_000));
-        assert_eq!(pauses.longest(), s(10));
     }
 }

@@ -1,10 +1,11 @@
-//! What a trainer says about itself: its phase, which sets a deadline, and its step.
+//! What a trainer says about itself: its phase, which sets a deadline, and its step. Time in a
+//! debugger counts as a phase with no limit.
 
 use std::time::Duration;
 
 use rankwarden_protocol::{RankEvidence, TrainerPhase, Verdict, format_duration, truncate};
 
-use crate::Timeouts;
+use crate::deadline::{Deadline, Limit};
 
 /// The live ranks that are in a phase.
 fn in_phase<'a>(
@@ -14,31 +15,32 @@ fn in_phase<'a>(
     live.filter_map(|rank| Some((*rank, rank.phase.as_ref()?)))
 }
 
+fn in_debugger<'a>(ranks: &[&'a RankEvidence]) -> Option<&'a RankEvidence> {
+    ranks.iter().copied().find(|rank| rank.in_debugger && rank.process.exit().is_none())
+}
+
 pub fn is_any_in_phase(ranks: &[&RankEvidence]) -> bool {
-    in_phase(ranks).next().is_some()
+    in_phase(ranks).next().is_some() || in_debugger(ranks).is_some()
 }
 
-/// How long a stall may last in this phase.
-fn limit(phase: &TrainerPhase, timeouts: &Timeouts) -> Duration {
-    phase.timeout.map_or(timeouts.for_busy(), Duration::from_millis)
-}
-
-/// The longest such limit among the ranks' phases; zero if there are none.
-pub fn longest_limit(ranks: &[&RankEvidence], timeouts: &Timeouts) -> Duration {
-    let phases = ranks.iter().filter_map(|rank| rank.phase.as_ref());
-    phases.map(|phase| limit(phase, timeouts)).max().unwrap_or_default()
+/// How long a stall may have lasted in the ranks' phases; zero if there are none.
+pub fn longest_limit(ranks: &[&RankEvidence]) -> Duration {
+    let limit = |phase: &TrainerPhase| phase.timeout.map_or(Duration::MAX, Duration::from_millis);
+    let phases = ranks.iter().filter_map(|rank| rank.phase.as_ref()).map(limit);
+    phases.chain(in_debugger(ranks).map(|_| Duration::MAX)).max().unwrap_or_default()
 }
 
 /// The deadline of a stall that would otherwise have `usual`, and a citation for it. Any rank's
 /// phase lengthens it. Only the phase of all who may be holding the job up shortens it.
-pub fn deadline(
-    verdict: &mut Verdict,
-    ranks: &[&RankEvidence],
-    usual: Duration,
-    timeouts: &Timeouts,
-) -> Duration {
-    let Some((rank, phase)) = in_phase(ranks).max_by_key(|(_, phase)| limit(phase, timeouts))
-    else {
+pub fn deadline(verdict: &mut Verdict, ranks: &[&RankEvidence], usual: Deadline) -> Deadline {
+    if let Some(rank) = in_debugger(ranks) {
+        return Deadline::never(Limit::Debugger(rank.rank));
+    }
+    let of_phase = |phase: &TrainerPhase| match phase.timeout.map(Duration::from_millis) {
+        Some(length) => Deadline::new(Limit::Phase(length), length),
+        None => usual.for_working(),
+    };
+    let Some((rank, phase)) = in_phase(ranks).max_by_key(|(_, phase)| of_phase(phase).after) else {
         return usual;
     };
     let culprits = &verdict.culprit_ranks;
@@ -46,10 +48,15 @@ pub fn deadline(
         |rank: &&&RankEvidence| culprits.is_empty() || culprits.binary_search(&rank.rank).is_ok();
     let mut holders = ranks.iter().filter(may_hold).peekable();
     let is_theirs = holders.peek().is_some() && holders.all(|rank| rank.phase.is_some());
-    let (name, limit) = (truncate(&phase.name, 64), limit(phase, timeouts));
-    let detail = format!("in the phase {name}, where a stall may last {}", format_duration(limit));
+    let (name, own) = (truncate(&phase.name, 64), of_phase(phase));
+    let detail = match own.limit {
+        Limit::Phase(length) => {
+            format!("in the phase {name}, where a stall may last {}", format_duration(length))
+        }
+        _ => format!("in the phase {name}, where it counts as working"),
+    };
     verdict.cite(format!("hint of rank {}", rank.rank), detail);
-    if is_theirs { limit } else { limit.max(usual) }
+    if is_theirs || own.after > usual.after { own } else { usual }
 }
 
 /// The job's step. Often only one rank tells it.
@@ -86,9 +93,10 @@ mod tests {
             });
             let mut verdict =
                 Verdict { culprit_ranks: culprits.into(), ..Verdict::new(Cause::Absent, "") };
-            let usual = Duration::from_secs(100);
-            let got = deadline(&mut verdict, &ranks.each_ref(), usual, &Timeouts::default());
-            assert_eq!(got.as_secs(), want, "{case}");
+            let [idle, busy] = [100, 1800].map(Duration::from_secs);
+            let usual = Deadline { after: idle, ..Deadline::new(Limit::Busy(busy), busy) };
+            let got = deadline(&mut verdict, &ranks.each_ref(), usual);
+            assert_eq!(got.after.as_secs(), want, "{case}");
         }
     }
 }

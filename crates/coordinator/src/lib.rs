@@ -15,14 +15,17 @@
 mod attached;
 mod attempt;
 mod deadline;
+mod deadline_text;
 mod hints;
 mod machine;
 mod nodes;
 mod orders;
+mod pauses;
 mod policy;
 mod record;
 mod requests;
 mod response;
+mod retry;
 mod slots;
 mod stragglers;
 mod suspicion;
@@ -52,7 +55,7 @@ pub struct Config {
     pub policy: Policy,
     /// When a stall is acted on.
     pub timeouts: Timeouts,
-    /// How long ranks get to write a checkpoint when the job is preempted.
+    /// How long ranks get between SIGTERM and SIGKILL, to write a checkpoint.
     pub preemption_grace: Duration,
     /// Whether a lost slot can be replaced. Outside Kubernetes it cannot.
     pub replaces_slots: bool,

@@ -9,8 +9,8 @@ use rankwarden_protocol::{
 };
 
 use crate::attempt::{Attempt, Fault, Seen, View};
-use crate::deadline::Pauses;
 use crate::nodes::Sites;
+use crate::pauses::Pauses;
 use crate::slots::{FRESH, Slots};
 use crate::{Census, Config, Loss, Now, Phase, Reason, Record, Rejected, Site, response};
 
@@ -27,6 +27,8 @@ pub struct Coordinator {
     pub(crate) phase_since: Duration,
     /// Since when, in this phase, every slot has had a node.
     placed_since: Duration,
+    /// When a slot last delayed its stop for a checkpoint.
+    checkpoint_awaited_at: Duration,
     pub(crate) decided_at: Now,
 }
 
@@ -55,6 +57,7 @@ impl Coordinator {
             placement: Placement::default(),
             phase_since: now.monotonic,
             placed_since: now.monotonic,
+            checkpoint_awaited_at: now.monotonic,
             decided_at: now,
         }
     }
@@ -106,17 +109,21 @@ impl Coordinator {
         if self.placement != Placement::Placed {
             self.placed_since = now.monotonic;
         }
-        match self.record.phase {
+        if self.slots.awaits_checkpoint(now.monotonic) {
+            self.checkpoint_awaited_at = now.monotonic;
+        }
+        let mut next = match self.record.phase {
             _ if self.config.attached.is_some() => self.follow_owner(sites, now),
             Phase::Starting => self.interrupt(now).or_else(|| self.pass_barrier(sites, now)),
-            Phase::Running => self
-                .interrupt(now)
-                .or_else(|| self.watch(sites, now))
-                .or_else(|| self.dump_on_request(now)),
+            Phase::Running => {
+                self.interrupt(now).or_else(|| self.watch(sites, now)).or_else(|| self.dump(now))
+            }
             Phase::Stopping => self.finish_stopping(sites, now),
             Phase::Suspended if !self.config.suspend => Some(self.next_attempt(Reason::Resumed)),
             Phase::Suspended | Phase::Succeeded | Phase::Failed => None,
-        }
+        }?;
+        next.history.has_trained |= self.attempt.has_trained;
+        Some(next)
     }
 
     /// Makes a record, which the shell has stored, the one that directives follow.
@@ -142,6 +149,12 @@ impl Coordinator {
     /// The fault that is named but not yet acted on. If the job goes on, it was no incident.
     pub fn suspicion(&self) -> Option<&Verdict> {
         self.attempt.suspicion.named.as_ref().map(|(verdict, _)| verdict)
+    }
+
+    /// When that fault will be acted on if it is a wait, and which setting changes that.
+    pub fn deadline_text(&self) -> Option<String> {
+        let deadline = self.attempt.deadline.filter(|_| self.suspicion().is_some())?;
+        Some(deadline.describe(&self.config))
     }
 
     /// Whether that fault is a wait, and not a death that is about to be acted on.
@@ -265,7 +278,7 @@ impl Coordinator {
         let mut history = self.record.history.clone();
         history.sustained |= self.attempt.is_sustained();
         let pause = Some(self.pauses.longest())
-            .filter(|it| it.saturating_mul(3) > self.config.timeouts.for_idle());
+            .filter(|it| it.saturating_mul(3) > self.config.timeouts.shortest());
         let pause = Duration::from_secs(pause.map_or(0, |it| it.as_secs_f64().ceil() as u64));
         if pause.abs_diff(history.longest_pause) > history.longest_pause / 4 {
             history.longest_pause = pause;
@@ -299,13 +312,14 @@ impl Coordinator {
         let unstopped: Vec<_> = (0..slots)
             .filter(|slot| !self.slots.has_stopped(*slot, attempt, now.monotonic))
             .collect();
-        let timeout = self.grace() + self.config.timeouts.for_stop();
+        let timeout = self.config.preemption_grace + self.config.timeouts.for_stop();
         // A pod that is about to be deleted must not take its evidence with it.
         let is_saving =
             |incident| (0..slots).any(|slot| self.slots.is_saving(slot, incident, now.monotonic));
         let is_done = unstopped.is_empty() && !self.record.incident.iter().any(is_saving);
         // The taint comes before the move, or the new pod could land on the same node.
-        if !self.record.accused.is_empty() || !is_done && self.view(now).age <= timeout {
+        let waited = now.monotonic.saturating_sub(self.phase_since.max(self.checkpoint_awaited_at));
+        if !self.record.accused.is_empty() || !is_done && waited <= timeout {
             return None;
         }
         let mut next = match reason {

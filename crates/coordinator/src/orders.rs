@@ -1,16 +1,13 @@
 //! What each slot is told. It follows from the committed record, and from nothing undecided.
 
-use std::time::Duration;
-
 use rankwarden_protocol::{
-    Cause, Directive, Incident, Launcher, Order, PROTOCOL_VERSION, Plan, Save, Slot, Wants,
+    Cause, Directive, Incident, Launcher, Order, PROTOCOL_VERSION, Plan, Save, Slot, StopKind,
+    Wants,
 };
 
 use crate::requests::DUMP_WITHIN;
 use crate::{Config, Coordinator, Phase, Reason, Record};
 
-/// After a fault no collective can finish, so ranks get only a moment between SIGTERM and SIGKILL.
-const FAULT_GRACE: Duration = Duration::from_secs(3);
 /// Of the culprits' slots, of the suspects', and of the job's first, this many each send their files.
 const UPLOADERS: usize = 4;
 /// The most slots that are asked to send their files of one incident.
@@ -38,7 +35,8 @@ impl Coordinator {
             (Phase::Running | Phase::Suspended, _) => Order::Wait,
             (Phase::Starting | Phase::Stopping, _) => Order::Stop {
                 attempt: attempt.saturating_sub((phase == Phase::Starting).into()),
-                grace: self.grace(),
+                grace: self.config.preemption_grace,
+                how: self.stop_kind(),
                 incident: incident.filter(|_| saved.is_none()).cloned().map(Box::new),
             },
             (Phase::Succeeded | Phase::Failed, _) => {
@@ -97,14 +95,17 @@ impl Coordinator {
             || is_among(&incident.verdict.suspect_ranks)
     }
 
-    /// Ranks that are stopped while they still work get time for a checkpoint.
-    pub(crate) fn grace(&self) -> Duration {
+    fn stop_kind(&self) -> StopKind {
         let Record { reason, incident, .. } = &self.record;
-        let is_planned =
-            matches!(
-                reason,
-                Reason::Suspended | Reason::DeadlineExceeded | Reason::RestartRequested
-            ) || incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted);
-        if is_planned { self.config.preemption_grace } else { FAULT_GRACE }
+        match reason {
+            Reason::HungInShutdown => StopKind::Finished,
+            Reason::Suspended | Reason::DeadlineExceeded | Reason::RestartRequested => {
+                StopKind::Planned
+            }
+            _ if incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted) => {
+                StopKind::Planned
+            }
+            _ => StopKind::Fault,
+        }
     }
 }

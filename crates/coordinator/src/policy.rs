@@ -52,7 +52,7 @@ pub struct Facts {
     /// What the evidence calls for.
     pub called_for: Action,
     pub exit_codes: Vec<i32>,
-    /// The error and its place.
+    /// What is the same only if a restart has not helped: see [`crate::retry`].
     pub error: Option<String>,
     /// Whether the cluster has taken a slot away, which is not the job's doing.
     pub evicted: bool,
@@ -91,6 +91,10 @@ impl Rule {
 }
 
 impl Policy {
+    pub(crate) fn has_restart_left(&self, history: &History) -> bool {
+        history.carried_over().restarts < self.max_restarts
+    }
+
     /// `replaces_slots` is false outside Kubernetes.
     pub(crate) fn choose(&self, facts: &Facts, before: &History, replaces_slots: bool) -> Choice {
         let rule = (1..).zip(&self.rules).find(|(_, rule)| rule.matches(facts));
@@ -113,7 +117,12 @@ impl Policy {
         let is_repeat = facts.error.is_some() && facts.error == before.carried_over().last_error;
         match (rule, wanted) {
             _ if facts.cause == Cause::Preempted && !replaces_slots => {
-                return fail(Reason::NotRecoverable, "the job was told to end");
+                let why = if facts.evicted {
+                    "a lost machine cannot be replaced"
+                } else {
+                    "the job was told to end"
+                };
+                return fail(Reason::NotRecoverable, why);
             }
             (Some((number, rule)), Action::Hold) => {
                 let time = format_duration(rule.hold_for);
@@ -135,7 +144,7 @@ impl Policy {
             (None, Action::Restart) if is_repeat => {
                 return fail(
                     Reason::RepeatedError,
-                    "the last attempt met the same error at the same place",
+                    "the last attempt met the same error at the same place, and this one got no further",
                 );
             }
             _ => {}

@@ -58,7 +58,7 @@ pub enum Reason {
     FailedByRule,
     /// A restart would not help.
     NotRecoverable,
-    /// The same error came at the same place again.
+    /// The same error came at the same place again, and the job got no further.
     RepeatedError,
     /// Its restarts are spent.
     ReachedMaxRestarts,
@@ -116,7 +116,7 @@ pub struct History {
     pub restarts: u32,
     /// Restarts that do not.
     pub free_restarts: u32,
-    /// The error that ended the last attempt, with its place.
+    /// The error that ended the last attempt, with its place and how far the attempt had come.
     pub last_error: Option<String>,
     /// The node of the last fault.
     pub last_node: Option<String>,
@@ -124,6 +124,8 @@ pub struct History {
     pub repeated_stall: Option<(String, u32)>,
     /// The longest recent pause that the job came back from, if that lengthens a deadline.
     pub longest_pause: Duration,
+    /// Whether an attempt has come past its start-up, which shows that the job can work.
+    pub has_trained: bool,
 }
 
 impl Default for Record {
@@ -165,9 +167,9 @@ impl Record {
 impl History {
     /// What still counts at the end of the current attempt.
     pub(crate) fn carried_over(&self) -> Self {
-        let Self { repeated_stall, longest_pause, .. } = self.clone();
+        let Self { repeated_stall, longest_pause, has_trained, .. } = self.clone();
         if self.sustained {
-            Self { repeated_stall, longest_pause, ..Self::default() }
+            Self { repeated_stall, longest_pause, has_trained, ..Self::default() }
         } else {
             self.clone()
         }

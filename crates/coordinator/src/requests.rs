@@ -1,5 +1,6 @@
 //! What a user asks of a job once: a restart, or its evidence. Each request has an id, and the record
-//! keeps the last that was served, so none is served twice.
+//! keeps the last that was served, so none is served twice. Evidence is also saved unasked, just before
+//! the job's own timeout ends a wait.
 
 use std::time::Duration;
 
@@ -21,10 +22,10 @@ pub struct Requests {
     pub dump: Option<String>,
 }
 
-/// Evidence that was saved on request.
+/// Evidence that was saved while the job went on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dump {
-    /// The request's.
+    /// That of the latest request that was served; empty if there was none.
     pub id: String,
     /// The verdict at that moment, with the dump's number. It is no incident of the job.
     pub incident: Incident,
@@ -42,13 +43,32 @@ impl Coordinator {
         })
     }
 
-    pub(crate) fn dump_on_request(&mut self, now: Now) -> Option<Record> {
+    pub(crate) fn dump(&mut self, now: Now) -> Option<Record> {
+        self.dump_on_request(now).or_else(|| self.dump_before_timeout(now))
+    }
+
+    fn dump_before_timeout(&mut self, now: Now) -> Option<Record> {
+        if !self.attempt.is_about_to_time_out || !self.is_stalled() {
+            return None;
+        }
+        let last = self.record.dump.clone().unwrap_or_default();
+        let number =
+            *self.attempt.dump_before_timeout.get_or_insert(last.incident.number.saturating_add(1));
+        (number > last.incident.number).then(|| self.with_dump(last.id, now))
+    }
+
+    fn dump_on_request(&mut self, now: Now) -> Option<Record> {
         let last = self.record.dump.as_ref();
         let id =
             self.config.requests.dump.as_ref().filter(|id| last.is_none_or(|it| it.id != **id));
         let since = &mut self.attempt.gathering_since;
         *since = id.map(|_| since.unwrap_or(now.monotonic));
         since.filter(|since| now.monotonic.saturating_sub(*since) >= GATHER)?;
+        Some(self.with_dump(id?.clone(), now))
+    }
+
+    fn with_dump(&self, id: String, now: Now) -> Record {
+        let last = self.record.dump.as_ref();
         let standing = self.record.standing().map(|incident| &incident.verdict);
         let verdict = standing.or(self.suspicion()).or(self.straggler()).cloned();
         let incident = Incident {
@@ -56,7 +76,7 @@ impl Coordinator {
             number: last.map_or(1, |last| last.incident.number.saturating_add(1)),
             ..Dump::incident(self.record.attempt, now.unix)
         };
-        Some(Record { dump: Some(Dump { id: id?.clone(), incident }), ..self.record.clone() })
+        Record { dump: Some(Dump { id, incident }), ..self.record.clone() }
     }
 }
 
@@ -66,7 +86,7 @@ impl Dump {
         Incident {
             observed: true,
             attempt,
-            decision: "Saved on request; the job goes on.".into(),
+            decision: "The evidence is saved, and the job goes on.".into(),
             detected_at: unix,
             acted_at: unix,
             ..Incident::default()

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Exit, Frame, Incident, RankEvidence, Slot, Verdict, truncate,
+    Action, Cause, Exit, Incident, RankEvidence, Slot, Verdict, rank_ranges,
 };
 
 use crate::attempt::{Fault, View};
 use crate::nodes::{self, Sites};
 use crate::policy::{Choice, Facts};
-use crate::{History, Phase, Reason, Record};
+use crate::{History, Phase, Reason, Record, retry};
 
 /// `None` if the job is to stay as it is, for an incident that is recorded already.
 pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
@@ -29,11 +29,21 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
     let nodes = nodes::weigh(&mut verdict, config, sites);
     let held =
         standing.filter(|it| !it.observed).map_or(Duration::ZERO, |it| now.since(it.acted_at));
-    let facts = Facts {
+    let ranks: Vec<_> = view.slots.evidence(record.attempt, now.monotonic).collect();
+    let is_config = verdict.cause == Cause::Config;
+    let on_nodes = is_config.then(|| retry::node_config_error(view, &ranks, sites)).flatten();
+    // Another process may have held the GPU's memory, or the next batch may be shorter.
+    if on_nodes.is_some() || verdict.cause == Cause::OutOfMemory && verdict.action == Action::Fail {
+        verdict.action = Action::Restart;
+    }
+    let mut facts = Facts {
         has_node: !nodes.is_empty(),
         held: if is_running { held } else { Duration::MAX },
-        ..facts(view, &verdict)
+        ..facts(view, &verdict, &ranks)
     };
+    if let Some(error) = &on_nodes {
+        facts.error = Some(error.description.clone());
+    }
     let Choice { action, reason, accuses, history, decision } =
         config.policy.choose(&facts, &record.history, config.replaces_slots);
     let is_told_to_end = verdict.cause == Cause::Preempted && !config.replaces_slots;
@@ -73,6 +83,12 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
     let slots = || (0..config.slots).filter(is_on).collect::<Vec<_>>();
     if accuses {
         (next.accused, next.moving) = (nodes.clone(), slots());
+    } else if let Some(error) =
+        on_nodes.filter(|_| action == Action::Restart && config.replaces_slots)
+    {
+        next.displace(&error.slots, sites, now);
+        let slots = rank_ranges(&error.slots);
+        incident.decision += &format!(" Moving slots {slots}, as the error may be their node's.");
     } else if action == Action::Restart && node.is_some() && node == history.last_node {
         next.displace(&slots(), sites, now);
         incident.decision += &format!(" Moving off {}, where the last fault was too.", nodes[0]);
@@ -102,30 +118,23 @@ fn next_number(record: &Record) -> u32 {
     record.incident.as_ref().map_or(1, |last| last.number.saturating_add(1))
 }
 
-fn facts(view: &View, verdict: &Verdict) -> Facts {
-    let View { config, record, slots, now, .. } = *view;
+fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> Facts {
+    let View { config, slots, .. } = *view;
     let culprits = &verdict.culprit_ranks;
     let is_named = |rank: u32| culprits.is_empty() || culprits.binary_search(&rank).is_ok();
-    let ranks = || slots.evidence(record.attempt, now.monotonic).filter(|it| is_named(it.rank));
+    let named: Vec<_> = all.iter().copied().filter(|it| is_named(it.rank)).collect();
     let code = |exit| match exit {
         Exit::Code(code) => code,
         Exit::Signal(signal) => signal.saturating_add(128),
     };
     let lost = slots.lost.iter().filter(|(slot, _)| is_named(*slot * config.ranks_per_slot));
-    let exit_codes = ranks().filter_map(|rank| rank.process.exit().map(code));
-    let is_the_programs = matches!(verdict.cause, Cause::Crashed | Cause::CudaError | Cause::Nan);
+    let exit_codes = named.iter().filter_map(|rank| rank.process.exit().map(code));
     Facts {
         cause: verdict.cause,
         called_for: verdict.action,
         exit_codes: exit_codes.chain(lost.filter_map(|(_, loss)| loss.exit_code)).collect(),
-        error: ranks().find_map(error).filter(|_| is_the_programs),
+        error: retry::dead_end(verdict, &named, all),
         evicted: !slots.lost.is_empty(),
         ..Facts::default()
     }
-}
-
-/// An error without a place cannot be told from another with the same words.
-fn error(rank: &RankEvidence) -> Option<String> {
-    let failure = rank.failure.as_ref().filter(|failure| failure.symptom.is_none())?;
-    Some(truncate(&format!("{}: {}", Frame::place(&failure.frames)?, failure.message), 500))
 }

@@ -213,6 +213,11 @@ impl Slots {
         }) && self.lost.get(&slot).is_none_or(|loss| loss.fate != Fate::Gone)
     }
 
+    /// Whether a launcher delays its stop, because a rank is writing a checkpoint.
+    pub fn awaits_checkpoint(&self, now: Duration) -> bool {
+        self.heard.values().any(|heard| heard.launcher.awaits_checkpoint && heard.is_fresh(now))
+    }
+
     /// The attempt that the slot's launcher is at, and what its agent has saved.
     pub fn saved(&self, slot: Slot) -> Option<(u32, Option<u32>)> {
         self.heard.get(&slot).map(|heard| (heard.launcher.attempt, heard.saved))

@@ -10,6 +10,7 @@ use rankwarden_diagnosis::{Finding, Urgency};
 use rankwarden_protocol::{Cause, Rank, Verdict, Wants};
 
 use crate::Now;
+use crate::deadline::LONG;
 use crate::slots::FRESH;
 
 /// A wait is named after this long, or at its deadline if that is sooner.
@@ -50,7 +51,13 @@ impl Suspicion {
                 (true, true, now.monotonic.saturating_sub(since) >= *patience)
             }
             Urgency::Stalled(stall) => {
-                let name_at = if stall.waiting { NAME_AFTER.min(deadline) } else { deadline };
+                let name_at = match stall.waiting {
+                    true => NAME_AFTER.min(deadline),
+                    false if deadline == Duration::MAX => {
+                        LONG.saturating_add(stall.waited.saturating_sub(stall.inactive))
+                    }
+                    false => deadline,
+                };
                 let ask = stall.waited.saturating_add(ASK_AHEAD.min(name_at / 2)) >= name_at;
                 let asked_for = self.asked_since.map(|since| now.monotonic.saturating_sub(since));
                 let informed =

@@ -242,10 +242,6 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
             );
             finding.verdict = Verdict::new(Cause::Unknown, summary);
             finding.verdict.suspect_ranks = job.missing();
-            if job.rank(0).is_some_and(|rank| rank.process.exit() == Some(Exit::SUCCESS)) {
-                let advice = "rank 0 had exited, and PyTorch's store with it; end the program with a barrier";
-                finding.verdict.cite("advice", advice);
-            }
         }
     }
     cite_death(&mut finding.verdict, first);

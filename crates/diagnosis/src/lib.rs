@@ -17,7 +17,7 @@ mod waits;
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Case, Cause, RankEvidence, Verdict, Wait, Wants};
+use rankwarden_protocol::{Case, Cause, GroupTimeout, RankEvidence, Verdict, Wait, Wants};
 
 use crate::job::Job;
 pub use crate::timing::{Timing, timing};
@@ -57,14 +57,31 @@ pub struct Stall {
     pub waited: Duration,
     /// How long the ranks that could end it have done no work. Zero if that is not known.
     pub idle: Duration,
+    /// Where nobody waits: how long no rank has used a CPU or a GPU, done I/O or printed.
+    pub inactive: Duration,
     /// Whether any rank is known to wait for another.
     pub waiting: bool,
+    /// Whether the ranks that are waited for have ended, and so can never come.
+    pub is_hopeless: bool,
+    /// Whether every rank has done its work, and only teardown hangs.
+    pub is_finished: bool,
+    /// The program's own timeout for this wait, where known.
+    pub timeout: Option<OwnTimeout>,
     /// Whether the stacks that could change the verdict are in.
     pub complete: bool,
     /// The culprit's line of code, where known.
     pub place: Option<String>,
     /// Whether only stacks show the wait. It may then have begun much later than `waited` says.
     pub is_undated: bool,
+}
+
+/// The timeout of the group in which ranks wait, or of several the one that expires first.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct OwnTimeout {
+    /// As the program has set it.
+    pub setting: GroupTimeout,
+    /// The length of the stall at which it expires. Ranks may have waited since before the stall.
+    pub expires_at: Duration,
 }
 
 impl Finding {
@@ -103,7 +120,10 @@ fn judge(job: &Job) -> Finding {
     });
     let mut finding = clues::refine(job, found).unwrap_or_else(Finding::healthy);
     let verdict = &mut finding.verdict;
-    verdict.node = verdict.node.take().or_else(|| job.shared_node(&verdict.culprit_ranks));
+    // A hang for which nobody waits is in the script's shutdown, and says nothing about a node.
+    if !matches!(&finding.urgency, Urgency::Stalled(stall) if !stall.waiting) {
+        verdict.node = verdict.node.take().or_else(|| job.shared_node(&verdict.culprit_ranks));
+    }
     if finding.waits.is_empty() {
         finding.waits = waits.waits;
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Collective, Lane, Op, Position, Rank, Signature, Verdict, name_ranks,
+    Action, Cause, Collective, Lane, Op, Position, Rank, Signature, Verdict, name_ranks,
 };
 
 use crate::cite::{self, MAX_CITED};
@@ -21,11 +21,26 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_HISTORIES: usize = 512;
 /// A rank's counts are read one by one, so they only fit together once it stands still.
 const AT_REST: Duration = Duration::from_secs(1);
+const BARRIER_ADVICE: &str = "the rank at the barrier left its loop early: its data ran out, or it \
+    raised an error that a barrier in `finally` keeps from being printed";
 
 /// Ranks, grouped by what they did.
 struct Split {
     place: String,
     camps: Vec<(String, Vec<Rank>)>,
+    /// Whether one side called a barrier, as clean-up code does after an error.
+    has_barrier: bool,
+}
+
+impl Split {
+    fn of_calls(place: String, camps: BTreeMap<Signature, Vec<Rank>>) -> Self {
+        // On NCCL, PyTorch's barrier is an all-reduce of one element.
+        let is_barrier =
+            |it: &Signature| it.op == Op::Barrier || (it.op, it.count) == (Op::AllReduce, 1);
+        let has_barrier = camps.keys().any(is_barrier);
+        let camps = camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect();
+        Self { place, camps, has_barrier }
+    }
 }
 
 pub fn find(job: &Job) -> Option<Finding> {
@@ -44,14 +59,21 @@ pub fn find(job: &Job) -> Option<Finding> {
         };
         let exact = latest.filter(is_better).or(exact);
         let is_exact = exact.is_some();
-        Some(finding(comm, exact.or(sign)?, is_exact))
+        let split = exact.or(sign)?;
+        let may_pass = split.has_barrier && !job.is_over;
+        let mut finding = finding(comm, split, is_exact);
+        if may_pass {
+            finding.verdict.action = Action::Restart;
+            finding.verdict.cite("advice", BARRIER_ADVICE);
+        }
+        Some(finding)
     })
 }
 
 fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
     split.camps.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
     split.camps.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
-    let Split { place, camps } = split;
+    let Split { place, camps, .. } = split;
     let sorted = |camps: &[(String, Vec<Rank>)]| {
         let mut ranks: Vec<_> = camps.iter().flat_map(|(_, ranks)| ranks).copied().collect();
         ranks.sort_unstable();
@@ -119,6 +141,7 @@ fn split_digests(comm: &Comm) -> Option<Split> {
             .into_iter()
             .map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks))
             .collect(),
+        has_barrier: false,
     })
 }
 
@@ -136,10 +159,7 @@ fn split_latest(comm: &Comm) -> Option<Split> {
     let differ = |all: &Vec<(Collective, Member)>| all.iter().any(|(it, _)| *it != all[0].0);
     let all = places.into_values().find(differ)?;
     let camps = group(all.iter().map(|(collective, member)| (collective.signature, *member)));
-    Some(Split {
-        place: format!("on {}", cite::collective(&all[0].0)),
-        camps: camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect(),
-    })
+    Some(Split::of_calls(format!("on {}", cite::collective(&all[0].0)), camps))
 }
 
 /// Ranks that follow one program can be ordered by how far they have come. Two of which each has
@@ -167,6 +187,7 @@ fn split_counts(comm: &Comm) -> Option<Split> {
     Some(Split {
         place: "on the order of collectives".into(),
         camps: parted.iter().map(describe).collect(),
+        has_barrier: false,
     })
 }
 
@@ -190,10 +211,7 @@ fn split_histories(comm: &Comm) -> Option<Split> {
         format!("on collective #{}", number.saturating_add(1))
     };
     let camps = group(here().map(|(_, collective, member)| (collective.signature, member)));
-    Some(Split {
-        place,
-        camps: camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect(),
-    })
+    Some(Split::of_calls(place, camps))
 }
 
 /// A history, with each collective's place among all those of its communicator.

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Collective, Lane, Op, Position, Process, RankEvidence, Signature, Symptom, Unfinished, Wait,
+    Collective, GroupTimeout, Lane, Op, Position, Process, RankEvidence, Signature, Symptom,
+    Unfinished, Wait,
 };
 
 use crate::job::{Comm, Job, Member, ranks_of};
@@ -41,6 +42,8 @@ pub struct Role {
     pub several: bool,
     /// The longest that any rank has waited for it.
     pub awaited: Option<Duration>,
+    /// The shortest known timeout of the groups in which it waits.
+    pub timeout: Option<GroupTimeout>,
 }
 
 impl Waits {
@@ -203,7 +206,9 @@ impl Waits {
     fn add(&mut self, comm: &Comm, operation: String, waiters: &[Member], awaited: &[Member]) {
         let longest = waiters.iter().map(|member| waited(member.evidence)).max();
         for member in waiters {
-            self.roles[member.index].waits |= !awaited.is_empty();
+            let role = &mut self.roles[member.index];
+            role.waits |= !awaited.is_empty();
+            role.timeout = role.timeout.into_iter().chain(member.state.timeout).min();
         }
         for member in awaited {
             let role = &mut self.roles[member.index];

@@ -71,6 +71,7 @@ impl Job {
                 message: message.into(),
                 symptom,
                 frames: vec![],
+                is_io: false,
             });
         })
     }

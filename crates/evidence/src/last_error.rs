@@ -18,7 +18,19 @@ pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
     let message =
         truncate(text.trim_start().lines().next().unwrap_or_default().trim_end(), MAX_MESSAGE);
     let (symptom, cause) = means.map_or((None, None), |means| (means.symptom(), means.cause()));
-    Failure { message, symptom, cause, frames }
+    Failure { message, symptom, cause, is_io: is_io_error(text), frames }
+}
+
+/// Libraries name their own errors, so this goes by words. In doubt an error counts as one of I/O,
+/// which only lets the job use the restarts that it was given.
+pub(crate) fn is_io_error(text: &str) -> bool {
+    const WORDS: &str = "errno|os error|oserror|ioerror|eoferror|i/o|input/output|no space|quota|\
+        no such file|file handle|failed writing|failed reading|iostream|unexpected pos|broken pipe|\
+        connect|network|socket|timeout|timed out|http|url|ssl|dns|rpc|unavailable|unreachable|\
+        throttl|rate limit|ratelimit|too many requests|boto|clienterror|servererror|commerror|\
+        incompleteread|checkpointexception";
+    let text = text.to_ascii_lowercase();
+    WORDS.split('|').any(|word| text.contains(word))
 }
 
 /// Finds the last error at the end of a rank's output.
@@ -191,6 +203,21 @@ mod tests {
         }
         let failure = last_error(&format!("{caught}trainer.Loop: giving up\n")).unwrap();
         assert_eq!(failure.symptom, Some(Symptom::Timeout));
+    }
+
+    #[test]
+    fn errors_of_files_and_the_network_are_told_from_those_of_the_program() {
+        for (text, want) in [
+            ("OSError: [Errno 5] Input/output error", true),
+            ("botocore.exceptions.ClientError: An error occurred (SlowDown)", true),
+            ("httpx.ReadTimeout", true),
+            ("RuntimeError: PytorchStreamWriter failed writing file data/3", true),
+            ("StepError: step 7 failed\nConnectionResetError: reset by peer", true),
+            ("KeyError: 'label'", false),
+            ("RuntimeError: mat1 and mat2 shapes cannot be multiplied (4x3 and 5x2)", false),
+        ] {
+            assert_eq!(failure(text, Vec::new()).is_io, want, "{text}");
+        }
     }
 
     #[test]

@@ -167,6 +167,7 @@ fn read_slot(slot: &Slot, view: &View, wants_history: impl Fn(&str) -> bool) -> 
         local_rank: load(&slot.rank) as u32,
         closed: load(&slot.closed) != 0,
         position: Some(position),
+        timeout: None,
     };
     (load(&slot.generation) == generation).then_some(state)
 }

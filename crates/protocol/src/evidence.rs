@@ -33,10 +33,22 @@ pub struct RankEvidence {
     /// Time since it last left a trace of progress: files, sockets or output, but not CPU alone.
     #[serde(with = "millis")]
     pub silent: Duration,
+    /// Time since it last used a CPU or a GPU, did I/O or printed.
+    #[serde(with = "millis")]
+    pub inactive: Duration,
     /// How many operations it has issued in this attempt.
     pub operations: u64,
     /// Whether it is known to be in no collective, even where its positions are unknown.
     pub outside_collectives: bool,
+    /// Whether it is in a debugger, or traced.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_debugger: bool,
+    /// Whether it has written files since it joined the job. One may be a checkpoint.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub wrote_files: bool,
+    /// The longest timeout of its process groups, in milliseconds. Given while it stands still.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub longest_timeout: Option<u64>,
     /// How far it has come in shutting down, if it has begun to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leaving: Option<Leaving>,
@@ -45,6 +57,9 @@ pub struct RankEvidence {
     /// Its main Python thread, innermost frame first. `None` until asked for; empty if unreadable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stack: Option<Vec<Frame>>,
+    /// All its Python threads, if it was ended while it was shutting down.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub threads: Vec<ThreadStack>,
     /// Where it issued its latest operation, innermost frame first, where that is recorded.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub last_call: Vec<Frame>,
@@ -57,6 +72,16 @@ pub struct RankEvidence {
     /// The phase that its trainer says it is in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<TrainerPhase>,
+}
+
+/// One thread of a process.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ThreadStack {
+    /// What the program calls it.
+    pub name: String,
+    /// Innermost first.
+    pub frames: Vec<Frame>,
 }
 
 /// A stretch of work, such as a checkpoint, for which a trainer asks for its own timeout.
@@ -73,10 +98,13 @@ pub struct TrainerPhase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Leaving {
-    /// It is inside the call that destroys all its process groups.
+    /// It is inside the call that destroys all its process groups, and more code follows that call.
     Destroying,
-    /// Its program has ended without an error, and only exit handlers and other threads are left.
+    /// Its script has ended without an error, and exit handlers or other threads are left.
     Exiting,
+    /// Only teardown is left: it destroys its process groups as the script's last step, or the
+    /// interpreter has run all exit handlers.
+    Teardown,
     /// A stage that this version has no name for.
     #[serde(other)]
     Other,
@@ -169,6 +197,9 @@ pub struct Failure {
     /// the rank's, but that of a launcher which started it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
+    /// Whether it is an error of I/O or the network, which may pass.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_io: bool,
     /// Where it was raised, innermost frame first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub frames: Vec<Frame>,
@@ -208,6 +239,14 @@ impl Frame {
         self.file.starts_with('<') || parts.iter().any(|part| self.file.contains(part))
     }
 
+    /// Whether its line waits for a GPU, as far as the text shows.
+    pub fn waits_for_gpu(&self) -> bool {
+        const WAITS: [&str; 6] =
+            ["synchronize(", ".item(", ".cpu(", ".tolist(", ".numpy(", "block_until_ready"];
+        self.file.contains("torch/cuda/")
+            || self.code.as_ref().is_some_and(|code| WAITS.iter().any(|call| code.contains(call)))
+    }
+
     /// The innermost frame of the user's own code, or else the innermost of all.
     pub fn place(frames: &[Self]) -> Option<&Self> {
         frames.iter().find(|frame| !frame.is_library()).or(frames.first())
@@ -238,6 +277,20 @@ pub struct CommState {
     /// How far this rank has come. `None` if only its membership is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
+    /// The timeout that the program has given it. Given while the rank stands still.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<GroupTimeout>,
+}
+
+/// How long a framework lets a rank wait in a collective.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GroupTimeout {
+    /// Its length. [`Duration::MAX`] if the program has switched it off.
+    #[serde(with = "millis")]
+    pub length: Duration,
+    /// Whether it ends in an error that the program may catch and survive, as on Gloo.
+    pub is_catchable: bool,
 }
 
 /// How far one rank has come on one communicator.
@@ -402,6 +455,7 @@ pub(crate) mod millis {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-        u64::deserialize(from).map(Duration::from_millis)
+        let millis = u64::deserialize(from)?;
+        Ok(if millis == u64::MAX { Duration::MAX } else { Duration::from_millis(millis) })
     }
 }

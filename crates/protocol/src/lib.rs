@@ -22,12 +22,13 @@ pub use case::{Case, Moment, Timeline};
 pub use clue::*;
 pub use collective::{Collective, DataType, Op, Signature};
 pub use evidence::{
-    CommState, Digest, Exit, Failure, Frame, Lane, Leaving, PeerCounts, Position, Process,
-    RankEvidence, Symptom, TrainerPhase, Unfinished, Waited,
+    CommState, Digest, Exit, Failure, Frame, GroupTimeout, Lane, Leaving, PeerCounts, Position,
+    Process, RankEvidence, Symptom, ThreadStack, TrainerPhase, Unfinished, Waited,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{
-    Directive, Filing, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Seating, Wants,
+    Directive, Filing, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Seating, StopKind,
+    Wants,
 };
 pub use text::{
     format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,

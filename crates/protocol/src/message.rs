@@ -28,6 +28,9 @@ pub struct Report {
     /// Grows with each report of a pod, so that a repeated one is known. 0 if the agent keeps none.
     #[serde(default)]
     pub sequence: u64,
+    /// Tells one boot of the node from the next, after which `sequence` starts again.
+    #[serde(default)]
+    pub boot: u64,
     /// The [mark](Incident::mark) of the latest incident that the agent has dealt with. An agent
     /// that leaves it out knows no [`Save`], and learns of incidents from [`Order::Stop`].
     #[serde(default)]
@@ -61,6 +64,9 @@ pub struct Launcher {
     pub empty: bool,
     /// Whether it was told by a signal to end.
     pub terminating: bool,
+    /// Whether it delays a stop, because a rank is writing a checkpoint.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub awaits_checkpoint: bool,
     /// A free port that none of its recent attempts used.
     pub free_port: Option<u16>,
 }
@@ -140,6 +146,9 @@ pub enum Order {
         /// Time from SIGTERM to SIGKILL.
         #[serde(with = "millis")]
         grace: Duration,
+        /// How to treat the ranks.
+        #[serde(default)]
+        how: StopKind,
         /// Why, for an agent that knows no [`Save`].
         #[serde(default)]
         incident: Option<Box<Incident>>,
@@ -158,6 +167,21 @@ pub enum Order {
     #[default]
     #[serde(other)]
     Wait,
+}
+
+/// Why ranks are stopped, as far as that changes how.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StopKind {
+    /// No collective can finish any more. A checkpoint that is being written may finish before
+    /// SIGTERM, and a rank that is blocked gets no grace period.
+    Fault,
+    /// The work is done. Ranks are killed, and what they have left running stays.
+    Finished,
+    /// All ranks get SIGTERM together and the whole grace period, so that they can save together.
+    #[default]
+    #[serde(other)]
+    Planned,
 }
 
 /// One slot's part in one attempt.

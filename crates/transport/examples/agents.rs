@@ -209,6 +209,7 @@ impl Agent {
             sequence: self.sequence,
             saved: Some(self.saved),
             seating: None,
+            boot: 0,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The agent's end.
 
+use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use axum::body::Bytes;
 use rankwarden_protocol::{Directive, Report, truncate};
 use reqwest::{RequestBuilder, Response, StatusCode};
 
-use crate::{EVIDENCE_PATH, MAY_WAIT, MISFIT, NOT_LEADER, REPORT_PATH, use_ring};
+use crate::{EVIDENCE_PATH, MAY_WAIT, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,6 +37,20 @@ impl ClientError {
             Self::Refused(MISFIT, why) => Some(why),
             _ => None,
         }
+    }
+
+    /// Whether the server has a certificate that this client does not trust.
+    pub fn is_untrusted(&self) -> bool {
+        // An I/O error does not give the error that it wraps as its source.
+        let causes = std::iter::successors(Some(self as &dyn Error), |error| match error
+            .downcast_ref::<std::io::Error>(
+        ) {
+            Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
+            None => (*error).source(),
+        });
+        causes
+            .filter_map(|it| it.downcast_ref())
+            .any(|it| matches!(it, rustls::Error::InvalidCertificate(_)))
     }
 
     /// Whether the same request would be refused again.
@@ -78,6 +93,12 @@ impl Client {
         let request =
             || self.http.post(&url).header(name, value).json(report).timeout(REPORT_TIMEOUT);
         Ok(self.send(request).await?.json().await?)
+    }
+
+    /// Returns once the server's process has ended, or its machine no longer answers.
+    pub async fn stay_present(&self) {
+        let url = format!("{}{PRESENCE_PATH}", self.url);
+        let _ = self.send(|| self.http.get(&url)).await;
     }
 
     /// Sends the slot's files of the incident with this mark.

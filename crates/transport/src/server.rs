@@ -16,7 +16,8 @@ use rankwarden_protocol::{Directive, Report};
 use tokio::sync::watch;
 
 use crate::{
-    EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MAY_WAIT, MISFIT, NOT_LEADER, REPORT_PATH, use_ring,
+    EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MAY_WAIT, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH,
+    use_ring,
 };
 
 /// Several times a report of 16 ranks with their histories and stacks.
@@ -107,6 +108,11 @@ pub trait Handler: Send + Sync + 'static {
         std::future::ready(self.report(sender, report))
     }
 
+    /// Runs for as long as the sender stays connected, if this server wants to know that.
+    fn presence(&self, _: Self::Sender) -> impl Future<Output = Refusal> + Send {
+        std::future::ready(Refusal::Forbidden)
+    }
+
     /// Takes a slot's files of the incident with this mark, if they are wanted.
     fn evidence(
         &self,
@@ -130,6 +136,7 @@ pub async fn serve<H: Handler>(
     let routes = Router::new()
         .route(REPORT_PATH, post(report::<H>))
         .route(&format!("{EVIDENCE_PATH}/{{mark}}"), put(evidence::<H>))
+        .route(PRESENCE_PATH, get(presence::<H>))
         .route("/healthz", get(async || "ok"))
         .with_state(handler)
         .merge(more);
@@ -188,6 +195,15 @@ async fn evidence<H: Handler>(
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
     let sender = handler.authenticate(caller).await?;
     handler.evidence(sender, mark, read(body, MAX_EVIDENCE_BYTES)).await
+}
+
+async fn presence<H: Handler>(
+    State(handler): State<Arc<H>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Result<(), Refusal> {
+    let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
+    Err(handler.presence(handler.authenticate(caller).await?).await)
 }
 
 fn token(headers: &HeaderMap) -> Result<&str, Refusal> {

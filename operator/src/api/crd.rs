@@ -4,29 +4,11 @@ use kube::CustomResourceExt;
 use rankwarden_protocol::MAX_RANKS;
 use serde_json::{Value, json};
 
+use super::recovery::CAUSES;
 use super::{NcclJob, NodeQuarantine, WatchedJob};
 
 const ROOT: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const DURATION: &str = "^([0-9]{1,5}(ms|s|m|h)){1,4}$";
-
-/// Those that can be acted on.
-const CAUSES: [&str; 15] = [
-    "crashed",
-    "preempted",
-    "cuda-error",
-    "nan",
-    "out-of-memory",
-    "gpu-fault",
-    "mismatch",
-    "config",
-    "link",
-    "absent",
-    "frozen",
-    "gpu-stuck",
-    "deadlock",
-    "rendezvous",
-    "unknown",
-];
 
 /// Each CRD's file name, and its YAML.
 pub fn crds() -> [(&'static str, String); 3] {

@@ -4,16 +4,14 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::CustomResource;
-use rankwarden_coordinator::{self as coordinator, Config, Policy, Timeouts};
-use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, parse_duration};
+use rankwarden_coordinator::{Config, Timeouts};
+use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{JobStatus, word};
+use super::recovery::duration;
+use super::{JobStatus, Recovery};
 
-const BACKOFF: Duration = Duration::from_secs(5);
-const MAX_BACKOFF: Duration = Duration::from_secs(300);
-const HOLD: Duration = Duration::from_secs(3600);
 /// Kubernetes' own default.
 const TERMINATION_GRACE_SECONDS: i64 = 30;
 
@@ -95,16 +93,19 @@ pub struct NcclJobSpec {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Watch {
-    /// How long ranks may wait for one that does nothing, such as 90s or 2m. By default 2m, but 10m
-    /// for an absent rank in the job's first hour. It grows with the pauses that the job survives.
+    /// How long ranks may wait for one that is not working, such as 90s or 2m. By default a late rank
+    /// gets the job's own collective timeout, and a wait that cannot end gets 2m. It grows with the
+    /// pauses that the job survives.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub stall_timeout: Option<String>,
-    /// How long ranks may wait for one that is working, say on a checkpoint. By default 30m.
+    /// How long ranks may wait for one that is working, say on a checkpoint. By default the job's
+    /// own collective timeout.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub busy_timeout: Option<String>,
-    /// How long pods that have nodes may take to start, and ranks to find each other. By default 30m.
+    /// How long pods that have nodes may take to start, and ranks to find each other. By default 30m,
+    /// or for ranks the job's own timeout if that is longer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub start_timeout: Option<String>,
@@ -124,77 +125,6 @@ pub struct Standby {
     pub modules: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Recovery {
-    /// enforce, or observe: name faults and say what would be done, but leave the ranks alone.
-    #[schemars(extend("enum" = ["enforce", "observe"]))]
-    pub mode: String,
-    /// How many restarts are allowed without ten minutes of progress between them. Free restarts
-    /// are not counted.
-    #[schemars(range(min = 0))]
-    pub max_restarts: i32,
-    /// The same for free restarts: those after a preemption or a hardware fault.
-    #[schemars(range(min = 0))]
-    pub max_free_restarts: i32,
-    /// The wait before the second restart in a row, which then doubles. By default 5s.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 32))]
-    pub backoff: Option<String>,
-    /// The longest such wait. By default 5m.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 32))]
-    pub max_backoff: Option<String>,
-    /// How long after SIGKILL a pod may take to confirm that its ranks are gone. Then it is
-    /// replaced. By default 1m.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 32))]
-    pub stop_timeout: Option<String>,
-    /// The first rule that matches a fault overrides what its cause calls for.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 32))]
-    pub rules: Vec<Rule>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Rule {
-    /// Matches a fault with one of these causes. By default any.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 32))]
-    pub causes: Vec<String>,
-    /// Matches if a culprit ended with one of these codes; a signal counts as 128 plus its number.
-    /// By default any.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 256), inner(range(min = 0, max = 255)))]
-    pub exit_codes: Vec<i32>,
-    /// restart, quarantine, fail, or hold: leave the job as it is, for a debugger.
-    #[schemars(extend("enum" = ["restart", "quarantine", "fail", "hold"]))]
-    pub action: String,
-    /// Whether the restart counts against maxFreeRestarts, and not maxRestarts. By default the
-    /// cause decides.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub free: Option<bool>,
-    /// How long a hold lasts, before the later rules decide. By default 1h.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 32))]
-    pub hold_for: Option<String>,
-}
-
-impl Default for Recovery {
-    fn default() -> Self {
-        Self {
-            mode: "enforce".into(),
-            max_restarts: 10,
-            max_free_restarts: 50,
-            backoff: None,
-            max_backoff: None,
-            stop_timeout: None,
-            rules: Vec::new(),
-        }
-    }
-}
-
 fn one() -> i32 {
     1
 }
@@ -202,33 +132,16 @@ fn one() -> i32 {
 impl NcclJobSpec {
     /// The coordinator's settings. The CRD's rules have checked the values.
     pub fn config(&self) -> Config {
-        let duration = |text: &Option<String>| parse_duration(text.as_deref()?).ok();
         let Self { watch, recovery, .. } = self;
-        let rule = |rule: &Rule| coordinator::Rule {
-            causes: rule.causes.iter().map(|cause| word(cause)).collect(),
-            exit_codes: rule.exit_codes.clone(),
-            action: word(&rule.action),
-            free: rule.free,
-            hold_for: duration(&rule.hold_for).unwrap_or(HOLD),
-        };
         Config {
             slots: self.slots(),
             ranks_per_slot: self.ranks_per_pod.max(1) as u32,
-            policy: Policy {
-                observe: recovery.mode == "observe",
-                max_restarts: recovery.max_restarts.max(0) as u32,
-                max_free_restarts: recovery.max_free_restarts.max(0) as u32,
-                backoff: coordinator::Backoff {
-                    initial: duration(&recovery.backoff).unwrap_or(BACKOFF),
-                    max: duration(&recovery.max_backoff).unwrap_or(MAX_BACKOFF),
-                },
-                rules: recovery.rules.iter().map(rule).collect(),
-            },
+            policy: recovery.policy(),
             timeouts: Timeouts {
                 stall: duration(&watch.stall_timeout),
                 busy: duration(&watch.busy_timeout),
                 start: duration(&watch.start_timeout),
-                stop: duration(&recovery.stop_timeout),
+                stop: recovery.stop_timeout(),
             },
             preemption_grace: self.termination_grace(),
             replaces_slots: true,

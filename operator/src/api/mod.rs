@@ -5,6 +5,7 @@
 mod crd;
 mod job;
 mod quarantine;
+mod recovery;
 mod status;
 mod watched;
 
@@ -14,8 +15,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::crd::crds;
-pub use self::job::{NcclJob, Recovery};
+pub use self::job::NcclJob;
 pub use self::quarantine::*;
+pub use self::recovery::Recovery;
 pub use self::status::*;
 pub use self::watched::*;
 

@@ -63,7 +63,10 @@ pub struct JobStatus {
     /// The longest recent pause that the job came back from, if that lengthens the stall deadline.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub longest_pause_seconds: Option<i64>,
-    /// The error that ended the last attempt. The same again fails the job.
+    /// Whether an attempt has come past its start-up. A config error then moves its node's ranks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_trained: bool,
+    /// The error that ended the last attempt, and how far that had come. The same again fails the job.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_error: Option<String>,
     /// The node of the last fault. Another there moves the job off it.
@@ -81,7 +84,7 @@ pub struct JobStatus {
     /// The value of the annotation rankwarden.dev/restart that was last served.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_for: Option<String>,
-    /// The evidence that was last saved on request.
+    /// The evidence that was last saved on request, or just before the job's own timeout expired.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dump: Option<DumpStatus>,
     /// Lets whoever can read this status fetch the job's evidence from the operator.
@@ -97,7 +100,7 @@ pub struct JobStatus {
 pub struct DumpStatus {
     #[serde(flatten)]
     pub verdict: VerdictStatus,
-    /// The value of the annotation rankwarden.dev/dump that asked for it.
+    /// The value of the annotation rankwarden.dev/dump that was last served.
     pub id: String,
     /// Its place among the job's dumps, from 1.
     pub number: i32,

@@ -26,6 +26,8 @@ pub type Why = (String, String);
 pub struct Account<'a> {
     pub message: String,
     pub suspicion: Option<&'a Verdict>,
+    /// When that will be acted on.
+    pub deadline: Option<String>,
     /// Conditions that are always there, with whether each holds.
     pub standing: Vec<(&'static str, bool, Why)>,
     /// Conditions that appear only once they have held.
@@ -50,12 +52,19 @@ impl Account<'_> {
     /// Fills in all of `status` that stores no decision.
     pub fn complete(self, status: JobStatus, record: &Record) -> JobStatus {
         let (phase, reason) = (record.phase, name(record.reason));
-        let message = truncate(&self.message, MAX_TEXT);
+        let with_deadline =
+            |text: &str| match self.deadline.as_ref().filter(|_| phase == Phase::Running) {
+                Some(deadline) if record.standing().is_none() => {
+                    format!("{} {deadline}", truncate(text, MAX_TEXT - deadline.len() - 1))
+                }
+                _ => truncate(text, MAX_TEXT),
+            };
+        let message = with_deadline(&self.message);
         let suspicion = self.suspicion.filter(|_| phase == Phase::Running);
         let stall = suspicion.filter(|verdict| verdict.cause != Cause::Straggler);
         let is = |wanted| (phase == wanted).then(|| (reason.clone(), message.clone()));
         let old = |type_: &str| status.conditions.iter().find(|it| it.type_ == type_);
-        let stalled = ("Stalled", stall.map(|it| ("RanksWait".into(), it.summary.clone())));
+        let stalled = ("Stalled", stall.map(|it| ("RanksWait".into(), with_deadline(&it.summary))));
         let ends = [
             ("Suspended", is(Phase::Suspended)),
             ("Complete", is(Phase::Succeeded)),

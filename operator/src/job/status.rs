@@ -67,6 +67,7 @@ pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> St
         }),
         sustained_progress: history.sustained,
         longest_pause_seconds: Some(history.longest_pause.as_secs() as i64).filter(|it| *it > 0),
+        has_trained: history.has_trained,
         last_error: history.last_error.clone(),
         last_node: history.last_node.clone(),
         accused_nodes: record.accused.clone(),
@@ -74,14 +75,16 @@ pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> St
         avoided_nodes: record.avoided.iter().map(avoided).collect(),
         restarted_for: record.restarted_for.clone(),
         dump: record.dump.as_ref().map(|Dump { id, incident }| {
-            old.dump.clone().filter(|old| old.id == *id).unwrap_or_else(|| DumpStatus {
-                verdict: of_verdict(&incident.verdict),
-                id: id.clone(),
-                number: incident.number as i32,
-                attempt: incident.attempt as i32,
-                time: time(incident.acted_at),
-                bundle: bundle(Filing::Dump(incident.number)),
-            })
+            old.dump.clone().filter(|old| count(old.number) == incident.number).unwrap_or_else(
+                || DumpStatus {
+                    verdict: of_verdict(&incident.verdict),
+                    id: id.clone(),
+                    number: incident.number as i32,
+                    attempt: incident.attempt as i32,
+                    time: time(incident.acted_at),
+                    bundle: bundle(Filing::Dump(incident.number)),
+                },
+            )
         }),
         ..old.clone()
     }
@@ -111,6 +114,7 @@ pub fn to_record(status: &JobStatus) -> Record {
             sustained: status.sustained_progress,
             restarts: count(status.restarts),
             free_restarts: count(status.free_restarts),
+            has_trained: status.has_trained,
             last_error: status.last_error.clone(),
             last_node: status.last_node.clone(),
             repeated_stall: status
@@ -248,6 +252,7 @@ mod tests {
                 sustained: true,
                 restarts: 1,
                 free_restarts: 2,
+                has_trained: true,
                 last_error: Some("a.py:1 in f: KeyError".into()),
                 last_node: Some("n1".into()),
                 repeated_stall: Some(("a.py:1 in f".into(), 1)),

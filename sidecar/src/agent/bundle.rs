@@ -10,22 +10,21 @@
 //! A dump goes into `dump-N`. Text is redacted. The rank owns its folder, so no link in it is
 //! followed to what only the agent may read.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
 use rankwarden_page::PageReader;
 use rankwarden_protocol::{Incident, RankEvidence};
-use rustix::fs::{CWD, Mode, OFlags, openat};
+use rustix::fs::CWD;
 use serde::Serialize;
 
 use super::python;
 use crate::link::{RankStatus, Secrets};
-use crate::{detached, files_in};
+use crate::rank_files::open;
+use crate::{detached, files_in, make_private_dir};
 
 const VERSION: u32 = 1;
 /// Recovery waits no longer than this for a slow disk.
@@ -70,7 +69,7 @@ impl Bundle {
             let _ = fs::remove_dir_all(dir_of(old));
         }
         let dir = dir_of(number);
-        fs::create_dir_all(&dir)?;
+        make_private_dir(&dir)?;
         let index = Index { version: VERSION, incident: &self.incident, ranks: &self.evidence };
         fs::write(dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
         self.ras.iter().try_for_each(|report| fs::write(dir.join("ras.json"), report))?;
@@ -112,12 +111,6 @@ fn copy_files(source: &Path, target: &Path, secrets: &Secrets) -> io::Result<()>
         }
     }
     Ok(())
-}
-
-/// Opens what is no link, without waiting.
-pub fn open(dir: impl AsFd, name: &OsStr) -> Option<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    openat(dir, name, flags, Mode::empty()).ok()
 }
 
 #[cfg(test)]

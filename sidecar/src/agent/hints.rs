@@ -5,14 +5,11 @@
 //! phase   checkpoint 20m      the timeout may be left out; no file, or an empty one, is no phase
 //! ```
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use rankwarden_protocol::{TrainerPhase, parse_duration};
-use rustix::fs::CWD;
 
-use super::bundle::open;
+use crate::rank_files;
 
 const MAX_BYTES: u64 = 256;
 const MAX_NAME: usize = 40;
@@ -57,10 +54,7 @@ impl Hints {
 }
 
 fn text(path: &Path) -> String {
-    // Opening a pipe would be felt at its other end.
-    let file = path.is_file().then(|| open(CWD, path.as_os_str())).flatten().map(File::from);
-    let mut bytes = Vec::new();
-    let _ = file.map(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
+    let bytes = rank_files::read(path, MAX_BYTES).unwrap_or_default();
     String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().into()
 }
 

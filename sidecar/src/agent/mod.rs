@@ -5,30 +5,37 @@
 
 mod activity;
 mod backoff;
-pub(crate) mod bundle;
+mod bundle;
 mod hints;
 mod last_words;
 mod python;
 mod rank;
 mod saving;
+mod stopping;
 pub mod upload;
+mod writing;
 
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwarden_protocol::{Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Wants};
+use rankwarden_protocol::{
+    Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, StopKind, Wants, name_ranks,
+};
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::rank::RankWatch;
+use self::stopping::Stopping;
 use crate::attach::StandIn;
 use crate::link::{Caller, Request, Secrets, Status};
-use crate::{SharedDir, detached, node_clock};
+use crate::{SharedDir, boot_id, detached, node_clock};
 
 /// How often the ranks are looked at. An exit is seen at once.
 const TICK: Duration = Duration::from_millis(200);
+/// The same while a stop waits for a checkpoint.
+const SHORT_TICK: Duration = Duration::from_millis(20);
 /// The agent's clocks move at most this far in one step. If the agent or the whole machine was
 /// paused, the ranks were not seen to stand still.
 const LONGEST_STEP: Duration = Duration::from_secs(2);
@@ -68,7 +75,8 @@ pub async fn run<E: Error>(
     let mut fresh_order = false;
     tokio::spawn(prepare_for_output());
     loop {
-        let patience = if fresh_order { Duration::ZERO } else { TICK };
+        let tick = if agent.status.launcher.awaits_checkpoint { SHORT_TICK } else { TICK };
+        let patience = if fresh_order { Duration::ZERO } else { tick };
         let Some(news) = agent.look(patience, Depth::Usual).await else {
             sleep(RECONNECT).await;
             continue;
@@ -130,6 +138,8 @@ enum Depth {
     LastWords,
     /// With that output, and all stacks.
     Stacks,
+    /// With that output, and all threads of the ranks that are shutting down.
+    Threads,
 }
 
 struct Agent {
@@ -139,6 +149,7 @@ struct Agent {
     directive: Directive,
     status: Status,
     ranks: BTreeMap<Rank, RankWatch>,
+    stopping: Stopping,
     looked_at: Instant,
     scanned_at: Instant,
     /// The mark of the latest incident that was dealt with.
@@ -157,6 +168,7 @@ impl Agent {
             directive,
             status,
             ranks,
+            stopping: Stopping::default(),
             looked_at: Instant::now(),
             scanned_at: Instant::now(),
             saved: 0,
@@ -172,9 +184,22 @@ impl Agent {
         if all_output {
             self.scanned_at = Instant::now();
         }
+        let fault_grace = match self.directive.order {
+            Order::Stop { grace, how: StopKind::Fault, .. } if !self.status.launcher.empty => {
+                Some(grace)
+            }
+            _ => None,
+        };
+        let signs = self.ranks.iter().map(|(rank, watch)| (*rank, watch.signs()));
+        let (hold, kill) =
+            fault_grace.map(|grace| self.stopping.decide(signs, grace)).unwrap_or_default();
+        let writers = |(rank, watch): (&Rank, &RankWatch)| {
+            Some((*rank, watch.writers(depth != Depth::Usual)?))
+        };
         let wanted = &self.directive.wants.stacks;
         let stack = |(rank, watch): (&Rank, &RankWatch)| match depth {
             Depth::Stacks => Some((*rank, watch.own_processes().collect())),
+            Depth::Threads => watch.is_leaving().then(|| (*rank, watch.own_processes().collect())),
             _ => Some((*rank, watch.needs_stack().filter(|_| wanted.contains(rank))?)),
         };
         let request = Request {
@@ -183,10 +208,14 @@ impl Agent {
             measure: self
                 .ranks
                 .iter()
-                .filter(|(_, watch)| watch.needs_measuring())
+                .filter(|(_, watch)| watch.needs_measuring(fault_grace.is_some()))
                 .map(|(rank, _)| *rank)
                 .collect(),
             stacks: self.ranks.iter().filter_map(stack).collect(),
+            all_threads: depth == Depth::Threads,
+            writers: self.ranks.iter().filter_map(writers).collect(),
+            hold,
+            kill,
             all_output,
             find_ras: depth == Depth::LastWords,
             ..Request::default()
@@ -199,6 +228,10 @@ impl Agent {
         let attempt = status.launcher.attempt;
         if attempt != self.status.launcher.attempt {
             self.ranks.clear();
+            self.stopping = Stopping::default();
+        } else if fault_grace.is_some() && self.stopping.wait(step) {
+            let ranks = name_ranks(&self.stopping.held);
+            tracing::info!("letting {ranks} finish what may be a checkpoint, before SIGTERM");
         }
         for rank in &status.ranks {
             let planned = || self.config.shared.rank(attempt, rank.rank);
@@ -224,6 +257,7 @@ impl Agent {
             launcher: Some(self.status.launcher),
             ranks,
             sequence: node_clock().as_micros() as u64,
+            boot: boot_id(),
             saved: Some(self.saved),
             seating: self.status.seating.clone(),
         }

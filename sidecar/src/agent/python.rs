@@ -5,12 +5,16 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use rankwarden_evidence::Dump;
-use rankwarden_protocol::{CommState, Failure, Frame, Leaving};
+use rankwarden_protocol::{CommState, Failure, Frame, GroupTimeout, Leaving};
 use serde::Deserialize;
 
 use crate::link::Secrets;
+use crate::rank_files;
 
 pub const EXTENSION: &str = "python";
+
+const MAX_STATE_BYTES: u64 = 4 << 20;
+const MAX_DUMP_BYTES: u64 = 64 << 20;
 
 /// The shim's thread beats several times a second whenever it can get the GIL.
 const BLOCKED_AFTER: Duration = Duration::from_secs(3);
@@ -31,7 +35,15 @@ pub struct State {
     /// How many times the process has called `init_process_group`, and the first record since.
     world: u32,
     first_record: u64,
+    /// Those on Gloo.
     groups: Vec<Group>,
+    timeouts: Vec<Timeout>,
+    /// In milliseconds, also of groups that are still being built.
+    pub longest_timeout: Option<u64>,
+    /// The thread that has made its process groups.
+    pub thread: Option<u32>,
+    /// Whether it uses CUDA, and its main thread has run no Python for over a second.
+    in_one_call: bool,
     exception: Option<Exception>,
 }
 
@@ -42,6 +54,16 @@ struct Group {
     size: u32,
     rank: u32,
     reused: bool,
+}
+
+/// That of one backend of one group.
+#[derive(Debug, Deserialize)]
+struct Timeout {
+    size: u32,
+    rank: u32,
+    is_gloo: bool,
+    is_catchable: bool,
+    millis: u64,
 }
 
 #[derive(Debug, Deserialize)]
@@ -64,14 +86,13 @@ impl PythonWatch {
     }
 
     pub fn update(&mut self, step: Duration, has_exited: bool) {
-        let beat = fs::metadata(&self.path).and_then(|file| file.modified()).ok();
+        let beat = fs::symlink_metadata(&self.path).and_then(|file| file.modified()).ok();
         let unchanged = std::mem::replace(&mut self.beat, beat) == beat;
         self.since_beat = if unchanged { self.since_beat + step } else { Duration::ZERO };
         // Two writes can fall within one tick of the file system's clock, so a time that has not
         // moved does not prove that the file is the same.
-        let Some(state) =
-            fs::read(&self.path).ok().and_then(|json| serde_json::from_slice::<State>(&json).ok())
-        else {
+        let json = rank_files::read(&self.path, MAX_STATE_BYTES);
+        let Some(state) = json.and_then(|json| serde_json::from_slice::<State>(&json).ok()) else {
             return;
         };
         let before = std::mem::replace(&mut self.state, state);
@@ -80,8 +101,7 @@ impl PythonWatch {
         if !self.state.dumped || !is_current {
             self.dump = None;
         } else if self.dump.is_none() || before.changes != self.state.changes {
-            self.dump = fs::read(self.path.with_extension("flight"))
-                .ok()
+            self.dump = rank_files::read(&self.path.with_extension("flight"), MAX_DUMP_BYTES)
                 .and_then(|json| Dump::from_json(&json).ok())
                 .map(|dump| dump.since(self.state.first_record));
         }
@@ -112,8 +132,28 @@ impl PythonWatch {
                 local_rank: group.rank,
                 closed: false,
                 position: self.dump.as_ref().and_then(|dump| dump.position(&group.name)),
+                timeout: None,
             }
         })
+    }
+
+    /// The timeout of the group behind `comm`. Of several that may be it, the longest counts.
+    pub fn timeout(&self, comm: &CommState, is_gloo: bool) -> Option<GroupTimeout> {
+        let of_backend = || self.state.timeouts.iter().filter(|it| it.is_gloo == is_gloo);
+        // For a send on NCCL, PyTorch makes a communicator of two ranks out of any group.
+        let is_pair = !is_gloo && comm.position.as_ref().is_some_and(|it| it.lanes.is_empty());
+        let fits = |it: &&Timeout| is_pair || (it.size, it.rank) == (comm.size, comm.local_rank);
+        let longest = of_backend().filter(fits).max_by_key(|it| it.millis)?;
+        let length = match longest.millis {
+            u64::MAX => Duration::MAX,
+            millis => Duration::from_millis(millis),
+        };
+        Some(GroupTimeout { length, is_catchable: longest.is_catchable })
+    }
+
+    /// Whether its main thread is known to have been in one native call for a while.
+    pub fn is_in_one_call(&self) -> bool {
+        self.state.in_one_call && self.since_beat < BLOCKED_AFTER && !self.has_ended()
     }
 
     pub fn has_ended(&self) -> bool {

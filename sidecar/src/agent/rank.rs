@@ -1,21 +1,30 @@
 //! All that the agent knows of one rank: its pages, its Python shim and its process.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rankwarden_page::{PageReader, ReadError, Trouble};
-use rankwarden_protocol::{Cause, Clue, Exit, Failure, Frame, Leaving, Process, RankEvidence};
+use rankwarden_protocol::{
+    Cause, Clue, CommState, Exit, Failure, Frame, Leaving, Process, RankEvidence, Unfinished,
+};
 use rustix::process::Signal;
 
-use super::activity::Activity;
+use super::activity::{self, Activity};
 use super::hints::Hints;
 use super::python::{self, PythonWatch};
+use super::stopping::Signs;
+use super::writing::Writing;
 use crate::files_in;
 use crate::link::{RankStatus, Secrets, Sight};
 
 /// A stack that is still wanted is read again when it is this old.
 const STACK_LIFE: Duration = Duration::from_secs(5);
+/// A collective shows this much later than it was issued, at most.
+const PROGRESS_LAG: Duration = Duration::from_millis(600);
+/// The extensions of the shim's empty files: see `shim/_rankwarden_marks.py`.
+const IN_DEBUGGER: &str = "debugger";
+const WROTE_FILES: &str = "wrote";
 
 pub struct RankWatch {
     dir: PathBuf,
@@ -33,6 +42,9 @@ pub struct RankWatch {
     clues: [Vec<Clue>; 2],
     quiet: Duration,
     activity: Activity,
+    writing: Writing,
+    in_debugger: bool,
+    wrote_files: bool,
     hints: Hints,
     /// With its age.
     stack: Option<(Vec<Frame>, Duration)>,
@@ -53,6 +65,9 @@ impl RankWatch {
             progress,
             quiet,
             activity,
+            writing: Writing::default(),
+            in_debugger: false,
+            wrote_files: false,
             hints: Hints::default(),
             stack: None,
         }
@@ -63,6 +78,7 @@ impl RankWatch {
         // Under an inner launcher, a wrapper's next step can follow one exit with another.
         self.exit.take_if(|(old, _)| status.exit.is_some_and(|(new, _)| new != *old));
         let had_ended = (self.exit.is_some(), self.failure.is_some());
+        let was_leaving = self.leaving();
         if (self.pid, self.sight) != (status.pid, status.sight) && !is_dismissed(status.sight) {
             // Under an inner launcher, another process now stands for the rank.
             (self.activity, self.stack) = Default::default();
@@ -78,16 +94,13 @@ impl RankWatch {
         self.retire_pythons();
 
         self.quiet += step;
-        self.activity.wait(step);
-        if let Some(work) = &status.work {
-            self.activity.measure(work.clone(), &self.own_processes().collect::<Vec<_>>());
-        }
+        self.measure(status, step);
         self.stack = match &status.stack {
             Some(frames) => Some((redact_stack(frames, &status.secrets), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
-        if self.hints.read(&self.dir) {
-            (self.activity.idle, self.activity.silent) = Default::default();
+        if self.hints.read(&self.dir) || self.leaving() != was_leaving {
+            self.activity.restart_clocks();
         }
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
@@ -109,8 +122,86 @@ impl RankWatch {
         status.stack.is_some() || had_ended != (self.exit.is_some(), self.failure.is_some())
     }
 
-    pub fn needs_measuring(&self) -> bool {
-        self.exit.is_none() && !is_dismissed(self.sight) && self.activity.is_due()
+    fn measure(&mut self, status: &RankStatus, step: Duration) {
+        self.activity.wait(step);
+        self.writing.wait(step);
+        if let Some(writes) = status.writes {
+            let is_pytorch = self.pythons().next().is_some();
+            self.writing.count(writes, is_pytorch);
+        }
+        let Some(work) = &status.work else { return };
+        let own: Vec<_> = self.own_processes().collect();
+        let trainers: Vec<_> = self.pythons().filter_map(|python| python.state.thread).collect();
+        let innermost = self.stack.as_ref().and_then(|(frames, _)| frames.first());
+        let context = activity::Context {
+            own: &own,
+            trainers: &trainers,
+            quiet: (self.progress.0 > 0).then_some(self.quiet),
+            waits_for_gpu: self.is_in_one_call() && innermost.is_some_and(Frame::waits_for_gpu),
+        };
+        self.activity.measure(work.clone(), context);
+        self.writing.note(self.activity.saved);
+    }
+
+    fn is_in_one_call(&self) -> bool {
+        self.pythons().any(PythonWatch::is_in_one_call)
+    }
+
+    /// While it `is_being_stopped`, what it has left behind is measured too.
+    pub fn needs_measuring(&self, is_being_stopped: bool) -> bool {
+        let is_evidence = self.exit.is_none() && !is_dismissed(self.sight);
+        (is_evidence || is_being_stopped) && self.activity.is_due()
+    }
+
+    /// The processes whose writes to count, if that is due or needed `now`.
+    pub fn writers(&self, now: bool) -> Option<Vec<u32>> {
+        let pids = || self.own_processes().collect::<BTreeSet<_>>().into_iter().collect();
+        (self.exit.is_none() && (now || self.writing.is_due())).then(pids)
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.leaving().is_some()
+    }
+
+    /// What decides how it is stopped after a fault.
+    pub fn signs(&self) -> Signs {
+        let unfinished = |comm: CommState| comm.position.map(|position| position.unfinished);
+        let is_oldest = |state: &Unfinished| matches!(state, Unfinished::Oldest(_));
+        let paged = self.readers().flat_map(|page| page.comms(|_| false, false));
+        let paged: Vec<_> = paged.filter(|comm| !comm.closed).filter_map(unfinished).collect();
+        let in_gloo = self
+            .pythons()
+            .flat_map(PythonWatch::comms)
+            .filter_map(unfinished)
+            .any(|it| is_oldest(&it));
+        let in_paged = paged.iter().any(is_oldest);
+        // A host runs ahead of its GPU, so only a host that spins in one call is known to wait for it.
+        let waits_for_gpu = match self.pythons().next() {
+            Some(_) => !paged.is_empty() && self.is_in_one_call() && self.activity.is_main_running,
+            None => in_paged,
+        };
+        let has_ended = self.pythons().any(PythonWatch::has_ended);
+        let is_own_end = self
+            .failure
+            .as_ref()
+            .map_or(self.leaving() == Some(Leaving::Exiting), |it| it.symptom.is_none());
+        let has_trouble = self.readers().any(|page| page.trouble().is_some());
+        let is_since_collective = |since: &Duration| *since < self.quiet + PROGRESS_LAG;
+        Signs {
+            has_exited: self.exit.is_some() && self.sight != Sight::Pooled,
+            handles_sigterm: self.activity.handles_sigterm(),
+            is_in_exit_handlers: has_ended && is_own_end,
+            is_in_collective: in_gloo || in_paged || has_trouble || has_ended && !is_own_end,
+            is_blocked: in_gloo || waits_for_gpu,
+            since_write: self
+                .writing
+                .since_some
+                .filter(is_since_collective)
+                .filter(|_| self.progress.0 > 0),
+            since_large_write: self.writing.since_much,
+            idle: self.activity.idle,
+            no_data: self.activity.no_data,
+        }
     }
 
     /// The processes to read a stack from, best first, unless a recent one is at hand.
@@ -130,12 +221,19 @@ impl RankWatch {
         let process = match (self.exit, self.activity.stopped) {
             (Some((exit, since)), _) => Process::Exited { exit, since },
             (None, Some(since)) => Process::Stopped { since },
-            (None, None) if self.needs_measuring() && self.activity.is_overdue() => {
+            (None, None) if self.needs_measuring(false) && self.activity.is_overdue() => {
                 Process::Unknown
             }
             (None, None) => Process::Running,
         };
         let paged = self.readers().flat_map(|page| page.comms(&wants_history, with_times));
+        // Only a stall needs them, and a large job's reports should stay small.
+        let timed = || self.pythons().filter(|_| self.quiet >= activity::PERIOD);
+        let with_timeout = |comm: CommState, is_gloo| CommState {
+            timeout: timed().filter_map(|python| python.timeout(&comm, is_gloo)).max(),
+            ..comm
+        };
+        let of_gloo = self.pythons().flat_map(PythonWatch::comms).map(|it| with_timeout(it, true));
         let mut gloo = self.pythons().filter(|python| python.comms().next().is_some()).peekable();
         RankEvidence {
             process,
@@ -143,11 +241,15 @@ impl RankWatch {
             quiet: self.quiet,
             idle: self.activity.idle,
             silent: self.activity.silent,
+            inactive: self.activity.inactive,
             operations: self.progress.0,
+            in_debugger: self.in_debugger || self.activity.is_traced,
+            wrote_files: self.wrote_files,
+            longest_timeout: timed().filter_map(|python| python.state.longest_timeout).max(),
             outside_collectives: gloo.peek().is_some()
                 && gloo.all(PythonWatch::is_outside_collectives),
             leaving: self.leaving(),
-            comms: paged.chain(self.pythons().flat_map(PythonWatch::comms)).collect(),
+            comms: paged.map(|it| with_timeout(it, false)).chain(of_gloo).collect(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
             clues: self.clues.concat(),
             step: self.hints.step,
@@ -162,19 +264,22 @@ impl RankWatch {
         if self.exit.is_some() || !matches!(self.sight, Sight::Own | Sight::Wrapped) {
             return None;
         }
-        if let Some(first) = self.pythons().find(|python| Some(python.state.pid) == self.pid) {
-            let is_last = |stage: &Leaving| *stage != Leaving::Exiting || self.sight == Sight::Own;
-            return first.state.leaving.filter(is_last);
+        let first = self.pythons().find(|python| Some(python.state.pid) == self.pid);
+        if let Some(first) = first.filter(|_| self.sight == Sight::Own) {
+            return first.state.leaving;
         }
         let mut running = self.pythons().filter(|python| !python.has_ended()).peekable();
-        let is_destroying = running.peek().is_some()
-            && running.all(|python| python.state.leaving == Some(Leaving::Destroying));
+        let is_destroying =
+            running.peek().is_some() && running.all(|python| python.state.leaving.is_some());
         is_destroying.then_some(Leaving::Destroying)
     }
 
     fn find_files(&mut self) {
+        self.in_debugger = false;
         for path in files_in(&self.dir) {
             let extension = path.extension().unwrap_or_default();
+            self.in_debugger |= extension == IN_DEBUGGER;
+            self.wrote_files |= extension == WROTE_FILES;
             if extension == python::EXTENSION {
                 self.pythons.entry(path.clone()).or_insert_with(|| Some(PythonWatch::new(path)));
             } else if extension == rankwarden_page::EXTENSION && !self.pages.contains_key(&path) {
@@ -242,8 +347,9 @@ impl RankWatch {
         if exit == Exit::SUCCESS {
             return None;
         }
-        if matches!(self.sight, Sight::StandIn | Sight::Pooled) {
-            let message = launchers_error(output.unwrap_or_default());
+        let is_launchers = matches!(self.sight, Sight::StandIn | Sight::Pooled);
+        let of_launcher = || is_launchers.then(|| launchers_error(output.unwrap_or_default()));
+        if let Some(message) = status.start_error.clone().or_else(of_launcher) {
             return Some(Failure { message, cause: Some(Cause::Unknown), ..Failure::default() });
         }
         // What a rank printed says nothing about a signal that struck it.
@@ -286,7 +392,7 @@ fn launchers_error(output: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use Leaving::{Destroying, Exiting};
+    use Leaving::{Destroying, Exiting, Teardown};
 
     use super::*;
 
@@ -312,6 +418,7 @@ mod tests {
     fn only_the_end_of_the_ranks_last_program_is_its_exit() {
         let exiting = |pid| format!(r#"{{"pid": {pid}, "leaving": "exiting", "ended_at": 1}}"#);
         let destroying = |pid| format!(r#"{{"pid": {pid}, "leaving": "destroying"}}"#);
+        let last_step = |pid| format!(r#"{{"pid": {pid}, "leaving": "teardown"}}"#);
         let training = |pid| format!(r#"{{"pid": {pid}}}"#);
         for (case, sight, states, want) in [
             ("alone", Sight::Own, vec![exiting(7)], Some(Exiting)),
@@ -322,6 +429,8 @@ mod tests {
             ("a child exits", Sight::Own, vec![training(7), exiting(8)], None),
             ("a child destroys", Sight::Own, vec![training(8), destroying(9)], None),
             ("destroys in a script", Sight::Own, vec![destroying(8)], Some(Destroying)),
+            ("its last step", Sight::Own, vec![last_step(7)], Some(Teardown)),
+            ("a wrapper may have more to do", Sight::Own, vec![last_step(8)], Some(Destroying)),
         ] {
             let dir = tempfile::tempdir().unwrap();
             for (number, state) in states.iter().enumerate() {

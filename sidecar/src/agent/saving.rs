@@ -1,11 +1,13 @@
 //! Gathers a slot's evidence of an incident or for a dump, saves it, and queues it for the operator.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Filing, Process, RankEvidence, Save};
+use rankwarden_protocol::{Cause, Filing, Process, Rank, RankEvidence, Save, ThreadStack};
+use rankwarden_render::plain;
 
 use super::bundle::Bundle;
-use super::rank::redact_stack;
+use super::rank::{RankWatch, redact_stack};
 use super::{Agent, Depth, last_words};
 
 impl Agent {
@@ -26,8 +28,15 @@ impl Agent {
                 incident.verdict.cause,
                 Absent | Frozen | GpuStuck | Link | Deadlock | Unknown
             );
+        if is_stall {
+            self.stopping.hung.clone_from(&incident.verdict.culprit_ranks);
+        }
+        let threads = if is_stall { self.print_threads().await } else { BTreeMap::new() };
         self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
-        let evidence = self.evidence(|_| true, true);
+        let mut evidence = self.evidence(|_| true, true);
+        for rank in &mut evidence {
+            rank.threads = threads.get(&rank.rank).cloned().unwrap_or_default();
+        }
         let may_run = |process| matches!(process, Process::Running | Process::Unknown);
         let running = evidence.iter().filter(|rank| is_stall && may_run(rank.process));
         let dirs: Vec<_> =
@@ -41,6 +50,25 @@ impl Agent {
         let ras = async { last_words::ras(ras?).await };
         let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);
         self.file(save, Filing::Incident(incident.mark()), evidence, ras).await;
+    }
+
+    /// Shows what the ranks that are about to be ended in their shutdown were doing, and returns it.
+    async fn print_threads(&mut self) -> BTreeMap<Rank, Vec<ThreadStack>> {
+        if !self.ranks.values().any(RankWatch::is_leaving) {
+            return BTreeMap::new();
+        }
+        self.look(Duration::ZERO, Depth::Threads).await;
+        let mut all = BTreeMap::new();
+        for status in self.status.ranks.iter().filter(|status| status.stack.is_some()) {
+            let redact = |it: &ThreadStack| ThreadStack {
+                name: status.secrets.redact(&it.name),
+                frames: redact_stack(&it.frames, &status.secrets),
+            };
+            let threads: Vec<_> = status.threads.iter().map(redact).collect();
+            tracing::warn!("{}", describe_threads(status.rank, &threads));
+            all.insert(status.rank, threads);
+        }
+        all
     }
 
     /// Saves what can be had without the ranks feeling it.
@@ -92,4 +120,16 @@ impl Agent {
             ),
         }
     }
+}
+
+fn describe_threads(rank: Rank, threads: &[ThreadStack]) -> String {
+    let mut text = format!("threads of rank {rank}, innermost call first:");
+    for thread in threads.iter().filter(|thread| !thread.frames.is_empty()) {
+        text += &format!("\n    {}:", plain(&thread.name));
+        text.extend(thread.frames.iter().map(|it| format!("\n      {}", plain(&it.to_string()))));
+    }
+    if threads.iter().all(|thread| thread.frames.is_empty()) {
+        text += " none runs Python code that can be read";
+    }
+    text
 }

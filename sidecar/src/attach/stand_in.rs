@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,10 +10,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::hall::{Hall, Seat};
 use super::seat::HELD;
-use crate::agent::bundle::open;
 use crate::launcher::inner::Entry;
 use crate::link::{Caller, RankStatus, Request, Seated, Secrets, Status};
-use crate::{SharedDir, files_in};
+use crate::{SharedDir, files_in, rank_files};
 
 const ENTRY: &str = "seat.json";
 /// Followed by the attempt, an empty file in each of its seats. The next agent reads it.
@@ -55,6 +53,7 @@ impl StandIn {
         let runs = |rank| self.hall.members.get(&rank).is_some_and(|seat| seat.left_at.is_none());
         request.measure.retain(|rank| attempt == self.hall.attempt && runs(*rank));
         request.stacks.retain(|(rank, _)| attempt == self.hall.attempt && runs(*rank));
+        request.writers.clear();
         let seen = timeout(LOOKOUT_TIMEOUT, lookout.ask(&request)).await.ok().flatten();
         let seen = seen.unwrap_or_default();
         status.ras = seen.ras;
@@ -117,17 +116,11 @@ impl StandIn {
     }
 }
 
-fn file(dir: &Path, name: &str) -> Option<File> {
-    open(CWD, dir.join(name).as_os_str()).map(File::from)
-}
-
 fn entry(dir: &Path) -> Option<Entry> {
-    let mut json = Vec::new();
-    file(dir, ENTRY)?.take(MAX_ENTRY_BYTES).read_to_end(&mut json).ok()?;
-    serde_json::from_slice(&json).ok()
+    serde_json::from_slice(&rank_files::read(&dir.join(ENTRY), MAX_ENTRY_BYTES)?).ok()
 }
 
 fn is_held(dir: &Path) -> bool {
-    file(dir, HELD)
+    rank_files::open(CWD, dir.join(HELD).as_os_str())
         .is_some_and(|file| fcntl_lock(file, FlockOperation::NonBlockingLockShared).is_err())
 }

@@ -46,10 +46,10 @@ pub struct Options {
     pub timeout: Duration,
 }
 
-/// How many GPUs CUDA shows. The driver stays out of this process.
-pub fn count_gpus() -> std::io::Result<usize> {
+/// The PCI addresses of the GPUs that CUDA shows, in its order. The driver stays out of this process.
+pub fn list_gpus() -> std::io::Result<Vec<String>> {
     let found = Workers::until(Duration::from_secs(120)).one::<Vec<Gpu>>(Task::Inventory);
-    found.map(|gpus| gpus.len()).map_err(std::io::Error::other)
+    Ok(found.map_err(std::io::Error::other)?.into_iter().map(|gpu| gpu.address).collect())
 }
 
 /// Runs every step that it can, and shows each as soon as it is judged.

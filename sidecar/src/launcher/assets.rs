@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
-const SHIM: [(&str, &str); 7] = [
+const SHIM: &[(&str, &str)] = &[
     ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
     ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
     ("_rankwarden_inner.py", include_str!("../../shim/_rankwarden_inner.py")),
@@ -12,6 +12,10 @@ const SHIM: [(&str, &str); 7] = [
     ("_rankwarden_attach.py", include_str!("../../shim/_rankwarden_attach.py")),
     ("_rankwarden_standby.py", include_str!("../../shim/_rankwarden_standby.py")),
     ("_rankwarden_store.py", include_str!("../../shim/_rankwarden_store.py")),
+    ("_rankwarden_timeouts.py", include_str!("../../shim/_rankwarden_timeouts.py")),
+    ("_rankwarden_marks.py", include_str!("../../shim/_rankwarden_marks.py")),
+    ("_rankwarden_probe.py", include_str!("../../shim/_rankwarden_probe.py")),
+    ("_rankwarden_guard.py", include_str!("../../shim/_rankwarden_guard.py")),
 ];
 
 /// Whether a frame of this file is the shim's, and so no part of the job's stack.
@@ -28,8 +32,8 @@ pub fn shim(assets: &Path) -> PathBuf {
 }
 
 /// A cleaner of temporary files may have been at it.
-pub fn is_shim_whole(assets: &Path) -> bool {
-    SHIM.iter().all(|(name, _)| shim(assets).join(name).is_file())
+pub fn is_whole(assets: &Path) -> bool {
+    plugin(assets).is_file() && SHIM.iter().all(|(name, _)| shim(assets).join(name).is_file())
 }
 
 pub fn write(assets: &Path) -> io::Result<()> {

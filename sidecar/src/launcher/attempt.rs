@@ -1,26 +1,25 @@
 //! The ranks of one attempt, from their start until the last of their processes is gone.
 
 use std::io;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use rankwarden_protocol::{Exit, Plan, Rank, env};
 use rustix::process::Signal;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
 
 use super::environment::{self, Variables};
-use super::inner::Inner;
-use super::keeper::{self, Instruction, Notice};
-use super::output::{CATCH_UP, Output};
+use super::inner::{self, Inner};
+use super::keeper::{self, Instruction, Notice, Setup};
+use super::output::Output;
+use super::process::{Heard, RankProcess};
 use super::trees::{Tree, Trees};
-use super::{Config, procfs};
-use crate::link::{Lines, RankStatus};
+use super::{Config, limits, procfs};
+use crate::link::RankStatus;
 
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
-
-/// A notice from the keeper of the rank with this index; `None` if it died without its last word.
-type Heard = (usize, Option<Notice>);
 
 pub struct Attempt {
     pub number: u32,
@@ -32,20 +31,12 @@ pub struct Attempt {
     inner: Option<Inner>,
     notices: UnboundedReceiver<Heard>,
     stopping: bool,
-    kill_at: Option<Instant>,
+    /// The folders that its ranks write to.
+    folders: Vec<PathBuf>,
     /// Set while the processes of a dead keeper, which fall to the launcher, are being killed.
     sweep_at: Option<Instant>,
     /// Children that the launcher had before, as after `exec` from a shell. They are not ours.
     strangers: Vec<u32>,
-}
-
-struct RankProcess {
-    rank: Rank,
-    /// Its process id and the line to it, while it lives.
-    keeper: Option<(u32, UnboundedSender<Instruction>)>,
-    pid: Option<u32>,
-    exit: Option<(Exit, Instant)>,
-    output: Output,
 }
 
 impl Attempt {
@@ -59,13 +50,13 @@ impl Attempt {
             inner: None,
             notices: unbounded_channel().1,
             stopping: false,
-            kill_at: None,
+            folders: Vec::new(),
             sweep_at: None,
             strangers: Vec::new(),
         }
     }
 
-    /// Starts the ranks. One that cannot be started counts as having exited with 127.
+    /// Starts the ranks. One that cannot be started is reported with the reason.
     /// `adjust` has the last word on what each inherits from its keeper.
     pub fn start(
         config: &Config,
@@ -74,7 +65,9 @@ impl Attempt {
         new_output: fn() -> Output,
         mut adjust: impl FnMut(Rank, &mut Command) -> io::Result<()>,
     ) -> Self {
-        let common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
+        let Config { options, .. } = config;
+        let mut common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
+        common.retain(|(name, _)| options.variables.iter().all(|(set, _)| set != name));
         if !started_before {
             log_variables(&common);
         }
@@ -87,17 +80,24 @@ impl Attempt {
         if inner.is_some() && !started_before {
             tracing::info!("the command is a launcher, so it runs once and starts the ranks");
         }
-        let folders = [config.shared.0.clone(), config.assets.clone()];
-        let temporary = if config.temporary { &folders[..] } else { &[] };
+        let temporary =
+            config.temporary.then(|| vec![config.shared.0.clone(), config.assets.clone()]);
+        let setup = Setup {
+            temporary: temporary.unwrap_or_default(),
+            open_files: limits::raise_open_files(),
+            cpus: Vec::new(),
+            signals: options.stop_signals.clone(),
+        };
         let start = |local_rank: u32| {
             let rank = plan.ranks().start + local_rank;
-            let mut process =
-                RankProcess { rank, keeper: None, pid: None, exit: None, output: new_output() };
+            let mut process = RankProcess::new(rank, new_output());
             let dir = config.shared.rank(plan.attempt, rank);
-            let spawned = keeper::spawn(&command, temporary, |keeper| {
+            let cpus = options.cpus.get(local_rank as usize).cloned().unwrap_or_default();
+            let spawned = keeper::spawn(&command, &Setup { cpus, ..setup.clone() }, |keeper| {
                 // Without its folder the rank runs unwatched.
                 let _ = std::fs::create_dir_all(&dir);
-                let streams = process.output.streams()?;
+                let routes = options.logs.routes(&plan, local_rank, options.role());
+                let streams = process.output.streams_to(routes)?;
                 // Our ranks are no business of an agent that is attached to this pod.
                 keeper.envs(common.iter().cloned()).env_remove(env::SHIM);
                 if let Some(inner) = &mut inner {
@@ -105,26 +105,15 @@ impl Attempt {
                 } else {
                     let inherited = |name: &str| std::env::var_os(name);
                     keeper.envs(environment::of_rank(&plan, local_rank, &dir, inherited));
+                    keeper.envs(inner::guard(local_rank));
                 }
+                keeper.envs(environment::of_options(options, &plan, local_rank));
                 streams.attach(keeper);
                 adjust(rank, keeper)
             });
             match spawned {
-                Ok((pid, link)) => {
-                    let (instruct, instructions) = unbounded_channel();
-                    tokio::spawn(relay(
-                        local_rank as usize,
-                        link,
-                        instructions,
-                        heard.clone(),
-                        process.output.clone(),
-                    ));
-                    process.keeper = Some((pid, instruct));
-                }
-                Err(error) => {
-                    tracing::error!("cannot start rank {rank}: {error}");
-                    process.exit = Some((Exit::Code(127), Instant::now()));
-                }
+                Ok((pid, link)) => process.connect(pid, link, local_rank as usize, heard.clone()),
+                Err(error) => process.on_notice(Some(Notice::CannotStart(error.to_string()))),
             }
             process
         };
@@ -136,6 +125,7 @@ impl Attempt {
             ranks,
             inner,
             notices,
+            folders: plan.ranks().map(|rank| config.shared.rank(plan.attempt, rank)).collect(),
             ..Self::none(plan.attempt)
         };
         // On a large machine this takes a while, for which the ranks need not wait.
@@ -148,7 +138,7 @@ impl Attempt {
 
     /// Whether no process of the attempt is left.
     pub fn is_empty(&self) -> bool {
-        self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.keeper.is_none())
+        self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.keeper().is_none())
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -156,7 +146,7 @@ impl Attempt {
     }
 
     pub fn keepers(&self) -> Vec<u32> {
-        self.ranks.iter().filter_map(|rank| Some(rank.keeper.as_ref()?.0)).collect()
+        self.ranks.iter().filter_map(RankProcess::keeper).collect()
     }
 
     /// Each rank's first process, once that is known.
@@ -171,17 +161,53 @@ impl Attempt {
 
     /// Passes a signal on that does not ask for the end.
     pub fn notify(&self, signal: Signal) {
-        self.instruct(&Instruction::Notify(signal.as_raw()));
+        self.ranks.iter().for_each(|rank| rank.instruct(Instruction::Notify(signal.as_raw())));
     }
 
     /// Signals the ranks, once, and kills them after `grace`. A later call can only shorten that.
     pub fn stop(&mut self, signal: Signal, grace: Duration) {
-        let kill_at = Instant::now() + grace;
-        if !std::mem::replace(&mut self.stopping, true) {
-            self.instruct(&Instruction::Stop(signal.as_raw()));
-            self.kill_at = Some(kill_at);
+        self.stopping = true;
+        self.ranks.iter_mut().for_each(|rank| rank.stop(signal, grace));
+    }
+
+    /// The same with SIGTERM, but the ranks in `hold` get it later, and those in `kill` get no more
+    /// grace. An inner launcher stands for all its ranks.
+    pub fn stop_after_fault(&mut self, grace: Duration, hold: &[Rank], kill: &[Rank]) {
+        self.stopping = true;
+        let of_inner = self.inner.as_ref().map(|inner| {
+            let statuses = inner.statuses(&self.ranks[0].output, false);
+            (!hold.is_empty(), statuses.iter().all(|status| kill.contains(&status.rank)))
+        });
+        for process in &mut self.ranks {
+            match of_inner.unwrap_or((hold.contains(&process.rank), kill.contains(&process.rank))) {
+                (true, _) => process.hold(grace),
+                (_, true) => process.stop(Signal::TERM, Duration::ZERO),
+                _ => process.stop(Signal::TERM, grace),
+            }
         }
-        self.kill_at = self.kill_at.min(Some(kill_at));
+    }
+
+    /// Whether a rank has yet to get the signal that the others have got.
+    pub fn is_holding(&self) -> bool {
+        self.ranks.iter().any(RankProcess::is_held)
+    }
+
+    /// Kills the ranks that still run, and leaves running what the others have left behind.
+    pub fn release(&mut self) {
+        // An inner launcher's ranks have process groups of their own.
+        if self.inner.is_some() && self.ranks[0].exit.is_none() {
+            return self.stop(Signal::TERM, Duration::ZERO);
+        }
+        self.stopping = true;
+        self.ranks.iter().for_each(|rank| rank.instruct(Instruction::Release));
+    }
+
+    /// Makes its folders again, if a cleaner of temporary files has removed them.
+    pub fn restore_folders(&mut self) {
+        for folder in self.folders.iter().filter(|folder| !folder.exists()) {
+            let _ = std::fs::create_dir_all(folder);
+        }
+        self.inner.iter_mut().for_each(Inner::restore_files);
     }
 
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
@@ -195,9 +221,8 @@ impl Attempt {
         };
         tokio::select! {
             Some((index, notice)) = self.notices.recv() => self.on_notice(index, notice),
-            () = at(self.kill_at) => {
-                self.kill_at = None;
-                self.instruct(&Instruction::Kill);
+            () = at(self.ranks.iter().filter_map(RankProcess::next_step_at).min()) => {
+                self.ranks.iter_mut().for_each(RankProcess::take_due_step);
             }
             () = at(self.sweep_at) => self.sweep(other_keepers),
             () = at(self.inner.as_ref().and_then(|inner| inner.poll_at)) => {
@@ -208,7 +233,11 @@ impl Attempt {
 
     pub fn statuses(&self, all_output: bool) -> Vec<RankStatus> {
         if let Some(inner) = &self.inner {
-            return inner.statuses(&self.ranks[0].output, all_output);
+            let mut statuses = inner.statuses(&self.ranks[0].output, all_output);
+            statuses
+                .iter_mut()
+                .for_each(|it| it.start_error.clone_from(&self.ranks[0].start_error));
+            return statuses;
         }
         let status = |process: &RankProcess| {
             let failed = process.exit.is_some_and(|(exit, _)| exit != Exit::SUCCESS);
@@ -217,6 +246,7 @@ impl Attempt {
                 pid: process.pid,
                 exit: process.exit.map(|(exit, at)| (exit, at.elapsed())),
                 output: (all_output || failed).then(|| process.output.tail()),
+                start_error: process.start_error.clone(),
                 ..RankStatus::default()
             }
         };
@@ -224,7 +254,7 @@ impl Attempt {
     }
 
     pub fn trees(&self) -> Trees {
-        let kept = self.ranks.iter().filter_map(|it| Some((it, it.keeper.as_ref()?.0)));
+        let kept = self.ranks.iter().filter_map(|it| Some((it, it.keeper()?)));
         let ranks = match &self.inner {
             Some(inner) => kept.flat_map(|(it, keeper)| inner.trees(keeper, &it.output)).collect(),
             None => kept
@@ -241,25 +271,11 @@ impl Attempt {
         own.chain(self.inner.iter().flat_map(Inner::outputs))
     }
 
-    fn instruct(&self, instruction: &Instruction) {
-        for (_, keeper) in self.ranks.iter().filter_map(|rank| rank.keeper.as_ref()) {
-            let _ = keeper.send(instruction.clone());
-        }
-    }
-
     fn on_notice(&mut self, index: usize, notice: Option<Notice>) {
-        let process = &mut self.ranks[index];
-        match notice {
-            Some(Notice::Started(pid)) => process.pid = Some(pid),
-            Some(Notice::Exited(exit)) => process.exit = Some((exit, Instant::now())),
-            Some(Notice::Empty) => process.keeper = None,
-            None => {
-                // The kernel kills a rank whose keeper has died.
-                process.exit.get_or_insert((Exit::Signal(Signal::KILL.as_raw()), Instant::now()));
-                process.keeper = None;
-                self.sweep_at = Some(Instant::now() + SWEEP_EVERY);
-            }
+        if notice.is_none() {
+            self.sweep_at = Some(Instant::now() + SWEEP_EVERY);
         }
+        self.ranks[index].on_notice(notice);
         self.pass_on_exit();
     }
 
@@ -275,31 +291,6 @@ impl Attempt {
         let spared = [&self.keepers(), other_keepers, &self.strangers].concat();
         let left = procfs::kill_children(|pid| spared.contains(&pid));
         self.sweep_at = (left > 0).then(|| Instant::now() + SWEEP_EVERY);
-    }
-}
-
-/// Carries instructions to one keeper, and its notices back.
-async fn relay(
-    index: usize,
-    mut keeper: Lines,
-    mut instructions: UnboundedReceiver<Instruction>,
-    heard: UnboundedSender<Heard>,
-    output: Output,
-) {
-    loop {
-        tokio::select! {
-            Some(instruction) = instructions.recv() => drop(keeper.send(&instruction).await),
-            notice = keeper.receive() => {
-                let notice = notice.ok();
-                if matches!(notice, Some(Notice::Exited(_))) {
-                    output.catch_up(Instant::now() + CATCH_UP).await;
-                }
-                let last = matches!(notice, None | Some(Notice::Empty));
-                if heard.send((index, notice)).is_err() || last {
-                    return;
-                }
-            }
-        }
     }
 }
 

@@ -6,12 +6,14 @@ use std::path::Path;
 
 use rankwarden_protocol::{Plan, env};
 
-use super::assets;
+use super::{Options, assets};
 use crate::{DUMP_PIPE, DUMP_PREFIX};
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+/// The variable with the name that the job has for its ranks.
+pub const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
 pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 /// What torchrun would set for this rank, and the rank's folder.
@@ -22,6 +24,16 @@ pub fn of_rank(
     inherited: impl Fn(&str) -> Option<OsString>,
 ) -> Variables {
     [of_place(plan, local_rank), of_folder(dir, inherited)].concat()
+}
+
+/// What torchrun's flags add to the variables of this rank, or change in them.
+pub fn of_options(options: &Options, plan: &Plan, local_rank: u32) -> Variables {
+    let own = options.rank_variables.get(local_rank as usize).into_iter().flatten();
+    let mut variables: Variables = vec![("ROLE_NAME", options.role().into())];
+    variables.extend(options.variables.iter().chain(own).map(|(name, it)| (*name, it.into())));
+    let logs = options.logs.rank_folder(plan, local_rank);
+    variables.extend(logs.map(|folder| (ERROR_FILE, folder.join("error.json").into())));
+    variables
 }
 
 /// What an inner launcher gets. `dir` is the folder of the slot's first rank.
@@ -59,7 +71,7 @@ fn of_place(plan: &Plan, local_rank: u32) -> Variables {
     ];
     let others = [
         ("ROLE_NAME", "default".into()),
-        // Rank 0 hosts the store, so each attempt has a new one, free of the last one's keys.
+        // Rank 0 starts the store, so each attempt has a new one, free of the last one's keys.
         ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
     ];
     numbers
@@ -100,10 +112,11 @@ pub fn of_job(
     inherited: impl Fn(&str) -> Option<OsString>,
 ) -> Variables {
     let mut variables: Variables =
-        vec![("PYTHONUNBUFFERED", "1".into()), ("TORCHELASTIC_RUN_ID", "none".into())];
+        vec![("PYTHONUNBUFFERED", "1".into()), ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into())];
     if plan.ranks_per_slot > 1 {
         variables.push(("OMP_NUM_THREADS", "1".into()));
     }
+    variables.push((RUN_ID, "none".into()));
     variables.retain(|(name, _)| inherited(name).is_none());
     variables.extend(of_watching(assets, &inherited));
     let mut path = OsString::from(assets::shim(assets));

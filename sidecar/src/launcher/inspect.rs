@@ -2,52 +2,57 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use py_spy::config::LockingStrategy;
-use rankwarden_protocol::{Frame, Rank, truncate};
+use rankwarden_protocol::{Frame, Rank, ThreadStack, truncate};
 use tokio::time::{Instant, timeout_at};
 
 use super::procfs::{self, Table};
 use super::trees::Trees;
-use super::{assets, sockets};
+use super::{assets, gpu_load, sockets};
 use crate::detached;
-use crate::link::{Status, Work};
+use crate::link::{Request, Status, Work, Writes};
 
 /// Reading a process can block for as long as it is stuck in the kernel.
 const DEADLINE: Duration = Duration::from_millis(1500);
 const RAS_PORT: u16 = 28028;
 const MAX_FRAMES: usize = 64;
+const MAX_THREADS: usize = 32;
 const MAX_SOURCE_BYTES: u64 = 4 << 20;
 
 /// Adds the work and the stacks that were asked for. What is not read in time is left out.
-pub async fn add_to(
-    status: &mut Status,
-    trees: Trees,
-    measure: Vec<Rank>,
-    stacks: Vec<(Rank, Vec<u32>)>,
-) {
+pub async fn add_to(status: &mut Status, trees: Trees, request: Request) {
+    let Request { measure, stacks, all_threads, writers, .. } = request;
     let deadline = Instant::now() + DEADLINE;
     let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
         let tree = trees.ranks.get(&rank)?.clone();
         let read = move || {
             let own = tree.own(&Table::under([tree.keeper]));
-            stack(candidates.into_iter().find(|pid| own.contains(pid))?)
+            threads(candidates.into_iter().find(|pid| own.contains(pid))?)
         };
         Some((rank, detached(read)))
     };
     let stacks: Vec<_> = stacks.into_iter().filter_map(read_stack).collect();
-    if !measure.is_empty()
-        && let Ok(Ok(mut works)) =
-            timeout_at(deadline, detached(move || work(&trees, &measure))).await
+    let is_asked = !measure.is_empty() || !writers.is_empty();
+    let read = move || (work(&trees, &measure), writes(&trees, &writers));
+    if is_asked && let Ok(Ok((mut works, mut writes))) = timeout_at(deadline, detached(read)).await
     {
-        status.ranks.iter_mut().for_each(|rank| rank.work = works.remove(&rank.rank));
+        for rank in &mut status.ranks {
+            (rank.work, rank.writes) = (works.remove(&rank.rank), writes.remove(&rank.rank));
+        }
     }
     for (rank, reading) in stacks {
-        if let Ok(frames) = timeout_at(deadline, reading).await
+        if let Ok(threads) = timeout_at(deadline, reading).await
             && let Some(status) = status.ranks.iter_mut().find(|status| status.rank == rank)
         {
-            status.stack = Some(frames.ok().flatten().unwrap_or_default());
+            let threads = threads.ok().flatten().unwrap_or_default();
+            status.stack =
+                Some(threads.first().map(|main| main.frames.clone()).unwrap_or_default());
+            if all_threads {
+                status.threads = threads;
+            }
         }
     }
 }
@@ -60,37 +65,57 @@ pub async fn ras(trees: Trees) -> Option<SocketAddr> {
         let port = std::env::var("NCCL_RAS_ADDR").ok();
         let port = port.and_then(|address| address.rsplit_once(':')?.1.parse().ok());
         let listeners = sockets::listeners(port.unwrap_or(RAS_PORT));
-        pids.flat_map(procfs::socket_inodes).find_map(|inode| listeners.get(&inode).copied())
+        let mut files = pids.flat_map(procfs::open_files);
+        files.find_map(|file| listeners.get(&procfs::socket_inode(&file)?).copied())
     };
     timeout_at(Instant::now() + DEADLINE, detached(find)).await.ok()?.ok()?
 }
 
 fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
+    if ranks.is_empty() {
+        return BTreeMap::new();
+    }
     let table = Table::under(trees.ranks.values().map(|tree| tree.keeper));
     let sockets = sockets::traffic(trees.master_port);
     let measure = |rank: &Rank| {
         let tree = trees.ranks.get(rank)?;
         let printed = tree.output.total();
         let mut work = Work { printed, held_up: tree.output.is_writing(), ..Work::default() };
-        let mut inodes = std::collections::BTreeSet::new();
+        let mut files = std::collections::BTreeSet::new();
         for pid in trees.working_for(tree, &table) {
             procfs::add_work(pid, &mut work);
-            inodes.extend(procfs::socket_inodes(pid));
+            files.extend(procfs::open_files(pid));
         }
-        work.written = work.written.saturating_sub(printed);
+        work.uses_gpu = files.contains(Path::new("/dev/nvidiactl")) && gpu_load::is_any_busy();
         // An inner launcher may be passing the rank's output on.
         if let Some((_, shared)) = &tree.inner {
             work.printed += shared.total();
             work.held_up |= shared.is_writing();
         }
-        work.transferred = inodes.iter().filter_map(|inode| sockets.get(inode)).sum();
+        for (sent, received) in
+            files.iter().filter_map(|it| sockets.get(&procfs::socket_inode(it)?))
+        {
+            (work.sent, work.received) = (work.sent + sent, work.received + received);
+        }
         Some((*rank, work))
     };
     ranks.iter().filter_map(measure).collect()
 }
 
-/// The main thread's stack, read from the process's memory, so the GIL does not matter.
-fn stack(pid: u32) -> Option<Vec<Frame>> {
+fn writes(trees: &Trees, writers: &[(Rank, Vec<u32>)]) -> BTreeMap<Rank, Writes> {
+    let count = |(rank, pids): &(Rank, Vec<u32>)| {
+        let mut writes = Writes::default();
+        pids.iter().for_each(|pid| procfs::add_writes(*pid, &mut writes));
+        let printed = trees.ranks.get(rank)?.output.total();
+        writes.by_main_threads = writes.by_main_threads.saturating_sub(printed);
+        Some((*rank, writes))
+    };
+    writers.iter().filter_map(count).collect()
+}
+
+/// Its Python threads, the main one first. They are read from the process's memory, so the GIL does
+/// not matter.
+fn threads(pid: u32) -> Option<Vec<ThreadStack>> {
     let config = py_spy::Config {
         blocking: LockingStrategy::NonBlocking,
         full_filenames: true,
@@ -98,26 +123,34 @@ fn stack(pid: u32) -> Option<Vec<Frame>> {
     };
     let mut spy = py_spy::PythonSpy::new(pid as py_spy::Pid, &config).ok()?;
     // A running interpreter can change under the reader.
-    let threads = (0..5).find_map(|_| spy.get_stack_traces().ok())?;
+    let mut threads = (0..5).find_map(|_| spy.get_stack_traces().ok())?;
     // The interpreter lists its newest thread first.
-    let main =
-        threads.iter().find(|thread| thread.os_thread_id == Some(pid.into())).or(threads.last())?;
+    threads.reverse();
+    threads.sort_by_key(|thread| thread.os_thread_id != Some(pid.into()));
+    threads.retain(|thread| thread.thread_name.as_deref() != Some("rankwarden"));
     let frame = |frame: &py_spy::Frame| Frame {
         file: truncate(&frame.filename, 512),
         line: frame.line.max(0) as u32,
         function: truncate(&frame.name, 128),
         code: None,
     };
-    let own = main.frames.iter().filter(|frame| !assets::is_shim(&frame.filename));
-    let mut frames: Vec<_> = own.take(MAX_FRAMES).map(frame).collect();
-    if let Some(innermost) = frames.first_mut() {
+    let stack = |thread: &py_spy::StackTrace| {
+        let own = thread.frames.iter().filter(|frame| !assets::is_shim(&frame.filename));
+        let name = thread.thread_name.clone().unwrap_or_else(|| thread.thread_id.to_string());
+        ThreadStack {
+            name: truncate(&name, 128),
+            frames: own.take(MAX_FRAMES).map(frame).collect(),
+        }
+    };
+    let mut threads: Vec<_> = threads.iter().take(MAX_THREADS).map(stack).collect();
+    if let Some(innermost) = threads.first_mut().and_then(|main| main.frames.first_mut()) {
         innermost.code = source_line(pid, innermost);
     }
-    Some(frames)
+    Some(threads)
 }
 
 fn source_line(pid: u32, frame: &Frame) -> Option<String> {
-    let path = std::path::Path::new(&format!("/proc/{pid}/cwd")).join(&frame.file);
+    let path = Path::new(&format!("/proc/{pid}/cwd")).join(&frame.file);
     path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES)?;
     let source = std::fs::read(path).ok()?;
     let line = source.split(|byte| *byte == b'\n').nth((frame.line as usize).checked_sub(1)?)?;

@@ -1,12 +1,13 @@
 //! A keeper: the small process between the launcher and one rank.
 //!
 //! It is a subreaper, so whatever the rank starts stays below it, even a daemon in a session of
-//! its own. It exits only when nothing is left below it. If the launcher dies, even of SIGKILL, the
+//! its own. Unless it is released, it exits only when nothing is left below it. If the launcher dies, even of SIGKILL, the
 //! keeper sees its socket close and kills everything that it keeps.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -14,8 +15,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use rankwarden_protocol::Exit;
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{self, Pid, Signal};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use rustix::stdio::{dup2_stderr, dup2_stdout};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::procfs;
@@ -25,38 +28,51 @@ use crate::link::Lines;
 /// A keeper's command line is `keep FD -- COMMAND...`.
 const KEEPER_COMMAND: &str = "keep";
 
+/// The first line that a keeper reads.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Setup {
+    /// Folders to remove if the launcher dies.
+    pub temporary: Vec<PathBuf>,
+    /// The rank's soft limit on open files, as the launcher has raised its own.
+    pub open_files: Option<u64>,
+    /// The CPUs that the rank may use; empty for all.
+    pub cpus: Vec<usize>,
+    /// Further signals that a scheduler may send to every process of the job.
+    pub signals: Vec<i32>,
+}
+
 /// From the launcher to a keeper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Instruction {
-    /// Remove these folders if the launcher dies.
-    RemoveIfOrphaned(Vec<PathBuf>),
     /// Send this signal to the rank's first process.
     Notify(i32),
     /// Send this signal to the rank's process group and, once that is empty, to those left over.
     Stop(i32),
     Kill,
+    /// Kill the rank's process group if the rank still runs, and leave all else running.
+    Release,
 }
 
 /// From a keeper to the launcher.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
     Started(u32),
+    /// The machine lacks what it takes to start any program.
+    CannotStart(String),
     Exited(Exit),
     /// Nothing is left; the keeper's last word.
     Empty,
 }
 
-/// Starts a keeper for `command`. `configure` sets what the rank inherits from it. The `temporary`
-/// folders are told of before it starts, because the launcher may be killed right after that.
+/// Starts a keeper for `command`. `configure` sets what the rank inherits from it. The `setup`
+/// is sent before it starts, because the launcher may be killed right after that.
 pub fn spawn(
     command: &[OsString],
-    temporary: &[PathBuf],
+    setup: &Setup,
     configure: impl FnOnce(&mut Command) -> io::Result<()>,
 ) -> io::Result<(u32, Lines)> {
     let (mut ours, theirs) = UnixStream::pair()?;
-    if let Ok(line) = serde_json::to_string(&Instruction::RemoveIfOrphaned(temporary.into())) {
-        writeln!(ours, "{line}")?;
-    }
+    writeln!(ours, "{}", serde_json::to_string(setup)?)?;
     let fd = theirs.as_raw_fd();
     // This path holds even if the binary has been replaced since it started.
     let mut keeper = Command::new("/proc/self/exe");
@@ -89,21 +105,39 @@ pub fn keep_if_asked() -> Option<io::Result<()>> {
     let fd = words.next()?.to_str()?.parse().ok().filter(|fd| *fd >= 3)?;
     words.next().filter(|word| word == "--")?;
     let command: Vec<_> = words.collect();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    Some(runtime.and_then(|runtime| runtime.block_on(keep(fd, &command))))
+    let run = || {
+        let socket = adopt(fd)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(keep(socket, &command))
+    };
+    Some(run())
 }
 
-async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
-    // SAFETY: `spawn` left this descriptor open for us, and nothing else in this process owns it.
+/// Call before anything opens a descriptor.
+fn adopt(fd: RawFd) -> io::Result<UnixStream> {
+    let is_socket = std::fs::metadata(format!("/proc/self/fd/{fd}"));
+    if !is_socket.is_ok_and(|file| file.file_type().is_socket()) {
+        return Err(io::Error::other("`keep` is internal, and is started only by the launcher"));
+    }
+    // SAFETY: it is open, and was inherited: this process has opened nothing yet that could own it.
     let socket = unsafe { UnixStream::from_raw_fd(fd) };
     fcntl_setfd(&socket, FdFlags::CLOEXEC)?;
+    Ok(socket)
+}
+
+async fn keep(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
     let mut launcher = lines(socket)?;
+    let setup: Setup = launcher.receive().await?;
     // Slurm and systemd signal every process of a job. The keeper must outlive its rank.
-    let mut signals = Signals::listen()?;
+    let mut signals = Signals::listen(&setup.signals)?;
     process::set_child_subreaper(Some(process::getpid()))?;
     let _ = std::fs::write("/proc/self/comm", "rankwarden-keep");
-    let rank = match start_rank(command) {
+    let rank = match start_rank(command, &setup) {
         Ok(rank) => rank,
+        Err(error) if is_shortage(&error) => {
+            launcher.send(&Notice::CannotStart(error.to_string())).await?;
+            return launcher.send(&Notice::Empty).await;
+        }
         Err(error) => {
             eprintln!(
                 "Error: cannot run {}: {error}",
@@ -113,12 +147,16 @@ async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
             return launcher.send(&Notice::Empty).await;
         }
     };
+    // The launcher must see the rank's output end when the rank's own processes are gone.
+    if let Ok(null) = std::fs::File::options().write(true).open("/dev/null") {
+        let _ = (dup2_stdout(&null), dup2_stderr(&null));
+    }
     let _ = launcher.send(&Notice::Started(rank.as_raw_pid() as u32)).await;
 
     let (mut running, mut has_group) = (true, true);
     let (mut stopping, mut killing, mut orphaned) = (None, false, false);
     let mut signalled = Vec::new();
-    let mut folders = Vec::new();
+    let mut is_released = false;
     loop {
         let mut exit = None;
         let any_left =
@@ -127,7 +165,7 @@ async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
             running = false;
             let _ = launcher.send(&Notice::Exited(exit)).await;
         }
-        if !any_left {
+        if !any_left || is_released && !running && !killing {
             break;
         }
         // Once the group has been empty, its number may be anyone's.
@@ -150,7 +188,6 @@ async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
         }
         tokio::select! {
             instruction = launcher.receive(), if !orphaned => match instruction {
-                Ok(Instruction::RemoveIfOrphaned(these)) => folders = these,
                 Ok(Instruction::Notify(signal)) => {
                     if running && let Some(signal) = Signal::from_named_raw(signal) {
                         let _ = process::kill_process(rank, signal);
@@ -158,6 +195,12 @@ async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
                 }
                 Ok(Instruction::Stop(signal)) => stopping = Signal::from_named_raw(signal),
                 Ok(Instruction::Kill) => killing = true,
+                Ok(Instruction::Release) => {
+                    is_released = true;
+                    if running {
+                        let _ = process::kill_process_group(rank, Signal::KILL);
+                    }
+                }
                 Err(_) => (killing, orphaned) = (true, true),
             },
             _ = signals.next() => {}
@@ -165,7 +208,7 @@ async fn keep(fd: RawFd, command: &[OsString]) -> io::Result<()> {
         }
     }
     if orphaned {
-        folders.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
+        setup.temporary.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
         return Ok(());
     }
     let _ = launcher.send(&Notice::Empty).await;
@@ -180,14 +223,27 @@ fn groups_of_children() -> Vec<Pid> {
     children.filter_map(|child| process::getpgid(Some(child)).ok()).collect()
 }
 
-fn start_rank(command: &[OsString]) -> io::Result<Pid> {
+fn is_shortage(error: &io::Error) -> bool {
+    let shortages = [Errno::AGAIN, Errno::NOMEM, Errno::MFILE, Errno::NFILE];
+    Errno::from_io_error(error).is_some_and(|errno| shortages.contains(&errno))
+}
+
+fn start_rank(command: &[OsString], setup: &Setup) -> io::Result<Pid> {
     let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut rank = Command::new(program);
     let keeper = process::getpid();
+    if !setup.cpus.is_empty() {
+        let mut cpus = CpuSet::new();
+        setup.cpus.iter().filter(|cpu| **cpu < CpuSet::MAX_CPU).for_each(|cpu| cpus.set(*cpu));
+        sched_setaffinity(None, &cpus)?;
+    }
+    let limit = process::getrlimit(Resource::Nofile);
+    let limit = Rlimit { current: setup.open_files.or(limit.current), ..limit };
     // SAFETY: the closure makes only system calls.
     unsafe {
         rank.args(arguments).pre_exec(move || {
             process::setsid()?;
+            process::setrlimit(Resource::Nofile, limit)?;
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             if process::getppid() == Some(keeper) {
                 Ok(())

@@ -6,51 +6,66 @@
 pub(crate) mod assets;
 mod attempt;
 pub(crate) mod environment;
+mod gpu_load;
 mod hardware;
 pub(crate) mod inner;
 mod inspect;
 #[allow(unsafe_code)]
 mod keeper;
+mod limits;
+mod logs;
 mod lookout;
+mod options;
 mod output;
+mod process;
 mod procfs;
 mod server;
 mod signals;
+mod sink;
 mod sockets;
 mod standby;
+mod terminal;
 mod trees;
 
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use environment::RUN_ID;
+pub use inner::is_launcher;
 pub use keeper::keep_if_asked;
+pub use limits::check_open_files;
+pub use logs::{Logs, Selection};
 pub use lookout::{LOOKOUT_COMMAND, look_out};
-use rankwarden_protocol::{Launcher, Order};
+pub use options::Options;
+use rankwarden_protocol::{Launcher, Order, StopKind};
 use rustix::process::Signal;
+pub use sink::has_lost_output;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 use self::attempt::Attempt;
 use self::output::Output;
 use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
-use crate::SharedDir;
-use crate::link::Status;
+use crate::link::{Request, Status};
+use crate::{SharedDir, make_private_dir};
 
 /// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// When the job is over, what the ranks left behind, such as a filter of their output, gets this
-/// long to end by itself, and as long again after SIGTERM.
+/// long to end by itself.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// A process that SIGKILL has not ended by then is stuck in the kernel, and is not waited for.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
-/// Rendezvous ports lie below the ephemeral range, where an outgoing connection could take one.
-const PORTS: std::ops::Range<u16> = 20_000..32_000;
+/// Rendezvous ports lie below Kubernetes' NodePorts, which a bind does not show to be taken, and below
+/// the ephemeral range, where an outgoing connection could take one.
+const PORTS: std::ops::Range<u16> = 20_000..30_000;
+const CHECK_FOLDERS: Duration = Duration::from_millis(500);
 
 /// What to launch, and where.
 #[derive(Clone, Debug)]
@@ -65,6 +80,8 @@ pub struct Config {
     pub grace: Duration,
     /// Whether those two folders are to be removed if the launcher is killed.
     pub temporary: bool,
+    /// See [`Options`].
+    pub options: Options,
 }
 
 /// How the launcher ended.
@@ -92,7 +109,8 @@ impl Outcome {
 /// Runs attempts as ordered, until the job is over or a signal ends it.
 /// Unless `modules` is `None`, the next attempt has them and PyTorch imported.
 pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Outcome> {
-    let mut signals = Signals::listen()?;
+    let mut signals = Signals::listen(&config.options.stop_signals)?;
+    limits::raise_open_files();
     assets::write(&config.assets)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (calls_in, mut calls) = mpsc::channel(1);
@@ -110,6 +128,8 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     };
     let mut held: Option<(Call, Instant)> = None;
     let mut told = None;
+    let mut check_folders = interval(CHECK_FOLDERS);
+    check_folders.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let news = state.news();
         if let Some((call, _)) =
@@ -127,10 +147,11 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
         let (of_ranks, of_standby) = (state.attempt.keepers(), state.standby.keepers());
         tokio::select! {
             Some(call) = calls.recv() => {
-                state.obey(&call.request.order);
+                state.obey(&call.request)?;
                 let until = Instant::now() + call.request.patience;
                 held = Some((call, until));
             }
+            _ = check_folders.tick() => drop(state.restore_folders()),
             signal = signals.next() => state.on_signal(signal),
             () = state.attempt.advance(&of_standby) => {}
             () = state.standby.advance(&state.config, &of_ranks) => {}
@@ -154,18 +175,26 @@ struct State {
 }
 
 impl State {
-    fn obey(&mut self, order: &Order) {
+    fn obey(&mut self, request: &Request) -> io::Result<()> {
         let may_start =
             self.attempt.is_empty() && self.signalled.is_none() && self.outcome.is_none();
-        match *order {
+        match request.order {
             Order::Run(plan) if plan.attempt > self.attempt.number && may_start => {
+                self.restore_folders()?;
+                self.restore_assets()?;
                 self.leave_attempt();
                 self.attempt = self.standby.start(&self.config, plan, self.attempt.started_any);
                 self.outputs.retain(Output::is_open);
                 self.outputs.extend(self.attempt.outputs());
             }
-            Order::Stop { attempt, grace, .. } if attempt >= self.attempt.number => {
-                self.attempt.stop(Signal::TERM, grace);
+            Order::Stop { attempt, grace, how, .. } if attempt >= self.attempt.number => {
+                match how {
+                    StopKind::Fault => {
+                        self.attempt.stop_after_fault(grace, &request.hold, &request.kill)
+                    }
+                    StopKind::Finished => self.leave_finished(),
+                    StopKind::Planned => self.attempt.stop(Signal::TERM, grace),
+                }
                 if attempt > self.attempt.number && self.attempt.is_empty() {
                     // Other slots may have started it, and their ranks look for its port.
                     self.leave_attempt();
@@ -177,12 +206,64 @@ impl State {
                 self.standby.dismiss();
                 let outcome = if success { Outcome::Succeeded } else { Outcome::Failed };
                 let (_, since) = self.outcome.get_or_insert((outcome, Instant::now()));
-                if !success || since.elapsed() >= EXIT_GRACE {
-                    self.attempt.stop(Signal::TERM, EXIT_GRACE);
+                if !success {
+                    self.attempt.stop(Signal::TERM, self.config.grace);
+                } else if since.elapsed() >= EXIT_GRACE && !self.attempt.is_stopping() {
+                    self.tell_of_leftovers();
+                    self.leave_finished();
                 }
-                self.leave_at.get_or_insert(Instant::now() + UNKILLABLE_AFTER);
+                self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
             }
             Order::Run(_) | Order::Stop { .. } | Order::Watch { .. } | Order::Wait => {}
+        }
+        Ok(())
+    }
+
+    /// In a container, no process outlives the first.
+    fn can_be_outlived(&self) -> bool {
+        self.config.temporary && std::process::id() != 1
+    }
+
+    /// As under torchrun, what a finished job has left behind goes on running.
+    fn leave_finished(&mut self) {
+        if self.can_be_outlived() {
+            self.attempt.release();
+        } else {
+            self.attempt.stop(Signal::TERM, self.config.grace);
+        }
+    }
+
+    fn tell_of_leftovers(&self) {
+        let table = procfs::Table::under(self.attempt.keepers());
+        let left = self.attempt.keepers().into_iter().flat_map(|keeper| table.below(keeper));
+        let pids: Vec<_> = left.map(|pid| pid.to_string()).collect();
+        match self.can_be_outlived() {
+            _ if pids.is_empty() => {}
+            true => tracing::info!("the job has left processes running: {}", pids.join(" ")),
+            false => tracing::warn!(
+                "the job has left processes running, which end with this container: {}",
+                pids.join(" ")
+            ),
+        }
+    }
+
+    /// A cleaner of temporary files, such as logind's RemoveIPC, can remove them under a running job.
+    fn restore_folders(&mut self) -> io::Result<()> {
+        if self.config.temporary {
+            restore(&self.config.shared.0)?;
+        }
+        self.attempt.restore_folders();
+        Ok(())
+    }
+
+    fn restore_assets(&self) -> io::Result<()> {
+        if self.config.temporary {
+            restore(&self.config.assets)?;
+        }
+        if assets::is_whole(&self.config.assets) {
+            Ok(())
+        } else {
+            assets::write(&self.config.assets)
         }
     }
 
@@ -192,10 +273,15 @@ impl State {
         self.port = next_port(self.free_port().unwrap_or(self.port));
     }
 
+    fn ends_job(&self, signal: Signal) -> bool {
+        !matches!(signal, Signal::CHILD | Signal::USR1 | Signal::USR2)
+            || self.config.options.stop_signals.contains(&signal.as_raw())
+    }
+
     fn on_signal(&mut self, signal: Signal) {
         match signal {
             Signal::CHILD => _ = procfs::reap(|_, _| {}),
-            Signal::USR1 | Signal::USR2 => self.attempt.notify(signal),
+            _ if !self.ends_job(signal) => self.attempt.notify(signal),
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
                 self.signalled.get_or_insert(signal);
@@ -226,13 +312,13 @@ impl State {
         let all = async {
             for output in &self.outputs {
                 output.flush().await;
+                if self.can_be_outlived() {
+                    output.hand_over().await;
+                }
             }
         };
         let told_to_end = async {
-            while self.signalled.is_none()
-                && matches!(signals.next().await, Signal::CHILD | Signal::USR1 | Signal::USR2)
-            {
-            }
+            while self.signalled.is_none() && !self.ends_job(signals.next().await) {}
             tokio::time::sleep(LAST_WORDS).await;
         };
         tokio::select! {
@@ -248,6 +334,7 @@ impl State {
             attempt: self.attempt.number,
             empty: self.attempt.is_empty(),
             terminating,
+            awaits_checkpoint: self.attempt.is_holding(),
             free_port: None,
         };
         (launcher, self.attempt.exits())
@@ -265,6 +352,11 @@ impl State {
         let candidates = std::iter::successors(Some(self.port), |port| Some(next_port(*port)));
         candidates.take(100).find(|port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).is_ok())
     }
+}
+
+fn restore(folder: &Path) -> io::Result<()> {
+    make_private_dir(folder)
+        .map_err(|e| io::Error::new(e.kind(), format!("cannot use {}: {e}", folder.display())))
 }
 
 fn next_port(port: u16) -> u16 {

@@ -1,16 +1,20 @@
 //! Passes a rank's output through as it comes, byte for byte, and remembers its end.
 
 use std::collections::VecDeque;
-use std::io::{self, IsTerminal, PipeReader, PipeWriter};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::process::Command;
+use std::io::{self, IsTerminal};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::time::{Instant, sleep};
+
+use super::logs::{Route, Stream};
+use super::sink::{self, Sink};
+use super::terminal;
 
 const TAIL_BYTES: usize = 64 << 10;
 /// How long an exit is held back so that the rank's last words are read first.
@@ -26,20 +30,35 @@ struct Seen {
     total: u64,
     writing: usize,
     /// Each is held by its thread until all that it carried is written out.
-    pipes: Vec<Weak<PipeReader>>,
+    pipes: Vec<Weak<Pipe>>,
+    /// Whether another process reads them from now on.
+    is_handed_over: bool,
     /// For a standby: whether its output is wanted, once that is known.
     gate: Option<Arc<OnceLock<bool>>>,
+}
+
+/// Our end of a pipe or a pseudo-terminal.
+struct Pipe {
+    reader: OwnedFd,
+    route: Route,
+}
+
+impl Pipe {
+    fn has(&self, flag: PollFlags) -> bool {
+        let mut polled = [PollFd::new(&self.reader, PollFlags::IN)];
+        poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(flag)
+    }
 }
 
 /// The ends that a rank writes to.
 pub struct Streams {
     /// `None` where it writes straight to our terminal.
-    output: Option<PipeWriter>,
-    errors: PipeWriter,
+    output: Option<OwnedFd>,
+    errors: OwnedFd,
 }
 
 impl Streams {
-    pub fn pipes(&self) -> impl Iterator<Item = &PipeWriter> {
+    pub fn pipes(&self) -> impl Iterator<Item = &OwnedFd> {
         self.output.iter().chain([&self.errors])
     }
 
@@ -60,19 +79,21 @@ impl Output {
         self.seen().gate.iter().for_each(|gate| _ = gate.set(is_wanted));
     }
 
-    /// The rank's standard output and error.
+    /// The rank's standard output and error, passed through as they are.
     pub fn streams(&self) -> io::Result<Streams> {
-        let errors = self.pipe_to(|bytes| write_all(io::stderr().lock().as_fd(), bytes))?;
-        let file =
-            |fd: BorrowedFd<'_>| rustix::fs::fstat(fd).ok().map(|stat| (stat.st_dev, stat.st_ino));
-        let output = if io::stdout().is_terminal() {
+        self.streams_to([Stream::Out, Stream::Err].map(Route::unchanged))
+    }
+
+    pub fn streams_to(&self, [of_output, of_errors]: [Route; 2]) -> io::Result<Streams> {
+        let is_shared = of_errors.is_unchanged() && sink::is_console_one_file();
+        let is_terminal = of_errors.is_unchanged() && io::stderr().is_terminal();
+        let errors = self.pipe_to(of_errors, is_terminal)?;
+        let output = match of_output.is_unchanged() {
             // For a pipe, the rank would buffer.
-            None
-        } else if file(io::stdout().as_fd()) == file(io::stderr().as_fd()) {
+            true if io::stdout().is_terminal() => None,
             // One pipe keeps the order of the two.
-            Some(errors.try_clone()?)
-        } else {
-            Some(self.pipe_to(|bytes| write_all(io::stdout().lock().as_fd(), bytes))?)
+            true if is_shared => Some(errors.try_clone()?),
+            _ => Some(self.pipe_to(of_output, false)?),
         };
         Ok(Streams { output, errors })
     }
@@ -102,10 +123,7 @@ impl Output {
 
     /// Whether the rank has written something that is not yet in the tail.
     pub fn has_unread(&self) -> bool {
-        let unread = |pipe: &Weak<PipeReader>| {
-            pipe.upgrade().is_some_and(|p| rustix::io::ioctl_fionread(&*p) != Ok(0))
-        };
-        self.seen().pipes.iter().any(unread)
+        self.pipes().iter().any(|pipe| pipe.has(PollFlags::IN))
     }
 
     /// Waits until what the rank has written so far is in the tail.
@@ -116,30 +134,54 @@ impl Output {
         }
     }
 
-    /// Waits until all is passed on, however slow our reader is. A pipe that stays open and silent
-    /// was handed to some process outside the job.
+    /// Waits until all that the job has written is passed on, however slow our reader is. A pipe that
+    /// a process still writes to belongs to one that outlives the job.
     pub async fn flush(&self) {
-        let mut moved = (self.total(), Instant::now());
-        while self.is_open() && moved.1.elapsed() < Duration::from_secs(1) {
+        let enough = self.total() + 2 * TAIL_BYTES as u64;
+        let is_closing = || self.pipes().iter().any(|pipe| pipe.has(PollFlags::HUP));
+        while is_closing() || (self.has_unread() || self.is_writing()) && self.total() < enough {
             sleep(Duration::from_millis(2)).await;
-            if self.is_writing() || self.total() != moved.0 {
-                moved = (self.total(), Instant::now());
+        }
+    }
+
+    /// Has `cat` pass on what such a process writes after we have exited. It would get SIGPIPE otherwise.
+    pub async fn hand_over(&self) {
+        let pipes = self.pipes();
+        self.seen().is_handed_over = true;
+        while self.is_writing() {
+            sleep(Duration::from_millis(2)).await;
+        }
+        for pipe in pipes {
+            let start = || {
+                let mut cat = Command::new("cat");
+                cat.stdin(pipe.reader.try_clone()?).stdout(sink::after_the_job(&pipe.route)?);
+                cat.stderr(Stdio::null()).current_dir("/").process_group(0).spawn()
+            };
+            if let Err(error) = start() {
+                tracing::warn!(
+                    "cannot pass on the output of a process that is left running: {error}"
+                );
             }
         }
     }
 
-    /// `write` holds its stream's lock, so that the lines of different ranks stay whole.
-    fn pipe_to(&self, write: fn(&[u8])) -> io::Result<PipeWriter> {
-        let (reader, writer) = io::pipe()?;
-        let (reader, output) = (Arc::new(reader), self.clone());
-        self.seen().pipes.push(Arc::downgrade(&reader));
-        std::thread::Builder::new()
-            .name("output".into())
-            .spawn(move || output.pump(&reader, write))?;
+    fn pipes(&self) -> Vec<Arc<Pipe>> {
+        self.seen().pipes.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn pipe_to(&self, route: Route, is_terminal: bool) -> io::Result<OwnedFd> {
+        let (reader, writer) = match is_terminal.then(terminal::open) {
+            Some(Ok(ends)) => ends,
+            _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+        };
+        let (pipe, output) = (Arc::new(Pipe { reader, route }), self.clone());
+        self.seen().pipes.push(Arc::downgrade(&pipe));
+        let pump = move || output.pump(&pipe, is_terminal);
+        std::thread::Builder::new().name("output".into()).spawn(pump)?;
         Ok(writer)
     }
 
-    fn pump(&self, pipe: &PipeReader, write: fn(&[u8])) {
+    fn pump(&self, pipe: &Pipe, is_terminal: bool) {
         let gate = self.seen().gate.clone();
         if gate.is_some_and(|gate| !gate.wait()) {
             return;
@@ -147,15 +189,18 @@ impl Output {
         // Room for all that a pipe holds, so that a read never splits what was written in one piece.
         // It is not zeroed, so only what output has reached takes memory.
         let mut buffer = Vec::with_capacity(TAIL_BYTES);
+        let mut sink = Sink::open(pipe.route.clone());
         loop {
             // Reading under the lock leaves no moment at which bytes are in neither pipe nor tail.
-            if poll(&mut [PollFd::new(&pipe, PollFlags::IN)], None).is_err() {
+            if poll(&mut [PollFd::new(&pipe.reader, PollFlags::IN)], None).is_err() {
                 continue;
             }
             let mut seen = self.seen();
             buffer.clear();
-            let Ok(length @ 1..) = rustix::io::read(pipe, spare_capacity(&mut buffer)) else {
-                return;
+            let mut read = || rustix::io::read(&pipe.reader, spare_capacity(&mut buffer));
+            let Some(Ok(length @ 1..)) = (!seen.is_handed_over).then(&mut read) else {
+                drop(seen);
+                return sink.flush();
             };
             let excess = (seen.tail.len() + length).saturating_sub(TAIL_BYTES);
             seen.tail.drain(..excess);
@@ -163,24 +208,15 @@ impl Output {
             seen.total += length as u64;
             seen.writing += 1;
             drop(seen);
-            write(&buffer);
+            sink.write(&buffer);
+            if is_terminal {
+                terminal::copy_size(&pipe.reader);
+            }
             self.seen().writing -= 1;
         }
     }
 
     fn seen(&self) -> MutexGuard<'_, Seen> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Output that nobody reads any more is dropped: that must not end the job.
-fn write_all(out: BorrowedFd<'_>, mut bytes: &[u8]) {
-    while !bytes.is_empty() {
-        match rustix::io::write(out, bytes) {
-            Ok(written) => bytes = &bytes[written..],
-            Err(Errno::INTR) => {}
-            Err(Errno::AGAIN) => _ = poll(&mut [PollFd::new(&out, PollFlags::OUT)], None),
-            Err(_) => return,
-        }
     }
 }

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use rankwarden_protocol::Exit;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::files_in;
-use crate::link::Work;
+use crate::link::{Thread, Usage, Work, Writes};
 
 /// Threads that poll or spin while they wait, by the start of their names. What they do is no sign
 /// that the rank is getting anywhere.
@@ -102,8 +103,11 @@ pub fn reap(mut ended: impl FnMut(Pid, Exit)) -> bool {
 
 /// Whether this process was started with `signal` ignored.
 pub fn ignores(signal: Signal) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = field(&status, "SigIgn:").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+    has_signal(&fs::read_to_string("/proc/self/status").unwrap_or_default(), "SigIgn:", signal)
+}
+
+fn has_signal(status: &str, mask: &str, signal: Signal) -> bool {
+    let mask = field(status, mask).and_then(|mask| u64::from_str_radix(mask, 16).ok());
     mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
@@ -123,44 +127,70 @@ pub fn own_memory(pid: u32) -> u64 {
 pub fn add_work(pid: u32, work: &mut Work) {
     let dir = PathBuf::from(format!("/proc/{pid}"));
     let Some(stat) = Stat::read(&dir) else { return };
-    let (mut ticks, (mut read, mut written)) = (stat.ticks + stat.children_ticks, io(&dir));
-    for thread in files_in(&dir.join("task")).filter(|thread| number(thread) != Some(pid)) {
+    let mut total = usage(&dir, stat.ticks + stat.children_ticks);
+    let since_boot = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+    for thread in files_in(&dir.join("task")) {
+        let Some((id, its)) = number(&thread).zip(Stat::read(&thread)) else { continue };
+        let usage = usage(&thread, its.ticks);
         // A thread that was never named has its process's name.
-        let is_waiting =
-            |s: &Stat| s.name != stat.name && WAITING_THREADS.iter().any(|n| s.name.starts_with(n));
-        let Some(its) = Stat::read(&thread) else { continue };
-        if is_waiting(&its) {
-            let (its_read, its_written) = io(&thread);
-            ticks = ticks.saturating_sub(its.ticks);
-            (read, written) = (read.saturating_sub(its_read), written.saturating_sub(its_written));
-        } else {
-            work.runnable |= matches!(its.state, 'R' | 'D');
+        if its.name != stat.name && WAITING_THREADS.iter().any(|name| its.name.starts_with(name)) {
+            total = total.minus(usage);
+            continue;
         }
+        let times = fs::read_to_string(thread.join("schedstat")).unwrap_or_default();
+        let awake = times.split_whitespace().take(2).flat_map(str::parse::<u64>).sum();
+        work.threads.push(Thread {
+            id,
+            process: pid,
+            age: since_boot.saturating_sub(duration(its.start_ticks)),
+            awake: Duration::from_nanos(awake),
+            usage,
+            runnable: matches!(its.state, 'R' | 'D'),
+        });
     }
-    work.cpu += Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
-    work.read += read;
-    work.written += written;
-    work.runnable |= matches!(stat.state, 'R' | 'D');
+    work.total = work.total.plus(total);
+    let status = fs::read_to_string(dir.join("status")).unwrap_or_default();
+    work.handles_sigterm |= has_signal(&status, "SigCgt:", Signal::TERM);
+    // A tracer in another PID namespace shows only in the state.
+    if stat.state == 't' || field(&status, "TracerPid:").is_some_and(|tracer| tracer != "0") {
+        work.traced.push(pid);
+    }
     if matches!(stat.state, 'T' | 't') {
         work.stopped.push(pid);
     }
 }
 
-pub fn socket_inodes(pid: u32) -> impl Iterator<Item = u32> {
-    let targets =
-        files_in(Path::new(&format!("/proc/{pid}/fd"))).filter_map(|fd| fs::read_link(fd).ok());
-    targets.filter_map(|target| {
-        target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
-    })
+/// Adds one process's part to `writes`.
+pub fn add_writes(pid: u32, writes: &mut Writes) {
+    let count = |path: String, name| {
+        let text = fs::read_to_string(path).unwrap_or_default();
+        field(&text, name).and_then(|bytes| bytes.parse::<u64>().ok()).unwrap_or(0)
+    };
+    writes.to_files += count(format!("/proc/{pid}/io"), "write_bytes:");
+    writes.by_main_threads += count(format!("/proc/{pid}/task/{pid}/io"), "wchar:");
 }
 
-/// Bytes read and written. Pages of a mapped file show only in the counts of the block layer.
-fn io(dir: &Path) -> (u64, u64) {
+/// What its descriptors lead to.
+pub fn open_files(pid: u32) -> impl Iterator<Item = PathBuf> {
+    files_in(Path::new(&format!("/proc/{pid}/fd"))).filter_map(|fd| fs::read_link(fd).ok())
+}
+
+pub fn socket_inode(file: &Path) -> Option<u32> {
+    file.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// Pages of a mapped file show only in the counts of the block layer.
+fn usage(dir: &Path, ticks: u64) -> Usage {
     let text = fs::read_to_string(dir.join("io")).unwrap_or_default();
     let sum = |names: [&str; 2]| {
         names.iter().filter_map(|name| field(&text, name)?.parse::<u64>().ok()).sum()
     };
-    (sum(["rchar:", "read_bytes:"]), sum(["wchar:", "write_bytes:"]))
+    let (read, written) = (sum(["rchar:", "read_bytes:"]), sum(["wchar:", "write_bytes:"]));
+    Usage { cpu: duration(ticks), read, written }
+}
+
+fn duration(ticks: u64) -> Duration {
+    Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
 }
 
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
@@ -178,6 +208,7 @@ struct Stat {
     parent: u32,
     ticks: u64,
     children_ticks: u64,
+    start_ticks: u64,
 }
 
 impl Stat {
@@ -196,6 +227,7 @@ impl Stat {
             parent: at(1)? as u32,
             ticks: at(11)? + at(12)?,
             children_ticks: at(13)? + at(14)?,
+            start_ticks: at(19)?,
         })
     }
 }
@@ -215,10 +247,18 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_other_fields() {
-        let stat = Stat::parse("7 (a) T 1 (b) S 3 7 7 0 -1 0 0 0 0 0 10 5 2 1 20 0").unwrap();
+        let stat =
+            Stat::parse("7 (a) T 1 (b) S 3 7 7 0 -1 0 0 0 0 0 10 5 2 1 20 0 1 0 99").unwrap();
         assert_eq!(
             stat,
-            Stat { name: "a) T 1 (b".into(), state: 'S', parent: 3, ticks: 15, children_ticks: 3 }
+            Stat {
+                name: "a) T 1 (b".into(),
+                state: 'S',
+                parent: 3,
+                ticks: 15,
+                children_ticks: 3,
+                start_ticks: 99
+            }
         );
     }
 }

@@ -4,16 +4,21 @@
 use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
 
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use super::hardware::Hardware;
 use super::inspect;
 use super::trees::Trees;
 use crate::SharedDir;
 use crate::link::{Lines, Request, Secrets, Status};
+
+const CHECK_SOCKET: Duration = Duration::from_secs(1);
 
 /// A request for the launcher, and the way back.
 pub struct Call {
@@ -24,23 +29,31 @@ pub struct Call {
 /// Serves one agent at a time, until the result is dropped.
 pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSet<()>> {
     let path = shared.socket();
-    let _ = std::fs::remove_file(&path);
-    let listener = UnixListener::bind(&path)?;
-    // In a pod the agent may be another user. On a shared machine the folder keeps others out.
-    std::fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+    let mut listener = listen(&path)?;
     let mut tasks = JoinSet::new();
     tasks.spawn(async move {
         let (mut hardware, secrets) = (Hardware::watch(), Secrets::of_environment());
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
+            match timeout(CHECK_SOCKET, listener.accept()).await {
+                Ok(Ok((stream, _))) => {
                     _ = converse(Lines::new(stream), &calls, &mut hardware, &secrets).await
                 }
-                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+                Ok(Err(_)) => sleep(Duration::from_millis(100)).await,
+                // A cleaner of temporary files may have removed it.
+                Err(_) if !path.exists() => listener = listen(&path).unwrap_or(listener),
+                Err(_) => {}
             }
         }
     });
     Ok(tasks)
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    let _ = std::fs::remove_file(path);
+    let listener = UnixListener::bind(path)?;
+    // In a pod the agent may be another user. On a shared machine the folder keeps others out.
+    std::fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok(listener)
 }
 
 async fn converse(
@@ -50,18 +63,15 @@ async fn converse(
     secrets: &Secrets,
 ) -> Option<()> {
     loop {
-        let mut request: Request = agent.receive().await.ok()?;
-        let (measure, stacks) =
-            (std::mem::take(&mut request.measure), std::mem::take(&mut request.stacks));
-        let find_ras = request.find_ras;
+        let request: Request = agent.receive().await.ok()?;
         let (answer, answered) = oneshot::channel();
-        calls.send(Call { request, answer }).await.ok()?;
+        calls.send(Call { request: request.clone(), answer }).await.ok()?;
         let (mut status, trees) = answered.await.ok()?;
         hardware.add_to(&mut status, &trees).await;
-        if find_ras {
+        if request.find_ras {
             status.ras = inspect::ras(trees.clone()).await;
         }
-        inspect::add_to(&mut status, trees, measure, stacks).await;
+        inspect::add_to(&mut status, trees, request).await;
         status.ranks.iter_mut().for_each(|rank| rank.secrets.clone_from(secrets));
         agent.send(&status).await.ok()?;
     }

@@ -22,10 +22,14 @@ const HANDLED: [Signal; 7] = [
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
-    pub fn listen() -> io::Result<Self> {
+    /// `more` are those that the user has asked for besides.
+    pub fn listen(more: &[i32]) -> io::Result<Self> {
+        let more = more.iter().filter_map(|number| Signal::from_named_raw(*number));
+        let more = more.filter(|signal| !HANDLED.contains(signal));
         // Under nohup, SIGHUP stays ignored, for the ranks too.
         let wanted = HANDLED
             .into_iter()
+            .chain(more)
             .filter(|signal| *signal != Signal::HUP || !procfs::ignores(*signal));
         let listen =
             |signal: Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?));

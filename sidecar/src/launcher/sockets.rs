@@ -20,7 +20,7 @@ const MESSAGE: usize = 72;
 
 /// Bytes sent and received by each connection's inode, but for those to or from `skip_port`.
 /// Empty where the kernel does not tell.
-pub fn traffic(skip_port: u16) -> BTreeMap<u32, u64> {
+pub fn traffic(skip_port: u16) -> BTreeMap<u32, (u64, u64)> {
     let mut traffic = BTreeMap::new();
     for family in [AddressFamily::INET, AddressFamily::INET6] {
         dump(family, TCP_ESTABLISHED, |message| traffic.extend(connection(message, skip_port)));
@@ -78,7 +78,7 @@ fn dump(family: AddressFamily, state: u32, mut each: impl FnMut(&[u8])) -> Optio
     }
 }
 
-fn connection(message: &[u8], skip_port: u16) -> Option<(u32, u64)> {
+fn connection(message: &[u8], skip_port: u16) -> Option<(u32, (u64, u64))> {
     if [bytes(message, 4)?, bytes(message, 6)?].contains(&skip_port.to_be_bytes()) {
         return None;
     }
@@ -89,7 +89,7 @@ fn connection(message: &[u8], skip_port: u16) -> Option<(u32, u64)> {
     }
     // `tcpi_bytes_acked` and `tcpi_bytes_received` of the `tcp_info` after the attribute's header.
     let [sent, received] = [120, 128].map(|at| bytes(attributes, 4 + at).map(u64::from_ne_bytes));
-    Some((u32::from_ne_bytes(bytes(message, 68)?), sent? + received?))
+    Some((u32::from_ne_bytes(bytes(message, 68)?), (sent?, received?)))
 }
 
 fn bytes<const N: usize>(from: &[u8], at: usize) -> Option<[u8; N]> {
@@ -112,7 +112,7 @@ mod tests {
         sender.write_all(&[0; 5000]).unwrap();
         receiver.read_exact(&mut [0; 5000]).unwrap();
         let inode = rustix::fs::fstat(&receiver).unwrap().st_ino as u32;
-        assert_eq!(traffic(0).get(&inode), Some(&5000));
+        assert_eq!(traffic(0).get(&inode), Some(&(0, 5000)));
         assert_eq!(traffic(address.port()).get(&inode), None);
     }
 }

@@ -56,28 +56,6 @@ fn only_pods_that_have_a_node_can_be_late_to_the_barrier() {
 }
 
 #[test]
-fn a_rank_that_hangs_only_while_shutting_down_does_not_undo_the_work() {
-    for (who, leaving, works, want) in [
-        (0, Some(Leaving::Exiting), false, (20, Reason::HungInShutdown)),
-        (1, Some(Leaving::Destroying), false, (20, Reason::HungInShutdown)),
-        (0, Some(Leaving::Exiting), true, (300, Reason::HungInShutdown)),
-        (0, Some(Leaving::Destroying), false, (300, Reason::Restarting)),
-        (1, None, false, (300, Reason::Restarting)),
-    ] {
-        let mut sim = Sim::running();
-        sim.second([exited(1 - who, Exit::SUCCESS)]);
-        let stopped = (1..400).find(|waited| {
-            let idle = if works { s(0) } else { s(*waited) };
-            sim.second([RankEvidence { leaving, idle, ..rank(who, 100, false, *waited) }]);
-            sim.state().0 != Phase::Running
-        });
-        assert_eq!((stopped.unwrap(), sim.record().reason), want, "{who} {leaving:?}");
-        sim.all_empty(1);
-        assert_eq!(sim.state().0 == Phase::Succeeded, want.1 == Reason::HungInShutdown);
-    }
-}
-
-#[test]
 fn only_a_slot_with_nothing_to_stop_save_or_start_may_be_kept_waiting() {
     let is_idle = |sim: &Sim| sim.coordinator.leaves_idle(0, &sim.coordinator.directive(0));
     let mut sim = Sim::running();

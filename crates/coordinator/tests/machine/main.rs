@@ -1,8 +1,10 @@
 //! A job of two slots with one rank each, on a virtual clock.
 
+mod defaults;
 mod life;
 mod model;
 mod recovery;
+mod retries;
 mod stalls;
 
 use std::time::Duration;
@@ -12,8 +14,9 @@ use rankwarden_coordinator::{
     Ruling, Site, Timeouts,
 };
 use rankwarden_protocol::{
-    Action, Cause, Collective, CommState, Exit, Failure, Frame, Incident, Lane, Launcher, Leaving,
-    Op, Order, Position, Process, RankEvidence, Report, Signature, Symptom, Unfinished,
+    Action, Cause, Collective, CommState, Exit, Failure, Frame, GroupTimeout, Incident, Lane,
+    Launcher, Leaving, Op, Order, Position, Process, RankEvidence, Report, Signature, StopKind,
+    Symptom, Unfinished,
 };
 
 const fn s(seconds: u64) -> Duration {
@@ -64,6 +67,7 @@ fn rank(rank: u32, issued: u64, waiting: bool, quiet: u64) -> RankEvidence {
         quiet,
         idle: quiet,
         silent: quiet,
+        inactive: quiet,
         operations: issued,
         comms,
         stack,
@@ -141,6 +145,7 @@ impl Sim {
                 empty: true,
                 terminating: false,
                 free_port: Some(20_000 + attempt as u16),
+                awaits_checkpoint: false,
             },
             vec![],
         );

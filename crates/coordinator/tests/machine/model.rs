@@ -198,6 +198,7 @@ impl World {
                 empty: pod.is_empty(),
                 terminating: false,
                 free_port: Some(pod.port),
+                awaits_checkpoint: false,
             };
             let ranks = evidence.into_iter().collect();
             let report = Report {
@@ -207,6 +208,7 @@ impl World {
                 ranks,
                 sequence: pod.sequence,
                 saved: None,
+                boot: 0,
             };
             if !pod.is_deleted {
                 self.send(|| Message::Report(holder, report.clone()));

@@ -108,11 +108,11 @@ fn a_slot_that_cannot_confirm_its_stop_is_given_up() {
     sim.empty(1, 1);
     // Of a pause of the coordinator's own, only 4 s count.
     sim.seconds += 500;
-    (0..60).for_each(|_| sim.second([]));
+    (0..87).for_each(|_| sim.second([]));
     assert_eq!(sim.state(), (Phase::Stopping, 1));
     sim.second([]);
     assert_eq!((sim.state(), &sim.record().moving[..]), ((Phase::Starting, 2), &[0][..]));
-    assert!(sim.incident().decision.contains("slots 0, which did not confirm within 1m 3s"));
+    assert!(sim.incident().decision.contains("slots 0, which did not confirm within 1m 30s"));
 }
 
 #[test]
@@ -164,7 +164,7 @@ fn a_mismatch_fails_the_job_unless_it_comes_after_sustained_progress() {
         sim.second([0, 1].map(|number| {
             let mut rank = rank(number, 100, false, 0);
             let signature =
-                Signature { op: Op::AllReduce, count: number.into(), ..Signature::default() };
+                Signature { op: Op::AllReduce, count: 8 << number, ..Signature::default() };
             rank.comms[0].position.as_mut().unwrap().history =
                 Some(vec![Collective { seq: 99, signature }]);
             rank
@@ -178,7 +178,8 @@ fn a_mismatch_fails_the_job_unless_it_comes_after_sustained_progress() {
 
 fn raised(message: &str, cause: Option<Cause>) -> RankEvidence {
     let frames = vec![Frame { file: "train.py".into(), line: 7, ..Frame::default() }];
-    let failure = Some(Failure { message: message.into(), cause, frames, symptom: None });
+    let failure =
+        Some(Failure { message: message.into(), cause, frames, symptom: None, is_io: false });
     RankEvidence { failure, ..exited(1, Exit::Code(1)) }
 }
 

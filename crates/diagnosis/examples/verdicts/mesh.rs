@@ -111,7 +111,15 @@ impl Mesh {
             let ring = issued.saturating_sub(RING)..issued;
             position.history = wants.histories.contains(&id).then(|| ring.map(past).collect());
         }
-        CommState { id, name: None, size, local_rank, closed: false, position: Some(position) }
+        CommState {
+            id,
+            name: None,
+            size,
+            local_rank,
+            closed: false,
+            position: Some(position),
+            timeout: None,
+        }
     }
 
     /// At the end of a step.

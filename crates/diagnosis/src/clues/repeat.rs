@@ -17,7 +17,8 @@ pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
     }
     let culprit = last.ranks.iter().find(|rank| verdict.culprit_ranks.first() == Some(&rank.rank));
     let Some(failure) = culprit.and_then(|rank| rank.failure.as_ref()) else { return };
-    let Some(place) = Frame::place(&failure.frames) else { return };
+    let is_passing = failure.is_io && verdict.cause == Cause::Crashed;
+    let Some(place) = Frame::place(&failure.frames).filter(|_| !is_passing) else { return };
     // Addresses, sizes and ranks differ between two showings of one error.
     let gist = |message: &str| {
         let message = message.rsplit_once("CUDA error").map_or(message, |(_, rest)| rest);

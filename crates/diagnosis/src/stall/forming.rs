@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Frame, RankEvidence, Verdict, name_ranks};
 
+use super::timeout;
 use crate::cite::{self, MAX_CITED, agree, subject};
 use crate::job::{Job, ranks_of};
 use crate::{Finding, Stall, Urgency};
@@ -64,7 +65,16 @@ pub fn find(job: &Job) -> Option<Finding> {
     let waited = job.ranks.iter().map(|rank| rank.quiet).min()?;
     let running = outside.iter().filter(|rank| rank.process.exit().is_none());
     let idle = running.map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
-    let stall = Stall { waited, idle, waiting: true, complete: true, place, is_undated: true };
+    let stall = Stall {
+        waited,
+        idle,
+        waiting: true,
+        timeout: timeout::longest(job),
+        complete: true,
+        place,
+        is_undated: true,
+        ..Stall::default()
+    };
     let mut finding =
         Finding::new(Verdict { culprit_ranks: culprits, ..verdict }, Urgency::Stalled(stall));
     finding.wants.stacks = ranks_of(job.ranks.iter().copied());

@@ -2,17 +2,20 @@
 //!
 //! First the counts: a rank that others wait for and that waits for nobody (`roots`). Where hosts have
 //! run ahead and the counts name no one, the transfers (`link`) and the GPUs' own places (`front`).
-//! With no collective in flight, the stacks (`forming`). In a job that moves, the times (`straggler`).
+//! With no collective in flight, the stacks (`forming`) and the ranks' exits (`shutdown`). In a job that
+//! moves, the times (`straggler`). `timeout` adds when the program itself would give up.
 
 mod forming;
 mod front;
 mod link;
 mod roots;
+mod shutdown;
 mod straggler;
+mod timeout;
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Frame, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
+use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
 
 use self::front::Fronts;
 pub use self::straggler::shares_behind;
@@ -72,14 +75,8 @@ impl Actor<'_> {
 /// Where the ends of operations are not seen, only the stack shows that a host is not waiting for its
 /// GPU.
 fn is_in_own_code(rank: &RankEvidence) -> bool {
-    const WAITS: [&str; 6] =
-        ["synchronize(", ".item(", ".cpu(", ".tolist(", ".numpy(", "block_until_ready"];
-    let waits = |frame: &Frame| {
-        frame.file.contains("torch/cuda/")
-            || frame.code.as_ref().is_some_and(|code| WAITS.iter().any(|call| code.contains(call)))
-    };
     rank.process.exit().is_some()
-        || rank.stack.iter().flatten().next().is_some_and(|frame| !waits(frame))
+        || rank.stack.iter().flatten().next().is_some_and(|frame| !frame.waits_for_gpu())
 }
 
 /// Building a group, and Gloo's send and receive, wait for peers without leaving a record.
@@ -111,6 +108,10 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
         .zip(&waits.roles)
         .map(|(&evidence, &role)| Actor { evidence, role })
         .collect();
+    // A job that is stopped as a whole was paused on purpose.
+    if !job.is_over && actors.iter().all(|actor| is_stopped(actor.evidence)) {
+        return None;
+    }
     await_latecomers(job, &mut actors);
     let roots: Vec<_> = actors.iter().copied().filter(Actor::is_root).collect();
     let mut finding = if !roots.is_empty() {
@@ -124,6 +125,9 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
     };
     if finding.verdict.culprit_ranks.is_empty() {
         look_deeper(job, waits, &actors, &mut finding);
+    }
+    if let Urgency::Stalled(stall) = &mut finding.urgency {
+        stall.timeout = timeout::of_waiters(&actors, stall.waited);
     }
     let named = &finding.verdict.culprit_ranks;
     let mut cited: Vec<_> = waits.waits.iter().filter(|_| finding.waits.is_empty()).collect();
@@ -216,7 +220,7 @@ fn stall_of_all(job: &Job, actors: &[Actor]) -> Stall {
         actors.iter().filter(|actor| actor.is_running() && actor.evidence.quiet >= waited / 2);
     let is_whole = job.ranks.len() == job.world_size as usize;
     let idle = quiet.map(rest).min().filter(|_| is_whole).unwrap_or_default();
-    Stall { waited, idle, waiting: true, complete: true, place: None, is_undated: false }
+    Stall { waited, idle, waiting: true, complete: true, ..Stall::default() }
 }
 
 /// No collective is known to be in flight. Only the whole job's silence can be a fault.
@@ -225,11 +229,8 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
         return None;
     }
     let running = || actors.iter().filter(|actor| actor.is_running()).map(|actor| actor.evidence);
-    // A job that is stopped as a whole was paused on purpose.
-    if actors.iter().all(|actor| is_stopped(actor.evidence)) {
-        return None;
-    }
     let lull = running().map(|rank| rank.quiet.min(rank.silent)).min();
+    let inactive = running().map(|rank| rank.quiet.min(rank.inactive)).min().unwrap_or_default();
     let stopped = actors.iter().filter(|actor| is_stopped(actor.evidence));
     let (verdict, stall) = if let Some(since) = stopped.clone().map(Actor::stalled).max() {
         let culprit_ranks = ranks_of(stopped.map(|actor| actor.evidence));
@@ -249,14 +250,20 @@ fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
         )
     } else if let Some(finding) = forming::find(job) {
         return Some(finding);
+    } else if let Some((verdict, is_finished)) = shutdown::find(job) {
+        (verdict, Stall { waited: lull?, inactive, is_finished, ..Stall::default() })
     } else if job.comms.is_empty() {
         // Nothing is seen of this job, so its silence says nothing.
         return Some(curious(job, Finding::healthy()));
     } else {
-        let waited = lull?;
+        // Ranks may be in a wait that leaves no record, such as Gloo's receive.
+        let (waited, timeout) = (lull?, timeout::longest(job));
         let summary = "No rank has run a collective, written a file or printed anything, and none \
                        waits for another.";
-        (Verdict::new(Cause::Unknown, summary), Stall { waited, ..Stall::default() })
+        (
+            Verdict::new(Cause::Unknown, summary),
+            Stall { waited, inactive, timeout, ..Stall::default() },
+        )
     };
     Some(curious(job, Finding::new(verdict, Urgency::Stalled(Stall { complete: true, ..stall }))))
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Cause, Frame, Process, Rank, RankEvidence, Verdict, Wait, format_duration,
+    Cause, Frame, Leaving, Process, Rank, RankEvidence, Verdict, Wait, format_duration,
 };
 
 use super::{Actor, STILL, waits_for, who_waits};
@@ -63,6 +63,11 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
             root.evidence.stack.as_deref().unwrap_or_default(),
         );
     }
+    // Counts alone can drift apart, so a rank that still writes its results must not be stopped.
+    let is_blocked = |it: &Actor| it.role.in_flight || it.evidence.silent >= RECENTLY;
+    let is_hopeless = cause == Cause::Absent
+        && shown.iter().any(|root| has_left(root.evidence))
+        && actors.iter().filter(|actor| actor.role.waits).all(is_blocked);
     (verdict.culprit_ranks, verdict.suspect_ranks) = (culprits, suspects);
 
     // Any rank that is off by itself may be what the roots wait for, say for a file that it writes.
@@ -81,13 +86,18 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
         waited,
         idle,
         waiting: true,
+        is_hopeless,
         complete,
         place: place.map(ToString::to_string),
-        is_undated: false,
+        ..Stall::default()
     };
     let mut finding = Finding::new(verdict, Urgency::Stalled(stall));
     finding.wants.stacks = ranks_of(unread.map(|root| root.evidence));
     finding
+}
+
+fn has_left(rank: &RankEvidence) -> bool {
+    rank.process.exit().is_some() || rank.leaving == Some(Leaving::Teardown)
 }
 
 fn summarise(

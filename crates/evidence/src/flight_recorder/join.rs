@@ -97,8 +97,15 @@ fn evidence(mut dumps: Vec<(Rank, Summary)>, context: Context) -> Case {
         let Joint { id, name, size, seats, .. } = joint;
         for (seat, position) in seats.iter().zip(positions) {
             let (id, name, local_rank) = (id.clone(), name.clone(), seat.local_rank);
-            comms[seat.dump][seat.slot] =
-                Some(CommState { id, name, size, local_rank, closed: false, position });
+            comms[seat.dump][seat.slot] = Some(CommState {
+                id,
+                name,
+                size,
+                local_rank,
+                closed: false,
+                position,
+                timeout: None,
+            });
         }
     }
     let (ranks, timelines) = dumps.into_iter().zip(comms).map(|(d, comms)| rank(d, comms)).unzip();

@@ -9,6 +9,7 @@ use super::clock::Stamp;
 use super::event::{Error, Event, Weight, What};
 use super::roster::{Roster, StreamId, events};
 use super::rules::Meaning;
+use crate::last_error::is_io_error;
 
 const SIGKILL: Exit = Exit::Signal(9);
 const SIGTERM: Exit = Exit::Signal(15);
@@ -245,6 +246,7 @@ impl Death<'_> {
             symptom: error.means().symptom(),
             cause: error.means().cause(),
             frames: frames.clone(),
+            is_io: is_io_error(&placed.1.text),
         });
     }
 }

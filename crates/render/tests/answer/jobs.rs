@@ -85,6 +85,7 @@ pub fn mesh(tensor: u32, data: u32, culprit: Rank) -> Job {
                 local_rank,
                 position,
                 closed: false,
+                timeout: None,
             }
         };
         let comms = vec![

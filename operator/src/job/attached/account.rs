@@ -39,6 +39,7 @@ pub fn complete(
     let account = Account {
         message,
         suspicion,
+        deadline: state.coordinator.deadline_text(),
         standing: vec![holds(WATCHING, blindness), holds(ENFORCING, restraint(crew))],
         passing: vec![(BAD_ANNOTATION, complaint)],
         generation: state.resource.metadata.generation,

@@ -17,6 +17,8 @@ pub struct Place {
     /// Whether we have ended it, which the watch may have yet to show.
     pub is_ended: bool,
     pub word: Option<(Launcher, Seating)>,
+    /// Of its latest report. The sequence starts again when the node reboots.
+    pub boot: u64,
     pub sequence: u64,
     /// Those of its latest attempt.
     pub ranks: Vec<Rank>,
@@ -28,8 +30,9 @@ pub struct Place {
 
 impl Place {
     pub fn new(pod: Arc<Member>) -> Self {
-        let (is_gone, is_ended, word, sequence, ranks, unfinished, ending) = Default::default();
-        Self { pod, is_gone, is_ended, word, sequence, ranks, unfinished, ending }
+        let (is_gone, is_ended, word, boot, sequence, ranks, unfinished, ending) =
+            Default::default();
+        Self { pod, is_gone, is_ended, word, boot, sequence, ranks, unfinished, ending }
     }
 
     /// No rank meets a lost peer with SIGBUS, SIGSEGV or SIGKILL, unless it then fails a probe.

@@ -129,7 +129,7 @@ impl Roll {
         {
             return Err(Refusal::Foreign);
         }
-        if report.sequence <= own.sequence {
+        if report.boot == own.boot && report.sequence <= own.sequence {
             return Err(Refusal::Repeated);
         }
         // No pod gets to claim a job of a million ranks.
@@ -143,6 +143,7 @@ impl Roll {
             report.ranks.iter().any(|it| it.rank == *rank && it.process.exit().is_some())
         };
         own.unfinished = ranks.iter().copied().filter(|rank| !has_exited(rank)).collect();
+        own.boot = report.boot;
         (own.ranks, own.sequence, own.word) =
             (ranks, report.sequence, Some((launcher, seating.clone())));
 

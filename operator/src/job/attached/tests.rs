@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwarden_coordinator::{
-    Config, Coordinator, Now, Phase, Policy, Reason, Record, Timeouts, Workload,
+    Config, Coordinator, Now, Phase, Policy, Reason, Record, Rule, Timeouts, Workload,
 };
 use rankwarden_protocol::{Action, Cause, Incident, Order, Rank};
 use rankwarden_transport::Refusal;
@@ -227,10 +227,10 @@ fn ranks_that_started_again_while_no_operator_ran_are_left_alone() {
 }
 
 #[test]
-fn what_would_fail_again_is_left_to_the_owner() {
+fn a_job_that_is_not_to_be_restarted_is_left_to_the_owner() {
     let mut sim = Sim::running(false);
-    sim.actors[1].ranks[0] =
-        exited(2, json!({"code": 1}), json!({"message": "full", "cause": "out-of-memory"}));
+    sim.config.policy.rules = vec![Rule { action: Action::Fail, ..Rule::default() }];
+    sim.actors[1].ranks[0] = killed(2);
     sim.pass(3);
     sim.actors[1].pod.is_deleted = true;
     sim.pass(30);
@@ -357,4 +357,15 @@ fn a_pod_speaks_only_for_its_own_node_and_only_once() {
     assert_eq!(sim.report(0), Err(Refusal::Foreign));
     sim.actors[0].ranks = vec![killed(4)];
     assert_eq!(sim.report(0), Err(Refusal::Foreign));
+}
+
+#[test]
+fn a_pod_is_heard_again_after_its_node_has_rebooted() {
+    let mut sim = Sim::running(true);
+    let mut hear = |boot: u64, sequence: u64| {
+        let report = json!({"version": 1, "launcher": {}, "seating": {}, "boot": boot, "sequence": sequence});
+        let now = sim.now();
+        sim.roll.hear(&sim.actors[0].pod.uid, object(report), &mut sim.coordinator, now).is_ok()
+    };
+    assert_eq!([hear(0, 1), hear(7, 1), hear(7, 1), hear(7, 2)], [false, true, false, true]);
 }

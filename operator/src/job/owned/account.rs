@@ -12,6 +12,8 @@ use crate::pod::Obstacle;
 pub struct News<'a> {
     /// A wait or a straggler.
     pub suspicion: Option<&'a Verdict>,
+    /// When that will be acted on.
+    pub deadline: Option<String>,
     /// The slots that the barrier waits for.
     pub awaited: &'a [Slot],
     /// Why pods cannot be made.
@@ -29,6 +31,7 @@ pub fn complete(status: JobStatus, scene: &Scene, news: &News) -> JobStatus {
     let account = Account {
         message,
         suspicion: news.suspicion,
+        deadline: news.deadline.clone(),
         standing: vec![(PODS_READY, are_ready, pods)],
         passing: vec![
             (PODS_STUCK, stuck(scene).map(|message| ("Terminating".into(), message))),

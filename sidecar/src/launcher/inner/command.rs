@@ -13,7 +13,7 @@ pub enum Kind {
     Accelerate(usize),
     /// Likewise.
     DeepSpeed(usize),
-    /// Only the user says that it starts a launcher. It may do more before and after.
+    /// A shell command that starts a launcher, or what the user says does. It may do more before and after.
     Wrapper,
 }
 
@@ -22,8 +22,32 @@ pub fn recognise(command: &[OsString], said: Option<bool>) -> Option<Kind> {
     match said {
         Some(false) => None,
         Some(true) => by_name(command).or(Some(Kind::Wrapper)),
-        None => by_name(command),
+        None => by_name(command).or(in_shell(command).then_some(Kind::Wrapper)),
     }
+}
+
+/// Whether the command is like `bash -c "cd x && torchrun ..."`.
+fn in_shell(command: &[OsString]) -> bool {
+    const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "ash"];
+    /// A command may follow these words.
+    const LEADING: [&str; 9] = ["exec", "env", "time", "nohup", "uv", "poetry", "run", "do", "{"];
+    let is_script_flag = |word: &OsString| {
+        word.to_str()
+            .is_some_and(|it| it.starts_with('-') && !it.starts_with("--") && it.contains('c'))
+    };
+    let script = command.iter().skip(1).skip_while(|word| !is_script_flag(word)).nth(1);
+    let is_shell = program(command).is_some_and(|(name, _)| SHELLS.contains(&name));
+    let Some(script) = script.filter(|_| is_shell) else { return false };
+    let script = script.to_string_lossy().replace("\\\n", " ");
+    // What runs only for some ranks is no launcher of the whole job.
+    let is_per_rank =
+        script.contains("LOCAL_RANK") || script.contains("if ") && script.contains("RANK");
+    !is_per_rank
+        && script.split([';', '&', '|', '(', ')', '\n']).any(|simple| {
+            let is_leading = |word: &&str| word.contains('=') || LEADING.contains(word);
+            let words = simple.split_whitespace().skip_while(is_leading);
+            by_name(&words.map(OsString::from).collect::<Vec<_>>()).is_some()
+        })
 }
 
 fn by_name(command: &[OsString]) -> Option<Kind> {
@@ -186,12 +210,27 @@ mod tests {
             ("python t.py -m torch.distributed.run", None, None),
             ("python -c torchrun", None, None),
             ("python -m", None, None),
-            ("bash -c torchrun", None, None),
-            ("bash -c torchrun", Some(true), Some(Kind::Wrapper)),
+            ("bash train.sh", None, None),
+            ("bash train.sh", Some(true), Some(Kind::Wrapper)),
             ("torchrun t.py", Some(true), Some(Kind::Torchrun)),
             ("torchrun t.py", Some(false), None),
         ] {
             assert_eq!(recognise(&words(command), said), want, "{command}");
+        }
+    }
+
+    #[test]
+    fn a_shell_command_that_starts_a_launcher_runs_once() {
+        for (script, want) in [
+            ("cd /tmp && torchrun --standalone --nproc-per-node=2 t.py", true),
+            ("set -e\nA=1 exec python -m torch.distributed.run \\\n t.py | tee log", true),
+            ("pip install -q x; uv run accelerate launch t.py", true),
+            ("python t.py --note torchrun", false),
+            ("pip install deepspeed && python t.py", false),
+            ("python t.py; if [ $RANK = 0 ]; then\n torchrun eval.py\nfi", false),
+        ] {
+            let command = ["/bin/bash", "-euc", script].map(OsString::from);
+            assert_eq!(recognise(&command, None), want.then_some(Kind::Wrapper), "{script}");
         }
     }
 

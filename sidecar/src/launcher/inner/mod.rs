@@ -52,6 +52,8 @@ pub struct Inner {
     outputs: BTreeMap<Rank, Output>,
     /// Kept open for the shim, which opens them again through `/proc`.
     pipes: Vec<Streams>,
+    /// The text of `plan.json`.
+    plan_text: String,
     ledger: Option<File>,
     unread: Vec<u8>,
     /// Entries, with when they were read. An exit waits here for the rank's last words.
@@ -70,8 +72,15 @@ enum Warning {
     Restarts,
 }
 
+/// Whether the command runs once and starts the ranks itself.
 pub fn is_launcher(command: &[OsString]) -> bool {
     command::recognise(command, users_word()).is_some()
+}
+
+/// The variable by which the shim refuses to run a launcher that a rank's script turns out to start.
+/// Each copy of it would train the whole job. The first rank may start one, as for an evaluation.
+pub fn guard(local_rank: u32) -> Option<(&'static str, &'static str)> {
+    (local_rank > 0 && users_word().is_none()).then_some(("RANKWARDEN_REFUSE_LAUNCHER", "1"))
 }
 
 impl Inner {
@@ -92,6 +101,7 @@ impl Inner {
             roster: Roster::new(ranks.clone(), kind == Kind::Wrapper),
             outputs: ranks.map(|rank| (rank, Output::default())).collect(),
             pipes: Vec::new(),
+            plan_text: String::new(),
             ledger: None,
             unread: Vec::new(),
             pending: VecDeque::new(),
@@ -205,10 +215,23 @@ impl Inner {
             "not_for_ranks": self.defaults.iter().map(|it| it.0).chain([FOLDER]).collect::<Vec<_>>(),
             "ranks": ranks,
         });
+        self.plan_text = plan.to_string();
+        self.write_folder()
+    }
+
+    /// Writes the folder again if a cleaner of temporary files has removed it.
+    pub fn restore_files(&mut self) {
+        if self.ledger.is_some() && !folder(&self.shared, &self.plan).join("plan.json").exists() {
+            self.poll();
+            let _ = self.write_folder();
+        }
+    }
+
+    fn write_folder(&mut self) -> io::Result<PathBuf> {
         let folder = folder(&self.shared, &self.plan);
         fs::create_dir_all(&folder)?;
         fs::write(folder.join("hostfile"), command::hostfile(&self.plan))?;
-        fs::write(folder.join("plan.json"), plan.to_string())?;
+        fs::write(folder.join("plan.json"), &self.plan_text)?;
         fs::write(folder.join("ledger"), "")?;
         self.ledger = Some(File::open(folder.join("ledger"))?);
         Ok(folder)

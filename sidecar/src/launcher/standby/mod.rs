@@ -153,7 +153,7 @@ impl Standby {
         else {
             return Ok(());
         };
-        if self.crew.is_none() && !assets::is_shim_whole(&config.assets) {
+        if self.crew.is_none() && !assets::is_whole(&config.assets) {
             return Err(format!("files are missing from {}", config.assets.display()));
         }
         self.crew.get_or_insert_with(|| Crew::start(config, *plan, journals)).warm(&lengths)

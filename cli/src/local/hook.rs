@@ -1,0 +1,75 @@
+//! `--on-incident`: runs the user's command beside the job, which never waits for it.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rankwarden_protocol::Incident;
+use tokio::task::JoinSet;
+
+/// Once the job is over, commands get this long before `run` exits and leaves them running.
+const LAST_WAIT: Duration = Duration::from_secs(60);
+
+pub struct Hook {
+    command: Option<OsString>,
+    /// Where this machine saves evidence.
+    incidents: PathBuf,
+    /// The mark of the latest incident that it was run for.
+    told: u32,
+    running: JoinSet<()>,
+}
+
+impl Hook {
+    pub fn new(command: Option<OsString>, incidents: PathBuf) -> Self {
+        Self { command, incidents, told: 0, running: JoinSet::new() }
+    }
+
+    /// Runs it for those new incidents whose evidence is `saved`, given as the latest one's mark.
+    pub fn tell(&mut self, incidents: &[Incident], saved: u32) {
+        let Some(command) = &self.command else { return };
+        for incident in incidents.iter().filter(|it| it.mark() <= saved) {
+            if incident.mark() <= self.told {
+                continue;
+            }
+            self.told = incident.mark();
+            let mut json = serde_json::json!(incident);
+            json["version"] = 1.into();
+            let folder = self.incidents.join(format!("attempt-{}", incident.attempt));
+            json["evidence_dir"] = folder.exists().then(|| folder.to_string_lossy()).into();
+            let command = command.clone();
+            self.running.spawn_blocking(move || {
+                match run(&command, &format!("{json}\n")).as_deref() {
+                    Ok("0") => {}
+                    Ok("") => tracing::warn!("the --on-incident command was killed"),
+                    Ok(code) => tracing::warn!("the --on-incident command exited with code {code}"),
+                    Err(error) => tracing::warn!("cannot run the --on-incident command: {error}"),
+                }
+            });
+        }
+    }
+
+    pub async fn finish(mut self, incidents: &[Incident]) {
+        self.tell(incidents, u32::MAX);
+        if tokio::time::timeout(LAST_WAIT, self.running.join_all()).await.is_err() {
+            tracing::warn!("the --on-incident command has not ended, and is left running");
+        }
+    }
+}
+
+/// Returns its exit code. The launcher reaps every child of this process, so a shell passes that on.
+fn run(command: &OsString, input: &str) -> io::Result<String> {
+    let mut file = tempfile::tempfile()?;
+    file.write_all(input.as_bytes())?;
+    file.rewind()?;
+    let (code, code_writer) = io::pipe()?;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"sh -c "$1" >&2; echo $?"#, "sh"]).arg(command).process_group(0);
+    let mut child = shell.stdin(file).stdout(Stdio::from(code_writer)).spawn()?;
+    drop(shell);
+    let line = BufReader::new(code).lines().next().transpose()?;
+    let _ = child.try_wait();
+    Ok(line.unwrap_or_default())
+}

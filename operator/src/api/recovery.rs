@@ -1,0 +1,184 @@
+//! An `NcclJob`'s `recovery` block, which `rankwarden run --policy` reads too.
+
+use std::time::Duration;
+
+use rankwarden_coordinator::{self as coordinator, Policy};
+use rankwarden_protocol::parse_duration;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::word;
+
+const BACKOFF: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(300);
+const HOLD: Duration = Duration::from_secs(3600);
+const MODES: [&str; 2] = ["enforce", "observe"];
+const ACTIONS: [&str; 4] = ["restart", "quarantine", "fail", "hold"];
+/// Those that can be acted on.
+pub const CAUSES: [&str; 15] = [
+    "crashed",
+    "preempted",
+    "cuda-error",
+    "nan",
+    "out-of-memory",
+    "gpu-fault",
+    "mismatch",
+    "config",
+    "link",
+    "absent",
+    "frozen",
+    "gpu-stuck",
+    "deadlock",
+    "rendezvous",
+    "unknown",
+];
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Recovery {
+    /// enforce, or observe: name faults and say what would be done, but leave the ranks alone.
+    #[schemars(extend("enum" = MODES))]
+    pub mode: String,
+    /// How many restarts are allowed without ten minutes of progress between them. Free restarts
+    /// are not counted.
+    #[schemars(range(min = 0))]
+    pub max_restarts: i32,
+    /// The same for free restarts: those after a preemption or a hardware fault.
+    #[schemars(range(min = 0))]
+    pub max_free_restarts: i32,
+    /// The wait before the second restart in a row, which then doubles. By default 5s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub backoff: Option<String>,
+    /// The longest such wait. By default 5m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub max_backoff: Option<String>,
+    /// How long after SIGKILL a pod may take to confirm that its ranks are gone. Then it is
+    /// replaced. By default 1m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub stop_timeout: Option<String>,
+    /// The first rule that matches a fault overrides what its cause calls for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Rule {
+    /// Matches a fault with one of these causes. By default any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub causes: Vec<String>,
+    /// Matches if a culprit ended with one of these codes; a signal counts as 128 plus its number.
+    /// By default any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(range(min = 0, max = 255)))]
+    pub exit_codes: Vec<i32>,
+    /// restart, quarantine, fail, or hold: leave the job as it is, for a debugger.
+    #[schemars(extend("enum" = ACTIONS))]
+    pub action: String,
+    /// Whether the restart counts against maxFreeRestarts, and not maxRestarts. By default the
+    /// cause decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub free: Option<bool>,
+    /// How long a hold lasts, before the later rules decide. By default 1h.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    pub hold_for: Option<String>,
+}
+
+impl Default for Recovery {
+    fn default() -> Self {
+        Self {
+            mode: "enforce".into(),
+            max_restarts: 10,
+            max_free_restarts: 50,
+            backoff: None,
+            max_backoff: None,
+            stop_timeout: None,
+            rules: Vec::new(),
+        }
+    }
+}
+
+impl Recovery {
+    /// The coordinator's settings, once the values have been checked.
+    pub fn policy(&self) -> Policy {
+        let rule = |rule: &Rule| coordinator::Rule {
+            causes: rule.causes.iter().map(|cause| word(cause)).collect(),
+            exit_codes: rule.exit_codes.clone(),
+            action: word(&rule.action),
+            free: rule.free,
+            hold_for: duration(&rule.hold_for).unwrap_or(HOLD),
+        };
+        Policy {
+            observe: self.mode == "observe",
+            max_restarts: self.max_restarts.max(0) as u32,
+            max_free_restarts: self.max_free_restarts.max(0) as u32,
+            backoff: coordinator::Backoff {
+                initial: duration(&self.backoff).unwrap_or(BACKOFF),
+                max: duration(&self.max_backoff).unwrap_or(MAX_BACKOFF),
+            },
+            rules: self.rules.iter().map(rule).collect(),
+        }
+    }
+
+    pub fn stop_timeout(&self) -> Option<Duration> {
+        duration(&self.stop_timeout)
+    }
+
+    /// What the CRD's rules check, for a block that no API server has seen.
+    pub fn check(&self) -> Result<(), String> {
+        one_of("mode", &self.mode, &MODES)?;
+        for (field, count) in
+            [("maxRestarts", self.max_restarts), ("maxFreeRestarts", self.max_free_restarts)]
+        {
+            if count < 0 {
+                return Err(format!("{field} cannot be negative"));
+            }
+        }
+        check_duration("backoff", &self.backoff)?;
+        check_duration("maxBackoff", &self.max_backoff)?;
+        check_duration("stopTimeout", &self.stop_timeout)?;
+        let mut rules = (1..).zip(&self.rules);
+        rules.try_for_each(|(number, rule)| {
+            rule.check().map_err(|why| format!("rule {number}: {why}"))
+        })
+    }
+}
+
+impl Rule {
+    fn check(&self) -> Result<(), String> {
+        one_of("action", &self.action, &ACTIONS)?;
+        self.causes.iter().try_for_each(|cause| one_of("a cause", cause, &CAUSES))?;
+        if let Some(code) = self.exit_codes.iter().find(|code| !(0..=255).contains(*code)) {
+            return Err(format!("an exit code is from 0 to 255, not {code}"));
+        }
+        match (self.action.as_str(), &self.hold_for, self.free) {
+            ("restart" | "quarantine" | "fail", Some(_), _) => {
+                Err("holdFor needs the action hold".into())
+            }
+            ("fail" | "hold", _, Some(_)) => {
+                Err("free needs the action restart or quarantine".into())
+            }
+            _ => check_duration("holdFor", &self.hold_for),
+        }
+    }
+}
+
+fn one_of(field: &str, value: &str, allowed: &[&str]) -> Result<(), String> {
+    let wrong = || format!("{field} must be one of {}, not {value:?}", allowed.join(", "));
+    allowed.contains(&value).then_some(()).ok_or_else(wrong)
+}
+
+fn check_duration(field: &str, text: &Option<String>) -> Result<(), String> {
+    let parsed = text.as_deref().map(parse_duration).transpose();
+    parsed.map(drop).map_err(|why| format!("{field}: {why}"))
+}
+
+pub fn duration(text: &Option<String>) -> Option<Duration> {
+    parse_duration(text.as_deref()?).ok()
+}

@@ -1,0 +1,171 @@
+//! After a fault: which ranks get SIGTERM later, and which get SIGKILL sooner. Pure.
+//!
+//! SIGTERM in the middle of a checkpoint leaves half of one, from which the next attempt may fail to
+//! resume. A rank that is blocked in a dead collective never gets to run its handler for the signal.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rankwarden_protocol::Rank;
+
+/// A checkpoint may take this many grace periods, while the rank keeps writing.
+const LONGEST_CHECKPOINT: u32 = 10;
+/// A rank that has been idle for this long is not between two files of a checkpoint.
+const IDLE_IN_CHECKPOINT: Duration = Duration::from_secs(10);
+/// A thread that saves in the background leaves no longer gap.
+const GAP_IN_BACKGROUND: Duration = Duration::from_millis(2500);
+/// After SIGTERM, every rank has this long to show that it works,
+const LEAST_GRACE: Duration = Duration::from_secs(3);
+/// which it has not if it was measured as doing nothing for this long.
+const STILL: Duration = Duration::from_secs(2);
+const TELL_AFTER: Duration = Duration::from_secs(1);
+
+/// What a rank shows of itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Signs {
+    /// Whether only processes that it has left behind can be running.
+    pub has_exited: bool,
+    pub handles_sigterm: bool,
+    /// Whether its script has ended, and threads or exit handlers of its own may be saving.
+    pub is_in_exit_handlers: bool,
+    /// Whether it has issued a collective that is unfinished or has failed.
+    pub is_in_collective: bool,
+    /// Whether that keeps its own code from running.
+    pub is_blocked: bool,
+    /// Time since it wrote anything that may be a checkpoint, if that was after its last collective.
+    pub since_write: Option<Duration>,
+    /// Time since it wrote a lot, whatever its collectives were doing.
+    pub since_large_write: Option<Duration>,
+    pub idle: Duration,
+    /// Time since it moved data through files or sockets.
+    pub no_data: Duration,
+}
+
+/// One attempt's stop.
+#[derive(Debug, Default)]
+pub struct Stopping {
+    /// The ranks that the verdict says have hung.
+    pub hung: Vec<Rank>,
+    /// Those whose signal waits.
+    pub held: Vec<Rank>,
+    age: Duration,
+    /// At which age each rank was let have its signal.
+    signalled: BTreeMap<Rank, Duration>,
+}
+
+impl Stopping {
+    /// Returns whether it is time to tell the user why the stop is slow, which happens once.
+    pub fn wait(&mut self, step: Duration) -> bool {
+        self.age += step;
+        !self.held.is_empty() && (self.age - step..self.age).contains(&TELL_AFTER)
+    }
+
+    /// The ranks whose signal is to wait, and those to kill now.
+    pub fn decide(
+        &mut self,
+        ranks: impl Iterator<Item = (Rank, Signs)>,
+        grace: Duration,
+    ) -> (Vec<Rank>, Vec<Rank>) {
+        let (mut hold, mut kill) = (Vec::new(), Vec::new());
+        for (rank, signs) in ranks {
+            let has_hung = self.hung.contains(&rank);
+            if !self.signalled.contains_key(&rank) && signs.is_saving(has_hung, self.age, grace) {
+                hold.push(rank);
+                continue;
+            }
+            let signalled = *self.signalled.entry(rank).or_insert(self.age);
+            if self.age - signalled >= LEAST_GRACE && signs.is_past_saving(has_hung) {
+                kill.push(rank);
+            }
+        }
+        self.held.clone_from(&hold);
+        (hold, kill)
+    }
+}
+
+impl Signs {
+    fn is_saving(&self, has_hung: bool, held: Duration, grace: Duration) -> bool {
+        let in_background = self.since_large_write.is_some_and(|since| since < GAP_IN_BACKGROUND);
+        let is_free = !has_hung && !self.is_in_collective && !self.is_blocked;
+        let in_foreground = is_free
+            && self.since_write.is_some_and(|since| since < grace)
+            && self.idle < IDLE_IN_CHECKPOINT;
+        let limit = match () {
+            () if self.has_exited => Duration::ZERO,
+            () if in_foreground => grace.saturating_mul(LONGEST_CHECKPOINT),
+            () if in_background || self.is_in_exit_handlers && !has_hung => grace,
+            () => Duration::ZERO,
+        };
+        held < limit
+    }
+
+    fn is_past_saving(&self, has_hung: bool) -> bool {
+        if self.has_exited {
+            return self.idle >= STILL && !self.handles_sigterm;
+        }
+        self.is_blocked && self.no_data >= STILL || has_hung && self.idle >= STILL
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn s(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    /// The seconds at which a rank gets SIGTERM and, if that is before its grace has ended, SIGKILL.
+    fn stop(has_hung: bool, signs: impl Fn(u64) -> Signs) -> (u64, Option<u64>) {
+        let mut stopping =
+            Stopping { hung: has_hung.then_some(0).into_iter().collect(), ..Stopping::default() };
+        let mut signalled = None;
+        for second in 0.. {
+            let (hold, kill) = stopping.decide([(0, signs(second))].into_iter(), s(30));
+            signalled = signalled.or(hold.is_empty().then_some(second));
+            match signalled {
+                Some(at) if !kill.is_empty() => return (at, Some(second)),
+                Some(at) if second >= at + 30 => return (at, None),
+                _ => _ = stopping.wait(s(1)),
+            }
+        }
+        unreachable!()
+    }
+
+    #[test]
+    fn a_checkpoint_finishes_before_the_signal_but_not_for_ever() {
+        let writing = Signs { since_write: Some(s(0)), ..Signs::default() };
+        let blocked = Signs { is_in_collective: true, is_blocked: true, ..writing };
+        assert_eq!(stop(false, |at| if at < 90 { writing } else { blocked }).0, 90);
+        assert_eq!(stop(false, |_| writing).0, 300);
+        let paused = |at| Signs { since_write: Some(s(at)), idle: s(at), ..Signs::default() };
+        assert_eq!((stop(false, paused).0, stop(true, paused).0), (10, 0));
+        let in_background =
+            |at: u64| Signs { since_large_write: Some(s(at.saturating_sub(5))), ..blocked };
+        assert_eq!(stop(false, in_background).0, 8);
+        assert_eq!(stop(false, |_| Signs { is_in_exit_handlers: true, ..Signs::default() }).0, 30);
+    }
+
+    #[test]
+    fn only_a_rank_that_cannot_save_loses_its_grace_period() {
+        let still = Signs { idle: s(9), no_data: s(9), ..Signs::default() };
+        let blocked = Signs { is_in_collective: true, is_blocked: true, idle: s(0), ..still };
+        let exited = Signs { has_exited: true, ..still };
+        for (case, has_hung, signs, want) in [
+            ("its handler waits for a server", false, still, None),
+            ("blocked, and spinning", false, blocked, Some(3)),
+            ("blocked, but a thread saves", false, Signs { no_data: s(0), ..blocked }, None),
+            ("hung", true, still, Some(3)),
+            ("hung, but its handler works", true, Signs { idle: s(0), ..still }, None),
+            ("what it left ignores the signal", false, exited, Some(3)),
+            (
+                "the trainer below a shell has a handler",
+                false,
+                Signs { handles_sigterm: true, ..exited },
+                None,
+            ),
+        ] {
+            assert_eq!(stop(has_hung, |_| signs), (0, want), "{case}");
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Folders that only their owner can open.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::Path;
+
+/// Makes the folder, with its parents, or closes it to others if it exists. One that belongs to
+/// another user is refused, and so is a link that does.
+pub fn make_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    let (entry, folder) = (path.symlink_metadata()?, path.metadata()?);
+    let user = rustix::process::geteuid().as_raw();
+    if entry.uid() != user || folder.uid() != user {
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"));
+    }
+    if folder.mode() & 0o077 != 0 {
+        fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    }
+    Ok(())
+}
