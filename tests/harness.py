@@ -68,6 +68,7 @@ class Run:
         environment = {
             **os.environ,
             "XDG_STATE_HOME": str(self.folder / "state"),
+            "XDG_CONFIG_HOME": str(self.folder.parent / "config"),
             "GLOO_SOCKET_IFNAME": "lo",
             "TEST_RUN": str(self.folder),
             **dict(env),

@@ -15,12 +15,14 @@ SECRETS = {"SITE_TOKEN": "open-sesame", "LICENCE": "4711-0815-é"}
 @pytest.fixture(scope="module")
 def run(start):
     env = SECRETS | {"RANKWARDEN_SECRETS": "LICENCE"}
-    return start("run", "--nproc-per-node", 3, JOBS / "leaves.py", env=env).finish(1)
+    return start(
+        "run", "--nproc-per-node", 3, "--shutdown-timeout", 3, JOBS / "leaves.py", env=env
+    ).finish(1)
 
 
 def test_ranks_that_hang_on_their_way_out_are_seen_to_be_leaving(run):
     ranks = json.loads((run.evidence(0).parent / "incident.json").read_text())["ranks"]
-    assert [rank.get("leaving") for rank in ranks] == ["exiting", "destroying", None]
+    assert [rank.get("leaving") for rank in ranks] == ["exiting", "teardown", None]
 
 
 def test_secrets_pass_through_the_output_and_stay_out_of_the_evidence(run):

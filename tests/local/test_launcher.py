@@ -2,6 +2,8 @@
 
 import json
 import os
+import pty
+import resource
 import signal
 import subprocess
 from pathlib import Path
@@ -58,8 +60,8 @@ def test_nothing_outlives_its_attempt(start):
             [ $RANK = 1 ] || wait
             until [ -e started-0 ]; do sleep 0.05; done; exit 3
         fi
-        echo ready $MASTER_PORT; {FAMILY} until [ -e go ]; do sleep 0.05; done"""
-    run = until_ready(shell(start, script, "--max-restarts", 1))
+        echo ready $MASTER_PORT; until [ -e go ]; do sleep 0.05; done"""
+    run = until_ready(shell(start, script, "--max-restarts", 1, "--shutdown-timeout", "1h"))
     counts = {env.get("TORCHELASTIC_RESTART_COUNT") for env in run.processes().values()}
     assert counts == {"1"}
     (run.folder / "go").touch()
@@ -106,7 +108,8 @@ def test_a_second_interrupt_kills_ranks_that_ignore_the_first(start):
 def test_a_rank_that_ignores_sigterm_is_killed_after_the_grace(start):
     script = """trap '' TERM; touch started-$RANK; [ $RANK = 1 ] || sleep 999
                 until [ -e started-0 ]; do sleep 0.05; done; exit 1"""
-    assert shell(start, script).finish(1).incidents == [("crashed", [1], "fail")]
+    run = shell(start, script, "--shutdown-timeout", 1)
+    assert run.finish(1).incidents == [("crashed", [1], "fail")]
 
 
 def test_usr1_reaches_the_ranks_and_ends_nothing(start):
@@ -139,6 +142,12 @@ def test_the_users_sitecustomize_runs_and_their_path_is_as_it_was(start, tmp_pat
     [
         (["missing.py"], 1, "there is no script missing.py"),
         (["--run-path", "train.py"], 1, "--run-path is not supported"),
+        (["--logs-specs=mine", "train.py"], 1, "it names a Python plugin of torchrun's"),
+        (["--rdzv-backend=etcd", "train.py"], 2, "node 0 coordinates the job itself"),
+        (["--numa-binding=node", "--", "true"], 1, "cannot be used: no GPU can be found"),
+        (["--tee=4", "--", "true"], 2, "3 (both)"),
+        (["--log-dir=/dev/zero", "--", "true"], 1, "cannot make a log folder in /dev/zero"),
+        (["--signals-to-handle=SIGKILL", "--", "true"], 2, "write one of SIGTERM"),
         (["--", "no-such-program"], 1, "cannot run no-such-program"),
         (["--nproc-per-node", 0, "--", "true"], 2, "0 is not in 1..=128"),
         (["--nproc-per-node=gpu", "--", "true"], 1, "is gpu, and none can be found"),
@@ -173,3 +182,62 @@ def test_lines_stay_whole_and_in_order_through_a_slow_pipe(start):
         wanted = [f"{rank} {n} {'x' * 300}" for n in range(3000)]
         assert [line for line in lines if line.startswith(f"{rank} ")] == wanted
     run.finish()
+
+
+def test_output_that_cannot_be_written_is_reported(start):
+    with open("/dev/full", "w") as full:
+        run = shell(start, "echo result; touch done-$RANK", stdout=full).finish(1)
+    assert run.err.count("cannot write to standard output") == 1 and "No space left" in run.err
+    assert run.report["outcome"] == "succeeded" and len(list(run.folder.glob("done-*"))) == 2
+
+
+def test_on_a_terminal_standard_error_is_one_and_is_still_read(start):
+    ours, theirs = pty.openpty()
+    subprocess.run(["stty", "cols", "77"], stdin=theirs, check=True)
+    script = '[ -t 1 ] && echo "KeyError: $(stty size <&2)" >&2; exit 1'
+    quiet = {"RANKWARDEN_LOG": "off"}
+    run = shell(start, script, ranks=1, env=quiet, stdout=theirs, stderr=theirs).finish(1)
+    assert os.read(ours, 100) == b"KeyError: 0 77\r\n"
+    assert "after KeyError: 0 77" in run.report["incidents"][0]["summary"]
+
+
+def test_a_low_limit_on_open_files_is_raised_for_the_launcher_or_refused(start):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limit = lambda *it: {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, it)}
+    assert shell(start, "ulimit -n", ranks=16, **limit(64, hard)).finish().out == "64\n" * 16
+    assert (
+        "raise it with `ulimit -n`" in shell(start, "true", ranks=16, **limit(64, 64)).finish(1).err
+    )
+
+
+def test_no_rank_is_blamed_when_the_launcher_cannot_start_it(start):
+    script = "echo ready; until [ -e go ]; do sleep 0.05; done; [ $RANK$TORCHELASTIC_RESTART_COUNT != 00 ]"
+    run = until_ready(shell(start, script, "--max-restarts", 1, ranks=8), ranks=8)
+    # Enough for what it has open between attempts, and too few for eight ranks.
+    few = len(os.listdir(f"/proc/{run.process.pid}/fd")) - 12
+    resource.prlimit(run.process.pid, resource.RLIMIT_NOFILE, (few, few))
+    (run.folder / "go").write_text("")
+    last = run.finish(1).report["incidents"][-1]
+    assert (last["attempt"], last["cause"], last["culprit_ranks"]) == (2, "unknown", [])
+    assert "rankwarden could not start rank" in last["summary"]
+
+
+def test_a_keeper_that_is_started_by_hand_takes_no_descriptor():
+    typed = subprocess.run(
+        [os.environ["RANKWARDEN_BINARY"], "keep", "3", "--", "true"], capture_output=True
+    )
+    assert typed.returncode == 1 and b"started only by the launcher" in typed.stderr
+
+
+def test_evidence_and_reports_are_private_and_a_strangers_folder_is_not_used(start, tmp_path):
+    (tmp_path / "rankwarden").symlink_to("/")
+    if os.geteuid() == 0:
+        (tmp_path / "rankwarden").unlink()
+        (tmp_path / "rankwarden").mkdir(0o777)
+        os.chown(tmp_path / "rankwarden", 61002, 61002)
+    (tmp_path / f"rankwarden.{os.geteuid()}").mkdir(0o755)
+    run = shell(start, "exit 1", env={"XDG_STATE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)})
+    assert "it belongs to another user" in run.finish(1).err
+    (saved,) = tmp_path.glob("rankwarden.*/*/attempt-1")
+    for path in [saved, saved.parent, saved.parent.parent, run.folder / "report.json"]:
+        assert path.stat().st_mode & 0o077 == 0, path

@@ -63,3 +63,12 @@ def test_a_wrapped_launcher_has_the_last_word_and_its_ranks_their_own_output(sta
     assert "code 2 after launcher: error: no such flag" in summaries[0]
     assert "code 3 after KeyError: 1" in summaries[1]
     assert run.out == "uploaded\n"
+
+
+def test_a_launcher_in_a_shell_command_runs_once_and_one_in_a_script_is_refused(start, tmp_path):
+    torchrun = "torchrun --standalone --nproc-per-node=2 --no-python printenv RANK"
+    run = start("run", "--nproc-per-node", 2, "--", "bash", "-c", f"cd /tmp && {torchrun}")
+    assert sorted(run.finish().out.split()) == ["0", "1"]
+    (script := tmp_path / "train.sh").write_text(torchrun)
+    run = start("run", "--nproc-per-node", 2, "--max-restarts", 3, "--", "bash", script).finish(1)
+    assert run.incidents == [("config", [], "fail")] and "set commandIsLauncher: true" in run.err

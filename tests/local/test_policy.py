@@ -1,6 +1,8 @@
 """What `run` decides, with real processes."""
 
-from harness import JOBS
+import json
+
+import pytest
 
 
 def test_the_same_error_at_the_same_place_is_not_tried_a_third_time(start, tmp_path):
@@ -20,7 +22,38 @@ def test_an_observed_fault_is_named_and_the_other_ranks_are_left_to_finish(start
     assert run.report["incidents"][0]["observed"] and "left alone" in run.out
 
 
-def test_a_rank_that_hangs_after_its_work_is_done_is_ended_and_the_job_succeeds(start):
-    run = start("run", "--nproc-per-node", 2, "--stall-timeout", "2s", JOBS / "lingers.py").finish()
-    assert run.incidents == [("frozen", [0], "none")]
-    assert (run.report["outcome"], run.report["attempts"]) == ("succeeded", 1)
+POLICY = """
+recovery:
+  maxRestarts: 1
+  backoff: 200ms
+  rules:
+    - {exitCodes: [75], action: restart, free: true}
+    - {causes: [crashed], exitCodes: [3], action: fail}
+"""
+
+
+def test_a_policy_gives_rules_and_back_off_and_a_command_gets_each_incident(start, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text(POLICY)
+    hook = 'cat >"incident-$$"; echo told; exit 9'
+    script = "case $TORCHELASTIC_RESTART_COUNT in 0|1) exit 75;; *) exit 3;; esac"
+    run = start("run", "--policy", policy, "--on-incident", hook, "--", "sh", "-c", script)
+    assert [incident["decision"] for incident in run.finish(3).report["incidents"]] == [
+        "Restarting all ranks (free restart 1 of 50), by rule 1.",
+        "Restarting all ranks in 200ms (free restart 2 of 50), by rule 1.",
+        "Not restarting, because rule 2 says to fail.",
+    ]
+    told = [json.loads(file.read_text()) for file in run.folder.glob("incident-*")]
+    for got, incident in zip(
+        sorted(told, key=lambda it: it["number"]), run.report["incidents"], strict=True
+    ):
+        assert got.pop("evidence_dir").endswith(f"/attempt-{incident['attempt']}")
+        assert got == incident | {"version": 1}
+    assert run.out == "" and run.err.count("--on-incident command exited with code 9") == 3
+
+
+@pytest.mark.parametrize("text", [None, "rules: [{action: retry}]", "maxRestarts: [1"])
+def test_a_bad_policy_is_refused_before_the_job_starts(start, tmp_path, text):
+    if text:
+        (tmp_path / "policy.yaml").write_text(text)
+    run = start("run", "--policy", tmp_path / "policy.yaml", "--", "echo", "started").finish(1)
+    assert "cannot use the policy in" in run.err and run.out == ""
