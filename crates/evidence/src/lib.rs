@@ -12,4 +12,4 @@ pub use flight_recorder::{
     Context, Dump, DumpError, DumpReader, Joined, MAX_DUMP_BYTES, Summary, join,
 };
 pub use last_error::{failure, last_error};
-pub use secrets::Secrets;
+pub use secrets::{Secrets, Texts};

@@ -1,0 +1,56 @@
+//! The values of secret variables, and where they stand in a text.
+
+use rankwarden_protocol::env;
+
+use super::{Span, is_cut_before, names};
+
+/// Shorter values turn up in innocent text.
+const SHORTEST: usize = 8;
+/// The same for one line of a value that has several.
+const SHORTEST_LINE: usize = 16;
+
+/// A key in base64 can begin with a slash, so only what `exists` counts as a path.
+pub fn secret_values(variables: &[(String, String)], exists: impl Fn(&str) -> bool) -> Vec<String> {
+    let lists = variables.iter().filter(|(name, _)| name == env::SECRETS);
+    let listed: Vec<_> = lists.flat_map(|(_, list)| list.split(',')).map(str::trim).collect();
+    let is_secret = |(name, value): &&(String, String)| {
+        listed.contains(&name.as_str())
+            || (names::is_secret_variable(name) && !(value.contains('/') && exists(value)))
+    };
+    let mut values = Vec::new();
+    for value in variables.iter().filter(is_secret).map(|(_, value)| value.trim()) {
+        // Output may put a prefix before each line.
+        let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
+        values.extend(lines.chain([value]).filter(|it| it.len() >= SHORTEST).flat_map(spellings));
+    }
+    values.sort();
+    values.dedup();
+    values
+}
+
+/// As it is, as Python and JSON quote it, and as it stands in a URL.
+fn spellings(value: &str) -> [String; 4] {
+    let encode = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    let escaped = value.replace('\\', r"\\");
+    let in_json = escaped.replace('"', "\\\"");
+    [value.into(), escaped, in_json, value.bytes().map(encode).collect()]
+}
+
+/// Each value, and each beginning of one at which the text was cut short.
+pub fn find(values: &[String], text: &str) -> Vec<Span> {
+    let (text, mut spans) = (text.as_bytes(), Vec::new());
+    for value in values.iter().map(String::as_bytes) {
+        for start in memchr::memmem::find_iter(text, &value[..SHORTEST.min(value.len())]) {
+            let same = value.iter().zip(&text[start..]).take_while(|(a, b)| a == b).count();
+            // The value itself may go on with a dot.
+            let is_cut = |length: &usize| is_cut_before(&text[start + length..]);
+            let cut = || (SHORTEST.max(same.saturating_sub(3))..=same).rev().find(is_cut);
+            let length = (same == value.len()).then_some(same).or_else(cut);
+            spans.extend(length.map(|length| start..start + length));
+        }
+    }
+    spans
+}
