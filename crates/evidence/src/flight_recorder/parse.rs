@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 
-use rankwarden_protocol::{DataType, Frame, MAX_RANKS, Rank, truncate};
+use rankwarden_protocol::{DataType, Frame, MAX_RANKS, Rank};
 
 use super::entry::{Entry, Name, State, data_type};
 use super::{Dump, Group, Members, Reason, Status};
 use crate::pickle::{Node, Value};
+use crate::secrets::truncate;
 
 /// The innermost frames of a call that are kept, and the most bytes of any name.
 const MAX_FRAMES: usize = 32;

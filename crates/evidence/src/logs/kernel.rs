@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
-use rankwarden_protocol::{Fact, XidClass, truncate};
+use rankwarden_protocol::{Fact, XidClass};
 
 use super::clock::Stamp;
 use super::line::Line;
 use super::pattern::{capture, regex, short_host};
 use super::rules::{Meaning, Rules};
+use crate::secrets::truncate;
 
 /// The latest events of a file that are kept.
 const MAX_EVENTS: usize = 1 << 14;

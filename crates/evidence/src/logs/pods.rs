@@ -118,7 +118,7 @@ impl Pod {
             address: status["podIP"].as_str().map(Into::into),
             gpus: gpus.filter(|gpus| *gpus > 0),
             state,
-            why: rankwarden_protocol::truncate(&why, 300),
+            why: crate::secrets::truncate(&why, 300),
             started: time(&end["startedAt"]).or(time(&status["startTime"])),
             at,
             is_earlier,

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use rankwarden_protocol::{Rank, truncate};
+use rankwarden_protocol::Rank;
 
 use super::event::{Error, Event, Segment, Weight, What};
 use super::line::{Line, Who};
@@ -10,6 +10,7 @@ use super::pattern::{capture, regex};
 use super::phrases::{self, Summary};
 use super::rules::{Meaning, Rules};
 use super::traceback::{self, Step, Traceback};
+use crate::secrets::{MARGIN, truncate};
 
 const MAX_TEXT: usize = 400;
 /// Of one kind of error of one writer, only the first and the latest few are kept.
@@ -75,6 +76,7 @@ impl<'a> Source<'a> {
                 _ => followers += usize::from(later.replace(starters).is_some()),
             }
             segment.followers = followers;
+            segment.events.iter_mut().for_each(|it| it.text = truncate(&it.text, MAX_TEXT));
         }
         self.earlier.into_iter()
     }
@@ -92,13 +94,9 @@ impl<'a> Source<'a> {
         let event = |who: Who, what| {
             let text =
                 regex!(r"^\s*(?:what\(\): +|\[[EWF][^\]]*\.cpp:\d+\] +)?").replace(line.text, "");
-            Event {
-                line: number,
-                text: truncate(text.trim_end(), MAX_TEXT),
-                at: line.at,
-                who,
-                what,
-            }
+            // A cut means a search for secrets, so it waits until the event is known to be kept.
+            let text = text[..text.floor_char_boundary(MAX_TEXT + MARGIN)].trim_end().into();
+            Event { line: number, text, at: line.at, who, what }
         };
         if self.state.tracebacks.len() + self.state.summaries.len() > MAX_WRITERS {
             (self.state.tracebacks, self.state.summaries) = Default::default();
@@ -271,7 +269,7 @@ impl<'a> Source<'a> {
         }
         if key.is_none_or(|key| self.state.known.insert(key)) {
             self.note_ending(&event);
-            self.segment.events.push(event);
+            self.segment.events.push(Event { text: truncate(&event.text, MAX_TEXT), ..event });
         }
     }
 

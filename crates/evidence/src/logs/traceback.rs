@@ -1,8 +1,9 @@
 //! Python's tracebacks, followed line by line for one writer.
 
-use rankwarden_protocol::{Frame, truncate};
+use rankwarden_protocol::Frame;
 
 use super::pattern::{capture, number, regex};
+use crate::secrets::truncate;
 
 const MAX_FRAMES: usize = 64;
 /// A traceback that goes on for this many lines without a frame has lost its end.
