@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rankwarden_diagnosis::{diagnose, diagnose_files};
 use rankwarden_evidence::logs::{self, Log};
-use rankwarden_evidence::{Bundle, Context, Summary, join};
+use rankwarden_evidence::{Bundle, Context, Secrets, Summary, join};
 use rankwarden_protocol::{Case, Cause, Rank, Verdict};
 
 use crate::read::Content;
@@ -43,17 +43,21 @@ pub fn conclude(
     if bundles.iter().any(|bundle| !bundle.is_with(&bundles[0])) {
         warnings.push("there are several incidents; the last is used".into());
     }
-    match Bundle::latest(bundles) {
+    let analysis = match Bundle::latest(bundles) {
         Some(bundle) => {
             if !dumps.is_empty() || !texts.is_empty() {
                 warnings
                     .push("a saved incident is used, and not the dumps and logs beside it".into());
             }
-            Ok(of_bundle(bundle, warnings))
+            of_bundle(bundle, warnings)
         }
-        None if dumps.is_empty() && texts.is_empty() => Err(Error::Nothing { warnings }),
-        None => Ok(of_files(dumps, texts, warnings)),
-    }
+        None if dumps.is_empty() && texts.is_empty() => {
+            Secrets::own().redact_all(&mut warnings);
+            return Err(Error::Nothing { warnings });
+        }
+        None => of_files(dumps, texts, warnings),
+    };
+    Ok(analysis.redacted())
 }
 
 /// With its last slash.

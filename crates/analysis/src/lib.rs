@@ -1,7 +1,8 @@
 //! Reads whatever files a job left behind, and diagnoses it.
 //!
 //! `walk` lists the files, `read` unpacks each and tells by its content (`kind`) which reader it
-//! is for, and `conclude` joins what they found and asks the rules.
+//! is for, and `conclude` joins what they found and asks the rules. Only the result is redacted,
+//! which costs nothing for each line of a log.
 
 mod conclude;
 mod kind;
@@ -14,6 +15,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rankwarden_evidence::Secrets;
 use rankwarden_evidence::logs::Rules;
 use rankwarden_protocol::{Case, Verdict, Wait};
 use rayon::prelude::*;
@@ -34,7 +36,7 @@ pub struct Options {
     pub progress: Option<Progress>,
 }
 
-/// The answer, and what it rests on.
+/// The answer, and what it rests on. [`analyze`] leaves no secret in any of it.
 #[derive(Clone, Debug)]
 pub struct Analysis {
     /// What happened to the job's last attempt.
@@ -45,6 +47,18 @@ pub struct Analysis {
     pub case: Case,
     /// Files that could not be used, and guesses that had to be made.
     pub warnings: Vec<String>,
+}
+
+impl Analysis {
+    /// Takes out the secrets of this process's environment, and all that look like one.
+    pub fn redacted(mut self) -> Self {
+        let (Self { verdict, waits, case, warnings }, secrets) = (&mut self, Secrets::own());
+        secrets.redact_all(verdict);
+        secrets.redact_all(waits);
+        secrets.redact_all(case);
+        secrets.redact_all(warnings);
+        self
+    }
 }
 
 /// Why there is no answer. Each message includes its cause.
