@@ -5,6 +5,8 @@
 //! bundle are still on their way.
 
 use std::collections::BTreeMap;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -131,7 +133,8 @@ impl Desk<'_> {
         if !search.parts.contains_key(INDEX) {
             return Ok(None);
         }
-        let files = tempfile::tempdir()?;
+        let files =
+            tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
         for (name, size) in &search.parts {
             let bytes = self.part(&format!("{folder}/{name}"), *size).await?;
             std::fs::write(files.path().join(name), bytes)?;

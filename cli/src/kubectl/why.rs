@@ -5,8 +5,9 @@ use std::io::Write;
 use anyhow::{Context, anyhow};
 use jiff::Timestamp;
 use rankwarden_analysis::{Analysis, Options, analyze};
+use rankwarden_evidence::Secrets;
 use rankwarden_operator::export;
-use rankwarden_render::Answer;
+use rankwarden_render::{Answer, Live};
 
 use super::args::{self, Data, Outputs};
 use super::cluster::Cluster;
@@ -38,14 +39,11 @@ pub fn tell(
     evidence: Option<anyhow::Result<Download>>,
     outputs: &Outputs,
 ) -> anyhow::Result<()> {
-    let of_status = |warning: Option<String>| Analysis {
-        verdict: subject.to_verdict(),
-        waits: Vec::new(),
-        case: Default::default(),
-        warnings: warning
-            .map(|why| format!("{why}; this is what status says"))
-            .into_iter()
-            .collect(),
+    let of_status = |warning: Option<String>| {
+        let warnings =
+            Vec::from_iter(warning.map(|why| format!("{why}; this is what status says")));
+        let (verdict, waits, case) = (subject.to_verdict(), Vec::new(), Default::default());
+        Analysis { verdict, waits, case, warnings }.redacted()
     };
     let analysis = match &evidence {
         Some(Ok(download)) => {
@@ -56,9 +54,13 @@ pub fn tell(
     };
     let Analysis { verdict, waits, case, warnings } = &analysis;
     let answer = Answer { verdict, waits, case, warnings };
-    let live = subject.live(job, Timestamp::now().as_second() as f64);
+    let live = redacted(subject.live(job, Timestamp::now().as_second() as f64));
     print(&match outputs.output.or(outputs.json.then_some(Data::Json)) {
-        Some(data) => data.write(&subject.data(job, verdict))?,
+        Some(format) => {
+            let mut data = subject.data(job, verdict);
+            Secrets::own().redact_value(&mut data);
+            format.write(&data)?
+        }
         None => answer.live_terminal(&live, wants_colour()),
     })?;
     if let Some(path) = &outputs.html {
@@ -72,6 +74,13 @@ pub fn tell(
     }
     warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
     Ok(())
+}
+
+/// A status was redacted by those who wrote it, but not of the caller's own secrets.
+fn redacted(mut live: Live) -> Live {
+    let texts = live.facts.iter_mut().map(|(_, text)| text).chain(&mut live.others);
+    texts.for_each(|text| *text = Secrets::own().redact(text));
+    live
 }
 
 fn read(download: &Download) -> anyhow::Result<Analysis> {
