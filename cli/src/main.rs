@@ -24,8 +24,9 @@ fn main() -> ExitCode {
         None => dispatch(kubectl::parse().command),
     };
     result.unwrap_or_else(|error| {
+        let message = rankwarden_evidence::Secrets::own().redact(&format!("{error:#}"));
         // One write, so that the lines of several ranks do not mix.
-        let line = format!("Error: {}\n", rankwarden_render::plain(&format!("{error:#}")));
+        let line = format!("Error: {}\n", rankwarden_render::plain(&message));
         let _ = std::io::stderr().write_all(line.as_bytes());
         ExitCode::FAILURE
     })
