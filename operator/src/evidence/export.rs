@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use flate2::Compression;
@@ -21,14 +22,14 @@ pub fn export(folder: &Path, out: impl Write) -> io::Result<()> {
         fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     parts.sort();
     let mut archive = tar::Builder::new(GzEncoder::new(out, Compression::fast()));
-    archive.append_path_with_name(folder.join(INDEX), INDEX)?;
+    append_file(&folder.join(INDEX), INDEX, &mut archive)?;
     for part in parts {
         let name = part.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let Some(slot) = name.strip_suffix(".tar.gz").map(Path::new) else { continue };
         // What has been written cannot be taken back, so it is tried out first.
         match unpack(&part, slot, &mut tar::Builder::new(io::sink())) {
             Ok(()) => unpack(&part, slot, &mut archive)?,
-            Err(_) => archive.append_path_with_name(&part, name)?,
+            Err(_) => append_file(&part, name, &mut archive)?,
         }
     }
     archive.into_inner()?.finish()?.flush()
@@ -41,14 +42,27 @@ fn unpack(part: &Path, slot: &Path, archive: &mut tar::Builder<impl Write>) -> i
     {
         let entry = entry?;
         if entry.header().entry_type().is_file() {
-            let (mut header, path) = (tar::Header::new_gnu(), slot.join(entry.path()?));
-            header.set_size(entry.size());
-            header.set_mode(0o644);
-            header.set_mtime(entry.header().mtime()?);
-            archive.append_data(&mut header, path, entry)?;
+            let mut header = private_header(entry.size(), entry.header().mtime()?);
+            archive.append_data(&mut header, slot.join(entry.path()?), entry)?;
         }
     }
     Ok(())
+}
+
+fn append_file(path: &Path, name: &str, archive: &mut tar::Builder<impl Write>) -> io::Result<()> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    let mut header = private_header(metadata.len(), metadata.mtime().max(0) as u64);
+    archive.append_data(&mut header, name, file)
+}
+
+/// Only whoever unpacks the file can read it.
+fn private_header(size: u64, modified: u64) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(0o600);
+    header.set_mtime(modified);
+    header
 }
 
 #[cfg(test)]
@@ -79,8 +93,9 @@ mod tests {
         let mut out = Vec::new();
         export(folder.path(), &mut out).unwrap();
         let mut archive = tar::Archive::new(GzDecoder::new(&out[..]));
-        let names =
-            archive.entries().unwrap().map(|it| it.unwrap().path().unwrap().display().to_string());
+        let entries = archive.entries().unwrap().map(Result::unwrap);
+        let private = entries.filter(|it| it.header().mode().unwrap() == 0o600);
+        let names = private.map(|it| it.path().unwrap().display().to_string());
         assert_eq!(
             names.collect::<Vec<_>>(),
             [INDEX, "slot-0.tar.gz", "slot-1.tar.gz", "slot-2/rank-0/output.log"]

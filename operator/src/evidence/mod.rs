@@ -20,8 +20,10 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{GetResult, ObjectStore, ObjectStoreExt, PutPayload};
+use rankwarden_evidence::Secrets;
 use rankwarden_protocol::{Filing, Slot};
 use rankwarden_transport::{Bytes, Refusal};
+use rustix::fs::Mode;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::timeout;
 
@@ -43,15 +45,21 @@ pub enum SinkError {
     /// The URL cannot be read.
     #[error("evidence.url must be like s3://BUCKET/FOLDER, gs://... or az://...: {0}")]
     Url(String),
-    /// The store said no.
-    #[error(transparent)]
-    Store(#[from] object_store::Error),
+    /// The store said no. Its words can quote a signed URL or a key, and end up in a job's Events.
+    #[error("{}", Secrets::own().redact(&.0.to_string()))]
+    Store(object_store::Error),
     /// It said nothing.
     #[error("the sink did not answer within {DEADLINE:?}")]
     TooSlow,
     /// It would not fit even alone.
     #[error("it is larger than evidence.maxMebibytes")]
     TooLarge,
+}
+
+impl From<object_store::Error> for SinkError {
+    fn from(error: object_store::Error) -> Self {
+        Self::Store(error)
+    }
 }
 
 /// One incident's place, below the sink's root.
@@ -84,6 +92,8 @@ impl Sink {
         pod: &str,
     ) -> Result<Self, SinkError> {
         let (store, root): (Box<dyn ObjectStore>, _) = if settings.url.is_empty() {
+            // The store has no setting for its files' modes, and the operator writes no others.
+            rustix::process::umask(Mode::RWXG | Mode::RWXO);
             let store = LocalFileSystem::new_with_prefix(volume)?.with_automatic_cleanup(true);
             (Box::new(store), format!("{pod}:{}", volume.display()))
         } else {
@@ -93,7 +103,8 @@ impl Sink {
             let options = std::env::vars().map(|(name, value)| (name.to_lowercase(), value));
             let (store, prefix) =
                 object_store::parse_url_opts(&url, options.filter(|(name, _)| is_option(name)))?;
-            (Box::new(PrefixStore::new(store, prefix)), settings.url.trim_end_matches('/').into())
+            let root = Secrets::default().redact(settings.url.trim_end_matches('/'));
+            (Box::new(PrefixStore::new(store, prefix)), root)
         };
         let (uploads, writing) = (Semaphore::new(PARALLEL_UPLOADS), Mutex::new(()));
         Ok(Self { store, root, settings: settings.clone(), uploads, writing })
@@ -192,14 +203,35 @@ impl Sink {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use super::*;
+
+    fn sink(volume: &std::path::Path) -> Sink {
+        let settings =
+            settings::Evidence { url: String::new(), max_age: SWEEP_EVERY, max_mebibytes: 1 };
+        Sink::open(&settings, volume, "operator").unwrap()
+    }
+
+    #[tokio::test]
+    async fn only_the_operators_user_can_read_its_volume() {
+        let (volume, folder) = (tempfile::tempdir().unwrap(), Folder("team/job/dump-1".into()));
+        sink(volume.path()).put_slot(&folder, 0, async { Ok("files".into()) }).await.unwrap();
+        let mode = |path: &str| volume.path().join(path).metadata().unwrap().mode() & 0o777;
+        assert_eq!(["team", "team/job/dump-1/slot-0.tar.gz"].map(mode), [0o700, 0o600]);
+    }
+
+    #[test]
+    fn a_stores_error_keeps_its_signature_to_itself() {
+        let source = "PUT https://store.example/a?sv=1&sig=abc failed".into();
+        let error = SinkError::from(object_store::Error::Generic { store: "Azure", source });
+        assert!(error.to_string().ends_with("/a?sv=1&sig=[redacted] failed"), "{error}");
+    }
 
     #[tokio::test]
     async fn a_full_volume_makes_room_and_refuses_what_can_never_fit() {
         let volume = tempfile::tempdir().unwrap();
-        let settings =
-            settings::Evidence { url: String::new(), max_age: SWEEP_EVERY, max_mebibytes: 1 };
-        let sink = Sink::open(&settings, volume.path(), "operator").unwrap();
+        let sink = sink(volume.path());
         let put = async |number: u32, kibibytes: usize| {
             let archive = async { Ok(vec![0; kibibytes << 10].into()) };
             sink.put_slot(&Folder(format!("team/job/incident-{number}")), 0, archive).await.is_ok()
