@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use kube::api::{DeleteParams, Preconditions};
 
 use crate::monitor;
+use crate::quoting::quote;
 
 const API_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -23,9 +24,9 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     let began = Instant::now();
     let result = match tokio::time::timeout(API_TIMEOUT, request).await {
         Ok(Err(kube::Error::Api(status))) => {
-            Err(CallError { code: Some(status.code), message: status.message })
+            Err(CallError { code: Some(status.code), message: quote(&status.message) })
         }
-        Ok(result) => result.map_err(|error| unanswered(error.to_string())),
+        Ok(result) => result.map_err(|error| unanswered(quote(&error.to_string()))),
         Err(_) => Err(unanswered("the API server did not answer".into())),
     };
     monitor::called(result.as_ref().err(), began.elapsed());
@@ -35,4 +36,18 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 /// Deletes the object with this UID, and no later one of the same name.
 pub fn only(uid: Option<String>) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions { uid, resource_version: None })
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::Status;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_refusal_that_quotes_a_pod_keeps_its_secrets_out() {
+        let status = Status::failure("denied: args [\"--password\", \"x\"]", "Forbidden");
+        let error = call::<()>(async { Err(kube::Error::Api(status.boxed())) }).await.unwrap_err();
+        assert_eq!(error.message, "denied: args [\"--password\", \"[redacted]\"]");
+    }
 }

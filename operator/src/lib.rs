@@ -21,6 +21,7 @@ mod monitor;
 mod nodes;
 mod pod;
 mod quarantine;
+mod quoting;
 mod registry;
 mod settings;
 pub mod upkeep;

@@ -9,6 +9,7 @@ use rankwarden_coordinator::Site;
 use rankwarden_protocol::truncate;
 use serde::{Deserialize, Serialize};
 
+use crate::quoting::quote;
 use crate::settings;
 
 /// The key of our taint, and of the label that goes with it.
@@ -72,7 +73,7 @@ impl NodeView {
             condition: conditions().find(is_fatal).map(|it| {
                 let message =
                     it.message.as_deref().or(it.reason.as_deref()).unwrap_or("no message");
-                truncate(&format!("{} is true ({message})", it.type_), 300)
+                truncate(&format!("{} is true ({})", it.type_, quote(message)), 300)
             }),
             mark: node
                 .annotations()

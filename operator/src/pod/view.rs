@@ -9,6 +9,7 @@ use rankwarden_protocol::Slot;
 use super::placement::AVOIDS_UNTIL_ANNOTATION;
 use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, Group, SLOT_LABEL, trainer_index};
 use crate::api::seconds;
+use crate::quoting::quote;
 
 /// Times are in Unix seconds.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -84,7 +85,10 @@ impl PodView {
             });
         let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
         let failure = is_over.then(|| Ending {
-            how: status.message.clone().unwrap_or("it failed before its launcher started".into()),
+            how: status
+                .message
+                .as_deref()
+                .map_or("it failed before its launcher started".into(), quote),
             ..Ending::default()
         });
         let is_pending = matches!(status.phase.as_deref(), None | Some("Pending"));
@@ -140,7 +144,7 @@ pub fn obstacle(spec: &PodSpec, status: &PodStatus) -> Obstacle {
     if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
         return Obstacle {
             reason: "Unschedulable",
-            message: unscheduled.message.clone().unwrap_or_default(),
+            message: unscheduled.message.as_deref().map(quote).unwrap_or_default(),
         };
     }
     let containers =
@@ -149,7 +153,32 @@ pub fn obstacle(spec: &PodSpec, status: &PodStatus) -> Obstacle {
     let stuck = waits.find_map(|wait| {
         let is_pull = wait.reason.as_ref().is_some_and(|reason| reason.contains("Image"));
         let reason = if is_pull { "CannotPullImage" } else { "CannotStart" };
-        Some(Obstacle { reason, message: wait.message.clone()? })
+        Some(Obstacle { reason, message: quote(wait.message.as_ref()?) })
     });
     stuck.unwrap_or(Obstacle { reason: Obstacle::STARTING, message: String::new() })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::pod::object;
+
+    fn with_status(status: Value) -> PodView {
+        let owner = json!({"apiVersion": "v1", "kind": "NcclJob", "name": "a", "uid": "1", "controller": true});
+        let metadata = json!({"namespace": "team", "uid": "2", "ownerReferences": [owner],
+            "annotations": {GENERATION_ANNOTATION: "1", ATTEMPT_ANNOTATION: "1"}});
+        let spec = json!({"containers": [{"name": "trainer"}]});
+        PodView::of(&object(json!({"metadata": metadata, "spec": spec, "status": status}))).unwrap()
+    }
+
+    #[test]
+    fn the_kubelets_words_are_redacted() {
+        let (said, kept) = ("exec: \"train --token=x\"", "exec: \"train --token=[redacted]\"");
+        let failed = with_status(json!({"phase": "Failed", "message": said}));
+        let container = json!({"name": "trainer", "state": {"waiting": {"message": said}}});
+        let waiting = with_status(json!({"containerStatuses": [container]}));
+        assert_eq!([failed.ended.unwrap().how, waiting.pending.unwrap().message], [kept; 2]);
+    }
 }

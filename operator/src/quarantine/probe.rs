@@ -11,6 +11,7 @@ use crate::Config;
 use crate::api::{NodeQuarantine, seconds};
 use crate::nodes::NodeView;
 use crate::pod::{NOBODY, mesh_opt_outs, object, obstacle, restricted};
+use crate::quoting::quote;
 
 pub const LABEL: &str = "rankwarden.dev/probe";
 const BOOT_ANNOTATION: &str = "rankwarden.dev/boot";
@@ -58,8 +59,8 @@ impl ProbeView {
             _ if was_evicted => Outcome::Void,
             (Some("Succeeded"), _) => Outcome::Passed,
             (Some("Failed"), Some(exit)) => {
-                let last_line =
-                    exit.message.as_deref().and_then(|it| it.trim().lines().next_back());
+                let output = quote(exit.message.as_deref().unwrap_or_default());
+                let last_line = output.trim().lines().next_back();
                 let words = rankwarden_protocol::truncate(last_line.unwrap_or("no output"), 1000);
                 Outcome::Failed(format!(
                     "{} (exit code {}).",
@@ -149,4 +150,19 @@ pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &C
     }));
     mesh_opt_outs(&mut pod.metadata);
     pod
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probes_last_line_is_quoted_without_its_secrets() {
+        let exit = json!({"exitCode": 7, "message": "testing\ncannot reach https://me:x@host\n"});
+        let container = json!({"name": "probe", "state": {"terminated": exit}});
+        let status = json!({"phase": "Failed", "containerStatuses": [container]});
+        let pod = object(json!({"spec": {"containers": []}, "status": status}));
+        let said = "cannot reach https://me:[redacted]@host (exit code 7).";
+        assert_eq!(ProbeView::of(&pod).unwrap().outcome, Outcome::Failed(said.into()));
+    }
 }
