@@ -211,7 +211,8 @@ def test_a_low_limit_on_open_files_is_raised_for_the_launcher_or_refused(start):
 
 
 def test_no_rank_is_blamed_when_the_launcher_cannot_start_it(start):
-    script = "echo ready; until [ -e go ]; do sleep 0.05; done; [ $RANK$TORCHELASTIC_RESTART_COUNT != 00 ]"
+    script = "echo ready; until [ -e go ]; do sleep 0.05; done; "
+    script += "[ $RANK$TORCHELASTIC_RESTART_COUNT != 00 ]"
     run = until_ready(shell(start, script, "--max-restarts", 1, ranks=8), ranks=8)
     # Enough for what it has open between attempts, and too few for eight ranks.
     few = len(os.listdir(f"/proc/{run.process.pid}/fd")) - 12

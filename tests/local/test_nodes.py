@@ -92,7 +92,7 @@ def pair(node):
 
 
 def test_a_dead_machine_is_given_up_and_a_suspended_one_is_not(start):
-    """Four jobs run side by side, as each needs the half minute after which a machine counts as lost."""
+    """Four jobs run side by side, as a machine counts as lost only after half a minute."""
     jobs = [pair(machine(start)) for _ in range(4)]
     # A machine opens its lasting connection after its first report.
     time.sleep(2)

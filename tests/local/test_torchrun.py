@@ -1,4 +1,4 @@
-"""Ordinary scripts give the same result under `rankwarden run` as under torchrun, with no timeout set."""
+"""With no timeout set, ordinary scripts give the same result under `run` as under torchrun."""
 
 import json
 import os

@@ -77,7 +77,8 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
     launcher::check_open_files(job.ranks, 2 * job.config().slots).map_err(anyhow::Error::msg)?;
     // Opened first, so that a wrong path is found before the training and not after it.
     let open = |path: &PathBuf| {
-        File::create(path).with_context(|| format!("cannot write the report {}", path.display()))
+        crate::output::create_private(path)
+            .with_context(|| format!("cannot write the report {}", path.display()))
     };
     let report = job.report.as_ref().map(open).transpose()?;
     let meeting = match &job.rendezvous {

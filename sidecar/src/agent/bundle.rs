@@ -11,7 +11,8 @@
 //! followed to what only the agent may read.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
@@ -71,18 +72,18 @@ impl Bundle {
         let dir = dir_of(number);
         make_private_dir(&dir)?;
         let index = Index { version: VERSION, incident: &self.incident, ranks: &self.evidence };
-        fs::write(dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
-        self.ras.iter().try_for_each(|report| fs::write(dir.join("ras.json"), report))?;
+        write(&dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
+        self.ras.iter().try_for_each(|report| write(&dir.join("ras.json"), report))?;
         for (status, source) in &self.ranks {
             let target = dir.join(format!("rank-{}", status.rank));
-            fs::create_dir_all(&target)?;
+            make_private_dir(&target)?;
             copy_files(source, &target, &status.secrets)?;
             let output = status.secrets.redact(status.output.as_deref().unwrap_or_default());
-            fs::write(target.join("output.log"), output)?;
+            write(&target.join("output.log"), output)?;
             let pages = files_in(&target).filter_map(|file| PageReader::open(&file).ok());
             let traces: Vec<_> = pages.flat_map(|page| page.traces()).collect();
             let traces = serde_json::json!({"version": VERSION, "traces": traces});
-            fs::write(target.join("traces.json"), format!("{traces}\n"))?;
+            write(&target.join("traces.json"), format!("{traces}\n"))?;
         }
         Ok(dir)
     }
@@ -102,15 +103,26 @@ fn copy_files(source: &Path, target: &Path, secrets: &Secrets) -> io::Result<()>
         else {
             continue;
         };
-        if extension.is_some_and(|extension| TEXT.iter().any(|text| extension == *text)) {
+        if extension.is_some_and(|extension| TEXT.iter().any(|text| extension == *text))
+            || name == "phase"
+        {
             let mut text = Vec::new();
             file.take(MAX_TEXT_BYTES).read_to_end(&mut text)?;
-            fs::write(target.join(name), secrets.redact_json(&String::from_utf8_lossy(&text)))?;
+            write(&target.join(name), secrets.redact_json(&String::from_utf8_lossy(&text)))?;
         } else {
-            io::copy(&mut file, &mut File::create(target.join(name))?)?;
+            io::copy(&mut file, &mut create(&target.join(name))?)?;
         }
     }
     Ok(())
+}
+
+/// It stays private when it is copied out of its folder.
+fn create(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+fn write(path: &Path, text: impl AsRef<[u8]>) -> io::Result<()> {
+    create(path)?.write_all(text.as_ref())
 }
 
 #[cfg(test)]

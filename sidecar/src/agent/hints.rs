@@ -9,6 +9,7 @@ use std::path::Path;
 
 use rankwarden_protocol::{TrainerPhase, parse_duration};
 
+use crate::link::Secrets;
 use crate::rank_files;
 
 const MAX_BYTES: u64 = 256;
@@ -23,8 +24,9 @@ pub struct Hints {
 
 impl Hints {
     /// Returns whether the step has changed.
-    pub fn read(&mut self, dir: &Path) -> bool {
+    pub fn read(&mut self, dir: &Path, secrets: &Secrets) -> bool {
         let (step, phase) = (text(&dir.join("step")), text(&dir.join("phase")));
+        let phase = if phase.is_empty() { phase } else { secrets.redact(&phase) };
         let before = self.step;
         if let Some(complaint) = self.take(&step, &phase)
             && !std::mem::replace(&mut self.has_warned, true)
@@ -84,12 +86,12 @@ mod tests {
         let (dir, mut hints) = (tempfile::tempdir().unwrap(), Hints::default());
         let mut tell = |text: &str| {
             std::fs::write(dir.path().join("step"), text).unwrap();
-            (hints.read(dir.path()), hints.step)
+            (hints.read(dir.path(), &Secrets::default()), hints.step)
         };
         let told = ["7\r\n", "", "x", "8"].map(&mut tell);
         assert_eq!(told, [(true, Some(7)), (false, Some(7)), (false, Some(7)), (true, Some(8))]);
         std::os::unix::fs::symlink("step", dir.path().join("phase")).unwrap();
-        hints.read(dir.path());
+        hints.read(dir.path(), &Secrets::default());
         assert_eq!(hints.phase, None);
     }
 }

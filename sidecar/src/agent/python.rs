@@ -169,7 +169,7 @@ impl PythonWatch {
         let exception = self.state.exception.as_ref()?;
         Some(rankwarden_evidence::failure(
             &secrets.redact(&exception.text),
-            exception.frames.clone(),
+            secrets.redacted(&exception.frames),
         ))
     }
 }

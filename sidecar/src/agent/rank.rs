@@ -16,7 +16,7 @@ use super::python::{self, PythonWatch};
 use super::stopping::Signs;
 use super::writing::Writing;
 use crate::files_in;
-use crate::link::{RankStatus, Secrets, Sight};
+use crate::link::{RankStatus, Sight};
 
 /// A stack that is still wanted is read again when it is this old.
 const STACK_LIFE: Duration = Duration::from_secs(5);
@@ -96,10 +96,10 @@ impl RankWatch {
         self.quiet += step;
         self.measure(status, step);
         self.stack = match &status.stack {
-            Some(frames) => Some((redact_stack(frames, &status.secrets), Duration::ZERO)),
+            Some(frames) => Some((status.secrets.redacted(frames), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
-        if self.hints.read(&self.dir) || self.leaving() != was_leaving {
+        if self.hints.read(&self.dir, &status.secrets) || self.leaving() != was_leaving {
             self.activity.restart_clocks();
         }
         let progress = self.read_progress();
@@ -114,7 +114,7 @@ impl RankWatch {
             self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
         }
         if status.output.is_some() || status.clues.len() > self.clues[1].len() {
-            self.clues[1].clone_from(&status.clues);
+            self.clues[1] = status.secrets.redacted(&status.clues);
         }
         if !had_ended.0 {
             self.failure = self.find_failure(output.as_deref(), status);
@@ -368,14 +368,6 @@ impl RankWatch {
         let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };
         Some(Failure { symptom, cause, ..failure.unwrap_or_else(unnamed) })
     }
-}
-
-pub fn redact_stack(frames: &[Frame], secrets: &Secrets) -> Vec<Frame> {
-    let redact = |frame: &Frame| {
-        let code = frame.code.as_deref().map(|code| secrets.redact(code));
-        Frame { code, ..frame.clone() }
-    };
-    frames.iter().map(redact).collect()
 }
 
 fn is_dismissed(sight: Sight) -> bool {

@@ -7,7 +7,7 @@ use rankwarden_protocol::{Cause, Filing, Process, Rank, RankEvidence, Save, Thre
 use rankwarden_render::plain;
 
 use super::bundle::Bundle;
-use super::rank::{RankWatch, redact_stack};
+use super::rank::RankWatch;
 use super::{Agent, Depth, last_words};
 
 impl Agent {
@@ -60,11 +60,7 @@ impl Agent {
         self.look(Duration::ZERO, Depth::Threads).await;
         let mut all = BTreeMap::new();
         for status in self.status.ranks.iter().filter(|status| status.stack.is_some()) {
-            let redact = |it: &ThreadStack| ThreadStack {
-                name: status.secrets.redact(&it.name),
-                frames: redact_stack(&it.frames, &status.secrets),
-            };
-            let threads: Vec<_> = status.threads.iter().map(redact).collect();
+            let threads = status.secrets.redacted(&status.threads);
             tracing::warn!("{}", describe_threads(status.rank, &threads));
             all.insert(status.rank, threads);
         }
@@ -82,7 +78,7 @@ impl Agent {
         let mut evidence = self.evidence(|_| true, true);
         // The stack of a rank that moves is no evidence for a verdict, but a person may want it.
         for status in &self.status.ranks {
-            let stack = status.stack.as_ref().map(|frames| redact_stack(frames, &status.secrets));
+            let stack = status.secrets.redacted(&status.stack);
             let own = evidence.iter_mut().filter(|rank| rank.rank == status.rank);
             own.for_each(|rank| rank.stack = rank.stack.take().or(stack.clone()));
         }

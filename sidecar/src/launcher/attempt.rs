@@ -17,7 +17,7 @@ use super::output::Output;
 use super::process::{Heard, RankProcess};
 use super::trees::{Tree, Trees};
 use super::{Config, limits, procfs};
-use crate::link::RankStatus;
+use crate::link::{RankStatus, Secrets};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
 
@@ -297,5 +297,6 @@ impl Attempt {
 fn log_variables(variables: &Variables) {
     let settings: Vec<_> =
         variables.iter().map(|(name, value)| format!("{name}={}", value.display())).collect();
-    tracing::info!(target: "environment", "ranks get torchrun's variables and {}", settings.join(" "));
+    let settings = Secrets::own().redact(&settings.join(" "));
+    tracing::info!(target: "environment", "ranks get torchrun's variables and {settings}");
 }

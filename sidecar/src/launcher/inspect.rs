@@ -13,7 +13,7 @@ use super::procfs::{self, Table};
 use super::trees::Trees;
 use super::{assets, gpu_load, sockets};
 use crate::detached;
-use crate::link::{Request, Status, Work, Writes};
+use crate::link::{Request, Secrets, Status, Work, Writes};
 
 /// Reading a process can block for as long as it is stuck in the kernel.
 const DEADLINE: Duration = Duration::from_millis(1500);
@@ -154,5 +154,5 @@ fn source_line(pid: u32, frame: &Frame) -> Option<String> {
     path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES)?;
     let source = std::fs::read(path).ok()?;
     let line = source.split(|byte| *byte == b'\n').nth((frame.line as usize).checked_sub(1)?)?;
-    Some(truncate(String::from_utf8_lossy(line).trim(), 200))
+    Some(Secrets::own().truncate(String::from_utf8_lossy(line).trim(), 200))
 }

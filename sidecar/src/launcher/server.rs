@@ -32,7 +32,7 @@ pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSe
     let mut listener = listen(&path)?;
     let mut tasks = JoinSet::new();
     tasks.spawn(async move {
-        let (mut hardware, secrets) = (Hardware::watch(), Secrets::of_environment());
+        let (mut hardware, secrets) = (Hardware::watch(), Secrets::own());
         loop {
             match timeout(CHECK_SOCKET, listener.accept()).await {
                 Ok(Ok((stream, _))) => {

@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 
 use rankwarden_protocol::{
-    Case, Citation, Clue, CommState, Fact, Failure, Frame, RankEvidence, TimedOut, TrainerPhase,
-    Verdict, Wait,
+    Case, Citation, Clue, CommState, Fact, Failure, Frame, RankEvidence, ThreadStack, TimedOut,
+    TrainerPhase, Verdict, Wait,
 };
 
 use super::Secrets;
@@ -29,6 +29,13 @@ impl Secrets {
                 known.insert(std::mem::replace(text, redacted.clone()), redacted);
             }
         });
+    }
+
+    /// A copy of a record, with each text redacted.
+    pub fn redacted<T: Texts + Clone>(&self, record: &T) -> T {
+        let mut copy = record.clone();
+        self.redact_all(&mut copy);
+        copy
     }
 }
 
@@ -80,11 +87,13 @@ texts! {
     Clue { source, text, fact, node, gpu, advice; ranks, peers, at }
     TimedOut { group, op; member, seq, elements }
     RankEvidence {
-        node, failure, comms, stack, last_call, clues, phase;
-        rank, process, quiet, idle, silent, operations, outside_collectives, leaving, step
+        node, failure, comms, stack, threads, last_call, clues, phase;
+        rank, process, quiet, idle, silent, inactive, operations, in_debugger, wrote_files,
+        longest_timeout, outside_collectives, leaving, step
     }
-    Failure { message, frames; symptom, cause }
+    Failure { message, frames; symptom, cause, is_io }
+    ThreadStack { name, frames; }
     Frame { file, function, code; line }
-    CommState { id, name; size, local_rank, closed, position }
+    CommState { id, name; size, local_rank, closed, position, timeout }
     TrainerPhase { name; timeout }
 }
