@@ -77,7 +77,7 @@ fn blindness(crew: &Attached, record: &Record) -> Option<Why> {
 
 /// Why nothing is done about a fault.
 fn restraint(crew: &Attached) -> Option<Why> {
-    if !crew.wants_enforcing() || crew.read_at.is_none() {
+    if !crew.wants_enforcing() || !crew.owners.is_read() {
         return Some((
             OBSERVING.into(),
             "Only observing, unless every pod has the label rankwarden.dev/watch=enforce.".into(),

@@ -1,6 +1,7 @@
 //! The crew of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
 
 mod account;
+mod owners;
 mod place;
 mod roll;
 #[cfg(test)]
@@ -17,22 +18,17 @@ use rankwarden_coordinator::{Census, Config, Phase, Policy, Record};
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 
+use self::owners::{OwnerCache, READ_SLOWLY};
 use self::roll::Roll;
 use super::{Crew, Job, PARALLEL_CALLS, Profile, State, is_spread, sites};
 use crate::api::{JobStatus, Owner, Recovery, WatchedJob, seconds};
-use crate::attach::owner::{self, Kind, Owners};
+use crate::attach::owner::{self, Kind};
 use crate::attach::{Member, Wishes};
 use crate::nodes::Nodes;
 use crate::pod::past_deadline;
 use crate::registry::Context;
 use crate::{CallError, Settings, call, lock, now, only};
 
-/// Owners are read when their pods change, but no more often than the first. They take a moment to
-/// catch up with their pods, so they are read once more after the second.
-const READ_EVERY: Duration = Duration::from_secs(2);
-const READ_AGAIN: Duration = Duration::from_secs(10);
-/// And at this interval while they stand in the way of a restart, in case they have been edited.
-const READ_OBJECTOR: Duration = Duration::from_secs(60);
 /// A job that is one of several of its owner, or has none, is deleted once it has no pods and no
 /// condition has changed for this long.
 const KEEP: Duration = Duration::from_secs(24 * 3600);
@@ -40,10 +36,9 @@ const KEEP: Duration = Duration::from_secs(24 * 3600);
 #[derive(Default)]
 pub struct Attached {
     roll: Roll,
-    owners: Owners,
-    /// When the pods last changed, and when their owners were last read.
+    owners: OwnerCache,
+    /// When the pods last changed.
     changed_at: Duration,
-    read_at: Option<Duration>,
     /// When the first of the pods that are being deleted was seen to be.
     deleted_at: Option<Duration>,
 }
@@ -79,7 +74,7 @@ impl Attached {
     /// Why the owners would not bring the job back.
     fn objection(&self) -> Option<String> {
         let has_finished = self.roll.has_finished_pods();
-        self.roll.current().find_map(|pod| owner::objection(pod, &self.owners, has_finished))
+        self.roll.current().find_map(|pod| owner::objection(pod, &self.owners.known, has_finished))
     }
 
     fn complaint(&self) -> Option<&String> {
@@ -89,28 +84,21 @@ impl Attached {
     /// What the owner says. One that is not read, or none, goes by its pods.
     fn census(&self, job: &WatchedJob) -> Census {
         let is_own = |it: &Owner| job.spec.owner.as_ref().is_some_and(|own| own.name == it.name);
-        let owner = self.owners.iter().find(|(it, _)| is_own(it)).map(|(_, owner)| owner);
+        let owner = self.owners.known.iter().find(|(it, _)| is_own(it)).map(|(_, owner)| owner);
         let ends = self.roll.pods().map(|pod| pod.success.filter(|_| pod.controller.is_none()));
         let of_pods =
             || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
         Census {
             success: owner.map_or_else(of_pods, owner::success),
-            is_partial: self.deleted_at >= self.read_at,
+            is_partial: !self.owners.is_current(self.deleted_at),
             is_unjudged: self.deleted_at.is_some() && owner.is_some_and(owner::has_called_off),
             ..Census::default()
         }
     }
 
     fn is_time_to_read(&self, now: Duration) -> bool {
-        let Some(read_at) = self.read_at.filter(|it| Some(*it) > self.deleted_at) else {
-            return true;
-        };
-        let settled = self.changed_at + READ_AGAIN;
-        now >= read_at + READ_EVERY
-            && (self.changed_at >= read_at || (read_at..=now).contains(&settled))
-            || now >= read_at + READ_OBJECTOR
-                && self.wants_enforcing()
-                && self.objection().is_some()
+        let objects = || self.wants_enforcing() && self.objection().is_some();
+        self.owners.is_due(now, self.changed_at, self.deleted_at, objects)
     }
 }
 
@@ -167,7 +155,9 @@ impl Crew for Attached {
         let State { resource, coordinator, crew, .. } = state;
         crew.roll.brief(coordinator, nodes, cutoff, census, now());
         // Until then it is not known what may be done.
-        crew.read_at?;
+        if !crew.owners.is_read() {
+            return None;
+        }
         let roll = &crew.roll;
         let sites = sites(nodes, settings, || profile(resource, roll), |rank| roll.node_of(rank));
         coordinator.decide(&sites, now())
@@ -190,7 +180,7 @@ impl Crew for Attached {
             let wanted = crew.is_time_to_read(now().monotonic).then(|| {
                 // A Job's pods can all be gone before it says how it has ended.
                 let known =
-                    crew.owners.keys().filter(|_| crew.roll.pods().next().is_none()).cloned();
+                    crew.owners.known.keys().filter(|_| crew.roll.pods().next().is_none()).cloned();
                 owner::wanted(crew.roll.pods()).into_iter().chain(known).collect::<Vec<_>>()
             });
             (state.resource.clone(), state.doomed(), state.has_expired(), wanted)
@@ -207,17 +197,15 @@ impl Crew for Attached {
             lock(&job.state).crew.roll.note_ended(&uid?);
         }
         let Some(wanted) = wanted else { return Ok(()) };
-        let (began, mut owners) = (now().monotonic, Owners::new());
+        let (began, mut readings) = (now().monotonic, Vec::new());
         for owner in wanted {
-            match owner::read(client, namespace, &owner).await {
-                Ok(found) => owners.extend(found.map(|found| (owner, found))),
-                Err(error) => {
-                    tracing::warn!(namespace, "cannot read {} {}: {error}", owner.kind, owner.name)
-                }
+            let result = owner::read(client, namespace, &owner).await;
+            if let Err(error) = &result {
+                tracing::warn!(namespace, "cannot read {} {}: {error}", owner.kind, owner.name);
             }
+            readings.push((owner, result));
         }
-        let crew = &mut lock(&job.state).crew;
-        (crew.owners, crew.read_at) = (owners, Some(began));
+        lock(&job.state).crew.owners.update(began, readings);
         Ok(())
     }
 }
@@ -236,8 +224,8 @@ impl State<Attached> {
     }
 
     fn has_expired(&self) -> bool {
-        let Attached { roll, changed_at, read_at, .. } = &self.crew;
-        let is_left = read_at.is_some() && roll.pods().next().is_none();
+        let Attached { roll, changed_at, owners, .. } = &self.crew;
+        let is_left = owners.is_read() && roll.pods().next().is_none();
         let latest = self
             .resource
             .status
@@ -245,7 +233,7 @@ impl State<Attached> {
             .flat_map(|it| &it.conditions)
             .map(|it| seconds(&it.last_transition_time));
         let is_old = latest.reduce(f64::max).is_some_and(|at| now().unix - at > KEEP.as_secs_f64());
-        let is_settled = now().monotonic > *changed_at + READ_OBJECTOR;
+        let is_settled = now().monotonic > *changed_at + READ_SLOWLY;
         self.resource.spec.group.is_some() && is_left && is_old && is_settled
     }
 }
