@@ -1,7 +1,8 @@
 //! Version 1 of the page: a header, then one slot for each communicator.
 //!
-//! Every field is a native-endian 64-bit atomic, so any bytes are a valid page and both sides can
-//! use it without `unsafe`. A later version may use the spare words but may not move a field.
+//! Every field is a native-endian 64-bit atomic, so any bytes are a valid page and the writer can
+//! use it without `unsafe`. In a reader's copy of a record, the word `W` is a plain `u64`. A later
+//! version may use the spare words but may not move a field.
 
 use std::sync::atomic::AtomicU64;
 
@@ -28,19 +29,20 @@ pub const LANES: usize = 16;
 /// different moments still have one in common.
 pub const STRIDES: [u64; 5] = [8, 64, 512, 4096, 32_768];
 
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Header {
+pub struct Header<W = AtomicU64> {
     /// Written last.
-    pub magic: AtomicU64,
-    pub version: AtomicU64,
-    pub pid: AtomicU64,
+    pub magic: W,
+    pub version: W,
+    pub pid: W,
     /// Slots that the file has room for.
-    pub slots: AtomicU64,
+    pub slots: W,
     /// Grows with every operation that is issued, on any communicator.
-    pub issued: AtomicU64,
+    pub issued: W,
     /// The last error on a communicator, until the process gets over it: see [`TROUBLES`].
-    pub trouble: AtomicU64,
-    pub spare: [AtomicU64; 10],
+    pub trouble: W,
+    pub spare: [W; 10],
 }
 
 #[repr(C)]
@@ -80,70 +82,75 @@ pub struct Slot {
     pub traffic: [Traffic; PEERS],
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Lane {
+pub struct Lane<W = AtomicU64> {
     /// Odd while the lane is being written.
-    pub version: AtomicU64,
+    pub version: W,
     /// One past the highest sequence number.
-    pub issued: AtomicU64,
+    pub issued: W,
     /// Set once a sequence number was skipped or repeated: the sums then mean nothing.
-    pub broken: AtomicU64,
-    pub sum: AtomicU64,
-    pub last_count: AtomicU64,
-    pub last_kind: AtomicU64,
-    pub sums_at_strides: [AtomicU64; STRIDES.len()],
-    pub spare: [AtomicU64; 5],
+    pub broken: W,
+    pub sum: W,
+    pub last_count: W,
+    pub last_kind: W,
+    pub sums_at_strides: [W; STRIDES.len()],
+    pub spare: [W; 5],
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Peer {
+pub struct Peer<W = AtomicU64> {
     /// The peer's rank plus one; 0 for a free place.
-    pub key: AtomicU64,
-    pub sends: AtomicU64,
-    pub receives: AtomicU64,
+    pub key: W,
+    pub sends: W,
+    pub receives: W,
     /// The number of the latest finished send.
-    pub sends_finished: AtomicU64,
+    pub sends_finished: W,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Entry {
+pub struct Entry<W = AtomicU64> {
     /// The operation's index plus one; 0 while the entry is being written.
-    pub tag: AtomicU64,
+    pub tag: W,
     /// For a send or a receive, its number among those with its peer.
-    pub seq: AtomicU64,
-    pub count: AtomicU64,
-    pub kind: AtomicU64,
+    pub seq: W,
+    pub count: W,
+    pub kind: W,
     /// Parts (NCCL's channels) that have yet to finish.
-    pub parts: AtomicU64,
+    pub parts: W,
     /// `CLOCK_MONOTONIC` in nanoseconds, which also orders operations across communicators.
-    pub issued_at: AtomicU64,
-    pub started_at: AtomicU64,
-    pub finished_at: AtomicU64,
+    pub issued_at: W,
+    pub started_at: W,
+    pub finished_at: W,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Transfer {
+pub struct Transfer<W = AtomicU64> {
     /// The transfer's number plus one; 0 for a free place.
-    pub tag: AtomicU64,
+    pub tag: W,
     /// Its operation's index plus one.
-    pub operation: AtomicU64,
-    pub route: AtomicU64,
-    pub steps: AtomicU64,
+    pub operation: W,
+    pub route: W,
+    pub steps: W,
     /// Steps finished.
-    pub finished: AtomicU64,
+    pub finished: W,
     /// Byte `i % STEPS` holds the stage of step `i`.
-    pub stages: AtomicU64,
-    pub moved_at: AtomicU64,
-    pub spare: AtomicU64,
+    pub stages: W,
+    pub moved_at: W,
+    pub spare: W,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Traffic {
+pub struct Traffic<W = AtomicU64> {
     /// As in [`Peer`].
-    pub key: AtomicU64,
+    pub key: W,
     /// Bytes.
-    pub sent: AtomicU64,
-    pub received: AtomicU64,
+    pub sent: W,
+    pub received: W,
 }
 
 const _: () = assert!(size_of::<Header>() == 128 && size_of::<Slot>() == 112_960);

@@ -4,13 +4,16 @@
 //! be read while the process is stopped, so a reader never waits for the writer: what it cannot
 //! read whole, it leaves out.
 
+mod copy;
 mod layout;
 #[allow(unsafe_code)]
 mod mapping;
 mod network;
+mod position;
 mod reader;
 mod times;
 mod trace;
+mod view;
 mod writer;
 
 pub use reader::{PageReader, Progress, ReadError};

@@ -1,18 +1,22 @@
-//! Views a file as a page. This is all of the crate's `unsafe`.
+//! Views a file as a page, for its writer. This is all of the crate's `unsafe`.
+//!
+//! If the file is truncated, the writer's next store past its end raises SIGBUS. Readers never map
+//! a page, so that harms no other process.
 
 use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::layout::{Header, MAX_SLOTS, Slot, file_len};
+use crate::layout::{Entry, Header, Lane, MAX_SLOTS, Peer, Slot, Traffic, Transfer, file_len};
 
 /// A mapping with room for every slot, of a file that grows one slot at a time.
 pub struct Mapping {
     file: File,
     map: MmapRaw,
-    /// Slots that the file is known to hold. Touching any other would raise SIGBUS.
+    /// Slots that the file was given room for. Touching any other would raise SIGBUS.
     backed: AtomicUsize,
 }
 
@@ -24,33 +28,22 @@ impl Mapping {
         Ok(Self { file, map, backed: AtomicUsize::new(0) })
     }
 
-    /// Maps a file for loads only. Returns `None` if it is too short to hold a header.
-    pub fn read_only(file: File) -> io::Result<Option<Self>> {
-        if file.metadata()?.len() < file_len(0) as u64 {
-            return Ok(None);
-        }
-        let map = MmapOptions::new().len(file_len(MAX_SLOTS)).map_raw_read_only(&file)?;
-        Ok(Some(Self { file, map, backed: AtomicUsize::new(0) }))
-    }
-
     /// Makes the file hold `slots` slots.
     pub fn grow(&self, slots: usize) -> io::Result<()> {
         allocate(&self.file, slots)?;
-        self.notice_growth()
+        self.backed.store(slots.min(MAX_SLOTS), Ordering::Release);
+        Ok(())
     }
 
-    /// Makes the slots that the file holds by now available.
-    pub fn notice_growth(&self) -> io::Result<()> {
-        let room = (self.file.metadata()?.len() as usize).saturating_sub(file_len(0));
-        self.backed.store((room / size_of::<Slot>()).min(MAX_SLOTS), Ordering::Release);
-        Ok(())
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
     #[inline]
     pub fn header(&self) -> &Header {
-        // SAFETY: the mapping is page-aligned, lives as long as `self`, and both constructors saw
-        // to it that the file holds a header. A header is all atomics, so any bytes are valid and
-        // other processes may change them.
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and the file was given
+        // room for a header. A header is all atomics, so any bytes are valid and other processes
+        // may change them.
         unsafe { &*self.map.as_ptr().cast() }
     }
 
@@ -70,6 +63,19 @@ impl Slot {
         unsafe { &std::slice::from_raw_parts((self as *const Self).cast(), words)[1..] }
     }
 }
+
+/// Lets a reader fill its copies of these records with any bytes.
+macro_rules! plain_words {
+    ($($record:ident),*) => {$(
+        // SAFETY: the record is `repr(C)` and made of nothing but `u64`, so it has no padding and
+        // any bytes are valid.
+        unsafe impl Pod for $record<u64> {}
+        // SAFETY: likewise.
+        unsafe impl Zeroable for $record<u64> {}
+    )*};
+}
+
+plain_words!(Header, Lane, Peer, Entry, Transfer, Traffic);
 
 /// Reserves the memory now, so that a full file system is an error here and not a SIGBUS later.
 fn allocate(file: &File, slots: usize) -> io::Result<()> {

@@ -1,12 +1,11 @@
 //! How long a rank spent in its latest collectives, for finding stragglers.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use rankwarden_protocol::{Op, Waited};
 
-use crate::layout::{RING, Slot};
-use crate::reader::{ends_early, kept, load};
-use crate::trace::read_operation;
+use crate::view::SlotView;
 
 /// Samples for each communicator.
 const SAMPLES: usize = 32;
@@ -18,23 +17,32 @@ const BLOCKS: [u64; 3] = [1, 6, 30];
 /// A start this long after its issue means that the operation was queued behind others.
 const QUEUED_NANOS: u64 = 20_000_000;
 
-/// When each of a rank's operations was issued and when it started, in the order of issue.
-pub struct Starts(Vec<(u64, Option<u64>)>);
-
-pub fn starts(slots: &[Slot]) -> Starts {
-    let all = slots
-        .iter()
-        .flat_map(|slot| kept(slot).filter_map(move |index| read_operation(slot, index)));
-    let mut starts: Vec<_> = all.map(|(op, _)| (op.issued_at, op.started_at)).collect();
-    starts.sort_unstable();
-    Starts(starts)
+/// When each of a rank's operations was issued and when it started. It is read only if needed.
+pub struct Starts<'a> {
+    slots: &'a [SlotView<'a>],
+    in_order: OnceCell<Vec<(u64, Option<u64>)>>,
 }
 
-impl Starts {
+impl<'a> Starts<'a> {
+    pub fn of(slots: &'a [SlotView<'a>]) -> Self {
+        Self { slots, in_order: OnceCell::new() }
+    }
+
+    /// In the order of issue.
+    fn in_order(&self) -> &[(u64, Option<u64>)] {
+        self.in_order.get_or_init(|| {
+            let all = self.slots.iter().flat_map(SlotView::entries).map(|entry| entry.operation());
+            let mut starts: Vec<_> = all.map(|op| (op.issued_at, op.started_at)).collect();
+            starts.sort_unstable();
+            starts
+        })
+    }
+
     /// For an end that may have been reported early: the start of the next operation, unless the GPU
     /// may have idled in between.
     fn true_end(&self, issued_at: u64, began: u64) -> Option<u64> {
-        let (issued, started) = *self.0.get(self.0.partition_point(|(at, _)| *at <= issued_at))?;
+        let all = self.in_order();
+        let (issued, started) = *all.get(all.partition_point(|(at, _)| *at <= issued_at))?;
         started.filter(|started| {
             issued.saturating_sub(began) < QUEUED_NANOS
                 || started.saturating_sub(issued) > QUEUED_NANOS
@@ -42,15 +50,14 @@ impl Starts {
     }
 }
 
-pub fn waited(slot: &Slot, starts: &Starts) -> Vec<Waited> {
-    let timed = kept(slot).filter_map(|index| {
-        let (op, _) = read_operation(slot, index)?;
+pub fn waited(slot: &SlotView, starts: &Starts) -> Vec<Waited> {
+    let timed = slot.entries().filter_map(|entry| {
+        let op = entry.operation();
         let (began, mut ended) = (op.started_at.unwrap_or(op.issued_at), op.finished_at?);
-        if ends_early(slot, index) {
+        if entry.ends_early() {
             ended = starts.true_end(op.issued_at, began)?.max(ended);
         }
-        let seq = load(&slot.ring[index as usize % RING].seq);
-        Some((op.signature.op, seq, ended.saturating_sub(began), ended))
+        Some((op.signature.op, entry.seq, ended.saturating_sub(began), ended))
     });
     let timed: Vec<_> = timed.filter(|(op, ..)| !op.is_point_to_point()).collect();
     let newest = timed.last().map_or(0, |(.., ended)| *ended);

@@ -20,7 +20,7 @@ const KEEP_CLOSED: usize = 16;
 
 /// A process's health page. All methods can be called from any thread.
 pub struct Page {
-    mapping: Mapping,
+    pub(crate) mapping: Mapping,
     /// Closed slots, oldest first. Only `open` and `close` take this lock.
     closed: Mutex<VecDeque<usize>>,
 }
@@ -72,7 +72,7 @@ impl Token {
     }
 
     #[inline]
-    fn slot(self) -> usize {
+    pub(crate) fn slot(self) -> usize {
         (self.0 >> Self::INDEX_BITS) as usize % MAX_SLOTS
     }
 

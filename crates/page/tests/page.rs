@@ -161,6 +161,33 @@ fn a_reader_never_sees_a_torn_digest() {
 }
 
 #[test]
+fn a_reader_never_sees_a_torn_entry() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for seq in (0..).take_while(|_| !done.load(Ordering::Relaxed)) {
+                page.issue(comm, seq, Signature { count: seq, ..SUM }, 1);
+            }
+        });
+        let seen = std::iter::repeat_with(|| reader.comms(|_| true, false)).flatten();
+        let seen = seen.filter_map(|comm| comm.position?.history).flatten();
+        let torn = seen.take(200_000).find(|it| it.signature.count != it.seq);
+        done.store(true, Ordering::Relaxed);
+        assert_eq!(torn, None);
+    });
+}
+
+#[test]
+fn a_slot_that_changes_hands_during_a_read_is_left_out() {
+    let (_dir, page, reader) = page();
+    (0..17).map(|id| page.open(CommInfo { id, ..WORLD }).unwrap()).for_each(|it| page.close(it));
+    let reuse = |id: &str| id == "0000000000000000" && page.open(WORLD).is_ok();
+    assert_eq!(reader.comms(reuse, false).len(), 16);
+}
+
+#[test]
 fn other_files_are_refused() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("x.page");

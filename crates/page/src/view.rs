@@ -1,0 +1,188 @@
+//! One communicator's slot as a reader sees it. A slot is large and most of it is seldom needed, so
+//! its tables are copied only when they are asked for, and its ring in parts.
+
+use std::cell::{Cell, OnceCell};
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use rankwarden_protocol::{Collective, Stage, TracedOperation, Transfer};
+
+use crate::copy::{self, Table};
+use crate::layout::{self, Entry, LANES, PEERS, RING, STEPS, Slot, TRANSFERS, file_len};
+
+/// Entries of the ring that are copied together.
+const PART: usize = 32;
+const WORD: usize = size_of::<u64>();
+/// The words before a slot's tables.
+type Head = [u64; offset_of!(Slot, lanes) / WORD];
+
+/// The fields are those of [`Slot`].
+pub struct SlotView<'a> {
+    file: &'a File,
+    offset: usize,
+    generation: u64,
+    pub id: String,
+    pub name: String,
+    pub size: u32,
+    pub rank: u32,
+    pub tag: u64,
+    pub closed: bool,
+    pub peers_overflowed: bool,
+    pub unseen: bool,
+    pub sees_exchanges: bool,
+    pub issued: u64,
+    pub collectives_upto: u64,
+    pub finished_upto: u64,
+    has_transfers: bool,
+    ring_parts: [OnceCell<Table<Entry<u64>>>; RING / PART],
+    /// Why a table could not be copied, and was taken as empty.
+    error: Cell<Option<io::Error>>,
+}
+
+impl<'a> SlotView<'a> {
+    /// `None` if the slot holds no communicator at this moment.
+    pub fn open(file: &'a File, index: usize) -> io::Result<Option<Self>> {
+        let offset = file_len(index);
+        let generation = copy::once::<u64>(file, offset)?;
+        if generation == 0 || generation % 2 == 1 {
+            return Ok(None);
+        }
+        // The counters of a very busy rank never hold still, and then the latest copy will do.
+        let head = Table::<Head>::read(file, offset, 1)?;
+        let Some((_, head)) = head.used().next() else { return Ok(None) };
+        let word = |offset: usize| head[offset / WORD];
+        let name = &head[offset_of!(Slot, name) / WORD..offset_of!(Slot, closed) / WORD];
+        let name = name.iter().flat_map(|word| word.to_le_bytes()).take_while(|byte| *byte != 0);
+        Ok(Some(Self {
+            file,
+            offset,
+            generation,
+            id: format!("{:016x}", word(offset_of!(Slot, id))),
+            name: String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned(),
+            size: word(offset_of!(Slot, size)) as u32,
+            rank: word(offset_of!(Slot, rank)) as u32,
+            tag: word(offset_of!(Slot, tag)),
+            closed: word(offset_of!(Slot, closed)) != 0,
+            peers_overflowed: word(offset_of!(Slot, peers_overflowed)) != 0,
+            unseen: word(offset_of!(Slot, unseen)) != 0,
+            sees_exchanges: word(offset_of!(Slot, sees_exchanges)) != 0,
+            issued: word(offset_of!(Slot, issued)),
+            collectives_upto: word(offset_of!(Slot, collectives_upto)),
+            finished_upto: word(offset_of!(Slot, finished_upto)),
+            has_transfers: word(offset_of!(Slot, transfers_begun)) != 0,
+            ring_parts: Default::default(),
+            error: Cell::default(),
+        }))
+    }
+
+    /// To be asked last: whether all that was read is of one communicator. It fails if any of that
+    /// could not be read.
+    pub fn is_unchanged(&self) -> io::Result<bool> {
+        match self.error.take() {
+            Some(error) => Err(error),
+            None => Ok(copy::once::<u64>(self.file, self.offset)? == self.generation),
+        }
+    }
+
+    pub fn lanes(&self) -> Table<layout::Lane<u64>> {
+        self.table(offset_of!(Slot, lanes), LANES)
+    }
+
+    /// Each word of a peer is a counter by itself, so a copy need not be whole.
+    pub fn peers(&self) -> Table<layout::Peer<u64>> {
+        self.table(offset_of!(Slot, peers), PEERS)
+    }
+
+    /// Likewise.
+    pub fn traffic(&self) -> Table<layout::Traffic<u64>> {
+        self.table(offset_of!(Slot, traffic), PEERS)
+    }
+
+    /// The unfinished transfers, and whether each is whole. One that is not is moving.
+    pub fn transfers(&self) -> Vec<(Transfer, bool)> {
+        if !self.has_transfers {
+            return Vec::new();
+        }
+        let table = self.table::<layout::Transfer<u64>>(offset_of!(Slot, transfers), TRANSFERS);
+        table.used().map(|(place, it)| (it.describe(), table.whole(place).is_some())).collect()
+    }
+
+    /// All of the ring's entries, oldest first. They are copied at once, and not kept.
+    pub fn entries(&self) -> impl Iterator<Item = Entry<u64>> {
+        let used = self.issued.min(RING as u64) as usize;
+        let ring = self.table::<Entry<u64>>(offset_of!(Slot, ring), used);
+        self.kept().filter_map(move |index| {
+            ring.whole(index as usize % RING).filter(|entry| entry.index() == index).copied()
+        })
+    }
+
+    /// The indices of the operations that the ring still holds.
+    pub fn kept(&self) -> Range<u64> {
+        self.issued.saturating_sub(RING as u64)..self.issued
+    }
+
+    /// The entry of an operation, unless it is being written or the ring has moved past it.
+    pub fn entry(&self, index: u64) -> Option<&Entry<u64>> {
+        let place = index as usize % RING;
+        self.ring_part(place / PART).whole(place % PART).filter(|entry| entry.index() == index)
+    }
+
+    fn ring_part(&self, part: usize) -> &Table<Entry<u64>> {
+        let offset = offset_of!(Slot, ring) + part * PART * size_of::<Entry>();
+        self.ring_parts[part].get_or_init(|| self.table(offset, PART))
+    }
+
+    fn table<T: Pod>(&self, offset: usize, count: usize) -> Table<T> {
+        Table::read(self.file, self.offset + offset, count).unwrap_or_else(|error| {
+            self.error.set(Some(error));
+            Table::empty()
+        })
+    }
+}
+
+impl layout::Transfer<u64> {
+    fn describe(&self) -> Transfer {
+        let stage = self.stages.to_le_bytes()[(self.finished % STEPS) as usize];
+        Transfer {
+            operation: self.operation,
+            route: layout::unpack_route(self.route),
+            step: self.finished as u32,
+            steps: self.steps as u32,
+            waits_for: Stage::from_code(stage),
+            moved_at: self.moved_at,
+        }
+    }
+}
+
+impl Entry<u64> {
+    /// Its operation's place among all of its communicator's, from 0.
+    pub fn index(&self) -> u64 {
+        self.tag - 1
+    }
+
+    pub fn is_collective(&self) -> bool {
+        !layout::unpack(self.kind, self.count).op.is_point_to_point()
+    }
+
+    pub fn collective(&self) -> Collective {
+        Collective { seq: self.seq, signature: layout::unpack(self.kind, self.count) }
+    }
+
+    pub fn operation(&self) -> TracedOperation {
+        let time = |time| Some(time).filter(|time| *time > 0);
+        TracedOperation {
+            number: self.tag,
+            signature: layout::unpack(self.kind, self.count),
+            issued_at: self.issued_at,
+            started_at: time(self.started_at),
+            finished_at: time(self.finished_at),
+        }
+    }
+
+    pub fn ends_early(&self) -> bool {
+        self.kind & layout::ENDS_EARLY != 0
+    }
+}
