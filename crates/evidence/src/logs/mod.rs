@@ -22,6 +22,7 @@ mod ras;
 mod roster;
 mod rules;
 mod scanner;
+mod sharp;
 mod source;
 mod traceback;
 

@@ -27,9 +27,31 @@ rules:
     means: gpu-fault
     any: [uncorrectable ECC error, cudaErrorECCUncorrectable, CUDA_ERROR_ECC_UNCORRECTABLE]
   - {name: gpu-lost, means: gpu-fault, any: [GPU is lost, GPU requires reset]}
+  # Only the CUDA error of this message says whose fault it is.
+  - name: sharp-slots
+    means: config
+    any: ["CUDA error 2 ", "'out of memory'"]
+    with: [Failed to bind NVLink SHARP]
+    advice: the NVSwitches have no multicast slot left; create fewer process groups, or set NCCL_NVLS_ENABLE=0
+  - name: sharp-not-ready
+    means: cuda-error
+    any: [CUDA error 802, system not yet initialized]
+    with: [Failed to bind NVLink SHARP]
+    advice: Fabric Manager did not answer in time, which can pass; if it happens again, read its log
+  - name: sharp-broken
+    means: gpu-fault
+    any: [CUDA error 401]
+    with: [Failed to bind NVLink SHARP]
+    advice: check Fabric Manager and the NVSwitches of the node; NCCL_NVLS_ENABLE=0 does without NVLink SHARP
+  - name: sharp-other
+    means: cuda-error
+    any: [Failed to bind NVLink SHARP]
+    advice: read Fabric Manager's log; NCCL_NVLS_ENABLE=0 does without NVLink SHARP
+  # CUDA cannot start. In NCCL's words it has started, and Fabric Manager may only have been slow.
   - name: fabric-manager
     means: gpu-fault
-    any: [Failed to bind NVLink SHARP, system not yet initialized]
+    any: [system not yet initialized]
+    unless: [Cuda failure, "CUDA error 802 '"]
     advice: check Fabric Manager and the NVSwitches of the node
   - name: driver-mismatch
     means: driver
@@ -244,9 +266,9 @@ kernel:
   - {name: ib-port-down, means: port, any: [Link DOWN], with: [infiniband]}
 
 xids:
-  node-fault: [46, 48, 54, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158]
+  node-fault: [46, 48, 54, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158]
   nvlink: [74, 144, 145, 146, 147, 148, 149, 150]
-  application: [11, 13, 25, 31, 32, 69]
+  application: [11, 13, 25, 31, 32, 69, 109]
   restart: [8, 68, 94]
   harmless: [43, 63, 92, 93, 121, 137]
   follows: [45, 154]

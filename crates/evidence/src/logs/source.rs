@@ -9,12 +9,14 @@ use super::line::{Line, Who};
 use super::pattern::{capture, regex};
 use super::phrases::{self, Summary};
 use super::rules::{Meaning, Rules};
+use super::sharp;
 use super::traceback::{self, Step, Traceback};
 use crate::secrets::{MARGIN, truncate};
 
 const MAX_TEXT: usize = 400;
 /// Of one kind of error of one writer, only the first and the latest few are kept.
 const MAX_ALIKE: usize = 8;
+const MAX_UNFINISHED: usize = 64;
 const MAX_ATTEMPTS: usize = 16;
 const MAX_WRITERS: usize = 1 << 16;
 /// Lines read after an error, to see whether training goes on.
@@ -41,6 +43,8 @@ struct State {
     alike: HashMap<(Who, Meaning, u8), Vec<usize>>,
     /// The latest error of each task that NCCL's next lines may explain.
     unexplained: HashMap<Option<u32>, (usize, bool)>,
+    /// The latest errors about NVLink SHARP whose CUDA error may yet follow.
+    unfinished: Vec<usize>,
     /// Errors that training may yet outlive, with the steps seen before each.
     pending: HashMap<usize, u64>,
     steps: u64,
@@ -150,7 +154,7 @@ impl<'a> Source<'a> {
             }
             None => {}
         }
-        if self.explain(number, &line) {
+        if self.finish_error(number, &line) || self.explain(number, &line) {
             return 4;
         }
         let rule = self.rules.job.find(line.text);
@@ -187,7 +191,7 @@ impl<'a> Source<'a> {
             return false;
         }
         let text = line.text.trim();
-        if !std::mem::replace(is_next, text == "Last error:") {
+        if !std::mem::replace(is_next, text == "Last error:") && !text.starts_with(sharp::MESSAGE) {
             return *is_next || regex!(r"^nccl\w+: ").is_match(text);
         }
         if let What::Error(error) = &mut event.what
@@ -195,7 +199,41 @@ impl<'a> Source<'a> {
         {
             error.rule = Some(rule.clone());
             event.text = truncate(&format!("NCCL error: {text}"), MAX_TEXT);
+            let at = *at;
+            self.note_unfinished(at);
         }
+        true
+    }
+
+    fn note_unfinished(&mut self, at: usize) {
+        let unfinished = &mut self.state.unfinished;
+        if sharp::lacks_code(&self.segment.events[at].text) {
+            unfinished.drain(..unfinished.len().saturating_sub(MAX_UNFINISHED - 1));
+            unfinished.push(at);
+        }
+    }
+
+    /// Joins a line that gives a CUDA error to the message about NVLink SHARP that it belongs to.
+    fn finish_error(&mut self, number: u64, line: &Line) -> bool {
+        if self.state.unfinished.is_empty() || !sharp::is_code(line.text) {
+            return false;
+        }
+        let is_its_start = |at: &usize| {
+            let event = &self.segment.events[*at];
+            number.saturating_sub(event.line) <= SEQUEL
+                && line.who.label == event.who.label
+                && (line.who.rank.is_none() || line.who.rank == event.who.rank)
+                && sharp::lacks_code(&event.text)
+        };
+        let Some(found) = self.state.unfinished.iter().rposition(is_its_start) else {
+            return false;
+        };
+        let event = &mut self.segment.events[self.state.unfinished.remove(found)];
+        let text = format!("{} {}", event.text, line.text.trim());
+        if let What::Error(error) = &mut event.what {
+            error.rule = self.rules.job.find(&text).cloned();
+        }
+        event.text = truncate(&text, MAX_TEXT);
         true
     }
 
@@ -245,6 +283,7 @@ impl<'a> Source<'a> {
             at
         };
         alike.push(at);
+        self.note_unfinished(at);
         if weight < Weight::Fatal {
             self.state.pending.insert(at, self.state.steps);
         }

@@ -13,7 +13,7 @@ const RDMA: &str = "n1:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion fro
                     RuntimeError: NCCL error: remote process exited or there was a network error\n";
 
 /// Four running ranks, of which rank 2 has these clues, and has exited after this output if any.
-fn live(output: Option<&str>, clues: Vec<Clue>) -> (Answer, Urgency) {
+pub fn live(output: Option<&str>, clues: Vec<Clue>) -> (Answer, Urgency) {
     let running = |rank| RankEvidence {
         rank,
         process: Process::Running,

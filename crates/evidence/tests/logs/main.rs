@@ -4,5 +4,6 @@ mod corpus;
 mod cousins;
 mod input;
 mod live;
+mod sharp;
 mod site;
 mod support;
