@@ -1,7 +1,10 @@
 //! Facts from logs, kernels, pods and RAS that are not one rank's place in its collectives.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
+use crate::evidence::millis;
 use crate::{Cause, Op, Rank, Symptom};
 
 /// One such fact. It is already tied to its attempt, and as far as possible to its ranks.
@@ -28,9 +31,38 @@ pub struct Clue {
     /// Milliseconds since the attempt's first dated line, by the clock of whoever wrote it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub at: Option<i64>,
+    /// For what a running rank's hardware has reported: how long ago that was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub age: Option<Age>,
     /// What to do, if this turns out to be the cause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub advice: Option<String>,
+}
+
+/// How long ago an event happened. Repeats that are at most [`Age::MAX_GAP`] apart are one event.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Age {
+    /// Time since it first happened.
+    #[serde(with = "millis")]
+    pub first: Duration,
+    /// Time since its latest repeat.
+    #[serde(with = "millis")]
+    pub latest: Duration,
+}
+
+impl Age {
+    /// A repeat after a longer pause is a new event.
+    pub const MAX_GAP: Duration = Duration::from_secs(5 * 60);
+}
+
+impl Clue {
+    /// Keeps the age of a stored clue true as `time` passes.
+    pub fn grow_older(&mut self, time: Duration) {
+        if let Some(Age { first, latest }) = &mut self.age {
+            (*first, *latest) = (first.saturating_add(time), latest.saturating_add(time));
+        }
+    }
 }
 
 /// What a clue says.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, XidClass, name_ranks};
 
+use super::recency;
 use super::{
     cite, earliest, has, has_succeeded, instead, is_about, is_trouble, network, node_of, on_node,
     union,
@@ -23,33 +24,35 @@ pub fn refine(job: &Job, mut found: Option<Finding>) -> Option<Finding> {
     let nothing = Verdict::default();
     let troubled = found.as_ref().filter(|finding| finding.urgency != Urgency::Healthy);
     let known = troubled.map_or(&nothing, |finding| &finding.verdict);
-    if let Some(verdict) = bad_gpu(job, known, XidClass::NodeFault) {
+    if let Some(verdict) = bad_gpu(job, known, XidClass::NodeFault, &job.clues) {
         return Some(Finding::new(verdict, Urgency::Fatal { patience: Duration::ZERO }));
     }
     // The log of a kernel can be all that there is.
     if troubled.is_none() && !(job.is_over && job.ranks.iter().all(|rank| rank.comms.is_empty())) {
         return found;
     }
-    let verdict = bad_gpu(job, known, XidClass::Nvlink)
+    // A GPU that is condemned stays so. What else hardware reports, a job can outlive.
+    let recent = recency::recent_clues(job, troubled);
+    let verdict = bad_gpu(job, known, XidClass::Nvlink, &recent)
         .or_else(|| driver(job, known))
         .or_else(|| host_memory(job, known))
-        .or_else(|| network::bad_port(job, known));
+        .or_else(|| network::bad_port(job, known, &recent));
     if let Some(verdict) = verdict {
         return Some(instead(found, verdict));
     }
     if let Some(verdict) = found.as_mut().map(|finding| &mut finding.verdict) {
-        add_lesser_xids(job, verdict);
+        add_lesser_xids(&recent, verdict);
     }
     found
 }
 
-fn of_class<'a>(job: &Job<'a>, wanted: XidClass) -> Vec<&'a Clue> {
+fn of_class<'a>(clues: &[&'a Clue], wanted: XidClass) -> Vec<&'a Clue> {
     let is_wanted = |clue: &&Clue| matches!(clue.fact, Fact::Gpu { class, .. } if class == wanted);
-    job.clues.iter().copied().filter(is_wanted).collect()
+    clues.iter().copied().filter(is_wanted).collect()
 }
 
-fn bad_gpu(job: &Job, known: &Verdict, class: XidClass) -> Option<Verdict> {
-    let mut clues = of_class(job, class);
+fn bad_gpu(job: &Job, known: &Verdict, class: XidClass, among: &[&Clue]) -> Option<Verdict> {
+    let mut clues = of_class(among, class);
     let began = job
         .clues
         .iter()
@@ -112,12 +115,12 @@ fn bad_gpu(job: &Job, known: &Verdict, class: XidClass) -> Option<Verdict> {
 }
 
 /// Xids that leave the GPU fit for work.
-fn add_lesser_xids(job: &Job, verdict: &mut Verdict) {
+fn add_lesser_xids(among: &[&Clue], verdict: &mut Verdict) {
     if !matches!(verdict.cause, Cause::CudaError | Cause::GpuFault) {
         return;
     }
     for class in [XidClass::Restart, XidClass::Application] {
-        let mut clues = of_class(job, class);
+        let mut clues = of_class(among, class);
         clues.retain(|clue| is_about(clue, &verdict.culprit_ranks));
         if class == XidClass::Restart && !clues.is_empty() {
             (verdict.cause, verdict.action) = (Cause::GpuFault, Action::Restart);

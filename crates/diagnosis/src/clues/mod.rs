@@ -7,6 +7,7 @@ mod hardware;
 mod network;
 mod pods;
 mod ras;
+mod recency;
 mod repeat;
 mod watchdog;
 

@@ -55,7 +55,7 @@ fn hub<'a>(job: &Job<'a>, errors: &[&'a Clue]) -> Option<&'a str> {
 }
 
 /// Ports go down and come back under healthy jobs, so one explains only a failure that fits it.
-pub fn bad_port(job: &Job, known: &Verdict) -> Option<Verdict> {
+pub fn bad_port(job: &Job, known: &Verdict, among: &[&Clue]) -> Option<Verdict> {
     let errors = errors(job);
     let ends = errors.iter().flat_map(|clue| clue.ranks.iter().chain(&clue.peers));
     let ends = sorted(ends.chain(&known.culprit_ranks).chain(&known.suspect_ranks).copied());
@@ -66,8 +66,7 @@ pub fn bad_port(job: &Job, known: &Verdict) -> Option<Verdict> {
         _ => false,
     };
     let mut nodes: BTreeMap<_, Vec<&Clue>> = BTreeMap::new();
-    for clue in
-        job.clues.iter().filter(|clue| matches!(clue.fact, Fact::PortDown { .. }) && fits(clue))
+    for clue in among.iter().filter(|clue| matches!(clue.fact, Fact::PortDown { .. }) && fits(clue))
     {
         nodes.entry(node_of(job, clue)).or_default().push(clue);
     }

@@ -152,7 +152,7 @@ impl<'a> Context<'a> {
             at: self.time(event.at),
             advice: rule.and_then(|rule| rule.advice.clone()),
             ranks,
-            peers: Vec::new(),
+            ..Clue::default()
         }
     }
 

@@ -16,9 +16,15 @@ use super::event::What;
 use super::kernel::{KernelEvent, KernelLog};
 use super::nodes::{pod_clue, pods_of_attempt};
 use super::pattern::{is_named_in, regex, short_host};
+use super::phrases::timed_out_after;
 use super::pods::State;
 use super::roster::events;
 use super::rules::Meaning;
+
+/// An event this long before a job stopped can be why.
+pub const LEAD: i64 = 5 * MINUTE;
+/// A dead GPU may go unnoticed until a timeout whose length the logs do not give.
+const LEAD_OF_UNTOLD_WAIT: i64 = 35 * MINUTE;
 
 struct Scene<'a> {
     context: &'a Context<'a>,
@@ -28,6 +34,8 @@ struct Scene<'a> {
     ranks: &'a [RankEvidence],
     /// From when the job stood still to its first error, if it had any.
     trouble: Option<RangeInclusive<i64>>,
+    /// Whether the job may have stood still for longer than that shows.
+    is_wait_untold: bool,
     end: Option<i64>,
 }
 
@@ -46,15 +54,25 @@ pub fn tie(context: &Context, deaths: &Deaths, case: &mut Case) {
     let first = case.clues.iter().filter(is_trouble).filter_map(|clue| clue.at).min();
     let waits = events(context.attempt).filter_map(|(_, event)| match event.what {
         What::TimedOut { waited, .. } => Some(waited),
+        What::Error(ref error) if error.means() == Meaning::Timeout && !error.outlived => {
+            timed_out_after(&event.text)
+        }
         _ => None,
     });
     let waited = waits.max().unwrap_or(0);
+    // Only a rank's own error shows that the job ran until then.
+    let ran_until_first = deaths.ranks.values().any(|death| {
+        first.is_some()
+            && context.time(death.at) == first
+            && death.failure.as_ref().is_some_and(|failure| failure.symptom.is_none())
+    });
+    let is_wait_untold = waited == 0 && !ran_until_first;
     let ends = context.attempt.segments.iter().map(|segment| segment.last);
     let end = ends.filter_map(|at| context.time(at)).max();
     let end =
         end.or(context.places.pods.iter().filter_map(|(_, pod, _)| context.time(pod.at)).max());
     let trouble = first.map(|first| first - waited..=first);
-    let scene = Scene { context, deaths, nodes, ranks: &case.ranks, trouble, end };
+    let scene = Scene { context, deaths, nodes, ranks: &case.ranks, trouble, is_wait_untold, end };
 
     let mut clues: Vec<Clue> = Vec::new();
     for log in &context.attempt.kernels {
@@ -64,7 +82,7 @@ pub fn tie(context: &Context, deaths: &Deaths, case: &mut Case) {
     // NCCL's own lines about ports have only the time to go by.
     case.clues.retain(|it| {
         !matches!(it.fact, Fact::PortDown { .. })
-            || it.at.is_none_or(|at| scene.is_timely(at, &it.fact))
+            || it.at.is_some_and(|at| scene.is_timely(at, &it.fact))
     });
     case.clues.append(&mut clues);
 }
@@ -149,6 +167,8 @@ impl Scene<'_> {
         let at = self.context.time(event.at);
         let is_timely = match at {
             Some(at) if self.is_timely(at, &event.fact) => is_placed || !struck.is_empty(),
+            // A log holds such events of any age, so only its time can tie one to a failure.
+            _ if can_recover(&event.fact) => is_alone && at.is_none(),
             Some(at) => {
                 struck.iter().any(|rank| death(rank).is_some_and(|death| is_zone_apart(death - at)))
             }
@@ -176,7 +196,7 @@ impl Scene<'_> {
             gpu: event.bus.clone().filter(|_| matches!(event.fact, Fact::Gpu { .. })),
             at: at.filter(|at| self.is_timely(*at, &event.fact)),
             advice: event.advice.clone(),
-            peers: Vec::new(),
+            ..Clue::default()
         })
     }
 
@@ -187,8 +207,8 @@ impl Scene<'_> {
     }
 
     fn is_timely(&self, at: i64, fact: &Fact) -> bool {
-        // A dead GPU may go unnoticed until a timeout that the logs do not give. A port comes back.
-        let lead = if matches!(fact, Fact::Gpu { .. }) { 35 * MINUTE } else { 5 * MINUTE };
+        let is_dead_gpu = matches!(fact, Fact::Gpu { class: XidClass::NodeFault, .. });
+        let lead = if is_dead_gpu && self.is_wait_untold { LEAD_OF_UNTOLD_WAIT } else { LEAD };
         match &self.trouble {
             // `dmesg -T` drifts, and a job's first line may come after the driver refused it.
             Some(trouble) => ((trouble.start() - lead).max(self.start(trouble))
@@ -237,6 +257,11 @@ impl Scene<'_> {
             ..Clue::default()
         }));
     }
+}
+
+/// Ports come back, and NVLinks recover, under jobs that train on.
+fn can_recover(fact: &Fact) -> bool {
+    matches!(fact, Fact::PortDown { .. } | Fact::Gpu { class: XidClass::Nvlink, .. })
 }
 
 /// Whether a rank ended in the way that such an event would end it.

@@ -1,9 +1,12 @@
 //! Clues about a rank that is being watched.
 
-use rankwarden_protocol::{Clue, Fact, Rank};
+use rankwarden_protocol::{Clue, Fact, Rank, XidClass};
 
 use super::attempts::Attempt;
-use super::rules::Rules;
+use super::clock::{MINUTE, Stamp};
+use super::hardware::LEAD;
+use super::roster::events;
+use super::rules::{Meaning, Rules};
 use super::scanner::Scanner;
 use super::{blocks, case, ras};
 
@@ -18,9 +21,28 @@ pub fn scan_tail(rank: Rank, text: &str) -> Vec<Clue> {
     let _ = blocks::scan(text.as_bytes(), &rules.triggers, &mut scanner);
     let mut segments = scanner.finish().segments;
     segments.retain(|segment| segment.followers == 0);
-    let mut clues = case::of_one_rank(&Attempt { segments, ..Attempt::default() }, rank);
+    let attempt = Attempt { segments, ..Attempt::default() };
+    let mut clues = case::of_one_rank(&attempt, rank);
+    if !has_port_broken_a_path(&attempt) {
+        clues.retain(|clue| !matches!(clue.fact, Fact::PortDown { .. }));
+    }
     clues.drain(..clues.len().saturating_sub(MAX_CLUES));
     clues.into_iter().map(|clue| Clue { source: source.clone(), at: None, ..clue }).collect()
+}
+
+/// The output of a rank that prints little reaches back for hours. So NCCL's line about a port counts
+/// only if the lines' times put it shortly before a network error.
+fn has_port_broken_a_path(attempt: &Attempt) -> bool {
+    let times = |meaning| -> Vec<Stamp> {
+        let all = events(attempt).map(|(_, event)| event);
+        let standing = all
+            .filter(|event| event.error().is_some_and(|it| it.means() == meaning && !it.outlived));
+        standing.filter_map(|event| event.at).collect()
+    };
+    let errors = times(Meaning::Link);
+    let is_near =
+        |port: Stamp| errors.iter().any(|error| (-MINUTE..=LEAD).contains(&error.since(port)));
+    times(Meaning::Port).into_iter().any(is_near)
 }
 
 /// An Xid that the GPU of a live rank has raised during this attempt.
@@ -29,6 +51,18 @@ pub fn xid_clue(rank: Rank, xid: u32, gpu: &str) -> Clue {
         source: format!("GPU of rank {rank}"),
         text: format!("Xid {xid} on {gpu}"),
         fact: Fact::Gpu { xid: Some(xid), class: Rules::builtin().xid(xid) },
+        ranks: vec![rank],
+        gpu: Some(gpu.into()),
+        ..Clue::default()
+    }
+}
+
+/// The GPU of a live rank, which the driver can no longer reach.
+pub fn lost_gpu_clue(rank: Rank, gpu: &str) -> Clue {
+    Clue {
+        source: format!("GPU of rank {rank}"),
+        text: format!("NVML reports that GPU {gpu} is lost"),
+        fact: Fact::Gpu { xid: None, class: XidClass::NodeFault },
         ranks: vec![rank],
         gpu: Some(gpu.into()),
         ..Clue::default()

@@ -32,7 +32,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use rankwarden_protocol::Case;
 use serde_json::Value;
 
-pub use live::{port_clue, ras_clues, scan_tail, xid_clue};
+pub use live::{lost_gpu_clue, port_clue, ras_clues, scan_tail, xid_clue};
 pub use rules::{Rules, RulesError};
 pub(crate) use traceback::is_exception;
 

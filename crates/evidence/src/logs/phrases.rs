@@ -201,6 +201,13 @@ pub fn stuck_for(text: &str) -> i64 {
     count(regex!(r"got stuck for (\d+) seconds"), text).map_or(0, |it| i64::from(it) * SECOND)
 }
 
+/// How many milliseconds a timeout of Gloo or of nccl2 says that it waited.
+pub fn timed_out_after(text: &str) -> Option<i64> {
+    let found =
+        regex!(r"(?:Timed out waiting|timed out after) (\d{1,10}) ?(ms|milli|s)").captures(text)?;
+    Some(number::<i64>(&found, 1)? * if &found[2] == "s" { SECOND } else { 1 })
+}
+
 /// One entry of the table of failures that torchrun ends with.
 #[derive(Default)]
 pub struct Summary {

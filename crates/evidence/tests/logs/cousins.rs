@@ -103,6 +103,46 @@ fn a_kernel_line_counts_only_for_its_time_its_node_and_its_gpu() {
 }
 
 #[test]
+fn an_event_from_long_before_the_failure_or_xid_109_quarantines_nothing() {
+    let xid = || Files::of("xid79-off-the-bus").rewrite(r".*GPU 0000.*fallen off.*\n", "");
+    let code = |code: &str| xid().change(r"\): 79,.*", &format!("): {code}, pid=1"));
+    let (dated, own) = (r"\[Tue Jan 14 06:08:11 2025\]", answer("cuda-error", &[10], "restart"));
+    let nvlink = |time| {
+        let line = format!("[Tue Jan 14 {time} 2025] NVRM: Xid (PCI:0000:3a:00): 74, pid=1\n");
+        log("2025-01-14 05:00:00 rank 0 world_size=2\n\
+             2025-01-14 09:00:00 [TC][rank=0] Operation timed out after 7200 s\n\
+             2025-01-14 09:00:00 [TC][rank=1] Operation timed out after 7200 s\n")
+        .with("dmesg", &line)
+    };
+    let crash = |xid: u32, time: &str| {
+        let line = format!("Jan 14 {time} n1 kernel: NVRM: Xid (PCI:0000:3a:00): {xid}, pid=1\n");
+        log("2025-01-14 05:00:00 rank 0 world_size=2\n\
+             [rank1]:[E114 09:00:00.0 ProcessGroupNCCL.cpp:1] Process group watchdog thread \
+             terminated with exception: CUDA error: unspecified launch failure\n")
+        .with("messages", &line)
+    };
+    let port = || Files::of("ib-port-flapping").change(".*async event.*\n", "");
+    let restart = answer("cuda-error", &[1], "restart");
+    hold([
+        ("Xid 109", code("109"), own.clone()),
+        ("NVLink", code("74"), answer("link", &[10], "quarantine")),
+        ("NVLink, undated", code("74").change(dated, "[81234.500000]"), own),
+        ("NVLink, just before", crash(74, "08:59:50"), answer("link", &[1], "quarantine")),
+        ("NVLink, 20 minutes before", crash(74, "08:40:00"), restart.clone()),
+        ("NVLink, an hour before", crash(74, "08:00:00"), restart.clone()),
+        ("ECC, just before", crash(48, "08:59:50"), answer("gpu-fault", &[1], "quarantine")),
+        ("ECC, 20 minutes before", crash(48, "08:40:00"), restart),
+        ("as a long stall began", nvlink("06:59:55"), answer("link", &[], "quarantine")),
+        ("before it", nvlink("06:40:00"), answer("unknown", &[], "restart")),
+        (
+            "a port, undated",
+            port().change(r"\[Tue Jan 14 [\d:]+ 2025\]", "[5.000000]"),
+            answer("link", &[], "restart"),
+        ),
+    ]);
+}
+
+#[test]
 fn a_kill_is_out_of_memory_only_if_something_says_so() {
     let oom = || Files::of("host-oom-kill");
     let host = answer("out-of-memory", &[2], "restart");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankwarden_diagnosis::{Urgency, diagnose};
 use rankwarden_evidence::last_error;
-use rankwarden_evidence::logs::{port_clue, ras_clues, scan_tail, xid_clue};
+use rankwarden_evidence::logs::{lost_gpu_clue, port_clue, ras_clues, scan_tail, xid_clue};
 use rankwarden_protocol::{Clue, Exit, Fact, Process, RankEvidence};
 
 use crate::support::{Answer, Files, answer, answer_of};
@@ -38,15 +38,17 @@ fn only_a_fatal_xid_stops_a_job_that_runs() {
         scan_tail(2, "RuntimeError: CUDA out of memory."),
         vec![port_clue(2, "mlx5_0/1", 3)],
     ];
-    let xids = [13, 63, 74, 94, 9999].map(|xid| vec![xid_clue(2, xid, "0000:3a:00")]);
+    let xids = [13, 63, 74, 94, 109, 9999].map(|xid| vec![xid_clue(2, xid, "0000:3a:00")]);
     for clues in noise.into_iter().chain(xids) {
         assert!(!clues.is_empty());
         assert_eq!(live(None, clues), (answer("none", &[], "none"), Urgency::Healthy));
     }
-    assert_eq!(
-        live(None, vec![xid_clue(2, 79, "0000:3a:00")]),
-        (answer("gpu-fault", &[2], "quarantine"), Urgency::Fatal { patience: Duration::ZERO })
-    );
+    for clue in [xid_clue(2, 79, "0000:3a:00"), lost_gpu_clue(2, "0000:3a:00")] {
+        assert_eq!(
+            live(None, vec![clue]),
+            (answer("gpu-fault", &[2], "quarantine"), Urgency::Fatal { patience: Duration::ZERO })
+        );
+    }
 }
 
 #[test]
@@ -55,6 +57,7 @@ fn clues_explain_an_exit() {
     for (output, clue, want) in [
         (cuda, None, answer("cuda-error", &[2], "restart")),
         (cuda, Some(xid_clue(2, 74, "gpu")), answer("link", &[2], "quarantine")),
+        (cuda, Some(xid_clue(2, 109, "gpu")), answer("cuda-error", &[2], "restart")),
         (RDMA, None, answer("link", &[], "restart")),
         (RDMA, Some(port_clue(2, "mlx5_0/1", 1)), answer("link", &[2], "quarantine")),
         ("KeyError: 'lr'", Some(port_clue(2, "mlx5_0/1", 1)), answer("crashed", &[2], "restart")),
@@ -70,6 +73,19 @@ fn clues_explain_an_exit() {
 #[test]
 fn an_error_that_a_rank_has_outlived_is_no_clue() {
     assert_eq!(scan_tail(2, &format!("{RDMA}step 7\nstep 8\n")), []);
+}
+
+#[test]
+fn nccls_line_about_a_port_counts_only_shortly_before_a_network_error() {
+    let port = "n1:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : mlx5_2:1 Got async event : port error";
+    for (time, want) in [
+        ("[2025-01-14 09:59:30] ", answer("link", &[2], "quarantine")),
+        ("[2025-01-14 07:00:00] ", answer("link", &[], "restart")),
+        ("", answer("link", &[], "restart")),
+    ] {
+        let output = format!("{time}{port}\n[2025-01-14 10:00:00] {RDMA}");
+        assert_eq!(live(Some(&output), Vec::new()).0, want, "{time}");
+    }
 }
 
 fn reply(name: &str) -> String {

@@ -1,0 +1,84 @@
+//! Which of a running job's hardware events are close enough to its trouble to explain it.
+//!
+//! Links recover and ports come back, so an event that the job trained on after explains nothing.
+//! Neither does one from the middle of a long stall. One from its start counts for as long as it lasts.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Age, Clue, Exit, Process, RankEvidence, Symptom};
+
+use crate::job::Job;
+use crate::{Finding, Urgency, exits};
+
+/// A rank can go on this long after the event that stops it: hosts run ahead of their GPUs, and not
+/// every collective takes the broken path.
+const RUN_ON: Duration = Duration::from_secs(60);
+/// An event and what it causes lie at most this far apart: NCCL retries before it fails, and a GPU
+/// works off its queue after the host's last operation. No repeat of an event is further from the next.
+const NEAR: Duration = Age::MAX_GAP;
+
+/// The moments of a job's trouble, each as the time since.
+struct Moments {
+    /// Half of the ranks, or those of the stall, have done nothing since.
+    stopped: Duration,
+    /// The last operation of all. `None` if no operation of this job is seen.
+    last_operation: Option<Duration>,
+    /// The first failure that is no timeout.
+    failed: Option<Duration>,
+}
+
+/// The job's clues, less the hardware events that cannot explain `found`.
+pub fn recent_clues<'a>(job: &Job<'a>, found: Option<&Finding>) -> Vec<&'a Clue> {
+    if job.clues.iter().all(|clue| clue.age.is_none()) {
+        return job.clues.clone();
+    }
+    let moments = Moments::of(job, found);
+    let is_recent = |clue: &&Clue| {
+        let own = clue.ranks.iter().filter_map(|rank| job.rank(*rank)).filter(shows_training);
+        clue.age.is_none_or(|age| moments.fit(age, own.map(|rank| rank.quiet).min()))
+    };
+    job.clues.iter().copied().filter(is_recent).collect()
+}
+
+impl Moments {
+    fn of(job: &Job, found: Option<&Finding>) -> Self {
+        let seen = job.ranks.iter().copied().filter(|rank| rank.operations > 0);
+        let mut quiet: Vec<_> = seen.clone().map(|rank| rank.quiet).collect();
+        quiet.sort_unstable();
+        let median = quiet.get(quiet.len() / 2).copied();
+        let stalled = match found.map(|finding| &finding.urgency) {
+            Some(Urgency::Stalled(stall)) => stall.waited,
+            _ => Duration::ZERO,
+        };
+        Self {
+            stopped: median.map_or(Duration::MAX, |median| median.max(stalled)),
+            last_operation: seen.filter(shows_training).map(|rank| rank.quiet).chain(median).min(),
+            failed: job.ranks.iter().copied().filter_map(failed_since).max(),
+        }
+    }
+
+    /// `own_quiet` is that of the rank whose hardware it is.
+    fn fit(&self, age: Age, own_quiet: Option<Duration>) -> bool {
+        let stopped = own_quiet.map_or(self.stopped, |own| own.min(self.stopped));
+        let is_outlived = age.latest > stopped.saturating_add(RUN_ON);
+        let began_stall =
+            self.last_operation.is_some_and(|it| age.first.saturating_add(NEAR) >= it);
+        let led_to_failure = self.failed.is_some_and(|failed| {
+            age.latest <= failed.saturating_add(NEAR) && age.first.saturating_add(RUN_ON) >= failed
+        });
+        !is_outlived && (began_stall || led_to_failure)
+    }
+}
+
+/// Whether its `quiet` is the time since it trained. A victim's operations also end when it aborts them.
+fn shows_training(rank: &&RankEvidence) -> bool {
+    rank.operations > 0 && exits::symptom(rank).is_none()
+}
+
+fn failed_since(rank: &RankEvidence) -> Option<Duration> {
+    match rank.process {
+        _ if exits::symptom(rank) == Some(Symptom::Timeout) => None,
+        Process::Exited { exit, since } => (exit != Exit::SUCCESS).then_some(since),
+        _ => rank.failure.as_ref().map(|_| Duration::ZERO),
+    }
+}
