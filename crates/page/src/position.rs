@@ -58,6 +58,7 @@ pub fn of_all(
                 local_rank: slot.rank,
                 closed: slot.closed,
                 position: Some(position),
+                timeout: None,
             });
         }
     }

@@ -44,6 +44,10 @@ const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(10);
 const RESCAN: Duration = Duration::from_secs(2);
 /// For this long after a new order, a slot whose ranks do not run reports at every look.
 const EAGER: Duration = Duration::from_secs(5);
+/// With many communicators a report is costly. So one without news is followed by a rest that is this
+/// many times as long as it took to make, up to [`LONGEST_REST`].
+const REST_FACTOR: u32 = 200;
+const LONGEST_REST: Duration = Duration::from_secs(1);
 const RECONNECT: Duration = Duration::from_millis(20);
 /// Until then, the CPU is better left to the ranks that are starting.
 const PREPARE_AFTER: Duration = Duration::from_secs(10);
@@ -89,8 +93,11 @@ pub async fn run<E: Error>(
         if Instant::now() < due_at && (failures > 0 || !news && !is_urgent) {
             continue;
         }
-        due_at = Instant::now() + agent.config.interval;
-        match exchange(agent.report()).await {
+        let began = Instant::now();
+        let report = agent.report();
+        let rest = if news { Duration::ZERO } else { began.elapsed() * REST_FACTOR };
+        due_at = began + agent.config.interval.max(rest.min(LONGEST_REST));
+        match exchange(report).await {
             Ok(mut directive) => {
                 if std::mem::take(&mut failures) > 0 {
                     tracing::info!("reports get through again");

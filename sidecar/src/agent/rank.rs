@@ -113,7 +113,8 @@ impl RankWatch {
         {
             self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
         }
-        if status.output.is_some() || status.clues.len() > self.clues[1].len() {
+        self.clues[1].iter_mut().for_each(|clue| clue.grow_older(step));
+        if status.output.is_some() || status.clues.len() >= self.clues[1].len() {
             self.clues[1] = status.secrets.redacted(&status.clues);
         }
         if !had_ended.0 {

@@ -102,6 +102,7 @@ rules:
     means: config
     any: [has already checked in, mismatch in info from procs, mismatch in rank count from procs]
     advice: check that WORLD_SIZE is the same everywhere, and that no two processes have one RANK
+  - {name: launcher-in-each-rank, means: config, any: [the command starts a launcher in each rank]}
   - name: missing-variable
     means: config
     any: ["expected, but not set"]

@@ -84,7 +84,7 @@ texts! {
     Citation { source, detail; }
     Wait { group, operation; waiters, awaited }
     Case { ranks, clues; world_size, timelines }
-    Clue { source, text, fact, node, gpu, advice; ranks, peers, at }
+    Clue { source, text, fact, node, gpu, advice; ranks, peers, at, age }
     TimedOut { group, op; member, seq, elements }
     RankEvidence {
         node, failure, comms, stack, threads, last_call, clues, phase;
