@@ -147,6 +147,19 @@ def test_the_users_own_plugin_runs_beside_ours(start, tmp_path, nccl, theirs, ma
     assert run.out == counts * 4
 
 
+@pytest.mark.parametrize("place", ["nccl.conf", "network plugin"])
+def test_a_plugin_that_no_variable_names_runs_too(start, tmp_path, place):
+    theirs = counting_plugin(tmp_path, 5)
+    (tmp_path / "nccl.conf").write_text(f"# ours\nNCCL_PROFILER_PLUGIN={theirs}\r\n")
+    env = {"NCCL_CONF_FILE": str(tmp_path / "nccl.conf")}
+    if place == "network plugin":
+        # NCCL has loaded that before it starts a profiler.
+        env = {"NCCL_NET_PLUGIN": f"missing,{theirs}", "LD_PRELOAD": theirs}
+    run = replay(start, "healthy-quick", 5, COUNTING_MASK=str(COLL), **env).finish()
+    colls = (RECORDINGS / "healthy-quick/rank0.events").read_text().count(" coll ")
+    assert run.out.count(f"counted {colls} collectives") == 4
+
+
 @pytest.mark.parametrize(
     ("version", "env", "message"),
     [

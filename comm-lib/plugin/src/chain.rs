@@ -1,17 +1,14 @@
 //! NCCL loads one profiler plugin. This runs the one that ours displaced, as NCCL would have: it
 //! gets the events that it asked for, with its own contexts, handles and version of the interface.
 
-use std::ffi::{CStr, OsString, c_int, c_void};
-use std::io::Write;
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use rankwarden_protocol::env;
-
 use crate::abi::event::{self, COLL, P2P};
 use crate::abi::{self, Comm, Descriptor, InitV4, InitV5, Profiler, SUCCESS};
+use crate::displaced::{self, Displaced};
 use crate::handle::Handle;
 use crate::pairs::split_event;
 
@@ -58,21 +55,7 @@ impl Chained {
     }
 
     fn load(newest: u8) -> Option<Self> {
-        let named = std::env::var_os(env::NEXT_PLUGIN).filter(|name| !name.is_empty());
-        let candidates = match &named {
-            Some(name) => vec![
-                name.clone(),
-                OsString::from_iter(["libnccl-profiler-".into(), name.clone(), ".so".into()]),
-            ],
-            None => vec!["libnccl-profiler.so".into()],
-        };
-        // SAFETY: NCCL would have loaded this library into this process itself.
-        let library = candidates
-            .iter()
-            .find_map(|name| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL) }.ok());
-        let Some(library) = library else {
-            return named.and_then(|name| give_up(&name, "it cannot be loaded"));
-        };
+        let Displaced { library, name } = displaced::open()?;
         let library = Box::leak(Box::new(library));
         let found = (4..=newest).rev().find_map(|version| {
             // SAFETY: the symbol has this type by NCCL's interface, and the library is never closed.
@@ -84,9 +67,10 @@ impl Chained {
             };
             Some(Self { version, profiler, mask: AtomicI32::new(0) })
         });
-        let found = found.or_else(|| {
-            give_up(&candidates[0], &format!("it has no interface of version 4 to {newest}"))
-        })?;
+        if let (None, Some(name)) = (&found, &name) {
+            displaced::warn(name, &format!("it has no interface of version 4 to {newest}"));
+        }
+        let found = found?;
         // SAFETY: the name is a C string.
         let name = found
             .profiler
@@ -201,13 +185,4 @@ impl Chained {
         // SAFETY: the caller's promise.
         unsafe { (self.profiler.finalize)(context) };
     }
-}
-
-fn give_up(name: &OsString, why: &str) -> Option<Chained> {
-    let advice = format!("set {}=off to leave it to NCCL", env::WATCH_LEVEL);
-    let line = format!(
-        "rankwarden: the NCCL profiler plugin {name:?} does not run, because {why}; {advice}\n"
-    );
-    let _ = std::io::stderr().write_all(line.as_bytes());
-    None
 }

@@ -7,6 +7,8 @@ mod abi;
 #[allow(unsafe_code)]
 mod chain;
 #[allow(unsafe_code)]
+mod displaced;
+#[allow(unsafe_code)]
 mod entry;
 mod handle;
 mod mock;

@@ -169,6 +169,17 @@ fn a_rank_that_waits_where_nothing_is_recorded_is_only_a_suspect() {
 }
 
 #[test]
+fn an_idle_gloo_rank_whose_stack_cannot_be_read_is_only_a_suspect() {
+    let unread = |idle| {
+        Job::waiting_for_2().with(2, |rank| {
+            (rank.stack, rank.outside_collectives, rank.idle) = (Some(Vec::new()), true, idle);
+        })
+    };
+    unread(MINUTE).expect(Cause::Unknown, &[], &[2]);
+    unread(Duration::ZERO).expect(Cause::Absent, &[2], &[]);
+}
+
+#[test]
 fn an_unknown_position_is_named_only_if_the_rank_is_known_not_to_wait() {
     let job = Job::waiting_for_2().with(2, |rank| rank.comms[0].position = None);
     job.expect(Cause::Unknown, &[], &[2]);

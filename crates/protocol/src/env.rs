@@ -20,6 +20,8 @@ pub const COMMAND_IS_LAUNCHER: &str = "RANKWARDEN_COMMAND_IS_LAUNCHER";
 
 /// Further variables whose values are kept out of evidence, separated by commas.
 pub const SECRETS: &str = "RANKWARDEN_SECRETS";
+/// The value of every variable whose name begins like this is a secret.
+pub const SECRET_VALUE_PREFIX: &str = "RANKWARDEN_REDACT_";
 
 /// In a pod that has no launcher of ours: the folder of the shim, which every Python is to run.
 pub const SHIM: &str = "RANKWARDEN_SHIM";

@@ -29,7 +29,8 @@ pub fn inject(
     objection(spec, trainer).map_or(Ok(()), Err)?;
     let (sidecars, user) = (sidecars.fitted_to(spec), sidecar_user(spec, trainer));
     let assets = format!("{FILES}/assets");
-    let (mut installer, mut agent) = (installer(&sidecars, user), agent(&sidecars, user));
+    let (mut installer, mut agent) =
+        (installer(&sidecars, user), agent(&sidecars, user, spec.containers.get(trainer)));
     installer.args.get_or_insert_default().push(format!("--assets={assets}"));
     let arguments = agent.args.get_or_insert_default();
     arguments.splice(..0, ["attend", "--"].map(String::from));

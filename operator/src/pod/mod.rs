@@ -104,8 +104,8 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> P
     }
     let sidecars = sidecars.fitted_to(&spec);
     let theirs = spec.init_containers.take().unwrap_or_default();
-    spec.init_containers =
-        Some([vec![installer(&sidecars, user)], theirs, vec![agent(&sidecars, user)]].concat());
+    let agent = agent(&sidecars, user, spec.containers.get(index));
+    spec.init_containers = Some([vec![installer(&sidecars, user)], theirs, vec![agent]].concat());
     spec.volumes.get_or_insert_default().extend(added);
     spec.restart_policy = Some("Never".into());
     sidecars.add_pull_secrets(&mut spec);

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{
-    Container, EnvVar, LocalObjectReference, PodSpec, ResourceRequirements, Volume, VolumeMount,
+    Container, EnvFromSource, EnvVar, LocalObjectReference, PodSpec, ResourceRequirements, Volume,
+    VolumeMount,
 };
 use rankwarden_protocol::env;
 use serde_json::{Value, json};
@@ -101,7 +102,7 @@ pub fn installer(sidecars: &Sidecars, user: i64) -> Container {
     container("rankwarden-install", &["install", &format!("{FILES}/rankwarden")], sidecars, user)
 }
 
-pub fn agent(sidecars: &Sidecars, user: i64) -> Container {
+pub fn agent(sidecars: &Sidecars, user: i64, trainer: Option<&Container>) -> Container {
     let (incidents, token) = (format!("{FILES}/incidents"), format!("{TOKEN}/token"));
     let url = &sidecars.operator_url;
     let mut arguments = vec![
@@ -126,9 +127,21 @@ pub fn agent(sidecars: &Sidecars, user: i64) -> Container {
             {"name": "RANKWARDEN_AUTHORITY", "value": sidecars.authority},
             {"name": "RANKWARDEN_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         ])),
+        env_from: trainer.and_then(whole_secrets),
         volume_mounts: Some([mounts(), vec![token]].concat()),
         ..container(AGENT, &arguments, sidecars, user)
     }
+}
+
+/// The names in a Secret that the trainer takes whole are not known here, so the agent gets the same
+/// values under names that mark them as secret.
+fn whole_secrets(trainer: &Container) -> Option<Vec<EnvFromSource>> {
+    let secrets = trainer.env_from.iter().flatten().filter_map(|it| it.secret_ref.as_ref());
+    let marked = secrets.enumerate().map(|(index, secret)| {
+        let prefix = format!("{}{index}_", env::SECRET_VALUE_PREFIX);
+        object(json!({"prefix": prefix, "secretRef": {"name": secret.name, "optional": true}}))
+    });
+    Some(marked.collect::<Vec<_>>()).filter(|all| !all.is_empty())
 }
 
 fn container(name: &str, arguments: &[&str], sidecars: &Sidecars, user: i64) -> Container {

@@ -227,7 +227,8 @@ impl Agent {
             find_ras: depth == Depth::LastWords,
             ..Request::default()
         };
-        let status = timeout(LAUNCHER_TIMEOUT, self.ask(request)).await.ok()??;
+        let mut status = timeout(LAUNCHER_TIMEOUT, self.ask(request)).await.ok()??;
+        status.ranks.iter_mut().for_each(|rank| rank.secrets.extend(Secrets::own()));
         let step =
             std::mem::replace(&mut self.looked_at, Instant::now()).elapsed().min(LONGEST_STEP);
         let mut news =

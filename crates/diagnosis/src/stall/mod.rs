@@ -81,7 +81,12 @@ fn is_in_own_code(rank: &RankEvidence) -> bool {
 
 /// Building a group, and Gloo's send and receive, wait for peers without leaving a record.
 /// A `wait()` with no Python frame of its own is that of a PyTorch work handle or store.
+/// An idle rank on Gloo whose stack cannot be read may be in any of these.
 fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
+    let is_unreadable = rank.stack.as_ref().is_some_and(Vec::is_empty);
+    if is_unreadable && rank.outside_collectives && rank.process == Process::Running {
+        return rank.idle >= STILL;
+    }
     let innermost = rank.stack.iter().flatten().next();
     let files = ["torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py"];
     innermost.is_some_and(|frame| {

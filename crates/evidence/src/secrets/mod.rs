@@ -69,6 +69,12 @@ impl Secrets {
         &OWN
     }
 
+    /// Adds the values of `other`.
+    pub fn extend(&mut self, other: &Self) {
+        let new: Vec<_> = other.0.iter().filter(|it| !self.0.contains(it)).cloned().collect();
+        self.0.extend(new);
+    }
+
     /// Replaces each secret in `text`.
     pub fn redact(&self, text: &str) -> String {
         replace(text, self.find(text))

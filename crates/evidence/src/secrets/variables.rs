@@ -15,6 +15,7 @@ pub fn secret_values(variables: &[(String, String)], exists: impl Fn(&str) -> bo
     let listed: Vec<_> = lists.flat_map(|(_, list)| list.split(',')).map(str::trim).collect();
     let is_secret = |(name, value): &&(String, String)| {
         listed.contains(&name.as_str())
+            || name.starts_with(env::SECRET_VALUE_PREFIX)
             || (names::is_secret_variable(name) && !(value.contains('/') && exists(value)))
     };
     let mut values = Vec::new();
