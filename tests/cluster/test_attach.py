@@ -81,12 +81,16 @@ def test_a_stateful_set_is_diagnosed_and_then_restarted_by_its_controller(tmp_pa
     torchrun = "torchrun --nnodes=2 --node-rank=${HOSTNAME#set-} --master-addr=set-0.set"
     script = f"exec {torchrun} {JOBS}/obeys.py gloo /checkpoints"
     trainer(batch).update(command=["/bin/sh", "-c", script], args=[])
-    trainer(batch)["env"].append({"name": "HF_TOKEN", "value": "not-for-anyones-eyes"})
+    # Only its Secret shows that this variable is secret.
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "site"}}
+    secret["stringData"] = {"SITE_CODE": "not-for-anyones-eyes"}
+    trainer(batch)["envFrom"] = [{"secretRef": {"name": "site"}}]
     selector = {"matchLabels": {"app": "set"}}
     spec = {"replicas": 2, "serviceName": "set", "selector": selector, "template": template}
     service["metadata"]["name"], service["spec"]["selector"] = "set", {"app": "set"}
     job = Watched("set-statefulset", "set", "privileged")
     job.apply(
+        secret,
         service,
         {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "set"}, "spec": spec},
     )

@@ -9,6 +9,7 @@ or later). Prints how long each fault took to be named, and fails if that is lat
 
 import os
 import re
+import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -23,7 +24,7 @@ STALL = 8
 FLAGS = ["--stall-timeout", f"{STALL}s"]
 SECONDS_TO_NAME = {"crashed": 2, "mismatch": 2, "absent": 7, "frozen": 7}
 SECONDS_TO_NAME |= {"gpu-stuck": 7, "link": 7, "deadlock": 7, "cuda-error": 9, "out-of-memory": 9}
-FAILS = {"mismatch", "deadlock", "out-of-memory"}
+FAILS = {"mismatch", "deadlock"}
 weights = set()
 
 
@@ -56,7 +57,9 @@ def healthy(fault, start):
 
 
 def recovers(fault, rank, cause, start, **env):
-    words = [] if fault in ("killed", "stopped", "sticks", "asserts") else [place_of(fault)]
+    words = (
+        [] if fault in ("killed", "stopped", "sticks", "asserts", "exhausts") else [place_of(fault)]
+    )
     return named(train(start, fault, rank, **env), cause, rank, *words)
 
 
@@ -99,6 +102,23 @@ def chained(version, start):
     return named(run, "absent", 2)
 
 
+def pauses(habit, causes, start, *, flags=(), timeout=3 * 3600, says="", has_result=False):
+    """The job must finish, after a restart of rank 1 for each of `causes`."""
+    job = ["--nproc-per-node", 2, "--max-restarts", 1, *flags, JOBS / "pauses_nccl.py", habit]
+    run = start("run", *job, COLLECTIVE_TIMEOUT=str(timeout)).finish()
+    assert run.incidents == [(cause, [1], "restart") for cause in causes], run.report
+    assert says in run.err and (run.folder / "result").exists() == has_result, run.err
+    return " ".join(line for line in run.err.splitlines() if "waiting" in line)[:400]
+
+
+def numa_binding(start):
+    show = ["--numa-binding", "node", "--no-python", "grep", "allowed_list", "/proc/self/status"]
+    theirs = subprocess.check_output([sys.executable, "-m", "torch.distributed.run", *show])
+    ours = start("run", *show).finish().out
+    assert ours == theirs.decode(), (ours, theirs)
+    return ours
+
+
 CASES = {
     "none": partial(healthy, "none"),
     "checkpoints": partial(healthy, "checkpoints"),
@@ -114,7 +134,7 @@ CASES = {
     "cannot-send": stalled_link,
     "swaps": partial(fails, "swaps", 1, "deadlock", [0, 1, 2, 3]),
     "straggles": straggler,
-    "exhausts": partial(fails, "exhausts", 3, "out-of-memory", 3),
+    "exhausts": partial(recovers, "exhausts", 3, "out-of-memory"),
     "asserts": partial(recovers, "asserts", 2, "cuda-error"),
     # Six steps have 6 all-gathers each: one for each layer, forward and backward.
     "fsdp": partial(framework, "fsdp", "all-gather #37"),
@@ -123,6 +143,17 @@ CASES = {
     "jax": partial(framework, "jax", "all-reduce #7"),
     "chained-v4": partial(chained, 4),
     "chained-v5": partial(chained, 5),
+    "patient": partial(pauses, "sleeps", [], says="3h"),
+    "own-timeout": partial(pauses, "hangs", ["absent"], timeout=25, says="25s"),
+    "evaluates": partial(pauses, "evaluates", [], flags=FLAGS),
+    "spins-in-item": partial(pauses, "waits_for_a_stuck_gpu", ["absent"], flags=FLAGS),
+    "blocked": partial(
+        pauses, "dies_beside_a_handler", ["crashed"], flags=["--shutdown-timeout", "1h"]
+    ),
+    "saves": partial(pauses, "dies_during_a_checkpoint", ["crashed"], has_result=True),
+    "uploads": partial(pauses, "uploads_after_the_end", [], flags=FLAGS, has_result=True),
+    "outlives-rank-0": partial(pauses, "outlives_rank_0", [], has_result=True),
+    "numa": numa_binding,
 }
 
 

@@ -32,7 +32,7 @@ def train(rank, ranks):
         if order == "sleep":
             time.sleep(999)  # marks: sleep
         if order == "raise":
-            raise ValueError(f"a bad batch, says {os.environ['HF_TOKEN']}")  # marks: raise
+            raise ValueError(f"a bad batch, says {os.environ['SITE_CODE']}")  # marks: raise
         flag = torch.tensor([float(order == "finish")], device=device)
         dist.all_reduce(flag)
         if flag.item():
