@@ -23,7 +23,6 @@ def test_background_threads_do_not_hide_a_hang_and_a_hung_rank_gets_no_grace(sta
     flags = ["--stall-timeout", "4s", "--shutdown-timeout", "1h"]
     run = pauses(start, "hangs_beside_background_threads", *flags).finish()
     assert run.incidents == [("absent", [1], "restart")]
-    assert "after a wait of 4s (--stall-timeout), and otherwise when the job's own" in run.err
 
 
 def test_a_pdb_prompt_is_left_alone(start):

@@ -20,21 +20,26 @@ int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = device; }
 """
 # PyTorch's rendezvous without its retries, and with a rank 0 that is late.
-STORE = """
-import os, socket, time
-def rendezvous(url, rank=-1):
-    open("came-" + os.environ["RANK"], "w").close()
-    return meet((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
-def meet(address):
-    if os.environ["RANK"] == "1":
-        yield socket.create_connection(address).send(b"here")
-    while not os.path.exists("came-1"):
+# Rank 0 comes last. Rank 1 looks at the store's port at the moment when PyTorch would connect.
+COMES_FIRST = """
+import os, socket, sys, time
+import torch.distributed as dist
+module = sys.modules["torch.distributed.rendezvous"]
+def connect(*args, **options):
+    socket.create_connection((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])).close()
+    return dist.TCPStore(*args, **options)
+if os.environ["RANK"] == "1":
+    module.TCPStore = connect
+    while not os.path.exists("imported"):
+        time.sleep(0.05)
+    open("came", "w").close()
+else:
+    open("imported", "w").close()
+    while not os.path.exists("came"):
         time.sleep(0.1)
     time.sleep(0.1)
-    with socket.create_server(address) as store:
-        while not store.accept()[0].recv(4):
-            pass
-    yield
+dist.init_process_group("gloo")
+dist.destroy_process_group()
 """
 SCRIPT = [JOBS / "describes.py", "--an", "argument"]
 
@@ -180,10 +185,5 @@ def test_pytorch_from_standby_is_watched_and_has_its_hidden_imports_done(start):
     assert (cold["ahead"], warm["ahead"][:1]) == ([], ["torch"])
 
 
-def test_a_rank_that_comes_before_rank_0_connects_only_once_the_store_is_open(start, tmp_path):
-    (tmp_path / "torch/distributed").mkdir(parents=True)
-    (tmp_path / "torch/__init__.py").write_text("")
-    (tmp_path / "torch/distributed/distributed_c10d.py").write_text(STORE)
-    program = "import torch.distributed.distributed_c10d as c10d; next(c10d.rendezvous('env://'))"
-    command = ["--", sys.executable, "-c", program]
-    start("run", "--nproc-per-node", 2, *command, env={"PYTHONPATH": str(tmp_path)}).finish()
+def test_a_rank_that_comes_before_rank_0_connects_only_once_the_store_is_open(start):
+    start("run", "--nproc-per-node", 2, "--", sys.executable, "-c", COMES_FIRST).finish()

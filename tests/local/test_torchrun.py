@@ -52,6 +52,7 @@ def launch(folder, launcher, script):
         "TMPDIR": f"{folder}/tmp",
         "VARIABLES": f"{folder}/variables",
         "XDG_STATE_HOME": str(folder),
+        "PWD": f"{folder}/work",
     }
     env = (
         os.environ | own | {"PYTHONPATH": f"{folder.parent}:{ORDINARY}", "GLOO_SOCKET_IFNAME": "lo"}
@@ -73,7 +74,7 @@ def launch(folder, launcher, script):
     try:
         code = process.wait(PATIENCE)
     finally:
-        process.kill()
+        process.terminate()
     is_ours = lambda it: it.get("VARIABLES") == own["VARIABLES"]
     wait_for(lambda: not any(map(is_ours, environments().values())), "detached processes to end")
     variables = {it.name: json.loads(it.read_text()) for it in (folder / "variables").iterdir()}
@@ -95,14 +96,15 @@ def launch(folder, launcher, script):
 def describe(file, root):
     """A run's log folder has a random name, and an error file has a time."""
     name = re.sub(r"^logs/[^/]+", "logs/RUN", str(file.relative_to(root)))
-    is_error = file.name == "error.json"
-    return name, json.loads(file.read_text())["message"][
-        "message"
-    ] if is_error else file.read_bytes()
+    if file.name == "error.json":
+        return name, json.loads(file.read_text())["message"]["message"]
+    return name, file.read_bytes()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_comes_to_the_same_end(script, tmp_path):
+def test_a_script_comes_to_the_same_end(script, tmp_path_factory):
+    # A data loader has a socket in TMPDIR, whose path must be short.
+    tmp_path = tmp_path_factory.mktemp("job")
     theirs = launch(tmp_path / "theirs", ["torchrun"], script)
     ours = launch(tmp_path / "ours", [os.environ["RANKWARDEN_BINARY"], "run"], script)
     said = "".join((tmp_path / side / "err").read_text()[-3000:] for side in ("theirs", "ours"))
@@ -121,14 +123,20 @@ def test_a_script_comes_to_the_same_end(script, tmp_path):
 def test_every_way_to_write_a_flag_of_torchruns_is_understood():
     from torch.distributed.run import get_args_parser
 
-    actions = get_args_parser()._option_string_actions
+    parser = get_args_parser()
+    actions = parser._option_string_actions
+    # PyTorch 2.16 has these too.
+    for name in {"exit-barrier-timeout", "log-line-prefix-template", "print-completion"}:
+        if f"--{name}" not in actions:
+            parser.add_argument(f"--{name}", "--" + name.replace("-", "_"))
     for name, action in actions.items():
         # Its shortest abbreviation, which is the one that a flag of ours could make ambiguous.
         fits = lambda start, action=action: all(
             it is action for n, it in actions.items() if n.startswith(start)
         )
         shortest = next((name[:n] for n in range(3, len(name)) if fits(name[:n])), name)
-        for spelling in {name, shortest} - {"-h", "--h", "--help"}:
+        # `--p` could also be our `--policy`, and stands for a flag that is refused anyway.
+        for spelling in {name, shortest} - {"-h", "--h", "--help", "--p"}:
             # The parser complains of the first flag that it does not know.
             value = [] if action.nargs == 0 else ["1"]
             command = [os.environ["RANKWARDEN_BINARY"], "run", spelling, *value, "--zzz"]

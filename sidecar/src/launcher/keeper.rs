@@ -238,7 +238,8 @@ fn start_rank(command: &[OsString], setup: &Setup) -> io::Result<Pid> {
         sched_setaffinity(None, &cpus)?;
     }
     let limit = process::getrlimit(Resource::Nofile);
-    let limit = Rlimit { current: setup.open_files.or(limit.current), ..limit };
+    let wanted = setup.open_files.map(|files| files.min(limit.maximum.unwrap_or(files)));
+    let limit = Rlimit { current: wanted.or(limit.current), ..limit };
     // SAFETY: the closure makes only system calls.
     unsafe {
         rank.args(arguments).pre_exec(move || {

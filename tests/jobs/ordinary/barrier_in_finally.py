@@ -19,3 +19,4 @@ try:
 finally:
     dist.barrier()
 say("finished in attempt", ATTEMPT)
+dist.destroy_process_group()

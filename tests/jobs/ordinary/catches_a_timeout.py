@@ -18,3 +18,4 @@ if RANK == 0:
 while not Path("gave-up").exists():
     time.sleep(0.1)
 dist.barrier()
+dist.destroy_process_group()

@@ -1,19 +1,16 @@
-"""A rank ignores SIGTERM, and is killed after the shutdown timeout."""
+"""The job is told to end. A rank ignores that, and is killed after the shutdown timeout."""
 
-# flags: --shutdown-timeout 1
+# flags: --shutdown-timeout 1 --nproc-per-node 1
 
+import os
 import signal
-import sys
 import time
 from pathlib import Path
 
-from common import RANK
-
-if RANK == 0:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    Path("ready").touch()
-    time.sleep(25)
-    Path("survived").touch()
-while not Path("ready").exists():
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+Path("ready").touch()
+while not (launcher := Path("../launcher").read_text()):
     time.sleep(0.05)
-sys.exit(3)
+os.kill(int(launcher), signal.SIGTERM)
+time.sleep(25)
+Path("survived").touch()

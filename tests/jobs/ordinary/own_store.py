@@ -14,3 +14,4 @@ if RANK == 0:
     shared.set("port", str(own.port))
 say(dist.TCPStore(host, int(shared.get("port"))).get("greeting"))
 dist.barrier()
+dist.destroy_process_group()

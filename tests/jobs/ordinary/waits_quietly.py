@@ -30,3 +30,4 @@ if RANK == 0:
         fcntl.flock(wanted, fcntl.LOCK_EX)
 dist.barrier()
 say("done")
+dist.destroy_process_group()
