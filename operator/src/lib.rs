@@ -113,6 +113,8 @@ pub enum Error {
 /// Runs until it fails, or until `stop`.
 pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), Error> {
     rankwarden_transport::use_ring();
+    // The redactor's patterns are compiled on first use, which would hold up the watch on nodes.
+    quoting::quote("");
     let client = kube::Client::try_default().await.map_err(|error| Error::Client(error.into()))?;
     let sink = Sink::open(&config.settings.evidence, &config.volume, &config.pod);
     let (config, sink) =

@@ -63,6 +63,15 @@ def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_
     wait_for(lambda: not job.get() and not job.pods())
 
 
+def test_torchrun_in_a_shell_command_trains_once():
+    resource = with_python(demo("shell", replicas=1, ranksPerPod=2))
+    torchrun = "torchrun --standalone --nproc-per-node=2 --no-python /bin/sh -c 'echo $RANK'"
+    trainer(resource)["command"] = ["/bin/sh", "-c", f"cd /tmp && {torchrun}"]
+    job = Job.of(resource, "privileged")
+    job.until("Succeeded", 1)
+    assert sorted(re.findall(r"^\d$", job.log("shell-0"), re.M)) == ["0", "1"]
+
+
 def test_a_rank_that_cannot_be_killed_and_a_dead_launcher_each_lose_their_pod():
     job = Job.of(demo("stuck", *FOREVER, recovery={"stopTimeout": "2s", "backoff": "1ms"}))
     job.until("Running", 1)

@@ -172,7 +172,7 @@ def test_incidents_are_counted_and_posted_from_the_first_and_across_leaders(stag
         stage.start(2, env={"RANKWARDEN_INCIDENT_WEBHOOK": url})
         old, new = free_port(), free_port()
         lead_with_metrics(stage, old)
-        job = stage.job(recovery={"backoff": "1ms"})
+        job = stage.job(recovery={"backoff": "1ms", "maxRestarts": 2})
         job.until("Running", 1)
         stage.fail(job, 1, exited(1, message="KeyError: <!channel>"))
         job.until("Running", 2)

@@ -88,7 +88,7 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
     {
         next.displace(&error.slots, sites, now);
         let slots = rank_ranges(&error.slots);
-        incident.decision += &format!(" Moving slots {slots}, as the error may be their node's.");
+        incident.decision += &format!(" The error may be a node's, so these slots move: {slots}.");
     } else if action == Action::Restart && node.is_some() && node == history.last_node {
         next.displace(&slots(), sites, now);
         incident.decision += &format!(" Moving off {}, where the last fault was too.", nodes[0]);
