@@ -8,7 +8,8 @@ import sys
 import time
 
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{28028 + rank}")
+ras_port = int(os.environ.get("RAS_PORT", 28028)) + rank
+os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{ras_port}")
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
