@@ -42,6 +42,7 @@ class _Store:
     def __init__(self, port: int) -> None:
         self._port = port
         self._has_server = False
+        self._is_connecting = False
         # How often a rank has joined a job of some size, by the name of the file that keeps that.
         self._joins: dict[str, int] = {}
         self._joining: str | None = None
@@ -52,6 +53,32 @@ class _Store:
         self._set_default_group, self._prefixed = c10d._update_default_pg, c10d.PrefixStore
         module._create_c10d_store, c10d.rendezvous = self._connect, self._meet
         c10d._update_default_pg = self._note_joined
+        if os.environ.get("RANK") == "0":
+            self._patch_own_stores(module.TCPStore)
+
+    def _patch_own_stores(self, store: Any) -> None:
+        """A script may use the store before it joins the job, as torchrun's is there already."""
+        create = store.__init__
+
+        def __init__(it: Any, *args: Any, **kw: Any) -> None:
+            port = args[1] if len(args) > 1 else kw.get("port")
+            if port == self._port and not self._is_connecting and self._serve():
+                if len(args) > 3:
+                    args = (*args[:3], False, *args[4:])
+                else:
+                    kw["is_master"] = False
+            create(it, *args, **kw)
+
+        store.__init__ = __init__
+
+    def _serve(self) -> bool:
+        """Starts the server unless this rank has one, and returns whether it has one now."""
+        was_connecting, self._is_connecting = self._is_connecting, True
+        try:
+            self._has_server = self._has_server or _find_or_start_server(self._port)
+        finally:
+            self._is_connecting = was_connecting
+        return self._has_server
 
     def _meet(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
         shim.quietly(lambda: shim.watcher().note_timeout(kwargs["timeout"]))
@@ -78,38 +105,52 @@ class _Store:
 
     def _connect(self, host: str, port: int, rank: int, size: int, *args: Any, **kw: Any) -> Any:
         """A rank other than 0 only connects to the store, so rank 0 passes for one."""
-        earlier_server = None
         if port == self._port and rank != 0:
             shim.quietly(lambda: _knock(host, port, size))
-        elif port == self._port and size != 1:
-            if not self._has_server and self._count(f"joins-0-of-{size}"):
-                earlier_server = _hold_open(port)
-            self._has_server = self._has_server or bool(earlier_server) or _start_server(port)
-            rank = 1 if self._has_server else 0
+        elif port == self._port and (size != 1 or self._has_server):
+            rank = 1 if self._serve() else 0
+        self._is_connecting = True
         if self._has_server:
             os.environ[USE_AGENT_STORE] = "False"
         try:
             return self._create(host, port, rank, size, *args, **kw)
         finally:
+            self._is_connecting = False
             if self._has_server:
                 # A script's own TCPStore on that port then becomes a client, as under torchrun.
                 os.environ[USE_AGENT_STORE] = "True"
-            if earlier_server:
-                earlier_server.close()
 
 
 def _in_folder(name: str) -> str:
     return os.path.join(os.environ[shim.RANK_DIR], name)
 
 
-def _hold_open(port: int) -> Any:
-    """A connection to the server of an earlier program, which stays for as long as that does."""
+def _find_or_start_server(port: int) -> bool:
+    """A rank can have several processes. A file tells their server from a stranger on that port."""
+    import fcntl
+
+    try:
+        with open(_in_folder("store"), "ab", buffering=0) as started:
+            fcntl.lockf(started, fcntl.LOCK_EX)
+            if os.fstat(started.fileno()).st_size and _hold_open(port):
+                return True
+            if not _start_server(port):
+                return False
+            shim.quietly(lambda: started.write(b"."))
+            return True
+    except OSError:  # the folder has been removed
+        return _start_server(port)
+
+
+def _hold_open(port: int) -> bool:
+    """Connects to a running server, which then stays for as long as this process lives."""
     import socket
 
     try:
-        return socket.create_connection(("localhost", port))
+        socket.create_connection(("localhost", port)).detach()
+        return True
     except OSError:
-        return None
+        return False
 
 
 def _start_server(port: int) -> bool:

@@ -30,6 +30,8 @@ pub struct Guest {
     presence: Option<JoinHandle<()>>,
     /// Since when the machine at node 0's address has had another key.
     stranger_since: Option<Duration>,
+    /// Whether it has had one at any time since node 0 last answered.
+    has_met_stranger: bool,
     patience: Duration,
     busy_timeout: Duration,
     has_given_up: bool,
@@ -64,6 +66,7 @@ impl Guest {
             seen_at: Duration::ZERO,
             presence: None,
             stranger_since: None,
+            has_met_stranger: false,
             patience: rendezvous.join_timeout,
             busy_timeout,
             has_given_up: false,
@@ -74,6 +77,8 @@ impl Guest {
     pub async fn exchange(&mut self, report: Report) -> Result<Directive, ClientError> {
         let error = match self.client.exchange(&report).await {
             Ok(directive) => return Ok(self.take(directive)),
+            // The URL has the certificate's name, which is no host's.
+            Err(ClientError::Http(error)) => ClientError::Http(error.without_url()),
             Err(error) => error,
         };
         let Some(why) = self.reason_to_give_up(&error, &report) else { return Err(error) };
@@ -93,16 +98,19 @@ impl Guest {
         }
         self.stranger_since = error.is_untrusted().then(|| self.stranger_since.unwrap_or(now));
         let is_late = now - self.seen_at >= self.patience;
-        match self.stranger_since {
-            _ if self.is_training(report) => None,
-            Some(since) if is_late || now - since >= STRANGER_PATIENCE => Some(format!(
+        self.has_met_stranger |= error.is_untrusted();
+        let stranger_stays = self.stranger_since.is_some_and(|it| now - it >= STRANGER_PATIENCE);
+        if self.is_training(report) {
+            None
+        } else if stranger_stays || is_late && self.has_met_stranger {
+            Some(format!(
                 "node 0 at {host} has another key: it belongs to another user or job, or has \
                  another --rdzv-id. {}",
                 key::ADVICE
-            )),
-            _ => is_late.then(|| {
-                format!("node 0 at {host} has not answered for {}", format_duration(self.patience))
-            }),
+            ))
+        } else {
+            let time = format_duration(self.patience);
+            is_late.then(|| format!("node 0 at {host} has not answered for {time}"))
         }
     }
 
@@ -112,6 +120,7 @@ impl Guest {
 
     fn take(&mut self, mut directive: Directive) -> Directive {
         (self.seen_at, self.patience, self.stranger_since) = (self.clock.read(), LOST_AFTER, None);
+        self.has_met_stranger = false;
         if !self.is_connected() {
             let client = self.client.clone();
             self.presence = Some(tokio::spawn(async move { client.stay_present().await }));

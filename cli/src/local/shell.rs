@@ -105,7 +105,12 @@ impl Shell {
             tracing::error!("giving up: {}", loss.detail);
         } else if awake - self.phase_since > self.join_timeout && !missing.is_empty() {
             let (nodes, time) = (rank_ranges(&missing), format_duration(self.join_timeout));
-            tracing::error!("giving up: nodes {nodes} have not come in {time}. {}", key::ADVICE);
+            let noun = if missing.len() == 1 { "node" } else { "nodes" };
+            tracing::error!(
+                "giving up: {noun} {nodes} did not join in {time}. A machine that was refused \
+                 says why in its own output. {}",
+                key::ADVICE
+            );
         } else {
             return None;
         }

@@ -49,7 +49,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         !(args.module && args.no_python),
         "a module needs Python, so -m cannot go with --no-python"
     );
-    let command = match args.no_python || is_command && !args.module {
+    // torchrun takes `--` before a script too.
+    let first = Path::new(&args.program[0]);
+    let is_script = first.extension() == Some("py".as_ref()) && find(first).is_none();
+    let command = match args.no_python || is_command && !args.module && !is_script {
         true => checked(args.program.clone())?,
         false => with_python(args.program.clone(), args.module)?,
     };

@@ -34,9 +34,9 @@ pub struct Nodes {
         default_value = "127.0.0.1"
     )]
     master_addr: String,
-    /// The port on which node 0 coordinates.
-    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT", default_value_t = STATIC_PORT)]
-    master_port: u16,
+    /// The port on which node 0 coordinates [default: 29500].
+    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT")]
+    master_port: Option<u16>,
     /// Stands for the last two.
     #[arg(
         long,
@@ -80,14 +80,16 @@ impl Nodes {
         self.standalone || self.nnodes == 1
     }
 
-    /// The ranks' `TORCHELASTIC_RUN_ID`. As under torchrun, a job on one machine gets a new one.
+    /// The ranks' `TORCHELASTIC_RUN_ID`. As under torchrun, a job on one machine gets a new one,
+    /// unless it was given a port.
     pub fn run_id(&self) -> String {
         let given = self.rdzv_id.clone().filter(|_| !self.standalone);
         let random = || {
             let id = format!("{:032x}", fastrand::u128(..));
             [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-")
         };
-        let is_unnamed = self.standalone || self.is_alone() && self.rdzv_endpoint.is_empty();
+        let has_address = !self.rdzv_endpoint.is_empty() || self.master_port.is_some();
+        let is_unnamed = self.standalone || self.is_alone() && !has_address;
         let default = || if is_unnamed { random() } else { "none".into() };
         given.or_else(|| std::env::var(RUN_ID).ok()).unwrap_or_else(default)
     }
@@ -103,10 +105,11 @@ impl Nodes {
             return Ok(None);
         }
         let is_static = self.rdzv_backend == "static";
+        let static_port = self.master_port.unwrap_or(STATIC_PORT);
         let (host, port) = match self.rdzv_endpoint.trim() {
-            "" if is_static => (self.master_addr.as_str(), self.master_port),
+            "" if is_static => (self.master_addr.as_str(), static_port),
             "" => bail!("--rdzv-backend c10d needs --rdzv-endpoint"),
-            text => endpoint(text, if is_static { self.master_port } else { C10D_PORT })?,
+            text => endpoint(text, if is_static { static_port } else { C10D_PORT })?,
         };
         ensure!(port != 0, "several machines need a port that they all know, and not 0");
         let (rank, nodes) = (self.node_rank, self.nnodes);

@@ -23,6 +23,11 @@ fn parse(text: &str) -> anyhow::Result<Recovery> {
     let document: Value = serde_yaml::from_str(text)?;
     let spec = document.get("spec").unwrap_or(&document);
     let block = spec.get("recovery").unwrap_or(spec);
+    if spec.get("watch").is_some() {
+        tracing::warn!(
+            "--policy reads only `recovery`; for `watch`, pass --stall-timeout and --busy-timeout"
+        );
+    }
     ensure!(block.is_mapping(), "it must hold fields such as maxRestarts and rules");
     let mut unknown = Vec::new();
     // Only a parser of text says in which field a value is wrong.

@@ -144,7 +144,8 @@ impl Policy {
             (None, Action::Restart) if is_repeat => {
                 return fail(
                     Reason::RepeatedError,
-                    "the last attempt met the same error at the same place, and this one got no further",
+                    "the last attempt met the same error at the same place, and this one got no further; \
+                     a recovery rule with the action restart overrides that",
                 );
             }
             _ => {}

@@ -8,6 +8,8 @@ use crate::logs::{Rules, is_exception};
 
 /// An error that is followed by more lines than this, stacks aside, is not why the rank ended.
 const RECENT_LINES: usize = 30;
+/// The same for an error that was only logged.
+const LAST_LINES: usize = 5;
 const MAX_MESSAGE: usize = 300;
 const MAX_FRAMES: usize = 64;
 const WATCHDOG_FAILED: &str = "watchdog thread terminated with exception: ";
@@ -22,13 +24,15 @@ pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
 }
 
 /// Libraries name their own errors, so this goes by words. In doubt an error counts as one of I/O,
-/// which only lets the job use the restarts that it was given.
+/// which only lets the job use the restarts that it was given. So does that of a child process, which
+/// mostly copies data, and that of a parser whose file may have been cut short.
 pub(crate) fn is_io_error(text: &str) -> bool {
     const WORDS: &str = "errno|os error|oserror|ioerror|eoferror|i/o|input/output|no space|quota|\
         no such file|file handle|failed writing|failed reading|iostream|unexpected pos|broken pipe|\
         connect|network|socket|timeout|timed out|http|url|ssl|dns|rpc|unavailable|unreachable|\
         throttl|rate limit|ratelimit|too many requests|boto|clienterror|servererror|commerror|\
-        incompleteread|checkpointexception";
+        incompleteread|checkpointexception|calledprocesserror|subprocesserror|dataloader worker (|\
+        jsondecodeerror|unpicklingerror|truncated";
     let text = text.to_ascii_lowercase();
     WORDS.split('|').any(|word| text.contains(word))
 }
@@ -48,7 +52,11 @@ pub fn last_error(output: &str) -> Option<Failure> {
     let logged = || recent.iter().rposition(|line| line.contains(WATCHDOG_FAILED));
     let is_raised = |at: usize| is_error(lines[at]) || ends_traceback(&lines[..at], lines[at]);
     let raised = || (first_recent..lines.len()).rposition(is_raised);
-    let mut start = first_recent + abort.or_else(logged).or_else(raised)?;
+    // A program may catch the error that shows it to be a victim, log it in its own words and exit.
+    let is_symptom = |line: &&str| failure(line, Vec::new()).symptom.is_some();
+    let caught =
+        || recent.iter().rposition(is_symptom).filter(|at| at + LAST_LINES >= recent.len());
+    let mut start = first_recent + abort.or_else(logged).or_else(raised).or_else(caught)?;
     let (mut text, frames) = (lines[start..].join("\n"), traceback(&lines[..start]));
     // A program may have wrapped the error that shows it to be a victim.
     while let Some(cause) = lines[..start].iter().rposition(|line| is_error(line))
@@ -129,6 +137,11 @@ mod tests {
                 "step 4\nTraceback:\n  File \"t.py\"\n[rank2]: ValueError: bad batch\n",
                 "ValueError: bad batch",
                 None,
+            ),
+            (
+                "ERROR:root:failed: RuntimeError('[gloo] Connection closed by peer')\nbye",
+                "ERROR:root:failed: RuntimeError('[gloo] Connection closed by peer')",
+                Some(Symptom::LostPeer),
             ),
             (
                 "ConnectionResetError: Connection reset by peer",

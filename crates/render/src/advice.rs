@@ -99,7 +99,11 @@ fn for_action(verdict: &Verdict) -> Option<String> {
             "Keep jobs off {} until it passes a test, and restart elsewhere.",
             node.as_deref().unwrap_or("the faulty node")
         ),
-        Action::Fail => "Fix this before restarting: the job would fail the same way.".into(),
+        Action::Fail if verdict.cause.action() == Action::Fail => {
+            "Fix this before restarting: the job would fail the same way.".into()
+        }
+        // It may only have had no restart left.
+        Action::Fail => "If the job has failed this way before, fix that before restarting.".into(),
         Action::Hold | Action::None => return None,
     })
 }

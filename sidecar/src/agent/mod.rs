@@ -99,7 +99,8 @@ pub async fn run<E: Error>(
         due_at = began + agent.config.interval.max(rest.min(LONGEST_REST));
         match exchange(report).await {
             Ok(mut directive) => {
-                if std::mem::take(&mut failures) > 0 {
+                let is_over = matches!(directive.order, Order::Exit { .. });
+                if std::mem::take(&mut failures) > 0 && !is_over {
                     tracing::info!("reports get through again");
                 }
                 if let Some(save) = directive.save.take() {

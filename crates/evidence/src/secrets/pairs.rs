@@ -80,8 +80,9 @@ fn link(before: &str, name: &str, after: &str) -> Option<(Link, usize)> {
     // As in `setdefault('name', 'value')`, or a list of headers.
     let is_first = ["('", "(\"", "(b'"].iter().any(|it| before.ends_with(it));
     let is_pair = is_first && pattern!(r#"^['"], *b?['"][^'"]*['"]\)"#).is_match(after);
-    // Megatron lists its arguments with rows of dots.
-    let loose = pattern!(r"^(?: *(?:==|=>|:=) *| += *|= +| *:[ \t]+| \.{3,} +)");
+    // Megatron lists its arguments with rows of dots, and others in a table.
+    let loose =
+        pattern!(r"^(?: *(?:==|=>|:=) *| += *|= +| *:[ \t]+| \.{3,} +| +(?:\||\xE2\x94\x82) +)");
     match (length(firm), length(loose), after) {
         (Some(length), ..) => Some((Link::Firm, length)),
         (_, Some(length), _) => Some((Link::Loose, length)),

@@ -140,6 +140,7 @@ fn names_in_settings_reprs_and_headers() {
         "db:\n  password: «correct horse»\n  host: db\n[rank0]: api_key: «x»",
         "client_secret: |\n  «one\n  two»\nhost: db",
         "aws_secret_access_key = «x/y»\npassword = «swordfish»",
+        "| api_key | «S34fq9Zk1» |\n│ hub_token │ «a8Hs7dK2m» │\n| eos_token | </s> |",
         "  wandb_api_key ........ «x»\n  lr ........ 1",
         "os.environ['HF_TOKEN'] = '«x»'; os.environ.setdefault(\"API_KEY\", \"«y»\")",
         "def f(api_key: str = '«x»'): wandb.login(key=\"«§»\")",
