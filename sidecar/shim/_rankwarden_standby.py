@@ -17,17 +17,17 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, Iterator
+    from typing import Any, Callable, Iterator
 
 # With these, an import could join the attempt that still runs.
 RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT")
 
 
-def take_part(role: str) -> None:
+def take_part(role: str, when_warm: Callable[[], None]) -> None:
     """`role` is `LINE:PACKAGES:JOURNAL`, where only a standby has a line to the launcher."""
     line, packages, journal = role.split(":", 2)
     if line:
-        _stand_by(int(line), journal)
+        _stand_by(int(line), journal, when_warm)
     else:
         os.close(os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
     finders: list[Any] = sys.meta_path
@@ -78,7 +78,7 @@ class _Recorder:
             journal.write(marshal.dumps((name, changes, path)))
 
 
-def _stand_by(line: int, journal: str) -> None:
+def _stand_by(line: int, journal: str, when_warm: Callable[[], None]) -> None:
     """Returns once released."""
     import importlib
     import json
@@ -92,6 +92,8 @@ def _stand_by(line: int, journal: str) -> None:
     with open(line, "rb", buffering=0) as orders, open(journal, "rb") as imports:
         while (order := json.loads(orders.readline())) == "Warm":
             trouble = _warm(_entries(imports), line)
+            if not trouble:
+                when_warm()
             try:  # noqa: SIM105
                 os.write(line, json.dumps(trouble).encode() + b"\n")
             except OSError:  # it has been released meanwhile

@@ -29,6 +29,8 @@ MAX_KNOCKING_RANKS = 128
 # Above this, a connection to a closed port of one's own machine can meet itself.
 FIRST_EPHEMERAL_PORT = 32768
 
+_prepared: list[Any] = []
+
 
 def install() -> None:
     """Call once MASTER_PORT is set. A store on any other port is the script's own business."""
@@ -153,31 +155,44 @@ def _hold_open(port: int) -> bool:
         return False
 
 
+def prepare() -> None:
+    """A standby of rank 0 forks the server ahead of time, which saves a restart some 40 ms."""
+    if os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE") != "1":
+        if shim.C10D in sys.modules and not _prepared:
+            _prepared.append(_fork_server())
+
+
 def _start_server(port: int) -> bool:
     """Whether it runs. If not, rank 0 serves the store itself, as it would without us."""
-    import socket
-    import warnings
-
     try:
-        ours, theirs = socket.socketpair()
-        theirs.setblocking(True)
-        with theirs, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about forking with threads
-            if (child := os.fork()) == 0:
-                _become_server(port, theirs.fileno())
-        shim.quietly(lambda: os.waitpid(child, 0))
-        with ours:
-            ours.settimeout(START_SECONDS)
-            if not ours.recv(1):
+        with _prepared.pop() if _prepared else _fork_server() as line:
+            line.settimeout(START_SECONDS)
+            line.sendall(f"{port} {os.environ.get('USE_LIBUV') != '0'}".encode())
+            if not line.recv(1):
                 return False
             # This end stays open for as long as rank 0 lives.
-            ours.detach()
+            line.detach()
         return True
     except OSError:
         return False
 
 
-def _become_server(port: int, line: int) -> NoReturn:
+def _fork_server() -> Any:
+    """Returns the socket on which it waits to be told its port."""
+    import socket
+    import warnings
+
+    ours, theirs = socket.socketpair()
+    theirs.setblocking(True)
+    with theirs, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about forking with threads
+        if (child := os.fork()) == 0:
+            _become_server(theirs.fileno())
+    shim.quietly(lambda: os.waitpid(child, 0))
+    return ours
+
+
+def _become_server(line: int) -> NoReturn:
     """Runs in a copy of rank 0, and must keep nothing of it: no file, handler or finaliser."""
     import gc
     import signal
@@ -200,16 +215,16 @@ def _become_server(port: int, line: int) -> NoReturn:
         with open("/proc/self/statm") as sizes:
             _, resident, shared = map(int, sizes.read().split()[:3])
         if (resident - shared) * os.sysconf("SC_PAGE_SIZE") > MAX_FORKED_BYTES:
-            del os.environ[shim.RANK_DIR]
+            os.environ.pop(shim.RANK_DIR, None)
             paths = [os.path.dirname(__file__), *sys.path]
-            code = f"import sys; sys.path[:] = {paths!r}; import {__name__} as it; it.serve({port})"
+            code = f"import sys; sys.path[:] = {paths!r}; import {__name__} as it; it.serve()"
             os.execv(sys.executable, [sys.executable, "-c", code])
-        serve(port)
+        serve()
     finally:
         os._exit(0)
 
 
-def serve(port: int) -> NoReturn:
+def serve() -> NoReturn:
     """Standard input is a socket to rank 0."""
     import socket
     import time
@@ -219,7 +234,9 @@ def serve(port: int) -> NoReturn:
     # A default timeout would make the copies of the server's sockets non-blocking.
     socket.setdefaulttimeout(None)
     shim.name_thread("rankwarden-store")
-    options = {"use_libuv": False} if os.environ.get("USE_LIBUV") == "0" else {}
+    if not (order := os.read(0, 64).split()):
+        os._exit(0)
+    port, options = int(order[0]), {"use_libuv": False} if order[1] == b"False" else {}
     _store = TCPStore("localhost", port, is_master=True, wait_for_workers=False, **options)
     os.write(0, b"1")
     os.read(0, 1)

@@ -55,8 +55,11 @@ def _start() -> None:
 
 
 def _take_part_in_standby(role: str) -> None:
+    def prepare_store() -> None:
+        sys.modules["_rankwarden_shim"].quietly(lambda: sys.modules["_rankwarden_store"].prepare())
+
     try:
-        sys.modules["_rankwarden_standby"].take_part(role)
+        sys.modules["_rankwarden_standby"].take_part(role, prepare_store)
     except BaseException:
         # Python would go on to the program, which a standby must not run before its release.
         if not role.startswith(":"):
