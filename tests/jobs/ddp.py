@@ -3,6 +3,7 @@
     ddp.py BACKEND FAULT RANK
 
 On NCCL all ranks share the first GPU. The file `fault` gets the time at which the fault fired.
+With SHORT it has fewer steps. Under NVIDIA's ft_launcher it sends a heartbeat after each step.
 """
 
 import ctypes
@@ -14,17 +15,24 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
+import one_gpu
+
 backend, fault, culprit = sys.argv[1], sys.argv[2], int(sys.argv[3])
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 if backend == "nccl":
-    ras_port = int(os.environ.get("RAS_PORT", 28028)) + rank
-    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{ras_port}")
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    one_gpu.share()
+monitor = None
+if "FT_RANK_MONITOR_IPC_SOCKET" in os.environ:
+    from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
+    monitor = RankMonitorClient()
+    monitor.init_workload_monitoring()
 
-STEPS, FAULT_STEP = int(os.environ.get("STEPS", 20)), 13
+STEPS, FAULT_STEP, SAVE_EVERY = (6, 5, 3) if "SHORT" in os.environ else (20, 13, 5)
+STEPS = int(os.environ.get("STEPS", STEPS))
 device = torch.device("cuda:0" if backend == "nccl" else "cpu")
 first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 600)))
@@ -95,8 +103,12 @@ for step, batch in enumerate(loader, done + 1):
 
     batch = batch.to(device)
     optimizer.zero_grad()
-    torch.nn.functional.mse_loss(model(batch), batch.sin().sum(1, keepdim=True)).backward()
+    loss = torch.nn.functional.mse_loss(model(batch), batch.sin().sum(1, keepdim=True))
+    loss.backward()
     optimizer.step()
+    if fires("sticks-in-item"):
+        torch.cuda._sleep(1 << 42)
+    loss.item()
 
     # On NCCL nothing here waits for the GPU, so the hosts run ahead through all the rounds.
     metric = torch.ones(1024, device=device)
@@ -119,7 +131,9 @@ for step, batch in enumerate(loader, done + 1):
         dist.all_reduce(torch.ones(1 << (20 if fires("mismatch") else 22), device=device))
     assert metric[0].item() == ranks**3
 
-    if step % 5 == 0 and rank == 0:
+    if monitor:
+        monitor.send_heartbeat()
+    if step % SAVE_EVERY == 0 and rank == 0:
         torch.save((step, net.state_dict()), "checkpoint.new")
         os.replace("checkpoint.new", "checkpoint")
 

@@ -7,10 +7,10 @@ import os
 import sys
 import time
 
+import one_gpu
+
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-ras_port = int(os.environ.get("RAS_PORT", 28028)) + rank
-os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{ras_port}")
-os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+one_gpu.share()
 
 
 def pytorch():
@@ -76,7 +76,7 @@ def jax():
 
 
 steps = {"fsdp": fsdp, "graph": graph, "ring": ring, "jax": jax}[sys.argv[1]]()
-for step in range(1, 13):
+for step in range(1, 9):
     if (step, rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (7, 2, "0"):
         with open("fault", "w") as file:
             file.write(str(time.time()))

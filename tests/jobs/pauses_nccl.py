@@ -1,28 +1,33 @@
-"""Two ranks on NCCL that pause, hang or leave in the first attempt, as the argument names."""
+"""Two ranks on NCCL that pause, hang or leave in the first attempt, as the argument names.
+
+The file `fault` gets the time at which rank 1 began to.
+"""
 
 import os
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
+import one_gpu
+
+PAUSE = 15
+# Of an H100 at its highest clock. A slower GPU takes longer over a kernel.
+CYCLES_A_SECOND = 2 * 10**9
 rank = int(os.environ["RANK"])
-ras_port = int(os.environ.get("RAS_PORT", 28028)) + rank
-os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR=f"localhost:{ras_port}")
-os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-
-PAUSE = 20
+one_gpu.share()
 # CUDA is in use before the store's process is forked.
 loss = torch.ones(1, device="cuda")
 
 
-def train():
-    for _ in range(20):
+def train(steps):
+    for _ in range(steps):
         dist.all_reduce(loss.fill_(1))
         loss.item()
 
@@ -37,12 +42,52 @@ def hangs():
         time.sleep(999)
 
 
+def spins():
+    while rank == 1:
+        pass
+
+
 def evaluates():
     """Nearly all of its time goes by in `item`, as that of a rank with a stuck GPU does."""
     end = time.monotonic() + PAUSE
     while rank == 1 and time.monotonic() < end:
         torch.cuda._sleep(1 << 27)
         loss.item()
+
+
+def runs_a_long_kernel():
+    if rank == 1:
+        torch.cuda._sleep(PAUSE * CYCLES_A_SECOND)
+        loss.item()
+
+
+def captures_graphs():
+    """In the default mode, an unsafe CUDA call from any thread spoils a capture."""
+    if rank != 1:
+        return
+    total = torch.zeros(1, device="cuda").add_(1)
+
+    def capture(seconds):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            total.add_(1)
+            time.sleep(seconds)
+            total.add_(2)
+        total.zero_()
+        graph.replay()
+        assert total.item() == 3
+
+    def capture_often():
+        end = time.monotonic() + PAUSE / 2
+        while time.monotonic() < end:
+            capture(0.02)
+
+    # The GPU is probed while the main thread stays in one call. First that is within one capture,
+    # and then while many begin and end.
+    capture(PAUSE / 2)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(capture_often).result()
+    Path("result").touch()
 
 
 def waits_for_a_stuck_gpu():
@@ -85,8 +130,10 @@ def outlives_rank_0():
 
 
 dist.init_process_group("nccl", timeout=timedelta(seconds=int(os.environ["COLLECTIVE_TIMEOUT"])))
-train()
+train(20)
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if rank == 1:
+        Path("fault").write_text(str(time.time()))
     globals()[sys.argv[1]]()
-train()
+train(2)
 dist.destroy_process_group()
