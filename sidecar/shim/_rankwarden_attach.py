@@ -16,6 +16,7 @@ import sys
 
 import _rankwarden_ending as ending
 import _rankwarden_shim as shim
+from _rankwarden_errors import describe, uncaught_exception
 from _rankwarden_shim import quietly
 
 TYPE_CHECKING = False
@@ -125,7 +126,7 @@ def _watch_children(processes: Any) -> None:
 
     def note(error: Exception) -> None:
         if _own is not None and _own.entry["pid"] == os.getpid():
-            shim.watcher().last_words = shim.describe(error)
+            shim.watcher().last_words = describe(error)
 
     def run_and_tell(process: Any) -> Any:
         try:
@@ -209,7 +210,7 @@ def _follow_end() -> None:
             if not code:
                 watcher.last_words = None
             elif isinstance(error, Exception):
-                watcher.last_words = shim.describe(error)
+                watcher.last_words = describe(error)
             _record(exit={"code": code})
 
     def exit(status: Any = None, /) -> NoReturn:
@@ -222,7 +223,7 @@ def _follow_end() -> None:
         leave_at_once(status)
 
     def note_end() -> None:
-        if shim.uncaught_exception() is not None:
+        if uncaught_exception() is not None:
             _record(exit={"code": 1})
         elif watcher.has_ended_well:
             _record(exit={"code": 0})

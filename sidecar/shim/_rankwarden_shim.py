@@ -1,12 +1,14 @@
-"""Shows the agent what no health page can: PyTorch's Gloo groups, timeouts and exceptions.
+"""Shows the agent what no health page can: PyTorch's groups, timeouts and exceptions, and the GPU.
 
-Once PyTorch has made a process group, it keeps two files in the rank's folder:
+Once PyTorch has made a process group, it keeps these files in the rank's folder:
 
-- `PID.python`: the groups and their timeouts, a count of collectives, the exception and how far the
-  process has come in leaving. Its modification time is a heartbeat, which stops while another
-  thread holds the GIL.
-- `PID.flight`: Gloo's flight recorder. A dump holds the GIL for tens of milliseconds, so one is
-  taken only when no Gloo collective has begun or ended for some seconds, and at exit.
+- `PID.python`: the groups and their timeouts, a count of collectives, the state of the GPU, the
+  exception and how far the process has come in leaving. Its modification time is a heartbeat, which
+  stops while another thread holds the GIL.
+- `PID.gloo.flight`, `PID.nccl.flight`: a flight recorder in a pause. NCCL's is read only where the
+  plugin keeps no page.
+- When the agent makes the file `dump-request`: each recorder with its stacks, as a pickle. NCCL's gets
+  the name that the request holds, and Gloo's that name after `gloo_`.
 
 Nothing here may raise into the job. It runs on Python 3.8 and later, and imports little until
 PyTorch is in use, because every Python process that a rank starts runs it too.
@@ -19,9 +21,13 @@ import sys
 from time import sleep
 
 import _rankwarden_ending as ending
+import _rankwarden_errors as errors
+import _rankwarden_exchanges as exchanges
+import _rankwarden_gpu as gpu
 import _rankwarden_marks as marks
+import _rankwarden_recorder as recorder
 from _rankwarden_probe import MainThreadProbe
-from _rankwarden_timeouts import Timeouts
+from _rankwarden_timeouts import Timeouts, backends_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,12 +40,10 @@ VERSION = 1
 C10D = "torch.distributed.distributed_c10d"
 RANK_DIR = "RANKWARDEN_RANK_DIR"
 TICK_SECONDS = 0.25
-TICKS_BEFORE_DUMP = 12
 TICKS_BEFORE_STUCK = 6
 TICKS_BETWEEN_CHECKS = 4
-MAX_FRAMES = 64
-MAX_CAUSES = 8
-MAX_ERROR_CHARACTERS = 8192
+DUMP_REQUEST = "dump-request"
+SERVERS = ("vllm", "sglang", "tensorrt_llm")
 
 _watchers: dict[int, _Watcher] = {}
 
@@ -57,9 +61,16 @@ def watch_process() -> None:
     after_import("pdb", marks.watch_pdb)
     for debugger in marks.DEBUGGERS:
         after_import(debugger, lambda _: marks.note_debugger(True))
+    # Kernel events add a host callback to each NCCL launch in a CUDA graph, which servers rely on.
+    for server in SERVERS:
+        after_import(server, _prefer_light_level)
     # Exit handlers run last to first.
     atexit.register(quietly, lambda: _watchers[os.getpid()].note_handlers_done())
     atexit.register(quietly, marks.note_writes)
+
+
+def _prefer_light_level(_: Any) -> None:
+    os.environ.setdefault("RANKWARDEN_WATCH_LEVEL", "light")
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:
@@ -106,12 +117,9 @@ def watch_groups(c10d: Any) -> None:
 
     register, destroy = c10d._register_process_group, c10d.destroy_process_group
 
-    def add(name: str, group: Any) -> None:
-        watcher().add(name, group, c10d._world.pg_backend_config.get(group, ""))
-
     def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
         result = register(name, group, *args, **kwargs)
-        quietly(lambda: add(name, group))
+        quietly(lambda: watcher().add(name, group))
         return result
 
     def note_destroying(caller: Any, group: Any = None) -> None:
@@ -137,6 +145,13 @@ def watch_groups(c10d: Any) -> None:
         "_add_ephemeral_timeout_for_all_pgs",
         lambda timeout: watcher().timeouts.extend(timeout),
     )
+    # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.
+    if recorder.torch_is_before(2, 6):
+        _before(
+            c10d,
+            "_coalescing_manager",
+            lambda group=None, *_, **__: watcher().distrust(group or c10d.GroupMember.WORLD),
+        )
 
 
 def _before(module: Any, name: str, action: Callable[..., None]) -> None:
@@ -165,15 +180,19 @@ class _Watcher:
         import atexit
         import threading
 
+        quietly(recorder.switch_on)
         self._pid = os.getpid()
         self._stem = os.path.join(folder, str(self._pid))
-        self._groups: dict[str, dict[str, Any]] = {}
+        self._folder = folder
+        # By their kind: gloo or nccl.
+        self._recorders: dict[str, recorder.Recorder] = {}
+        self._has_page = False
         self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid}
-        self._state.update(changes=0, dumped=False)
         self.timeouts = Timeouts()
         self._probe: MainThreadProbe | None = None
-        self._worlds = 0
-        self._status = b""
+        self._gpu_probe: gpu.GpuProbe | None = None
+        self._is_destroying = False
+        self._saved = b""
         self.has_ended_well = False
         # The error that the program was handling when it chose to exit, where that is looked for.
         self.last_words: dict[str, Any] | None = None
@@ -193,35 +212,31 @@ class _Watcher:
 
         threading._shutdown = note_end_and_wait  # type: ignore[attr-defined]
 
-    def add(self, name: str, group: Any, backends: str) -> None:
+    def add(self, name: str, group: Any) -> None:
         import threading
 
-        import torch
-
-        recorder = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
-        # Some versions register a group before they note its backends.
-        is_gloo = "gloo" in backends if backends else _has_gloo(group)
-        description = getattr(group, "group_desc", "")
         with self._lock:
-            if description == "default_pg":
+            if getattr(group, "group_desc", "") == "default_pg":
                 self._begin_world()
-            if recorder and is_gloo and _recorder_is_on():
-                self._dump: Callable[..., bytes] = recorder
-                # A name that comes back belongs to a new group, whose numbers start again, while
-                # the ring still holds the old one's. The two cannot be told apart.
-                self._groups[name] = {
-                    "name": name,
-                    "description": description,
-                    "size": group.size(),
-                    "rank": group.rank(),
-                    "reused": name in self._groups,
-                }
+            quietly(lambda: self._add_to_recorders(name, group))
             quietly(lambda: self.timeouts.add(group))
             self._state.update(self.timeouts.read(), thread=threading.get_native_id())
             quietly(self._save)
         if self._thread.ident is None:
             quietly(marks.count_writes_from_now)
             self._thread.start()
+
+    def _add_to_recorders(self, name: str, group: Any) -> None:
+        import torch
+
+        found = (recorder.find(backend) for backend in backends_of(group))
+        for kind, dumps in {it[0]: it[1:] for it in found if it}.items():
+            self._recorders.setdefault(kind, recorder.Recorder(*dumps)).add(name, group)
+            if kind == "gloo":
+                exchanges.install(torch._C._distributed_c10d.ProcessGroup)
+
+    def distrust(self, group: Any) -> None:
+        self._recorders["nccl"].groups[group.group_name]["is_unreliable"] = True
 
     def note_timeout(self, timeout: timedelta) -> None:
         with self._lock:
@@ -230,22 +245,22 @@ class _Watcher:
             self._save()
 
     def _begin_world(self) -> None:
-        """After `destroy_process_group`, names and numbers start again, but the ring goes on."""
-        import json
-
-        self._worlds += 1
-        entries = json.loads(self._dump()).get("entries") if self._groups else None
-        if entries:
-            self._state["first_record"] = entries[-1]["record_id"] + 1
-        self._state.update(world=self._worlds, dumped=False)
-        self._groups.clear()
+        self._state["world"] = self._state.get("world", 0) + 1
+        for live in self._live_recorders().values():
+            live.begin_world()
+        exchanges.forget()
         self.timeouts.forget_groups()
-        self._status = b""
+
+    def _live_recorders(self) -> dict[str, recorder.Recorder]:
+        if "nccl" in self._recorders and not self._has_page:
+            names = os.listdir(self._folder)
+            self._has_page = any(n.startswith(f"{self._pid}-") and ".page" in n for n in names)
+        return {k: it for k, it in self._recorders.items() if k != "nccl" or not self._has_page}
 
     def _run(self) -> None:
         # The launcher does not count the work of a thread with this name as the rank's.
         name_thread("rankwarden")
-        self._ticks = self._still = self._main_still = 0
+        self._ticks = self._main_still = 0
         while True:
             # A timed wait for a lock can go by the wall clock, which may be set back.
             sleep(TICK_SECONDS)
@@ -255,56 +270,84 @@ class _Watcher:
                 quietly(self._tick)
 
     def _tick(self) -> None:
-        before = dict(self._state)
         self._ticks += 1
-        if self._groups:
-            self._still = 0 if self._poll() else self._still + 1
-            if self._still >= TICKS_BEFORE_DUMP and not self._state["dumped"]:
-                self._save_dump()
+        quietly(self._poll_recorders)
         quietly(self._probe_main_thread)
+        quietly(self._serve_dump_request)
         if self._ticks % TICKS_BETWEEN_CHECKS == 0:
             quietly(marks.note_writes)
             self._state.update(self.timeouts.read())
         try:
             os.utime(self._stem + ".python")
-        except FileNotFoundError:  # a cleaner of temporary files has removed it, and the dump
-            self._state["dumped"], before = False, {}
-        if self._state != before:
-            self._save()
+        except FileNotFoundError:  # a cleaner of temporary files has removed it, and the dumps
+            self._saved = b""
+            for each in self._recorders.values():
+                each.is_dumped = False
+        self._save()
+
+    def _poll_recorders(self, *, is_last: bool = False) -> None:
+        for kind, live in self._live_recorders().items():
+            is_due = live.poll(exchanges.total() if kind == "gloo" else 0)
+            if (is_due or is_last) and self._may_dump(kind):
+                replace(f"{self._stem}.{kind}.flight", live.dump())
+                live.is_dumped = True
+        self._state["waits_in_exchange"] = exchanges.is_waiting()
+
+    def _may_dump(self, kind: str) -> bool:
+        """A dump of NCCL's recorder queries CUDA events, which go when their group is destroyed."""
+        if kind == "nccl" and sys.modules["torch"].cuda.is_initialized():
+            gpu.relax_capture_mode()
+        return kind == "gloo" or not self._is_destroying
 
     def _probe_main_thread(self) -> None:
-        if sys.modules["torch"].cuda.is_initialized():
-            self._probe = self._probe or MainThreadProbe()
-            self._main_still = 0 if self._probe.has_run() else self._main_still + 1
-            self._state["in_one_call"] = self._main_still >= TICKS_BEFORE_STUCK
+        if not sys.modules["torch"].cuda.is_initialized():
+            return
+        self._probe = self._probe or MainThreadProbe()
+        self._main_still = 0 if self._probe.has_run() else self._main_still + 1
+        is_in_one_call = self._main_still >= TICKS_BEFORE_STUCK
+        self._state.update(in_one_call=is_in_one_call, gpu="host-runs", nccl_is_finished=None)
+        if not is_in_one_call:
+            self._stop_gpu_probe()
+            return
+        self._state["gpu"] = None
+        self._gpu_probe = self._gpu_probe or gpu.GpuProbe(lambda: name_thread("rankwarden"))
+        self._state["gpu"] = self._gpu_probe.state()
+        if self._state["gpu"] == "blocked" and "nccl" in self._recorders:
+            self._state["nccl_is_finished"] = self._recorders["nccl"].has_finished_all()
 
-    def _poll(self) -> bool:
-        """Whether a collective began or ended. Without entries, a dump takes microseconds."""
-        import json
+    def _stop_gpu_probe(self) -> None:
+        if self._gpu_probe:
+            self._gpu_probe.stop()
+            self._gpu_probe = None
 
-        status = self._dump(False, False)
-        if status == self._status:
-            return False
-        self._status = status
-        groups = json.loads(status).get("pg_status", {}).values()
-        operations = sum(max(0, int(group["last_enqueued_collective"])) for group in groups)
-        self._state.update(changes=self._state["changes"] + 1, operations=operations, dumped=False)
-        return True
-
-    def _save_dump(self) -> None:
-        replace(self._stem + ".flight", self._dump())
-        self._state["dumped"] = True
+    def _serve_dump_request(self) -> None:
+        if self._state.get("has_served_request"):
+            return
+        with open(os.path.join(self._folder, DUMP_REQUEST)) as request:
+            name = os.path.basename(request.read())
+        self._state["has_served_request"] = bool(name)
+        for kind, each in self._recorders.items():
+            if name and self._may_dump(kind):
+                file = f"gloo_{name}" if kind == "gloo" else name
+                replace(os.path.join(self._folder, file), each.as_pickle())
 
     def _save(self) -> None:
+        """Writes the state if it has changed."""
         import json
 
-        state = dict(self._state, groups=list(self._groups.values()))
-        replace(self._stem + ".python", json.dumps(state).encode())
+        recorders = {kind: _describe(kind, it) for kind, it in self._live_recorders().items()}
+        state = dict(self._state, recorders=recorders, has_recorder=bool(self._recorders))
+        data = json.dumps(state).encode()
+        if data != self._saved:
+            replace(self._stem + ".python", data)
+            self._saved = data
 
     def note_destroying(self, caller: Any) -> None:
         """`caller` is the frame that destroys all groups, or None once that call has ended."""
         error = sys.exc_info()[1]
         is_well = error is None or (isinstance(error, SystemExit) and ending.is_success(error.code))
+        with self._lock:
+            self._is_destroying = caller is not None
         if not ending.is_main_thread():
             return
         if "ended_at" in self._state:
@@ -337,8 +380,8 @@ class _Watcher:
                 self._save()
 
     def _exception(self) -> dict[str, Any] | None:
-        error = uncaught_exception()
-        return self.last_words if error is None else describe(error)
+        error = errors.uncaught_exception()
+        return self.last_words if error is None else errors.describe(error)
 
     def _exit(self) -> None:
         if os.getpid() != self._pid:
@@ -347,55 +390,18 @@ class _Watcher:
         # The thread must not be inside PyTorch when the interpreter ends.
         if self._lock.acquire(timeout=2):
             self._lock.release()
-        self._state.update(exiting=True, exception=self._exception())
-        if self._groups:
-            quietly(self._poll)
-            quietly(self._save_dump)
+        self._stop_gpu_probe()
+        self._state.update(exiting=True, exception=self._exception(), gpu=None)
+        quietly(lambda: self._poll_recorders(is_last=True))
         self._save()
 
 
-def _has_gloo(group: Any) -> bool:
-    import torch
-
-    try:
-        return "gloo" in group._get_backend(torch.device("cpu")).name()
-    except RuntimeError:
-        return False
-
-
-def _recorder_is_on() -> bool:
-    size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
-    return size is not None and int(size) > 0
-
-
-def uncaught_exception() -> BaseException | None:
-    error: BaseException | None = getattr(sys, "last_value", None)
-    # Tools such as pytest set last_value too. Only the interpreter's own reaches the top frame.
-    top = None if error is None else error.__traceback__
-    return error if top and top.tb_frame.f_back is None else None
-
-
-def describe(outermost: BaseException) -> dict[str, Any]:
-    import traceback
-
-    error: BaseException | None = outermost
-    # A program may have wrapped the error that shows it to be a victim.
-    causes: list[str] = []
-    while error is not None and len(causes) < MAX_CAUSES:
-        causes.append(f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARACTERS])
-        error = error.__cause__ or error.__context__
-    text = "\n".join(causes)
-    frames = [
-        {"file": _text(f.f_code.co_filename), "line": line or 0, "function": f.f_code.co_name}
-        for f, line in traceback.walk_tb(outermost.__traceback__)
-        if not f.f_globals.get("__name__", "").startswith("_rankwarden_")
-    ]
-    return {"text": _text(text), "frames": frames[::-1][:MAX_FRAMES]}
-
-
-def _text(text: str) -> str:
-    """Replaces the lone surrogates that undecodable file names leave, which JSON cannot carry."""
-    return text.encode(errors="replace").decode()
+def _describe(kind: str, live: recorder.Recorder) -> dict[str, Any]:
+    groups = list(live.groups.values())
+    if kind == "gloo":
+        groups = [dict(group, exchanges=exchanges.of_group(group["name"])) for group in groups]
+    counts = {name: getattr(live, name) for name in ("changes", "operations", "first_record")}
+    return dict(counts, is_dumped=live.is_dumped, groups=groups)
 
 
 def _write(path: str, data: bytes) -> None:

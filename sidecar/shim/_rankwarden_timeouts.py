@@ -31,10 +31,7 @@ class Timeouts:
         self._groups = []
 
     def add(self, group: Any) -> None:
-        for device in group._device_types:
-            backend = group._get_backend(device)
-            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
-            backend = getattr(backend, "wrapped_pg", backend)
+        for backend in backends_of(group):
             is_gloo = "gloo" in backend.name()
             place = {"size": group.size(), "rank": group.rank(), "is_gloo": is_gloo}
             place["is_catchable"] = is_gloo or _setting("BLOCKING_WAIT") not in (None, "0")
@@ -54,6 +51,12 @@ class Timeouts:
             longest = max(longest, millis)
             groups.append(dict(place, millis=SWITCHED_OFF if place["is_off"] else millis))
         return {"timeouts": groups, "longest_timeout": longest or None}
+
+
+def backends_of(group: Any) -> list[Any]:
+    backends = (group._get_backend(device) for device in group._device_types)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
 def _setting(name: str) -> str | None:

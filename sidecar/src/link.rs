@@ -74,6 +74,9 @@ pub struct RankStatus {
     pub writes: Option<Writes>,
     pub stack: Option<Vec<Frame>>,
     pub threads: Vec<ThreadStack>,
+    /// With a stack that waits for a data loader: its busy workers.
+    #[serde(default)]
+    pub workers: Vec<ThreadStack>,
     /// Why the launcher could not start it. That is not the rank's fault.
     pub start_error: Option<String>,
     /// What its GPU and its node have reported during the attempt.

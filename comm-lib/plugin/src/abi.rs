@@ -1,4 +1,4 @@
-//! The types of NCCL's profiler interface, versions 4 (NCCL 2.27) to 7 (2.31).
+//! The types of NCCL's profiler interface, versions 4 (NCCL 2.27) to 7 (2.31 and later).
 //!
 //! Versions 6 and 7 only append to version 5. Version 4 has another order of `init`'s arguments, a
 //! narrower event type and no `parent_group`.
@@ -106,6 +106,8 @@ pub union EventType {
 pub union Details {
     pub coll: Coll,
     pub p2p: P2p,
+    pub coll_api: CollApi,
+    pub p2p_api: P2pApi,
     pub proxy_op: ProxyOp,
     pub step: c_int,
     room: [u64; 14],
@@ -137,6 +139,29 @@ pub struct P2p {
     pub peer: c_int,
     pub channels: u8,
     pub parent_group: Handle,
+}
+
+/// The program's call of a collective, from version 5.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct CollApi {
+    pub function: Text,
+    pub count: usize,
+    pub data_type: Text,
+    pub root: c_int,
+    stream: *const c_void,
+    pub is_captured: u8,
+}
+
+/// Likewise, of a send or a receive.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct P2pApi {
+    function: Text,
+    count: usize,
+    data_type: Text,
+    stream: *const c_void,
+    pub is_captured: u8,
 }
 
 #[derive(Clone, Copy)]

@@ -6,11 +6,9 @@ use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use libc::RTLD_NOLOAD;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use rankwarden_protocol::env;
-
-/// glibc's flag for opening a library only if it is loaded already.
-const RTLD_NOLOAD: i32 = 4;
 
 pub struct Displaced {
     pub library: Library,

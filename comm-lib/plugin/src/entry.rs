@@ -11,8 +11,9 @@ use rankwarden_page::CommInfo;
 use crate::abi::{Comm, Descriptor, InitV4, InitV5, Logger, Profiler, SUCCESS, Text, event};
 use crate::chain::Chained;
 use crate::handle::Handle;
+use crate::level::Nccl;
 use crate::pairs::{self, Pair};
-use crate::recorder::{Recorder, signature, step_of};
+use crate::recorder::{Launch, Recorder, signature, step_of};
 
 pub const NAME: &CStr = c"rankwarden";
 
@@ -83,9 +84,8 @@ unsafe extern "C" fn init<const VERSION: u8>(
 ///
 /// `comm` holds what NCCL passed to `init`.
 unsafe fn open(version: u8, comm: Comm) -> Handle {
-    // Kernel events can fail a job on NCCL 2.27 (NVIDIA/nccl#2039), and cost up to 13 % of a small
-    // all-reduce on 2.31 (NVIDIA/nccl#2355).
-    let recorder = Recorder::get_or_create(matches!(version, 5 | 6));
+    let nccl = || Nccl { interface: version, release: crate::release::of_caller(comm.logger) };
+    let recorder = Recorder::get_or_create(nccl);
     // SAFETY: the caller's promise.
     unsafe {
         let name = &String::from_utf8_lossy(bytes(comm.name));
@@ -116,7 +116,7 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
         let event =
             if VERSION == 4 { (*descriptor).event.v4.into() } else { (*descriptor).event.v5 };
         let Some((chained, contexts)) = Chained::get().zip(pairs::split_context(context)) else {
-            handle.write(record(context, event, descriptor));
+            handle.write(record([context; 2], event, descriptor));
             return SUCCESS;
         };
         let wanted = wanted_events();
@@ -124,58 +124,67 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
             ASKED.store(wanted, Relaxed);
             MASK.get().inspect(|mask| mask.store(wanted, Relaxed));
         }
-        let ours = record(contexts.ours, event, descriptor);
+        let ours = record([contexts.ours, context], event, descriptor);
         let theirs = chained.start_event(contexts.theirs, event, descriptor, VERSION);
         handle.write(pairs::join_event(Pair { ours, theirs }));
     }
     SUCCESS
 }
 
+/// `context` is our side of the context that NCCL has `given`.
+///
 /// # Safety
 ///
 /// `descriptor` is NCCL's for `event`.
 #[inline]
-unsafe fn record(context: Handle, event: u64, descriptor: *const Descriptor) -> Handle {
+unsafe fn record(
+    [context, given]: [Handle; 2],
+    event: u64,
+    descriptor: *const Descriptor,
+) -> Handle {
     let Some(recorder) = Recorder::get() else { return Handle::IGNORED };
     // SAFETY: `event` says which member of the union is set, and only fields that every version
-    // has are read. NCCL's strings are null or static.
+    // with that event has are read. NCCL's strings are null or static.
     unsafe {
+        let (details, parent) = (&raw const (*descriptor).details, (*descriptor).parent);
+        let own_parent = || pairs::split_event(parent).ours;
         match event {
+            event::COLL_API => {
+                let call = (*details).coll_api;
+                let signature = || {
+                    signature(bytes(call.function), bytes(call.data_type), call.count, call.root)
+                };
+                recorder.call_collective(context, call.is_captured != 0, signature)
+            }
+            event::P2P_API => recorder.call((*details).p2p_api.is_captured != 0),
             event::COLL => {
-                let coll = &raw const (*descriptor).details.coll;
+                let coll = &raw const (*details).coll;
                 let signature = signature(
                     bytes((*coll).function),
                     bytes((*coll).data_type),
                     (*coll).count,
                     (*coll).root,
                 );
-                let op = recorder.enqueue(context, (*coll).seq, signature, (*coll).channels);
-                // Only the first letter is read: no other algorithm's name starts like "RING".
-                if (*coll).algorithm.as_ref().is_some_and(|letter| *letter as u8 != b'R') {
-                    recorder.doubt_end(op);
-                }
-                op
+                let launch = Launch::of_collective(bytes((*coll).algorithm), (*coll).channels);
+                recorder.enqueue(context, own_parent(), (*coll).seq, signature, launch)
             }
             event::P2P => {
-                let p2p = &raw const (*descriptor).details.p2p;
+                let p2p = &raw const (*details).p2p;
                 let signature = signature(
                     bytes((*p2p).function),
                     bytes((*p2p).data_type),
                     (*p2p).count,
                     (*p2p).peer,
                 );
-                recorder.enqueue(context, 0, signature, (*p2p).channels)
+                let launch = Launch { channels: (*p2p).channels, ends_early: false };
+                recorder.enqueue(context, own_parent(), 0, signature, launch)
             }
-            event::KERNEL_CHANNEL => {
-                recorder.start_kernel(pairs::split_event((*descriptor).parent).ours)
+            event::KERNEL_CHANNEL => recorder.start_kernel(own_parent()),
+            event::PROXY_OP if recorder.is_relayed((*details).proxy_op) => {
+                recorder.begin_relay(given, parent, (*descriptor).rank, (*details).proxy_op)
             }
-            event::PROXY_OP => {
-                let parent = pairs::split_event((*descriptor).parent).ours;
-                recorder.begin_transfer(parent, (*descriptor).details.proxy_op)
-            }
-            event::PROXY_STEP => {
-                step_of(pairs::split_event((*descriptor).parent).ours, (*descriptor).details.step)
-            }
+            event::PROXY_OP => recorder.begin_transfer(own_parent(), (*details).proxy_op),
+            event::PROXY_STEP => step_of(own_parent(), (*details).step),
             _ => Handle::IGNORED,
         }
     }

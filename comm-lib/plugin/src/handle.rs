@@ -18,9 +18,13 @@ pub enum Kind {
     /// The chained plugin's own pointer, as it is.
     Foreign,
     Ignored,
-    /// These five hold a token of the page.
+    /// A call that a CUDA graph captures.
+    CapturedCall,
+    /// These six hold a token of the page.
     Comm,
     Operation,
+    /// An operation that is left out of the counts.
+    Uncounted,
     Kernel,
     Transfer,
     Step,

@@ -11,6 +11,9 @@ mod displaced;
 #[allow(unsafe_code)]
 mod entry;
 mod handle;
+mod level;
 mod mock;
 mod pairs;
 mod recorder;
+#[allow(unsafe_code)]
+mod release;

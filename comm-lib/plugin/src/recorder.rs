@@ -4,36 +4,66 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use rankwarden_page::{CommInfo, Page, Token};
-use rankwarden_protocol::{DataType, Op, Route, Signature, Stage, env, split_tag};
+use rankwarden_protocol::{DataType, Op, Route, Signature, Source, Stage, env, split_tag};
 
 use crate::abi::{ProxyOp, event, state};
 use crate::handle::{Handle, Kind};
+use crate::level::Nccl;
 use crate::mock::Mock;
 
 /// The process's page, and which events feed it.
 pub struct Recorder {
     page: Page,
-    /// Whether NCCL reports the start and end of kernels and of network steps. The choice is made once: changing it
-    /// makes NCCL's counters drift.
+    /// Whether NCCL reports the start and end of kernels. The choice is made once: changing it makes
+    /// NCCL's counters drift.
     kernels: bool,
+    /// Whether broadcasts are recorded from the program's calls, because no Coll event follows.
+    hides_broadcasts: bool,
     pid: u32,
     mock: Option<Mock>,
+}
+
+/// How an operation runs on the GPU.
+#[derive(Clone, Copy)]
+pub struct Launch {
+    /// How many kernel events will start and stop.
+    pub channels: u8,
+    /// NCCL reports the end of a kernel's first thread. Outside a ring, others can go on after it.
+    pub ends_early: bool,
+}
+
+impl Launch {
+    #[inline]
+    pub fn of_collective(algorithm: &[u8], channels: u8) -> Self {
+        // Up to NCCL 2.30, CollNet and NVLS across nodes claim no channels, though kernel events
+        // come for each. The first to stop then counts as the end.
+        let is_in_network = algorithm.starts_with(b"COLLNET") || algorithm.starts_with(b"NVLS");
+        Self {
+            channels: channels.max(is_in_network.into()),
+            ends_early: !matches!(algorithm, b"RING" | b""),
+        }
+    }
 }
 
 static RECORDER: OnceLock<Option<Recorder>> = OnceLock::new();
 
 impl Recorder {
-    /// The recorder, made on first use. `kernels_by_default` depends on NCCL's version.
-    pub fn get_or_create(kernels_by_default: bool) -> Option<&'static Self> {
+    /// The recorder, made on first use.
+    pub fn get_or_create(nccl: impl FnOnce() -> Nccl) -> Option<&'static Self> {
         let create = || {
+            let nccl = nccl();
             let kernels = match std::env::var(env::WATCH_LEVEL).as_deref() {
                 Ok("off") => return None,
                 Ok("light") => false,
                 Ok("full") => true,
-                _ => kernels_by_default,
+                _ => nccl.suits_kernel_events(),
             };
+            let hides_broadcasts =
+                nccl.hides_broadcasts(std::env::var_os(env::FUSE_BROADCASTS).as_deref());
             let page = Page::create(Path::new(&std::env::var_os(env::RANK_DIR)?)).ok()?;
-            Some(Self { page, kernels, pid: std::process::id(), mock: Mock::from_env() })
+            page.set_source(if kernels { Source::PluginFull } else { Source::PluginLight });
+            let (pid, mock) = (std::process::id(), Mock::from_env());
+            Some(Self { page, kernels, hides_broadcasts, pid, mock })
         };
         RECORDER.get_or_init(create).as_ref()
     }
@@ -45,8 +75,8 @@ impl Recorder {
 
     /// The events to ask NCCL for.
     pub fn mask(&self) -> u64 {
-        let full = event::KERNEL_CHANNEL | event::PROXY_OP | event::PROXY_STEP;
-        event::COLL | event::P2P | if self.kernels { full } else { 0 }
+        let light = event::COLL | event::P2P | event::PROXY_OP | event::PROXY_STEP;
+        light | if self.kernels { event::KERNEL_CHANNEL } else { 0 }
     }
 
     pub fn open(&self, info: CommInfo<'_>) -> Handle {
@@ -66,23 +96,60 @@ impl Recorder {
         }
     }
 
-    /// A collective, a send or a receive was enqueued.
+    /// The program called NCCL. The handle becomes the parent of what is enqueued for the call.
     #[inline]
-    pub fn enqueue(&self, context: Handle, seq: u64, signature: Signature, channels: u8) -> Handle {
-        let parts = if self.kernels { channels.into() } else { 0 };
-        let op = token(context, Kind::Comm).and_then(|comm| match signature.op {
+    pub fn call(&self, is_captured: bool) -> Handle {
+        // Without kernel events, NCCL reports a graph's replays only on ranks that use the network.
+        match is_captured && !self.kernels {
+            true => Handle::new(Kind::CapturedCall, 0),
+            false => Handle::IGNORED,
+        }
+    }
+
+    /// The same for a collective.
+    #[inline]
+    pub fn call_collective(
+        &self,
+        context: Handle,
+        is_captured: bool,
+        signature: impl FnOnce() -> Signature,
+    ) -> Handle {
+        if self.hides_broadcasts && !is_captured {
+            let signature = signature();
+            if let Some(comm) = token(context, Kind::Comm).filter(|_| signature.op == Op::Broadcast)
+            {
+                self.page.issue_next(comm, in_bytes(signature));
+            }
+        }
+        self.call(is_captured)
+    }
+
+    /// A collective, a send or a receive was enqueued for `call`, or its graph is replayed.
+    #[inline]
+    pub fn enqueue(
+        &self,
+        context: Handle,
+        call: Handle,
+        seq: u64,
+        signature: Signature,
+        launch: Launch,
+    ) -> Handle {
+        let Some(comm) = token(context, Kind::Comm) else { return Handle::IGNORED };
+        let is_recorded = self.hides_broadcasts && signature.op == Op::Broadcast;
+        if is_recorded || call.number(Kind::CapturedCall).is_some() {
+            return handle(Kind::Uncounted, self.page.issue_uncounted(comm));
+        }
+        let parts = if self.kernels { launch.channels.into() } else { 0 };
+        let op = match signature.op {
             // Unknown functions would share one lane, and their sequence numbers would clash.
             Op::Other => None,
             Op::Send | Op::Recv => self.page.issue_to_peer(comm, signature, parts),
             _ => self.page.issue(comm, seq, signature, parts),
-        });
+        };
+        if let Some(op) = op.filter(|_| launch.ends_early) {
+            self.page.doubt_end(op);
+        }
         handle(Kind::Operation, op)
-    }
-
-    /// NCCL reports the end of a kernel's first thread. Outside a ring, others can go on after it.
-    #[inline]
-    pub fn doubt_end(&self, op: Handle) {
-        token(op, Kind::Operation).inspect(|op| self.page.doubt_end(*op));
     }
 
     /// The GPU began one channel of `parent`.
@@ -94,11 +161,25 @@ impl Recorder {
     /// The proxy thread began to move one channel of `parent` to or from a peer.
     #[inline]
     pub fn begin_transfer(&self, parent: Handle, op: ProxyOp) -> Handle {
-        // With PXN we carry another process's data, and the parent is a number from its page.
-        let parent = token(parent, Kind::Operation).filter(|_| op.pid as u32 == self.pid);
-        let route = Route { peer: op.peer as u32, channel: op.channel, sending: op.is_send != 0 };
-        let begin = |parent| self.page.begin_transfer(parent, route, 0, op.steps as u32);
-        handle(Kind::Transfer, parent.filter(|_| op.peer >= 0).and_then(begin))
+        let begin = |parent| self.page.begin_transfer(parent, route(op)?, 0, op.steps as u32);
+        handle(Kind::Transfer, operation(parent).and_then(begin))
+    }
+
+    /// Whether this process only passes on another's data, as with PXN.
+    #[inline]
+    pub fn is_relayed(&self, op: ProxyOp) -> bool {
+        op.pid as u32 != self.pid
+    }
+
+    /// The same for a send of the communicator's rank `origin`, whose process made both handles.
+    #[inline]
+    pub fn begin_relay(&self, context: Handle, parent: Handle, origin: i32, op: ProxyOp) -> Handle {
+        let begin = || {
+            let comm = self.page.same_comm(token(context, Kind::Comm)?)?;
+            let origin = (u32::try_from(origin).ok()?, operation(parent)?);
+            self.page.begin_relay(comm, origin, route(op)?, op.steps as u32)
+        };
+        handle(Kind::Transfer, begin())
     }
 
     /// An event changed its state. Only those of network steps matter.
@@ -152,6 +233,22 @@ fn handle(kind: Kind, token: Option<Token>) -> Handle {
 #[inline]
 fn token(handle: Handle, kind: Kind) -> Option<Token> {
     handle.number(kind).map(Token)
+}
+
+#[inline]
+fn operation(handle: Handle) -> Option<Token> {
+    token(handle, Kind::Operation).or(token(handle, Kind::Uncounted))
+}
+
+#[inline]
+fn route(op: ProxyOp) -> Option<Route> {
+    Some(Route { peer: op.peer.try_into().ok()?, channel: op.channel, sending: op.is_send != 0 })
+}
+
+/// As NCCL gives a broadcast in a Coll event. Ranks may pass different types of the same length.
+#[inline]
+fn in_bytes(signature: Signature) -> Signature {
+    Signature { count: signature.bytes().unwrap_or(0), data_type: DataType::I8, ..signature }
 }
 
 /// Builds a signature from NCCL's words. `root` is the peer of a send or a receive.

@@ -203,7 +203,9 @@ fn page_in(dir: &Path) -> Option<Arc<Page>> {
     static PAGES: Mutex<BTreeMap<PathBuf, Arc<Page>>> = Mutex::new(BTreeMap::new());
     let mut pages = lock(&PAGES);
     if !pages.contains_key(dir) {
-        pages.insert(dir.to_owned(), Arc::new(Page::create(dir).ok()?));
+        let page = Page::create(dir).ok()?;
+        page.set_source(rankwarden_protocol::Source::CommLib);
+        pages.insert(dir.to_owned(), Arc::new(page));
     }
     pages.get(dir).cloned()
 }

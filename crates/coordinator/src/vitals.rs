@@ -1,10 +1,10 @@
-//! What a running attempt looks like from outside, for metrics. No decision follows from it.
+//! What a running attempt looks like from outside, for metrics and status. No decision follows from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Urgency, timing};
-use rankwarden_protocol::{Exit, Op, Process, Rank, RankEvidence};
+use rankwarden_protocol::{Exit, Op, Process, Rank, RankEvidence, Source};
 
 use crate::attempt::{START_UP_OPERATIONS, View};
 use crate::slots::FRESH;
@@ -22,6 +22,8 @@ pub struct Vitals {
     pub reporting: u32,
     /// Whether any of them shows a communicator or an operation.
     pub sees_collectives: bool,
+    /// Where the collectives of the first rank that has run any are read from.
+    pub sources: BTreeSet<Source>,
     /// Whether any of them is past the collectives of its start-up.
     pub is_under_way: bool,
     /// The operations that were issued while this coordinator watched, in the mean over all ranks.
@@ -75,6 +77,9 @@ impl Tally {
         let (world_size, vitals) = (view.config.world_size(), &mut self.vitals);
         vitals.reporting = ranks.len() as u32;
         vitals.sees_collectives = ranks.iter().any(|it| it.operations > 0 || !it.comms.is_empty());
+        if let Some(rank) = ranks.iter().find(|it| it.operations > 0 && !it.comms.is_empty()) {
+            vitals.sources = rank.comms.iter().map(|comm| comm.source).collect();
+        }
         vitals.is_under_way = ranks.iter().any(|it| it.operations >= START_UP_OPERATIONS);
         vitals.step = hints::step(ranks);
         vitals.is_in_phase = hints::is_any_in_phase(ranks);

@@ -21,9 +21,17 @@ pub fn collective(collective: &Collective) -> String {
     format!("{} #{}", collective.signature.op, collective.seq.saturating_add(1))
 }
 
-pub fn stack(verdict: &mut Verdict, rank: Rank, frames: &[Frame]) {
-    if !frames.is_empty() {
-        let lines: Vec<_> = frames.iter().take(MAX_FRAMES).map(Frame::to_string).collect();
-        verdict.cite(format!("stack of rank {rank}"), lines.join("\n"));
+pub fn stack(verdict: &mut Verdict, rank: Rank, stack: &[Frame]) {
+    frames(verdict, format!("stack of rank {rank}"), stack);
+}
+
+pub fn frames(verdict: &mut Verdict, source: String, frames: &[Frame]) {
+    // A deep library must not crowd out the user's own line.
+    let own =
+        Frame::place(frames).filter(|own| !frames.iter().take(MAX_FRAMES).any(|it| it == *own));
+    let shown = frames.iter().take(MAX_FRAMES - usize::from(own.is_some())).chain(own);
+    let lines: Vec<_> = shown.map(Frame::to_string).collect();
+    if !lines.is_empty() {
+        verdict.cite(source, lines.join("\n"));
     }
 }

@@ -2,14 +2,15 @@
 //!
 //! NCCL reports a kernel's end when its first thread is done. In a ring that is the end. In a tree it
 //! is when the rank has passed its data up, so a leaf "finishes" an all-reduce that its peers have not
-//! even joined. Such a rank is taken to be still in it until every member has finished.
+//! even joined. Such a rank is taken to be still in it while a member is known not to have finished,
+//! unless its GPU is seen to be free.
 
 use std::collections::BTreeMap;
 
-use rankwarden_protocol::{Collective, CommState, Position, Unfinished};
+use rankwarden_protocol::{Collective, CommState, GpuState, Position, Unfinished};
 
 use crate::job::Job;
-use crate::waits::has_finished;
+use crate::waits::{has_finished, has_issued};
 
 /// A member's state, with its last collective unfinished again.
 pub struct Reopened {
@@ -25,8 +26,10 @@ pub fn reopen(job: &Job) -> Vec<Reopened> {
         for (member_at, member) in comm.members.iter().enumerate() {
             let doubtful = member.state.position.as_ref().and_then(|position| position.doubtful);
             let Some((it, order)) = doubtful else { continue };
-            let is_anyone_short = || comm.positions().any(|(_, p)| !has_finished(p, &it));
-            if *is_open.entry((it.signature.op, it.seq)).or_insert_with(is_anyone_short) {
+            let is_anyone_short = || comm.positions().any(|(_, p)| is_short_of(p, &it));
+            if member.evidence.gpu != Some(GpuState::Free)
+                && *is_open.entry((it.signature.op, it.seq)).or_insert_with(is_anyone_short)
+            {
                 let mut state = member.state.clone();
                 state.position.iter_mut().for_each(|position| put_back(position, it, order));
                 reopened.push(Reopened { at: (comm_at, member_at), state });
@@ -34,6 +37,14 @@ pub fn reopen(job: &Job) -> Vec<Reopened> {
         }
     }
     reopened
+}
+
+/// An end that is not seen, or that was lost long ago, is no sign of a stall.
+fn is_short_of(position: &Position, collective: &Collective) -> bool {
+    match position.unfinished {
+        Unfinished::Unseen => !has_issued(position, collective),
+        _ => !has_finished(position, collective),
+    }
 }
 
 /// Only the job's communicators change, so rules must read what is unfinished from those.

@@ -83,11 +83,14 @@ impl<'a> Job<'a> {
 }
 
 impl<'a> Comm<'a> {
-    /// Refuses members that cannot be one communicator, as when two share an id.
+    /// Refuses members that cannot be one communicator, as when two share an id, and those that do
+    /// not count the same operations.
     fn new(id: &'a str, mut members: Vec<Member<'a>>) -> Option<Self> {
         members.sort_by_key(|member| member.state.local_rank);
         let size = members.first()?.state.size;
         let fit = members.iter().all(|m| m.state.size == size && m.state.local_rank < size);
+        let replays = |member: &Member| member.state.source.capabilities().graph_replays;
+        let fit = fit && members.iter().all(|member| replays(member) == replays(&members[0]));
         let distinct = members.windows(2).all(|m| m[0].state.local_rank != m[1].state.local_rank);
         let name = members[0].state.name.clone().unwrap_or_else(|| {
             let ranks = ranks_of(members.iter().map(|member| member.evidence));

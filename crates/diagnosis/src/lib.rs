@@ -5,6 +5,7 @@
 //! logs, kernels and pods say (`clues`) explains what those leave open. Missing evidence is never a
 //! fault, and `unknown` is always better than a wrong name.
 
+mod call_site;
 mod cite;
 mod clues;
 mod doubt;

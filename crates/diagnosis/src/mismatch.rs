@@ -12,7 +12,7 @@ use rankwarden_protocol::{
 
 use crate::cite::{self, MAX_CITED};
 use crate::job::{Comm, Job, Member};
-use crate::{Finding, Urgency};
+use crate::{Finding, Urgency, call_site};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -28,6 +28,8 @@ const BARRIER_ADVICE: &str = "the rank at the barrier left its loop early: its d
 struct Split {
     place: String,
     camps: Vec<(String, Vec<Rank>)>,
+    /// What each camp has called, by its first rank, where that is known.
+    calls: BTreeMap<Rank, Signature>,
     /// Whether one side called a barrier, as clean-up code does after an error.
     has_barrier: bool,
 }
@@ -38,8 +40,10 @@ impl Split {
         let is_barrier =
             |it: &Signature| it.op == Op::Barrier || (it.op, it.count) == (Op::AllReduce, 1);
         let has_barrier = camps.keys().any(is_barrier);
+        let calls =
+            camps.iter().filter_map(|(s, ranks)| Some((*ranks.iter().min()?, *s))).collect();
         let camps = camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect();
-        Self { place, camps, has_barrier }
+        Self { place, camps, calls, has_barrier }
     }
 }
 
@@ -61,7 +65,7 @@ pub fn find(job: &Job) -> Option<Finding> {
         let is_exact = exact.is_some();
         let split = exact.or(sign)?;
         let may_pass = split.has_barrier && !job.is_over;
-        let mut finding = finding(comm, split, is_exact);
+        let mut finding = finding(job, comm, split, is_exact);
         if may_pass {
             finding.verdict.action = Action::Restart;
             finding.verdict.cite("advice", BARRIER_ADVICE);
@@ -70,10 +74,10 @@ pub fn find(job: &Job) -> Option<Finding> {
     })
 }
 
-fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
+fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     split.camps.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
     split.camps.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
-    let Split { place, camps, .. } = split;
+    let Split { place, camps, calls, .. } = split;
     let sorted = |camps: &[(String, Vec<Rank>)]| {
         let mut ranks: Vec<_> = camps.iter().flat_map(|(_, ranks)| ranks).copied().collect();
         ranks.sort_unstable();
@@ -84,7 +88,9 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
     let is_pooled = sorted(&camps).len() == 1;
     let side = |(what, ranks): &(String, Vec<Rank>)| {
         let who = if is_pooled { format!("{} of them", ranks.len()) } else { name_ranks(ranks) };
-        format!("{who} {what}")
+        let call = job.rank(ranks[0]).zip(calls.get(&ranks[0])).filter(|_| !is_pooled);
+        let at = call.and_then(|(rank, call)| call_site::describe(rank, *call));
+        format!("{who} {what}{}", at.map(|at| format!(" at {at}")).unwrap_or_default())
     };
     let sides: Vec<_> = camps.iter().map(side).collect();
     let summary =
@@ -101,7 +107,9 @@ fn finding(comm: &Comm, mut split: Split, exact: bool) -> Finding {
         verdict.cite(format!("collectives of group {}", comm.name), side);
     }
     let can_ask = comm.size <= MAX_HISTORIES;
-    let complete = (exact || !can_ask) && sorted(&camps).len() == comm.size;
+    let mut callers = calls.keys().filter_map(|rank| job.rank(*rank));
+    let has_all_lines = job.is_over || !callers.any(|rank| rank.has_untold_call_sites);
+    let complete = ((exact && has_all_lines) || !can_ask) && sorted(&camps).len() == comm.size;
     let patience = if complete { Duration::ZERO } else { PATIENCE };
     let mut finding = Finding::new(verdict, Urgency::Fatal { patience });
     finding.wants.histories.extend(can_ask.then(|| comm.id.to_owned()));
@@ -141,6 +149,7 @@ fn split_digests(comm: &Comm) -> Option<Split> {
             .into_iter()
             .map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks))
             .collect(),
+        calls: BTreeMap::new(),
         has_barrier: false,
     })
 }
@@ -187,6 +196,7 @@ fn split_counts(comm: &Comm) -> Option<Split> {
     Some(Split {
         place: "on the order of collectives".into(),
         camps: parted.iter().map(describe).collect(),
+        calls: BTreeMap::new(),
         has_barrier: false,
     })
 }

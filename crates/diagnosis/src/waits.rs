@@ -171,7 +171,9 @@ impl Waits {
 
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
     fn add_point_to_point(&mut self, comm: &Comm, is_over: bool) {
-        let has_peers = |(_, p): &(Member, &Position)| p.peers.iter().flatten().next().is_some();
+        let has_peers = |(_, p): &(Member, &Position)| {
+            !p.is_outside_exchanges && p.peers.iter().flatten().next().is_some()
+        };
         for (member, position) in
             comm.positions().filter(has_peers).filter(|(member, _)| can_wait(member))
         {

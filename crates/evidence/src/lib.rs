@@ -9,7 +9,7 @@ mod secrets;
 
 pub use bundle::{Bundle, BundleError};
 pub use flight_recorder::{
-    Context, Dump, DumpError, DumpReader, Joined, MAX_DUMP_BYTES, Summary, join,
+    Context, Dump, DumpError, DumpReader, Joined, MAX_DUMP_BYTES, Summary, call_sites, join,
 };
 pub use last_error::{failure, last_error};
 pub use secrets::{Secrets, Texts};

@@ -38,11 +38,13 @@ pub struct Header<W = AtomicU64> {
     pub pid: W,
     /// Slots that the file has room for.
     pub slots: W,
-    /// Grows with every operation that is issued, on any communicator.
+    /// Grows with every operation that is issued, on any communicator, counted or not.
     pub issued: W,
     /// The last error on a communicator, until the process gets over it: see [`TROUBLES`].
     pub trouble: W,
-    pub spare: [W; 10],
+    /// The code of the [`Source`](rankwarden_protocol::Source) that writes the page.
+    pub source: W,
+    pub spare: [W; 9],
 }
 
 #[repr(C)]
@@ -140,7 +142,8 @@ pub struct Transfer<W = AtomicU64> {
     /// Byte `i % STEPS` holds the stage of step `i`.
     pub stages: W,
     pub moved_at: W,
-    pub spare: W,
+    /// One more than the rank whose send this process relays; 0 for its own transfers.
+    pub relayed_for: W,
 }
 
 #[derive(Clone, Copy)]

@@ -22,7 +22,25 @@ impl Page {
     /// Records that `op` begins a transfer at step `from` of `steps`; 0 if those are not known.
     #[inline]
     pub fn begin_transfer(&self, op: Token, route: Route, from: u32, steps: u32) -> Option<Token> {
-        let slot = self.slot(op)?;
+        self.begin(op, route, [from, steps], 0)
+    }
+
+    /// Records that this process begins to relay a send of the communicator's rank `origin`.
+    /// `their_op` is the operation's token on that rank's page.
+    #[inline]
+    pub fn begin_relay(
+        &self,
+        comm: Token,
+        (origin, their_op): (u32, Token),
+        route: Route,
+        steps: u32,
+    ) -> Option<Token> {
+        self.begin(comm.with_index(their_op.index()), route, [0, steps], u64::from(origin) + 1)
+    }
+
+    #[inline]
+    fn begin(&self, op: Token, route: Route, steps: [u32; 2], relayed_for: u64) -> Option<Token> {
+        let (slot, [from, steps]) = (self.slot(op)?, steps);
         let first = slot.transfers_begun.load(Relaxed);
         let find = |is_free: &dyn Fn(&Transfer) -> bool| {
             (first..first + PROBES).find(|number| is_free(place(slot, *number)))
@@ -41,6 +59,7 @@ impl Page {
         transfer.steps.store(steps.into(), Relaxed);
         transfer.finished.store(from.into(), Relaxed);
         transfer.stages.store(0, Relaxed);
+        transfer.relayed_for.store(relayed_for, Relaxed);
         transfer.moved_at.store(now(), Relaxed);
         transfer.tag.store(number + 1, Release);
         Some(op.with_index(number * STEPS))
@@ -57,7 +76,9 @@ impl Page {
     pub fn add_bytes(&self, step: Token, bytes: u64) {
         let Some((slot, transfer)) = self.transfer(step) else { return };
         let route = layout::unpack_route(transfer.route.load(Relaxed));
-        if let Some(traffic) = find_place(&slot.traffic, route.peer, |place| &place.key) {
+        if transfer.relayed_for.load(Relaxed) == 0
+            && let Some(traffic) = find_place(&slot.traffic, route.peer, |place| &place.key)
+        {
             add(if route.sending { &traffic.sent } else { &traffic.received }, bytes);
         }
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 
 use rankwarden_protocol::{
-    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Signature, TracedOperation,
-    Transfer, Unfinished,
+    Collective, CommState, Digest, Lane, Op, PeerCounts, Position, Signature, Source,
+    TracedOperation, Transfer, Unfinished,
 };
 
 use crate::layout::{self, Entry, STRIDES};
@@ -33,6 +33,7 @@ struct Overview<'a> {
 /// Leaves out a slot that was given to another communicator meanwhile.
 pub fn of_all(
     slots: &[SlotView],
+    source: Source,
     wants_history: impl Fn(&str) -> bool,
     with_times: bool,
 ) -> io::Result<Vec<CommState>> {
@@ -54,15 +55,24 @@ pub fn of_all(
             states.push(CommState {
                 id: slot.id.clone(),
                 name: Some(slot.name.clone()).filter(|name| !name.is_empty()),
+                source,
                 size: slot.size,
                 local_rank: slot.rank,
                 closed: slot.closed,
-                position: Some(position),
+                position: Some(position).filter(|it| !has_drifted(source, slot, it)),
                 timeout: None,
             });
         }
     }
     Ok(states)
+}
+
+/// NCCL 2.27 does not say which operations a CUDA graph has captured. They repeat a sequence number,
+/// and from then on only some ranks count their replays.
+fn has_drifted(source: Source, slot: &SlotView, position: &Position) -> bool {
+    !source.capabilities().ends
+        && position.lanes.iter().any(|lane| lane.digests.is_empty())
+        && slot.lanes().used().any(|(_, lane)| lane.broken != 0)
 }
 
 fn position(slot: &SlotView, all: &Overview, with_history: bool) -> Position {
@@ -73,11 +83,13 @@ fn position(slot: &SlotView, all: &Overview, with_history: bool) -> Position {
         order: oldest.map(|op| op.issued_at),
         started: oldest
             .map(|op| op.started_at.is_some())
-            .filter(|started| *started || all.sees_starts),
-        doubtful: doubtful(slot).filter(|_| oldest.is_none_or(|op| op.started_at.is_none())),
+            .filter(|started| *started || (all.sees_starts && !may_be_behind_unseen(slot))),
+        doubtful: doubtful(slot, all.overtaken)
+            .filter(|_| oldest.is_none_or(|op| op.started_at.is_none())),
         transfers: still_transfers(slot),
         waited: all.starts.as_ref().map(|starts| times::waited(slot, starts)).unwrap_or_default(),
         peers: peers(slot, all.front),
+        is_outside_exchanges: false,
         history: with_history.then(|| history(slot)),
     };
     if oldest.is_some() {
@@ -125,7 +137,7 @@ fn unfinished(slot: &SlotView, overtaken: u64) -> (Unfinished, Option<TracedOper
     if slot.unseen || slot.entry(issued - 1).is_some_and(|last| last.issued_at < overtaken) {
         return (Unfinished::Unseen, None);
     }
-    let Some(oldest) = collectives_from(slot, finished).next() else {
+    let Some(oldest) = collectives_from(slot, finished).find(|it| !it.is_unseen()) else {
         return (Unfinished::Unseen, None);
     };
     // If the ring has moved past the oldest, this is a later one, whose times would mislead.
@@ -133,12 +145,17 @@ fn unfinished(slot: &SlotView, overtaken: u64) -> (Unfinished, Option<TracedOper
     (Unfinished::Oldest(oldest.collective()), times)
 }
 
+/// Whether a collective with no reported end comes before the oldest one that is seen unfinished.
+fn may_be_behind_unseen(slot: &SlotView) -> bool {
+    collectives_from(slot, slot.finished_upto).next().is_some_and(Entry::is_unseen)
+}
+
 fn last_finished<'a>(slot: &'a SlotView) -> Option<&'a Entry<u64>> {
     slot.entry(slot.finished_upto.checked_sub(1)?)
 }
 
-fn doubtful(slot: &SlotView) -> Option<(Collective, u64)> {
-    let last = last_finished(slot).filter(|last| last.ends_early())?;
+fn doubtful(slot: &SlotView, overtaken: u64) -> Option<(Collective, u64)> {
+    let last = last_finished(slot).filter(|it| it.ends_early() && it.issued_at >= overtaken)?;
     Some((last.collective(), last.issued_at))
 }
 
@@ -183,9 +200,9 @@ fn peers(slot: &SlotView, front: Option<u64>) -> Option<Vec<PeerCounts>> {
 /// The oldest transfer on each way, if it has not moved for a while.
 fn still_transfers(slot: &SlotView) -> Vec<Transfer> {
     let mut transfers = slot.transfers();
-    transfers
-        .sort_by_key(|(it, _)| (it.route.peer, it.route.channel, it.route.sending, it.operation));
-    transfers.dedup_by_key(|(it, _)| it.route);
+    let way = |it: &Transfer| (it.relayed_for, it.route.peer, it.route.channel, it.route.sending);
+    transfers.sort_by_key(|(it, _)| (way(it), it.operation));
+    transfers.dedup_by_key(|(it, _)| way(it));
     let now = now();
     transfers.retain(|(it, is_whole)| *is_whole && it.moved_at.saturating_add(STILL_NANOS) < now);
     transfers.into_iter().map(|(it, _)| it).collect()

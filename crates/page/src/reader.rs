@@ -9,7 +9,7 @@ use std::mem::offset_of;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use rankwarden_protocol::CommState;
+use rankwarden_protocol::{CommState, Source};
 use rustix::fs::{Mode, OFlags};
 
 use crate::layout::{self, Header, MAX_SLOTS, Slot, TROUBLES, file_len};
@@ -74,6 +74,11 @@ impl PageReader {
         TROUBLES.get(code.checked_sub(1)?).copied()
     }
 
+    /// What writes the page.
+    pub fn source(&self) -> Source {
+        read_header(&self.file).map_or(Source::Other, |it| Source::from_code(it.source as u8))
+    }
+
     /// A cheap sign of life. It stands still while the page cannot be read.
     pub fn progress(&self) -> Progress {
         let mut latest = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
@@ -90,7 +95,7 @@ impl PageReader {
     pub fn comms(&self, wants_history: impl Fn(&str) -> bool, with_times: bool) -> Vec<CommState> {
         let read = || {
             let slots = self.slots().collect::<io::Result<Vec<_>>>()?;
-            position::of_all(&slots, wants_history, with_times)
+            position::of_all(&slots, self.source(), wants_history, with_times)
         };
         read().unwrap_or_default()
     }

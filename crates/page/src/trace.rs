@@ -70,7 +70,7 @@ fn traffic(slot: &SlotView, transfers: &[Transfer]) -> Vec<Traffic> {
             ((place.key - 1) as u32, place.sent, place.received);
         peers.insert(peer, Traffic { peer, sent_bytes, received_bytes, ..Traffic::default() });
     }
-    for route in transfers.iter().map(|transfer| transfer.route) {
+    for route in transfers.iter().filter(|it| it.relayed_for.is_none()).map(|it| it.route) {
         let peer = route.peer;
         let traffic = peers.entry(peer).or_insert(Traffic { peer, ..Traffic::default() });
         traffic.unfinished_sends += u32::from(route.sending);

@@ -149,6 +149,7 @@ impl layout::Transfer<u64> {
         Transfer {
             operation: self.operation,
             route: layout::unpack_route(self.route),
+            relayed_for: self.relayed_for.checked_sub(1).map(|rank| rank as u32),
             step: self.finished as u32,
             steps: self.steps as u32,
             waits_for: Stage::from_code(stage),
@@ -180,6 +181,11 @@ impl Entry<u64> {
             started_at: time(self.started_at),
             finished_at: time(self.finished_at),
         }
+    }
+
+    /// Whether nothing will tell that it has finished.
+    pub fn is_unseen(&self) -> bool {
+        self.parts == 0 && self.finished_at == 0
     }
 
     pub fn ends_early(&self) -> bool {

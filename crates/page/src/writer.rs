@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Mutex, PoisonError};
 
-use rankwarden_protocol::{Op, Signature, Symptom};
+use rankwarden_protocol::{Op, Signature, Source, Symptom};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::EXTENSION;
@@ -49,7 +49,8 @@ pub enum Trouble {
 
 /// Names a communicator, or one of its operations, transfers or steps, in [`Token::BITS`] bits.
 ///
-/// A token is a number and not a pointer, so a stale or made-up one is harmless.
+/// A token is a number and not a pointer, so a stale or made-up one is harmless. That of a
+/// communicator holds the low bits of its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Token(pub u64);
 
@@ -110,6 +111,11 @@ impl Page {
         Ok(Self { mapping, closed: Mutex::default() })
     }
 
+    /// Says what writes the page.
+    pub fn set_source(&self, source: Source) {
+        self.mapping.header().source.store(source as u64, Release);
+    }
+
     /// Starts recording a communicator. Fails if the page or its file system is full.
     pub fn open(&self, info: CommInfo<'_>) -> io::Result<Token> {
         let mut closed = self.closed.lock().unwrap_or_else(PoisonError::into_inner);
@@ -134,7 +140,17 @@ impl Page {
         }
         slot.generation.store(generation, Release);
         self.mapping.header().slots.store(slots.len() as u64, Release);
-        Ok(Token::new(index, generation))
+        Ok(Token::new(index, generation).with_index(info.id))
+    }
+
+    /// This page's token for the communicator that `theirs` names on another process's page.
+    #[inline]
+    pub fn same_comm(&self, theirs: Token) -> Option<Token> {
+        self.mapping.slots().iter().enumerate().find_map(|(index, slot)| {
+            let ours = Token::new(index, slot.generation.load(Acquire));
+            let ours = ours.with_index(slot.id.load(Relaxed));
+            (ours.index() == theirs.index() && slot.closed.load(Relaxed) == 0).then_some(ours)
+        })
     }
 
     /// Marks the communicator, so that [`PageReader::tagged_trace`](crate::PageReader::tagged_trace)
@@ -168,6 +184,22 @@ impl Page {
         slot.collectives_upto.store(index + 1, Release);
         extend_lane(&slot.lanes[signature.op as usize], seq, &signature);
         Some(comm.with_index(index))
+    }
+
+    /// Like [`issue`](Self::issue), for a collective that has no number and no reported end.
+    #[inline]
+    pub fn issue_next(&self, comm: Token, signature: Signature) -> Option<Token> {
+        let seq = self.slot(comm)?.lanes[signature.op as usize].issued.load(Relaxed);
+        self.issue(comm, seq, signature, 0)
+    }
+
+    /// Records progress, for an operation that other ranks may not report and that is left out of
+    /// the counts. Its token is good only for [`begin_transfer`](Self::begin_transfer).
+    #[inline]
+    pub fn issue_uncounted(&self, comm: Token) -> Option<Token> {
+        let slot = self.slot(comm)?;
+        self.mapping.header().issued.fetch_add(1, Relaxed);
+        Some(comm.with_index(slot.issued.load(Relaxed)))
     }
 
     /// Records a send or a receive, whose peer is the signature's `root`.

@@ -239,3 +239,43 @@ fn the_reader_sees_where_the_gpu_stands_and_what_is_queued_behind_it() {
     let block = u64::from(later.waited[0].more) + 1;
     assert!(later.waited.len() <= 32 && later.waited.iter().all(|it| it.seq % block == 0));
 }
+
+#[test]
+fn a_collective_without_an_end_is_not_taken_for_the_unfinished_one() {
+    let (_dir, page, reader) = page();
+    let comm = page.open(WORLD).unwrap();
+    let first = page.issue(comm, 0, SUM, 1).unwrap();
+    page.start(first);
+    page.finish_part(first);
+    page.issue_next(comm, Signature { op: Op::Broadcast, ..SUM });
+    page.issue(comm, 1, SUM, 1);
+    let position = position(&reader);
+    assert_eq!(position.oldest(), Some(Collective { seq: 1, signature: SUM }));
+    // Its GPU may still be in the broadcast.
+    assert_eq!((position.started, position.issued(Some(Op::Broadcast))), (None, 1));
+}
+
+#[test]
+fn without_kernel_events_a_repeated_number_ends_the_counting() {
+    let (_dir, page, reader) = page();
+    page.set_source(rankwarden_protocol::Source::PluginLight);
+    let comm = page.open(WORLD).unwrap();
+    page.issue(comm, 0, SUM, 0);
+    page.issue_uncounted(comm);
+    assert_eq!((position(&reader).issued(Some(Op::AllReduce)), reader.progress().issued), (1, 2));
+    page.issue(comm, 0, SUM, 0);
+    assert_eq!(reader.comms(|_| false, false)[0].position, None);
+}
+
+#[test]
+fn a_relayed_send_is_filed_under_the_same_communicator_whatever_its_slot() {
+    let [(_a, origin, _), (_b, relay, _)] = [page(), page()];
+    let theirs = origin.open(WORLD).unwrap();
+    relay.open(CommInfo { id: 8, ..WORLD }).unwrap();
+    let ours = relay.open(WORLD).unwrap();
+    assert_eq!(relay.same_comm(theirs), Some(ours));
+    let op = origin.issue(theirs, 0, SUM, 1).unwrap();
+    relay.begin_relay(ours, (3, op), Route { peer: 2, channel: 0, sending: true }, 4).unwrap();
+    let transfer = relay.trace(ours).unwrap().transfers[0];
+    assert_eq!((transfer.relayed_for, transfer.operation, transfer.route.peer), (Some(3), 1, 2));
+}

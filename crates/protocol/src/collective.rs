@@ -104,6 +104,18 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// The length of its elements together, if their type is known.
+    pub fn bytes(&self) -> Option<u64> {
+        let width = match self.data_type {
+            DataType::I8 | DataType::U8 | DataType::F8E4m3 | DataType::F8E5m2 => 1,
+            DataType::F16 | DataType::Bf16 => 2,
+            DataType::I32 | DataType::U32 | DataType::F32 => 4,
+            DataType::I64 | DataType::U64 | DataType::F64 => 8,
+            DataType::Other => return None,
+        };
+        Some(self.count.saturating_mul(width))
+    }
+
     /// This signature's term in a [`Digest`](crate::Digest). Pages of different releases are
     /// compared, so the function is part of the page format.
     #[inline]

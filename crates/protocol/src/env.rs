@@ -9,6 +9,9 @@ pub const WATCH_LEVEL: &str = "RANKWARDEN_WATCH_LEVEL";
 /// The NCCL profiler plugin that ours displaced, which ours then runs.
 pub const NEXT_PLUGIN: &str = "RANKWARDEN_NEXT_PLUGIN";
 
+/// NCCL's switch for fusing broadcasts. Unless it is 0, their start and end are hidden from plugins.
+pub const FUSE_BROADCASTS: &str = "NCCL_ALLGATHERV_ENABLE";
+
 /// Faults to inject, for comm-lib and the plugin: see [`Fault`](crate::Fault).
 pub const FAULT: &str = "RANKWARDEN_FAULT";
 

@@ -12,6 +12,8 @@ mod collective;
 mod evidence;
 mod fault;
 mod message;
+mod position;
+mod source;
 mod text;
 mod trace;
 mod verdict;
@@ -22,14 +24,18 @@ pub use case::{Case, Moment, Timeline};
 pub use clue::*;
 pub use collective::{Collective, DataType, Op, Signature};
 pub use evidence::{
-    CommState, Digest, Exit, Failure, Frame, GroupTimeout, Lane, Leaving, PeerCounts, Position,
-    Process, RankEvidence, Symptom, ThreadStack, TrainerPhase, Unfinished, Waited,
+    CallSite, Exit, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Symptom, ThreadStack,
+    TrainerPhase,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{
     Directive, Filing, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Seating, StopKind,
     Wants,
 };
+pub use position::{
+    CommState, Digest, GroupTimeout, Lane, PeerCounts, Position, Unfinished, Waited,
+};
+pub use source::{Capabilities, Source};
 pub use text::{
     format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
 };

@@ -68,6 +68,9 @@ pub struct Transfer {
     /// Its way.
     #[serde(flatten)]
     pub route: Route,
+    /// The communicator's rank whose send it is, if this rank only relays it (NCCL's PXN).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relayed_for: Option<u32>,
     /// The oldest step that has not finished, from 0.
     pub step: u32,
     /// How many steps there are; 0 if that is not known.

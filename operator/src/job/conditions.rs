@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use rankwarden_coordinator::{Coordinator, Phase, Reason, Record};
-use rankwarden_protocol::{Cause, Verdict, truncate};
+use rankwarden_protocol::{Cause, Source, Verdict, truncate};
 
 use super::status::{MAX_TEXT, of_verdict};
 use crate::api::{JobStatus, name, time, word};
@@ -40,6 +40,16 @@ pub struct Account<'a> {
 /// A wait or a straggler.
 pub fn suspicion(coordinator: &Coordinator) -> Option<&Verdict> {
     coordinator.suspicion().filter(|_| coordinator.is_stalled()).or(coordinator.straggler())
+}
+
+/// The message of a job whose ranks run.
+pub fn running(coordinator: &Coordinator) -> String {
+    let sources = coordinator.vitals().into_iter().flat_map(|it| it.sources.iter().copied());
+    match (suspicion(coordinator), Source::describe(sources)) {
+        (Some(verdict), _) => verdict.summary.clone(),
+        (None, Some(sources)) => format!("The ranks are running. Watching {sources}."),
+        (None, None) => "The ranks are running.".into(),
+    }
 }
 
 /// The latest incident, and what was done about it.

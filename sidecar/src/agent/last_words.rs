@@ -12,20 +12,32 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use crate::{DUMP_PIPE, DUMP_PREFIX};
+use super::dump_request;
+use crate::DUMP_PIPE;
 
 /// PyTorch polls its pipe once a second, and its first dump takes as long again.
 const DEADLINE: Duration = Duration::from_secs(3);
 const MAX_REPORT_BYTES: u64 = 32 << 20;
 
-/// Asks each rank that listens on its pipe for a dump, and waits until the files stop growing.
-pub async fn dumps(ranks: &[(Rank, PathBuf)]) {
-    let ask = |(rank, dir): &(Rank, PathBuf)| {
+/// A stalled rank.
+pub struct Stalled {
+    pub rank: Rank,
+    pub dir: PathBuf,
+    /// Whether its shim can dump a record of NCCL.
+    pub can_dump: bool,
+}
+
+/// Asks each rank for a dump, and waits until the files stop growing. PyTorch's first NCCL backend
+/// and comm-lib listen on a pipe. Its second has none, so there the shim is asked.
+pub async fn dumps(ranks: &[Stalled]) {
+    let ask = |Stalled { rank, dir, can_dump }: &Stalled| {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        let pipe =
-            rustix::fs::open(dir.join(format!("{DUMP_PIPE}{rank}.pipe")), flags, Mode::empty());
-        std::fs::File::from(pipe.ok()?).write_all(b"1").ok()?;
-        Some(dir.join(format!("{DUMP_PREFIX}{rank}")))
+        match rustix::fs::open(dir.join(format!("{DUMP_PIPE}{rank}.pipe")), flags, Mode::empty()) {
+            Ok(pipe) => std::fs::File::from(pipe).write_all(b"1").ok()?,
+            Err(_) if *can_dump => dump_request::send(dir, *rank).ok()?,
+            Err(_) => return None,
+        }
+        Some(dir.join(dump_request::file_name(*rank)))
     };
     let files: Vec<_> = ranks.iter().filter_map(ask).collect();
     let lengths = || {

@@ -6,22 +6,26 @@
 mod activity;
 mod backoff;
 mod bundle;
+mod dump_request;
 mod hints;
 mod last_words;
 mod python;
 mod rank;
+mod recorder;
 mod saving;
+mod source;
 mod stopping;
 pub mod upload;
 mod writing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, StopKind, Wants, name_ranks,
+    Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Source, StopKind, Wants,
+    name_ranks,
 };
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
@@ -164,6 +168,8 @@ struct Agent {
     saved: u32,
     /// The number of the latest dump.
     dumped: u32,
+    /// The sources that it has said it watches.
+    announced: BTreeSet<Source>,
 }
 
 impl Agent {
@@ -181,6 +187,7 @@ impl Agent {
             scanned_at: Instant::now(),
             saved: 0,
             dumped: 0,
+            announced: BTreeSet::new(),
         }
     }
 
@@ -248,7 +255,22 @@ impl Agent {
             news |= self.ranks.entry(rank.rank).or_insert_with(new).update(rank, step);
         }
         self.status = status;
+        self.announce_sources();
+        // Histories are wanted when ranks disagree, and then so are the lines that made the calls.
+        if !self.directive.wants.histories.is_empty() {
+            for (rank, watch) in self.ranks.iter().filter(|(_, watch)| watch.can_dump()) {
+                let _ = dump_request::send(watch.dir(), *rank);
+            }
+        }
         Some(news)
+    }
+
+    fn announce_sources(&mut self) {
+        // All of a slot's ranks run the same program.
+        let in_use = self.ranks.values().take(1).flat_map(RankWatch::sources_in_use);
+        if let Some(new) = Source::describe(in_use.filter(|it| self.announced.insert(*it))) {
+            tracing::info!("watching {new}");
+        }
     }
 
     async fn ask(&mut self, request: Request) -> Option<Status> {

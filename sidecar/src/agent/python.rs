@@ -1,20 +1,20 @@
 //! Reads the files of one Python process's shim; `shim/_rankwarden_shim.py` describes them.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use rankwarden_evidence::Dump;
-use rankwarden_protocol::{CommState, Failure, Frame, GroupTimeout, Leaving};
+use rankwarden_protocol::{CommState, Failure, Frame, GpuState, GroupTimeout, Leaving};
 use serde::Deserialize;
 
+use super::recorder::{self, Kind, Recorder};
 use crate::link::Secrets;
 use crate::rank_files;
 
 pub const EXTENSION: &str = "python";
 
 const MAX_STATE_BYTES: u64 = 4 << 20;
-const MAX_DUMP_BYTES: u64 = 64 << 20;
 
 /// The shim's thread beats several times a second whenever it can get the GIL.
 const BLOCKED_AFTER: Duration = Duration::from_secs(3);
@@ -23,20 +23,19 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(3);
 #[serde(default)]
 pub struct State {
     pub pid: u32,
-    /// Grows when a Gloo collective begins or ends.
-    pub changes: u64,
-    pub operations: u64,
-    /// Whether the dump is from after the last change.
-    dumped: bool,
     exiting: bool,
     /// When its program ended, in seconds of the monotonic clock.
     ended_at: Option<f64>,
     pub leaving: Option<Leaving>,
-    /// How many times the process has called `init_process_group`, and the first record since.
+    /// How many times the process has called `init_process_group`.
     world: u32,
-    first_record: u64,
-    /// Those on Gloo.
-    groups: Vec<Group>,
+    /// Those that are read while it runs.
+    recorders: BTreeMap<Kind, recorder::State>,
+    /// Whether it has any, and whether it has written them on request.
+    has_recorder: bool,
+    pub has_served_request: bool,
+    /// Whether a thread that has sent or received on Gloo waits for a work handle.
+    waits_in_exchange: bool,
     timeouts: Vec<Timeout>,
     /// In milliseconds, also of groups that are still being built.
     pub longest_timeout: Option<u64>,
@@ -44,16 +43,9 @@ pub struct State {
     pub thread: Option<u32>,
     /// Whether it uses CUDA, and its main thread has run no Python for over a second.
     in_one_call: bool,
+    gpu: Option<GpuState>,
+    nccl_is_finished: Option<bool>,
     exception: Option<Exception>,
-}
-
-#[derive(Debug, Deserialize)]
-struct Group {
-    name: String,
-    description: String,
-    size: u32,
-    rank: u32,
-    reused: bool,
 }
 
 /// That of one backend of one group.
@@ -75,14 +67,15 @@ struct Exception {
 pub struct PythonWatch {
     path: PathBuf,
     pub state: State,
-    dump: Option<Dump>,
+    recorders: BTreeMap<Kind, Recorder>,
     beat: Option<SystemTime>,
     since_beat: Duration,
 }
 
 impl PythonWatch {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, state: State::default(), dump: None, beat: None, since_beat: Duration::ZERO }
+        let (state, recorders) = Default::default();
+        Self { path, state, recorders, beat: None, since_beat: Duration::ZERO }
     }
 
     pub fn update(&mut self, step: Duration, has_exited: bool) {
@@ -95,50 +88,57 @@ impl PythonWatch {
         let Some(state) = json.and_then(|json| serde_json::from_slice::<State>(&json).ok()) else {
             return;
         };
-        let before = std::mem::replace(&mut self.state, state);
-        // Without its heartbeat, the rank may have moved on since the dump.
-        let is_current = self.state.exiting || (!has_exited && self.since_beat < BLOCKED_AFTER);
-        if !self.state.dumped || !is_current {
-            self.dump = None;
-        } else if self.dump.is_none() || before.changes != self.state.changes {
-            self.dump = rank_files::read(&self.path.with_extension("flight"), MAX_DUMP_BYTES)
-                .and_then(|json| Dump::from_json(&json).ok())
-                .map(|dump| dump.since(self.state.first_record));
+        self.state = state;
+        let context = recorder::Context {
+            world: self.state.world,
+            waits_in_exchange: self.state.waits_in_exchange,
+            // Without its heartbeat, the rank may have moved on since the dump.
+            is_current: self.state.exiting || (!has_exited && self.is_heard()),
+        };
+        self.recorders.retain(|kind, _| self.state.recorders.contains_key(kind));
+        for (kind, state) in std::mem::take(&mut self.state.recorders) {
+            let recorder = self.recorders.entry(kind).or_insert_with(|| Recorder::new(kind));
+            recorder.update(state, context, &self.path);
         }
+    }
+
+    pub fn recorders(&self) -> impl Iterator<Item = &Recorder> {
+        self.recorders.values()
+    }
+
+    fn is_heard(&self) -> bool {
+        self.since_beat < BLOCKED_AFTER
+    }
+
+    /// Whether it would serve a request for its flight records.
+    pub fn can_dump(&self) -> bool {
+        self.state.has_recorder && self.is_heard() && !self.state.exiting
+    }
+
+    /// The state of its GPU, and whether PyTorch has seen all its NCCL operations finish.
+    pub fn gpu(&self) -> Option<(GpuState, Option<bool>)> {
+        let state = self.state.gpu.filter(|_| self.is_heard() && !self.has_ended())?;
+        Some((state, self.state.nccl_is_finished))
     }
 
     /// Whether `other` has taken its place, as the second program of a shell script does.
     pub fn is_followed_by(&self, other: &Self) -> bool {
-        let place = |watch: &Self| watch.state.groups.first().map(|world| world.rank);
+        let place = |watch: &Self| watch.recorders().find_map(Recorder::rank);
         other.beat > self.beat
             && !other.state.exiting
             && (self.state.exiting || self.since_beat >= BLOCKED_AFTER)
             && place(self) == place(other)
     }
 
-    /// Whether it is known to be in no Gloo collective. Those are waited for without the GIL.
+    /// Whether it is known to be in no collective that a recorder shows. Those are waited for without
+    /// the GIL.
     pub fn is_outside_collectives(&self) -> bool {
-        let holds_gil = self.since_beat >= BLOCKED_AFTER;
-        self.dump.as_ref().map_or(holds_gil, Dump::is_at_rest)
-    }
-
-    pub fn comms(&self) -> impl Iterator<Item = CommState> {
-        self.state.groups.iter().filter(|group| !group.reused).map(|group| {
-            let described = !["", "undefined"].contains(&group.description.as_str());
-            CommState {
-                id: format!("gloo:{}:{}", self.state.world, group.name),
-                name: Some(if described { &group.description } else { &group.name }.clone()),
-                size: group.size,
-                local_rank: group.rank,
-                closed: false,
-                position: self.dump.as_ref().and_then(|dump| dump.position(&group.name)),
-                timeout: None,
-            }
-        })
+        self.recorders().all(|recorder| recorder.is_at_rest().unwrap_or(!self.is_heard()))
     }
 
     /// The timeout of the group behind `comm`. Of several that may be it, the longest counts.
-    pub fn timeout(&self, comm: &CommState, is_gloo: bool) -> Option<GroupTimeout> {
+    pub fn timeout(&self, comm: &CommState) -> Option<GroupTimeout> {
+        let is_gloo = comm.source.capabilities().is_on_host;
         let of_backend = || self.state.timeouts.iter().filter(|it| it.is_gloo == is_gloo);
         // For a send on NCCL, PyTorch makes a communicator of two ranks out of any group.
         let is_pair = !is_gloo && comm.position.as_ref().is_some_and(|it| it.lanes.is_empty());
@@ -153,7 +153,7 @@ impl PythonWatch {
 
     /// Whether its main thread is known to have been in one native call for a while.
     pub fn is_in_one_call(&self) -> bool {
-        self.state.in_one_call && self.since_beat < BLOCKED_AFTER && !self.has_ended()
+        self.state.in_one_call && self.is_heard() && !self.has_ended()
     }
 
     pub fn has_ended(&self) -> bool {

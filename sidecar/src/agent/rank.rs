@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use rankwarden_page::{PageReader, ReadError, Trouble};
 use rankwarden_protocol::{
-    Cause, Clue, CommState, Exit, Failure, Frame, Leaving, Process, RankEvidence, Unfinished,
+    CallSite, Cause, Clue, Exit, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Source,
+    ThreadStack,
 };
 use rustix::process::Signal;
 
 use super::activity::{self, Activity};
+use super::dump_request;
 use super::hints::Hints;
 use super::python::{self, PythonWatch};
+use super::source::CollectiveSource;
 use super::stopping::Signs;
 use super::writing::Writing;
 use crate::files_in;
@@ -48,6 +51,9 @@ pub struct RankWatch {
     hints: Hints,
     /// With its age.
     stack: Option<(Vec<Frame>, Duration)>,
+    /// Read with the stack.
+    workers: Vec<ThreadStack>,
+    call_sites: Option<Vec<CallSite>>,
 }
 
 impl RankWatch {
@@ -70,6 +76,8 @@ impl RankWatch {
             wrote_files: false,
             hints: Hints::default(),
             stack: None,
+            workers: Vec::new(),
+            call_sites: None,
         }
     }
 
@@ -99,6 +107,13 @@ impl RankWatch {
             Some(frames) => Some((status.secrets.redacted(frames), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
+        if status.stack.is_some() {
+            self.workers = status.secrets.redacted(&status.workers);
+        }
+        if self.call_sites.is_none() && self.pythons().any(|it| it.state.has_served_request) {
+            let sites = dump_request::call_sites(&self.dir, status.rank);
+            self.call_sites = Some(status.secrets.redacted(&sites));
+        }
         if self.hints.read(&self.dir, &status.secrets) || self.leaving() != was_leaving {
             self.activity.restart_clocks();
         }
@@ -138,10 +153,28 @@ impl RankWatch {
             own: &own,
             trainers: &trainers,
             quiet: (self.progress.0 > 0).then_some(self.quiet),
-            waits_for_gpu: self.is_in_one_call() && innermost.is_some_and(Frame::waits_for_gpu),
+            waits_for_gpu: self.gpu().is_some_and(|(state, _)| state == GpuState::Blocked)
+                || (self.is_in_one_call() && innermost.is_some_and(Frame::waits_for_gpu)),
         };
         self.activity.measure(work.clone(), context);
         self.writing.note(self.activity.saved);
+    }
+
+    fn gpu(&self) -> Option<(GpuState, Option<bool>)> {
+        let mut all = self.pythons().filter_map(PythonWatch::gpu);
+        // Several processes have no one state.
+        all.next().filter(|_| self.exit.is_none() && all.next().is_none())
+    }
+
+    /// Whether it would serve a request for its flight records, and has not yet.
+    pub fn can_dump(&self) -> bool {
+        let runs = self.exit.is_none() && self.activity.stopped.is_none();
+        runs && self.call_sites.is_none() && self.pythons().any(PythonWatch::can_dump)
+    }
+
+    /// Its sources that have recorded anything.
+    pub fn sources_in_use(&self) -> impl Iterator<Item = Source> {
+        self.sources().filter(|source| source.counters().0 > 0).map(CollectiveSource::source)
     }
 
     fn is_in_one_call(&self) -> bool {
@@ -166,20 +199,16 @@ impl RankWatch {
 
     /// What decides how it is stopped after a fault.
     pub fn signs(&self) -> Signs {
-        let unfinished = |comm: CommState| comm.position.map(|position| position.unfinished);
-        let is_oldest = |state: &Unfinished| matches!(state, Unfinished::Oldest(_));
-        let paged = self.readers().flat_map(|page| page.comms(|_| false, false));
-        let paged: Vec<_> = paged.filter(|comm| !comm.closed).filter_map(unfinished).collect();
-        let in_gloo = self
-            .pythons()
-            .flat_map(PythonWatch::comms)
-            .filter_map(unfinished)
-            .any(|it| is_oldest(&it));
-        let in_paged = paged.iter().any(is_oldest);
+        let comms = self.sources().flat_map(|source| source.read(&|_| false, false));
+        let (on_host, on_gpu): (Vec<_>, Vec<_>) =
+            comms.filter(|comm| !comm.closed).partition(|it| it.source.capabilities().is_on_host);
+        let [waits_on_host, has_unfinished] = [&on_host, &on_gpu].map(|comms| {
+            comms.iter().filter_map(|comm| comm.position.as_ref()).any(|it| it.oldest().is_some())
+        });
         // A host runs ahead of its GPU, so only a host that spins in one call is known to wait for it.
         let waits_for_gpu = match self.pythons().next() {
-            Some(_) => !paged.is_empty() && self.is_in_one_call() && self.activity.is_main_running,
-            None => in_paged,
+            Some(_) => !on_gpu.is_empty() && self.is_in_one_call() && self.activity.is_main_running,
+            None => has_unfinished,
         };
         let has_ended = self.pythons().any(PythonWatch::has_ended);
         let is_own_end = self
@@ -192,8 +221,11 @@ impl RankWatch {
             has_exited: self.exit.is_some() && self.sight != Sight::Pooled,
             handles_sigterm: self.activity.handles_sigterm(),
             is_in_exit_handlers: has_ended && is_own_end,
-            is_in_collective: in_gloo || in_paged || has_trouble || has_ended && !is_own_end,
-            is_blocked: in_gloo || waits_for_gpu,
+            is_in_collective: waits_on_host
+                || has_unfinished
+                || has_trouble
+                || has_ended && !is_own_end,
+            is_blocked: waits_on_host || waits_for_gpu,
             since_write: self
                 .writing
                 .since_some
@@ -227,15 +259,16 @@ impl RankWatch {
             }
             (None, None) => Process::Running,
         };
-        let paged = self.readers().flat_map(|page| page.comms(&wants_history, with_times));
-        // Only a stall needs them, and a large job's reports should stay small.
-        let timed = || self.pythons().filter(|_| self.quiet >= activity::PERIOD);
-        let with_timeout = |comm: CommState, is_gloo| CommState {
-            timeout: timed().filter_map(|python| python.timeout(&comm, is_gloo)).max(),
-            ..comm
-        };
-        let of_gloo = self.pythons().flat_map(PythonWatch::comms).map(|it| with_timeout(it, true));
-        let mut gloo = self.pythons().filter(|python| python.comms().next().is_some()).peekable();
+        let mut comms: Vec<_> =
+            self.sources().flat_map(|source| source.read(&wants_history, with_times)).collect();
+        // Only a stall needs these, and a large job's reports should stay small.
+        let is_still = self.quiet >= activity::PERIOD;
+        let timed = || self.pythons().filter(|_| is_still);
+        for comm in &mut comms {
+            comm.timeout = timed().filter_map(|python| python.timeout(comm)).max();
+        }
+        let (gpu, nccl_is_finished) = self.gpu().filter(|_| is_still).unzip();
+        let mut recorded = self.pythons().filter(|it| it.recorders().next().is_some()).peekable();
         RankEvidence {
             process,
             failure: self.failure.clone(),
@@ -247,10 +280,15 @@ impl RankWatch {
             in_debugger: self.in_debugger || self.activity.is_traced,
             wrote_files: self.wrote_files,
             longest_timeout: timed().filter_map(|python| python.state.longest_timeout).max(),
-            outside_collectives: gloo.peek().is_some()
-                && gloo.all(PythonWatch::is_outside_collectives),
+            outside_collectives: recorded.peek().is_some()
+                && recorded.all(PythonWatch::is_outside_collectives),
+            gpu,
+            nccl_is_finished: nccl_is_finished.flatten(),
             leaving: self.leaving(),
-            comms: paged.map(|it| with_timeout(it, false)).chain(of_gloo).collect(),
+            comms,
+            workers: if self.stack.is_some() { self.workers.clone() } else { Vec::new() },
+            call_sites: self.call_sites.clone().unwrap_or_default(),
+            has_untold_call_sites: self.can_dump(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),
             clues: self.clues.concat(),
             step: self.hints.step,
@@ -325,13 +363,15 @@ impl RankWatch {
         all.filter(|_| self.sight != Sight::Pooled)
     }
 
+    fn sources(&self) -> impl Iterator<Item = &dyn CollectiveSource> {
+        let recorders = self.pythons().flat_map(PythonWatch::recorders);
+        let pages = self.readers().map(|page| page as &dyn CollectiveSource);
+        pages.chain(recorders.map(|recorder| recorder as &dyn CollectiveSource))
+    }
+
     fn read_progress(&self) -> (u64, u64) {
-        let pages =
-            self.readers().map(PageReader::progress).map(|page| (page.issued, page.finishes));
-        let pythons = self.pythons().map(|python| (python.state.operations, python.state.changes));
-        pages
-            .chain(pythons)
-            .fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
+        let counters = self.sources().map(CollectiveSource::counters);
+        counters.fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
     }
 
     fn find_failure(&self, output: Option<&str>, status: &RankStatus) -> Option<Failure> {

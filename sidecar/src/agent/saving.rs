@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Filing, Process, Rank, RankEvidence, Save, ThreadStack};
+use rankwarden_protocol::{Cause, Filing, Process, Rank, RankEvidence, Save, Source, ThreadStack};
 use rankwarden_render::plain;
 
 use super::bundle::Bundle;
@@ -39,16 +39,22 @@ impl Agent {
         }
         let may_run = |process| matches!(process, Process::Running | Process::Unknown);
         let running = evidence.iter().filter(|rank| is_stall && may_run(rank.process));
-        let dirs: Vec<_> =
-            running.map(|it| (it.rank, self.ranks[&it.rank].dir().to_owned())).collect();
+        let stalled = |it: &RankEvidence| {
+            let watch = &self.ranks[&it.rank];
+            let uses_nccl = watch.sources_in_use().any(|it| !it.capabilities().is_on_host);
+            let can_dump = uses_nccl && watch.can_dump();
+            last_words::Stalled { rank: it.rank, dir: watch.dir().to_owned(), can_dump }
+        };
+        let stalled: Vec<_> = running.map(stalled).collect();
         // One report covers the whole job. RAS must not be asked while a communicator is being built,
         // which only a collective in flight on a page rules out.
-        let mut positions =
-            evidence.iter().flat_map(|rank| &rank.comms).filter_map(|comm| comm.position.as_ref());
+        let comms = evidence.iter().flat_map(|rank| &rank.comms);
+        let paged = comms.filter(|comm| comm.source != Source::NcclRecorder);
+        let mut positions = paged.filter_map(|comm| comm.position.as_ref());
         let is_built = positions.any(|position| position.oldest().is_some());
         let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
         let ras = async { last_words::ras(ras?).await };
-        let ((), ras) = tokio::join!(last_words::dumps(&dirs), ras);
+        let ((), ras) = tokio::join!(last_words::dumps(&stalled), ras);
         self.file(save, Filing::Incident(incident.mark()), evidence, ras).await;
     }
 

@@ -57,10 +57,11 @@ impl StandIn {
         let seen = timeout(LOOKOUT_TIMEOUT, lookout.ask(&request)).await.ok().flatten();
         let seen = seen.unwrap_or_default();
         status.ras = seen.ras;
-        for (own, RankStatus { work, stack, clues, secrets, .. }) in
+        for (own, RankStatus { work, stack, workers, clues, secrets, .. }) in
             status.ranks.iter_mut().zip(seen.ranks)
         {
             (own.work, own.stack, own.clues, self.secrets) = (work, stack, clues, secrets);
+            own.workers = workers;
         }
         status.ranks.iter_mut().for_each(|rank| rank.secrets.clone_from(&self.secrets));
         status

@@ -15,6 +15,10 @@ const SHIM: &[(&str, &str)] = &[
     ("_rankwarden_timeouts.py", include_str!("../../shim/_rankwarden_timeouts.py")),
     ("_rankwarden_marks.py", include_str!("../../shim/_rankwarden_marks.py")),
     ("_rankwarden_probe.py", include_str!("../../shim/_rankwarden_probe.py")),
+    ("_rankwarden_gpu.py", include_str!("../../shim/_rankwarden_gpu.py")),
+    ("_rankwarden_recorder.py", include_str!("../../shim/_rankwarden_recorder.py")),
+    ("_rankwarden_exchanges.py", include_str!("../../shim/_rankwarden_exchanges.py")),
+    ("_rankwarden_errors.py", include_str!("../../shim/_rankwarden_errors.py")),
     ("_rankwarden_guard.py", include_str!("../../shim/_rankwarden_guard.py")),
 ];
 

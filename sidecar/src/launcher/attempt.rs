@@ -298,5 +298,10 @@ fn log_variables(variables: &Variables) {
     let settings: Vec<_> =
         variables.iter().map(|(name, value)| format!("{name}={}", value.display())).collect();
     let settings = Secrets::own().redact(&settings.join(" "));
+    let nccl = match variables.iter().any(|(name, _)| *name == environment::PLUGIN) {
+        true => "NCCL with the profiler plugin, or where that does not load with",
+        false => "NCCL, like Gloo, with",
+    };
+    tracing::info!(target: "environment", "will watch {nccl} PyTorch's flight recorder");
     tracing::info!(target: "environment", "ranks get torchrun's variables and {settings}");
 }

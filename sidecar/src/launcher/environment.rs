@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use rankwarden_protocol::{Plan, env};
@@ -11,7 +12,7 @@ use crate::{DUMP_PIPE, DUMP_PREFIX};
 
 pub type Variables = Vec<(&'static str, OsString)>;
 
-const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+pub const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 /// The variable with the name that the job has for its ranks.
 pub const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
 pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
@@ -117,6 +118,9 @@ pub fn of_job(
         variables.push(("OMP_NUM_THREADS", "1".into()));
     }
     variables.push((RUN_ID, "none".into()));
+    // Ranks that differ in this run different schedules. So it does not depend on a machine's own
+    // settings, and an attached pod, whose peers may have missed the webhook, does not get it.
+    variables.push((env::FUSE_BROADCASTS, "0".into()));
     variables.retain(|(name, _)| inherited(name).is_none());
     variables.extend(of_watching(assets, &inherited));
     let mut path = OsString::from(assets::shim(assets));
@@ -135,27 +139,35 @@ pub fn of_watching(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) 
     let watched = inherited(env::WATCH_LEVEL).is_none_or(|level| level != "off")
         && !their_plugin.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none"));
     if watched {
-        variables.extend([
-            // With this optimisation on, NCCL 2.29 to 2.31 report no broadcasts to a plugin.
-            ("NCCL_ALLGATHERV_ENABLE", "0".into()),
-            // Tells NCCL's spinning threads from the rank's own work.
-            ("NCCL_SET_THREAD_NAME", "1".into()),
-        ]);
+        // Tells NCCL's spinning threads from the rank's own work.
+        variables.push(("NCCL_SET_THREAD_NAME", "1".into()));
     }
     if inherited("TORCH_NCCL_TRACE_BUFFER_SIZE").is_none() {
         variables.push(("TORCH_FR_BUFFER_SIZE", "2000".into()));
     }
     variables.retain(|(name, _)| inherited(name).is_none());
     if watched {
-        variables.push((PLUGIN, assets::plugin(assets).into()));
-        // Under another launcher, the user's plugin is next already.
-        variables.extend(
-            their_plugin
-                .filter(|_| inherited(env::NEXT_PLUGIN).is_none())
-                .map(|name| (env::NEXT_PLUGIN, name)),
-        );
+        let is_nested = inherited(env::NEXT_PLUGIN).is_some();
+        variables.extend(of_plugins(assets::plugin(assets).into(), their_plugin, is_nested));
     }
     variables
+}
+
+/// Adds our plugin to the user's. Under another launcher, that has been done once already.
+fn of_plugins(ours: OsString, theirs: Option<OsString>, is_nested: bool) -> Variables {
+    match theirs {
+        // Only NCCL 2.32.6 and later take a list, and run its plugins by themselves. Ours comes
+        // last, because NCCL leaves out the end of a list that is too long.
+        Some(list) if list.as_bytes().contains(&b',') => {
+            let mut names: Vec<_> = list.as_bytes().split(|byte| *byte == b',').collect();
+            names.truncate(names.len() - usize::from(is_nested));
+            names.push(ours.as_bytes());
+            let list = OsString::from_vec(names.join(&b','));
+            vec![(PLUGIN, list), (env::NEXT_PLUGIN, "none".into())]
+        }
+        Some(theirs) if !is_nested => vec![(PLUGIN, ours), (env::NEXT_PLUGIN, theirs)],
+        _ => vec![(PLUGIN, ours)],
+    }
 }
 
 #[cfg(test)]
@@ -209,5 +221,25 @@ mod tests {
             of_job(&plan(), Path::new("/a"), |name| (name == PLUGIN).then(|| "None".into()));
         assert_eq!(get(&unwatched, PLUGIN), None);
         assert_eq!(get(&variables, "PYTHONPATH").unwrap(), "/a/python:theirs");
+    }
+
+    #[test]
+    fn our_plugin_joins_a_list_of_plugins_once() {
+        for (theirs, is_nested) in [("a,b", false), ("a,b,/outer.so", true)] {
+            let variables = of_plugins("/ours.so".into(), Some(theirs.into()), is_nested);
+            assert_eq!(get(&variables, PLUGIN).unwrap(), "a,b,/ours.so");
+            assert_eq!(get(&variables, env::NEXT_PLUGIN).unwrap(), "none");
+        }
+    }
+
+    #[test]
+    fn broadcasts_are_fused_on_all_ranks_or_on_none() {
+        let level_off = |name: &str| (name == env::WATCH_LEVEL).then(|| "off".into());
+        let unwatched_machine = of_job(&plan(), Path::new("/a"), level_off);
+        let watched_machine = of_job(&plan(), Path::new("/a"), |_| None);
+        for variables in [unwatched_machine, watched_machine] {
+            assert_eq!(get(&variables, env::FUSE_BROADCASTS).unwrap(), "0");
+        }
+        assert_eq!(get(&of_watching(Path::new("/a"), |_| None), env::FUSE_BROADCASTS), None);
     }
 }

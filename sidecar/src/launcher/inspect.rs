@@ -5,22 +5,19 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use py_spy::config::LockingStrategy;
-use rankwarden_protocol::{Frame, Rank, ThreadStack, truncate};
+use rankwarden_protocol::Rank;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::procfs::{self, Table};
 use super::trees::Trees;
-use super::{assets, gpu_load, sockets};
+use super::{gpu_load, sockets, stacks};
 use crate::detached;
-use crate::link::{Request, Secrets, Status, Work, Writes};
+use crate::link::{Request, Status, Work, Writes};
 
 /// Reading a process can block for as long as it is stuck in the kernel.
 const DEADLINE: Duration = Duration::from_millis(1500);
 const RAS_PORT: u16 = 28028;
-const MAX_FRAMES: usize = 64;
-const MAX_THREADS: usize = 32;
-const MAX_SOURCE_BYTES: u64 = 4 << 20;
 
 /// Adds the work and the stacks that were asked for. What is not read in time is left out.
 pub async fn add_to(status: &mut Status, trees: Trees, request: Request) {
@@ -28,11 +25,20 @@ pub async fn add_to(status: &mut Status, trees: Trees, request: Request) {
     let deadline = Instant::now() + DEADLINE;
     let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
         let tree = trees.ranks.get(&rank)?.clone();
+        let (tell_workers, workers) = oneshot::channel();
         let read = move || {
-            let own = tree.own(&Table::under([tree.keeper]));
-            threads(candidates.into_iter().find(|pid| own.contains(pid))?)
+            let table = Table::under([tree.keeper]);
+            let own = tree.own(&table);
+            let pid = candidates.into_iter().find(|pid| own.contains(pid))?;
+            let threads = stacks::threads(pid)?;
+            if threads.first().is_some_and(|main| stacks::waits_for_data_loader(&main.frames)) {
+                // They take longer, and must not cost the rank's own stack its deadline.
+                let children = table.below(pid);
+                std::thread::spawn(move || tell_workers.send(stacks::busy_workers(&children)));
+            }
+            Some(threads)
         };
-        Some((rank, detached(read)))
+        Some((rank, detached(read), workers))
     };
     let stacks: Vec<_> = stacks.into_iter().filter_map(read_stack).collect();
     let is_asked = !measure.is_empty() || !writers.is_empty();
@@ -43,13 +49,16 @@ pub async fn add_to(status: &mut Status, trees: Trees, request: Request) {
             (rank.work, rank.writes) = (works.remove(&rank.rank), writes.remove(&rank.rank));
         }
     }
-    for (rank, reading) in stacks {
+    for (rank, reading, workers) in stacks {
         if let Ok(threads) = timeout_at(deadline, reading).await
             && let Some(status) = status.ranks.iter_mut().find(|status| status.rank == rank)
         {
             let threads = threads.ok().flatten().unwrap_or_default();
             status.stack =
                 Some(threads.first().map(|main| main.frames.clone()).unwrap_or_default());
+            if let Ok(Ok(workers)) = timeout_at(deadline, workers).await {
+                status.workers = workers;
+            }
             if all_threads {
                 status.threads = threads;
             }
@@ -111,48 +120,4 @@ fn writes(trees: &Trees, writers: &[(Rank, Vec<u32>)]) -> BTreeMap<Rank, Writes>
         Some((*rank, writes))
     };
     writers.iter().filter_map(count).collect()
-}
-
-/// Its Python threads, the main one first. They are read from the process's memory, so the GIL does
-/// not matter.
-fn threads(pid: u32) -> Option<Vec<ThreadStack>> {
-    let config = py_spy::Config {
-        blocking: LockingStrategy::NonBlocking,
-        full_filenames: true,
-        ..Default::default()
-    };
-    let mut spy = py_spy::PythonSpy::new(pid as py_spy::Pid, &config).ok()?;
-    // A running interpreter can change under the reader.
-    let mut threads = (0..5).find_map(|_| spy.get_stack_traces().ok())?;
-    // The interpreter lists its newest thread first.
-    threads.reverse();
-    threads.sort_by_key(|thread| thread.os_thread_id != Some(pid.into()));
-    threads.retain(|thread| thread.thread_name.as_deref() != Some("rankwarden"));
-    let frame = |frame: &py_spy::Frame| Frame {
-        file: truncate(&frame.filename, 512),
-        line: frame.line.max(0) as u32,
-        function: truncate(&frame.name, 128),
-        code: None,
-    };
-    let stack = |thread: &py_spy::StackTrace| {
-        let own = thread.frames.iter().filter(|frame| !assets::is_shim(&frame.filename));
-        let name = thread.thread_name.clone().unwrap_or_else(|| thread.thread_id.to_string());
-        ThreadStack {
-            name: truncate(&name, 128),
-            frames: own.take(MAX_FRAMES).map(frame).collect(),
-        }
-    };
-    let mut threads: Vec<_> = threads.iter().take(MAX_THREADS).map(stack).collect();
-    if let Some(innermost) = threads.first_mut().and_then(|main| main.frames.first_mut()) {
-        innermost.code = source_line(pid, innermost);
-    }
-    Some(threads)
-}
-
-fn source_line(pid: u32, frame: &Frame) -> Option<String> {
-    let path = Path::new(&format!("/proc/{pid}/cwd")).join(&frame.file);
-    path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES)?;
-    let source = std::fs::read(path).ok()?;
-    let line = source.split(|byte| *byte == b'\n').nth((frame.line as usize).checked_sub(1)?)?;
-    Some(Secrets::own().truncate(String::from_utf8_lossy(line).trim(), 200))
 }

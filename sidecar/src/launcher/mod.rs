@@ -23,6 +23,7 @@ mod server;
 mod signals;
 mod sink;
 mod sockets;
+mod stacks;
 mod standby;
 mod terminal;
 mod trees;

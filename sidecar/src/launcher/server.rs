@@ -36,7 +36,7 @@ pub fn start(shared: &SharedDir, calls: mpsc::Sender<Call>) -> io::Result<JoinSe
         loop {
             match timeout(CHECK_SOCKET, listener.accept()).await {
                 Ok(Ok((stream, _))) => {
-                    _ = converse(Lines::new(stream), &calls, &mut hardware, &secrets).await
+                    _ = converse(Lines::new(stream), &calls, &mut hardware, secrets).await
                 }
                 Ok(Err(_)) => sleep(Duration::from_millis(100)).await,
                 // A cleaner of temporary files may have removed it.

@@ -114,6 +114,7 @@ impl Mesh {
         CommState {
             id,
             name: None,
+            source: rankwarden_protocol::Source::PluginFull,
             size,
             local_rank,
             closed: false,
@@ -189,6 +190,7 @@ impl Mesh {
                 let transfer = |peer, sending, waits_for| Transfer {
                     operation: self.step,
                     route: Route { peer, channel: 0, sending },
+                    relayed_for: None,
                     step: 3,
                     steps: 8,
                     waits_for,

@@ -51,8 +51,7 @@ pub fn find(job: &Job) -> Option<Finding> {
         agree(&culprits, "has", "have"),
         name_ranks(&waiters),
         agree(&waiters, "waits", "wait"),
-        place
-            .as_ref()
+        (outside[0].stack.as_deref().and_then(Frame::describe))
             .map(|place| format!("; rank {} is at {place}", culprits[0]))
             .unwrap_or_default()
     );

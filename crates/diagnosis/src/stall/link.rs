@@ -17,25 +17,30 @@ struct Link<'a> {
     group: &'a str,
     ends: [Rank; 2],
     send: &'a Transfer,
+    /// The rank whose process makes the send. With PXN, it is another on the sender's node.
+    carrier: Rank,
 }
 
 pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     let mut links = Vec::new();
     for comm in &job.comms {
-        let senders = comm.members.iter().filter(|member| oldest(member).next().is_some());
-        for sender in senders.filter(|member| is_waiting(job, roles, member)) {
-            let is_stuck =
-                |send: &&Transfer| matches!(send.waits_for, Stage::Network | Stage::Peer);
-            for send in oldest(sender).filter(|transfer| transfer.route.sending).filter(is_stuck) {
-                let Some(receiver) =
-                    comm.member(send.route.peer).filter(|it| is_waiting(job, roles, it))
+        let carriers = comm.members.iter().filter(|member| oldest(member).next().is_some());
+        let waiting = |local_rank| comm.member(local_rank).filter(|it| is_waiting(job, roles, it));
+        for carrier in carriers.filter(|member| is_waiting(job, roles, member)) {
+            let is_stuck = |it: &&Transfer| {
+                it.route.sending && matches!(it.waits_for, Stage::Network | Stage::Peer)
+            };
+            for send in oldest(carrier).filter(is_stuck) {
+                let origin = send.relayed_for.unwrap_or(carrier.state.local_rank);
+                let (Some(sender), Some(receiver)) = (waiting(origin), waiting(send.route.peer))
                 else {
                     continue;
                 };
-                let wanted = (sender.state.local_rank, send.route.channel, false);
+                let wanted = (None, origin, send.route.channel, false);
                 if oldest(&receiver).any(|it| way(it) == wanted && it.waits_for == Stage::Peer) {
                     let ends = [sender.evidence.rank, receiver.evidence.rank];
-                    links.push(Link { group: &comm.name, ends, send });
+                    let carrier = carrier.evidence.rank;
+                    links.push(Link { group: &comm.name, ends, send, carrier });
                 }
             }
         }
@@ -58,10 +63,13 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     let mut verdict = Verdict::new(Cause::Link, summary);
     (verdict.culprit_ranks, verdict.suspect_ranks) = (common, others);
     verdict.group = Some(group.into());
-    for Link { ends: [from, to], send, .. } in links.iter().take(MAX_CITED) {
+    for Link { ends: [from, to], send, carrier, .. } in links.iter().take(MAX_CITED) {
         let what = if send.waits_for == Stage::Network { "the network" } else { "its credit" };
         let (step, channel) = (send.step, send.route.channel);
-        let detail = format!("step {step} to rank {to} on channel {channel} waits for {what}");
+        let relay =
+            if carrier == from { String::new() } else { format!(" through rank {carrier}") };
+        let detail =
+            format!("step {step} to rank {to}{relay} on channel {channel} waits for {what}");
         verdict.cite(format!("transfers of rank {from}"), detail);
     }
     Some(verdict)
@@ -77,8 +85,8 @@ fn is_waiting(job: &Job, roles: &[Role], member: &Member) -> bool {
         || is_alive && !roles[member.index].stale && (job.is_over || is_seen_waiting)
 }
 
-fn way(transfer: &Transfer) -> (u32, u8, bool) {
-    (transfer.route.peer, transfer.route.channel, transfer.route.sending)
+fn way(transfer: &Transfer) -> (Option<u32>, u32, u8, bool) {
+    (transfer.relayed_for, transfer.route.peer, transfer.route.channel, transfer.route.sending)
 }
 
 /// Transfers on one way go in order, so the later ones only queue.

@@ -1,12 +1,13 @@
 //! A job that stands still, or limps.
 //!
 //! First the counts: a rank that others wait for and that waits for nobody (`roots`). Where hosts have
-//! run ahead and the counts name no one, the transfers (`link`) and the GPUs' own places (`front`).
+//! run ahead and the counts name no one, the transfers (`link`) and the GPUs (`gpu`, `front`).
 //! With no collective in flight, the stacks (`forming`) and the ranks' exits (`shutdown`). In a job that
 //! moves, the times (`straggler`). `timeout` adds when the program itself would give up.
 
 mod forming;
 mod front;
+mod gpu;
 mod link;
 mod roots;
 mod shutdown;
@@ -15,7 +16,9 @@ mod timeout;
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Process, Rank, RankEvidence, Verdict, Wait, name_ranks};
+use rankwarden_protocol::{
+    Cause, CommState, Frame, GpuState, Process, Rank, RankEvidence, Verdict, Wait, name_ranks,
+};
 
 use self::front::Fronts;
 pub use self::straggler::shares_behind;
@@ -67,19 +70,33 @@ impl Actor<'_> {
             && !self.role.may_be_sending
             && !self.role.stale
             && (!self.role.unseen || is_in_own_code(self.evidence))
+            && !waits_for_gpu(self.evidence)
             && !is_in_unrecorded_wait(self.evidence)
             && exits::symptom(self.evidence).is_none()
     }
 }
 
-/// Where the ends of operations are not seen, only the stack shows that a host is not waiting for its
-/// GPU.
+/// Where the ends of operations are not seen, it must be shown that a host is not waiting for its GPU.
 fn is_in_own_code(rank: &RankEvidence) -> bool {
-    rank.process.exit().is_some()
-        || rank.stack.iter().flatten().next().is_some_and(|frame| !frame.waits_for_gpu())
+    rank.process.exit().is_some() || innermost(rank).is_some() && !waits_for_gpu(rank)
 }
 
-/// Building a group, and Gloo's send and receive, wait for peers without leaving a record.
+/// Whatever holds the GPU may be a wait for a peer. Without a measurement, the line of code decides.
+fn waits_for_gpu(rank: &RankEvidence) -> bool {
+    let is_on_host = |comm: &CommState| comm.source.capabilities().is_on_host;
+    match rank.gpu {
+        Some(state) => state == GpuState::Blocked,
+        None if rank.process.exit().is_some() || rank.comms.iter().all(is_on_host) => false,
+        None => innermost(rank).is_some_and(Frame::waits_for_gpu),
+    }
+}
+
+fn innermost(rank: &RankEvidence) -> Option<&Frame> {
+    rank.stack.as_deref()?.first()
+}
+
+/// Building a group, a receive from any rank, and libraries that bypass NCCL wait for peers without
+/// leaving a record.
 /// A `wait()` with no Python frame of its own is that of a PyTorch work handle or store.
 /// An idle rank on Gloo whose stack cannot be read may be in any of these.
 fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
@@ -87,10 +104,10 @@ fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
     if is_unreadable && rank.outside_collectives && rank.process == Process::Running {
         return rank.idle >= STILL;
     }
-    let innermost = rank.stack.iter().flatten().next();
     let files = ["torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py"];
-    innermost.is_some_and(|frame| {
+    innermost(rank).is_some_and(|frame| {
         files.iter().any(|file| frame.file.ends_with(file))
+            || (frame.bypasses_nccl() && rank.gpu != Some(GpuState::HostRuns))
             || frame.code.as_ref().is_some_and(|code| code.contains(".wait("))
     })
 }
@@ -167,8 +184,9 @@ fn await_latecomers(job: &Job, actors: &mut [Actor]) {
 /// The counts name nobody.
 fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding) {
     let fronts = Fronts::of(job, &waits.roles);
-    let deeper =
-        link::find(job, &waits.roles).or_else(|| fronts.stuck_gpus()).or_else(|| fronts.cycle());
+    let deeper = link::find(job, &waits.roles)
+        .or_else(|| gpu::find(job, actors, &fronts, &waits.waits))
+        .or_else(|| fronts.cycle());
     let Some(verdict) = deeper else {
         if let Some((what, members)) = fronts.full_house() {
             let summary = format!(
@@ -184,13 +202,17 @@ fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding
     if let Urgency::Stalled(stall) = &mut finding.urgency {
         let named = verdict.culprit_ranks.iter().filter_map(|rank| job.rank(*rank));
         let waited = named.map(|rank| rank.quiet).min().unwrap_or(stall.waited);
-        *stall = Stall { waited, ..stall_of_all(job, actors) };
+        // A GPU that is blocked is waited for at a line of code, which is worth showing.
+        let complete = stall.complete || verdict.cause != Cause::GpuStuck;
+        *stall = Stall { waited, complete, place: stall.place.take(), ..stall_of_all(job, actors) };
+    }
+    if verdict.cause != Cause::GpuStuck {
+        finding.wants.stacks.clear();
     }
     if verdict.cause == Cause::Deadlock {
         finding.waits = fronts.waits();
     }
     finding.verdict = verdict;
-    finding.wants.stacks.clear();
 }
 
 /// Ranks wait, but each for another that waits, or for one that did not report.
@@ -218,7 +240,8 @@ fn stall_of_all(job: &Job, actors: &[Actor]) -> Stall {
     let waited = held.chain(unplaced).map(|rank| rank.quiet).min().unwrap_or_default();
     // Waiting ranks spin, so their CPU says nothing. A rank that did not report may be working.
     let rest = |a: &Actor| {
-        let spins = (a.role.waits || a.role.in_flight) && !a.role.several;
+        let is_blocked = a.evidence.gpu.is_none_or(|state| state == GpuState::Blocked);
+        let spins = (a.role.waits || a.role.in_flight) && !a.role.several && is_blocked;
         if spins { a.evidence.silent } else { a.evidence.idle }
     };
     let quiet =

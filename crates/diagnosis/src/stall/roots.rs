@@ -49,8 +49,7 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
         .filter(|wait| waits_for(wait, named))
         .max_by_key(|wait| wait.waiters.len());
 
-    let mut verdict =
-        Verdict::new(cause, summarise(cause, named, &shown, wait, place.map(ToString::to_string)));
+    let mut verdict = Verdict::new(cause, summarise(cause, named, &shown, wait));
     verdict.group = wait.map(|wait| wait.group.to_owned());
     for root in shown.iter().take(MAX_CITED).filter(|_| !job.is_over) {
         verdict.cite(
@@ -62,6 +61,10 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
             root.evidence.rank,
             root.evidence.stack.as_deref().unwrap_or_default(),
         );
+        for worker in &root.evidence.workers {
+            let source = format!("stack of rank {}'s {}", root.evidence.rank, worker.name);
+            cite::frames(&mut verdict, source, &worker.frames);
+        }
     }
     // Counts alone can drift apart, so a rank that still writes its results must not be stopped.
     let is_blocked = |it: &Actor| it.role.in_flight || it.evidence.silent >= RECENTLY;
@@ -100,19 +103,13 @@ fn has_left(rank: &RankEvidence) -> bool {
     rank.process.exit().is_some() || rank.leaving == Some(Leaving::Teardown)
 }
 
-fn summarise(
-    cause: Cause,
-    named: &[Rank],
-    shown: &[&Actor],
-    wait: Option<&Wait>,
-    place: Option<String>,
-) -> String {
+fn summarise(cause: Cause, named: &[Rank], shown: &[&Actor], wait: Option<&Wait>) -> String {
     let (who, is) = (subject(named), agree(named, "is", "are"));
     let what = wait.map_or("a collective".into(), |wait| {
         format!("{} of group {}", wait.operation, wait.group)
     });
     let waiters = wait.map_or("others wait".into(), who_waits);
-    let at = place.map(|place| format!("; rank {} is at {place}", named[0])).unwrap_or_default();
+    let at = shown.first().and_then(|root| whereabouts(root.evidence)).unwrap_or_default();
     match cause {
         Cause::Frozen => format!("{who} {is} stopped, while {waiters} in {what}{at}."),
         Cause::Absent if shown.iter().all(|root| root.evidence.process.exit().is_some()) => {
@@ -123,6 +120,18 @@ fn summarise(
             format!("{who} {is} waited for in {what}, but may be held up by something unseen{at}.")
         }
     }
+}
+
+/// The end of a summary. A rank that waits for its data loader is held up where the worker is.
+fn whereabouts(rank: &RankEvidence) -> Option<String> {
+    let (number, stack) = (rank.rank, rank.stack.as_deref()?);
+    Some(match rank.workers.first().and_then(|worker| Frame::describe(&worker.frames)) {
+        Some(worker) => format!(
+            "; rank {number} is at {} and waits for its data loader, whose worker is at {worker}",
+            Frame::place(stack)?
+        ),
+        None => format!("; rank {number} is at {}", Frame::describe(stack)?),
+    })
 }
 
 fn condition(rank: &RankEvidence, waited: Duration) -> String {

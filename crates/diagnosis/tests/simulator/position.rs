@@ -225,6 +225,7 @@ impl<'a> View<'a> {
                 transfers.push(Transfer {
                     operation: number as u64 + 1,
                     route: Route { peer, channel: 0, sending },
+                    relayed_for: None,
                     step: u32::from(running),
                     steps: 8,
                     waits_for,

@@ -67,7 +67,7 @@ fn comms(scene: &Scene, rank: usize, now: Micros, wants: &Wants) -> Vec<CommStat
             _ => Some(view.page(wants.histories.contains(&id))),
         };
         let (name, size) = (Some(group.name.clone()), group.members.len() as u32);
-        Some(CommState { id, name, size, local_rank, closed: false, position, timeout: None })
+        Some(CommState { id, name, size, local_rank, position, ..CommState::default() })
     });
     comms.collect()
 }

@@ -113,25 +113,14 @@ pub fn needs_all(op: Op) -> bool {
 /// Whether two ranks that call these can work together. An operation that only moves bytes does
 /// not care about their type, and a size that was not recorded fits any.
 pub fn agree(a: Signature, b: Signature) -> bool {
-    let bytes = |s: Signature| width(s.data_type).map(|width| s.count.saturating_mul(width));
     let only_moves = matches!(a.op, Op::Broadcast | Op::AllGather);
     a.op == b.op
-        && match (bytes(a), bytes(b)) {
+        && match (a.bytes(), b.bytes()) {
             _ if a.count == 0 || b.count == 0 => true,
             (Some(ours), Some(theirs)) if only_moves => ours == theirs,
             (Some(_), Some(_)) => a == b,
             _ => a.count == b.count,
         }
-}
-
-fn width(data_type: DataType) -> Option<u64> {
-    match data_type {
-        DataType::I8 | DataType::U8 | DataType::F8E4m3 | DataType::F8E5m2 => Some(1),
-        DataType::F16 | DataType::Bf16 => Some(2),
-        DataType::I32 | DataType::U32 | DataType::F32 => Some(4),
-        DataType::I64 | DataType::U64 | DataType::F64 => Some(8),
-        DataType::Other => None,
-    }
 }
 
 pub fn data_type(name: &str) -> DataType {

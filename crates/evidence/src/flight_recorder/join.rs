@@ -100,6 +100,7 @@ fn evidence(mut dumps: Vec<(Rank, Summary)>, context: Context) -> Case {
             comms[seat.dump][seat.slot] = Some(CommState {
                 id,
                 name,
+                source: Default::default(),
                 size,
                 local_rank,
                 closed: false,

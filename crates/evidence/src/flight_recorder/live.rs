@@ -1,8 +1,11 @@
-//! The ring of a running Gloo rank, by itself. Some versions leave `state` at `scheduled`, so only
-//! `retired` shows an entry's end.
+//! The ring of a running rank, by itself.
 
-use rankwarden_protocol::{Collective, DataType, Lane, Op, Position, Signature, Unfinished};
+use rankwarden_protocol::{
+    Collective, DataType, Lane, Op, PeerCounts, Position, Signature, Unfinished,
+};
 
+use super::entry::Backend;
+use super::ring::{Ring, Track};
 use super::{Dump, DumpError, DumpReader, Entry};
 
 /// A position carries at most this many collectives as its history.
@@ -20,7 +23,8 @@ impl Dump {
         Self { first_record, ..self }
     }
 
-    /// Whether all that the rank issued has finished.
+    /// Whether all that the rank issued on Gloo has finished. Some versions leave `state` at
+    /// `scheduled`, so only `retired` shows an entry's end.
     pub fn is_at_rest(&self) -> bool {
         self.entries.iter().all(|entry| entry.retired)
     }
@@ -28,40 +32,94 @@ impl Dump {
     /// The rank's position in the group of this name; `None` if the ring has moved past it.
     pub fn position(&self, group: &str) -> Option<Position> {
         let group = self.groups.iter().position(|known| known.name.as_deref() == Some(group));
-        let entries: Vec<_> =
-            self.entries.iter().filter(|e| Some(e.group) == group && !e.is_p2p).collect();
-        let wrapped = self.entries.first().is_some_and(|entry| entry.record > self.first_record);
-        if entries.is_empty() && wrapped {
+        let is_gloo = self.backend == Some(Backend::Gloo);
+        // Gloo's sends and receives have no end in the ring, if they are there at all.
+        let is_kept = |entry: &&Entry| Some(entry.group) == group && !(is_gloo && entry.is_p2p);
+        let entries: Vec<_> = self.entries.iter().filter(is_kept).collect();
+        let first_record = self.entries.first().map_or(0, |entry| entry.record);
+        let is_from_start = first_record <= self.first_record;
+        if entries.is_empty() && !is_from_start {
             return None;
         }
-        let lane = entries.last().map(|entry| collective(entry)).map(|last| Lane {
-            issued: last.seq + 1,
-            last: Some(last.signature),
-            ..Lane::default()
-        });
-        let oldest = entries.iter().find(|entry| !entry.retired);
-        let recent = &entries[entries.len().saturating_sub(HISTORY)..];
-        Some(Position {
-            lanes: lane.into_iter().collect(),
-            unfinished: oldest
-                .map_or(Unfinished::Nothing, |entry| Unfinished::Oldest(collective(entry))),
-            peers: None,
-            history: Some(recent.iter().map(|entry| collective(entry)).collect()),
-            ..Position::default()
-        })
+        if is_gloo {
+            return Some(on_gloo(&entries));
+        }
+        let ring = Ring { first_record, is_gapless: true, is_from_start, completed: None };
+        on_nccl(&Track::new(&entries, ring, |_| {}))
     }
 }
 
-/// No other rank's ring is at hand to tell a legal difference from a fault, so this keeps only
-/// what must be equal to the letter.
-fn collective(entry: &Entry) -> Collective {
-    let op = entry.name.op;
-    let reduces = matches!(op, Op::AllReduce | Op::Reduce);
-    let count = if reduces || op == Op::Broadcast { entry.input } else { 0 };
-    let data_type = if reduces { entry.data_type } else { DataType::Other };
-    Collective {
+/// Gloo runs several collectives at once, so any of them may be the first to finish.
+fn on_gloo(entries: &[&Entry]) -> Position {
+    let collective = |entry: &&Entry| Collective {
         seq: entry.seq.saturating_sub(1),
-        signature: Signature { op, count, data_type, root: None },
+        signature: comparable(entry.signature()),
+    };
+    let history: Vec<_> = entries.iter().map(collective).collect();
+    let issued = history.last().map_or(0, |last| last.seq + 1);
+    position(issued, entries.iter().find(|entry| !entry.retired).map(collective), &history)
+}
+
+fn on_nccl(track: &Track) -> Option<Position> {
+    if track.exchanges.take_numbers {
+        return None;
+    }
+    let collective = |call| {
+        let Collective { seq, signature } = track.collective(call);
+        Collective { seq, signature: comparable(signature) }
+    };
+    let history: Vec<_> = track.calls.iter().map(collective).collect();
+    let oldest = track.oldest();
+    let mut position = position(track.issued.unwrap_or(0), oldest.map(collective), &history);
+    position.order = oldest.map(|call| call.record.into());
+    position.peers = unfinished_exchanges(track);
+    position.is_outside_exchanges = !track.exchanges.has_unfinished();
+    if position.peers.is_none() && oldest.is_none() {
+        position.unfinished = Unfinished::Unseen;
+    }
+    Some(position)
+}
+
+fn position(issued: u64, oldest: Option<Collective>, history: &[Collective]) -> Position {
+    let last = history.last().filter(|last| last.seq + 1 == issued).map(|last| last.signature);
+    let lane = Lane { issued, last, ..Lane::default() };
+    Position {
+        lanes: (issued > 0).then_some(lane).into_iter().collect(),
+        unfinished: oldest.map_or(Unfinished::Nothing, Unfinished::Oldest),
+        history: Some(history[history.len().saturating_sub(HISTORY)..].to_vec()),
+        ..Position::default()
+    }
+}
+
+/// Totals do not pair up once any rank's ring has wrapped, so only what is unfinished is counted.
+/// `None` if one of those does not name its peer.
+fn unfinished_exchanges(track: &Track) -> Option<Vec<PeerCounts>> {
+    let mut peers = Vec::new();
+    for (peer, tally) in &track.exchanges.by_peer {
+        let [sends, receives] = tally.unfinished.each_ref().map(|records| records.len() as u64);
+        if sends + receives > 0 {
+            let (peer, sending) = ((*peer)?, sends > 0);
+            peers.push(PeerCounts {
+                peer,
+                sends,
+                receives,
+                sending,
+                sent: Some(0),
+                queued: [0; 2],
+            });
+        }
+    }
+    Some(peers)
+}
+
+/// No other rank's ring is at hand to tell a legal difference from a fault, so this keeps only
+/// what must be equal to the letter. A broadcast only moves bytes, of any type.
+fn comparable(signature: Signature) -> Signature {
+    let bare = Signature { op: signature.op, ..Signature::default() };
+    match (signature.op, signature.bytes()) {
+        (Op::AllReduce | Op::Reduce, _) => Signature { root: None, ..signature },
+        (Op::Broadcast, Some(count)) => Signature { count, data_type: DataType::I8, ..bare },
+        _ => bare,
     }
 }
 
@@ -105,6 +163,41 @@ mod tests {
             0
         );
         assert_eq!(dump(&[entry(9, "0", 9, "gloo:barrier", true)]).position("1"), None);
+    }
+
+    /// Entries as PyTorch 2.11 writes them: `(collective number, exchange number, name, finished)`.
+    fn nccl(entries: &[(u64, u64, &str, bool)]) -> Option<Position> {
+        let spell = |(record, &(seq, p2p_seq, name, is_done)): (usize, &(u64, u64, &str, bool))| {
+            let mut entry = entry(record as u64, "0", seq, &format!("nccl:{name}"), is_done);
+            entry["p2p_seq_id"] = p2p_seq.into();
+            entry["state"] = if is_done { "completed" } else { "scheduled" }.into();
+            entry
+        };
+        dump(&entries.iter().enumerate().map(spell).collect::<Vec<_>>()).position("0")
+    }
+
+    #[test]
+    fn on_nccl_a_batch_has_finished_with_its_last_entry_and_only_open_exchanges_count() {
+        let mut entries = vec![
+            (1, 0, "all_reduce", true),
+            (1, 1, "send 0->1", false),
+            (1, 1, "recv 0<-2", false),
+            (1, 1, "coalesced", true),
+        ];
+        let position = nccl(&entries).unwrap();
+        assert_eq!((position.issued(None), position.unfinished), (1, Unfinished::Nothing));
+        assert_eq!((position.peers, position.is_outside_exchanges), (Some(vec![]), true));
+
+        entries.extend([(1, 2, "recv 0<-2", false), (2, 2, "all_reduce", false)]);
+        let position = nccl(&entries).unwrap();
+        assert_eq!(position.oldest().map(|it| it.seq), Some(1));
+        let counts = position.with_peer(2).unwrap();
+        assert_eq!((counts.sends, counts.receives, position.is_outside_exchanges), (0, 1, false));
+    }
+
+    #[test]
+    fn numbers_that_sends_have_used_up_give_no_position() {
+        assert_eq!(nccl(&[(1, 0, "all_reduce", true), (2, 1, "send 0->1", true)]), None);
     }
 
     #[test]

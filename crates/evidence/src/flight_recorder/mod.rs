@@ -8,6 +8,7 @@
 //! A [`Summary`] is small, and is made from one file alone. What a ring leaves open (whose it is,
 //! who is in a group, whether an entry really finished) is settled when the job's rings are joined.
 
+mod call_sites;
 mod entry;
 mod group;
 mod identify;
@@ -22,6 +23,7 @@ mod summary;
 
 use rankwarden_protocol::{Frame, Rank};
 
+pub use self::call_sites::call_sites;
 use self::entry::{Backend, Entry};
 pub use self::join::{Context, Joined, join};
 use self::members::Members;

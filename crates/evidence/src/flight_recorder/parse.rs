@@ -161,7 +161,7 @@ fn elements(shapes: Node) -> u64 {
     shapes.items().map(of).fold(0, u64::saturating_add)
 }
 
-fn frame(node: Node) -> Frame {
+pub fn frame(node: Node) -> Frame {
     let text = |key| truncate(node.get(key).text().unwrap_or_default(), MAX_NAME);
     let line = node.get("line").number().and_then(|line| line.try_into().ok()).unwrap_or(0);
     Frame { file: text("filename"), line, function: text("name"), code: None }

@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 
 use rankwarden_protocol::{
-    Case, Citation, Clue, CommState, Fact, Failure, Frame, RankEvidence, ThreadStack, TimedOut,
-    TrainerPhase, Verdict, Wait,
+    CallSite, Case, Citation, Clue, CommState, Fact, Failure, Frame, RankEvidence, ThreadStack,
+    TimedOut, TrainerPhase, Verdict, Wait,
 };
 
 use super::Secrets;
@@ -87,13 +87,15 @@ texts! {
     Clue { source, text, fact, node, gpu, advice; ranks, peers, at, age }
     TimedOut { group, op; member, seq, elements }
     RankEvidence {
-        node, failure, comms, stack, threads, last_call, clues, phase;
+        node, failure, comms, stack, threads, workers, call_sites, last_call, clues, phase;
         rank, process, quiet, idle, silent, inactive, operations, in_debugger, wrote_files,
-        longest_timeout, outside_collectives, leaving, step
+        longest_timeout, outside_collectives, gpu, nccl_is_finished, has_untold_call_sites, leaving,
+        step
     }
     Failure { message, frames; symptom, cause, is_io }
     ThreadStack { name, frames; }
+    CallSite { frame; signature }
     Frame { file, function, code; line }
-    CommState { id, name; size, local_rank, closed, position, timeout }
+    CommState { id, name; source, size, local_rank, closed, position, timeout }
     TrainerPhase { name; timeout }
 }

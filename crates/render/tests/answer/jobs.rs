@@ -81,6 +81,7 @@ pub fn mesh(tensor: u32, data: u32, culprit: Rank) -> Job {
             CommState {
                 id: name.clone(),
                 name: Some(name),
+                source: Default::default(),
                 size,
                 local_rank,
                 position,

@@ -26,7 +26,7 @@ pub fn complete(
         (Phase::Succeeded, ..) => "The job has finished.".into(),
         (Phase::Running, Reason::AttemptStarted | Reason::Recovered, Some((_, why))) => why.clone(),
         (Phase::Running, Reason::AttemptStarted | Reason::Recovered, None) => {
-            suspicion.map_or("The ranks are running.".into(), |verdict| verdict.summary.clone())
+            conditions::running(&state.coordinator)
         }
         _ if has_incident => conditions::incident(record),
         (Phase::Failed, ..) => "The job has failed, and no rank was seen to be why.".into(),

@@ -12,7 +12,9 @@ use crate::pod::Obstacle;
 pub struct News<'a> {
     /// A wait or a straggler.
     pub suspicion: Option<&'a Verdict>,
-    /// When that will be acted on.
+    /// The message while the ranks run.
+    pub running: String,
+    /// When a wait will be acted on.
     pub deadline: Option<String>,
     /// The slots that the barrier waits for.
     pub awaited: &'a [Slot],
@@ -23,7 +25,7 @@ pub struct News<'a> {
 /// Fills in all of `status` that stores no decision.
 pub fn complete(status: JobStatus, scene: &Scene, news: &News) -> JobStatus {
     let (record, obstacle) = (scene.record, obstacle(scene, news));
-    let message = message(scene, news.suspicion, obstacle.as_ref());
+    let message = message(scene, &news.running, obstacle.as_ref());
     let why = |it: Obstacle| (it.reason.into(), it.message);
     let are_ready = matches!(record.phase, Phase::Running | Phase::Stopping);
     let pods = obstacle.map_or((name(record.reason), String::new()), why);
@@ -44,16 +46,14 @@ pub fn complete(status: JobStatus, scene: &Scene, news: &News) -> JobStatus {
     account.complete(JobStatus { ready_spares: ready.count() as i32, ..status }, record)
 }
 
-fn message(scene: &Scene, suspicion: Option<&Verdict>, obstacle: Option<&Obstacle>) -> String {
+fn message(scene: &Scene, running: &str, obstacle: Option<&Obstacle>) -> String {
     let record = scene.record;
     let incident = || conditions::incident(record);
     match (record.phase, record.reason, obstacle) {
         (_, _, Some(obstacle)) => obstacle.message.clone(),
         (Phase::Starting, Reason::Restarting, _) => incident(),
         (Phase::Starting, ..) => "Starting the ranks.".into(),
-        (Phase::Running, Reason::AttemptStarted | Reason::Recovered, _) => {
-            suspicion.map_or("The ranks are running.".into(), |verdict| verdict.summary.clone())
-        }
+        (Phase::Running, Reason::AttemptStarted | Reason::Recovered, _) => running.into(),
         (_, Reason::RestartRequested, _) => {
             "Stopping the ranks, to restart them on request.".into()
         }

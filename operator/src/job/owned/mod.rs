@@ -160,6 +160,7 @@ impl Crew for Owned {
         let too_many = state.too_many(&context.config.settings);
         let news = News {
             suspicion: conditions::suspicion(coordinator),
+            running: conditions::running(coordinator),
             deadline: coordinator.deadline_text(),
             awaited: &awaited,
             trouble: too_many.as_deref().or(state.crew.trouble.as_ref().map(|it| &*it.message)),

@@ -1,5 +1,8 @@
 //! The rules on jobs that recordings do not cover: missing data, victims, and near misses.
 
+mod gpus;
+mod places;
+
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
@@ -406,6 +409,7 @@ fn a_link_is_blamed_only_if_both_ends_are_known_to_run() {
     let transfer = |peer, sending, waits_for| Transfer {
         operation: 5,
         route: Route { peer, channel: 0, sending },
+        relayed_for: None,
         step: 3,
         steps: 8,
         waits_for,

@@ -1,0 +1,109 @@
+//! GPUs that do not get through their work, while other ranks wait for them.
+//!
+//! A GPU that is stuck looks just like one that waits for a peer outside NCCL: in DeepEP, NVSHMEM or a
+//! custom all-reduce, or in a tree whose end was reported early. But such a wait has a peer, which is
+//! then held up or late too. So a rank is named only if it is the one rank that does not wait in NCCL.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Frame, GpuState, Rank, RankEvidence, Verdict, Wait};
+
+use super::front::Fronts;
+use super::{Actor, STILL, waits_for, who_waits};
+use crate::cite::{self, MAX_CITED, subject};
+use crate::job::{Job, ranks_of};
+
+pub(super) fn find(
+    job: &Job,
+    actors: &[Actor],
+    fronts: &Fronts,
+    waits: &[Wait],
+) -> Option<Verdict> {
+    let blocked = blocked_roots(job, actors);
+    let unstarted = fronts.stuck_gpus();
+    let mut stuck = ranks_of(blocked.iter().copied());
+    stuck.extend(unstarted.iter().flat_map(|verdict| &verdict.culprit_ranks));
+    stuck.sort_unstable();
+    stuck.dedup();
+    let quiet = stuck.iter().filter_map(|rank| job.rank(*rank)).map(|rank| rank.quiet).max()?;
+    if !job.is_over && actors.iter().any(|actor| may_be_late(actor, &stuck, quiet)) {
+        return None;
+    }
+    match (&stuck[..], unstarted) {
+        ([_], Some(verdict)) => Some(verdict),
+        ([rank], None) => Some(one_is_blocked(job.rank(*rank)?, waits)),
+        _ => Some(several(job, stuck)),
+    }
+}
+
+/// Ranks that are waited for, are in no operation of NCCL's, and whose hosts wait for their GPUs.
+fn blocked_roots<'a>(job: &Job, actors: &[Actor<'a>]) -> Vec<&'a RankEvidence> {
+    // Where a source sees no ends, PyTorch's own count does, provided that it has seen this stall.
+    let pytorch_sees_stall =
+        actors.iter().any(|it| it.role.waits && it.evidence.nccl_is_finished == Some(false));
+    let is_blocked = |actor: &&Actor| {
+        let Actor { evidence, role } = actor;
+        let has_finished = pytorch_sees_stall && evidence.nccl_is_finished == Some(true);
+        let is_placed = evidence.comms.iter().all(|comm| comm.position.is_some());
+        let is_outside_nccl = match role.unseen {
+            true => has_finished,
+            false => is_placed && !role.in_flight && !role.in_exchange,
+        };
+        actor.is_root()
+            && actor.is_running()
+            && evidence.gpu == Some(GpuState::Blocked)
+            && evidence.quiet >= STILL
+            && is_outside_nccl
+            && !role.stale
+            && !role.several
+    };
+    // A rank that has not reported may be the peer that they wait for.
+    let is_whole = job.ranks.len() == job.world_size as usize;
+    actors.iter().filter(|_| is_whole).filter(is_blocked).map(|actor| actor.evidence).collect()
+}
+
+/// Whether it has been away as long as the `stuck` ranks, which may then be waiting for it.
+fn may_be_late(actor: &Actor, stuck: &[Rank], quiet: Duration) -> bool {
+    let Actor { evidence, role } = actor;
+    let is_in_nccl = role.waits || role.in_company || role.in_flight || role.in_exchange;
+    // With its ends unseen, a rank whose GPU is blocked may be in an operation that all have issued.
+    let may_be_in_nccl = role.unseen && evidence.nccl_is_finished == Some(false);
+    actor.is_running()
+        && !is_in_nccl
+        && !may_be_in_nccl
+        && !role.stale
+        && evidence.quiet >= quiet / 2
+        && stuck.binary_search(&evidence.rank).is_err()
+}
+
+fn one_is_blocked(rank: &RankEvidence, waits: &[Wait]) -> Verdict {
+    let (number, stack) = (rank.rank, rank.stack.as_deref().unwrap_or_default());
+    let wait = waits.iter().filter(|it| waits_for(it, &[number])).max_by_key(|it| it.waiters.len());
+    let others = wait.map_or("others wait".into(), |wait| {
+        format!("{} in {} of group {}", who_waits(wait), wait.operation, wait.group)
+    });
+    let at = Frame::describe(stack).map(|it| format!("; rank {number} is at {it}"));
+    let at = at.unwrap_or_default();
+    let summary = format!("The GPU of rank {number} does not finish its work, while {others}{at}.");
+    let mut verdict = Verdict::new(Cause::GpuStuck, summary);
+    verdict.cite(
+        format!("GPU of rank {number}"),
+        "the host waits in one call, the GPU's default stream does not move, and no NCCL operation \
+         is unfinished",
+    );
+    cite::stack(&mut verdict, number, stack);
+    Verdict { culprit_ranks: vec![number], group: wait.map(|wait| wait.group.clone()), ..verdict }
+}
+
+fn several(job: &Job, stuck: Vec<Rank>) -> Verdict {
+    let summary = format!(
+        "{} are held up by their GPUs, while the others wait. Some of them may only be waiting for \
+         one whose GPU is stuck.",
+        subject(&stuck)
+    );
+    let mut verdict = Verdict::new(Cause::GpuStuck, summary);
+    for rank in stuck.iter().filter_map(|rank| job.rank(*rank)).take(MAX_CITED) {
+        cite::stack(&mut verdict, rank.rank, rank.stack.as_deref().unwrap_or_default());
+    }
+    Verdict { suspect_ranks: stuck, ..verdict }
+}
