@@ -1,11 +1,13 @@
 //! Watches one running attempt: whether it has finished, made progress, or met a fault that is ripe.
 
+use std::mem::take;
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
-use rankwarden_protocol::{Cause, Exit, RankEvidence, Verdict};
+use rankwarden_protocol::{Cause, Exit, Rank, RankEvidence, Verdict, Wait};
 
 use crate::deadline::{Deadline, Limit, Past};
+use crate::last_wait::LastWait;
 use crate::pauses::{Excuse, Pauses};
 use crate::slots::{FRESH, Slots};
 use crate::stragglers::Stragglers;
@@ -23,7 +25,6 @@ const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 const FOUND_WITHIN: Duration = Duration::from_secs(30);
 /// Evidence is saved this long before the job's own timeout expires, as ranks then abort.
 const BEFORE_OWN_TIMEOUT: Duration = Duration::from_secs(10);
-const SIGABRT: i32 = 6;
 /// Setting up takes a few collectives. A rank that has issued this many is training, and the pauses
 /// before that teach nothing.
 pub const START_UP_OPERATIONS: u64 = 16;
@@ -45,8 +46,7 @@ pub struct Attempt {
     pub dump_before_timeout: Option<u32>,
     /// Whether all ranks have come past the collectives of their start-up.
     pub has_trained: bool,
-    /// The last wait that was named with its culprits, until the job moves again.
-    last_wait: Option<(Verdict, f64)>,
+    last_wait: Option<LastWait>,
     loss_seen_at: Option<Duration>,
     excuse: Excuse,
     /// The highest step that a trainer has told, and when it rose to that.
@@ -141,23 +141,27 @@ impl Attempt {
             Limit::Now => deadline.after,
             _ => deadline.after.saturating_add(excused),
         });
+        self.last_wait = self.last_wait.take().and_then(|it| it.grow_older(&ranks, now));
+        let standing = self.last_wait.as_ref().filter(|_| is_fatal);
+        let named_at = standing
+            .and_then(|it| it.explain(&mut finding.verdict, &ranks, config.attached.is_some()));
+        let seen = stall
+            .as_ref()
+            .map(|_| (finding.verdict.culprit_ranks.clone(), take(&mut finding.waits)));
         let may_lack_culprit = finding.verdict.culprit_ranks.is_empty()
             && view.age < FOUND_WITHIN
             && slots.is_any_unheard(config.slots);
         let is_ripe = self.suspicion.follow(finding, deadline, now) && !may_lack_culprit;
         if self.suspicion.fatal_since.is_none() {
             self.follow_wait(stall.as_ref());
+            self.remember_wait(seen, &ranks, now);
         }
         let is_finished = stall.as_ref().is_some_and(|stall| stall.is_finished);
         match self.suspicion.named.clone() {
             Some((verdict, _)) if is_ripe && is_finished => Seen::Lingering(verdict),
             Some((verdict, detected_at)) if is_ripe => {
                 let stall = place.map(|place| (place, past.repeats + 1));
-                Seen::Fault(self.explain_aborts(
-                    Fault { verdict, detected_at, stall },
-                    &ranks,
-                    config,
-                ))
+                Seen::Fault(Fault { verdict, detected_at: named_at.unwrap_or(detected_at), stall })
             }
             None if all_report && !is_fatal && stall.is_none_or(|stall| stall.waited < FRESH) => {
                 Seen::Moving
@@ -177,30 +181,25 @@ impl Attempt {
         };
         self.is_about_to_time_out = named.is_some() && stall.is_some_and(expires_soon);
         self.dump_before_timeout.take_if(|_| named.is_none());
-        self.last_wait = named.filter(|(verdict, _)| !verdict.culprit_ranks.is_empty()).cloned();
     }
 
-    /// A watchdog aborts the ranks that have waited too long, and may not say why. In an attached
-    /// job their output is never seen. The wait that was named before that stands.
-    fn explain_aborts(&self, fault: Fault, ranks: &[&RankEvidence], config: &Config) -> Fault {
-        let Some((mut verdict, detected_at)) = self.last_wait.clone() else { return fault };
-        let is_silent_abort = |rank: &&RankEvidence| {
-            rank.process.exit().and_then(Exit::signal) == Some(SIGABRT)
-                && rank.failure.is_none()
-                && !verdict.culprit_ranks.contains(&rank.rank)
-        };
-        let mut named =
-            ranks.iter().copied().filter(|it| fault.verdict.culprit_ranks.contains(&it.rank));
-        let is_explained = match fault.verdict.cause {
-            Cause::Unknown => self.is_about_to_time_out || config.attached.is_some(),
-            Cause::Crashed => self.is_about_to_time_out && named.all(|rank| is_silent_abort(&rank)),
-            _ => false,
-        };
-        if !is_explained {
-            return fault;
+    /// `seen` has the culprits and the waits of the latest stall. What was named stays for a moment
+    /// after those have changed.
+    fn remember_wait(
+        &mut self,
+        seen: Option<(Vec<Rank>, Vec<Wait>)>,
+        ranks: &[&RankEvidence],
+        now: Now,
+    ) {
+        let Some(named @ (verdict, _)) = &self.suspicion.named else { return };
+        if verdict.culprit_ranks.is_empty() {
+            self.last_wait.take_if(|it| it.has_ended);
+        } else if let Some((_, waits)) =
+            seen.filter(|(culprits, _)| *culprits == verdict.culprit_ranks)
+        {
+            let is_due = self.is_about_to_time_out;
+            self.last_wait = Some(LastWait::new(named, &waits, ranks, is_due, now));
         }
-        verdict.cite("exits", &fault.verdict.summary);
-        Fault { verdict, detected_at, ..fault }
     }
 
     fn follow_progress(

@@ -17,6 +17,7 @@ mod attempt;
 mod deadline;
 mod deadline_text;
 mod hints;
+mod last_wait;
 mod machine;
 mod nodes;
 mod orders;

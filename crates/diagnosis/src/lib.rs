@@ -19,6 +19,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Case, Cause, GroupTimeout, RankEvidence, Verdict, Wait, Wants};
 
+pub use crate::exits::Death;
 use crate::job::Job;
 pub use crate::timing::{Timing, timing};
 use crate::waits::Waits;
@@ -111,6 +112,9 @@ pub fn diagnose_files(attempts: &[Case]) -> Finding {
 }
 
 fn judge(job: &Job) -> Finding {
+    if let Some(finding) = exits::excuse_waiters(job, judge) {
+        return finding;
+    }
     let waits = Waits::of(job);
     let found = mismatch::find(job).or_else(|| clues::preemption(job));
     let found = found.or_else(|| exits::crash(job)).or_else(|| exits::nameless(job));

@@ -142,14 +142,14 @@ fn a_shutdown_that_hangs_is_a_success_only_if_nothing_but_teardown_was_left() {
 
 #[test]
 fn the_verdict_is_saved_before_the_jobs_own_timeout_and_outlives_the_aborts() {
-    for (aborts_at, cause, culprit) in [(600, Cause::Absent, 1), (300, Cause::Crashed, 0)] {
+    for aborts_at in [600, 300] {
         let mut sim = job(1, None);
         sim.stopped_at(|waited| match wait(timeout(600), waited) {
             [_, late] if waited >= aborts_at => [exited(0, Exit::Signal(6)), late],
             ranks => ranks,
         });
         let verdict = &sim.incident().verdict;
-        assert_eq!((verdict.cause, &verdict.culprit_ranks[..]), (cause, &[culprit][..]));
+        assert_eq!((verdict.cause, &verdict.culprit_ranks[..]), (Cause::Absent, &[1][..]));
         let dump = sim.record().dump.as_ref().map(|it| (it.incident.number, it.incident.acted_at));
         assert_eq!(dump, (aborts_at == 600).then_some((1, 590.)));
     }

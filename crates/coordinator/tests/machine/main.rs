@@ -1,5 +1,6 @@
 //! A job of two slots with one rank each, on a virtual clock.
 
+mod aborts;
 mod defaults;
 mod life;
 mod model;

@@ -3,14 +3,18 @@
 //! One death soon causes many, and the victims are louder and often quicker to exit than the
 //! culprit. So a rank that died of a communication error is never blamed for it.
 
+mod waiters;
+
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Exit, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
+    Action, Cause, Clue, Exit, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict,
+    name_ranks,
 };
 
+pub use self::waiters::{Death, excuse_waiters};
 use crate::cite::{self, MAX_CITED};
 use crate::job::{Job, ranks_of};
 use crate::{Finding, Urgency, clues};
@@ -22,8 +26,13 @@ const DYING: Duration = Duration::from_secs(5);
 const REAPING: Duration = Duration::from_millis(500);
 /// A death this many milliseconds after another is its consequence, whatever the clocks.
 const LATE_MS: i64 = 60_000;
+/// Launchers' tables give whole seconds.
+const SECOND_MS: i64 = 1000;
+const SIGABRT: i32 = 6;
 /// SIGILL, SIGBUS, SIGFPE, SIGKILL and SIGSEGV: no rank meets a lost peer this way.
 const OWN_FAULT_SIGNALS: [i32; 5] = [4, 7, 8, 9, 11];
+const RAISE_TIMEOUT: &str = "the program's own collective timeout ended the job; if this pause was \
+                             expected, raise it (in PyTorch, the timeout of init_process_group)";
 
 /// Whether the rank has failed, or is on its way out with an uncaught error.
 fn has_failed(rank: &RankEvidence) -> bool {
@@ -42,7 +51,23 @@ fn was_struck(rank: &RankEvidence) -> bool {
 /// The communication error that the rank failed of, if it did. An exit handler that crashes
 /// afterwards does not make the rank any less a victim.
 pub fn symptom(rank: &RankEvidence) -> Option<Symptom> {
-    rank.failure.as_ref().filter(|_| has_failed(rank))?.symptom
+    let failure = has_failed(rank).then_some(rank.failure.as_ref())?;
+    failure.and_then(|failure| failure.symptom).or_else(|| behind_trap(rank))
+}
+
+/// A kernel that gives up waiting says so only in the rank's output, and then traps. The rank fails of
+/// a CUDA error, or aborts.
+fn behind_trap(rank: &RankEvidence) -> Option<Symptom> {
+    let symptom = rank.clues.iter().find_map(|clue| match clue.fact {
+        Fact::Victim { symptom } => Some(symptom),
+        _ => None,
+    })?;
+    let is_trap = match &rank.failure {
+        Some(failure) => failure.cause == Some(Cause::CudaError),
+        None => !was_struck(rank),
+    };
+    let is_own = |clue: &Clue| clue.fact == Fact::Error { cause: Cause::CudaError };
+    (is_trap && !rank.clues.iter().any(is_own)).then_some(symptom)
 }
 
 /// When each failed rank's line was written. Only files have such lines.
@@ -55,17 +80,25 @@ fn times(job: &Job) -> HashMap<Rank, Option<i64>> {
 fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'a RankEvidence> {
     let victims = || job.ranks.iter().filter(|rank| symptom(rank).is_some());
     let began = victims().filter_map(|rank| *times.get(&rank.rank)?).min();
-    let timed_out = victims().any(|rank| symptom(rank) == Some(Symptom::Timeout));
+    let timeouts = || victims().filter(|rank| symptom(rank) == Some(Symptom::Timeout));
+    let timed_out = timeouts().next().is_some();
+    let first_timeout = timeouts().filter_map(|rank| *times.get(&rank.rank)?).min();
     let heard = clues::ranks_with(job, &Fact::Heard);
     let follows = |rank: &RankEvidence| {
         let Some(at) = times.get(&rank.rank) else { return false };
         let is_late = at.zip(began).is_some_and(|(at, began)| at > began + LATE_MS);
         // An abort is how a watchdog ends a victim, and its words may be in a file that is missing.
-        let may_be_victim = rank.process.exit().and_then(Exit::signal) == Some(6)
+        let may_be_victim = rank.process.exit().and_then(Exit::signal) == Some(SIGABRT)
             && (timed_out || heard.binary_search(&rank.rank).is_err());
-        rank.failure
-            .as_ref()
-            .map_or(is_late || may_be_victim, |it| is_late && it.cause == Some(Cause::GpuStuck))
+        // Nor need its words be known. A death that others waited a whole timeout for came earlier.
+        let is_with_timeouts =
+            at.zip(first_timeout).is_some_and(|(at, first)| at + SECOND_MS >= first);
+        let about = || job.clues.iter().copied().filter(|clue| clue.ranks == [rank.rank]);
+        match rank.failure.as_ref().map(|failure| failure.cause) {
+            None => is_late || may_be_victim,
+            Some(None) => is_with_timeouts && !waiters::has_own_fault(rank, about()),
+            Some(Some(cause)) => is_late && cause == Cause::GpuStuck,
+        }
     };
     job.ranks
         .iter()
@@ -86,8 +119,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
     };
     let message = |rank: &RankEvidence| rank.failure.as_ref().map(|f| f.message.clone());
     let cause = |rank: &RankEvidence| rank.failure.as_ref().and_then(|f| f.cause);
-    // Launchers' tables give whole seconds.
-    let second = |rank: &RankEvidence| time(rank).map_or(i64::MAX, |at| at.div_euclid(1000));
+    let second = |rank: &RankEvidence| time(rank).map_or(i64::MAX, |at| at.div_euclid(SECOND_MS));
     let first = *failed.iter().min_by_key(|rank| {
         (second(rank), Reverse(age(rank)), job.is_over && cause(rank).is_none(), time(rank))
     })?;
@@ -248,9 +280,7 @@ pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
     clues::cite_failures(job, &mut finding.verdict, &[first.rank]);
     let is_pause = matches!(finding.verdict.cause, Cause::Absent | Cause::Unknown);
     if symptom(first) == Some(Symptom::Timeout) && cause.is_none() && is_pause {
-        let advice = "the program's own collective timeout ended the job; if this pause was expected, \
-                      raise it (in PyTorch, the timeout of init_process_group)";
-        finding.verdict.cite("advice", advice);
+        finding.verdict.cite("advice", RAISE_TIMEOUT);
     }
     Some(finding)
 }
@@ -261,7 +291,9 @@ fn death(rank: &RankEvidence) -> String {
         Process::Unknown => "failed".into(),
         _ => "is exiting".into(),
     };
-    let Some(failure) = &rank.failure else { return exit };
+    let Some(failure) = rank.failure.as_ref().filter(|it| !it.message.is_empty()) else {
+        return exit;
+    };
     let place =
         Frame::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
     // PyTorch's errors go on for sentences.
