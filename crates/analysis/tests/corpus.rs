@@ -144,6 +144,20 @@ fn every_case_is_right_with_its_dumps_renamed() {
 }
 
 #[test]
+fn a_rank_that_left_no_dump_is_named_with_the_collective_that_waited_for_it() {
+    for (case, summary) in [
+        (
+            "absent",
+            "Rank 2 never joined all-reduce #19 of group default_pg, in which ranks 0-1,3 timed out.",
+        ),
+        ("cascade", "Rank 3 never joined all-reduce #37 of group 2, in which rank 2 timed out."),
+    ] {
+        let case = Path::new(ROOT).join("tests/corpus/nccl2").join(case);
+        assert_eq!(analyze(&[case], &Options::default()).unwrap().verdict.summary, summary);
+    }
+}
+
+#[test]
 fn dumps_that_others_have_published_are_right() {
     let corpus = std::env::var_os("RANKWARDEN_CORPUS").map(PathBuf::from);
     let outside = corpus.unwrap_or(Path::new(ROOT).join("../shared/corpus")).join("outside");

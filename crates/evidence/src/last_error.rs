@@ -4,7 +4,7 @@
 
 use rankwarden_protocol::{Failure, Frame, truncate};
 
-use crate::logs::{Rules, is_exception};
+use crate::logs::{Rules, is_exception, is_nccl2_failure};
 
 /// An error that is followed by more lines than this, stacks aside, is not why the rank ended.
 const RECENT_LINES: usize = 30;
@@ -13,6 +13,7 @@ const LAST_LINES: usize = 5;
 const MAX_MESSAGE: usize = 300;
 const MAX_FRAMES: usize = 64;
 const WATCHDOG_FAILED: &str = "watchdog thread terminated with exception: ";
+const NCCL2_ABORTS: &str = "] Aborting process on rank ";
 
 /// Describes an error, given its whole text, by the built-in log rules.
 pub fn failure(text: &str, frames: Vec<Frame>) -> Failure {
@@ -44,6 +45,11 @@ pub fn last_error(output: &str) -> Option<Failure> {
         .map(without_rank)
         .filter(|line| !line.is_empty() && !line.starts_with("frame #"));
     let lines: Vec<_> = lines.collect();
+    // nccl2 waits for its dump before it aborts, and the program may print much in that time.
+    let aborts = lines.iter().position(|line| line.contains(NCCL2_ABORTS));
+    if let Some(failure) = aborts.and_then(|at| nccl2_failure(&lines[..=at])) {
+        return Some(failure);
+    }
     let first_recent = lines.len().saturating_sub(RECENT_LINES);
     let recent = &lines[first_recent..];
     // NCCL's errors go on over lines that look like errors themselves; an abort's cause comes first.
@@ -56,7 +62,11 @@ pub fn last_error(output: &str) -> Option<Failure> {
     let is_symptom = |line: &&str| failure(line, Vec::new()).symptom.is_some();
     let caught =
         || recent.iter().rposition(is_symptom).filter(|at| at + LAST_LINES >= recent.len());
-    let mut start = first_recent + abort.or_else(logged).or_else(raised).or_else(caught)?;
+    let thrown = abort.or_else(logged).or_else(raised);
+    if let Some(failure) = nccl2_failure(&lines).filter(|_| thrown.is_none()) {
+        return Some(failure);
+    }
+    let mut start = first_recent + thrown.or_else(caught)?;
     let (mut text, frames) = (lines[start..].join("\n"), traceback(&lines[..start]));
     // A program may have wrapped the error that shows it to be a victim.
     while let Some(cause) = lines[..start].iter().rposition(|line| is_error(line))
@@ -69,6 +79,13 @@ pub fn last_error(output: &str) -> Option<Failure> {
     let text =
         logged.filter(|(before, _)| !before.contains('\n')).map_or(&*text, |(_, error)| error);
     Some(failure(text.trim_start_matches("what():"), frames))
+}
+
+/// nccl2 throws nothing. Of the lines that it logs at the end of these, the first says most.
+fn nccl2_failure(lines: &[&str]) -> Option<Failure> {
+    let recent = &lines[lines.len().saturating_sub(RECENT_LINES)..];
+    let line = recent.iter().find(|line| is_nccl2_failure(line))?;
+    Some(failure(&line[line.find("[TC]")?..], Vec::new()))
 }
 
 /// The frames of the Python traceback that these lines end with, innermost first.

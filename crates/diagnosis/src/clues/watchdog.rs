@@ -1,13 +1,16 @@
 //! What victims' complaints show: who disagrees, and who alone does not complain.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwarden_protocol::{Cause, Clue, Fact, Rank, Symptom, TimedOut, Verdict, name_ranks};
+use rankwarden_protocol::{
+    Cause, Clue, Fact, Position, Rank, Symptom, TimedOut, Verdict, Wait, name_ranks,
+};
 
 use super::{cite, earliest, has, ranks_with, sorted, union};
-use crate::cite::{agree, subject};
+use crate::cite::{agree, collective, subject};
 use crate::exits;
-use crate::job::Job;
+use crate::job::{Job, Member, ranks_of};
 
 /// PyTorch's name for the default group.
 const DEFAULT: &str = "0";
@@ -53,7 +56,7 @@ pub fn mismatch(job: &Job) -> Option<Verdict> {
             }
         }
         let mut sides: Vec<_> = sides.into_iter().collect();
-        sides.sort_by_key(|(_, clues)| std::cmp::Reverse(clues.len()));
+        sides.sort_by_key(|(_, clues)| Reverse(clues.len()));
         let [(usual, many), (odd, few), ..] = &sides[..] else { return None };
         let describe = |(op, elements): &(&str, Option<(u64, u64)>)| match elements {
             Some((input, output)) if input == output => format!("{op} of {input} elements"),
@@ -208,6 +211,13 @@ pub fn silent(job: &Job) -> Option<Verdict> {
         let summary = format!("Rank {rank} is the only rank that did not time out.");
         let mut verdict =
             Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Absent, summary) };
+        if let Some(Wait { group, operation, waiters, .. }) = dumped_wait(job, rank) {
+            verdict.summary = format!(
+                "Rank {rank} never joined {operation} of group {group}, in which {} timed out.",
+                name_ranks(&waiters)
+            );
+            verdict.group = Some(group);
+        }
         cite(&mut verdict, [first]);
         verdict
     };
@@ -223,6 +233,31 @@ pub fn silent(job: &Job) -> Option<Verdict> {
         );
     }
     Some(verdict)
+}
+
+/// The collective in which most dumps wait for `rank`, which left none. Hosts run ahead, so only each
+/// rank's earliest unfinished collective counts.
+fn dumped_wait(job: &Job, rank: Rank) -> Option<Wait> {
+    let dumped = job.ranks.iter().filter(|it| !it.comms.is_empty()).count();
+    let lacks_it = job.comms.iter().filter(|comm| {
+        comm.members.len() < comm.size
+            && (comm.size == job.world_size as usize || dumped + 1 == job.world_size as usize)
+    });
+    let is_front = |(member, position): &(Member, &Position)| {
+        let orders = member.evidence.comms.iter().filter_map(|it| it.position.as_ref()?.order);
+        position.order == orders.min()
+    };
+    let waits = lacks_it.filter_map(|comm| {
+        let fronts = comm.positions().filter(is_front);
+        // A dump's states can lag, but never lead.
+        let oldest = fronts.clone().filter_map(|(_, it)| it.oldest()).max_by_key(|it| it.seq)?;
+        let held = fronts.filter(|(_, position)| position.oldest() == Some(oldest));
+        let order = held.clone().map(|(_, position)| position.order).min();
+        let waiters = ranks_of(held.map(|(member, _)| member.evidence));
+        let (group, operation) = (comm.name.clone(), collective(&oldest));
+        Some((order, Wait { group, operation, waiters, awaited: vec![rank] }))
+    });
+    waits.min_by_key(|(order, wait)| (Reverse(wait.waiters.len()), *order)).map(|(_, wait)| wait)
 }
 
 /// A running rank whose watchdog is stuck in a CUDA call, while the others' are not.

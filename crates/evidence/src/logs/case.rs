@@ -1,6 +1,7 @@
 //! Turns an attempt's events into the ranks' evidence and into clues.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rankwarden_protocol::{Case, Cause, Clue, Fact, Process, Rank, RankEvidence, TimedOut};
@@ -13,7 +14,7 @@ use super::nodes::{self, Places};
 use super::pattern::{capture, count, regex, short_host};
 use super::phrases::stuck_for;
 use super::roster::{Roster, events, only};
-use super::rules::Meaning;
+use super::rules::{Meaning, Rule};
 
 /// Errors of nobody in particular that are kept.
 const MAX_STRAYS: usize = 256;
@@ -99,21 +100,23 @@ fn heard(roster: &Roster) -> BTreeSet<Rank> {
 pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
     let context = Context::new(attempt);
     let mut seen = HashSet::new();
+    // A rank's failure shows a communication error by itself, unless a trap has hidden that.
+    let adds_to_failure = |rule: &Arc<Rule>| {
+        rule.traps || rule.means.cause().is_some() || rule.means.symptom().is_none()
+    };
     let errors = events(attempt).filter(|(_, event)| {
         event.error().is_some_and(|it| {
             !it.outlived
                 && !is_about_node(it)
                 && it.weight > Weight::Mention
-                && it.rule.is_some()
+                && it.rule.as_ref().is_some_and(adds_to_failure)
                 && seen.insert(it.means())
         })
     });
     let errors = errors.filter_map(|placed| context.error(placed, vec![rank]));
     let mut clues: Vec<_> = errors.chain(context.statements(|_| Some(rank))).collect();
     // The launcher knows better of signals, and the tail of one rank knows nothing of the others.
-    clues.retain(|clue| {
-        !matches!(clue.fact, Fact::Victim { .. } | Fact::Terminated | Fact::Evicted)
-    });
+    clues.retain(|clue| !matches!(clue.fact, Fact::Terminated | Fact::Evicted));
     clues
         .into_iter()
         .map(|clue| Clue { ranks: vec![rank], peers: Vec::new(), node: None, gpu: None, ..clue })
@@ -167,13 +170,14 @@ impl<'a> Context<'a> {
         deaths.strays.iter().filter(is_serious).take(MAX_STRAYS).map(clue).collect()
     }
 
-    /// What an error says beyond that a rank crashed.
+    /// What the rules make of an error, if they know it.
     fn error(&self, placed: Placed, ranks: Vec<Rank>) -> Option<Clue> {
-        let (text, means) = (&placed.1.text, placed.1.error()?.means());
+        let (text, means) = (&placed.1.text, placed.1.error()?.rule.as_ref()?.means);
         let joined = count(regex!(r"(\d+)/\d+ clients joined|worker_count=(\d+)"), text);
         let expected = count(regex!(r"/(\d+) clients joined|world_size=(\d+), worker_count"), text);
         let fact = match (means, joined.zip(expected)) {
             (Meaning::Rendezvous, Some((joined, expected))) => Fact::Joined { joined, expected },
+            (Meaning::Crashed, _) => Fact::Error { cause: Cause::Crashed },
             (Meaning::Driver, _) => Fact::Driver,
             (Meaning::HostMemory, _) => Fact::HostMemory,
             _ => match means.cause() {

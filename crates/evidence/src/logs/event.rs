@@ -99,7 +99,7 @@ pub struct Error {
 pub enum Weight {
     /// A line that only mentions it.
     Mention,
-    /// A warning of NCCL's.
+    /// A warning of NCCL's or of a kernel's.
     Warning,
     /// An exception, which may have been caught.
     Raised,

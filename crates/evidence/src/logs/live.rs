@@ -8,7 +8,7 @@ use super::hardware::LEAD;
 use super::roster::events;
 use super::rules::{Meaning, Rules};
 use super::scanner::Scanner;
-use super::{blocks, case, ras};
+use super::{blocks, case, ras, traps};
 
 /// A report carries at most this many clues of a rank's output, the latest.
 const MAX_CLUES: usize = 8;
@@ -21,7 +21,8 @@ pub fn scan_tail(rank: Rank, text: &str) -> Vec<Clue> {
     let _ = blocks::scan(text.as_bytes(), &rules.triggers, &mut scanner);
     let mut segments = scanner.finish().segments;
     segments.retain(|segment| segment.followers == 0);
-    let attempt = Attempt { segments, ..Attempt::default() };
+    let mut attempt = Attempt { segments, ..Attempt::default() };
+    traps::explain(&mut attempt);
     let mut clues = case::of_one_rank(&attempt, rank);
     if !has_port_broken_a_path(&attempt) {
         clues.retain(|clue| !matches!(clue.fact, Fact::PortDown { .. }));

@@ -25,6 +25,7 @@ mod scanner;
 mod sharp;
 mod source;
 mod traceback;
+mod traps;
 
 use std::io::{self, Read};
 
@@ -33,6 +34,7 @@ use rankwarden_protocol::Case;
 use serde_json::Value;
 
 pub use live::{lost_gpu_clue, port_clue, ras_clues, scan_tail, xid_clue};
+pub(crate) use phrases::is_nccl2_failure;
 pub use rules::{Rules, RulesError};
 pub(crate) use traceback::is_exception;
 
@@ -158,7 +160,8 @@ pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
     kernels.retain(|log| !log.events.is_empty());
     kernels.sort_by(|a, b| a.file.cmp(&b.file));
     lists.sort_by(|a, b| a.file.cmp(&b.file));
-    let attempts = attempts::sort(segments, &kernels, &lists);
+    let mut attempts = attempts::sort(segments, &kernels, &lists);
+    attempts.iter_mut().for_each(traps::explain);
     let mut cases: Vec<_> = attempts.iter().map(case::build).collect();
     // Two replies of different moments would contradict each other.
     if let Some((case, reply)) =

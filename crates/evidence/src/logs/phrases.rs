@@ -31,6 +31,9 @@ pub const TRIGGERS: &[&str] = &[
     "Exception in thread",
     "above exception",
     "what():",
+    "Aborting process on rank",
+    "nccl hit async error",
+    "event query: ",
     " panicked at ",
     "NVRM: ",
 ];
@@ -199,6 +202,14 @@ fn signal(name: &str) -> Option<Exit> {
 /// How long a watchdog says that it has been stuck, in milliseconds.
 pub fn stuck_for(text: &str) -> i64 {
     count(regex!(r"got stuck for (\d+) seconds"), text).map_or(0, |it| i64::from(it) * SECOND)
+}
+
+/// Whether nccl2 says that an operation has failed, or that it aborts the process for that.
+pub fn is_nccl2_failure(text: &str) -> bool {
+    regex!(
+        r"\[TC\]\S* (?:Aborting process on rank |Operation timed out after |nccl hit async error|CUDA error during \w+ event query: )"
+    )
+    .is_match(text)
 }
 
 /// How many milliseconds a timeout of Gloo or of nccl2 says that it waited.

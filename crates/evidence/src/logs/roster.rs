@@ -121,10 +121,11 @@ impl Roster {
         who.rank.or_else(|| self.by_process(id, event)).or(stream.sole).or_else(by_local)
     }
 
-    /// Before 2.3 PyTorch gives only the rank within a group, which most often is the whole job.
+    /// nccl2, and PyTorch before 2.3, give the rank within a group, which most often is the whole job.
     pub fn likely_rank(&self, id: StreamId, event: &Event) -> Option<Rank> {
         let stream = &self.streams[&id];
-        let is_subgroup = regex!(r"\[PG (?:ID )?[1-9]").is_match(&event.text);
+        let is_subgroup =
+            regex!(r"\[PG (?:ID )?[1-9]|\]\[name=(?:[^0]|0[^\]])").is_match(&event.text);
         let is_here = |rank: &Rank| match (only(&stream.bases), self.per_host) {
             (Some(base), Some(size)) if stream.has_launcher && stream.hosts.len() < 2 => {
                 (*base..base + size).contains(rank)

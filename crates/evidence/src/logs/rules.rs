@@ -75,6 +75,9 @@ pub(crate) struct Rule {
     /// Whether no process lives on after such a line.
     #[serde(default)]
     pub fatal: bool,
+    /// Whether a kernel prints it and then traps, which its process sees as a CUDA error.
+    #[serde(default)]
+    pub traps: bool,
     pub advice: Option<String>,
 }
 

@@ -176,6 +176,7 @@ rules:
       - CUDA_ERROR_LAUNCH_FAILED
       - CUDNN_STATUS_EXECUTION_FAILED
     advice: CUDA reports errors late; CUDA_LAUNCH_BLOCKING=1 shows the line that caused this one
+  - {name: nccl2-cuda, means: cuda-error, any: [unhandled cuda error], with: [nccl hit async error]}
   - name: watchdog-stuck
     means: gpu-stuck
     fatal: true
@@ -208,8 +209,38 @@ rules:
     means: timeout
     fatal: true
     any: [Watchdog caught collective operation timeout, Caught collective operation timeout]
-  - {name: nccl2-abort, means: timeout, fatal: true, any: [Operation timed out after], with: ["[TC]"]}
-  - {name: nccl2-timeout, means: timeout, any: [Operation timed out after], with: [nccl]}
+  - name: nccl2-abort
+    means: timeout
+    fatal: true
+    any: [Operation timed out after, "due to timeout - "]
+    with: ["[TC]"]
+  - name: nccl2-timeout
+    means: timeout
+    any: [Operation timed out after, NCCL operation timed out]
+    with: [nccl]
+  # nccl2 gives only NCCL's code, and a peer's death shows as either of two.
+  - {name: nccl2-system-error, means: lost-peer, any: [unhandled system error], with: [nccl hit async error]}
+  - name: deepep-host-timeout
+    means: timeout
+    any: ["DeepEP error: CPU recv timeout", "DeepEP error: timeout", Dispatch CPU wait exception]
+  - name: deepep-timeout
+    means: timeout
+    traps: true
+    any: [DeepEP timeout for, DeepEP timeout check failed]
+  - name: deepep-kernel-timeout
+    means: timeout
+    traps: true
+    any:
+      - DeepEP dispatch
+      - DeepEP combine
+      - DeepEP notify
+      - DeepEP hybrid
+      - DeepEP RDMA sender
+      - DeepEP NVLink barrier
+      - DeepEP Gin barrier
+      - DeepEP PP
+    with: [" timeout"]
+    unless: [timeout=, "timeout:"]
   - name: gloo-timeout
     means: timeout
     any: [Timed out waiting, Application timeout caused pair closure]

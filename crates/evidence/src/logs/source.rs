@@ -159,14 +159,14 @@ impl<'a> Source<'a> {
         }
         let rule = self.rules.job.find(line.text);
         let weight = match rule {
-            _ if is_abort(line.text) => Weight::Fatal,
+            _ if is_abort(line.text) || phrases::is_nccl2_failure(line.text) => Weight::Fatal,
             None if is_phrase => return 0,
             None => {
                 self.note_progress(line.text);
                 return 0;
             }
             Some(rule) if rule.fatal => Weight::Fatal,
-            Some(_) if line.text.contains("NCCL WARN") => Weight::Warning,
+            Some(rule) if rule.traps || line.text.contains("NCCL WARN") => Weight::Warning,
             Some(_) if line.text.contains("NCCL INFO") => return 0,
             Some(_) if regex!(r"^[\w.]+(?:Error|Exception): ").is_match(line.text) => {
                 Weight::Raised

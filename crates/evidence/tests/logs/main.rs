@@ -2,8 +2,10 @@
 
 mod corpus;
 mod cousins;
+mod deepep;
 mod input;
 mod live;
+mod nccl2;
 mod sharp;
 mod site;
 mod support;
