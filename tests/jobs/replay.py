@@ -5,18 +5,24 @@
 The structs follow NCCL's profiler headers and share nothing with the plugin's own. A rank whose
 recording ends without `finalize` was hanging, and hangs here too. With
 GPUS_PER_PROCESS, one process plays several ranks. With REAL_TIME, it keeps the recorded delays
-and then stays.
+and then stays. A `truth.json` can name the interface's version, which then replaces ABI, the
+version of NCCL that the plugin is to find, and a watch level.
 """
 
 import ctypes as c
+import json
 import os
 import signal
+import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-folder, abi = Path(sys.argv[1]), int(sys.argv[2])
+folder = Path(sys.argv[1])
+truth = json.loads(file.read_text()) if (file := folder / "truth.json").exists() else {}
+abi = truth.get("interface", int(sys.argv[2]))
 GROUP, COLL, P2P, PROXY_OP, PROXY_STEP, KERNEL = 1, 2, 4, 8, 16, 64
 API_OF = {COLL: 1 << 9, P2P: 1 << 10}
 KERNEL_STOP = 22
@@ -29,6 +35,22 @@ ptr, text, i32, u8, u64 = c.c_void_p, c.c_char_p, c.c_int, c.c_uint8, c.c_uint64
 def struct(base=c.Structure, **fields):
     return type("Struct", (base,), {"_fields_": list(fields.items())})
 
+
+def pose_as_nccl(version):
+    """Returns a logging function, in a library whose `ncclGetVersion` gives `version`."""
+    major, minor, patch = map(int, version.split("."))
+    source = f"int ncclGetVersion(int *it) {{ *it = {major}{minor:02}{patch:02}; return 0; }}"
+    source += "void logger(void) {}"
+    with tempfile.TemporaryDirectory() as scratch:
+        library = f"{scratch}/libnccl.so.2"
+        command = ["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"]
+        subprocess.run(command, input=source, text=True, check=True)
+        return c.cast(c.CDLL(library).logger, ptr)
+
+
+logger = pose_as_nccl(truth["nccl"]) if "nccl" in truth else None
+if "level" in truth:
+    os.environ.setdefault("RANKWARDEN_WATCH_LEVEL", truth["level"])
 
 Coll = struct(
     seq=u64, func=text, send=ptr, recv=ptr, count=u64, root=i32, datatype=text, channels=u8,
@@ -124,7 +146,7 @@ def play(rank, event, words, fields):
         context, number = ptr(), int(fields["comm"], 16)
         middle = (c.byref(mask), None, number) if abi == 4 else (number, c.byref(mask), None)
         sizes = [int(fields[name]) for name in ("nodes", "n", "rank")]
-        assert plugin.init(c.byref(context), *middle, *sizes, None) == 0 and context
+        assert plugin.init(c.byref(context), *middle, *sizes, logger) == 0 and context
         contexts[comm] = context
     elif event == "finalize":
         assert plugin.finalize(contexts.pop(comm)) == 0
