@@ -1,102 +1,98 @@
 #!/usr/bin/env python3
-"""What watching costs a PyTorch job on NCCL, for each level, beside the same job under torchrun.
+"""What watching costs a job on NCCL, for each level, beside the same job under torchrun.
 
-    tests/bench/overhead.py BINARY
+    tests/bench/overhead.py BINARY [--starts N] [--seconds S] [PART]...
 
-Each side is a job of two ranks on one GPU. All are started, and take turns; that is done STARTS (3)
-times, with TURNS (6) turns each. See docs/performance.md.
+    sockets   DDP and small all-reduces in two processes that talk over the network
+    memory    the same without network events, as on NVLink
+    kernels   all-reduces between two ranks of one process, which do not take turns on the GPU
+    graph     the same in replayed CUDA graphs
+
+All parts but the first need NCCL 2.32. Each side is a job of two ranks on one GPU. A part's sides
+are all started, and then take turns. See docs/performance.md.
 """
 
+import argparse
 import json
 import os
+import select
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
-BATCH, BATCHES, STEPS = 16, 12, 12
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+import peers
+from harness import JOBS, Run
 
-
-def proxy_seconds():
-    """The CPU time of NCCL's progress threads."""
-    stats = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]
-    fields = [stat.rsplit(")", 1)[1].split() for stat in stats if "(NCCL Progress" in stat]
-    return sum(int(it[11]) + int(it[12]) for it in fields) / os.sysconf("SC_CLK_TCK")
-
-
-def rank_main(folder):
-    rank = int(os.environ["RANK"])
-    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_RAS_ADDR="localhost:0")
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_SET_THREAD_NAME="1")
-    import torch
-    import torch.distributed as dist
-
-    dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
-    layers = (torch.nn.Linear(1024, 1024, device="cuda", dtype=torch.bfloat16) for _ in range(8))
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    data = torch.ones(1 << 17, 1024, device="cuda", dtype=torch.bfloat16)
-    small = torch.zeros(1024, device="cuda")
-
-    def timed(action, wait):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        action()
-        if wait:
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
-
-    def turn():
-        steps = [timed(lambda: model(data).sum().backward(), True) for _ in range(STEPS)]
-        before = proxy_seconds()
-        batch = lambda: [dist.all_reduce(small) for _ in range(BATCH)]
-        calls = [timed(batch, False) / BATCH for _ in range(BATCHES)]
-        torch.cuda.synchronize()
-        proxy = (proxy_seconds() - before) / BATCH / BATCHES
-        return [statistics.median(steps) * 1e3, statistics.median(calls) * 1e6, proxy * 1e6]
-
-    with open(f"{folder}/go-{rank}") as orders, open(f"{folder}/done-{rank}", "w") as results:
-        for _ in orders:
-            pages = list(Path(os.environ.get("RANKWARDEN_RANK_DIR", folder)).glob("*.page"))
-            print(json.dumps([bool(pages), turn()]), file=results, flush=True)
-    dist.destroy_process_group()
+# Each part's processes, and the seconds for which its sides take turns.
+PARTS = {"kernels": (1, 3), "graph": (1, 3), "sockets": (2, 12), "memory": (2, 12)}
+LEVELS = {"Unwatched": None, "Again": None, "`off`": "off", "`light`": "light", "`full`": "full"}
+COMPARED = [*((name, "Unwatched") for name in list(LEVELS)[1:]), ("`full`", "`light`")]
+SECONDS_TO_START, SECONDS_FOR_A_TURN, FEWEST_TURNS = 35, 10, 4
 
 
 class Side:
-    def __init__(self, binary, level, folder):
-        self.level, self.folder = level, folder
-        for name in ["go-0", "go-1", "done-0", "done-1"]:
-            os.mkfifo(f"{folder}/{name}")
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        env = {
-            "PYTHON_EXEC": sys.executable,
-            "RANKWARDEN_WATCH_LEVEL": level or "",
-            "RANKWARDEN_LOG": "off",
-        }
-        command = [
-            *([binary, "run"] if level else torchrun),
-            "--nproc-per-node=2",
-            __file__,
-            "--rank",
-            folder,
-        ]
-        self.process = subprocess.Popen(command, env=os.environ | env | {"OMP_NUM_THREADS": "1"})
+    def __init__(self, stack, part, level, number):
+        self.level, ranks = level, PARTS[part][0]
+        self.folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        )
+        self.orders, self.results = (
+            [stack.enter_context(self.pipe(f"{name}-{rank}")) for rank in range(ranks)]
+            for name in ("go", "done")
+        )
+        job = [JOBS / "timed.py", part]
+        env = {"OMP_NUM_THREADS": "1", "RAS_PORT": str(19100 + 10 * number), "NCCL_DEBUG": "WARN"}
+        if level:
+            env |= {"PYTHON_EXEC": sys.executable, "RANKWARDEN_WATCH_LEVEL": level}
+            run = Run(self.folder, "run", "--observe", f"--nproc-per-node={ranks}", *job, env=env)
+            stack.callback(run.close)
+            self.process = run.process
+        else:
+            started = peers.launched("torchrun", self.folder, ranks, 0, *job, env=env)
+            self.process = stack.enter_context(started)
 
-    def connect(self):
-        self.orders = [open(f"{self.folder}/go-{rank}", "w") for rank in range(2)]
-        self.results = [open(f"{self.folder}/done-{rank}") for rank in range(2)]
+    def pipe(self, name):
+        """Open both ways, so that opening it does not wait for a rank that may never come."""
+        os.mkfifo(self.folder / name)
+        return open(self.folder / name, "r+b", buffering=0)
 
-    def turn(self):
+    def output(self):
+        files = (self.folder / name for name in ("out", "err"))
+        return "".join(it.read_text(errors="replace")[:2500] for it in files if it.exists())
+
+    def answer(self, results, deadline):
+        while not select.select([results], [], [], 0.2)[0]:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"no answer at level {self.level}\n{self.output()}")
+        return json.loads(results.read(4096))
+
+    def turn(self, patience):
+        """The mean of the ranks' times, for each measure."""
         for orders in self.orders:
-            print(file=orders, flush=True)
-        has_pages, figures = zip(*(json.loads(it.readline()) for it in self.results), strict=True)
-        assert set(has_pages) == {self.level in ("light", "full")}, "the wrong side is watched"
-        return [statistics.mean(pair) for pair in zip(*figures, strict=True)]
+            orders.write(b"\n")
+        deadline = time.monotonic() + patience
+        recorded, times = zip(*(self.answer(it, deadline) for it in self.results), strict=True)
+        assert set(recorded) == {self.level in ("light", "full")}, "the wrong side is watched"
+        return {name: statistics.mean(it[name] for it in times) for name in times[0]}
 
-    def finish(self):
-        for orders in self.orders:
-            orders.close()
+
+def take_turns(part, seconds, turns):
+    """Adds each side's times to `turns`, by measure and side."""
+    with ExitStack() as stack:
+        sides = {name: Side(stack, part, LEVELS[name], n) for n, name in enumerate(LEVELS)}
+        for side in sides.values():
+            side.turn(SECONDS_TO_START)
+        order, rounds, end = list(sides), 0, time.monotonic() + seconds
+        while rounds < FEWEST_TURNS or time.monotonic() < end:
+            for name in order:
+                for measure, microseconds in sides[name].turn(SECONDS_FOR_A_TURN).items():
+                    turns[measure][name].append(microseconds)
+            order, rounds = order[::-1], rounds + 1
 
 
 def spread(values, form):
@@ -104,55 +100,45 @@ def spread(values, form):
     return f"{middle:{form}} ({low:{form}} to {high:{form}})"
 
 
-def main(binary):
-    levels = {
-        "Unwatched": None,
-        "Unwatched, again": None,
-        "`off`": "off",
-        "`light`": "light",
-        "`full`": "full",
-    }
-    turns = {name: [] for name in levels}
-    for _ in range(int(os.environ.get("STARTS", 3))):
-        with tempfile.TemporaryDirectory() as root:
-            sides = {
-                name: Side(binary, it, tempfile.mkdtemp(dir=root)) for name, it in levels.items()
-            }
-            for side in sides.values():
-                side.connect()
-                side.turn()
-            for number in range(int(os.environ.get("TURNS", 6))):
-                for name in list(sides)[:: -1 if number % 2 else 1]:
-                    turns[name].append(sides[name].turn())
-            for side in sides.values():
-                side.finish()
-            assert all(side.process.wait() == 0 for side in sides.values())
-    print("| Side | Step, ms | Step, % more | Call, µs | Call, µs more | Proxy thread, µs |")
-    print("|---|---|---|---|---|---|")
-    for name, own in turns.items():
-        (steps, calls, proxy), pairs = (
-            zip(*own, strict=True),
-            list(zip(own, turns["Unwatched"], strict=True)),
-        )
-        slower, longer = (
-            [100 * (a[0] / b[0] - 1) for a, b in pairs],
-            [a[1] - b[1] for a, b in pairs],
-        )
-        cells = [
-            spread(steps, ".1f"),
-            spread(slower, "+.1f"),
-            spread(calls, ".1f"),
-            spread(longer, "+.1f"),
-            spread(proxy, ".0f"),
+def show(part, turns):
+    """A figure is the median with the quartiles, and a difference is within one round."""
+    more = [f"{side} over {base}, %" for side, base in COMPARED]
+    heads = [part, "Turns", "Unwatched, µs", "`light`, µs", "`full`, µs", *more]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for measure, times in turns.items():
+        cells = [measure, str(len(times["Unwatched"]))]
+        cells += [
+            f"{statistics.median(times[it]):.1f}" for it in ("Unwatched", "`light`", "`full`")
         ]
-        print(f"| {name} | {' | '.join(cells)} |")
+        for side, base in COMPARED:
+            pairs = zip(times[side], times[base], strict=True)
+            cells.append(spread([100 * (own / its - 1) for own, its in pairs], "+.1f"))
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--starts", type=int, default=1, help="how often the sides are started")
+    parser.add_argument("--seconds", type=float, help="for the turns after each start")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)}")
+    os.environ["RANKWARDEN_BINARY"] = str(args.binary.resolve())
+    have_all_run = True
+    for part in args.parts or PARTS:
+        turns = defaultdict(lambda: defaultdict(list))
+        try:
+            for _ in range(args.starts):
+                take_turns(part, args.seconds or PARTS[part][1], turns)
+            show(part, turns)
+        except RuntimeError as error:
+            print(f"{part} failed: {error}", flush=True)
+            have_all_run = False
+    return have_all_run
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["--rank", folder]:
-            rank_main(folder)
-        case [binary]:
-            main(binary)
-        case _:
-            sys.exit(__doc__)
+    sys.exit(not main())

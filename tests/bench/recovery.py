@@ -3,37 +3,39 @@
 
     tests/bench/recovery.py BINARY [--backend nccl] [--turns N] [PART]...
 
-The parts are names, stalls, processes and collective; by default all. The sides take turns, and
-each figure is the median of its turns, with their range. Run it with a Python that has PyTorch.
+The parts are names, stalls, processes, collective and hugging_face; by default all but the last,
+which needs transformers, accelerate and nvidia-resiliency-ext. The sides take turns, and each
+figure is the median of its turns, with their range. Run it with a Python that has PyTorch.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, PATIENCE, Run, free_port, stat_fields, wait_for
+import peers
+from harness import JOBS, PATIENCE, Run, stat_fields, wait_for
 
-RANKS = 4
+RANKS, TRAINER_RANKS = 4, 3
 JOB = JOBS / "recovers.py"
 figures = defaultdict(list)
 
 
 @contextmanager
-def rankwarden(*args, ranks=RANKS):
+def rankwarden(*args, ranks=RANKS, env=()):
     with tempfile.TemporaryDirectory() as folder:
-        env = {"PYTHON_EXEC": sys.executable}
+        env = {"PYTHON_EXEC": sys.executable, **dict(env)}
         run = Run(folder, "run", "--nproc-per-node", ranks, *args, env=env)
         try:
             yield run
@@ -157,23 +159,12 @@ def megabytes(pid):
 
 
 def collective(backend):
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/out", "w+") as out:
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-        command += ["--max-restarts=1", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
-        command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-conf=is_host=1"]
-        env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        peer = subprocess.Popen(
-            [*command, JOB, backend], cwd=folder, env=env, stdout=out, stderr=out
-        )
-        try:
-            first_steps(Path(folder), peer, 0)
-            recover("torchrun", backend, Path(folder), peer)
-        except BaseException:
-            print(Path(out.name).read_text()[-4000:], file=sys.stderr)
-            raise
-        finally:
-            peer.terminate()
-            peer.wait()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        peers.launched("torchrun", folder, RANKS, 1, JOB, backend) as peer,
+    ):
+        first_steps(Path(folder), peer, 0)
+        recover("torchrun", backend, Path(folder), peer)
     for flags in [[], ["--standby"]]:
         with rankwarden("--max-restarts", 1, *flags, JOB, backend) as run:
             first_steps(run.folder, run.process, 0)
@@ -185,8 +176,62 @@ def collective(backend):
             assert ("starts from standby" in run.err) == bool(flags)
 
 
+def hugging_face(backend):
+    """All sides start together and wait at a gate. Then each in turn loses a rank."""
+    peers.require("transformers", "accelerate", "nvidia_resiliency_ext")
+    job = [JOBS / "hf_trainer.py", backend, "killed", 1]
+    standby = ["--standby-modules", "transformers,accelerate"]
+    # ft_launcher comes last: before a restart, it waits until the GPU's memory is free.
+    ours = {"run --standby": standby, "run": []}
+    stacks = {side: ExitStack() for side in [*ours, "torchrun", "ft_launcher"]}
+    with ExitStack() as everything:
+        sides, runs = {}, {}
+        for number, (side, stack) in enumerate(stacks.items()):
+            everything.enter_context(stack)
+            env = {"GATE": "gate", "RAS_PORT": str(19000 + 10 * number)}
+            env |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+            if side in ours:
+                flags = ["--max-restarts", 1, *ours[side]]
+                started = rankwarden(*flags, *job, ranks=TRAINER_RANKS, env=env)
+                runs[side] = stack.enter_context(started)
+                sides[side] = runs[side].folder, runs[side].process
+            else:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                started = peers.launched(side, folder, TRAINER_RANKS, 1, *job, env=env)
+                sides[side] = folder, stack.enter_context(started)
+        for side, (folder, process) in sides.items():
+            wait_at_gate(side, folder, process)
+        warm_standbys(runs["run --standby"])
+        for side, (folder, process) in sides.items():
+            with stacks[side]:
+                (folder / "gate").touch()
+                ranks = first_steps(folder, process, 1, TRAINER_RANKS)
+                took = max(rank["step"] for rank in ranks) - float((folder / "fault").read_text())
+                figures[f"killed, Trainer on {backend}, {side}: first step"].append(took)
+                print(f"{side}: {took:.2f} s", file=sys.stderr, flush=True)
+                if side in ours:
+                    assert runs[side].finish().incidents == [("crashed", [1], "restart")]
+                    assert ("starts from standby" in runs[side].err) == bool(ours[side])
+
+
+def wait_at_gate(side, folder, process):
+    have_come = lambda: len(list(folder.glob("at-gate-*"))) == TRAINER_RANKS
+    wait_for(lambda: have_come() or process.poll() is not None, f"the ranks of {side}")
+    assert have_come(), f"{side} has ended"
+
+
+def speed_up(name):
+    """How many times as fast as the best of the other launchers a figure of ours is."""
+    if ", run" not in name:
+        return ""
+    theirs = [re.sub(", run.*:", f", {launcher}:", name) for launcher in peers.MODULES]
+    best = min(median(figures[it]) for it in theirs if it in figures)
+    return f"  {best / median(figures[name]):.1f}x"
+
+
 def main():
-    parts = {part.__name__: part for part in [names, stalls, processes, collective]}
+    usual = {part.__name__: part for part in [names, stalls, processes, collective]}
+    parts = usual | {"hugging_face": hugging_face}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("parts", nargs="*")
@@ -196,16 +241,14 @@ def main():
     if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)}")
     os.environ["RANKWARDEN_BINARY"] = str(args.binary.resolve())
-    for part in args.parts or parts:
+    for part in args.parts or usual:
         figures.clear()
         for _ in range(args.turns):
             parts[part](args.backend)
         for name, values in figures.items():
             spread = f"({min(values):.2f} to {max(values):.2f}, {len(values)} runs)"
-            peer = figures.get(name.replace(" --standby", "").replace(", run:", ", torchrun:"))
-            ratio = f"  {median(peer) / median(values):.1f}x" if ", run" in name else ""
             unit = "" if name.endswith("MB") else " s"
-            print(f"{name:48}{median(values):7.2f}{unit} {spread}{ratio}", flush=True)
+            print(f"{name:52}{median(values):7.2f}{unit} {spread}{speed_up(name)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
-"""Who names the culprit: rankwarden, PyTorch's watchdog with torchfrtrace, or NCCL RAS.
+"""Who names the culprit: rankwarden, PyTorch's watchdog with torchfrtrace, NCCL RAS or ft_launcher.
 
-    tests/bench/scorecard.py BINARY [FAULT...]
-
-All three look at one and the same run of jobs/ddp.py, four ranks on one GPU under torchrun, which
-rankwarden only observes. AT_ONCE (3) runs go side by side. See docs/performance.md.
+The first three look at one and the same run of jobs/ddp.py, four ranks on one GPU under torchrun,
+which rankwarden only observes. NVIDIA's ft_launcher has a run of its own, in which each step sends
+it a heartbeat. See docs/performance.md.
 """
 
+import argparse
 import json
 import os
 import re
@@ -22,11 +22,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, Run, compile_library, wait_for
+import peers
+from harness import JOBS, PATIENCE, Run, compile_library, wait_for
 
 # PyTorch's, in place of its 600 s. The dumps are due some seconds after it.
 TIMEOUT, DUMPING = 25, 12
+# rankwarden's stall timeout, and ft_launcher's heartbeat timeout.
+STALL = 8
 PREFIX = "trace_"
+TIMED_OUT = "collective operation timeout|Operation timed out after"
 # The rank in which each is planted, its cause, and the ranks that a right answer names.
 FAULTS = {
     "killed": (1, "crashed", {1}),
@@ -40,6 +44,7 @@ FAULTS = {
     "cascade": (3, "absent", {3}),
     "stopped": (1, "frozen", {1}),
     "sticks": (1, "gpu-stuck", {1}),
+    "sticks-in-item": (1, "gpu-stuck", {1}),
     "cannot-send": (1, "link", {0, 1}),
     "swaps": (1, "deadlock", {0, 1, 2, 3}),
     "never-starts": (2, "rendezvous", {2}),
@@ -87,7 +92,7 @@ def follow_ras(port, ranks, answer, is_over):
 def named_by_pytorch(run, died_at):
     """The ranks, and when they were known. If no watchdog fires, torchrun's root cause counts."""
     dumps = list(run.folder.glob(f"{PREFIX}*"))
-    if "collective operation timeout" not in run.err or not dumps:
+    if not re.search(TIMED_OUT, run.err) or not dumps:
         root = re.search(r"Root Cause.*?rank +: (\d+)", run.err, re.DOTALL)
         return ({int(root[1])}, died_at) if root else (set(), None)
     tool, began = shutil.which("torchfrtrace"), time.time()
@@ -110,19 +115,67 @@ def score(named, at, truth, began):
     return f"{word}{'' if named == truth else f' ({ranks})'}, {at - began:.2f} s"
 
 
-def play(fault, folder, preload):
-    (culprit, cause, truth), port = FAULTS[fault], 28100 + 10 * list(FAULTS).index(fault)
+def job_of(fault, port, preload):
+    """The script with its arguments, and its variables."""
     env = {
         "COLLECTIVE_TIMEOUT": str(TIMEOUT),
         "RAS_PORT": str(port),
-        "STEPS": "60" if fault == "straggles" else "20",
         "TORCH_NCCL_NAN_CHECK": str(int(fault == "nan")),
-        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
-        "TORCH_FR_DUMP_TEMP_FILE": str(folder / PREFIX),
-        "LD_PRELOAD": preload if fault == "cannot-send" else "",
+        **{"straggles": {"STEPS": "40"}, "none": {}}.get(fault, {"SHORT": "1"}),
     }
-    flags = ["--observe", "--nproc-per-node=4", "--stall-timeout=8s", "--busy-timeout=15s"]
-    job = [sys.executable, "-m", "torch.distributed.run", JOBS / "ddp.py", "nccl", fault, culprit]
+    if fault == "cannot-send":
+        # The library finds NCCL's thread by its name.
+        env["NCCL_SET_THREAD_NAME"] = "1"
+        env["LD_PRELOAD"] = f"{preload} {os.environ.get('LD_PRELOAD', '')}"
+    return [JOBS / "ddp.py", "nccl", fault, FAULTS[fault][0]], env
+
+
+def named_by_ft_launcher(output):
+    """The ranks whose heartbeats it misses, or else the one that failed. It logs local ranks."""
+    silent = re.findall(r"\[workload:\S+\((\d+)\) .* Did not get \w+ heartbeat", output)
+    failed = re.findall(r"failed \(exitcode: -?\d+\) local_rank: (\d+)", output)
+    return set(map(int, silent or failed))
+
+
+def play_ft_launcher(fault, folder, preload):
+    """Returns its cell."""
+    job, env = job_of(fault, 28105 + 10 * list(FAULTS).index(fault), preload)
+    flags = [f"--ft-rank-heartbeat-timeout={STALL}", "--ft-workload-check-interval=0.5"]
+    flags += [f"--ft-initial-rank-heartbeat-timeout={TIMEOUT + STALL}"]
+    # Other rows use the GPU's memory too.
+    flags += ["--ft-gpu-memory-reclaim-timeout=0"]
+    folder.mkdir()
+    stamp, truth, began = folder / "fault", FAULTS[fault][2], time.time()
+    names = lambda: named_by_ft_launcher((folder / "out").read_text(errors="replace"))
+    try:
+        with peers.launched("ft_launcher", folder, 4, 0, *flags, *job, env=env) as process:
+            while process.poll() is None and not names():
+                if stamp.exists() and time.time() > stamp.stat().st_mtime + TIMEOUT + DUMPING:
+                    break
+                assert time.time() < began + PATIENCE, "ft_launcher has not come to an end"
+                time.sleep(0.02)
+            at = time.time()
+            # The other ranks' monitors get their turn.
+            time.sleep(1)
+            assert stamp.exists() if truth else process.poll() is not None, "it ended too early"
+            assert names() or not process.poll(), "ft_launcher has failed by itself"
+            return score(names(), at, truth, float(stamp.read_text()) if truth else began)
+    finally:
+        keep_log(f"{fault}-ft_launcher", folder / "out")
+
+
+def keep_log(name, file):
+    if "LOGS" in os.environ:
+        shutil.copy(file, Path(os.environ["LOGS"], f"{name}.log"))
+
+
+def play(fault, folder, preload):
+    """Returns the cells of rankwarden, PyTorch and RAS."""
+    (culprit, cause, truth), port = FAULTS[fault], 28100 + 10 * list(FAULTS).index(fault)
+    script, env = job_of(fault, port, preload)
+    env |= {"TORCH_NCCL_DUMP_ON_TIMEOUT": "1", "TORCH_FR_DUMP_TEMP_FILE": str(folder / PREFIX)}
+    flags = ["--observe", "--nproc-per-node=4", f"--stall-timeout={STALL}s", "--busy-timeout=15s"]
+    job = [sys.executable, "-m", "torch.distributed.run", *script]
     run = Run(folder, "run", *flags, "--", *job, env=env)
     stamp, has_ended = folder / "fault", lambda: run.process.poll() is not None
     try:
@@ -153,27 +206,44 @@ def play(fault, folder, preload):
             for answer in [(set(ours["culprit_ranks"]), at), theirs, ras or (set(), None)]
         ]
         cells[0] += "" if ours["cause"] == cause else f", as `{ours['cause']}`"
-        print(f"| {fault} | `{cause}` | {' | '.join(cells)} |", flush=True)
+        return " | ".join(cells)
     finally:
         run.close()
-        if "LOGS" in os.environ:
-            Path(os.environ["LOGS"], f"{fault}.log").write_text(run.err)
+        keep_log(fault, folder / "err")
 
 
 def main():
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= FAULTS.keys():
-        sys.exit(f"{__doc__}\nThe faults are {', '.join(FAULTS)}.")
-    os.environ["RANKWARDEN_BINARY"] = str(Path(sys.argv[1]).resolve())
-    print("| Fault | Cause | rankwarden | PyTorch | NCCL RAS |\n|---|---|---|---|---|")
-    with (
-        tempfile.TemporaryDirectory() as root,
-        ThreadPoolExecutor(int(os.environ.get("AT_ONCE", 3))) as pool,
-    ):
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Faults: {', '.join(FAULTS)}.")
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help="by default all")
+    parser.add_argument("--side-by-side", type=int, default=3, metavar="N", help="runs at once")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.faults) - FAULTS.keys():
+        parser.error(f"there is no fault {min(unknown)}")
+    peers.require("nvidia_resiliency_ext")
+    os.environ["RANKWARDEN_BINARY"] = str(args.binary.resolve())
+    print(
+        "| Fault | Cause | rankwarden | PyTorch | NCCL RAS | ft_launcher |",
+        "|---" * 6,
+        sep="\n",
+        end="|\n",
+    )
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(args.side_by_side) as pool:
         preload = compile_library(f"{root}/stall.so", "stall_link.c")
-        plays = [pool.submit(play, it, Path(root, it), preload) for it in sys.argv[2:] or FAULTS]
-        for done in plays:
-            done.result()
+        rows = {
+            fault: [
+                pool.submit(it, fault, Path(root, f"{fault}-{it.__name__}"), preload)
+                for it in (play, play_ft_launcher)
+            ]
+            for fault in args.faults or FAULTS
+        }
+        for fault, plays in rows.items():
+            cells = [
+                f"Failed: {it.exception()!r}" if it.exception() else it.result() for it in plays
+            ]
+            print(f"| {fault} | `{FAULTS[fault][1]}` | {' | '.join(cells)} |", flush=True)
+    return not any(it.exception() for plays in rows.values() for it in plays)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not main())
