@@ -83,6 +83,17 @@ install_python() {
   export PATH=$tools/python/bin:$PATH
 }
 
+from_pypi() {
+  "$tools/python/bin/python" -m venv "$1"
+  "$1/bin/python" -m pip install --quiet --no-cache-dir "${@:2}"
+}
+
+# conda-forge has no PyTorch this new. Its wheel needs CUDA's libraries even on a CPU.
+install_newest_pytorch() {
+  install_python
+  once newest-pytorch from_pypi torch==2.16.0 numpy pytest
+}
+
 # Takes the browser in RANKWARDEN_BROWSER, or one on PATH, before it fetches any.
 install_browser() {
   export RANKWARDEN_BROWSER=${RANKWARDEN_BROWSER:-$(command -v chromium-headless-shell || command -v chromium || command -v google-chrome)}
