@@ -66,6 +66,8 @@ def captures_graphs():
     if rank != 1:
         return
     total = torch.zeros(1, device="cuda").add_(1)
+    # PyTorch's watchdog is done with the last collective by then, and makes no such call itself.
+    time.sleep(1)
 
     def capture(seconds):
         graph = torch.cuda.CUDAGraph()
