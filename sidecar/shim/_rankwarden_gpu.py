@@ -1,8 +1,8 @@
 """Tells a GPU that does not get through its work from one that does.
 
-While the main thread stays in one native call, this puts a CUDA event at the end of the default stream
-and sees whether the GPU reaches it. At other times it makes no CUDA call. It only uses contexts that
-the program has made.
+While the main thread stays in one native call, this puts a CUDA event at the end of the default
+stream and sees whether the GPU reaches it. At other times it makes no CUDA call. It only uses
+contexts that the program has made.
 
 A CUDA call can block for as long as the GPU is stuck, but also behind another thread's work on the
 host, such as loading a module. So one thread passes events, and another sees whether the stream is
@@ -107,7 +107,7 @@ class GpuProbe:
             cuda.cuDevicePrimaryCtxRelease_v2(device)
 
     def _default_stream(self) -> Any:
-        """Raises while a stream that synchronises with it is captured, which any use would break."""
+        """Raises while a stream that synchronises with it is captured: a use would break that."""
         from ctypes import byref, c_int, c_void_p
 
         stream = c_void_p(LEGACY_STREAM)

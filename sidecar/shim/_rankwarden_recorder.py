@@ -1,7 +1,7 @@
 """Reads PyTorch's flight recorders from inside the rank. Gloo and NCCL each have their own.
 
 A recorder's counters take microseconds to read. A dump of its entries holds the GIL for tens of
-milliseconds, so one is taken only when no collective has begun or ended for some seconds, and at exit.
+milliseconds, so one is taken only when no collective has begun or ended for a while, and at exit.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 TICKS_BEFORE_DUMP = 12
+# PyTorch's watchdog looks for finished operations ten times a second.
+WATCHDOG_SECONDS = 0.3
 # PyTorch reads the first of each pair from 2.8 on, and then warns about the second.
 RENAMED = {
     "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
@@ -64,6 +66,7 @@ class Recorder:
         self.groups: dict[str, dict[str, Any]] = {}
         self.changes = self.operations = self.first_record = 0
         self.is_dumped = False
+        self.may_dump = True
         self._status: object = None
         self._still_ticks = 0
 
@@ -82,7 +85,9 @@ class Recorder:
         """After `destroy_process_group`, names and numbers start again, but the ring goes on."""
         import json
 
-        entries = json.loads(self._as_json()).get("entries") if self.groups else None
+        entries = (
+            json.loads(self._as_json()).get("entries") if self.groups and self.may_dump else None
+        )
         if entries:
             self.first_record = entries[-1]["record_id"] + 1
         self.groups.clear()
@@ -102,6 +107,15 @@ class Recorder:
 
     def dump(self) -> bytes:
         return self._as_json()
+
+    def note_destroying(self, *, is_live: bool) -> None:
+        """A dump queries the CUDA events of unfinished operations, which go with their group."""
+        from time import monotonic, sleep
+
+        end = monotonic() + (WATCHDOG_SECONDS if is_live else 0)
+        while not (has_finished := self.has_finished_all()) and monotonic() < end:
+            sleep(0.02)
+        self.may_dump &= has_finished
 
     def has_finished_all(self) -> bool:
         return all(last == done for last, done in _counters(self._as_json(False, False)))

@@ -7,8 +7,8 @@ Once PyTorch has made a process group, it keeps these files in the rank's folder
   stops while another thread holds the GIL.
 - `PID.gloo.flight`, `PID.nccl.flight`: a flight recorder in a pause. NCCL's is read only where the
   plugin keeps no page.
-- When the agent makes the file `dump-request`: each recorder with its stacks, as a pickle. NCCL's gets
-  the name that the request holds, and Gloo's that name after `gloo_`.
+- When the agent makes the file `dump-request`: each recorder with its stacks, as a pickle. NCCL's
+  gets the name that the request holds, and Gloo's that name after `gloo_`.
 
 Nothing here may raise into the job. It runs on Python 3.8 and later, and imports little until
 PyTorch is in use, because every Python process that a rank starts runs it too.
@@ -129,6 +129,7 @@ def watch_groups(c10d: Any) -> None:
     @functools.wraps(destroy)
     def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe().f_back
+        quietly(lambda: _watchers[os.getpid()].note_group_ending())
         quietly(lambda: note_destroying(caller, *args, **kwargs))
         try:
             return destroy(*args, **kwargs)
@@ -145,6 +146,7 @@ def watch_groups(c10d: Any) -> None:
         "_add_ephemeral_timeout_for_all_pgs",
         lambda timeout: watcher().timeouts.extend(timeout),
     )
+    _before(c10d, "_abort_process_group", lambda *_, **__: watcher().note_group_ending())
     # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.
     if recorder.torch_is_before(2, 6):
         _before(
@@ -191,7 +193,6 @@ class _Watcher:
         self.timeouts = Timeouts()
         self._probe: MainThreadProbe | None = None
         self._gpu_probe: gpu.GpuProbe | None = None
-        self._is_destroying = False
         self._saved = b""
         self.has_ended_well = False
         # The error that the program was handling when it chose to exit, where that is looked for.
@@ -294,10 +295,14 @@ class _Watcher:
         self._state["waits_in_exchange"] = exchanges.is_waiting()
 
     def _may_dump(self, kind: str) -> bool:
-        """A dump of NCCL's recorder queries CUDA events, which go when their group is destroyed."""
         if kind == "nccl" and sys.modules["torch"].cuda.is_initialized():
             gpu.relax_capture_mode()
-        return kind == "gloo" or not self._is_destroying
+        return self._recorders[kind].may_dump
+
+    def note_group_ending(self) -> None:
+        with self._lock:
+            if "nccl" in self._recorders:
+                self._recorders["nccl"].note_destroying(is_live="nccl" in self._live_recorders())
 
     def _probe_main_thread(self) -> None:
         if not sys.modules["torch"].cuda.is_initialized():
@@ -346,8 +351,6 @@ class _Watcher:
         """`caller` is the frame that destroys all groups, or None once that call has ended."""
         error = sys.exc_info()[1]
         is_well = error is None or (isinstance(error, SystemExit) and ending.is_success(error.code))
-        with self._lock:
-            self._is_destroying = caller is not None
         if not ending.is_main_thread():
             return
         if "ended_at" in self._state:

@@ -74,9 +74,8 @@ pub struct RankStatus {
     pub writes: Option<Writes>,
     pub stack: Option<Vec<Frame>>,
     pub threads: Vec<ThreadStack>,
-    /// With a stack that waits for a data loader: its busy workers.
-    #[serde(default)]
-    pub workers: Vec<ThreadStack>,
+    /// Some time after a stack: the busy workers of the data loader that it waits for, if any.
+    pub workers: Option<Vec<ThreadStack>>,
     /// Why the launcher could not start it. That is not the rank's fault.
     pub start_error: Option<String>,
     /// What its GPU and its node have reported during the attempt.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 
 def all_reduce(elements=1, group=None):
-    dist.all_reduce(torch.ones(elements), group=group)
+    dist.all_reduce(torch.ones(elements), group=group)  # marks: reduces
 
 
 def finishes():
@@ -40,6 +40,43 @@ def waits_on_a_handle():
     if rank == 1:
         dist.irecv(torch.ones(1), 2).wait()
     sleeps()
+
+
+def passes_along():
+    """A pipeline, with no collective."""
+    for step in range(20):
+        if (rank, step) == (2, 10):
+            time.sleep(999)
+        data = torch.ones(1)
+        if rank != 1:
+            dist.recv(data, (rank - 1) % 3)
+        dist.send(data, (rank + 1) % 3)
+        if rank == 1:
+            dist.recv(data, 0)
+
+
+def listens_meanwhile():
+    """A receive that is posted early is no wait."""
+    if rank == 2:
+        _stop = dist.irecv(torch.ones(1), 0)
+    sleeps()
+
+
+def fetch_sample(index):
+    if (rank, index) == (2, 3):
+        time.sleep(999)  # marks: fetches
+    return index
+
+
+def loads_data():
+    for _ in torch.utils.data.DataLoader(range(9), None, num_workers=2, collate_fn=fetch_sample):
+        all_reduce()
+
+
+def disagrees():
+    if rank == 2:
+        dist.broadcast(torch.ones(1), 0)  # marks: broadcasts
+    all_reduce()
 
 
 def wraps_errors():

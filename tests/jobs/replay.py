@@ -7,6 +7,10 @@ recording ends without `finalize` was hanging, and hangs here too. With
 GPUS_PER_PROCESS, one process plays several ranks. With REAL_TIME, it keeps the recorded delays
 and then stays. A `truth.json` can name the interface's version, which then replaces ABI, the
 version of NCCL that the plugin is to find, and a watch level.
+
+Scripted cases can add to a line: `captured=1` for an operation of a CUDA graph, `fused=1` for a
+broadcast that shows only as a call, `kernels=N` where NCCL claims no channels, and `for=RANK` for a
+send that is relayed.
 """
 
 import ctypes as c
@@ -58,8 +62,12 @@ Coll = struct(
 )  # fmt: skip
 P2p = struct(func=text, buffer=ptr, datatype=text, count=u64, peer=i32, channels=u8, group=ptr)
 ProxyOp = struct(pid=i32, channel=u8, peer=i32, steps=i32, chunk=i32, send=i32)
+CollApi = struct(func=text, count=u64, datatype=text, root=i32, stream=ptr, captured=c.c_bool)
+P2pApi = struct(func=text, count=u64, datatype=text, stream=ptr, captured=c.c_bool)
 Details = struct(
     c.Union,
+    coll_api=CollApi,
+    p2p_api=P2pApi,
     coll=Coll,
     p2p=P2p,
     proxy=ProxyOp,
@@ -88,8 +96,8 @@ unstarted, running = defaultdict(deque), defaultdict(deque)
 operations, transfers = {}, defaultdict(list)
 
 
-def start(comm, kind, parent=None, **details):
-    descriptor = Descriptor()
+def start(comm, kind, parent=None, origin=0, **details):
+    descriptor = Descriptor(rank=origin)
     c.memset(c.byref(descriptor), 0xAB, 8)  # version 4 leaves the padding after `type` unset
     descriptor.type, descriptor.parent, descriptor.details = kind, parent, Details(**details)
     handle = ptr()
@@ -97,12 +105,21 @@ def start(comm, kind, parent=None, **details):
     return handle
 
 
-def enqueue(comm, kind, seq, channels, **details):
-    group = start(comm, GROUP)
-    parents = [group]
+def call(comm, kind, op, is_captured):
+    if kind == P2P:
+        return start(comm, API_OF[kind], p2p_api=P2pApi(op.func, captured=is_captured))
+    details = CollApi(op.func, op.count, op.datatype, op.root, captured=is_captured)
+    return start(comm, API_OF[kind], coll_api=details)
+
+
+def enqueue(comm, kind, seq, fields, **details):
+    (op,), group = details.values(), start(comm, GROUP)
+    channels, parents = int(fields.get("kernels", op.channels)), [group]
     if abi > 4:
-        parents.append(start(comm, API_OF[kind]))
-        next(iter(details.values())).group = group
+        parents.append(call(comm, kind, op, "captured" in fields))
+        op.group = group
+    if "fused" in fields:
+        return
     handle = start(comm, kind, parents[-1], **details)
     assert all(plugin.stop(event) == 0 for event in [handle, *reversed(parents)])
     operations[comm, seq] = handle
@@ -113,11 +130,9 @@ def play_network(event, comm, seq, fields):
     peer, send, step = (int(fields.get(name, 0)) for name in ("peer", "send", "step"))
     open_ones = transfers[comm, seq, peer, send]
     if event == "proxy+":
-        op = ProxyOp(os.getpid(), len(open_ones), peer, int(fields["steps"]), 0, send)
-        open_ones.append((start(comm, PROXY_OP, operations.get((comm, seq)), proxy=op), {}))
-        # With PXN there are also other processes' transfers, whose parents can look like ours.
-        op.pid, op.peer = 1, 999
-        start(comm, PROXY_OP, operations.get((comm, seq)), proxy=op)
+        pid, origin = (1, int(fields["for"])) if "for" in fields else (os.getpid(), 0)
+        op = ProxyOp(pid, len(open_ones), peer, int(fields["steps"]), 0, send)
+        open_ones.append((start(comm, PROXY_OP, operations.get((comm, seq)), origin, proxy=op), {}))
     elif event == "proxy-":
         ended = max(open_ones, key=lambda one: sum(at == 3 for _, at in one[1].values()))
         open_ones.remove(ended)
@@ -154,12 +169,12 @@ def play(rank, event, words, fields):
         count, root = int(fields["count"]), int(fields["root"])
         coll = Coll(seq, words[0], None, None, count, root, words[1], channels)
         coll.algo = fields.get("algo", "RING").encode()
-        enqueue(comm, COLL, seq, channels, coll=coll)
+        enqueue(comm, COLL, seq, fields, coll=coll)
     elif event == "p2p" and mask.value & P2P:
         p2p = P2p(
             words[0], None, b"ncclFloat32", int(fields["count"]), int(fields["peer"]), channels
         )
-        enqueue(comm, P2P, 0, channels, p2p=p2p)
+        enqueue(comm, P2P, 0, fields, p2p=p2p)
     elif event == "kernel+" and mask.value & KERNEL:
         running[comm, seq].append(start(comm, KERNEL, unstarted[comm, seq].popleft()))
     elif event == "kernel-" and mask.value & KERNEL:

@@ -73,9 +73,9 @@ def test_a_rank_that_is_missing_while_groups_are_built_is_named_from_the_stacks(
     assert run.finish(143).incidents[0][0] == "preempted"
 
 
-def habits(start, *names, **options):
+def habits(start, *names, stall="2s", **options):
     script = " && ".join(f"python {JOBS}/habits.py {name}" for name in names)
-    flags = ["--nproc-per-node", 3, "--stall-timeout", "2s"]
+    flags = ["--nproc-per-node", 3, "--stall-timeout", stall]
     return start("run", *flags, "--", "bash", "-c", script, **options)
 
 
@@ -85,11 +85,28 @@ def habits(start, *names, **options):
         (["starts_again"], "absent"),
         (["finishes", "sleeps"], "absent"),
         (["waits_on_a_handle"], "absent"),
+        (["passes_along"], "absent"),
+        (["listens_meanwhile"], "absent"),
         (["wraps_errors"], "crashed"),
     ],
 )
 def test_only_the_rank_at_fault_is_named(start, programs, cause):
     assert habits(start, *programs).finish(1).incidents == [(cause, [2], "fail")]
+
+
+def test_a_hung_worker_of_a_data_loader_is_shown(start):
+    run = habits(start, "loads_data", stall="15s").finish(1)
+    (incident,) = run.report["incidents"]
+    assert (incident["cause"], incident["culprit_ranks"]) == ("absent", [2])
+    assert f"whose worker is at {JOBS}/{place_of('fetches', 'habits.py')}" in incident["summary"]
+    assert "watching Gloo with PyTorch's flight recorder" in run.err
+
+
+def test_a_mismatch_shows_each_sides_line(start):
+    (incident,) = habits(start, "disagrees").finish(1).report["incidents"]
+    assert (incident["cause"], incident["culprit_ranks"]) == ("mismatch", [2])
+    for mark in ("broadcasts", "reduces"):
+        assert place_of(mark, "habits.py").strip() in incident["summary"]
 
 
 def test_a_rank_is_not_restarted_for_a_slow_reader_of_its_output(start):

@@ -51,7 +51,6 @@ pub struct RankWatch {
     hints: Hints,
     /// With its age.
     stack: Option<(Vec<Frame>, Duration)>,
-    /// Read with the stack.
     workers: Vec<ThreadStack>,
     call_sites: Option<Vec<CallSite>>,
 }
@@ -107,8 +106,8 @@ impl RankWatch {
             Some(frames) => Some((status.secrets.redacted(frames), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
-        if status.stack.is_some() {
-            self.workers = status.secrets.redacted(&status.workers);
+        if let Some(workers) = &status.workers {
+            self.workers = status.secrets.redacted(workers);
         }
         if self.call_sites.is_none() && self.pythons().any(|it| it.state.has_served_request) {
             let sites = dump_request::call_sites(&self.dir, status.rank);
@@ -119,7 +118,7 @@ impl RankWatch {
         }
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
-            (self.quiet, self.activity, self.stack, self.clues) = Default::default();
+            (self.quiet, self.activity, self.stack, self.workers, self.clues) = Default::default();
         }
         let output = status.output.as_ref().filter(|_| !had_ended.0);
         let output = output.map(|text| status.secrets.redact(text));
@@ -286,7 +285,7 @@ impl RankWatch {
             nccl_is_finished: nccl_is_finished.flatten(),
             leaving: self.leaving(),
             comms,
-            workers: if self.stack.is_some() { self.workers.clone() } else { Vec::new() },
+            workers: self.workers.clone(),
             call_sites: self.call_sites.clone().unwrap_or_default(),
             has_untold_call_sites: self.can_dump(),
             stack: self.stack.as_ref().map(|(frames, _)| frames.clone()),

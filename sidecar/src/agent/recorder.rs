@@ -1,6 +1,7 @@
 //! One of PyTorch's flight recorders in a running rank, as `shim/_rankwarden_recorder.py` shows it.
 
 use std::path::Path;
+use std::time::SystemTime;
 
 use rankwarden_evidence::Dump;
 use rankwarden_protocol::{CommState, PeerCounts, Position, Source};
@@ -83,6 +84,9 @@ impl Recorder {
             self.dump = rank_files::read(&path, MAX_DUMP_BYTES)
                 .and_then(|json| Dump::from_json(&json).ok())
                 .map(|dump| dump.since(state.first_record));
+        }
+        if let Some(dump) = self.dump.as_mut().filter(|_| self.kind == Kind::Gloo) {
+            dump.retire_timed_out(SystemTime::now());
         }
         (self.state, self.context) = (state, context);
     }

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use rankwarden_protocol::Rank;
-use tokio::sync::oneshot;
+use rankwarden_protocol::{Rank, ThreadStack};
+use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio::time::{Instant, timeout_at};
 
 use super::procfs::{self, Table};
@@ -19,26 +19,47 @@ use crate::link::{Request, Status, Work, Writes};
 const DEADLINE: Duration = Duration::from_millis(1500);
 const RAS_PORT: u16 = 28028;
 
+/// The stacks of data loaders' workers that are being read. A rank can have many, so they come with a
+/// later status than its own stack.
+#[derive(Default)]
+pub struct Workers(BTreeMap<Rank, oneshot::Receiver<Vec<ThreadStack>>>);
+
+impl Workers {
+    fn add_to(&mut self, status: &mut Status) {
+        for rank in &mut status.ranks {
+            let Some(reading) = self.0.get_mut(&rank.rank) else { continue };
+            match reading.try_recv() {
+                Err(TryRecvError::Empty) => continue,
+                read => rank.workers = Some(read.unwrap_or_default()),
+            }
+            self.0.remove(&rank.rank);
+        }
+    }
+}
+
 /// Adds the work and the stacks that were asked for. What is not read in time is left out.
-pub async fn add_to(status: &mut Status, trees: Trees, request: Request) {
+pub async fn add_to(status: &mut Status, trees: Trees, request: Request, workers: &mut Workers) {
+    workers.add_to(status);
     let Request { measure, stacks, all_threads, writers, .. } = request;
     let deadline = Instant::now() + DEADLINE;
     let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
         let tree = trees.ranks.get(&rank)?.clone();
-        let (tell_workers, workers) = oneshot::channel();
+        let (tell_workers, reading) = oneshot::channel();
+        workers.0.entry(rank).or_insert(reading);
         let read = move || {
             let table = Table::under([tree.keeper]);
             let own = tree.own(&table);
             let pid = candidates.into_iter().find(|pid| own.contains(pid))?;
             let threads = stacks::threads(pid)?;
-            if threads.first().is_some_and(|main| stacks::waits_for_data_loader(&main.frames)) {
-                // They take longer, and must not cost the rank's own stack its deadline.
+            if !tell_workers.is_closed()
+                && threads.first().is_some_and(|main| stacks::waits_for_data_loader(&main.frames))
+            {
                 let children = table.below(pid);
-                std::thread::spawn(move || tell_workers.send(stacks::busy_workers(&children)));
+                drop(detached(move || tell_workers.send(stacks::busy_workers(&children))));
             }
             Some(threads)
         };
-        Some((rank, detached(read), workers))
+        Some((rank, detached(read)))
     };
     let stacks: Vec<_> = stacks.into_iter().filter_map(read_stack).collect();
     let is_asked = !measure.is_empty() || !writers.is_empty();
@@ -49,16 +70,13 @@ pub async fn add_to(status: &mut Status, trees: Trees, request: Request) {
             (rank.work, rank.writes) = (works.remove(&rank.rank), writes.remove(&rank.rank));
         }
     }
-    for (rank, reading, workers) in stacks {
+    for (rank, reading) in stacks {
         if let Ok(threads) = timeout_at(deadline, reading).await
             && let Some(status) = status.ranks.iter_mut().find(|status| status.rank == rank)
         {
             let threads = threads.ok().flatten().unwrap_or_default();
             status.stack =
                 Some(threads.first().map(|main| main.frames.clone()).unwrap_or_default());
-            if let Ok(Ok(workers)) = timeout_at(deadline, workers).await {
-                status.workers = workers;
-            }
             if all_threads {
                 status.threads = threads;
             }

@@ -16,7 +16,8 @@ const MAX_CHILDREN: usize = 32;
 const MAX_WORKERS: usize = 2;
 
 pub fn waits_for_data_loader(frames: &[Frame]) -> bool {
-    let is_wait = |it: &Frame| it.function == "_try_get_data" && it.file.ends_with("dataloader.py");
+    let is_wait =
+        |it: &Frame| it.function.ends_with("_try_get_data") && it.file.ends_with("dataloader.py");
     frames.iter().any(is_wait)
 }
 

@@ -18,4 +18,6 @@ if RANK == 0:
 while not Path("gave-up").exists():
     time.sleep(0.1)
 dist.barrier()
+if RANK == 0:
+    time.sleep(7)  # The other rank leaves, and has never joined the side group's barrier.
 dist.destroy_process_group()

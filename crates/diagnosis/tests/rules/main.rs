@@ -135,7 +135,7 @@ const TIMED_OUT: Option<(&str, Option<Symptom>)> = Some(("timed out", Some(Sympt
 fn the_summary_gives_the_users_own_line() {
     let job =
         Job::waiting_for_2().with(2, |rank| rank.stack = stack("/usr/lib/python3.12/queue.py"));
-    let summary = "Rank 2 never joined all-reduce #6 of group [0-3], in which ranks 0-1,3 wait; rank 2 is at /job/train.py:7 in f.";
+    let summary = "Rank 2 never joined all-reduce #6 of group [0-3], in which ranks 0-1,3 wait; rank 2 is at /job/train.py:7 in f, inside /usr/lib/python3.12/queue.py:7 in f.";
     assert_eq!(job.finding().verdict.summary, summary);
 }
 

@@ -38,6 +38,7 @@ pub struct Entry {
     pub state: State,
     pub retired: bool,
     pub created: u64,
+    pub timeout: Option<u64>,
     pub started: Option<u64>,
     pub completed: Option<u64>,
     pub duration: Option<u64>,

@@ -1,5 +1,7 @@
 //! The ring of a running rank, by itself.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use rankwarden_protocol::{
     Collective, DataType, Lane, Op, PeerCounts, Position, Signature, Unfinished,
 };
@@ -21,6 +23,16 @@ impl Dump {
     pub fn since(mut self, first_record: u64) -> Self {
         self.entries.retain(|entry| entry.record >= first_record);
         Self { first_record, ..self }
+    }
+
+    /// Takes what has timed out by `now` as over. A program on Gloo may catch that error and go on,
+    /// and from PyTorch 2.16 the entry stays unfinished.
+    pub fn retire_timed_out(&mut self, now: SystemTime) {
+        let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+        for entry in &mut self.entries {
+            entry.retired |=
+                entry.timeout.is_some_and(|it| entry.created.saturating_add(it) <= now);
+        }
     }
 
     /// Whether all that the rank issued on Gloo has finished. Some versions leave `state` at
@@ -163,6 +175,18 @@ mod tests {
             0
         );
         assert_eq!(dump(&[entry(9, "0", 9, "gloo:barrier", true)]).position("1"), None);
+    }
+
+    #[test]
+    fn a_collective_is_over_once_its_timeout_has_expired() {
+        let mut waiting = entry(0, "0", 1, "gloo:all_reduce", false);
+        (waiting["time_created_ns"], waiting["timeout_ms"]) =
+            (5_000_000_000u64.into(), 2000.into());
+        let mut dump = dump(&[waiting]);
+        for (seconds, is_over) in [(6, false), (7, true)] {
+            dump.retire_timed_out(UNIX_EPOCH + std::time::Duration::from_secs(seconds));
+            assert_eq!(dump.is_at_rest(), is_over);
+        }
     }
 
     /// Entries as PyTorch 2.11 writes them: `(collective number, exchange number, name, finished)`.

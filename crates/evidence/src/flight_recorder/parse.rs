@@ -135,6 +135,7 @@ impl<'a> Parser<'a> {
                 }
                 "retired" => entry.retired = value.is_true(),
                 "time_created_ns" => entry.created = value.number().unwrap_or(0),
+                "timeout_ms" => entry.timeout = time(value).map(|ms| ms.saturating_mul(1_000_000)),
                 "time_created_us" => {
                     entry.created = value.number().unwrap_or(0).saturating_mul(1000);
                 }
