@@ -7,7 +7,7 @@ import sys
 import tempfile
 from functools import partial
 
-from runner import Skipped, preloading
+from runner import Skipped, preloading, versions
 from verdicts import finish, left_alone, named, waits
 
 from harness import JOBS, compile_library, counting_plugin, ddp, place_of
@@ -81,6 +81,18 @@ def chained(version, start):
     return named(run, "absent", 2)
 
 
+def listed(start):
+    if tuple(map(int, versions()[1].split("."))) < (2, 32, 6):
+        raise Skipped("this NCCL takes no list of plugins")
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        theirs = f"{counting_plugin(one, 5)},{counting_plugin(other, 5)}"
+        run = train(start, "sleeps", 2, NCCL_PROFILER_PLUGIN=theirs, COUNTING_MASK="2")
+    counts = [int(count) for count in re.findall(r"counted (\d+) collectives", run.out)]
+    # Both plugins print on each of four ranks, for each of three communicators.
+    assert len(counts) >= 24 and max(counts) > 21 and "profiler plugin at level" in run.err, counts
+    return named(run, "absent", 2)
+
+
 def other_use(name, operation, start):
     run = finish(launch(start, 4, "frameworks.py", name))
     return named(run, "absent", 2, operation, place_of("sleeps", "frameworks.py"))
@@ -122,7 +134,7 @@ def harmless(habit, start, *, seems=(), says="", has_result=False, **options):
     """The job is left alone. If rank 1 `seems` anything, its pause must be named as one of them."""
     run = pause(start, habit, **options)
     result = left_alone(run, may_seem=seems)
-    is_named = any(cause in seems and "Rank 1" in words for cause, words in waits(run))
+    is_named = any(cause in seems and "rank 1" in words.lower() for cause, words in waits(run))
     assert is_named or not seems, waits(run)
     assert says in run.err and (run.folder / "result").exists() == has_result
     return result
@@ -218,6 +230,7 @@ CASES = {
     "stopped": partial(recovers, "stopped", 0, "frozen"),
     "chained-v4": partial(chained, 4),
     "chained-v5": partial(chained, 5),
+    "listed": listed,
     "jax": jax,
     # Six steps have 6 all-gathers each: one for each layer, forward and backward.
     "fsdp": partial(other_use, "fsdp", "all-gather #37"),

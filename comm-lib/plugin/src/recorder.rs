@@ -85,6 +85,8 @@ impl Recorder {
         if tag.is_some() && !self.kernels {
             return Handle::IGNORED;
         }
+        // That is what PyTorch's second backend calls a group that has no description.
+        let name = if name.starts_with("undefined:") { "" } else { name };
         let comm = self.page.open(CommInfo { name, ..info }).ok();
         comm.zip(tag).inspect(|(comm, tag)| self.page.tag(*comm, *tag));
         handle(Kind::Comm, comm)

@@ -271,10 +271,15 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// Whether it is in Python itself or in an installed package.
+    /// Whether it is in Python itself, in PyTorch or in an installed package.
     pub fn is_library(&self) -> bool {
         let parts = ["-packages/", "/lib/python", "/lib64/python"];
-        self.file.starts_with('<') || parts.iter().any(|part| self.file.contains(part))
+        // PyTorch is also run from its source tree.
+        let of_torch = ["distributed/", "nn/", "utils/", "cuda/", "autograd/", "optim/", "_"];
+        let in_torch = self.file.rsplit_once("/torch/").map_or("", |(_, rest)| rest);
+        self.file.starts_with('<')
+            || parts.iter().any(|part| self.file.contains(part))
+            || of_torch.iter().any(|part| in_torch.starts_with(part))
     }
 
     /// Whether its line waits for a GPU, as far as the text shows.

@@ -37,3 +37,10 @@ fn a_mismatch_waits_a_little_for_each_sides_line() {
                  f32 at train.py:1 or train.py:3.";
     assert!(is_complete(&finding) && finding.verdict.summary.ends_with(sides), "{finding:?}");
 }
+
+#[test]
+fn pytorch_is_not_the_users_code_wherever_it_lies() {
+    let place = |file| Frame::place(&stack(file).unwrap()).unwrap().file.clone();
+    assert_eq!(place("/opt/pytorch/torch/distributed/distributed_c10d.py"), "/job/train.py");
+    assert_eq!(place("/home/me/torch/model.py"), "/home/me/torch/model.py");
+}
