@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from typing import Any, Iterator, NoReturn
 
 USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+# A flag in /proc/PID/stat.
+PF_EXITING = 4
 # A forked server keeps a copy of the rank's memory. Past this, it starts a new interpreter.
 MAX_FORKED_BYTES = 1 << 30
 START_SECONDS = 120
@@ -241,7 +243,7 @@ def serve() -> NoReturn:
     os.write(0, b"1")
     os.read(0, 1)
     began = time.thread_time()
-    while _has_clients(port):
+    while _has_clients(port) and not _are_all_ranks_exiting():
         # A large job has many connections to look through.
         time.sleep(POLL_SECONDS + 20 * (time.thread_time() - began))
         began = time.thread_time()
@@ -265,6 +267,24 @@ def _has_clients(port: int) -> bool:
         if found > 1:
             return True
     return False
+
+
+def _are_all_ranks_exiting() -> bool:
+    """The kernel closes a process's sockets only after it has freed its memory. A restart would
+    wait for that twice in a row: for the ranks, and then for this process."""
+    from glob import escape, glob
+
+    def is_exiting(state_file: str) -> bool:
+        try:
+            with open(f"/proc/{os.path.basename(state_file).split('.')[0]}/stat", "rb") as stat:
+                return bool(int(stat.read().rpartition(b")")[2].split()[6]) & PF_EXITING)
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+
+    folder = os.environ.get(shim.RANK_DIR)
+    files = glob(f"{escape(os.path.dirname(folder))}/*/*.python") if folder else []
+    are_all_here = str(len(set(map(os.path.dirname, files)))) == os.environ.get("WORLD_SIZE")
+    return are_all_here and all(map(is_exiting, files))
 
 
 def _knock(host: str, port: int, world_size: int) -> None:
