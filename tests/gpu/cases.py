@@ -193,6 +193,8 @@ FRAMEWORKS = {
     for fault, culprit in [("sleeps", sleeper), ("sticks", stuck), ("none", 0)]
 }
 mismatch = partial(fails, "mismatch", 0, "mismatch", 0, words=["1048576", "4194304"])
+swaps = partial(fails, "swaps", 1, "deadlock", [0, 1, 2, 3])
+ring = partial(other_use, "ring", "receive")
 CORE = {
     "sleeps": partial(recovers, "sleeps", 2, "absent"),
     "sticks-in-item": partial(recovers, "sticks-in-item", 1, "gpu-stuck"),
@@ -235,7 +237,7 @@ CASES = {
     # Six steps have 6 all-gathers each: one for each layer, forward and backward.
     "fsdp": partial(other_use, "fsdp", "all-gather #37"),
     "graph": partial(other_use, "graph", "all-reduce #8"),
-    "ring": partial(other_use, "ring", "receive"),
+    "ring": ring,
     "raises": partial(recovers, "raises", 3, "crashed"),
     "exhausts": partial(recovers, "exhausts", 3, "out-of-memory"),
     "asserts": partial(recovers, "asserts", 2, "cuda-error"),
@@ -244,7 +246,8 @@ CASES = {
     **OFF,
     **STUCK,
     "legal": legal,
-    "swaps": partial(fails, "swaps", 1, "deadlock", [0, 1, 2, 3]),
+    **at_level("off", {"legal": legal, "swaps": swaps, "ring": ring}),
+    "swaps": swaps,
     "other-root": partial(fails, "other-root", 3, "mismatch", 3),
     "saves": partial(dies, "dies_during_a_checkpoint", has_result=True),
     "blocked": partial(dies, "dies_beside_a_handler", flags=["--shutdown-timeout", "1h"]),
