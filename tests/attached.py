@@ -32,6 +32,7 @@ class Pod:
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
             "HF_TOKEN": SECRET,
+            "SITE_CODE": SECRET,
             "TEST_RUN": str(folder),
         }
         (folder / "token").write_text("any")

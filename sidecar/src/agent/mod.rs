@@ -269,7 +269,7 @@ impl Agent {
         // All of a slot's ranks run the same program.
         let in_use = self.ranks.values().take(1).flat_map(RankWatch::sources_in_use);
         if let Some(new) = Source::describe(in_use.filter(|it| self.announced.insert(*it))) {
-            tracing::info!("watching {new}");
+            tracing::info!(target: "environment", "watching {new}");
         }
     }
 

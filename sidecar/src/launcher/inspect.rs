@@ -19,33 +19,42 @@ use crate::link::{Request, Status, Work, Writes};
 const DEADLINE: Duration = Duration::from_millis(1500);
 const RAS_PORT: u16 = 28028;
 
-/// The stacks of data loaders' workers that are being read. A rank can have many, so they come with a
-/// later status than its own stack.
+/// Stacks that are still being read, and that come with a later status.
 #[derive(Default)]
-pub struct Workers(BTreeMap<Rank, oneshot::Receiver<Vec<ThreadStack>>>);
+pub struct Readings {
+    /// On a busy machine, one can take longer than the deadline.
+    ranks: BTreeMap<Rank, oneshot::Receiver<Option<Vec<ThreadStack>>>>,
+    /// Those of data loaders' workers, of which a rank can have many.
+    workers: BTreeMap<Rank, oneshot::Receiver<Vec<ThreadStack>>>,
+}
 
-impl Workers {
-    fn add_to(&mut self, status: &mut Status) {
+impl Readings {
+    fn add_workers(&mut self, status: &mut Status) {
         for rank in &mut status.ranks {
-            let Some(reading) = self.0.get_mut(&rank.rank) else { continue };
+            let Some(reading) = self.workers.get_mut(&rank.rank) else { continue };
             match reading.try_recv() {
                 Err(TryRecvError::Empty) => continue,
                 read => rank.workers = Some(read.unwrap_or_default()),
             }
-            self.0.remove(&rank.rank);
+            self.workers.remove(&rank.rank);
         }
     }
 }
 
 /// Adds the work and the stacks that were asked for. What is not read in time is left out.
-pub async fn add_to(status: &mut Status, trees: Trees, request: Request, workers: &mut Workers) {
-    workers.add_to(status);
+pub async fn add_to(status: &mut Status, trees: Trees, request: Request, readings: &mut Readings) {
+    readings.add_workers(status);
+    // One that is no longer asked for may show a rank that has moved on since.
+    let mut earlier = std::mem::take(&mut readings.ranks);
     let Request { measure, stacks, all_threads, writers, .. } = request;
     let deadline = Instant::now() + DEADLINE;
     let read_stack = |(rank, candidates): (Rank, Vec<u32>)| {
+        if let Some(reading) = earlier.remove(&rank) {
+            return Some((rank, reading));
+        }
         let tree = trees.ranks.get(&rank)?.clone();
         let (tell_workers, reading) = oneshot::channel();
-        workers.0.entry(rank).or_insert(reading);
+        readings.workers.entry(rank).or_insert(reading);
         let read = move || {
             let table = Table::under([tree.keeper]);
             let own = tree.own(&table);
@@ -70,10 +79,12 @@ pub async fn add_to(status: &mut Status, trees: Trees, request: Request, workers
             (rank.work, rank.writes) = (works.remove(&rank.rank), writes.remove(&rank.rank));
         }
     }
-    for (rank, reading) in stacks {
-        if let Ok(threads) = timeout_at(deadline, reading).await
-            && let Some(status) = status.ranks.iter_mut().find(|status| status.rank == rank)
-        {
+    for (rank, mut reading) in stacks {
+        let Ok(threads) = timeout_at(deadline, &mut reading).await else {
+            readings.ranks.insert(rank, reading);
+            continue;
+        };
+        if let Some(status) = status.ranks.iter_mut().find(|status| status.rank == rank) {
             let threads = threads.ok().flatten().unwrap_or_default();
             status.stack =
                 Some(threads.first().map(|main| main.frames.clone()).unwrap_or_default());

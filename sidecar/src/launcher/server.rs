@@ -62,7 +62,7 @@ async fn converse(
     hardware: &mut Hardware,
     secrets: &Secrets,
 ) -> Option<()> {
-    let mut workers = inspect::Workers::default();
+    let mut readings = inspect::Readings::default();
     loop {
         let request: Request = agent.receive().await.ok()?;
         let (answer, answered) = oneshot::channel();
@@ -72,7 +72,7 @@ async fn converse(
         if request.find_ras {
             status.ras = inspect::ras(trees.clone()).await;
         }
-        inspect::add_to(&mut status, trees, request, &mut workers).await;
+        inspect::add_to(&mut status, trees, request, &mut readings).await;
         status.ranks.iter_mut().for_each(|rank| rank.secrets.clone_from(secrets));
         agent.send(&status).await.ok()?;
     }
