@@ -143,7 +143,7 @@ def warm_standbys(run):
     everyone = run.processes().items()
     pids = [pid for pid, env in everyone if env.get("TORCHELASTIC_RESTART_COUNT") == "1"]
     # The store's process is a fork of a standby, and shares its pages.
-    pids = [pid for pid in pids if "store" not in Path(f"/proc/{pid}/comm").read_text()]
+    pids = [pid for pid in pids if "-stor" not in Path(f"/proc/{pid}/comm").read_text()]
     ticks = lambda: [stat_fields(pid)[11:13] for pid in pids]
     before = None
     while before != (before := ticks()):

@@ -1,6 +1,7 @@
 """What must hold after a launch, given the faults that really struck it."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,15 @@ class Strike:
         if self.fault.point in ("start", "rendezvous"):
             return "restart" if self.is_restart else "start-up"
         return {"term": "being stopped", "exit": "shutdown"}.get(self.fault.point, self.fault.point)
+
+
+def lacks_a_majority(incident, fault, job):
+    """Slow ranks can be ended before they reach a mismatch. The rank is then only a suspect."""
+    agreeing = re.search(r"but ranks (\S+) called", incident["summary"])
+    if not agreeing or incident["suspect_ranks"] != [fault.rank]:
+        return False
+    spans = ([*map(int, span.split("-"))] for span in agreeing[1].split(","))
+    return 2 * sum(span[-1] - span[0] + 1 for span in spans) <= job.ranks
 
 
 def must_be_named(fault, job):
@@ -80,7 +90,8 @@ def judge(job, report, strikes):
                 strike.outcome = (
                     WRONG if innocent else RIGHT if strike.fault.rank in named else NAMELESS
                 )
-            if len(causes) == 1 and not named and must_be_named(causes[0].fault, job):
+            is_due = len(causes) == 1 and must_be_named(causes[0].fault, job)
+            if is_due and not named and not lacks_a_majority(incident, causes[0].fault, job):
                 yield f"nobody is named for {causes[0].fault} in {said}"
 
 
