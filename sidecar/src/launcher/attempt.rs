@@ -65,6 +65,8 @@ impl Attempt {
         new_output: fn() -> Output,
         mut adjust: impl FnMut(Rank, &mut Command) -> io::Result<()>,
     ) -> Self {
+        // Once a keeper runs, it can be killed, and its children then become the launcher's.
+        let strangers = procfs::Table::read().children(std::process::id()).to_vec();
         let Config { options, .. } = config;
         let mut common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
         common.retain(|(name, _)| options.variables.iter().all(|(set, _)| set != name));
@@ -129,9 +131,7 @@ impl Attempt {
             ..Self::none(plan.attempt)
         };
         // On a large machine this takes a while, for which the ranks need not wait.
-        let (children, keepers) = (procfs::Table::read(), attempt.keepers());
-        attempt.strangers = children.children(std::process::id()).to_vec();
-        attempt.strangers.retain(|pid| !keepers.contains(pid));
+        attempt.strangers = strangers;
         attempt.pass_on_exit();
         attempt
     }
