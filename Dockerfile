@@ -11,7 +11,7 @@ ARG TARGETARCH
 # The binary is also copied into users' trainer images, so it is linked against an old glibc.
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
     --mount=type=cache,target=/source/target,sharing=locked \
-    cli/package.py archive --arch "$TARGETARCH" --output /dist
+    hack/package.py archive --arch "$TARGETARCH" --output /dist
 RUN mkdir /unpacked && tar -xzf /dist/*.tar.gz --strip-components=1 -C /unpacked
 
 # It has the C library that the binary and NVIDIA's driver need, and authorities for object stores.

@@ -1,4 +1,4 @@
-# After a change here, run cli/chart.py: it writes values.schema.json and the tables in README.md.
+# After a change here, run hack/chart.py: it writes values.schema.json and the tables in README.md.
 
 # The image of the operator, and of the containers that it adds to jobs' pods.
 image:

@@ -1,4 +1,4 @@
-//! comm-lib's side of `tests/bench/comm.py`, which runs PyTorch's side beside it.
+//! comm-lib's side of `benchmarks/comm.py`, which runs PyTorch's side beside it.
 //!
 //! Each line of output is a name and a median in microseconds.
 
@@ -16,7 +16,7 @@ fn main() -> Outcome {
         Some("nan") => gpu::nan_check(),
         #[cfg(feature = "nccl")]
         Some("host") => gpu::host_time(),
-        _ => Err("run this through tests/bench/comm.py".into()),
+        _ => Err("run this through benchmarks/comm.py".into()),
     }
 }
 

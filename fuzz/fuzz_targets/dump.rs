@@ -4,7 +4,7 @@
 
 use rankwarden_evidence::{Context, DumpReader, join};
 
-const SOUND: &[u8] = include_bytes!("../../tests/corpus/nccl/p2p-absent/nccl_trace_rank_0");
+const SOUND: &[u8] = include_bytes!("../../tests/data/corpus/nccl/p2p-absent/nccl_trace_rank_0");
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut reader = DumpReader::default();

@@ -25,7 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from campaign.checks import (  # noqa: E402
+from campaign.checks import (
     NAMELESS,
     RIGHT,
     WRONG,
@@ -34,8 +34,11 @@ from campaign.checks import (  # noqa: E402
     judge,
     leftovers,
 )
-from campaign.plans import INJECTED, LAUNCHERS, STEPS, Job, plan  # noqa: E402
-from harness import JOBS, PATIENCE, Run, compile_library, wait_for  # noqa: E402
+from campaign.plans import INJECTED, LAUNCHERS, STEPS, Job, plan
+from support.libraries import compile_library
+from support.paths import JOBS
+from support.run import Run
+from support.waiting import PATIENCE, wait_for
 
 FLAGS = ["--max-restarts", 99, "--stall-timeout", "2s"]
 # The busy timeout ends a hang for which nobody waits. It must outlast PyTorch's import.

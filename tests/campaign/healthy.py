@@ -26,7 +26,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, PATIENCE, Run, compile_library, wait_for  # noqa: E402
+from support.libraries import compile_library
+from support.paths import JOBS
+from support.run import Run
+from support.waiting import PATIENCE, wait_for
 
 RANKS = 3
 STALL = 5

@@ -9,8 +9,10 @@ import uuid
 from functools import cache
 
 from api import Api, objects
-from harness import ROOT, environments, stat_fields, wait_for
 from operators import NAMESPACE
+from support.paths import ROOT
+from support.system import environments, stat_fields
+from support.waiting import wait_for
 
 # The cluster with real nodes.
 REAL = Api(os.path.dirname(os.environ["KUBECONFIG"]))
@@ -60,7 +62,7 @@ def with_python(resource):
         {"name": "OMP_NUM_THREADS", "value": "1"},
     ]
     pod_spec(resource).pop("securityContext", None)
-    folders = [sys.prefix, str(ROOT / "tests/jobs"), "/usr", "/lib", "/lib64"]
+    folders = [sys.prefix, str(ROOT / "tests/data/jobs"), "/usr", "/lib", "/lib64"]
     for number, path in enumerate(filter(os.path.exists, folders)):
         name = {"name": f"host-{number}"}
         trainer(resource)["volumeMounts"].append(name | {"mountPath": path, "readOnly": True})

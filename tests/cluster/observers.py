@@ -10,7 +10,8 @@ import urllib.parse
 import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from harness import free_port, wait_for
+from support.system import free_port
+from support.waiting import wait_for
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

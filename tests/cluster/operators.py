@@ -8,7 +8,9 @@ import ssl
 import subprocess
 
 from api import TAINT, node_quarantine
-from harness import ROOT, free_port, wait_for
+from support.paths import ROOT
+from support.system import free_port
+from support.waiting import wait_for
 
 NAMESPACE = "rankwarden"
 HOST = f"rankwarden.{NAMESPACE}.svc"

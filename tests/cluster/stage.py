@@ -4,9 +4,9 @@ import itertools
 import json
 import ssl
 
-from harness import wait_for
 from jobs import Job, demo, trainer
 from operators import NAMESPACE, Operator, trust
+from support.waiting import wait_for
 
 GPU = "nvidia.com/gpu"
 KILLED = {"process": {"state": "exited", "exit": {"signal": 9}, "since": 0}}

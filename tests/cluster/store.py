@@ -4,7 +4,8 @@ import contextlib
 import os
 import subprocess
 
-from harness import free_port, wait_for
+from support.system import free_port
+from support.waiting import wait_for
 
 USER, PASSWORD = "tester", "not-a-secret"
 

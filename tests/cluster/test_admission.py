@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from harness import ROOT
 from jobs import REAL, Job, example, kubectl
+from support.paths import ROOT
 
 POD = "spec.template.spec"
 

@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 
 from api import TAINT, node_quarantine
-from harness import wait_for
 from jobs import (
     FOREVER,
     REAL,
@@ -23,6 +22,7 @@ from jobs import (
 )
 from operators import NAMESPACE, Operator, analyze, install
 from saboteur import Saboteur
+from support.waiting import wait_for
 
 pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("alone")]
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 
-from harness import JOBS, place_of, wait_for
 from jobs import (
     REAL,
     Watched,
@@ -17,6 +16,9 @@ from jobs import (
     trainer,
     with_python,
 )
+from support.paths import JOBS
+from support.training import place_of
+from support.waiting import wait_for
 
 LABEL = "rankwarden.dev/watch"
 

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from harness import wait_for
 from jobs import REAL, Job, kubectl
 from operators import CHART, NAMESPACE, RELEASED
+from support.waiting import wait_for
 
 ON = {"enabled": True}
 

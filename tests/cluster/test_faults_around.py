@@ -3,7 +3,6 @@
 import os
 import signal
 
-from harness import wait_for
 from jobs import (
     FOREVER,
     REAL,
@@ -15,6 +14,7 @@ from jobs import (
     pod_spec,
     processes,
 )
+from support.waiting import wait_for
 
 OPERATOR = ["tcp dport 443", "tcp sport 443"]
 

@@ -6,9 +6,9 @@ import os
 import signal
 import tarfile
 
-from harness import wait_for
 from jobs import FOREVER, REAL, Job, causes, demo, kill_rank, pod_spec, rank_process
 from operators import NAMESPACE, analyze
+from support.waiting import wait_for
 from users import JOBS, READ, User, rule
 
 

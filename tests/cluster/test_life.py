@@ -4,7 +4,6 @@ import os
 import re
 import signal
 
-from harness import JOBS, wait_for
 from jobs import (
     FOREVER,
     REAL,
@@ -23,6 +22,8 @@ from jobs import (
     trainer,
     with_python,
 )
+from support.paths import JOBS
+from support.waiting import wait_for
 
 
 def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_logs():

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from harness import Run
+from support.run import Run
 
 TRAINER = [os.environ["RANKWARDEN_BINARY"], "demo-trainer", "--checkpoints=saved"]
 

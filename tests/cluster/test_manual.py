@@ -6,10 +6,11 @@ import runpy
 
 import pytest
 
-from harness import ROOT, wait_for
 from jobs import FOREVER, REAL, Job, demo, example, kubectl, with_python
-from manual import PIECES, Parsed, Reader, pieces, shows
 from operators import CHART
+from support.manual import PIECES, Parsed, Reader, pieces, shows
+from support.paths import ROOT
+from support.waiting import wait_for
 
 
 def reader_of(job, folder):
@@ -122,6 +123,6 @@ def test_the_queries_are_valid_and_ask_for_metrics_that_exist(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("crds/*.yaml")), ids=lambda path: path.stem)
 def test_the_reference_reads_a_crd_as_kubectl_does(path):
-    ours = runpy.run_path(ROOT / "docs/reference.py")["read_yaml"](path.read_text())
+    ours = runpy.run_path(ROOT / "hack/reference.py")["read_yaml"](path.read_text())
     theirs = json.loads(kubectl("label", "--local", "-o=json", "-f", path, "a=b"))
     assert ours["spec"] == theirs["spec"]

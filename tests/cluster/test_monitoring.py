@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from api import node_quarantine, objects
-from harness import free_port, wait_for
 from jobs import REAL, Job, demo, kubectl, pod_spec, trainer, with_python
 from observers import Alertmanager, Prometheus, Receiver, get
 from operators import CHART, NAMESPACE
 from stage import GPU, KILLED, exited
+from support.system import free_port
+from support.waiting import wait_for
 
 RUNBOOK = "https://runbook.example/alerts"
 # Rank 1 is slow, and hangs in step 60. The steps that rank 0 prints are told as hints.

@@ -6,8 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import ROOT, wait_for
 from jobs import Job, causes, demo, example, kill_rank, trainer, with_python
+from support.paths import ROOT
+from support.waiting import wait_for
 
 
 def local_weights(tmp_path, ranks, *program):

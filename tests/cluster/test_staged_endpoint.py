@@ -9,11 +9,11 @@ import subprocess
 
 import pytest
 
-from harness import wait_for
 from jobs import causes
 from operators import HOST, NAMESPACE, analyze, install
 from stage import ECC, KILLED, exited
 from store import Store
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("stage")
 

@@ -8,11 +8,11 @@ import tarfile
 import pytest
 
 from api import TAINT, node_quarantine
-from harness import PATIENCE, wait_for
 from jobs import Job, demo
 from operators import NAMESPACE, analyze
 from stage import exited
 from store import Store
+from support.waiting import PATIENCE, wait_for
 from users import JOBS, READ, User, rule
 
 pytestmark = pytest.mark.xdist_group("stage")

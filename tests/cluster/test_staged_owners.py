@@ -3,10 +3,11 @@
 import pytest
 
 from api import GROUPS, TAINT
-from harness import ROOT, wait_for
 from jobs import Watched, causes, condition
 from operators import NAMESPACE
 from stage import ECC, GPU, KILLED
+from support.paths import ROOT
+from support.waiting import wait_for
 
 KINDS = ["JobSet", "TrainJob", "PyTorchJob", "LeaderWorkerSet"]
 HOOKS = "mutatingwebhookconfigurations"

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from api import TAINT
-from harness import PATIENCE, wait_for
 from operators import NAMESPACE, install, marked, quarantine
+from support.waiting import PATIENCE, wait_for
 
 pytestmark = pytest.mark.xdist_group("stage")
 

@@ -6,9 +6,10 @@ import tarfile
 import pytest
 
 from api import objects
-from harness import ROOT, wait_for
 from jobs import FOREVER, REAL, Job, demo, kubectl, trainer
 from operators import NAMESPACE, RELEASED, install, marked, quarantine
+from support.paths import ROOT
+from support.waiting import wait_for
 
 pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("reinstalled")]
 THEIRS = {"key": "example.com/theirs", "value": "kept", "effect": "PreferNoSchedule"}

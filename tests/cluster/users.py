@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 
-from harness import PATIENCE, wait_for
+from support.waiting import PATIENCE, wait_for
 
 JOBS = ["nccljobs", "watchedjobs"]
 READ = ["get", "list", "watch"]

@@ -14,8 +14,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from runner import run_cases
 
-from attached import Pod
-from harness import JOBS, place_of, wait_for
+from support.attached_pod import Pod
+from support.paths import JOBS
+from support.training import place_of
+from support.waiting import wait_for
 
 
 def sees_who_is_late(start_ranks, ranks, job, _):

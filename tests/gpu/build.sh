@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 
 # copy NAME CARGO-ARGS...: builds one target, and copies its executable.
 copy() {
-  cli/portable-cargo build --release --message-format=json-render-diagnostics "${@:2}" |
+  hack/portable-cargo build --release --message-format=json-render-diagnostics "${@:2}" |
     grep -o '"executable":"[^"]*"' | cut -d'"' -f4 | xargs -d'\n' -I{} cp {} "$folder/$1"
 }
 copy comm --package rankwarden-comm --test comm
@@ -15,4 +15,4 @@ copy train --package rankwarden-comm --example train
 copy peers --package rankwarden-comm --bench peers
 copy sidecar --package rankwarden-sidecar --lib --tests
 copy rankwarden --package rankwarden
-cli/image.py --binary "$folder/rankwarden" --output "$folder/image.tar"
+hack/image.py --binary "$folder/rankwarden" --output "$folder/image.tar"

@@ -10,7 +10,9 @@ from functools import partial
 from runner import Skipped, preloading, versions
 from verdicts import finish, left_alone, named, waits
 
-from harness import JOBS, compile_library, counting_plugin, ddp, place_of
+from support.libraries import compile_library, counting_plugin
+from support.paths import JOBS
+from support.training import ddp, place_of
 
 STALL = 8
 FLAGS = ["--stall-timeout", f"{STALL}s"]

@@ -4,7 +4,7 @@
     tests/gpu/check.py FOLDER [WORD...]
 
 FOLDER holds `rankwarden`, the sidecar's test binary as `sidecar`, and `image.tar` from
-`cli/image.py`. With WORDs, only the cases whose names hold one are run. NCCL is PyTorch's own.
+`hack/image.py`. With WORDs, only the cases whose names hold one are run. NCCL is PyTorch's own.
 The cases `image-*` need root, for a mount namespace of their own.
 """
 
@@ -23,7 +23,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from runner import run_cases
 
-from harness import PATIENCE, compile_library, use_pytorchs_nccl
+from support.libraries import compile_library, use_pytorchs_nccl
+from support.waiting import PATIENCE
 
 STEPS = {"gpus", "memory", "memory-bandwidth", "host-bandwidth", "nccl", "ecc", "remapped-rows"}
 NO_NCCL = {"RANKWARDEN_NCCL_LIBRARY": "/nonexistent/libnccl.so.2"}

@@ -16,7 +16,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from runner import run_cases
 
-from harness import INJECTED, JOBS, run_ranks, train_with, use_pytorchs_nccl
+from support.libraries import use_pytorchs_nccl
+from support.paths import JOBS
+from support.training import INJECTED, run_ranks, train_with
 
 SHARE = JOBS / "share_gpu.sh"
 last_lines = set()

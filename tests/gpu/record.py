@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Records the callbacks of the NCCL that PyTorch loads, as tests/recordings holds them.
+"""Records the callbacks of the NCCL that PyTorch loads, as tests/data/recordings holds them.
 
     tests/gpu/record.py FOLDER [CASE...]
 
@@ -20,7 +20,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from runner import preloading, ras_port, run_cases, versions
 
-from harness import JOBS, compile_library, free_port, wait_for
+from support.libraries import compile_library
+from support.paths import JOBS
+from support.system import free_port
+from support.waiting import wait_for
 
 RANKS, SECONDS_IN_THE_FAULT = 3, 4
 # Each has its cause, its culprits, its action and what happens.

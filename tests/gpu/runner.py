@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from harness import Run
+from support.run import Run
 
 # PyTorch gives the version of NCCL that it was built with, which need not be the one that it loads.
 VERSIONS = """

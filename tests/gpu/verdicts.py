@@ -3,7 +3,7 @@
 import re
 import time
 
-from harness import PATIENCE
+from support.waiting import PATIENCE
 
 SECONDS_TO_NAME = {"crashed": 2, "mismatch": 2, "absent": 7, "frozen": 7}
 SECONDS_TO_NAME |= {"gpu-stuck": 7, "link": 7, "deadlock": 7, "cuda-error": 9, "out-of-memory": 9}

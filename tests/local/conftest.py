@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Run
+from support.run import Run
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from attached import SECRET, Pod, exit_of
-from harness import JOBS, place_of, wait_for
+from support.attached_pod import SECRET, Pod, exit_of
+from support.paths import JOBS
+from support.training import place_of
+from support.waiting import wait_for
 
 
 @pytest.fixture

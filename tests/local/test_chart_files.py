@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import ROOT
+from support.paths import ROOT
 
 CHART = ROOT / "charts/rankwarden"
 
@@ -13,13 +13,13 @@ CHART = ROOT / "charts/rankwarden"
 def generate(folder, more=""):
     shutil.copy(CHART / "README.md", folder)
     (folder / "values.yaml").write_text((CHART / "values.yaml").read_text() + more)
-    return subprocess.run([ROOT / "cli/chart.py", folder], capture_output=True, text=True)
+    return subprocess.run([ROOT / "hack/chart.py", folder], capture_output=True, text=True)
 
 
 def test_the_schema_and_the_readme_are_not_stale(tmp_path):
     generate(tmp_path).check_returncode()
     for name in ["values.schema.json", "README.md"]:
-        assert (CHART / name).read_text() == (tmp_path / name).read_text(), "run cli/chart.py"
+        assert (CHART / name).read_text() == (tmp_path / name).read_text(), "run hack/chart.py"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ import subprocess
 
 import pytest
 
-from harness import PATIENCE, compile_library, environments, wait_for
+from support.libraries import compile_library
+from support.system import environments
+from support.waiting import PATIENCE, wait_for
 
 
 def command(*flags):

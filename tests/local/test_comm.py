@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import INJECTED, PATIENCE, train_with
+from support.training import INJECTED, train_with
+from support.waiting import PATIENCE
 
 EXAMPLES = Path(os.environ["RANKWARDEN_EXAMPLES"])
 TRAIN = [EXAMPLES / "train", "tcp"]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import ROOT
+from support.paths import ROOT
 
 
 @pytest.mark.xdist_group("heavy")

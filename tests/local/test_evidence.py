@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import JOBS, ROOT
+from support.paths import JOBS, ROOT
 
 SECRETS = {"SITE_TOKEN": "open-sesame", "LICENCE": "4711-0815-é"}
 

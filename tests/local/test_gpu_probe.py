@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from harness import PATIENCE, ROOT, compile_library
+from support.libraries import compile_library
+from support.paths import ROOT
+from support.waiting import PATIENCE
 
 # Prints the state once the probe has slept for seconds, or has given up, or is blocked.
 PROBE = """

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from harness import PATIENCE, compile_library, wait_for
+from support.libraries import compile_library
+from support.waiting import PATIENCE, wait_for
 
 # Rank 0 has GPU 1 and rank 1 has GPU 0. GPU 2 is another job's.
 JOB = """

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_for
+from support.waiting import wait_for
 
 # A rank with a child, and a daemon in a session of its own that ignores SIGTERM.
 FAMILY = "sleep 999 & (trap '' TERM; setsid sleep 999 &); "

@@ -11,10 +11,9 @@ from functools import cache
 
 import pytest
 
-from harness import ROOT
-from manual import FENCE, PAGES, PIECES, WAYS, Parsed, Reader, pieces
+from support.manual import FENCE, PAGES, PIECES, WAYS, Parsed, Reader, pieces
+from support.paths import CORPUS, ROOT
 
-CORPUS = ROOT / "tests/corpus"
 # Stands for the reader's own script.
 TRAINER = "import os\nopen('ran-' + os.environ['RANK'], 'w').close()\n"
 
@@ -47,8 +46,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 
 def test_the_reference_is_not_stale():
-    written = runpy.run_path(ROOT / "docs/reference.py")["render"]()
-    assert (ROOT / "docs/reference.md").read_text() == written, "run docs/reference.py"
+    written = runpy.run_path(ROOT / "hack/reference.py")["render"]()
+    assert (ROOT / "docs/reference.md").read_text() == written, "run hack/reference.py"
 
 
 def variants(path, name):
@@ -99,7 +98,7 @@ def test_our_commands_have_the_flags_and_the_files_that_the_manual_gives_them():
     synopses = [it.text for it in PIECES if it.language == "text" and it.text.startswith("rankw")]
     texts += [re.sub(r"\n +", " ", it) for it in synopses]
     texts += [span for page in PAGES for span in re.findall(r"`([^`]+)`", prose(page))]
-    ours = r"(?:^|kubectl |srun |-- |\| |=\w+ )(?:(rankwarden) ([a-z]+)|(cli/\w+\.py))(.*)"
+    ours = r"(?:^|kubectl |srun |-- |\| |=\w+ )(?:(rankwarden) ([a-z]+)|(hack/\w+\.py))(.*)"
     used = [found for text in texts for found in re.findall(ours, text, re.M)]
     assert len(used) > 30
     for binary, subcommand, script, rest in used:
@@ -108,7 +107,7 @@ def test_our_commands_have_the_flags_and_the_files_that_the_manual_gives_them():
         if binary or given:
             known = flags_of(binary, subcommand) if binary else flags_of(script)
             assert {it.replace("_", "-") for it in given} <= known, f"{subcommand}{script}{rest}"
-    folders = r"(?<![\w/.-])(?:charts|cli|crds|docs|examples|fuzz|tests)/[\w/.-]*"
+    folders = r"(?<![\w/.-])(?:benchmarks|charts|cli|crds|docs|examples|fuzz|hack|tests)/[\w/.-]*"
     paths = {path for text in texts for path in re.findall(folders, text)}
     assert [path for path in paths if not (ROOT / path).exists()] == []
 

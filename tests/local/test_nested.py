@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import JOBS, place_of
+from support.paths import JOBS
+from support.training import place_of
 
 pytestmark = pytest.mark.xdist_group("heavy")
 

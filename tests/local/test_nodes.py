@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from harness import free_port, wait_for
+from support.system import free_port
+from support.waiting import wait_for
 
 SECRET = "0123456789abcdef"
 PLACE = 'echo "$RANK/$WORLD_SIZE on $GROUP_RANK in $TORCHELASTIC_RESTART_COUNT"'

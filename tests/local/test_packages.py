@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from support.paths import ROOT
 
 RELEASE = os.environ.get("RANKWARDEN_RELEASE")
-PACKAGE = ROOT / "cli/package.py"
+PACKAGE = ROOT / "hack/package.py"
 PACKED = ["archive", "wheel"]
 pytestmark = pytest.mark.xdist_group("packages")
 

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from harness import wait_for
+from support.waiting import wait_for
 
 JOB = "echo $RANKWARDEN_RANK_DIR; until [ -e done ]; do sleep 0.05; done"
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import JOBS, ROOT, wait_for
+from support.paths import JOBS, ROOT
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("heavy")
 

@@ -7,9 +7,10 @@ import subprocess
 
 import pytest
 
-from harness import JOBS, ROOT, counting_plugin, wait_for
+from support.libraries import counting_plugin
+from support.paths import JOBS, RECORDINGS
+from support.waiting import wait_for
 
-RECORDINGS = ROOT / "tests/recordings"
 NAMES = sorted(path.parent.name for path in RECORDINGS.glob("*/truth.json"))
 
 

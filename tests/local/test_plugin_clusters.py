@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from harness import JOBS, ROOT
+from support.paths import JOBS, RECORDINGS
 
 
 def init(rank, size):
@@ -45,7 +45,7 @@ def test_the_level_follows_the_version(start, tmp_path, nccl, interface, level):
 
 def test_a_stalled_link_is_named_without_kernel_events(start):
     flags = ["--nproc-per-node", 4, "--stall-timeout", "2s"]
-    job = [JOBS / "replay.py", ROOT / "tests/recordings/link-stall", 5]
+    job = [JOBS / "replay.py", RECORDINGS / "link-stall", 5]
     run = start("run", *flags, *job, env={"RANKWARDEN_WATCH_LEVEL": "light"}).finish(1)
     assert run.incidents == [("link", [1, 2], "fail")]
 

@@ -5,7 +5,9 @@ import textwrap
 
 import pytest
 
-from harness import JOBS, ROOT, ddp, place_of, wait_for
+from support.paths import JOBS, ROOT
+from support.training import ddp, place_of
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("heavy")
 STALL = 5

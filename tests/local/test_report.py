@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from browser import Browser
-from harness import PATIENCE
+from support.browser import Browser
+from support.waiting import PATIENCE
 
 MARKUP = '</title><img src=x onerror="window.ran=1"><script>window.ran=1</script>'
 CONTROLS = "\x1b]0;title\x07\x9b2J\u202e"

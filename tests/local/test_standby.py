@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
-from harness import JOBS, compile_library, place_of, wait_for
+from support.libraries import compile_library
+from support.paths import JOBS
+from support.training import place_of
+from support.waiting import wait_for
 
 HEAVY = """
 import os

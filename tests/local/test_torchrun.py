@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from harness import JOBS, PATIENCE, ROOT, environments, wait_for
+from support.paths import JOBS, ROOT
+from support.system import environments
+from support.waiting import PATIENCE, wait_for
 
 ORDINARY = JOBS / "ordinary"
 SCRIPTS = sorted(it.stem for it in ORDINARY.glob("*.py") if it.stem != "common")

@@ -72,7 +72,7 @@ fn check(cases: &[PathBuf], pack: impl Fn(&Path, &Path) -> PathBuf) {
 }
 
 fn ours() -> Vec<PathBuf> {
-    cases(&Path::new(ROOT).join("tests/corpus"))
+    cases(&Path::new(ROOT).join("tests/data/corpus"))
 }
 
 fn as_it_is(case: &Path, _: &Path) -> PathBuf {
@@ -152,7 +152,7 @@ fn a_rank_that_left_no_dump_is_named_with_the_collective_that_waited_for_it() {
         ),
         ("cascade", "Rank 3 never joined all-reduce #37 of group 2, in which rank 2 timed out."),
     ] {
-        let case = Path::new(ROOT).join("tests/corpus/nccl2").join(case);
+        let case = Path::new(ROOT).join("tests/data/corpus/nccl2").join(case);
         assert_eq!(analyze(&[case], &Options::default()).unwrap().verdict.summary, summary);
     }
 }

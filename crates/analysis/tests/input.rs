@@ -215,7 +215,7 @@ proptest! {
     fn damage_to_one_dump_loses_no_other(
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
     ) {
-        let case = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/corpus/nccl/p2p-absent");
+        let case = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/corpus/nccl/p2p-absent");
         let read = |rank| (usual(rank), std::fs::read(format!("{case}/{}", usual(rank))).unwrap());
         let mut files: Files = (0..4).map(read).collect();
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut files[3].1) = *byte);

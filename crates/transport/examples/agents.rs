@@ -1,4 +1,4 @@
-//! Plays the agents of one large job to an operator, for `tests/bench/scale.py`.
+//! Plays the agents of one large job to an operator, for `benchmarks/scale.py`.
 //!
 //! `agents URL FOLDER SLOTS` reads `ca.crt` and each slot's `SLOT.token` from the folder. Each slot has
 //! the real client and a connection of its own, and speaks when a real agent would. A line on standard

@@ -14,7 +14,7 @@ pub type Answer = (String, Vec<Rank>, String);
 pub struct Files(pub Vec<(String, String)>);
 
 pub fn corpus() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/corpus")
 }
 
 /// The cases of a folder of the corpus.

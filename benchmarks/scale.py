@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """One operator under a large job's reports, over TLS. See docs/performance.md.
 
-    tests/bench/scale.py RANKWARDEN AGENTS [SLOTS...]
+    benchmarks/scale.py RANKWARDEN AGENTS [SLOTS...]
 
 AGENTS is the example of rankwarden-transport. Each size, by default 205 and 2048, gets a new
 control plane and operator. The job is healthy until a round of times has passed, or for HEALTHY

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What watching 8 ranks at 10,000 collectives a second each costs. See docs/performance.md.
 
-    tests/bench/sidecar.py BINARY [SECONDS]
+    benchmarks/sidecar.py BINARY [SECONDS]
 
 It measures `run`, which is launcher, agent and coordinator, and its keepers. Beside it runs
 torchrun, which only waits for 8 ranks, so run it with a Python that has PyTorch.
@@ -15,8 +15,10 @@ import time
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import PATIENCE, Run, free_port, wait_for
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from support.run import Run
+from support.system import free_port
+from support.waiting import PATIENCE, wait_for
 
 RANKS, RATE = 8, 10_000
 # Twice the period in which the coordinator asks for the times of collectives.

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What watching costs a job on NCCL, for each level, beside the same job under torchrun.
 
-    tests/bench/overhead.py BINARY [--starts N] [--seconds S] [PART]...
+    benchmarks/overhead.py BINARY [--starts N] [--seconds S] [PART]...
 
     sockets   DDP and small all-reduces in two processes that talk over the network
     memory    the same without network events, as on NVLink
@@ -24,9 +24,10 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import peers
-from harness import JOBS, Run
+from support.paths import JOBS
+from support.run import Run
 
 # Each part's processes, and the seconds for which its sides take turns.
 PARTS = {"kernels": (1, 3), "graph": (1, 3), "sockets": (2, 12), "memory": (2, 12)}

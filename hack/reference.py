@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 INTRODUCTION = """\
 # Resource reference
 
-<!-- Generated from crds/*.yaml by docs/reference.py. Do not edit. -->
+<!-- Generated from crds/*.yaml by hack/reference.py. Do not edit. -->
 
 Every field of the three kinds. `kubectl explain` gives the same from your cluster. For their use,
 see [Jobs on Kubernetes](kubernetes.md), [Attaching](attach.md) and [Quarantine](quarantine.md).

@@ -84,7 +84,7 @@ def wheel(binary: bytes, machine: str) -> tuple[str, bytes]:
             + (ROOT / "README.md").read_bytes()
         ),
         f"{info}/WHEEL": (
-            f"Wheel-Version: 1.0\nGenerator: cli/package.py\nRoot-Is-Purelib: false\nTag: {tag}\n"
+            f"Wheel-Version: 1.0\nGenerator: hack/package.py\nRoot-Is-Purelib: false\nTag: {tag}\n"
         ).encode(),
     }
     rows = [f"{name},sha256={digest(data)},{len(data)}\n" for name, data in files.items()]

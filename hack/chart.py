@@ -19,7 +19,7 @@ from typing import Any
 Schema = dict[str, Any]
 
 CHART = Path(__file__).resolve().parent.parent / "charts/rankwarden"
-MARKER = "<!-- The rest is generated from values.yaml by cli/chart.py. -->\n"
+MARKER = "<!-- The rest is generated from values.yaml by hack/chart.py. -->\n"
 
 
 def of(*types: str, **more: Any) -> Schema:

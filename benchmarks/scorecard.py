@@ -21,9 +21,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import peers
-from harness import JOBS, PATIENCE, Run, compile_library, wait_for
+from support.libraries import compile_library
+from support.paths import JOBS
+from support.run import Run
+from support.waiting import PATIENCE, wait_for
 
 # PyTorch's, in place of its 600 s. The dumps are due some seconds after it.
 TIMEOUT, DUMPING = 25, 12

@@ -6,7 +6,7 @@ import select
 import shlex
 import subprocess
 
-from harness import PATIENCE
+from support.waiting import PATIENCE
 
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
     --disable-component-update --disable-sync --remote-debugging-pipe""".split()

@@ -13,11 +13,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(TESTS), str(TESTS / "cluster")]
-from api import Api  # noqa: E402
-from harness import stat_fields, wait_for  # noqa: E402
-from operators import HOST, NAMESPACE, Operator, authority, install, trust  # noqa: E402, F401
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/cluster"))
+from api import Api
+from operators import HOST, NAMESPACE, Operator, authority, install, trust  # noqa: F401
+from support.paths import ROOT
+from support.system import stat_fields
+from support.waiting import wait_for
 
 TOOLS = Path(os.environ.get("RANKWARDEN_TOOLS", f"/var/tmp/rankwarden-tools-{os.getuid()}"))
 # The operator renews or reads these on a timer, whatever its jobs do.
@@ -37,7 +39,7 @@ def plane(binary):
     os.environ["RANKWARDEN_BINARY"] = str(Path(binary).resolve())
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    script = TESTS / "cluster/control-plane.sh"
+    script = ROOT / "tests/cluster/control-plane.sh"
     with tempfile.TemporaryDirectory(prefix="rankwarden-bench.") as name:
         folder = Path(name)
         (folder / "audit.json").write_text(json.dumps(AUDIT))

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The operator's API calls for one restart, in jobs of several sizes. See docs/performance.md.
 
-    tests/bench/restarts.py RANKWARDEN [JOBSxPODS...]
+    benchmarks/restarts.py RANKWARDEN [JOBSxPODS...]
 
 By default the cases are 1x10, 1x1000 and 200x2. In each job a rank is killed, and then a pod is
 deleted. The API server's audit log counts the calls.

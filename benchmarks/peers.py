@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness import environments, free_port
+from support.system import environments, free_port
 
 MODULES = {
     "torchrun": "torch.distributed.run",

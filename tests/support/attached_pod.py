@@ -10,7 +10,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from harness import environments, free_port, wait_for
+from support.system import environments, free_port
+from support.waiting import wait_for
 
 SECRET = "not-for-anyones-eyes"
 

@@ -16,11 +16,12 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
-TESTS = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(TESTS), str(TESTS / "cluster")]
-from harness import stat_fields, wait_for  # noqa: E402
-from jobs import FOREVER, REAL, Job, causes, demo, rank_process  # noqa: E402
-from operators import install  # noqa: E402
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/cluster"))
+from jobs import FOREVER, REAL, Job, causes, demo, rank_process
+from operators import install
+from support.system import stat_fields
+from support.waiting import wait_for
 
 TURNS = int(os.environ.get("TURNS", 3))
 PODS, RANKS_PER_POD, CULPRIT = 3, 2, 3

@@ -26,7 +26,7 @@ def manifest(key: str, folder: str = ".") -> str:
 def build(machine: str = platform.machine(), for_tests: bool = False) -> Path:
     what = ["--workspace", "--all-targets"] if for_tests else ["--release", "-p", "rankwarden"]
     env = {**os.environ, "CARGO_TARGET_DIR": str(TARGET), "RANKWARDEN_MACHINE": machine}
-    if code := subprocess.call([ROOT / "cli/portable-cargo", "build", *what], env=env):
+    if code := subprocess.call([ROOT / "hack/portable-cargo", "build", *what], env=env):
         sys.exit(code)
     profile = "debug" if for_tests else "release"
     return TARGET / f"{machine}-unknown-linux-gnu" / profile / "rankwarden"
@@ -43,6 +43,6 @@ def check(binary: Path) -> str:
     if (2, needed) > GLIBC:
         sys.exit(
             f"{binary} needs glibc 2.{needed}, which older systems lack; "
-            "build it with cli/portable-cargo"
+            "build it with hack/portable-cargo"
         )
     return machine

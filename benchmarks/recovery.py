@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """How soon a fault is named and a job runs again. See docs/performance.md.
 
-    tests/bench/recovery.py BINARY [--backend nccl] [--turns N] [PART]...
+    benchmarks/recovery.py BINARY [--backend nccl] [--turns N] [PART]...
 
 The parts are names, stalls, processes, collective and hugging_face; by default all but the last,
 which needs transformers, accelerate and nvidia-resiliency-ext. The sides take turns, and each
@@ -23,9 +23,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import peers
-from harness import JOBS, PATIENCE, Run, stat_fields, wait_for
+from support.paths import JOBS
+from support.run import Run
+from support.system import stat_fields
+from support.waiting import PATIENCE, wait_for
 
 RANKS, TRAINER_RANKS = 4, 3
 JOB = JOBS / "recovers.py"

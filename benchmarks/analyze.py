@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """`rankwarden analyze` beside PyTorch's torchfrtrace, in one run. See docs/performance.md.
 
-    tests/bench/analyze.py BINARY GENERATOR [peer] [scale] [logs]
+    benchmarks/analyze.py BINARY GENERATOR [peer] [scale] [logs]
 
 GENERATOR is called as `GENERATOR FOLDER RANKS ENTRIES CULPRIT`, and writes the dumps of a job from
 which CULPRIT is absent. torchfrtrace is taken from beside this Python, or else from PATH. Our times

@@ -11,7 +11,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import PATIENCE, ROOT, wait_for
+from support.paths import ROOT
+from support.waiting import PATIENCE, wait_for
 
 PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("charts/*/README.md"), *ROOT.glob("docs/*.md")])]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
@@ -26,7 +27,7 @@ WAYS = {
     r"\S+ sh: helm (install|upgrade) ": "helm template",
     r"\S+ sh: helm uninstall ": Parsed("other tests share the release; test_upkeep.py does this"),
     r"\S+ sh: (docker|skopeo) ": Parsed("needs Docker or a registry"),
-    r"\S+ sh: (cargo install|cli/image.py)": Parsed("makes a release build"),
+    r"\S+ sh: (cargo install|hack/image.py)": Parsed("makes a release build"),
     r"\S+ sh: tests/run": Parsed("is what runs this test"),
     r"\S+ sh: tests/gpu/": Parsed("needs a GPU"),
     r"check sh: rankwarden check": Parsed("needs a GPU"),

@@ -1,4 +1,4 @@
-"""Times NCCL's work on one GPU whenever it is asked to, for bench/overhead.py.
+"""Times NCCL's work on one GPU whenever it is asked to, for benchmarks/overhead.py.
 
     timed.py (sockets | memory | kernels | graph)
 

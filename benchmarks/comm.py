@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """comm-lib beside its peers, in one run. See docs/performance.md.
 
-    tests/bench/comm.py FOLDER tcp|nan|host...
+    benchmarks/comm.py FOLDER tcp|nan|host...
 
 FOLDER holds `peers`, which is comm-lib's side, and `rankwarden`; tests/gpu/build.sh makes it. The
 sides take turns, and each figure is the median of its turns, with their range. TURNS
@@ -16,8 +16,10 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from harness import JOBS, run_ranks, use_pytorchs_nccl
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from support.libraries import use_pytorchs_nccl
+from support.paths import JOBS
+from support.training import run_ranks
 
 TURNS = int(os.environ.get("TURNS", 3))
 
