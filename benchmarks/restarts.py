@@ -24,16 +24,20 @@ class Agent:
     def __init__(self, cluster, job, slot, name=None):
         pod = cluster.run_pod(name or f"{job}-{slot}", slot)
         self.token, self.tls = cluster.api.agent_token(pod), trust(pod)
-        self.operator = cluster.operator
+        self.operator, self.sequence = cluster.operator, 0
         self.slot, self.attempt, self.process, self.connection = slot, 0, None, None
 
     def report(self):
+        self.sequence += 1
         self.connection = self.connection or self.operator.connect(self.tls)
         launcher = {"attempt": self.attempt, "empty": self.process != RUNNING, "free_port": 20_000}
         ranks = [{"rank": self.slot, "process": self.process}] if self.process else []
-        report = {"version": 1, "launcher": launcher, "ranks": ranks, "saved": 99}
+        report = {"version": 2, "launcher": launcher, "ranks": ranks, "sequence": self.sequence}
+        report["saved_bundle"] = {"number": 99}
         headers = {"Authorization": f"Bearer {self.token}"}
         self.connection.request("POST", "/v1/report", json.dumps(report).encode(), headers)
+
+    def read_answer(self):
         response = self.connection.getresponse()
         answer = response.read()
         if response.status != 200:
@@ -56,8 +60,12 @@ def reporting(agents):
         due = time.monotonic()
         while not stop.wait(due - time.monotonic()):
             due = time.monotonic() + 1
-            for agent in list(agents.values()):
+            # All reports go first, as the operator may hold an answer back.
+            present = list(agents.values())
+            for agent in present:
                 agent.report()
+            for agent in present:
+                agent.read_answer()
 
     player = threading.Thread(target=play)
     player.start()

@@ -59,7 +59,7 @@ pub async fn agent(args: args::Agent) -> anyhow::Result<()> {
         uploads: Some(uploads),
         is_attached: args.attached,
     };
-    let send = async |code, archive| client.upload(code, archive).await;
+    let send = async |bundle, archive| client.upload(bundle, archive).await;
     let mut uploads =
         pin!(agent::upload::send_all(queue, MAX_EVIDENCE_BYTES, send, ClientError::is_final));
     let (mut farewell, (set_may_go, mut may_go)) =

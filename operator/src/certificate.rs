@@ -179,7 +179,7 @@ fn issue(
 mod tests {
     use std::sync::Arc;
 
-    use rankwarden_protocol::{Directive, Report};
+    use rankwarden_protocol::{BundleId, Directive, Report};
     use rankwarden_transport::{Bytes, Caller, Client, Handler, Refusal, serve};
 
     use super::*;
@@ -193,14 +193,14 @@ mod tests {
             Ok(())
         }
 
-        fn report(&self, (): (), _: Report) -> Result<Directive, Refusal> {
+        async fn report(&self, (): (), _: Report) -> Result<Directive, Refusal> {
             Ok(Directive::default())
         }
 
         async fn evidence(
             &self,
             (): (),
-            _: u32,
+            _: BundleId,
             _: impl Future<Output = Result<Bytes, Refusal>>,
         ) -> Result<(), Refusal> {
             Err(Refusal::Unwanted)

@@ -11,7 +11,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::api::{Api, PostParams};
-use rankwarden_protocol::{Directive, Filing, Report};
+use rankwarden_protocol::{BundleId, Directive, Report};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 use tokio::sync::Semaphore;
 
@@ -127,11 +127,7 @@ impl Handler for Endpoint {
         self.admit(caller).await.inspect_err(|refusal| monitor::heard(Some(refusal)))
     }
 
-    fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
-        self.hear(&sender, report)
-    }
-
-    async fn report_and_wait(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
+    async fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
         let answer = self.hear(&sender, report)?;
         Ok(match &sender.job {
             AnyJob::Owned(job) => job.next_order(&sender.pod, answer).await,
@@ -142,13 +138,13 @@ impl Handler for Endpoint {
     async fn evidence(
         &self,
         sender: Sender,
-        code: u32,
+        bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
     ) -> Result<(), Refusal> {
-        let (pod, filing, sink) = (&sender.pod, Filing::of(code), &sender.registry.context.sink);
+        let (pod, sink) = (&sender.pod, &sender.registry.context.sink);
         match sender.job {
-            AnyJob::Owned(job) => job.upload(pod, filing, archive, sink).await,
-            AnyJob::Attached(job) => job.upload(pod, filing, archive, sink).await,
+            AnyJob::Owned(job) => job.upload(pod, bundle, archive, sink).await,
+            AnyJob::Attached(job) => job.upload(pod, bundle, archive, sink).await,
         }
     }
 }

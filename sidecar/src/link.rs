@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use rankwarden_evidence::Secrets;
-use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, Seating, ThreadStack};
+use rankwarden_protocol::{Clue, DiscoveredRanks, Exit, Frame, Launcher, Order, Rank, ThreadStack};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -55,7 +55,7 @@ pub struct Status {
     pub ranks: Vec<RankStatus>,
     pub ras: Option<SocketAddr>,
     #[serde(skip)]
-    pub seating: Option<Seating>,
+    pub discovered: Option<DiscoveredRanks>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

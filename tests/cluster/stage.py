@@ -3,6 +3,7 @@
 import itertools
 import json
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 from jobs import Job, demo, trainer
 from operators import NAMESPACE, Operator, trust
@@ -30,8 +31,6 @@ class Sidecar:
         self.stage, self.connection = stage, None
         self.token, self.tls = stage.api.agent_token(pod), trust(pod)
         self.attempt, self.rank, self.order, self.sequence = 0, None, {}, itertools.count(1)
-        # An old one numbers no reports, and knows no request to save.
-        self.is_old = False
 
     def end(self, how):
         self.rank |= how
@@ -39,8 +38,8 @@ class Sidecar:
     def report(self):
         is_empty = not self.rank or self.rank["process"]["state"] == "exited"
         launcher = {"attempt": self.attempt, "empty": is_empty, "free_port": 20_000 + self.attempt}
-        report = {"version": 1, "launcher": launcher, "ranks": [self.rank] if self.rank else []}
-        return report if self.is_old else report | {"sequence": next(self.sequence), "saved": 99}
+        report = {"version": 2, "launcher": launcher, "ranks": [self.rank] if self.rank else []}
+        return report | {"sequence": next(self.sequence), "saved_bundle": {"number": 99}}
 
     def send(self, body, token=None, path="/v1/report"):
         """The status and the body of the answer."""
@@ -85,8 +84,8 @@ class Attendant(Sidecar):
 
     def report(self):
         has_one = self.newcomer is not None
-        newcomers = {"newcomers": self.world_size, "newcomers_run": True} if has_one else {}
-        return super().report() | {"seating": {"world_size": self.world_size, **newcomers}}
+        newcomers = {"pending": self.world_size, "pending_run": True} if has_one else {}
+        return super().report() | {"discovered": {"world_size": self.world_size, **newcomers}}
 
     def step(self):
         super().step()
@@ -150,6 +149,7 @@ class Stage:
         return pod["metadata"]["name"]
 
     def step(self):
+        sidecars = []
         for pod in self.api.call("GET", "pods")["items"]:
             metadata, phase = pod["metadata"], pod["status"]["phase"]
             name, namespace, uid = metadata["name"], metadata["namespace"], metadata["uid"]
@@ -164,7 +164,10 @@ class Stage:
                     self.end_pod(name, namespace, 143)
                 elif "initContainers" in pod["spec"]:
                     self.sidecars[uid] = self.sidecars.get(uid) or kind(self, pod)
-                    self.sidecars[uid].step()
+                    sidecars.append(self.sidecars[uid])
+        # Together, as the operator holds back its answer to one that waits for an order.
+        with ThreadPoolExecutor(len(sidecars) or 1) as pool:
+            list(pool.map(lambda sidecar: sidecar.step(), sidecars))
 
     def until(self, condition, what="the condition"):
         assert self.operator.process.poll() is None, self.operator.log

@@ -49,7 +49,7 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
         ("no report", {"version": "one"}, None, 400),
     ]:
         assert liar.send(report, forged)[0] == want, case
-    assert liar.send(b"files", path="/v1/evidence/3")[0] == 403
+    assert liar.send(b"files", path="/v1/evidence/incident/1/true")[0] == 403
     assert 429 in (liar.send(liar.report())[0] for _ in range(9999))
     assert other.send(other.report())[0] == 200
     assert job.get() == before
@@ -139,7 +139,9 @@ def test_bundles_reach_an_object_store_and_one_that_hangs_delays_no_restart(stag
         assert analyze(tmp_path / "incident.json")["summary"] == incident["summary"]
         assert len(json.loads(fetch("incident.json"))["ranks"]) == 2
         sidecar = stage.sidecar(job, 1)
-        answers = [sidecar.send(it, path="/v1/evidence/3")[0] for it in [b"files", b"others"]]
+        answers = [
+            sidecar.send(it, path="/v1/evidence/incident/1/true")[0] for it in [b"files", b"others"]
+        ]
         assert (answers, fetch("slot-1.tar.gz")) == ([200, 409], b"files")
 
         store.process.send_signal(signal.SIGSTOP)

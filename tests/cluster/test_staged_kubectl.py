@@ -227,7 +227,7 @@ def test_evidence_comes_from_an_object_store_until_it_is_deleted_there(stage, tm
         stage.fail(job, 0, exited(1, message="KeyError: 'x'"))
         (incident,) = job.until("Running", 2)["incidents"]
         large = os.urandom(3 << 20)
-        assert stage.sidecar(job, 0).send(large, path="/v1/evidence/3")[0] == 200
+        assert stage.sidecar(job, 0).send(large, path="/v1/evidence/incident/1/true")[0] == 200
 
         viewer = User(stage.api, tmp_path, "viewer", job.namespace, rule(JOBS, "get"))
         guesser = stage.sidecar(job, 0)

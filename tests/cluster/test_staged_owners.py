@@ -154,7 +154,7 @@ def test_a_pytorch_job_has_its_pods_failed_even_if_the_operator_dies_meanwhile(h
     _, agents = train(hooked, job)
     # The agents are slow to save, so the decision is stored and not yet carried out.
     for agent in agents:
-        agent.report = lambda report=agent.report: report() | {"saved": 0}
+        agent.report = lambda report=agent.report: report() | {"saved_bundle": {}}
     agents[1].end(KILLED)
     job.until("Stopping", 1)
     hooked.operator.kill()

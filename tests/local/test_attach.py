@@ -64,7 +64,7 @@ def test_ranks_that_a_program_starts_tell_their_own_errors(pod, how):
     assert place(failed["failure"]["frames"]) == place_of("raise", "obeys.py")
     assert job.wait() == 1
     wait_for(lambda: pod.report["launcher"]["empty"], "all ranks to be gone")
-    assert "symptom" in pod.rank(0).get("failure", {}) or pod.report["seating"]["vanished"] == [0]
+    assert "symptom" in pod.rank(0).get("failure", {}) or pod.report["discovered"]["vanished"] == [0]
 
 
 def test_other_programs_do_not_notice_it(pod, tmp_path):

@@ -59,7 +59,7 @@ class Pod:
             def do_POST(self):
                 pod.report = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 order, wants = pod.order_given, {"stacks": pod.wanted}
-                body = json.dumps({"version": 1, "order": order, "wants": wants}).encode()
+                body = json.dumps({"version": 2, "order": order, "wants": wants}).encode()
                 self.send_response(200)
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwarden_protocol::{Directive, Exit, Order, Report, format_duration};
+use rankwarden_protocol::{Directive, Exit, Order, PROTOCOL_VERSION, Report, format_duration};
 use rankwarden_transport::{Client, ClientError, SharedSecret};
 use tokio::task::JoinHandle;
 
@@ -76,16 +76,23 @@ impl Guest {
 
     pub async fn exchange(&mut self, report: Report) -> Result<Directive, ClientError> {
         let error = match self.client.exchange(&report).await {
+            Ok(Directive { version, .. }) if version != PROTOCOL_VERSION => {
+                return Ok(self.give_up(&super::version_mismatch(version, PROTOCOL_VERSION)));
+            }
             Ok(directive) => return Ok(self.take(directive)),
             // The URL has the certificate's name, which is no host's.
             Err(ClientError::Http(error)) => ClientError::Http(error.without_url()),
             Err(error) => error,
         };
         let Some(why) = self.reason_to_give_up(&error, &report) else { return Err(error) };
+        Ok(self.give_up(&why))
+    }
+
+    fn give_up(&mut self, why: &str) -> Directive {
         if !std::mem::replace(&mut self.has_given_up, true) {
             tracing::error!("giving up: {why}");
         }
-        Ok(Directive { order: Order::Exit { success: false }, ..Directive::default() })
+        Directive { order: Order::Exit { success: false }, ..Directive::default() }
     }
 
     fn reason_to_give_up(&mut self, error: &ClientError, report: &Report) -> Option<String> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use rankwarden_protocol::Incident;
+use rankwarden_protocol::{BundleId, Incident};
 use tokio::task::JoinSet;
 
 /// Once the job is over, commands get this long before `run` exits and leaves them running.
@@ -17,24 +17,24 @@ pub struct Hook {
     command: Option<OsString>,
     /// Where this machine saves evidence.
     incidents: PathBuf,
-    /// The mark of the latest incident that it was run for.
-    told: u32,
+    /// The latest incident that it was run for.
+    told: BundleId,
     running: JoinSet<()>,
 }
 
 impl Hook {
     pub fn new(command: Option<OsString>, incidents: PathBuf) -> Self {
-        Self { command, incidents, told: 0, running: JoinSet::new() }
+        Self { command, incidents, told: BundleId::default(), running: JoinSet::new() }
     }
 
-    /// Runs it for those new incidents whose evidence is `saved`, given as the latest one's mark.
-    pub fn tell(&mut self, incidents: &[Incident], saved: u32) {
+    /// Runs it for those new incidents whose evidence is saved, which are those up to `saved`.
+    pub fn tell(&mut self, incidents: &[Incident], saved: BundleId) {
         let Some(command) = &self.command else { return };
-        for incident in incidents.iter().filter(|it| it.mark() <= saved) {
-            if incident.mark() <= self.told {
+        for incident in incidents.iter().filter(|it| BundleId::of(it) <= saved) {
+            if BundleId::of(incident) <= self.told {
                 continue;
             }
-            self.told = incident.mark();
+            self.told = BundleId::of(incident);
             let mut json = serde_json::json!(incident);
             json["version"] = 1.into();
             let folder = self.incidents.join(format!("attempt-{}", incident.attempt));
@@ -52,7 +52,7 @@ impl Hook {
     }
 
     pub async fn finish(mut self, incidents: &[Incident]) {
-        self.tell(incidents, u32::MAX);
+        self.tell(incidents, incidents.last().map(BundleId::of).unwrap_or_default());
         if tokio::time::timeout(LAST_WAIT, self.running.join_all()).await.is_err() {
             tracing::warn!("the --on-incident command has not ended, and is left running");
         }

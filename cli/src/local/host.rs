@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankwarden_coordinator::Rejected;
-use rankwarden_protocol::{Directive, Order, Report, Slot};
+use rankwarden_protocol::{BundleId, Directive, Order, PROTOCOL_VERSION, Report, Slot};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 
 use super::clock::AwakeClock;
@@ -77,7 +77,10 @@ impl Handler for Host {
         self.seat(&card.ok_or(Refusal::Unauthenticated)?).map_err(Refusal::Misfit)
     }
 
-    fn report(&self, slot: Slot, report: Report) -> Result<Directive, Refusal> {
+    async fn report(&self, slot: Slot, report: Report) -> Result<Directive, Refusal> {
+        if report.version != PROTOCOL_VERSION {
+            return Err(Refusal::Misfit(super::version_mismatch(PROTOCOL_VERSION, report.version)));
+        }
         let directive =
             lock(&self.shell).hear(slot, report).map_err(|rejected| match rejected {
                 Rejected::Repeated => Refusal::Repeated,
@@ -108,7 +111,7 @@ impl Handler for Host {
     async fn evidence(
         &self,
         _: Slot,
-        _: u32,
+        _: BundleId,
         _: impl Future<Output = Result<Bytes, Refusal>> + Send,
     ) -> Result<(), Refusal> {
         Err(Refusal::Unwanted)

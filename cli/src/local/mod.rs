@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rankwarden_coordinator::{Config, Policy, Timeouts};
-use rankwarden_protocol::{Directive, Incident, Order, Report, Verdict};
+use rankwarden_protocol::{Directive, Incident, Order, Report, Verdict, Version};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
@@ -165,7 +165,7 @@ impl Machine<'_> {
     ) -> anyhow::Result<(Outcome, Story)> {
         let mut hook = Hook::new(self.job.on_incident.clone(), self.incidents.clone());
         let exchange = async |report: Report| {
-            let (mut shell, saved) = (lock(shell), report.saved.unwrap_or_default());
+            let (mut shell, saved) = (lock(shell), report.saved_bundle);
             hook.tell(&shell.story.incidents, saved);
             let mut directive = shell.exchange(report);
             direct_to(&mut directive, address);
@@ -240,6 +240,13 @@ fn direct_to(directive: &mut Directive, address: IpAddr) {
     {
         plan.master.set_ip(address);
     }
+}
+
+fn version_mismatch(of_node_0: Version, of_other: Version) -> String {
+    format!(
+        "node 0 speaks protocol version {of_node_0} and this machine version {of_other}. Install \
+         the same rankwarden release on all machines"
+    )
 }
 
 impl Story {

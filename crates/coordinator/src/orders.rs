@@ -1,8 +1,8 @@
 //! What each slot is told. It follows from the committed record, and from nothing undecided.
 
 use rankwarden_protocol::{
-    Cause, Directive, Incident, Launcher, Order, PROTOCOL_VERSION, Plan, Save, Slot, StopKind,
-    Wants,
+    BundleId, Cause, Directive, Incident, Launcher, Order, PROTOCOL_VERSION, Plan, Save, Slot,
+    StopKind, Wants,
 };
 
 use crate::requests::DUMP_WITHIN;
@@ -29,22 +29,28 @@ impl Coordinator {
                 Order::Watch { attempt }
             }
             _ if self.config.attached.is_some() => Order::Wait,
-            (Phase::Running, Some(master)) => {
-                Order::Run(Plan { attempt, slot, slots, ranks_per_slot, master, max_restarts })
-            }
+            (Phase::Running, Some(master)) => Order::Run(Plan {
+                attempt,
+                slot,
+                slots,
+                first_rank: slot * ranks_per_slot,
+                local_world_size: ranks_per_slot,
+                world_size: self.config.world_size(),
+                master,
+                max_restarts,
+            }),
             (Phase::Running | Phase::Suspended, _) => Order::Wait,
             (Phase::Starting | Phase::Stopping, _) => Order::Stop {
                 attempt: attempt.saturating_sub((phase == Phase::Starting).into()),
                 grace: self.config.preemption_grace,
                 how: self.stop_kind(),
-                incident: incident.filter(|_| saved.is_none()).cloned().map(Box::new),
             },
             (Phase::Succeeded | Phase::Failed, _) => {
                 Order::Exit { success: phase == Phase::Succeeded }
             }
         };
         let save = incident
-            .filter(|it| saved.is_some_and(|mark| mark < it.mark()))
+            .filter(|it| saved < BundleId::of(it))
             .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
         let Wants { stacks, histories, output, .. } = &self.attempt.suspicion.wants;
         let own = slot * ranks_per_slot..(slot + 1) * ranks_per_slot;
@@ -68,9 +74,7 @@ impl Coordinator {
     pub fn leaves_idle(&self, slot: Slot, directive: &Directive) -> bool {
         let Directive { order, wants, save, dump, .. } = directive;
         let attempt = match order {
-            Order::Run(Plan { attempt, .. }) | Order::Stop { attempt, incident: None, .. } => {
-                attempt
-            }
+            Order::Run(Plan { attempt, .. }) | Order::Stop { attempt, .. } => attempt,
             _ => return false,
         };
         let is_done = |it: Launcher| it.empty && !it.terminating && it.attempt >= *attempt;

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Incident, Launcher, Process, Rank, RankEvidence, Report, Slot, Verdict,
-    name_ranks,
+    Action, BundleId, Cause, Incident, Launcher, Process, Rank, RankEvidence, Report, Slot,
+    Verdict, name_ranks,
 };
 
 /// Agents report each second. An older report may no longer be true, and counts as missing.
@@ -63,7 +63,7 @@ struct Heard {
     launcher: Launcher,
     ranks: Vec<RankEvidence>,
     sequence: u64,
-    saved: Option<u32>,
+    saved: BundleId,
 }
 
 #[derive(Debug, Default)]
@@ -108,7 +108,7 @@ impl Slots {
         }
         report.ranks.sort_by_key(|rank| rank.rank);
         report.ranks.dedup_by_key(|rank| rank.rank);
-        let Report { ranks, sequence, saved, .. } = report;
+        let Report { ranks, sequence, saved_bundle: saved, .. } = report;
         let new = Heard { at, address, launcher, ranks, sequence, saved };
         self.has_news |= old.is_none_or(|old| old.gist() != new.gist());
         self.heard.insert(slot, new);
@@ -208,7 +208,7 @@ impl Slots {
     /// Whether the slot's agent is there, and has yet to save its evidence of `incident`.
     pub fn is_saving(&self, slot: Slot, incident: &Incident, now: Duration) -> bool {
         self.heard.get(&slot).is_some_and(|heard| {
-            let is_behind = heard.saved.is_some_and(|mark| mark < incident.mark());
+            let is_behind = heard.saved < BundleId::of(incident);
             is_behind && heard.launcher.attempt == incident.attempt && heard.is_fresh(now)
         }) && self.lost.get(&slot).is_none_or(|loss| loss.fate != Fate::Gone)
     }
@@ -219,7 +219,7 @@ impl Slots {
     }
 
     /// The attempt that the slot's launcher is at, and what its agent has saved.
-    pub fn saved(&self, slot: Slot) -> Option<(u32, Option<u32>)> {
+    pub fn saved(&self, slot: Slot) -> Option<(u32, BundleId)> {
         self.heard.get(&slot).map(|heard| (heard.launcher.attempt, heard.saved))
     }
 

@@ -29,8 +29,8 @@ pub use evidence::{
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{
-    Directive, Filing, Launcher, Order, PROTOCOL_VERSION, Plan, Report, Save, Seating, StopKind,
-    Wants,
+    BundleId, BundleKind, Directive, DiscoveredRanks, Launcher, Order, PROTOCOL_VERSION, Plan,
+    Report, Save, StopKind, Version, Wants,
 };
 pub use position::{
     CommState, Digest, GroupTimeout, Lane, PeerCounts, Position, Unfinished, Waited,
@@ -45,7 +45,7 @@ pub use verdict::{Action, Cause, Citation, Incident, Verdict, Wait};
 /// A process's global rank in its job.
 pub type Rank = u32;
 
-/// A pod's place in its job. Slot `s` holds the ranks from `s * ranks_per_slot`.
+/// The index of a pod or machine in its job.
 pub type Slot = u32;
 
 /// The most ranks that a job can have.

@@ -1,7 +1,11 @@
 //! What a sidecar and the coordinator say to each other.
 //!
 //! Both messages describe a whole state, not a change, so either may be lost or repeated.
+//!
+//! Running pods keep their binary when the operator is upgraded. So that their jobs can still end,
+//! a part of each message is the same in every version. Its items are marked "Stable".
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Duration;
@@ -11,47 +15,65 @@ use serde::{Deserialize, Serialize};
 use crate::evidence::millis;
 use crate::{Incident, Rank, RankEvidence, Slot};
 
-/// The version of [`Report`] and [`Directive`]. It grows when a field changes its meaning.
-pub const PROTOCOL_VERSION: u32 = 1;
+/// The version of [`Report`] and [`Directive`] that this program speaks.
+pub const PROTOCOL_VERSION: Version = Version(2);
+
+/// Grows when a field changes its meaning. A field that changes its type gets a new name too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version(pub u32);
+
+impl Default for Version {
+    fn default() -> Self {
+        PROTOCOL_VERSION
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
 
 /// One slot's state, from its agent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
-    /// See [`PROTOCOL_VERSION`].
-    pub version: u32,
-    /// The slot's launcher, if the agent can reach it.
+    /// Stable.
+    pub version: Version,
+    /// The slot's launcher, if the agent can reach it. Stable.
     #[serde(default)]
     pub launcher: Option<Launcher>,
-    /// The ranks of the launcher's attempt.
+    /// The ranks of the launcher's attempt. Their `rank` and `process` are stable.
     #[serde(default)]
     pub ranks: Vec<RankEvidence>,
-    /// Grows with each report of a pod, so that a repeated one is known. 0 if the agent keeps none.
-    #[serde(default)]
+    /// Grows with each report of a pod, so that a repeated report is recognised. Stable.
     pub sequence: u64,
-    /// Tells one boot of the node from the next, after which `sequence` starts again.
+    /// Identifies the boot of the node. `sequence` starts again after a reboot. Stable.
     #[serde(default)]
     pub boot: u64,
-    /// The [mark](Incident::mark) of the latest incident that the agent has dealt with. An agent
-    /// that leaves it out knows no [`Save`], and learns of incidents from [`Order::Stop`].
+    /// The latest incident whose evidence the agent has dealt with; number 0 for none.
     #[serde(default)]
-    pub saved: Option<u32>,
-    /// In a pod that has no launcher of ours: the ranks that were found in it.
+    pub saved_bundle: BundleId,
+    /// Set if `ranks` were started by the slot's own command, and are not those of a [`Plan`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seating: Option<Seating>,
+    pub discovered: Option<DiscoveredRanks>,
 }
 
-/// The ranks that a pod's own command has started.
+/// The ranks that a slot's own command has started.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Seating {
-    /// The size of the job that the ranks of the [attempt](Launcher::attempt) belong to.
+pub struct DiscoveredRanks {
+    /// The world size of the ranks of the [attempt](Launcher::attempt).
     pub world_size: u32,
-    /// Those of them that have ended without a word, as when their container is killed.
+    /// Those that ended with no known exit status, as when their container is killed.
     pub vanished: Vec<Rank>,
-    /// The size of the job of the ranks that have started since, and belong to no attempt yet.
-    pub newcomers: Option<u32>,
-    /// Whether any of those still runs.
-    pub newcomers_run: bool,
+    /// The world size of the ranks that have started since, and belong to no attempt yet.
+    pub pending: Option<u32>,
+    /// Whether any pending rank still runs.
+    pub pending_run: bool,
+    /// Whether ranks have failed, but their command still runs and may deal with that itself. No
+    /// verdict on ranks is acted on meanwhile.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub command_may_recover: bool,
 }
 
 /// A launcher's state.
@@ -74,8 +96,8 @@ pub struct Launcher {
 /// What a slot should be doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Directive {
-    /// See [`PROTOCOL_VERSION`].
-    pub version: u32,
+    /// Stable.
+    pub version: Version,
     /// The order for the launcher.
     pub order: Order,
     /// Costly evidence to put in the next reports.
@@ -89,36 +111,65 @@ pub struct Directive {
     pub dump: Option<Box<Save>>,
 }
 
-/// What a slot's saved files are of.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Filing {
-    /// The incident with this [mark](Incident::mark).
-    Incident(u32),
-    /// The dump with this number.
-    Dump(u32),
+/// Identifies the saved evidence of an incident or a dump. Later bundles of a kind compare greater.
+///
+/// It is displayed as its folder's name, such as `incident-3`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BundleId {
+    /// What it is of.
+    pub kind: BundleKind,
+    /// The number of that incident or dump, from 1.
+    pub number: u32,
+    /// Whether the ranks are stopped for it. An incident that first left them running is saved
+    /// again, into the same folder, when it comes to stop them.
+    pub stops_ranks: bool,
 }
 
-impl Filing {
-    const DUMP: u32 = 1 << 31;
+/// Why evidence is saved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum BundleKind {
+    /// For an incident.
+    #[default]
+    Incident,
+    /// While the job goes on, usually on request.
+    Dump,
+}
 
-    /// As it travels.
-    pub fn code(self) -> u32 {
-        match self {
-            Self::Incident(mark) => mark,
-            Self::Dump(number) => number | Self::DUMP,
-        }
+impl BundleId {
+    /// The bundle of an incident.
+    pub fn of(incident: &Incident) -> Self {
+        let stops_ranks = incident.stops_ranks();
+        Self { kind: BundleKind::Incident, number: incident.number, stops_ranks }
     }
 
-    /// The reverse of [`Filing::code`].
-    pub fn of(code: u32) -> Self {
-        if code < Self::DUMP { Self::Incident(code) } else { Self::Dump(code - Self::DUMP) }
+    /// The bundle of the dump with this number.
+    pub fn dump(number: u32) -> Self {
+        Self { kind: BundleKind::Dump, number, stops_ranks: false }
     }
 
-    /// Its kind and its number, as users know them.
-    pub fn name(self) -> (&'static str, u32) {
+    /// The bundle in the folder with this name.
+    pub fn from_folder(name: &str) -> Option<Self> {
+        let (kind, number) = name.split_once('-')?;
+        let mut kinds = [BundleKind::Incident, BundleKind::Dump].into_iter();
+        let kind = kinds.find(|it| it.name() == kind)?;
+        Some(Self { kind, number: number.parse().ok()?, stops_ranks: false })
+    }
+}
+
+impl fmt::Display for BundleId {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}-{}", self.kind.name(), self.number)
+    }
+}
+
+impl BundleKind {
+    /// As users know it.
+    pub fn name(self) -> &'static str {
         match self {
-            Self::Incident(mark) => ("incident", mark / 2),
-            Self::Dump(number) => ("dump", number),
+            Self::Incident => "incident",
+            Self::Dump => "dump",
         }
     }
 }
@@ -139,7 +190,7 @@ pub struct Save {
 pub enum Order {
     /// Start this attempt, unless it or a later one was started before.
     Run(Plan),
-    /// End the ranks of this attempt or an earlier one.
+    /// End the ranks of this attempt or an earlier one. Stable, apart from `how`.
     Stop {
         /// The attempt.
         attempt: u32,
@@ -149,21 +200,18 @@ pub enum Order {
         /// How to treat the ranks.
         #[serde(default)]
         how: StopKind,
-        /// Why, for an agent that knows no [`Save`].
-        #[serde(default)]
-        incident: Option<Box<Incident>>,
     },
-    /// The job is over: end what is left and exit.
+    /// The job is over: end what is left and exit. Stable.
     Exit {
         /// Whether the job finished.
         success: bool,
     },
-    /// In a pod that has no launcher of ours: take the newcomers as the ranks of this attempt.
+    /// In a pod that has no launcher of ours: take the pending ranks as the ranks of this attempt.
     Watch {
         /// The attempt.
         attempt: u32,
     },
-    /// Change nothing.
+    /// Change nothing. Stable.
     #[default]
     #[serde(other)]
     Wait,
@@ -193,8 +241,12 @@ pub struct Plan {
     pub slot: Slot,
     /// How many slots the job has.
     pub slots: u32,
-    /// How many ranks each has.
-    pub ranks_per_slot: u32,
+    /// The lowest rank of this slot.
+    pub first_rank: Rank,
+    /// How many ranks this slot has.
+    pub local_world_size: u32,
+    /// How many ranks the job has.
+    pub world_size: u32,
     /// Where rank 0 listens.
     pub master: SocketAddr,
     /// The job's restart budget, which scripts can read from torchrun's variables.
@@ -205,12 +257,12 @@ pub struct Plan {
 impl Plan {
     /// This slot's ranks.
     pub fn ranks(&self) -> Range<Rank> {
-        self.slot * self.ranks_per_slot..(self.slot + 1) * self.ranks_per_slot
+        self.first_rank..self.first_rank + self.local_world_size
     }
 
     /// How many ranks the job has.
     pub fn world_size(&self) -> u32 {
-        self.slots * self.ranks_per_slot
+        self.world_size
     }
 }
 
@@ -235,13 +287,29 @@ mod tests {
 
     #[test]
     fn a_directive_from_a_later_release_changes_nothing() {
-        let text = r#"{"version": 1, "order": {"kind": "hold", "for": 9}, "colour": "red"}"#;
+        let text = r#"{"version": 2, "order": {"kind": "hold", "for": 9}, "colour": "red"}"#;
         assert_eq!(serde_json::from_str::<Directive>(text).unwrap().order, Order::Wait);
     }
 
     #[test]
+    fn a_bundle_is_named_by_its_kind_and_number_and_is_newer_once_it_stops_the_ranks() {
+        let stopping = Incident { number: 3, ..Incident::default() };
+        let observed =
+            |number| BundleId::of(&Incident { number, observed: true, ..stopping.clone() });
+        assert!(
+            [BundleId::default(), observed(3), BundleId::of(&stopping), observed(4)]
+                .is_sorted_by(|a, b| a < b)
+        );
+        assert_eq!(BundleId::of(&stopping).to_string(), "incident-3");
+        assert_eq!(
+            ["incident-3", "dump-2", "dump-x", "attempt-1"].map(BundleId::from_folder),
+            [Some(observed(3)), Some(BundleId::dump(2)), None, None]
+        );
+    }
+
+    #[test]
     fn a_report_tolerates_missing_and_unknown_parts() {
-        let text = r#"{"version": 1, "gpus": [], "ranks": [
+        let text = r#"{"version": 2, "sequence": 1, "gpus": [], "ranks": [
             {"rank": 3, "process": {"state": "exited", "exit": {"signal": 9}, "since": 20}},
             {"rank": 4, "process": {"state": "swapped-out"}}]}"#;
         let report: Report = serde_json::from_str(text).unwrap();

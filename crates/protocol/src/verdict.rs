@@ -183,9 +183,4 @@ impl Incident {
     pub fn stops_ranks(&self) -> bool {
         !self.observed && self.verdict.action != Action::Hold
     }
-
-    /// Grows with each incident, and when one that left the ranks alone comes to stop them.
-    pub fn mark(&self) -> u32 {
-        self.number.saturating_mul(2) | u32::from(self.stops_ranks())
-    }
 }

@@ -17,7 +17,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use rankwarden_protocol::{
-    Directive, Exit, Launcher, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence, Report, Slot,
+    BundleId, Directive, Exit, Launcher, Order, PROTOCOL_VERSION, Process, Rank, RankEvidence,
+    Report, Slot,
 };
 use rankwarden_transport::Client;
 use tokio::sync::watch;
@@ -50,7 +51,7 @@ struct Agent {
     directive: Directive,
     launcher: Launcher,
     sequence: u64,
-    saved: u32,
+    saved: BundleId,
     /// The latest attempt whose fault it has reported.
     told: u32,
 }
@@ -73,7 +74,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
             directive: Directive::default(),
             launcher: Launcher { empty: true, free_port: Some(20_000), ..Launcher::default() },
             sequence: 0,
-            saved: 0,
+            saved: BundleId::default(),
             told: 0,
         };
         tokio::spawn(agent.run());
@@ -168,7 +169,8 @@ impl Agent {
     /// Returns whether that is news. Ranks start and stop in no time, and no files are sent.
     fn obey(&mut self, directive: Directive) -> bool {
         let before = (self.launcher, self.saved);
-        self.saved = directive.save.as_ref().map_or(self.saved, |save| save.incident.mark());
+        self.saved =
+            directive.save.as_ref().map_or(self.saved, |save| BundleId::of(&save.incident));
         match directive.order {
             Order::Run(plan) if plan.attempt > self.launcher.attempt => {
                 (self.launcher.attempt, self.launcher.empty) = (plan.attempt, false);
@@ -207,8 +209,8 @@ impl Agent {
             launcher: Some(self.launcher),
             ranks,
             sequence: self.sequence,
-            saved: Some(self.saved),
-            seating: None,
+            saved_bundle: self.saved,
+            discovered: None,
             boot: 0,
         }
     }

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use rankwarden_protocol::{Directive, Report, truncate};
+use rankwarden_protocol::{BundleId, Directive, Report, truncate};
 use reqwest::{RequestBuilder, Response, StatusCode};
 
-use crate::{EVIDENCE_PATH, MAY_WAIT, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring};
+use crate::versions::read_directive;
+use crate::{EVIDENCE_PATH, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -25,6 +26,9 @@ pub enum ClientError {
     /// The exchange failed.
     #[error(transparent)]
     Http(#[from] reqwest::Error),
+    /// The answer is not a directive.
+    #[error("cannot read the answer")]
+    Malformed(#[from] serde_json::Error),
     /// The server said no.
     #[error("refused with {0}: {1}")]
     Refused(StatusCode, String),
@@ -89,10 +93,8 @@ impl Client {
     /// Sends a report and returns the answer.
     pub async fn exchange(&self, report: &Report) -> Result<Directive, ClientError> {
         let url = format!("{}{REPORT_PATH}", self.url);
-        let (name, value) = MAY_WAIT;
-        let request =
-            || self.http.post(&url).header(name, value).json(report).timeout(REPORT_TIMEOUT);
-        Ok(self.send(request).await?.json().await?)
+        let request = || self.http.post(&url).json(report).timeout(REPORT_TIMEOUT);
+        Ok(read_directive(&self.send(request).await?.text().await?)?)
     }
 
     /// Returns once the server's process has ended, or its machine no longer answers.
@@ -101,9 +103,11 @@ impl Client {
         let _ = self.send(|| self.http.get(&url)).await;
     }
 
-    /// Sends the slot's files of the incident with this mark.
-    pub async fn upload(&self, mark: u32, archive: Vec<u8>) -> Result<(), ClientError> {
-        let (url, archive) = (format!("{}{EVIDENCE_PATH}/{mark}", self.url), Bytes::from(archive));
+    /// Sends the slot's files of a bundle.
+    pub async fn upload(&self, bundle: BundleId, archive: Vec<u8>) -> Result<(), ClientError> {
+        let BundleId { kind, number, stops_ranks } = bundle;
+        let url = format!("{}{EVIDENCE_PATH}/{}/{number}/{stops_ranks}", self.url, kind.name());
+        let archive = Bytes::from(archive);
         let request = || self.http.put(&url).body(archive.clone()).timeout(EVIDENCE_TIMEOUT);
         self.send(request).await.map(drop)
     }

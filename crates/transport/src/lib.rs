@@ -1,8 +1,8 @@
 //! Reports and directives over HTTPS, both ends. The caller brings authentication.
 //!
 //! An agent POSTs a report as JSON with a bearer token, and the answer is its directive. It PUTs
-//! its files of an incident as a `.tar.gz`. With `Prefer: wait=1`, an answer that would change nothing
-//! may be held back for up to a second, so that the next order arrives as soon as there is one.
+//! its files of an incident as a `.tar.gz`. An answer that would change nothing may be held back
+//! for up to a second, so that the next order arrives as soon as there is one.
 //!
 //! Outside Kubernetes nothing else tells a dead machine from a suspended one. So each machine also keeps
 //! a request open that is never answered. The kernel keeps that connection alive for a stopped process.
@@ -10,6 +10,7 @@
 mod client;
 mod secret;
 mod server;
+mod versions;
 
 pub use axum::body::Bytes;
 pub use client::{Client, ClientError};
@@ -22,8 +23,6 @@ pub const MAX_EVIDENCE_BYTES: usize = 32 << 20;
 const REPORT_PATH: &str = "/v1/report";
 const PRESENCE_PATH: &str = "/v1/presence";
 const EVIDENCE_PATH: &str = "/v1/evidence";
-/// A header, as in RFC 7240.
-const MAY_WAIT: (&str, &str) = ("prefer", "wait=1");
 const MISFIT: axum::http::StatusCode = axum::http::StatusCode::PRECONDITION_FAILED;
 const NOT_LEADER: axum::http::StatusCode = axum::http::StatusCode::MISDIRECTED_REQUEST;
 

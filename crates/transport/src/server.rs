@@ -12,12 +12,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use axum_server::tls_rustls::RustlsConfig;
-use rankwarden_protocol::{Directive, Report};
+use rankwarden_protocol::{BundleId, Directive, Report};
 use tokio::sync::watch;
 
+use crate::versions::read_report;
 use crate::{
-    EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MAY_WAIT, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH,
-    use_ring,
+    EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring,
 };
 
 /// Several times a report of 16 ranks with their histories and stacks.
@@ -96,28 +96,23 @@ pub trait Handler: Send + Sync + 'static {
         caller: Caller,
     ) -> impl Future<Output = Result<Self::Sender, Refusal>> + Send;
 
-    /// Takes a report and answers it.
-    fn report(&self, sender: Self::Sender, report: Report) -> Result<Directive, Refusal>;
-
-    /// The same for a sender that would rather wait up to a second than be told nothing new.
-    fn report_and_wait(
+    /// Takes a report and answers it, within a second.
+    fn report(
         &self,
         sender: Self::Sender,
         report: Report,
-    ) -> impl Future<Output = Result<Directive, Refusal>> + Send {
-        std::future::ready(self.report(sender, report))
-    }
+    ) -> impl Future<Output = Result<Directive, Refusal>> + Send;
 
     /// Runs for as long as the sender stays connected, if this server wants to know that.
     fn presence(&self, _: Self::Sender) -> impl Future<Output = Refusal> + Send {
         std::future::ready(Refusal::Forbidden)
     }
 
-    /// Takes a slot's files of the incident with this mark, if they are wanted.
+    /// Takes a slot's files of a bundle, if they are wanted.
     fn evidence(
         &self,
         sender: Self::Sender,
-        mark: u32,
+        bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
     ) -> impl Future<Output = Result<(), Refusal>> + Send;
 }
@@ -135,7 +130,7 @@ pub async fn serve<H: Handler>(
     let tls = RustlsConfig::from_pem(first.certificate, first.key).await?;
     let routes = Router::new()
         .route(REPORT_PATH, post(report::<H>))
-        .route(&format!("{EVIDENCE_PATH}/{{mark}}"), put(evidence::<H>))
+        .route(&format!("{EVIDENCE_PATH}/{{kind}}/{{number}}/{{stops_ranks}}"), put(evidence::<H>))
         .route(PRESENCE_PATH, get(presence::<H>))
         .route("/healthz", get(async || "ok"))
         .with_state(handler)
@@ -168,11 +163,7 @@ async fn report<H: Handler>(
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes };
     let sender = handler.authenticate(caller).await?;
     let report = parse(&read(body, MAX_REPORT_BYTES).await?)?;
-    if headers.get(MAY_WAIT.0).is_some_and(|value| value == MAY_WAIT.1) {
-        handler.report_and_wait(sender, report).await.map(Json)
-    } else {
-        handler.report(sender, report).map(Json)
-    }
+    handler.report(sender, report).await.map(Json)
 }
 
 fn parse(json: &[u8]) -> Result<Report, Refusal> {
@@ -182,19 +173,19 @@ fn parse(json: &[u8]) -> Result<Report, Refusal> {
     }
     // Checking the whole text once is faster than checking each of its keys.
     let text = str::from_utf8(json).map_err(|error| Refusal::Malformed(error.to_string()))?;
-    serde_json::from_str(text).map_err(|error| Refusal::Malformed(error.to_string()))
+    read_report(text).map_err(|error| Refusal::Malformed(error.to_string()))
 }
 
 async fn evidence<H: Handler>(
     State(handler): State<Arc<H>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
-    Path(mark): Path<u32>,
+    Path(bundle): Path<BundleId>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(), Refusal> {
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
     let sender = handler.authenticate(caller).await?;
-    handler.evidence(sender, mark, read(body, MAX_EVIDENCE_BYTES)).await
+    handler.evidence(sender, bundle, read(body, MAX_EVIDENCE_BYTES)).await
 }
 
 async fn presence<H: Handler>(

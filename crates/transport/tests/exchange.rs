@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use rankwarden_protocol::{Directive, Order, RankEvidence, Report};
+use rankwarden_protocol::{BundleId, Directive, Order, RankEvidence, Report, Version};
 use rankwarden_transport::{Bytes, Caller, Client, ClientError, Handler, Identity, Refusal, serve};
 use tokio::sync::watch;
 
@@ -21,9 +21,9 @@ impl Handler for OneToken {
         }
     }
 
-    fn report(&self, (): (), report: Report) -> Result<Directive, Refusal> {
+    async fn report(&self, (): (), report: Report) -> Result<Directive, Refusal> {
         Ok(Directive {
-            order: Order::Exit { success: report.version == 7 },
+            order: Order::Exit { success: report.version == Version(7) },
             ..Directive::default()
         })
     }
@@ -31,10 +31,11 @@ impl Handler for OneToken {
     async fn evidence(
         &self,
         (): (),
-        mark: u32,
+        bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>>,
     ) -> Result<(), Refusal> {
-        if archive.await?.len() == mark as usize { Ok(()) } else { Err(Refusal::Unwanted) }
+        let is_wanted = bundle.stops_ranks && archive.await?.len() == bundle.number as usize;
+        if is_wanted { Ok(()) } else { Err(Refusal::Unwanted) }
     }
 }
 
@@ -85,7 +86,7 @@ fn refusal<T: std::fmt::Debug>(result: Result<T, ClientError>) -> (u16, bool) {
 
 #[tokio::test]
 async fn a_report_gets_its_directive_from_the_leader() {
-    let (server, report) = (Server::start(5), Report { version: 7, ..Report::default() });
+    let (server, report) = (Server::start(5), Report { version: Version(7), ..Report::default() });
     let client = server.client("right");
     assert_eq!(refusal(client.exchange(&report).await), (421, false));
     assert_eq!(client.exchange(&report).await.unwrap().order, Order::Exit { success: true });
@@ -106,8 +107,9 @@ async fn a_wrong_token_and_an_oversized_report_are_refused() {
 async fn evidence_arrives_whole() {
     let server = Server::start(0);
     let client = server.client("right");
-    client.upload(9 << 20, vec![1; 9 << 20]).await.unwrap();
-    assert_eq!(refusal(client.upload(2, vec![1]).await), (403, true));
+    let bundle = BundleId { number: 9 << 20, stops_ranks: true, ..BundleId::default() };
+    client.upload(bundle, vec![1; 9 << 20]).await.unwrap();
+    assert_eq!(refusal(client.upload(BundleId::dump(2), vec![1]).await), (403, true));
 }
 
 #[tokio::test]

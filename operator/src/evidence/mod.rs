@@ -21,7 +21,7 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{GetResult, ObjectStore, ObjectStoreExt, PutPayload};
 use rankwarden_evidence::Secrets;
-use rankwarden_protocol::{Filing, Slot};
+use rankwarden_protocol::{BundleId, Slot};
 use rankwarden_transport::{Bytes, Refusal};
 use rustix::fs::Mode;
 use tokio::sync::{Mutex, Semaphore};
@@ -67,10 +67,9 @@ pub struct Folder(String);
 
 impl Folder {
     /// A job's name can be used again, so part of its UID goes with it.
-    pub fn of(job: &impl Resource, filing: Filing) -> Self {
+    pub fn of(job: &impl Resource, bundle: BundleId) -> Self {
         let (namespace, uid) = (job.namespace().unwrap_or_default(), job.uid().unwrap_or_default());
-        let (stem, number) = filing.name();
-        Self(format!("{namespace}/{}-{uid:.8}/{stem}-{number}", job.name_any()))
+        Self(format!("{namespace}/{}-{uid:.8}/{bundle}", job.name_any()))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rankwarden_protocol::BundleId;
+
 use super::wire::is_part;
 
 /// One stored file. Times are in Unix seconds.
@@ -28,7 +30,7 @@ pub fn doomed(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
         let [namespace, job, incident, name] = file.path.split('/').collect::<Vec<_>>()[..] else {
             continue;
         };
-        if ["incident-", "dump-"].iter().any(|stem| incident.starts_with(stem)) && is_part(name) {
+        if BundleId::from_folder(incident).is_some() && is_part(name) {
             let bundle = bundles.entry((namespace, job, incident)).or_default();
             (bundle.modified, bundle.bytes) =
                 (bundle.modified.max(file.modified), bundle.bytes + file.bytes);

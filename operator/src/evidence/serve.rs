@@ -18,7 +18,7 @@ use futures::channel::mpsc;
 use futures::{StreamExt, TryStreamExt};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use kube::api::{Api, ApiResource, DynamicObject};
-use rankwarden_protocol::Filing;
+use rankwarden_protocol::BundleId;
 use rankwarden_transport::is_same_token;
 use serde::Deserialize;
 use tokio::time::timeout;
@@ -115,7 +115,7 @@ async fn download(
 
 impl Desk {
     async fn admit(&self, address: &Address, headers: &HeaderMap) -> Result<Folder, Refusal> {
-        let (resource, filing) = address.check().ok_or(Refusal::Malformed)?;
+        let (resource, bundle) = address.check().ok_or(Refusal::Malformed)?;
         let shown = headers.get(wire::KEY_HEADER).and_then(|key| key.to_str().ok());
         let shown = shown.filter(|key| wire::service_of(key).is_some()).ok_or(Refusal::WrongKey)?;
         self.rate.check().map_err(|_| Refusal::Busy)?;
@@ -128,20 +128,16 @@ impl Desk {
         let opens = |job: &DynamicObject| {
             job.data["status"]["evidenceKey"].as_str().is_some_and(|key| is_same_token(key, shown))
         };
-        Ok(Folder::of(&job.filter(opens).ok_or(Refusal::WrongKey)?, filing))
+        Ok(Folder::of(&job.filter(opens).ok_or(Refusal::WrongKey)?, bundle))
     }
 }
 
 impl Address {
-    fn check(&self) -> Option<(ApiResource, Filing)> {
+    fn check(&self) -> Option<(ApiResource, BundleId)> {
         let kinds = [ApiResource::erase::<NcclJob>(&()), ApiResource::erase::<WatchedJob>(&())];
         let resource = kinds.into_iter().find(|kind| kind.plural == self.resource)?;
-        let filing = match self.folder.split_once('-')? {
-            ("incident", number) => Filing::Incident(number.parse::<u32>().ok()?.checked_mul(2)?),
-            ("dump", number) => Filing::Dump(number.parse().ok()?),
-            _ => return None,
-        };
-        (wire::is_name(&self.namespace) && wire::is_name(&self.job)).then_some((resource, filing))
+        let bundle = BundleId::from_folder(&self.folder)?;
+        (wire::is_name(&self.namespace) && wire::is_name(&self.job)).then_some((resource, bundle))
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::{Ruling, may_be_the_nodes_fault};
-use rankwarden_protocol::Filing;
+use rankwarden_protocol::{BundleId, BundleKind};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Crew, Profile, conditions};
@@ -44,7 +44,7 @@ impl<C: Crew> Clerk<C> {
         let latest = status.incidents.first();
         if let Some(latest) = latest.filter(|it| is_recent(&it.acted_at) && it.bundle.is_some()) {
             let incident = latest.to_incident();
-            self.archive(job, Filing::Incident(incident.mark()), Index::new(&incident, &[]));
+            self.archive(job, BundleId::of(&incident), Index::new(&incident, &[]));
         }
         if !status.conditions.iter().any(|it| is_recent(&it.last_transition_time)) {
             self.told = conditions::notices(&status).iter().map(Notice::id).collect();
@@ -53,11 +53,11 @@ impl<C: Crew> Clerk<C> {
     }
 
     /// Saves the evidence of a new incident or dump.
-    pub fn file(&self, job: &C::Resource, filing: Filing, index: Index, profile: &Profile) {
-        if matches!(filing, Filing::Incident(_)) {
+    pub fn file(&self, job: &C::Resource, bundle: BundleId, index: Index, profile: &Profile) {
+        if bundle.kind == BundleKind::Incident {
             self.note_faults(job, profile);
         }
-        self.archive(job, filing, index);
+        self.archive(job, bundle, index);
     }
 
     /// Publishes the stored status's Events before the next decision can hide them.
@@ -135,10 +135,10 @@ impl<C: Crew> Clerk<C> {
     }
 
     /// Saves it beside the job's task.
-    fn archive(&self, job: &C::Resource, filing: Filing, index: Index) {
+    fn archive(&self, job: &C::Resource, bundle: BundleId, index: Index) {
         let (context, about) = (self.context.clone(), job.object_ref(&()));
-        let folder = Folder::of(job, filing);
-        let (what, number) = filing.name();
+        let folder = Folder::of(job, bundle);
+        let (what, number) = (bundle.kind.name(), bundle.number);
         tokio::spawn(async move {
             if let Err(error) = context.sink.put_index(&folder, index).await {
                 let note =

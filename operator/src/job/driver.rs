@@ -6,7 +6,7 @@ use std::time::Duration;
 use kube::api::{Api, PostParams};
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Record;
-use rankwarden_protocol::{Filing, Incident};
+use rankwarden_protocol::{BundleId, Incident};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -43,7 +43,7 @@ struct Proposal<R> {
     resource: R,
     record: Record,
     /// Of a new incident or dump, from before any rank was stopped.
-    evidence: Option<(Filing, Index)>,
+    evidence: Option<(BundleId, Index)>,
 }
 
 impl<C: Crew> Job<C> {
@@ -161,8 +161,8 @@ impl<C: Crew> Driver<C> {
                 ..old.clone()
             }
         } else {
-            let bundle = |filing| context.sink.locate(&Folder::of(&state.resource, filing));
-            C::describe(state, status::of_record(&record, &old, bundle), &record, context)
+            let locate = |bundle| context.sink.locate(&Folder::of(&state.resource, bundle));
+            C::describe(state, status::of_record(&record, &old, locate), &record, context)
         };
         let gist = |it: &JobStatus| {
             it.suspicion.clone().map(|s| (s.cause, s.culprit_ranks, it.observed_generation))
@@ -172,9 +172,9 @@ impl<C: Crew> Driver<C> {
         if record == *stored && (new == old || self.written_at.elapsed() < gap) {
             return None;
         }
-        let evidence = added(stored, &record).map(|(filing, incident)| {
+        let evidence = added(stored, &record).map(|(bundle, incident)| {
             let ranks: Vec<_> = state.coordinator.evidence(stored.attempt, now()).collect();
-            (filing, Index::new(incident, &ranks))
+            (bundle, Index::new(incident, &ranks))
         });
         let evidence_key =
             new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));
@@ -189,8 +189,8 @@ impl<C: Crew> Driver<C> {
                 self.written_at = self.written_at.max(Instant::now());
                 self.adopt(written.clone(), record.clone());
                 let profile = self.profile();
-                if let Some((filing, index)) = evidence {
-                    self.clerk.file(&written, filing, index, &profile);
+                if let Some((bundle, index)) = evidence {
+                    self.clerk.file(&written, bundle, index, &profile);
                 }
                 self.monitor.stored(&record, C::status(&written), &profile);
                 self.clerk.announce(&written, &profile).await;
@@ -232,12 +232,12 @@ impl<C: Crew> Driver<C> {
 }
 
 /// The dump or the incident that `record` adds to the one `before`.
-fn added<'a>(before: &Record, record: &'a Record) -> Option<(Filing, &'a Incident)> {
+fn added<'a>(before: &Record, record: &'a Record) -> Option<(BundleId, &'a Incident)> {
     let dump = record.dump.as_ref().filter(|_| record.dump != before.dump);
-    let known = before.incident.as_ref().map(Incident::mark);
-    let incident = record.incident.as_ref().filter(|it| Some(it.mark()) != known);
-    dump.map(|dump| (Filing::Dump(dump.incident.number), &dump.incident))
-        .or(incident.map(|it| (Filing::Incident(it.mark()), it)))
+    let known = before.incident.as_ref().map(BundleId::of);
+    let incident = record.incident.as_ref().filter(|it| Some(BundleId::of(it)) != known);
+    dump.map(|dump| (BundleId::dump(dump.incident.number), &dump.incident))
+        .or(incident.map(|it| (BundleId::of(it), it)))
 }
 
 /// It begins with the place to show it at, which a tenant has no right to look up.

@@ -19,7 +19,7 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::{Config, Coordinator, MAX_UPLOADS, Record, Rejected, Requests, Site};
-use rankwarden_protocol::{Directive, Filing, Report, Slot, truncate};
+use rankwarden_protocol::{BundleId, BundleKind, Directive, Report, Slot, truncate};
 use rankwarden_transport::{Bytes, Refusal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -104,7 +104,7 @@ pub struct Job<C: Crew> {
     orders: Notify,
     /// The recent incidents and dumps, each with a slot that has sent its files. Locked during an
     /// upload, so that no job takes more than one at a time.
-    uploaded: tokio::sync::Mutex<BTreeSet<(Filing, Slot)>>,
+    uploaded: tokio::sync::Mutex<BTreeSet<(BundleId, Slot)>>,
 }
 
 pub struct State<C: Crew> {
@@ -146,7 +146,7 @@ impl<C: Crew> Job<C> {
     pub async fn upload(
         &self,
         uid: &str,
-        filing: Filing,
+        bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>>,
         sink: &Sink,
     ) -> Result<(), Refusal> {
@@ -154,21 +154,23 @@ impl<C: Crew> Job<C> {
         let (slot, folder) = {
             let state = lock(&self.state);
             let JobStatus { incidents, dump, .. } = state.stored();
-            let is_recent = |filing| match filing {
-                Filing::Incident(mark) => incidents.iter().any(|it| it.number() == mark / 2),
-                Filing::Dump(number) => dump.as_ref().is_some_and(|it| it.number as u32 == number),
+            let is_recent = |bundle: BundleId| match bundle.kind {
+                BundleKind::Incident => incidents.iter().any(|it| it.number() == bundle.number),
+                BundleKind::Dump => {
+                    dump.as_ref().is_some_and(|it| it.number as u32 == bundle.number)
+                }
             };
-            uploaded.retain(|(filing, _)| is_recent(*filing));
+            uploaded.retain(|(bundle, _)| is_recent(*bundle));
             let has_room =
-                uploaded.iter().filter(|(other, _)| *other == filing).count() < MAX_UPLOADS;
-            let slot = state.crew.slot_of(uid).filter(|_| is_recent(filing) && has_room);
-            (slot.ok_or(Refusal::Unwanted)?, Folder::of(&state.resource, filing))
+                uploaded.iter().filter(|(other, _)| *other == bundle).count() < MAX_UPLOADS;
+            let slot = state.crew.slot_of(uid).filter(|_| is_recent(bundle) && has_room);
+            (slot.ok_or(Refusal::Unwanted)?, Folder::of(&state.resource, bundle))
         };
-        if uploaded.contains(&(filing, slot)) {
+        if uploaded.contains(&(bundle, slot)) {
             return Err(Refusal::Repeated);
         }
         sink.put_slot(&folder, slot, archive).await?;
-        uploaded.insert((filing, slot));
+        uploaded.insert((bundle, slot));
         Ok(())
     }
 }

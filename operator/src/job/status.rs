@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankwarden_coordinator::{Avoided, Dump, History, Phase, Reason, Record};
 use rankwarden_protocol::{
-    Action, Citation, Filing, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges,
+    Action, BundleId, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges,
     truncate,
 };
 
@@ -18,9 +18,13 @@ const MAX_INCIDENTS: usize = 10;
 const MAX_CITATIONS: usize = 10;
 pub const MAX_TEXT: usize = 1000;
 
-/// The status that stores `record`, and keeps the rest of the `old` one. `bundle` says where
+/// The status that stores `record`, and keeps the rest of the `old` one. `locate` says where
 /// evidence goes.
-pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> String) -> JobStatus {
+pub fn of_record(
+    record: &Record,
+    old: &JobStatus,
+    locate: impl Fn(BundleId) -> String,
+) -> JobStatus {
     let mut incidents = old.incidents.clone();
     if let Some(incident) = &record.incident {
         let before = incidents.extract_if(.., |it| it.number() == incident.number).next();
@@ -34,7 +38,7 @@ pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> St
                 quarantine: record.ruling.as_ref().map(|it| truncate(it, MAX_TEXT)),
                 bundle: match before {
                     Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
-                    _ => Some(bundle(Filing::Incident(incident.mark()))),
+                    _ => Some(locate(BundleId::of(incident))),
                 },
                 attempt: incident.attempt as i32,
                 decision: incident.decision.clone(),
@@ -82,7 +86,7 @@ pub fn of_record(record: &Record, old: &JobStatus, bundle: impl Fn(Filing) -> St
                     number: incident.number as i32,
                     attempt: incident.attempt as i32,
                     time: time(incident.acted_at),
-                    bundle: bundle(Filing::Dump(incident.number)),
+                    bundle: locate(BundleId::dump(incident.number)),
                 },
             )
         }),

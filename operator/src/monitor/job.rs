@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use rankwarden_coordinator::{Coordinator, Now, Phase, Record, Vitals};
-use rankwarden_protocol::{Cause, Verdict, rank_ranges};
+use rankwarden_protocol::{BundleId, Cause, Verdict, rank_ranges};
 
 use super::ledger::Ledger;
 use super::meters::METERS;
@@ -28,8 +28,8 @@ pub struct JobMonitor {
     ledger: Ledger,
     /// The job's GPUs, with when and for how many ranks they were counted.
     gpus: Option<(u32, Duration, u32)>,
-    /// The mark of the latest incident that has been told of; `None` before the first look.
-    told: Option<u32>,
+    /// The latest incident that has been announced; `None` before the first sample.
+    told: Option<BundleId>,
     trouble_since: Option<f64>,
 }
 
@@ -93,10 +93,11 @@ impl JobMonitor {
         profile: &dyn Fn() -> Profile,
         now: f64,
     ) {
-        let mark = record.incident.as_ref().map_or(0, |it| it.mark());
-        let told = self.told.replace(mark);
-        let Some(incident) = record.incident.as_ref().filter(|_| told < Some(mark)) else { return };
-        if told.is_some_and(|told| told / 2 < incident.number) {
+        let latest = record.incident.as_ref().map(BundleId::of).unwrap_or_default();
+        let told = self.told.replace(latest);
+        let is_new = told.is_none_or(|told| told < latest);
+        let Some(incident) = record.incident.as_ref().filter(|_| is_new) else { return };
+        if told.is_some_and(|told| told.number < incident.number) {
             let cause = incident.verdict.cause;
             *lock(&self.sheet).counters.incidents.entry(cause).or_default() += 1;
             // The cluster tells of a lost pod, and its ranks show nothing to date that by.

@@ -59,9 +59,11 @@ pub fn message(
     let text = truncate(&inert(&text), MAX_TEXT);
     let owner =
         owner.map(|it| json!({"apiVersion": it.api_version, "kind": it.kind, "name": it.name}));
+    // An incident is posted once more when it comes to stop the ranks.
+    let post = 2 * u64::from(incident.number()) + u64::from(incident.to_incident().stops_ranks());
     json!({
         "version": 1,
-        "id": format!("{uid}-{}", incident.to_incident().mark()),
+        "id": format!("{uid}-{post}"),
         "job": {"kind": job.kind, "namespace": namespace, "name": job.name, "uid": uid, "owner": owner},
         "incident": incident,
         "text": text,

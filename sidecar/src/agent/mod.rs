@@ -24,8 +24,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Source, StopKind, Wants,
-    name_ranks,
+    BundleId, Directive, Order, PROTOCOL_VERSION, Rank, RankEvidence, Report, Source, StopKind,
+    Wants, name_ranks,
 };
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep, timeout};
@@ -164,8 +164,8 @@ struct Agent {
     stopping: Stopping,
     looked_at: Instant,
     scanned_at: Instant,
-    /// The mark of the latest incident that was dealt with.
-    saved: u32,
+    /// The latest incident that was dealt with.
+    saved: BundleId,
     /// The number of the latest dump.
     dumped: u32,
     /// The sources that it has said it watches.
@@ -185,7 +185,7 @@ impl Agent {
             stopping: Stopping::default(),
             looked_at: Instant::now(),
             scanned_at: Instant::now(),
-            saved: 0,
+            saved: BundleId::default(),
             dumped: 0,
             announced: BTreeSet::new(),
         }
@@ -240,7 +240,7 @@ impl Agent {
         let step =
             std::mem::replace(&mut self.looked_at, Instant::now()).elapsed().min(LONGEST_STEP);
         let mut news =
-            status.launcher != self.status.launcher || status.seating != self.status.seating;
+            status.launcher != self.status.launcher || status.discovered != self.status.discovered;
         let attempt = status.launcher.attempt;
         if attempt != self.status.launcher.attempt {
             self.ranks.clear();
@@ -289,8 +289,8 @@ impl Agent {
             ranks,
             sequence: node_clock().as_micros() as u64,
             boot: boot_id(),
-            saved: Some(self.saved),
-            seating: self.status.seating.clone(),
+            saved_bundle: self.saved,
+            discovered: self.status.discovered.clone(),
         }
     }
 
@@ -304,7 +304,8 @@ impl Agent {
             node: self.config.node.clone(),
             ..watch.evidence(&wants_history, with_times)
         };
-        let vanished = self.status.seating.as_ref().map_or(&[][..], |seating| &seating.vanished);
+        let vanished =
+            self.status.discovered.as_ref().map_or(&[][..], |discovered| &discovered.vanished);
         self.ranks.iter().filter(|(rank, _)| !vanished.contains(rank)).map(of).collect()
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Filing, Process, Rank, RankEvidence, Save, Source, ThreadStack};
+use rankwarden_protocol::{
+    BundleId, BundleKind, Cause, Process, Rank, RankEvidence, Save, Source, ThreadStack,
+};
 use rankwarden_render::plain;
 
 use super::bundle::Bundle;
@@ -14,8 +16,8 @@ impl Agent {
     /// Before an order is handed on, saves what stopping would destroy.
     pub(super) async fn save_evidence(&mut self, save: &Save) {
         let incident = &save.incident;
-        let is_new = incident.mark() > self.saved;
-        self.saved = self.saved.max(incident.mark());
+        let is_new = BundleId::of(incident) > self.saved;
+        self.saved = self.saved.max(BundleId::of(incident));
         if !is_new || !self.has_ranks_of(incident.attempt) {
             return;
         }
@@ -55,7 +57,7 @@ impl Agent {
         let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
         let ras = async { last_words::ras(ras?).await };
         let ((), ras) = tokio::join!(last_words::dumps(&stalled), ras);
-        self.file(save, Filing::Incident(incident.mark()), evidence, ras).await;
+        self.file(save, BundleId::of(incident), evidence, ras).await;
     }
 
     /// Shows what the ranks that are about to be ended in their shutdown were doing, and returns it.
@@ -88,7 +90,7 @@ impl Agent {
             let own = evidence.iter_mut().filter(|rank| rank.rank == status.rank);
             own.for_each(|rank| rank.stack = rank.stack.take().or(stack.clone()));
         }
-        self.file(save, Filing::Dump(number), evidence, None).await;
+        self.file(save, BundleId::dump(number), evidence, None).await;
     }
 
     fn has_ranks_of(&self, attempt: u32) -> bool {
@@ -98,13 +100,13 @@ impl Agent {
     async fn file(
         &mut self,
         Save { incident, upload }: &Save,
-        filing: Filing,
+        id: BundleId,
         evidence: Vec<RankEvidence>,
         ras: Option<String>,
     ) {
-        let name = match filing {
-            Filing::Incident(_) => ("attempt", incident.attempt),
-            Filing::Dump(number) => ("dump", number),
+        let name = match id.kind {
+            BundleKind::Incident => ("attempt", incident.attempt),
+            BundleKind::Dump => ("dump", id.number),
         };
         let ranks = self.status.ranks.iter();
         let ranks = ranks.map(|it| (it.clone(), self.ranks[&it.rank].dir().to_owned())).collect();
@@ -113,7 +115,7 @@ impl Agent {
             Ok(dir) => {
                 tracing::info!("evidence saved in {}", dir.display());
                 if let Some(queue) = self.config.uploads.as_ref().filter(|_| *upload) {
-                    let _ = queue.try_send((filing.code(), dir));
+                    let _ = queue.try_send((id, dir));
                 }
             }
             Err(error) => tracing::warn!(

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use rankwarden_protocol::BundleId;
 use tokio::sync::mpsc::Receiver;
 
 use super::backoff;
@@ -14,18 +15,18 @@ use crate::{detached, files_in};
 /// About two minutes' worth.
 const TRIES: u32 = 60;
 
-/// A [`Filing`](rankwarden_protocol::Filing)'s code, and the folder with its evidence.
-pub type Upload = (u32, PathBuf);
+/// A bundle, and the folder with this slot's part of it.
+pub type Upload = (BundleId, PathBuf);
 
 /// Sends each folder as a `.tar.gz` of at most `limit` bytes, until the queue is closed and empty.
 /// An error that `is_final` is not tried again.
 pub async fn send_all<E: Error>(
     mut queue: Receiver<Upload>,
     limit: usize,
-    send: impl AsyncFn(u32, Vec<u8>) -> Result<(), E>,
+    send: impl AsyncFn(BundleId, Vec<u8>) -> Result<(), E>,
     is_final: impl Fn(&E) -> bool,
 ) {
-    while let Some((mark, dir)) = queue.recv().await {
+    while let Some((bundle, dir)) = queue.recv().await {
         let packed = detached(move || pack(&dir, limit)).await.map_err(io::Error::other).flatten();
         let Ok(archive) =
             packed.inspect_err(|error| tracing::warn!("cannot pack evidence: {error}"))
@@ -33,7 +34,7 @@ pub async fn send_all<E: Error>(
             continue;
         };
         for tries in 1..=TRIES {
-            match send(mark, archive.clone()).await {
+            match send(bundle, archive.clone()).await {
                 Ok(()) => tracing::info!("evidence sent to the operator"),
                 Err(error) if is_final(&error) || tries == TRIES => {
                     tracing::warn!("cannot send evidence, so it stays in this pod: {error}");

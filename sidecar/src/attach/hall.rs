@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use rankwarden_protocol::{Launcher, MAX_RANKS_PER_SLOT, Order, Rank, Seating};
+use rankwarden_protocol::{DiscoveredRanks, Launcher, MAX_RANKS_PER_SLOT, Order, Rank};
 use tokio::time::Instant;
 
 use crate::launcher::inner::Entry;
@@ -110,7 +110,7 @@ impl Hall {
             },
             ranks: self.members.values().map(status).collect(),
             ras: None,
-            seating: Some(Seating {
+            discovered: Some(DiscoveredRanks {
                 world_size: world_size(&self.members).unwrap_or(0),
                 vanished: self
                     .members
@@ -118,8 +118,9 @@ impl Hall {
                     .filter(has_vanished)
                     .map(|it| it.entry.rank)
                     .collect(),
-                newcomers: world_size(&self.newcomers),
-                newcomers_run: any_runs(&self.newcomers),
+                pending: world_size(&self.newcomers),
+                pending_run: any_runs(&self.newcomers),
+                command_may_recover: false,
             }),
         }
     }
@@ -202,7 +203,7 @@ mod tests {
             ("after a failure", [ended(0, false, failed), ended(1, true, terminated)], vec![]),
             ("no launcher", [ended(0, false, failed), ended(1, false, None)], vec![1]),
         ] {
-            assert_eq!(watching(seats).status(now).seating.unwrap().vanished, want, "{case}");
+            assert_eq!(watching(seats).status(now).discovered.unwrap().vanished, want, "{case}");
         }
         // A rank that keeps its own seat writes its code before it is gone.
         let leaving = Seat { left_at: None, ..ended(0, false, failed) };

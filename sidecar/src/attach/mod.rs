@@ -52,7 +52,7 @@ impl Farewell {
             return false;
         }
         let is_well = report.ranks.iter().all(|rank| rank.process.exit() == Some(Exit::SUCCESS))
-            && report.seating.as_ref().is_none_or(|seating| seating.vanished.is_empty());
+            && report.discovered.as_ref().is_none_or(|discovered| discovered.vanished.is_empty());
         let is_over = directive.is_some_and(|it| it.order != Order::Watch { attempt });
         is_well || is_over || self.saved == Some(attempt)
     }

@@ -77,7 +77,7 @@ impl Attempt {
         let mut inner = Inner::new(&config.command, plan, &config.shared);
         let (command, count) = match &inner {
             Some(inner) => (inner.command.clone(), 1),
-            None => (config.command.clone(), plan.ranks_per_slot),
+            None => (config.command.clone(), plan.local_world_size),
         };
         if inner.is_some() && !started_before {
             tracing::info!("the command is a launcher, so it runs once and starts the ranks");

@@ -45,7 +45,7 @@ pub fn of_inner(
 ) -> Variables {
     let mut variables = of_place(plan, 0);
     // Accelerate leaves the numbers of a node's only rank to the environment.
-    if plan.ranks_per_slot > 1 {
+    if plan.local_world_size > 1 {
         let of_one = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "ROLE_RANK", "ROLE_WORLD_SIZE"];
         variables.retain(|(name, _)| !of_one.contains(name));
     }
@@ -63,7 +63,7 @@ fn of_place(plan: &Plan, local_rank: u32) -> Variables {
         ("RANK", rank),
         ("WORLD_SIZE", world_size),
         ("LOCAL_RANK", local_rank),
-        ("LOCAL_WORLD_SIZE", plan.ranks_per_slot),
+        ("LOCAL_WORLD_SIZE", plan.local_world_size),
         ("GROUP_RANK", plan.slot),
         ("GROUP_WORLD_SIZE", plan.slots),
         ("ROLE_RANK", rank),
@@ -114,7 +114,7 @@ pub fn of_job(
 ) -> Variables {
     let mut variables: Variables =
         vec![("PYTHONUNBUFFERED", "1".into()), ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into())];
-    if plan.ranks_per_slot > 1 {
+    if plan.local_world_size > 1 {
         variables.push(("OMP_NUM_THREADS", "1".into()));
     }
     variables.push((RUN_ID, "none".into()));
@@ -179,7 +179,9 @@ mod tests {
             attempt: 3,
             slot: 2,
             slots: 4,
-            ranks_per_slot: 8,
+            first_rank: 16,
+            local_world_size: 8,
+            world_size: 32,
             master: "10.0.0.1:20001".parse().unwrap(),
             max_restarts: 5,
         }

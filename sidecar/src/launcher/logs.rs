@@ -161,8 +161,16 @@ mod tests {
     #[test]
     fn a_prefix_is_filled_in_as_by_pythons_templates() {
         let master = "10.0.0.1:20001".parse().unwrap();
-        let plan =
-            Plan { attempt: 1, slot: 1, slots: 2, ranks_per_slot: 4, master, max_restarts: 0 };
+        let plan = Plan {
+            attempt: 1,
+            slot: 1,
+            slots: 2,
+            first_rank: 4,
+            local_world_size: 4,
+            world_size: 8,
+            master,
+            max_restarts: 0,
+        };
         let logs = Logs {
             prefix: Some("$$ ${rank}/$local_rank $role_name ${x} $ ".into()),
             ..Logs::default()

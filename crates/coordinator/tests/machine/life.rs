@@ -60,7 +60,7 @@ fn only_a_slot_with_nothing_to_stop_save_or_start_may_be_kept_waiting() {
     let is_idle = |sim: &Sim| sim.coordinator.leaves_idle(0, &sim.coordinator.directive(0));
     let mut sim = Sim::running();
     assert!(!is_idle(&sim), "it has an attempt to start");
-    sim.saved = 0;
+    sim.saved = BundleId::default();
     sim.train(1);
     assert!(sim.coordinator.take_news() && !is_idle(&sim));
     sim.train(1);
@@ -69,7 +69,7 @@ fn only_a_slot_with_nothing_to_stop_save_or_start_may_be_kept_waiting() {
     assert!(sim.coordinator.take_news());
     sim.empty(0, 1);
     assert!(!is_idle(&sim), "it has evidence to save");
-    sim.saved = u32::MAX;
+    sim.saved = ALL_SAVED;
     sim.empty(0, 1);
     assert!(is_idle(&sim));
     sim.empty(1, 1);

@@ -15,20 +15,23 @@ use rankwarden_coordinator::{
     Ruling, Site, Timeouts,
 };
 use rankwarden_protocol::{
-    Action, Cause, Collective, CommState, Exit, Failure, Frame, GroupTimeout, Incident, Lane,
-    Launcher, Leaving, Op, Order, Position, Process, RankEvidence, Report, Signature, StopKind,
-    Symptom, Unfinished,
+    Action, BundleId, BundleKind, Cause, Collective, CommState, Exit, Failure, Frame, GroupTimeout,
+    Incident, Lane, Launcher, Leaving, Op, Order, Position, Process, RankEvidence, Report,
+    Signature, StopKind, Symptom, Unfinished,
 };
 
 const fn s(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+const ALL_SAVED: BundleId =
+    BundleId { kind: BundleKind::Incident, number: u32::MAX, stops_ranks: true };
+
 struct Sim {
     coordinator: Coordinator,
     seconds: u64,
-    /// The mark that every agent says it has saved.
-    saved: u32,
+    /// What every agent says it has saved.
+    saved: BundleId,
     /// The fatal condition of slot 1's node.
     condition: Option<String>,
 }
@@ -89,7 +92,7 @@ impl Sim {
         let (now, mut config) = (Now { monotonic: s(0), unix: 0.0 }, config());
         change(&mut config);
         let coordinator = Coordinator::new(config, Record::default(), now);
-        let mut sim = Self { coordinator, seconds: 0, saved: u32::MAX, condition: None };
+        let mut sim = Self { coordinator, seconds: 0, saved: ALL_SAVED, condition: None };
         sim.all_empty(0);
         assert_eq!(sim.state(), (Phase::Running, 1));
         sim
@@ -117,7 +120,7 @@ impl Sim {
         let report = Report {
             launcher: Some(launcher),
             ranks,
-            saved: Some(self.saved),
+            saved_bundle: self.saved,
             ..Report::default()
         };
         self.coordinator.hear(slot, [10, 0, 0, slot as u8].into(), report, self.now()).is_ok()

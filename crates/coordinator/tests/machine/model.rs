@@ -202,13 +202,11 @@ impl World {
             };
             let ranks = evidence.into_iter().collect();
             let report = Report {
-                seating: None,
-                version: 1,
                 launcher: Some(launcher),
                 ranks,
                 sequence: pod.sequence,
-                saved: None,
-                boot: 0,
+                saved_bundle: ALL_SAVED,
+                ..Report::default()
             };
             if !pod.is_deleted {
                 self.send(|| Message::Report(holder, report.clone()));

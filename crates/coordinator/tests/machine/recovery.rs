@@ -178,8 +178,7 @@ fn a_mismatch_fails_the_job_unless_it_comes_after_sustained_progress() {
 
 fn raised(message: &str, cause: Option<Cause>) -> RankEvidence {
     let frames = vec![Frame { file: "train.py".into(), line: 7, ..Frame::default() }];
-    let failure =
-        Some(Failure { message: message.into(), cause, frames, symptom: None, is_io: false });
+    let failure = Some(Failure { message: message.into(), cause, frames, ..Failure::default() });
     RankEvidence { failure, ..exited(1, Exit::Code(1)) }
 }
 
@@ -279,7 +278,10 @@ fn restarts_back_off_and_even_free_ones_come_to_an_end() {
 #[test]
 fn a_hold_leaves_the_ranks_alone_for_its_time_and_stays_one_incident() {
     let hold = Rule { action: Action::Hold, hold_for: s(100), ..Rule::default() };
-    let mut sim = Sim { saved: 0, ..Sim::with(|config| config.policy.rules = vec![hold.clone()]) };
+    let mut sim = Sim {
+        saved: BundleId::default(),
+        ..Sim::with(|config| config.policy.rules = vec![hold.clone()])
+    };
     assert_eq!(sim.stall(119, Some), None);
     let directive = sim.coordinator.directive(1);
     let (held, save) = (sim.incident().clone(), directive.save.unwrap());
@@ -290,7 +292,7 @@ fn a_hold_leaves_the_ranks_alone_for_its_time_and_stays_one_incident() {
         (acted.verdict.action, acted.number, acted.detected_at),
         (Action::Restart, 1, held.detected_at)
     );
-    assert!(acted.mark() > held.mark());
+    assert!(BundleId::of(acted) > BundleId::of(&held));
 }
 
 #[test]
@@ -314,12 +316,12 @@ fn an_observed_job_is_never_stopped_and_ends_with_its_ranks() {
 
 #[test]
 fn a_slot_whose_ranks_are_gone_is_not_left_before_it_has_saved_its_evidence() {
-    let mut sim = Sim { saved: 0, ..Sim::running() };
+    let mut sim = Sim { saved: BundleId::default(), ..Sim::running() };
     sim.crash();
     sim.all_empty(1);
     let save = sim.coordinator.directive(1).save.unwrap();
     assert_eq!((sim.state(), save.upload), ((Phase::Stopping, 1), true));
-    sim.saved = save.incident.mark();
+    sim.saved = BundleId::of(&save.incident);
     sim.all_empty(1);
     assert_eq!((sim.state(), sim.coordinator.directive(1).save), ((Phase::Running, 2), None));
 }

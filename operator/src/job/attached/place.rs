@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwarden_coordinator::{Fate, Loss};
-use rankwarden_protocol::{Cause, Exit, Failure, Launcher, Process, Rank, RankEvidence, Seating};
+use rankwarden_protocol::{
+    Cause, DiscoveredRanks, Exit, Failure, Launcher, Process, Rank, RankEvidence,
+};
 
 use crate::attach::{Ending, Member};
 use crate::nodes::Nodes;
@@ -16,7 +18,7 @@ pub struct Place {
     pub is_gone: bool,
     /// Whether we have ended it, which the watch may have yet to show.
     pub is_ended: bool,
-    pub word: Option<(Launcher, Seating)>,
+    pub word: Option<(Launcher, DiscoveredRanks)>,
     /// Of its latest report. The sequence starts again when the node reboots.
     pub boot: u64,
     pub sequence: u64,
@@ -59,7 +61,7 @@ impl Place {
     pub fn vanished(&self) -> &[Rank] {
         match &self.word {
             Some((launcher, _)) if self.is_over() && !launcher.empty => &self.unfinished,
-            Some((_, seating)) => &seating.vanished,
+            Some((_, discovered)) => &discovered.vanished,
             None => &[],
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwarden_coordinator::{Census, Coordinator, Now, Phase, Placement};
-use rankwarden_protocol::{Directive, MAX_RANKS_PER_SLOT, Order, PROTOCOL_VERSION, Rank, Report};
+use rankwarden_protocol::{Directive, MAX_RANKS_PER_SLOT, Order, Rank, Report};
 use rankwarden_transport::Refusal;
 
 use super::place::Place;
@@ -30,7 +30,7 @@ pub struct Roll {
     overlaps: bool,
     /// Whether it is only a small job beside the one that matters.
     is_beside_larger: bool,
-    /// Whether newcomers may join it.
+    /// Whether pending ranks may join it.
     is_open: bool,
     first_look: Option<Duration>,
 }
@@ -119,13 +119,13 @@ impl Roll {
         let pods = self.places.len() as u64;
         let own = self.places.get_mut(uid).ok_or(Refusal::Forbidden)?;
         place(&mut report, own.pod.node.as_ref())?;
-        let (launcher, mut seating) =
-            report.launcher.zip(report.seating.take()).ok_or(Refusal::Foreign)?;
+        let (launcher, mut discovered) =
+            report.launcher.zip(report.discovered.take()).ok_or(Refusal::Foreign)?;
         let mut ranks: Vec<_> =
-            report.ranks.iter().map(|it| it.rank).chain(seating.vanished.clone()).collect();
+            report.ranks.iter().map(|it| it.rank).chain(discovered.vanished.clone()).collect();
         ranks.sort_unstable();
         if ranks.len() > MAX_RANKS_PER_SLOT as usize
-            || ranks.last().is_some_and(|it| *it >= seating.world_size)
+            || ranks.last().is_some_and(|it| *it >= discovered.world_size)
         {
             return Err(Refusal::Foreign);
         }
@@ -133,8 +133,8 @@ impl Roll {
             return Err(Refusal::Repeated);
         }
         // No pod gets to claim a job of a million ranks.
-        seating
-            .newcomers
+        discovered
+            .pending
             .take_if(|size| *size == 0 || u64::from(*size) > pods * u64::from(MAX_RANKS_PER_SLOT));
         if own.word.as_ref().is_none_or(|(old, _)| old.attempt != launcher.attempt) {
             own.ending = own.pod.ending.clone().filter(|_| !launcher.empty);
@@ -145,20 +145,20 @@ impl Roll {
         own.unfinished = ranks.iter().copied().filter(|rank| !has_exited(rank)).collect();
         own.boot = report.boot;
         (own.ranks, own.sequence, own.word) =
-            (ranks, report.sequence, Some((launcher, seating.clone())));
+            (ranks, report.sequence, Some((launcher, discovered.clone())));
 
         let size = coordinator.record().world_size;
-        let mut directive = Directive { version: PROTOCOL_VERSION, ..Directive::default() };
+        let mut directive = Directive::default();
         if launcher.attempt != self.attempt || self.attempt == 0 {
             // Ranks that the attempt has no room for are of another job, or of the next attempt.
-            let fits = seating.newcomers == size && size > Some(self.holders.len() as u32);
+            let fits = discovered.pending == size && size > Some(self.holders.len() as u32);
             if self.is_open && fits && !own.is_leaving() {
                 directive.order = Order::Watch { attempt: self.attempt };
             }
             return Ok(directive);
         }
         let is_taken = |rank| self.holders.get(rank).is_some_and(|holder| holder != uid);
-        if Some(seating.world_size) != size || own.ranks.iter().any(is_taken) {
+        if Some(discovered.world_size) != size || own.ranks.iter().any(is_taken) {
             self.overlaps = true;
             return Ok(directive);
         }
@@ -169,7 +169,7 @@ impl Roll {
             let part = Report {
                 ranks,
                 launcher: Some(launcher),
-                saved: report.saved,
+                saved_bundle: report.saved_bundle,
                 ..Report::default()
             };
             coordinator.hear(*rank, Ipv4Addr::UNSPECIFIED.into(), part, now).map_err(refusal)?;
@@ -205,26 +205,26 @@ impl Roll {
                 cutoff.is_some_and(|at| place.pod.created <= at) && place.pod.node.is_some();
             census.has_old_pods |=
                 is_old && !place.is_over() && !(is_down(place) && place.is_leaving());
-            let Some((launcher, seating)) = &place.word else {
+            let Some((launcher, discovered)) = &place.word else {
                 let may_hold_ranks = place.pod.is_running && place.pod.has_agent;
                 census.is_partial |= may_hold_ranks && is_early;
                 census.is_empty &= !may_hold_ranks || is_down(place) && place.pod.is_deleted;
                 continue;
             };
             let is_there = !place.is_over() && !place.is_leaving();
-            census.has_successors |= is_there && seating.newcomers_run;
+            census.has_successors |= is_there && discovered.pending_run;
             // Such ranks have outlived their restart, or a WatchedJob that was deleted.
             let kept = (launcher.attempt >= attempt && !launcher.empty)
-                .then_some((launcher.attempt, seating.world_size));
-            let new = seating
-                .newcomers
+                .then_some((launcher.attempt, discovered.world_size));
+            let new = discovered
+                .pending
                 .map(|size| (attempt.max(launcher.attempt).saturating_add(1), size));
             census.offer = census.offer.max(kept.or(new).filter(|_| is_there));
             if !self.has_joined(place) {
                 let size = coordinator.record().world_size;
-                let has_room = seating.newcomers == size && size > Some(self.holders.len() as u32);
+                let has_room = discovered.pending == size && size > Some(self.holders.len() as u32);
                 let strangers =
-                    seating.newcomers.filter(|_| is_there && seating.newcomers_run && !has_room);
+                    discovered.pending.filter(|_| is_there && discovered.pending_run && !has_room);
                 has_twins |= strangers == size;
                 self.is_beside_larger |= strangers > size;
                 may_join |= is_there && has_room;
@@ -252,7 +252,7 @@ impl Roll {
         let mut words =
             self.places.values().filter(|it| self.has_joined(it)).flat_map(|it| &it.word);
         let is_intact =
-            words.all(|(launcher, seating)| !launcher.empty && seating.newcomers.is_none());
+            words.all(|(launcher, discovered)| !launcher.empty && discovered.pending.is_none());
         let is_well = losses.is_empty()
             && coordinator.record().standing().is_none()
             && coordinator.is_stalled();

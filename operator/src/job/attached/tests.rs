@@ -23,7 +23,7 @@ struct Actor {
     /// What it says of its ranks.
     ranks: Vec<Value>,
     vanished: Vec<Rank>,
-    newcomers: Vec<Rank>,
+    pending: Vec<Rank>,
     is_silent: bool,
 }
 
@@ -35,14 +35,14 @@ struct Sim {
     seconds: u64,
 }
 
-fn actor(name: &str, newcomers: [Rank; 2]) -> Actor {
+fn actor(name: &str, pending: [Rank; 2]) -> Actor {
     let metadata =
         json!({"name": name, "uid": name, "labels": {"rankwarden.dev/watch": "enforce"}});
     let spec = json!({"nodeName": name, "containers": [{"name": "a"}], "initContainers": [{"name": "rankwarden-agent"}]});
     let pod = object(json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}}));
     let (ranks, vanished) = Default::default();
     let pod = Member::of(&pod, "gpu").unwrap();
-    Actor { pod, attempt: 0, ranks, vanished, newcomers: newcomers.into(), is_silent: false }
+    Actor { pod, attempt: 0, ranks, vanished, pending: pending.into(), is_silent: false }
 }
 
 /// A rank that has issued this many collectives, and waits in the last if `op` is given.
@@ -110,16 +110,16 @@ impl Sim {
     fn report(&mut self, index: usize) -> Result<(), Refusal> {
         let (now, it) = (self.now(), &mut self.actors[index]);
         let empty = it.ranks.iter().all(|rank| rank["process"]["state"] == "exited");
-        let has_newcomers = !it.newcomers.is_empty();
-        let seating = json!({"world_size": 4, "vanished": it.vanished, "newcomers": has_newcomers.then_some(4), "newcomers_run": has_newcomers});
-        let report = json!({"version": 1, "launcher": {"attempt": it.attempt, "empty": empty}, "ranks": it.ranks,
-            "sequence": self.seconds, "saved": 99, "seating": seating});
+        let has_newcomers = !it.pending.is_empty();
+        let discovered = json!({"world_size": 4, "vanished": it.vanished, "pending": has_newcomers.then_some(4), "pending_run": has_newcomers});
+        let report = json!({"version": 2, "launcher": {"attempt": it.attempt, "empty": empty}, "ranks": it.ranks,
+            "sequence": self.seconds, "saved_bundle": {"number": 99}, "discovered": discovered});
         let order = self.roll.hear(&it.pod.uid, object(report), &mut self.coordinator, now)?.order;
         if let Order::Watch { attempt } = order
             && attempt != it.attempt
             && has_newcomers
         {
-            it.ranks = it.newcomers.drain(..).map(|number| rank(number, 100, None, 0)).collect();
+            it.ranks = it.pending.drain(..).map(|number| rank(number, 100, None, 0)).collect();
             (it.attempt, it.vanished) = (attempt, Vec::new());
         }
         Ok(())
@@ -198,10 +198,10 @@ fn a_stall_ends_all_old_pods_once_and_their_successors_are_the_next_attempt() {
 #[test]
 fn an_observed_attempt_lasts_until_its_last_rank_is_gone() {
     let mut sim = Sim::running(true);
-    (sim.actors[1].ranks, sim.actors[1].newcomers) = (vec![killed(2), victim(3)], vec![2, 3]);
+    (sim.actors[1].ranks, sim.actors[1].pending) = (vec![killed(2), victim(3)], vec![2, 3]);
     sim.pass(60);
     assert_eq!((sim.state(), sim.actors[1].attempt), ((Phase::Running, 1), 1));
-    (sim.actors[0].ranks, sim.actors[0].newcomers) = (vec![victim(0), victim(1)], vec![0, 1]);
+    (sim.actors[0].ranks, sim.actors[0].pending) = (vec![victim(0), victim(1)], vec![0, 1]);
     sim.pass(30);
     assert_eq!(
         (sim.state(), sim.gist()),
@@ -212,8 +212,8 @@ fn an_observed_attempt_lasts_until_its_last_rank_is_gone() {
 #[test]
 fn ranks_that_started_again_while_no_operator_ran_are_left_alone() {
     let mut sim = Sim::running(false);
-    (sim.actors[0].ranks, sim.actors[0].newcomers) = (vec![victim(0), victim(1)], vec![0, 1]);
-    (sim.actors[1].ranks, sim.actors[1].newcomers) = (vec![killed(2), victim(3)], vec![2, 3]);
+    (sim.actors[0].ranks, sim.actors[0].pending) = (vec![victim(0), victim(1)], vec![0, 1]);
+    (sim.actors[1].ranks, sim.actors[1].pending) = (vec![killed(2), victim(3)], vec![2, 3]);
     sim.hand_over();
     // The culprit's pod finds the new leader first. The other has been replaced.
     sim.actors[0] = Actor { is_silent: true, ..actor("c", [0, 1]) };
@@ -363,7 +363,7 @@ fn a_pod_speaks_only_for_its_own_node_and_only_once() {
 fn a_pod_is_heard_again_after_its_node_has_rebooted() {
     let mut sim = Sim::running(true);
     let mut hear = |boot: u64, sequence: u64| {
-        let report = json!({"version": 1, "launcher": {}, "seating": {}, "boot": boot, "sequence": sequence});
+        let report = json!({"version": 2, "launcher": {}, "discovered": {}, "boot": boot, "sequence": sequence});
         let now = sim.now();
         sim.roll.hear(&sim.actors[0].pod.uid, object(report), &mut sim.coordinator, now).is_ok()
     };

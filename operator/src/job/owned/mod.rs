@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{Config, Phase, Reason, Record};
-use rankwarden_protocol::{Directive, PROTOCOL_VERSION, Report, Slot};
+use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -112,7 +112,7 @@ impl Crew for Owned {
         let pod = roster.get(uid).ok_or(Refusal::Forbidden)?;
         // A spare waits. So does a pod whose address the kubelet has yet to publish.
         let (Some(slot), Some(ip)) = (pod.slot, pod.ip) else {
-            return Ok(Directive { version: PROTOCOL_VERSION, ..Directive::default() });
+            return Ok(Directive::default());
         };
         roster.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
         place(&mut report, pod.node.as_ref())?;

@@ -95,7 +95,7 @@ fn program(command: &[OsString]) -> Option<(&str, usize)> {
 /// The defaults of torchrun's flags, which every kind of launcher may come to use.
 pub fn variables(command: &[OsString], plan: &Plan) -> Vec<(&'static str, OsString)> {
     let mut variables = vec![
-        ("PET_NPROC_PER_NODE", plan.ranks_per_slot.to_string()),
+        ("PET_NPROC_PER_NODE", plan.local_world_size.to_string()),
         ("PET_MASTER_ADDR", plan.master.ip().to_string()),
         ("PET_MASTER_PORT", plan.master.port().to_string()),
     ];
@@ -123,7 +123,7 @@ pub fn with_flags(
     hostfile: &Path,
     picks_gpus: bool,
 ) -> Vec<OsString> {
-    let Plan { slot, slots, ranks_per_slot, master, .. } = *plan;
+    let Plan { slot, slots, local_world_size, master, .. } = *plan;
     let mut flags = Vec::new();
     let at = match kind {
         Kind::Torchrun | Kind::Wrapper => 0,
@@ -156,8 +156,8 @@ pub fn with_flags(
                     format!("--node_rank={slot}"),
                     format!("--master_addr={}", master.ip()),
                 ]);
-            } else if ranks_per_slot > 1 && !picks_gpus && !has_flag(own, &filters) {
-                flags.push(format!("--num_gpus={ranks_per_slot}"));
+            } else if local_world_size > 1 && !picks_gpus && !has_flag(own, &filters) {
+                flags.push(format!("--num_gpus={local_world_size}"));
             }
             at
         }
@@ -169,7 +169,7 @@ pub fn with_flags(
 
 /// DeepSpeed learns the job's shape only from such a file. Without ssh the names are never used.
 pub fn hostfile(plan: &Plan) -> String {
-    (0..plan.slots).map(|slot| format!("slot-{slot} slots={}\n", plan.ranks_per_slot)).collect()
+    (0..plan.slots).map(|slot| format!("slot-{slot} slots={}\n", plan.local_world_size)).collect()
 }
 
 /// A script may have a `c10d` of its own, as fairseq's `--ddp-backend` does.
@@ -191,9 +191,20 @@ mod tests {
         command.split(' ').map(OsString::from).collect()
     }
 
-    fn plan(slots: u32, ranks_per_slot: u32) -> Plan {
+    fn plan(slots: u32, local_world_size: u32) -> Plan {
         let master = "10.0.0.1:20001".parse().unwrap();
-        Plan { attempt: 1, slot: slots - 1, slots, ranks_per_slot, master, max_restarts: 0 }
+        let (slot, world_size) = (slots - 1, slots * local_world_size);
+        let first_rank = slot * local_world_size;
+        Plan {
+            attempt: 1,
+            slot,
+            slots,
+            first_rank,
+            local_world_size,
+            world_size,
+            master,
+            max_restarts: 0,
+        }
     }
 
     #[test]

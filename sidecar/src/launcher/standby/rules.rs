@@ -67,8 +67,16 @@ mod tests {
     #[test]
     fn a_crew_serves_another_master_but_no_other_slot_or_attempt() {
         let master = "10.0.0.1:20001".parse().unwrap();
-        let plan =
-            Plan { attempt: 2, slot: 1, slots: 4, ranks_per_slot: 8, master, max_restarts: 5 };
+        let plan = Plan {
+            attempt: 2,
+            slot: 1,
+            slots: 4,
+            first_rank: 8,
+            local_world_size: 8,
+            world_size: 32,
+            master,
+            max_restarts: 5,
+        };
         let master = "10.0.0.2:20002".parse().unwrap();
         assert!(is_same_place(&plan, &Plan { master, max_restarts: 9, ..plan }));
         assert!(!is_same_place(&plan, &Plan { slot: 2, ..plan }));
