@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Installs what the tests need into one folder, unless it is there. Source it to get the tools on PATH.
 #
-# The folder is RANKWARDEN_TOOLS. The test cluster runs as an unprivileged user and hides /opt and
-# /var/lib, so the folder must be readable by all and lie elsewhere. Nothing is installed system-wide.
+# The folder is RANKWARDEN_TOOLS. The test cluster runs as an unprivileged user and hides /opt,
+# /var/lib and, with Slurm, /tmp, so the folder must be readable by all and lie elsewhere. Nothing is
+# installed system-wide.
 set -eu -o pipefail
 
 tools=${RANKWARDEN_TOOLS:-/var/tmp/rankwarden-tools-$(id -u)}
@@ -51,12 +52,17 @@ from_debian() {
   done
 }
 
+# Those of the packages, and of what they depend on, that this system lacks.
+missing_packages() {
+  apt-get install --simulate --no-install-recommends "$@" | awk '$1 == "Inst" { print $2 }'
+}
+
 # Unpacks a Chromium with those of its libraries that this system lacks.
 browser_from_debian() {
   local dir=$1 missing
   command -v apt-get >/dev/null || die "the tests need apt-get to fetch Chromium, or its path in RANKWARDEN_BROWSER"
   ((EUID != 0)) || apt-get update -qq
-  mapfile -t missing < <(apt-get install --simulate --no-install-recommends "$2" fonts-dejavu-core | awk '$1 == "Inst" { print $2 }')
+  mapfile -t missing < <(missing_packages "$2" fonts-dejavu-core)
   ((${#missing[@]})) || die "apt-get offers no $2; name a Chromium in RANKWARDEN_BROWSER"
   unpack_debian "$dir" "${missing[@]}"
   echo "<fontconfig><dir>/usr/share/fonts</dir><dir>$dir/usr/share/fonts</dir><cachedir>$dir/cache</cachedir>" \
@@ -78,6 +84,20 @@ END
   chmod 755 "$dir/usr/bin/alertmanager"
 }
 
+# Slurm and Open MPI find their parts only in /usr, so tests/support/slurm.sh mounts this folder over it.
+launchers_from_debian() {
+  local dir=$1 missing folder
+  command -v apt-get >/dev/null || die "the launcher tests need apt-get, to fetch Slurm and Open MPI"
+  apt-get update -qq
+  mapfile -t missing < <(missing_packages "${@:2}")
+  unpack_debian "$@" "${missing[@]}"
+  # On the system, /bin and /lib are links into /usr.
+  for folder in "$dir"/{bin,lib}; do
+    [[ ! -d $folder ]] || cp -a "$folder" "$dir/usr"
+  done
+  ln -s orterun "$dir/usr/bin/mpirun"
+}
+
 install_python() {
   once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest pytest-xdist ruff mypy shellcheck
   export PATH=$tools/python/bin:$PATH
@@ -85,6 +105,12 @@ install_python() {
 
 from_pypi() {
   "$tools/python/bin/python" -m venv "$1"
+  "$1/bin/python" -m pip install --quiet --no-cache-dir "${@:2}"
+}
+
+# An environment that adds these packages to those of install_python.
+beside_pytorch() {
+  "$tools/python/bin/python" -m venv --system-site-packages --without-pip "$1"
   "$1/bin/python" -m pip install --quiet --no-cache-dir "${@:2}"
 }
 
@@ -111,6 +137,19 @@ install_cluster() {
   export PATH=$tools/monitoring/usr/bin:$PATH
   export CNI_BIN=$tools/debian/usr/lib/cni
   export PATH=$tools/kubernetes/bin:$tools/debian/wrappers:$PATH:$tools/debian/usr/bin:$tools/debian/usr/sbin:$tools/debian/bin:$tools/minio/bin
+}
+
+install_launchers() {
+  install_python
+  once slurm launchers_from_debian slurmctld slurmd slurm-client openmpi-bin iproute2
+  once lightning beside_pytorch lightning==2.6.6
+  # Apart from Lightning, which would start MPI in every job just to see whether it runs under it.
+  once mpi4py beside_pytorch mpi4py==4.1.2
+}
+
+install_ray() {
+  install_launchers
+  once ray beside_pytorch 'ray[train]==2.60.0'
 }
 
 (umask 022; mkdir -p "$tools")

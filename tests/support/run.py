@@ -14,9 +14,12 @@ def summary(incident):
 
 
 class Run:
-    """One `rankwarden` process, with its output and its state in `folder`."""
+    """One `rankwarden` process, with its output and its state in `folder`.
 
-    def __init__(self, folder, command, *args, env=(), **popen):
+    `under` is a command that starts it, such as `srun` with its flags.
+    """
+
+    def __init__(self, folder, command, *args, env=(), under=(), **popen):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         environment = {
@@ -27,10 +30,17 @@ class Run:
             "TEST_RUN": str(self.folder),
             **dict(env),
         }
-        arguments = [command, "--report", self.folder / "report.json", *args]
+        arguments = [
+            *under,
+            os.environ["RANKWARDEN_BINARY"],
+            command,
+            "--report",
+            self.folder / "report.json",
+            *args,
+        ]
         with (self.folder / "out").open("wb") as out, (self.folder / "err").open("wb") as err:
             self.process = subprocess.Popen(
-                [os.environ["RANKWARDEN_BINARY"], *map(str, arguments)],
+                list(map(str, arguments)),
                 **{"stdout": out, "stderr": err, "stdin": subprocess.DEVNULL, **popen},
                 cwd=self.folder,
                 env=environment,

@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 from support.paths import JOBS
 from support.system import free_port
@@ -64,4 +65,4 @@ def place_of(fault, job="ddp.py"):
     """The file and line at which a job plants `fault`."""
     lines = (JOBS / job).read_text().splitlines()
     (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"# marks: {fault}"))
-    return f"{job}:{number} "
+    return f"{Path(job).name}:{number} "
