@@ -57,7 +57,7 @@ impl Shell {
         if slot > 0 {
             self.guests.see(slot, 0, self.clock.read());
         }
-        self.coordinator.hear(slot, self.address, report, now(self.began))?;
+        self.coordinator.hear(slot, Some(self.address), report, now(self.began))?;
         Ok(self.coordinator.directive(slot))
     }
 

@@ -4,30 +4,29 @@ use std::mem::take;
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
-use rankwarden_protocol::{Cause, Exit, Rank, RankEvidence, Verdict, Wait};
+use rankwarden_protocol::{Cause, Exit, Rank, RankEvidence, Verdict, Wait, name_ranks};
 
+use crate::attached::Admission;
+use crate::cluster::Fate;
+use crate::config::RecoveryMethod;
 use crate::deadline::{Deadline, Limit, Past};
+use crate::hints;
 use crate::last_wait::LastWait;
 use crate::pauses::{Excuse, Pauses};
-use crate::slots::{FRESH, Slots};
+use crate::response::Fault;
 use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
-use crate::vitals::Tally;
-use crate::{Config, Fate, Now, Record, hints};
+use crate::timing::{Now, REPORT_TTL, SLOWEST_RECONNECT};
+use crate::view::View;
+use crate::vitals::{START_UP_OPERATIONS, Tally};
 
 /// An attempt that made progress for this long earns the job its whole budget back.
 const SUSTAINED: Duration = Duration::from_secs(600);
 /// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
 /// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
 const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
-/// A Service sends agents to a leader that hangs until its readiness probe has failed, so some find
-/// the new leader long after others.
-const FOUND_WITHIN: Duration = Duration::from_secs(30);
 /// Evidence is saved this long before the job's own timeout expires, as ranks then abort.
 const BEFORE_OWN_TIMEOUT: Duration = Duration::from_secs(10);
-/// Setting up takes a few collectives. A rank that has issued this many is training, and the pauses
-/// before that teach nothing.
-pub const START_UP_OPERATIONS: u64 = 16;
 
 #[derive(Debug, Default)]
 pub struct Attempt {
@@ -38,6 +37,10 @@ pub struct Attempt {
     pub gathering_since: Option<Duration>,
     /// Since when no process of an attached job is left.
     pub empty_since: Option<Duration>,
+    /// Whether more of its pods may join.
+    pub admission: Admission,
+    /// Whether its pods have run a second job of the same size.
+    pub has_twin: bool,
     /// That of the present stall.
     pub deadline: Option<Deadline>,
     /// Whether the job's own timeout is about to end the wait that is named.
@@ -55,16 +58,6 @@ pub struct Attempt {
     progress: Option<(Duration, Duration)>,
 }
 
-/// What an attempt is seen in the light of.
-pub struct View<'a> {
-    pub config: &'a Config,
-    pub record: &'a Record,
-    pub slots: &'a Slots,
-    /// How long it has been watched.
-    pub age: Duration,
-    pub now: Now,
-}
-
 pub enum Seen {
     /// Every rank reports, and the job moves.
     Moving,
@@ -76,45 +69,36 @@ pub enum Seen {
     Fault(Fault),
 }
 
-/// A fault that is ripe to act on.
-#[derive(Clone)]
-pub struct Fault {
-    pub verdict: Verdict,
-    pub detected_at: f64,
-    /// The line of code of a stall, and how many stalls in a row have been there.
-    pub stall: Option<(String, u32)>,
-}
-
-impl Fault {
-    pub fn sudden(verdict: Verdict, now: Now) -> Self {
-        Self { verdict, detected_at: now.unix, stall: None }
-    }
-}
-
 impl Attempt {
     pub fn is_sustained(&self) -> bool {
         self.progress.is_some_and(|(first, last)| last.saturating_sub(first) >= SUSTAINED)
     }
 
+    pub fn has_last_wait(&self) -> bool {
+        self.last_wait.is_some()
+    }
+
+    /// For when the membership has changed, and rank numbers may mean other processes.
+    pub fn forget_stall(&mut self) {
+        (self.suspicion, self.stragglers, self.excuse) = Default::default();
+        (self.deadline, self.last_wait, self.is_about_to_time_out) = (None, None, false);
+        self.tally.forget_ranks();
+    }
+
     pub fn look(&mut self, view: &View, pauses: &mut Pauses) -> Seen {
-        let View { config, record, slots, now, .. } = *view;
-        let ranks: Vec<_> = slots.evidence(record.attempt, now.monotonic).collect();
-        let mut finding = diagnose(config.world_size(), ranks.iter().copied());
-        if config.attached.is_some_and(|workload| workload.excuses(&finding, &ranks)) {
-            (finding.verdict, finding.urgency) = (Verdict::new(Cause::None, ""), Urgency::Healthy);
-        }
-        self.stragglers.follow(&finding.verdict, config.world_size(), view.age);
+        let View { config, record, now, .. } = *view;
+        let (ranks, world_size) = (view.evidence(), view.membership.world_size());
+        let finding = diagnose_members(view, &ranks);
+        self.stragglers.follow(&finding.verdict, world_size, view.age);
         self.tally.follow(&finding, &ranks, view);
-        let all_report = ranks.len() == config.world_size() as usize;
-        // A rank that exits with 0 because it was told to end has not finished its work.
-        let may_finish = all_report && slots.terminating().next().is_none();
-        let all_finished = may_finish && ranks.iter().all(|rank| has_finished(rank));
+        let all_report = ranks.len() == world_size as usize;
+        let all_finished = view.has_finished();
         if all_finished && finding.urgency == Urgency::Healthy {
             return Seen::Finished;
         }
-        if let Some(verdict) = slots.loss(config.ranks_per_slot).filter(|_| !all_finished) {
+        if let Some(verdict) = view.loss().filter(|_| !all_finished) {
             let first_seen = *self.loss_seen_at.get_or_insert(now.monotonic);
-            let unexplained = config.replaces_slots && slots.lost.is_empty();
+            let unexplained = config.recovery.replaces_lost_slots() && view.cluster.lost.is_empty();
             let wait = unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN;
             return if wait { Seen::Unclear } else { Seen::Fault(Fault::sudden(verdict, now)) };
         }
@@ -141,17 +125,20 @@ impl Attempt {
             Limit::Now => deadline.after,
             _ => deadline.after.saturating_add(excused),
         });
-        self.last_wait = self.last_wait.take().and_then(|it| it.grow_older(&ranks, now));
+        // A silent slot is a loss, which no command can deal with.
+        let is_held = view.may_command_recover() && finding.verdict.cause != Cause::Preempted;
+        self.last_wait = self.last_wait.take().and_then(|it| it.grow_older(&ranks, is_held, now));
         let standing = self.last_wait.as_ref().filter(|_| is_fatal);
         let named_at = standing
-            .and_then(|it| it.explain(&mut finding.verdict, &ranks, config.attached.is_some()));
+            .and_then(|it| it.explain(&mut finding.verdict, &ranks, config.recovery.is_by_owner()));
         let seen = stall
             .as_ref()
             .map(|_| (finding.verdict.culprit_ranks.clone(), take(&mut finding.waits)));
         let may_lack_culprit = finding.verdict.culprit_ranks.is_empty()
-            && view.age < FOUND_WITHIN
-            && slots.is_any_unheard(config.slots);
-        let is_ripe = self.suspicion.follow(finding, deadline, now) && !may_lack_culprit;
+            && view.age < SLOWEST_RECONNECT
+            && view.is_any_unheard();
+        let is_ripe =
+            self.suspicion.follow(finding, deadline, now) && !may_lack_culprit && !is_held;
         if self.suspicion.fatal_since.is_none() {
             self.follow_wait(stall.as_ref());
             self.remember_wait(seen, &ranks, now);
@@ -163,7 +150,10 @@ impl Attempt {
                 let stall = place.map(|place| (place, past.repeats + 1));
                 Seen::Fault(Fault { verdict, detected_at: named_at.unwrap_or(detected_at), stall })
             }
-            None if all_report && !is_fatal && stall.is_none_or(|stall| stall.waited < FRESH) => {
+            None if all_report
+                && !is_fatal
+                && stall.is_none_or(|stall| stall.waited < REPORT_TTL) =>
+            {
                 Seen::Moving
             }
             _ => Seen::Unclear,
@@ -210,7 +200,7 @@ impl Attempt {
         pauses: &mut Pauses,
     ) {
         let now = view.now.monotonic;
-        let all_report = ranks.len() == view.config.world_size() as usize;
+        let all_report = ranks.len() == view.membership.world_size() as usize;
         let under_way =
             all_report && ranks.iter().all(|rank| rank.operations >= START_UP_OPERATIONS);
         self.has_trained |= under_way;
@@ -236,6 +226,45 @@ impl Attempt {
     }
 }
 
+/// Diagnoses the members, and drops what the circumstances do not bear out.
+fn diagnose_members(view: &View, ranks: &[&RankEvidence]) -> Finding {
+    let membership = view.membership;
+    let mut finding = diagnose(membership.world_size(), ranks.iter().copied());
+    let culprits = &finding.verdict.culprit_ranks;
+    let names_members =
+        !culprits.is_empty() && culprits.iter().all(|it| membership.slot_of(*it).is_some());
+    // The missing ranks may be an outsider's, which has yet to start them or has finished.
+    let may_await_outsider =
+        !membership.is_complete() && !membership.outsiders.is_empty() && !names_members;
+    let is_excused = match (view.config.recovery, &finding.urgency) {
+        (RecoveryMethod::ByOwner(workload), _) => workload.excuses(&finding, ranks),
+        (_, Urgency::Stalled(_)) => {
+            membership.has_overlap || may_await_outsider || view.has_incompatible_agent()
+        }
+        (_, Urgency::Fatal { .. }) if view.has_incompatible_agent() => {
+            finding.verdict = undiagnosed_failure(ranks);
+            false
+        }
+        _ => false,
+    };
+    if is_excused {
+        (finding.verdict, finding.urgency) = (Verdict::new(Cause::None, ""), Urgency::Healthy);
+    }
+    finding
+}
+
+/// Exit statuses alone do not tell a culprit from its victims.
+fn undiagnosed_failure(ranks: &[&RankEvidence]) -> Verdict {
+    let failed = ranks.iter().filter(|it| it.process.exit().is_some_and(|it| it != Exit::SUCCESS));
+    let suspect_ranks: Vec<_> = failed.map(|it| it.rank).collect();
+    let summary = format!(
+        "The attempt ended with a failure of {}. The cause is not known, because the agents are of \
+         another rankwarden version than the operator.",
+        name_ranks(&suspect_ranks)
+    );
+    Verdict { suspect_ranks, ..Verdict::new(Cause::Unknown, summary) }
+}
+
 /// Returns the finding, with its deadline if it is a stall. A silent node may only be cut off from us, so it is blamed
 /// once its peers stall or fail or, if it has none, once the cluster has given it up.
 fn blame_silence(
@@ -244,12 +273,12 @@ fn blame_silence(
     past: Past,
     finding: Finding,
 ) -> (Finding, Option<Deadline>) {
-    let View { config, slots, now, .. } = *view;
-    let deadline = |cause, stall: &Stall| Some(config.timeouts.deadline(cause, stall, past));
-    let silence = slots.silence(config.ranks_per_slot, now.monotonic);
-    let silence = silence.filter(|_| view.age > FRESH && finding.verdict.culprit_ranks.is_empty());
+    let deadline = |cause, stall: &Stall| Some(view.config.timeouts.deadline(cause, stall, past));
+    let silence = view.silence();
+    let silence =
+        silence.filter(|_| view.age > REPORT_TTL && finding.verdict.culprit_ranks.is_empty());
     let is_given_up = ranks.iter().all(|rank| rank.process.exit().is_some())
-        && slots.lost.values().all(|loss| loss.fate == Fate::Unreachable { evicted: true });
+        && view.cluster.lost.values().all(|loss| loss.fate == Fate::Unreachable { evicted: true });
     match (silence, finding.urgency.clone()) {
         (Some(verdict), _) if is_given_up => {
             let urgency = Urgency::Fatal { patience: Duration::ZERO };
@@ -266,8 +295,4 @@ fn blame_silence(
         }
         _ => (finding, None),
     }
-}
-
-fn has_finished(rank: &RankEvidence) -> bool {
-    rank.process.exit() == Some(Exit::SUCCESS)
 }

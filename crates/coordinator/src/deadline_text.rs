@@ -2,7 +2,7 @@
 
 use rankwarden_protocol::format_duration;
 
-use crate::Config;
+use crate::config::{Config, RecoveryMethod};
 use crate::deadline::{Deadline, Limit, StallLimit};
 
 /// What the settings are called where the user writes them.
@@ -14,14 +14,16 @@ struct Names {
 
 impl Config {
     fn names(&self) -> Names {
-        let [stall, busy, start] = match (self.attached, self.replaces_slots) {
-            (Some(_), _) => [
+        let [stall, busy, start] = match self.recovery {
+            RecoveryMethod::ByOwner(_) => [
                 "the annotation rankwarden.dev/stall-timeout",
                 "the annotation rankwarden.dev/busy-timeout",
                 "the annotation rankwarden.dev/start-timeout",
             ],
-            (None, true) => ["watch.stallTimeout", "watch.busyTimeout", "watch.startTimeout"],
-            (None, false) => ["--stall-timeout", "--busy-timeout", "--busy-timeout"],
+            RecoveryMethod::InPlaceOrReplace => {
+                ["watch.stallTimeout", "watch.busyTimeout", "watch.startTimeout"]
+            }
+            RecoveryMethod::InPlace => ["--stall-timeout", "--busy-timeout", "--busy-timeout"],
         };
         Names { stall, busy, start }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rankwarden_diagnosis::Death;
 use rankwarden_protocol::{Cause, Rank, RankEvidence, Symptom, Verdict, Wait, name_ranks};
 
-use crate::Now;
+use crate::timing::Now;
 
 /// PyTorch lets a rank live for up to a minute after its timeout, so that dumps are written.
 const GIVING_UP: Duration = Duration::from_secs(90);
@@ -50,8 +50,11 @@ impl LastWait {
         }
     }
 
-    /// `None` once no death can come of it.
-    pub fn grow_older(mut self, ranks: &[&RankEvidence], now: Now) -> Option<Self> {
+    /// `None` once no death can come of it. It does not age while the verdict on a death `is_held`.
+    pub fn grow_older(mut self, ranks: &[&RankEvidence], is_held: bool, now: Now) -> Option<Self> {
+        if is_held {
+            self.seen_at = now.monotonic;
+        }
         self.has_ended |= quiet_of_culprits(&self.verdict, ranks).is_some_and(|it| it < self.quiet);
         (now.monotonic.saturating_sub(self.seen_at) <= GIVING_UP).then_some(self)
     }

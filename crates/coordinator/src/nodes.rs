@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use rankwarden_protocol::{Action, Cause, Slot, Verdict};
 
-use crate::{Config, Now, Record};
+use crate::membership::Membership;
+use crate::record::{Avoided, Record};
+use crate::timing::Now;
 
 /// A node is avoided for this many seconds. A job that has no other node then tries it again.
 const AVOID_FOR: f64 = 3600.0;
@@ -25,17 +27,6 @@ pub struct Site {
 /// Looks up a slot's site.
 pub type Sites<'a> = &'a dyn Fn(Slot) -> Option<Site>;
 
-/// A node that a job's new pods keep off.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Avoided {
-    /// Its name.
-    pub node: String,
-    /// Whether a pod should rather wait than run there.
-    pub firmly: bool,
-    /// In Unix seconds.
-    pub until: f64,
-}
-
 /// What became of an accused node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ruling {
@@ -53,7 +44,7 @@ pub fn may_be_the_nodes_fault(cause: Cause) -> bool {
 
 /// Adds what the cluster knows of the nodes to `verdict`, and returns those that it points to. They
 /// are always nodes of the job's own slots, whatever a report has claimed.
-pub fn weigh(verdict: &mut Verdict, config: &Config, sites: Sites) -> Vec<String> {
+pub fn weigh(verdict: &mut Verdict, membership: &Membership, sites: Sites) -> Vec<String> {
     let by_node = |slots: &mut dyn Iterator<Item = Slot>| -> BTreeMap<String, Site> {
         slots.filter_map(sites).map(|site| (site.node.clone(), site)).collect()
     };
@@ -63,8 +54,8 @@ pub fn weigh(verdict: &mut Verdict, config: &Config, sites: Sites) -> Vec<String
         &verdict.culprit_ranks
     };
     let involved = match named.is_empty() {
-        true => by_node(&mut (0..config.slots)),
-        false => by_node(&mut named.iter().map(|rank| rank / config.ranks_per_slot)),
+        true => by_node(&mut membership.members()),
+        false => by_node(&mut named.iter().filter_map(|rank| membership.slot_of(*rank))),
     };
     let mut sick = Vec::new();
     if verdict.action == Action::Restart {
@@ -150,8 +141,9 @@ mod tests {
         };
         let mut verdict = Verdict::new(cause, "");
         (verdict.culprit_ranks, verdict.node) = (culprits.into(), node.map(Into::into));
-        let config = Config { slots: 4, ranks_per_slot: 2, ..Config::default() };
-        let nodes = weigh(&mut verdict, &config, &sites);
+        let members = (0..4).map(|slot| (slot, vec![2 * slot, 2 * slot + 1]));
+        let membership = Membership::new(8, members, 0..4);
+        let nodes = weigh(&mut verdict, &membership, &sites);
         (verdict.action, nodes.join(" "))
     }
 

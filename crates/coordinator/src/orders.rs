@@ -1,12 +1,15 @@
 //! What each slot is told. It follows from the committed record, and from nothing undecided.
 
+use std::collections::BTreeSet;
+
 use rankwarden_protocol::{
-    BundleId, Cause, Directive, Incident, Launcher, Order, PROTOCOL_VERSION, Plan, Save, Slot,
-    StopKind, Wants,
+    BundleId, Cause, Directive, Incident, Launcher, Order, Plan, Rank, Save, Slot, StopKind, Wants,
 };
 
+use crate::attached::Admission;
+use crate::machine::Coordinator;
+use crate::record::{Phase, Reason, Record};
 use crate::requests::DUMP_WITHIN;
-use crate::{Config, Coordinator, Phase, Reason, Record};
 
 /// Of the culprits' slots, of the suspects', and of the job's first, this many each send their files.
 const UPLOADERS: usize = 4;
@@ -16,57 +19,86 @@ pub const MAX_UPLOADS: usize = 3 * UPLOADERS;
 impl Coordinator {
     /// What the slot should be doing.
     pub fn directive(&self, slot: Slot) -> Directive {
-        let Record { phase, attempt, master, .. } = self.record;
-        let Config { slots, ranks_per_slot, .. } = self.config;
-        let max_restarts = self.config.policy.max_restarts;
-        let (at, saved) = self.slots.saved(slot).unwrap_or_default();
-        let incident = self.record.incident.as_ref().filter(|incident| {
-            incident.attempt == at
-                && (incident.stops_ranks() || self.record.reason != Reason::Recovered)
+        let (order, report) = (self.order(slot), self.slots.get(slot));
+        let Some(report) = report.filter(|_| self.gives_evidence(slot)) else {
+            return Directive { order, ..Directive::default() };
+        };
+        let save = |incident: &Incident| {
+            Box::new(Save { incident: incident.clone(), upload: self.uploads(slot, incident) })
+        };
+        let incident = self.record.incident.as_ref().filter(|it| {
+            let is_current = it.stops_ranks() || self.record.reason != Reason::Recovered;
+            is_current && it.attempt == report.launcher.attempt && report.saved < BundleId::of(it)
         });
-        let order = match (phase, master) {
-            (Phase::Running | Phase::Stopping, _) if self.config.attached.is_some() => {
-                Order::Watch { attempt }
+        let dump = self.record.dump.as_ref().map(|dump| &dump.incident);
+        let dump = dump.filter(|it| self.decided_at.since(it.acted_at) < DUMP_WITHIN);
+        let Wants { stacks, histories, output, .. } = &self.attempt.suspicion.wants;
+        let wants_stack = |rank: &Rank| {
+            self.attempt.gathering_since.is_some() || stacks.binary_search(rank).is_ok()
+        };
+        let wants = Wants {
+            stacks: self.membership.ranks_of(slot).iter().copied().filter(wants_stack).collect(),
+            // An agent that is asked for any reports five times as often.
+            histories: histories.iter().filter(|id| report.has_communicator(id)).cloned().collect(),
+            output: *output,
+            times: self.attempt.stragglers.wants_times,
+        };
+        Directive {
+            order,
+            wants,
+            save: incident.map(save),
+            dump: dump.map(save),
+            ..Directive::default()
+        }
+    }
+
+    /// Whether the slot's agent understands requests for evidence, and its ranks are the job's.
+    fn gives_evidence(&self, slot: Slot) -> bool {
+        let is_member = || self.has_joined(slot) && !self.membership.outsiders.contains(&slot);
+        !self.is_incompatible(slot) && (!self.config.recovery.is_by_owner() || is_member())
+    }
+
+    fn is_incompatible(&self, slot: Slot) -> bool {
+        self.slots.get(slot).is_some_and(|report| report.is_incompatible)
+    }
+
+    fn order(&self, slot: Slot) -> Order {
+        let Record { phase, attempt, .. } = self.record;
+        if self.config.recovery.is_by_owner() {
+            let is_member =
+                matches!(phase, Phase::Running | Phase::Stopping) && self.gives_evidence(slot);
+            let may_join = || {
+                self.attempt.admission == Admission::Open
+                    && self.view(self.decided_at).fits_in(slot)
+            };
+            return if is_member || may_join() { Order::Watch { attempt } } else { Order::Wait };
+        }
+        match phase {
+            Phase::Running if !self.is_incompatible(slot) => {
+                self.plan(slot).map_or(Order::Wait, Order::Run)
             }
-            _ if self.config.attached.is_some() => Order::Wait,
-            (Phase::Running, Some(master)) => Order::Run(Plan {
-                attempt,
-                slot,
-                slots,
-                first_rank: slot * ranks_per_slot,
-                local_world_size: ranks_per_slot,
-                world_size: self.config.world_size(),
-                master,
-                max_restarts,
-            }),
-            (Phase::Running | Phase::Suspended, _) => Order::Wait,
-            (Phase::Starting | Phase::Stopping, _) => Order::Stop {
+            Phase::Running | Phase::Suspended => Order::Wait,
+            Phase::Starting | Phase::Stopping => Order::Stop {
                 attempt: attempt.saturating_sub((phase == Phase::Starting).into()),
                 grace: self.config.preemption_grace,
                 how: self.stop_kind(),
             },
-            (Phase::Succeeded | Phase::Failed, _) => {
-                Order::Exit { success: phase == Phase::Succeeded }
-            }
-        };
-        let save = incident
-            .filter(|it| saved < BundleId::of(it))
-            .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
-        let Wants { stacks, histories, output, .. } = &self.attempt.suspicion.wants;
-        let own = slot * ranks_per_slot..(slot + 1) * ranks_per_slot;
-        let is_gathering = self.attempt.gathering_since.is_some();
-        let dump = self.record.dump.as_ref().map(|dump| &dump.incident);
-        let dump = dump
-            .filter(|it| self.decided_at.since(it.acted_at) < DUMP_WITHIN)
-            .map(|it| Box::new(Save { incident: it.clone(), upload: self.uploads(slot, it) }));
-        let wants = Wants {
-            stacks: own.filter(|rank| is_gathering || stacks.binary_search(rank).is_ok()).collect(),
-            // An agent that is asked for any reports five times as often.
-            histories: histories.iter().filter(|id| self.slots.is_in(slot, id)).cloned().collect(),
-            output: *output,
-            times: self.attempt.stragglers.wants_times,
-        };
-        Directive { version: PROTOCOL_VERSION, order, wants, save, dump }
+            Phase::Succeeded | Phase::Failed => Order::Exit { success: phase == Phase::Succeeded },
+        }
+    }
+
+    fn plan(&self, slot: Slot) -> Option<Plan> {
+        let ranks = self.config.planned_ranks(slot)?;
+        Some(Plan {
+            attempt: self.record.attempt,
+            slot,
+            slots: self.config.slots,
+            first_rank: ranks.start,
+            local_world_size: ranks.len() as u32,
+            world_size: self.config.planned_world_size(),
+            master: self.record.master?,
+            max_restarts: self.config.policy.max_restarts,
+        })
     }
 
     /// Whether the slot holds no process, and `directive` gives it nothing to start, stop, save or
@@ -79,7 +111,7 @@ impl Coordinator {
         };
         let is_done = |it: Launcher| it.empty && !it.terminating && it.attempt >= *attempt;
         let asks = save.is_some() || dump.is_some() || !wants.histories.is_empty();
-        self.slots.launcher(slot).is_some_and(is_done) && !asks
+        self.slots.get(slot).is_some_and(|report| is_done(report.launcher)) && !asks
     }
 
     /// The ids of the communicators whose recent collectives are asked for.
@@ -89,14 +121,17 @@ impl Coordinator {
 
     /// Whether the slot is one of the few that send their files of `incident` to the operator.
     fn uploads(&self, slot: Slot, incident: &Incident) -> bool {
-        let size = self.config.ranks_per_slot;
-        let is_among = |ranks: &[u32]| {
-            let slots = ranks.chunk_by(|a, b| a / size == b / size);
-            slots.take(UPLOADERS).any(|ranks| ranks[0] / size == slot)
-        };
-        (slot as usize) < UPLOADERS
-            || is_among(&incident.verdict.culprit_ranks)
-            || is_among(&incident.verdict.suspect_ranks)
+        let verdict = &incident.verdict;
+        self.is_among_first(slot, 0..self.membership.world_size())
+            || self.is_among_first(slot, verdict.culprit_ranks.iter().copied())
+            || self.is_among_first(slot, verdict.suspect_ranks.iter().copied())
+    }
+
+    /// Whether the slot is one of the first [`UPLOADERS`] that hold these ranks.
+    fn is_among_first(&self, slot: Slot, ranks: impl Iterator<Item = Rank>) -> bool {
+        let mut seen = BTreeSet::new();
+        let slots = ranks.filter_map(|rank| self.membership.slot_of(rank));
+        slots.filter(|it| seen.insert(*it)).take(UPLOADERS).any(|it| it == slot)
     }
 
     fn stop_kind(&self) -> StopKind {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Action, Cause, format_duration};
 
-use crate::{History, Reason};
+use crate::record::{History, Reason};
 
 /// What is done about a fault.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -6,8 +6,6 @@ use std::time::Duration;
 use rankwarden_protocol::{Incident, Slot};
 use serde::{Deserialize, Serialize};
 
-use crate::{Avoided, Dump};
-
 /// Where a job is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
@@ -83,7 +81,7 @@ pub struct Record {
     pub attempt: u32,
     /// Where the attempt's rank 0 listens, once it has begun. Each attempt has a new port.
     pub master: Option<SocketAddr>,
-    /// How many ranks the attempt has, where they are not ours to start.
+    /// How many ranks the attempt has, if the job is restarted by its owner.
     pub world_size: Option<u32>,
     /// When the first attempt began, in Unix seconds.
     pub started_at: Option<f64>,
@@ -128,6 +126,40 @@ pub struct History {
     pub has_trained: bool,
 }
 
+/// A node that a job's new pods keep off.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Avoided {
+    /// Its name.
+    pub node: String,
+    /// Whether a pod should rather wait than run there.
+    pub firmly: bool,
+    /// In Unix seconds.
+    pub until: f64,
+}
+
+/// Evidence that was saved while the job went on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Dump {
+    /// That of the latest request that was served; empty if there was none.
+    pub id: String,
+    /// The verdict at that moment, with the dump's number. It is no incident of the job.
+    pub incident: Incident,
+}
+
+impl Dump {
+    /// What the incident of every dump has in common.
+    pub fn incident(attempt: u32, unix: f64) -> Incident {
+        Incident {
+            observed: true,
+            attempt,
+            decision: "The evidence is saved, and the job goes on.".into(),
+            detected_at: unix,
+            acted_at: unix,
+            ..Incident::default()
+        }
+    }
+}
+
 impl Default for Record {
     fn default() -> Self {
         Self {
@@ -154,6 +186,16 @@ impl Record {
     /// The same, in another phase.
     pub fn enter(&self, phase: Phase, reason: Reason) -> Self {
         Self { phase, reason, ..self.clone() }
+    }
+
+    /// The barrier of the next attempt. An attempt that never began keeps its number.
+    pub(crate) fn next_attempt(&self, reason: Reason) -> Self {
+        Self {
+            attempt: self.attempt + u32::from(self.master.is_some()),
+            master: None,
+            history: self.history.carried_over(),
+            ..self.enter(Phase::Starting, reason)
+        }
     }
 
     /// The incident for which the ranks are left as they are.

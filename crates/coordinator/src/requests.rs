@@ -6,30 +6,14 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Incident, Verdict};
 
-use crate::{Coordinator, Now, Phase, Reason, Record};
+use crate::machine::Coordinator;
+use crate::record::{Dump, Phase, Reason, Record};
+use crate::timing::Now;
 
 /// Ranks that stand still get this long to show their stacks, before a dump is taken.
 const GATHER: Duration = Duration::from_secs(3);
 /// An agent that has not heard of a dump by then would save another moment's evidence.
 pub const DUMP_WITHIN: Duration = Duration::from_secs(10);
-
-/// The ids of a user's latest requests.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Requests {
-    /// To restart all ranks.
-    pub restart: Option<String>,
-    /// To save the evidence as it is.
-    pub dump: Option<String>,
-}
-
-/// Evidence that was saved while the job went on.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Dump {
-    /// That of the latest request that was served; empty if there was none.
-    pub id: String,
-    /// The verdict at that moment, with the dump's number. It is no incident of the job.
-    pub incident: Incident,
-}
 
 impl Coordinator {
     /// The record that serves a request to restart. Ranks that do not run need none.
@@ -77,19 +61,5 @@ impl Coordinator {
             ..Dump::incident(self.record.attempt, now.unix)
         };
         Record { dump: Some(Dump { id, incident }), ..self.record.clone() }
-    }
-}
-
-impl Dump {
-    /// What the incident of every dump has in common.
-    pub fn incident(attempt: u32, unix: f64) -> Incident {
-        Incident {
-            observed: true,
-            attempt,
-            decision: "The evidence is saved, and the job goes on.".into(),
-            detected_at: unix,
-            acted_at: unix,
-            ..Incident::default()
-        }
     }
 }

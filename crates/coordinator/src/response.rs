@@ -2,18 +2,33 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{
-    Action, Cause, Exit, Incident, RankEvidence, Slot, Verdict, rank_ranges,
-};
+use rankwarden_protocol::{Action, Cause, Exit, Incident, RankEvidence, Slot, Verdict};
 
-use crate::attempt::{Fault, View};
+use crate::config::RecoveryMethod;
 use crate::nodes::{self, Sites};
 use crate::policy::{Choice, Facts};
-use crate::{History, Phase, Reason, Record, retry};
+use crate::record::{History, Phase, Reason, Record};
+use crate::retry;
+use crate::timing::Now;
+use crate::view::View;
+
+/// A fault that is ripe to act on.
+pub struct Fault {
+    pub verdict: Verdict,
+    pub detected_at: f64,
+    /// The line of code of a stall, and how many stalls in a row have been there.
+    pub stall: Option<(String, u32)>,
+}
+
+impl Fault {
+    pub fn sudden(verdict: Verdict, now: Now) -> Self {
+        Self { verdict, detected_at: now.unix, stall: None }
+    }
+}
 
 /// `None` if the job is to stay as it is, for an incident that is recorded already.
 pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
-    let View { config, record, now, .. } = *view;
+    let View { config, record, membership, now, .. } = *view;
     let is_running = record.phase == Phase::Running;
     // A pod that is taken from a held job is a new matter. Its peers' later errors are not.
     let is_lost = fault.verdict.cause == Cause::Preempted && !config.policy.observe;
@@ -26,10 +41,10 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
         }
     }
     let mut verdict = fault.verdict;
-    let nodes = nodes::weigh(&mut verdict, config, sites);
+    let nodes = nodes::weigh(&mut verdict, membership, sites);
     let held =
         standing.filter(|it| !it.observed).map_or(Duration::ZERO, |it| now.since(it.acted_at));
-    let ranks: Vec<_> = view.slots.evidence(record.attempt, now.monotonic).collect();
+    let ranks = view.evidence();
     let is_config = verdict.cause == Cause::Config;
     let on_nodes = is_config.then(|| retry::node_config_error(view, &ranks, sites)).flatten();
     // Another process may have held the GPU's memory, or the next batch may be shorter.
@@ -45,9 +60,9 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
         facts.error = Some(error.description.clone());
     }
     let Choice { action, reason, accuses, history, decision } =
-        config.policy.choose(&facts, &record.history, config.replaces_slots);
-    let is_told_to_end = verdict.cause == Cause::Preempted && !config.replaces_slots;
-    let observed = config.policy.observe && !is_told_to_end;
+        config.policy.choose(&facts, &record.history, config.recovery.replaces_lost_slots());
+    let inaction = explain_inaction(view, verdict.cause, action, &decision);
+    let observed = inaction.is_some();
     use Cause::{Config, Crashed, CudaError, GpuFault, Nan, OutOfMemory};
     let has_died =
         matches!(facts.cause, Config | Crashed | CudaError | GpuFault | Nan | OutOfMemory);
@@ -57,7 +72,7 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
         number: standing.map_or_else(|| next_number(record), |it| it.number),
         observed,
         attempt: record.attempt,
-        decision,
+        decision: inaction.unwrap_or(decision),
         detected_at: fault.detected_at,
         acted_at: now.unix,
     };
@@ -69,32 +84,50 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
             (true, false) => (Phase::Failed, Reason::RanksFailed),
             (false, _) => (Phase::Running, Reason::Holding),
         };
-        if observed {
-            incident.decision = format!("Only observing. Otherwise: {}", incident.decision);
-        }
         let is_new = standing.is_none() || next.reason != record.reason;
         return is_new.then_some(Record { incident: Some(incident), ..next });
     }
 
+    let all_slots = view.all_slots();
     let is_theirs =
-        matches!(facts.cause, Cause::Preempted | Cause::OutOfMemory) || config.slots == 1;
+        matches!(facts.cause, Cause::Preempted | Cause::OutOfMemory) || all_slots.len() == 1;
     let node = nodes.first().filter(|_| nodes.len() == 1 && !is_theirs).cloned();
     let is_on = |slot: &Slot| sites(*slot).is_some_and(|site| nodes.contains(&site.node));
-    let slots = || (0..config.slots).filter(is_on).collect::<Vec<_>>();
+    let slots = || all_slots.iter().copied().filter(is_on).collect::<Vec<_>>();
     if accuses {
         (next.accused, next.moving) = (nodes.clone(), slots());
     } else if let Some(error) =
-        on_nodes.filter(|_| action == Action::Restart && config.replaces_slots)
+        on_nodes.filter(|_| action == Action::Restart && config.recovery.replaces_lost_slots())
     {
         next.displace(&error.slots, sites, now);
-        let slots = rank_ranges(&error.slots);
-        incident.decision += &format!(" The error may be a node's, so these slots move: {slots}.");
+        let slots = view.name_slots(&error.slots);
+        incident.decision += &format!(" Moving {slots}, as the error may be specific to a node.");
     } else if action == Action::Restart && node.is_some() && node == history.last_node {
         next.displace(&slots(), sites, now);
         incident.decision += &format!(" Moving off {}, where the last fault was too.", nodes[0]);
     }
+    if config.recovery.is_by_owner() {
+        // The owner recreates all pods, and those avoid the same nodes.
+        next.moving.clear();
+    }
     next.history = History { last_node: node, repeated_stall: fault.stall, ..history };
     Some(Record { incident: Some(incident), ..next })
+}
+
+/// The decision to record if the ranks are left alone, whatever `action` the policy has chosen.
+fn explain_inaction(view: &View, cause: Cause, action: Action, decision: &str) -> Option<String> {
+    match view.config.recovery {
+        // A job that got a signal ends, even if it is only observed.
+        RecoveryMethod::InPlace if cause == Cause::Preempted => None,
+        _ if view.config.policy.observe => Some(format!("Only observing. Otherwise: {decision}")),
+        RecoveryMethod::ByOwner(_) if action != Action::Hold && view.has_restarted() => {
+            Some("Not restarting, because the ranks have started again already.".into())
+        }
+        RecoveryMethod::ByOwner(_) if action == Action::Fail => {
+            Some(format!("{decision} The job is left to its owner."))
+        }
+        _ => None,
+    }
 }
 
 /// Stops the ranks that hang after their work is done.
@@ -119,7 +152,6 @@ fn next_number(record: &Record) -> u32 {
 }
 
 fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> Facts {
-    let View { config, slots, .. } = *view;
     let culprits = &verdict.culprit_ranks;
     let is_named = |rank: u32| culprits.is_empty() || culprits.binary_search(&rank).is_ok();
     let named: Vec<_> = all.iter().copied().filter(|it| is_named(it.rank)).collect();
@@ -127,14 +159,16 @@ fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> Facts {
         Exit::Code(code) => code,
         Exit::Signal(signal) => signal.saturating_add(128),
     };
-    let lost = slots.lost.iter().filter(|(slot, _)| is_named(*slot * config.ranks_per_slot));
+    let lost = view.cluster.lost.iter().filter(|(slot, loss)| {
+        culprits.is_empty() || view.lost_ranks(**slot, loss).into_iter().any(is_named)
+    });
     let exit_codes = named.iter().filter_map(|rank| rank.process.exit().map(code));
     Facts {
         cause: verdict.cause,
         called_for: verdict.action,
         exit_codes: exit_codes.chain(lost.filter_map(|(_, loss)| loss.exit_code)).collect(),
         error: retry::dead_end(verdict, &named, all),
-        evicted: !slots.lost.is_empty(),
+        evicted: !view.cluster.lost.is_empty(),
         ..Facts::default()
     }
 }

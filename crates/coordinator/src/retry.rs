@@ -2,9 +2,10 @@
 
 use rankwarden_protocol::{Cause, Frame, RankEvidence, Slot, Verdict, truncate};
 
-use crate::attempt::{START_UP_OPERATIONS, View};
 use crate::hints;
 use crate::nodes::Sites;
+use crate::view::View;
+use crate::vitals::START_UP_OPERATIONS;
 
 /// Describes the culprit's error and how far the attempt came. If two attempts in a row end with the
 /// same description, a third would too. `None` where that cannot be said.
@@ -54,18 +55,23 @@ pub fn node_config_error(
     all: &[&RankEvidence],
     sites: Sites,
 ) -> Option<NodeConfigError> {
-    let View { config, record, .. } = *view;
+    let View { membership, record, .. } = *view;
     let place = |slot: Slot| sites(slot).map_or_else(|| format!("node {slot}"), |site| site.node);
     let has_error = |rank: &&&RankEvidence| {
         rank.failure.as_ref().is_some_and(|failure| failure.cause == Some(Cause::Config))
     };
-    let mut nodes: Vec<_> =
-        all.iter().filter(has_error).map(|rank| place(rank.rank / config.ranks_per_slot)).collect();
+    let mut nodes: Vec<_> = all
+        .iter()
+        .filter(has_error)
+        .filter_map(|it| membership.slot_of(it.rank))
+        .map(place)
+        .collect();
     nodes.sort();
     nodes.dedup();
     let is_failed = |slot: &Slot| nodes.binary_search(&place(*slot)).is_ok();
-    let slots: Vec<_> = (0..config.slots).filter(is_failed).collect();
-    let is_one_of_several = nodes.len() == 1 && slots.len() < config.slots as usize;
+    let all_slots = view.all_slots();
+    let slots: Vec<_> = all_slots.iter().copied().filter(is_failed).collect();
+    let is_one_of_several = nodes.len() == 1 && slots.len() < all_slots.len();
     let is_first = record.incident.as_ref().is_none_or(|it| it.verdict.cause != Cause::Config);
     let has_trained =
         record.history.has_trained || all.iter().all(|it| it.operations >= START_UP_OPERATIONS);

@@ -1,269 +1,224 @@
-//! What each slot last said.
+//! The latest report of each slot.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, BundleId, Cause, Incident, Launcher, Process, Rank, RankEvidence, Report, Slot,
-    Verdict, name_ranks,
+    BundleId, DiscoveredRanks, Exit, Launcher, MAX_RANKS, MAX_RANKS_PER_SLOT, PROTOCOL_VERSION,
+    Process, Rank, RankEvidence, Report, Slot,
 };
 
-/// Agents report each second. An older report may no longer be true, and counts as missing.
-pub const FRESH: Duration = Duration::from_secs(4);
+use crate::membership::Claim;
+use crate::timing::REPORT_TTL;
 
-/// Why a slot can no longer take part, as the shell sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Loss {
-    /// `Preempted`; or, if its launcher died, `Crashed` or `OutOfMemory`.
-    pub cause: Cause,
-    /// Such as "pod a-1 was deleted".
-    pub detail: String,
-    /// Its node.
-    pub node: Option<String>,
-    /// What has become of its processes.
-    pub fate: Fate,
-    /// The exit code of a launcher that died.
-    pub exit_code: Option<i32>,
-}
-
-/// What has become of a lost slot's processes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    /// They have ended.
-    Gone,
-    /// They are being ended.
-    Leaving,
-    /// Their node is silent. They may be dead, or training on.
-    Unreachable {
-        /// Whether the cluster has given the node up.
-        evicted: bool,
-    },
-}
-
-impl Loss {
-    fn is_certain(&self) -> bool {
-        !matches!(self.fate, Fate::Unreachable { .. })
-    }
-}
-
-/// Why a report was not taken.
+/// Why a report was not accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rejected {
-    /// It, or a later one, has been taken before.
+    /// It, or a later one, has been accepted before.
     Repeated,
-    /// It speaks of ranks or a node that are not its slot's.
+    /// It names ranks or a node that are not its slot's.
     Foreign,
 }
 
 #[derive(Debug)]
-struct Heard {
-    at: Duration,
-    address: IpAddr,
-    launcher: Launcher,
-    ranks: Vec<RankEvidence>,
+pub struct SlotReport {
+    pub launcher: Launcher,
+    pub address: Option<IpAddr>,
+    pub ranks: Vec<RankEvidence>,
+    pub discovered: Option<DiscoveredRanks>,
+    pub claim: Option<Claim>,
+    pub saved: BundleId,
+    /// Whether its agent speaks another protocol version, so that only the stable part is known.
+    pub is_incompatible: bool,
+    received_at: Duration,
+    boot: u64,
     sequence: u64,
-    saved: BundleId,
 }
 
 #[derive(Debug, Default)]
 pub struct Slots {
-    heard: BTreeMap<Slot, Heard>,
-    pub lost: BTreeMap<Slot, Loss>,
+    reports: BTreeMap<Slot, SlotReport>,
+    /// Counts the changes of claims.
+    serial: u64,
     /// Set by a report in which a launcher has changed, evidence is saved or a rank has ended.
     pub has_news: bool,
+    /// Set by a report that may change the membership.
+    pub has_new_claims: bool,
 }
 
 impl Slots {
-    /// Keeps a report. A slot speaks only for its own ranks.
-    pub fn hear(
+    /// Keeps a report. Unless it has discovered ranks, it may name only the slot's `planned` ones.
+    pub fn insert(
         &mut self,
         slot: Slot,
-        ranks_per_slot: u32,
-        address: IpAddr,
+        planned: Option<Range<Rank>>,
+        address: Option<IpAddr>,
         mut report: Report,
-        at: Duration,
+        received_at: Duration,
     ) -> Result<(), Rejected> {
-        let is_own = |rank: &Rank| rank / ranks_per_slot == slot;
-        if report.ranks.len() > ranks_per_slot as usize
-            || !report.ranks.iter().all(|rank| is_own(&rank.rank))
-        {
-            return Err(Rejected::Foreign);
-        }
-        let old = self.heard.get(&slot);
-        if old.is_some_and(|old| old.sequence > 0 && report.sequence <= old.sequence) {
+        let is_incompatible = report.version != PROTOCOL_VERSION;
+        let own = match (&report.discovered, planned) {
+            (Some(discovered), _) => discovered_ranks(&report.ranks, discovered)?,
+            (None, Some(planned)) => planned.collect(),
+            (None, None) if is_incompatible => {
+                report.ranks.clear();
+                Vec::new()
+            }
+            (None, None) => return Err(Rejected::Foreign),
+        };
+        keep_to(&own, &mut report.ranks)?;
+        let Report { launcher, ranks, discovered, boot, sequence, .. } = report;
+        let old = self.reports.get_mut(&slot);
+        if old.as_ref().is_some_and(|old| old.boot == boot && old.sequence >= sequence) {
             return Err(Rejected::Repeated);
         }
-        let Some(launcher) = report.launcher else { return Ok(()) };
-        if old.is_some_and(|old| old.address == address && old.launcher.attempt > launcher.attempt)
+        let Some(launcher) = launcher else { return Ok(()) };
+        // A launcher never goes back to an earlier attempt.
+        let is_same_launcher = |old: &SlotReport| address.is_some() && old.address == address;
+        if old
+            .as_ref()
+            .is_some_and(|it| is_same_launcher(it) && it.launcher.attempt > launcher.attempt)
         {
             return Err(Rejected::Repeated);
         }
-        for RankEvidence { clues, node, .. } in &mut report.ranks {
-            // A rank's output may well quote another's, so such a clue is dropped and no more.
-            clues.retain(|clue| clue.ranks.iter().all(is_own));
-            clues
-                .iter_mut()
-                .for_each(|clue| _ = clue.node.take_if(|it| Some(&*it) != node.as_ref()));
-        }
-        report.ranks.sort_by_key(|rank| rank.rank);
-        report.ranks.dedup_by_key(|rank| rank.rank);
-        let Report { ranks, sequence, saved_bundle: saved, .. } = report;
-        let new = Heard { at, address, launcher, ranks, sequence, saved };
-        self.has_news |= old.is_none_or(|old| old.gist() != new.gist());
-        self.heard.insert(slot, new);
+        let old_progress = old.as_ref().map(|old| old.progress());
+        let old = old.filter(|old| old.launcher.attempt == launcher.attempt);
+        self.has_new_claims |= old.is_none();
+        let claim = match (old.and_then(|old| old.claim.take()), &discovered) {
+            (Some(claim), Some(new)) if claim.is_for(new.world_size, &own) => Some(claim),
+            (None, None) => None,
+            (earlier, new) => {
+                (self.serial, self.has_new_claims) = (self.serial + 1, true);
+                new.as_ref()
+                    .map(|it| Claim::new(it.world_size, &own, earlier.as_ref(), self.serial))
+            }
+        };
+        let saved = report.saved_bundle;
+        let new = SlotReport {
+            launcher,
+            address,
+            ranks,
+            discovered,
+            claim,
+            saved,
+            is_incompatible,
+            received_at,
+            boot,
+            sequence,
+        };
+        self.has_news |= old_progress != Some(new.progress());
+        self.reports.insert(slot, new);
         Ok(())
     }
 
-    pub fn forget(&mut self, slot: Slot) {
-        self.heard.remove(&slot);
+    pub fn remove(&mut self, slot: Slot) {
+        self.has_new_claims |= self.reports.remove(&slot).is_some();
+    }
+
+    pub fn get(&self, slot: Slot) -> Option<&SlotReport> {
+        self.reports.get(&slot)
+    }
+
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut SlotReport> {
+        self.reports.get_mut(&slot)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Slot, &SlotReport)> {
+        self.reports.iter().map(|(slot, report)| (*slot, report))
+    }
+
+    pub fn of_attempt(&self, attempt: u32) -> impl Iterator<Item = (Slot, &SlotReport)> {
+        self.iter().filter(move |(_, report)| report.launcher.attempt == attempt)
+    }
+
+    /// The slots whose launcher got a signal to terminate.
+    pub fn terminating(&self) -> impl Iterator<Item = Slot> {
+        self.iter().filter(|(_, report)| report.launcher.terminating).map(|(slot, _)| slot)
     }
 
     /// Brings the ages of exits up to `now`, so that those of different slots can be compared.
     pub fn age_exits(&mut self, from: Duration, now: Duration) {
-        for heard in self.heard.values_mut() {
-            for rank in &mut heard.ranks {
+        for report in self.reports.values_mut() {
+            for rank in &mut report.ranks {
                 if let Process::Exited { since, .. } = &mut rank.process {
-                    *since = since.saturating_add(now.saturating_sub(from.max(heard.at)));
+                    *since = since.saturating_add(now.saturating_sub(from.max(report.received_at)));
                 }
             }
         }
     }
+}
 
-    /// The evidence of `attempt` that still holds. An exit holds for ever.
-    pub fn evidence(
-        &self,
-        attempt: u32,
-        now: Duration,
-    ) -> impl Iterator<Item = &RankEvidence> + Clone {
-        self.heard.values().filter(move |heard| heard.launcher.attempt == attempt).flat_map(
-            move |heard| {
-                heard
-                    .ranks
-                    .iter()
-                    .filter(move |rank| heard.is_fresh(now) || rank.process.exit().is_some())
-            },
-        )
+/// The ranks that a report claims, sorted.
+fn discovered_ranks(
+    reported: &[RankEvidence],
+    discovered: &DiscoveredRanks,
+) -> Result<Vec<Rank>, Rejected> {
+    let vanished = discovered.vanished.iter().copied();
+    let mut ranks: Vec<_> = reported.iter().map(|it| it.rank).chain(vanished).collect();
+    let fits = ranks.len() <= MAX_RANKS_PER_SLOT as usize
+        && discovered.world_size <= MAX_RANKS
+        && ranks.iter().all(|rank| *rank < discovered.world_size);
+    if !fits {
+        return Err(Rejected::Foreign);
     }
+    ranks.sort_unstable();
+    ranks.dedup();
+    Ok(ranks)
+}
 
-    /// The slots whose launcher was told to end.
-    pub fn terminating(&self) -> impl Iterator<Item = Slot> {
-        self.heard.iter().filter(|(_, heard)| heard.launcher.terminating).map(|(slot, _)| *slot)
+/// Sorts the evidence, and makes sure that it speaks only of the slot's `own` ranks and node.
+fn keep_to(own: &[Rank], ranks: &mut Vec<RankEvidence>) -> Result<(), Rejected> {
+    let is_own = |rank: &Rank| own.binary_search(rank).is_ok();
+    if ranks.len() > own.len() || !ranks.iter().all(|it| is_own(&it.rank)) {
+        return Err(Rejected::Foreign);
     }
-
-    /// The verdict on the slots that are surely lost or were told to end, if any are.
-    pub fn loss(&self, ranks_per_slot: u32) -> Option<Verdict> {
-        let mut losses = self.lost.clone();
-        losses.retain(|_, loss| loss.is_certain());
-        for slot in self.terminating() {
-            let detail = "the launcher was told to end".into();
-            losses.entry(slot).or_insert(Loss {
-                cause: Cause::Preempted,
-                detail,
-                node: None,
-                fate: Fate::Leaving,
-                exit_code: None,
-            });
+    for RankEvidence { clues, node, .. } in ranks.iter_mut() {
+        // A rank's output may well quote another's, so such a clue is only dropped.
+        clues.retain(|clue| clue.ranks.iter().all(is_own));
+        for clue in clues.iter_mut().filter(|clue| clue.node != *node) {
+            clue.node = None;
         }
-        verdict_on(&losses, ranks_per_slot)
     }
-
-    /// The verdict on the slots whose node and agent are both silent, if any are.
-    pub fn silence(&self, ranks_per_slot: u32, now: Duration) -> Option<Verdict> {
-        let mut losses = self.lost.clone();
-        losses.retain(|slot, _| self.is_silent(*slot, now));
-        verdict_on(&losses, ranks_per_slot)
-    }
-
-    /// Whether one of this many slots has yet to be heard from, though nothing is known against it.
-    pub fn is_any_unheard(&self, slots: u32) -> bool {
-        (0..slots).any(|slot| !self.heard.contains_key(&slot) && !self.lost.contains_key(&slot))
-    }
-
-    fn is_silent(&self, slot: Slot, now: Duration) -> bool {
-        self.lost.get(&slot).is_some_and(|loss| !loss.is_certain())
-            && self.heard.get(&slot).is_none_or(|heard| !heard.is_fresh(now))
-    }
-
-    /// Whether the slot has said that it is done with all before `attempt`, and can start that.
-    pub fn is_ready(&self, slot: Slot, attempt: u32, now: Duration) -> bool {
-        let ready = |heard: &Heard| {
-            let Launcher { empty, terminating, attempt: latest, .. } = heard.launcher;
-            heard.is_fresh(now) && empty && !terminating && latest.saturating_add(1) >= attempt
-        };
-        !self.lost.contains_key(&slot) && self.heard.get(&slot).is_some_and(ready)
-    }
-
-    /// Whether the slot holds no process of `attempt` and will start none, or is past asking.
-    pub fn has_stopped(&self, slot: Slot, attempt: u32, now: Duration) -> bool {
-        let confirmed = |heard: &Heard| {
-            heard.launcher.empty
-                && (heard.launcher.attempt >= attempt || heard.launcher.terminating)
-        };
-        self.lost.get(&slot).is_some_and(|loss| loss.fate == Fate::Gone)
-            || self.is_silent(slot, now)
-            || self.heard.get(&slot).is_some_and(confirmed)
-    }
-
-    /// Whether the slot's agent is there, and has yet to save its evidence of `incident`.
-    pub fn is_saving(&self, slot: Slot, incident: &Incident, now: Duration) -> bool {
-        self.heard.get(&slot).is_some_and(|heard| {
-            let is_behind = heard.saved < BundleId::of(incident);
-            is_behind && heard.launcher.attempt == incident.attempt && heard.is_fresh(now)
-        }) && self.lost.get(&slot).is_none_or(|loss| loss.fate != Fate::Gone)
-    }
-
-    /// Whether a launcher delays its stop, because a rank is writing a checkpoint.
-    pub fn awaits_checkpoint(&self, now: Duration) -> bool {
-        self.heard.values().any(|heard| heard.launcher.awaits_checkpoint && heard.is_fresh(now))
-    }
-
-    /// The attempt that the slot's launcher is at, and what its agent has saved.
-    pub fn saved(&self, slot: Slot) -> Option<(u32, BundleId)> {
-        self.heard.get(&slot).map(|heard| (heard.launcher.attempt, heard.saved))
-    }
-
-    pub fn launcher(&self, slot: Slot) -> Option<Launcher> {
-        self.heard.get(&slot).map(|heard| heard.launcher)
-    }
-
-    /// Whether a rank of the slot has shown the communicator with this id.
-    pub fn is_in(&self, slot: Slot, id: &str) -> bool {
-        let ranks = self.heard.get(&slot).into_iter().flat_map(|heard| &heard.ranks);
-        ranks.flat_map(|rank| &rank.comms).any(|comm| comm.id == id)
-    }
-
-    /// Where slot 0 offers to listen.
-    pub fn master(&self) -> Option<SocketAddr> {
-        let heard = self.heard.get(&0)?;
-        Some(SocketAddr::new(heard.address, heard.launcher.free_port?))
-    }
+    ranks.sort_by_key(|it| it.rank);
+    ranks.dedup_by_key(|it| it.rank);
+    Ok(())
 }
 
-fn verdict_on(losses: &BTreeMap<Slot, Loss>, ranks_per_slot: u32) -> Option<Verdict> {
-    let first = losses.values().min_by_key(|loss| loss.cause == Cause::Preempted)?;
-    let alike = || losses.iter().filter(|(_, loss)| loss.cause == first.cause);
-    let ranks: Vec<_> =
-        alike().flat_map(|(slot, _)| slot * ranks_per_slot..(slot + 1) * ranks_per_slot).collect();
-    let summary = format!("The job lost {}: {}.", name_ranks(&ranks), first.detail);
-    let mut verdict = Verdict::new(first.cause, summary);
-    for (slot, loss) in alike().take(4) {
-        verdict.cite(format!("slot {slot}"), &loss.detail);
+impl SlotReport {
+    pub fn is_fresh(&self, now: Duration) -> bool {
+        now.saturating_sub(self.received_at) <= REPORT_TTL
     }
-    verdict.node = first.node.clone().filter(|_| alike().all(|(_, loss)| loss.node == first.node));
-    // It is the host's memory that a container runs out of, and that can pass.
-    Some(Verdict { culprit_ranks: ranks, action: Action::Restart, ..verdict })
-}
 
-impl Heard {
-    fn gist(&self) -> impl PartialEq {
+    /// The evidence that still holds. An exit holds for ever.
+    pub fn evidence(&self, now: Duration) -> impl Iterator<Item = &RankEvidence> {
+        let is_fresh = self.is_fresh(now);
+        self.ranks.iter().filter(move |rank| is_fresh || rank.process.exit().is_some())
+    }
+
+    pub fn has_failed_rank(&self) -> bool {
+        let has_failed = |exit| exit != Exit::SUCCESS;
+        self.ranks
+            .iter()
+            .any(|it| it.failure.is_some() || it.process.exit().is_some_and(has_failed))
+    }
+
+    /// Whether its command may yet deal with a failure of its ranks.
+    pub fn may_recover(&self) -> bool {
+        self.discovered.as_ref().is_some_and(|it| it.command_may_recover)
+    }
+
+    /// Whether any of its ranks has shown the communicator with this id.
+    pub fn has_communicator(&self, id: &str) -> bool {
+        self.ranks.iter().flat_map(|rank| &rank.comms).any(|comm| comm.id == id)
+    }
+
+    /// A change of this may call for a decision at once.
+    fn progress(&self) -> impl PartialEq + use<> {
         let exits = self.ranks.iter().filter(|rank| rank.process.exit().is_some()).count();
         let failures = self.ranks.iter().filter(|rank| rank.failure.is_some()).count();
         let Launcher { attempt, empty, terminating, .. } = self.launcher;
-        (attempt, empty, terminating, self.saved, exits, failures)
-    }
-
-    fn is_fresh(&self, now: Duration) -> bool {
-        now.saturating_sub(self.at) <= FRESH
+        (attempt, empty, terminating, self.saved, exits, failures, self.may_recover())
     }
 }

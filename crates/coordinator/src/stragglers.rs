@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Verdict};
 
-/// Long enough for a directive to reach every slot, and for their reports to overlap.
-const ROUND: Duration = Duration::from_millis(2500);
+use crate::timing::ROUND_TRIP;
 
 #[derive(Debug, Default)]
 pub struct Stragglers {
@@ -20,7 +19,7 @@ impl Stragglers {
     pub fn follow(&mut self, verdict: &Verdict, world_size: u32, age: Duration) {
         let period = period(world_size);
         self.wants_times =
-            age.as_millis() % period.as_millis() + ROUND.as_millis() >= period.as_millis();
+            age.as_millis() % period.as_millis() + ROUND_TRIP.as_millis() >= period.as_millis();
         self.named.take_if(|(_, seen)| age.saturating_sub(*seen) > 3 * period);
         if verdict.cause == Cause::Straggler {
             // Its figures change with every round, which must not mean a write to status each time.

@@ -9,9 +9,8 @@ use std::time::Duration;
 use rankwarden_diagnosis::{Finding, Urgency};
 use rankwarden_protocol::{Cause, Rank, Verdict, Wants};
 
-use crate::Now;
 use crate::deadline::LONG;
-use crate::slots::FRESH;
+use crate::timing::{Now, REPORT_TTL, VERDICT_SETTLES};
 
 /// A wait is named after this long, or at its deadline if that is sooner.
 const NAME_AFTER: Duration = Duration::from_secs(5);
@@ -19,9 +18,6 @@ const NAME_AFTER: Duration = Duration::from_secs(5);
 const ASK_AHEAD: Duration = Duration::from_secs(2);
 /// Stacks that are this much overdue are done without.
 const STACKS_OVERDUE: Duration = Duration::from_secs(2);
-/// How long a verdict must stand if its culprit's own report bears it out. One that names nobody
-/// must outlast every report that it began with.
-const STANDS: Duration = Duration::from_millis(1500);
 /// Stacks are read at least once a minute, so a wait that they have not shown for longer is over.
 const UNSEEN: Duration = Duration::from_secs(90);
 
@@ -112,6 +108,8 @@ impl Suspicion {
         let gist = (*cause, culprit_ranks.clone(), waiting);
         self.standing.take_if(|(old, _)| *old != gist);
         let (_, since) = self.standing.get_or_insert((gist, now.monotonic));
-        now.monotonic.saturating_sub(*since) > if culprit_ranks.is_empty() { FRESH } else { STANDS }
+        // A verdict that names nobody must outlast every report that it began with.
+        now.monotonic.saturating_sub(*since)
+            > if culprit_ranks.is_empty() { REPORT_TTL } else { VERDICT_SETTLES }
     }
 }

@@ -6,10 +6,13 @@ use std::time::Duration;
 use rankwarden_diagnosis::{Finding, Urgency, timing};
 use rankwarden_protocol::{Exit, Op, Process, Rank, RankEvidence, Source};
 
-use crate::attempt::{START_UP_OPERATIONS, View};
-use crate::slots::FRESH;
-use crate::{Coordinator, Phase, hints, stragglers};
+use crate::timing::REPORT_TTL;
+use crate::view::View;
+use crate::{hints, stragglers};
 
+/// Setting up takes a few collectives. A rank that has issued this many is training, and the pauses
+/// before that teach nothing.
+pub const START_UP_OPERATIONS: u64 = 16;
 /// Lateness is given for this many ranks at most, so that it does not grow with the job.
 const LATEST: usize = 4;
 /// A smaller share of the time than this is jitter.
@@ -55,7 +58,7 @@ pub struct Late {
 
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
-    vitals: Vitals,
+    pub vitals: Vitals,
     /// By rank. Only differences count, so a rank that is heard late or again adds no jump.
     issued: Vec<Option<u64>>,
     /// Whether `trouble_since` is that of more than the gap between two collectives.
@@ -65,16 +68,9 @@ pub(crate) struct Tally {
     timed_round: u64,
 }
 
-impl Coordinator {
-    /// Those of the attempt, while it runs.
-    pub fn vitals(&self) -> Option<&Vitals> {
-        (self.record.phase == Phase::Running).then_some(&self.attempt.tally.vitals)
-    }
-}
-
 impl Tally {
     pub fn follow(&mut self, finding: &Finding, ranks: &[&RankEvidence], view: &View) {
-        let (world_size, vitals) = (view.config.world_size(), &mut self.vitals);
+        let (world_size, vitals) = (view.membership.world_size(), &mut self.vitals);
         vitals.reporting = ranks.len() as u32;
         vitals.sees_collectives = ranks.iter().any(|it| it.operations > 0 || !it.comms.is_empty());
         if let Some(rank) = ranks.iter().find(|it| it.operations > 0 && !it.comms.is_empty()) {
@@ -86,6 +82,10 @@ impl Tally {
         self.count(ranks, world_size);
         self.date(&finding.urgency, ranks, view.now.unix);
         self.time(ranks, world_size, view.age);
+    }
+
+    pub fn forget_ranks(&mut self) {
+        self.issued.clear();
     }
 
     fn count(&mut self, ranks: &[&RankEvidence], world_size: u32) {
@@ -108,7 +108,7 @@ impl Tally {
         let earlier = self.vitals.trouble_since.filter(|_| self.is_troubled);
         (self.vitals.trouble_since, self.is_troubled) = match urgency {
             Urgency::Healthy => (None, false),
-            Urgency::Stalled(stall) => (Some(ago(stall.waited)), stall.waited >= FRESH),
+            Urgency::Stalled(stall) => (Some(ago(stall.waited)), stall.waited >= REPORT_TTL),
             // A stall that ends in a timeout began with the stall.
             Urgency::Fatal { .. } => {
                 let died = ago(ranks.iter().filter_map(dead_for).max().unwrap_or_default());

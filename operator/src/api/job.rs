@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::CustomResource;
-use rankwarden_coordinator::{Config, Timeouts};
+use rankwarden_coordinator::{Config, RecoveryMethod, Timeouts};
 use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -144,7 +144,7 @@ impl NcclJobSpec {
                 stop: recovery.stop_timeout(),
             },
             preemption_grace: self.termination_grace(),
-            replaces_slots: true,
+            recovery: RecoveryMethod::InPlaceOrReplace,
             suspend: self.suspend,
             active_deadline: self
                 .active_deadline_seconds

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use kube::api::{Api, PostParams};
 use kube::{Resource, ResourceExt};
-use rankwarden_coordinator::Record;
+use rankwarden_coordinator::{REPORT_TTL, Record};
 use rankwarden_protocol::{BundleId, Incident};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -23,8 +23,6 @@ use crate::{CallError, Config, call, lock, now, watch};
 /// suspicion that stands change all the time, and are refreshed more rarely still.
 const RETELL: Duration = Duration::from_secs(1);
 const RETELL_SUSPICION: Duration = Duration::from_secs(30);
-/// A new leader waits this much longer, as what it knows before every agent has found it is no news.
-const HEAR_ALL: Duration = Duration::from_secs(4);
 /// After a failure.
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -56,7 +54,8 @@ impl<C: Crew> Job<C> {
             job: self.clone(),
             name: resource.name_any(),
             api: Api::namespaced(context.client.clone(), &namespace),
-            written_at: Instant::now() + if is_new { Duration::ZERO } else { HEAR_ALL },
+            // What a new leader knows before every agent has reported is not worth a write.
+            written_at: Instant::now() + if is_new { Duration::ZERO } else { REPORT_TTL },
             clerk: Clerk::new(context.clone()),
             monitor: context.monitor.follow(resource.object_ref(&())),
             context,
@@ -173,8 +172,7 @@ impl<C: Crew> Driver<C> {
             return None;
         }
         let evidence = added(stored, &record).map(|(bundle, incident)| {
-            let ranks: Vec<_> = state.coordinator.evidence(stored.attempt, now()).collect();
-            (bundle, Index::new(incident, &ranks))
+            (bundle, Index::new(incident, &state.coordinator.evidence(now())))
         });
         let evidence_key =
             new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));

@@ -55,8 +55,8 @@ pub trait Crew: Default + Send + Sized + 'static {
 
     fn profile(state: &State<Self>, settings: &Settings) -> Profile;
 
-    /// The slot under which the pod with this UID files its evidence.
-    fn slot_of(&self, pod: &str) -> Option<Slot>;
+    /// The number in the name of the file that the pod with this UID uploads.
+    fn slot_of(state: &State<Self>, pod: &str) -> Option<Slot>;
 
     /// Takes a report from the pod with this UID.
     fn hear(state: &mut State<Self>, pod: &str, report: Report) -> Result<Directive, Refusal>;
@@ -163,7 +163,7 @@ impl<C: Crew> Job<C> {
             uploaded.retain(|(bundle, _)| is_recent(*bundle));
             let has_room =
                 uploaded.iter().filter(|(other, _)| *other == bundle).count() < MAX_UPLOADS;
-            let slot = state.crew.slot_of(uid).filter(|_| is_recent(bundle) && has_room);
+            let slot = C::slot_of(&state, uid).filter(|_| is_recent(bundle) && has_room);
             (slot.ok_or(Refusal::Unwanted)?, Folder::of(&state.resource, bundle))
         };
         if uploaded.contains(&(bundle, slot)) {

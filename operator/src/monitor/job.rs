@@ -52,7 +52,7 @@ impl JobMonitor {
         // A write that went through unanswered shows only here.
         self.tell(record, status, profile, now.unix);
         self.trouble_since = vitals.and_then(|it| it.trouble_since);
-        let ranks = coordinator.config().world_size();
+        let ranks = coordinator.world_size();
         self.gpus.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
         let (gpus, ..) = *self.gpus.get_or_insert_with(|| (profile().gpus, now.monotonic, ranks));
 

@@ -3,16 +3,18 @@
 mod aborts;
 mod defaults;
 mod life;
+mod membership;
 mod model;
 mod recovery;
 mod retries;
 mod stalls;
+mod versions;
 
 use std::time::Duration;
 
 use rankwarden_coordinator::{
-    Backoff, Config, Coordinator, Fate, Loss, Now, Phase, Placement, Policy, Reason, Record, Rule,
-    Ruling, Site, Timeouts,
+    Backoff, Config, Coordinator, Fate, Loss, Now, Phase, Placement, Policy, Reason, Record,
+    RecoveryMethod, Rule, Ruling, Site, Timeouts,
 };
 use rankwarden_protocol::{
     Action, BundleId, BundleKind, Cause, Collective, CommState, Exit, Failure, Frame, GroupTimeout,
@@ -30,6 +32,7 @@ const ALL_SAVED: BundleId =
 struct Sim {
     coordinator: Coordinator,
     seconds: u64,
+    sequence: u64,
     /// What every agent says it has saved.
     saved: BundleId,
     /// The fatal condition of slot 1's node.
@@ -44,7 +47,7 @@ fn config() -> Config {
         policy: Policy { max_restarts: 1, max_free_restarts: 2, ..Policy::default() },
         timeouts,
         preemption_grace: s(30),
-        replaces_slots: true,
+        recovery: RecoveryMethod::InPlaceOrReplace,
         ..Config::default()
     }
 }
@@ -92,7 +95,8 @@ impl Sim {
         let (now, mut config) = (Now { monotonic: s(0), unix: 0.0 }, config());
         change(&mut config);
         let coordinator = Coordinator::new(config, Record::default(), now);
-        let mut sim = Self { coordinator, seconds: 0, saved: ALL_SAVED, condition: None };
+        let mut sim =
+            Self { coordinator, seconds: 0, sequence: 0, saved: ALL_SAVED, condition: None };
         sim.all_empty(0);
         assert_eq!(sim.state(), (Phase::Running, 1));
         sim
@@ -115,15 +119,17 @@ impl Sim {
     }
 
     /// Returns whether the report was taken.
-    fn hear(&mut self, slot: u32, launcher: Launcher, mut ranks: Vec<RankEvidence>) -> bool {
-        ranks.iter_mut().for_each(|rank| rank.node = Some(format!("n{slot}")));
-        let report = Report {
-            launcher: Some(launcher),
-            ranks,
-            saved_bundle: self.saved,
-            ..Report::default()
-        };
-        self.coordinator.hear(slot, [10, 0, 0, slot as u8].into(), report, self.now()).is_ok()
+    fn hear(&mut self, slot: u32, launcher: Launcher, ranks: Vec<RankEvidence>) -> bool {
+        self.send(slot, Report { launcher: Some(launcher), ranks, ..Report::default() })
+    }
+
+    fn send(&mut self, slot: u32, mut report: Report) -> bool {
+        for rank in &mut report.ranks {
+            rank.node = Some(format!("n{slot}"));
+        }
+        self.sequence += 1;
+        (report.sequence, report.saved_bundle) = (self.sequence, self.saved);
+        self.coordinator.hear(slot, Some([10, 0, 0, slot as u8].into()), report, self.now()).is_ok()
     }
 
     fn decide(&mut self) -> Option<Record> {

@@ -229,7 +229,7 @@ impl World {
                     if speakers.insert(slot, pod) != Some(pod) {
                         coordinator.forget(slot);
                     }
-                    if coordinator.hear(slot, address(pod), report, now).is_ok() {
+                    if coordinator.hear(slot, Some(address(pod)), report, now).is_ok() {
                         let directive = coordinator.directive(slot);
                         self.send(|| Message::Directive(pod, directive.clone()));
                     }

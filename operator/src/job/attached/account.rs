@@ -17,7 +17,7 @@ pub fn complete(
     now: f64,
 ) -> JobStatus {
     let (crew, suspicion) = (&state.crew, conditions::suspicion(&state.coordinator));
-    let blindness = blindness(crew, record);
+    let blindness = blindness(state, record);
     let has_incident = record.incident.as_ref().is_some_and(|it| it.attempt == record.attempt);
     let message = match (record.phase, record.reason, &blindness) {
         (_, Reason::RestartRequested, _) => {
@@ -52,7 +52,8 @@ pub fn complete(
 }
 
 /// Why the job is not seen, or not all of it.
-fn blindness(crew: &Attached, record: &Record) -> Option<Why> {
+fn blindness(state: &State<Attached>, record: &Record) -> Option<Why> {
+    let State { crew, coordinator, .. } = state;
     let runs = matches!(record.phase, Phase::Running | Phase::Stopping);
     let (reason, message) = match crew.roll.current().find(|pod| pod.is_live() && !pod.has_agent) {
         Some(pod) => (
@@ -63,7 +64,7 @@ fn blindness(crew: &Attached, record: &Record) -> Option<Why> {
                 pod.name
             ),
         ),
-        None if runs && crew.roll.overlaps() => (
+        None if runs && coordinator.holds_several_jobs() => (
             "RanksOverlap",
             "The pods hold the ranks of several jobs. Part them with the annotation \
              rankwarden.dev/pods-per-group or the label rankwarden.dev/group."

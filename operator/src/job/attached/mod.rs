@@ -14,7 +14,9 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
-use rankwarden_coordinator::{Census, Config, Phase, Policy, Record};
+use rankwarden_coordinator::{
+    Config, Coordinator, OwnerIntent, OwnerSummary, Phase, Policy, Record, RecoveryMethod,
+};
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 
@@ -41,6 +43,8 @@ pub struct Attached {
     changed_at: Duration,
     /// When the first of the pods that are being deleted was seen to be.
     deleted_at: Option<Duration>,
+    /// Whether a pod of the attempt has succeeded.
+    has_finished_pods: bool,
 }
 
 impl Job<Attached> {
@@ -73,8 +77,9 @@ impl Attached {
 
     /// Why the owners would not bring the job back.
     fn objection(&self) -> Option<String> {
-        let has_finished = self.roll.has_finished_pods();
-        self.roll.current().find_map(|pod| owner::objection(pod, &self.owners.known, has_finished))
+        self.roll
+            .current()
+            .find_map(|pod| owner::objection(pod, &self.owners.known, self.has_finished_pods))
     }
 
     fn complaint(&self) -> Option<&String> {
@@ -82,18 +87,20 @@ impl Attached {
     }
 
     /// What the owner says. One that is not read, or none, goes by its pods.
-    fn census(&self, job: &WatchedJob) -> Census {
+    fn owner_summary(&self, job: &WatchedJob) -> OwnerSummary {
         let is_own = |it: &Owner| job.spec.owner.as_ref().is_some_and(|own| own.name == it.name);
         let owner = self.owners.known.iter().find(|(it, _)| is_own(it)).map(|(_, owner)| owner);
         let ends = self.roll.pods().map(|pod| pod.success.filter(|_| pod.controller.is_none()));
         let of_pods =
             || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
-        Census {
-            success: owner.map_or_else(of_pods, owner::success),
-            is_partial: !self.owners.is_current(self.deleted_at),
-            is_unjudged: self.deleted_at.is_some() && owner.is_some_and(owner::has_called_off),
-            ..Census::default()
-        }
+        let intent = if !self.owners.is_current(self.deleted_at) {
+            OwnerIntent::Unknown
+        } else if self.deleted_at.is_some() && owner.is_some_and(owner::has_called_off) {
+            OwnerIntent::RemovePods
+        } else {
+            OwnerIntent::Run
+        };
+        OwnerSummary { success: owner.map_or_else(of_pods, owner::success), intent }
     }
 
     fn is_time_to_read(&self, now: Duration) -> bool {
@@ -113,11 +120,9 @@ impl Crew for Attached {
         WatchedJob { status: Some(status), ..resource.clone() }
     }
 
-    fn config(&self, resource: &WatchedJob) -> Config {
+    fn config(&self, _: &WatchedJob) -> Config {
         let (wishes, usual) = (self.wishes().cloned().unwrap_or_default(), Recovery::default());
         Config {
-            slots: Self::status(resource).and_then(|it| it.ranks).unwrap_or(0).max(0) as u32,
-            ranks_per_slot: 1,
             policy: Policy {
                 observe: !self.wants_enforcing()
                     || self.complaint().is_some()
@@ -128,18 +133,18 @@ impl Crew for Attached {
             },
             timeouts: wishes.timeouts,
             preemption_grace: self.roll.pods().map(|pod| pod.grace).max().unwrap_or_default(),
-            replaces_slots: true,
-            attached: Some(wishes.workload),
+            recovery: RecoveryMethod::ByOwner(wishes.workload),
             ..Config::default()
         }
     }
 
     fn profile(state: &State<Self>, _: &Settings) -> Profile {
-        profile(&state.resource, &state.crew.roll)
+        profile(&state.resource, &state.crew.roll, &state.coordinator)
     }
 
-    fn slot_of(&self, pod: &str) -> Option<Slot> {
-        self.roll.ranks_of(pod).first().copied()
+    /// Its first rank, which unlike its slot is the same under every leader.
+    fn slot_of(state: &State<Self>, pod: &str) -> Option<Slot> {
+        state.coordinator.ranks_of(state.crew.roll.slot_of(pod)?).first().copied()
     }
 
     fn hear(state: &mut State<Self>, uid: &str, report: Report) -> Result<Directive, Refusal> {
@@ -147,20 +152,21 @@ impl Crew for Attached {
     }
 
     fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+        let State { coordinator, crew, .. } = state;
+        let has_deleted = crew.roll.joined(coordinator).any(|pod| pod.is_deleted);
+        crew.deleted_at = has_deleted.then(|| crew.deleted_at.unwrap_or(now().monotonic));
+        crew.has_finished_pods = crew.roll.joined(coordinator).any(|pod| pod.success == Some(true));
         state.configure();
-        let (crew, moment) = (&mut state.crew, now().monotonic);
-        crew.deleted_at =
-            crew.roll.has_deleted_members().then(|| crew.deleted_at.unwrap_or(moment));
-        let (census, cutoff) = (state.crew.census(&state.resource), state.cutoff());
-        let State { resource, coordinator, crew, .. } = state;
-        crew.roll.brief(coordinator, nodes, cutoff, census, now());
+        let (owner, cutoff) = (state.crew.owner_summary(&state.resource), state.cutoff());
+        let State { coordinator, crew, .. } = state;
+        crew.roll.brief(coordinator, nodes, cutoff, owner, now());
         // Until then it is not known what may be done.
         if !crew.owners.is_read() {
             return None;
         }
         let roll = &crew.roll;
-        let sites = sites(nodes, settings, || profile(resource, roll), |rank| roll.node_of(rank));
-        coordinator.decide(&sites, now())
+        let node_of = |slot| roll.pod(slot)?.node.as_ref();
+        coordinator.decide(&sites(nodes, settings, || footprint(roll), node_of), now())
     }
 
     fn describe(state: &State<Self>, status: JobStatus, record: &Record, _: &Context) -> JobStatus {
@@ -256,12 +262,12 @@ async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<Stri
     }
 }
 
-fn profile(job: &WatchedJob, roll: &Roll) -> Profile {
-    let gpus = |pod: &Member| pod.gpus.unwrap_or(roll.ranks_of(&pod.uid).len() as u32);
-    let holders = roll.pods().filter(|pod| pod.is_live() || roll.is_member(&pod.uid));
+fn profile(job: &WatchedJob, roll: &Roll, coordinator: &Coordinator) -> Profile {
+    let ranks =
+        |pod: &Member| roll.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len());
+    let gpus = |pod: &Member| pod.gpus.unwrap_or(ranks(pod) as u32);
+    let holders = roll.pods().filter(|pod| pod.is_live() || ranks(pod) > 0);
     Profile {
-        program: roll.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
-        is_spread: is_spread(roll.pods().filter_map(|pod| pod.node.as_ref())),
         gpus: holders.map(gpus).fold(0, u32::saturating_add),
         owner: job.owner_references().first().map(|owner| ObjectReference {
             api_version: Some(owner.api_version.clone()),
@@ -271,5 +277,15 @@ fn profile(job: &WatchedJob, roll: &Roll) -> Profile {
             uid: Some(owner.uid.clone()),
             ..ObjectReference::default()
         }),
+        ..footprint(roll)
+    }
+}
+
+/// The part of the profile that the pods alone tell.
+fn footprint(roll: &Roll) -> Profile {
+    Profile {
+        program: roll.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
+        is_spread: is_spread(roll.pods().filter_map(|pod| pod.node.as_ref())),
+        ..Profile::default()
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwarden_coordinator::{
-    Config, Coordinator, Now, Phase, Policy, Reason, Record, Rule, Timeouts, Workload,
+    Config, Coordinator, Now, Phase, Policy, Reason, Record, RecoveryMethod, Rule, Timeouts,
+    Workload,
 };
 use rankwarden_protocol::{Action, Cause, Incident, Order, Rank};
 use rankwarden_transport::Refusal;
@@ -70,11 +71,9 @@ fn victim(rank: Rank) -> Value {
 impl Sim {
     fn of(actors: Vec<Actor>, observe: bool, workload: Workload) -> Self {
         let config = Config {
-            ranks_per_slot: 1,
             policy: Policy { observe, max_restarts: 5, max_free_restarts: 5, ..Policy::default() },
             timeouts: Timeouts { stall: Some(Duration::from_secs(20)), ..Timeouts::default() },
-            replaces_slots: true,
-            attached: Some(workload),
+            recovery: RecoveryMethod::ByOwner(workload),
             ..Config::default()
         };
         let now = Now { monotonic: Duration::ZERO, unix: 0.0 };
@@ -136,8 +135,7 @@ impl Sim {
             }
             let (now, record) = (self.now(), self.coordinator.record());
             let cutoff = (record.phase == Phase::Stopping).then_some(0.0);
-            self.coordinator
-                .configure(Config { slots: record.world_size.unwrap_or(0), ..self.config.clone() });
+            self.coordinator.configure(self.config.clone());
             self.roll.brief(
                 &mut self.coordinator,
                 &Nodes::default(),
@@ -163,7 +161,7 @@ impl Sim {
 
     fn hand_over(&mut self) {
         let record = self.coordinator.record().clone();
-        let config = Config { slots: 4, ..self.config.clone() };
+        let config = self.config.clone();
         (self.roll, self.coordinator) =
             (Roll::default(), Coordinator::new(config, record, self.now()));
     }
@@ -192,7 +190,13 @@ fn a_stall_ends_all_old_pods_once_and_their_successors_are_the_next_attempt() {
     sim.actors.push(new("d", [2, 3]));
     sim.pass(30);
     assert_eq!((sim.state(), sim.gist().unwrap().0), ((Phase::Running, 2), 1));
-    assert_eq!((sim.roll.node_of(3).unwrap().as_str(), sim.roll.overlaps()), ("d", false));
+    assert_eq!(
+        (
+            sim.coordinator.ranks_of(sim.roll.slot_of("d").unwrap()),
+            sim.coordinator.holds_several_jobs()
+        ),
+        (&[2, 3][..], false)
+    );
 }
 
 #[test]
@@ -319,7 +323,7 @@ fn pods_of_several_jobs_are_never_judged_together() {
         sim.pass(3);
         sim.actors[1].ranks[0] = killed(2);
         sim.pass(30);
-        assert_eq!((sim.roll.overlaps(), sim.gist()), (true, None));
+        assert_eq!((sim.coordinator.holds_several_jobs(), sim.gist()), (true, None));
     }
 }
 

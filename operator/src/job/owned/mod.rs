@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kube::{Api, ResourceExt};
-use rankwarden_coordinator::{Config, Phase, Reason, Record};
+use rankwarden_coordinator::{Config, HOLD_ANSWER, Phase, Reason, Record};
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -28,8 +28,6 @@ use crate::{CallError, Settings, call, lock, now, only};
 
 /// How long the watch may take to show our own changes to pods.
 const SEEN_WITHIN: Duration = Duration::from_secs(10);
-/// An answer is held back for less than the time between two reports, so that none comes later for it.
-const HOLD: Duration = Duration::from_millis(750);
 
 #[derive(Default)]
 pub struct Owned {
@@ -60,7 +58,7 @@ impl Job<Owned> {
     /// A restart takes two such orders, and an agent that asked again would hear of each up to a
     /// second late.
     pub async fn next_order(&self, uid: &str, mut answer: Directive) -> Directive {
-        let deadline = Instant::now() + HOLD;
+        let deadline = Instant::now() + HOLD_ANSWER;
         loop {
             let changed = self.orders.notified();
             {
@@ -79,7 +77,7 @@ impl Job<Owned> {
 impl Owned {
     /// The slot that the pod holds, if the coordinator has that slot's report from this pod.
     fn slot_spoken_for(&self, uid: &str) -> Option<Slot> {
-        let slot = self.slot_of(uid)?;
+        let slot = self.roster.get(uid)?.slot?;
         (self.roster.holder(slot)?.uid == uid && self.speakers.get(&slot)? == uid).then_some(slot)
     }
 }
@@ -103,8 +101,8 @@ impl Crew for Owned {
         profile(&state.resource, &state.crew.roster, settings)
     }
 
-    fn slot_of(&self, pod: &str) -> Option<Slot> {
-        self.roster.get(pod)?.slot
+    fn slot_of(state: &State<Self>, pod: &str) -> Option<Slot> {
+        state.crew.roster.get(pod)?.slot
     }
 
     fn hear(state: &mut State<Self>, uid: &str, mut report: Report) -> Result<Directive, Refusal> {
@@ -119,7 +117,7 @@ impl Crew for Owned {
         if speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
             coordinator.forget(slot);
         }
-        coordinator.hear(slot, ip, report, now()).map_err(refusal)?;
+        coordinator.hear(slot, Some(ip), report, now()).map_err(refusal)?;
         Ok(coordinator.directive(slot))
     }
 
@@ -165,7 +163,7 @@ impl Crew for Owned {
             awaited: &awaited,
             trouble: too_many.as_deref().or(state.crew.trouble.as_ref().map(|it| &*it.message)),
         };
-        let status = JobStatus { ranks: Some(coordinator.config().world_size() as i32), ..status };
+        let status = JobStatus { ranks: Some(coordinator.world_size() as i32), ..status };
         account::complete(status, &state.scene(record, &context.warden.nodes()), &news)
     }
 

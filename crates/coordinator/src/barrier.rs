@@ -1,0 +1,145 @@
+//! The phase `Starting`: whether the next attempt can begin.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rankwarden_protocol::{Cause, Launcher, Slot, Verdict, format_duration, rank_ranges};
+
+use crate::config::RecoveryMethod;
+use crate::machine::Coordinator;
+use crate::nodes::Sites;
+use crate::record::{Phase, Reason, Record};
+use crate::response::{self, Fault};
+use crate::timing::Now;
+
+/// What the barrier finds.
+enum Readiness {
+    Ready(Start),
+    Waiting,
+    /// These slots have nodes, and have not become ready within the start timeout.
+    TimedOut(Vec<Slot>),
+    /// A slot is lost, and waiting would not bring it back.
+    Lost(Verdict),
+    /// The job's owner will start no more ranks.
+    Ended {
+        success: bool,
+    },
+}
+
+/// What is fixed when an attempt begins. See [`Record`].
+struct Start {
+    attempt: u32,
+    master: Option<SocketAddr>,
+    world_size: Option<u32>,
+}
+
+impl Coordinator {
+    /// The slots that the barrier waits for.
+    pub fn awaited_slots(&self, now: Now) -> Vec<Slot> {
+        (0..self.config.slots).filter(|slot| !self.is_ready(*slot, now)).collect()
+    }
+
+    pub(crate) fn pass_barrier(&self, sites: Sites, now: Now) -> Option<Record> {
+        let record = &self.record;
+        let readiness = match self.config.recovery {
+            RecoveryMethod::ByOwner(_) => self.readiness_of_pending_ranks(now),
+            _ => self.readiness_of_launchers(now),
+        };
+        match readiness {
+            Readiness::Ready(Start { attempt, master, world_size }) => Some(Record {
+                attempt,
+                master,
+                world_size,
+                started_at: record.started_at.or(Some(now.unix)),
+                active_since: record.active_since.or(Some(now.unix)),
+                moving: Vec::new(),
+                history: record.history.carried_over(),
+                ..record.enter(Phase::Running, Reason::AttemptStarted)
+            }),
+            Readiness::Waiting => None,
+            Readiness::TimedOut(slots) => self.give_up_on(&slots, sites, now),
+            Readiness::Lost(verdict) => {
+                response::respond(&self.view(now), Fault::sudden(verdict, now), sites)
+            }
+            Readiness::Ended { success } => {
+                let (phase, reason) = if success {
+                    (Phase::Succeeded, Reason::Finished)
+                } else {
+                    (Phase::Failed, Reason::RanksFailed)
+                };
+                (phase != record.phase).then(|| record.enter(phase, reason))
+            }
+        }
+    }
+
+    fn readiness_of_pending_ranks(&self, now: Now) -> Readiness {
+        match (self.view(now).next_attempt(), self.cluster.owner.success) {
+            (Some((attempt, size)), _) => {
+                Readiness::Ready(Start { attempt, master: None, world_size: Some(size) })
+            }
+            (None, Some(success)) => Readiness::Ended { success },
+            (None, None) => Readiness::Waiting,
+        }
+    }
+
+    fn readiness_of_launchers(&self, now: Now) -> Readiness {
+        let (view, replaces) = (self.view(now), self.config.recovery.replaces_lost_slots());
+        // A slot that is merely gone is replaced, and the barrier waits. One that dies as it starts
+        // would do so for ever, and so costs a restart.
+        if let Some(verdict) = view.loss().filter(|it| it.cause != Cause::Preempted || !replaces) {
+            return Readiness::Lost(verdict);
+        }
+        let awaited = self.awaited_slots(now);
+        if !awaited.is_empty() {
+            let is_late =
+                now.monotonic.saturating_sub(self.placed_since) >= self.config.timeouts.for_start();
+            let gives_up = is_late && replaces && !self.config.policy.observe;
+            return if gives_up { Readiness::TimedOut(awaited) } else { Readiness::Waiting };
+        }
+        let Record { attempt, world_size, .. } = self.record;
+        match self.offered_master() {
+            master @ Some(_) if view.age >= self.backoff() => {
+                Readiness::Ready(Start { attempt, master, world_size })
+            }
+            _ => Readiness::Waiting,
+        }
+    }
+
+    /// Whether the slot has reported that it is done with all earlier attempts, and can start this one.
+    fn is_ready(&self, slot: Slot, now: Now) -> bool {
+        let Some(report) = self.slots.get(slot) else { return false };
+        let Launcher { empty, terminating, attempt, .. } = report.launcher;
+        let is_idle = empty && !terminating && attempt.saturating_add(1) >= self.record.attempt;
+        is_idle
+            && report.is_fresh(now.monotonic)
+            && !report.is_incompatible
+            && !self.cluster.lost.contains_key(&slot)
+    }
+
+    /// Where slot 0 offers to listen.
+    fn offered_master(&self) -> Option<SocketAddr> {
+        let report = self.slots.get(0)?;
+        Some(SocketAddr::new(report.address?, report.launcher.free_port?))
+    }
+
+    /// How long the attempt that follows a restart is held back.
+    fn backoff(&self) -> Duration {
+        match self.record.reason {
+            Reason::Restarting => self.config.policy.backoff.after(&self.record.history),
+            _ => Duration::ZERO,
+        }
+    }
+
+    fn give_up_on(&self, slots: &[Slot], sites: Sites, now: Now) -> Option<Record> {
+        let summary = format!(
+            "The job never formed: the pods of slots {} have nodes, but did not report within {}.",
+            rank_ranges(slots),
+            format_duration(self.config.timeouts.for_start())
+        );
+        let suspect_ranks = self.membership.ranks_of_all(slots);
+        let verdict = Verdict { suspect_ranks, ..Verdict::new(Cause::Rendezvous, summary) };
+        let mut record = response::respond(&self.view(now), Fault::sudden(verdict, now), sites)?;
+        record.displace(slots, sites, now);
+        Some(record)
+    }
+}
