@@ -57,7 +57,7 @@ impl Shell {
         if slot > 0 {
             self.guests.see(slot, 0, self.clock.read());
         }
-        self.coordinator.hear(slot, Some(self.address), report, now(self.began))?;
+        self.coordinator.handle_report(slot, Some(self.address), report, now(self.began))?;
         Ok(self.coordinator.directive(slot))
     }
 
@@ -77,7 +77,7 @@ impl Shell {
     /// Makes every decision that is due.
     pub fn advance(&mut self) -> Phase {
         let (now, awake) = (now(self.began), self.clock.read());
-        self.coordinator.set_scene(self.guests.losses(awake), Placement::Placed);
+        self.coordinator.set_slot_status(self.guests.losses(awake), Placement::Placed);
         while let Some(record) =
             self.give_up(now, awake).or_else(|| self.coordinator.decide(&|_| None, now))
         {

@@ -74,7 +74,7 @@ impl Coordinator {
 
     /// Takes a slot's report. `address` is where its launcher can be reached, if it has one. A report
     /// that is rejected changes nothing.
-    pub fn hear(
+    pub fn handle_report(
         &mut self,
         slot: Slot,
         address: Option<IpAddr>,
@@ -100,7 +100,7 @@ impl Coordinator {
     }
 
     /// Says which slots are lost at present, and whether the others have nodes.
-    pub fn set_scene(&mut self, lost: BTreeMap<Slot, Loss>, placement: Placement) {
+    pub fn set_slot_status(&mut self, lost: BTreeMap<Slot, Loss>, placement: Placement) {
         (self.cluster.lost, self.cluster.placement) = (lost, placement);
     }
 

@@ -22,9 +22,9 @@ fn the_active_deadline_does_not_run_in_a_queue() {
     let mut sim = Sim::running();
     let config = Config { active_deadline: Some(s(50)), ..config() };
     sim.coordinator = Coordinator::new(config, Record::default(), sim.now());
-    sim.coordinator.set_scene(Default::default(), Placement::Queued);
+    sim.coordinator.set_slot_status(Default::default(), Placement::Queued);
     (0..100).for_each(|_| sim.second([]));
-    sim.coordinator.set_scene(Default::default(), Placement::Placed);
+    sim.coordinator.set_slot_status(Default::default(), Placement::Placed);
     sim.all_empty(0);
     sim.train(49);
     assert_eq!(sim.state(), (Phase::Running, 1));
@@ -41,7 +41,7 @@ fn only_pods_that_have_a_node_can_be_late_to_the_barrier() {
     let mut sim = Sim::running();
     sim.coordinator = Coordinator::new(config(), Record::default(), sim.now());
     let mut wait = |placement| {
-        sim.coordinator.set_scene(Default::default(), placement);
+        sim.coordinator.set_slot_status(Default::default(), placement);
         (1..5000).find(|_| {
             sim.seconds += 1;
             sim.empty(0, 0);

@@ -129,7 +129,9 @@ impl Sim {
         }
         self.sequence += 1;
         (report.sequence, report.saved_bundle) = (self.sequence, self.saved);
-        self.coordinator.hear(slot, Some([10, 0, 0, slot as u8].into()), report, self.now()).is_ok()
+        self.coordinator
+            .handle_report(slot, Some([10, 0, 0, slot as u8].into()), report, self.now())
+            .is_ok()
     }
 
     fn decide(&mut self) -> Option<Record> {
@@ -206,7 +208,7 @@ impl Sim {
             fate,
             exit_code: None,
         };
-        self.coordinator.set_scene([(slot, loss)].into(), Placement::Placed);
+        self.coordinator.set_slot_status([(slot, loss)].into(), Placement::Placed);
         self.settle();
     }
 

@@ -229,7 +229,7 @@ impl World {
                     if speakers.insert(slot, pod) != Some(pod) {
                         coordinator.forget(slot);
                     }
-                    if coordinator.hear(slot, Some(address(pod)), report, now).is_ok() {
+                    if coordinator.handle_report(slot, Some(address(pod)), report, now).is_ok() {
                         let directive = coordinator.directive(slot);
                         self.send(|| Message::Directive(pod, directive.clone()));
                     }
@@ -274,7 +274,7 @@ impl World {
         speakers
             .extract_if(.., |_, pod| !holders.contains(pod))
             .for_each(|(slot, _)| coordinator.forget(slot));
-        coordinator.set_scene(lost.clone(), Placement::Placed);
+        coordinator.set_slot_status(lost.clone(), Placement::Placed);
         match coordinator.decide(&|_| None, now) {
             Some(next) if *version == self.stored.0 => {
                 self.stored = (*version + 1, next);

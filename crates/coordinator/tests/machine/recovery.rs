@@ -148,7 +148,7 @@ fn a_launcher_that_is_ended_at_the_barrier_does_not_hold_it_for_ever() {
         fate: Fate::Gone,
         exit_code: None,
     };
-    sim.coordinator.set_scene([(0, died)].into(), Placement::Placed);
+    sim.coordinator.set_slot_status([(0, died)].into(), Placement::Placed);
     while sim.state().1 == 1 {
         let record = sim.decide().unwrap();
         sim.coordinator.commit(record, sim.now());
@@ -262,7 +262,7 @@ fn restarts_back_off_and_even_free_ones_come_to_an_end() {
     let waits = [1, 2, 3].map(|attempt| {
         sim.lose(0, Fate::Gone);
         sim.empty(1, attempt);
-        sim.coordinator.set_scene(Default::default(), Placement::Placed);
+        sim.coordinator.set_slot_status(Default::default(), Placement::Placed);
         (0..100).find(|_| {
             sim.all_empty(attempt);
             sim.seconds += 1;

@@ -91,7 +91,7 @@ impl Roll {
         let (slot, own) = self.slot_of(uid).zip(self.get_mut(uid)).ok_or(Refusal::Forbidden)?;
         let launcher = report.launcher.ok_or(Refusal::Foreign)?;
         place(&mut report, own.pod.node.as_ref())?;
-        coordinator.hear(slot, None, report, now).map_err(refusal)?;
+        coordinator.handle_report(slot, None, report, now).map_err(refusal)?;
         own.note_report(launcher);
         Ok(coordinator.directive(slot))
     }

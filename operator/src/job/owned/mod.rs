@@ -117,7 +117,7 @@ impl Crew for Owned {
         if speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
             coordinator.forget(slot);
         }
-        coordinator.hear(slot, Some(ip), report, now()).map_err(refusal)?;
+        coordinator.handle_report(slot, Some(ip), report, now()).map_err(refusal)?;
         Ok(coordinator.directive(slot))
     }
 
@@ -139,7 +139,7 @@ impl Crew for Owned {
         let replaced = speakers
             .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
         replaced.for_each(|(slot, _)| coordinator.forget(slot));
-        coordinator.set_scene(losses, placement);
+        coordinator.set_slot_status(losses, placement);
         let node_of = |slot| roster.holder(slot)?.node.as_ref();
         let sites = sites(nodes, settings, || profile(resource, roster, settings), node_of);
         coordinator.decide(&sites, now())
