@@ -5,8 +5,6 @@ use rankwarden_evidence::DumpReader;
 /// How much of a file [`Kind::of`] looks at.
 pub const HEAD: usize = 4096;
 
-pub const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Empty,
@@ -15,10 +13,8 @@ pub enum Kind {
     /// Packed in a format of this name, which is not read.
     Packed(&'static str),
     Pickle,
-    /// JSON that begins as a dump or an incident does.
-    Json,
-    /// For the readers of text to judge.
-    Other,
+    /// Anything else, for the readers of text to judge.
+    Text,
 }
 
 impl Kind {
@@ -32,14 +28,14 @@ impl Kind {
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Self::Packed("xz"),
             [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => Self::Packed("bzip2"),
             _ if DumpReader::is_pickle(head) => Self::Pickle,
-            _ if is_ours(head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head)) => Self::Json,
-            _ => Self::Other,
+            _ => Self::Text,
         }
     }
 }
 
-/// Logs of JSON lines and pod lists begin with a brace too, and must not be read into memory.
-fn is_ours(head: &[u8]) -> bool {
+/// Whether a text begins as a dump or an incident does. Logs of JSON lines and pod lists begin with a
+/// brace too, and must not be read into memory.
+pub fn is_dump_or_incident(head: &[u8]) -> bool {
     const KEYS: [&str; 10] = [
         "comm_lib_version",
         "entries",

@@ -10,13 +10,13 @@ mod read;
 mod streams;
 mod walk;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rankwarden_evidence::Secrets;
-use rankwarden_evidence::logs::Rules;
+use rankwarden_evidence::logs::{Rules, RulesFileError};
 use rankwarden_protocol::{Case, Verdict, Wait};
 use rayon::prelude::*;
 
@@ -73,13 +73,8 @@ pub enum Error {
         cause: io::Error,
     },
     /// The rules file cannot be used.
-    #[error("cannot use the rules in {}: {cause}", path.display())]
-    Rules {
-        /// The file.
-        path: PathBuf,
-        /// Why not.
-        cause: String,
-    },
+    #[error(transparent)]
+    Rules(#[from] RulesFileError),
     /// No file held evidence.
     #[error(
         "nothing to read: found no flight recorder dump, log or incident{}",
@@ -93,8 +88,7 @@ pub enum Error {
 
 /// Diagnoses the job that left these files, folders and archives. `-` is standard input.
 pub fn analyze(paths: &[PathBuf], options: &Options) -> Result<Analysis, Error> {
-    let site = options.rules.as_deref().map(site_rules).transpose()?;
-    let rules = site.as_ref().unwrap_or_else(|| Rules::builtin());
+    let rules = Rules::load(options.rules.as_deref())?;
     let Walk { sources, warnings, .. } = Walk::of(paths)?;
     let total = sources.iter().map(|source| source.bytes).sum::<u64>();
     let done = AtomicU64::new(0);
@@ -102,19 +96,13 @@ pub fn analyze(paths: &[PathBuf], options: &Options) -> Result<Analysis, Error> 
         let done = done.fetch_add(count, Ordering::Relaxed) + count;
         options.progress.iter().for_each(|progress| progress(done, total.max(done)));
     };
-    let found = sources.par_iter().map_init(|| Reader::new(rules), |r, s| read(r, s, &advance));
+    let found = sources.par_iter().map_init(|| Reader::new(&rules), |r, s| read(r, s, &advance));
     conclude::conclude(found.flatten_iter().collect(), warnings)
 }
 
 /// Diagnoses the job that left this one file or archive, by the built-in rules.
 pub fn analyze_stream(name: &str, input: impl Read) -> Result<Analysis, Error> {
     conclude::conclude(Reader::new(Rules::builtin()).read(name, input), Vec::new())
-}
-
-fn site_rules(path: &Path) -> Result<Rules, Error> {
-    let refuse = |cause| Error::Rules { path: path.to_owned(), cause };
-    let yaml = fs::read_to_string(path).map_err(|error| refuse(error.to_string()))?;
-    Rules::with_site(&yaml).map_err(|error| refuse(error.to_string()))
 }
 
 fn read(reader: &mut Reader, source: &Source, advance: &impl Fn(u64)) -> Vec<(String, Content)> {

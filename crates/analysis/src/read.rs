@@ -5,10 +5,10 @@ use std::io::{self, Read};
 
 use flate2::read::MultiGzDecoder;
 use rankwarden_evidence::logs::{self, Log, Rules};
-use rankwarden_evidence::{Bundle, DumpReader, MAX_DUMP_BYTES, Summary};
+use rankwarden_evidence::{Bundle, DumpReader, MAX_DUMP_BYTES, Summary, decode};
 
-use crate::kind::{BYTE_ORDER_MARK, HEAD, Kind};
-use crate::streams::{Broken, Lenient, Metered};
+use crate::kind::{HEAD, Kind, is_dump_or_incident};
+use crate::streams::{Lenient, Metered, peek};
 
 /// How many layers of gzip and tar a file may have around it.
 const MAX_LAYERS: usize = 6;
@@ -76,11 +76,7 @@ impl<'a> Reader<'a> {
         budget: &Budget,
         layers: usize,
     ) -> io::Result<Option<Content>> {
-        let mut head = Vec::with_capacity(HEAD);
-        let broken = input.take(HEAD as u64).read_to_end(&mut head).err();
-        let kind = Kind::of(&head);
-        let rest: &mut dyn Read = if broken.is_some() { &mut Broken(broken) } else { input };
-        let mut input = head.as_slice().chain(rest);
+        let (kind, mut input) = peek(input, Kind::of);
         Ok(Some(match kind {
             Kind::Empty => input.read(&mut [0]).map(|_| Content::Unused("it is empty".into()))?,
             Kind::Packed(format) => {
@@ -95,8 +91,11 @@ impl<'a> Reader<'a> {
                 return Ok(None);
             }
             Kind::Tar => return self.archive(name, input, budget, layers + 1).map(|()| None),
-            Kind::Pickle | Kind::Json => self.data(name, input, kind)?,
-            Kind::Other => self.text(name, input),
+            Kind::Pickle => self.data(name, input, kind)?,
+            Kind::Text => match peek(decode(input), is_dump_or_incident) {
+                (true, json) => self.data(name, json, kind)?,
+                (false, text) => self.text(name, text),
+            },
         }))
     }
 
@@ -139,11 +138,11 @@ impl<'a> Reader<'a> {
         let mut buffer = std::mem::take(&mut self.bytes);
         buffer.clear();
         let read = (&mut input).take(MAX_DUMP_BYTES as u64 + 1).read_to_end(&mut buffer);
-        let bytes = buffer.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&buffer);
+        let bytes = buffer.as_slice();
         // What follows the end of a whole dump, such as a damaged checksum, does not spoil it.
         let content = match self.dumps.read(bytes) {
             Ok(dump) => Content::Dump(Box::new(dump.into())),
-            Err(error) if kind == Kind::Json && error.is_foreign() => {
+            Err(error) if kind == Kind::Text && error.is_foreign() => {
                 match Bundle::from_json(bytes) {
                     Ok(bundle) => Content::Bundle(Box::new(bundle)),
                     Err(_) => self.text(name, bytes.chain(input)),

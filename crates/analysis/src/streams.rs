@@ -2,6 +2,8 @@
 
 use std::io::{self, Read};
 
+use crate::kind::HEAD;
+
 /// Tells `meter` of each read, which it may refuse.
 pub struct Metered<R, F> {
     input: R,
@@ -40,8 +42,16 @@ impl<R: Read> Read for Lenient<R> {
     }
 }
 
+/// Shows `inspect` the first bytes of `input`, and returns its answer with the whole input.
+pub fn peek<T>(mut input: impl Read, inspect: fn(&[u8]) -> T) -> (T, impl Read) {
+    let mut head = Vec::with_capacity(HEAD);
+    let error = input.by_ref().take(HEAD as u64).read_to_end(&mut head).err();
+    let rest = input.take(if error.is_some() { 0 } else { u64::MAX });
+    (inspect(&head), io::Cursor::new(head).chain(Broken(error)).chain(rest))
+}
+
 /// Fails once, and then ends.
-pub struct Broken(pub Option<io::Error>);
+struct Broken(Option<io::Error>);
 
 impl Read for Broken {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {

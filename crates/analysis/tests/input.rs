@@ -206,6 +206,30 @@ fn a_bundle_gives_the_verdict_that_was_given_live() {
     assert_eq!(analysis.warnings, ["there are several incidents; the last is used"]);
 }
 
+#[test]
+fn an_earlier_bundles_launcher_failure_blames_no_rank() {
+    let process = json!({"state": "exited", "exit": {"code": 2}, "since": 0});
+    let failure = json!({"message": "error: bad flag", "cause": "unknown"});
+    let ranks = json!([{"rank": 0, "process": process, "failure": failure}]);
+    let bundle = json!({"incident": Incident::default(), "ranks": ranks}).to_string();
+    let analysis = analyze_stream("incident.json", bundle.as_bytes()).unwrap();
+    assert_eq!(blame(&analysis), (Cause::Unknown, vec![]));
+    assert!(analysis.verdict.summary.starts_with("The command exited with code 2"));
+}
+
+#[test]
+fn json_may_have_a_byte_order_mark_and_be_utf_16() {
+    let encodings: [fn(&str) -> Vec<u8>; 2] =
+        [|text| text.into(), |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect()];
+    for encode in encodings {
+        let mut files = dumps(usual, without(2));
+        for (_, bytes) in &mut files {
+            *bytes = encode(&format!("\u{feff}{}", str::from_utf8(bytes).unwrap()));
+        }
+        assert_eq!(blame(&folder(&files).unwrap()), (Cause::Absent, vec![2]));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default()

@@ -156,13 +156,13 @@ fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> Facts {
     let is_named = |rank: u32| culprits.is_empty() || culprits.binary_search(&rank).is_ok();
     let named: Vec<_> = all.iter().copied().filter(|it| is_named(it.rank)).collect();
     let code = |exit| match exit {
-        Exit::Code(code) => code,
-        Exit::Signal(signal) => signal.saturating_add(128),
+        Exit::Code(code) => Some(code),
+        other => other.signal().map(|signal| signal.saturating_add(128)),
     };
     let lost = view.cluster.lost.iter().filter(|(slot, loss)| {
         culprits.is_empty() || view.lost_ranks(**slot, loss).into_iter().any(is_named)
     });
-    let exit_codes = named.iter().filter_map(|rank| rank.process.exit().map(code));
+    let exit_codes = named.iter().filter_map(|rank| rank.process.exit().and_then(code));
     Facts {
         cause: verdict.cause,
         called_for: verdict.action,

@@ -25,11 +25,7 @@ impl Workload {
             return self == Self::Serving && cause == Cause::Straggler;
         };
         // A server's ranks wait for the one that takes requests to hand some out.
-        let awaits_work = |wait: &Wait| {
-            let handed = [Op::Broadcast, Op::Scatter].map(|op| op.to_string());
-            wait.operation.ends_with("receive")
-                || handed.iter().any(|op| wait.operation.starts_with(op))
-        };
+        let awaits_work = |wait: &Wait| matches!(wait.op, Op::Recv | Op::Broadcast | Op::Scatter);
         let is_a_wait = matches!(cause, Cause::Absent | Cause::Unknown);
         match self {
             // Output is not seen here, so a job in which nobody waits may well be printing.

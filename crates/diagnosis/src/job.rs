@@ -1,10 +1,14 @@
 //! The evidence of all ranks, joined by communicator.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use rankwarden_protocol::{
-    Case, Clue, CommState, Lane, Op, Position, Rank, RankEvidence, rank_ranges,
+    Case, Clue, CommState, Fact, Lane, Op, Position, Rank, RankEvidence, rank_ranges,
 };
+
+/// A rank that has moved more recently than this may only have reported late.
+pub const STILL: Duration = Duration::from_secs(1);
 
 pub struct Job<'a> {
     pub world_size: u32,
@@ -13,8 +17,18 @@ pub struct Job<'a> {
     pub comms: Vec<Comm<'a>>,
     /// The job's own, and then those of each rank.
     pub clues: Vec<&'a Clue>,
-    /// Whether the evidence comes from files, so that nothing more will come and no time is known.
-    pub is_over: bool,
+    pub positions: Positions,
+    /// Whether no rank is known to have timed out, and those that died waiting are only taken to.
+    pub presumes_timeouts: bool,
+}
+
+/// Where the ranks' positions in their collectives come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Positions {
+    /// Running ranks, together with how long each has been quiet.
+    Measured,
+    /// Dumps. They have no such times, their states can lag, and old entries have been overwritten.
+    Dumped,
 }
 
 /// A communicator, with those of its ranks that reported.
@@ -56,12 +70,33 @@ impl<'a> Job<'a> {
         by_id.sort_unstable_by_key(|(id, _)| *id);
         let comms = by_id.into_iter().filter_map(|(id, members)| Comm::new(id, members)).collect();
         let clues = ranks.iter().flat_map(|rank| &rank.clues).collect();
-        Self { world_size, ranks, comms, clues, is_over: false }
+        Self {
+            world_size,
+            ranks,
+            comms,
+            clues,
+            positions: Positions::Measured,
+            presumes_timeouts: false,
+        }
     }
 
     pub fn of_case(case: &'a Case) -> Self {
         let job = Self::new(case.world_size, &case.ranks);
-        Self { clues: case.clues.iter().chain(job.clues).collect(), is_over: true, ..job }
+        Self {
+            clues: case.clues.iter().chain(job.clues).collect(),
+            positions: Positions::Dumped,
+            ..job
+        }
+    }
+
+    /// Whether a rank has stayed in its position for long enough to be judged by it.
+    pub fn is_still(&self, rank: &RankEvidence) -> bool {
+        self.positions == Positions::Dumped || rank.quiet >= STILL
+    }
+
+    /// The clues whose fact is `wanted`.
+    pub fn clues_with(&self, wanted: impl Fn(&Fact) -> bool) -> Vec<&'a Clue> {
+        self.clues.iter().copied().filter(|clue| wanted(&clue.fact)).collect()
     }
 
     /// The ranks that did not report.

@@ -1,29 +1,29 @@
 //! Evidence in, verdict out. Pure: no files, no clocks.
 //!
-//! The rules run from the most certain to the least: ranks that disagree (`mismatch`), ranks that
-//! died (`exits`), and ranks that others wait for (`stall`, over the graph of `waits`). What
-//! logs, kernels and pods say (`clues`) explains what those leave open. Missing evidence is never a
-//! fault, and `unknown` is always better than a wrong name.
+//! `rules` lists the rules in their order, for a running job and for a finished one. Missing evidence
+//! is never a fault, and `unknown` is always better than a wrong name.
 
 mod call_site;
 mod cite;
 mod clues;
+mod death;
 mod doubt;
 mod exits;
 mod job;
 mod mismatch;
+mod rules;
 mod stall;
 mod timing;
+mod waiters;
 mod waits;
 
 use std::time::Duration;
 
 use rankwarden_protocol::{Case, Cause, GroupTimeout, RankEvidence, Verdict, Wait, Wants};
 
-pub use crate::exits::Death;
+pub use crate::death::Death;
 use crate::job::Job;
 pub use crate::timing::{Timing, timing};
-use crate::waits::Waits;
 
 /// A verdict, with what the coordinator needs to choose its moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +36,8 @@ pub struct Finding {
     pub wants: Wants,
     /// Who waits for whom.
     pub waits: Vec<Wait>,
+    /// The names of the rules that fired, in order. Each has revised the finding of the one before.
+    pub rules: Vec<&'static str>,
 }
 
 /// When a verdict should be acted on.
@@ -88,7 +90,7 @@ pub struct OwnTimeout {
 
 impl Finding {
     fn new(verdict: Verdict, urgency: Urgency) -> Self {
-        Self { verdict, urgency, wants: Wants::default(), waits: Vec::new() }
+        Self { verdict, urgency, wants: Wants::default(), waits: Vec::new(), rules: Vec::new() }
     }
 
     fn healthy() -> Self {
@@ -100,37 +102,21 @@ impl Finding {
 pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Finding {
     let job = Job::new(world_size, ranks);
     let reopened = doubt::reopen(&job);
-    judge(&doubt::apply(job, &reopened))
+    judge_live(doubt::apply(job, &reopened))
 }
 
 /// Diagnoses the last of a job's attempts, which are given oldest first, from what files say.
 pub fn diagnose_files(attempts: &[Case]) -> Finding {
     let nothing = Case::default();
     let (last, earlier) = attempts.split_last().unwrap_or((&nothing, &[]));
-    let mut finding = judge(&Job::of_case(last));
-    clues::judge_repeat(&mut finding.verdict, last, earlier);
+    let mut finding = rules::FINISHED.apply(Job::of_case(last));
+    if let Some(verdict) = clues::repeat::find(&finding.verdict, last, earlier) {
+        finding.verdict = verdict;
+        finding.rules.push("repeated-error");
+    }
     finding
 }
 
-fn judge(job: &Job) -> Finding {
-    if let Some(finding) = exits::excuse_waiters(job, judge) {
-        return finding;
-    }
-    let waits = Waits::of(job);
-    let found = mismatch::find(job).or_else(|| clues::preemption(job));
-    let found = found.or_else(|| exits::crash(job)).or_else(|| exits::nameless(job));
-    let found = found.or_else(|| {
-        let stall = stall::find(job, &waits);
-        clues::explain(job, exits::collapse(job, stall.as_ref()).or(stall))
-    });
-    let mut finding = clues::refine(job, found).unwrap_or_else(Finding::healthy);
-    let verdict = &mut finding.verdict;
-    // A hang for which nobody waits is in the script's shutdown, and says nothing about a node.
-    if !matches!(&finding.urgency, Urgency::Stalled(stall) if !stall.waiting) {
-        verdict.node = verdict.node.take().or_else(|| job.shared_node(&verdict.culprit_ranks));
-    }
-    if finding.waits.is_empty() {
-        finding.waits = waits.waits;
-    }
-    finding
+fn judge_live(job: Job) -> Finding {
+    waiters::excuse(&job, judge_live).unwrap_or_else(|| rules::LIVE.apply(job))
 }

@@ -48,6 +48,21 @@ impl Split {
 }
 
 pub fn find(job: &Job) -> Option<Finding> {
+    first_split(job).map(|(finding, _)| finding)
+}
+
+/// The same, but a mismatch at a barrier gets a restart: it may follow an error that will not recur.
+pub fn find_or_retry(job: &Job) -> Option<Finding> {
+    let (mut finding, has_barrier) = first_split(job)?;
+    if has_barrier {
+        finding.verdict.action = Action::Restart;
+        finding.verdict.advise(BARRIER_ADVICE);
+    }
+    Some(finding)
+}
+
+/// With whether one side called a barrier.
+fn first_split(job: &Job) -> Option<(Finding, bool)> {
     job.comms.iter().find_map(|comm| {
         // The flight recorder gives no digests, and always gives its history.
         let has_shared_lane = comm.lanes().any(|lane| lane.op.is_none());
@@ -64,13 +79,8 @@ pub fn find(job: &Job) -> Option<Finding> {
         let exact = latest.filter(is_better).or(exact);
         let is_exact = exact.is_some();
         let split = exact.or(sign)?;
-        let may_pass = split.has_barrier && !job.is_over;
-        let mut finding = finding(job, comm, split, is_exact);
-        if may_pass {
-            finding.verdict.action = Action::Restart;
-            finding.verdict.cite("advice", BARRIER_ADVICE);
-        }
-        Some(finding)
+        let has_barrier = split.has_barrier;
+        Some((finding(job, comm, split, is_exact), has_barrier))
     })
 }
 
@@ -108,7 +118,7 @@ fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     }
     let can_ask = comm.size <= MAX_HISTORIES;
     let mut callers = calls.keys().filter_map(|rank| job.rank(*rank));
-    let has_all_lines = job.is_over || !callers.any(|rank| rank.has_untold_call_sites);
+    let has_all_lines = !callers.any(|rank| rank.has_untold_call_sites);
     let complete = ((exact && has_all_lines) || !can_ask) && sorted(&camps).len() == comm.size;
     let patience = if complete { Duration::ZERO } else { PATIENCE };
     let mut finding = Finding::new(verdict, Urgency::Fatal { patience });

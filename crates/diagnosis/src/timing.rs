@@ -7,7 +7,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Op, Rank, RankEvidence, Waited};
 
 use crate::job::Job;
-use crate::stall::shares_behind;
+use crate::stall::straggler::shares_behind;
 
 /// What ended this many microseconds before a rank's latest collective is left out. A group that is
 /// used only at start-up would otherwise show for ever.

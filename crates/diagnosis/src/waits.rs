@@ -12,8 +12,9 @@ use rankwarden_protocol::{
     Unfinished, Wait,
 };
 
+use crate::death;
+use crate::job::Positions::{self, Dumped};
 use crate::job::{Comm, Job, Member, ranks_of};
-use crate::{cite, exits};
 
 pub struct Waits {
     /// In the order of `Job::ranks`.
@@ -54,13 +55,13 @@ impl Waits {
             indices.sort_unstable();
             indices.windows(2).for_each(|pair| waits.roles[pair[0]].several |= pair[0] == pair[1]);
             waits.find_stale(comm);
-            waits.add_collectives(comm, job.is_over);
-            waits.add_point_to_point(comm, job.is_over);
+            waits.add_collectives(comm, job.positions);
+            waits.add_point_to_point(comm, job.positions);
         }
         waits
     }
 
-    fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>, is_over: bool) {
+    fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>, positions: Positions) {
         let live: Vec<_> = comm
             .positions()
             .filter(|(member, p)| !is_through(member, p) && can_wait(member))
@@ -84,7 +85,9 @@ impl Waits {
             .for_each(|place| *crowds.entry(place).or_insert(0) += 1);
         let unknown = comm.size - comm.positions().count();
         // A dump's states lag, so what one rank has finished is no stall of those that have not.
-        if is_over && live.iter().all(|(member, _)| exits::symptom(member.evidence).is_none()) {
+        if positions == Dumped
+            && live.iter().all(|(member, _)| death::symptom(member.evidence).is_none())
+        {
             let mut seen = BTreeMap::new();
             live.iter()
                 .filter_map(|(_, p)| p.oldest())
@@ -126,8 +129,10 @@ impl Waits {
         let Some((member, example)) = waiters.first() else { return };
         let next = ahead_in(member)
             .and_then(|lane| Some(Collective { seq: least[&lane.op]?, signature: lane.last? }));
-        let operation =
-            example.oldest().or(next).as_ref().map_or("a collective".into(), cite::collective);
+        let operation = example
+            .oldest()
+            .or(next)
+            .map_or((Op::Other, None), |it| (it.signature.op, Some(it.seq)));
         let waiters: Vec<_> = waiters.iter().map(|(member, _)| *member).collect();
         self.add(comm, operation, &waiters, &awaited);
     }
@@ -170,7 +175,7 @@ impl Waits {
     }
 
     /// Completion events of sends and receives cannot be trusted, so counts are paired instead.
-    fn add_point_to_point(&mut self, comm: &Comm, is_over: bool) {
+    fn add_point_to_point(&mut self, comm: &Comm, positions: Positions) {
         let has_peers = |(_, p): &(Member, &Position)| {
             !p.is_outside_exchanges && p.peers.iter().flatten().next().is_some()
         };
@@ -188,11 +193,11 @@ impl Waits {
                     continue;
                 };
                 // Files may count only unfinished operations, among which a queued receive can outlast its send.
-                let posted = if is_over { ours.due_receives() } else { ours.receives };
+                let posted = if positions == Dumped { ours.due_receives() } else { ours.receives };
                 if posted > theirs.sends {
-                    self.add(comm, "a receive".into(), &[member], &[peer]);
+                    self.add(comm, (Op::Recv, None), &[member], &[peer]);
                 } else if ours.sends > theirs.receives && ours.sending {
-                    self.add(comm, "a send".into(), &[member], &[peer]);
+                    self.add(comm, (Op::Send, None), &[member], &[peer]);
                 }
                 // What is queued behind an unfinished collective holds nothing up.
                 let (sends, receives) = (ours.due_sends(), ours.due_receives());
@@ -200,12 +205,18 @@ impl Waits {
                 role.in_exchange |=
                     sends > ours.finished_sends() || receives > theirs.finished_sends();
                 role.may_be_sending |= ours.sends > theirs.receives;
-                role.unseen |= ours.sent.is_none() && !is_over;
+                role.unseen |= ours.sent.is_none() && positions != Dumped;
             }
         }
     }
 
-    fn add(&mut self, comm: &Comm, operation: String, waiters: &[Member], awaited: &[Member]) {
+    fn add(
+        &mut self,
+        comm: &Comm,
+        (op, seq): (Op, Option<u64>),
+        waiters: &[Member],
+        awaited: &[Member],
+    ) {
         let longest = waiters.iter().map(|member| waited(member.evidence)).max();
         for member in waiters {
             let role = &mut self.roles[member.index];
@@ -221,7 +232,7 @@ impl Waits {
         let mut awaited = ranks(awaited);
         // A rank can be both, when it has run ahead of one peer and lags behind another.
         awaited.retain(|rank| waiters.binary_search(rank).is_err());
-        self.waits.push(Wait { group: comm.name.clone(), operation, waiters, awaited });
+        self.waits.push(Wait { group: comm.name.clone(), op, seq, waiters, awaited });
     }
 }
 
@@ -231,19 +242,19 @@ pub fn is_stopped(rank: &RankEvidence) -> bool {
 
 /// Giving up on a collective looks like progress, but a rank that did so has waited its longest.
 fn waited(rank: &RankEvidence) -> Duration {
-    if exits::symptom(rank) == Some(Symptom::Timeout) { Duration::MAX } else { rank.quiet }
+    if death::symptom(rank) == Some(Symptom::Timeout) { Duration::MAX } else { rank.quiet }
 }
 
 /// A victim that has failed is taken where it stood.
 fn can_wait(member: &Member) -> bool {
     let alive = member.evidence.process.exit().is_none() && !is_stopped(member.evidence);
-    (alive && !member.state.closed) || exits::symptom(member.evidence).is_some()
+    (alive && !member.state.closed) || death::symptom(member.evidence).is_some()
 }
 
 /// Some collectives, such as a small broadcast at its root, finish before all ranks have joined.
 /// A failed one can look finished too.
 fn is_through(member: &Member, position: &Position) -> bool {
-    position.unfinished == Unfinished::Nothing && exits::symptom(member.evidence).is_none()
+    position.unfinished == Unfinished::Nothing && death::symptom(member.evidence).is_none()
 }
 
 /// Whether a collective can finish only once all ranks have joined it.

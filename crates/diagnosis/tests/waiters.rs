@@ -85,6 +85,27 @@ fn a_rank_that_aborts_in_a_healthy_jobs_collective_has_crashed() {
 }
 
 #[test]
+fn an_unknown_exit_is_a_crash_unless_the_rank_was_waiting() {
+    for failure in [None, Some(words())] {
+        for (waited, want) in [(0, (Cause::Crashed, vec![0])), (12, (Cause::Absent, vec![2]))] {
+            let mut ranks = job(Third::Late, waited);
+            end(&mut ranks[0], Exit::Unknown, failure.clone());
+            assert_eq!(answer(&ranks), want, "{waited} {failure:?}");
+        }
+    }
+}
+
+#[test]
+fn a_finding_lists_the_rules_that_fired() {
+    let mut ranks = job(Third::Late, 12);
+    assert_eq!(diagnose(3, &ranks).rules, ["waiting"]);
+    end(&mut ranks[0], ABORT, None);
+    assert_eq!(diagnose(3, &ranks).rules, ["died-waiting", "waiting", "victims"]);
+    end(&mut ranks[0], Exit::Signal(9), None);
+    assert_eq!(diagnose(3, &ranks).rules, ["crash"]);
+}
+
+#[test]
 fn time_since_its_death_is_no_wait() {
     let mut ranks = job(Third::Late, 600);
     ranks[0].process = Process::Exited { exit: ABORT, since: Duration::from_secs(599) };

@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 
-use rankwarden_protocol::{Case, Collective, Incident, MAX_RANKS, Moment, RankEvidence, Timeline};
+use rankwarden_protocol::{
+    Case, Cause, Collective, FailureOrigin, Incident, MAX_RANKS, Moment, RankEvidence, Timeline,
+};
 use serde::Deserialize;
 
 /// An incident, and the evidence of one or more slots.
@@ -22,7 +24,14 @@ pub struct BundleError(#[from] serde_json::Error);
 impl Bundle {
     /// Reads one slot's `incident.json`.
     pub fn from_json(json: &[u8]) -> Result<Self, BundleError> {
-        Ok(serde_json::from_slice(json)?)
+        let mut bundle: Self = serde_json::from_slice(json)?;
+        // Earlier bundles mark a launcher's failure with the cause `unknown`.
+        for failure in bundle.ranks.iter_mut().filter_map(|rank| rank.failure.as_mut()) {
+            if failure.cause.take_if(|cause| *cause == Cause::Unknown).is_some() {
+                failure.origin = FailureOrigin::Launcher;
+            }
+        }
+        Ok(bundle)
     }
 
     /// Whether both are of one incident. One that was read back from a job's status has whole seconds.

@@ -1,15 +1,22 @@
 //! Turns what programs leave behind into evidence. It states facts and blames nobody.
 
+mod builtin;
 mod bundle;
 mod flight_recorder;
-mod last_error;
 pub mod logs;
 mod pickle;
 mod secrets;
 
+use std::io::Read;
+
+pub use builtin::{failure, last_error};
 pub use bundle::{Bundle, BundleError};
 pub use flight_recorder::{
     Context, Dump, DumpError, DumpReader, Joined, MAX_DUMP_BYTES, Summary, call_sites, join,
 };
-pub use last_error::{failure, last_error};
 pub use secrets::{Secrets, Texts};
+
+/// Turns a text file into UTF-8 without a byte order mark. UTF-16 is recognised by its mark.
+pub fn decode(input: impl Read) -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
+}

@@ -106,7 +106,12 @@ pub enum Fact {
         class: XidClass,
     },
     /// The driver's kernel module and its libraries do not fit together.
-    Driver,
+    Driver {
+        /// Whether the node's own libraries have another version than its kernel module. Otherwise
+        /// the driver may only be too old for the job's image.
+        #[serde(default)]
+        is_broken: bool,
+    },
     /// The host's memory, or the container's, was spent.
     HostMemory,
     /// A network port went down.

@@ -192,6 +192,8 @@ pub enum Exit {
     Code(i32),
     /// This Linux signal killed it.
     Signal(i32),
+    /// It ended abruptly, and its status went to a parent that cannot be asked, such as mpirun.
+    Unknown,
 }
 
 impl Exit {
@@ -203,7 +205,7 @@ impl Exit {
         match self {
             Self::Signal(signal) => Some(signal),
             Self::Code(code @ 129..=159) => Some(code - 128),
-            Self::Code(_) => None,
+            Self::Code(_) | Self::Unknown => None,
         }
     }
 }
@@ -218,6 +220,9 @@ impl fmt::Display for Exit {
             Self::Code(code) => write!(f, "exited with code {code}"),
             Self::Signal(n @ 1..=15) => write!(f, "was killed by SIG{}", NAMES[n as usize - 1]),
             Self::Signal(n) => write!(f, "was killed by signal {n}"),
+            Self::Unknown => {
+                f.write_str("ended abruptly (killed or crashed; its exit status is not known)")
+            }
         }
     }
 }
@@ -231,16 +236,35 @@ pub struct Failure {
     /// Set if the error is about communication, and so may be another rank's doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symptom: Option<Symptom>,
-    /// Set if the error says more than that the rank crashed. `Unknown` means that the exit is not
-    /// the rank's, but that of a launcher which started it.
+    /// Set if the error says more than that the rank crashed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<Cause>,
+    /// Whose error and exit status these are.
+    #[serde(skip_serializing_if = "FailureOrigin::is_rank")]
+    pub origin: FailureOrigin,
     /// Whether it is an error of I/O or the network, which may pass.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_io: bool,
     /// Where it was raised, innermost frame first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub frames: Vec<Frame>,
+}
+
+/// The process that a [`Failure`] was seen in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FailureOrigin {
+    /// The rank itself.
+    #[default]
+    Rank,
+    /// The launcher or container that started the rank. The rank is not blamed for it.
+    Launcher,
+}
+
+impl FailureOrigin {
+    fn is_rank(&self) -> bool {
+        *self == Self::Rank
+    }
 }
 
 /// A kind of communication error.

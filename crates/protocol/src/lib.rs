@@ -24,8 +24,8 @@ pub use case::{Case, Moment, Timeline};
 pub use clue::*;
 pub use collective::{Collective, DataType, Op, Signature};
 pub use evidence::{
-    CallSite, Exit, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Symptom, ThreadStack,
-    TrainerPhase,
+    CallSite, Exit, Failure, FailureOrigin, Frame, GpuState, Leaving, Process, RankEvidence,
+    Symptom, ThreadStack, TrainerPhase,
 };
 pub use fault::{Fault, FaultKind, Injector, parse_faults};
 pub use message::{

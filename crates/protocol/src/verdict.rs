@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rank;
+use crate::{Op, Rank};
 
 /// Why a job stopped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -120,16 +120,29 @@ pub struct Verdict {
 }
 
 /// Some ranks wait for some others in one place.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Wait {
     /// The communicator's name.
     pub group: String,
-    /// Such as `all-reduce #7`.
-    pub operation: String,
+    /// The operation, or [`Op::Other`] if it is not known.
+    pub op: Op,
+    /// A collective's place in its lane, from 0, if it is known.
+    pub seq: Option<u64>,
     /// Sorted.
     pub waiters: Vec<Rank>,
     /// Sorted; empty if every rank that reported has joined.
     pub awaited: Vec<Rank>,
+}
+
+impl Wait {
+    /// Such as `all-reduce #7` or `a receive`.
+    pub fn describe(&self) -> String {
+        match self.seq {
+            Some(seq) => format!("{} #{}", self.op, seq.saturating_add(1)),
+            None if self.op == Op::Other => "a collective".into(),
+            None => format!("a {}", self.op),
+        }
+    }
 }
 
 impl Verdict {
@@ -142,6 +155,17 @@ impl Verdict {
     pub fn cite(&mut self, source: impl Into<String>, detail: impl Into<String>) {
         self.evidence.push(Citation { source: source.into(), detail: detail.into() });
     }
+
+    /// Adds advice on what to do.
+    pub fn advise(&mut self, advice: impl Into<String>) {
+        self.cite(ADVICE, advice);
+    }
+
+    /// Makes this its only advice.
+    pub fn replace_advice(&mut self, advice: impl Into<String>) {
+        self.evidence.retain(|citation| !citation.is_advice());
+        self.advise(advice);
+    }
 }
 
 /// One fact, and where it comes from.
@@ -151,6 +175,16 @@ pub struct Citation {
     pub source: String,
     /// The fact; a stack has one line for each frame.
     pub detail: String,
+}
+
+/// Advice is stored among the evidence, under this source.
+const ADVICE: &str = "advice";
+
+impl Citation {
+    /// Whether it says what to do, and not what happened.
+    pub fn is_advice(&self) -> bool {
+        self.source == ADVICE
+    }
 }
 
 /// A verdict that was acted on, or would have been.

@@ -3,14 +3,13 @@
 use rankwarden_protocol::{Action, Case, Cause, MAX_RANKS, Rank, Verdict};
 
 use crate::Live;
-use crate::facts::ADVICE;
 use crate::text::{self, LINE, NAME, clean};
 
 const MAX_CITED: usize = 6;
 
 /// The verdict's own advice, then that for its cause and for its action.
 pub fn next_steps(verdict: &Verdict, live: Option<&Live>) -> Vec<String> {
-    let cited = verdict.evidence.iter().filter(|citation| citation.source == ADVICE);
+    let cited = verdict.evidence.iter().filter(|citation| citation.is_advice());
     let cited = cited.take(MAX_CITED).map(|citation| sentence(&clean(&citation.detail, LINE)));
     let action = for_action(verdict).filter(|_| live.is_none_or(|live| live.needs_action));
     cited.chain(for_cause(verdict).map(String::from)).chain(action).collect()

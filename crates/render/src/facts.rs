@@ -8,9 +8,6 @@ use crate::names::Names;
 use crate::text::{self, Excerpt, LINE, NAME, clean};
 use crate::{Answer, Live};
 
-/// The source of citations that say what to do, not what happened.
-pub const ADVICE: &str = "advice";
-
 /// What the verdict says of a rank. The order is that in which ranks are shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Blame {
@@ -128,7 +125,7 @@ impl<'a> Answer<'a> {
 
     /// The evidence, and a note on what of it is left out.
     pub(crate) fn quotes(&self, limit: usize, lines: usize) -> Excerpt<Quote> {
-        let mut cited = self.verdict.evidence.iter().filter(|citation| citation.source != ADVICE);
+        let mut cited = self.verdict.evidence.iter().filter(|citation| !citation.is_advice());
         let quotes = cited.by_ref().take(limit).map(|citation| Quote {
             source: clean(&citation.source, 2 * NAME),
             lines: text::lines(&citation.detail, lines),

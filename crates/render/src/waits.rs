@@ -62,7 +62,7 @@ pub fn sentences(answer: &Answer, parts: &BTreeMap<Rank, Part>, limit: usize) ->
         let depth = wait.awaited.iter().map(|rank| parts[rank].depth).min().unwrap_or(usize::MAX);
         let elsewhere = Some(&wait.group) != answer.verdict.group.as_ref();
         let apart = (answer.waits.len() <= MAX_UNFOLDED).then_some(at);
-        let kind = (text::without_numbers(&wait.operation), blame.is_none());
+        let kind = (wait.op.to_string(), blame.is_none());
         let key = (blame.unwrap_or(Blame::Other), depth, elsewhere, apart, kind);
         folds.entry(key).or_default().push(wait);
     }
@@ -88,9 +88,9 @@ fn sentence(fold: &[&Wait]) -> String {
 
 /// The operation of some waits, or the first as an example.
 pub fn operations(waits: &[&Wait]) -> String {
-    let first = waits.first().map_or("", |wait| &wait.operation);
-    let alike = waits.iter().all(|wait| wait.operation == first);
-    clean(first, NAME) + if alike { "" } else { " and others" }
+    let Some(first) = waits.first() else { return String::new() };
+    let alike = waits.iter().all(|wait| (wait.op, wait.seq) == (first.op, first.seq));
+    first.describe() + if alike { "" } else { " and others" }
 }
 
 /// The group of some waits, or their number and an example.

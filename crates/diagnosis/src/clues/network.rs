@@ -8,11 +8,7 @@ use super::{cite, earliest, has, is_about, node_of, on_node, sentence, sorted, u
 use crate::job::Job;
 
 fn errors<'a>(job: &Job<'a>) -> Vec<&'a Clue> {
-    job.clues
-        .iter()
-        .copied()
-        .filter(|clue| clue.fact == Fact::Error { cause: Cause::Link })
-        .collect()
+    job.clues_with(|fact| *fact == Fact::Error { cause: Cause::Link })
 }
 
 /// A network error, where no rank is known to have died before it.
@@ -55,7 +51,8 @@ fn hub<'a>(job: &Job<'a>, errors: &[&'a Clue]) -> Option<&'a str> {
 }
 
 /// Ports go down and come back under healthy jobs, so one explains only a failure that fits it.
-pub fn bad_port(job: &Job, known: &Verdict, among: &[&Clue]) -> Option<Verdict> {
+/// `is_node_wide` says that every rank of a node reports its ports, whether it uses them or not.
+pub fn bad_port(job: &Job, known: &Verdict, is_node_wide: bool) -> Option<Verdict> {
     let errors = errors(job);
     let ends = errors.iter().flat_map(|clue| clue.ranks.iter().chain(&clue.peers));
     let ends = sorted(ends.chain(&known.culprit_ranks).chain(&known.suspect_ranks).copied());
@@ -66,7 +63,8 @@ pub fn bad_port(job: &Job, known: &Verdict, among: &[&Clue]) -> Option<Verdict> 
         _ => false,
     };
     let mut nodes: BTreeMap<_, Vec<&Clue>> = BTreeMap::new();
-    for clue in among.iter().filter(|clue| matches!(clue.fact, Fact::PortDown { .. }) && fits(clue))
+    for clue in
+        job.clues.iter().filter(|clue| matches!(clue.fact, Fact::PortDown { .. }) && fits(clue))
     {
         nodes.entry(node_of(job, clue)).or_default().push(clue);
     }
@@ -87,7 +85,7 @@ pub fn bad_port(job: &Job, known: &Verdict, among: &[&Clue]) -> Option<Verdict> 
     // The ranks that saw the port go down are the ones that use it.
     let users = union(clues.iter().copied().filter(|clue| clue.ranks.len() == 1));
     let mut culprits = if users.is_empty() { union(clues.iter().copied()) } else { users };
-    if !job.is_over && culprits.iter().any(|rank| has(&ends, *rank)) {
+    if is_node_wide && culprits.iter().any(|rank| has(&ends, *rank)) {
         culprits.retain(|rank| has(&ends, *rank));
     }
     let place = node.map_or_else(|| "a node".into(), str::to_owned);
@@ -99,7 +97,6 @@ pub fn bad_port(job: &Job, known: &Verdict, among: &[&Clue]) -> Option<Verdict> 
         (Action::Quarantine, node.map(Into::into), culprits);
     cite(&mut verdict, clues.into_iter().rev());
     cite(&mut verdict, errors);
-    verdict.evidence.retain(|it| it.source != "advice");
-    verdict.cite("advice", "check that node's cable, transceiver and switch port");
+    verdict.replace_advice("check that node's cable, transceiver and switch port");
     Some(verdict)
 }

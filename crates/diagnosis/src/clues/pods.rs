@@ -7,7 +7,7 @@ use rankwarden_protocol::{Cause, Clue, Fact, Rank, Symptom, Verdict, name_ranks}
 use super::{cite, earliest, has, is_about, is_trouble, ranks_with, sentence, union};
 use crate::cite::{agree, subject};
 use crate::job::Job;
-use crate::{Finding, Urgency, exits};
+use crate::{Finding, Urgency, death};
 
 /// Milliseconds by which clocks, and times in whole seconds, may be off.
 const SLACK: i64 = 1500;
@@ -21,16 +21,11 @@ pub fn preemption(job: &Job) -> Option<Finding> {
     Some(Finding::new(verdict, Urgency::Fatal { patience: Duration::ZERO }))
 }
 
-/// The whole job was ended, and its dumps show no stall for which somebody would have ended it.
-pub fn ending(job: &Job) -> Option<Verdict> {
-    taken_away(job)
-}
-
-fn taken_away(job: &Job) -> Option<Verdict> {
-    let with = |fact: Fact| {
-        job.clues.iter().copied().filter(|it| job.is_over && it.fact == fact).collect::<Vec<_>>()
-    };
-    let (evictions, mut signals) = (with(Fact::Evicted), with(Fact::Terminated));
+/// An eviction or a signal came before any failure. If it hit the whole job, a stall in the dumps
+/// is the better answer: somebody may have ended the job because of it.
+pub fn taken_away(job: &Job) -> Option<Verdict> {
+    let evictions = job.clues_with(|fact| *fact == Fact::Evicted);
+    let mut signals = job.clues_with(|fact| *fact == Fact::Terminated);
     let is_certain = !evictions.is_empty();
     let clues = if is_certain {
         let ranks = union(evictions.iter().copied());
@@ -47,7 +42,7 @@ fn taken_away(job: &Job) -> Option<Verdict> {
         let symptom = match &trouble.fact {
             Fact::Victim { symptom } => Some(*symptom),
             Fact::TimedOut(_) | Fact::Joined { .. } => Some(Symptom::Timeout),
-            _ => trouble.ranks.first().and_then(|rank| exits::symptom(job.rank(*rank)?)),
+            _ => trouble.ranks.first().and_then(|rank| death::symptom(job.rank(*rank)?)),
         };
         let is_inside = is_about(trouble, &ranks);
         match (trouble.at.zip(at), is_certain) {
@@ -87,20 +82,19 @@ fn taken_away(job: &Job) -> Option<Verdict> {
 
 /// The store waited in vain, or a pod never started.
 pub fn rendezvous(job: &Job) -> Option<Verdict> {
-    let is_wait = |clue: &&Clue| {
-        matches!(clue.fact, Fact::Joined { .. } | Fact::Error { cause: Cause::Rendezvous })
-    };
-    let waits: Vec<_> = job.clues.iter().copied().filter(is_wait).collect();
-    let unstarted: Vec<_> =
-        job.clues.iter().copied().filter(|clue| clue.fact == Fact::NeverStarted).collect();
+    let waits = job.clues_with(|fact| {
+        matches!(fact, Fact::Joined { .. } | Fact::Error { cause: Cause::Rendezvous })
+    });
+    let unstarted = job.clues_with(|fact| *fact == Fact::NeverStarted);
     let had_formed = !job.comms.is_empty()
         || job.clues.iter().any(|clue| matches!(clue.fact, Fact::TimedOut(_)));
     if had_formed || (waits.is_empty() && unstarted.is_empty()) {
         return None;
     }
     let heard = ranks_with(job, &Fact::Heard);
+    // A missing log means something only beside the logs of other ranks.
     let unheard: Vec<Rank> =
-        (0..job.world_size).filter(|rank| job.is_over && !has(&heard, *rank)).collect();
+        (0..job.world_size).filter(|rank| !heard.is_empty() && !has(&heard, *rank)).collect();
     // Logs may be missing for other reasons, so the store's own count has to agree.
     let agrees = |clue: &&Clue| match clue.fact {
         Fact::Joined { joined, expected } => {
@@ -118,7 +112,7 @@ pub fn rendezvous(job: &Job) -> Option<Verdict> {
         (ranks, _) => format!("The job never formed, because {} never started.", name_ranks(ranks)),
     };
     let mut verdict = Verdict::new(Cause::Rendezvous, summary);
-    if culprits.is_empty() && !heard.is_empty() {
+    if culprits.is_empty() {
         verdict.suspect_ranks = unheard;
     }
     verdict.culprit_ranks = culprits;

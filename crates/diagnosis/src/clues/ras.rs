@@ -1,25 +1,17 @@
 //! What NCCL's RAS sees: processes that do not answer, and unequal numbers of launches.
 
-use rankwarden_protocol::{Cause, Clue, Fact, Verdict};
+use rankwarden_protocol::{Cause, Clue, Fact, Process, Verdict};
 
 use super::{cite, has, sorted, union};
 use crate::cite::{agree, subject};
 use crate::job::Job;
 
 pub fn unresponsive(job: &Job) -> Option<Verdict> {
-    let clues: Vec<_> = job
-        .clues
-        .iter()
-        .copied()
-        .filter(|clue| matches!(clue.fact, Fact::Unresponsive { .. }))
-        .collect();
+    let clues = job.clues_with(|fact| matches!(fact, Fact::Unresponsive { .. }));
     let mut ranks = union(clues.iter().copied());
     // A rank whose own sidecar sees it run has only lost its connection to RAS.
     ranks.retain(|rank| {
-        *rank < job.world_size
-            && job
-                .rank(*rank)
-                .is_none_or(|it| job.is_over || it.process != rankwarden_protocol::Process::Running)
+        *rank < job.world_size && job.rank(*rank).is_none_or(|it| it.process != Process::Running)
     });
     ranks.first()?;
     let is_dead = clues.iter().all(|clue| clue.fact == Fact::Unresponsive { dead: true });
@@ -80,7 +72,7 @@ pub fn behind(job: &Job) -> Option<Verdict> {
         };
         let mut verdict = Verdict { suspect_ranks, ..Verdict::new(Cause::Unknown, summary) };
         if !is_whole {
-            verdict.cite("advice", "ask RAS for JSON (ncclras -f json), which names every rank");
+            verdict.advise("ask RAS for JSON (ncclras -f json), which names every rank");
         }
         verdict
     };

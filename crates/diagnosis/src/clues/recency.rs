@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Age, Clue, Exit, Process, RankEvidence, Symptom};
+use rankwarden_protocol::{Age, Clue, Exit, Fact, Process, RankEvidence, Symptom, XidClass};
 
 use crate::job::Job;
-use crate::{Finding, Urgency, exits};
+use crate::{Finding, Urgency, death};
 
 /// A rank can go on this long after the event that stops it: hosts run ahead of their GPUs, and not
 /// every collective takes the broken path.
@@ -27,17 +27,18 @@ struct Moments {
     failed: Option<Duration>,
 }
 
-/// The job's clues, less the hardware events that cannot explain `found`.
-pub fn recent_clues<'a>(job: &Job<'a>, found: Option<&Finding>) -> Vec<&'a Clue> {
+/// Removes the hardware events that cannot explain `found`. A fatal Xid counts at any age.
+pub fn drop_old_events(job: &mut Job, found: Option<&Finding>) {
     if job.clues.iter().all(|clue| clue.age.is_none()) {
-        return job.clues.clone();
+        return;
     }
     let moments = Moments::of(job, found);
     let is_recent = |clue: &&Clue| {
         let own = clue.ranks.iter().filter_map(|rank| job.rank(*rank)).filter(shows_training);
-        clue.age.is_none_or(|age| moments.fit(age, own.map(|rank| rank.quiet).min()))
+        matches!(clue.fact, Fact::Gpu { class: XidClass::NodeFault, .. })
+            || clue.age.is_none_or(|age| moments.fit(age, own.map(|rank| rank.quiet).min()))
     };
-    job.clues.iter().copied().filter(is_recent).collect()
+    job.clues = job.clues.iter().copied().filter(is_recent).collect();
 }
 
 impl Moments {
@@ -72,12 +73,12 @@ impl Moments {
 
 /// Whether its `quiet` is the time since it trained. A victim's operations also end when it aborts them.
 fn shows_training(rank: &&RankEvidence) -> bool {
-    rank.operations > 0 && exits::symptom(rank).is_none()
+    rank.operations > 0 && death::symptom(rank).is_none()
 }
 
 fn failed_since(rank: &RankEvidence) -> Option<Duration> {
     match rank.process {
-        _ if exits::symptom(rank) == Some(Symptom::Timeout) => None,
+        _ if death::symptom(rank) == Some(Symptom::Timeout) => None,
         Process::Exited { exit, since } => (exit != Exit::SUCCESS).then_some(since),
         _ => rank.failure.as_ref().map(|_| Duration::ZERO),
     }

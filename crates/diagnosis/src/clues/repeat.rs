@@ -6,19 +6,19 @@ use rankwarden_protocol::{Action, Case, Cause, Fact, Frame, Verdict};
 const SUSTAINED: i64 = 10 * 60 * 1000;
 
 /// Turns a restart into a failure if the error of `last` ended an `earlier` attempt too.
-pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
+pub fn find(verdict: &Verdict, last: &Case, earlier: &[Case]) -> Option<Verdict> {
     let is_brief = || {
         last.clues
             .iter()
             .any(|it| it.fact == Fact::Failed && it.at.is_some_and(|at| at < SUSTAINED))
     };
     if !(verdict.cause == Cause::CudaError || (verdict.cause == Cause::Crashed && is_brief())) {
-        return;
+        return None;
     }
     let culprit = last.ranks.iter().find(|rank| verdict.culprit_ranks.first() == Some(&rank.rank));
-    let Some(failure) = culprit.and_then(|rank| rank.failure.as_ref()) else { return };
+    let failure = culprit?.failure.as_ref()?;
     let is_passing = failure.is_io && verdict.cause == Cause::Crashed;
-    let Some(place) = Frame::place(&failure.frames).filter(|_| !is_passing) else { return };
+    let place = Frame::place(&failure.frames).filter(|_| !is_passing)?;
     // Addresses, sizes and ranks differ between two showings of one error.
     let gist = |message: &str| {
         let message = message.rsplit_once("CUDA error").map_or(message, |(_, rest)| rest);
@@ -29,15 +29,14 @@ pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
         .enumerate()
         .rev()
         .flat_map(|(at, case)| case.ranks.iter().map(move |rank| (at, rank)));
-    let same = before.find(|(_, rank)| {
+    let (at, rank) = before.find(|(_, rank)| {
         rank.failure.as_ref().is_some_and(|old| {
             Frame::place(&old.frames)
                 .is_some_and(|it| (&it.file, it.line) == (&place.file, place.line))
                 && gist(&old.message) == gist(&failure.message)
         })
-    });
-    let Some((at, rank)) = same else { return };
-    verdict.action = Action::Fail;
+    })?;
+    let mut verdict = Verdict { action: Action::Fail, ..verdict.clone() };
     verdict.summary =
         format!("{}, as in an earlier attempt.", verdict.summary.trim_end_matches('.'));
     let line = earlier[at]
@@ -49,4 +48,5 @@ pub fn judge_repeat(verdict: &mut Verdict, last: &Case, earlier: &[Case]) {
         line.map_or("an earlier attempt", |clue| &clue.source),
         format!("rank {}{on} failed of the same error at {place}", rank.rank),
     );
+    Some(verdict)
 }

@@ -8,8 +8,8 @@ use rankwarden_protocol::{
 };
 
 use super::{cite, earliest, has, ranks_with, sorted, union};
-use crate::cite::{agree, collective, subject};
-use crate::exits;
+use crate::cite::{agree, subject};
+use crate::death;
 use crate::job::{Job, Member, ranks_of};
 
 /// PyTorch's name for the default group.
@@ -79,8 +79,7 @@ pub fn mismatch(job: &Job) -> Option<Verdict> {
         }
         verdict.group = Some(name(group));
         cite(&mut verdict, [few[0], many[0]]);
-        verdict.cite(
-            "advice",
+        verdict.advise(
             "look for a branch, a shape or a number of batches that differs between ranks; \
              TORCH_DISTRIBUTED_DEBUG=DETAIL checks every call",
         );
@@ -95,8 +94,7 @@ fn name(group: &str) -> String {
 /// A rank that is told of a timeout, has finished all that it issued, and is behind the waiters.
 pub fn absent(job: &Job) -> Option<Verdict> {
     let places = timeouts(job);
-    let waiters =
-        union(job.clues.iter().copied().filter(|clue| matches!(clue.fact, Fact::TimedOut(_))));
+    let waiters = union(job.clues_with(|fact| matches!(fact, Fact::TimedOut(_))));
     let late: Vec<_> = job
         .clues
         .iter()
@@ -108,7 +106,7 @@ pub fn absent(job: &Job) -> Option<Verdict> {
                 places.get(&(group.as_str(), next)).filter(|all| signature(all[0].1).is_some())?;
             let is_free = enqueued == completed
                 && !has(&waiters, rank.rank)
-                && exits::symptom(rank) != Some(Symptom::Timeout);
+                && death::symptom(rank) != Some(Symptom::Timeout);
             is_free.then_some((*clue, waiting))
         })
         .collect();
@@ -135,8 +133,7 @@ fn never_joined(culprits: &[Rank], waiting: &Timeouts) -> Option<Verdict> {
     let mut verdict = Verdict::new(Cause::Absent, summary);
     (verdict.culprit_ranks, verdict.group) = (culprits.to_vec(), work.group.as_deref().map(name));
     cite(&mut verdict, [*clue]);
-    verdict.cite(
-        "advice",
+    verdict.advise(
         "see what the rank printed last; if it was at slow work, such as a checkpoint or a \
          validation, raise the timeout of init_process_group",
     );
@@ -145,15 +142,11 @@ fn never_joined(culprits: &[Rank], waiting: &Timeouts) -> Option<Verdict> {
 
 /// The ranks that have no communication error, and that no watchdog or dump speaks for.
 pub fn without_complaint(job: &Job) -> Vec<Rank> {
-    let spoke = union(
-        job.clues
-            .iter()
-            .copied()
-            .filter(|clue| matches!(clue.fact, Fact::TimedOut(_) | Fact::Progress { .. })),
-    );
+    let spoke =
+        union(job.clues_with(|fact| matches!(fact, Fact::TimedOut(_) | Fact::Progress { .. })));
     let is_quiet = |rank: &Rank| {
         !has(&spoke, *rank)
-            && job.rank(*rank).is_none_or(|it| it.comms.is_empty() && exits::symptom(it).is_none())
+            && job.rank(*rank).is_none_or(|it| it.comms.is_empty() && death::symptom(it).is_none())
     };
     (0..job.world_size).filter(is_quiet).collect()
 }
@@ -162,7 +155,7 @@ pub fn without_complaint(job: &Job) -> Vec<Rank> {
 /// complaint of another.
 fn the_quiet_one<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
     let [rank] = without_complaint(job)[..] else { return None };
-    let symptom = |clue: &Clue| exits::symptom(job.rank(*clue.ranks.first()?)?);
+    let symptom = |clue: &Clue| death::symptom(job.rank(*clue.ranks.first()?)?);
     let complaints = job
         .clues
         .iter()
@@ -194,8 +187,7 @@ pub fn vanished(job: &Job) -> Option<Verdict> {
     let mut verdict =
         Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Crashed, summary) };
     cite(&mut verdict, [first]);
-    verdict.cite(
-        "advice",
+    verdict.advise(
         "a signal leaves no trace in a rank's own output; look in its launcher's log and its \
          node's dmesg",
     );
@@ -211,7 +203,8 @@ pub fn silent(job: &Job) -> Option<Verdict> {
         let summary = format!("Rank {rank} is the only rank that did not time out.");
         let mut verdict =
             Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Absent, summary) };
-        if let Some(Wait { group, operation, waiters, .. }) = dumped_wait(job, rank) {
+        if let Some(wait) = dumped_wait(job, rank) {
+            let (operation, Wait { group, waiters, .. }) = (wait.describe(), wait);
             verdict.summary = format!(
                 "Rank {rank} never joined {operation} of group {group}, in which {} timed out.",
                 name_ranks(&waiters)
@@ -254,23 +247,17 @@ fn dumped_wait(job: &Job, rank: Rank) -> Option<Wait> {
         let held = fronts.filter(|(_, position)| position.oldest() == Some(oldest));
         let order = held.clone().map(|(_, position)| position.order).min();
         let waiters = ranks_of(held.map(|(member, _)| member.evidence));
-        let (group, operation) = (comm.name.clone(), collective(&oldest));
-        Some((order, Wait { group, operation, waiters, awaited: vec![rank] }))
+        let (group, op, seq) = (comm.name.clone(), oldest.signature.op, Some(oldest.seq));
+        Some((order, Wait { group, op, seq, waiters, awaited: vec![rank] }))
     });
     waits.min_by_key(|(order, wait)| (Reverse(wait.waiters.len()), *order)).map(|(_, wait)| wait)
 }
 
 /// A running rank whose watchdog is stuck in a CUDA call, while the others' are not.
 pub fn stuck(job: &Job) -> Option<Verdict> {
-    let clues: Vec<_> = job
-        .clues
-        .iter()
-        .copied()
-        .filter(|it| it.fact == Fact::Error { cause: Cause::GpuStuck })
-        .collect();
+    let clues = job.clues_with(|fact| *fact == Fact::Error { cause: Cause::GpuStuck });
     let culprit_ranks = union(clues.iter().copied());
-    if job.is_over || culprit_ranks.is_empty() || culprit_ranks.len() * 2 > job.world_size as usize
-    {
+    if culprit_ranks.is_empty() || culprit_ranks.len() * 2 > job.world_size as usize {
         return None;
     }
     let summary = format!(

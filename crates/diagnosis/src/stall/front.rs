@@ -11,9 +11,8 @@ use rankwarden_protocol::{
     Cause, Collective, Op, Position, Rank, Unfinished, Verdict, Wait, name_ranks,
 };
 
-use super::STILL;
 use crate::cite::{self, MAX_CITED, subject};
-use crate::job::{Comm, Job, Member, ranks_of};
+use crate::job::{Comm, Job, Member, Positions, ranks_of};
 use crate::waits::{Role, has_finished, has_issued, is_stopped};
 
 /// A communicator's index, and a collective on it.
@@ -45,30 +44,31 @@ impl<'a> Fronts<'a> {
                 unfinished[member.index].push(Front { place, collective, position });
             }
         }
-        let mut is_over = BTreeMap::new();
+        let mut has_ended = BTreeMap::new();
         let front = |(index, fronts): (usize, Vec<Front<'a>>)| {
             let (rank, role) = (job.ranks[index], roles[index]);
             let positions = || rank.comms.iter().map(|comm| comm.position.as_ref());
             // What has left a dump's ring is older than an entry in it that has finished.
             let has_past =
                 |p: &Position| p.history.iter().flatten().any(|past| has_finished(p, past));
-            let is_past = job.is_over && positions().flatten().any(has_past);
+            let is_past = job.positions == Positions::Dumped && positions().flatten().any(has_past);
             let sees_all =
                 positions().all(|p| p.map_or(is_past, |p| p.unfinished != Unfinished::Unseen));
             let is_ordered = fronts.len() == 1 || fronts.iter().all(|f| f.position.order.is_some());
-            let moves = !job.is_over && rank.process.exit().is_none() && rank.quiet < STILL;
+            let moves = rank.process.exit().is_none() && !job.is_still(rank);
             let is_elsewhere = moves || role.several || role.stale || is_stopped(rank);
             let front = fronts.iter().min_by_key(|front| front.position.order).copied()?;
             // If another member has finished it, this rank's own end may just not have been seen.
-            let is_over = !front.place.1.has_root()
-                && *is_over.entry(front.place).or_insert_with(|| {
+            let has_ended = !front.place.1.has_root()
+                && *has_ended.entry(front.place).or_insert_with(|| {
                     job.comms[front.place.0]
                         .positions()
                         .any(|(_, p)| has_finished(p, &front.collective))
                 });
             let runs_another =
                 fronts.iter().any(|f| f.place != front.place && f.position.started == Some(true));
-            (sees_all && is_ordered && !is_elsewhere && !is_over && !runs_another).then_some(front)
+            (sees_all && is_ordered && !is_elsewhere && !has_ended && !runs_another)
+                .then_some(front)
         };
         let of_rank: Vec<_> = unfinished.into_iter().enumerate().map(front).collect();
         let mut at: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -168,7 +168,8 @@ impl<'a> Fronts<'a> {
     pub fn waits(&self) -> Vec<Wait> {
         let wait = |(place, held): (&Place, &Vec<usize>)| Wait {
             group: self.job.comms[place.0].name.clone(),
-            operation: cite::collective(&self.front(held[0]).collective),
+            op: place.1,
+            seq: Some(place.2),
             waiters: self.ranks(held.iter().copied()),
             awaited: self.ranks(self.waits_of(*place).map(|(.., index)| index)),
         };

@@ -9,9 +9,9 @@ use std::time::Duration;
 use rankwarden_protocol::{Cause, Frame, GpuState, Rank, RankEvidence, Verdict, Wait};
 
 use super::front::Fronts;
-use super::{Actor, STILL, waits_for, who_waits};
+use super::{Actor, waits_for, who_waits};
 use crate::cite::{self, MAX_CITED, subject};
-use crate::job::{Job, ranks_of};
+use crate::job::{Job, Positions, STILL, ranks_of};
 
 pub(super) fn find(
     job: &Job,
@@ -26,7 +26,8 @@ pub(super) fn find(
     stuck.sort_unstable();
     stuck.dedup();
     let quiet = stuck.iter().filter_map(|rank| job.rank(*rank)).map(|rank| rank.quiet).max()?;
-    if !job.is_over && actors.iter().any(|actor| may_be_late(actor, &stuck, quiet)) {
+    let has_times = job.positions == Positions::Measured;
+    if has_times && actors.iter().any(|actor| may_be_late(actor, &stuck, quiet)) {
         return None;
     }
     match (&stuck[..], unstarted) {
@@ -80,7 +81,7 @@ fn one_is_blocked(rank: &RankEvidence, waits: &[Wait]) -> Verdict {
     let (number, stack) = (rank.rank, rank.stack.as_deref().unwrap_or_default());
     let wait = waits.iter().filter(|it| waits_for(it, &[number])).max_by_key(|it| it.waiters.len());
     let others = wait.map_or("others wait".into(), |wait| {
-        format!("{} in {} of group {}", who_waits(wait), wait.operation, wait.group)
+        format!("{} in {} of group {}", who_waits(wait), wait.describe(), wait.group)
     });
     let at = Frame::describe(stack).map(|it| format!("; rank {number} is at {it}"));
     let at = at.unwrap_or_default();

@@ -7,10 +7,9 @@ use std::collections::BTreeSet;
 
 use rankwarden_protocol::{Cause, Process, Rank, Stage, Symptom, Transfer, Verdict, name_ranks};
 
-use super::STILL;
 use crate::cite::{MAX_CITED, subject};
-use crate::exits;
-use crate::job::{Job, Member};
+use crate::death;
+use crate::job::{Job, Member, Positions, STILL};
 use crate::waits::{Role, is_stopped};
 
 struct Link<'a> {
@@ -81,8 +80,10 @@ fn is_waiting(job: &Job, roles: &[Role], member: &Member) -> bool {
     let is_alive = rank.process.exit().is_none() && !is_stopped(rank) && !member.state.closed;
     // One that could not be measured may be stopped.
     let is_seen_waiting = rank.process == Process::Running && rank.quiet >= STILL;
-    exits::symptom(rank) == Some(Symptom::Timeout)
-        || is_alive && !roles[member.index].stale && (job.is_over || is_seen_waiting)
+    death::symptom(rank) == Some(Symptom::Timeout)
+        || is_alive
+            && !roles[member.index].stale
+            && (job.positions == Positions::Dumped || is_seen_waiting)
 }
 
 fn way(transfer: &Transfer) -> (Option<u32>, u32, u8, bool) {

@@ -11,7 +11,7 @@ mod gpu;
 mod link;
 mod roots;
 mod shutdown;
-mod straggler;
+pub mod straggler;
 mod timeout;
 
 use std::time::Duration;
@@ -21,14 +21,11 @@ use rankwarden_protocol::{
 };
 
 use self::front::Fronts;
-pub use self::straggler::shares_behind;
 use crate::cite::{MAX_CITED, agree, subject};
-use crate::job::{Comm, Job, ranks_of};
+use crate::job::{Comm, Job, STILL, ranks_of};
 use crate::waits::{Role, Waits, is_stopped};
-use crate::{Finding, Stall, Urgency, exits};
+use crate::{Finding, Stall, Urgency, death};
 
-/// A report from a rank that has moved more recently than this may be late, and convicts nobody.
-const STILL: Duration = Duration::from_secs(1);
 /// A job whose longest wait is shorter than this is on its way.
 const MOVING: Duration = Duration::from_secs(2);
 
@@ -72,7 +69,7 @@ impl Actor<'_> {
             && (!self.role.unseen || is_in_own_code(self.evidence))
             && !waits_for_gpu(self.evidence)
             && !is_in_unrecorded_wait(self.evidence)
-            && exits::symptom(self.evidence).is_none()
+            && death::symptom(self.evidence).is_none()
     }
 }
 
@@ -112,28 +109,24 @@ fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
     })
 }
 
-pub fn find(job: &Job, waits: &Waits) -> Option<Finding> {
-    let stall = stall(job, waits);
-    let moves = stall.as_ref().is_none_or(|finding| match &finding.urgency {
-        Urgency::Stalled(stall) => !job.is_over && stall.waited < MOVING,
-        _ => false,
-    });
-    let is_well = moves && job.ranks.iter().all(|rank| rank.failure.is_none());
-    let straggler = is_well.then(|| straggler::find(job)).flatten();
-    straggler.map(|verdict| Finding::new(verdict, Urgency::Healthy)).or(stall)
+fn actors<'a>(job: &Job<'a>, waits: &Waits) -> Vec<Actor<'a>> {
+    job.ranks.iter().zip(&waits.roles).map(|(&evidence, &role)| Actor { evidence, role }).collect()
 }
 
-fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
-    let mut actors: Vec<_> = job
-        .ranks
-        .iter()
-        .zip(&waits.roles)
-        .map(|(&evidence, &role)| Actor { evidence, role })
-        .collect();
-    // A job that is stopped as a whole was paused on purpose.
-    if !job.is_over && actors.iter().all(|actor| is_stopped(actor.evidence)) {
-        return None;
-    }
+/// A job that is stopped as a whole was paused on purpose.
+pub fn paused(job: &Job) -> Option<Finding> {
+    (!job.ranks.is_empty() && job.ranks.iter().all(|rank| is_stopped(rank))).then(Finding::healthy)
+}
+
+/// Whether a job is on its way in spite of what was found, which may be a very short wait.
+pub fn is_moving(found: Option<&Finding>) -> bool {
+    !found
+        .is_some_and(|it| matches!(&it.urgency, Urgency::Stalled(stall) if stall.waited >= MOVING))
+}
+
+/// Some ranks wait for others.
+pub fn waiting(job: &Job, waits: &Waits) -> Option<Finding> {
+    let mut actors = actors(job, waits);
     await_latecomers(job, &mut actors);
     let roots: Vec<_> = actors.iter().copied().filter(Actor::is_root).collect();
     let mut finding = if !roots.is_empty() {
@@ -143,7 +136,7 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
     {
         without_roots(job, &actors)
     } else {
-        return nobody_waits(job, &actors);
+        return None;
     };
     if finding.verdict.culprit_ranks.is_empty() {
         look_deeper(job, waits, &actors, &mut finding);
@@ -159,7 +152,7 @@ fn stall(job: &Job, waits: &Waits) -> Option<Finding> {
             [] => "; every rank that reports has joined".into(),
             awaited => format!(" for {}", name_ranks(awaited)),
         };
-        let detail = format!("{} in {}{whom}", who_waits(wait), wait.operation);
+        let detail = format!("{} in {}{whom}", who_waits(wait), wait.describe());
         finding.verdict.cite(format!("collectives of group {}", wait.group), detail);
     }
     Some(finding)
@@ -252,10 +245,11 @@ fn stall_of_all(job: &Job, actors: &[Actor]) -> Stall {
 }
 
 /// No collective is known to be in flight. Only the whole job's silence can be a fault.
-fn nobody_waits(job: &Job, actors: &[Actor]) -> Option<Finding> {
-    if job.is_over || job.ranks.len() < job.world_size as usize {
+pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
+    if job.ranks.len() < job.world_size as usize {
         return None;
     }
+    let actors = actors(job, waits);
     let running = || actors.iter().filter(|actor| actor.is_running()).map(|actor| actor.evidence);
     let lull = running().map(|rank| rank.quiet.min(rank.silent)).min();
     let inactive = running().map(|rank| rank.quiet.min(rank.inactive)).min().unwrap_or_default();

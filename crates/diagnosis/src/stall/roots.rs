@@ -7,9 +7,9 @@ use rankwarden_protocol::{
     Cause, Frame, Leaving, Process, Rank, RankEvidence, Verdict, Wait, format_duration,
 };
 
-use super::{Actor, STILL, waits_for, who_waits};
+use super::{Actor, waits_for, who_waits};
 use crate::cite::{self, MAX_CITED, agree, subject};
-use crate::job::{Job, ranks_of};
+use crate::job::{Job, Positions, ranks_of};
 use crate::waits::{Waits, is_stopped};
 use crate::{Finding, Stall, Urgency};
 
@@ -28,7 +28,7 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
     let frozen = select(&|root| is_stopped(root.evidence));
     // Where ends of collectives are not seen, several roots may be stuck in one together.
     let is_alone = roots.iter().filter(|root| root.is_free()).count() == 1;
-    let is_still = |root: &Actor| job.is_over || !root.is_running() || root.evidence.quiet >= STILL;
+    let is_still = |root: &Actor| !root.is_running() || job.is_still(root.evidence);
     let absent =
         select(&|root| root.is_free() && is_still(root) && (!root.role.unseen || is_alone));
     let (cause, culprits) = match (frozen, absent) {
@@ -51,7 +51,7 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
 
     let mut verdict = Verdict::new(cause, summarise(cause, named, &shown, wait));
     verdict.group = wait.map(|wait| wait.group.to_owned());
-    for root in shown.iter().take(MAX_CITED).filter(|_| !job.is_over) {
+    for root in shown.iter().take(MAX_CITED).filter(|_| job.positions == Positions::Measured) {
         verdict.cite(
             format!("process of rank {}", root.evidence.rank),
             condition(root.evidence, waited),
@@ -106,7 +106,7 @@ fn has_left(rank: &RankEvidence) -> bool {
 fn summarise(cause: Cause, named: &[Rank], shown: &[&Actor], wait: Option<&Wait>) -> String {
     let (who, is) = (subject(named), agree(named, "is", "are"));
     let what = wait.map_or("a collective".into(), |wait| {
-        format!("{} of group {}", wait.operation, wait.group)
+        format!("{} of group {}", wait.describe(), wait.group)
     });
     let waiters = wait.map_or("others wait".into(), who_waits);
     let at = shown.first().and_then(|root| whereabouts(root.evidence)).unwrap_or_default();

@@ -12,6 +12,7 @@ use rankwarden_protocol::{
 
 use crate::cite::{MAX_CITED, agree, subject};
 use crate::job::{Comm, Job, ranks_of};
+use crate::{Finding, Urgency};
 
 /// Less than this is jitter.
 const LATE_MICROS: u64 = 25_000;
@@ -48,8 +49,9 @@ struct Lateness<'a> {
     ended: u64,
 }
 
-pub fn find(job: &Job) -> Option<Verdict> {
-    if job.comms.iter().flat_map(Comm::positions).all(|(_, position)| position.waited.is_empty()) {
+pub fn find(job: &Job) -> Option<Finding> {
+    let has_times = job.comms.iter().flat_map(Comm::positions).any(|(_, it)| !it.waited.is_empty());
+    if !has_times || job.ranks.iter().any(|rank| rank.failure.is_some()) {
         return None;
     }
     let mut all: Vec<Vec<Seat>> = job.ranks.iter().map(|_| Vec::new()).collect();
@@ -102,7 +104,7 @@ pub fn find(job: &Job) -> Option<Verdict> {
         verdict.cite(format!("collectives of group {}", late.comm.name), detail);
     }
     *if is_sure { &mut verdict.culprit_ranks } else { &mut verdict.suspect_ranks } = ranks;
-    Some(verdict)
+    Some(Finding::new(verdict, Urgency::Healthy))
 }
 
 /// For each member: the share of the time by which it came after the median rank, and when the

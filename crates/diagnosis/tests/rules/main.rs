@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use rankwarden_diagnosis::{Finding, Stall, Urgency, diagnose};
 use rankwarden_protocol::{
-    Cause, Collective, CommState, DataType, Digest, Exit, Failure, Frame, Lane, Op, PeerCounts,
-    Position, Process, Rank, RankEvidence, Route, Signature, Stage, Symptom, Transfer, Unfinished,
+    Cause, Collective, CommState, DataType, Digest, Exit, Failure, FailureOrigin, Frame, Lane, Op,
+    PeerCounts, Position, Process, Rank, RankEvidence, Route, Signature, Stage, Symptom, Transfer,
+    Unfinished,
 };
 
 const SUM: Signature =
@@ -70,11 +71,9 @@ impl Job {
         self.with(rank, |rank| {
             rank.process = Process::Exited { exit, since: Duration::from_millis(millis_ago) };
             rank.failure = error.map(|(message, symptom)| Failure {
-                cause: None,
                 message: message.into(),
                 symptom,
-                frames: vec![],
-                is_io: false,
+                ..Failure::default()
             });
         })
     }
@@ -348,7 +347,7 @@ fn a_process_tree_that_holds_several_ranks_is_busy_while_one_of_them_works() {
 fn the_failure_of_an_inner_launcher_blames_no_rank_and_yields_to_a_ranks_own() {
     let failed = || {
         let job = Job::new(4).exited(0, Exit::Code(2), 900, Some(("error: bad flag", None)));
-        job.with(0, |rank| rank.failure.as_mut().unwrap().cause = Some(Cause::Unknown))
+        job.with(0, |rank| rank.failure.as_mut().unwrap().origin = FailureOrigin::Launcher)
     };
     let verdict = diagnose(4, &failed().0).verdict;
     assert_eq!((verdict.cause, verdict.culprit_ranks), (Cause::Unknown, vec![]));
@@ -369,15 +368,15 @@ fn a_mismatch_among_processes_that_report_as_one_rank_names_nobody() {
 #[test]
 fn an_image_that_is_too_new_for_a_driver_quarantines_no_node_but_a_broken_driver_does() {
     use rankwarden_protocol::{Action, Clue, Fact};
-    for (text, action) in [
-        ("CUDA driver version is insufficient for CUDA runtime version", Action::Restart),
-        ("Driver/library version mismatch", Action::Quarantine),
+    for (text, is_broken, action) in [
+        ("CUDA driver version is insufficient for CUDA runtime version", false, Action::Restart),
+        ("Driver/library version mismatch", true, Action::Quarantine),
     ] {
         let job = Job::new(1).exited(0, Exit::Code(1), 0, Some((text, None))).with(0, |rank| {
             rank.failure.as_mut().unwrap().cause = Some(Cause::GpuFault);
             rank.clues.push(Clue {
                 text: text.into(),
-                fact: Fact::Driver,
+                fact: Fact::Driver { is_broken },
                 ranks: vec![0],
                 ..Clue::default()
             });

@@ -10,11 +10,11 @@ use super::attempts::Attempt;
 use super::clock::Stamp;
 use super::deaths::{Deaths, Placed, is_about_node};
 use super::event::{Weight, What};
+use super::formats::{slurm, watchdog};
 use super::nodes::{self, Places};
 use super::pattern::{capture, count, regex, short_host};
-use super::phrases::stuck_for;
 use super::roster::{Roster, events, only};
-use super::rules::{Meaning, Rule};
+use super::rule::{Meaning, Rule, driver_fact};
 
 /// Errors of nobody in particular that are kept.
 const MAX_STRAYS: usize = 256;
@@ -41,7 +41,7 @@ pub fn build(attempt: &Attempt) -> Case {
             RankEvidence { rank: *rank, process, failure, ..RankEvidence::default() },
         );
         let Some(placed) = death.error.or(death.exit.map(|(_, placed)| placed)) else { continue };
-        let at = context.time(death.at).map(|at| at - stuck_for(&placed.1.text));
+        let at = context.time(death.at).map(|at| at - watchdog::stuck_for(&placed.1.text));
         clues.push(Clue { at, ..context.clue(placed, Fact::Failed, vec![*rank]) });
         clues.extend(
             context
@@ -178,7 +178,7 @@ impl<'a> Context<'a> {
         let fact = match (means, joined.zip(expected)) {
             (Meaning::Rendezvous, Some((joined, expected))) => Fact::Joined { joined, expected },
             (Meaning::Crashed, _) => Fact::Error { cause: Cause::Crashed },
-            (Meaning::Driver, _) => Fact::Driver,
+            (Meaning::Driver, _) => driver_fact(text),
             (Meaning::HostMemory, _) => Fact::HostMemory,
             _ => match means.cause() {
                 Some(cause) => Fact::Error { cause },
@@ -227,14 +227,13 @@ impl<'a> Context<'a> {
                     means @ (Meaning::Evicted | Meaning::Terminated) => {
                         // Slurm speaks of the whole job, and a launcher of its own ranks.
                         let stream = &self.roster.streams[&id];
-                        let is_slurm = event.text.contains("CANCELLED AT");
-                        ranks = if is_slurm {
+                        let cancelled_at = slurm::cancelled_at(&event.text);
+                        ranks = if cancelled_at.is_some() {
                             Vec::new()
                         } else {
                             self.places.of_launcher(id, stream, self.attempt, &self.roster)
                         };
-                        let at = capture(regex!(r"CANCELLED AT (\S+)"), &event.text)
-                            .and_then(Stamp::opening);
+                        let at = cancelled_at.and_then(Stamp::opening);
                         let fact = if means == Meaning::Evicted {
                             Fact::Evicted
                         } else {

@@ -6,17 +6,17 @@ use rankwarden_protocol::{Exit, Failure, Rank};
 
 use super::attempts::Attempt;
 use super::clock::Stamp;
-use super::event::{Error, Event, Weight, What};
+use super::event::{Event, LoggedError, Weight, What};
+use super::failure::is_io_error;
 use super::roster::{Roster, StreamId, events};
-use super::rules::Meaning;
-use crate::last_error::is_io_error;
+use super::rule::Meaning;
 
 const SIGKILL: Exit = Exit::Signal(9);
 const SIGTERM: Exit = Exit::Signal(15);
 
 /// An event, with the stream that it stands in.
 pub type Placed<'a> = (StreamId, &'a Event);
-type Raised<'a> = (Placed<'a>, &'a Error);
+type Raised<'a> = (Placed<'a>, &'a LoggedError);
 
 #[derive(Default)]
 pub struct Death<'a> {
@@ -38,7 +38,7 @@ pub struct Deaths<'a> {
 }
 
 /// Whether an error is about a node or a launcher, and not the end of one rank.
-pub fn is_about_node(error: &Error) -> bool {
+pub fn is_about_node(error: &LoggedError) -> bool {
     matches!(error.means(), Meaning::Evicted | Meaning::Terminated | Meaning::Port)
         || error.rule.as_ref().is_some_and(|rule| rule.fatal && rule.means == Meaning::HostMemory)
 }
@@ -209,7 +209,8 @@ impl Death<'_> {
         let Some(&(mut placed, first)) = first(Weight::Fatal).or_else(soft) else { return };
 
         // A vague error is explained by what it was wrapped in, or by NCCL's warning before it.
-        let is_vague = |error: &Error| error.rule.is_none() || error.means() == Meaning::LostPeer;
+        let is_vague =
+            |error: &LoggedError| error.rule.is_none() || error.means() == Meaning::LostPeer;
         let explains = |((_, event), error): &&Raised| match error.weight {
             Weight::Warning => {
                 (first.rule.is_some() || placed.1.text.contains("NCCL"))
@@ -247,6 +248,7 @@ impl Death<'_> {
             cause: error.means().cause(),
             frames: frames.clone(),
             is_io: is_io_error(&placed.1.text),
+            ..Failure::default()
         });
     }
 }

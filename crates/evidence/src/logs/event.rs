@@ -5,8 +5,28 @@ use std::sync::Arc;
 use rankwarden_protocol::{Exit, Frame, TimedOut};
 
 use super::clock::Stamp;
-use super::line::Who;
-use super::rules::{Meaning, Rule};
+use super::line::{Line, Who};
+use super::rule::{Meaning, Rule};
+
+/// The most bytes that are kept of an event's line.
+pub const MAX_TEXT: usize = 400;
+
+/// What a log format makes of a line.
+pub enum Parsed {
+    /// A part of a longer message. The next `lookahead` lines are read, with or without a trigger.
+    Part { lookahead: u32 },
+    /// A fact about a process. The same line may also be an error.
+    Statement(Who, What),
+    /// An error. The log rules add its meaning.
+    Error(Who, LoggedError),
+}
+
+impl Parsed {
+    pub fn fatal(line: &Line, kind: ErrorKind) -> Self {
+        let error = LoggedError { weight: Weight::Fatal, kind, ..LoggedError::default() };
+        Self::Error(line.who.clone(), error)
+    }
+}
 
 /// The lines of one attempt, from one pod or host, in one file.
 #[derive(Debug, Default)]
@@ -77,13 +97,14 @@ pub enum What {
         enqueued: i64,
         completed: i64,
     },
-    Error(Error),
+    Error(LoggedError),
 }
 
-#[derive(Debug)]
-pub struct Error {
+#[derive(Debug, Default)]
+pub struct LoggedError {
     pub rule: Option<Arc<Rule>>,
     pub weight: Weight,
+    pub kind: ErrorKind,
     /// Innermost first.
     pub frames: Vec<Frame>,
     /// Whether training was seen to go on afterwards.
@@ -95,9 +116,10 @@ pub struct Error {
 }
 
 /// How sure it is that an error ended its process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Weight {
     /// A line that only mentions it.
+    #[default]
     Mention,
     /// A warning of NCCL's or of a kernel's.
     Warning,
@@ -107,25 +129,30 @@ pub enum Weight {
     Fatal,
 }
 
-impl Error {
-    pub fn new(rule: Option<Arc<Rule>>, weight: Weight) -> Self {
-        Self {
-            rule,
-            weight,
-            frames: Vec::new(),
-            outlived: false,
-            by_launcher: false,
-            chained: false,
-        }
-    }
+/// How an error was reported.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// A line in the program's own words.
+    #[default]
+    Message,
+    /// An exception or a panic.
+    Exception,
+    /// An abort of native code.
+    Abort,
+    /// A failed operation, for which the backend aborts later.
+    Operation,
+    /// The announcement of that abort. The program may print much before it happens.
+    DelayedAbort,
+}
 
+impl LoggedError {
     pub fn means(&self) -> Meaning {
         self.rule.as_ref().map_or(Meaning::Crashed, |rule| rule.means)
     }
 }
 
 impl Event {
-    pub fn error(&self) -> Option<&Error> {
+    pub fn error(&self) -> Option<&LoggedError> {
         match &self.what {
             What::Error(error) => Some(error),
             _ => None,

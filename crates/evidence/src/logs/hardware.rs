@@ -13,13 +13,13 @@ use super::case::Context;
 use super::clock::{MINUTE, is_zone_apart};
 use super::deaths::Deaths;
 use super::event::What;
+use super::formats::watchdog::timed_out_after;
 use super::kernel::{KernelEvent, KernelLog};
 use super::nodes::{pod_clue, pods_of_attempt};
 use super::pattern::{is_named_in, regex, short_host};
-use super::phrases::timed_out_after;
 use super::pods::State;
 use super::roster::events;
-use super::rules::Meaning;
+use super::rule::Meaning;
 
 /// An event this long before a job stopped can be why.
 pub const LEAD: i64 = 5 * MINUTE;
@@ -179,10 +179,12 @@ impl Scene<'_> {
             Fact::HostMemory if is_placed && !by_pid.is_empty() && struck.is_empty() => by_pid,
             Fact::Gpu { .. } if !by_pid.is_empty() && is_placed => by_pid,
             Fact::Gpu { .. } => struck,
-            Fact::HostMemory | Fact::Driver if struck.is_empty() && !is_alone => return None,
+            Fact::HostMemory | Fact::Driver { .. } if struck.is_empty() && !is_alone => {
+                return None;
+            }
             Fact::HostMemory => struck,
             _ if is_placed => here.clone(),
-            Fact::Driver => struck,
+            Fact::Driver { .. } => struck,
             _ => return None,
         };
         let ranks_node =
@@ -285,7 +287,7 @@ fn is_explained(rank: &RankEvidence, fact: &Fact) -> bool {
             cause,
             Some(Cause::CudaError | Cause::GpuFault | Cause::Link | Cause::GpuStuck)
         ),
-        Fact::Driver => {
+        Fact::Driver { .. } => {
             matches!(cause, Some(Cause::GpuFault))
                 || (own.is_some() && (says("NVML") || says("driver") || says("GPUs")))
         }

@@ -7,9 +7,11 @@ use rankwarden_protocol::{Fact, XidClass};
 use super::clock::Stamp;
 use super::line::Line;
 use super::pattern::{capture, regex, short_host};
-use super::rules::{Meaning, Rules};
+use super::rule::{Meaning, RuleTable, XidTable, driver_fact};
 use crate::secrets::truncate;
 
+/// The start of the NVIDIA driver's lines. The kernel's other lines are found by the rules.
+pub const TRIGGER: &str = "NVRM: ";
 /// The latest events of a file that are kept.
 const MAX_EVENTS: usize = 1 << 14;
 
@@ -48,7 +50,7 @@ impl KernelLog {
     }
 
     /// Takes a line, and says whether it was one of the kernel's events.
-    pub fn take(&mut self, number: u64, line: &Line, rules: &Rules) -> bool {
+    pub fn take(&mut self, line: &Line, rules: &RuleTable, xids: &XidTable) -> bool {
         let text = line.text;
         let uptime = || capture(regex!(r"^(?:<\d>)?\[ *(\d+\.\d+)\]"), text)?.parse().ok();
         if text.contains("NVRM: loading NVIDIA") {
@@ -58,16 +60,16 @@ impl KernelLog {
         }
         let xid =
             capture(regex!(r"NVRM: Xid \([^)]*\): (\d+)"), text).and_then(|it| it.parse().ok());
-        let rule = rules.kernel.find(text);
+        let rule = rules.find(text);
         let gpu = |class| Fact::Gpu { xid: None, class };
         let fact = match (xid, rule.map(|rule| rule.means)) {
             (_, Some(Meaning::Harmless)) => return true,
             // NVLink's newer Xids say themselves whether they are fatal.
             (Some(_), _) if text.contains(" Nonfatal ") => return true,
-            (Some(code), _) => Fact::Gpu { xid, class: rules.xid(code) },
+            (Some(code), _) => Fact::Gpu { xid, class: xids.class(code) },
             (_, Some(Meaning::GpuFault)) => gpu(XidClass::NodeFault),
             (_, Some(Meaning::Nvlink)) => gpu(XidClass::Nvlink),
-            (_, Some(Meaning::Driver)) => Fact::Driver,
+            (_, Some(Meaning::Driver)) => driver_fact(text),
             (_, Some(Meaning::HostMemory)) => Fact::HostMemory,
             (_, Some(Meaning::Port)) => Fact::PortDown { times: 1 },
             _ => return false,
@@ -82,7 +84,7 @@ impl KernelLog {
             self.events.pop_front();
         }
         self.events.push_back(KernelEvent {
-            line: number,
+            line: line.number,
             text: truncate(text.trim(), 400),
             at: line.at.or_else(|| Stamp::opening(text)),
             uptime: uptime(),

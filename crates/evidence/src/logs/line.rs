@@ -25,11 +25,17 @@ pub struct Who {
 
 #[derive(Debug, Default)]
 pub struct Line<'a> {
+    /// From 1.
+    pub number: u64,
     /// The pod or host that a collector names.
     pub origin: Option<&'a str>,
     pub who: Who,
     /// Whether PyTorch itself put `[rankN]:` on it, as it does on uncaught exceptions.
     pub is_from_hook: bool,
+    /// The rank whose output a launcher repeats on it.
+    pub quoted_rank: Option<Rank>,
+    /// Whether the whole text is known to be the output of one rank.
+    pub is_of_one_rank: bool,
     pub at: Option<Stamp>,
     pub text: &'a str,
 }
@@ -71,6 +77,11 @@ impl<'a> Line<'a> {
             line.text = &line.text[found.end()..];
         }
         line
+    }
+
+    /// Only the task of the line. A launcher's line is about another process than its writer.
+    pub fn task(&self) -> Who {
+        Who { label: self.who.label, ..Who::default() }
     }
 
     /// Takes off the prefixes of torchrun and PyTorch, and reads who wrote the rest, and when.

@@ -1,8 +1,8 @@
 //! Everything that text says: logs of jobs and of kernels, pod lists and RAS replies.
 //!
-//! [`read`] streams one file into events, by the [`Rules`], without yet knowing whose lines are
-//! whose. [`assemble`] sorts all files' events into attempts, works out who is who, and ties each
-//! event to its ranks. Whom to blame is left to the diagnosis.
+//! One `scanner` turns lines into events, using the log `formats` and the [`Rules`]. [`read`] runs it
+//! over a file, and [`Rules::scan_output`] over the output of a running rank. [`assemble`] sorts all
+//! files' events into attempts, and ties each event to its ranks. Blame is left to the diagnosis.
 
 mod attempts;
 mod blocks;
@@ -10,33 +10,33 @@ mod case;
 mod clock;
 mod deaths;
 mod event;
+mod failure;
+mod formats;
 mod hardware;
 mod kernel;
 mod line;
 mod live;
 mod nodes;
 mod pattern;
-mod phrases;
 mod pods;
 mod ras;
 mod roster;
+mod rule;
 mod rules;
 mod scanner;
-mod sharp;
 mod source;
-mod traceback;
 mod traps;
 
 use std::io::{self, Read};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use rankwarden_protocol::Case;
 use serde_json::Value;
 
-pub use live::{lost_gpu_clue, port_clue, ras_clues, scan_tail, xid_clue};
-pub(crate) use phrases::is_nccl2_failure;
-pub use rules::{Rules, RulesError};
-pub(crate) use traceback::is_exception;
+pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue, ras_clues};
+pub use rule::RulesError;
+pub use rules::{Rules, RulesFileError};
+
+pub use crate::builtin::{scan_tail, xid_clue};
 
 use pods::PodList;
 use scanner::{Scanned, Scanner};
@@ -82,12 +82,10 @@ pub enum LogError {
     Io(#[from] io::Error),
 }
 
-/// Reads one file. `name` is its path, relative to what the user gave.
+/// Reads one file that has been through [`decode`](crate::decode). `name` is its path, relative to what the user gave.
 ///
 /// A log that breaks off with an error, as a truncated `.gz` does, gives what it said until then.
-pub fn read(name: &str, input: impl Read, rules: &Rules) -> Result<Log, LogError> {
-    let mut input =
-        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogError> {
     let mut head = Vec::new();
     let mut failed = input.by_ref().take(HEAD).read_to_end(&mut head).err();
     let text = String::from_utf8_lossy(&head);

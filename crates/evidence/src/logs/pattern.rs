@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use rankwarden_protocol::Exit;
 use regex::Captures;
 
 /// An expression that is compiled on first use.
@@ -18,7 +19,7 @@ macro_rules! regex {
         &*REGEX
     }};
 }
-pub(super) use regex;
+pub(crate) use regex;
 
 pub fn number<T: FromStr>(found: &Captures, group: usize) -> Option<T> {
     found.get(group)?.as_str().parse().ok()
@@ -48,4 +49,20 @@ pub fn is_named_in(path: &str, name: &str) -> bool {
             !path[..at].ends_with(char::is_alphanumeric)
                 && !path[at + name.len()..].starts_with(char::is_alphanumeric)
         })
+}
+
+/// A signal by its short name or by its description.
+pub fn signal(name: &str) -> Option<Exit> {
+    const NAMES: [(&str, &str, i32); 8] = [
+        ("ILL", "Illegal instruction", 4),
+        ("ABRT", "Aborted", 6),
+        ("BUS", "Bus error", 7),
+        ("FPE", "Floating point", 8),
+        ("KILL", "Killed", 9),
+        ("KILL", "Out Of Memory", 9),
+        ("SEGV", "Segmentation fault", 11),
+        ("TERM", "Terminated", 15),
+    ];
+    let found = NAMES.iter().find(|(short, long, _)| name == *short || name.starts_with(long));
+    found.map(|(.., number)| Exit::Signal(*number))
 }

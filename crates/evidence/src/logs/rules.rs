@@ -1,261 +1,93 @@
-//! What lines mean: the rules of `rules.yaml`, a site's changes to them, and the search for both.
+//! Loads the built-in rules of `rules.yaml`, and a site's changes to them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, BuildError};
-use rankwarden_protocol::{Cause, Symptom, XidClass};
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use serde::Deserialize;
 
-use super::phrases::TRIGGERS;
+use super::formats::FORMATS;
+use super::kernel;
+use super::rule::{Meaning, Rule, RuleTable, RulesError, XidTable};
+use crate::decode;
 
-/// A shorter fragment would be found in most lines.
-const MIN_FRAGMENT: usize = 4;
-/// Bounds the size of the search automaton.
-const MAX_FRAGMENT_BYTES: usize = 64 << 10;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Log rules and the Xid table.
 #[derive(Debug)]
 pub struct Rules {
-    pub(crate) job: Table,
-    pub(crate) kernel: Table,
-    xids: BTreeMap<u32, XidClass>,
-    /// Finds every line that could say anything.
-    pub(crate) triggers: AhoCorasick,
+    pub(super) job: RuleTable,
+    pub(super) kernel: RuleTable,
+    pub(super) xids: XidTable,
+    /// Finds every line that a rule or a format could match.
+    pub(super) triggers: AhoCorasick,
 }
 
-/// What is wrong with a site's rules.
+/// Why a site's rules file cannot be used.
 #[derive(Debug, thiserror::Error)]
-pub enum RulesError {
-    /// The file is not YAML of the right shape.
-    #[error("{0}")]
-    Shape(#[from] serde_yaml::Error),
-    /// One rule cannot work.
-    #[error("rule `{name}`: {problem}")]
-    Rule {
-        /// Its name.
-        name: String,
-        /// What is wrong with it.
-        problem: &'static str,
-    },
-    /// A class of Xids has no meaning.
-    #[error(
-        "xids: unknown class `{0}`, expected node-fault, nvlink, application, restart, harmless or follows"
-    )]
-    Class(String),
-    /// An Xid is in two classes.
-    #[error("xids: {0} is listed twice")]
-    Twice(u32),
-    /// There is too much to search for.
-    #[error("the rules' fragments are longer than {MAX_FRAGMENT_BYTES} bytes together")]
-    TooLarge,
-    /// The search could not be built.
-    #[error("{0}")]
-    Search(#[from] BuildError),
+#[error("cannot use the rules in {}: {cause}", path.display())]
+pub struct RulesFileError {
+    path: PathBuf,
+    cause: RulesError,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct File {
+struct RulesFile {
     rules: Vec<Rule>,
     kernel: Vec<Rule>,
     xids: BTreeMap<String, Vec<u32>>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Rule {
-    pub name: String,
-    pub means: Meaning,
-    any: Vec<String>,
-    #[serde(default)]
-    with: Vec<String>,
-    #[serde(default)]
-    unless: Vec<String>,
-    /// Whether no process lives on after such a line.
-    #[serde(default)]
-    pub fatal: bool,
-    /// Whether a kernel prints it and then traps, which its process sees as a CUDA error.
-    #[serde(default)]
-    pub traps: bool,
-    pub advice: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Meaning {
-    Crashed,
-    CudaError,
-    Nan,
-    OutOfMemory,
-    HostMemory,
-    GpuFault,
-    GpuStuck,
-    Driver,
-    Nvlink,
-    Port,
-    Link,
-    Config,
-    Rendezvous,
-    Mismatch,
-    Timeout,
-    LostPeer,
-    Evicted,
-    Terminated,
-    Harmless,
-}
-
-impl Meaning {
-    /// What it says of a process that ends with it, beyond that it crashed.
-    pub fn cause(self) -> Option<Cause> {
-        Some(match self {
-            Self::CudaError => Cause::CudaError,
-            Self::Nan => Cause::Nan,
-            Self::OutOfMemory => Cause::OutOfMemory,
-            Self::GpuFault | Self::Driver => Cause::GpuFault,
-            Self::GpuStuck => Cause::GpuStuck,
-            Self::Nvlink | Self::Port | Self::Link => Cause::Link,
-            Self::Config => Cause::Config,
-            Self::Rendezvous => Cause::Rendezvous,
-            _ => return None,
-        })
-    }
-
-    /// A path also breaks, and a store also waits in vain, when the other end has died.
-    pub fn symptom(self) -> Option<Symptom> {
-        match self {
-            Self::Timeout | Self::Rendezvous => Some(Symptom::Timeout),
-            Self::LostPeer | Self::Link | Self::Port => Some(Symptom::LostPeer),
-            Self::Mismatch => Some(Symptom::Disagreement),
-            _ => None,
-        }
-    }
-}
-
-/// Rules in their order.
-#[derive(Debug)]
-pub(crate) struct Table {
-    rules: Vec<Arc<Rule>>,
-    search: AhoCorasick,
-    /// The rule of each of the search's patterns.
-    owners: Vec<usize>,
-}
-
 impl Rules {
     /// The rules that are built in.
-    pub fn builtin() -> &'static Self {
-        static RULES: LazyLock<Rules> =
-            LazyLock::new(|| Rules::merged(File::default()).expect("the built-in rules are valid"));
+    pub fn builtin() -> &'static Arc<Self> {
+        static RULES: LazyLock<Arc<Rules>> =
+            LazyLock::new(|| Arc::new(Rules::with_site("").expect("the built-in rules are valid")));
         &RULES
+    }
+
+    /// The built-in rules, together with those of a site's file if one is given.
+    pub fn load(site: Option<&Path>) -> Result<Arc<Self>, RulesFileError> {
+        let Some(path) = site else { return Ok(Self::builtin().clone()) };
+        Self::read(path).map(Arc::new).map_err(|cause| RulesFileError { path: path.into(), cause })
+    }
+
+    fn read(path: &Path) -> Result<Self, RulesError> {
+        let yaml = io::read_to_string(decode(File::open(path)?).take(MAX_FILE_BYTES + 1))?;
+        if yaml.len() as u64 > MAX_FILE_BYTES {
+            let problem = format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20);
+            return Err(io::Error::other(problem).into());
+        }
+        Self::with_site(&yaml)
     }
 
     /// The built-in rules, extended and overridden by a site's.
     pub fn with_site(yaml: &str) -> Result<Self, RulesError> {
-        let site: Option<File> = serde_yaml::from_str(yaml.trim_start_matches('\u{feff}'))?;
-        Self::merged(site.unwrap_or_default())
-    }
-
-    /// An Xid that the table does not list proves nothing.
-    pub(crate) fn xid(&self, code: u32) -> XidClass {
-        self.xids.get(&code).copied().unwrap_or_default()
-    }
-
-    fn merged(site: File) -> Result<Self, RulesError> {
         use Meaning::{Driver, GpuFault, Harmless, HostMemory, Nvlink, Port};
-        let is_odd = |rule: &&Rule| {
-            !matches!(rule.means, GpuFault | Nvlink | Driver | HostMemory | Port | Harmless)
-        };
-        if let Some(rule) = site.kernel.iter().find(is_odd) {
-            return Err(rule.error(
-                "a kernel line means gpu-fault, nvlink, driver, host-memory, port or harmless",
-            ));
+        let builtin: RulesFile = serde_yaml::from_str(include_str!("rules.yaml"))?;
+        let site = serde_yaml::from_str::<Option<RulesFile>>(yaml)?.unwrap_or_default();
+        for rule in &site.kernel {
+            if !matches!(rule.means, GpuFault | Nvlink | Driver | HostMemory | Port | Harmless) {
+                return Err(rule.error(
+                    "a kernel line means gpu-fault, nvlink, driver, host-memory, port or harmless",
+                ));
+            }
         }
-        let builtin: File = serde_yaml::from_str(include_str!("rules.yaml"))?;
-        let job = Table::new(builtin.rules, site.rules)?;
-        let kernel = Table::new(builtin.kernel, site.kernel)?;
-        let mut xids = xid_table(builtin.xids)?;
-        xids.extend(xid_table(site.xids)?);
-        let fragments = job.rules.iter().chain(&kernel.rules).flat_map(|rule| &rule.any);
+        let job = RuleTable::new(builtin.rules, site.rules)?;
+        let kernel = RuleTable::new(builtin.kernel, site.kernel)?;
+        let mut xids = XidTable::default();
+        xids.add(builtin.xids)?;
+        xids.add(site.xids)?;
+        let of_formats =
+            FORMATS.iter().flat_map(|format| format.triggers).chain([&kernel::TRIGGER]);
         let triggers = AhoCorasick::builder()
             .ascii_case_insensitive(true)
             .kind(Some(AhoCorasickKind::DFA))
-            .build(fragments.map(String::as_str).chain(TRIGGERS.iter().copied()))?;
+            .build(job.triggers().chain(kernel.triggers()).chain(of_formats.copied()))?;
         Ok(Self { job, kernel, xids, triggers })
-    }
-}
-
-fn xid_table(classes: BTreeMap<String, Vec<u32>>) -> Result<BTreeMap<u32, XidClass>, RulesError> {
-    let mut table = BTreeMap::new();
-    for (name, codes) in classes {
-        let class = match name.as_str() {
-            "node-fault" => XidClass::NodeFault,
-            "nvlink" => XidClass::Nvlink,
-            "application" => XidClass::Application,
-            "restart" => XidClass::Restart,
-            "follows" => XidClass::Follows,
-            "harmless" => XidClass::Harmless,
-            _ => return Err(RulesError::Class(name)),
-        };
-        if let Some(code) = codes.into_iter().find(|code| table.insert(*code, class).is_some()) {
-            return Err(RulesError::Twice(code));
-        }
-    }
-    Ok(table)
-}
-
-impl Table {
-    /// A site's rule takes the place of the one with its name, or else comes before all.
-    fn new(mut builtin: Vec<Rule>, site: Vec<Rule>) -> Result<Self, RulesError> {
-        let mut names = HashSet::new();
-        let mut rules = Vec::new();
-        for rule in site {
-            if !names.insert(rule.name.clone()) {
-                return Err(rule.error("two rules have this name"));
-            }
-            match builtin.iter_mut().find(|old| old.name == rule.name) {
-                Some(old) => *old = rule,
-                None => rules.push(rule),
-            }
-        }
-        rules.append(&mut builtin);
-        for rule in &mut rules {
-            if rule.any.is_empty() || rule.any.iter().any(|it| it.trim().len() < MIN_FRAGMENT) {
-                return Err(rule.error("`any` needs fragments of 4 characters or more"));
-            }
-            if rule.any.iter().any(|it| it.contains(['\n', '\r'])) {
-                return Err(rule.error("a fragment cannot span lines"));
-            }
-            rule.with.iter_mut().chain(&mut rule.unless).for_each(|it| it.make_ascii_lowercase());
-        }
-        let fragments = || rules.iter().flat_map(|rule| &rule.any);
-        if fragments().map(String::len).sum::<usize>() > MAX_FRAGMENT_BYTES {
-            return Err(RulesError::TooLarge);
-        }
-        let search = AhoCorasick::builder().ascii_case_insensitive(true).build(fragments())?;
-        let owners = rules.iter().enumerate().flat_map(|(at, rule)| vec![at; rule.any.len()]);
-        Ok(Self {
-            search,
-            owners: owners.collect(),
-            rules: rules.into_iter().map(Arc::new).collect(),
-        })
-    }
-
-    /// The first rule that fits `text`.
-    pub fn find(&self, text: &str) -> Option<&Arc<Rule>> {
-        let found = self.search.find_overlapping_iter(text);
-        let mut candidates: Vec<_> = found.map(|it| self.owners[it.pattern()]).collect();
-        candidates.first()?;
-        candidates.sort_unstable();
-        candidates.dedup();
-        let lower = text.to_ascii_lowercase();
-        let has = |fragment: &String| lower.contains(fragment);
-        let mut rules = candidates.into_iter().map(|at| &self.rules[at]);
-        rules.find(|rule| rule.with.iter().all(has) && !rule.unless.iter().any(has))
-    }
-}
-
-impl Rule {
-    fn error(&self, problem: &'static str) -> RulesError {
-        RulesError::Rule { name: self.name.clone(), problem }
     }
 }

@@ -26,6 +26,8 @@ pub struct Scanner<'a> {
     attention: u32,
     events: usize,
     is_log: bool,
+    /// Whether the text is known to be the output of one rank.
+    pub is_of_one_rank: bool,
 }
 
 /// All that a file of text has said.
@@ -40,7 +42,16 @@ pub struct Scanned {
 impl<'a> Scanner<'a> {
     pub fn new(name: &'a str, rules: &'a Rules) -> Self {
         let (sources, kernel) = (BTreeMap::new(), KernelLog::new(name));
-        Self { name, rules, sources, kernel, attention: OPENING_LINES, events: 0, is_log: false }
+        Self {
+            name,
+            rules,
+            sources,
+            kernel,
+            attention: OPENING_LINES,
+            events: 0,
+            is_log: false,
+            is_of_one_rank: false,
+        }
     }
 
     pub fn finish(self) -> Scanned {
@@ -51,9 +62,9 @@ impl<'a> Scanner<'a> {
         Scanned { segments, kernel: self.kernel, is_log }
     }
 
-    fn piece(&mut self, number: u64, mut line: Line) {
+    fn piece(&mut self, mut line: Line) {
         let system = kernel::system_prefix(line.text);
-        if self.kernel.take(number, &line, self.rules) || system {
+        if self.kernel.take(&line, &self.rules.kernel, &self.rules.xids) || system {
             self.is_log = true;
             return;
         }
@@ -69,9 +80,9 @@ impl<'a> Scanner<'a> {
             return;
         }
         let source = self.sources.entry(origin.clone());
-        let source = source.or_insert_with(|| Source::new(self.name, origin, self.rules));
+        let source = source.or_insert_with(|| Source::new(self.name, origin, &self.rules.job));
         self.events -= source.len();
-        let attention = source.take(number, line, self.events + source.len() >= MAX_EVENTS);
+        let attention = source.take(line, self.events + source.len() >= MAX_EVENTS);
         self.events += source.len();
         self.attention = self.attention.max(attention);
     }
@@ -89,19 +100,20 @@ impl Lines for Scanner<'_> {
                 continue;
             }
             self.attention = self.attention.saturating_sub(1);
-            let piece = without_colours(piece.trim_start_matches(['\0', '\u{feff}']));
-            let mut line = Line::collected(&piece);
+            let piece = without_colours(piece.trim_start_matches('\0'));
+            let mut line =
+                Line { number, is_of_one_rank: self.is_of_one_rank, ..Line::collected(&piece) };
             if let Some(start) = &start {
                 line.origin = line.origin.or(start.origin);
                 line.who.label = line.who.label.or(start.who.label);
             }
             let Some(record) = Record::parse(line.text) else {
-                self.piece(number, line);
+                self.piece(line);
                 continue;
             };
             (line.who.rank, line.at) = (record.rank, line.at.or(record.at));
             for text in record.message.lines() {
-                self.piece(number, Line { text, who: line.who.clone(), ..line });
+                self.piece(Line { text, who: line.who.clone(), ..line });
             }
         }
     }

@@ -1,33 +1,25 @@
-//! The lines of one pod or host in one file: errors that span lines, and where attempts begin.
+//! The lines of one pod or host in one file: runs the formats and rules over them, and finds where
+//! attempts begin.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::mem::{Discriminant, discriminant};
 
-use rankwarden_protocol::Rank;
-
-use super::event::{Error, Event, Segment, Weight, What};
+use super::event::{ErrorKind, Event, LoggedError, MAX_TEXT, Parsed, Segment, Weight, What};
+use super::formats::nccl::OpenErrors;
+use super::formats::{FORMATS, Parser, python};
 use super::line::{Line, Who};
 use super::pattern::{capture, regex};
-use super::phrases::{self, Summary};
-use super::rules::{Meaning, Rules};
-use super::sharp;
-use super::traceback::{self, Step, Traceback};
+use super::rule::{Meaning, RuleTable};
 use crate::secrets::{MARGIN, truncate};
 
-const MAX_TEXT: usize = 400;
 /// Of one kind of error of one writer, only the first and the latest few are kept.
 const MAX_ALIKE: usize = 8;
-const MAX_UNFINISHED: usize = 64;
 const MAX_ATTEMPTS: usize = 16;
-const MAX_WRITERS: usize = 1 << 16;
 /// Lines read after an error, to see whether training goes on.
 const AFTER_ERROR: u32 = 60;
-/// Lines within which NCCL's `Last error:` follows its exception.
-const SEQUEL: u64 = 12;
-
-type Writer = (Option<u32>, Option<Rank>, Option<u32>);
 
 pub struct Source<'a> {
-    rules: &'a Rules,
+    rules: &'a RuleTable,
     earlier: VecDeque<Segment>,
     segment: Segment,
     state: State,
@@ -36,15 +28,12 @@ pub struct Source<'a> {
 /// What is forgotten when a new attempt begins.
 #[derive(Default)]
 struct State {
-    tracebacks: HashMap<Writer, Traceback>,
-    summaries: HashMap<Option<u32>, Summary>,
+    /// One for each format.
+    parsers: Vec<Box<dyn Parser>>,
     /// Lines that say who is who are kept once.
-    known: HashSet<(Who, u8)>,
-    alike: HashMap<(Who, Meaning, u8), Vec<usize>>,
-    /// The latest error of each task that NCCL's next lines may explain.
-    unexplained: HashMap<Option<u32>, (usize, bool)>,
-    /// The latest errors about NVLink SHARP whose CUDA error may yet follow.
-    unfinished: Vec<usize>,
+    known: HashSet<(Who, Discriminant<What>)>,
+    alike: HashMap<(Who, Meaning, Weight), Vec<usize>>,
+    open_errors: OpenErrors,
     /// Errors that training may yet outlive, with the steps seen before each.
     pending: HashMap<usize, u64>,
     steps: u64,
@@ -54,9 +43,9 @@ struct State {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(file: &str, origin: Option<String>, rules: &'a Rules) -> Self {
+    pub fn new(file: &str, origin: Option<String>, rules: &'a RuleTable) -> Self {
         let segment = Segment { file: file.into(), origin, ..Segment::default() };
-        Self { rules, earlier: VecDeque::new(), segment, state: State::default() }
+        Self { rules, earlier: VecDeque::new(), segment, state: State::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -85,156 +74,72 @@ impl<'a> Source<'a> {
         self.earlier.into_iter()
     }
 
-    /// Takes a line, and returns how many of the next ones matter.
-    pub fn take(&mut self, number: u64, line: Line, is_full: bool) -> u32 {
+    /// Takes a line, and returns how many of the next ones to read, with or without a trigger.
+    pub fn take(&mut self, line: Line, is_full: bool) -> u32 {
         let at = line.at;
-        let attention = if is_full { 0 } else { self.read(number, line) };
+        let lookahead = if is_full { 0 } else { self.read(line) };
         self.segment.first = self.segment.first.or(at);
         self.segment.last = at.or(self.segment.last);
-        attention
+        lookahead
     }
 
-    fn read(&mut self, number: u64, line: Line) -> u32 {
-        let event = |who: Who, what| {
-            let text =
-                regex!(r"^\s*(?:what\(\): +|\[[EWF][^\]]*\.cpp:\d+\] +)?").replace(line.text, "");
-            // A cut means a search for secrets, so it waits until the event is known to be kept.
-            let text = text[..text.floor_char_boundary(MAX_TEXT + MARGIN)].trim_end().into();
-            Event { line: number, text, at: line.at, who, what }
-        };
-        if self.state.tracebacks.len() + self.state.summaries.len() > MAX_WRITERS {
-            (self.state.tracebacks, self.state.summaries) = Default::default();
-        }
-        let summary = self.state.summaries.entry(line.who.label).or_default();
-        if let Some(exit) = summary.take(line.text) {
-            if let Some(exit) = exit {
-                let (who, at) = (Who { label: line.who.label, ..summary.who.clone() }, summary.at);
-                self.push(Event { at: line.at.or(at), ..event(who, What::Exit(exit)) });
-            }
-            return 20;
-        }
-        // Under `@record` the table repeats each rank's traceback, indented.
-        let recorded = summary.who.rank.filter(|_| line.text.starts_with("  "));
-
-        let writer = (line.who.label, line.who.rank, line.who.local);
-        match self.state.tracebacks.entry(writer).or_default().take(number, line.text) {
-            Step::Outside => {}
-            Step::Inside => return 40,
-            Step::Raised(frames, preamble) => {
-                let weight = match line.is_from_hook || recorded.is_some() {
-                    _ if preamble.is_aside || line.text.starts_with("KeyboardInterrupt") => {
-                        Weight::Mention
-                    }
-                    true => Weight::Fatal,
-                    false => Weight::Raised,
-                };
-                let mut error = Error::new(self.rules.job.find(line.text).cloned(), weight);
-                (error.by_launcher, error.chained) =
-                    (traceback::is_launcher(&frames), preamble.is_chained);
-                error.frames = frames;
-                let (rank, local) = (line.who.rank.or(recorded), preamble.local.or(line.who.local));
-                self.push_error(
-                    event(Who { rank, local, ..line.who.clone() }, What::Error(error)),
-                    line.text,
-                );
-                return AFTER_ERROR;
-            }
-        }
-
-        let mut who = line.who.clone();
-        let what = phrases::recognise(line.text, &mut who);
-        let is_phrase = what.is_some();
-        match what {
-            Some(what) => self.push(event(who, what)),
-            None if who.rank.is_some() => {
-                let who = Who { label: who.label, rank: who.rank, ..Who::default() };
-                if !self.state.known.contains(&(who.clone(), 0)) {
-                    self.push(event(who, What::Spoke));
+    fn read(&mut self, mut line: Line) -> u32 {
+        let (mut statement, mut error) = (None, None);
+        for parser in &mut self.state.parsers {
+            match parser.parse(&mut line) {
+                None => {}
+                Some(Parsed::Statement(who, what)) => statement = statement.or(Some((who, what))),
+                Some(Parsed::Part { .. }) if statement.is_some() => break,
+                Some(Parsed::Part { lookahead }) => return lookahead,
+                Some(Parsed::Error(who, found)) => {
+                    error = Some((who, found));
+                    break;
                 }
             }
-            None => {}
         }
-        if self.finish_error(number, &line) || self.explain(number, &line) {
-            return 4;
+        let is_statement = statement.is_some();
+        if let Some((who, what)) = statement {
+            self.push(event(&line, who, what));
+        } else if line.who.rank.is_some() {
+            let who = Who { rank: line.who.rank, ..line.task() };
+            if !self.state.known.contains(&(who.clone(), discriminant(&What::Spoke))) {
+                self.push(event(&line, who, What::Spoke));
+            }
         }
-        let rule = self.rules.job.find(line.text);
-        let weight = match rule {
-            _ if is_abort(line.text) || phrases::is_nccl2_failure(line.text) => Weight::Fatal,
-            None if is_phrase => return 0,
-            None => {
+        if let Some((who, error)) = error {
+            let rule = self.rules.find(line.text).cloned();
+            self.push_error(&line, who, LoggedError { rule, ..error });
+            AFTER_ERROR
+        } else if self.state.open_errors.extend(&line, &mut self.segment.events, self.rules) {
+            4
+        } else if let Some(error) = self.match_rules(&line) {
+            let lookahead = if error.weight == Weight::Mention { 8 } else { AFTER_ERROR };
+            self.push_error(&line, line.who.clone(), error);
+            lookahead
+        } else {
+            if !is_statement {
                 self.note_progress(line.text);
-                return 0;
             }
+            0
+        }
+    }
+
+    /// The error on a line that no format takes for one.
+    fn match_rules(&self, line @ &Line { text, .. }: &Line) -> Option<LoggedError> {
+        let rule = self.rules.find(text).cloned();
+        // In a shared log, an exception with no traceback and no rule could be anybody's.
+        let is_exception = (rule.is_some() || line.is_of_one_rank) && python::names_error(text);
+        let weight = match &rule {
+            None if is_exception => Weight::Mention,
+            None => return None,
             Some(rule) if rule.fatal => Weight::Fatal,
-            Some(rule) if rule.traps || line.text.contains("NCCL WARN") => Weight::Warning,
-            Some(_) if line.text.contains("NCCL INFO") => return 0,
-            Some(_) if regex!(r"^[\w.]+(?:Error|Exception): ").is_match(line.text) => {
-                Weight::Raised
-            }
+            Some(rule) if rule.traps || text.contains("NCCL WARN") => Weight::Warning,
+            Some(_) if text.contains("NCCL INFO") => return None,
+            Some(_) if regex!(r"^[\w.]+(?:Error|Exception): ").is_match(text) => Weight::Raised,
             Some(_) => Weight::Mention,
         };
-        self.push_error(
-            event(line.who.clone(), What::Error(Error::new(rule.cloned(), weight))),
-            line.text,
-        );
-        if weight == Weight::Mention { 8 } else { AFTER_ERROR }
-    }
-
-    /// NCCL's exceptions are vague, and the line after `Last error:` says what happened.
-    fn explain(&mut self, number: u64, line: &Line) -> bool {
-        let Some((at, is_next)) = self.state.unexplained.get_mut(&line.who.label) else {
-            return false;
-        };
-        let event = &mut self.segment.events[*at];
-        let is_same = line.who.rank.is_none() || line.who.rank == event.who.rank;
-        if number.saturating_sub(event.line) > SEQUEL || !is_same || line.who.pid.is_some() {
-            return false;
-        }
-        let text = line.text.trim();
-        if !std::mem::replace(is_next, text == "Last error:") && !text.starts_with(sharp::MESSAGE) {
-            return *is_next || regex!(r"^nccl\w+: ").is_match(text);
-        }
-        if let What::Error(error) = &mut event.what
-            && let Some(rule) = self.rules.job.find(&format!("NCCL WARN {text}"))
-        {
-            error.rule = Some(rule.clone());
-            event.text = truncate(&format!("NCCL error: {text}"), MAX_TEXT);
-            let at = *at;
-            self.note_unfinished(at);
-        }
-        true
-    }
-
-    fn note_unfinished(&mut self, at: usize) {
-        let unfinished = &mut self.state.unfinished;
-        if sharp::lacks_code(&self.segment.events[at].text) {
-            unfinished.drain(..unfinished.len().saturating_sub(MAX_UNFINISHED - 1));
-            unfinished.push(at);
-        }
-    }
-
-    /// Joins a line that gives a CUDA error to the message about NVLink SHARP that it belongs to.
-    fn finish_error(&mut self, number: u64, line: &Line) -> bool {
-        if self.state.unfinished.is_empty() || !sharp::is_code(line.text) {
-            return false;
-        }
-        let is_its_start = |at: &usize| {
-            let event = &self.segment.events[*at];
-            number.saturating_sub(event.line) <= SEQUEL
-                && line.who.label == event.who.label
-                && (line.who.rank.is_none() || line.who.rank == event.who.rank)
-                && sharp::lacks_code(&event.text)
-        };
-        let Some(found) = self.state.unfinished.iter().rposition(is_its_start) else {
-            return false;
-        };
-        let event = &mut self.segment.events[self.state.unfinished.remove(found)];
-        let text = format!("{} {}", event.text, line.text.trim());
-        if let What::Error(error) = &mut event.what {
-            error.rule = self.rules.job.find(&text).cloned();
-        }
-        event.text = truncate(&text, MAX_TEXT);
-        true
+        let kind = if is_exception { ErrorKind::Exception } else { ErrorKind::Message };
+        Some(LoggedError { rule, weight, kind, ..LoggedError::default() })
     }
 
     /// Two new steps show that training went on; one may have been in a buffer.
@@ -265,14 +170,14 @@ impl<'a> Source<'a> {
         });
     }
 
-    fn push_error(&mut self, event: Event, text: &str) {
-        let Some(error) = event.error().filter(|it| it.means() != Meaning::Harmless) else {
+    fn push_error(&mut self, line: &Line, who: Who, error: LoggedError) {
+        let (means, weight) = (error.means(), error.weight);
+        if means == Meaning::Harmless {
             return;
-        };
-        let (label, weight) = (event.who.label, error.weight);
+        }
+        let event = event(line, who, What::Error(error));
         self.note_ending(&event);
-        let alike =
-            self.state.alike.entry((event.who.clone(), error.means(), weight as u8)).or_default();
+        let alike = self.state.alike.entry((event.who.clone(), means, weight)).or_default();
         let events = &mut self.segment.events;
         let at = if alike.len() < MAX_ALIKE {
             events.push(event);
@@ -283,22 +188,16 @@ impl<'a> Source<'a> {
             at
         };
         alike.push(at);
-        self.note_unfinished(at);
+        self.state.open_errors.note(at, &events[at], line);
         if weight < Weight::Fatal {
             self.state.pending.insert(at, self.state.steps);
-        }
-        if weight >= Weight::Raised && text.contains("NCCL error") {
-            self.state.unexplained.insert(label, (at, false));
         }
     }
 
     fn push(&mut self, event: Event) {
-        let key = match event.what {
-            What::Spoke => Some((event.who.clone(), 0)),
-            What::Hello { .. } => Some((event.who.clone(), 1)),
-            What::Address(_) => Some((event.who.clone(), 2)),
-            _ => None,
-        };
+        let is_kept_once =
+            matches!(event.what, What::Spoke | What::Hello { .. } | What::Address(_));
+        let key = is_kept_once.then(|| (event.who.clone(), discriminant(&event.what)));
         // A rank greets once, so if it does again after a failure, it was started again.
         let greets_again = event.who.rank.is_some()
             && key.as_ref().is_some_and(|it| self.state.known.contains(it));
@@ -326,14 +225,22 @@ impl<'a> Source<'a> {
         if self.earlier.len() == MAX_ATTEMPTS {
             self.earlier.pop_front();
         }
-        self.state = State::default();
+        self.state = State::new();
     }
 }
 
-/// Whether the process ends with this line, whatever the error.
-fn is_abort(text: &str) -> bool {
-    regex!(
-        r"what\(\): |thread terminated with exception|following async exception|thread '.*' panicked at |Terminating process because"
-    )
-    .is_match(text)
+impl State {
+    fn new() -> Self {
+        Self {
+            parsers: FORMATS.iter().map(|format| (format.parser)()).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+fn event(line: &Line, who: Who, what: What) -> Event {
+    let text = regex!(r"^\s*(?:what\(\): +|\[[EWF][^\]]*\.cpp:\d+\] +)?").replace(line.text, "");
+    // The exact cut needs a search for secrets, so it waits until the event is known to be kept.
+    let text = text[..text.floor_char_boundary(MAX_TEXT + MARGIN)].trim_end().into();
+    Event { line: line.number, text, at: line.at, who, what }
 }

@@ -10,7 +10,7 @@ use super::attempts::Attempt;
 use super::event::{Event, Weight, What};
 use super::pattern::regex;
 use super::roster::{Roster, StreamId, events};
-use super::rules::Meaning;
+use super::rule::Meaning;
 
 pub fn explain(attempt: &mut Attempt) {
     let traps = events(attempt).filter_map(|(id, event)| {

@@ -82,7 +82,7 @@ macro_rules! texts {
 texts! {
     Verdict { summary, evidence, node, group, gpu; cause, culprit_ranks, suspect_ranks, action }
     Citation { source, detail; }
-    Wait { group, operation; waiters, awaited }
+    Wait { group; op, seq, waiters, awaited }
     Case { ranks, clues; world_size, timelines }
     Clue { source, text, fact, node, gpu, advice; ranks, peers, at, age }
     TimedOut { group, op; member, seq, elements }
@@ -92,7 +92,7 @@ texts! {
         longest_timeout, outside_collectives, gpu, nccl_is_finished, has_untold_call_sites, leaving,
         step
     }
-    Failure { message, frames; symptom, cause, is_io }
+    Failure { message, frames; symptom, cause, origin, is_io }
     ThreadStack { name, frames; }
     CallSite { frame; signature }
     Frame { file, function, code; line }

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Death, diagnose};
-use rankwarden_evidence::logs::scan_tail;
-use rankwarden_evidence::{failure, last_error};
+use rankwarden_evidence::logs::Rules;
 use rankwarden_protocol::{Cause, Exit, Process, RankEvidence, Symptom};
 
-use crate::support::{Files, answer};
+use crate::support::{Files, answer, last_error, scan_tail};
 
 const TRAP: &str = "torch.AcceleratorError: CUDA error: unspecified launch failure";
 const ILLEGAL: &str = "RuntimeError: CUDA error: an illegal memory access was encountered";
@@ -40,7 +39,9 @@ fn traceback(rank: u32, error: &str) -> String {
 fn rank(output: &str, exception: Option<&str>) -> RankEvidence {
     RankEvidence {
         process: Process::Exited { exit: Exit::Code(1), since: Duration::ZERO },
-        failure: exception.map(|it| failure(it, Vec::new())).or_else(|| last_error(output)),
+        failure: exception
+            .map(|it| Rules::builtin().exception_failure(it, Vec::new()))
+            .or_else(|| last_error(output)),
         clues: scan_tail(0, output),
         ..RankEvidence::default()
     }

@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use rankwarden_evidence::logs::{Rules, assemble, ras_clues, read, scan_tail};
+use rankwarden_evidence::decode;
+use rankwarden_evidence::logs::{Rules, assemble, ras_clues, read};
 
-use crate::support::{Files, cases, judge};
+use crate::support::{Files, cases, judge, scan_tail};
 
 #[test]
 fn a_file_that_says_nothing_says_why() {
@@ -21,7 +22,7 @@ fn a_file_that_says_nothing_says_why() {
         (b"{\"apiVersion\": \"v1\", \"items\": []}", "not a log"),
         (b"{\"apiVersion\": \"v1\", \"items\": [{\"kind\"", "truncated"),
     ] {
-        let error = read("file", bytes, Rules::builtin()).unwrap_err().to_string();
+        let error = read("file", decode(bytes), Rules::builtin()).unwrap_err().to_string();
         assert!(error.contains(reason), "{reason}: {error}");
     }
 }

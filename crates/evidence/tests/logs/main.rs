@@ -4,6 +4,7 @@ mod corpus;
 mod cousins;
 mod deepep;
 mod input;
+mod last_error;
 mod live;
 mod nccl2;
 mod sharp;

@@ -1,10 +1,9 @@
 //! PyTorch's second NCCL backend, which logs its failures and throws nothing.
 
-use rankwarden_evidence::last_error;
 use rankwarden_protocol::{Cause, Symptom};
 
 use crate::live::live;
-use crate::support::{Files, answer};
+use crate::support::{Files, answer, last_error};
 
 const TIMEOUT: &str = "timeout - timeout watchdog detected operation timeout";
 const ERROR: &str = "error - timeout watchdog detected operation error";

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rankwarden_evidence::decode;
 use rankwarden_evidence::logs::{Rules, assemble, read};
-use rankwarden_protocol::{Rank, Verdict};
+use rankwarden_protocol::{Clue, Failure, Rank, Verdict};
 use serde_json::Value;
 
 /// A cause, the culprits and an action.
@@ -38,8 +39,17 @@ pub fn answer(cause: &str, culprits: &[Rank], action: &str) -> Answer {
 }
 
 pub fn judge(files: impl IntoIterator<Item = (String, Vec<u8>)>, rules: &Rules) -> Verdict {
-    let logs = files.into_iter().filter_map(|(name, bytes)| read(&name, &bytes[..], rules).ok());
+    let logs =
+        files.into_iter().filter_map(|(name, bytes)| read(&name, decode(&bytes[..]), rules).ok());
     rankwarden_diagnosis::diagnose_files(&assemble(logs.collect())).verdict
+}
+
+pub fn last_error(output: &str) -> Option<Failure> {
+    Rules::builtin().scan_output(0, output).failure
+}
+
+pub fn scan_tail(rank: Rank, output: &str) -> Vec<Clue> {
+    Rules::builtin().scan_output(rank, output).clues
 }
 
 pub fn answer_of(verdict: &Verdict) -> Answer {

@@ -114,7 +114,7 @@ impl Graph {
 /// The finest of three foldings that fits: by the very waits that ranks are in, by the kinds of
 /// those, or by depth and blame alone.
 fn classes(answer: &Answer, parts: &BTreeMap<Rank, Part>) -> Vec<Class> {
-    let kind = |wait: &Wait| [&wait.operation, &wait.group].map(|text| text::without_numbers(text));
+    let kind = |wait: &Wait| (wait.op, text::without_numbers(&wait.group));
     let mut firsts = BTreeMap::new();
     let kinds = answer.waits.iter().enumerate().map(|(at, w)| *firsts.entry(kind(w)).or_insert(at));
     let kinds: Vec<_> = kinds.collect();

@@ -28,8 +28,8 @@ impl Job {
     }
 }
 
-pub fn wait(group: &str, operation: &str, waiters: Vec<Rank>, awaited: Vec<Rank>) -> Wait {
-    Wait { group: group.into(), operation: operation.into(), waiters, awaited }
+pub fn wait(group: &str, op: Op, number: u64, waiters: Vec<Rank>, awaited: Vec<Rank>) -> Wait {
+    Wait { group: group.into(), op, seq: number.checked_sub(1), waiters, awaited }
 }
 
 fn frames(line: u32, function: &str) -> Vec<Frame> {
@@ -105,11 +105,11 @@ pub fn mesh(tensor: u32, data: u32, culprit: Rank) -> Job {
     for column in 0..tensor {
         let (awaited, waiters) =
             (0..data).map(|row| row * tensor + column).partition(|r| is_peer(*r));
-        job.waits.push(wait(&format!("dp_{column}"), "all-reduce #16", waiters, awaited));
+        job.waits.push(wait(&format!("dp_{column}"), Op::AllReduce, 16, waiters, awaited));
     }
     let group = format!("tp_{}", culprit / tensor);
     let peers = (0..tensor * data).filter(|rank| is_peer(*rank) && *rank != culprit);
-    job.waits.push(wait(&group, "all-reduce #48", peers.collect(), vec![culprit]));
+    job.waits.push(wait(&group, Op::AllReduce, 48, peers.collect(), vec![culprit]));
     let summary = format!("Rank {culprit} never joined all-reduce #48 of group {group}.");
     job.verdict = Verdict {
         culprit_ranks: vec![culprit],
@@ -139,7 +139,7 @@ pub fn saying(text: &str) -> Job {
         rank.failure = Some(Failure { message: own(), ..Failure::default() });
         rank.comms.iter_mut().for_each(|comm| comm.name = Some(own()));
     }
-    job.waits.iter_mut().for_each(|wait| (wait.group, wait.operation) = (own(), own()));
+    job.waits.iter_mut().for_each(|wait| wait.group = own());
     job.case.clues.push(clue(text, text));
     job.warnings.push(own());
     let verdict = &mut job.verdict;

@@ -5,6 +5,8 @@ mod page;
 mod terminal;
 mod trace;
 
+use rankwarden_protocol::Op;
+
 use jobs::{Job, mesh, saying};
 
 fn outputs(job: &Job) -> [String; 3] {
@@ -38,8 +40,8 @@ fn an_empty_case_has_an_answer() {
 fn numbers_at_their_limits_and_dangling_indices_are_drawn() {
     let mut job = mesh(2, 2, 1);
     job.verdict.culprit_ranks.push(u32::MAX);
-    job.waits.push(jobs::wait("g", "", vec![u32::MAX], vec![u32::MAX]));
-    job.waits.push(jobs::wait("g", "", vec![], vec![]));
+    job.waits.push(jobs::wait("g", Op::Other, 0, vec![u32::MAX], vec![u32::MAX]));
+    job.waits.push(jobs::wait("g", Op::Other, 0, vec![], vec![]));
     job.case.ranks[0].comms[0].position.as_mut().unwrap().lanes[0].issued = u64::MAX;
     let moments = &mut job.case.timelines[1].moments;
     (moments[0].seq, moments[1].comm, moments[2].issued_at) = (u64::MAX, u32::MAX, u64::MAX);

@@ -64,7 +64,7 @@ fn a_job_in_which_no_two_ranks_are_alike_stays_small() {
             moment.seq += 100_000;
         }
         let word: String = format!("{n:b}").replace('0', "a").replace('1', "b");
-        job.waits.push(wait(&word, &word, vec![n], vec![(n + 1) % 1024]));
+        job.waits.push(wait(&word, Op::AllReduce, n.into(), vec![n], vec![(n + 1) % 1024]));
         job.case.clues.push(crate::jobs::clue("log", &word));
         job.warnings.push(word);
     }
@@ -99,7 +99,8 @@ fn a_difference_is_marked_only_where_the_verdict_is_a_mismatch() {
 
 #[test]
 fn a_cycle_keeps_all_of_its_arrows() {
-    let waits = (0..3).map(|n| wait(&format!("g{n}"), "all-reduce #4", vec![n], vec![(n + 1) % 3]));
+    let waits =
+        (0..3).map(|n| wait(&format!("g{n}"), Op::AllReduce, 4, vec![n], vec![(n + 1) % 3]));
     let verdict =
         Verdict { culprit_ranks: vec![0, 1, 2], ..Verdict::new(Cause::Deadlock, "A cycle.") };
     let page = Job { verdict, waits: waits.collect(), ..Job::default() }.page("cycle");

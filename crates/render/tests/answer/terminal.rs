@@ -1,4 +1,4 @@
-use rankwarden_protocol::{Case, Cause, Verdict};
+use rankwarden_protocol::{Case, Cause, Op, Verdict};
 
 use crate::jobs::{Job, clue, mesh, wait};
 
@@ -62,7 +62,7 @@ fn like_waits_are_folded_and_a_long_chain_is_cut() {
     let folded = "wait for ranks 40-42,44-47 in all-reduce #16 of 7 groups such as dp_0\n";
     assert!(text.contains(folded), "{text}");
 
-    let chain = (1..16_384).map(|rank| wait("pp", "receive #9", vec![rank], vec![rank - 1]));
+    let chain = (1..16_384).map(|rank| wait("pp", Op::Recv, 9, vec![rank], vec![rank - 1]));
     let text = Job { waits: chain.collect(), ..Job::default() }.answer().terminal(false);
     assert!(
         text.ends_with(
@@ -108,6 +108,6 @@ fn a_cut_timeline_is_not_taken_for_the_end_and_unnamed_groups_go_by_their_ranks(
 #[test]
 fn waits_for_nobody_come_after_the_chain_to_the_culprit() {
     let mut job = mesh(2, 2, 1);
-    job.waits.insert(0, wait("other", "barrier #1", vec![2, 3], vec![]));
+    job.waits.insert(0, wait("other", Op::Barrier, 1, vec![2, 3], vec![]));
     assert!(job.answer().terminal(false).contains("that reported has joined\n\nEvidence"));
 }

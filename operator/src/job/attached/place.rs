@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwarden_coordinator::{Fate, Lifecycle, Loss, PodSummary};
-use rankwarden_protocol::{Cause, Exit, Failure, Launcher, Process, RankEvidence};
+use rankwarden_protocol::{Cause, Exit, Failure, FailureOrigin, Launcher, Process, RankEvidence};
 
 use crate::attach::{Ending, Member};
 use crate::nodes::Nodes;
@@ -117,7 +117,7 @@ impl Place {
             node: self.pod.node.clone(),
             process: Process::Exited { exit: Exit::Code(code), since: Duration::ZERO },
             failure: (code != 0)
-                .then(|| Failure { cause: Some(Cause::Unknown), ..Failure::default() }),
+                .then(|| Failure { origin: FailureOrigin::Launcher, ..Failure::default() }),
             ..RankEvidence::default()
         })
     }

@@ -5,12 +5,10 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{
-    Cause, Clue, Exit, Fact, Process, RankEvidence, Symptom, XidClass, name_ranks,
-};
+use rankwarden_protocol::{FailureOrigin, Process, RankEvidence, Symptom, name_ranks};
 
-use super::{SIGABRT, has_failed, symptom};
 use crate::Finding;
+use crate::death::{Death, symptom};
 use crate::job::{Comm, Job, Member, ranks_of};
 use crate::waits::Waits;
 
@@ -21,53 +19,8 @@ const WAITED_LONG: Duration = Duration::from_secs(60);
 /// A wait is measured to within this time.
 const SLACK: Duration = Duration::from_secs(1);
 
-/// What a running job's evidence says of why a rank failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Death {
-    /// It had a fault of its own.
-    Own,
-    /// It met a communication error.
-    Victim(Symptom),
-    /// It aborted or exited, and nothing shows why.
-    Unexplained,
-}
-
-impl Death {
-    /// `None` unless the rank has failed.
-    pub fn of(rank: &RankEvidence) -> Option<Self> {
-        has_failed(rank).then(|| match symptom(rank) {
-            Some(symptom) => Self::Victim(symptom),
-            None if has_own_fault(rank, &rank.clues) => Self::Own,
-            None => Self::Unexplained,
-        })
-    }
-}
-
-/// Whether a rank that failed with no symptom shows why. A stuck watchdog does not: a GPU that waits
-/// holds up CUDA calls too.
-pub fn has_own_fault<'a>(rank: &RankEvidence, clues: impl IntoIterator<Item = &'a Clue>) -> bool {
-    let signal = rank.process.exit().and_then(Exit::signal);
-    let has_raised = rank.failure.as_ref().is_some_and(|failure| match failure.cause {
-        None | Some(Cause::GpuStuck) => signal != Some(SIGABRT) || !failure.frames.is_empty(),
-        // Its output is not seen.
-        Some(Cause::Unknown) => !failure.message.is_empty(),
-        Some(_) => true,
-    });
-    let is_fault = |clue: &Clue| match clue.fact {
-        Fact::Error { cause } => {
-            !matches!(cause, Cause::GpuStuck | Cause::Link | Cause::Rendezvous)
-        }
-        Fact::Gpu { class, .. } => {
-            matches!(class, XidClass::NodeFault | XidClass::Application | XidClass::Restart)
-        }
-        Fact::HostMemory | Fact::Driver => true,
-        _ => false,
-    };
-    signal.is_some_and(|signal| signal != SIGABRT) || has_raised || clues.into_iter().any(is_fault)
-}
-
 /// What `judge` finds if the ranks that died waiting are taken to have timed out. `None` if none did.
-pub fn excuse_waiters(job: &Job, judge: impl Fn(&Job) -> Finding) -> Option<Finding> {
+pub fn excuse(job: &Job, judge: impl Fn(Job) -> Finding) -> Option<Finding> {
     let may_have_waited = |rank: &&RankEvidence| {
         still_before_death(rank) >= WAITED && Death::of(rank) == Some(Death::Unexplained)
     };
@@ -79,7 +32,7 @@ pub fn excuse_waiters(job: &Job, judge: impl Fn(&Job) -> Finding) -> Option<Find
     dead.retain(|rank| role(rank).waits || role(rank).in_company);
     dead.first()?;
 
-    let mut finding = judge(&replace(job, &dead));
+    let mut finding = judge(replace(job, &dead));
     let has_expired = |rank: &RankEvidence| {
         let own = role(rank).timeout.map_or(Duration::MAX, |it| it.length.saturating_sub(SLACK));
         still_before_death(rank) >= own.min(WAITED_LONG)
@@ -88,12 +41,9 @@ pub fn excuse_waiters(job: &Job, judge: impl Fn(&Job) -> Finding) -> Option<Find
     if verdict.culprit_ranks.is_empty() && !dead.iter().any(has_expired) {
         return None;
     }
-    // That a timeout ended them is only presumed.
-    if job.ranks.iter().all(|rank| symptom(rank) != Some(Symptom::Timeout)) {
-        verdict.evidence.retain(|it| it.detail != super::RAISE_TIMEOUT);
-    }
     let who = name_ranks(&ranks_of(&dead));
     verdict.cite("exits", format!("{who} died while waiting, and showed no fault"));
+    finding.rules.insert(0, "died-waiting");
     Some(finding)
 }
 
@@ -108,6 +58,7 @@ fn timed_out(rank: &RankEvidence) -> RankEvidence {
     let mut rank = rank.clone();
     let failure = rank.failure.get_or_insert_default();
     (failure.symptom, failure.cause) = (Some(Symptom::Timeout), None);
+    failure.origin = FailureOrigin::Rank;
     rank
 }
 
@@ -124,6 +75,8 @@ fn replace<'a>(job: &Job<'a>, ranks: &'a [RankEvidence]) -> Job<'a> {
         ranks: job.ranks.iter().copied().map(of).collect(),
         comms: job.comms.iter().map(comm).collect(),
         clues: job.clues.clone(),
+        presumes_timeouts: job.presumes_timeouts
+            || job.ranks.iter().all(|rank| symptom(rank) != Some(Symptom::Timeout)),
         ..*job
     }
 }

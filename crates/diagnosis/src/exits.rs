@@ -3,19 +3,18 @@
 //! One death soon causes many, and the victims are louder and often quicker to exit than the
 //! culprit. So a rank that died of a communication error is never blamed for it.
 
-mod waiters;
-
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Clue, Exit, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict,
-    name_ranks,
+    Action, Cause, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
 };
 
-pub use self::waiters::{Death, excuse_waiters};
 use crate::cite::{self, MAX_CITED};
+use crate::death::{
+    has_failed, has_own_fault, is_launchers, may_have_aborted, symptom, was_struck,
+};
 use crate::job::{Job, ranks_of};
 use crate::{Finding, Urgency, clues};
 
@@ -28,47 +27,8 @@ const REAPING: Duration = Duration::from_millis(500);
 const LATE_MS: i64 = 60_000;
 /// Launchers' tables give whole seconds.
 const SECOND_MS: i64 = 1000;
-const SIGABRT: i32 = 6;
-/// SIGILL, SIGBUS, SIGFPE, SIGKILL and SIGSEGV: no rank meets a lost peer this way.
-const OWN_FAULT_SIGNALS: [i32; 5] = [4, 7, 8, 9, 11];
 const RAISE_TIMEOUT: &str = "the program's own collective timeout ended the job; if this pause was \
                              expected, raise it (in PyTorch, the timeout of init_process_group)";
-
-/// Whether the rank has failed, or is on its way out with an uncaught error.
-fn has_failed(rank: &RankEvidence) -> bool {
-    rank.process.exit().map_or(rank.failure.is_some(), |exit| exit != Exit::SUCCESS)
-}
-
-/// Whether its exit only stands for that of a command which started the ranks by itself.
-fn is_nameless(rank: &RankEvidence) -> bool {
-    rank.failure.as_ref().is_some_and(|failure| failure.cause == Some(Cause::Unknown))
-}
-
-fn was_struck(rank: &RankEvidence) -> bool {
-    rank.process.exit().and_then(Exit::signal).is_some_and(|s| OWN_FAULT_SIGNALS.contains(&s))
-}
-
-/// The communication error that the rank failed of, if it did. An exit handler that crashes
-/// afterwards does not make the rank any less a victim.
-pub fn symptom(rank: &RankEvidence) -> Option<Symptom> {
-    let failure = has_failed(rank).then_some(rank.failure.as_ref())?;
-    failure.and_then(|failure| failure.symptom).or_else(|| behind_trap(rank))
-}
-
-/// A kernel that gives up waiting says so only in the rank's output, and then traps. The rank fails of
-/// a CUDA error, or aborts.
-fn behind_trap(rank: &RankEvidence) -> Option<Symptom> {
-    let symptom = rank.clues.iter().find_map(|clue| match clue.fact {
-        Fact::Victim { symptom } => Some(symptom),
-        _ => None,
-    })?;
-    let is_trap = match &rank.failure {
-        Some(failure) => failure.cause == Some(Cause::CudaError),
-        None => !was_struck(rank),
-    };
-    let is_own = |clue: &Clue| clue.fact == Fact::Error { cause: Cause::CudaError };
-    (is_trap && !rank.clues.iter().any(is_own)).then_some(symptom)
-}
 
 /// When each failed rank's line was written. Only files have such lines.
 fn times(job: &Job) -> HashMap<Rank, Option<i64>> {
@@ -88,22 +48,22 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
         let Some(at) = times.get(&rank.rank) else { return false };
         let is_late = at.zip(began).is_some_and(|(at, began)| at > began + LATE_MS);
         // An abort is how a watchdog ends a victim, and its words may be in a file that is missing.
-        let may_be_victim = rank.process.exit().and_then(Exit::signal) == Some(SIGABRT)
-            && (timed_out || heard.binary_search(&rank.rank).is_err());
+        let may_be_victim =
+            may_have_aborted(rank) && (timed_out || heard.binary_search(&rank.rank).is_err());
         // Nor need its words be known. A death that others waited a whole timeout for came earlier.
         let is_with_timeouts =
             at.zip(first_timeout).is_some_and(|(at, first)| at + SECOND_MS >= first);
         let about = || job.clues.iter().copied().filter(|clue| clue.ranks == [rank.rank]);
         match rank.failure.as_ref().map(|failure| failure.cause) {
             None => is_late || may_be_victim,
-            Some(None) => is_with_timeouts && !waiters::has_own_fault(rank, about()),
+            Some(None) => is_with_timeouts && !has_own_fault(rank, about()),
             Some(Some(cause)) => is_late && cause == Cause::GpuStuck,
         }
     };
     job.ranks
         .iter()
         .copied()
-        .filter(|r| has_failed(r) && symptom(r).is_none() && !is_nameless(r) && !follows(r))
+        .filter(|r| has_failed(r) && symptom(r).is_none() && !is_launchers(r) && !follows(r))
         .collect()
 }
 
@@ -120,9 +80,10 @@ pub fn crash(job: &Job) -> Option<Finding> {
     let message = |rank: &RankEvidence| rank.failure.as_ref().map(|f| f.message.clone());
     let cause = |rank: &RankEvidence| rank.failure.as_ref().and_then(|f| f.cause);
     let second = |rank: &RankEvidence| time(rank).map_or(i64::MAX, |at| at.div_euclid(SECOND_MS));
-    let first = *failed.iter().min_by_key(|rank| {
-        (second(rank), Reverse(age(rank)), job.is_over && cause(rank).is_none(), time(rank))
-    })?;
+    // Of the log lines of one second, one that gives a cause says most.
+    let is_vague = |rank: &RankEvidence| times.contains_key(&rank.rank) && cause(rank).is_none();
+    let first =
+        *failed.iter().min_by_key(|it| (second(it), Reverse(age(it)), is_vague(it), time(it)))?;
     let (culprits, later): (Vec<_>, Vec<_>) = failed.into_iter().partition(|rank| {
         let same_error = message(first).is_some() && message(rank) == message(first);
         let same_cause = cause(first).is_some() && cause(rank) == cause(first);
@@ -137,10 +98,11 @@ pub fn crash(job: &Job) -> Option<Finding> {
     } else {
         String::new()
     };
-    let mut verdict = Verdict::new(
-        cause(first).unwrap_or(Cause::Crashed),
-        format!("Rank {} {}{others}.", first.rank, death(first)),
-    );
+    let cause = cause(first).unwrap_or(Cause::Crashed);
+    let opening =
+        if cause == Cause::Config { "The job cannot work as it is set up: rank" } else { "Rank" };
+    let mut verdict =
+        Verdict::new(cause, format!("{opening} {} {}{others}.", first.rank, death(first)));
     clues::cite_failures(job, &mut verdict, &culprit_ranks);
     verdict.culprit_ranks = culprit_ranks;
     verdict.suspect_ranks = ranks_of(later);
@@ -163,8 +125,8 @@ pub fn crash(job: &Job) -> Option<Finding> {
 }
 
 /// A launcher such as torchrun failed, and none of its ranks is known to be why.
-pub fn nameless(job: &Job) -> Option<Finding> {
-    let failed = job.ranks.iter().filter(|rank| is_nameless(rank));
+pub fn launcher_exit(job: &Job) -> Option<Finding> {
+    let failed = job.ranks.iter().filter(|rank| is_launchers(rank));
     let ended = failed.filter_map(|rank| match rank.process {
         Process::Exited { exit, since } => Some((rank, exit, since)),
         _ => None,
@@ -185,11 +147,7 @@ fn weigh_cause(job: &Job, verdict: &mut Verdict) {
     let named = verdict.culprit_ranks.len();
     let is_common = named > 1 && named * 2 >= job.world_size as usize;
     match verdict.cause {
-        Cause::Config => {
-            verdict.summary =
-                format!("The job cannot work as it is set up: r{}", &verdict.summary[1..]);
-            verdict.culprit_ranks.clear();
-        }
+        Cause::Config => verdict.culprit_ranks.clear(),
         Cause::Nan if is_common => verdict.culprit_ranks.clear(),
         Cause::GpuStuck if is_common => {
             verdict.cause = Cause::Unknown;
@@ -215,74 +173,74 @@ fn weigh_cause(job: &Job, verdict: &mut Verdict) {
     }
 }
 
-/// Only victims have failed. They belong to the `stall`, if it can explain their errors.
-pub fn collapse(job: &Job, stall: Option<&Finding>) -> Option<Finding> {
+/// Only victims have failed. They belong to the `stall`, if it can explain their errors. Otherwise
+/// `fallback` may find a verdict, given the first victim.
+pub fn victims(
+    job: &Job,
+    stall: Option<&Finding>,
+    fallback: impl Fn(&RankEvidence) -> Option<Verdict>,
+) -> Option<Finding> {
     let victims: Vec<_> =
         job.ranks.iter().copied().filter(|rank| symptom(rank).is_some()).collect();
     let with = |wanted| victims.iter().copied().find(|rank| symptom(rank) == Some(wanted));
     let first =
         with(Symptom::Disagreement).or(with(Symptom::Timeout)).or(victims.first().copied())?;
-    // Files have times, by which the rules on clues tell a cause from a consequence.
-    let cause = first.failure.as_ref().and_then(|it| it.cause).filter(|_| !job.is_over);
+    let timed_out = symptom(first) == Some(Symptom::Timeout);
     let has_exited = |rank: &u32| job.rank(*rank).is_some_and(|rank| rank.process.exit().is_some());
     // A live rank that is late explains a timeout, but not a broken connection.
     let explanation = stall.filter(|stall| {
         let culprits = &stall.verdict.culprit_ranks;
-        !culprits.is_empty()
-            && (symptom(first) == Some(Symptom::Timeout) || culprits.iter().all(has_exited))
+        !culprits.is_empty() && (timed_out || culprits.iter().all(has_exited))
     });
-    let ranks = ranks_of(victims.iter().copied());
     let mut finding = Finding::new(Verdict::default(), Urgency::Fatal { patience: DYING });
     // A stack may yet turn a suspect into the explanation.
     finding.wants = stall.map(|stall| stall.wants.clone()).unwrap_or_default();
-    match (symptom(first), explanation) {
-        (Some(Symptom::Disagreement), _) => {
-            let summary = format!(
-                "Ranks disagree on a collective: rank {} received what it did not ask for.",
-                first.rank
-            );
-            finding.verdict = Verdict::new(Cause::Mismatch, summary);
+    finding.verdict = if symptom(first) == Some(Symptom::Disagreement) {
+        let summary = format!(
+            "Ranks disagree on a collective: rank {} received what it did not ask for.",
+            first.rank
+        );
+        Verdict::new(Cause::Mismatch, summary)
+    } else if let Some(stall) = explanation {
+        finding.waits = stall.waits.clone();
+        if matches!(&stall.urgency, Urgency::Stalled(stall) if stall.complete) {
+            finding.urgency = Urgency::Fatal { patience: REAPING };
         }
-        (_, Some(stall)) => {
-            finding.verdict = stall.verdict.clone();
-            finding.waits = stall.waits.clone();
-            if matches!(&stall.urgency, Urgency::Stalled(stall) if stall.complete) {
-                finding.urgency = Urgency::Fatal { patience: REAPING };
-            }
-        }
-        (_, None)
-            if cause == Some(Cause::Link)
-                || (cause == Some(Cause::Rendezvous) && job.comms.is_empty()) =>
-        {
-            let what = if cause == Some(Cause::Link) {
-                "A network path failed"
-            } else {
-                "The job never formed"
-            };
-            let summary = format!("{what}: rank {} {}.", first.rank, death(first));
-            finding.verdict = Verdict::new(cause.unwrap_or_default(), summary);
-            finding.verdict.suspect_ranks = job.missing();
-        }
-        // Positions that name nobody may still narrow it down.
-        (Some(Symptom::Timeout), None) if let Some(stall) = stall.filter(|_| job.is_over) => {
-            finding.verdict = stall.verdict.clone();
-        }
-        (_, None) => {
-            let summary = format!(
-                "{} failed of a communication error that no rank's fault explains.",
-                cite::subject(&ranks)
-            );
-            finding.verdict = Verdict::new(Cause::Unknown, summary);
-            finding.verdict.suspect_ranks = job.missing();
-        }
-    }
+        stall.verdict.clone()
+    } else if let Some(verdict) = fallback(first) {
+        verdict
+    } else {
+        let who = cite::subject(&ranks_of(victims.iter().copied()));
+        let summary =
+            format!("{who} failed of a communication error that no rank's fault explains.");
+        Verdict { suspect_ranks: job.missing(), ..Verdict::new(Cause::Unknown, summary) }
+    };
     cite_death(&mut finding.verdict, first);
     clues::cite_failures(job, &mut finding.verdict, &[first.rank]);
-    let is_pause = matches!(finding.verdict.cause, Cause::Absent | Cause::Unknown);
-    if symptom(first) == Some(Symptom::Timeout) && cause.is_none() && is_pause {
-        finding.verdict.cite("advice", RAISE_TIMEOUT);
+    let is_pause = matches!(finding.verdict.cause, Cause::Absent | Cause::Unknown)
+        && first.failure.as_ref().is_none_or(|failure| failure.cause.is_none());
+    if timed_out && is_pause && !job.presumes_timeouts {
+        finding.verdict.advise(RAISE_TIMEOUT);
     }
     Some(finding)
+}
+
+/// The victim's error itself names a broken path, or a job that never formed.
+pub fn named_by_error(job: &Job, victim: &RankEvidence) -> Option<Verdict> {
+    let cause = victim.failure.as_ref()?.cause?;
+    let what = match cause {
+        Cause::Link => "A network path failed",
+        Cause::Rendezvous if job.comms.is_empty() => "The job never formed",
+        _ => return None,
+    };
+    let summary = format!("{what}: rank {} {}.", victim.rank, death(victim));
+    Some(Verdict { suspect_ranks: job.missing(), ..Verdict::new(cause, summary) })
+}
+
+/// After a timeout, positions that name no culprit may still name suspects.
+pub fn named_by_stall(stall: Option<&Finding>, victim: &RankEvidence) -> Option<Verdict> {
+    let stall = stall.filter(|_| symptom(victim) == Some(Symptom::Timeout))?;
+    Some(stall.verdict.clone())
 }
 
 fn death(rank: &RankEvidence) -> String {

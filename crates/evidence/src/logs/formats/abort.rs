@@ -1,0 +1,25 @@
+//! Native code that ends its process: C++ aborts, Rust panics and fatal log lines.
+
+use super::Format;
+use crate::logs::event::{ErrorKind, Parsed};
+use crate::logs::line::Line;
+use crate::logs::pattern::regex;
+
+pub const FORMAT: Format =
+    Format { triggers: &["what():", " panicked at "], parser: || Box::new(parse) };
+
+fn parse(line: &Line) -> Option<Parsed> {
+    // Two watchdogs that abort at once cut each other's `what()` off, but each has logged its error.
+    let abort = regex!(r"what\(\): |thread terminated with exception");
+    let fatal =
+        regex!(r"following async exception|thread '.*' panicked at |Terminating process because");
+    if abort.is_match(line.text) {
+        return Some(Parsed::fatal(line, ErrorKind::Abort));
+    }
+    fatal.is_match(line.text).then(|| Parsed::fatal(line, ErrorKind::Exception))
+}
+
+/// The error itself, without the words that PyTorch's watchdog puts before it.
+pub fn without_wrapper(text: &str) -> &str {
+    text.split_once("thread terminated with exception: ").map_or(text, |(_, error)| error)
+}

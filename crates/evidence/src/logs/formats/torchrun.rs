@@ -1,0 +1,92 @@
+//! torchrun: its command line, its log of exits and restarts, and its final table of failures.
+
+use std::collections::HashMap;
+
+use rankwarden_protocol::Exit;
+
+use super::{Format, Parser};
+use crate::logs::clock::Stamp;
+use crate::logs::event::{Parsed, What};
+use crate::logs::line::{Line, Who};
+use crate::logs::pattern::{capture, count, number, regex, short_host};
+
+const MAX_TABLES: usize = 1 << 16;
+
+pub const FORMAT: Format = Format {
+    triggers: &[
+        "nproc-per-node",
+        "nproc_per_node",
+        "restart worker group",
+        "Restarting worker group",
+        "closing signal",
+        "(exitcode: ",
+    ],
+    parser: || Box::new(parse),
+};
+
+pub const TABLE: Format =
+    Format { triggers: &["time      :"], parser: || Box::<Tables>::default() };
+
+fn parse(line @ &Line { text, .. }: &Line) -> Option<Parsed> {
+    let failed = regex!(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,3}) \(pid: (\d+)\)");
+    let mut who = line.task();
+    let what = if let Some(pid) = capture(regex!(r"Sending process (\d+) closing signal"), text) {
+        who.pid = pid.parse().ok();
+        What::Dismissal
+    } else if let Some(found) = failed.captures(text) {
+        (who.local, who.pid) = (number(&found, 2), number(&found, 3));
+        What::Exit(exit(number(&found, 1)?))
+    } else if regex!(r"will restart worker group|Restarting worker group").is_match(text) {
+        What::Restart
+    } else {
+        let per_node = count(regex!(r"--nproc[-_]per[-_]node[= ](\d{1,3})\b"), text);
+        What::Launch {
+            per_node: per_node.filter(|n| *n > 0)?,
+            nodes: count(regex!(r"--nnodes[= ](\d+)(?: |$)"), text),
+            node: count(regex!(r"--node[-_]rank[= ](\d+)"), text),
+        }
+    };
+    Some(Parsed::Statement(who, what))
+}
+
+/// Python gives a signal as a negative code.
+fn exit(code: i32) -> Exit {
+    if code < 0 { Exit::Signal(-code) } else { Exit::Code(code) }
+}
+
+/// For each task, the time and the rank of the table entry that is being read.
+#[derive(Default)]
+struct Tables(HashMap<Option<u32>, (Option<Stamp>, Who)>);
+
+impl Parser for Tables {
+    fn parse(&mut self, line: &mut Line) -> Option<Parsed> {
+        let row = regex!(r"^ *(time      |host      |rank      |exitcode  ): (.*)");
+        let Some(found) = row.captures(line.text) else {
+            // Under `@record` the table repeats each rank's traceback, indented.
+            if line.text.starts_with("  ") {
+                line.quoted_rank = self.0.get(&line.who.label)?.1.rank;
+            }
+            return None;
+        };
+        if self.0.len() > MAX_TABLES {
+            self.0.clear();
+        }
+        let (at, who) = self.0.entry(line.who.label).or_insert((None, line.task()));
+        let value = &found[2];
+        match found[1].trim_end() {
+            "time" => (*at, *who) = (Stamp::opening(value), line.task()),
+            "host" => who.host = Some(short_host(value.trim())),
+            "rank" => {
+                who.rank = count(regex!(r"^(\d+)"), value);
+                who.local = count(regex!(r"local_rank: (\d{1,3})\)"), value);
+            }
+            _ => {
+                who.pid = capture(regex!(r"pid: (\d+)"), value).and_then(|it| it.parse().ok());
+                let code = capture(regex!(r"^(-?\d{1,3})"), value)?.parse().ok()?;
+                line.at = line.at.or(*at);
+                return Some(Parsed::Statement(who.clone(), What::Exit(exit(code))));
+            }
+        }
+        Some(Parsed::Part { lookahead: 20 })
+    }
+}

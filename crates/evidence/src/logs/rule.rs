@@ -1,0 +1,226 @@
+//! Log rules, which give a line its meaning, and the tables in which they are looked up.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, BuildError};
+use rankwarden_protocol::{Cause, Fact, Symptom, XidClass};
+use serde::Deserialize;
+
+/// A shorter fragment would be found in most lines.
+const MIN_FRAGMENT: usize = 4;
+/// Bounds the size of the search automaton.
+const MAX_FRAGMENT_BYTES: usize = 64 << 10;
+
+/// What is wrong with a site's rules.
+#[derive(Debug, thiserror::Error)]
+pub enum RulesError {
+    /// The file cannot be read.
+    #[error("{0}")]
+    Io(#[from] std::io::Error),
+    /// The file is not YAML of the right shape.
+    #[error("{0}")]
+    Shape(#[from] serde_yaml::Error),
+    /// One rule cannot work.
+    #[error("rule `{name}`: {problem}")]
+    Rule {
+        /// Its name.
+        name: String,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// A class of Xids has no meaning.
+    #[error(
+        "xids: unknown class `{0}`, expected node-fault, nvlink, application, restart, harmless or follows"
+    )]
+    Class(String),
+    /// An Xid is in two classes.
+    #[error("xids: {0} is listed twice")]
+    Twice(u32),
+    /// There is too much to search for.
+    #[error("the rules' fragments are longer than {MAX_FRAGMENT_BYTES} bytes together")]
+    TooLarge,
+    /// The search could not be built.
+    #[error("{0}")]
+    Search(#[from] BuildError),
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Rule {
+    pub name: String,
+    pub means: Meaning,
+    any: Vec<String>,
+    #[serde(default)]
+    with: Vec<String>,
+    #[serde(default)]
+    unless: Vec<String>,
+    /// Whether no process lives on after such a line.
+    #[serde(default)]
+    pub fatal: bool,
+    /// Whether a kernel prints it and then traps, which its process sees as a CUDA error.
+    #[serde(default)]
+    pub traps: bool,
+    pub advice: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Meaning {
+    Crashed,
+    CudaError,
+    Nan,
+    OutOfMemory,
+    HostMemory,
+    GpuFault,
+    GpuStuck,
+    Driver,
+    Nvlink,
+    Port,
+    Link,
+    Config,
+    Rendezvous,
+    Mismatch,
+    Timeout,
+    LostPeer,
+    Evicted,
+    Terminated,
+    Harmless,
+}
+
+/// What a line that means [`Meaning::Driver`] says.
+pub fn driver_fact(text: &str) -> Fact {
+    Fact::Driver { is_broken: text.contains("mismatch") }
+}
+
+impl Meaning {
+    /// What it says of a process that ends with it, beyond that it crashed.
+    pub fn cause(self) -> Option<Cause> {
+        Some(match self {
+            Self::CudaError => Cause::CudaError,
+            Self::Nan => Cause::Nan,
+            Self::OutOfMemory => Cause::OutOfMemory,
+            Self::GpuFault | Self::Driver => Cause::GpuFault,
+            Self::GpuStuck => Cause::GpuStuck,
+            Self::Nvlink | Self::Port | Self::Link => Cause::Link,
+            Self::Config => Cause::Config,
+            Self::Rendezvous => Cause::Rendezvous,
+            _ => return None,
+        })
+    }
+
+    /// A path also breaks, and a store also waits in vain, when the other end has died.
+    pub fn symptom(self) -> Option<Symptom> {
+        match self {
+            Self::Timeout | Self::Rendezvous => Some(Symptom::Timeout),
+            Self::LostPeer | Self::Link | Self::Port => Some(Symptom::LostPeer),
+            Self::Mismatch => Some(Symptom::Disagreement),
+            _ => None,
+        }
+    }
+}
+
+/// Rules in their order.
+#[derive(Debug)]
+pub(crate) struct RuleTable {
+    rules: Vec<Arc<Rule>>,
+    search: AhoCorasick,
+    /// The rule of each of the search's patterns.
+    owners: Vec<usize>,
+}
+
+impl RuleTable {
+    /// A site's rule takes the place of the one with its name, or else comes before all.
+    pub fn new(mut builtin: Vec<Rule>, site: Vec<Rule>) -> Result<Self, RulesError> {
+        let mut names = HashSet::new();
+        let mut rules = Vec::new();
+        for rule in site {
+            if !names.insert(rule.name.clone()) {
+                return Err(rule.error("two rules have this name"));
+            }
+            match builtin.iter_mut().find(|old| old.name == rule.name) {
+                Some(old) => *old = rule,
+                None => rules.push(rule),
+            }
+        }
+        rules.append(&mut builtin);
+        for rule in &mut rules {
+            if rule.any.is_empty() || rule.any.iter().any(|it| it.trim().len() < MIN_FRAGMENT) {
+                return Err(rule.error("`any` needs fragments of 4 characters or more"));
+            }
+            if rule.any.iter().any(|it| it.contains(['\n', '\r'])) {
+                return Err(rule.error("a fragment cannot span lines"));
+            }
+            rule.with.iter_mut().chain(&mut rule.unless).for_each(|it| it.make_ascii_lowercase());
+        }
+        let fragments = || rules.iter().flat_map(|rule| &rule.any);
+        if fragments().map(String::len).sum::<usize>() > MAX_FRAGMENT_BYTES {
+            return Err(RulesError::TooLarge);
+        }
+        let search = AhoCorasick::builder().ascii_case_insensitive(true).build(fragments())?;
+        let owners = rules.iter().enumerate().flat_map(|(at, rule)| vec![at; rule.any.len()]);
+        Ok(Self {
+            search,
+            owners: owners.collect(),
+            rules: rules.into_iter().map(Arc::new).collect(),
+        })
+    }
+
+    /// The texts of which a line must contain one to fit any rule.
+    pub fn triggers(&self) -> impl Iterator<Item = &str> {
+        self.rules.iter().flat_map(|rule| &rule.any).map(String::as_str)
+    }
+
+    /// The first rule that fits `text`.
+    pub fn find(&self, text: &str) -> Option<&Arc<Rule>> {
+        let found = self.search.find_overlapping_iter(text);
+        let mut candidates: Vec<_> = found.map(|it| self.owners[it.pattern()]).collect();
+        candidates.first()?;
+        candidates.sort_unstable();
+        candidates.dedup();
+        let lower = text.to_ascii_lowercase();
+        let has = |fragment: &String| lower.contains(fragment);
+        let mut rules = candidates.into_iter().map(|at| &self.rules[at]);
+        rules.find(|rule| rule.with.iter().all(has) && !rule.unless.iter().any(has))
+    }
+}
+
+impl Rule {
+    pub fn error(&self, problem: &'static str) -> RulesError {
+        RulesError::Rule { name: self.name.clone(), problem }
+    }
+}
+
+/// The class of each Xid.
+#[derive(Debug, Default)]
+pub(crate) struct XidTable(BTreeMap<u32, XidClass>);
+
+impl XidTable {
+    /// Adds Xids by the names of their classes, or moves them there.
+    pub fn add(&mut self, classes: BTreeMap<String, Vec<u32>>) -> Result<(), RulesError> {
+        let mut listed = HashSet::new();
+        for (name, codes) in classes {
+            let class = match name.as_str() {
+                "node-fault" => XidClass::NodeFault,
+                "nvlink" => XidClass::Nvlink,
+                "application" => XidClass::Application,
+                "restart" => XidClass::Restart,
+                "follows" => XidClass::Follows,
+                "harmless" => XidClass::Harmless,
+                _ => return Err(RulesError::Class(name)),
+            };
+            for code in codes {
+                if !listed.insert(code) {
+                    return Err(RulesError::Twice(code));
+                }
+                self.0.insert(code, class);
+            }
+        }
+        Ok(())
+    }
+
+    /// An Xid that the table does not list is harmless.
+    pub fn class(&self, xid: u32) -> XidClass {
+        self.0.get(&xid).copied().unwrap_or_default()
+    }
+}
