@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::regroup::Meeting;
+use crate::setup::GroupSetup;
 use crate::watch::{Tracker, Watched};
 use crate::{Call, Element, Error};
 
@@ -43,13 +43,13 @@ pub trait Sealed: Sized + 'static {
     type Engine: Watched;
 
     /// Makes the engine of a group that is split off from `parent`'s.
-    fn split(parent: &Self::Engine, meeting: &mut Meeting) -> Result<Self::Engine, Error>;
+    fn split(parent: &Self::Engine, setup: &mut GroupSetup) -> Result<Self::Engine, Error>;
 
     /// Makes the engine of what is left of `parent`'s group without the ranks `lost`.
     fn shrink(
         parent: &Self::Engine,
         lost: &[u32],
-        meeting: &mut Meeting,
+        setup: &mut GroupSetup,
     ) -> Result<Self::Engine, Error>;
 
     /// Refuses calls that the engine cannot run. Returns whether their ends can be watched.

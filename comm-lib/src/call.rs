@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use rankwarden_protocol::{DataType, Op};
 
-use crate::element::Sealed as _;
+use crate::element::SealedElement as _;
 use crate::operation::Operation;
 use crate::{Backend, Buffer, BufferMut, Element, ReduceOp};
 

@@ -7,7 +7,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use crate::call::Calls;
 use crate::nan::Pattern;
-use crate::regroup::Meeting;
+use crate::setup::GroupSetup;
 use crate::watch::{Runtime, Tracker};
 use crate::{Backend, Buffer, Call, Config, Element, Error, Tcp};
 
@@ -28,21 +28,21 @@ pub struct Communicator<B: Backend = Tcp> {
 
 impl<B: Backend> Communicator<B> {
     /// Meets all ranks, and has `open` make the backend's engine.
-    pub(crate) fn found(
+    pub(crate) fn create(
         config: &Config,
         nccl_version: Option<String>,
-        open: impl FnOnce(&mut Meeting) -> Result<B::Engine, Error>,
+        open: impl FnOnce(&mut GroupSetup) -> Result<B::Engine, Error>,
     ) -> Result<Self, Error> {
         let runtime = Runtime::start(config, nccl_version)?;
-        Self::form(Meeting::of_all(runtime)?, open)
+        Self::form(GroupSetup::of_all(runtime)?, open)
     }
 
     pub(crate) fn form(
-        mut meeting: Meeting,
-        open: impl FnOnce(&mut Meeting) -> Result<B::Engine, Error>,
+        mut setup: GroupSetup,
+        open: impl FnOnce(&mut GroupSetup) -> Result<B::Engine, Error>,
     ) -> Result<Self, Error> {
-        let opened = open(&mut meeting);
-        let Meeting { runtime, group, .. } = meeting;
+        let opened = open(&mut setup);
+        let GroupSetup { runtime, group, .. } = setup;
         runtime.set_trouble(opened.as_ref().err().and_then(Error::trouble));
         let engine = Arc::new(opened?);
         Ok(Self { tracker: Tracker::new(runtime, group, engine.clone()), engine, splits: 0 })

@@ -23,9 +23,9 @@ pub enum ReduceOp {
 
 /// A type that collectives can carry: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], [`F8E4M3`],
 /// [`F8E5M2`], and the integers of 8, 32 and 64 bits.
-pub trait Element: Sealed {}
+pub trait Element: SealedElement {}
 
-pub trait Sealed: bytemuck::Pod + Send + Sync + OnDevice {
+pub trait SealedElement: bytemuck::Pod + Send + Sync + OnDevice {
     const TYPE: DataType;
 }
 
@@ -98,7 +98,7 @@ macro_rules! elements {
         $(
             impl Element for $type {}
             impl OnDevice for $type {}
-            impl Sealed for $type {
+            impl SealedElement for $type {
                 const TYPE: DataType = DataType::$name;
             }
         )*

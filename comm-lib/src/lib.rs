@@ -23,6 +23,8 @@ mod communicator;
 mod config;
 mod element;
 mod error;
+mod group;
+mod link;
 mod log;
 mod nan;
 #[cfg(feature = "nccl")]
@@ -32,6 +34,7 @@ mod net;
 mod operation;
 mod record;
 mod regroup;
+mod setup;
 mod sync;
 mod tcp;
 mod watch;

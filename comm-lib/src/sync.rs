@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 /// How often a wait that nothing wakes asks whether it should go on.
-pub const LOOK_AGAIN: Duration = Duration::from_millis(50);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Locks, even after a panic elsewhere: the evidence is wanted most then.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -37,7 +37,7 @@ pub fn until<T: Send + 'static>(
     let (done, result) = sync_channel(1);
     spawn(name, move || _ = done.send(body())).ok()?;
     loop {
-        match result.recv_timeout(LOOK_AGAIN) {
+        match result.recv_timeout(POLL_INTERVAL) {
             Err(RecvTimeoutError::Timeout) if !gives_up() => {}
             result => return result.ok(),
         }

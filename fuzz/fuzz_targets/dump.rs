@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use rankwarden_evidence::{Context, DumpReader, join};
+use rankwarden_evidence::{LogFacts, DumpReader, join};
 
 const SOUND: &[u8] = include_bytes!("../../tests/data/corpus/nccl/p2p-absent/nccl_trace_rank_0");
 
@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let dumps = files
         .into_iter()
         .filter_map(|(name, bytes)| Some((name.to_owned(), reader.read(bytes).ok()?.into())));
-    let case = join(dumps.collect(), Context { world_size: 0, failed: &[1] }).case;
+    let case = join(dumps.collect(), LogFacts { world_size: 0, failed: &[1] }).case;
     assert!(case.ranks.is_sorted_by(|a, b| a.rank < b.rank));
     for (rank, timeline) in case.ranks.iter().zip(&case.timelines) {
         assert!(rank.rank < case.world_size);

@@ -8,19 +8,20 @@ use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DriverError
 use rankwarden_page::PageReader;
 use rankwarden_protocol::{Op, Trace, env};
 
-use super::enqueue::{Placed, Target};
-use super::events::{Events, Flight};
+use super::enqueue::{DeviceOp, Target};
+use super::events::{Events, Launch};
 use super::handle::Handle;
 use super::nan::NanCheck;
 use super::{Nccl, cuda};
 use crate::call::Calls;
 use crate::element::width;
+use crate::group::Group;
 use crate::nan::{NAN_BYTES, Pattern};
-use crate::regroup::{Group, Meeting};
+use crate::setup::GroupSetup;
 use crate::watch::{Tracker, Watched};
 use crate::{Call, Error};
 
-pub struct Engine {
+pub struct NcclEngine {
     pub stream: Arc<CudaStream>,
     pub handle: Arc<Handle>,
     group: Arc<Group>,
@@ -32,9 +33,9 @@ pub struct Engine {
     plugin: Option<PageReader>,
 }
 
-impl Engine {
-    pub fn new(stream: Arc<CudaStream>, handle: Handle, meeting: &Meeting) -> Result<Self, Error> {
-        let (config, group) = (&meeting.runtime.config, meeting.group.clone());
+impl NcclEngine {
+    pub fn new(stream: Arc<CudaStream>, handle: Handle, setup: &GroupSetup) -> Result<Self, Error> {
+        let (config, group) = (&setup.runtime.config, setup.group.clone());
         let failed = cuda::failed("preparing the communicator");
         let nan_check = config.nan_check.then(|| NanCheck::get(&stream)).transpose();
         let byte = stream.alloc_zeros(1).map_err(&failed)?;
@@ -45,7 +46,7 @@ impl Engine {
             .filter_map(|file| PageReader::open(&file.path()).ok())
             .find(|page| page.tagged_trace(group.id, group.rank).is_some());
         let plugin_injects = plugin.is_some() && std::env::var_os(env::FAULT).is_some();
-        if meeting.runtime.injector.picks_sends() && !plugin_injects {
+        if setup.runtime.injector.picks_sends() && !plugin_injects {
             return Err(Error::Unsupported(format!(
                 "on NCCL, only the plugin can inject a fault with a peer or a step: set it in {}, \
                  under `rankwarden run` and at the watch level `full`",
@@ -81,7 +82,7 @@ impl Engine {
             let (from, to) = (input.as_ref().map(|it| it.0), output.as_ref().map(|it| it.0));
             guards.push((input, output));
             let any = from.or(to).unwrap_or(self.byte.1);
-            let mut call = Placed { op: *op, input: any, output: to.unwrap_or(any) };
+            let mut call = DeviceOp { op: *op, input: any, output: to.unwrap_or(any) };
             if *corrupt {
                 copies.extend(self.corrupt(&mut call).map_err(&failed)?);
             }
@@ -100,12 +101,12 @@ impl Engine {
             unsafe { target.enqueue(&placed) }
         })?;
         if first > 0 {
-            self.events.add(Flight { first, last, start, end: record()? });
+            self.events.add(Launch { first, last, start, end: record()? });
         }
         Ok(())
     }
 
-    fn check(&self, call: &Placed, number: u64) -> Result<(), DriverError> {
+    fn check(&self, call: &DeviceOp, number: u64) -> Result<(), DriverError> {
         let Some((check, pattern)) = self.nan_check.zip(Pattern::of(call.op.data_type)) else {
             return Ok(());
         };
@@ -115,7 +116,7 @@ impl Engine {
 
     /// Injects a NaN. An input that is not ours to change is copied first.
     #[cold]
-    fn corrupt(&self, call: &mut Placed) -> Result<Option<CudaSlice<u8>>, DriverError> {
+    fn corrupt(&self, call: &mut DeviceOp) -> Result<Option<CudaSlice<u8>>, DriverError> {
         let (width, stream) = (width(call.op.data_type), self.stream.cu_stream());
         let in_place = matches!(call.op.kind, Op::AllReduce | Op::Reduce | Op::Broadcast);
         let bytes = call.op.input * width;
@@ -132,20 +133,20 @@ impl Engine {
     }
 }
 
-impl Watched for Engine {
+impl Watched for NcclEngine {
     fn needs_polling(&self) -> bool {
         true
     }
 
     fn poll(&self, tracker: &Tracker) -> Result<(), Error> {
-        let vet = || match self.nan_check.and_then(NanCheck::found) {
+        let check = || match self.nan_check.and_then(NanCheck::found) {
             Some((number, index)) => Err(tracker.nan(number, index)),
             None => Ok(()),
         };
-        vet()?;
+        check()?;
         // What has finished counts, even if a peer has left since.
         let polled = self.handle.poll();
-        cuda::beside_capture(|| self.events.poll(tracker, cuda::failed("running"), vet))?;
+        cuda::beside_capture(|| self.events.poll(tracker, cuda::failed("running"), check))?;
         polled
     }
 

@@ -12,7 +12,7 @@ use crate::operation::Operation;
 use crate::{Error, ReduceOp};
 
 /// An operation with its addresses on the device. In place, both are the same.
-pub struct Placed {
+pub struct DeviceOp {
     pub op: Operation,
     pub input: CUdeviceptr,
     pub output: CUdeviceptr,
@@ -52,7 +52,7 @@ impl Target {
     /// The communicator is the caller's for now, the operations have passed [`admit`] and their own
     /// check, and their buffers stay in place until the stream has passed them.
     #[inline]
-    pub unsafe fn enqueue(&self, calls: &[Placed]) -> c_int {
+    pub unsafe fn enqueue(&self, calls: &[DeviceOp]) -> c_int {
         // SAFETY: the caller's promise. A group that was opened is always closed.
         unsafe {
             if let [call] = calls
@@ -71,7 +71,7 @@ impl Target {
     ///
     /// As for [`enqueue`](Self::enqueue).
     #[inline]
-    unsafe fn one(&self, &Placed { ref op, input, output }: &Placed) -> c_int {
+    unsafe fn one(&self, &DeviceOp { ref op, input, output }: &DeviceOp) -> c_int {
         let Self { library, comm, stream, rank, size } = *self;
         let (count, bytes) = (op.signature().count as usize, width(op.data_type));
         // Data of a type that this NCCL does not know can still be moved, as bytes.

@@ -15,17 +15,17 @@ pub struct Events {
     /// The caller's side. It is never held during a call into CUDA.
     shared: Mutex<Shared>,
     /// What polls have taken over, oldest first.
-    watched: Mutex<VecDeque<Flight>>,
+    watched: Mutex<VecDeque<Launch>>,
 }
 
 #[derive(Default)]
 struct Shared {
-    launched: Vec<Flight>,
+    launched: Vec<Launch>,
     spare: Vec<CudaEvent>,
 }
 
 /// One group on the stream.
-pub struct Flight {
+pub struct Launch {
     /// The numbers of its operations.
     pub first: u64,
     pub last: u64,
@@ -47,47 +47,47 @@ impl Events {
     }
 
     #[inline]
-    pub fn add(&self, flight: Flight) {
-        lock(&self.shared).launched.push(flight);
+    pub fn add(&self, launch: Launch) {
+        lock(&self.shared).launched.push(launch);
     }
 
-    /// Tells the tracker what has started and finished, unless `vet` objects once that is known.
+    /// Tells the tracker what has started and finished, unless `check` objects once that is known.
     pub fn poll<E>(
         &self,
         tracker: &Tracker,
         failed: impl Fn(DriverError) -> E,
-        vet: impl FnOnce() -> Result<(), E>,
+        check: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
         // If another thread is polling, and perhaps stuck, this one need not be.
-        let Ok(mut flights) = self.watched.try_lock() else { return Ok(()) };
-        flights.extend(lock(&self.shared).launched.drain(..));
-        let finished = count_finished(&flights).map_err(&failed)?;
-        vet()?;
-        let landed: Vec<_> = flights.drain(..finished).collect();
-        for flight in landed.iter().filter(|flight| flight.start.is_some()) {
-            tracker.finish(flight.last, flight.duration());
+        let Ok(mut launches) = self.watched.try_lock() else { return Ok(()) };
+        launches.extend(lock(&self.shared).launched.drain(..));
+        let finished = count_finished(&launches).map_err(&failed)?;
+        check()?;
+        let ended: Vec<_> = launches.drain(..finished).collect();
+        for launch in ended.iter().filter(|launch| launch.start.is_some()) {
+            tracker.finish(launch.last, launch.duration());
         }
-        landed.last().inspect(|flight| tracker.finish(flight.last, None));
-        if let Some(Flight { first, last, start: Some(start), .. }) = flights.front()
+        ended.last().inspect(|launch| tracker.finish(launch.last, None));
+        if let Some(Launch { first, last, start: Some(start), .. }) = launches.front()
             && start.try_is_complete().map_err(&failed)?
         {
             (*first..=*last).for_each(|number| _ = tracker.start(number));
         }
-        let events = landed.into_iter().flat_map(|flight| [flight.start, Some(flight.end)]);
+        let events = ended.into_iter().flat_map(|launch| [launch.start, Some(launch.end)]);
         lock(&self.shared).spare.extend(events.flatten());
         Ok(())
     }
 }
 
 /// A stream runs in order, so a few queries will do. Each takes a lock that the caller needs too.
-fn count_finished(flights: &VecDeque<Flight>) -> Result<usize, DriverError> {
-    if flights.back().map_or(Ok(true), |newest| newest.end.try_is_complete())? {
-        return Ok(flights.len());
+fn count_finished(launches: &VecDeque<Launch>) -> Result<usize, DriverError> {
+    if launches.back().map_or(Ok(true), |newest| newest.end.try_is_complete())? {
+        return Ok(launches.len());
     }
-    let (mut finished, mut unfinished) = (0, flights.len() - 1);
+    let (mut finished, mut unfinished) = (0, launches.len() - 1);
     while finished < unfinished {
         let middle = finished.midpoint(unfinished);
-        if flights[middle].end.try_is_complete()? {
+        if launches[middle].end.try_is_complete()? {
             finished = middle + 1
         } else {
             unfinished = middle
@@ -96,7 +96,7 @@ fn count_finished(flights: &VecDeque<Flight>) -> Result<usize, DriverError> {
     Ok(finished)
 }
 
-impl Flight {
+impl Launch {
     fn duration(&self) -> Option<Duration> {
         // SAFETY: both events live and have completed.
         let millis =

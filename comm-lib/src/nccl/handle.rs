@@ -15,7 +15,7 @@ use rankwarden_protocol::tag_name;
 
 use super::cuda;
 use super::library::{Comm, CommConfig, IN_PROGRESS, Library, UniqueId};
-use crate::regroup::Meeting;
+use crate::setup::GroupSetup;
 use crate::sync::{Deadline, lock, until};
 use crate::{Error, log};
 
@@ -45,16 +45,16 @@ impl Handle {
     pub fn build(
         library: &'static Library,
         context: &Arc<CudaContext>,
-        meeting: &mut Meeting,
+        setup: &mut GroupSetup,
     ) -> Result<Self, Error> {
-        let (size, rank) = (meeting.group.size() as c_int, meeting.group.rank as c_int);
+        let (size, rank) = (setup.group.size() as c_int, setup.group.rank as c_int);
         let mut id = UniqueId([0; 128]);
         if rank == 0 {
             // SAFETY: it writes one id.
             library.check("making an id", unsafe { (library.get_unique_id)(&mut id) })?;
         }
-        let id = UniqueId(meeting.share(id.0)?[0]);
-        Self::make(library, context, meeting, move |comm, config| {
+        let id = UniqueId(setup.share(id.0)?[0]);
+        Self::make(library, context, setup, move |comm, config| {
             // SAFETY: `comm` and the name in `config` outlive the communicator.
             let code = unsafe {
                 match library.init_with_config {
@@ -76,12 +76,12 @@ impl Handle {
         self: &Arc<Self>,
         lost: &[u32],
         context: &Arc<CudaContext>,
-        meeting: &Meeting,
+        setup: &GroupSetup,
     ) -> Result<Self, Error> {
         let shrink = self.library.shrink.ok_or_else(|| self.library.too_old("shrink", "2.27"))?;
-        let (parent, deadline) = (self.clone(), meeting.deadline);
+        let (parent, deadline) = (self.clone(), setup.deadline);
         let mut lost: Vec<_> = lost.iter().map(|rank| *rank as c_int).collect();
-        Self::make(self.library, context, meeting, move |child, config| {
+        Self::make(self.library, context, setup, move |child, config| {
             let (_turn, comm) = parent.enter()?;
             let (ranks, count) = (lost.as_mut_ptr(), lost.len() as c_int);
             // SAFETY: the parent is ours for the turn; `child` and the name outlive the child.
@@ -95,13 +95,13 @@ impl Handle {
     fn make(
         library: &'static Library,
         context: &Arc<CudaContext>,
-        meeting: &Meeting,
+        setup: &GroupSetup,
         begin: impl FnOnce(&'static AtomicUsize, &mut CommConfig) -> Result<c_int, Error>
         + Send
         + 'static,
     ) -> Result<Self, Error> {
-        let (group, deadline, context) = (&meeting.group, meeting.deadline, context.clone());
-        let wanted = meeting.runtime.config.nonblocking;
+        let (group, deadline, context) = (&setup.group, setup.deadline, context.clone());
+        let wanted = setup.runtime.config.nonblocking;
         let nonblocking = wanted && library.init_with_config.is_some();
         if wanted && !nonblocking {
             log::once(
@@ -122,7 +122,7 @@ impl Handle {
             name: CString::new(tag_name(group.id, &group.name)).unwrap_or_default(),
         };
         let made = until(
-            || patience.left().is_err() || meeting.is_called_off(),
+            || patience.left().is_err() || setup.is_cancelled(),
             "init",
             move || {
                 cuda::bind(&context)?;

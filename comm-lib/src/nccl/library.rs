@@ -42,37 +42,36 @@ pub struct CommConfig {
 pub struct Version(pub c_int, pub c_int, pub c_int);
 
 type Status = c_int;
-type Transfer = unsafe extern "C" fn(Pointer, usize, c_int, c_int, Comm, CUstream) -> Status;
+type TransferFn = unsafe extern "C" fn(Pointer, usize, c_int, c_int, Comm, CUstream) -> Status;
 /// Takes a reduction, or a root.
-type Collective =
+type CollectiveFn =
     unsafe extern "C" fn(Pointer, Pointer, usize, c_int, c_int, Comm, CUstream) -> Status;
-type Reduce =
+type ReduceFn =
     unsafe extern "C" fn(Pointer, Pointer, usize, c_int, c_int, c_int, Comm, CUstream) -> Status;
-type Shrink =
+type ShrinkFn =
     unsafe extern "C" fn(Comm, *mut c_int, c_int, *mut Comm, *mut CommConfig, c_int) -> Status;
-type InitWithConfig =
-    unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int, *mut CommConfig) -> Status;
-type End = unsafe extern "C" fn(Comm) -> Status;
+type InitFn = unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int, *mut CommConfig) -> Status;
+type EndFn = unsafe extern "C" fn(Comm) -> Status;
 
 pub struct Library {
     pub version: Version,
     pub get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> Status,
     pub init: unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int) -> Status,
-    pub destroy: End,
+    pub destroy: EndFn,
     pub group_start: unsafe extern "C" fn() -> Status,
     pub group_end: unsafe extern "C" fn() -> Status,
-    pub all_reduce: Collective,
-    pub reduce_scatter: Collective,
-    pub broadcast: Collective,
-    pub reduce: Reduce,
+    pub all_reduce: CollectiveFn,
+    pub reduce_scatter: CollectiveFn,
+    pub broadcast: CollectiveFn,
+    pub reduce: ReduceFn,
     pub all_gather: unsafe extern "C" fn(Pointer, Pointer, usize, c_int, Comm, CUstream) -> Status,
     error_string: unsafe extern "C" fn(Status) -> *const c_char,
     pub async_error: Option<unsafe extern "C" fn(Comm, *mut Status) -> Status>,
-    pub abort: Option<End>,
-    pub send_and_recv: Option<(Transfer, Transfer)>,
+    pub abort: Option<EndFn>,
+    pub send_and_recv: Option<(TransferFn, TransferFn)>,
     last_error: Option<unsafe extern "C" fn(*const c_void) -> *const c_char>,
-    pub init_with_config: Option<InitWithConfig>,
-    pub shrink: Option<Shrink>,
+    pub init_with_config: Option<InitFn>,
+    pub shrink: Option<ShrinkFn>,
     pub revoke: Option<unsafe extern "C" fn(Comm, c_int) -> Status>,
 }
 

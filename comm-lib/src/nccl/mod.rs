@@ -15,11 +15,11 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
 use rankwarden_protocol::Op;
 
-use self::engine::Engine;
+use self::engine::NcclEngine;
 use self::handle::Handle;
 use self::library::Library;
 use crate::backend::{Keep, Sealed};
-use crate::regroup::Meeting;
+use crate::setup::GroupSetup;
 use crate::watch::Tracker;
 use crate::{Backend, Call, Communicator, Config, Element, Error};
 
@@ -56,8 +56,8 @@ impl Communicator<Nccl> {
     /// and only the plugin sees them.
     pub fn connect_nccl(config: &Config, stream: Arc<CudaStream>) -> Result<Self, Error> {
         let library = Library::get(config.nccl_library.as_deref())?;
-        Self::found(config, Some(library.version.to_string()), |meeting| {
-            build(library, stream, meeting)
+        Self::create(config, Some(library.version.to_string()), |setup| {
+            build(library, stream, setup)
         })
     }
 
@@ -70,16 +70,16 @@ impl Communicator<Nccl> {
 fn build(
     library: &'static Library,
     stream: Arc<CudaStream>,
-    meeting: &mut Meeting,
-) -> Result<Engine, Error> {
-    let handle = Handle::build(library, stream.context(), meeting)?;
-    Engine::new(stream, handle, meeting)
+    setup: &mut GroupSetup,
+) -> Result<NcclEngine, Error> {
+    let handle = Handle::build(library, stream.context(), setup)?;
+    NcclEngine::new(stream, handle, setup)
 }
 
 impl Backend for Nccl {
     type Array<T: Element> = CudaSlice<T>;
 
-    fn upload<T: Element>(engine: &Engine, values: &[T]) -> Result<CudaSlice<T>, Error> {
+    fn upload<T: Element>(engine: &NcclEngine, values: &[T]) -> Result<CudaSlice<T>, Error> {
         engine.stream.clone_htod(values).map_err(cuda::failed("copying to the GPU"))
     }
 }
@@ -87,27 +87,31 @@ impl Backend for Nccl {
 impl Sealed for Nccl {
     type Bytes<'a> = CudaView<'a, u8>;
     type BytesMut<'a> = CudaViewMut<'a, u8>;
-    type Engine = Engine;
+    type Engine = NcclEngine;
 
-    fn split(parent: &Engine, meeting: &mut Meeting) -> Result<Engine, Error> {
-        build(parent.handle.library, parent.stream.clone(), meeting)
+    fn split(parent: &NcclEngine, setup: &mut GroupSetup) -> Result<NcclEngine, Error> {
+        build(parent.handle.library, parent.stream.clone(), setup)
     }
 
-    fn shrink(parent: &Engine, lost: &[u32], meeting: &mut Meeting) -> Result<Engine, Error> {
-        let votes = meeting.share(u8::from(!lost.is_empty() && parent.handle.can_shrink()))?;
+    fn shrink(
+        parent: &NcclEngine,
+        lost: &[u32],
+        setup: &mut GroupSetup,
+    ) -> Result<NcclEngine, Error> {
+        let votes = setup.share(u8::from(!lost.is_empty() && parent.handle.can_shrink()))?;
         let shrunk = match votes.contains(&0) {
             true => None,
-            false => Some(parent.handle.shrink(lost, parent.stream.context(), meeting)?),
+            false => Some(parent.handle.shrink(lost, parent.stream.context(), setup)?),
         };
-        meeting.parent.as_ref().inspect(|parent| parent.close(false));
+        setup.parent.as_ref().inspect(|parent| parent.close(false));
         match shrunk {
-            Some(handle) => Engine::new(parent.stream.clone(), handle, meeting),
-            None => Self::split(parent, meeting),
+            Some(handle) => NcclEngine::new(parent.stream.clone(), handle, setup),
+            None => Self::split(parent, setup),
         }
     }
 
     #[inline]
-    fn admit(engine: &Engine, calls: &[Call<'_, Self>]) -> Result<bool, Error> {
+    fn admit(engine: &NcclEngine, calls: &[Call<'_, Self>]) -> Result<bool, Error> {
         let context = engine.stream.context();
         context.bind_to_thread().map_err(cuda::failed("binding the context"))?;
         let is_captured = cuda::is_capturing(&engine.stream)?;
@@ -130,7 +134,7 @@ impl Sealed for Nccl {
 
     #[inline]
     fn run(
-        engine: &Engine,
+        engine: &NcclEngine,
         tracker: &Arc<Tracker>,
         calls: &mut [Call<'_, Self>],
     ) -> Result<(), Error> {
@@ -138,7 +142,7 @@ impl Sealed for Nccl {
     }
 
     fn start(
-        engine: &Arc<Engine>,
+        engine: &Arc<NcclEngine>,
         tracker: &Arc<Tracker>,
         mut calls: Vec<Call<'static, Self>>,
         _: Keep,
@@ -146,7 +150,7 @@ impl Sealed for Nccl {
         engine.launch(tracker, &mut calls)
     }
 
-    fn download<T: Element>(engine: &Engine, bytes: CudaView<'_, u8>) -> Result<Vec<T>, Error> {
+    fn download<T: Element>(engine: &NcclEngine, bytes: CudaView<'_, u8>) -> Result<Vec<T>, Error> {
         let mut values = vec![T::zeroed(); bytes.len() / size_of::<T>()];
         let into: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
         let copied =

@@ -28,13 +28,13 @@ pub struct NanCheck {
     most_blocks: u32,
     state: CudaSlice<u64>,
     state_at: CUdeviceptr,
-    report: &'static Report,
+    report: &'static NanReport,
     report_at: CUdeviceptr,
 }
 
 #[derive(Default)]
 #[repr(C)]
-struct Report {
+struct NanReport {
     found: AtomicU64,
     operation: AtomicU64,
     index: AtomicU64,
@@ -66,8 +66,9 @@ impl NanCheck {
         let mut report_at = 0;
         // SAFETY: the memory is large and aligned enough, written before it is read, and never freed.
         let report = unsafe {
-            let memory = result::malloc_host(size_of::<Report>(), sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
-            memory.cast::<Report>().write(Report::default());
+            let memory =
+                result::malloc_host(size_of::<NanReport>(), sys::CU_MEMHOSTALLOC_DEVICEMAP)?;
+            memory.cast::<NanReport>().write(NanReport::default());
             sys::cuMemHostGetDevicePointer_v2(&mut report_at, memory, 0).result()?;
             &*memory.cast()
         };

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::wire::{self, GREETING_WITHIN, Request};
+use super::wire::{self, HANDSHAKE_TIMEOUT, Request};
 use crate::sync::{lock, spawn};
 
 /// Callers that are served at once. Further ones wait in the system's queue.
 const MAX_CALLERS: usize = 256;
-const BREATHER: Duration = Duration::from_millis(10);
+const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 
 pub struct Endpoint {
     /// Random, and known only to the job's ranks. A message without it is dropped.
@@ -33,7 +33,7 @@ pub struct Inbox {
     /// By the caller's rank in the link's group, and lane.
     pub streams: Mutex<HashMap<(u32, u8), TcpStream>>,
     /// Readable once there is news.
-    pub bell: OwnedFd,
+    pub wakeup: OwnedFd,
 }
 
 impl Endpoint {
@@ -52,7 +52,7 @@ impl Endpoint {
             while !endpoint.closed.load(Relaxed) {
                 let has_room = Arc::strong_count(&answer) <= MAX_CALLERS;
                 let Some(Ok((stream, _))) = has_room.then(|| endpoint.listener.accept()) else {
-                    std::thread::sleep(BREATHER);
+                    std::thread::sleep(ACCEPT_RETRY);
                     continue;
                 };
                 let (endpoint, answer) = (endpoint.clone(), answer.clone());
@@ -86,8 +86,8 @@ impl Endpoint {
         if let Some(known) = inboxes.get(&link) {
             return known.clone().ok_or_else(|| io::Error::other("this group was formed before"));
         }
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let inbox = Arc::new(Inbox { streams: Mutex::default(), bell });
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let inbox = Arc::new(Inbox { streams: Mutex::default(), wakeup });
         inboxes.insert(link, Some(inbox.clone()));
         Ok(inbox)
     }
@@ -103,12 +103,12 @@ impl Endpoint {
         mut stream: TcpStream,
         answer: &dyn Fn(Request, TcpStream),
     ) -> io::Result<()> {
-        match wire::receive(&mut stream, self.job, GREETING_WITHIN)? {
+        match wire::receive(&mut stream, self.job, HANDSHAKE_TIMEOUT)? {
             Request::Data { link, from, lane } => {
                 stream.set_nonblocking(true)?;
                 let inbox = self.inbox(link)?;
                 lock(&inbox.streams).insert((from, lane), stream);
-                inbox.ring();
+                inbox.wake();
             }
             request => answer(request, stream),
         }
@@ -117,11 +117,11 @@ impl Endpoint {
 }
 
 impl Inbox {
-    pub fn ring(&self) {
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    pub fn wake(&self) {
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
-    pub fn silence(&self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+    pub fn clear_wakeup(&self) {
+        let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);
     }
 }

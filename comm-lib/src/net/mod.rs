@@ -9,4 +9,4 @@ mod store;
 pub mod wire;
 
 pub use endpoint::{Endpoint, Inbox};
-pub use rendezvous::meet;
+pub use rendezvous::connect_all;

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
 
-use super::wire::{self, GREETING_WITHIN};
+use super::wire::{self, HANDSHAKE_TIMEOUT};
 use super::{Endpoint, store};
 use crate::sync::Deadline;
 use crate::{Config, Error};
@@ -21,23 +21,23 @@ const RETRY: Duration = Duration::from_millis(20);
 const NO_JOB: u64 = 0;
 
 #[derive(Serialize, Deserialize)]
-struct Enrolment {
+struct JoinRequest {
     rank: u32,
     world_size: u32,
     address: SocketAddr,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Roll {
+struct AddressTable {
     job: u64,
     /// A loopback address stands for rank 0's host, however each rank reaches that.
     addresses: Vec<SocketAddr>,
 }
 
 /// Where rank 0 hears the others.
-struct Door(TcpListener);
+struct MasterSocket(TcpListener);
 
-impl Door {
+impl MasterSocket {
     fn open(config: &Config) -> Result<Self, Error> {
         let Config { master_addr, master_port, .. } = config;
         let listener = listen(config, if config.agent_store { 0 } else { *master_port });
@@ -47,7 +47,7 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for MasterSocket {
     /// A child that another thread has just forked holds the socket too, and would keep it listening.
     fn drop(&mut self) {
         let _ = shutdown(&self.0, Shutdown::Both);
@@ -55,9 +55,9 @@ impl Drop for Door {
 }
 
 /// Waits for all ranks.
-pub fn meet(config: &Config) -> Result<Endpoint, Error> {
+pub fn connect_all(config: &Config) -> Result<Endpoint, Error> {
     let deadline = Deadline::after(config.rendezvous_timeout);
-    let (listener, Roll { job, mut addresses }, master) = match config.rank {
+    let (listener, AddressTable { job, mut addresses }, master) = match config.rank {
         0 => host(config, deadline)?,
         _ => join(config, deadline)?,
     };
@@ -65,46 +65,46 @@ pub fn meet(config: &Config) -> Result<Endpoint, Error> {
     Endpoint::new(job, listener, addresses).map_err(Error::system("listen for other ranks"))
 }
 
-fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAddr), Error> {
+fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTable, IpAddr), Error> {
     let alone = config.world_size == 1;
     // It comes first, or a listener on any free port could be given the master's.
-    let door = (!alone).then(|| Door::open(config)).transpose()?;
+    let master = (!alone).then(|| MasterSocket::open(config)).transpose()?;
     let own = if alone { TcpListener::bind((Ipv4Addr::LOCALHOST, 0)) } else { listen(config, 0) };
     let own = own.and_then(|own| Ok((own.local_addr()?, own)));
     let (address, own) = own.map_err(Error::system("listen for other ranks"))?;
-    let mut roll = Roll {
+    let mut table = AddressTable {
         job: RandomState::new().hash_one(std::process::id()),
         addresses: vec![(Ipv4Addr::LOCALHOST, address.port()).into(); config.world_size as usize],
     };
-    let mut guests = Vec::new();
+    let mut peers = Vec::new();
     let gathered =
-        door.map_or(Ok(()), |door| gather(config, door, deadline, &mut roll, &mut guests));
-    let answer = gathered.as_ref().map(|()| &roll).map_err(|error| match error {
+        master.map_or(Ok(()), |master| gather(config, master, deadline, &mut table, &mut peers));
+    let answer = gathered.as_ref().map(|()| &table).map_err(|error| match error {
         Error::Rendezvous { step, source } => format!("rank 0 gave up {step}: {source}"),
         error => error.to_string(),
     });
-    for guest in &mut guests {
+    for peer in &mut peers {
         // A rank that has died since shows at the first operation.
-        let _ = guest.set_write_timeout(Some(GREETING_WITHIN));
-        let _ = wire::send(guest, NO_JOB, &answer);
+        let _ = peer.set_write_timeout(Some(HANDSHAKE_TIMEOUT));
+        let _ = wire::send(peer, NO_JOB, &answer);
     }
     let ip = Some(address.ip()).filter(|ip| !ip.is_unspecified());
-    gathered.map(|()| (own, roll, ip.unwrap_or(Ipv4Addr::LOCALHOST.into())))
+    gathered.map(|()| (own, table, ip.unwrap_or(Ipv4Addr::LOCALHOST.into())))
 }
 
 /// The master's port is closed again before any rank hears, so the next rendezvous can use it.
 fn gather(
     config: &Config,
-    door: Door,
+    master: MasterSocket,
     deadline: Deadline,
-    roll: &mut Roll,
-    guests: &mut Vec<TcpStream>,
+    table: &mut AddressTable,
+    peers: &mut Vec<TcpStream>,
 ) -> Result<(), Error> {
     let Config { master_addr, master_port, world_size, .. } = config;
-    let door = &door.0;
+    let master = &master.0;
     if config.agent_store {
         let publish = || {
-            store::publish_port(dial(config, *master_port, deadline)?, door.local_addr()?.port())
+            store::publish_port(dial(config, *master_port, deadline)?, master.local_addr()?.port())
         };
         let step = format!("connecting to torchrun's store at {master_addr}:{master_port}");
         retry(deadline, publish).map_err(Error::rendezvous(step))?;
@@ -112,12 +112,12 @@ fn gather(
     let mut came = vec![false; *world_size as usize];
     came[0] = true;
     for _ in 1..*world_size {
-        let (guest, Enrolment { rank, world_size: theirs, address }) = accept(door, deadline)
+        let (peer, JoinRequest { rank, world_size: theirs, address }) = accept(master, deadline)
             .map_err(|source| {
                 let missing: Vec<_> = (0..*world_size).filter(|r| !came[*r as usize]).collect();
                 Error::rendezvous(format!("waiting for {}", name_ranks(&missing)))(source)
             })?;
-        guests.push(guest);
+        peers.push(peer);
         if theirs != *world_size {
             let why =
                 format!("rank {rank} expects {theirs} ranks, but rank 0 expects {world_size}");
@@ -126,7 +126,7 @@ fn gather(
         if came.get_mut(rank as usize).is_none_or(|came| std::mem::replace(came, true)) {
             return Err(Error::Invalid(format!("two processes claim to be rank {rank}")));
         }
-        roll.addresses[rank as usize] = address;
+        table.addresses[rank as usize] = address;
     }
     Ok(())
 }
@@ -147,7 +147,7 @@ fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
     TcpListener::bind::<&[SocketAddr]>(&any)
 }
 
-fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAddr), Error> {
+fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTable, IpAddr), Error> {
     let Config { ref master_addr, master_port, rank, world_size, .. } = *config;
     let reach = || {
         let master = dial(config, master_port, deadline)?;
@@ -159,19 +159,20 @@ fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, Roll, IpAdd
     };
     let step = format!("connecting to rank 0 at {master_addr}:{master_port}");
     let mut master = retry(deadline, reach).map_err(Error::rendezvous(step))?;
-    let mut enrol = || {
+    let mut register = || {
         let ip = master.local_addr()?.ip();
         let own = if ip.is_loopback() { listen(config, 0) } else { TcpListener::bind((ip, 0)) }?;
         let address = (ip, own.local_addr()?.port()).into();
         let master_ip = master.peer_addr()?.ip();
-        wire::send(&mut master, NO_JOB, &Enrolment { rank, world_size, address })?;
-        let roll: Result<Roll, String> = wire::receive(&mut master, NO_JOB, deadline.left()?)?;
-        match roll.map_err(io::Error::other)? {
-            roll if roll.addresses.len() == world_size as usize => Ok((own, roll, master_ip)),
+        wire::send(&mut master, NO_JOB, &JoinRequest { rank, world_size, address })?;
+        let table: Result<AddressTable, String> =
+            wire::receive(&mut master, NO_JOB, deadline.left()?)?;
+        match table.map_err(io::Error::other)? {
+            table if table.addresses.len() == world_size as usize => Ok((own, table, master_ip)),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
     };
-    enrol().map_err(Error::rendezvous("waiting for rank 0 to gather all ranks"))
+    register().map_err(Error::rendezvous("waiting for rank 0 to gather all ranks"))
 }
 
 /// Rank 0 may not listen yet, and its name may not resolve yet.
@@ -189,7 +190,7 @@ fn retry<T>(deadline: Deadline, attempt: impl Fn() -> io::Result<T>) -> io::Resu
 fn dial(config: &Config, port: u16, deadline: Deadline) -> io::Result<TcpStream> {
     let mut error = io::Error::from(io::ErrorKind::ConnectionRefused);
     for address in (config.master_addr.as_str(), port).to_socket_addrs()? {
-        match TcpStream::connect_timeout(&address, deadline.left()?.min(GREETING_WITHIN)) {
+        match TcpStream::connect_timeout(&address, deadline.left()?.min(HANDSHAKE_TIMEOUT)) {
             // With nobody listening, a socket that was given that very port reaches itself.
             Ok(stream) if stream.local_addr()? == address => {}
             Ok(stream) => return Ok(stream),
@@ -200,21 +201,21 @@ fn dial(config: &Config, port: u16, deadline: Deadline) -> io::Result<TcpStream>
 }
 
 /// The next caller that enrols.
-fn accept(door: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, Enrolment)> {
-    door.set_nonblocking(true)?;
+fn accept(master: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, JoinRequest)> {
+    master.set_nonblocking(true)?;
     loop {
         let left = Timespec::try_from(deadline.left()?).ok();
-        let _ = poll(&mut [PollFd::new(door, PollFlags::IN)], left.as_ref());
-        let mut stream = match door.accept() {
+        let _ = poll(&mut [PollFd::new(master, PollFlags::IN)], left.as_ref());
+        let mut stream = match master.accept() {
             Ok((stream, _)) => stream,
             Err(error) => match error.kind() {
                 io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted => continue,
                 _ => return Err(error),
             },
         };
-        let patience = deadline.left()?.min(GREETING_WITHIN);
-        if let Ok(enrolment) = wire::receive(&mut stream, NO_JOB, patience) {
-            return Ok((stream, enrolment));
+        let patience = deadline.left()?.min(HANDSHAKE_TIMEOUT);
+        if let Ok(request) = wire::receive(&mut stream, NO_JOB, patience) {
+            return Ok((stream, request));
         }
     }
 }
@@ -225,9 +226,9 @@ mod tests {
 
     #[test]
     fn a_closed_door_frees_its_port_though_a_child_still_holds_it() {
-        let door = Door(TcpListener::bind("127.0.0.77:0").unwrap());
-        let (address, _childs) = (door.0.local_addr().unwrap(), door.0.try_clone().unwrap());
-        drop(door);
+        let master = MasterSocket(TcpListener::bind("127.0.0.77:0").unwrap());
+        let (address, _childs) = (master.0.local_addr().unwrap(), master.0.try_clone().unwrap());
+        drop(master);
         TcpListener::bind(address).unwrap();
     }
 }

@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 use std::net::TcpStream;
 
-use super::wire::{GREETING_WITHIN, read_exact};
+use super::wire::{HANDSHAKE_TIMEOUT, read_exact};
 
 const MAGIC: u32 = 0x3c85_f7ce;
 const VALIDATE: u8 = 0;
@@ -35,7 +35,7 @@ pub fn read_port(mut store: TcpStream) -> io::Result<u16> {
 
 fn greet(store: &mut TcpStream) -> io::Result<()> {
     store.set_nodelay(true)?;
-    store.set_read_timeout(Some(GREETING_WITHIN))?;
+    store.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
     store.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat())
 }
 

@@ -4,16 +4,15 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
+use rankwarden_protocol::Symptom;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::watch::{Alarm, Question};
 
 const MAGIC: [u8; 8] = *b"RWCOMM01";
 /// The addresses of the largest job fit.
 const MAX_LENGTH: u64 = 4 << 20;
 /// A caller that says nothing for this long, such as a port scan, is dropped.
-pub const GREETING_WITHIN: Duration = Duration::from_secs(5);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The first message on a connection to an endpoint.
 #[derive(Serialize, Deserialize)]
@@ -25,7 +24,29 @@ pub enum Request {
         lane: u8,
     },
     Alarm(Alarm),
-    Question(Question),
+    Question(DesyncQuery),
+}
+
+/// News that a group has failed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Alarm {
+    /// The id of the group that has failed.
+    pub group: u64,
+    /// The rank that met the error, in the whole job.
+    pub origin: u32,
+    pub reason: String,
+    /// What it is to those who hear it.
+    pub symptom: Symptom,
+}
+
+/// Asks a rank whether it has joined an operation.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct DesyncQuery {
+    pub group: u64,
+    /// The asker's rank in that group.
+    pub asker: u32,
+    /// The collective that it waits in, from 1.
+    pub collective: u64,
 }
 
 pub fn send(stream: &mut TcpStream, job: u64, message: &impl Serialize) -> io::Result<()> {

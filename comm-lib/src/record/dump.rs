@@ -8,7 +8,7 @@ use rankwarden_protocol::{DataType, Op, Trace};
 use serde_json::{Map, Value, json};
 
 use super::{Record, pickle};
-use crate::regroup::Group;
+use crate::group::Group;
 
 const PYTORCH_VERSION: &str = "2.10";
 const OUR_VERSION: u32 = 1;

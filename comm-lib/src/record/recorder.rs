@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use crate::group::Group;
 use crate::operation::Operation;
-use crate::regroup::Group;
 use crate::sync::lock;
 
 pub struct Recorder {

@@ -8,16 +8,16 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use rankwarden_protocol::{DataType, Op};
 
-use super::errand::Label;
-use super::{Errand, Tcp};
+use super::Tcp;
 use crate::element::{combine, divide, width};
+use crate::link::{Label, LinkOperation};
 use crate::nan::{NAN_BYTES, Pattern};
 use crate::{Call, Error, ReduceOp};
 
 /// Data is reduced and relayed in pieces of this many bytes, which stay in the cache.
 const PIECE: usize = 512 << 10;
 
-impl<'a> Errand<'a> {
+impl<'a> LinkOperation<'a> {
     pub fn collective(&mut self, call: &mut Call<'_, Tcp>) -> Result<(), Error> {
         let mut copy = Vec::new();
         let (label, mut input) = self.prepare(call, &mut copy)?;
@@ -125,7 +125,7 @@ fn copy_into<'a>(words: &'a mut Vec<u64>, bytes: &[u8]) -> &'a mut [u8] {
 
 /// One collective.
 struct Ring<'e, 'a> {
-    errand: &'e mut Errand<'a>,
+    errand: &'e mut LinkOperation<'a>,
     label: Label<'a>,
     rank: usize,
     size: usize,
@@ -134,7 +134,7 @@ struct Ring<'e, 'a> {
 }
 
 impl<'e, 'a> Ring<'e, 'a> {
-    fn new(errand: &'e mut Errand<'a>, label: Label<'a>) -> Self {
+    fn new(errand: &'e mut LinkOperation<'a>, label: Label<'a>) -> Self {
         let (rank, size) = (errand.link.group.rank as usize, errand.link.group.members.len());
         Self { errand, label, rank, size, data_type: DataType::U8, reduction: ReduceOp::Sum }
     }

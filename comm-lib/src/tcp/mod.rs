@@ -3,19 +3,16 @@
 //! A call runs on its caller's thread. Calls that were started run on a worker, in their order.
 
 mod algorithms;
-mod errand;
-mod link;
 
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-pub use self::errand::Errand;
-pub use self::link::Link;
 use crate::backend::{Keep, Readable, Sealed, Writable};
+use crate::link::{Link, LinkOperation};
 use crate::net::Inbox;
-use crate::regroup::Meeting;
+use crate::setup::GroupSetup;
 use crate::sync::{lock, spawn};
 use crate::watch::{Tracker, Watched};
 use crate::{Backend, Buffer, BufferMut, Call, Communicator, Config, Element, Error};
@@ -27,23 +24,23 @@ pub enum Tcp {}
 impl Communicator<Tcp> {
     /// Waits for all ranks to arrive, and connects to them over TCP.
     pub fn connect(config: &Config) -> Result<Self, Error> {
-        Self::found(config, None, |meeting| Engine::open(meeting))
+        Self::create(config, None, |setup| TcpEngine::open(setup))
     }
 }
 
-type Job = Box<dyn FnOnce() + Send>;
+type Task = Box<dyn FnOnce() + Send>;
 
-pub struct Engine {
+pub struct TcpEngine {
     /// `None` once it is closed.
     link: Mutex<Option<Link>>,
     inbox: Arc<Inbox>,
-    worker: Mutex<Option<Sender<Job>>>,
+    worker: Mutex<Option<Sender<Task>>>,
 }
 
-impl Engine {
-    fn open(meeting: &Meeting) -> Result<Self, Error> {
-        let group = &meeting.group;
-        let link = Link::open(meeting.runtime.endpoint.clone(), group.id, group.clone())?;
+impl TcpEngine {
+    fn open(setup: &GroupSetup) -> Result<Self, Error> {
+        let group = &setup.group;
+        let link = Link::open(setup.runtime.endpoint.clone(), group.id, group.clone())?;
         Ok(Self {
             inbox: link.inbox.clone(),
             link: Mutex::new(Some(link)),
@@ -62,29 +59,29 @@ impl Engine {
             if at > 0 {
                 tracker.finish(call.number - 1, None);
             }
-            Errand::watched(link, tracker).collective(call)?;
+            LinkOperation::watched(link, tracker).collective(call)?;
         }
         if let Some(last) = collectives.last().filter(|_| !exchange.is_empty()) {
             tracker.finish(last.number, None);
         }
-        Errand::watched(link, tracker).point_to_point(exchange)
+        LinkOperation::watched(link, tracker).point_to_point(exchange)
     }
 
-    fn queue(&self, job: Job) -> Result<(), Error> {
+    fn queue(&self, task: Task) -> Result<(), Error> {
         let mut worker = lock(&self.worker);
         if worker.is_none() {
-            let (jobs, queue) = channel::<Job>();
-            let work = || queue.into_iter().for_each(|job| job());
+            let (tasks, queue) = channel::<Task>();
+            let work = || queue.into_iter().for_each(|task| task());
             spawn("worker", work).map_err(Error::system("start a worker"))?;
-            *worker = Some(jobs);
+            *worker = Some(tasks);
         }
-        worker.as_ref().and_then(|jobs| jobs.send(job).ok()).ok_or(Error::Aborted)
+        worker.as_ref().and_then(|tasks| tasks.send(task).ok()).ok_or(Error::Aborted)
     }
 }
 
-impl Watched for Engine {
+impl Watched for TcpEngine {
     fn interrupt(&self) {
-        self.inbox.ring();
+        self.inbox.wake();
     }
 
     fn abort(&self) {
@@ -101,7 +98,7 @@ impl Watched for Engine {
 impl Backend for Tcp {
     type Array<T: Element> = Vec<T>;
 
-    fn upload<T: Element>(_: &Engine, values: &[T]) -> Result<Vec<T>, Error> {
+    fn upload<T: Element>(_: &TcpEngine, values: &[T]) -> Result<Vec<T>, Error> {
         Ok(values.to_vec())
     }
 }
@@ -109,23 +106,23 @@ impl Backend for Tcp {
 impl Sealed for Tcp {
     type Bytes<'a> = &'a [u8];
     type BytesMut<'a> = &'a mut [u8];
-    type Engine = Engine;
+    type Engine = TcpEngine;
 
-    fn split(_: &Engine, meeting: &mut Meeting) -> Result<Engine, Error> {
-        Engine::open(meeting)
+    fn split(_: &TcpEngine, setup: &mut GroupSetup) -> Result<TcpEngine, Error> {
+        TcpEngine::open(setup)
     }
 
-    fn shrink(_: &Engine, _: &[u32], meeting: &mut Meeting) -> Result<Engine, Error> {
-        meeting.share(0u8)?;
-        Engine::open(meeting)
+    fn shrink(_: &TcpEngine, _: &[u32], setup: &mut GroupSetup) -> Result<TcpEngine, Error> {
+        setup.share(0u8)?;
+        TcpEngine::open(setup)
     }
 
-    fn admit(_: &Engine, _: &[Call<'_, Self>]) -> Result<bool, Error> {
+    fn admit(_: &TcpEngine, _: &[Call<'_, Self>]) -> Result<bool, Error> {
         Ok(true)
     }
 
     fn run(
-        engine: &Engine,
+        engine: &TcpEngine,
         tracker: &Arc<Tracker>,
         calls: &mut [Call<'_, Self>],
     ) -> Result<(), Error> {
@@ -137,7 +134,7 @@ impl Sealed for Tcp {
     }
 
     fn start(
-        engine: &Arc<Engine>,
+        engine: &Arc<TcpEngine>,
         tracker: &Arc<Tracker>,
         calls: Vec<Call<'static, Self>>,
         keep: Keep,
@@ -153,7 +150,7 @@ impl Sealed for Tcp {
         }))
     }
 
-    fn download<T: Element>(_: &Engine, bytes: &[u8]) -> Result<Vec<T>, Error> {
+    fn download<T: Element>(_: &TcpEngine, bytes: &[u8]) -> Result<Vec<T>, Error> {
         Ok(cast_slice(bytes).to_vec())
     }
 }

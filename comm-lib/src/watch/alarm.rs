@@ -15,29 +15,17 @@ use std::time::Duration;
 
 use rankwarden_page::Trouble;
 use rankwarden_protocol::Symptom;
-use serde::{Deserialize, Serialize};
 
 use super::{Runtime, Tracker};
 use crate::Error;
-use crate::net::wire::{self, Request};
+use crate::net::wire::{self, Alarm, Request};
 use crate::sync::{Latch, lock, spawn};
 
 /// A rank that takes longer to answer is not waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Alarm {
-    /// The id of the group that has failed.
-    pub group: u64,
-    /// The rank that met the error, in the whole job.
-    pub origin: u32,
-    pub reason: String,
-    /// What it is to those who hear it.
-    pub symptom: Symptom,
-}
-
 /// This rank's part in one group's failure.
-pub struct Incident {
+pub struct AlarmState {
     pub alarm: Alarm,
     passed_on: AtomicBool,
     dumped: Latch,
@@ -59,41 +47,45 @@ impl Alarm {
 impl Runtime {
     /// Dumps and tells the neighbours, once for each group, and waits for their dumps and ours.
     /// Returns what became of ours, to end a sentence.
-    pub(super) fn raise(self: &Arc<Self>, alarm: &Alarm) -> String {
-        let incident = self.incident(alarm);
-        if !incident.passed_on.swap(true, Relaxed) {
+    pub(super) fn spread_alarm(self: &Arc<Self>, alarm: &Alarm) -> String {
+        let alarm_state = self.alarm_state(alarm);
+        if !alarm_state.passed_on.swap(true, Relaxed) {
             thread::scope(|scope| {
                 for rank in neighbours(self.config.rank, self.config.world_size) {
-                    let _ =
-                        thread::Builder::new().spawn_scoped(scope, move || self.tell(rank, alarm));
+                    let _ = thread::Builder::new()
+                        .spawn_scoped(scope, move || self.send_alarm(rank, alarm));
                 }
                 if self.config.dump_on_failure {
                     let reason = format!("rank {} reported: {}", alarm.origin, alarm.reason);
-                    incident.dump.get_or_init(|| self.dump_and_say(&reason));
+                    alarm_state.dump.get_or_init(|| self.dump_and_describe(&reason));
                 }
-                incident.dumped.open();
+                alarm_state.dumped.open();
             });
         }
-        incident.dumped.wait(self.config.dump_timeout);
-        incident.dump.get().cloned().unwrap_or_default()
+        alarm_state.dumped.wait(self.config.dump_timeout);
+        alarm_state.dump.get().cloned().unwrap_or_default()
     }
 
     /// Answers another rank's call.
-    pub(super) fn hear(self: &Arc<Self>, alarm: Alarm, mut caller: TcpStream) -> io::Result<()> {
-        let incident = self.incident(&alarm);
-        self.tracker(alarm.group).inspect(|tracker| tracker.heed(&alarm));
+    pub(super) fn handle_alarm(
+        self: &Arc<Self>,
+        alarm: Alarm,
+        mut caller: TcpStream,
+    ) -> io::Result<()> {
+        let alarm_state = self.alarm_state(&alarm);
+        self.tracker(alarm.group).inspect(|tracker| tracker.fail_on_alarm(&alarm));
         // That does nothing if this rank is not in the group, or has left it.
-        let is_seen_to = self.tracker(alarm.group).is_some_and(|t| !t.is_over(u64::MAX));
-        if !is_seen_to && !incident.passed_on.load(Relaxed) {
+        let is_handled = self.tracker(alarm.group).is_some_and(|t| !t.is_over(u64::MAX));
+        if !is_handled && !alarm_state.passed_on.load(Relaxed) {
             let this = self.clone();
-            spawn("alarm", move || _ = this.raise(&alarm))?;
+            spawn("alarm", move || _ = this.spread_alarm(&alarm))?;
         }
         caller.write_all(&[1])?;
-        incident.dumped.wait(self.config.dump_timeout);
+        alarm_state.dumped.wait(self.config.dump_timeout);
         caller.write_all(&[2])
     }
 
-    fn tell(&self, rank: u32, alarm: &Alarm) -> io::Result<()> {
+    fn send_alarm(&self, rank: u32, alarm: &Alarm) -> io::Result<()> {
         let mut stream = self.endpoint.call(rank, &Request::Alarm(alarm.clone()), PATIENCE)?;
         [PATIENCE, self.config.dump_timeout].into_iter().try_for_each(|patience| {
             stream.set_read_timeout(Some(patience))?;
@@ -101,12 +93,12 @@ impl Runtime {
         })
     }
 
-    fn incident(&self, alarm: &Alarm) -> Arc<Incident> {
+    fn alarm_state(&self, alarm: &Alarm) -> Arc<AlarmState> {
         let new = || {
             let (passed_on, dumped, dump) = Default::default();
-            Arc::new(Incident { alarm: alarm.clone(), passed_on, dumped, dump })
+            Arc::new(AlarmState { alarm: alarm.clone(), passed_on, dumped, dump })
         };
-        lock(&self.incidents).entry(alarm.group).or_insert_with(new).clone()
+        lock(&self.alarms).entry(alarm.group).or_insert_with(new).clone()
     }
 }
 

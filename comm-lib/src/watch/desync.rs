@@ -11,44 +11,40 @@ use rankwarden_protocol::{Op, PeerCounts};
 use serde::{Deserialize, Serialize};
 
 use super::Tracker;
-use super::ledger::{Entry, Ledger};
+use super::queue::{OpQueue, PendingOp};
 use crate::Desync;
-use crate::net::wire::{self, Request};
+use crate::net::wire::{self, DesyncQuery, Request};
 use crate::sync::{Deadline, lock};
 
 /// The whole survey takes no longer. Ranks that it has not reached count as unanswered.
 const LIMIT: Duration = Duration::from_secs(2);
 const ASKERS: usize = 32;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Question {
-    pub group: u64,
-    /// The asker's rank in that group.
-    asker: u32,
-    /// The collective that it waits in, from 1.
-    collective: u64,
-}
-
 #[derive(Serialize, Deserialize)]
-pub struct Answer {
+pub struct DesyncReply {
     collectives: u64,
     with_asker: PeerCounts,
     /// That collective, if it is unfinished here.
     call: Option<String>,
 }
 
-impl Question {
-    pub fn answer(self, ledger: &Ledger) -> Answer {
-        let is_it = |e: &&Entry| e.collectives == self.collective && !e.op.kind.is_point_to_point();
-        let call = ledger.pending.iter().find(is_it).map(|entry| entry.op.signature().to_string());
-        Answer { collectives: ledger.collectives, with_asker: ledger.with_peer(self.asker), call }
+impl DesyncQuery {
+    pub fn answer(self, queue: &OpQueue) -> DesyncReply {
+        let is_it =
+            |e: &&PendingOp| e.collectives == self.collective && !e.op.kind.is_point_to_point();
+        let call = queue.pending.iter().find(is_it).map(|entry| entry.op.signature().to_string());
+        DesyncReply {
+            collectives: queue.collectives,
+            with_asker: queue.with_peer(self.asker),
+            call,
+        }
     }
 }
 
 /// Where the ranks stand in the tracker's oldest operation, or group of sends and receives.
 pub fn survey(tracker: &Tracker) -> Option<Desync> {
     let group = &tracker.group;
-    let waiting = oldest(&lock(&tracker.state).ledger);
+    let waiting = oldest(&lock(&tracker.state).queue);
     let first = waiting.first()?;
     let mut ranks: Vec<_> = match first.op.kind.is_point_to_point() {
         true => waiting.iter().filter_map(|entry| entry.op.root).collect(),
@@ -57,7 +53,8 @@ pub fn survey(tracker: &Tracker) -> Option<Desync> {
     ranks.sort_unstable_by_key(|rank| group.global(*rank));
     ranks.dedup();
     ranks.retain(|rank| *rank != group.rank);
-    let question = Question { group: group.id, asker: group.rank, collective: first.collectives };
+    let question =
+        DesyncQuery { group: group.id, asker: group.rank, collective: first.collectives };
     let mut answers = ask(tracker, &ranks, question);
 
     let mut desync = Desync { joined: vec![group.global(group.rank)], ..Desync::default() };
@@ -81,13 +78,13 @@ pub fn survey(tracker: &Tracker) -> Option<Desync> {
     Some(desync)
 }
 
-fn oldest(ledger: &Ledger) -> Vec<Entry> {
-    let place = |entry: &Entry| (entry.collectives, entry.exchanges);
-    let first = ledger.pending.front().map(place);
-    ledger.pending.iter().take_while(|entry| Some(place(entry)) == first).cloned().collect()
+fn oldest(queue: &OpQueue) -> Vec<PendingOp> {
+    let place = |entry: &PendingOp| (entry.collectives, entry.exchanges);
+    let first = queue.pending.front().map(place);
+    queue.pending.iter().take_while(|entry| Some(place(entry)) == first).cloned().collect()
 }
 
-fn has_joined(entry: &Entry, rank: u32, answer: &Answer) -> bool {
+fn has_joined(entry: &PendingOp, rank: u32, answer: &DesyncReply) -> bool {
     match entry.op.kind {
         Op::Send | Op::Recv if entry.op.root != Some(rank) => true,
         Op::Send => answer.with_asker.receives >= entry.nth,
@@ -96,7 +93,7 @@ fn has_joined(entry: &Entry, rank: u32, answer: &Answer) -> bool {
     }
 }
 
-fn ask(tracker: &Tracker, ranks: &[u32], question: Question) -> BTreeMap<u32, Answer> {
+fn ask(tracker: &Tracker, ranks: &[u32], question: DesyncQuery) -> BTreeMap<u32, DesyncReply> {
     let (endpoint, deadline) = (&tracker.runtime.endpoint, Deadline::after(LIMIT));
     let ask_one = |rank| {
         let request = Request::Question(question);

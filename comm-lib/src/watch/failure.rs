@@ -7,7 +7,8 @@ use std::time::Duration;
 use rankwarden_page::Trouble;
 use rankwarden_protocol::Symptom;
 
-use super::{Alarm, Tracker, desync, shutdown};
+use super::{Tracker, desync, shutdown};
+use crate::net::wire::Alarm;
 use crate::sync::{lock, spawn, within};
 use crate::{Error, OnFailure, log};
 
@@ -17,14 +18,14 @@ const CLOSING: Duration = Duration::from_secs(5);
 /// Standard error may be a pipe that nobody reads.
 const LOGGING: Duration = Duration::from_secs(1);
 
-pub struct Failure {
+pub struct FailureState {
     pub error: Error,
     /// Whether all have been told and have dumped, and any abort is over or overdue.
-    pub is_dealt_with: bool,
+    pub is_handled: bool,
     wants_next_call: bool,
 }
 
-impl Failure {
+impl FailureState {
     /// A rank can hear of a mismatch before it has made its own call. That call is still recorded,
     /// because the majority is found by counting such calls.
     pub fn wants_next_call(&mut self) -> bool {
@@ -45,7 +46,7 @@ impl Tracker {
     }
 
     /// Fails the communicator because another rank has.
-    pub(super) fn heed(self: &Arc<Self>, alarm: &Alarm) {
+    pub(super) fn fail_on_alarm(self: &Arc<Self>, alarm: &Alarm) {
         let error = Error::PeerFailed { peer: alarm.origin, reason: alarm.reason.clone() };
         self.begin(error, Some(alarm.clone()), self.runtime.config.on_failure);
     }
@@ -58,7 +59,7 @@ impl Tracker {
     /// Refuses further calls. The other ranks are told only if that cuts an operation short.
     pub fn retire(self: &Arc<Self>) {
         self.refresh();
-        if !lock(&self.state).ledger.pending.is_empty() {
+        if !lock(&self.state).queue.pending.is_empty() {
             self.begin(Error::Aborted, None, OnFailure::Return);
         }
         if self.mark(Error::Aborted, None) {
@@ -74,15 +75,15 @@ impl Tracker {
         if is_whole { _ = within(CLOSING, "close", move || engine.close()) } else { self.stop() }
     }
 
-    fn begin(self: &Arc<Self>, error: Error, heard: Option<Alarm>, then: OnFailure) {
-        let symptom = heard.as_ref().map(|alarm| Trouble::Symptom(alarm.symptom));
+    fn begin(self: &Arc<Self>, error: Error, received: Option<Alarm>, then: OnFailure) {
+        let symptom = received.as_ref().map(|alarm| Trouble::Symptom(alarm.symptom));
         if !self.mark(error.clone(), symptom.or(error.trouble())) {
             return;
         }
         let this = self.clone();
-        let rescue = move || this.rescue(error, heard, then);
-        if spawn("failure", rescue.clone()).is_err() {
-            rescue();
+        let handle_failure = move || this.handle_failure(error, received, then);
+        if spawn("failure", handle_failure.clone()).is_err() {
+            handle_failure();
         }
     }
 
@@ -93,13 +94,13 @@ impl Tracker {
             return false;
         }
         let is_mismatch = trouble == Some(Trouble::Symptom(Symptom::Disagreement));
-        let wants_next_call = is_mismatch && state.ledger.pending.is_empty();
-        let spoils_stream = self.engine.needs_polling() && !state.ledger.pending.is_empty();
-        if spoils_stream {
-            self.runtime.spoil(Some(error.clone()));
+        let wants_next_call = is_mismatch && state.queue.pending.is_empty();
+        let poisons_stream = self.engine.needs_polling() && !state.queue.pending.is_empty();
+        if poisons_stream {
+            self.runtime.poison(Some(error.clone()));
         }
         state.failure =
-            Some(Failure { error: error.clone(), is_dealt_with: false, wants_next_call });
+            Some(FailureState { error: error.clone(), is_handled: false, wants_next_call });
         self.failing.store(true, Release);
         drop(state);
         if trouble.is_some() {
@@ -107,8 +108,8 @@ impl Tracker {
         }
         self.engine.interrupt();
         self.changed.notify_all();
-        if spoils_stream {
-            let is_behind = |other: &Arc<Self>| !lock(&other.state).ledger.pending.is_empty();
+        if poisons_stream {
+            let is_behind = |other: &Arc<Self>| !lock(&other.state).queue.pending.is_empty();
             self.runtime
                 .trackers()
                 .into_iter()
@@ -118,20 +119,20 @@ impl Tracker {
         true
     }
 
-    fn rescue(&self, mut error: Error, heard: Option<Alarm>, then: OnFailure) {
+    fn handle_failure(&self, mut error: Error, received: Option<Alarm>, then: OnFailure) {
         let runtime = &self.runtime;
         if let Error::Timeout { desync, .. } = &mut error
             && runtime.config.desync_report
         {
             *desync = desync::survey(self).map(Box::new);
         }
-        let dumped = runtime.raise(&heard.unwrap_or_else(|| Alarm::of(self, &error)));
-        let news =
+        let dumped = runtime.spread_alarm(&received.unwrap_or_else(|| Alarm::of(self, &error)));
+        let message =
             format!("rank {}, group {}: {error}{dumped}", runtime.config.rank, self.group.name);
         if then == OnFailure::Exit {
-            shutdown::end_process(&runtime.config, news);
+            shutdown::end_process(&runtime.config, message);
         }
-        within(LOGGING, "log", move || log::warn(&news));
+        within(LOGGING, "log", move || log::warn(&message));
         self.engine.release();
         if then == OnFailure::Abort || self.engine.holds_a_call() {
             self.stop();
@@ -142,7 +143,7 @@ impl Tracker {
     fn stop(&self) {
         let (runtime, engine) = (self.runtime.clone(), self.engine.clone());
         within(CLOSING, "abort", move || {
-            let _duty = runtime.monitor.on_duty("aborting a communicator");
+            let _watched = runtime.monitor.watch("aborting a communicator");
             engine.release();
             engine.abort();
         });
@@ -151,7 +152,7 @@ impl Tracker {
     fn settle(&self, error: Error) {
         self.page().inspect(|(page, slot)| page.close(*slot));
         if let Some(failure) = &mut lock(&self.state).failure {
-            (failure.error, failure.is_dealt_with) = (error, true);
+            (failure.error, failure.is_handled) = (error, true);
         }
         self.changed.notify_all();
     }

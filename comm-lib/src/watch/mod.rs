@@ -14,16 +14,14 @@
 mod alarm;
 mod desync;
 mod failure;
-mod ledger;
 mod monitor;
+mod queue;
 mod runtime;
 #[allow(unsafe_code)]
 mod shutdown;
 mod tracker;
 mod watchdog;
 
-pub use alarm::Alarm;
-pub use desync::Question;
 use rankwarden_protocol::Trace;
 pub use runtime::Runtime;
 pub use tracker::Tracker;

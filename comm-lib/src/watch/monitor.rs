@@ -16,25 +16,25 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Monitor {
     /// Each duty, while its guard lives, and how long it has lasted.
-    duties: Mutex<Vec<(Weak<Duty>, Duration)>>,
+    calls: Mutex<Vec<(Weak<WatchedCall>, Duration)>>,
 }
 
 /// What a thread is doing.
-pub struct Duty(&'static str);
+pub struct WatchedCall(&'static str);
 
 impl Monitor {
     /// The duty ends when the result is dropped.
-    pub fn on_duty(&self, what: &'static str) -> Arc<Duty> {
-        let (duty, mut duties) = (Arc::new(Duty(what)), lock(&self.duties));
-        duties.retain(|(duty, _)| duty.strong_count() > 0);
-        duties.push((Arc::downgrade(&duty), Duration::ZERO));
-        duty
+    pub fn watch(&self, what: &'static str) -> Arc<WatchedCall> {
+        let (call, mut calls) = (Arc::new(WatchedCall(what)), lock(&self.calls));
+        calls.retain(|(call, _)| call.strong_count() > 0);
+        calls.push((Arc::downgrade(&call), Duration::ZERO));
+        call
     }
 
     fn overdue(&self, limit: Duration) -> Option<&'static str> {
-        lock(&self.duties).iter_mut().find_map(|(duty, lasted)| {
+        lock(&self.calls).iter_mut().find_map(|(call, lasted)| {
             *lasted += TICK;
-            duty.upgrade().filter(|_| *lasted > limit.max(TICK)).map(|duty| duty.0)
+            call.upgrade().filter(|_| *lasted > limit.max(TICK)).map(|call| call.0)
         })
     }
 }
@@ -46,9 +46,9 @@ pub fn run(runtime: &Weak<Runtime>, stopped: &Latch, limit: Duration) {
             // CUDA calls get stuck behind collectives that wait for another rank.
             runtime.set_first_trouble(Trouble::Symptom(Symptom::Timeout));
             let reason = format!("the watchdog has been stuck for {limit:?} while {what}");
-            let dumped = runtime.dump_and_say(&reason);
-            let news = format!("rank {}: {reason}{dumped}", runtime.config.rank);
-            shutdown::end_process(&runtime.config, news);
+            let dumped = runtime.dump_and_describe(&reason);
+            let message = format!("rank {}: {reason}{dumped}", runtime.config.rank);
+            shutdown::end_process(&runtime.config, message);
         }
     }
 }

@@ -12,7 +12,7 @@ use rankwarden_page::{Page, Trouble};
 use rankwarden_protocol::{Fault, FaultKind, Injector};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::alarm::Incident;
+use super::alarm::AlarmState;
 use super::monitor::{self, Monitor};
 use super::{Tracker, watchdog};
 use crate::net::wire::{self, Request};
@@ -29,13 +29,13 @@ pub struct Runtime {
     pub(super) recorder: Recorder,
     /// A job goes on without one, unwatched.
     pub(super) page: Option<Arc<Page>>,
-    pub(super) incidents: Mutex<HashMap<u64, Arc<Incident>>>,
+    pub(super) alarms: Mutex<HashMap<u64, Arc<AlarmState>>>,
     /// `None` on TCP.
     nccl_version: Option<String>,
     trackers: Mutex<Vec<Weak<Tracker>>>,
     has_trouble: AtomicBool,
-    spoilt: Mutex<Option<Error>>,
-    is_spoilt: AtomicBool,
+    poisoned: Mutex<Option<Error>>,
+    is_poisoned: AtomicBool,
     stopped: Arc<Latch>,
 }
 
@@ -53,7 +53,7 @@ impl Runtime {
         // Without a launcher a page serves only the transport's traces, which NCCL keeps to itself.
         let private = || Page::private().ok().map(Arc::new);
         let page = page.or_else(|| nccl_version.is_none().then(private)?);
-        let endpoint = net::meet(config).inspect_err(|error| {
+        let endpoint = net::connect_all(config).inspect_err(|error| {
             page.as_ref().inspect(|page| page.set_trouble(error.trouble()));
         })?;
         let runtime = Arc::new(Self {
@@ -63,12 +63,12 @@ impl Runtime {
             monitor: Monitor::default(),
             recorder: Recorder::new(config.recorder_size, config.timing),
             page,
-            incidents: Mutex::default(),
+            alarms: Mutex::default(),
             nccl_version,
             trackers: Mutex::default(),
             has_trouble: AtomicBool::new(false),
-            spoilt: Mutex::default(),
-            is_spoilt: AtomicBool::new(false),
+            poisoned: Mutex::default(),
+            is_poisoned: AtomicBool::new(false),
             stopped: Arc::default(),
         });
         runtime.start_threads(pipe).map_err(Error::system("start the watchdog"))?;
@@ -91,11 +91,11 @@ impl Runtime {
 
     fn answer(self: Arc<Self>, request: Request, mut caller: TcpStream) -> io::Result<()> {
         match request {
-            Request::Alarm(alarm) => self.hear(alarm, caller),
+            Request::Alarm(alarm) => self.handle_alarm(alarm, caller),
             Request::Question(question) => {
                 // A rank that has dropped the communicator has nothing to say.
                 let tracker = self.tracker(question.group).ok_or(io::ErrorKind::NotFound)?;
-                let answer = question.answer(&lock(&tracker.state).ledger);
+                let answer = question.answer(&lock(&tracker.state).queue);
                 wire::send(&mut caller, self.endpoint.job, &answer)
             }
             Request::Data { .. } => Ok(()),
@@ -103,13 +103,13 @@ impl Runtime {
     }
 
     /// Begins to watch a communicator, which may have failed elsewhere while it was being made here.
-    pub(super) fn enrol(&self, tracker: &Arc<Tracker>) {
+    pub(super) fn register(&self, tracker: &Arc<Tracker>) {
         let mut trackers = lock(&self.trackers);
         trackers.retain(|tracker| tracker.strong_count() > 0);
         trackers.push(Arc::downgrade(tracker));
         drop(trackers);
-        let incident = lock(&self.incidents).get(&tracker.group.id).cloned();
-        incident.inspect(|incident| tracker.heed(&incident.alarm));
+        let alarm_state = lock(&self.alarms).get(&tracker.group.id).cloned();
+        alarm_state.inspect(|alarm_state| tracker.fail_on_alarm(&alarm_state.alarm));
     }
 
     pub(super) fn trackers(&self) -> Vec<Arc<Tracker>> {
@@ -134,14 +134,14 @@ impl Runtime {
 
     /// All communicators share one stream. Once an operation on it has failed, and until the program
     /// has been told, whatever follows may be working on garbage, and so fails too.
-    pub(super) fn spoil(&self, error: Option<Error>) {
-        let mut spoilt = lock(&self.spoilt);
-        self.is_spoilt.store(error.is_some(), SeqCst);
-        *spoilt = error;
+    pub(super) fn poison(&self, error: Option<Error>) {
+        let mut poisoned = lock(&self.poisoned);
+        self.is_poisoned.store(error.is_some(), SeqCst);
+        *poisoned = error;
     }
 
-    pub(super) fn spoilt(&self) -> Option<Error> {
-        self.is_spoilt.load(SeqCst).then(|| lock(&self.spoilt).clone()).flatten()
+    pub(super) fn poisoned(&self) -> Option<Error> {
+        self.is_poisoned.load(SeqCst).then(|| lock(&self.poisoned).clone()).flatten()
     }
 
     /// Logs a fault that has fired.
@@ -174,7 +174,7 @@ impl Runtime {
     }
 
     /// Dumps, and returns what became of that, to end a sentence.
-    pub(super) fn dump_and_say(self: &Arc<Self>, reason: &str) -> String {
+    pub(super) fn dump_and_describe(self: &Arc<Self>, reason: &str) -> String {
         let place = self.config.dump_writer.destination(self.config.rank);
         match self.dump(reason) {
             Ok(()) => format!("; the flight record is in {place}"),

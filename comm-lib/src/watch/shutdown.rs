@@ -10,7 +10,7 @@ use std::{fs, thread};
 use crate::sync::{Deadline, within};
 use crate::{Config, log};
 
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const LOGGING: Duration = Duration::from_secs(1);
 const ALL_STACKS: Duration = Duration::from_secs(5);
 const ONE_STACK: Duration = Duration::from_millis(200);
 
@@ -22,9 +22,9 @@ static ASKED: AtomicUsize = AtomicUsize::new(0);
 pub fn end_process(config: &Config, reason: String) -> ! {
     static ENDING: AtomicBool = AtomicBool::new(false);
     if ENDING.swap(true, Relaxed) {
-        thread::sleep(LAST_WORDS + ALL_STACKS);
+        thread::sleep(LOGGING + ALL_STACKS);
     }
-    within(LAST_WORDS, "log", move || log::print(&format!("Error: {reason}; ending the process")));
+    within(LOGGING, "log", move || log::print(&format!("Error: {reason}; ending the process")));
     if config.native_stacks {
         within(ALL_STACKS, "stacks", print_stacks);
     }

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use rankwarden_page::{CommInfo, Page, Token};
 use rankwarden_protocol::{FaultKind, Trace};
 
-use super::failure::Failure;
-use super::ledger::Ledger;
+use super::failure::FailureState;
+use super::queue::OpQueue;
 use super::{Runtime, Watched};
 use crate::Error;
+use crate::group::Group;
 use crate::operation::Operation;
 use crate::record::{GroupStatus, Record};
-use crate::regroup::Group;
 use crate::sync::lock;
 
 /// A wait on a GPU spins this long. After that it sleeps, so that a stalled rank looks idle.
@@ -26,7 +26,7 @@ pub struct Tracker {
     pub runtime: Arc<Runtime>,
     pub group: Arc<Group>,
     pub(super) engine: Arc<dyn Watched>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<TrackerState>,
     pub(super) changed: Condvar,
     /// Whether there is a failure, for those who ask often.
     pub(super) failing: AtomicBool,
@@ -35,9 +35,9 @@ pub struct Tracker {
 }
 
 #[derive(Default)]
-pub struct State {
-    pub ledger: Ledger,
-    pub failure: Option<Failure>,
+pub struct TrackerState {
+    pub queue: OpQueue,
+    pub failure: Option<FailureState>,
 }
 
 impl Tracker {
@@ -48,39 +48,39 @@ impl Tracker {
         let slot = page.and_then(|page| page.open(info).ok());
         let (state, changed, failing) = Default::default();
         let tracker = Arc::new(Self { runtime, group, engine, state, changed, failing, slot });
-        tracker.runtime.enrol(&tracker);
+        tracker.runtime.register(&tracker);
         tracker
     }
 
     /// Notes the operations of one group, sends and receives last, and returns the first's number.
     pub fn issue(self: &Arc<Self>, ops: impl Iterator<Item = Operation>) -> Result<u64, Error> {
         let mut state = lock(&self.state);
-        if let Some(error) = self.runtime.spoilt() {
+        if let Some(error) = self.runtime.poisoned() {
             drop(state);
             let error = self.give_up(error);
-            self.runtime.spoil(None);
+            self.runtime.poison(None);
             return Err(error);
         }
-        let first = state.ledger.issued() + 1;
+        let first = state.queue.issued() + 1;
         if state.failure.as_mut().is_some_and(|failure| !failure.wants_next_call()) {
             return Err(self.outcome(state));
         }
-        let ledger = &mut state.ledger;
+        let queue = &mut state.queue;
         let mut in_exchange = false;
         for op in ops {
             let is_p2p = op.kind.is_point_to_point();
-            let mut entry = ledger.count(op, is_p2p && !in_exchange);
+            let mut entry = queue.count(op, is_p2p && !in_exchange);
             in_exchange = is_p2p;
-            let number = ledger.issued() + 1;
+            let number = queue.issued() + 1;
             let record = Record::new(&self.group, op, number, entry.collectives, entry.exchanges);
             entry.records = self.runtime.recorder.add(record);
             entry.token = self.page().and_then(|(page, slot)| match is_p2p {
                 true => page.issue_to_peer(slot, op.signature(), 1),
                 false => page.issue(slot, entry.nth - 1, op.signature(), 1),
             });
-            ledger.pending.push_back(entry);
+            queue.pending.push_back(entry);
         }
-        if let Some(last) = ledger.pending.back_mut().filter(|_| in_exchange) {
+        if let Some(last) = queue.pending.back_mut().filter(|_| in_exchange) {
             self.runtime.recorder.close_exchange(&mut last.records);
         }
         if state.failure.is_some() { Err(self.outcome(state)) } else { Ok(first) }
@@ -88,13 +88,13 @@ impl Tracker {
 
     /// How many operations have been issued.
     pub fn issued(&self) -> u64 {
-        lock(&self.state).ledger.issued()
+        lock(&self.state).queue.issued()
     }
 
     /// Notes that an operation has begun to run, and returns its place on the page.
     pub fn start(&self, number: u64) -> Option<(&Page, Token)> {
         let state = lock(&self.state);
-        let entry = state.ledger.get(number)?;
+        let entry = state.queue.get(number)?;
         self.runtime.recorder.start(entry.records.clone());
         let (page, token) = (self.page()?.0, entry.token?);
         page.start(token);
@@ -107,10 +107,10 @@ impl Tracker {
     pub fn finish(&self, last: u64, took: Option<Duration>) {
         let mut state = lock(&self.state);
         while state.failure.is_none()
-            && state.ledger.finished < last
-            && let Some(entry) = state.ledger.pending.pop_front()
+            && state.queue.finished < last
+            && let Some(entry) = state.queue.pending.pop_front()
         {
-            state.ledger.finished += 1;
+            state.queue.finished += 1;
             self.runtime.recorder.finish(entry.records, took);
             self.page().zip(entry.token).inspect(|((page, _), token)| page.finish_part(*token));
         }
@@ -133,7 +133,7 @@ impl Tracker {
         loop {
             self.refresh();
             let state = lock(&self.state);
-            if state.ledger.finished >= last {
+            if state.queue.finished >= last {
                 return Ok(());
             } else if state.failure.is_some() {
                 return Err(self.outcome(state));
@@ -151,7 +151,7 @@ impl Tracker {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_over(&self, last: u64) -> bool {
         let state = lock(&self.state);
-        state.ledger.finished >= last || state.failure.as_ref().is_some_and(|f| f.is_dealt_with)
+        state.queue.finished >= last || state.failure.as_ref().is_some_and(|f| f.is_handled)
     }
 
     #[inline]
@@ -175,16 +175,16 @@ impl Tracker {
 
     /// The error for a NaN at `index` of what operation `number` sends.
     pub fn nan(&self, number: u64, index: u64) -> Error {
-        let operation = lock(&self.state).ledger.get(number).map(|op| op.describe(&self.group));
+        let operation = lock(&self.state).queue.get(number).map(|op| op.describe(&self.group));
         let operation = operation.unwrap_or_else(|| "a CUDA graph".into());
         Error::Nan { rank: self.runtime.config.rank, operation, index }
     }
 
     pub fn status(&self) -> GroupStatus {
-        let ledger = &lock(&self.state).ledger;
-        let unfinished = ledger.pending.iter().filter(|entry| !entry.op.kind.is_point_to_point());
-        let completed = ledger.collectives - unfinished.count() as u64;
-        GroupStatus { group: self.group.clone(), enqueued: ledger.collectives, completed }
+        let queue = &lock(&self.state).queue;
+        let unfinished = queue.pending.iter().filter(|entry| !entry.op.kind.is_point_to_point());
+        let completed = queue.collectives - unfinished.count() as u64;
+        GroupStatus { group: self.group.clone(), enqueued: queue.collectives, completed }
     }
 
     pub fn trace(&self) -> Option<Trace> {
@@ -196,11 +196,12 @@ impl Tracker {
     }
 
     /// Waits until the failure has been dealt with.
-    pub(super) fn outcome(&self, state: MutexGuard<'_, State>) -> Error {
-        let is_open = |state: &mut State| state.failure.as_ref().is_some_and(|f| !f.is_dealt_with);
+    pub(super) fn outcome(&self, state: MutexGuard<'_, TrackerState>) -> Error {
+        let is_open =
+            |state: &mut TrackerState| state.failure.as_ref().is_some_and(|f| !f.is_handled);
         let state = self.changed.wait_while(state, is_open).unwrap_or_else(PoisonError::into_inner);
-        if !state.ledger.pending.is_empty() {
-            self.runtime.spoil(None);
+        if !state.queue.pending.is_empty() {
+            self.runtime.poison(None);
         }
         state.failure.as_ref().map_or(Error::Aborted, |failure| failure.error.clone())
     }

@@ -23,7 +23,7 @@ pub fn run(runtime: &Weak<Runtime>, stopped: &Latch, mut pipe: Option<File>) {
     while !stopped.wait(INTERVAL) {
         let Some(runtime) = runtime.upgrade() else { return };
         let step = std::mem::replace(&mut last_round, Instant::now()).elapsed().min(LONGEST_STEP);
-        let _duty = runtime.monitor.on_duty("polling its communicators");
+        let _watched = runtime.monitor.watch("polling its communicators");
         for tracker in runtime.trackers() {
             tracker.refresh();
             if let Some(error) = overdue(&tracker, step) {
@@ -38,15 +38,15 @@ pub fn run(runtime: &Weak<Runtime>, stopped: &Latch, mut pipe: Option<File>) {
 
 fn overdue(tracker: &Tracker, step: Duration) -> Option<Error> {
     let after = tracker.runtime.config.timeout.filter(|_| !tracker.is_failing())?;
-    let ledger = &mut lock(&tracker.state).ledger;
-    ledger.age(step).filter(|age| *age >= after)?;
-    let operation = ledger.pending.front()?.describe(&tracker.group);
+    let queue = &mut lock(&tracker.state).queue;
+    queue.age(step).filter(|age| *age >= after)?;
+    let operation = queue.pending.front()?.describe(&tracker.group);
     Some(Error::Timeout { operation, after, desync: None })
 }
 
 fn dump_on_request(runtime: Arc<Runtime>) {
     let _ = spawn("pipe", move || {
-        let dumped = runtime.dump_and_say("it was asked for through the pipe");
+        let dumped = runtime.dump_and_describe("it was asked for through the pipe");
         log::info(&format!("rank {}: a dump was asked for{dumped}", runtime.config.rank));
     });
 }

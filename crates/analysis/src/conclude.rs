@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 
 use rankwarden_diagnosis::{diagnose, diagnose_files};
 use rankwarden_evidence::logs::{self, Log};
-use rankwarden_evidence::{Bundle, Context, Secrets, Summary, join};
+use rankwarden_evidence::{Bundle, LogFacts, Secrets, Summary, join};
 use rankwarden_protocol::{Case, Cause, Rank, Verdict};
 
-use crate::read::Content;
+use crate::read::FileContent;
 use crate::{Analysis, Error};
 
 /// Files that are left out are named one by one, up to this many.
 const MAX_WARNINGS: usize = 50;
 
 pub fn conclude(
-    mut found: Vec<(String, Content)>,
+    mut found: Vec<(String, FileContent)>,
     mut warnings: Vec<String>,
 ) -> Result<Analysis, Error> {
     // A bundle's evidence was made from the files beside it, while the ranks were there.
-    let is_bundle = |content: &Content| matches!(content, Content::Bundle(_));
+    let is_bundle = |content: &FileContent| matches!(content, FileContent::Bundle(_));
     let bundled = found.iter().filter(|(_, content)| is_bundle(content));
     let mut folders: Vec<_> = bundled.map(|(name, _)| format!("{}rank-", folder(name))).collect();
     folders.sort();
@@ -30,10 +30,10 @@ pub fn conclude(
     let (mut dumps, mut texts, mut bundles) = (Vec::new(), Vec::new(), Vec::new());
     for (name, content) in found {
         match content {
-            Content::Dump(summary) => dumps.push((name, *summary)),
-            Content::Log(log) => texts.push(*log),
-            Content::Bundle(bundle) => bundles.push(*bundle),
-            Content::Unused(why) => warnings.push(format!("{name}: left out: {why}")),
+            FileContent::Dump(summary) => dumps.push((name, *summary)),
+            FileContent::Log(log) => texts.push(*log),
+            FileContent::Bundle(bundle) => bundles.push(*bundle),
+            FileContent::Unused(why) => warnings.push(format!("{name}: left out: {why}")),
         }
     }
     if warnings.len() > MAX_WARNINGS {
@@ -98,7 +98,7 @@ fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<St
             .iter()
             .filter(|rank| rank.failure.as_ref().is_some_and(|failure| failure.symptom.is_some()));
         let failed: Vec<_> = failed.map(|rank| rank.rank).collect();
-        let joined = join(dumps, Context { world_size: last.world_size, failed: &failed });
+        let joined = join(dumps, LogFacts { world_size: last.world_size, failed: &failed });
         warnings.extend(joined.warnings);
         guessed = joined.guessed;
         last = merge(last, joined.case);

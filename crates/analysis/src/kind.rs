@@ -2,11 +2,11 @@
 
 use rankwarden_evidence::DumpReader;
 
-/// How much of a file [`Kind::of`] looks at.
+/// How much of a file [`FileKind::of`] looks at.
 pub const HEAD: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FileKind {
     Empty,
     Gzip,
     Tar,
@@ -17,7 +17,7 @@ pub enum Kind {
     Text,
 }
 
-impl Kind {
+impl FileKind {
     pub fn of(head: &[u8]) -> Self {
         match head {
             [] => Self::Empty,

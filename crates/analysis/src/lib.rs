@@ -20,9 +20,9 @@ use rankwarden_evidence::logs::{Rules, RulesFileError};
 use rankwarden_protocol::{Case, Verdict, Wait};
 use rayon::prelude::*;
 
-use crate::read::{Content, Reader};
+use crate::read::{FileContent, Reader};
 use crate::streams::Metered;
-use crate::walk::{Source, Walk};
+use crate::walk::{InputFile, Walk};
 
 /// Told how many bytes of the input have been read, and how many there are.
 pub type Progress = Box<dyn Fn(u64, u64) + Send + Sync>;
@@ -105,7 +105,11 @@ pub fn analyze_stream(name: &str, input: impl Read) -> Result<Analysis, Error> {
     conclude::conclude(Reader::new(Rules::builtin()).read(name, input), Vec::new())
 }
 
-fn read(reader: &mut Reader, source: &Source, advance: &impl Fn(u64)) -> Vec<(String, Content)> {
+fn read(
+    reader: &mut Reader,
+    source: &InputFile,
+    advance: &impl Fn(u64),
+) -> Vec<(String, FileContent)> {
     let input: io::Result<Box<dyn Read>> = match &source.path {
         Some(path) => File::open(path).map(|file| Box::new(file) as _),
         None => Ok(Box::new(io::stdin())),
@@ -118,7 +122,7 @@ fn read(reader: &mut Reader, source: &Source, advance: &impl Fn(u64)) -> Vec<(St
     };
     let found = match input {
         Ok(input) => reader.read(&source.name, Metered::new(input, meter)),
-        Err(error) => vec![(source.name.clone(), Content::Unused(error.to_string()))],
+        Err(error) => vec![(source.name.clone(), FileContent::Unused(error.to_string()))],
     };
     advance(left);
     found

@@ -7,7 +7,7 @@ use flate2::read::MultiGzDecoder;
 use rankwarden_evidence::logs::{self, Log, Rules};
 use rankwarden_evidence::{Bundle, DumpReader, MAX_DUMP_BYTES, Summary, decode};
 
-use crate::kind::{HEAD, Kind, is_dump_or_incident};
+use crate::kind::{FileKind, HEAD, is_dump_or_incident};
 use crate::streams::{Lenient, Metered, peek};
 
 /// How many layers of gzip and tar a file may have around it.
@@ -23,7 +23,7 @@ const MAX_ENTRIES: usize = 1 << 20;
 const MAX_HEADER: u64 = 1 << 20;
 
 /// What one file turned out to be.
-pub enum Content {
+pub enum FileContent {
     Dump(Box<Summary>),
     Log(Box<Log>),
     Bundle(Box<Bundle>),
@@ -36,7 +36,7 @@ pub struct Reader<'a> {
     rules: &'a Rules,
     dumps: DumpReader,
     bytes: Vec<u8>,
-    found: Vec<(String, Content)>,
+    found: Vec<(String, FileContent)>,
 }
 
 /// The bytes that one stream has given, and those that they have become.
@@ -52,7 +52,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The files in `input`, with their names.
-    pub fn read(&mut self, name: &str, input: impl Read) -> Vec<(String, Content)> {
+    pub fn read(&mut self, name: &str, input: impl Read) -> Vec<(String, FileContent)> {
         let budget = Budget::default();
         let mut input = Metered::new(input, |count| {
             budget.packed.update(|packed| packed + count);
@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
 
     fn file(&mut self, name: &str, input: &mut dyn Read, budget: &Budget, layers: usize) {
         let content = self.content(name, input, budget, layers);
-        let content = content.unwrap_or_else(|error| Some(Content::Unused(explain(&error))));
+        let content = content.unwrap_or_else(|error| Some(FileContent::Unused(explain(&error))));
         self.found.extend(content.map(|content| (name.to_owned(), content)));
     }
 
@@ -75,24 +75,26 @@ impl<'a> Reader<'a> {
         input: &mut dyn Read,
         budget: &Budget,
         layers: usize,
-    ) -> io::Result<Option<Content>> {
-        let (kind, mut input) = peek(input, Kind::of);
+    ) -> io::Result<Option<FileContent>> {
+        let (kind, mut input) = peek(input, FileKind::of);
         Ok(Some(match kind {
-            Kind::Empty => input.read(&mut [0]).map(|_| Content::Unused("it is empty".into()))?,
-            Kind::Packed(format) => {
-                Content::Unused(format!("it is packed with {format}; unpack it"))
+            FileKind::Empty => {
+                input.read(&mut [0]).map(|_| FileContent::Unused("it is empty".into()))?
             }
-            Kind::Gzip | Kind::Tar if layers >= MAX_LAYERS => Content::Unused(format!(
+            FileKind::Packed(format) => {
+                FileContent::Unused(format!("it is packed with {format}; unpack it"))
+            }
+            FileKind::Gzip | FileKind::Tar if layers >= MAX_LAYERS => FileContent::Unused(format!(
                 "it is packed in more than the limit of {MAX_LAYERS} layers"
             )),
-            Kind::Gzip => {
+            FileKind::Gzip => {
                 let mut inflated = Metered::new(MultiGzDecoder::new(input), |n| budget.spend(n));
                 self.file(name, &mut inflated, budget, layers + 1);
                 return Ok(None);
             }
-            Kind::Tar => return self.archive(name, input, budget, layers + 1).map(|()| None),
-            Kind::Pickle => self.data(name, input, kind)?,
-            Kind::Text => match peek(decode(input), is_dump_or_incident) {
+            FileKind::Tar => return self.archive(name, input, budget, layers + 1).map(|()| None),
+            FileKind::Pickle => self.data(name, input, kind)?,
+            FileKind::Text => match peek(decode(input), is_dump_or_incident) {
                 (true, json) => self.data(name, json, kind)?,
                 (false, text) => self.text(name, text),
             },
@@ -134,28 +136,33 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn data(&mut self, name: &str, mut input: impl Read, kind: Kind) -> io::Result<Content> {
+    fn data(
+        &mut self,
+        name: &str,
+        mut input: impl Read,
+        kind: FileKind,
+    ) -> io::Result<FileContent> {
         let mut buffer = std::mem::take(&mut self.bytes);
         buffer.clear();
         let read = (&mut input).take(MAX_DUMP_BYTES as u64 + 1).read_to_end(&mut buffer);
         let bytes = buffer.as_slice();
         // What follows the end of a whole dump, such as a damaged checksum, does not spoil it.
         let content = match self.dumps.read(bytes) {
-            Ok(dump) => Content::Dump(Box::new(dump.into())),
-            Err(error) if kind == Kind::Text && error.is_foreign() => {
+            Ok(dump) => FileContent::Dump(Box::new(dump.into())),
+            Err(error) if kind == FileKind::Text && error.is_foreign() => {
                 match Bundle::from_json(bytes) {
-                    Ok(bundle) => Content::Bundle(Box::new(bundle)),
+                    Ok(bundle) => FileContent::Bundle(Box::new(bundle)),
                     Err(_) => self.text(name, bytes.chain(input)),
                 }
             }
-            Err(error) => read.map(|_| Content::Unused(error.to_string()))?,
+            Err(error) => read.map(|_| FileContent::Unused(error.to_string()))?,
         };
         self.bytes = buffer;
         Ok(content)
     }
 
     /// A log is used as far as it can be read.
-    fn text(&mut self, name: &str, input: impl Read) -> Content {
+    fn text(&mut self, name: &str, input: impl Read) -> FileContent {
         let mut input = Lenient { input, error: None };
         let log = logs::read(name, &mut input, self.rules);
         // A stump is foreign only for being cut short.
@@ -163,11 +170,11 @@ impl<'a> Reader<'a> {
         match (log, input.error) {
             (Ok(log), error) => {
                 let rest = error.map(|e| format!("past the point where {}", explain(&e)));
-                self.found.extend(rest.map(|rest| (name.to_owned(), Content::Unused(rest))));
-                Content::Log(Box::new(log))
+                self.found.extend(rest.map(|rest| (name.to_owned(), FileContent::Unused(rest))));
+                FileContent::Log(Box::new(log))
             }
-            (Err(_), Some(error)) => Content::Unused(explain(&error)),
-            (Err(error), None) => Content::Unused(error.to_string()),
+            (Err(_), Some(error)) => FileContent::Unused(explain(&error)),
+            (Err(error), None) => FileContent::Unused(error.to_string()),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::Error;
 
 /// A file to read.
-pub struct Source {
+pub struct InputFile {
     /// `None` for standard input.
     pub path: Option<PathBuf>,
     /// What it is called in warnings and citations.
@@ -18,7 +18,7 @@ pub struct Source {
 
 #[derive(Default)]
 pub struct Walk {
-    pub sources: Vec<Source>,
+    pub sources: Vec<InputFile>,
     pub warnings: Vec<String>,
     /// Links are followed, but to each file and folder only once.
     seen: HashSet<(u64, u64)>,
@@ -30,7 +30,7 @@ impl Walk {
         for path in paths {
             if path == Path::new("-") {
                 let is_new = walk.sources.iter().all(|source| source.path.is_some());
-                let stdin = Source { path: None, name: "standard input".into(), bytes: 0 };
+                let stdin = InputFile { path: None, name: "standard input".into(), bytes: 0 };
                 walk.sources.extend(is_new.then_some(stdin));
                 continue;
             }
@@ -73,6 +73,6 @@ impl Walk {
     }
 
     fn add(&mut self, path: &Path, name: String, metadata: &fs::Metadata) {
-        self.sources.push(Source { path: Some(path.to_owned()), name, bytes: metadata.len() });
+        self.sources.push(InputFile { path: Some(path.to_owned()), name, bytes: metadata.len() });
     }
 }

@@ -71,7 +71,7 @@ pub fn may_have_aborted(rank: &RankEvidence) -> bool {
 }
 
 /// Whether a signal killed it that no lost peer can cause.
-pub fn was_struck(rank: &RankEvidence) -> bool {
+pub fn was_killed(rank: &RankEvidence) -> bool {
     rank.process.exit().and_then(Exit::signal).is_some_and(|s| OWN_FAULT_SIGNALS.contains(&s))
 }
 
@@ -91,7 +91,7 @@ fn behind_trap(rank: &RankEvidence) -> Option<Symptom> {
     })?;
     let is_trap = match &rank.failure {
         Some(failure) => failure.cause == Some(Cause::CudaError),
-        None => !was_struck(rank),
+        None => !was_killed(rank),
     };
     let is_own = |clue: &Clue| clue.fact == Fact::Error { cause: Cause::CudaError };
     (is_trap && !rank.clues.iter().any(is_own)).then_some(symptom)

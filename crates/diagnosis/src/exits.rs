@@ -13,7 +13,7 @@ use rankwarden_protocol::{
 
 use crate::cite::{self, MAX_CITED};
 use crate::death::{
-    has_failed, has_own_fault, is_launchers, may_have_aborted, symptom, was_struck,
+    has_failed, has_own_fault, is_launchers, may_have_aborted, symptom, was_killed,
 };
 use crate::job::{Job, ranks_of};
 use crate::{Finding, Urgency, clues};
@@ -43,13 +43,13 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
     let timeouts = || victims().filter(|rank| symptom(rank) == Some(Symptom::Timeout));
     let timed_out = timeouts().next().is_some();
     let first_timeout = timeouts().filter_map(|rank| *times.get(&rank.rank)?).min();
-    let heard = clues::ranks_with(job, &Fact::Heard);
+    let with_output = clues::ranks_with(job, &Fact::HasOutput);
     let follows = |rank: &RankEvidence| {
         let Some(at) = times.get(&rank.rank) else { return false };
         let is_late = at.zip(began).is_some_and(|(at, began)| at > began + LATE_MS);
         // An abort is how a watchdog ends a victim, and its words may be in a file that is missing.
         let may_be_victim =
-            may_have_aborted(rank) && (timed_out || heard.binary_search(&rank.rank).is_err());
+            may_have_aborted(rank) && (timed_out || with_output.binary_search(&rank.rank).is_err());
         // Nor need its words be known. A death that others waited a whole timeout for came earlier.
         let is_with_timeouts =
             at.zip(first_timeout).is_some_and(|(at, first)| at + SECOND_MS >= first);
@@ -73,7 +73,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
     let failed = own_failures(job, &times);
     let time = |rank: &RankEvidence| *times.get(&rank.rank)?;
     let age = |rank: &RankEvidence| match rank.process {
-        Process::Exited { since, .. } if was_struck(rank) => since + REAPING,
+        Process::Exited { since, .. } if was_killed(rank) => since + REAPING,
         Process::Exited { since, .. } => since,
         _ => Duration::ZERO,
     };
@@ -88,7 +88,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
         let same_error = message(first).is_some() && message(rank) == message(first);
         let same_cause = cause(first).is_some() && cause(rank) == cause(first);
         let is_late = time(rank).zip(time(first)).is_some_and(|(at, first)| at > first + LATE_MS);
-        let is_alike = same_error || same_cause || (was_struck(first) && was_struck(rank));
+        let is_alike = same_error || same_cause || (was_killed(first) && was_killed(rank));
         rank.rank == first.rank || (is_alike && !is_late)
     });
 
@@ -115,10 +115,10 @@ pub fn crash(job: &Job) -> Option<Finding> {
         verdict
             .cite("exits", format!("{} failed too, of communication errors", name_ranks(&victims)));
     }
-    weigh_cause(job, &mut verdict);
+    adjust_blame(job, &mut verdict);
     let patience = match first.process.exit() {
         None => DYING,
-        Some(_) if was_struck(first) => Duration::ZERO,
+        Some(_) if was_killed(first) => Duration::ZERO,
         Some(_) => REAPING,
     };
     Some(Finding::new(verdict, Urgency::Fatal { patience }))
@@ -143,7 +143,7 @@ pub fn launcher_exit(job: &Job) -> Option<Finding> {
 }
 
 /// Some causes are not the fault of the ranks that happen to show them.
-fn weigh_cause(job: &Job, verdict: &mut Verdict) {
+fn adjust_blame(job: &Job, verdict: &mut Verdict) {
     let named = verdict.culprit_ranks.len();
     let is_common = named > 1 && named * 2 >= job.world_size as usize;
     match verdict.cause {

@@ -7,7 +7,7 @@ mod call_site;
 mod cite;
 mod clues;
 mod death;
-mod doubt;
+mod early_ends;
 mod exits;
 mod job;
 mod mismatch;
@@ -101,8 +101,8 @@ impl Finding {
 /// Diagnoses a running job of `world_size` ranks from the evidence of those that reported.
 pub fn diagnose<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Finding {
     let job = Job::new(world_size, ranks);
-    let reopened = doubt::reopen(&job);
-    judge_live(doubt::apply(job, &reopened))
+    let reopened = early_ends::reopen(&job);
+    judge_live(early_ends::apply(job, &reopened))
 }
 
 /// Diagnoses the last of a job's attempts, which are given oldest first, from what files say.

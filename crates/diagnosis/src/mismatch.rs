@@ -27,7 +27,7 @@ const BARRIER_ADVICE: &str = "the rank at the barrier left its loop early: its d
 /// Ranks, grouped by what they did.
 struct Split {
     place: String,
-    camps: Vec<(String, Vec<Rank>)>,
+    sides: Vec<(String, Vec<Rank>)>,
     /// What each camp has called, by its first rank, where that is known.
     calls: BTreeMap<Rank, Signature>,
     /// Whether one side called a barrier, as clean-up code does after an error.
@@ -35,15 +35,15 @@ struct Split {
 }
 
 impl Split {
-    fn of_calls(place: String, camps: BTreeMap<Signature, Vec<Rank>>) -> Self {
+    fn of_calls(place: String, sides: BTreeMap<Signature, Vec<Rank>>) -> Self {
         // On NCCL, PyTorch's barrier is an all-reduce of one element.
         let is_barrier =
             |it: &Signature| it.op == Op::Barrier || (it.op, it.count) == (Op::AllReduce, 1);
-        let has_barrier = camps.keys().any(is_barrier);
+        let has_barrier = sides.keys().any(is_barrier);
         let calls =
-            camps.iter().filter_map(|(s, ranks)| Some((*ranks.iter().min()?, *s))).collect();
-        let camps = camps.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect();
-        Self { place, camps, calls, has_barrier }
+            sides.iter().filter_map(|(s, ranks)| Some((*ranks.iter().min()?, *s))).collect();
+        let sides = sides.into_iter().map(|(s, ranks)| (format!("called {s}"), ranks)).collect();
+        Self { place, sides, calls, has_barrier }
     }
 }
 
@@ -72,7 +72,7 @@ fn first_split(job: &Job) -> Option<(Finding, bool)> {
         let exact = is_suspect.then(|| split_histories(comm)).flatten();
         // A lost event takes a rank out of the histories, but it can still be seen where it hangs.
         let witnesses =
-            |split: &Split| split.camps.iter().map(|(_, ranks)| ranks.len()).sum::<usize>();
+            |split: &Split| split.sides.iter().map(|(_, ranks)| ranks.len()).sum::<usize>();
         let is_better = |latest: &Split| {
             exact.as_ref().or(sign.as_ref()).is_none_or(|it| witnesses(latest) > witnesses(it))
         };
@@ -85,41 +85,43 @@ fn first_split(job: &Job) -> Option<(Finding, bool)> {
 }
 
 fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
-    split.camps.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
-    split.camps.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
-    let Split { place, camps, calls, .. } = split;
-    let sorted = |camps: &[(String, Vec<Rank>)]| {
-        let mut ranks: Vec<_> = camps.iter().flat_map(|(_, ranks)| ranks).copied().collect();
+    split.sides.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
+    split.sides.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
+    let Split { place, sides, calls, .. } = split;
+    let sorted = |sides: &[(String, Vec<Rank>)]| {
+        let mut ranks: Vec<_> = sides.iter().flat_map(|(_, ranks)| ranks).copied().collect();
         ranks.sort_unstable();
         ranks.dedup();
         ranks
     };
     // Ranks that one command has started by itself all report under its number.
-    let is_pooled = sorted(&camps).len() == 1;
-    let side = |(what, ranks): &(String, Vec<Rank>)| {
+    let is_pooled = sorted(&sides).len() == 1;
+    let describe_side = |(what, ranks): &(String, Vec<Rank>)| {
         let who = if is_pooled { format!("{} of them", ranks.len()) } else { name_ranks(ranks) };
         let call = job.rank(ranks[0]).zip(calls.get(&ranks[0])).filter(|_| !is_pooled);
         let at = call.and_then(|(rank, call)| call_site::describe(rank, *call));
         format!("{who} {what}{}", at.map(|at| format!(" at {at}")).unwrap_or_default())
     };
-    let sides: Vec<_> = camps.iter().map(side).collect();
-    let summary =
-        format!("Ranks disagree {place} of group {}: {}, but {}.", comm.name, sides[1], sides[0]);
+    let descriptions: Vec<_> = sides.iter().map(describe_side).collect();
+    let summary = format!(
+        "Ranks disagree {place} of group {}: {}, but {}.",
+        comm.name, descriptions[1], descriptions[0]
+    );
     let mut verdict = Verdict::new(Cause::Mismatch, summary);
     verdict.group = Some(comm.name.clone());
-    if camps[0].1.len() * 2 > comm.size && !is_pooled {
-        verdict.culprit_ranks = sorted(&camps[1..]);
+    if sides[0].1.len() * 2 > comm.size && !is_pooled {
+        verdict.culprit_ranks = sorted(&sides[1..]);
     } else if !is_pooled {
-        let has_plurality = camps[0].1.len() > camps[1].1.len();
-        verdict.suspect_ranks = sorted(&camps[usize::from(has_plurality)..]);
+        let has_plurality = sides[0].1.len() > sides[1].1.len();
+        verdict.suspect_ranks = sorted(&sides[usize::from(has_plurality)..]);
     }
-    for side in sides.into_iter().take(MAX_CITED) {
-        verdict.cite(format!("collectives of group {}", comm.name), side);
+    for describe_side in descriptions.into_iter().take(MAX_CITED) {
+        verdict.cite(format!("collectives of group {}", comm.name), describe_side);
     }
     let can_ask = comm.size <= MAX_HISTORIES;
     let mut callers = calls.keys().filter_map(|rank| job.rank(*rank));
     let has_all_lines = !callers.any(|rank| rank.has_untold_call_sites);
-    let complete = ((exact && has_all_lines) || !can_ask) && sorted(&camps).len() == comm.size;
+    let complete = ((exact && has_all_lines) || !can_ask) && sorted(&sides).len() == comm.size;
     let patience = if complete { Duration::ZERO } else { PATIENCE };
     let mut finding = Finding::new(verdict, Urgency::Fatal { patience });
     finding.wants.histories.extend(can_ask.then(|| comm.id.to_owned()));
@@ -155,7 +157,7 @@ fn split_digests(comm: &Comm) -> Option<Split> {
         group(digests().filter(|(key, ..)| *key == (upto, op)).map(|(_, sum, m)| (sum, m)));
     Some(Split {
         place: format!("at or before {} #{upto}", op.unwrap_or(Op::Other)),
-        camps: by_sum
+        sides: by_sum
             .into_iter()
             .map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks))
             .collect(),
@@ -177,8 +179,8 @@ fn split_latest(comm: &Comm) -> Option<Split> {
     }
     let differ = |all: &Vec<(Collective, Member)>| all.iter().any(|(it, _)| *it != all[0].0);
     let all = places.into_values().find(differ)?;
-    let camps = group(all.iter().map(|(collective, member)| (collective.signature, *member)));
-    Some(Split::of_calls(format!("on {}", cite::collective(&all[0].0)), camps))
+    let sides = group(all.iter().map(|(collective, member)| (collective.signature, *member)));
+    Some(Split::of_calls(format!("on {}", cite::collective(&all[0].0)), sides))
 }
 
 /// Ranks that follow one program can be ordered by how far they have come. Two of which each has
@@ -194,9 +196,9 @@ fn split_counts(comm: &Comm) -> Option<Split> {
     let counts = |member: Member| -> BTreeMap<_, _> {
         member.lanes.iter().filter_map(|lane| Some((lane.op?, lane.issued))).collect()
     };
-    let mut camps = Vec::from_iter(group(at_rest.map(|(member, _)| (counts(member), member))));
-    camps.sort_by_key(|(counts, _)| counts.values().map(|n| u128::from(*n)).sum::<u128>());
-    let parted = camps.windows(2).find(|pair| {
+    let mut sides = Vec::from_iter(group(at_rest.map(|(member, _)| (counts(member), member))));
+    sides.sort_by_key(|(counts, _)| counts.values().map(|n| u128::from(*n)).sum::<u128>());
+    let parted = sides.windows(2).find(|pair| {
         pair[0].0.iter().any(|(op, issued)| pair[1].0.get(op).is_none_or(|later| later < issued))
     })?;
     let describe = |(counts, ranks): &(BTreeMap<Op, u64>, Vec<Rank>)| {
@@ -205,7 +207,7 @@ fn split_counts(comm: &Comm) -> Option<Split> {
     };
     Some(Split {
         place: "on the order of collectives".into(),
-        camps: parted.iter().map(describe).collect(),
+        sides: parted.iter().map(describe).collect(),
         calls: BTreeMap::new(),
         has_barrier: false,
     })
@@ -230,8 +232,8 @@ fn split_histories(comm: &Comm) -> Option<Split> {
     } else {
         format!("on collective #{}", number.saturating_add(1))
     };
-    let camps = group(here().map(|(_, collective, member)| (collective.signature, member)));
-    Some(Split::of_calls(place, camps))
+    let sides = group(here().map(|(_, collective, member)| (collective.signature, member)));
+    Some(Split::of_calls(place, sides))
 }
 
 /// A history, with each collective's place among all those of its communicator.

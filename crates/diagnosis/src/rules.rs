@@ -71,7 +71,7 @@ pub const FINISHED: RuleList = RuleList {
         ("watchdog-absent", Is(OPEN), |job, _| watchdog::absent(job)),
         ("watchdog-silent", Is(OPEN), |job, _| watchdog::silent(job)),
         ("ras-behind", Is(OPEN), |job, _| ras::behind(job)),
-        ("terminated", Is(OPEN), |job, _| pods::taken_away(job)),
+        ("terminated", Is(OPEN), |job, _| pods::evicted(job)),
         ("unexplained", Is(OPEN), clues::unexplained),
     ],
     hardware: &[

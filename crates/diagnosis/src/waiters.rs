@@ -29,7 +29,7 @@ pub fn excuse(job: &Job, judge: impl Fn(Job) -> Finding) -> Option<Finding> {
     dead.first()?;
     let roles = Waits::of(&replace(job, &dead)).roles;
     let role = |rank: &RankEvidence| roles[job.ranks.partition_point(|it| it.rank < rank.rank)];
-    dead.retain(|rank| role(rank).waits || role(rank).in_company);
+    dead.retain(|rank| role(rank).waits || role(rank).shares_collective);
     dead.first()?;
 
     let mut finding = judge(replace(job, &dead));

@@ -30,7 +30,7 @@ pub struct Role {
     /// It has an unfinished collective, so whatever holds it up is not its own code.
     pub in_flight: bool,
     /// Another rank is in the same collective, or may be: this is no lost event.
-    pub in_company: bool,
+    pub shares_collective: bool,
     /// It may be in a receive, or in a send that is not known to have finished.
     pub in_exchange: bool,
     /// A send of its own has not been received, though it may have finished.
@@ -79,10 +79,10 @@ impl Waits {
             |member: &Member<'a>| member.lanes.iter().find(|l| Some(l.issued) > least[&l.op]);
         let place =
             |position: &Position| position.oldest().map(|oldest| (oldest.signature.op, oldest.seq));
-        let mut crowds = BTreeMap::new();
+        let mut counts = BTreeMap::new();
         live.iter()
             .filter_map(|(_, p)| place(p))
-            .for_each(|place| *crowds.entry(place).or_insert(0) += 1);
+            .for_each(|place| *counts.entry(place).or_insert(0) += 1);
         let unknown = comm.size - comm.positions().count();
         // A dump's states lag, so what one rank has finished is no stall of those that have not.
         if positions == Dumped
@@ -94,7 +94,7 @@ impl Waits {
                 .for_each(|c| _ = seen.insert((c.signature.op, c.seq), c));
             for (place, collective) in seen {
                 if comm.positions().any(|(_, p)| has_finished(p, &collective)) {
-                    crowds.remove(&place);
+                    counts.remove(&place);
                 }
             }
         }
@@ -102,8 +102,8 @@ impl Waits {
             let role = &mut self.roles[member.index];
             role.unseen |= position.unfinished == Unfinished::Unseen;
             role.in_flight |= position.oldest().is_some();
-            role.in_company |= place(position)
-                .is_some_and(|place| crowds.get(&place).is_some_and(|crowd| crowd + unknown > 1));
+            role.shares_collective |= place(position)
+                .is_some_and(|place| counts.get(&place).is_some_and(|count| count + unknown > 1));
         }
 
         let mut waiters: Vec<_> =

@@ -12,7 +12,7 @@ use std::io::Read;
 pub use builtin::{failure, last_error};
 pub use bundle::{Bundle, BundleError};
 pub use flight_recorder::{
-    Context, Dump, DumpError, DumpReader, Joined, MAX_DUMP_BYTES, Summary, call_sites, join,
+    Dump, DumpError, DumpReader, Joined, LogFacts, MAX_DUMP_BYTES, Summary, call_sites, join,
 };
 pub use secrets::{Secrets, Texts};
 

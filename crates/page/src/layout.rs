@@ -48,7 +48,7 @@ pub struct Header<W = AtomicU64> {
 }
 
 #[repr(C)]
-pub struct Slot {
+pub struct CommSlot {
     /// Odd while the slot is being given to a communicator, 0 before the first time.
     pub generation: AtomicU64,
     pub id: AtomicU64,
@@ -77,16 +77,16 @@ pub struct Slot {
     /// The next transfer's number. Transfer `i` is at `transfers[i % TRANSFERS]`.
     pub transfers_begun: AtomicU64,
     pub spare_finishing: [AtomicU64; 5],
-    pub lanes: [Lane; LANES],
+    pub lanes: [LaneRecord; LANES],
     pub peers: [Peer; PEERS],
     pub ring: [Entry; RING],
-    pub transfers: [Transfer; TRANSFERS],
-    pub traffic: [Traffic; PEERS],
+    pub transfers: [TransferRecord; TRANSFERS],
+    pub traffic: [TrafficRecord; PEERS],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Lane<W = AtomicU64> {
+pub struct LaneRecord<W = AtomicU64> {
     /// Odd while the lane is being written.
     pub version: W,
     /// One past the highest sequence number.
@@ -130,7 +130,7 @@ pub struct Entry<W = AtomicU64> {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Transfer<W = AtomicU64> {
+pub struct TransferRecord<W = AtomicU64> {
     /// The transfer's number plus one; 0 for a free place.
     pub tag: W,
     /// Its operation's index plus one.
@@ -148,7 +148,7 @@ pub struct Transfer<W = AtomicU64> {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct Traffic<W = AtomicU64> {
+pub struct TrafficRecord<W = AtomicU64> {
     /// As in [`Peer`].
     pub key: W,
     /// Bytes.
@@ -156,11 +156,11 @@ pub struct Traffic<W = AtomicU64> {
     pub received: W,
 }
 
-const _: () = assert!(size_of::<Header>() == 128 && size_of::<Slot>() == 112_960);
+const _: () = assert!(size_of::<Header>() == 128 && size_of::<CommSlot>() == 112_960);
 
 /// The length of a file with this many slots.
 pub const fn file_len(slots: usize) -> usize {
-    size_of::<Header>() + slots * size_of::<Slot>()
+    size_of::<Header>() + slots * size_of::<CommSlot>()
 }
 
 /// Set in an entry's `kind` if its end can be reported before it has come.

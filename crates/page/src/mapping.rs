@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::layout::{Entry, Header, Lane, MAX_SLOTS, Peer, Slot, Traffic, Transfer, file_len};
+use crate::layout::{
+    CommSlot, Entry, Header, LaneRecord, MAX_SLOTS, Peer, TrafficRecord, TransferRecord, file_len,
+};
 
 /// A mapping with room for every slot, of a file that grows one slot at a time.
 pub struct Mapping {
@@ -48,14 +50,14 @@ impl Mapping {
     }
 
     #[inline]
-    pub fn slots(&self) -> &[Slot] {
+    pub fn slots(&self) -> &[CommSlot] {
         let backed = self.backed.load(Ordering::Acquire);
         // SAFETY: as in `header`; `backed` slots lie within both the file and the mapping.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(file_len(0)).cast(), backed) }
     }
 }
 
-impl Slot {
+impl CommSlot {
     /// Every word after `generation`, for clearing.
     pub fn body(&self) -> &[AtomicU64] {
         let words = size_of::<Self>() / size_of::<AtomicU64>();
@@ -75,7 +77,7 @@ macro_rules! plain_words {
     )*};
 }
 
-plain_words!(Header, Lane, Peer, Entry, Transfer, Traffic);
+plain_words!(Header, LaneRecord, Peer, Entry, TransferRecord, TrafficRecord);
 
 /// Reserves the memory now, so that a full file system is an error here and not a SIGBUS later.
 fn allocate(file: &File, slots: usize) -> io::Result<()> {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use rankwarden_protocol::{Route, Stage};
 
-use crate::layout::{self, STEPS, Slot, TRANSFERS, Transfer};
+use crate::layout::{self, CommSlot, STEPS, TRANSFERS, TransferRecord};
 use crate::writer::{find_place, now};
 use crate::{Page, Token};
 
@@ -42,12 +42,12 @@ impl Page {
     fn begin(&self, op: Token, route: Route, steps: [u32; 2], relayed_for: u64) -> Option<Token> {
         let (slot, [from, steps]) = (self.slot(op)?, steps);
         let first = slot.transfers_begun.load(Relaxed);
-        let find = |is_free: &dyn Fn(&Transfer) -> bool| {
+        let find = |is_free: &dyn Fn(&TransferRecord) -> bool| {
             (first..first + PROBES).find(|number| is_free(place(slot, *number)))
         };
         // If a later collective has finished, the transfer's end was lost.
         let is_stale =
-            |old: &Transfer| old.operation.load(Relaxed) < slot.finished_upto.load(Relaxed);
+            |old: &TransferRecord| old.operation.load(Relaxed) < slot.finished_upto.load(Relaxed);
         let number = find(&|old| old.tag.load(Relaxed) == 0).or_else(|| find(&is_stale));
         slot.transfers_begun.store(number.map_or(first + PROBES, |number| number + 1), Relaxed);
         let number = number? % NUMBERS;
@@ -111,7 +111,7 @@ impl Page {
     }
 
     #[inline]
-    fn transfer(&self, token: Token) -> Option<(&Slot, &Transfer)> {
+    fn transfer(&self, token: Token) -> Option<(&CommSlot, &TransferRecord)> {
         let (slot, number) = (self.slot(token)?, token.index() / STEPS);
         let transfer = place(slot, number);
         (transfer.tag.load(Acquire) == number + 1).then_some((slot, transfer))
@@ -127,12 +127,12 @@ impl Token {
 }
 
 #[inline]
-fn place(slot: &Slot, number: u64) -> &Transfer {
+fn place(slot: &CommSlot, number: u64) -> &TransferRecord {
     &slot.transfers[number as usize % TRANSFERS]
 }
 
 #[inline]
-fn set_stage(transfer: &Transfer, step: Token, stage: Stage) -> bool {
+fn set_stage(transfer: &TransferRecord, step: Token, stage: Stage) -> bool {
     let mut stages = transfer.stages.load(Relaxed).to_le_bytes();
     let before = std::mem::replace(&mut stages[(step.index() % STEPS) as usize], stage as u8);
     transfer.stages.store(u64::from_le_bytes(stages), Relaxed);

@@ -111,7 +111,7 @@ fn lanes(slot: &SlotView) -> Vec<Lane> {
     table.used().filter_map(read).collect()
 }
 
-fn lane(op: Op, lane: &layout::Lane<u64>, is_whole: bool) -> Option<Lane> {
+fn lane(op: Op, lane: &layout::LaneRecord<u64>, is_whole: bool) -> Option<Lane> {
     let op = Some(op);
     let issued = Some(lane.issued).filter(|issued| *issued > 0)?;
     // An odd version is that of a writer that was stopped half way.

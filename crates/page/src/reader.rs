@@ -12,7 +12,7 @@ use std::sync::{Mutex, PoisonError};
 use rankwarden_protocol::{CommState, Source};
 use rustix::fs::{Mode, OFlags};
 
-use crate::layout::{self, Header, MAX_SLOTS, Slot, TROUBLES, file_len};
+use crate::layout::{self, CommSlot, Header, MAX_SLOTS, TROUBLES, file_len};
 use crate::view::SlotView;
 use crate::{Trouble, copy, position};
 
@@ -113,7 +113,7 @@ impl PageReader {
         let header = read_header(&self.file)?;
         let mut finishes = 0u64;
         for index in 0..slot_count(&header) {
-            let offset = file_len(index) + offset_of!(Slot, finishes);
+            let offset = file_len(index) + offset_of!(CommSlot, finishes);
             finishes = finishes.wrapping_add(copy::once(&self.file, offset)?);
         }
         Ok(Progress { issued: header.issued, finishes })

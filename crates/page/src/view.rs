@@ -11,15 +11,15 @@ use bytemuck::Pod;
 use rankwarden_protocol::{Collective, Stage, TracedOperation, Transfer};
 
 use crate::copy::{self, Table};
-use crate::layout::{self, Entry, LANES, PEERS, RING, STEPS, Slot, TRANSFERS, file_len};
+use crate::layout::{self, CommSlot, Entry, LANES, PEERS, RING, STEPS, TRANSFERS, file_len};
 
 /// Entries of the ring that are copied together.
 const PART: usize = 32;
 const WORD: usize = size_of::<u64>();
 /// The words before a slot's tables.
-type Head = [u64; offset_of!(Slot, lanes) / WORD];
+type Head = [u64; offset_of!(CommSlot, lanes) / WORD];
 
-/// The fields are those of [`Slot`].
+/// The fields are those of [`CommSlot`].
 pub struct SlotView<'a> {
     file: &'a File,
     offset: usize,
@@ -54,25 +54,25 @@ impl<'a> SlotView<'a> {
         let head = Table::<Head>::read(file, offset, 1)?;
         let Some((_, head)) = head.used().next() else { return Ok(None) };
         let word = |offset: usize| head[offset / WORD];
-        let name = &head[offset_of!(Slot, name) / WORD..offset_of!(Slot, closed) / WORD];
+        let name = &head[offset_of!(CommSlot, name) / WORD..offset_of!(CommSlot, closed) / WORD];
         let name = name.iter().flat_map(|word| word.to_le_bytes()).take_while(|byte| *byte != 0);
         Ok(Some(Self {
             file,
             offset,
             generation,
-            id: format!("{:016x}", word(offset_of!(Slot, id))),
+            id: format!("{:016x}", word(offset_of!(CommSlot, id))),
             name: String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned(),
-            size: word(offset_of!(Slot, size)) as u32,
-            rank: word(offset_of!(Slot, rank)) as u32,
-            tag: word(offset_of!(Slot, tag)),
-            closed: word(offset_of!(Slot, closed)) != 0,
-            peers_overflowed: word(offset_of!(Slot, peers_overflowed)) != 0,
-            unseen: word(offset_of!(Slot, unseen)) != 0,
-            sees_exchanges: word(offset_of!(Slot, sees_exchanges)) != 0,
-            issued: word(offset_of!(Slot, issued)),
-            collectives_upto: word(offset_of!(Slot, collectives_upto)),
-            finished_upto: word(offset_of!(Slot, finished_upto)),
-            has_transfers: word(offset_of!(Slot, transfers_begun)) != 0,
+            size: word(offset_of!(CommSlot, size)) as u32,
+            rank: word(offset_of!(CommSlot, rank)) as u32,
+            tag: word(offset_of!(CommSlot, tag)),
+            closed: word(offset_of!(CommSlot, closed)) != 0,
+            peers_overflowed: word(offset_of!(CommSlot, peers_overflowed)) != 0,
+            unseen: word(offset_of!(CommSlot, unseen)) != 0,
+            sees_exchanges: word(offset_of!(CommSlot, sees_exchanges)) != 0,
+            issued: word(offset_of!(CommSlot, issued)),
+            collectives_upto: word(offset_of!(CommSlot, collectives_upto)),
+            finished_upto: word(offset_of!(CommSlot, finished_upto)),
+            has_transfers: word(offset_of!(CommSlot, transfers_begun)) != 0,
             ring_parts: Default::default(),
             error: Cell::default(),
         }))
@@ -87,18 +87,18 @@ impl<'a> SlotView<'a> {
         }
     }
 
-    pub fn lanes(&self) -> Table<layout::Lane<u64>> {
-        self.table(offset_of!(Slot, lanes), LANES)
+    pub fn lanes(&self) -> Table<layout::LaneRecord<u64>> {
+        self.table(offset_of!(CommSlot, lanes), LANES)
     }
 
     /// Each word of a peer is a counter by itself, so a copy need not be whole.
     pub fn peers(&self) -> Table<layout::Peer<u64>> {
-        self.table(offset_of!(Slot, peers), PEERS)
+        self.table(offset_of!(CommSlot, peers), PEERS)
     }
 
     /// Likewise.
-    pub fn traffic(&self) -> Table<layout::Traffic<u64>> {
-        self.table(offset_of!(Slot, traffic), PEERS)
+    pub fn traffic(&self) -> Table<layout::TrafficRecord<u64>> {
+        self.table(offset_of!(CommSlot, traffic), PEERS)
     }
 
     /// The unfinished transfers, and whether each is whole. One that is not is moving.
@@ -106,14 +106,15 @@ impl<'a> SlotView<'a> {
         if !self.has_transfers {
             return Vec::new();
         }
-        let table = self.table::<layout::Transfer<u64>>(offset_of!(Slot, transfers), TRANSFERS);
+        let table =
+            self.table::<layout::TransferRecord<u64>>(offset_of!(CommSlot, transfers), TRANSFERS);
         table.used().map(|(place, it)| (it.describe(), table.whole(place).is_some())).collect()
     }
 
     /// All of the ring's entries, oldest first. They are copied at once, and not kept.
     pub fn entries(&self) -> impl Iterator<Item = Entry<u64>> {
         let used = self.issued.min(RING as u64) as usize;
-        let ring = self.table::<Entry<u64>>(offset_of!(Slot, ring), used);
+        let ring = self.table::<Entry<u64>>(offset_of!(CommSlot, ring), used);
         self.kept().filter_map(move |index| {
             ring.whole(index as usize % RING).filter(|entry| entry.index() == index).copied()
         })
@@ -131,7 +132,7 @@ impl<'a> SlotView<'a> {
     }
 
     fn ring_part(&self, part: usize) -> &Table<Entry<u64>> {
-        let offset = offset_of!(Slot, ring) + part * PART * size_of::<Entry>();
+        let offset = offset_of!(CommSlot, ring) + part * PART * size_of::<Entry>();
         self.ring_parts[part].get_or_init(|| self.table(offset, PART))
     }
 
@@ -143,7 +144,7 @@ impl<'a> SlotView<'a> {
     }
 }
 
-impl layout::Transfer<u64> {
+impl layout::TransferRecord<u64> {
     fn describe(&self) -> Transfer {
         let stage = self.stages.to_le_bytes()[(self.finished % STEPS) as usize];
         Transfer {

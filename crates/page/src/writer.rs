@@ -12,7 +12,9 @@ use rankwarden_protocol::{Op, Signature, Source, Symptom};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::EXTENSION;
-use crate::layout::{self, Entry, Lane, MAX_SLOTS, PEERS, Peer, RING, STRIDES, Slot, TROUBLES};
+use crate::layout::{
+    self, CommSlot, Entry, LaneRecord, MAX_SLOTS, PEERS, Peer, RING, STRIDES, TROUBLES,
+};
 use crate::mapping::Mapping;
 
 /// Closed communicators stay readable, for the last comparison of signatures, up to this many.
@@ -263,14 +265,14 @@ impl Page {
     }
 
     #[inline]
-    pub(crate) fn slot(&self, token: Token) -> Option<&Slot> {
+    pub(crate) fn slot(&self, token: Token) -> Option<&CommSlot> {
         let slot = self.mapping.slots().get(token.slot())?;
         (Token::new(token.slot(), slot.generation.load(Acquire)) == token.with_index(0))
             .then_some(slot)
     }
 
     #[inline]
-    fn push(&self, slot: &Slot, seq: u64, signature: &Signature, parts: u32) -> u64 {
+    fn push(&self, slot: &CommSlot, seq: u64, signature: &Signature, parts: u32) -> u64 {
         self.mapping.header().issued.fetch_add(1, Relaxed);
         let index = slot.issued.fetch_add(1, Relaxed);
         let entry = &slot.ring[index as usize % RING];
@@ -290,13 +292,13 @@ impl Page {
 
 /// The operation's entry, unless the ring has moved past it.
 #[inline]
-fn entry(slot: &Slot, op: Token) -> Option<&Entry> {
+fn entry(slot: &CommSlot, op: Token) -> Option<&Entry> {
     let entry = &slot.ring[op.index() as usize % RING];
     (entry.tag.load(Acquire) == op.index() + 1).then_some(entry)
 }
 
 #[inline]
-fn extend_lane(lane: &Lane, seq: u64, signature: &Signature) {
+fn extend_lane(lane: &LaneRecord, seq: u64, signature: &Signature) {
     let version = lane.version.fetch_or(1, Acquire);
     let next = seq.saturating_add(1);
     if version % 2 == 1 {
@@ -319,7 +321,7 @@ fn extend_lane(lane: &Lane, seq: u64, signature: &Signature) {
 }
 
 #[inline]
-fn find_peer(slot: &Slot, peer: u32) -> Option<&Peer> {
+fn find_peer(slot: &CommSlot, peer: u32) -> Option<&Peer> {
     find_place(&slot.peers, peer, |place| &place.key)
 }
 

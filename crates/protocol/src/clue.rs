@@ -70,9 +70,9 @@ impl Clue {
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Fact {
     /// The ranks' output is among the files, so their silence means something.
-    Heard,
+    HasOutput,
     /// The ranks were alive until their launcher ended them.
-    Dismissed,
+    EndedByLauncher,
     /// Every pod of the job exited with code 0.
     Succeeded,
     /// The line on which a rank's failure or exit is known.

@@ -27,12 +27,12 @@ impl Blame {
 }
 
 /// A label and its text.
-pub type Fact = (&'static str, String);
+pub type Field = (&'static str, String);
 
 /// Where one culprit or suspect was.
-pub struct Portrait {
+pub struct Section {
     pub title: String,
-    pub facts: Vec<Fact>,
+    pub facts: Vec<Field>,
 }
 
 /// A citation, line by line.
@@ -64,7 +64,7 @@ impl<'a> Answer<'a> {
     }
 
     /// Who and where, as far as the verdict knows.
-    pub(crate) fn particulars(&self) -> Vec<Fact> {
+    pub(crate) fn key_facts(&self) -> Vec<Field> {
         let verdict = self.verdict;
         let ranks = |ranks: &[Rank]| (!ranks.is_empty()).then(|| text::ranks(ranks));
         let name = |name: &Option<String>| name.as_ref().map(|name| clean(name, NAME));
@@ -79,18 +79,18 @@ impl<'a> Answer<'a> {
     }
 
     /// The first few culprits, or else suspects, of which anything is known.
-    pub(crate) fn portraits(&self, limit: usize) -> Vec<Portrait> {
+    pub(crate) fn sections(&self, limit: usize) -> Vec<Section> {
         let (culprits, suspects) = (&self.verdict.culprit_ranks, &self.verdict.suspect_ranks);
         let named = if culprits.is_empty() { suspects } else { culprits };
         let names = Names::of(self.case);
-        let portraits = named.iter().filter_map(|rank| self.rank(*rank)).map(|rank| Portrait {
+        let sections = named.iter().filter_map(|rank| self.rank(*rank)).map(|rank| Section {
             title: format!("Rank {} ({})", rank.rank, self.blame(rank.rank).word()),
-            facts: self.whereabouts(rank, &names),
+            facts: self.rank_facts(rank, &names),
         });
-        portraits.filter(|portrait| !portrait.facts.is_empty()).take(limit).collect()
+        sections.filter(|section| !section.facts.is_empty()).take(limit).collect()
     }
 
-    fn whereabouts(&self, rank: &RankEvidence, names: &Names) -> Vec<Fact> {
+    fn rank_facts(&self, rank: &RankEvidence, names: &Names) -> Vec<Field> {
         let moments = self.moments(rank.rank);
         let describe = |moment: &Moment| {
             let collective = Collective { seq: moment.seq, signature: moment.signature };
@@ -135,9 +135,9 @@ impl<'a> Answer<'a> {
 }
 
 impl Live {
-    pub(crate) fn portrait(&self) -> Portrait {
+    pub(crate) fn section(&self) -> Section {
         let facts = self.facts.iter().map(|(label, text)| (*label, clean(text, LINE)));
-        Portrait { title: format!("The job {}", clean(&self.job, LINE)), facts: facts.collect() }
+        Section { title: format!("The job {}", clean(&self.job, LINE)), facts: facts.collect() }
     }
 
     pub(crate) fn history(&self) -> Vec<String> {
@@ -145,7 +145,7 @@ impl Live {
     }
 }
 
-fn known<const N: usize>(facts: [(&'static str, Option<String>); N]) -> Vec<Fact> {
+fn known<const N: usize>(facts: [(&'static str, Option<String>); N]) -> Vec<Field> {
     facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
 }
 

@@ -5,7 +5,7 @@
 
 mod graph;
 mod grid;
-mod sheet;
+mod panel;
 mod stacks;
 mod strips;
 
@@ -14,11 +14,11 @@ use std::collections::HashMap;
 use askama::Template;
 use rankwarden_protocol::{Case, Cause};
 
-use crate::facts::{Fact, Portrait, Quote};
+use crate::facts::{Field, Quote, Section};
 use crate::text::{self, Excerpt, LINE, NAME, clean};
 use crate::{Answer, Live, advice, waits};
 
-const MAX_PORTRAITS: usize = 4;
+const MAX_SECTIONS: usize = 4;
 const MAX_WAITS: usize = 12;
 const MAX_QUOTES: usize = 40;
 const MAX_QUOTED_LINES: usize = 24;
@@ -27,13 +27,13 @@ const MAX_WARNINGS: usize = 20;
 
 #[derive(Template)]
 #[template(path = "page.html", whitespace = "minimize")]
-struct Page {
+struct HtmlPage {
     cause: Cause,
     tone: &'static str,
     summary: String,
     size: Option<String>,
-    particulars: Vec<Fact>,
-    portraits: Vec<Portrait>,
+    key_facts: Vec<Field>,
+    sections: Vec<Section>,
     advice: [(&'static str, Vec<String>); 2],
     grid: Option<grid::Grid>,
     graph: Option<graph::Graph>,
@@ -48,7 +48,7 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
     let Answer { verdict, case, warnings, .. } = *answer;
     let parts = waits::parts(answer);
     let size = advice::world_size(case) as usize;
-    let page = Page {
+    let page = HtmlPage {
         cause: verdict.cause,
         tone: match verdict.cause {
             Cause::None => "good",
@@ -57,11 +57,11 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
         },
         summary: clean(&verdict.summary, LINE),
         size: (size > 0).then(|| text::count(size, "rank")),
-        particulars: answer.particulars(),
-        portraits: answer
-            .portraits(MAX_PORTRAITS)
+        key_facts: answer.key_facts(),
+        sections: answer
+            .sections(MAX_SECTIONS)
             .into_iter()
-            .chain(live.map(Live::portrait))
+            .chain(live.map(Live::section))
             .collect(),
         advice: [
             ("What to do next", advice::next_steps(verdict, live)),

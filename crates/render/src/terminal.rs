@@ -3,11 +3,11 @@
 use anstyle::{AnsiColor, Style};
 use rankwarden_protocol::Cause;
 
-use crate::facts::Fact;
+use crate::facts::Field;
 use crate::text::{LINE, clean};
 use crate::{Answer, Live, advice, waits};
 
-const MAX_PORTRAITS: usize = 3;
+const MAX_SECTIONS: usize = 3;
 const MAX_WAITS: usize = 8;
 const MAX_QUOTES: usize = 16;
 const MAX_QUOTED_LINES: usize = 12;
@@ -23,10 +23,10 @@ pub fn write(answer: &Answer, live: Option<&Live>, colour: bool) -> String {
     let cause = out.paint(tone.on_default().bold(), &format!("{}:", verdict.cause));
     let summary = out.paint(Style::new().bold(), &clean(&verdict.summary, LINE));
     out.text = format!("{cause} {summary}\n");
-    out.text.extend(out.facts(&answer.particulars()).iter().map(|line| format!("  {line}\n")));
+    out.text.extend(out.facts(&answer.key_facts()).iter().map(|line| format!("  {line}\n")));
 
-    for portrait in live.map(Live::portrait).into_iter().chain(answer.portraits(MAX_PORTRAITS)) {
-        out.section(&portrait.title, out.facts(&portrait.facts));
+    for section in live.map(Live::section).into_iter().chain(answer.sections(MAX_SECTIONS)) {
+        out.section(&section.title, out.facts(&section.facts));
     }
     out.section("Who waits for whom", waits::sentences(answer, &waits::parts(answer), MAX_WAITS));
 
@@ -64,10 +64,10 @@ impl Screen {
         }
     }
 
-    fn facts(&self, facts: &[Fact]) -> Vec<String> {
+    fn facts(&self, facts: &[Field]) -> Vec<String> {
         let width = facts.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
         let line =
-            |(label, text): &Fact| format!("{}  {text}", self.label(&format!("{label:width$}")));
+            |(label, text): &Field| format!("{}  {text}", self.label(&format!("{label:width$}")));
         facts.iter().map(line).collect()
     }
 

@@ -28,7 +28,7 @@ pub fn write(answer: &Answer, out: impl Write) -> io::Result<()> {
     let span = latest - origin;
     // Unfinished operations reach past all others, so that they stand out.
     let end = span.saturating_add((span / 10).max(1000 * TICK));
-    let mut trace = Trace { out: BufWriter::new(out), origin, end, ids: 0 };
+    let mut trace = TraceWriter { out: BufWriter::new(out), origin, end, ids: 0 };
 
     trace.out.write_all(b"{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
     let pid = trace.process("verdict")?;
@@ -49,7 +49,7 @@ pub fn write(answer: &Answer, out: impl Write) -> io::Result<()> {
     trace.out.flush()
 }
 
-struct Trace<W: Write> {
+struct TraceWriter<W: Write> {
     out: BufWriter<W>,
     /// The time that is shown as 0.
     origin: u64,
@@ -80,7 +80,7 @@ struct Details {
     state: &'static str,
 }
 
-impl<W: Write> Trace<W> {
+impl<W: Write> TraceWriter<W> {
     fn rank(&mut self, answer: &Answer, names: &Names, rank: Rank, blame: Blame) -> io::Result<()> {
         let evidence = answer.rank(rank);
         let mut name = format!("rank {rank}");

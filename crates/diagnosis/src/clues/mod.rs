@@ -36,9 +36,9 @@ pub fn error_without_rank(job: &Job) -> Option<Verdict> {
         }
         _ => None,
     };
-    let strays =
+    let unattributed =
         job.clues.iter().copied().filter(|clue| clue.ranks.is_empty() && cause(clue).is_some());
-    let first = earliest(strays)?;
+    let first = earliest(unattributed)?;
     let mut verdict = Verdict::new(
         cause(first)?,
         format!("A rank that the logs do not name failed with {}.", sentence(first)),

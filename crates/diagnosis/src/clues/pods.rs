@@ -16,14 +16,13 @@ const GRACE: i64 = 60_000;
 
 /// Ranks were taken away before anything failed. Live, the coordinator knows that by itself.
 pub fn preemption(job: &Job) -> Option<Finding> {
-    let verdict =
-        taken_away(job).filter(|it| job.comms.is_empty() || !it.culprit_ranks.is_empty())?;
+    let verdict = evicted(job).filter(|it| job.comms.is_empty() || !it.culprit_ranks.is_empty())?;
     Some(Finding::new(verdict, Urgency::Fatal { patience: Duration::ZERO }))
 }
 
 /// An eviction or a signal came before any failure. If it hit the whole job, a stall in the dumps
 /// is the better answer: somebody may have ended the job because of it.
-pub fn taken_away(job: &Job) -> Option<Verdict> {
+pub fn evicted(job: &Job) -> Option<Verdict> {
     let evictions = job.clues_with(|fact| *fact == Fact::Evicted);
     let mut signals = job.clues_with(|fact| *fact == Fact::Terminated);
     let is_certain = !evictions.is_empty();
@@ -91,21 +90,22 @@ pub fn rendezvous(job: &Job) -> Option<Verdict> {
     if had_formed || (waits.is_empty() && unstarted.is_empty()) {
         return None;
     }
-    let heard = ranks_with(job, &Fact::Heard);
+    let with_output = ranks_with(job, &Fact::HasOutput);
     // A missing log means something only beside the logs of other ranks.
-    let unheard: Vec<Rank> =
-        (0..job.world_size).filter(|rank| !heard.is_empty() && !has(&heard, *rank)).collect();
+    let without_output: Vec<Rank> = (0..job.world_size)
+        .filter(|rank| !with_output.is_empty() && !has(&with_output, *rank))
+        .collect();
     // Logs may be missing for other reasons, so the store's own count has to agree.
     let agrees = |clue: &&Clue| match clue.fact {
         Fact::Joined { joined, expected } => {
-            unheard.len() as u64 * u64::from(expected)
+            without_output.len() as u64 * u64::from(expected)
                 == u64::from(expected.saturating_sub(joined)) * u64::from(job.world_size)
         }
         _ => false,
     };
     let mut culprits = union(unstarted.iter().copied());
     if culprits.is_empty() && waits.iter().any(agrees) {
-        culprits.clone_from(&unheard);
+        culprits.clone_from(&without_output);
     }
     let summary = match (&culprits[..], unstarted.first().or(waits.first())) {
         ([], first) => format!("The job never formed: {}.", sentence(first?)),
@@ -113,7 +113,7 @@ pub fn rendezvous(job: &Job) -> Option<Verdict> {
     };
     let mut verdict = Verdict::new(Cause::Rendezvous, summary);
     if culprits.is_empty() {
-        verdict.suspect_ranks = unheard;
+        verdict.suspect_ranks = without_output;
     }
     verdict.culprit_ranks = culprits;
     cite(&mut verdict, unstarted);

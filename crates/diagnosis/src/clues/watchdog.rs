@@ -153,7 +153,7 @@ pub fn without_complaint(job: &Job) -> Vec<Rank> {
 
 /// The only such rank, if its silence is not just a file that nobody collected; and the first
 /// complaint of another.
-fn the_quiet_one<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
+fn only_silent_rank<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
     let [rank] = without_complaint(job)[..] else { return None };
     let symptom = |clue: &Clue| death::symptom(job.rank(*clue.ranks.first()?)?);
     let complaints = job
@@ -162,11 +162,11 @@ fn the_quiet_one<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
         .copied()
         .filter(|clue| clue.fact == Fact::Failed && symptom(clue).is_some());
     let first = earliest(complaints)?;
-    let is_unsigned =
+    let has_no_rank =
         |clue: &&Clue| matches!(clue.fact, Fact::Victim { symptom: Symptom::Timeout });
-    let is_seen = !job.comms.is_empty() || has(&ranks_with(job, &Fact::Heard), rank);
+    let is_seen = !job.comms.is_empty() || has(&ranks_with(job, &Fact::HasOutput), rank);
     let aborted = job.rank(rank).is_some_and(|rank| rank.process.exit().is_some());
-    (is_seen && !aborted && !job.clues.iter().any(is_unsigned)).then_some((
+    (is_seen && !aborted && !job.clues.iter().any(has_no_rank)).then_some((
         rank,
         first,
         symptom(first)?,
@@ -175,9 +175,12 @@ fn the_quiet_one<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
 
 /// A rank's connections closed before anything timed out, and it left no word.
 pub fn vanished(job: &Job) -> Option<Verdict> {
-    let (rank, first, symptom) = the_quiet_one(job)?;
+    let (rank, first, symptom) = only_silent_rank(job)?;
     let is_network = job.rank(first.ranks[0])?.failure.as_ref()?.cause.is_some();
-    if symptom != Symptom::LostPeer || is_network || has(&ranks_with(job, &Fact::Dismissed), rank) {
+    if symptom != Symptom::LostPeer
+        || is_network
+        || has(&ranks_with(job, &Fact::EndedByLauncher), rank)
+    {
         return None;
     }
     let summary = format!(
@@ -197,7 +200,7 @@ pub fn vanished(job: &Job) -> Option<Verdict> {
 /// All ranks but one timed out.
 pub fn silent(job: &Job) -> Option<Verdict> {
     let (rank, first, _) =
-        the_quiet_one(job).filter(|(.., symptom)| *symptom == Symptom::Timeout)?;
+        only_silent_rank(job).filter(|(.., symptom)| *symptom == Symptom::Timeout)?;
     let places = timeouts(job);
     let unnumbered = || {
         let summary = format!("Rank {rank} is the only rank that did not time out.");

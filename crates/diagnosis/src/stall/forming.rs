@@ -26,14 +26,14 @@ pub fn is_time_to_look(quiet: Duration) -> bool {
 }
 
 pub fn find(job: &Job) -> Option<Finding> {
-    let mut camps: BTreeMap<Option<&str>, Vec<&RankEvidence>> = BTreeMap::new();
+    let mut by_call: BTreeMap<Option<&str>, Vec<&RankEvidence>> = BTreeMap::new();
     for rank in job.ranks.iter().copied() {
         let stack = rank.stack.as_deref().filter(|stack| !stack.is_empty());
         let call = if rank.process.exit().is_some() { None } else { waits_in(stack?) };
-        camps.entry(call).or_default().push(rank);
+        by_call.entry(call).or_default().push(rank);
     }
-    let outside = camps.remove(&None)?;
-    let (call, inside) = camps.pop_first().filter(|_| camps.is_empty())?;
+    let outside = by_call.remove(&None)?;
+    let (call, inside) = by_call.pop_first().filter(|_| by_call.is_empty())?;
     let call = call?;
     // A collective may be one of a smaller group, with which the others have nothing to do.
     let is_collective = COLLECTIVES.iter().any(|start| call.starts_with(start));

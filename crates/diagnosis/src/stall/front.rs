@@ -16,11 +16,11 @@ use crate::job::{Comm, Job, Member, Positions, ranks_of};
 use crate::waits::{Role, has_finished, has_issued, is_stopped};
 
 /// A communicator's index, and a collective on it.
-type Place = (usize, Op, u64);
+type CollectiveId = (usize, Op, u64);
 
 #[derive(Clone, Copy)]
 struct Front<'a> {
-    place: Place,
+    place: CollectiveId,
     collective: Collective,
     position: &'a Position,
 }
@@ -31,7 +31,7 @@ pub struct Fronts<'a> {
     /// In the order of `Job::ranks`; `None` unless the rank is surely held there.
     of_rank: Vec<Option<Front<'a>>>,
     /// The ranks that are held at each place.
-    at: BTreeMap<Place, Vec<usize>>,
+    at: BTreeMap<CollectiveId, Vec<usize>>,
 }
 
 impl<'a> Fronts<'a> {
@@ -108,7 +108,7 @@ impl<'a> Fronts<'a> {
     }
 
     /// Those of `held` that have not started `place`, and the ranks that wait in it.
-    fn stuck_at(&self, place: Place, held: &[usize]) -> Option<(Vec<usize>, Vec<Rank>)> {
+    fn stuck_at(&self, place: CollectiveId, held: &[usize]) -> Option<(Vec<usize>, Vec<Rank>)> {
         let (comm, collective) = (&self.job.comms[place.0], self.front(held[0]).collective);
         let is_in_it = |index: &usize| self.front(*index).position.started == Some(true);
         let waiters = self.ranks(held.iter().copied().filter(is_in_it));
@@ -128,7 +128,7 @@ impl<'a> Fronts<'a> {
 
     /// Collectives of several groups that wait for each other.
     pub fn cycle(&self) -> Option<Verdict> {
-        let mut graph = petgraph::graphmap::DiGraphMap::<Place, ()>::new();
+        let mut graph = petgraph::graphmap::DiGraphMap::<CollectiveId, ()>::new();
         for (from, to, _) in self.at.keys().flat_map(|place| self.waits_of(*place)) {
             graph.add_edge(from, to, ());
         }
@@ -166,7 +166,7 @@ impl<'a> Fronts<'a> {
 
     /// Who waits for whom by their fronts, which counts cannot show once all has been issued.
     pub fn waits(&self) -> Vec<Wait> {
-        let wait = |(place, held): (&Place, &Vec<usize>)| Wait {
+        let wait = |(place, held): (&CollectiveId, &Vec<usize>)| Wait {
             group: self.job.comms[place.0].name.clone(),
             op: place.1,
             seq: Some(place.2),
@@ -177,7 +177,7 @@ impl<'a> Fronts<'a> {
     }
 
     /// A collective that all its members are in and that still does not finish, and those members.
-    pub fn full_house(&self) -> Option<(String, Vec<Rank>)> {
+    pub fn all_joined(&self) -> Option<(String, Vec<Rank>)> {
         let mut full = self
             .at
             .iter()
@@ -191,7 +191,10 @@ impl<'a> Fronts<'a> {
     }
 
     /// The members that `place` waits for because they are held on another communicator.
-    fn waits_of(&self, place: Place) -> impl Iterator<Item = (Place, Place, usize)> {
+    fn waits_of(
+        &self,
+        place: CollectiveId,
+    ) -> impl Iterator<Item = (CollectiveId, CollectiveId, usize)> {
         let comm: &Comm = &self.job.comms[place.0];
         let is_running = |index: &usize| self.front(*index).position.started != Some(false);
         let waits = self.at[&place].iter().any(is_running);

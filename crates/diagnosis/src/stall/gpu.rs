@@ -9,17 +9,17 @@ use std::time::Duration;
 use rankwarden_protocol::{Cause, Frame, GpuState, Rank, RankEvidence, Verdict, Wait};
 
 use super::front::Fronts;
-use super::{Actor, waits_for, who_waits};
+use super::{RankState, waits_for, who_waits};
 use crate::cite::{self, MAX_CITED, subject};
 use crate::job::{Job, Positions, STILL, ranks_of};
 
 pub(super) fn find(
     job: &Job,
-    actors: &[Actor],
+    states: &[RankState],
     fronts: &Fronts,
     waits: &[Wait],
 ) -> Option<Verdict> {
-    let blocked = blocked_roots(job, actors);
+    let blocked = blocked_roots(job, states);
     let unstarted = fronts.stuck_gpus();
     let mut stuck = ranks_of(blocked.iter().copied());
     stuck.extend(unstarted.iter().flat_map(|verdict| &verdict.culprit_ranks));
@@ -27,7 +27,7 @@ pub(super) fn find(
     stuck.dedup();
     let quiet = stuck.iter().filter_map(|rank| job.rank(*rank)).map(|rank| rank.quiet).max()?;
     let has_times = job.positions == Positions::Measured;
-    if has_times && actors.iter().any(|actor| may_be_late(actor, &stuck, quiet)) {
+    if has_times && states.iter().any(|state| may_be_late(state, &stuck, quiet)) {
         return None;
     }
     match (&stuck[..], unstarted) {
@@ -38,20 +38,20 @@ pub(super) fn find(
 }
 
 /// Ranks that are waited for, are in no operation of NCCL's, and whose hosts wait for their GPUs.
-fn blocked_roots<'a>(job: &Job, actors: &[Actor<'a>]) -> Vec<&'a RankEvidence> {
+fn blocked_roots<'a>(job: &Job, states: &[RankState<'a>]) -> Vec<&'a RankEvidence> {
     // Where a source sees no ends, PyTorch's own count does, provided that it has seen this stall.
     let pytorch_sees_stall =
-        actors.iter().any(|it| it.role.waits && it.evidence.nccl_is_finished == Some(false));
-    let is_blocked = |actor: &&Actor| {
-        let Actor { evidence, role } = actor;
+        states.iter().any(|it| it.role.waits && it.evidence.nccl_is_finished == Some(false));
+    let is_blocked = |state: &&RankState| {
+        let RankState { evidence, role } = state;
         let has_finished = pytorch_sees_stall && evidence.nccl_is_finished == Some(true);
         let is_placed = evidence.comms.iter().all(|comm| comm.position.is_some());
         let is_outside_nccl = match role.unseen {
             true => has_finished,
             false => is_placed && !role.in_flight && !role.in_exchange,
         };
-        actor.is_root()
-            && actor.is_running()
+        state.is_root()
+            && state.is_running()
             && evidence.gpu == Some(GpuState::Blocked)
             && evidence.quiet >= STILL
             && is_outside_nccl
@@ -60,16 +60,16 @@ fn blocked_roots<'a>(job: &Job, actors: &[Actor<'a>]) -> Vec<&'a RankEvidence> {
     };
     // A rank that has not reported may be the peer that they wait for.
     let is_whole = job.ranks.len() == job.world_size as usize;
-    actors.iter().filter(|_| is_whole).filter(is_blocked).map(|actor| actor.evidence).collect()
+    states.iter().filter(|_| is_whole).filter(is_blocked).map(|state| state.evidence).collect()
 }
 
 /// Whether it has been away as long as the `stuck` ranks, which may then be waiting for it.
-fn may_be_late(actor: &Actor, stuck: &[Rank], quiet: Duration) -> bool {
-    let Actor { evidence, role } = actor;
-    let is_in_nccl = role.waits || role.in_company || role.in_flight || role.in_exchange;
+fn may_be_late(state: &RankState, stuck: &[Rank], quiet: Duration) -> bool {
+    let RankState { evidence, role } = state;
+    let is_in_nccl = role.waits || role.shares_collective || role.in_flight || role.in_exchange;
     // With its ends unseen, a rank whose GPU is blocked may be in an operation that all have issued.
     let may_be_in_nccl = role.unseen && evidence.nccl_is_finished == Some(false);
-    actor.is_running()
+    state.is_running()
         && !is_in_nccl
         && !may_be_in_nccl
         && !role.stale

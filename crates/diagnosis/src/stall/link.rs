@@ -12,7 +12,7 @@ use crate::death;
 use crate::job::{Job, Member, Positions, STILL};
 use crate::waits::{Role, is_stopped};
 
-struct Link<'a> {
+struct StalledLink<'a> {
     group: &'a str,
     ends: [Rank; 2],
     send: &'a Transfer,
@@ -39,14 +39,14 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
                 if oldest(&receiver).any(|it| way(it) == wanted && it.waits_for == Stage::Peer) {
                     let ends = [sender.evidence.rank, receiver.evidence.rank];
                     let carrier = carrier.evidence.rank;
-                    links.push(Link { group: &comm.name, ends, send, carrier });
+                    links.push(StalledLink { group: &comm.name, ends, send, carrier });
                 }
             }
         }
     }
     links.sort_by_key(|link| link.ends);
     links.dedup_by_key(|link| link.ends);
-    let Link { group, ends: [from, to], .. } = *links.first()?;
+    let StalledLink { group, ends: [from, to], .. } = *links.first()?;
 
     // One link convicts neither end more than the other. Several that meet at a rank convict that.
     let ends: BTreeSet<_> = links.iter().flat_map(|link| link.ends).collect();
@@ -62,7 +62,7 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     let mut verdict = Verdict::new(Cause::Link, summary);
     (verdict.culprit_ranks, verdict.suspect_ranks) = (common, others);
     verdict.group = Some(group.into());
-    for Link { ends: [from, to], send, carrier, .. } in links.iter().take(MAX_CITED) {
+    for StalledLink { ends: [from, to], send, carrier, .. } in links.iter().take(MAX_CITED) {
         let what = if send.waits_for == Stage::Network { "the network" } else { "its credit" };
         let (step, channel) = (send.step, send.route.channel);
         let relay =

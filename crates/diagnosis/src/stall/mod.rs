@@ -30,12 +30,12 @@ use crate::{Finding, Stall, Urgency, death};
 const MOVING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
-struct Actor<'a> {
+struct RankState<'a> {
     evidence: &'a RankEvidence,
     role: Role,
 }
 
-impl Actor<'_> {
+impl RankState<'_> {
     /// How long it has held others up: neither it nor its waiter has done anything since.
     fn stalled(&self) -> Duration {
         let own = match self.evidence.process {
@@ -46,11 +46,11 @@ impl Actor<'_> {
     }
 
     fn is_root(&self) -> bool {
-        self.role.awaited.is_some() && !self.role.waits && !self.role.in_company
+        self.role.awaited.is_some() && !self.role.waits && !self.role.shares_collective
     }
 
     fn is_held(&self) -> bool {
-        self.role.waits || self.role.in_company || self.role.awaited.is_some()
+        self.role.waits || self.role.shares_collective || self.role.awaited.is_some()
     }
 
     fn is_running(&self) -> bool {
@@ -109,8 +109,12 @@ fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
     })
 }
 
-fn actors<'a>(job: &Job<'a>, waits: &Waits) -> Vec<Actor<'a>> {
-    job.ranks.iter().zip(&waits.roles).map(|(&evidence, &role)| Actor { evidence, role }).collect()
+fn states<'a>(job: &Job<'a>, waits: &Waits) -> Vec<RankState<'a>> {
+    job.ranks
+        .iter()
+        .zip(&waits.roles)
+        .map(|(&evidence, &role)| RankState { evidence, role })
+        .collect()
 }
 
 /// A job that is stopped as a whole was paused on purpose.
@@ -126,23 +130,23 @@ pub fn is_moving(found: Option<&Finding>) -> bool {
 
 /// Some ranks wait for others.
 pub fn waiting(job: &Job, waits: &Waits) -> Option<Finding> {
-    let mut actors = actors(job, waits);
-    await_latecomers(job, &mut actors);
-    let roots: Vec<_> = actors.iter().copied().filter(Actor::is_root).collect();
+    let mut states = states(job, waits);
+    await_latecomers(job, &mut states);
+    let roots: Vec<_> = states.iter().copied().filter(RankState::is_root).collect();
     let mut finding = if !roots.is_empty() {
-        roots::find(job, &actors, roots, waits)
-    } else if actors.iter().any(|actor| actor.role.waits || actor.role.in_company)
+        roots::find(job, &states, roots, waits)
+    } else if states.iter().any(|state| state.role.waits || state.role.shares_collective)
         || link::find(job, &waits.roles).is_some()
     {
-        without_roots(job, &actors)
+        without_roots(job, &states)
     } else {
         return None;
     };
     if finding.verdict.culprit_ranks.is_empty() {
-        look_deeper(job, waits, &actors, &mut finding);
+        check_links_and_gpus(job, waits, &states, &mut finding);
     }
     if let Urgency::Stalled(stall) = &mut finding.urgency {
-        stall.timeout = timeout::of_waiters(&actors, stall.waited);
+        stall.timeout = timeout::of_waiters(&states, stall.waited);
     }
     let named = &finding.verdict.culprit_ranks;
     let mut cited: Vec<_> = waits.waits.iter().filter(|_| finding.waits.is_empty()).collect();
@@ -160,28 +164,28 @@ pub fn waiting(job: &Job, waits: &Waits) -> Option<Finding> {
 
 /// A group of the whole job waits for a stopped rank even if that has not yet opened it. A running
 /// rank that shows no such group may only be unwatched.
-fn await_latecomers(job: &Job, actors: &mut [Actor]) {
+fn await_latecomers(job: &Job, states: &mut [RankState]) {
     let is_short =
         |comm: &&Comm| comm.size == job.world_size as usize && comm.members.len() < comm.size;
     let members = job.comms.iter().filter(is_short).flat_map(|comm| &comm.members);
     let waiters = members.filter(|member| {
         let position = member.state.position.as_ref();
-        actors[member.index].is_running() && position.is_some_and(|it| it.oldest().is_some())
+        states[member.index].is_running() && position.is_some_and(|it| it.oldest().is_some())
     });
     let longest = waiters.map(|member| member.evidence.quiet).max();
-    for actor in actors.iter_mut().filter(|actor| is_stopped(actor.evidence)) {
-        actor.role.awaited = actor.role.awaited.max(longest);
+    for state in states.iter_mut().filter(|state| is_stopped(state.evidence)) {
+        state.role.awaited = state.role.awaited.max(longest);
     }
 }
 
 /// The counts name nobody.
-fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding) {
+fn check_links_and_gpus(job: &Job, waits: &Waits, states: &[RankState], finding: &mut Finding) {
     let fronts = Fronts::of(job, &waits.roles);
     let deeper = link::find(job, &waits.roles)
-        .or_else(|| gpu::find(job, actors, &fronts, &waits.waits))
+        .or_else(|| gpu::find(job, states, &fronts, &waits.waits))
         .or_else(|| fronts.cycle());
     let Some(verdict) = deeper else {
-        if let Some((what, members)) = fronts.full_house() {
+        if let Some((what, members)) = fronts.all_joined() {
             let summary = format!(
                 "{} are all in {what}, and nothing shows which of them holds it up.",
                 subject(&members)
@@ -197,7 +201,7 @@ fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding
         let waited = named.map(|rank| rank.quiet).min().unwrap_or(stall.waited);
         // A GPU that is blocked is waited for at a line of code, which is worth showing.
         let complete = stall.complete || verdict.cause != Cause::GpuStuck;
-        *stall = Stall { waited, complete, place: stall.place.take(), ..stall_of_all(job, actors) };
+        *stall = Stall { waited, complete, place: stall.place.take(), ..stall_of_all(job, states) };
     }
     if verdict.cause != Cause::GpuStuck {
         finding.wants.stacks.clear();
@@ -209,9 +213,9 @@ fn look_deeper(job: &Job, waits: &Waits, actors: &[Actor], finding: &mut Finding
 }
 
 /// Ranks wait, but each for another that waits, or for one that did not report.
-fn without_roots(job: &Job, actors: &[Actor]) -> Finding {
+fn without_roots(job: &Job, states: &[RankState]) -> Finding {
     let missing = job.missing();
-    let waiters = ranks_of(actors.iter().filter(|actor| actor.is_held()).map(|a| a.evidence));
+    let waiters = ranks_of(states.iter().filter(|state| state.is_held()).map(|a| a.evidence));
     let reason = match &missing[..] {
         [] => "no single rank holds them up".into(),
         missing => format!("nothing is known of {}", name_ranks(missing)),
@@ -219,26 +223,26 @@ fn without_roots(job: &Job, actors: &[Actor]) -> Finding {
     let wait = agree(&waiters, "waits", "wait");
     let summary = format!("{} {wait} in collectives, and {reason}.", subject(&waiters));
     let verdict = Verdict { suspect_ranks: missing, ..Verdict::new(Cause::Unknown, summary) };
-    Finding::new(verdict, Urgency::Stalled(stall_of_all(job, actors)))
+    Finding::new(verdict, Urgency::Stalled(stall_of_all(job, states)))
 }
 
 /// The stall of all ranks that are held.
-fn stall_of_all(job: &Job, actors: &[Actor]) -> Stall {
+fn stall_of_all(job: &Job, states: &[RankState]) -> Stall {
     // A peer that has just done something may be about to end the wait.
     let holds_one_up =
-        |comm: &&Comm| comm.members.iter().any(|member| actors[member.index].is_held());
+        |comm: &&Comm| comm.members.iter().any(|member| states[member.index].is_held());
     let peers = job.comms.iter().filter(holds_one_up).flat_map(|comm| &comm.members);
     let unplaced = peers.filter(|member| member.state.position.is_none()).map(|m| m.evidence);
-    let held = actors.iter().filter(|actor| actor.is_held()).map(|actor| actor.evidence);
+    let held = states.iter().filter(|state| state.is_held()).map(|state| state.evidence);
     let waited = held.chain(unplaced).map(|rank| rank.quiet).min().unwrap_or_default();
     // Waiting ranks spin, so their CPU says nothing. A rank that did not report may be working.
-    let rest = |a: &Actor| {
+    let rest = |a: &RankState| {
         let is_blocked = a.evidence.gpu.is_none_or(|state| state == GpuState::Blocked);
         let spins = (a.role.waits || a.role.in_flight) && !a.role.several && is_blocked;
         if spins { a.evidence.silent } else { a.evidence.idle }
     };
     let quiet =
-        actors.iter().filter(|actor| actor.is_running() && actor.evidence.quiet >= waited / 2);
+        states.iter().filter(|state| state.is_running() && state.evidence.quiet >= waited / 2);
     let is_whole = job.ranks.len() == job.world_size as usize;
     let idle = quiet.map(rest).min().filter(|_| is_whole).unwrap_or_default();
     Stall { waited, idle, waiting: true, complete: true, ..Stall::default() }
@@ -249,13 +253,13 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
     if job.ranks.len() < job.world_size as usize {
         return None;
     }
-    let actors = actors(job, waits);
-    let running = || actors.iter().filter(|actor| actor.is_running()).map(|actor| actor.evidence);
-    let lull = running().map(|rank| rank.quiet.min(rank.silent)).min();
+    let states = states(job, waits);
+    let running = || states.iter().filter(|state| state.is_running()).map(|state| state.evidence);
+    let silence = running().map(|rank| rank.quiet.min(rank.silent)).min();
     let inactive = running().map(|rank| rank.quiet.min(rank.inactive)).min().unwrap_or_default();
-    let stopped = actors.iter().filter(|actor| is_stopped(actor.evidence));
-    let (verdict, stall) = if let Some(since) = stopped.clone().map(Actor::stalled).max() {
-        let culprit_ranks = ranks_of(stopped.map(|actor| actor.evidence));
+    let stopped = states.iter().filter(|state| is_stopped(state.evidence));
+    let (verdict, stall) = if let Some(since) = stopped.clone().map(RankState::stalled).max() {
+        let culprit_ranks = ranks_of(stopped.map(|state| state.evidence));
         let is = agree(&culprit_ranks, "is", "are");
         let summary =
             format!("{} {is} stopped, and no other rank makes progress.", subject(&culprit_ranks));
@@ -265,7 +269,7 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
             "stopped by a signal or a debugger",
         );
         let idle = running().map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
-        let waited = since.min(lull.unwrap_or(since));
+        let waited = since.min(silence.unwrap_or(since));
         (
             Verdict { culprit_ranks, ..verdict },
             Stall { waited, idle, waiting: true, ..Stall::default() },
@@ -273,13 +277,13 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
     } else if let Some(finding) = forming::find(job) {
         return Some(finding);
     } else if let Some((verdict, is_finished)) = shutdown::find(job) {
-        (verdict, Stall { waited: lull?, inactive, is_finished, ..Stall::default() })
+        (verdict, Stall { waited: silence?, inactive, is_finished, ..Stall::default() })
     } else if job.comms.is_empty() {
         // Nothing is seen of this job, so its silence says nothing.
-        return Some(curious(job, Finding::healthy()));
+        return Some(request_stacks(job, Finding::healthy()));
     } else {
         // Ranks may be in a wait that leaves no record, such as Gloo's receive.
-        let (waited, timeout) = (lull?, timeout::longest(job));
+        let (waited, timeout) = (silence?, timeout::longest(job));
         let summary = "No rank has run a collective, written a file or printed anything, and none \
                        waits for another.";
         (
@@ -287,11 +291,14 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
             Stall { waited, inactive, timeout, ..Stall::default() },
         )
     };
-    Some(curious(job, Finding::new(verdict, Urgency::Stalled(Stall { complete: true, ..stall }))))
+    Some(request_stacks(
+        job,
+        Finding::new(verdict, Urgency::Stalled(Stall { complete: true, ..stall })),
+    ))
 }
 
 /// Asks for all stacks now and then, in case a communicator is being built.
-fn curious(job: &Job, mut finding: Finding) -> Finding {
+fn request_stacks(job: &Job, mut finding: Finding) -> Finding {
     let running = || job.ranks.iter().copied().filter(|rank| rank.process.exit().is_none());
     if running().map(|rank| rank.quiet).min().is_some_and(forming::is_time_to_look) {
         finding.wants.stacks = ranks_of(running());

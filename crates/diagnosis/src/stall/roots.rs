@@ -7,7 +7,7 @@ use rankwarden_protocol::{
     Cause, Frame, Leaving, Process, Rank, RankEvidence, Verdict, Wait, format_duration,
 };
 
-use super::{Actor, waits_for, who_waits};
+use super::{RankState, waits_for, who_waits};
 use crate::cite::{self, MAX_CITED, agree, subject};
 use crate::job::{Job, Positions, ranks_of};
 use crate::waits::{Waits, is_stopped};
@@ -18,17 +18,22 @@ const MAX_STACKS: usize = 64;
 /// A rank that worked this recently is called busy.
 const RECENTLY: Duration = Duration::from_secs(3);
 
-pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &Waits) -> Finding {
-    let waited = roots.iter().map(Actor::stalled).max().unwrap_or_default();
+pub(super) fn find(
+    job: &Job,
+    states: &[RankState],
+    mut roots: Vec<RankState>,
+    waits: &Waits,
+) -> Finding {
+    let waited = roots.iter().map(RankState::stalled).max().unwrap_or_default();
     // A rank that has only just fallen behind is slow, and no part of this stall.
     roots.retain(|root| root.stalled() >= waited / 2);
-    let select = |keep: &dyn Fn(&Actor) -> bool| {
+    let select = |keep: &dyn Fn(&RankState) -> bool| {
         ranks_of(roots.iter().filter(|r| keep(r)).map(|r| r.evidence))
     };
     let frozen = select(&|root| is_stopped(root.evidence));
     // Where ends of collectives are not seen, several roots may be stuck in one together.
     let is_alone = roots.iter().filter(|root| root.is_free()).count() == 1;
-    let is_still = |root: &Actor| !root.is_running() || job.is_still(root.evidence);
+    let is_still = |root: &RankState| !root.is_running() || job.is_still(root.evidence);
     let absent =
         select(&|root| root.is_free() && is_still(root) && (!root.role.unseen || is_alone));
     let (cause, culprits) = match (frozen, absent) {
@@ -36,7 +41,7 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
         (_, absent) if !absent.is_empty() => (Cause::Absent, absent),
         _ => (Cause::Unknown, Vec::new()),
     };
-    let is_culprit = |root: &Actor| culprits.binary_search(&root.evidence.rank).is_ok();
+    let is_culprit = |root: &RankState| culprits.binary_search(&root.evidence.rank).is_ok();
     let suspects = select(&|root| !is_culprit(root) && (cause == Cause::Unknown || root.is_free()));
     let named = if culprits.is_empty() { &suspects } else { &culprits };
     let shown: Vec<_> =
@@ -67,21 +72,21 @@ pub(super) fn find(job: &Job, actors: &[Actor], mut roots: Vec<Actor>, waits: &W
         }
     }
     // Counts alone can drift apart, so a rank that still writes its results must not be stopped.
-    let is_blocked = |it: &Actor| it.role.in_flight || it.evidence.silent >= RECENTLY;
+    let is_blocked = |it: &RankState| it.role.in_flight || it.evidence.silent >= RECENTLY;
     let is_hopeless = cause == Cause::Absent
         && shown.iter().any(|root| has_left(root.evidence))
-        && actors.iter().filter(|actor| actor.role.waits).all(is_blocked);
+        && states.iter().filter(|state| state.role.waits).all(is_blocked);
     (verdict.culprit_ranks, verdict.suspect_ranks) = (culprits, suspects);
 
     // Any rank that is off by itself may be what the roots wait for, say for a file that it writes.
-    let apart = actors.iter().filter(|actor| {
-        let by_itself = !actor.role.waits
-            && !actor.role.in_company
-            && !actor.role.in_exchange
-            && !actor.role.may_be_sending;
-        actor.is_running() && (by_itself || actor.is_root()) && actor.evidence.quiet >= waited / 2
+    let apart = states.iter().filter(|state| {
+        let by_itself = !state.role.waits
+            && !state.role.shares_collective
+            && !state.role.in_exchange
+            && !state.role.may_be_sending;
+        state.is_running() && (by_itself || state.is_root()) && state.evidence.quiet >= waited / 2
     });
-    let idle = apart.map(|actor| actor.evidence.idle).min().unwrap_or(Duration::MAX);
+    let idle = apart.map(|state| state.evidence.idle).min().unwrap_or(Duration::MAX);
     let unread =
         roots.iter().filter(|root| root.evidence.process.exit().is_none()).take(MAX_STACKS);
     let complete = unread.clone().all(|root| root.evidence.stack.is_some());
@@ -103,13 +108,13 @@ fn has_left(rank: &RankEvidence) -> bool {
     rank.process.exit().is_some() || rank.leaving == Some(Leaving::Teardown)
 }
 
-fn summarise(cause: Cause, named: &[Rank], shown: &[&Actor], wait: Option<&Wait>) -> String {
+fn summarise(cause: Cause, named: &[Rank], shown: &[&RankState], wait: Option<&Wait>) -> String {
     let (who, is) = (subject(named), agree(named, "is", "are"));
     let what = wait.map_or("a collective".into(), |wait| {
         format!("{} of group {}", wait.describe(), wait.group)
     });
     let waiters = wait.map_or("others wait".into(), who_waits);
-    let at = shown.first().and_then(|root| whereabouts(root.evidence)).unwrap_or_default();
+    let at = shown.first().and_then(|root| location(root.evidence)).unwrap_or_default();
     match cause {
         Cause::Frozen => format!("{who} {is} stopped, while {waiters} in {what}{at}."),
         Cause::Absent if shown.iter().all(|root| root.evidence.process.exit().is_some()) => {
@@ -123,7 +128,7 @@ fn summarise(cause: Cause, named: &[Rank], shown: &[&Actor], wait: Option<&Wait>
 }
 
 /// The end of a summary. A rank that waits for its data loader is held up where the worker is.
-fn whereabouts(rank: &RankEvidence) -> Option<String> {
+fn location(rank: &RankEvidence) -> Option<String> {
     let (number, stack) = (rank.rank, rank.stack.as_deref()?);
     Some(match rank.workers.first().and_then(|worker| Frame::describe(&worker.frames)) {
         Some(worker) => format!(

@@ -22,7 +22,7 @@ const SHARE: f64 = 0.08;
 
 /// One rank in one communicator.
 #[derive(Default)]
-struct Tally {
+struct WaitTotals {
     /// When it came last by far: by how many microseconds.
     late: Vec<u64>,
     /// When another rank did: how much longer this one waited, in all.
@@ -34,10 +34,10 @@ struct Tally {
 }
 
 /// One of a rank's communicators.
-struct Seat<'a> {
+struct RankGroup<'a> {
     comm: &'a Comm<'a>,
     state: &'a CommState,
-    tally: Tally,
+    tally: WaitTotals,
 }
 
 struct Lateness<'a> {
@@ -54,21 +54,21 @@ pub fn find(job: &Job) -> Option<Finding> {
     if !has_times || job.ranks.iter().any(|rank| rank.failure.is_some()) {
         return None;
     }
-    let mut all: Vec<Vec<Seat>> = job.ranks.iter().map(|_| Vec::new()).collect();
+    let mut all: Vec<Vec<RankGroup>> = job.ranks.iter().map(|_| Vec::new()).collect();
     for comm in &job.comms {
         for (member, tally) in comm.members.iter().zip(tally(comm)) {
-            all[member.index].push(Seat { comm, state: member.state, tally });
+            all[member.index].push(RankGroup { comm, state: member.state, tally });
         }
     }
     let mut found = Vec::new();
-    for (index, seats) in all.iter().enumerate() {
-        let late = seats.iter().filter_map(|seat| lateness(seat.comm, &seat.tally));
+    for (index, groups) in all.iter().enumerate() {
+        let late = groups.iter().filter_map(|group| lateness(group.comm, &group.tally));
         let late = late.filter(|late| !is_pipeline(late.comm, &all, index));
         // What happened at start-up, in a group that has been quiet since, is over.
-        let now = seats.iter().filter_map(|seat| seat.tally.span).map(|(_, ended)| ended).max();
+        let now = groups.iter().filter_map(|group| group.tally.span).map(|(_, ended)| ended).max();
         let late = late.filter(|late| Some(late.ended.saturating_add(3 * late.period)) >= now);
         let Some(worst) = late.max_by(|a, b| a.share.total_cmp(&b.share)) else { continue };
-        if share_kept(job.ranks[index], seats, worst.period)
+        if share_kept(job.ranks[index], groups, worst.period)
             .is_some_and(|kept| kept < worst.share / 3.)
         {
             found.push((job.ranks[index], worst));
@@ -112,17 +112,17 @@ pub fn find(job: &Job) -> Option<Finding> {
 pub fn shares_behind(comm: &Comm) -> Vec<Option<(f64, u64)>> {
     let tallies = tally(comm);
     // A late rank's own span leaves out the first wait for it.
-    let length = tallies.iter().map(Tally::length).max().unwrap_or(0).max(1);
+    let length = tallies.iter().map(WaitTotals::length).max().unwrap_or(0).max(1);
     tallies.iter().map(|it| Some((it.behind as f64 / length as f64, it.span?.1))).collect()
 }
 
 /// The share of its time that others have kept this rank waiting, measured over at least
 /// one `period` of its lateness. Where times cannot be compared, all of its own counts.
-fn share_kept(rank: &RankEvidence, seats: &[Seat], period: u64) -> Option<f64> {
+fn share_kept(rank: &RankEvidence, groups: &[RankGroup], period: u64) -> Option<f64> {
     let share = |state: &CommState| {
         let waited = &state.position.as_ref()?.waited;
         let (Some(first), Some(last)) = (waited.first(), waited.last()) else { return Some(0.) };
-        let tally = seats.iter().find(|seat| seat.comm.id == state.id).map(|seat| &seat.tally);
+        let tally = groups.iter().find(|group| group.comm.id == state.id).map(|group| &group.tally);
         let compared = tally.filter(|tally| tally.span.is_some());
         let unmatched = waited.iter().filter(|it| compared.is_none() || !needs_all(it.op));
         let long = unmatched.map(|it| it.micros).filter(|micros| *micros >= LATE_MICROS);
@@ -135,8 +135,8 @@ fn share_kept(rank: &RankEvidence, seats: &[Seat], period: u64) -> Option<f64> {
 }
 
 /// For each member, over the collectives that all of them have timed.
-fn tally(comm: &Comm) -> Vec<Tally> {
-    let mut tallies: Vec<_> = comm.members.iter().map(|_| Tally::default()).collect();
+fn tally(comm: &Comm) -> Vec<WaitTotals> {
+    let mut tallies: Vec<_> = comm.members.iter().map(|_| WaitTotals::default()).collect();
     let is_whole = comm.members.len() == comm.size;
     let Some((_, first)) = comm.positions().next().filter(|_| is_whole) else { return tallies };
     let key = |waited: &Waited| (waited.op, waited.seq, waited.more);
@@ -173,7 +173,7 @@ fn tally(comm: &Comm) -> Vec<Tally> {
     tallies
 }
 
-fn lateness<'a>(comm: &'a Comm<'a>, tally: &Tally) -> Option<Lateness<'a>> {
+fn lateness<'a>(comm: &'a Comm<'a>, tally: &WaitTotals) -> Option<Lateness<'a>> {
     let mut amounts = tally.late.clone();
     amounts.sort_unstable();
     let (times, micros) = (amounts.len(), *amounts.get(amounts.len() / 2)?);
@@ -191,8 +191,8 @@ fn lateness<'a>(comm: &'a Comm<'a>, tally: &Tally) -> Option<Lateness<'a>> {
 }
 
 /// Whether the group holds a rank that this one exchanges data with. Stages may rightly differ.
-fn is_pipeline(comm: &Comm, all: &[Vec<Seat>], index: usize) -> bool {
-    let is_member = |index: usize| all[index].iter().any(|seat| seat.comm.id == comm.id);
+fn is_pipeline(comm: &Comm, all: &[Vec<RankGroup>], index: usize) -> bool {
+    let is_member = |index: usize| all[index].iter().any(|group| group.comm.id == comm.id);
     all[index].iter().any(|own| {
         let peers = own.state.position.iter().flat_map(|position| position.peers.iter().flatten());
         let mut peers = peers.filter_map(|counts| own.comm.member(counts.peer));
@@ -204,7 +204,7 @@ fn needs_all(op: Op) -> bool {
     !op.has_root() && !op.is_point_to_point() && op != Op::Other
 }
 
-impl Tally {
+impl WaitTotals {
     /// `least` and `usual` are the shortest and the median time of all members in that collective.
     fn add(&mut self, waited: &Waited, least: u64, usual: u64) {
         let (began, ended) = (waited.at.saturating_sub(waited.micros), waited.at);

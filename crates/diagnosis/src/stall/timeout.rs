@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use rankwarden_protocol::GroupTimeout;
 
-use super::Actor;
+use super::RankState;
 use crate::OwnTimeout;
 use crate::job::Job;
 
 /// The timeout that expires first, in a stall that has lasted for `waited`.
-pub(super) fn of_waiters(actors: &[Actor], waited: Duration) -> Option<OwnTimeout> {
-    let of = |actor: &Actor| {
-        let setting = actor.role.timeout?;
-        let expires_at = waited.saturating_add(setting.length).saturating_sub(actor.evidence.quiet);
+pub(super) fn of_waiters(states: &[RankState], waited: Duration) -> Option<OwnTimeout> {
+    let of = |state: &RankState| {
+        let setting = state.role.timeout?;
+        let expires_at = waited.saturating_add(setting.length).saturating_sub(state.evidence.quiet);
         Some(OwnTimeout { setting, expires_at })
     };
-    actors.iter().filter_map(of).min_by_key(|timeout| timeout.expires_at)
+    states.iter().filter_map(of).min_by_key(|timeout| timeout.expires_at)
 }
 
 /// The longest timeout of the job, for a wait whose group is not known.

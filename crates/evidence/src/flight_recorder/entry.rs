@@ -11,7 +11,7 @@ pub enum Backend {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum State {
+pub enum EntryState {
     #[default]
     Scheduled,
     Started,
@@ -35,7 +35,7 @@ pub struct Entry {
     pub input: u64,
     pub output: u64,
     pub data_type: DataType,
-    pub state: State,
+    pub state: EntryState,
     pub retired: bool,
     pub created: u64,
     pub timeout: Option<u64>,

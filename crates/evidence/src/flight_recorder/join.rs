@@ -4,9 +4,9 @@ use rankwarden_protocol::{Case, CommState, Rank, RankEvidence, Timeline, Unfinis
 
 use super::Summary;
 use super::entry::Backend;
-use super::group::{Joint, Lag};
+use super::group::{JoinedGroup, Lag};
+use super::grouping::match_groups;
 use super::identify::{Identity, identify};
-use super::seating::seat;
 use super::select::select;
 
 /// A warning names at most this many files.
@@ -14,7 +14,7 @@ const MAX_NAMED: usize = 3;
 
 /// What a job's logs say.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Context<'a> {
+pub struct LogFacts<'a> {
     /// How many ranks it has at least.
     pub world_size: u32,
     /// The ranks for which a collective failed, sorted.
@@ -33,7 +33,7 @@ pub struct Joined {
 }
 
 /// Joins dumps, each given with its path.
-pub fn join(dumps: Vec<(String, Summary)>, context: Context) -> Joined {
+pub fn join(dumps: Vec<(String, Summary)>, logs: LogFacts) -> Joined {
     let mut joined = Joined::default();
     let identities = identify(&dumps);
     let mut ranked = Vec::new();
@@ -59,45 +59,45 @@ pub fn join(dumps: Vec<(String, Summary)>, context: Context) -> Joined {
             named.collect::<Vec<_>>().join(", ")
         ));
     }
-    joined.case = evidence(select(ranked, &mut joined.warnings), context);
+    joined.case = evidence(select(ranked, &mut joined.warnings), logs);
     joined
 }
 
-fn evidence(mut dumps: Vec<(Rank, Summary)>, context: Context) -> Case {
+fn evidence(mut dumps: Vec<(Rank, Summary)>, logs: LogFacts) -> Case {
     let sizes = dumps.iter().map(|(rank, summary)| summary.world_size.max(rank + 1));
-    let world_size = sizes.fold(context.world_size, u32::max);
+    let world_size = sizes.fold(logs.world_size, u32::max);
     let any = |has: fn(&Summary) -> bool| dumps.iter().any(|(_, summary)| has(summary));
     let is_gloo = any(|summary| summary.backend == Some(Backend::Gloo));
     let is_timed = any(|summary| summary.is_timed);
     // The Gloo that hides failures records no sends and receives either.
     let records_p2p = !any(|summary| summary.hides_failures);
 
-    let mut joints = seat(&mut dumps, world_size, context.failed);
+    let mut joined_groups = match_groups(&mut dumps, world_size, logs.failed);
     let mut lags = vec![Lag::default(); dumps.len()];
-    for joint in &mut joints {
-        joint.renumber();
-        joint.place_quiet();
-        joint.reopen_failures();
-        joint.catch_up(is_gloo, &mut lags);
+    for joined_group in &mut joined_groups {
+        joined_group.renumber();
+        joined_group.place_quiet();
+        joined_group.reopen_failures();
+        joined_group.catch_up(is_gloo, &mut lags);
     }
     // Once more, now that it is known whose states lag.
-    joints.iter_mut().for_each(|joint| joint.catch_up(is_gloo, &mut lags));
+    joined_groups.iter_mut().for_each(|joined_group| joined_group.catch_up(is_gloo, &mut lags));
 
     let mut earliest = vec![u64::MAX; dumps.len()];
-    for seat in joints.iter_mut().flat_map(|joint| &mut joint.seats) {
+    for member in joined_groups.iter_mut().flat_map(|joined_group| &mut joined_group.ranks) {
         // A rank that stopped seeing its collectives finish did not see its exchanges finish either.
-        if let Lag { is_shown: true, upto } = lags[seat.dump] {
-            seat.track.exchanges.finish_before(upto);
+        if let Lag { is_shown: true, upto } = lags[member.dump] {
+            member.track.exchanges.finish_before(upto);
         }
-        earliest[seat.dump] = earliest[seat.dump].min(seat.order().unwrap_or(u64::MAX));
+        earliest[member.dump] = earliest[member.dump].min(member.order().unwrap_or(u64::MAX));
     }
     let mut comms: Vec<_> = dumps.iter().map(|(_, s)| vec![None; s.groups.len()]).collect();
-    for joint in joints {
-        let positions = joint.positions(is_timed, records_p2p, &earliest);
-        let Joint { id, name, size, seats, .. } = joint;
-        for (seat, position) in seats.iter().zip(positions) {
-            let (id, name, local_rank) = (id.clone(), name.clone(), seat.local_rank);
-            comms[seat.dump][seat.slot] = Some(CommState {
+    for joined_group in joined_groups {
+        let positions = joined_group.positions(is_timed, records_p2p, &earliest);
+        let JoinedGroup { id, name, size, ranks, .. } = joined_group;
+        for (member, position) in ranks.iter().zip(positions) {
+            let (id, name, local_rank) = (id.clone(), name.clone(), member.local_rank);
+            comms[member.dump][member.slot] = Some(CommState {
                 id,
                 name,
                 source: Default::default(),

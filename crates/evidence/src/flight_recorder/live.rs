@@ -191,13 +191,14 @@ mod tests {
 
     /// Entries as PyTorch 2.11 writes them: `(collective number, exchange number, name, finished)`.
     fn nccl(entries: &[(u64, u64, &str, bool)]) -> Option<Position> {
-        let spell = |(record, &(seq, p2p_seq, name, is_done)): (usize, &(u64, u64, &str, bool))| {
-            let mut entry = entry(record as u64, "0", seq, &format!("nccl:{name}"), is_done);
-            entry["p2p_seq_id"] = p2p_seq.into();
-            entry["state"] = if is_done { "completed" } else { "scheduled" }.into();
-            entry
-        };
-        dump(&entries.iter().enumerate().map(spell).collect::<Vec<_>>()).position("0")
+        let complete =
+            |(record, &(seq, p2p_seq, name, is_done)): (usize, &(u64, u64, &str, bool))| {
+                let mut entry = entry(record as u64, "0", seq, &format!("nccl:{name}"), is_done);
+                entry["p2p_seq_id"] = p2p_seq.into();
+                entry["state"] = if is_done { "completed" } else { "scheduled" }.into();
+                entry
+            };
+        dump(&entries.iter().enumerate().map(complete).collect::<Vec<_>>()).position("0")
     }
 
     #[test]

@@ -11,13 +11,13 @@
 mod call_sites;
 mod entry;
 mod group;
+mod grouping;
 mod identify;
 mod join;
 mod live;
 mod members;
 mod parse;
 mod ring;
-mod seating;
 mod select;
 mod summary;
 
@@ -25,7 +25,7 @@ use rankwarden_protocol::{Frame, Rank};
 
 pub use self::call_sites::call_sites;
 use self::entry::{Backend, Entry};
-pub use self::join::{Context, Joined, join};
+pub use self::join::{Joined, LogFacts, join};
 use self::members::Members;
 pub use self::summary::Summary;
 use crate::pickle::{self, Document};
@@ -40,7 +40,7 @@ pub struct Dump {
     rank: Option<Rank>,
     backend: Option<Backend>,
     groups: Vec<Group>,
-    statuses: Vec<Status>,
+    statuses: Vec<PgStatus>,
     /// Oldest first.
     entries: Vec<Entry>,
     /// Where the last entry was issued.
@@ -64,7 +64,7 @@ struct Group {
 
 /// The numbers of the latest operations of the group with this `pg_id`.
 #[derive(Clone, Copy, Debug)]
-struct Status {
+struct PgStatus {
     pg_id: u64,
     enqueued: Option<u64>,
     completed: Option<u64>,

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use rankwarden_protocol::{DataType, Frame, MAX_RANKS, Rank};
 
-use super::entry::{Entry, Name, State, data_type};
-use super::{Dump, Group, Members, Reason, Status};
+use super::entry::{Entry, EntryState, Name, data_type};
+use super::{Dump, Group, Members, PgStatus, Reason};
 use crate::pickle::{Node, Value};
 use crate::secrets::truncate;
 
@@ -27,7 +27,7 @@ pub fn dump(root: Node) -> Result<Dump, Reason> {
     if !is_dump {
         return Err(Reason::Foreign);
     }
-    let mut parser = Parser::default();
+    let mut parser = DumpParser::default();
     root.get("pg_config").pairs().for_each(|(key, config)| parser.configure(key, config));
     parser.dump.entries.reserve(entries.items().len());
     for (at, node) in entries.items().enumerate() {
@@ -35,7 +35,7 @@ pub fn dump(root: Node) -> Result<Dump, Reason> {
         parser.dump.entries.push(entry);
     }
     let statuses = root.get("pg_status").pairs().filter_map(|(key, status)| {
-        Some(Status {
+        Some(PgStatus {
             pg_id: key.number()?,
             enqueued: status.get("last_enqueued_collective").number(),
             completed: status.get("last_completed_collective").number(),
@@ -60,19 +60,19 @@ fn is_only_versions(root: Node) -> bool {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key<'a> {
+enum EntryKey<'a> {
     Name(&'a str),
     PgId(u64),
 }
 
 #[derive(Default)]
-struct Parser<'a> {
+struct DumpParser<'a> {
     dump: Dump,
-    groups: HashMap<Key<'a>, usize>,
+    groups: HashMap<EntryKey<'a>, usize>,
     names: HashMap<&'a str, Name>,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> DumpParser<'a> {
     fn configure(&mut self, key: Node<'a>, config: Node<'a>) {
         let is_old = matches!(config.value, Value::List(_));
         let ranks = if is_old { config } else { config.get("ranks") };
@@ -83,9 +83,9 @@ impl<'a> Parser<'a> {
         self.dump.world_size = self.dump.world_size.max(members.as_ref().map_or(0, Members::end));
         // Gloo in PyTorch 2.13 files every group under the empty name.
         let key = if is_old {
-            key.number().map(Key::PgId)
+            key.number().map(EntryKey::PgId)
         } else {
-            key.text().filter(|name| !name.is_empty()).map(Key::Name)
+            key.text().filter(|name| !name.is_empty()).map(EntryKey::Name)
         };
         if let Some(key) = key {
             let at = self.group(key, config.get("desc").text());
@@ -93,11 +93,11 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn group(&mut self, key: Key<'a>, description: Option<&str>) -> usize {
+    fn group(&mut self, key: EntryKey<'a>, description: Option<&str>) -> usize {
         *self.groups.entry(key).or_insert_with(|| {
             let (name, pg_id) = match key {
-                Key::Name(name) => (Some(truncate(name, MAX_NAME)), None),
-                Key::PgId(pg_id) => (None, Some(pg_id)),
+                EntryKey::Name(name) => (Some(truncate(name, MAX_NAME)), None),
+                EntryKey::PgId(pg_id) => (None, Some(pg_id)),
             };
             let description = truncate(description.unwrap_or_default(), MAX_NAME);
             self.dump.groups.push(Group { name, description, members: None, pg_id });
@@ -128,9 +128,9 @@ impl<'a> Parser<'a> {
                 }
                 "state" => {
                     entry.state = match value.text() {
-                        Some("completed") => State::Completed,
-                        Some("started") => State::Started,
-                        _ => State::Scheduled,
+                        Some("completed") => EntryState::Completed,
+                        Some("started") => EntryState::Started,
+                        _ => EntryState::Scheduled,
                     }
                 }
                 "retired" => entry.retired = value.is_true(),
@@ -150,7 +150,7 @@ impl<'a> Parser<'a> {
         entry.name = *self.names.entry(name).or_insert_with(|| Name::parse(name));
         entry.is_p2p |= entry.name.op.is_point_to_point();
         let mut names = group.into_iter().flat_map(Node::items).filter_map(Node::text);
-        let key = names.next().map(Key::Name).or(entry.pg_id.map(Key::PgId))?;
+        let key = names.next().map(EntryKey::Name).or(entry.pg_id.map(EntryKey::PgId))?;
         entry.group = self.group(key, names.next());
         self.dump.groups[entry.group].pg_id = entry.pg_id;
         Some(entry)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use rankwarden_protocol::{Collective, Op, Signature, Waited};
 
-use super::entry::{Backend, Entry, State};
+use super::entry::{Backend, Entry, EntryState};
 
 /// How many of the latest collectives keep their times.
 const WAITED: usize = 32;
@@ -47,12 +47,12 @@ pub struct Exchanges {
     /// The rank's local rank.
     pub own: Option<u32>,
     /// By peer, where that is named.
-    pub by_peer: BTreeMap<Option<u32>, Tally>,
+    pub by_peer: BTreeMap<Option<u32>, PeerTotals>,
 }
 
 /// Sends, and then receives.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct PeerTotals {
     pub all: [u64; 2],
     /// The records of those that have not finished.
     pub unfinished: [Vec<u64>; 2],
@@ -110,7 +110,7 @@ impl Track {
                     track.is_untimed |= last.started.is_none();
                     finishers.push((last, signature.op));
                 } else {
-                    track.started = track.started.max(Some(last.state == State::Started));
+                    track.started = track.started.max(Some(last.state == EntryState::Started));
                 }
             }
         }
@@ -173,7 +173,7 @@ impl Exchanges {
 /// NCCL's first backend retires what has failed too. Gloo in PyTorch 2.13 never says `completed`,
 /// and nccl2 does not for batched sends and receives.
 fn is_finished(entry: &Entry) -> bool {
-    entry.state == State::Completed
+    entry.state == EntryState::Completed
         || match entry.name.backend {
             Some(Backend::Gloo) => entry.retired,
             Some(Backend::Nccl2) => entry.retired && entry.is_p2p,

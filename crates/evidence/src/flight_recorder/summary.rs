@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use rankwarden_protocol::{Frame, Moment, Rank, Timeline};
 
-use super::entry::{Backend, Entry, State};
+use super::entry::{Backend, Entry, EntryState};
 use super::ring::{Ring, Track, is_bare_end};
-use super::{Dump, Group, Status};
+use super::{Dump, Group, PgStatus};
 
 /// A timeline reaches at least this far back from the oldest unfinished entry.
 const LEAD_IN: usize = 24;
@@ -20,7 +20,7 @@ pub struct Summary {
     pub(super) groups: Vec<Group>,
     /// One for each of `groups`.
     pub(super) tracks: Vec<Track>,
-    pub(super) statuses: Vec<Status>,
+    pub(super) statuses: Vec<PgStatus>,
     pub(super) first_record: u64,
     /// How many entries it has ever recorded.
     pub(super) records: u64,
@@ -78,10 +78,10 @@ impl From<Dump> for Summary {
         finished.sort();
 
         let is_gloo = dump.backend == Some(Backend::Gloo);
-        let is_blind = |entry: &Entry| entry.retired && entry.state != State::Completed;
+        let is_blind = |entry: &Entry| entry.retired && entry.state != EntryState::Completed;
         let is_nccl2 = dump.backend == Some(Backend::Nccl2);
         let shows_start = |entry: &Entry| {
-            entry.state == State::Started || (entry.duration.is_some() && !is_nccl2)
+            entry.state == EntryState::Started || (entry.duration.is_some() && !is_nccl2)
         };
         let lags = |entry: &Entry| entry.op_id.is_some_and(|id| id + 1 == entry.seq);
         Self {
@@ -112,7 +112,7 @@ impl Summary {
 }
 
 /// Looks `pg_id` up in sorted `statuses`.
-pub fn status(statuses: &[Status], pg_id: Option<u64>) -> Option<Status> {
+pub fn status(statuses: &[PgStatus], pg_id: Option<u64>) -> Option<PgStatus> {
     statuses.binary_search_by_key(&pg_id?, |status| status.pg_id).ok().map(|at| statuses[at])
 }
 
@@ -122,7 +122,7 @@ fn starts_again(last: &Entry, next: &Entry) -> bool {
 
 /// Only entries say which `pg_id` a group has. But both `pg_id`s and names that are numbers grow
 /// as groups are made, and a group is in `pg_config` and `pg_status` from its first use.
-fn match_statuses(groups: &mut [Group], statuses: &[Status]) {
+fn match_statuses(groups: &mut [Group], statuses: &[PgStatus]) {
     let mut ids: Vec<_> = statuses.iter().map(|status| status.pg_id).collect();
     ids.sort_unstable();
     let numbers = groups.iter().enumerate().map(|(at, group)| {

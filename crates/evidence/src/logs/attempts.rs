@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use rankwarden_protocol::Rank;
 
-use super::clock::{MINUTE, Stamp};
-use super::event::{Event, Segment, What};
+use super::clock::{MINUTE, Timestamp};
+use super::event::{Event, EventKind, Segment};
 use super::kernel::KernelLog;
 use super::pattern::{capture, regex};
 use super::pods::{Pod, PodList};
@@ -22,7 +22,7 @@ pub struct Attempt<'a> {
 
 /// An attempt while it is being gathered.
 #[derive(Default)]
-struct Draft {
+struct PartialAttempt {
     folder: Option<u64>,
     segments: Vec<Segment>,
     /// Each file and pod, with how many attempts follow in it.
@@ -57,17 +57,20 @@ pub fn sort<'a>(
     segments
         .sort_by(|a, b| (&a.file, &a.origin, b.followers).cmp(&(&b.file, &b.origin, a.followers)));
     let zero = segments.iter().find_map(|segment| segment.first);
-    let time = |at: Option<Stamp>| Some(at?.since(zero?));
+    let time = |at: Option<Timestamp>| Some(at?.since(zero?));
     let has_folders = segments.iter().any(|segment| folder(&segment.file).is_some());
     let (mut dated, undated): (Vec<_>, Vec<_>) = segments
         .into_iter()
         .partition(|it| if has_folders { folder(&it.file).is_some() } else { it.first.is_some() });
     dated.sort_by_cached_key(|segment| (folder(&segment.file), time(segment.first)));
 
-    let mut drafts: Vec<Draft> = Vec::new();
+    let mut drafts: Vec<PartialAttempt> = Vec::new();
     for segment in dated {
         if !drafts.last().is_some_and(|draft| draft.takes(&segment, time(segment.first))) {
-            drafts.push(Draft { folder: folder(&segment.file), ..Draft::default() });
+            drafts.push(PartialAttempt {
+                folder: folder(&segment.file),
+                ..PartialAttempt::default()
+            });
         }
         if let Some(draft) = drafts.last_mut() {
             draft.add(segment, time);
@@ -76,12 +79,12 @@ pub fn sort<'a>(
     // The rest goes by its time if it has one, then by its directory, and else counts from the end.
     for segment in undated {
         while drafts.len() <= segment.followers {
-            drafts.insert(0, Draft::default());
+            drafts.insert(0, PartialAttempt::default());
         }
         let by_time = time(segment.first).and_then(|start| {
             drafts.iter().position(|it| it.end.is_some_and(|end| start <= end + MINUTE))
         });
-        let is_beside = |draft: &Draft| {
+        let is_beside = |draft: &PartialAttempt| {
             draft.segments.iter().any(|it| directory(&it.file) == directory(&segment.file))
         };
         let beside =
@@ -90,7 +93,7 @@ pub fn sort<'a>(
         drafts[at].segments.push(segment);
     }
     if drafts.is_empty() {
-        drafts.push(Draft::default());
+        drafts.push(PartialAttempt::default());
     }
 
     let directories: Vec<BTreeSet<String>> = drafts
@@ -122,7 +125,7 @@ pub fn sort<'a>(
     attempts.collect()
 }
 
-impl Draft {
+impl PartialAttempt {
     /// A part begins another attempt if a rank greets or dies in it after this one is over.
     fn takes(&self, segment: &Segment, start: Option<i64>) -> bool {
         let before = self.sources.get(&(segment.file.clone(), segment.origin.clone()));
@@ -140,7 +143,7 @@ impl Draft {
         !(((is_after(self.failure) || is_over) && greets_again()) || (is_over && dies_again()))
     }
 
-    fn add(&mut self, segment: Segment, time: impl Fn(Option<Stamp>) -> Option<i64>) {
+    fn add(&mut self, segment: Segment, time: impl Fn(Option<Timestamp>) -> Option<i64>) {
         self.sources.insert((segment.file.clone(), segment.origin.clone()), segment.followers);
         self.greeted.extend(greeted(&segment));
         self.failed.extend(failed(&segment));
@@ -152,7 +155,8 @@ impl Draft {
 }
 
 fn greeted(segment: &Segment) -> impl Iterator<Item = Rank> {
-    let hellos = segment.events.iter().filter(|event| matches!(event.what, What::Hello { .. }));
+    let hellos =
+        segment.events.iter().filter(|event| matches!(event.kind, EventKind::WorldSize { .. }));
     hellos.filter_map(|event| event.who.rank)
 }
 

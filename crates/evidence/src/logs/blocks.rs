@@ -13,7 +13,7 @@ pub trait Lines {
     /// Takes a line, with its number from 1.
     fn take(&mut self, number: u64, line: &str);
     /// Whether the next line matters, whatever it holds.
-    fn is_attentive(&self) -> bool;
+    fn reads_ahead(&self) -> bool;
 }
 
 pub fn scan(mut input: impl Read, triggers: &AhoCorasick, to: &mut impl Lines) -> io::Result<()> {
@@ -38,7 +38,7 @@ fn scan_block(block: &[u8], mut number: u64, triggers: &AhoCorasick, to: &mut im
     let sample = block.len().saturating_sub(SAMPLE);
     let mut start = 0;
     while start < block.len() {
-        if !to.is_attentive() && start < sample {
+        if !to.reads_ahead() && start < sample {
             let rest = &block[start..sample];
             let hit = triggers.find(rest).map_or(rest.len(), |hit| hit.start());
             let skipped = memrchr(b'\n', &rest[..hit]).map_or(0, |at| at + 1);

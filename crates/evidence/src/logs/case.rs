@@ -7,30 +7,21 @@ use std::time::Duration;
 use rankwarden_protocol::{Case, Cause, Clue, Fact, Process, Rank, RankEvidence, TimedOut};
 
 use super::attempts::Attempt;
-use super::clock::Stamp;
-use super::deaths::{Deaths, Placed, is_about_node};
-use super::event::{Weight, What};
+use super::clock::Timestamp;
+use super::deaths::{Deaths, StreamEvent, is_about_node};
+use super::event::{EventKind, Severity};
 use super::formats::{slurm, watchdog};
-use super::nodes::{self, Places};
 use super::pattern::{capture, count, regex, short_host};
-use super::roster::{Roster, events, only};
+use super::rank_map::{RankMap, events, only};
 use super::rule::{Meaning, Rule, driver_fact};
+use super::view::{AttemptView, add_pods};
 
 /// Errors of nobody in particular that are kept.
-const MAX_STRAYS: usize = 256;
-
-/// An attempt, and what has been worked out of it.
-pub struct Context<'a> {
-    pub attempt: &'a Attempt<'a>,
-    pub roster: Roster,
-    pub places: Places<'a>,
-    /// The attempt's first time.
-    zero: Option<Stamp>,
-}
+const MAX_UNATTRIBUTED: usize = 256;
 
 pub fn build(attempt: &Attempt) -> Case {
-    let context = Context::new(attempt);
-    let deaths = Deaths::of(attempt, &context.roster);
+    let view = AttemptView::new(attempt);
+    let deaths = Deaths::of(attempt, &view.rank_map);
     let mut ranks: BTreeMap<Rank, RankEvidence> = BTreeMap::new();
     let mut clues = Vec::new();
     for (rank, death) in &deaths.ranks {
@@ -41,54 +32,54 @@ pub fn build(attempt: &Attempt) -> Case {
             RankEvidence { rank: *rank, process, failure, ..RankEvidence::default() },
         );
         let Some(placed) = death.error.or(death.exit.map(|(_, placed)| placed)) else { continue };
-        let at = context.time(death.at).map(|at| at - watchdog::stuck_for(&placed.1.text));
-        clues.push(Clue { at, ..context.clue(placed, Fact::Failed, vec![*rank]) });
+        let at = view.time(death.at).map(|at| at - watchdog::stuck_for(&placed.1.text));
+        clues.push(Clue { at, ..view.clue(placed, Fact::Failed, vec![*rank]) });
         clues.extend(
-            context
-                .error(placed, vec![*rank])
+            view.error(placed, vec![*rank])
                 .filter(|it| !matches!(it.fact, Fact::Victim { .. }))
                 .map(|it| Clue { at, ..it }),
         );
     }
-    clues.extend(context.strays(&deaths));
-    let rank_of = |(id, event): Placed| {
-        context.roster.rank(id, event).or(context.roster.likely_rank(id, event))
+    clues.extend(view.unattributed(&deaths));
+    let rank_of = |(id, event): StreamEvent| {
+        view.rank_map.rank(id, event).or(view.rank_map.likely_rank(id, event))
     };
-    clues.extend(context.statements(rank_of));
+    clues.extend(view.statements(rank_of));
 
-    for (fact, ranks) in
-        [(Fact::Heard, heard(&context.roster)), (Fact::Dismissed, deaths.dismissed.clone())]
-    {
+    for (fact, ranks) in [
+        (Fact::HasOutput, with_output(&view.rank_map)),
+        (Fact::EndedByLauncher, deaths.terminated.clone()),
+    ] {
         clues.extend((!ranks.is_empty()).then(|| Clue {
             fact,
             ranks: ranks.into_iter().collect(),
             ..Clue::default()
         }));
     }
-    for rank in context.roster.seats.keys().chain(context.places.nodes.keys()) {
+    for rank in view.rank_map.locations.keys().chain(view.pod_map.nodes.keys()) {
         ranks
             .entry(*rank)
             .or_insert_with(|| RankEvidence { rank: *rank, ..RankEvidence::default() });
     }
-    ranks.values_mut().for_each(|rank| rank.node = context.places.nodes.get(&rank.rank).cloned());
+    ranks.values_mut().for_each(|rank| rank.node = view.pod_map.nodes.get(&rank.rank).cloned());
     let world_size =
-        context.roster.world_size.max(ranks.last_key_value().map_or(0, |(rank, _)| rank + 1));
+        view.rank_map.world_size.max(ranks.last_key_value().map_or(0, |(rank, _)| rank + 1));
     let mut case =
         Case { world_size, ranks: ranks.into_values().collect(), clues, ..Case::default() };
-    nodes::add_pods(&context, &mut case);
-    super::hardware::tie(&context, &deaths, &mut case);
+    add_pods(&view, &mut case);
+    super::hardware::tie(&view, &deaths, &mut case);
     case
 }
 
 /// The ranks whose output is in the files.
-fn heard(roster: &Roster) -> BTreeSet<Rank> {
+fn with_output(rank_map: &RankMap) -> BTreeSet<Rank> {
     let mut ranks = BTreeSet::new();
-    for stream in roster.streams.values().filter(|stream| stream.has_output) {
+    for stream in rank_map.streams.values().filter(|stream| stream.has_output) {
         ranks.extend(stream.ranks.iter().copied());
         // A launcher's file holds its ranks' output too, unless they have files of their own.
         if stream.has_launcher
-            && !roster.has_sole_writers
-            && let Some((base, size)) = only(&stream.bases).zip(roster.per_host)
+            && !rank_map.has_sole_writers
+            && let Some((base, size)) = only(&stream.bases).zip(rank_map.per_host)
         {
             ranks.extend(*base..base + size);
         }
@@ -98,7 +89,7 @@ fn heard(roster: &Roster) -> BTreeSet<Rank> {
 
 /// The clues in lines that are all known to be of one live rank.
 pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
-    let context = Context::new(attempt);
+    let view = AttemptView::new(attempt);
     let mut seen = HashSet::new();
     // A rank's failure shows a communication error by itself, unless a trap has hidden that.
     let adds_to_failure = |rule: &Arc<Rule>| {
@@ -108,13 +99,13 @@ pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
         event.error().is_some_and(|it| {
             !it.outlived
                 && !is_about_node(it)
-                && it.weight > Weight::Mention
+                && it.severity > Severity::Mention
                 && it.rule.as_ref().is_some_and(adds_to_failure)
                 && seen.insert(it.means())
         })
     });
-    let errors = errors.filter_map(|placed| context.error(placed, vec![rank]));
-    let mut clues: Vec<_> = errors.chain(context.statements(|_| Some(rank))).collect();
+    let errors = errors.filter_map(|placed| view.error(placed, vec![rank]));
+    let mut clues: Vec<_> = errors.chain(view.statements(|_| Some(rank))).collect();
     // The launcher knows better of signals, and the tail of one rank knows nothing of the others.
     clues.retain(|clue| !matches!(clue.fact, Fact::Terminated | Fact::Evicted));
     clues
@@ -123,34 +114,21 @@ pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
         .collect()
 }
 
-impl<'a> Context<'a> {
-    fn new(attempt: &'a Attempt) -> Self {
-        let roster = Roster::of(attempt);
-        let starts = attempt.segments.iter().filter_map(|segment| segment.first);
-        let zero = starts.reduce(|a, b| if b.since(a) < 0 { b } else { a });
-        let zero = zero.or(events(attempt).find_map(|(_, event)| event.at));
-        let zero = zero.or(attempt.pods.iter().find_map(|(_, pod)| pod.started));
-        Self { places: Places::of(attempt, &roster), attempt, roster, zero }
-    }
-
-    pub fn time(&self, at: Option<Stamp>) -> Option<i64> {
-        Some(at?.since(self.zero?))
-    }
-
-    fn clue(&self, (id, event): Placed, fact: Fact, ranks: Vec<Rank>) -> Clue {
+impl AttemptView<'_> {
+    fn clue(&self, (id, event): StreamEvent, fact: Fact, ranks: Vec<Rank>) -> Clue {
         let rule = event.error().and_then(|error| error.rule.as_ref());
-        let by_host = || Some(self.places.node_of_host(event.who.host.as_ref()?));
+        let by_host = || Some(self.pod_map.node_of_host(event.who.host.as_ref()?));
         Clue {
             source: format!("{}:{}", self.attempt.segments[id.0].file, event.line),
             text: event.text.clone(),
             fact,
             node: ranks
                 .first()
-                .and_then(|rank| self.places.nodes.get(rank).cloned())
+                .and_then(|rank| self.pod_map.nodes.get(rank).cloned())
                 .or_else(by_host),
             gpu: ranks
                 .first()
-                .and_then(|rank| self.roster.seats.get(rank)?.bus.clone())
+                .and_then(|rank| self.rank_map.locations.get(rank)?.bus.clone())
                 .filter(|_| ranks.len() == 1),
             at: self.time(event.at),
             advice: rule.and_then(|rule| rule.advice.clone()),
@@ -160,18 +138,19 @@ impl<'a> Context<'a> {
     }
 
     /// The serious errors of nobody in particular.
-    fn strays(&self, deaths: &Deaths) -> Vec<Clue> {
-        let is_serious =
-            |(_, event): &&Placed| event.error().is_none_or(|it| it.weight > Weight::Mention);
-        let clue = |placed: &Placed| {
+    fn unattributed(&self, deaths: &Deaths) -> Vec<Clue> {
+        let is_serious = |(_, event): &&StreamEvent| {
+            event.error().is_none_or(|it| it.severity > Severity::Mention)
+        };
+        let clue = |placed: &StreamEvent| {
             let crash = || self.clue(*placed, Fact::Error { cause: Cause::Crashed }, Vec::new());
             self.error(*placed, Vec::new()).unwrap_or_else(crash)
         };
-        deaths.strays.iter().filter(is_serious).take(MAX_STRAYS).map(clue).collect()
+        deaths.unattributed.iter().filter(is_serious).take(MAX_UNATTRIBUTED).map(clue).collect()
     }
 
     /// What the rules make of an error, if they know it.
-    fn error(&self, placed: Placed, ranks: Vec<Rank>) -> Option<Clue> {
+    fn error(&self, placed: StreamEvent, ranks: Vec<Rank>) -> Option<Clue> {
         let (text, means) = (&placed.1.text, placed.1.error()?.rule.as_ref()?.means);
         let joined = count(regex!(r"(\d+)/\d+ clients joined|worker_count=(\d+)"), text);
         let expected = count(regex!(r"/(\d+) clients joined|world_size=(\d+), worker_count"), text);
@@ -187,18 +166,18 @@ impl<'a> Context<'a> {
         };
         let peer = capture(regex!(r"(?:peer|onnect to) ([\w.:-]+)<"), text)
             .filter(|_| means == Meaning::Link);
-        let peers = peer.map(|peer| self.places.ranks_at(&short_host(peer), &self.roster));
+        let peers = peer.map(|peer| self.pod_map.ranks_at(&short_host(peer), &self.rank_map));
         Some(Clue { peers: peers.unwrap_or_default(), ..self.clue(placed, fact, ranks) })
     }
 
     /// What watchdogs, launchers and schedulers say.
-    fn statements(&self, rank_of: impl Fn(Placed) -> Option<Rank>) -> Vec<Clue> {
+    fn statements(&self, rank_of: impl Fn(StreamEvent) -> Option<Rank>) -> Vec<Clue> {
         // The line that describes a collective does not name its group, but the next one does.
         let mut groups = HashMap::new();
         for placed in events(self.attempt) {
-            if let What::Progress { group, failed: Some(seq), .. }
-            | What::TimedOut { work: TimedOut { group: Some(group), seq, .. }, .. } =
-                &placed.1.what
+            if let EventKind::Progress { group, failed: Some(seq), .. }
+            | EventKind::TimedOut { work: TimedOut { group: Some(group), seq, .. }, .. } =
+                &placed.1.kind
             {
                 groups.entry((rank_of(placed), placed.1.who.member, *seq)).or_insert(group);
             }
@@ -208,32 +187,34 @@ impl<'a> Context<'a> {
         for placed @ (id, event) in events(self.attempt) {
             let rank = rank_of(placed);
             let mut ranks: Vec<_> = rank.into_iter().collect();
-            let fact = match &event.what {
-                What::TimedOut { work, .. }
+            let fact = match &event.kind {
+                EventKind::TimedOut { work, .. }
                     if rank.is_some() && seen.insert((rank, work.seq, &work.op, work.elements)) =>
                 {
                     let group = groups.get(&(rank, work.member, work.seq)).map(|it| it.to_string());
                     Fact::TimedOut(TimedOut { group, ..work.clone() })
                 }
-                What::Progress { group, failed: None, enqueued, completed } if rank.is_some() => {
+                EventKind::Progress { group, failed: None, enqueued, completed }
+                    if rank.is_some() =>
+                {
                     Fact::Progress {
                         group: group.clone(),
                         enqueued: *enqueued,
                         completed: *completed,
                     }
                 }
-                What::Error(error) => match error.means() {
+                EventKind::Error(error) => match error.means() {
                     Meaning::Port if !error.outlived => Fact::PortDown { times: 1 },
                     means @ (Meaning::Evicted | Meaning::Terminated) => {
                         // Slurm speaks of the whole job, and a launcher of its own ranks.
-                        let stream = &self.roster.streams[&id];
+                        let stream = &self.rank_map.streams[&id];
                         let cancelled_at = slurm::cancelled_at(&event.text);
                         ranks = if cancelled_at.is_some() {
                             Vec::new()
                         } else {
-                            self.places.of_launcher(id, stream, self.attempt, &self.roster)
+                            self.pod_map.of_launcher(id, stream, self.attempt, &self.rank_map)
                         };
-                        let at = cancelled_at.and_then(Stamp::opening);
+                        let at = cancelled_at.and_then(Timestamp::opening);
                         let fact = if means == Meaning::Evicted {
                             Fact::Evicted
                         } else {

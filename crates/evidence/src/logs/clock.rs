@@ -17,9 +17,9 @@ const REACH: usize = 72;
 
 /// Milliseconds into a leap year.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp(i64);
+pub struct Timestamp(i64);
 
-impl Stamp {
+impl Timestamp {
     /// Milliseconds from `other` to this.
     pub fn since(self, other: Self) -> i64 {
         (self.0 - other.0 + YEAR / 2).rem_euclid(YEAR) - YEAR / 2
@@ -67,7 +67,7 @@ mod tests {
 
     #[test]
     fn every_format_gives_the_same_time() {
-        let base = Stamp::opening("2025-04-08T14:13:45Z").unwrap();
+        let base = Timestamp::opening("2025-04-08T14:13:45Z").unwrap();
         for (line, later) in [
             ("2025-04-08 14:13:45,250 INFO", 250),
             ("[E408 14:13:46.033969643 ProcessGroupNCCL.cpp:1]", 1033),
@@ -78,14 +78,15 @@ mod tests {
             ("2025-04-08T07:13:45-0700 gpu-1 kernel:", 0),
             ("time      : 2025-04-08_14:14:45", MINUTE),
         ] {
-            assert_eq!(Stamp::opening(line).map(|it| it.since(base)), Some(later), "{line}");
+            assert_eq!(Timestamp::opening(line).map(|it| it.since(base)), Some(later), "{line}");
         }
-        assert_eq!(Stamp::opening("14:13:45 | INFO"), None);
+        assert_eq!(Timestamp::opening("14:13:45 | INFO"), None);
     }
 
     #[test]
     fn a_new_year_comes_after_the_old() {
-        let [old, new] = ["E1231 23:59:59", "E101 00:00:01"].map(|it| Stamp::opening(it).unwrap());
+        let [old, new] =
+            ["E1231 23:59:59", "E101 00:00:01"].map(|it| Timestamp::opening(it).unwrap());
         assert_eq!(new.since(old), 2 * SECOND);
     }
 }

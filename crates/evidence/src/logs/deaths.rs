@@ -5,36 +5,36 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use rankwarden_protocol::{Exit, Failure, Rank};
 
 use super::attempts::Attempt;
-use super::clock::Stamp;
-use super::event::{Event, LoggedError, Weight, What};
+use super::clock::Timestamp;
+use super::event::{Event, EventKind, LoggedError, Severity};
 use super::failure::is_io_error;
-use super::roster::{Roster, StreamId, events};
+use super::rank_map::{RankMap, StreamId, events};
 use super::rule::Meaning;
 
 const SIGKILL: Exit = Exit::Signal(9);
 const SIGTERM: Exit = Exit::Signal(15);
 
 /// An event, with the stream that it stands in.
-pub type Placed<'a> = (StreamId, &'a Event);
-type Raised<'a> = (Placed<'a>, &'a LoggedError);
+pub type StreamEvent<'a> = (StreamId, &'a Event);
+type StreamError<'a> = (StreamEvent<'a>, &'a LoggedError);
 
 #[derive(Default)]
-pub struct Death<'a> {
-    pub exit: Option<(Exit, Placed<'a>)>,
+pub struct DeathRecord<'a> {
+    pub exit: Option<(Exit, StreamEvent<'a>)>,
     /// The line that says most of the error that it died of.
-    pub error: Option<Placed<'a>>,
+    pub error: Option<StreamEvent<'a>>,
     pub failure: Option<Failure>,
-    pub at: Option<Stamp>,
-    errors: Vec<Raised<'a>>,
+    pub at: Option<Timestamp>,
+    errors: Vec<StreamError<'a>>,
 }
 
 #[derive(Default)]
 pub struct Deaths<'a> {
-    pub ranks: BTreeMap<Rank, Death<'a>>,
+    pub ranks: BTreeMap<Rank, DeathRecord<'a>>,
     /// Ranks that were alive until their launcher ended them.
-    pub dismissed: BTreeSet<Rank>,
+    pub terminated: BTreeSet<Rank>,
     /// Errors and exits of nobody in particular.
-    pub strays: Vec<Placed<'a>>,
+    pub unattributed: Vec<StreamEvent<'a>>,
 }
 
 /// Whether an error is about a node or a launcher, and not the end of one rank.
@@ -44,48 +44,52 @@ pub fn is_about_node(error: &LoggedError) -> bool {
 }
 
 impl<'a> Deaths<'a> {
-    pub fn of(attempt: &'a Attempt, roster: &Roster) -> Self {
+    pub fn of(attempt: &'a Attempt, rank_map: &RankMap) -> Self {
         let mut deaths = Self::default();
-        deaths.note_exits(attempt, roster);
-        deaths.note_errors(attempt, roster);
-        deaths.ranks.values_mut().for_each(Death::settle);
+        deaths.note_exits(attempt, rank_map);
+        deaths.note_errors(attempt, rank_map);
+        deaths.ranks.values_mut().for_each(DeathRecord::settle);
         deaths.ranks.retain(|_, death| death.exit.is_some() || death.failure.is_some());
         deaths
     }
 
-    fn note_exits(&mut self, attempt: &'a Attempt, roster: &Roster) {
+    fn note_exits(&mut self, attempt: &'a Attempt, rank_map: &RankMap) {
         let mut signalled = HashSet::new();
         let mut torn_down = HashSet::new();
         let mut reporting = BTreeSet::new();
         for (id, event) in events(attempt) {
-            let mut note = |rank, exit, is_dismissed| match is_dismissed {
-                true => drop(self.dismissed.insert(rank)),
+            let mut note = |rank, exit, is_terminated| match is_terminated {
+                true => drop(self.terminated.insert(rank)),
                 false => drop(
                     self.ranks.entry(rank).or_default().exit.get_or_insert((exit, (id, event))),
                 ),
             };
-            match &event.what {
-                What::Dismissal => {
+            match &event.kind {
+                EventKind::Signalled => {
                     signalled.insert((id, event.who.pid));
-                    roster.rank(id, event).into_iter().for_each(|rank| note(rank, SIGTERM, true));
+                    rank_map.rank(id, event).into_iter().for_each(|rank| note(rank, SIGTERM, true));
                 }
-                What::Exit(exit) => match roster.rank(id, event) {
+                EventKind::Exit(exit) => match rank_map.rank(id, event) {
                     Some(rank) => {
                         // Pods of one job have the same process numbers.
-                        let is_alone = roster.streams[&id].hosts.len() < 2 || *exit == SIGTERM;
+                        let is_alone = rank_map.streams[&id].hosts.len() < 2 || *exit == SIGTERM;
                         note(rank, *exit, is_alone && signalled.contains(&(id, event.who.pid)));
-                        reporting
-                            .extend(roster.seats.get(&rank).and_then(|seat| seat.host.as_ref()));
+                        reporting.extend(
+                            rank_map
+                                .locations
+                                .get(&rank)
+                                .and_then(|location| location.host.as_ref()),
+                        );
                     }
-                    None => self.strays.push((id, event)),
+                    None => self.unattributed.push((id, event)),
                 },
-                What::Tasks { tasks, exit, out_of_memory } if roster.tasks_are_ranks => {
+                EventKind::Tasks { tasks, exit, out_of_memory } if rank_map.tasks_are_ranks => {
                     let is_cleanup = *exit == SIGTERM
                         || (*exit == SIGKILL && !out_of_memory && torn_down.contains(&id.0));
                     tasks.iter().for_each(|task| note(*task, *exit, is_cleanup));
                 }
-                What::Teardown => drop(torn_down.insert(id.0)),
-                What::Error(error)
+                EventKind::Teardown => drop(torn_down.insert(id.0)),
+                EventKind::Error(error)
                     if matches!(error.means(), Meaning::Terminated | Meaning::Evicted) =>
                 {
                     torn_down.insert(id.0);
@@ -94,17 +98,16 @@ impl<'a> Deaths<'a> {
             }
         }
         // A launcher reports every rank that fails, so the others of its host were alive.
-        let spared = roster
-            .seats
-            .iter()
-            .filter(|(_, seat)| seat.host.as_ref().is_some_and(|it| reporting.contains(it)));
-        self.dismissed.extend(spared.map(|(rank, _)| *rank));
-        self.dismissed.retain(|rank| !self.ranks.contains_key(rank));
+        let spared = rank_map.locations.iter().filter(|(_, location)| {
+            location.host.as_ref().is_some_and(|it| reporting.contains(it))
+        });
+        self.terminated.extend(spared.map(|(rank, _)| *rank));
+        self.terminated.retain(|rank| !self.ranks.contains_key(rank));
     }
 
-    fn note_errors(&mut self, attempt: &'a Attempt, roster: &Roster) {
-        let mut unsigned: BTreeMap<StreamId, Vec<Raised>> = BTreeMap::new();
-        let mut signed = HashSet::new();
+    fn note_errors(&mut self, attempt: &'a Attempt, rank_map: &RankMap) {
+        let mut unnamed: BTreeMap<StreamId, Vec<StreamError>> = BTreeMap::new();
+        let mut named = HashSet::new();
         let mut exited: BTreeMap<StreamId, Vec<Rank>> = BTreeMap::new();
         let mut by_line: Vec<_> =
             self.ranks.iter().filter_map(|(rank, it)| Some((it.exit?.1, *rank))).collect();
@@ -114,7 +117,7 @@ impl<'a> Deaths<'a> {
         for (id, event) in events(attempt) {
             let Some(error) = event.error().filter(|error| !is_about_node(error)) else { continue };
             if error.by_launcher {
-                self.strays.extend(Some((id, event)).filter(|_| error.rule.is_some()));
+                self.unattributed.extend(Some((id, event)).filter(|_| error.rule.is_some()));
                 continue;
             }
             // A rank within a group is believed, unless the launcher says that others failed.
@@ -122,29 +125,29 @@ impl<'a> Deaths<'a> {
                 error.means().symptom().is_some()
                     || exited.get(&id).is_none_or(|it| it.contains(rank))
             };
-            match roster.rank(id, event).or(roster.likely_rank(id, event).filter(is_credible)) {
+            match rank_map.rank(id, event).or(rank_map.likely_rank(id, event).filter(is_credible)) {
                 Some(rank) => {
-                    if !error.outlived && error.weight >= Weight::Raised {
-                        signed.insert((id, error.means()));
+                    if !error.outlived && error.severity >= Severity::Raised {
+                        named.insert((id, error.means()));
                     }
                     self.ranks.entry(rank).or_default().errors.push(((id, event), error));
                 }
-                None => unsigned.entry(id).or_default().push(((id, event), error)),
+                None => unnamed.entry(id).or_default().push(((id, event), error)),
             }
         }
         let all_exited: Vec<_> = exited.values().flatten().copied().collect();
-        let is_one_stream = unsigned.len() == 1;
-        for (id, mut errors) in unsigned {
+        let is_one_stream = unnamed.len() == 1;
+        for (id, mut errors) in unnamed {
             errors.retain(|(_, error)| !error.outlived);
             let ranks = exited.get(&id).unwrap_or(if is_one_stream {
                 &all_exited
             } else {
                 const { &Vec::new() }
             });
-            if !self.share_out(&errors, ranks) {
+            if !self.distribute(&errors, ranks) {
                 // An abort repeats an error that its rank has signed.
-                errors.retain(|(_, error)| !signed.contains(&(id, error.means())));
-                self.strays.extend(errors.into_iter().map(|(placed, _)| placed));
+                errors.retain(|(_, error)| !named.contains(&(id, error.means())));
+                self.unattributed.extend(errors.into_iter().map(|(placed, _)| placed));
             }
         }
     }
@@ -152,28 +155,28 @@ impl<'a> Deaths<'a> {
     /// Gives errors with no name on them to the ranks that exited without a word. Where several
     /// could have raised errors of both kinds, they get only those about communication, and the rest
     /// become strays. Returns whether there was any such rank.
-    fn share_out(&mut self, errors: &[Raised<'a>], exited: &[Rank]) -> bool {
-        let is_wordless = |death: &Death| {
+    fn distribute(&mut self, errors: &[StreamError<'a>], exited: &[Rank]) -> bool {
+        let is_silent = |death: &DeathRecord| {
             death.exit.is_some_and(|(exit, _)| is_by_itself(exit))
-                && death.errors.iter().all(|(_, it)| it.outlived || it.weight < Weight::Raised)
+                && death.errors.iter().all(|(_, it)| it.outlived || it.severity < Severity::Raised)
         };
-        let wordless: Vec<_> =
-            exited.iter().copied().filter(|rank| is_wordless(&self.ranks[rank])).collect();
-        let (shared, own): (Vec<Raised>, Vec<Raised>) =
+        let silent: Vec<_> =
+            exited.iter().copied().filter(|rank| is_silent(&self.ranks[rank])).collect();
+        let (shared, own): (Vec<StreamError>, Vec<StreamError>) =
             errors.iter().partition(|(_, it)| it.means().symptom().is_some());
-        let is_mixed = wordless.len() > 1
+        let is_mixed = silent.len() > 1
             && [&shared, &own]
                 .iter()
-                .all(|errors| errors.iter().any(|(_, it)| it.weight >= Weight::Raised));
+                .all(|errors| errors.iter().any(|(_, it)| it.severity >= Severity::Raised));
         if is_mixed {
             // torchrun reports the lowest rank first, so which of them is the culprit is not known.
-            self.strays.extend(own.iter().map(|(placed, _)| *placed));
+            self.unattributed.extend(own.iter().map(|(placed, _)| *placed));
         }
-        for rank in &wordless {
+        for rank in &silent {
             let errors = if is_mixed { &shared } else { errors };
             self.ranks.entry(*rank).or_default().errors.extend(errors);
         }
-        !wordless.is_empty()
+        !silent.is_empty()
     }
 }
 
@@ -182,37 +185,37 @@ fn is_by_itself(exit: Exit) -> bool {
     exit.signal().is_none_or(|signal| signal == 6)
 }
 
-impl Death<'_> {
+impl DeathRecord<'_> {
     fn settle(&mut self) {
         self.at = self.exit.and_then(|(_, (_, event))| event.at);
         self.errors.sort_by_key(|((id, event), _)| (id.0, event.line));
         let standing = || self.errors.iter().filter(|(_, error)| !error.outlived);
-        let first = |weight| standing().find(|(_, error)| error.weight == weight);
+        let first = |severity| standing().find(|(_, error)| error.severity == severity);
         let by_itself = self.exit.map(|(exit, _)| is_by_itself(exit));
         let hint = || {
             // Output that was buffered can make a last error look outlived.
-            let raised = self.errors.iter().rfind(|(_, error)| error.weight == Weight::Raised);
+            let raised = self.errors.iter().rfind(|(_, error)| error.severity == Severity::Raised);
             standing()
-                .rfind(|(_, error)| error.weight == Weight::Mention)
+                .rfind(|(_, error)| error.severity == Severity::Mention)
                 .or(raised)
                 .filter(|_| by_itself == Some(true))
         };
         let soft = || {
             let chain =
-                standing().rfind(|(_, error)| error.weight == Weight::Raised && !error.chained);
+                standing().rfind(|(_, error)| error.severity == Severity::Raised && !error.chained);
             chain
-                .or(first(Weight::Raised))
-                .or(first(Weight::Warning))
+                .or(first(Severity::Raised))
+                .or(first(Severity::Warning))
                 .or_else(hint)
                 .filter(|_| by_itself != Some(false))
         };
-        let Some(&(mut placed, first)) = first(Weight::Fatal).or_else(soft) else { return };
+        let Some(&(mut placed, first)) = first(Severity::Fatal).or_else(soft) else { return };
 
         // A vague error is explained by what it was wrapped in, or by NCCL's warning before it.
         let is_vague =
             |error: &LoggedError| error.rule.is_none() || error.means() == Meaning::LostPeer;
-        let explains = |((_, event), error): &&Raised| match error.weight {
-            Weight::Warning => {
+        let explains = |((_, event), error): &&StreamError| match error.severity {
+            Severity::Warning => {
                 (first.rule.is_some() || placed.1.text.contains("NCCL"))
                     && error.means().cause().is_some()
             }
@@ -228,7 +231,7 @@ impl Death<'_> {
             .1
             .at
             .or(standing()
-                .filter(|(_, it)| it.weight == Weight::Fatal)
+                .filter(|(_, it)| it.severity == Severity::Fatal)
                 .find_map(|((_, it), _)| it.at))
             .or(self.at);
         if let Some(better) = standing().find(explains).filter(|_| is_vague(first)) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rankwarden_protocol::{Exit, Frame, TimedOut};
 
-use super::clock::Stamp;
-use super::line::{Line, Who};
+use super::clock::Timestamp;
+use super::line::{Line, Writer};
 use super::rule::{Meaning, Rule};
 
 /// The most bytes that are kept of an event's line.
@@ -16,14 +16,14 @@ pub enum Parsed {
     /// A part of a longer message. The next `lookahead` lines are read, with or without a trigger.
     Part { lookahead: u32 },
     /// A fact about a process. The same line may also be an error.
-    Statement(Who, What),
+    Statement(Writer, EventKind),
     /// An error. The log rules add its meaning.
-    Error(Who, LoggedError),
+    Error(Writer, LoggedError),
 }
 
 impl Parsed {
     pub fn fatal(line: &Line, kind: ErrorKind) -> Self {
-        let error = LoggedError { weight: Weight::Fatal, kind, ..LoggedError::default() };
+        let error = LoggedError { severity: Severity::Fatal, kind, ..LoggedError::default() };
         Self::Error(line.who.clone(), error)
     }
 }
@@ -36,8 +36,8 @@ pub struct Segment {
     pub origin: Option<String>,
     /// How many attempts follow it in the same file.
     pub followers: usize,
-    pub first: Option<Stamp>,
-    pub last: Option<Stamp>,
+    pub first: Option<Timestamp>,
+    pub last: Option<Timestamp>,
     pub events: Vec<Event>,
 }
 
@@ -45,17 +45,17 @@ pub struct Segment {
 pub struct Event {
     pub line: u64,
     pub text: String,
-    pub at: Option<Stamp>,
-    pub who: Who,
-    pub what: What,
+    pub at: Option<Timestamp>,
+    pub who: Writer,
+    pub kind: EventKind,
 }
 
 #[derive(Debug)]
-pub enum What {
+pub enum EventKind {
     /// A rank wrote something.
-    Spoke,
+    Output,
     /// A rank, or its launcher, says how large the job is.
-    Hello {
+    WorldSize {
         world: u32,
     },
     /// NCCL built a communicator. `who.member` is the process's rank in it.
@@ -74,7 +74,7 @@ pub enum What {
     /// A launcher starts its ranks again.
     Restart,
     /// A launcher ends the process `who.pid`.
-    Dismissal,
+    Signalled,
     /// A launcher reports that a rank failed.
     Exit(Exit),
     /// Slurm reports how tasks ended.
@@ -103,7 +103,7 @@ pub enum What {
 #[derive(Debug, Default)]
 pub struct LoggedError {
     pub rule: Option<Arc<Rule>>,
-    pub weight: Weight,
+    pub severity: Severity,
     pub kind: ErrorKind,
     /// Innermost first.
     pub frames: Vec<Frame>,
@@ -117,7 +117,7 @@ pub struct LoggedError {
 
 /// How sure it is that an error ended its process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Weight {
+pub enum Severity {
     /// A line that only mentions it.
     #[default]
     Mention,
@@ -153,38 +153,41 @@ impl LoggedError {
 
 impl Event {
     pub fn error(&self) -> Option<&LoggedError> {
-        match &self.what {
-            What::Error(error) => Some(error),
+        match &self.kind {
+            EventKind::Error(error) => Some(error),
             _ => None,
         }
     }
 
     /// Whether a launcher or a scheduler reports the end of ranks.
     pub fn is_ending(&self) -> bool {
-        matches!(self.what, What::Exit(_) | What::Tasks { .. })
+        matches!(self.kind, EventKind::Exit(_) | EventKind::Tasks { .. })
             || self
                 .error()
                 .is_some_and(|it| matches!(it.means(), Meaning::Evicted | Meaning::Terminated))
     }
 
     pub fn is_fatal(&self) -> bool {
-        self.is_ending() || self.error().is_some_and(|error| error.weight == Weight::Fatal)
+        self.is_ending() || self.error().is_some_and(|error| error.severity == Severity::Fatal)
     }
 
     /// The number under which a rank or a launcher starts, and which of the two it is.
     pub fn starter(&self) -> Option<(u32, bool)> {
-        match self.what {
-            What::Hello { .. } => Some((self.who.rank?, false)),
-            What::Comm { .. } => Some((self.who.member?, false)),
-            What::Launch { node, .. } => Some((node?, true)),
+        match self.kind {
+            EventKind::WorldSize { .. } => Some((self.who.rank?, false)),
+            EventKind::Comm { .. } => Some((self.who.member?, false)),
+            EventKind::Launch { node, .. } => Some((node?, true)),
             _ => None,
         }
     }
 
     pub fn is_start(&self) -> bool {
         matches!(
-            self.what,
-            What::Hello { .. } | What::Comm { .. } | What::Launch { .. } | What::Restart
+            self.kind,
+            EventKind::WorldSize { .. }
+                | EventKind::Comm { .. }
+                | EventKind::Launch { .. }
+                | EventKind::Restart
         )
     }
 }

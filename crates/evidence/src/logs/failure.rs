@@ -4,7 +4,7 @@
 
 use rankwarden_protocol::{Failure, Frame, truncate};
 
-use super::event::{ErrorKind, Event, LoggedError, Weight};
+use super::event::{ErrorKind, Event, LoggedError, Severity};
 use super::formats::abort;
 use super::rule::RuleTable;
 
@@ -44,7 +44,7 @@ pub fn last<'a>(
     }
     // A program may catch an error, log it in its own words and exit.
     let caught = before(lines.len(), LAST_LINES).rfind(|(.., error)| {
-        let is_own_and_fatal = error.weight == Weight::Fatal && error.means().cause().is_some();
+        let is_own_and_fatal = error.severity == Severity::Fatal && error.means().cause().is_some();
         is_own_and_fatal || error.means().symptom().is_some()
     });
     let (number, event, error) = thrown.or(caught)?;

@@ -9,25 +9,24 @@ use std::ops::RangeInclusive;
 
 use rankwarden_protocol::{Case, Cause, Clue, Exit, Fact, Rank, RankEvidence, XidClass};
 
-use super::case::Context;
 use super::clock::{MINUTE, is_zone_apart};
 use super::deaths::Deaths;
-use super::event::What;
+use super::event::EventKind;
 use super::formats::watchdog::timed_out_after;
 use super::kernel::{KernelEvent, KernelLog};
-use super::nodes::{pod_clue, pods_of_attempt};
 use super::pattern::{is_named_in, regex, short_host};
-use super::pods::State;
-use super::roster::events;
+use super::pods::PodStatus;
+use super::rank_map::events;
 use super::rule::Meaning;
+use super::view::{AttemptView, pod_clue, pods_of_attempt};
 
 /// An event this long before a job stopped can be why.
 pub const LEAD: i64 = 5 * MINUTE;
 /// A dead GPU may go unnoticed until a timeout whose length the logs do not give.
-const LEAD_OF_UNTOLD_WAIT: i64 = 35 * MINUTE;
+const LEAD_OF_UNKNOWN_WAIT: i64 = 35 * MINUTE;
 
-struct Scene<'a> {
-    context: &'a Context<'a>,
+struct Matcher<'a> {
+    view: &'a AttemptView<'a>,
     deaths: &'a Deaths<'a>,
     /// The ranks of each node, by its short name.
     nodes: BTreeMap<String, Vec<&'a RankEvidence>>,
@@ -35,26 +34,26 @@ struct Scene<'a> {
     /// From when the job stood still to its first error, if it had any.
     trouble: Option<RangeInclusive<i64>>,
     /// Whether the job may have stood still for longer than that shows.
-    is_wait_untold: bool,
+    is_wait_unknown: bool,
     end: Option<i64>,
 }
 
-pub fn tie(context: &Context, deaths: &Deaths, case: &mut Case) {
+pub fn tie(view: &AttemptView, deaths: &Deaths, case: &mut Case) {
     let mut nodes: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for rank in &case.ranks {
         if let Some(node) = &rank.node {
             nodes.entry(short_host(node)).or_default().push(rank);
         }
     }
-    for node in context.places.pods.iter().filter_map(|(_, pod, _)| pod.node.as_ref()) {
+    for node in view.pod_map.pods.iter().filter_map(|(_, pod, _)| pod.node.as_ref()) {
         nodes.entry(short_host(node)).or_default();
     }
     let is_trouble =
         |clue: &&Clue| matches!(clue.fact, Fact::Failed | Fact::Error { .. } | Fact::Victim { .. });
     let first = case.clues.iter().filter(is_trouble).filter_map(|clue| clue.at).min();
-    let waits = events(context.attempt).filter_map(|(_, event)| match event.what {
-        What::TimedOut { waited, .. } => Some(waited),
-        What::Error(ref error) if error.means() == Meaning::Timeout && !error.outlived => {
+    let waits = events(view.attempt).filter_map(|(_, event)| match event.kind {
+        EventKind::TimedOut { waited, .. } => Some(waited),
+        EventKind::Error(ref error) if error.means() == Meaning::Timeout && !error.outlived => {
             timed_out_after(&event.text)
         }
         _ => None,
@@ -63,31 +62,31 @@ pub fn tie(context: &Context, deaths: &Deaths, case: &mut Case) {
     // Only a rank's own error shows that the job ran until then.
     let ran_until_first = deaths.ranks.values().any(|death| {
         first.is_some()
-            && context.time(death.at) == first
+            && view.time(death.at) == first
             && death.failure.as_ref().is_some_and(|failure| failure.symptom.is_none())
     });
-    let is_wait_untold = waited == 0 && !ran_until_first;
-    let ends = context.attempt.segments.iter().map(|segment| segment.last);
-    let end = ends.filter_map(|at| context.time(at)).max();
-    let end =
-        end.or(context.places.pods.iter().filter_map(|(_, pod, _)| context.time(pod.at)).max());
+    let is_wait_unknown = waited == 0 && !ran_until_first;
+    let ends = view.attempt.segments.iter().map(|segment| segment.last);
+    let end = ends.filter_map(|at| view.time(at)).max();
+    let end = end.or(view.pod_map.pods.iter().filter_map(|(_, pod, _)| view.time(pod.at)).max());
     let trouble = first.map(|first| first - waited..=first);
-    let scene = Scene { context, deaths, nodes, ranks: &case.ranks, trouble, is_wait_untold, end };
+    let matcher =
+        Matcher { view, deaths, nodes, ranks: &case.ranks, trouble, is_wait_unknown, end };
 
     let mut clues: Vec<Clue> = Vec::new();
-    for log in &context.attempt.kernels {
-        scene.read(log, &mut clues);
+    for log in &view.attempt.kernels {
+        matcher.read(log, &mut clues);
     }
-    scene.add_kills(&mut clues);
+    matcher.add_kills(&mut clues);
     // NCCL's own lines about ports have only the time to go by.
     case.clues.retain(|it| {
         !matches!(it.fact, Fact::PortDown { .. })
-            || it.at.is_some_and(|at| scene.is_timely(at, &it.fact))
+            || it.at.is_some_and(|at| matcher.is_timely(at, &it.fact))
     });
     case.clues.append(&mut clues);
 }
 
-impl Scene<'_> {
+impl Matcher<'_> {
     fn read(&self, log: &KernelLog, clues: &mut Vec<Clue>) {
         let named = self
             .nodes
@@ -106,8 +105,7 @@ impl Scene<'_> {
             if let Fact::PortDown { times } = &mut clue.fact {
                 let alike =
                     log.events.iter().filter(|it| it.fact == event.fact && it.node == event.node);
-                let is_during =
-                    |it: &&KernelEvent| self.context.time(it.at).is_none_or(|at| at >= 0);
+                let is_during = |it: &&KernelEvent| self.view.time(it.at).is_none_or(|at| at >= 0);
                 if !clues[start..]
                     .iter()
                     .any(|it| matches!(it.fact, Fact::PortDown { .. }) && it.node == clue.node)
@@ -141,14 +139,14 @@ impl Scene<'_> {
                     (self.ranks.iter().collect(), is_anonymous && self.nodes.len() < 2)
                 }
             };
-        let seat = |rank: &RankEvidence| self.context.roster.seats.get(&rank.rank);
-        let bus = |rank: &RankEvidence| seat(rank).and_then(|seat| seat.bus.as_ref());
+        let location = |rank: &RankEvidence| self.view.rank_map.locations.get(&rank.rank);
+        let bus = |rank: &RankEvidence| location(rank).and_then(|location| location.bus.as_ref());
         let select = |keep: &dyn Fn(&RankEvidence) -> bool| {
             here.iter().copied().filter(|it| keep(it)).collect::<Vec<_>>()
         };
         let on_gpu = select(&|rank| event.bus.is_some() && bus(rank) == event.bus.as_ref());
         let by_pid = select(&|rank| {
-            event.pid.is_some() && seat(rank).and_then(|seat| seat.pid) == event.pid
+            event.pid.is_some() && location(rank).and_then(|location| location.pid) == event.pid
         });
         let could_be = |rank: &RankEvidence| {
             event.bus.is_none() || bus(rank).is_none_or(|it| Some(it) == event.bus.as_ref())
@@ -159,32 +157,32 @@ impl Scene<'_> {
         {
             return None;
         }
-        let struck = select(&|rank| {
+        let affected = select(&|rank| {
             is_explained(rank, &event.fact)
                 && (could_be(rank) || !matches!(event.fact, Fact::Gpu { .. }))
         });
-        let death = |rank: &RankEvidence| self.context.time(self.deaths.ranks.get(&rank.rank)?.at);
-        let at = self.context.time(event.at);
+        let death = |rank: &RankEvidence| self.view.time(self.deaths.ranks.get(&rank.rank)?.at);
+        let at = self.view.time(event.at);
         let is_timely = match at {
-            Some(at) if self.is_timely(at, &event.fact) => is_placed || !struck.is_empty(),
+            Some(at) if self.is_timely(at, &event.fact) => is_placed || !affected.is_empty(),
             // A log holds such events of any age, so only its time can tie one to a failure.
             _ if can_recover(&event.fact) => is_alone && at.is_none(),
-            Some(at) => {
-                struck.iter().any(|rank| death(rank).is_some_and(|death| is_zone_apart(death - at)))
-            }
-            None => is_alone || !struck.is_empty(),
+            Some(at) => affected
+                .iter()
+                .any(|rank| death(rank).is_some_and(|death| is_zone_apart(death - at))),
+            None => is_alone || !affected.is_empty(),
         };
         let ranks = match event.fact {
             Fact::Gpu { .. } if is_placed && !on_gpu.is_empty() => on_gpu,
-            Fact::HostMemory if is_placed && !by_pid.is_empty() && struck.is_empty() => by_pid,
+            Fact::HostMemory if is_placed && !by_pid.is_empty() && affected.is_empty() => by_pid,
             Fact::Gpu { .. } if !by_pid.is_empty() && is_placed => by_pid,
-            Fact::Gpu { .. } => struck,
-            Fact::HostMemory | Fact::Driver { .. } if struck.is_empty() && !is_alone => {
+            Fact::Gpu { .. } => affected,
+            Fact::HostMemory | Fact::Driver { .. } if affected.is_empty() && !is_alone => {
                 return None;
             }
-            Fact::HostMemory => struck,
+            Fact::HostMemory => affected,
             _ if is_placed => here.clone(),
-            Fact::Driver { .. } => struck,
+            Fact::Driver { .. } => affected,
             _ => return None,
         };
         let ranks_node =
@@ -210,7 +208,7 @@ impl Scene<'_> {
 
     fn is_timely(&self, at: i64, fact: &Fact) -> bool {
         let is_dead_gpu = matches!(fact, Fact::Gpu { class: XidClass::NodeFault, .. });
-        let lead = if is_dead_gpu && self.is_wait_untold { LEAD_OF_UNTOLD_WAIT } else { LEAD };
+        let lead = if is_dead_gpu && self.is_wait_unknown { LEAD_OF_UNKNOWN_WAIT } else { LEAD };
         match &self.trouble {
             // `dmesg -T` drifts, and a job's first line may come after the driver refused it.
             Some(trouble) => ((trouble.start() - lead).max(self.start(trouble))
@@ -237,21 +235,22 @@ impl Scene<'_> {
             killed.map(|rank| rank.rank).collect::<Vec<_>>()
         };
         for (file, pod, ranks) in
-            pods_of_attempt(self.context).filter(|it| it.1.state == State::OutOfMemory)
+            pods_of_attempt(self.view).filter(|it| it.1.state == PodStatus::OutOfMemory)
         {
-            let struck = killed(&|rank| ranks.contains(&rank));
-            let ranks = if struck.is_empty() { ranks.iter().copied().collect() } else { struck };
-            clues.push(pod_clue(self.context, file, pod, ranks, Fact::HostMemory));
+            let affected = killed(&|rank| ranks.contains(&rank));
+            let ranks =
+                if affected.is_empty() { ranks.iter().copied().collect() } else { affected };
+            clues.push(pod_clue(self.view, file, pod, ranks, Fact::HostMemory));
         }
-        let reports = events(self.context.attempt).filter(|(_, event)| {
-            matches!(event.what, What::Tasks { out_of_memory: true, .. })
+        let reports = events(self.view.attempt).filter(|(_, event)| {
+            matches!(event.kind, EventKind::Tasks { out_of_memory: true, .. })
                 || event
                     .error()
                     .and_then(|it| it.rule.as_ref())
                     .is_some_and(|it| it.fatal && it.means == Meaning::HostMemory)
         });
         clues.extend(reports.take(8).map(|(id, event)| Clue {
-            source: format!("{}:{}", self.context.attempt.segments[id.0].file, event.line),
+            source: format!("{}:{}", self.view.attempt.segments[id.0].file, event.line),
             text: event.text.clone(),
             fact: Fact::HostMemory,
             ranks: killed(&|_| true),

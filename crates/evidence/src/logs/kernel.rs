@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rankwarden_protocol::{Fact, XidClass};
 
-use super::clock::Stamp;
+use super::clock::Timestamp;
 use super::line::Line;
 use super::pattern::{capture, regex, short_host};
 use super::rule::{Meaning, RuleTable, XidTable, driver_fact};
@@ -25,7 +25,7 @@ pub struct KernelLog {
 pub struct KernelEvent {
     pub line: u64,
     pub text: String,
-    pub at: Option<Stamp>,
+    pub at: Option<Timestamp>,
     /// Seconds since the node started, where that is the only time given.
     pub uptime: Option<f64>,
     pub node: Option<String>,
@@ -86,7 +86,7 @@ impl KernelLog {
         self.events.push_back(KernelEvent {
             line: line.number,
             text: truncate(text.trim(), 400),
-            at: line.at.or_else(|| Stamp::opening(text)),
+            at: line.at.or_else(|| Timestamp::opening(text)),
             uptime: uptime(),
             node: node.map(short_host),
             bus: bus.map(str::to_ascii_lowercase),

@@ -5,12 +5,12 @@ use std::borrow::Cow;
 use rankwarden_protocol::{MAX_RANKS, Rank};
 use serde_json::Value;
 
-use super::clock::Stamp;
+use super::clock::Timestamp;
 use super::pattern::{capture, count, number, regex, short_host};
 
 /// Who wrote a line, as far as the line says.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Who {
+pub struct Writer {
     /// Slurm's or MPI's task.
     pub label: Option<u32>,
     pub rank: Option<Rank>,
@@ -29,14 +29,14 @@ pub struct Line<'a> {
     pub number: u64,
     /// The pod or host that a collector names.
     pub origin: Option<&'a str>,
-    pub who: Who,
+    pub who: Writer,
     /// Whether PyTorch itself put `[rankN]:` on it, as it does on uncaught exceptions.
     pub is_from_hook: bool,
     /// The rank whose output a launcher repeats on it.
     pub quoted_rank: Option<Rank>,
     /// Whether the whole text is known to be the output of one rank.
     pub is_of_one_rank: bool,
-    pub at: Option<Stamp>,
+    pub at: Option<Timestamp>,
     pub text: &'a str,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Line<'a> {
             } else if let Ok(label) = word.parse::<u32>() {
                 line.who.label = Some(label).filter(|label| *label < MAX_RANKS);
             } else if word.starts_with(|c: char| c.is_ascii_digit()) {
-                line.at = line.at.or(Stamp::opening(word));
+                line.at = line.at.or(Timestamp::opening(word));
             } else if ["rank", "step", "epoch", "iter", "python"]
                 .iter()
                 .any(|it| word.starts_with(it))
@@ -80,8 +80,8 @@ impl<'a> Line<'a> {
     }
 
     /// Only the task of the line. A launcher's line is about another process than its writer.
-    pub fn task(&self) -> Who {
-        Who { label: self.who.label, ..Who::default() }
+    pub fn task(&self) -> Writer {
+        Writer { label: self.who.label, ..Writer::default() }
     }
 
     /// Takes off the prefixes of torchrun and PyTorch, and reads who wrote the rest, and when.
@@ -97,7 +97,7 @@ impl<'a> Line<'a> {
             self.is_from_hook = found.as_str().ends_with(' ');
             self.text = &self.text[found.end()..];
         }
-        self.at = self.at.or_else(|| Stamp::opening(self.text));
+        self.at = self.at.or_else(|| Timestamp::opening(self.text));
         let head = &self.text[..self.text.floor_char_boundary(160)];
         if self.text.contains(" NCCL ")
             && let Some(found) = regex!(r"([\w.-]+):(\d+):\d+ \[(\d+)\] ").captures(self.text)
@@ -117,14 +117,14 @@ impl<'a> Line<'a> {
 }
 
 /// A line of a structured log.
-pub struct Record {
+pub struct JsonLine {
     pub rank: Option<Rank>,
-    pub at: Option<Stamp>,
+    pub at: Option<Timestamp>,
     /// It may have several lines.
     pub message: String,
 }
 
-impl Record {
+impl JsonLine {
     pub fn parse(text: &str) -> Option<Self> {
         if !text.starts_with("{\"") {
             return None;
@@ -135,8 +135,8 @@ impl Record {
         let rank = ["rank", "global_rank"].iter().find_map(|key| {
             capture(regex!(r#"^"?(\d{1,6})"?$"#), &record[key].to_string())?.parse().ok()
         });
-        let at =
-            texts(&["ts", "time", "timestamp", "asctime", "@timestamp"]).find_map(Stamp::opening);
+        let at = texts(&["ts", "time", "timestamp", "asctime", "@timestamp"])
+            .find_map(Timestamp::opening);
         Some(Self { rank, at, message: parts.collect::<Vec<_>>().join("\n") })
     }
 }

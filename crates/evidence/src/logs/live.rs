@@ -4,9 +4,9 @@ use rankwarden_protocol::{Clue, Fact, Failure, FailureOrigin, Frame, Rank, XidCl
 
 use super::attempts::Attempt;
 use super::blocks::Lines;
-use super::clock::{MINUTE, Stamp};
+use super::clock::{MINUTE, Timestamp};
 use super::hardware::LEAD;
-use super::roster::events;
+use super::rank_map::events;
 use super::rule::Meaning;
 use super::rules::Rules;
 use super::scanner::Scanner;
@@ -36,7 +36,7 @@ impl Rules {
         scanner.is_of_one_rank = true;
         for (index, line) in lines.iter().enumerate() {
             let is_recent = index + failure::RECENT_LINES >= lines.len();
-            if is_recent || scanner.is_attentive() || self.triggers.is_match(line) {
+            if is_recent || scanner.reads_ahead() || self.triggers.is_match(line) {
                 scanner.take(index as u64 + 1, line);
             }
         }
@@ -82,7 +82,7 @@ pub fn launcher_failure(output: &str) -> Failure {
 /// The output of a rank that prints little reaches back for hours. So NCCL's line about a port counts
 /// only if the lines' times put it shortly before a network error.
 fn has_port_broken_a_path(attempt: &Attempt) -> bool {
-    let times = |meaning| -> Vec<Stamp> {
+    let times = |meaning| -> Vec<Timestamp> {
         let all = events(attempt).map(|(_, event)| event);
         let standing = all
             .filter(|event| event.error().is_some_and(|it| it.means() == meaning && !it.outlived));
@@ -90,7 +90,7 @@ fn has_port_broken_a_path(attempt: &Attempt) -> bool {
     };
     let errors = times(Meaning::Link);
     let is_near =
-        |port: Stamp| errors.iter().any(|error| (-MINUTE..=LEAD).contains(&error.since(port)));
+        |port: Timestamp| errors.iter().any(|error| (-MINUTE..=LEAD).contains(&error.since(port)));
     times(Meaning::Port).into_iter().any(is_near)
 }
 

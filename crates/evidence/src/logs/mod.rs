@@ -17,15 +17,16 @@ mod kernel;
 mod line;
 mod live;
 mod nodes;
+mod origin;
 mod pattern;
 mod pods;
+mod rank_map;
 mod ras;
-mod roster;
 mod rule;
 mod rules;
 mod scanner;
-mod source;
 mod traps;
+mod view;
 
 use std::io::{self, Read};
 
@@ -39,7 +40,7 @@ pub use rules::{Rules, RulesFileError};
 pub use crate::builtin::{scan_tail, xid_clue};
 
 use pods::PodList;
-use scanner::{Scanned, Scanner};
+use scanner::{ScannedText, Scanner};
 
 /// What kind of file it is shows within this many bytes.
 const HEAD: u64 = 64 << 10;
@@ -50,11 +51,11 @@ const MAX_DOCUMENT: u64 = 256 << 20;
 
 /// What one file says.
 #[derive(Debug)]
-pub struct Log(Content);
+pub struct Log(LogContent);
 
 #[derive(Debug)]
-enum Content {
-    Text(Scanned),
+enum LogContent {
+    Text(ScannedText),
     Pods(PodList),
     Ras(ras::Reply),
 }
@@ -106,19 +107,22 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
         }
         let text = String::from_utf8_lossy(&head);
         if is_ras {
-            return Ok(Log(Content::Ras(ras::parse(name, &text)?)));
+            return Ok(Log(LogContent::Ras(ras::parse(name, &text)?)));
         }
         let document = serde_json::from_str(text[start..].trim_end().trim_end_matches('`'))?;
-        return Ok(Log(Content::Pods(PodList::parse(name, &document).ok_or(LogError::Foreign)?)));
+        return Ok(Log(LogContent::Pods(
+            PodList::parse(name, &document).ok_or(LogError::Foreign)?,
+        )));
     }
     if let Ok(document) = serde_json::from_str::<Value>(&text) {
         if let Some(pods) = PodList::parse(name, &document) {
-            return Ok(Log(Content::Pods(pods)));
+            return Ok(Log(LogContent::Pods(pods)));
         }
         // torchrun's error file is the only other document that says anything.
         match document.pointer("/message/extraInfo/py_callstack").and_then(Value::as_str) {
             Some(stack) => head = stack.into(),
-            None if line::Record::parse(text.trim()).is_some_and(|it| !it.message.is_empty()) => {}
+            None if line::JsonLine::parse(text.trim()).is_some_and(|it| !it.message.is_empty()) => {
+            }
             None => return Err(LogError::Foreign),
         }
     }
@@ -126,7 +130,7 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
     let rest = input.take(if failed.is_some() { 0 } else { u64::MAX });
     failed = blocks::scan(head.chain(rest), &rules.triggers, &mut scanner).err().or(failed);
     match scanner.finish() {
-        scanned if scanned.is_log => Ok(Log(Content::Text(scanned))),
+        scanned if scanned.is_log => Ok(Log(LogContent::Text(scanned))),
         _ => Err(failed.map_or(LogError::Foreign, LogError::Io)),
     }
 }
@@ -144,12 +148,12 @@ pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
     let (mut segments, mut kernels, mut lists, mut replies) = (vec![], vec![], vec![], vec![]);
     for Log(content) in logs {
         match content {
-            Content::Text(scanned) => {
+            LogContent::Text(scanned) => {
                 segments.extend(scanned.segments);
                 kernels.push(scanned.kernel);
             }
-            Content::Pods(list) => lists.push(list),
-            Content::Ras(reply) => replies.push(reply),
+            LogContent::Pods(list) => lists.push(list),
+            LogContent::Ras(reply) => replies.push(reply),
         }
     }
     if segments.is_empty() && kernels.is_empty() && lists.is_empty() && replies.is_empty() {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::clock::Stamp;
+use super::clock::Timestamp;
 use super::pattern::{count, regex};
 
 /// Reasons for which a container waits that time alone will not mend.
@@ -29,18 +29,18 @@ pub struct Pod {
     pub address: Option<String>,
     /// How many GPUs it asks for.
     pub gpus: Option<u32>,
-    pub state: State,
+    pub state: PodStatus,
     /// Kubernetes' words for that state.
     pub why: String,
-    pub started: Option<Stamp>,
+    pub started: Option<Timestamp>,
     /// When it came into that state.
-    pub at: Option<Stamp>,
+    pub at: Option<Timestamp>,
     /// Whether the state is that of a container that has been started again since.
     pub is_earlier: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum PodStatus {
     Running,
     NeverStarted,
     Succeeded,
@@ -66,7 +66,7 @@ impl Pod {
         if pod["kind"].as_str().map_or(!status["phase"].is_string(), |kind| kind != "Pod") {
             return None;
         }
-        let time = |value: &Value| Stamp::opening(value.as_str()?);
+        let time = |value: &Value| Timestamp::opening(value.as_str()?);
         let words = |value: &Value| {
             let parts = ["reason", "message"].map(|key| value[key].as_str());
             parts.into_iter().flatten().collect::<Vec<_>>().join(": ")
@@ -91,23 +91,23 @@ impl Pod {
 
         let (state, why) = if let Some(disruption) = condition("DisruptionTarget", "True") {
             at = time(&disruption["lastTransitionTime"]).or(at);
-            (State::Evicted, words(disruption))
+            (PodStatus::Evicted, words(disruption))
         } else if TAKEN_AWAY.iter().any(|reason| status["reason"] == *reason) {
-            (State::Evicted, words(status))
+            (PodStatus::Evicted, words(status))
         } else if status["phase"] == "Succeeded" {
-            (State::Succeeded, "Succeeded".into())
+            (PodStatus::Succeeded, "Succeeded".into())
         } else if end["reason"] == "OOMKilled" {
-            (State::OutOfMemory, "OOMKilled".into())
+            (PodStatus::OutOfMemory, "OOMKilled".into())
         } else if let Some(deadline) = time(&pod["metadata"]["deletionTimestamp"]) {
             at = at.or(Some(deadline));
-            (State::Deleted, "being deleted".into())
+            (PodStatus::Deleted, "being deleted".into())
         } else if let Some(code) = code.filter(|code| *code != 0) {
-            (State::Failed(code), format!("exited with code {code}"))
+            (PodStatus::Failed(code), format!("exited with code {code}"))
         } else if status["phase"] == "Pending" {
             let why = condition("PodScheduled", "False").or(stuck);
-            (State::NeverStarted, why.map_or("Pending".into(), words))
+            (PodStatus::NeverStarted, why.map_or("Pending".into(), words))
         } else {
-            (State::Running, String::new())
+            (PodStatus::Running, String::new())
         };
         let gpus = list(&spec["containers"]).find_map(|container| {
             count(regex!(r"(\d+)"), &container["resources"]["limits"]["nvidia.com/gpu"].to_string())

@@ -19,33 +19,33 @@ pub struct Reply {
 }
 
 #[derive(Deserialize)]
-struct Document {
-    communicators: Vec<Communicator>,
+struct RasDocument {
+    communicators: Vec<RasCommunicator>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Communicator {
+struct RasCommunicator {
     hash: String,
     size: u32,
-    ranks: Vec<Member>,
-    missing_ranks: Vec<Member>,
+    ranks: Vec<RasMember>,
+    missing_ranks: Vec<RasMember>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Member {
+struct RasMember {
     rank: Rank,
     host: String,
     pid: u32,
     nvml_dev: i32,
-    status: Status,
+    status: RasStatus,
     collective_counts: BTreeMap<String, u64>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct RasStatus {
     unresponsive: bool,
     considered_dead: bool,
 }
@@ -66,10 +66,10 @@ pub fn parse(source: &str, reply: &str) -> Result<Reply, serde_json::Error> {
 
 fn json(reply: &str) -> Result<Reply, serde_json::Error> {
     // 2.28.7 and 2.28.9 leave out a comma.
-    let mended = regex!(r#"("nvml_dev": *-?\d+)(\s*")"#).replace_all(reply, "$1,$2");
+    let repaired = regex!(r#"("nvml_dev": *-?\d+)(\s*")"#).replace_all(reply, "$1,$2");
     let comms =
-        Document::deserialize(&mut serde_json::Deserializer::from_str(&mended))?.communicators;
-    let key = |member: &Member| (member.host.clone(), member.pid, member.nvml_dev);
+        RasDocument::deserialize(&mut serde_json::Deserializer::from_str(&repaired))?.communicators;
+    let key = |member: &RasMember| (member.host.clone(), member.pid, member.nvml_dev);
     let largest =
         comms.iter().rev().filter(|comm| comm.size <= MAX_RANKS).max_by_key(|comm| comm.size);
     let members = largest.iter().flat_map(|comm| comm.ranks.iter().chain(&comm.missing_ranks));
@@ -77,7 +77,7 @@ fn json(reply: &str) -> Result<Reply, serde_json::Error> {
     if comms.iter().flat_map(|comm| &comm.ranks).any(|member| !global.contains_key(&key(member))) {
         global.clear();
     }
-    let ranks = |members: &mut dyn Iterator<Item = &Member>| {
+    let ranks = |members: &mut dyn Iterator<Item = &RasMember>| {
         let mut ranks: Vec<_> = members.filter_map(|it| global.get(&key(it)).copied()).collect();
         ranks.sort_unstable();
         ranks
@@ -93,7 +93,7 @@ fn json(reply: &str) -> Result<Reply, serde_json::Error> {
     for comm in &comms {
         for name in comm.ranks.iter().take(1).flat_map(|it| it.collective_counts.keys()).take(32) {
             let launched =
-                |member: &Member| member.collective_counts.get(name).copied().unwrap_or(0);
+                |member: &RasMember| member.collective_counts.get(name).copied().unwrap_or(0);
             let most = comm.ranks.iter().map(launched).max().unwrap_or(0);
             let (ahead, late): (Vec<_>, Vec<_>) =
                 comm.ranks.iter().partition(|it| launched(it) == most);

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::blocks::Lines;
 use super::event::Segment;
 use super::kernel::{self, KernelLog};
-use super::line::{Line, Record, without_colours};
+use super::line::{JsonLine, Line, without_colours};
+use super::origin::OriginScanner;
 use super::pattern::{regex, short_host};
 use super::rules::Rules;
-use super::source::Source;
 
 /// The rest of a longer line is not read.
 const MAX_LINE: usize = 16 << 10;
@@ -20,10 +20,10 @@ const OPENING_LINES: u32 = 40;
 pub struct Scanner<'a> {
     name: &'a str,
     rules: &'a Rules,
-    sources: BTreeMap<Option<String>, Source<'a>>,
+    sources: BTreeMap<Option<String>, OriginScanner<'a>>,
     kernel: KernelLog,
     /// How many more lines are read whatever they hold.
-    attention: u32,
+    lookahead: u32,
     events: usize,
     is_log: bool,
     /// Whether the text is known to be the output of one rank.
@@ -32,7 +32,7 @@ pub struct Scanner<'a> {
 
 /// All that a file of text has said.
 #[derive(Debug, Default)]
-pub struct Scanned {
+pub struct ScannedText {
     pub segments: Vec<Segment>,
     pub kernel: KernelLog,
     /// Whether anything in it looks like a log.
@@ -47,19 +47,19 @@ impl<'a> Scanner<'a> {
             rules,
             sources,
             kernel,
-            attention: OPENING_LINES,
+            lookahead: OPENING_LINES,
             events: 0,
             is_log: false,
             is_of_one_rank: false,
         }
     }
 
-    pub fn finish(self) -> Scanned {
-        let segments: Vec<_> = self.sources.into_values().flat_map(Source::finish).collect();
+    pub fn finish(self) -> ScannedText {
+        let segments: Vec<_> = self.sources.into_values().flat_map(OriginScanner::finish).collect();
         let is_log = self.is_log
             || !self.kernel.events.is_empty()
             || segments.iter().any(|it| !it.events.is_empty());
-        Scanned { segments, kernel: self.kernel, is_log }
+        ScannedText { segments, kernel: self.kernel, is_log }
     }
 
     fn piece(&mut self, mut line: Line) {
@@ -80,11 +80,12 @@ impl<'a> Scanner<'a> {
             return;
         }
         let source = self.sources.entry(origin.clone());
-        let source = source.or_insert_with(|| Source::new(self.name, origin, &self.rules.job));
+        let source =
+            source.or_insert_with(|| OriginScanner::new(self.name, origin, &self.rules.job));
         self.events -= source.len();
-        let attention = source.take(line, self.events + source.len() >= MAX_EVENTS);
+        let lookahead = source.take(line, self.events + source.len() >= MAX_EVENTS);
         self.events += source.len();
-        self.attention = self.attention.max(attention);
+        self.lookahead = self.lookahead.max(lookahead);
     }
 }
 
@@ -96,10 +97,10 @@ impl Lines for Scanner<'_> {
         let start = is_redrawn.then(|| Line::collected(&opening));
         for piece in text.trim_end_matches('\r').split('\r') {
             let piece = &piece[..piece.floor_char_boundary(MAX_LINE)];
-            if is_redrawn && self.attention == 0 && !self.rules.triggers.is_match(piece) {
+            if is_redrawn && self.lookahead == 0 && !self.rules.triggers.is_match(piece) {
                 continue;
             }
-            self.attention = self.attention.saturating_sub(1);
+            self.lookahead = self.lookahead.saturating_sub(1);
             let piece = without_colours(piece.trim_start_matches('\0'));
             let mut line =
                 Line { number, is_of_one_rank: self.is_of_one_rank, ..Line::collected(&piece) };
@@ -107,7 +108,7 @@ impl Lines for Scanner<'_> {
                 line.origin = line.origin.or(start.origin);
                 line.who.label = line.who.label.or(start.who.label);
             }
-            let Some(record) = Record::parse(line.text) else {
+            let Some(record) = JsonLine::parse(line.text) else {
                 self.piece(line);
                 continue;
             };
@@ -118,7 +119,7 @@ impl Lines for Scanner<'_> {
         }
     }
 
-    fn is_attentive(&self) -> bool {
-        self.attention > 0
+    fn reads_ahead(&self) -> bool {
+        self.lookahead > 0
     }
 }

@@ -7,9 +7,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::attempts::Attempt;
-use super::event::{Event, Weight, What};
+use super::event::{Event, EventKind, Severity};
 use super::pattern::regex;
-use super::roster::{Roster, StreamId, events};
+use super::rank_map::{RankMap, StreamId, events};
 use super::rule::Meaning;
 
 pub fn explain(attempt: &mut Attempt) {
@@ -21,7 +21,7 @@ pub fn explain(attempt: &mut Attempt) {
     if traps.is_empty() {
         return;
     }
-    let roster = Roster::of(attempt);
+    let rank_map = RankMap::of(attempt);
     let output = |(at, label): StreamId| {
         let segment = &attempt.segments[at];
         (
@@ -32,7 +32,7 @@ pub fn explain(attempt: &mut Attempt) {
     };
     let (mut by_rank, mut by_output) = (HashMap::new(), HashMap::new());
     for (id, event, rule) in traps {
-        let rank = roster.rank(id, event);
+        let rank = rank_map.rank(id, event);
         by_rank.extend(rank.map(|rank| (rank, rule)));
         by_output.entry((output(id), false)).or_insert((id, event.line, rule));
         if rank.is_none() {
@@ -43,13 +43,13 @@ pub fn explain(attempt: &mut Attempt) {
     for (id, event) in events(attempt).filter(|(_, event)| event.is_ending()) {
         first_exits.entry(id).or_insert(event.line);
     }
-    let mut twins = HashSet::new();
+    let mut siblings = HashSet::new();
     let mut rule_for = |id: StreamId, event: &Event| {
-        let rank = roster.rank(id, event);
+        let rank = rank_map.rank(id, event);
         let own = rank.and_then(|rank| by_rank.get(&rank).copied());
         own.or_else(|| {
             let (place, line, rule) = *by_output.get(&(output(id), rank.is_some()))?;
-            twins.extend((place != id).then_some(place));
+            siblings.extend((place != id).then_some(place));
             // A rank that was gone before any kernel gave up is what they waited for.
             let is_between = |exit: &u64| (event.line..line).contains(exit);
             (place != id || !first_exits.get(&id).is_some_and(is_between)).then_some(rule)
@@ -61,11 +61,11 @@ pub fn explain(attempt: &mut Attempt) {
     let mut rules = events(attempt).map(of).collect::<Vec<_>>().into_iter();
     for (at, segment) in attempt.segments.iter_mut().enumerate() {
         for (event, rule) in segment.events.iter_mut().zip(&mut rules) {
-            let What::Error(error) = &mut event.what else { continue };
+            let EventKind::Error(error) = &mut event.kind else { continue };
             // A line that another file's errors answer for is no complaint of a further rank.
             let is_trap = error.rule.as_ref().is_some_and(|rule| rule.traps);
-            if is_trap && twins.contains(&(at, event.who.label)) {
-                error.weight = Weight::Mention;
+            if is_trap && siblings.contains(&(at, event.who.label)) {
+                error.severity = Severity::Mention;
             }
             error.rule = rule.or(error.rule.take());
         }

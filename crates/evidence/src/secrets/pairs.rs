@@ -1,7 +1,7 @@
 //! Secrets that are known by the name before them: in settings, reprs, headers and arguments.
 
 use super::names::{self, Certainty, STEMS};
-use super::values::{self, Value};
+use super::values::{self, PairValue};
 use super::{Span, pattern};
 
 /// A value is judged by this many bytes, so that the search stays linear in any text.
@@ -9,7 +9,7 @@ const JUDGED: usize = 256;
 
 /// How clearly the text says that a value is a name's.
 #[derive(Clone, Copy, PartialEq)]
-enum Link {
+enum Separator {
     /// `name=value`, `'name': value` or `--name value`.
     Firm,
     /// `name: value` or `name = value`, which may be a sentence or a line of a program.
@@ -30,13 +30,14 @@ pub fn find(text: &str) -> Vec<Span> {
 
 /// Whether a field of this name, in a document, has a secret for its value.
 pub fn is_secret(name: &str, value: &str) -> bool {
-    let value = Value { text: value, start: 0, is_quoted: true };
-    names::certainty(name).is_some_and(|certainty| judge(name, certainty, Link::Firm, &value, ""))
+    let value = PairValue { text: value, start: 0, is_quoted: true };
+    names::certainty(name)
+        .is_some_and(|certainty| judge(name, certainty, Separator::Firm, &value, ""))
 }
 
 fn secret_after(text: &str, place: Span) -> Option<Span> {
     let (before, name, after) = (&text[..place.start], &text[place.clone()], &text[place.end..]);
-    let (link, length) = link(before, name, after)?;
+    let (separator, length) = separator(before, name, after)?;
     let certainty = certainty(before, name)?;
     let (start, rest) = (place.end + length, &after[length..]);
     // A shell's folder, and not a connection string's password.
@@ -55,24 +56,24 @@ fn secret_after(text: &str, place: Span) -> Option<Span> {
     let is_argument = name.starts_with('-') && after.starts_with('=');
     let quote = before.chars().next_back().filter(|c| is_argument && matches!(c, '\'' | '"'));
     let read = |rest| match quote {
-        Some(quote) => Some(Value::until(rest, quote.encode_utf8(&mut [0; 4]))),
-        None if is_setting => Value::of_line(rest),
-        None => Value::of(rest),
+        Some(quote) => Some(PairValue::until(rest, quote.encode_utf8(&mut [0; 4]))),
+        None if is_setting => PairValue::of_line(rest),
+        None => PairValue::of(rest),
     };
     let head = &rest[..rest.floor_char_boundary(JUDGED)];
-    let (value, link) = (read(head)?, if is_setting { Link::Firm } else { link });
-    let is_secret = judge(name, certainty, link, &value, &head[value.span().end..]);
+    let (value, separator) = (read(head)?, if is_setting { Separator::Firm } else { separator });
+    let is_secret = judge(name, certainty, separator, &value, &head[value.span().end..]);
     is_secret.then(|| read(rest))?.map(|value| at(value.span()))
 }
 
 /// What joins the name to a value, and its length.
-fn link(before: &str, name: &str, after: &str) -> Option<(Link, usize)> {
+fn separator(before: &str, name: &str, after: &str) -> Option<(Separator, usize)> {
     let after = &after.as_bytes()[..after.len().min(JUDGED)];
     let length = |pattern: &regex::bytes::Regex| pattern.find(after).map(|found| found.end());
     if name.starts_with('-') {
         // The next argument, in a list of Python or YAML, or on a shell's line.
         let next = pattern!(r#"^(?:=|\\*['"],\s*|['"]?\r?\n *- |['"]? +(?:\\\r?\n\s*)?)"#);
-        return length(next).map(|length| (Link::Firm, length));
+        return length(next).map(|length| (Separator::Firm, length));
     }
     let firm = pattern!(
         r#"^(?:\\*['"](?: *: *|\]? *=>? *)|\\*['"]?(?:,\s*|\r?\n *)\\*['"]?value\\*['"]? *: *|: *(?:str|Optional\[str\]|str \| None) *= *|%3[Dd])"#
@@ -84,11 +85,11 @@ fn link(before: &str, name: &str, after: &str) -> Option<(Link, usize)> {
     let loose =
         pattern!(r"^(?: *(?:==|=>|:=) *| += *|= +| *:[ \t]+| \.{3,} +| +(?:\||\xE2\x94\x82) +)");
     match (length(firm), length(loose), after) {
-        (Some(length), ..) => Some((Link::Firm, length)),
-        (_, Some(length), _) => Some((Link::Loose, length)),
-        (.., [b'=', ..]) => Some((Link::Firm, 1)),
-        (.., [b':', ..]) => Some((Link::Weak, 1)),
-        _ if is_pair => Some((Link::Loose, length(pattern!(r#"^['"], *"#))?)),
+        (Some(length), ..) => Some((Separator::Firm, length)),
+        (_, Some(length), _) => Some((Separator::Loose, length)),
+        (.., [b'=', ..]) => Some((Separator::Firm, 1)),
+        (.., [b':', ..]) => Some((Separator::Weak, 1)),
+        _ if is_pair => Some((Separator::Loose, length(pattern!(r#"^['"], *"#))?)),
         _ => None,
     }
 }
@@ -128,21 +129,27 @@ fn opens_line(before: &str) -> bool {
 }
 
 /// `after` is what follows the value.
-fn judge(name: &str, certainty: Certainty, link: Link, value: &Value, after: &str) -> bool {
+fn judge(
+    name: &str,
+    certainty: Certainty,
+    separator: Separator,
+    value: &PairValue,
+    after: &str,
+) -> bool {
     let text = value.text;
     let is_prose = || !value.is_quoted && values::is_word(text) && after.starts_with(' ');
     let is_usage = || name.starts_with('-') && values::is_usage(name, text);
     if values::is_placeholder(text) || value.is_code(name) || is_usage() {
         return false;
     }
-    match (certainty, link) {
-        (Certainty::Possible, _) | (_, Link::Weak) => values::is_generated(text),
+    match (certainty, separator) {
+        (Certainty::Possible, _) | (_, Separator::Weak) => values::is_generated(text),
         (Certainty::Likely, _) if values::is_of_tokenizer(text) => false,
-        (_, Link::Firm) => true,
-        (_, Link::Loose) if text.contains("://") => false,
-        (Certainty::Likely, Link::Loose) => {
+        (_, Separator::Firm) => true,
+        (_, Separator::Loose) if text.contains("://") => false,
+        (Certainty::Likely, Separator::Loose) => {
             text.len() >= 8 && !values::is_word(text) && !text.contains(['(', '['])
         }
-        (Certainty::Sure, Link::Loose) => !is_prose(),
+        (Certainty::Sure, Separator::Loose) => !is_prose(),
     }
 }

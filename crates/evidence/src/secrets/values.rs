@@ -10,14 +10,14 @@ const PLACEHOLDERS: [&str; 12] = [
 const AFTER_FLAGS: &str = "and are argument but can cannot flag for if in is must needs not on \
     option or requires should to was when with";
 
-pub struct Value<'a> {
+pub struct PairValue<'a> {
     pub text: &'a str,
     /// Where it begins in what was read.
     pub start: usize,
     pub is_quoted: bool,
 }
 
-impl<'a> Value<'a> {
+impl<'a> PairValue<'a> {
     /// The value that `rest` begins with: a string, a list of strings, or a bare word.
     pub fn of(rest: &'a str) -> Option<Self> {
         let opening = pattern!(r#"^(?:(?:Some|Secret\w*)\()?[bfru]?(\\*['"])|^([\[(])b?\\*['"]"#);

@@ -26,12 +26,12 @@ const MARGIN: i32 = 4;
 pub struct Graph {
     pub width: i32,
     pub height: i32,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<GraphNode>,
     /// SVG paths, from the waiter to the awaited.
     pub arrows: Vec<String>,
 }
 
-pub struct Node {
+pub struct GraphNode {
     pub x: i32,
     pub y: i32,
     pub blame: Blame,
@@ -40,7 +40,7 @@ pub struct Node {
     lines: [String; 3],
 }
 
-impl Node {
+impl GraphNode {
     pub fn line(&self, at: usize) -> String {
         // The first line is bold, and so wider. Half a list of ranks would mislead.
         match at {
@@ -78,7 +78,7 @@ impl Graph {
         let nodes = classes.iter().enumerate().map(|(at, class)| {
             let row =
                 classes[..at].iter().filter(|other| other.depth == class.depth).count() as i32;
-            Node {
+            GraphNode {
                 x: side + (deepest - class.depth) as i32 * (BOX_WIDTH + GAP_X),
                 y: top + (2 * row + tallest - height_of(class.depth)) * (BOX_HEIGHT + GAP_Y) / 2,
                 blame: class.blame,

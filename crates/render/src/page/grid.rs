@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use rankwarden_protocol::{Op, Rank, Signature};
+use rankwarden_protocol::{Op, Rank};
 
-use super::sheet::Sheet;
+use super::panel::{Cell, CellState, Panel, PanelData, letters};
 use super::strips;
 use crate::facts::Blame;
 use crate::names::Names;
@@ -22,18 +22,6 @@ pub struct Grid {
     pub notes: Vec<String>,
 }
 
-pub struct Panel {
-    pub title: String,
-    pub columns: Vec<Column>,
-}
-
-pub struct Column {
-    /// Counted from 1.
-    pub number: u64,
-    /// Whether numbers are skipped before it.
-    pub after_gap: bool,
-}
-
 pub struct Row {
     pub ranks: String,
     pub size: usize,
@@ -42,87 +30,24 @@ pub struct Row {
     pub cells: Vec<Vec<Cell>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Cell {
-    pub state: State,
-    pub op: Option<Op>,
-    /// What it asked for, where its peers asked for something else.
-    pub odd: Option<Signature>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum State {
-    Finished,
-    Started,
-    Unfinished,
-    Issued,
-    Missing,
-    NoRecord,
-    Blank,
-}
-
-impl State {
-    /// Its class in the style sheet, and its meaning.
-    pub fn look(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Finished => ("finished", "finished"),
-            Self::Started => ("started", "started, unfinished"),
-            Self::Unfinished => ("unfinished", "issued, unfinished"),
-            Self::Issued => ("issued", "issued, end not recorded"),
-            Self::Missing => ("missing", "not issued, though a peer has"),
-            Self::NoRecord => ("unrecorded", "no record"),
-            Self::Blank => ("blank", "not reached"),
-        }
-    }
-}
-
-impl Cell {
-    pub fn letters(&self) -> &'static str {
-        self.op.map_or("", letters)
-    }
-
-    pub fn title(&self) -> String {
-        let what = self.odd.map(|odd| odd.to_string()).or(self.op.map(|op| op.to_string()));
-        what.map_or(String::new(), |what| what + ": ") + self.state.look().1
-    }
-}
-
-fn letters(op: Op) -> &'static str {
-    match op {
-        Op::AllReduce => "AR",
-        Op::Broadcast => "BC",
-        Op::Reduce => "RD",
-        Op::AllGather => "AG",
-        Op::ReduceScatter => "RS",
-        Op::AllToAll => "AA",
-        Op::Gather => "GA",
-        Op::Scatter => "SC",
-        Op::Barrier => "BA",
-        Op::Send => "TX",
-        Op::Recv => "RX",
-        Op::Other => "?",
-    }
-}
-
 impl Grid {
     /// `None` if no rank's place in its collectives is known.
     pub fn of(answer: &Answer) -> Option<Self> {
         let all = strips::panels(answer).into_iter();
         let mut all: Vec<_> =
-            all.map(|(kind, strips)| Sheet::new(answer, kind.series, strips)).collect();
+            all.map(|(kind, strips)| PanelData::new(answer, kind.series, strips)).collect();
         let names = Names::of(answer.case);
-        all.sort_by_cached_key(|sheet| sheet.interest(answer, &names));
+        all.sort_by_cached_key(|data| data.interest(answer, &names));
         let mut notes = Vec::from_iter(text::more(all.len().saturating_sub(MAX_PANELS), "panel"));
         all.truncate(MAX_PANELS);
         let width = MAX_COLUMNS.checked_div(all.len())?.min(MAX_COLUMNS_OF_PANEL);
-        let columns: Vec<_> = all.iter().map(|sheet| sheet.columns(answer, width)).collect();
+        let columns: Vec<_> = all.iter().map(|data| data.columns(answer, width)).collect();
 
         let mut alike: HashMap<(Blame, Vec<Vec<Cell>>), Vec<Rank>> = HashMap::new();
         for rank in 0..advice::world_size(answer.case) {
             let comms = answer.rank(rank).map_or(&[][..], |rank| &rank.comms);
             let recorded = comms.iter().any(|comm| comm.position.is_some());
-            let cells =
-                all.iter().zip(&columns).map(|(sheet, seqs)| sheet.row(rank, recorded, seqs));
+            let cells = all.iter().zip(&columns).map(|(data, seqs)| data.row(rank, recorded, seqs));
             alike.entry((answer.blame(rank), cells.collect())).or_default().push(rank);
         }
         // Where not all fit, the rare rows say most, and the commonest shows what is usual.
@@ -142,7 +67,7 @@ impl Grid {
             blame,
             cells,
         });
-        let panels = all.iter().zip(&columns).map(|(sheet, seqs)| sheet.panel(seqs, &names));
+        let panels = all.iter().zip(&columns).map(|(data, seqs)| data.panel(seqs, &names));
         Some(Self { panels: panels.collect(), rows: rows.collect(), notes })
     }
 
@@ -153,7 +78,8 @@ impl Grid {
     /// The class and the meaning of each look that is used.
     pub fn legend(&self) -> Vec<(&'static str, &'static str)> {
         let states: BTreeSet<_> = self.cells().map(|cell| cell.state).collect();
-        let states = states.into_iter().filter(|state| *state != State::Blank).map(State::look);
+        let states =
+            states.into_iter().filter(|state| *state != CellState::Blank).map(CellState::style);
         let odd = self.cells().any(|cell| cell.odd.is_some());
         states.chain(odd.then_some(("odd", "differs from its peers"))).collect()
     }

@@ -20,7 +20,7 @@ pub enum Series {
 
 /// What the groups of one panel have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kind {
+pub struct PanelKind {
     name: String,
     size: u32,
     /// Tells apart a rank's groups that have the same name and size.
@@ -63,7 +63,7 @@ impl Strip<'_> {
 }
 
 /// Each panel's strips, sorted by rank.
-pub fn panels<'a>(answer: &Answer<'a>) -> BTreeMap<Kind, Vec<Strip<'a>>> {
+pub fn panels<'a>(answer: &Answer<'a>) -> BTreeMap<PanelKind, Vec<Strip<'a>>> {
     let mut fronts: HashMap<&str, BTreeMap<Series, u64>> = HashMap::new();
     for rank in &answer.case.ranks {
         for (comm, moments) in by_comm(answer, rank) {
@@ -78,7 +78,7 @@ pub fn panels<'a>(answer: &Answer<'a>) -> BTreeMap<Kind, Vec<Strip<'a>>> {
         }
     }
 
-    let mut panels: BTreeMap<Kind, Vec<Strip>> = BTreeMap::new();
+    let mut panels: BTreeMap<PanelKind, Vec<Strip>> = BTreeMap::new();
     for rank in &answer.case.ranks {
         let mut seen = HashMap::new();
         for (comm, moments) in by_comm(answer, rank) {
@@ -89,7 +89,7 @@ pub fn panels<'a>(answer: &Answer<'a>) -> BTreeMap<Kind, Vec<Strip<'a>>> {
             }
             for (&series, &front) in &fronts[comm.id.as_str()] {
                 let own = moments.iter().copied().filter(|m| series_of(comm, m) == series);
-                let kind = Kind { name: name.clone(), size: comm.size, nth, series };
+                let kind = PanelKind { name: name.clone(), size: comm.size, nth, series };
                 let strip = strip(rank.rank, comm, series, front, own.collect());
                 panels.entry(kind).or_default().push(strip);
             }

@@ -9,7 +9,7 @@ pub const FORMAT: Format =
     Format { triggers: &["what():", " panicked at "], parser: || Box::new(parse) };
 
 fn parse(line: &Line) -> Option<Parsed> {
-    // Two watchdogs that abort at once cut each other's `what()` off, but each has logged its error.
+    // Two watchdogs that abort at once cut each other's `kind()` off, but each has logged its error.
     let abort = regex!(r"what\(\): |thread terminated with exception");
     let fatal =
         regex!(r"following async exception|thread '.*' panicked at |Terminating process because");

@@ -1,7 +1,7 @@
 //! A program's start-up line, which gives the world size, and most often its rank and host.
 
 use super::Format;
-use crate::logs::event::{Parsed, What};
+use crate::logs::event::{EventKind, Parsed};
 use crate::logs::line::Line;
 use crate::logs::pattern::{capture, count, regex, short_host};
 
@@ -24,5 +24,5 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     who.rank = who.rank.or(count(rank, &rest)).filter(|rank| *rank < world);
     who.local = count(local, text).or(who.local);
     who.host = capture(host, text).filter(|it| !it.starts_with("rank")).map(short_host);
-    Some(Parsed::Statement(who, What::Hello { world }))
+    Some(Parsed::Statement(who, EventKind::WorldSize { world }))
 }

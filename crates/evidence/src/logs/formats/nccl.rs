@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::Format;
-use crate::logs::event::{Event, MAX_TEXT, Parsed, Weight, What};
+use crate::logs::event::{Event, EventKind, MAX_TEXT, Parsed, Severity};
 use crate::logs::line::Line;
 use crate::logs::pattern::{capture, number, regex};
 use crate::logs::rule::RuleTable;
@@ -22,7 +22,7 @@ pub const FORMAT: Format = Format {
 fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     who.pid?;
     if let Some(address) = capture(regex!(r"Bootstrap ?: Using [^ :]+:([\w.:]+)"), text) {
-        return Some(Parsed::Statement(who.clone(), What::Address(address.into())));
+        return Some(Parsed::Statement(who.clone(), EventKind::Address(address.into())));
     }
     let found = regex!(r"comm 0x\w+ rank (\d{1,6}) nranks (\d{1,6}) .* - Init ").captures(text)?;
     let id = capture(regex!(r" busId (\w+)"), text).and_then(|id| u64::from_str_radix(id, 16).ok());
@@ -30,7 +30,7 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
         id.map(|id| format!("{:04x}:{:02x}:{:02x}", id >> 20, id >> 12 & 0xff, id >> 4 & 0xff));
     let mut who = who.clone();
     who.member = number(&found, 1);
-    Some(Parsed::Statement(who, What::Comm { size: number(&found, 2)?, bus }))
+    Some(Parsed::Statement(who, EventKind::Comm { size: number(&found, 2)?, bus }))
 }
 
 /// Errors whose meaning a later line may change, by their index among the events.
@@ -46,7 +46,7 @@ impl OpenErrors {
     /// Notes the error that `line` has become.
     pub fn note(&mut self, index: usize, event: &Event, line: &Line) {
         self.note_sharp(index, event);
-        if event.error().is_some_and(|it| it.weight >= Weight::Raised)
+        if event.error().is_some_and(|it| it.severity >= Severity::Raised)
             && line.text.contains("NCCL error")
         {
             self.exceptions.insert(event.who.label, (index, false));
@@ -76,7 +76,7 @@ impl OpenErrors {
         if !std::mem::replace(is_next, text == "Last error:") && !text.starts_with(SHARP_ERROR) {
             return *is_next || regex!(r"^nccl\w+: ").is_match(text);
         }
-        if let What::Error(error) = &mut event.what
+        if let EventKind::Error(error) = &mut event.kind
             && let Some(rule) = rules.find(&format!("NCCL WARN {text}"))
         {
             error.rule = Some(rule.clone());
@@ -98,7 +98,7 @@ impl OpenErrors {
         let Some(found) = self.sharp.iter().rposition(is_start) else { return false };
         let event = &mut events[self.sharp.remove(found)];
         let text = format!("{} {}", event.text, line.text.trim());
-        if let What::Error(error) = &mut event.what {
+        if let EventKind::Error(error) = &mut event.kind {
             error.rule = rules.find(&text).cloned();
         }
         event.text = truncate(&text, MAX_TEXT);

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use rankwarden_protocol::{Frame, Rank};
 
 use super::{Format, Parser};
-use crate::logs::event::{ErrorKind, LoggedError, Parsed, Weight};
-use crate::logs::line::{Line, Who};
+use crate::logs::event::{ErrorKind, LoggedError, Parsed, Severity};
+use crate::logs::line::{Line, Writer};
 use crate::logs::pattern::{capture, number, regex};
 use crate::secrets::truncate;
 
@@ -28,10 +28,10 @@ pub const FORMAT: Format = Format {
 };
 
 /// A task, a rank and a local rank.
-type Writer = (Option<u32>, Option<Rank>, Option<u32>);
+type WriterKey = (Option<u32>, Option<Rank>, Option<u32>);
 
 #[derive(Default)]
-struct Tracebacks(HashMap<Writer, Traceback>);
+struct Tracebacks(HashMap<WriterKey, Traceback>);
 
 #[derive(Default)]
 struct Traceback {
@@ -52,7 +52,7 @@ impl Parser for Tracebacks {
         if self.0.len() > MAX_WRITERS {
             self.0.clear();
         }
-        let who = if line.is_of_one_rank { &Who::default() } else { &line.who };
+        let who = if line.is_of_one_rank { &Writer::default() } else { &line.who };
         self.0.entry((who.label, who.rank, who.local)).or_default().parse(line)
     }
 }
@@ -103,18 +103,18 @@ impl Traceback {
 
     /// `line` is the exception.
     fn end(self, line: &Line) -> Parsed {
-        let weight = if self.is_ignored || line.text.starts_with("KeyboardInterrupt") {
-            Weight::Mention
+        let severity = if self.is_ignored || line.text.starts_with("KeyboardInterrupt") {
+            Severity::Mention
         } else if line.is_from_hook || line.quoted_rank.is_some() {
-            Weight::Fatal
+            Severity::Fatal
         } else {
-            Weight::Raised
+            Severity::Raised
         };
         let launcher = regex!(
             r"torch/distributed/(?:run\.py|launch\.py|launcher/|elastic/(?:agent|rendezvous)/)|/bin/torchrun$"
         );
         let error = LoggedError {
-            weight,
+            severity,
             kind: ErrorKind::Exception,
             by_launcher: self.frames.iter().any(|frame| launcher.is_match(&frame.file)),
             chained: self.is_chained,
@@ -122,7 +122,7 @@ impl Traceback {
             ..LoggedError::default()
         };
         let (rank, local) = (line.who.rank.or(line.quoted_rank), self.local.or(line.who.local));
-        Parsed::Error(Who { rank, local, ..line.who.clone() }, error)
+        Parsed::Error(Writer { rank, local, ..line.who.clone() }, error)
     }
 }
 

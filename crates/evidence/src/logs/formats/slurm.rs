@@ -3,8 +3,8 @@
 use rankwarden_protocol::{Exit, MAX_RANKS, parse_rank_ranges};
 
 use super::Format;
-use crate::logs::event::{Parsed, What};
-use crate::logs::line::{Line, Who};
+use crate::logs::event::{EventKind, Parsed};
+use crate::logs::line::{Line, Writer};
 use crate::logs::pattern::{capture, regex, short_host, signal};
 
 /// A report lists the tasks of one node. A longer list is garbage.
@@ -16,7 +16,7 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     if regex!(r"srun: (?:Terminating|Job step aborted|forcing job termination|Force Terminated)")
         .is_match(text)
     {
-        return Some(Parsed::Statement(who.clone(), What::Teardown));
+        return Some(Parsed::Statement(who.clone(), EventKind::Teardown));
     }
     let found = regex!(r"srun: error: ([\w.-]+): tasks? ([\d,-]+): (.*)").captures(text)?;
     let (list, how) = (&found[2], &found[3]);
@@ -34,8 +34,8 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
         return None;
     }
     let tasks = parse_rank_ranges(list).into_iter().filter(|task| *task < MAX_RANKS).collect();
-    let what = What::Tasks { tasks, exit, out_of_memory: how.starts_with("Out Of Memory") };
-    Some(Parsed::Statement(Who { host: Some(short_host(&found[1])), ..who.clone() }, what))
+    let kind = EventKind::Tasks { tasks, exit, out_of_memory: how.starts_with("Out Of Memory") };
+    Some(Parsed::Statement(Writer { host: Some(short_host(&found[1])), ..who.clone() }, kind))
 }
 
 /// The time in slurmstepd's line about a cancelled job. `None` for any other line.

@@ -3,8 +3,8 @@
 use rankwarden_protocol::Exit;
 
 use super::Format;
-use crate::logs::event::{Parsed, What};
-use crate::logs::line::{Line, Who};
+use crate::logs::event::{EventKind, Parsed};
+use crate::logs::line::{Line, Writer};
 use crate::logs::pattern::{number, regex, signal};
 
 pub const FORMAT: Format = Format { triggers: &["terminated with "], parser: || Box::new(parse) };
@@ -14,5 +14,8 @@ fn parse(line: &Line) -> Option<Parsed> {
     let found = report.captures(line.text)?;
     let by_signal = found.get(2).and_then(|name| signal(name.as_str()));
     let exit = by_signal.or(number(&found, 3).map(Exit::Code))?;
-    Some(Parsed::Statement(Who { local: number(&found, 1), ..line.task() }, What::Exit(exit)))
+    Some(Parsed::Statement(
+        Writer { local: number(&found, 1), ..line.task() },
+        EventKind::Exit(exit),
+    ))
 }

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use rankwarden_protocol::Exit;
 
 use super::{Format, Parser};
-use crate::logs::clock::Stamp;
-use crate::logs::event::{Parsed, What};
-use crate::logs::line::{Line, Who};
+use crate::logs::clock::Timestamp;
+use crate::logs::event::{EventKind, Parsed};
+use crate::logs::line::{Line, Writer};
 use crate::logs::pattern::{capture, count, number, regex, short_host};
 
 const MAX_TABLES: usize = 1 << 16;
@@ -30,23 +30,23 @@ pub const TABLE: Format =
 fn parse(line @ &Line { text, .. }: &Line) -> Option<Parsed> {
     let failed = regex!(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,3}) \(pid: (\d+)\)");
     let mut who = line.task();
-    let what = if let Some(pid) = capture(regex!(r"Sending process (\d+) closing signal"), text) {
+    let kind = if let Some(pid) = capture(regex!(r"Sending process (\d+) closing signal"), text) {
         who.pid = pid.parse().ok();
-        What::Dismissal
+        EventKind::Signalled
     } else if let Some(found) = failed.captures(text) {
         (who.local, who.pid) = (number(&found, 2), number(&found, 3));
-        What::Exit(exit(number(&found, 1)?))
+        EventKind::Exit(exit(number(&found, 1)?))
     } else if regex!(r"will restart worker group|Restarting worker group").is_match(text) {
-        What::Restart
+        EventKind::Restart
     } else {
         let per_node = count(regex!(r"--nproc[-_]per[-_]node[= ](\d{1,3})\b"), text);
-        What::Launch {
+        EventKind::Launch {
             per_node: per_node.filter(|n| *n > 0)?,
             nodes: count(regex!(r"--nnodes[= ](\d+)(?: |$)"), text),
             node: count(regex!(r"--node[-_]rank[= ](\d+)"), text),
         }
     };
-    Some(Parsed::Statement(who, what))
+    Some(Parsed::Statement(who, kind))
 }
 
 /// Python gives a signal as a negative code.
@@ -56,7 +56,7 @@ fn exit(code: i32) -> Exit {
 
 /// For each task, the time and the rank of the table entry that is being read.
 #[derive(Default)]
-struct Tables(HashMap<Option<u32>, (Option<Stamp>, Who)>);
+struct Tables(HashMap<Option<u32>, (Option<Timestamp>, Writer)>);
 
 impl Parser for Tables {
     fn parse(&mut self, line: &mut Line) -> Option<Parsed> {
@@ -74,7 +74,7 @@ impl Parser for Tables {
         let (at, who) = self.0.entry(line.who.label).or_insert((None, line.task()));
         let value = &found[2];
         match found[1].trim_end() {
-            "time" => (*at, *who) = (Stamp::opening(value), line.task()),
+            "time" => (*at, *who) = (Timestamp::opening(value), line.task()),
             "host" => who.host = Some(short_host(value.trim())),
             "rank" => {
                 who.rank = count(regex!(r"^(\d+)"), value);
@@ -84,7 +84,7 @@ impl Parser for Tables {
                 who.pid = capture(regex!(r"pid: (\d+)"), value).and_then(|it| it.parse().ok());
                 let code = capture(regex!(r"^(-?\d{1,3})"), value)?.parse().ok()?;
                 line.at = line.at.or(*at);
-                return Some(Parsed::Statement(who.clone(), What::Exit(exit(code))));
+                return Some(Parsed::Statement(who.clone(), EventKind::Exit(exit(code))));
             }
         }
         Some(Parsed::Part { lookahead: 20 })

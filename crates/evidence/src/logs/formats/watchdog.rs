@@ -4,7 +4,7 @@ use rankwarden_protocol::TimedOut;
 
 use super::Format;
 use crate::logs::clock::SECOND;
-use crate::logs::event::{Parsed, What};
+use crate::logs::event::{EventKind, Parsed};
 use crate::logs::line::Line;
 use crate::logs::pattern::{capture, count, number, regex};
 
@@ -18,7 +18,7 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     );
     let counters =
         regex!(r"ast enqueued (?:NCCL )?work: (-?\d+), last completed (?:NCCL )?work: (-?\d+)");
-    let what = if let Some(found) = timeout.captures(text) {
+    let kind = if let Some(found) = timeout.captures(text) {
         let work = TimedOut {
             group: group(),
             member: who.member,
@@ -27,18 +27,18 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
             elements: number(&found, 3).zip(number(&found, 4)),
         };
         let waited = capture(regex!(r"ran for (\d{1,10}) milli"), text);
-        What::TimedOut { work, waited: waited.and_then(|it| it.parse().ok()).unwrap_or(0) }
+        EventKind::TimedOut { work, waited: waited.and_then(|it| it.parse().ok()).unwrap_or(0) }
     } else {
         let found = counters.captures(text)?;
         let failed = capture(regex!(r"at (?:NCCL )?work(?: sequence id)?: (\d+)"), text);
-        What::Progress {
+        EventKind::Progress {
             group: group()?,
             failed: failed.and_then(|seq| seq.parse().ok()),
             enqueued: number(&found, 1)?,
             completed: number(&found, 2)?,
         }
     };
-    Some(Parsed::Statement(who.clone(), what))
+    Some(Parsed::Statement(who.clone(), kind))
 }
 
 /// How long a watchdog says that it has been stuck, in milliseconds.

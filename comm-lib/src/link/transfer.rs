@@ -13,7 +13,7 @@ use rankwarden_protocol::{DataType, FaultKind, Op, Route, Signature, Stage};
 use super::Link;
 use crate::Error;
 use crate::operation::Operation;
-use crate::sync::{Deadline, LOOK_AGAIN};
+use crate::sync::{Deadline, POLL_INTERVAL};
 use crate::watch::Tracker;
 
 /// Three words, padded to a cache line: the kernel copies much faster if the data stays aligned.
@@ -21,7 +21,7 @@ type Header = [[u8; 8]; 8];
 const HEADER: usize = size_of::<Header>();
 
 /// One operation's use of a link, or that of one group of sends and receives.
-pub struct Errand<'a> {
+pub struct LinkOperation<'a> {
     pub link: &'a mut Link,
     /// Its failure ends the errand.
     pub tracker: Option<&'a Tracker>,
@@ -55,13 +55,13 @@ enum Data<'b> {
     In(&'b mut [u8]),
 }
 
-impl<'a> Errand<'a> {
+impl<'a> LinkOperation<'a> {
     pub fn watched(link: &'a mut Link, tracker: &'a Tracker) -> Self {
         Self { link, tracker: Some(tracker), deadline: None, step: 0 }
     }
 
     /// For what is no operation of any communicator.
-    pub fn aside(link: &'a mut Link, tracker: Option<&'a Tracker>, deadline: Deadline) -> Self {
+    pub fn unwatched(link: &'a mut Link, tracker: Option<&'a Tracker>, deadline: Deadline) -> Self {
         Self { link, tracker, deadline: Some(deadline), step: 0 }
     }
 
@@ -89,7 +89,7 @@ impl<'a> Errand<'a> {
             let Some((peer, _)) = busy.first() else { break };
             let left = self.deadline.map(Deadline::left).transpose();
             let left = left.map_err(|error| self.link.lost(*peer, error))?;
-            self.link.wait(waiting.into_iter(), left.map(|left| left.min(LOOK_AGAIN)).or(held));
+            self.link.wait(waiting.into_iter(), left.map(|left| left.min(POLL_INTERVAL)).or(held));
         }
         self.step += 1;
         Ok(())

@@ -5,55 +5,59 @@ use std::mem;
 
 use rankwarden_protocol::Rank;
 
-use super::group::{Joint, Seat};
+use super::group::{GroupRank, JoinedGroup};
 use super::ring::Track;
 use super::summary::status;
-use super::{Group, Members, Status, Summary};
+use super::{Group, Members, PgStatus, Summary};
 
 /// Where a group stands in a dump: the dump's place among the job's, and the group's in the dump.
-type Place = (usize, usize);
+type GroupIndex = (usize, usize);
 
 /// Groups that were split from one parent can share a name. Groups without names can share their
 /// ranks, and are told apart by their order.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Key {
+enum GroupKey {
     Named(String, Option<Members>),
     Nameless(Members, usize),
     /// PyTorch 2.2 says nothing by which to match a subgroup with another rank's.
-    Private(Place),
+    Private(GroupIndex),
 }
 
 /// Takes the tracks out of `dumps`, which are sorted by rank. `failed` is sorted too.
-pub fn seat(dumps: &mut [(Rank, Summary)], world_size: u32, failed: &[Rank]) -> Vec<Joint> {
+pub fn match_groups(
+    dumps: &mut [(Rank, Summary)],
+    world_size: u32,
+    failed: &[Rank],
+) -> Vec<JoinedGroup> {
     declare(dumps, world_size);
-    let mut groups: BTreeMap<Key, Vec<Place>> = BTreeMap::new();
+    let mut groups: BTreeMap<GroupKey, Vec<GroupIndex>> = BTreeMap::new();
     for (dump, (_, summary)) in dumps.iter().enumerate() {
         let mut slots: Vec<_> = summary.groups.iter().enumerate().collect();
         slots.sort_by_key(|(_, group)| group.pg_id);
         let mut alike: HashMap<&Members, usize> = HashMap::new();
         for (slot, group) in slots {
             let key = match (&group.name, &group.members) {
-                (Some(name), members) => Key::Named(name.clone(), members.clone()),
+                (Some(name), members) => GroupKey::Named(name.clone(), members.clone()),
                 (None, Some(members)) => {
                     let nth = alike.entry(members).and_modify(|nth| *nth += 1).or_default();
-                    Key::Nameless(members.clone(), *nth)
+                    GroupKey::Nameless(members.clone(), *nth)
                 }
-                (None, None) => Key::Private((dump, slot)),
+                (None, None) => GroupKey::Private((dump, slot)),
             };
             groups.entry(key).or_default().push((dump, slot));
         }
     }
     let from_zero = dumps.iter().any(|(_, summary)| summary.counts_from_zero);
     let mut uses: HashMap<String, usize> = HashMap::new();
-    let joints = groups.into_values().map(|places| {
-        let mut joint = gather(dumps, &places, failed, from_zero);
-        let nth = uses.entry(joint.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
+    let joined_groups = groups.into_values().map(|places| {
+        let mut joined_group = gather(dumps, &places, failed, from_zero);
+        let nth = uses.entry(joined_group.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
         if *nth > 1 {
-            joint.id = format!("{}#{nth}", joint.id);
+            joined_group.id = format!("{}#{nth}", joined_group.id);
         }
-        joint
+        joined_group
     });
-    joints.collect()
+    joined_groups.collect()
 }
 
 /// Fills in the members that a dump does not list, from what other dumps do.
@@ -75,33 +79,38 @@ fn declare(dumps: &mut [(Rank, Summary)], world_size: u32) {
     }
 }
 
-fn gather(dumps: &mut [(Rank, Summary)], places: &[Place], failed: &[Rank], zero: bool) -> Joint {
+fn gather(
+    dumps: &mut [(Rank, Summary)],
+    places: &[GroupIndex],
+    failed: &[Rank],
+    zero: bool,
+) -> JoinedGroup {
     let group = dumps[places[0].0].1.groups[places[0].1].clone();
     // A quiet group's `pg_id` is that on a peer that made the same groups.
     let guide = places.iter().find_map(|(dump, slot)| {
         let summary = &dumps[*dump].1;
         Some((summary.groups[*slot].pg_id?, ids(summary)))
     });
-    let mut seated: Vec<(Place, u32, bool)> = Vec::new();
+    let mut listed_ranks: Vec<(GroupIndex, u32, bool)> = Vec::new();
     if let Some(members) = &group.members {
         for (rank, local_rank) in members.iter().zip(0..) {
             let Ok(dump) = dumps.binary_search_by_key(&rank, |(rank, _)| *rank) else { continue };
             let listed = places.binary_search_by_key(&dump, |(dump, _)| *dump).ok();
             let place =
                 listed.map_or_else(|| (dump, add(&mut dumps[dump].1, &group)), |at| places[at]);
-            seated.push((place, local_rank, listed.is_none()));
+            listed_ranks.push((place, local_rank, listed.is_none()));
         }
     } else {
-        seated
+        listed_ranks
             .extend(places.iter().zip(0..).map(|(place, local_rank)| (*place, local_rank, false)));
     }
-    let seats = seated.into_iter().map(|((dump, slot), local_rank, is_new)| {
+    let ranks = listed_ranks.into_iter().map(|((dump, slot), local_rank, is_new)| {
         let (rank, summary) = &mut dumps[dump];
         let is_free = |id: u64| summary.groups.iter().all(|group| group.pg_id != Some(id));
         let borrowed = || guide.as_ref().filter(|(id, all)| *all == ids(summary) && is_free(*id));
         let pg_id = summary.groups[slot].pg_id.or_else(|| borrowed().map(|(id, _)| *id));
         let count = |number: Option<u64>| number.map(|number| number + u64::from(zero));
-        let status = status(&summary.statuses, pg_id).map(|status| Status {
+        let status = status(&summary.statuses, pg_id).map(|status| PgStatus {
             enqueued: count(status.enqueued),
             completed: count(status.completed),
             ..status
@@ -109,7 +118,7 @@ fn gather(dumps: &mut [(Rank, Summary)], places: &[Place], failed: &[Rank], zero
         let track = mem::take(&mut summary.tracks[slot]);
         let last = track.calls.last().map(|call| summary.first_record + u64::from(call.record));
         let is_last = last.is_some_and(|record| record + 1 == summary.records);
-        Seat {
+        GroupRank {
             dump,
             slot,
             local_rank,
@@ -121,18 +130,18 @@ fn gather(dumps: &mut [(Rank, Summary)], places: &[Place], failed: &[Rank], zero
             failed_here: is_last && failed.binary_search(rank).is_ok(),
         }
     });
-    let seats: Vec<_> = seats.collect();
+    let ranks: Vec<_> = ranks.collect();
     // A rank that waits in a group where no other was seen waits for one that is unknown.
     let is_busy =
-        seats.iter().any(|s| s.track.oldest().is_some() || s.track.exchanges.has_unfinished());
-    let seen = (seats.len() as u32).max(if is_busy { 2 } else { 1 });
+        ranks.iter().any(|s| s.track.oldest().is_some() || s.track.exchanges.has_unfinished());
+    let seen = (ranks.len() as u32).max(if is_busy { 2 } else { 1 });
     let is_described = !["", "undefined"].contains(&group.description.as_str());
-    Joint {
+    JoinedGroup {
         id: group.name.clone().unwrap_or(format!("pg {}", group.pg_id.unwrap_or_default())),
         size: group.members.as_ref().map_or(seen, Members::size),
         is_declared: group.members.is_some(),
         name: if is_described { Some(group.description) } else { group.name },
-        seats,
+        ranks,
     }
 }
 

@@ -15,20 +15,20 @@ use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
 
 use crate::Error;
+use crate::group::Group;
 use crate::net::wire::Request;
 use crate::net::{Endpoint, Inbox};
-use crate::regroup::Group;
 use crate::sync::lock;
 
 /// One try to connect. Between tries the caller looks for failures.
-const DIALLING: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A peer may have sent all its data and left before our listener has taken its connection.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const LATE_CONNECTION: Duration = Duration::from_secs(3);
 
 const LINGER: Duration = Duration::from_secs(5);
 
 /// A peer's rank in the group, and a lane.
-type Key = (u32, u8);
+type StreamKey = (u32, u8);
 
 pub struct Link {
     pub group: Arc<Group>,
@@ -39,10 +39,10 @@ pub struct Link {
     pub may_reopen: bool,
     id: u64,
     endpoint: Arc<Endpoint>,
-    outgoing: HashMap<Key, TcpStream>,
-    incoming: HashMap<Key, TcpStream>,
+    outgoing: HashMap<StreamKey, TcpStream>,
+    incoming: HashMap<StreamKey, TcpStream>,
     /// Peers that left before they connected, and since when that is known.
-    gone: HashMap<Key, Instant>,
+    gone: HashMap<StreamKey, Instant>,
 }
 
 impl Link {
@@ -72,7 +72,7 @@ impl Link {
 
     /// Waits until one of `routes` may move, there is news, or `limit` has passed.
     pub fn wait(&self, routes: impl Iterator<Item = Route>, mut limit: Option<Duration>) {
-        let mut sockets = vec![PollFd::new(&self.inbox.bell, PollFlags::IN)];
+        let mut sockets = vec![PollFd::new(&self.inbox.wakeup, PollFlags::IN)];
         for route in routes {
             let key = (route.peer, route.channel);
             let socket = match route.sending {
@@ -84,13 +84,13 @@ impl Link {
             };
             match socket {
                 Some((stream, flags)) => sockets.push(PollFd::new(stream, flags)),
-                None => limit = Some(limit.unwrap_or(Duration::MAX).min(LAST_WORDS / 30)),
+                None => limit = Some(limit.unwrap_or(Duration::MAX).min(LATE_CONNECTION / 30)),
             }
         }
         // After a signal the caller simply goes round again.
         let _ = poll(&mut sockets, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
         if !sockets[0].revents().is_empty() {
-            self.inbox.silence();
+            self.inbox.clear_wakeup();
         }
     }
 
@@ -107,12 +107,12 @@ impl Link {
         }
     }
 
-    fn dial(&mut self, key @ (peer, lane): Key) -> io::Result<()> {
+    fn dial(&mut self, key @ (peer, lane): StreamKey) -> io::Result<()> {
         if self.outgoing.contains_key(&key) {
             return Ok(());
         }
         let request = Request::Data { link: self.id, from: self.group.rank, lane };
-        match self.endpoint.call(self.group.global(peer), &request, DIALLING) {
+        match self.endpoint.call(self.group.global(peer), &request, CONNECT_TIMEOUT) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {}
             stream => {
                 let stream = stream?;
@@ -124,7 +124,7 @@ impl Link {
     }
 
     /// Until the peer has connected, our own connection to it is the witness that it is still there.
-    fn expect(&mut self, key: Key) -> io::Result<()> {
+    fn expect(&mut self, key: StreamKey) -> io::Result<()> {
         if self.incoming.contains_key(&key) {
             return Ok(());
         }
@@ -141,7 +141,7 @@ impl Link {
         });
         alive.or_else(|error| {
             let since = self.gone.entry(key).or_insert_with(Instant::now);
-            if since.elapsed() < LAST_WORDS { Ok(()) } else { Err(error) }
+            if since.elapsed() < LATE_CONNECTION { Ok(()) } else { Err(error) }
         })
     }
 }

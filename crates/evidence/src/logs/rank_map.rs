@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, Rank};
 
 use super::attempts::Attempt;
-use super::event::{Event, What};
+use super::event::{Event, EventKind};
 use super::pattern::{count, regex};
 
 /// A segment's place in its attempt, and a task within it.
@@ -16,7 +16,7 @@ pub type StreamId = (usize, Option<u32>);
 
 /// Where a rank runs.
 #[derive(Debug, Default)]
-pub struct Seat {
+pub struct Location {
     pub host: Option<String>,
     pub local: Option<u32>,
     pub pid: Option<u32>,
@@ -42,9 +42,9 @@ pub struct Stream {
 }
 
 #[derive(Debug, Default)]
-pub struct Roster {
+pub struct RankMap {
     pub world_size: u32,
-    pub seats: BTreeMap<Rank, Seat>,
+    pub locations: BTreeMap<Rank, Location>,
     pub streams: BTreeMap<StreamId, Stream>,
     /// Ranks on each host, where all have the same number.
     pub per_host: Option<u32>,
@@ -57,7 +57,7 @@ pub struct Roster {
     processes: HashMap<(String, u32), Rank>,
     bases: HashMap<String, Rank>,
     /// Hosts on which one device number is that of several processes.
-    crowded: HashSet<String>,
+    shared_gpus: HashSet<String>,
 }
 
 pub fn events<'a>(attempt: &'a Attempt) -> impl Iterator<Item = (StreamId, &'a Event)> + Clone {
@@ -67,46 +67,49 @@ pub fn events<'a>(attempt: &'a Attempt) -> impl Iterator<Item = (StreamId, &'a E
     })
 }
 
-impl Roster {
+impl RankMap {
     pub fn of(attempt: &Attempt) -> Self {
-        let mut roster = Self::default();
-        roster.measure(attempt);
+        let mut rank_map = Self::default();
+        rank_map.measure(attempt);
         for (id, event) in events(attempt) {
             let is_world =
-                matches!(event.what, What::Comm { size, .. } if size == roster.world_size);
+                matches!(event.kind, EventKind::Comm { size, .. } if size == rank_map.world_size);
             let known = event
                 .who
                 .host
                 .clone()
                 .zip(event.who.pid)
-                .is_some_and(|it| roster.processes.contains_key(&it));
+                .is_some_and(|it| rank_map.processes.contains_key(&it));
             if let Some(rank) = event
                 .who
                 .rank
-                .or(event.who.member.filter(|it| is_world && !known && *it < roster.world_size))
+                .or(event.who.member.filter(|it| is_world && !known && *it < rank_map.world_size))
             {
-                roster.seat(rank, id, event);
+                rank_map.locate(rank, id, event);
             }
         }
-        roster.find_sole_writers(attempt);
+        rank_map.find_sole_writers(attempt);
         for (id, event) in events(attempt).filter(|(_, event)| event.who.rank.is_none()) {
-            if let Some(rank) = roster.streams[&id].sole.or_else(|| roster.by_process(id, event)) {
-                roster.seat(rank, id, event);
+            if let Some(rank) =
+                rank_map.streams[&id].sole.or_else(|| rank_map.by_process(id, event))
+            {
+                rank_map.locate(rank, id, event);
             }
         }
-        roster.fill_hosts(attempt);
-        roster.world_size =
-            roster.world_size.max(roster.seats.last_key_value().map_or(0, |(rank, _)| rank + 1));
-        roster
+        rank_map.fill_hosts(attempt);
+        rank_map.world_size = rank_map
+            .world_size
+            .max(rank_map.locations.last_key_value().map_or(0, |(rank, _)| rank + 1));
+        rank_map
     }
 
     /// The rank that wrote a line, or that a launcher's line is about.
     pub fn rank(&self, id: StreamId, event: &Event) -> Option<Rank> {
         let (who, stream) = (&event.who, &self.streams[&id]);
         let by_local = || {
-            let is_crowded = who.host.as_ref().is_some_and(|host| self.crowded.contains(host));
+            let shares_gpus = who.host.as_ref().is_some_and(|host| self.shared_gpus.contains(host));
             let local =
-                who.local.or(who.device.filter(|it| !is_crowded && *it < MAX_RANKS_PER_SLOT))?;
+                who.local.or(who.device.filter(|it| !shares_gpus && *it < MAX_RANKS_PER_SLOT))?;
             let base = match who
                 .host
                 .as_ref()
@@ -138,7 +141,8 @@ impl Roster {
     }
 
     pub fn on_host(&self, host: &str) -> Vec<Rank> {
-        let here = self.seats.iter().filter(|(_, seat)| seat.host.as_deref() == Some(host));
+        let here =
+            self.locations.iter().filter(|(_, location)| location.host.as_deref() == Some(host));
         here.map(|(rank, _)| *rank).collect()
     }
 
@@ -158,12 +162,12 @@ impl Roster {
         let mut devices = HashMap::new();
         for (id, event) in events(attempt) {
             let (who, stream) = (&event.who, self.streams.entry(id).or_default());
-            stream
-                .hosts
-                .extend(who.host.clone().filter(|_| !matches!(event.what, What::Tasks { .. })));
-            let size = match &event.what {
-                What::Hello { world: size } | What::Comm { size, .. } => *size,
-                What::Launch { nodes, per_node, node } => {
+            stream.hosts.extend(
+                who.host.clone().filter(|_| !matches!(event.kind, EventKind::Tasks { .. })),
+            );
+            let size = match &event.kind {
+                EventKind::WorldSize { world: size } | EventKind::Comm { size, .. } => *size,
+                EventKind::Launch { nodes, per_node, node } => {
                     self.per_host = Some(*per_node);
                     let node = node.or(nodes.filter(|nodes| *nodes == 1).map(|_| 0));
                     stream
@@ -171,7 +175,7 @@ impl Roster {
                         .extend(node.map(|node| node * per_node).filter(|it| *it < MAX_RANKS));
                     nodes.unwrap_or(0) * per_node
                 }
-                What::Address(address) => {
+                EventKind::Address(address) => {
                     self.addresses.extend(who.host.clone().map(|host| (address.clone(), host)));
                     0
                 }
@@ -179,27 +183,28 @@ impl Roster {
             };
             let size = size.max(who.rank.map_or(0, |rank| rank + 1));
             self.world_size = self.world_size.max(if size <= MAX_RANKS { size } else { 0 });
-            stream.has_launcher |= matches!(event.what, What::Dismissal | What::Launch { .. })
-                || (matches!(event.what, What::Exit(_)) && who.local.is_some());
-            stream.has_output |= !event.is_ending() && !matches!(event.what, What::Dismissal);
+            stream.has_launcher |=
+                matches!(event.kind, EventKind::Signalled | EventKind::Launch { .. })
+                    || (matches!(event.kind, EventKind::Exit(_)) && who.local.is_some());
+            stream.has_output |= !event.is_ending() && !matches!(event.kind, EventKind::Signalled);
             stream.has_prefixes |= who.rank.is_some() && who.member.is_some() && event.is_fatal();
             if let (Some(host), Some(device), Some(pid)) = (&who.host, who.device, who.pid)
                 && *devices.entry((host, device)).or_insert(pid) != pid
             {
-                self.crowded.insert(host.clone());
+                self.shared_gpus.insert(host.clone());
             }
         }
     }
 
-    fn seat(&mut self, rank: Rank, id: StreamId, event: &Event) {
-        let (who, seat) = (&event.who, self.seats.entry(rank).or_default());
+    fn locate(&mut self, rank: Rank, id: StreamId, event: &Event) {
+        let (who, location) = (&event.who, self.locations.entry(rank).or_default());
         let stream = self.streams.entry(id).or_default();
         stream.ranks.insert(rank);
-        seat.host = seat.host.take().or(who.host.clone());
-        seat.local = seat.local.or(who.local);
-        seat.pid = seat.pid.or(who.pid);
-        if let What::Comm { bus, .. } = &event.what {
-            seat.bus = seat.bus.take().or(bus.clone());
+        location.host = location.host.take().or(who.host.clone());
+        location.local = location.local.or(who.local);
+        location.pid = location.pid.or(who.pid);
+        if let EventKind::Comm { bus, .. } = &event.kind {
+            location.bus = location.bus.take().or(bus.clone());
         }
         stream.bases.extend(who.local.and_then(|local| rank.checked_sub(local)));
         stream.pids.extend(who.pid.map(|pid| ((pid, who.local), rank)));
@@ -243,31 +248,31 @@ impl Roster {
             let is_one_host = stream.sole.is_some() || origin.is_some();
             let host = only(&stream.hosts).filter(|_| is_one_host).or(origin);
             for rank in &stream.ranks {
-                let seat = self.seats.entry(*rank).or_default();
-                seat.host = seat.host.take().or_else(|| host.cloned());
+                let location = self.locations.entry(*rank).or_default();
+                location.host = location.host.take().or_else(|| host.cloned());
             }
         }
-        for (rank, seat) in &self.seats {
-            let base = seat.local.and_then(|local| rank.checked_sub(local));
-            self.bases.extend(seat.host.clone().zip(base));
+        for (rank, location) in &self.locations {
+            let base = location.local.and_then(|local| rank.checked_sub(local));
+            self.bases.extend(location.host.clone().zip(base));
         }
         let bases: BTreeSet<_> = self.bases.values().copied().collect();
-        let mut dismissed: HashMap<StreamId, HashSet<u32>> = HashMap::new();
-        for (id, event) in
-            events(attempt).filter(|(_, it)| matches!(it.what, What::Dismissal | What::Exit(_)))
+        let mut terminated: HashMap<StreamId, HashSet<u32>> = HashMap::new();
+        for (id, event) in events(attempt)
+            .filter(|(_, it)| matches!(it.kind, EventKind::Signalled | EventKind::Exit(_)))
         {
-            dismissed.entry(id).or_default().extend(event.who.pid);
+            terminated.entry(id).or_default().extend(event.who.pid);
         }
-        let alone = dismissed.iter().filter(|(id, _)| self.streams[id].hosts.len() < 2);
+        let alone = terminated.iter().filter(|(id, _)| self.streams[id].hosts.len() < 2);
         let processes = alone.map(|(_, pids)| pids.len() as u32).max();
-        let locals = self.seats.values().filter_map(|seat| Some(seat.local? + 1)).max();
+        let locals = self.locations.values().filter_map(|location| Some(location.local? + 1)).max();
         let size = processes.max(locals).filter(|size| (1..=MAX_RANKS_PER_SLOT).contains(size));
         let size = self.per_host.or(size.filter(|size| bases.iter().all(|base| base % size == 0)));
         self.per_host = size;
         let Some(size) = size else { return };
         for (host, base) in &self.bases {
             for rank in *base..(base + size).min(MAX_RANKS) {
-                self.seats.entry(rank).or_default().host.get_or_insert_with(|| host.clone());
+                self.locations.entry(rank).or_default().host.get_or_insert_with(|| host.clone());
             }
         }
     }

@@ -4,10 +4,10 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem::{Discriminant, discriminant};
 
-use super::event::{ErrorKind, Event, LoggedError, MAX_TEXT, Parsed, Segment, Weight, What};
+use super::event::{ErrorKind, Event, EventKind, LoggedError, MAX_TEXT, Parsed, Segment, Severity};
 use super::formats::nccl::OpenErrors;
 use super::formats::{FORMATS, Parser, python};
-use super::line::{Line, Who};
+use super::line::{Line, Writer};
 use super::pattern::{capture, regex};
 use super::rule::{Meaning, RuleTable};
 use crate::secrets::{MARGIN, truncate};
@@ -18,21 +18,21 @@ const MAX_ATTEMPTS: usize = 16;
 /// Lines read after an error, to see whether training goes on.
 const AFTER_ERROR: u32 = 60;
 
-pub struct Source<'a> {
+pub struct OriginScanner<'a> {
     rules: &'a RuleTable,
     earlier: VecDeque<Segment>,
     segment: Segment,
-    state: State,
+    state: AttemptState,
 }
 
 /// What is forgotten when a new attempt begins.
 #[derive(Default)]
-struct State {
+struct AttemptState {
     /// One for each format.
     parsers: Vec<Box<dyn Parser>>,
     /// Lines that say who is who are kept once.
-    known: HashSet<(Who, Discriminant<What>)>,
-    alike: HashMap<(Who, Meaning, Weight), Vec<usize>>,
+    known: HashSet<(Writer, Discriminant<EventKind>)>,
+    alike: HashMap<(Writer, Meaning, Severity), Vec<usize>>,
     open_errors: OpenErrors,
     /// Errors that training may yet outlive, with the steps seen before each.
     pending: HashMap<usize, u64>,
@@ -42,10 +42,10 @@ struct State {
     has_failed: bool,
 }
 
-impl<'a> Source<'a> {
+impl<'a> OriginScanner<'a> {
     pub fn new(file: &str, origin: Option<String>, rules: &'a RuleTable) -> Self {
         let segment = Segment { file: file.into(), origin, ..Segment::default() };
-        Self { rules, earlier: VecDeque::new(), segment, state: State::new() }
+        Self { rules, earlier: VecDeque::new(), segment, state: AttemptState::new() }
     }
 
     pub fn len(&self) -> usize {
@@ -88,7 +88,7 @@ impl<'a> Source<'a> {
         for parser in &mut self.state.parsers {
             match parser.parse(&mut line) {
                 None => {}
-                Some(Parsed::Statement(who, what)) => statement = statement.or(Some((who, what))),
+                Some(Parsed::Statement(who, kind)) => statement = statement.or(Some((who, kind))),
                 Some(Parsed::Part { .. }) if statement.is_some() => break,
                 Some(Parsed::Part { lookahead }) => return lookahead,
                 Some(Parsed::Error(who, found)) => {
@@ -98,12 +98,12 @@ impl<'a> Source<'a> {
             }
         }
         let is_statement = statement.is_some();
-        if let Some((who, what)) = statement {
-            self.push(event(&line, who, what));
+        if let Some((who, kind)) = statement {
+            self.push(event(&line, who, kind));
         } else if line.who.rank.is_some() {
-            let who = Who { rank: line.who.rank, ..line.task() };
-            if !self.state.known.contains(&(who.clone(), discriminant(&What::Spoke))) {
-                self.push(event(&line, who, What::Spoke));
+            let who = Writer { rank: line.who.rank, ..line.task() };
+            if !self.state.known.contains(&(who.clone(), discriminant(&EventKind::Output))) {
+                self.push(event(&line, who, EventKind::Output));
             }
         }
         if let Some((who, error)) = error {
@@ -113,7 +113,7 @@ impl<'a> Source<'a> {
         } else if self.state.open_errors.extend(&line, &mut self.segment.events, self.rules) {
             4
         } else if let Some(error) = self.match_rules(&line) {
-            let lookahead = if error.weight == Weight::Mention { 8 } else { AFTER_ERROR };
+            let lookahead = if error.severity == Severity::Mention { 8 } else { AFTER_ERROR };
             self.push_error(&line, line.who.clone(), error);
             lookahead
         } else {
@@ -129,17 +129,17 @@ impl<'a> Source<'a> {
         let rule = self.rules.find(text).cloned();
         // In a shared log, an exception with no traceback and no rule could be anybody's.
         let is_exception = (rule.is_some() || line.is_of_one_rank) && python::names_error(text);
-        let weight = match &rule {
-            None if is_exception => Weight::Mention,
+        let severity = match &rule {
+            None if is_exception => Severity::Mention,
             None => return None,
-            Some(rule) if rule.fatal => Weight::Fatal,
-            Some(rule) if rule.traps || text.contains("NCCL WARN") => Weight::Warning,
+            Some(rule) if rule.fatal => Severity::Fatal,
+            Some(rule) if rule.traps || text.contains("NCCL WARN") => Severity::Warning,
             Some(_) if text.contains("NCCL INFO") => return None,
-            Some(_) if regex!(r"^[\w.]+(?:Error|Exception): ").is_match(text) => Weight::Raised,
-            Some(_) => Weight::Mention,
+            Some(_) if regex!(r"^[\w.]+(?:Error|Exception): ").is_match(text) => Severity::Raised,
+            Some(_) => Severity::Mention,
         };
         let kind = if is_exception { ErrorKind::Exception } else { ErrorKind::Message };
-        Some(LoggedError { rule, weight, kind, ..LoggedError::default() })
+        Some(LoggedError { rule, severity, kind, ..LoggedError::default() })
     }
 
     /// Two new steps show that training went on; one may have been in a buffer.
@@ -163,21 +163,21 @@ impl<'a> Source<'a> {
         }
         state.pending.retain(|at, before| {
             let outlived = state.steps >= *before + 2;
-            if let What::Error(error) = &mut self.segment.events[*at].what {
-                error.outlived = outlived && error.weight != Weight::Fatal;
+            if let EventKind::Error(error) = &mut self.segment.events[*at].kind {
+                error.outlived = outlived && error.severity != Severity::Fatal;
             }
             !outlived
         });
     }
 
-    fn push_error(&mut self, line: &Line, who: Who, error: LoggedError) {
-        let (means, weight) = (error.means(), error.weight);
+    fn push_error(&mut self, line: &Line, who: Writer, error: LoggedError) {
+        let (means, severity) = (error.means(), error.severity);
         if means == Meaning::Harmless {
             return;
         }
-        let event = event(line, who, What::Error(error));
+        let event = event(line, who, EventKind::Error(error));
         self.note_ending(&event);
-        let alike = self.state.alike.entry((event.who.clone(), means, weight)).or_default();
+        let alike = self.state.alike.entry((event.who.clone(), means, severity)).or_default();
         let events = &mut self.segment.events;
         let at = if alike.len() < MAX_ALIKE {
             events.push(event);
@@ -189,15 +189,17 @@ impl<'a> Source<'a> {
         };
         alike.push(at);
         self.state.open_errors.note(at, &events[at], line);
-        if weight < Weight::Fatal {
+        if severity < Severity::Fatal {
             self.state.pending.insert(at, self.state.steps);
         }
     }
 
     fn push(&mut self, event: Event) {
-        let is_kept_once =
-            matches!(event.what, What::Spoke | What::Hello { .. } | What::Address(_));
-        let key = is_kept_once.then(|| (event.who.clone(), discriminant(&event.what)));
+        let is_kept_once = matches!(
+            event.kind,
+            EventKind::Output | EventKind::WorldSize { .. } | EventKind::Address(_)
+        );
+        let key = is_kept_once.then(|| (event.who.clone(), discriminant(&event.kind)));
         // A rank greets once, so if it does again after a failure, it was started again.
         let greets_again = event.who.rank.is_some()
             && key.as_ref().is_some_and(|it| self.state.known.contains(it));
@@ -225,11 +227,11 @@ impl<'a> Source<'a> {
         if self.earlier.len() == MAX_ATTEMPTS {
             self.earlier.pop_front();
         }
-        self.state = State::new();
+        self.state = AttemptState::new();
     }
 }
 
-impl State {
+impl AttemptState {
     fn new() -> Self {
         Self {
             parsers: FORMATS.iter().map(|format| (format.parser)()).collect(),
@@ -238,9 +240,9 @@ impl State {
     }
 }
 
-fn event(line: &Line, who: Who, what: What) -> Event {
+fn event(line: &Line, who: Writer, kind: EventKind) -> Event {
     let text = regex!(r"^\s*(?:what\(\): +|\[[EWF][^\]]*\.cpp:\d+\] +)?").replace(line.text, "");
     // The exact cut needs a search for secrets, so it waits until the event is known to be kept.
     let text = text[..text.floor_char_boundary(MAX_TEXT + MARGIN)].trim_end().into();
-    Event { line: line.number, text, at: line.at, who, what }
+    Event { line: line.number, text, at: line.at, who, kind }
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use rankwarden_page::Token;
 use rankwarden_protocol::{Op, PeerCounts};
 
+use crate::group::Group;
 use crate::operation::Operation;
-use crate::regroup::Group;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct OpQueue {
     /// Operations finish in order, so this is also the number of the last that has.
     pub finished: u64,
-    pub pending: VecDeque<Entry>,
+    pub pending: VecDeque<PendingOp>,
     pub collectives: u64,
     /// Groups that held a send or a receive.
     pub exchanges: u64,
@@ -27,7 +27,7 @@ pub struct Ledger {
 
 /// An unfinished operation.
 #[derive(Clone)]
-pub struct Entry {
+pub struct PendingOp {
     pub op: Operation,
     /// From 1: its place among the collectives of its kind, or the sends or receives with its peer.
     pub nth: u64,
@@ -39,13 +39,13 @@ pub struct Entry {
     pub token: Option<Token>,
 }
 
-impl Ledger {
+impl OpQueue {
     pub fn issued(&self) -> u64 {
         self.finished + self.pending.len() as u64
     }
 
     /// Counts an operation. `opens_exchange` is set for a group's first send or receive.
-    pub fn count(&mut self, op: Operation, opens_exchange: bool) -> Entry {
+    pub fn count(&mut self, op: Operation, opens_exchange: bool) -> PendingOp {
         self.exchanges += u64::from(opens_exchange);
         let counter = match (op.kind, op.root) {
             (Op::Send, Some(peer)) => &mut self.peers.entry(peer).or_default().sends,
@@ -57,14 +57,14 @@ impl Ledger {
         };
         *counter += 1;
         let (nth, collectives, exchanges) = (*counter, self.collectives, self.exchanges);
-        Entry { op, nth, collectives, exchanges, records: 0..0, token: None }
+        PendingOp { op, nth, collectives, exchanges, records: 0..0, token: None }
     }
 
     pub fn with_peer(&self, peer: u32) -> PeerCounts {
         self.peers.get(&peer).copied().unwrap_or_default()
     }
 
-    pub fn get(&self, number: u64) -> Option<&Entry> {
+    pub fn get(&self, number: u64) -> Option<&PendingOp> {
         self.pending.get(number.checked_sub(self.finished + 1)? as usize)
     }
 
@@ -80,7 +80,7 @@ impl Ledger {
     }
 }
 
-impl Entry {
+impl PendingOp {
     /// `all-reduce #7 of group world`, counted as in verdicts.
     pub fn describe(&self, group: &Group) -> String {
         let peer = match (self.op.kind, self.op.root) {
@@ -99,16 +99,16 @@ mod tests {
 
     #[test]
     fn an_operations_time_runs_only_while_it_is_the_oldest() {
-        let (mut ledger, second) = (Ledger::default(), Duration::from_secs(1));
-        assert_eq!(ledger.age(second), None);
+        let (mut queue, second) = (OpQueue::default(), Duration::from_secs(1));
+        assert_eq!(queue.age(second), None);
         for _ in 0..2 {
-            let entry = ledger.count(Call::<Tcp>::barrier().op, false);
-            ledger.pending.push_back(entry);
+            let entry = queue.count(Call::<Tcp>::barrier().op, false);
+            queue.pending.push_back(entry);
         }
-        let ages = [(); 3].map(|()| ledger.age(second).unwrap().as_secs());
+        let ages = [(); 3].map(|()| queue.age(second).unwrap().as_secs());
         assert_eq!(ages, [0, 1, 2]);
-        ledger.pending.pop_front();
-        ledger.finished += 1;
-        assert_eq!(ledger.age(second), Some(Duration::ZERO));
+        queue.pending.pop_front();
+        queue.finished += 1;
+        assert_eq!(queue.age(second), Some(Duration::ZERO));
     }
 }

@@ -3,23 +3,96 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use rankwarden_protocol::{Cause, Rank, Signature};
+use rankwarden_protocol::{Cause, Op, Rank, Signature};
 
-use super::grid::{Cell, Column, Panel, State};
 use super::strips::{Series, Strip};
 use crate::Answer;
 use crate::names::Names;
 use crate::text::{NAME, clean};
 
+pub struct Panel {
+    pub title: String,
+    pub columns: Vec<Column>,
+}
+
+pub struct Column {
+    /// Counted from 1.
+    pub number: u64,
+    /// Whether numbers are skipped before it.
+    pub after_gap: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Cell {
+    pub state: CellState,
+    pub op: Option<Op>,
+    /// What it asked for, where its peers asked for something else.
+    pub odd: Option<Signature>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum CellState {
+    Finished,
+    Started,
+    Unfinished,
+    Issued,
+    Missing,
+    NoRecord,
+    Blank,
+}
+
+impl CellState {
+    /// Its class in the style sheet, and its meaning.
+    pub fn style(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Finished => ("finished", "finished"),
+            Self::Started => ("started", "started, unfinished"),
+            Self::Unfinished => ("unfinished", "issued, unfinished"),
+            Self::Issued => ("issued", "issued, end not recorded"),
+            Self::Missing => ("missing", "not issued, though a peer has"),
+            Self::NoRecord => ("unrecorded", "no record"),
+            Self::Blank => ("blank", "not reached"),
+        }
+    }
+}
+
+impl Cell {
+    pub fn letters(&self) -> &'static str {
+        self.op.map_or("", letters)
+    }
+
+    pub fn title(&self) -> String {
+        let what = self.odd.map(|odd| odd.to_string()).or(self.op.map(|op| op.to_string()));
+        what.map_or(String::new(), |what| what + ": ") + self.state.style().1
+    }
+}
+
+pub fn letters(op: Op) -> &'static str {
+    match op {
+        Op::AllReduce => "AR",
+        Op::Broadcast => "BC",
+        Op::Reduce => "RD",
+        Op::AllGather => "AG",
+        Op::ReduceScatter => "RS",
+        Op::AllToAll => "AA",
+        Op::Gather => "GA",
+        Op::Scatter => "SC",
+        Op::Barrier => "BA",
+        Op::Send => "TX",
+        Op::Recv => "RX",
+        Op::Other => "?",
+    }
+}
+
 /// All that one panel could show.
-pub struct Sheet<'a> {
+pub struct PanelData<'a> {
     series: Series,
     strips: Vec<Strip<'a>>,
     /// For each collective on which ranks differ, the signature that most of them gave, if any.
     disputed: HashMap<(&'a str, u64), Option<Signature>>,
 }
 
-impl<'a> Sheet<'a> {
+impl<'a> PanelData<'a> {
     pub fn new(answer: &Answer, series: Series, strips: Vec<Strip<'a>>) -> Self {
         // Ranks may rightly differ. Whether these do wrongly is for the verdict to say.
         let compare = answer.verdict.cause == Cause::Mismatch && series != Series::PointToPoint;
@@ -97,7 +170,7 @@ impl<'a> Sheet<'a> {
         match self.strips.binary_search_by_key(&rank, |strip| strip.rank) {
             Ok(at) => seqs.iter().map(|seq| self.cell(&self.strips[at], *seq)).collect(),
             Err(_) => {
-                let state = if recorded { State::Blank } else { State::NoRecord };
+                let state = if recorded { CellState::Blank } else { CellState::NoRecord };
                 vec![Cell { state, op: None, odd: None }; seqs.len()]
             }
         }
@@ -107,16 +180,18 @@ impl<'a> Sheet<'a> {
         let moment = strip.moment(seq);
         let started = strip.comm.position.as_ref().and_then(|position| position.started);
         let state = match (moment, strip.finished) {
-            (Some(moment), _) if moment.finished => State::Finished,
-            (Some(moment), _) if moment.started_at.is_some() => State::Started,
-            (Some(_), _) => State::Unfinished,
-            _ if seq >= strip.front => State::Blank,
-            _ if seq >= strip.issued => State::Missing,
-            _ if seq < strip.surely_finished => State::Finished,
-            (None, None) => State::Issued,
-            (None, Some(finished)) if seq < finished => State::Finished,
-            (None, Some(finished)) if seq == finished && started == Some(true) => State::Started,
-            (None, Some(_)) => State::Unfinished,
+            (Some(moment), _) if moment.finished => CellState::Finished,
+            (Some(moment), _) if moment.started_at.is_some() => CellState::Started,
+            (Some(_), _) => CellState::Unfinished,
+            _ if seq >= strip.front => CellState::Blank,
+            _ if seq >= strip.issued => CellState::Missing,
+            _ if seq < strip.surely_finished => CellState::Finished,
+            (None, None) => CellState::Issued,
+            (None, Some(finished)) if seq < finished => CellState::Finished,
+            (None, Some(finished)) if seq == finished && started == Some(true) => {
+                CellState::Started
+            }
+            (None, Some(_)) => CellState::Unfinished,
         };
         let named = || strip.signatures().find(|(at, _)| *at == seq).map(|(_, given)| given);
         let signature = moment.map(|moment| moment.signature).or_else(named);

@@ -1,0 +1,100 @@
+//! One attempt with its ranks, pods and times worked out, and the clues that its pods' states give.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
+
+use rankwarden_protocol::{Case, Cause, Clue, Exit, Fact, Process, Rank};
+
+use super::attempts::Attempt;
+use super::clock::{MINUTE, Timestamp};
+use super::nodes::PodMap;
+use super::pods::{Pod, PodStatus};
+use super::rank_map::{RankMap, events, only};
+
+pub struct AttemptView<'a> {
+    pub attempt: &'a Attempt<'a>,
+    pub rank_map: RankMap,
+    pub pod_map: PodMap<'a>,
+    /// The attempt's first time.
+    zero: Option<Timestamp>,
+}
+
+impl<'a> AttemptView<'a> {
+    pub fn new(attempt: &'a Attempt) -> Self {
+        let rank_map = RankMap::of(attempt);
+        let starts = attempt.segments.iter().filter_map(|segment| segment.first);
+        let zero = starts.reduce(|a, b| if b.since(a) < 0 { b } else { a });
+        let zero = zero.or(events(attempt).find_map(|(_, event)| event.at));
+        let zero = zero.or(attempt.pods.iter().find_map(|(_, pod)| pod.started));
+        Self { pod_map: PodMap::of(attempt, &rank_map), attempt, rank_map, zero }
+    }
+
+    pub fn time(&self, at: Option<Timestamp>) -> Option<i64> {
+        Some(at?.since(self.zero?))
+    }
+}
+
+/// Adds what the pods' states say. The OOM killer is left to `hardware`.
+pub fn add_pods(view: &AttemptView, case: &mut Case) {
+    let pods: Vec<_> = pods_of_attempt(view).collect();
+    if !pods.is_empty() && pods.iter().all(|(_, pod, _)| pod.state == PodStatus::Succeeded) {
+        let text = "every pod succeeded".into();
+        case.clues.push(Clue {
+            source: pods[0].0.into(),
+            text,
+            fact: Fact::Succeeded,
+            ..Clue::default()
+        });
+    }
+    let has_ended: HashSet<_> = case
+        .ranks
+        .iter()
+        .filter(|it| it.failure.is_some() || it.process.exit().is_some())
+        .map(|it| it.rank)
+        .collect();
+    for (file, pod, ranks) in pods {
+        let fact = match pod.state {
+            PodStatus::Evicted => Fact::Evicted,
+            PodStatus::Deleted | PodStatus::Failed(143) => Fact::Terminated,
+            PodStatus::NeverStarted => Fact::NeverStarted,
+            PodStatus::Failed(_) if ranks.iter().any(|rank| has_ended.contains(rank)) => continue,
+            PodStatus::Failed(code) => match (only(ranks), Exit::Code(code).signal()) {
+                (Some(rank), Some(signal @ (4 | 7..=9 | 11))) => {
+                    if let Ok(at) = case.ranks.binary_search_by_key(rank, |it| it.rank) {
+                        case.ranks[at].process =
+                            Process::Exited { exit: Exit::Signal(signal), since: Duration::ZERO };
+                    }
+                    Fact::Failed
+                }
+                _ => Fact::Error { cause: Cause::Unknown },
+            },
+            PodStatus::Running | PodStatus::Succeeded | PodStatus::OutOfMemory => continue,
+        };
+        case.clues.push(pod_clue(view, file, pod, ranks.iter().copied().collect(), fact));
+    }
+}
+
+/// A list shows one moment: the end of the last attempt, and perhaps that of a container before.
+pub fn pods_of_attempt<'a>(
+    view: &'a AttemptView,
+) -> impl Iterator<Item = &'a (&'a str, &'a Pod, BTreeSet<Rank>)> {
+    let end = view.attempt.segments.iter().filter_map(|it| view.time(it.last)).max();
+    view.pod_map.pods.iter().filter(move |(_, pod, _)| match (view.time(pod.at), end) {
+        (Some(at), Some(end)) if pod.is_earlier || !view.attempt.is_last => {
+            (0..end + 5 * MINUTE).contains(&at)
+        }
+        _ => view.attempt.is_last,
+    })
+}
+
+pub fn pod_clue(view: &AttemptView, file: &str, pod: &Pod, ranks: Vec<Rank>, fact: Fact) -> Clue {
+    Clue {
+        source: file.into(),
+        text: format!("pod {}: {}", pod.name, pod.why),
+        fact,
+        ranks,
+        node: pod.node.clone(),
+        at: view.time(pod.at),
+        ..Clue::default()
+    }
+}
