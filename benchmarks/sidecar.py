@@ -3,7 +3,7 @@
 
     benchmarks/sidecar.py BINARY [SECONDS]
 
-It measures `run`, which is launcher, agent and coordinator, and its keepers. Beside it runs
+It measures `run`, which is launcher, agent and coordinator, and its reapers. Beside it runs
 torchrun, which only waits for 8 ranks, so run it with a Python that has PyTorch.
 """
 
@@ -69,11 +69,11 @@ def main(binary, seconds=90):
             job = [load, RATE, time.monotonic() + 1, length]
             run = Run(folder, "run", "--nproc-per-node", RANKS, "--", *job)
             time.sleep(1 + SETTLING)
-            is_keeper = lambda pid: os.path.samefile(f"/proc/{pid}/exe", binary)
-            keepers = list(filter(is_keeper, run.processes()))
-            assert len(keepers) == RANKS, run.err
+            is_reaper = lambda pid: os.path.samefile(f"/proc/{pid}/exe", binary)
+            reapers = list(filter(is_reaper, run.processes()))
+            assert len(reapers) == RANKS, run.err
             own = [run.process.pid]
-            sides = {"rankwarden": own + keepers, "  of that, keepers": keepers}
+            sides = {"rankwarden": own + reapers, "  of that, reapers": reapers}
             measure(sides | {"torchrun": [peer.pid]}, windows)
             assert run.process.wait(PATIENCE) == 0 and run.incidents == [], run.err
             assert run.out.split() == [str(RATE * length)] * RANKS, run.out

@@ -1,9 +1,10 @@
-//! Builds the libraries that ranks load, so that the binary can carry them and one installed file is
-//! enough.
+//! Builds the libraries that ranks load and lists the shim's modules, so that the binary can carry them
+//! and one installed file is enough.
 
-use std::env;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs, io};
 
 const INPUTS: [&str; 6] = [
     "comm-lib/plugin",
@@ -20,10 +21,28 @@ fn main() {
     }
     build("plugin", "unwind");
     build("preload", "abort");
+    list_modules().expect("the shim's modules can be listed");
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
+}
+
+fn list_modules() -> io::Result<()> {
+    let package = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("shim/_rankwarden");
+    println!("cargo::rerun-if-changed=shim/_rankwarden");
+    let mut modules = BTreeSet::new();
+    for entry in fs::read_dir(package)? {
+        let entry = entry?;
+        if entry.path().extension() == Some("py".as_ref()) {
+            modules.insert(format!("({:?}, include_str!({:?})),", entry.file_name(), entry.path()));
+        }
+    }
+    let list = format!("[{}]", String::from_iter(modules));
+    fs::write(PathBuf::from(variable("OUT_DIR")).join("modules.rs"), list)
 }
 
 fn build(name: &str, panic: &str) {
-    let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let (target, target_dir) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join(name));
     let status = Command::new(variable("CARGO"))
         .args(["build", "--locked", "--release", "--target", &target])

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand, value_parser};
 use rankwarden_protocol::{MAX_RANKS_PER_SLOT, parse_duration};
-use rankwarden_sidecar::launcher::LOOKOUT_COMMAND;
+use rankwarden_sidecar::launcher::INSPECTOR_COMMAND;
 
 use crate::demo::fault::Fault;
 
@@ -75,8 +75,8 @@ pub enum Command {
         assets: PathBuf,
     },
     /// Look at ranks for the agent, in a pod without a launcher.
-    #[command(hide = true, name = LOOKOUT_COMMAND)]
-    Lookout { shared: PathBuf },
+    #[command(hide = true, name = INSPECTOR_COMMAND)]
+    Inspector { shared: PathBuf },
     /// A pod's launcher.
     #[command(hide = true)]
     Launch(Launch),

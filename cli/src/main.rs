@@ -18,8 +18,8 @@ use std::process::ExitCode;
 use crate::args::Command;
 
 fn main() -> ExitCode {
-    // There is a keeper for each rank, and building the parser would cost each one memory.
-    let result = match rankwarden_sidecar::launcher::keep_if_asked() {
+    // There is a reaper for each rank, and building the parser would cost each one memory.
+    let result = match rankwarden_sidecar::launcher::reap_if_asked() {
         Some(kept) => kept.map(|()| ExitCode::SUCCESS).map_err(Into::into),
         None => dispatch(kubectl::parse().command),
     };
@@ -55,7 +55,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Agent(args) => pod::agent(args).await.map(done),
             Command::Attend { arguments } => pod::attend(&arguments).await.map(done),
             Command::Seat { shared, assets } => pod::seat(shared, &assets).map(done),
-            Command::Lookout { shared } => pod::look_out(shared).await.map(done),
+            Command::Inspector { shared } => pod::run_inspector(shared).await.map(done),
             Command::Crd { folders } => cluster::crds(&folders).map(done),
             Command::Bundle { folder } => cluster::bundle(&folder).map(done),
         }

@@ -62,11 +62,11 @@ pub async fn agent(args: args::Agent) -> anyhow::Result<()> {
     let send = async |bundle, archive| client.upload(bundle, archive).await;
     let mut uploads =
         pin!(agent::upload::send_all(queue, MAX_EVIDENCE_BYTES, send, ClientError::is_final));
-    let (mut farewell, (set_may_go, mut may_go)) =
-        (attach::Farewell::default(), watch::channel(true));
+    let (mut gate, (set_may_go, mut may_go)) =
+        (attach::ShutdownGate::default(), watch::channel(true));
     let exchange = async |report| {
         let answer = client.exchange(&report).await;
-        set_may_go.send_replace(farewell.may_go(&report, answer.as_ref().ok()));
+        set_may_go.send_replace(gate.may_go(&report, answer.as_ref().ok()));
         answer
     };
     let told_to_end = terminated()?;
@@ -121,6 +121,6 @@ pub fn seat(shared: PathBuf, assets: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn look_out(shared: PathBuf) -> anyhow::Result<()> {
-    Ok(launcher::look_out(SharedDir(shared)).await?)
+pub async fn run_inspector(shared: PathBuf) -> anyhow::Result<()> {
+    Ok(launcher::run_inspector(SharedDir(shared)).await?)
 }

@@ -16,27 +16,23 @@ def _start() -> None:
     # For when the program is about to begin, which for a standby is at its release.
     at_start = []
     try:
-        if role:
-            __import__("_rankwarden_standby")
-        import _rankwarden_marks
-        import _rankwarden_shim
+        from _rankwarden import hooks, markers
 
         if os.environ.get("RANKWARDEN_SHIM") == here:
-            import _rankwarden_attach
+            from _rankwarden import registration
 
-            _rankwarden_attach.install(here)
+            registration.install(here)
         else:
-            import _rankwarden_guard
-            import _rankwarden_store
+            from _rankwarden import launcher_guard, rank, store
 
-            _rankwarden_shim.install()
-            _rankwarden_guard.install()
-            at_start.append(_rankwarden_store.install)
-        at_start.append(_rankwarden_marks.count_writes_from_now)
+            rank.install()
+            launcher_guard.install()
+            at_start.append(store.install)
+        at_start.append(markers.count_writes_from_now)
         if os.environ.get("RANKWARDEN_INNER_DIR"):
-            import _rankwarden_inner
+            from _rankwarden import children
 
-            _rankwarden_inner.follow_plan(os.environ["RANKWARDEN_INNER_DIR"])
+            children.follow_plan(os.environ["RANKWARDEN_INNER_DIR"])
     except Exception:  # the job goes on unwatched
         pass
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
@@ -51,15 +47,14 @@ def _start() -> None:
         if role:
             _take_part_in_standby(role)
         for action in at_start:
-            _rankwarden_shim.quietly(action)
+            hooks.quietly(action)
 
 
 def _take_part_in_standby(role: str) -> None:
-    def prepare_store() -> None:
-        sys.modules["_rankwarden_shim"].quietly(lambda: sys.modules["_rankwarden_store"].prepare())
-
     try:
-        sys.modules["_rankwarden_standby"].take_part(role, prepare_store)
+        from _rankwarden import hooks, standby, store
+
+        standby.take_part(role, lambda: hooks.quietly(store.prepare))
     except BaseException:
         # Python would go on to the program, which a standby must not run before its release.
         if not role.startswith(":"):

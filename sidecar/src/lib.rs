@@ -1,7 +1,7 @@
 //! What runs beside the ranks: the launcher, which owns them, and the agent, which reports on them.
 //!
 //! ```text
-//! agent ──link──▶ launcher ──▶ keeper ──▶ rank ──▶ its own children
+//! agent ──link──▶ launcher ──▶ reaper ──▶ rank ──▶ its own children
 //!   └──────── reads ──▶ shared folder ◀── writes ──┘
 //! ```
 //!

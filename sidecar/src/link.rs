@@ -37,7 +37,7 @@ pub struct Request {
     pub all_output: bool,
     /// Whether to find out where the ranks' NCCL listens for RAS queries.
     pub find_ras: bool,
-    /// For a lookout, which has started no ranks: those to look at.
+    /// For an inspector, which has started no ranks: those to look at.
     pub seated: Seated,
 }
 

@@ -118,7 +118,7 @@ class Campaign:
             found.append(f"launch {number} ended with {run.process.returncode}, and not {code}")
         left = lambda: list(leftovers(run, [tuple(line[2:]) for line in lines], run.folder / "tmp"))
         if run.process.returncode == -signal.SIGKILL:
-            # Now it is the keepers that clear up.
+            # Now it is the reapers that clear up.
             with contextlib.suppress(AssertionError):
                 wait_for(lambda: not left())
         else:

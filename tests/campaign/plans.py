@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 STEPS = 200
-DEATHS = ["kill", "segv", "abort", "exit", "orphan", "keeper"]
+DEATHS = ["kill", "segv", "abort", "exit", "orphan", "reaper"]
 # These end a launch of `rankwarden run`. The job is then launched again, as its user would.
 LAUNCHERS = ["launcher-kill", "launcher-term"]
 # comm-lib injects these, and the demo trainer plants a mismatch. The rest are saboteur.c's.
@@ -55,7 +55,7 @@ def draw(dice, job, rank, point):
     count = dice.randint(1, COUNTS[job.pytorch].get(point, 1))
     if kind in INJECTED:
         return Fault(kind, rank, point, dice.randint(3, 60))
-    is_sudden = kind in ("kill", "stop", "segv", "keeper") and point != "exit"
+    is_sudden = kind in ("kill", "stop", "segv", "reaper") and point != "exit"
     delay = dice.randint(1, 3000) if is_sudden and dice.random() < 0.6 else 0
     return Fault(kind, rank, point, count, delay)
 
@@ -69,7 +69,7 @@ def draw_round(dice, job, point):
         is_alike = (other.kind in INJECTED) == (fault.kind in INJECTED)
         return [fault, replace(other, count=fault.count) if is_alike else other]
     if luck < 0.5:
-        kind = dice.choice(["kill", "segv", "quit", "hang", "stop", "orphan", "keeper"])
+        kind = dice.choice(["kill", "segv", "quit", "hang", "stop", "orphan", "reaper"])
         return [fault, Fault(kind, second, "term")]
     return [fault]
 

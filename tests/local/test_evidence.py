@@ -54,7 +54,7 @@ def test_secrets_pass_through_the_output_and_stay_out_of_the_evidence(run):
 )
 def test_only_a_program_that_ends_without_an_error_has_ended_well(program, is_well):
     watched = (
-        "import atexit, sys, _rankwarden_ending as ending\n"
+        "import atexit, sys, _rankwarden.ending as ending\n"
         "ending.install(); ending.follow()\n"
         f"atexit.register(lambda: print(ending.has_ended_well()))\n{program}"
     )

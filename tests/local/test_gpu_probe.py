@@ -13,7 +13,7 @@ from support.waiting import PATIENCE
 # Prints the state once the probe has slept for seconds, or has given up, or is blocked.
 PROBE = """
 import ctypes, sys, threading, time
-import _rankwarden_gpu as gpu
+import _rankwarden.gpu as gpu
 ctypes.CDLL(sys.argv[1])
 naps = []
 gpu.sleep = lambda seconds: naps.append(time.sleep(seconds))

@@ -77,7 +77,7 @@ def test_nothing_outlives_a_killed_launcher(start):
     assert not folder.exists()
 
 
-def test_nothing_outlives_a_killed_keeper(start):
+def test_nothing_outlives_a_killed_reaper(start):
     script = FAMILY + "echo ready; [ $RANK = 0 ] || kill -KILL $PPID; wait"
     assert shell(start, script).finish(137).incidents == [("crashed", [1], "fail")]
 
@@ -223,9 +223,9 @@ def test_no_rank_is_blamed_when_the_launcher_cannot_start_it(start):
     assert "rankwarden could not start rank" in last["summary"]
 
 
-def test_a_keeper_that_is_started_by_hand_takes_no_descriptor():
+def test_a_reaper_that_is_started_by_hand_takes_no_descriptor():
     typed = subprocess.run(
-        [os.environ["RANKWARDEN_BINARY"], "keep", "3", "--", "true"], capture_output=True
+        [os.environ["RANKWARDEN_BINARY"], "reap", "3", "--", "true"], capture_output=True
     )
     assert typed.returncode == 1 and b"started only by the launcher" in typed.stderr
 

@@ -113,7 +113,7 @@ def shim(program):
     ],
 )
 def test_only_a_call_that_nothing_follows_is_the_last(program, is_last):
-    start = "import sys, threading, _rankwarden_ending as ending\n"
+    start = "import sys, threading, _rankwarden.ending as ending\n"
     start += "def destroy(): print(ending.is_last_call(sys._getframe(1)))\n"
     assert shim(start + program) == f"{is_last}\n"
 
@@ -121,7 +121,7 @@ def test_only_a_call_that_nothing_follows_is_the_last(program, is_last):
 def test_the_probe_tells_one_long_call_from_a_loop_of_calls():
     program = """
 import threading, time
-from _rankwarden_probe import MainThreadProbe
+from _rankwarden.main_thread import MainThreadProbe
 probe, may_return, done = MainThreadProbe(), threading.Lock(), []
 def watch():
     while probe.has_run(): time.sleep(0.01)

@@ -83,7 +83,7 @@ def end(run, restarts, how):
 
 
 def standbys(run):
-    """The interpreters that wait for attempt 2, without their keepers."""
+    """The interpreters that wait for attempt 2, without their reapers."""
     ours = run.processes().items()
     waiting = [pid for pid, env in ours if env.get("TORCHELASTIC_RESTART_COUNT") == "1"]
     return [pid for pid in waiting if "python" in os.readlink(f"/proc/{pid}/exe")]

@@ -7,8 +7,8 @@ mod activity;
 mod backoff;
 mod bundle;
 mod dump_request;
+mod final_dump;
 mod hints;
-mod last_words;
 mod python;
 mod rank;
 mod recorder;
@@ -147,7 +147,7 @@ enum Depth {
     /// With all ranks' output.
     Output,
     /// With that, and where to ask RAS.
-    LastWords,
+    FinalDump,
     /// With that output, and all stacks.
     Stacks,
     /// With that output, and all threads of the ranks that are shutting down.
@@ -205,7 +205,7 @@ impl Agent {
             }
             _ => None,
         };
-        let signs = self.ranks.iter().map(|(rank, watch)| (*rank, watch.signs()));
+        let signs = self.ranks.iter().map(|(rank, watch)| (*rank, watch.stop_state()));
         let (hold, kill) =
             fault_grace.map(|grace| self.stopping.decide(signs, grace)).unwrap_or_default();
         let writers = |(rank, watch): (&Rank, &RankWatch)| {
@@ -232,7 +232,7 @@ impl Agent {
             hold,
             kill,
             all_output,
-            find_ras: depth == Depth::LastWords,
+            find_ras: depth == Depth::FinalDump,
             ..Request::default()
         };
         let mut status = timeout(LAUNCHER_TIMEOUT, self.ask(request)).await.ok()??;

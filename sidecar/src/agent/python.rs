@@ -1,4 +1,4 @@
-//! Reads the files of one Python process's shim; `shim/_rankwarden_shim.py` describes them.
+//! Reads the files of one Python process's shim; `shim/_rankwarden/monitor.py` describes them.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -16,7 +16,7 @@ use super::dump_request;
 use super::hints::Hints;
 use super::python::{self, PythonWatch};
 use super::source::CollectiveSource;
-use super::stopping::Signs;
+use super::stopping::StopState;
 use super::writing::Writing;
 use crate::files_in;
 use crate::link::{RankStatus, Sight};
@@ -25,7 +25,7 @@ use crate::link::{RankStatus, Sight};
 const STACK_LIFE: Duration = Duration::from_secs(5);
 /// A collective shows this much later than it was issued, at most.
 const PROGRESS_LAG: Duration = Duration::from_millis(600);
-/// The extensions of the shim's empty files: see `shim/_rankwarden_marks.py`.
+/// The extensions of the shim's empty files: see `shim/_rankwarden/markers.py`.
 const IN_DEBUGGER: &str = "debugger";
 const WROTE_FILES: &str = "wrote";
 
@@ -197,7 +197,7 @@ impl RankWatch {
     }
 
     /// What decides how it is stopped after a fault.
-    pub fn signs(&self) -> Signs {
+    pub fn stop_state(&self) -> StopState {
         let comms = self.sources().flat_map(|source| source.read(&|_| false, false));
         let (on_host, on_gpu): (Vec<_>, Vec<_>) =
             comms.filter(|comm| !comm.closed).partition(|it| it.source.capabilities().is_on_host);
@@ -216,7 +216,7 @@ impl RankWatch {
             .map_or(self.leaving() == Some(Leaving::Exiting), |it| it.symptom.is_none());
         let has_trouble = self.readers().any(|page| page.trouble().is_some());
         let is_since_collective = |since: &Duration| *since < self.quiet + PROGRESS_LAG;
-        Signs {
+        StopState {
             has_exited: self.exit.is_some() && self.sight != Sight::Pooled,
             handles_sigterm: self.activity.handles_sigterm(),
             is_in_exit_handlers: has_ended && is_own_end,

@@ -10,7 +10,7 @@ use rankwarden_render::plain;
 
 use super::bundle::Bundle;
 use super::rank::RankWatch;
-use super::{Agent, Depth, last_words};
+use super::{Agent, Depth, final_dump};
 
 impl Agent {
     /// Before an order is handed on, saves what stopping would destroy.
@@ -34,7 +34,7 @@ impl Agent {
             self.stopping.hung.clone_from(&incident.verdict.culprit_ranks);
         }
         let threads = if is_stall { self.print_threads().await } else { BTreeMap::new() };
-        self.look(Duration::ZERO, if is_stall { Depth::LastWords } else { Depth::Output }).await;
+        self.look(Duration::ZERO, if is_stall { Depth::FinalDump } else { Depth::Output }).await;
         let mut evidence = self.evidence(|_| true, true);
         for rank in &mut evidence {
             rank.threads = threads.get(&rank.rank).cloned().unwrap_or_default();
@@ -45,7 +45,7 @@ impl Agent {
             let watch = &self.ranks[&it.rank];
             let uses_nccl = watch.sources_in_use().any(|it| !it.capabilities().is_on_host);
             let can_dump = uses_nccl && watch.can_dump();
-            last_words::Stalled { rank: it.rank, dir: watch.dir().to_owned(), can_dump }
+            final_dump::Stalled { rank: it.rank, dir: watch.dir().to_owned(), can_dump }
         };
         let stalled: Vec<_> = running.map(stalled).collect();
         // One report covers the whole job. RAS must not be asked while a communicator is being built,
@@ -55,8 +55,8 @@ impl Agent {
         let mut positions = paged.filter_map(|comm| comm.position.as_ref());
         let is_built = positions.any(|position| position.oldest().is_some());
         let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
-        let ras = async { last_words::ras(ras?).await };
-        let ((), ras) = tokio::join!(last_words::dumps(&stalled), ras);
+        let ras = async { final_dump::ras(ras?).await };
+        let ((), ras) = tokio::join!(final_dump::dumps(&stalled), ras);
         self.file(save, BundleId::of(incident), evidence, ras).await;
     }
 

@@ -22,7 +22,7 @@ const TELL_AFTER: Duration = Duration::from_secs(1);
 
 /// What a rank shows of itself.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Signs {
+pub struct StopState {
     /// Whether only processes that it has left behind can be running.
     pub has_exited: bool,
     pub handles_sigterm: bool,
@@ -63,7 +63,7 @@ impl Stopping {
     /// The ranks whose signal is to wait, and those to kill now.
     pub fn decide(
         &mut self,
-        ranks: impl Iterator<Item = (Rank, Signs)>,
+        ranks: impl Iterator<Item = (Rank, StopState)>,
         grace: Duration,
     ) -> (Vec<Rank>, Vec<Rank>) {
         let (mut hold, mut kill) = (Vec::new(), Vec::new());
@@ -83,7 +83,7 @@ impl Stopping {
     }
 }
 
-impl Signs {
+impl StopState {
     fn is_saving(&self, has_hung: bool, held: Duration, grace: Duration) -> bool {
         let in_background = self.since_large_write.is_some_and(|since| since < GAP_IN_BACKGROUND);
         let is_free = !has_hung && !self.is_in_collective && !self.is_blocked;
@@ -116,7 +116,7 @@ mod tests {
     }
 
     /// The seconds at which a rank gets SIGTERM and, if that is before its grace has ended, SIGKILL.
-    fn stop(has_hung: bool, signs: impl Fn(u64) -> Signs) -> (u64, Option<u64>) {
+    fn stop(has_hung: bool, signs: impl Fn(u64) -> StopState) -> (u64, Option<u64>) {
         let mut stopping =
             Stopping { hung: has_hung.then_some(0).into_iter().collect(), ..Stopping::default() };
         let mut signalled = None;
@@ -134,34 +134,38 @@ mod tests {
 
     #[test]
     fn a_checkpoint_finishes_before_the_signal_but_not_for_ever() {
-        let writing = Signs { since_write: Some(s(0)), ..Signs::default() };
-        let blocked = Signs { is_in_collective: true, is_blocked: true, ..writing };
+        let writing = StopState { since_write: Some(s(0)), ..StopState::default() };
+        let blocked = StopState { is_in_collective: true, is_blocked: true, ..writing };
         assert_eq!(stop(false, |at| if at < 90 { writing } else { blocked }).0, 90);
         assert_eq!(stop(false, |_| writing).0, 300);
-        let paused = |at| Signs { since_write: Some(s(at)), idle: s(at), ..Signs::default() };
+        let paused =
+            |at| StopState { since_write: Some(s(at)), idle: s(at), ..StopState::default() };
         assert_eq!((stop(false, paused).0, stop(true, paused).0), (10, 0));
         let in_background =
-            |at: u64| Signs { since_large_write: Some(s(at.saturating_sub(5))), ..blocked };
+            |at: u64| StopState { since_large_write: Some(s(at.saturating_sub(5))), ..blocked };
         assert_eq!(stop(false, in_background).0, 8);
-        assert_eq!(stop(false, |_| Signs { is_in_exit_handlers: true, ..Signs::default() }).0, 30);
+        assert_eq!(
+            stop(false, |_| StopState { is_in_exit_handlers: true, ..StopState::default() }).0,
+            30
+        );
     }
 
     #[test]
     fn only_a_rank_that_cannot_save_loses_its_grace_period() {
-        let still = Signs { idle: s(9), no_data: s(9), ..Signs::default() };
-        let blocked = Signs { is_in_collective: true, is_blocked: true, idle: s(0), ..still };
-        let exited = Signs { has_exited: true, ..still };
+        let still = StopState { idle: s(9), no_data: s(9), ..StopState::default() };
+        let blocked = StopState { is_in_collective: true, is_blocked: true, idle: s(0), ..still };
+        let exited = StopState { has_exited: true, ..still };
         for (case, has_hung, signs, want) in [
             ("its handler waits for a server", false, still, None),
             ("blocked, and spinning", false, blocked, Some(3)),
-            ("blocked, but a thread saves", false, Signs { no_data: s(0), ..blocked }, None),
+            ("blocked, but a thread saves", false, StopState { no_data: s(0), ..blocked }, None),
             ("hung", true, still, Some(3)),
-            ("hung, but its handler works", true, Signs { idle: s(0), ..still }, None),
+            ("hung, but its handler works", true, StopState { idle: s(0), ..still }, None),
             ("what it left ignores the signal", false, exited, Some(3)),
             (
                 "the trainer below a shell has a handler",
                 false,
-                Signs { handles_sigterm: true, ..exited },
+                StopState { handles_sigterm: true, ..exited },
                 None,
             ),
         ] {

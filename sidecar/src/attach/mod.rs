@@ -3,11 +3,11 @@
 //! ```text
 //! trainer's container                              agent's container
 //!   preload ─▶ shim ─▶ `seat` ─▶ seats/ ◀── reads ── stand-in ◀── agent
-//!                        └─▶ lookout ◀───── asks ───────┘
+//!                        └─▶ inspector ◀───── asks ───────┘
 //! ```
 //!
-//! The shim (`shim/_rankwarden_attach.py`) gives each rank a seat. The stand-in answers the agent as
-//! a launcher would, from the seats and from what the lookout sees, and outlives the container.
+//! The shim (`shim/_rankwarden/registration.py`) gives each rank a seat. The stand-in answers the agent as
+//! a launcher would, from the seats and from what the inspector sees, and outlives the container.
 
 mod hall;
 mod seat;
@@ -38,12 +38,12 @@ pub fn install(assets: &Path) -> io::Result<()> {
 /// Tells an agent whose pod is ending whether the operator still needs it: a pod ends moments after
 /// its rank, before the verdict is in and the evidence is saved.
 #[derive(Debug, Default)]
-pub struct Farewell {
+pub struct ShutdownGate {
     /// The attempt of the latest incident that was handed to the agent to save.
     saved: Option<u32>,
 }
 
-impl Farewell {
+impl ShutdownGate {
     /// Whether the agent may go after this exchange.
     pub fn may_go(&mut self, report: &Report, directive: Option<&Directive>) -> bool {
         let attempt = report.launcher.unwrap_or_default().attempt;

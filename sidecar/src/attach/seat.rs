@@ -1,4 +1,4 @@
-//! Makes a seat, in the trainer's container, and sees to it that a lookout runs there.
+//! Makes a seat, in the trainer's container, and sees to it that an inspector runs there.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use rustix::fs::{XattrFlags, setxattr};
 use serde_json::{Value, json};
 
 use crate::SharedDir;
-use crate::launcher::{LOOKOUT_COMMAND, environment};
+use crate::launcher::{INSPECTOR_COMMAND, environment};
 
 /// Locked by whoever keeps the seat.
 pub const HELD: &str = "held";
@@ -21,7 +21,7 @@ pub const HELD: &str = "held";
 /// of umask 022: a version, then owner, group and others.
 const READABLE: [u8; 28] = *b"\x02\0\0\0\x01\0\x07\0\xff\xff\xff\xff\x04\0\x05\0\xff\xff\xff\xff\x20\0\x05\0\xff\xff\xff\xff";
 
-/// Takes the rank's variables, and returns those to add, with the lookout's process id.
+/// Takes the rank's variables, and returns those to add, with the inspector's process id.
 pub fn seat(
     shared: &SharedDir,
     assets: &Path,
@@ -47,20 +47,20 @@ pub fn seat(
     let variables = variables.iter().flatten().filter(|(name, _)| *name != environment::ERROR_FILE);
     let variables: BTreeMap<_, _> =
         variables.map(|(name, it)| (name, it.to_string_lossy())).collect();
-    Ok(json!({"variables": variables, "lookout": lookout(shared).ok()}))
+    Ok(json!({"variables": variables, "inspector": inspector(shared).ok()}))
 }
 
-/// Starts the lookout unless it runs, which it shows by a lock that it inherits.
-fn lookout(shared: &SharedDir) -> io::Result<u32> {
+/// Starts the inspector unless it runs, which it shows by a lock that it inherits.
+fn inspector(shared: &SharedDir) -> io::Result<u32> {
     let open =
         |name| File::options().read(true).append(true).create(true).open(shared.0.join(name));
-    let (mut record, life) = (open("lookout.pid")?, open("lookout.lock")?);
+    let (mut record, life) = (open("inspector.pid")?, open("inspector.lock")?);
     record.lock()?;
     if life.try_lock().is_err() {
         return io::read_to_string(&record)?.parse().map_err(io::Error::other);
     }
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg(LOOKOUT_COMMAND).arg(&shared.0).current_dir("/").process_group(0);
+    command.arg(INSPECTOR_COMMAND).arg(&shared.0).current_dir("/").process_group(0);
     let pid = command.stdin(life).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?.id();
     record.set_len(0)?;
     write!(record, "{pid}")?;

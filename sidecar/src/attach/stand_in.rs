@@ -18,7 +18,7 @@ const ENTRY: &str = "seat.json";
 /// Followed by the attempt, an empty file in each of its seats. The next agent reads it.
 const MARK: &str = "attempt-";
 const MAX_ENTRY_BYTES: u64 = 1 << 20;
-const LOOKOUT_TIMEOUT: Duration = Duration::from_secs(4);
+const INSPECTOR_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct StandIn {
     seats: PathBuf,
@@ -26,7 +26,7 @@ pub struct StandIn {
     known: BTreeSet<PathBuf>,
     /// The seats that have their mark.
     marked: BTreeSet<PathBuf>,
-    /// As the lookout last told them. They outlive it, for the last error of a rank.
+    /// As the inspector last told them. They outlive it, for the last error of a rank.
     secrets: Secrets,
 }
 
@@ -36,7 +36,7 @@ impl StandIn {
         Self { seats: shared.seats(), hall, known, marked, secrets }
     }
 
-    pub async fn answer(&mut self, request: Request, lookout: &mut Caller) -> Status {
+    pub async fn answer(&mut self, request: Request, inspector: &mut Caller) -> Status {
         sleep(request.patience).await;
         self.read();
         let attempt = self.hall.attempt;
@@ -54,7 +54,7 @@ impl StandIn {
         request.measure.retain(|rank| attempt == self.hall.attempt && runs(*rank));
         request.stacks.retain(|(rank, _)| attempt == self.hall.attempt && runs(*rank));
         request.writers.clear();
-        let seen = timeout(LOOKOUT_TIMEOUT, lookout.ask(&request)).await.ok().flatten();
+        let seen = timeout(INSPECTOR_TIMEOUT, inspector.ask(&request)).await.ok().flatten();
         let seen = seen.unwrap_or_default();
         status.ras = seen.ras;
         for (own, RankStatus { work, stack, workers, clues, secrets, .. }) in

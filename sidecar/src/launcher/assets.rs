@@ -4,27 +4,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 const PLUGIN: &[u8] = include_bytes!(env!("RANKWARDEN_PLUGIN"));
-const SHIM: &[(&str, &str)] = &[
-    ("sitecustomize.py", include_str!("../../shim/sitecustomize.py")),
-    ("_rankwarden_shim.py", include_str!("../../shim/_rankwarden_shim.py")),
-    ("_rankwarden_inner.py", include_str!("../../shim/_rankwarden_inner.py")),
-    ("_rankwarden_ending.py", include_str!("../../shim/_rankwarden_ending.py")),
-    ("_rankwarden_attach.py", include_str!("../../shim/_rankwarden_attach.py")),
-    ("_rankwarden_standby.py", include_str!("../../shim/_rankwarden_standby.py")),
-    ("_rankwarden_store.py", include_str!("../../shim/_rankwarden_store.py")),
-    ("_rankwarden_timeouts.py", include_str!("../../shim/_rankwarden_timeouts.py")),
-    ("_rankwarden_marks.py", include_str!("../../shim/_rankwarden_marks.py")),
-    ("_rankwarden_probe.py", include_str!("../../shim/_rankwarden_probe.py")),
-    ("_rankwarden_gpu.py", include_str!("../../shim/_rankwarden_gpu.py")),
-    ("_rankwarden_recorder.py", include_str!("../../shim/_rankwarden_recorder.py")),
-    ("_rankwarden_exchanges.py", include_str!("../../shim/_rankwarden_exchanges.py")),
-    ("_rankwarden_errors.py", include_str!("../../shim/_rankwarden_errors.py")),
-    ("_rankwarden_guard.py", include_str!("../../shim/_rankwarden_guard.py")),
-];
+const SITECUSTOMIZE: &str = include_str!("../../shim/sitecustomize.py");
+const PACKAGE: &str = "_rankwarden";
+/// The name and text of each module of that package. `build.rs` lists them.
+const MODULES: &[(&str, &str)] = &include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 
 /// Whether a frame of this file is the shim's, and so no part of the job's stack.
 pub fn is_shim(file: &str) -> bool {
-    SHIM[1..].iter().any(|(name, _)| file.ends_with(name))
+    Path::new(file).parent().is_some_and(|folder| folder.ends_with(PACKAGE))
 }
 
 pub fn plugin(assets: &Path) -> PathBuf {
@@ -35,16 +22,26 @@ pub fn shim(assets: &Path) -> PathBuf {
     assets.join("python")
 }
 
-/// A cleaner of temporary files may have been at it.
+/// Each file's path and contents.
+fn files(assets: &Path) -> Vec<(PathBuf, &'static [u8])> {
+    let shim = shim(assets);
+    let mut files =
+        vec![(plugin(assets), PLUGIN), (shim.join("sitecustomize.py"), SITECUSTOMIZE.as_bytes())];
+    files.extend(
+        MODULES.iter().map(|(name, text)| (shim.join(PACKAGE).join(name), text.as_bytes())),
+    );
+    files
+}
+
+/// A cleaner of temporary files may have removed some.
 pub fn is_whole(assets: &Path) -> bool {
-    plugin(assets).is_file() && SHIM.iter().all(|(name, _)| shim(assets).join(name).is_file())
+    files(assets).iter().all(|(path, _)| path.is_file())
 }
 
 pub fn write(assets: &Path) -> io::Result<()> {
     let write_all = || {
-        std::fs::create_dir_all(shim(assets))?;
-        std::fs::write(plugin(assets), PLUGIN)?;
-        SHIM.iter().try_for_each(|(name, text)| std::fs::write(shim(assets).join(name), text))
+        std::fs::create_dir_all(shim(assets).join(PACKAGE))?;
+        files(assets).iter().try_for_each(|(path, contents)| std::fs::write(path, contents))
     };
     write_all()
         .map_err(|e| io::Error::new(e.kind(), format!("cannot write to {}: {e}", assets.display())))

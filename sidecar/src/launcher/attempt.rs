@@ -12,9 +12,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::environment::{self, Variables};
 use super::inner::{self, Inner};
-use super::keeper::{self, Instruction, Notice, Setup};
 use super::output::Output;
-use super::process::{Heard, RankProcess};
+use super::process::{RankProcess, ReaperEvent};
+use super::reaper::{self, Instruction, Notice, Setup};
 use super::trees::{Tree, Trees};
 use super::{Config, limits, procfs};
 use crate::link::{RankStatus, Secrets};
@@ -29,14 +29,14 @@ pub struct Attempt {
     /// One for each rank, or else the inner launcher's alone.
     ranks: Vec<RankProcess>,
     inner: Option<Inner>,
-    notices: UnboundedReceiver<Heard>,
+    notices: UnboundedReceiver<ReaperEvent>,
     stopping: bool,
     /// The folders that its ranks write to.
     folders: Vec<PathBuf>,
-    /// Set while the processes of a dead keeper, which fall to the launcher, are being killed.
+    /// Set while the processes of a dead reaper, which fall to the launcher, are being killed.
     sweep_at: Option<Instant>,
     /// Children that the launcher had before, as after `exec` from a shell. They are not ours.
-    strangers: Vec<u32>,
+    inherited_children: Vec<u32>,
 }
 
 impl Attempt {
@@ -52,12 +52,12 @@ impl Attempt {
             stopping: false,
             folders: Vec::new(),
             sweep_at: None,
-            strangers: Vec::new(),
+            inherited_children: Vec::new(),
         }
     }
 
     /// Starts the ranks. One that cannot be started is reported with the reason.
-    /// `adjust` has the last word on what each inherits from its keeper.
+    /// `adjust` has the last word on what each inherits from its reaper.
     pub fn start(
         config: &Config,
         plan: Plan,
@@ -65,8 +65,8 @@ impl Attempt {
         new_output: fn() -> Output,
         mut adjust: impl FnMut(Rank, &mut Command) -> io::Result<()>,
     ) -> Self {
-        // Once a keeper runs, it can be killed, and its children then become the launcher's.
-        let strangers = procfs::Table::read().children(std::process::id()).to_vec();
+        // Once a reaper runs, it can be killed, and its children then become the launcher's.
+        let inherited_children = procfs::Table::read().children(std::process::id()).to_vec();
         let Config { options, .. } = config;
         let mut common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
         common.retain(|(name, _)| options.variables.iter().all(|(set, _)| set != name));
@@ -95,23 +95,23 @@ impl Attempt {
             let mut process = RankProcess::new(rank, new_output());
             let dir = config.shared.rank(plan.attempt, rank);
             let cpus = options.cpus.get(local_rank as usize).cloned().unwrap_or_default();
-            let spawned = keeper::spawn(&command, &Setup { cpus, ..setup.clone() }, |keeper| {
+            let spawned = reaper::spawn(&command, &Setup { cpus, ..setup.clone() }, |reaper| {
                 // Without its folder the rank runs unwatched.
                 let _ = std::fs::create_dir_all(&dir);
                 let routes = options.logs.routes(&plan, local_rank, options.role());
                 let streams = process.output.streams_to(routes)?;
                 // Our ranks are no business of an agent that is attached to this pod.
-                keeper.envs(common.iter().cloned()).env_remove(env::SHIM);
+                reaper.envs(common.iter().cloned()).env_remove(env::SHIM);
                 if let Some(inner) = &mut inner {
-                    inner.configure(keeper, &streams);
+                    inner.configure(reaper, &streams);
                 } else {
                     let inherited = |name: &str| std::env::var_os(name);
-                    keeper.envs(environment::of_rank(&plan, local_rank, &dir, inherited));
-                    keeper.envs(inner::guard(local_rank));
+                    reaper.envs(environment::of_rank(&plan, local_rank, &dir, inherited));
+                    reaper.envs(inner::guard(local_rank));
                 }
-                keeper.envs(environment::of_options(options, &plan, local_rank));
-                streams.attach(keeper);
-                adjust(rank, keeper)
+                reaper.envs(environment::of_options(options, &plan, local_rank));
+                streams.attach(reaper);
+                adjust(rank, reaper)
             });
             match spawned {
                 Ok((pid, link)) => process.connect(pid, link, local_rank as usize, heard.clone()),
@@ -131,22 +131,22 @@ impl Attempt {
             ..Self::none(plan.attempt)
         };
         // On a large machine this takes a while, for which the ranks need not wait.
-        attempt.strangers = strangers;
+        attempt.inherited_children = inherited_children;
         attempt.pass_on_exit();
         attempt
     }
 
     /// Whether no process of the attempt is left.
     pub fn is_empty(&self) -> bool {
-        self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.keeper().is_none())
+        self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.reaper().is_none())
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping
     }
 
-    pub fn keepers(&self) -> Vec<u32> {
-        self.ranks.iter().filter_map(RankProcess::keeper).collect()
+    pub fn reapers(&self) -> Vec<u32> {
+        self.ranks.iter().filter_map(RankProcess::reaper).collect()
     }
 
     /// Each rank's first process, once that is known.
@@ -211,8 +211,8 @@ impl Attempt {
     }
 
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
-    /// `other_keepers` are the launcher's, but not of this attempt.
-    pub async fn advance(&mut self, other_keepers: &[u32]) {
+    /// `other_reapers` are the launcher's, but not of this attempt.
+    pub async fn advance(&mut self, other_reapers: &[u32]) {
         let at = |time: Option<Instant>| async move {
             match time {
                 Some(time) => sleep_until(time).await,
@@ -224,7 +224,7 @@ impl Attempt {
             () = at(self.ranks.iter().filter_map(RankProcess::next_step_at).min()) => {
                 self.ranks.iter_mut().for_each(RankProcess::take_due_step);
             }
-            () = at(self.sweep_at) => self.sweep(other_keepers),
+            () = at(self.sweep_at) => self.sweep(other_reapers),
             () = at(self.inner.as_ref().and_then(|inner| inner.poll_at)) => {
                 self.inner.iter_mut().for_each(Inner::poll);
             }
@@ -254,12 +254,12 @@ impl Attempt {
     }
 
     pub fn trees(&self) -> Trees {
-        let kept = self.ranks.iter().filter_map(|it| Some((it, it.keeper()?)));
+        let kept = self.ranks.iter().filter_map(|it| Some((it, it.reaper()?)));
         let ranks = match &self.inner {
-            Some(inner) => kept.flat_map(|(it, keeper)| inner.trees(keeper, &it.output)).collect(),
+            Some(inner) => kept.flat_map(|(it, reaper)| inner.trees(reaper, &it.output)).collect(),
             None => kept
-                .map(|(it, keeper)| {
-                    (it.rank, Tree { keeper, output: it.output.clone(), inner: None })
+                .map(|(it, reaper)| {
+                    (it.rank, Tree { reaper, output: it.output.clone(), inner: None })
                 })
                 .collect(),
         };
@@ -287,8 +287,8 @@ impl Attempt {
         }
     }
 
-    fn sweep(&mut self, other_keepers: &[u32]) {
-        let spared = [&self.keepers(), other_keepers, &self.strangers].concat();
+    fn sweep(&mut self, other_reapers: &[u32]) {
+        let spared = [&self.reapers(), other_reapers, &self.inherited_children].concat();
         let left = procfs::kill_children(|pid| spared.contains(&pid));
         self.sweep_at = (left > 0).then(|| Instant::now() + SWEEP_EVERY);
     }

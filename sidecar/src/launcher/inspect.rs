@@ -56,7 +56,7 @@ pub async fn add_to(status: &mut Status, trees: Trees, request: Request, reading
         let (tell_workers, reading) = oneshot::channel();
         readings.workers.entry(rank).or_insert(reading);
         let read = move || {
-            let table = Table::under([tree.keeper]);
+            let table = Table::under([tree.reaper]);
             let own = tree.own(&table);
             let pid = candidates.into_iter().find(|pid| own.contains(pid))?;
             let threads = stacks::threads(pid)?;
@@ -99,7 +99,7 @@ pub async fn add_to(status: &mut Status, trees: Trees, request: Request, reading
 pub async fn ras(trees: Trees) -> Option<SocketAddr> {
     let find = move || {
         let table = Table::read();
-        let pids = trees.ranks.values().flat_map(|tree| table.below(tree.keeper));
+        let pids = trees.ranks.values().flat_map(|tree| table.below(tree.reaper));
         let port = std::env::var("NCCL_RAS_ADDR").ok();
         let port = port.and_then(|address| address.rsplit_once(':')?.1.parse().ok());
         let listeners = sockets::listeners(port.unwrap_or(RAS_PORT));
@@ -113,7 +113,7 @@ fn work(trees: &Trees, ranks: &[Rank]) -> BTreeMap<Rank, Work> {
     if ranks.is_empty() {
         return BTreeMap::new();
     }
-    let table = Table::under(trees.ranks.values().map(|tree| tree.keeper));
+    let table = Table::under(trees.ranks.values().map(|tree| tree.reaper));
     let sockets = sockets::traffic(trees.master_port);
     let measure = |rank: &Rank| {
         let tree = trees.ranks.get(rank)?;

@@ -10,15 +10,15 @@ mod gpu_load;
 mod hardware;
 pub(crate) mod inner;
 mod inspect;
-#[allow(unsafe_code)]
-mod keeper;
+mod inspector;
 mod limits;
 mod logs;
-mod lookout;
 mod options;
 mod output;
 mod process;
 mod procfs;
+#[allow(unsafe_code)]
+mod reaper;
 mod server;
 mod signals;
 mod sink;
@@ -37,12 +37,12 @@ use std::time::Duration;
 
 pub use environment::RUN_ID;
 pub use inner::is_launcher;
-pub use keeper::keep_if_asked;
+pub use inspector::{INSPECTOR_COMMAND, run_inspector};
 pub use limits::check_open_files;
 pub use logs::{Logs, Selection};
-pub use lookout::{LOOKOUT_COMMAND, look_out};
 pub use options::Options;
 use rankwarden_protocol::{Launcher, Order, StopKind};
+pub use reaper::reap_if_asked;
 use rustix::process::Signal;
 pub use sink::has_lost_output;
 use tokio::sync::mpsc;
@@ -57,7 +57,7 @@ use crate::link::{Request, Status};
 use crate::{SharedDir, make_private_dir};
 
 /// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_secs(2);
 /// When the job is over, what the ranks left behind, such as a filter of their output, gets this
 /// long to end by itself.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
@@ -145,7 +145,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
         }
         let wake_at =
             [held.as_ref().map(|(_, until)| *until), state.leave_at].into_iter().flatten().min();
-        let (of_ranks, of_standby) = (state.attempt.keepers(), state.standby.keepers());
+        let (of_ranks, of_standby) = (state.attempt.reapers(), state.standby.reapers());
         tokio::select! {
             Some(call) = calls.recv() => {
                 state.obey(&call.request)?;
@@ -235,8 +235,8 @@ impl State {
     }
 
     fn tell_of_leftovers(&self) {
-        let table = procfs::Table::under(self.attempt.keepers());
-        let left = self.attempt.keepers().into_iter().flat_map(|keeper| table.below(keeper));
+        let table = procfs::Table::under(self.attempt.reapers());
+        let left = self.attempt.reapers().into_iter().flat_map(|reaper| table.below(reaper));
         let pids: Vec<_> = left.map(|pid| pid.to_string()).collect();
         match self.can_be_outlived() {
             _ if pids.is_empty() => {}
@@ -297,7 +297,7 @@ impl State {
     fn outcome(&mut self) -> Option<Outcome> {
         let (now, empty) = (Instant::now(), self.attempt.is_empty() && self.standby.is_empty());
         if empty && self.signalled.is_some() {
-            self.leave_at = self.leave_at.min(Some(now + LAST_WORDS));
+            self.leave_at = self.leave_at.min(Some(now + LINGER));
         }
         let leave = (empty && self.outcome.is_some()) || self.leave_at.is_some_and(|at| at <= now);
         let outcome = self.outcome.map(|(outcome, _)| outcome);
@@ -320,7 +320,7 @@ impl State {
         };
         let told_to_end = async {
             while self.signalled.is_none() && !self.ends_job(signals.next().await) {}
-            tokio::time::sleep(LAST_WORDS).await;
+            tokio::time::sleep(LINGER).await;
         };
         tokio::select! {
             () = all => {}

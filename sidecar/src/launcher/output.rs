@@ -22,10 +22,10 @@ pub const CATCH_UP: Duration = Duration::from_millis(200);
 
 /// One rank's standard output and error.
 #[derive(Clone, Default)]
-pub struct Output(Arc<Mutex<Seen>>);
+pub struct Output(Arc<Mutex<Captured>>);
 
 #[derive(Default)]
-struct Seen {
+struct Captured {
     tail: VecDeque<u8>,
     total: u64,
     writing: usize,
@@ -71,12 +71,12 @@ impl Streams {
 impl Output {
     /// Output that stays in its pipes until [`Output::let_go`].
     pub fn held() -> Self {
-        Self(Arc::new(Mutex::new(Seen { gate: Some(Arc::default()), ..Seen::default() })))
+        Self(Arc::new(Mutex::new(Captured { gate: Some(Arc::default()), ..Captured::default() })))
     }
 
     /// Passes held output on from now, or drops it.
     pub fn let_go(&self, is_wanted: bool) {
-        self.seen().gate.iter().for_each(|gate| _ = gate.set(is_wanted));
+        self.captured().gate.iter().for_each(|gate| _ = gate.set(is_wanted));
     }
 
     /// The rank's standard output and error, passed through as they are.
@@ -100,25 +100,25 @@ impl Output {
 
     /// Whether some of it is waiting for the reader of ours.
     pub fn is_writing(&self) -> bool {
-        self.seen().writing > 0
+        self.captured().writing > 0
     }
 
     /// Whether a pipe is still open, or not all of its contents are passed on.
     pub fn is_open(&self) -> bool {
-        self.seen().pipes.iter().any(|pipe| pipe.strong_count() > 0)
+        self.captured().pipes.iter().any(|pipe| pipe.strong_count() > 0)
     }
 
     pub fn tail(&self) -> String {
-        let mut seen = self.seen();
-        let is_cut = seen.total > seen.tail.len() as u64;
-        let tail = seen.tail.make_contiguous();
+        let mut captured = self.captured();
+        let is_cut = captured.total > captured.tail.len() as u64;
+        let tail = captured.tail.make_contiguous();
         // Half a secret would not be recognised.
         let start = tail.iter().position(u8::is_ascii_whitespace).filter(|_| is_cut);
         String::from_utf8_lossy(&tail[start.unwrap_or(0)..]).into_owned()
     }
 
     pub fn total(&self) -> u64 {
-        self.seen().total
+        self.captured().total
     }
 
     /// Whether the rank has written something that is not yet in the tail.
@@ -128,7 +128,7 @@ impl Output {
 
     /// Waits until what the rank has written so far is in the tail.
     pub async fn catch_up(&self, deadline: Instant) {
-        let is_held = self.seen().gate.as_ref().is_some_and(|gate| gate.get().is_none());
+        let is_held = self.captured().gate.as_ref().is_some_and(|gate| gate.get().is_none());
         while !is_held && self.has_unread() && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
@@ -147,7 +147,7 @@ impl Output {
     /// Has `cat` pass on what such a process writes after we have exited. It would get SIGPIPE otherwise.
     pub async fn hand_over(&self) {
         let pipes = self.pipes();
-        self.seen().is_handed_over = true;
+        self.captured().is_handed_over = true;
         while self.is_writing() {
             sleep(Duration::from_millis(2)).await;
         }
@@ -166,7 +166,7 @@ impl Output {
     }
 
     fn pipes(&self) -> Vec<Arc<Pipe>> {
-        self.seen().pipes.iter().filter_map(Weak::upgrade).collect()
+        self.captured().pipes.iter().filter_map(Weak::upgrade).collect()
     }
 
     fn pipe_to(&self, route: Route, is_terminal: bool) -> io::Result<OwnedFd> {
@@ -175,14 +175,14 @@ impl Output {
             _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         let (pipe, output) = (Arc::new(Pipe { reader, route }), self.clone());
-        self.seen().pipes.push(Arc::downgrade(&pipe));
+        self.captured().pipes.push(Arc::downgrade(&pipe));
         let pump = move || output.pump(&pipe, is_terminal);
         std::thread::Builder::new().name("output".into()).spawn(pump)?;
         Ok(writer)
     }
 
     fn pump(&self, pipe: &Pipe, is_terminal: bool) {
-        let gate = self.seen().gate.clone();
+        let gate = self.captured().gate.clone();
         if gate.is_some_and(|gate| !gate.wait()) {
             return;
         }
@@ -195,28 +195,28 @@ impl Output {
             if poll(&mut [PollFd::new(&pipe.reader, PollFlags::IN)], None).is_err() {
                 continue;
             }
-            let mut seen = self.seen();
+            let mut captured = self.captured();
             buffer.clear();
             let mut read = || rustix::io::read(&pipe.reader, spare_capacity(&mut buffer));
-            let Some(Ok(length @ 1..)) = (!seen.is_handed_over).then(&mut read) else {
-                drop(seen);
+            let Some(Ok(length @ 1..)) = (!captured.is_handed_over).then(&mut read) else {
+                drop(captured);
                 return sink.flush();
             };
-            let excess = (seen.tail.len() + length).saturating_sub(TAIL_BYTES);
-            seen.tail.drain(..excess);
-            seen.tail.extend(&buffer);
-            seen.total += length as u64;
-            seen.writing += 1;
-            drop(seen);
+            let excess = (captured.tail.len() + length).saturating_sub(TAIL_BYTES);
+            captured.tail.drain(..excess);
+            captured.tail.extend(&buffer);
+            captured.total += length as u64;
+            captured.writing += 1;
+            drop(captured);
             sink.write(&buffer);
             if is_terminal {
                 terminal::copy_size(&pipe.reader);
             }
-            self.seen().writing -= 1;
+            self.captured().writing -= 1;
         }
     }
 
-    fn seen(&self) -> MutexGuard<'_, Seen> {
+    fn captured(&self) -> MutexGuard<'_, Captured> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,4 +1,4 @@
-//! One rank as its launcher sees it: its keeper, its exit, and how far it is in being stopped.
+//! One rank as its launcher sees it: its reaper, its exit, and how far it is in being stopped.
 
 use std::time::Duration;
 
@@ -7,15 +7,15 @@ use rustix::process::Signal;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-use super::keeper::{Instruction, Notice};
 use super::output::{CATCH_UP, Output};
+use super::reaper::{Instruction, Notice};
 use crate::link::Lines;
 
 /// A hold ends after this long unless the agent renews it, so that a stop never depends on the agent.
 const HOLD: Duration = Duration::from_secs(10);
 
-/// A notice from the keeper of the rank with this index; `None` if it died without its last word.
-pub type Heard = (usize, Option<Notice>);
+/// A notice from the reaper of the rank with this index; `None` if it died without its last word.
+pub type ReaperEvent = (usize, Option<Notice>);
 
 pub struct RankProcess {
     pub rank: Rank,
@@ -24,7 +24,7 @@ pub struct RankProcess {
     pub start_error: Option<String>,
     pub output: Output,
     /// Its process id and the line to it, while it lives.
-    keeper: Option<(u32, UnboundedSender<Instruction>)>,
+    reaper: Option<(u32, UnboundedSender<Instruction>)>,
     stage: Stage,
 }
 
@@ -38,30 +38,30 @@ enum Stage {
 
 impl RankProcess {
     pub fn new(rank: Rank, output: Output) -> Self {
-        let (pid, exit, start_error, keeper) = Default::default();
-        Self { rank, pid, exit, start_error, output, keeper, stage: Stage::Running }
+        let (pid, exit, start_error, reaper) = Default::default();
+        Self { rank, pid, exit, start_error, output, reaper, stage: Stage::Running }
     }
 
-    /// Takes its new keeper, whose notices go to `heard` under `index`.
+    /// Takes its new reaper, whose notices go to `heard` under `index`.
     pub fn connect(
         &mut self,
-        keeper: u32,
+        reaper: u32,
         link: Lines,
         index: usize,
-        heard: UnboundedSender<Heard>,
+        heard: UnboundedSender<ReaperEvent>,
     ) {
         let (instruct, instructions) = unbounded_channel();
         tokio::spawn(relay(index, link, instructions, heard, self.output.clone()));
-        self.keeper = Some((keeper, instruct));
+        self.reaper = Some((reaper, instruct));
     }
 
-    pub fn keeper(&self) -> Option<u32> {
-        self.keeper.as_ref().map(|(pid, _)| *pid)
+    pub fn reaper(&self) -> Option<u32> {
+        self.reaper.as_ref().map(|(pid, _)| *pid)
     }
 
     pub fn instruct(&self, instruction: Instruction) {
-        if let Some((_, keeper)) = &self.keeper {
-            let _ = keeper.send(instruction);
+        if let Some((_, reaper)) = &self.reaper {
+            let _ = reaper.send(instruction);
         }
     }
 
@@ -74,11 +74,11 @@ impl RankProcess {
                 self.exit = Some((Exit::Code(127), Instant::now()));
             }
             Some(Notice::Exited(exit)) => self.exit = Some((exit, Instant::now())),
-            Some(Notice::Empty) => self.keeper = None,
+            Some(Notice::Empty) => self.reaper = None,
             None => {
-                // The kernel kills a rank whose keeper has died.
+                // The kernel kills a rank whose reaper has died.
                 self.exit.get_or_insert((Exit::Signal(Signal::KILL.as_raw()), Instant::now()));
-                self.keeper = None;
+                self.reaper = None;
             }
         }
     }
@@ -106,7 +106,7 @@ impl RankProcess {
     }
 
     pub fn is_held(&self) -> bool {
-        self.keeper.is_some() && matches!(self.stage, Stage::Held { .. })
+        self.reaper.is_some() && matches!(self.stage, Stage::Held { .. })
     }
 
     pub fn next_step_at(&self) -> Option<Instant> {
@@ -130,18 +130,18 @@ impl RankProcess {
     }
 }
 
-/// Carries instructions to one keeper, and its notices back.
+/// Carries instructions to one reaper, and its notices back.
 async fn relay(
     index: usize,
-    mut keeper: Lines,
+    mut reaper: Lines,
     mut instructions: UnboundedReceiver<Instruction>,
-    heard: UnboundedSender<Heard>,
+    heard: UnboundedSender<ReaperEvent>,
     output: Output,
 ) {
     loop {
         tokio::select! {
-            Some(instruction) = instructions.recv() => drop(keeper.send(&instruction).await),
-            notice = keeper.receive() => {
+            Some(instruction) = instructions.recv() => drop(reaper.send(&instruction).await),
+            notice = reaper.receive() => {
                 let notice = notice.ok();
                 if matches!(notice, Some(Notice::Exited(_))) {
                     output.catch_up(Instant::now() + CATCH_UP).await;

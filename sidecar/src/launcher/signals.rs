@@ -1,4 +1,4 @@
-//! The signals that the launcher and its keepers handle. PID 1 has no default actions.
+//! The signals that the launcher and its reapers handle. PID 1 has no default actions.
 
 use std::future::poll_fn;
 use std::io;

@@ -17,9 +17,9 @@ pub struct Trees {
 
 #[derive(Clone)]
 pub struct Tree {
-    pub keeper: u32,
+    pub reaper: u32,
     pub output: Output,
-    /// Under an inner launcher, whose keeper all ranks share: the rank's first process if it has
+    /// Under an inner launcher, whose reaper all ranks share: the rank's first process if it has
     /// one, and the launcher's output.
     pub inner: Option<(Option<u32>, Output)>,
 }
@@ -27,7 +27,7 @@ pub struct Tree {
 impl Tree {
     /// The processes that are the rank's for certain.
     pub fn own(&self, table: &Table) -> Vec<u32> {
-        let kept = table.below(self.keeper);
+        let kept = table.below(self.reaper);
         let Some((first, _)) = &self.inner else { return kept };
         let first = first.filter(|pid| kept.contains(pid));
         first.into_iter().flat_map(|pid| [pid].into_iter().chain(table.below(pid))).collect()
@@ -38,8 +38,8 @@ impl Trees {
     /// The processes whose work may be the rank's. Under an inner launcher a daemon could be any
     /// rank's, and a rank without a process stands for the whole command.
     pub fn working_for(&self, tree: &Tree, table: &Table) -> Vec<u32> {
-        let (mut kept, own) = (table.below(tree.keeper), tree.own(table));
-        // A lookout may have fallen to a rank.
+        let (mut kept, own) = (table.below(tree.reaper), tree.own(table));
+        // An inspector may have fallen to a rank.
         kept.retain(|pid| *pid != std::process::id());
         if tree.inner.is_none() || own.is_empty() {
             return kept;

@@ -24,7 +24,7 @@
 
 static char who[64], kind[64], point[32];
 static int count, delay, ledger = -1, is_python;
-static pid_t rank_pid, keeper;
+static pid_t rank_pid, reaper;
 // Taken by a strike or by the exit, so that no strike is recorded which the exit outruns.
 static atomic_flag fate;
 
@@ -61,7 +61,7 @@ static int strike(void) {
   if (IS(kind, "exit")) _exit(3);
   if (IS(kind, "quit")) _exit(0);
   if (IS(kind, "hang")) hang();
-  if (IS(kind, "keeper") && getppid() == keeper) kill(keeper, SIGKILL), hang();
+  if (IS(kind, "reaper") && getppid() == reaper) kill(reaper, SIGKILL), hang();
   if (IS(kind, "launcher-kill")) signal_launcher(SIGKILL), hang();
   if (IS(kind, "launcher-term")) signal_launcher(SIGTERM), hang();
   atomic_flag_clear(&fate);
@@ -114,7 +114,7 @@ __attribute__((constructor)) static void begin(void) {
   int attempt = atoi(getenv("TORCHELASTIC_RESTART_COUNT")) + 1;
   unsetenv("LD_PRELOAD");
   setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
-  rank_pid = getpid(), keeper = getppid(), is_python = !!dlsym(RTLD_DEFAULT, "Py_Initialize");
+  rank_pid = getpid(), reaper = getppid(), is_python = !!dlsym(RTLD_DEFAULT, "Py_Initialize");
   snprintf(who, sizeof who, "%s %d %s", launch, attempt, rank);
   ledger = open("ledger", O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
   note("folder", getenv("RANKWARDEN_RANK_DIR"));

@@ -8,7 +8,7 @@ use rankwarden_protocol::{Clue, Rank};
 
 use super::history::History;
 use super::nvml::{self, Readings, Shared};
-use super::owners::{Owners, Surroundings};
+use super::owners::{GpuOwners, GpuVisibility};
 use crate::detached;
 use crate::launcher::procfs::Table;
 use crate::launcher::trees::Trees;
@@ -18,10 +18,10 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Gpus {
     shared: Shared,
-    surroundings: Surroundings,
+    visibility: GpuVisibility,
     /// When the attempt began.
     began: Instant,
-    owners: Owners,
+    owners: GpuOwners,
     /// The version of the readings that `owners` has taken in.
     version: Option<u64>,
 }
@@ -32,16 +32,16 @@ impl Gpus {
         let (theirs, began) = (shared.clone(), Instant::now());
         drop(detached(move || nvml::listen(&theirs, began)));
         let namespace = std::fs::metadata("/proc/self/ns/pid");
-        let surroundings = Surroundings {
+        let visibility = GpuVisibility {
             is_host: namespace.is_ok_and(|it| it.ino() == HOST_PID_NAMESPACE),
             visible: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
         };
-        Self { shared, surroundings, began, owners: Owners::default(), version: None }
+        Self { shared, visibility, began, owners: GpuOwners::default(), version: None }
     }
 
     pub fn begin_attempt(&mut self) {
         self.shared.lock().xids = History::default();
-        (self.began, self.owners, self.version) = (Instant::now(), Owners::default(), None);
+        (self.began, self.owners, self.version) = (Instant::now(), GpuOwners::default(), None);
     }
 
     /// `has_failed` tells whether a rank has.
@@ -55,7 +55,7 @@ impl Gpus {
             self.owners.update(&readings.gpus, &processes.collect::<Vec<_>>());
         }
         let ranks: Vec<_> = trees.ranks.keys().copied().collect();
-        let owners = self.owners.of_each(&readings.gpus, &ranks, &self.surroundings);
+        let owners = self.owners.of_each(&readings.gpus, &ranks, &self.visibility);
         // A job that runs without a GPU that was lost before it began has no need of it.
         clues(&readings, &owners, (!has_failed).then_some(self.began), Instant::now())
     }

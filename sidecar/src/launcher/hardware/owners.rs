@@ -8,7 +8,7 @@ use super::nvml::Gpu;
 
 /// What one attempt has shown. GPUs go by their place in NVML's list.
 #[derive(Default)]
-pub struct Owners {
+pub struct GpuOwners {
     /// The rank of each process that has been seen on a GPU. A fault may end it before it is reported.
     ranks: BTreeMap<u32, Rank>,
     /// The last processes on each GPU that has had any.
@@ -17,14 +17,14 @@ pub struct Owners {
 
 /// What decides whether ranks can be taken to have the GPUs in order.
 #[derive(Clone, Default)]
-pub struct Surroundings {
+pub struct GpuVisibility {
     /// Whether we have the host's process ids, as the driver does.
     pub is_host: bool,
     /// `CUDA_VISIBLE_DEVICES`.
     pub visible: Option<String>,
 }
 
-impl Owners {
+impl GpuOwners {
     /// Takes in the GPUs' users, and each rank's processes.
     pub fn update(&mut self, gpus: &[Gpu], processes: &[(Rank, Vec<u32>)]) {
         for (index, gpu) in gpus.iter().enumerate().filter(|(_, gpu)| !gpu.users.is_empty()) {
@@ -37,7 +37,7 @@ impl Owners {
     }
 
     /// The owners of each GPU, among `ranks`.
-    pub fn of_each(&self, gpus: &[Gpu], ranks: &[Rank], around: &Surroundings) -> Vec<Vec<Rank>> {
+    pub fn of_each(&self, gpus: &[Gpu], ranks: &[Rank], around: &GpuVisibility) -> Vec<Vec<Rank>> {
         if self.go_in_order(gpus, ranks, around) {
             return ranks.iter().map(|rank| vec![*rank]).collect();
         }
@@ -51,7 +51,7 @@ impl Owners {
 
     /// In a container the driver's process ids may mean nothing. There, with one GPU for each rank,
     /// they are taken to go in order, unless anything shows that a GPU is not the job's.
-    fn go_in_order(&self, gpus: &[Gpu], ranks: &[Rank], around: &Surroundings) -> bool {
+    fn go_in_order(&self, gpus: &[Gpu], ranks: &[Rank], around: &GpuVisibility) -> bool {
         let ids_are_comparable = around.is_host || !self.ranks.is_empty();
         let all: Vec<_> = (0..gpus.len()).map(|index| index.to_string()).collect();
         let sees_all =
@@ -72,15 +72,15 @@ mod tests {
         users.iter().map(|users| Gpu { users: users.to_vec(), ..Gpu::default() }).collect()
     }
 
-    fn owners(users: &[&[u32]], around: &Surroundings) -> Vec<Vec<Rank>> {
-        let mut owners = Owners::default();
+    fn owners(users: &[&[u32]], around: &GpuVisibility) -> Vec<Vec<Rank>> {
+        let mut owners = GpuOwners::default();
         owners.update(&gpus(users), &[(8, vec![100, 101]), (9, vec![200])]);
         owners.of_each(&gpus(users), &[8, 9], around)
     }
 
     #[test]
     fn a_gpu_belongs_to_its_last_users_even_after_they_have_died() {
-        let (mut owners, around) = (Owners::default(), Surroundings::default());
+        let (mut owners, around) = (GpuOwners::default(), GpuVisibility::default());
         owners.update(&gpus(&[&[200], &[101]]), &[(8, vec![100, 101]), (9, vec![200])]);
         let later = gpus(&[&[200], &[]]);
         owners.update(&later, &[(8, vec![]), (9, vec![])]);
@@ -93,7 +93,7 @@ mod tests {
     #[test]
     fn in_a_container_ranks_have_the_gpus_in_order() {
         for visible in [None, Some("0,1".into())] {
-            let around = Surroundings { is_host: false, visible };
+            let around = GpuVisibility { is_host: false, visible };
             assert_eq!(owners(&[&[31_337], &[31_338]], &around), [[8], [9]]);
             assert_eq!(owners(&[&[], &[]], &around), [[8], [9]]);
         }
@@ -101,9 +101,10 @@ mod tests {
 
     #[test]
     fn a_gpu_that_may_be_another_jobs_has_no_owner() {
-        let container = Surroundings::default();
-        let host = Surroundings { is_host: true, visible: None };
-        let hidden = |visible: &str| Surroundings { is_host: false, visible: Some(visible.into()) };
+        let container = GpuVisibility::default();
+        let host = GpuVisibility { is_host: true, visible: None };
+        let hidden =
+            |visible: &str| GpuVisibility { is_host: false, visible: Some(visible.into()) };
         let foreign: &[&[u32]] = &[&[31_337], &[31_338]];
         for (case, users, around) in [
             ("on the host", foreign, host),

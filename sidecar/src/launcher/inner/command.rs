@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rankwarden_protocol::Plan;
 
-/// What stands between the keeper and the ranks.
+/// What stands between the reaper and the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Torchrun,

@@ -1,12 +1,12 @@
 //! A command that is itself a launcher, such as torchrun. It runs once, and starts the slot's ranks.
 //!
 //! ```text
-//! launcher ──▶ keeper ──▶ inner launcher ──▶ ranks
+//! launcher ──▶ reaper ──▶ inner launcher ──▶ ranks
 //!    ├── plan.json ──────────▶ │ its shim gives each rank its folder and its pipes,
 //!    └◀───── ledger ───────────┘ and writes down their starts, signals and exits
 //! ```
 //!
-//! `shim/_rankwarden_inner.py` is the other end. Files carry this, so neither waits for the other.
+//! `shim/_rankwarden/children.py` is the other end. Files carry this, so neither waits for the other.
 
 mod command;
 mod roster;
@@ -112,12 +112,12 @@ impl Inner {
     }
 
     /// Sets the inner launcher's variables. `streams` are its own.
-    pub fn configure(&mut self, keeper: &mut Command, streams: &Streams) {
+    pub fn configure(&mut self, reaper: &mut Command, streams: &Streams) {
         let first = self.shared.rank(self.plan.attempt, self.plan.ranks().start);
-        keeper.env_remove(env::RANK_DIR).envs(self.defaults.iter().cloned());
-        keeper.envs(environment::of_inner(&self.plan, &first, |name| std::env::var_os(name)));
+        reaper.env_remove(env::RANK_DIR).envs(self.defaults.iter().cloned());
+        reaper.envs(environment::of_inner(&self.plan, &first, |name| std::env::var_os(name)));
         match self.write_files(streams) {
-            Ok(folder) => _ = keeper.env(FOLDER, folder),
+            Ok(folder) => _ = reaper.env(FOLDER, folder),
             Err(error) => tracing::warn!("cannot prepare to watch the command's ranks: {error}"),
         }
     }
@@ -178,11 +178,11 @@ impl Inner {
         self.roster.statuses(Instant::now()).iter().filter(|rank| rank.exit.is_some()).count()
     }
 
-    /// `keeper` is the inner launcher's, and `own` its output.
-    pub fn trees(&self, keeper: u32, own: &Output) -> BTreeMap<Rank, Tree> {
+    /// `reaper` is the inner launcher's, and `own` its output.
+    pub fn trees(&self, reaper: u32, own: &Output) -> BTreeMap<Rank, Tree> {
         let tree = |status: RankStatus| {
             let output = self.outputs[&status.rank].clone();
-            (status.rank, Tree { keeper, output, inner: Some((status.pid, own.clone())) })
+            (status.rank, Tree { reaper, output, inner: Some((status.pid, own.clone())) })
         };
         self.roster.statuses(Instant::now()).into_iter().map(tree).collect()
     }

@@ -4,11 +4,11 @@
 //! rank ──what it imports──▶ journal ──▶ standby ◀──warm, release── launcher
 //! ```
 //!
-//! A standby is the rank's own command, which `shim/_rankwarden_standby.py` holds in Python's
+//! A standby is the rank's own command, which `shim/_rankwarden/standby.py` holds in Python's
 //! start-up. It has all the variables of the attempt that is expected next, but for the master's
-//! address. The slowest rank sets the pace of a restart, so the crew is used whole or not at all.
+//! address. The slowest rank sets the pace of a restart, so the pool is used whole or not at all.
 
-mod crew;
+mod pool;
 mod rules;
 
 use std::ffi::OsString;
@@ -19,7 +19,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Plan, Rank};
 use tokio::time::{Instant, sleep_until};
 
-use self::crew::Crew;
+use self::pool::StandbyPool;
 use super::attempt::Attempt;
 use super::output::Output;
 use super::{Config, assets, inner};
@@ -36,7 +36,7 @@ pub struct Standby {
     /// The attempt to prepare, and when to look at the journals again.
     expected: Option<(Plan, Instant)>,
     /// It stays after its dismissal, until its processes are gone.
-    crew: Option<Crew>,
+    pool: Option<StandbyPool>,
     has_said_no_restarts: bool,
 }
 
@@ -74,10 +74,10 @@ impl Standby {
             }
             Some(Journals { folder: config.shared.journals(), packages: rules::packages(modules) })
         });
-        Self { journals, expected: None, crew: None, has_said_no_restarts: false }
+        Self { journals, expected: None, pool: None, has_said_no_restarts: false }
     }
 
-    /// Starts an attempt: with the crew if that is fit for it, and otherwise with new processes.
+    /// Starts an attempt: with the pool if that is fit for it, and otherwise with new processes.
     pub fn start(&mut self, config: &Config, plan: Plan, started_before: bool) -> Attempt {
         let Some(journals) = &self.journals else {
             return Attempt::start(config, plan, started_before, Output::default, |_, _| Ok(()));
@@ -89,43 +89,43 @@ impl Standby {
         } else if !std::mem::replace(&mut self.has_said_no_restarts, true) {
             tracing::warn!("there will be no standby: no restarts are allowed");
         }
-        if let Some(crew) = self.crew.take_if(|crew| crew.is_fit_for(&plan)) {
+        if let Some(pool) = self.pool.take_if(|pool| pool.is_fit_for(&plan)) {
             tracing::info!("attempt {} starts from standby", plan.attempt);
-            return crew.release(&plan);
+            return pool.release(&plan);
         }
         if was_expected {
             tracing::info!("no standby is ready for attempt {}", plan.attempt);
         }
-        self.crew.iter_mut().for_each(Crew::dismiss);
+        self.pool.iter_mut().for_each(StandbyPool::dismiss);
         let _ = fs::remove_dir_all(&journals.folder);
         let _ = fs::create_dir_all(&journals.folder);
-        Attempt::start(config, plan, started_before, Output::default, |rank, keeper| {
-            keeper.env(ROLE, journals.role(rank, None));
+        Attempt::start(config, plan, started_before, Output::default, |rank, reaper| {
+            reaper.env(ROLE, journals.role(rank, None));
             Ok(())
         })
     }
 
-    /// Ends the crew, and starts none before the next attempt.
+    /// Ends the pool, and starts none before the next attempt.
     pub fn dismiss(&mut self) {
         self.expected = None;
-        self.crew.iter_mut().for_each(Crew::dismiss);
+        self.pool.iter_mut().for_each(StandbyPool::dismiss);
     }
 
-    /// Whether no process of a crew is left.
+    /// Whether no process of a pool is left.
     pub fn is_empty(&self) -> bool {
-        self.crew.as_ref().is_none_or(|crew| crew.attempt.is_empty())
+        self.pool.as_ref().is_none_or(|pool| pool.attempt.is_empty())
     }
 
-    pub fn keepers(&self) -> Vec<u32> {
-        self.crew.as_ref().map(|crew| crew.attempt.keepers()).unwrap_or_default()
+    pub fn reapers(&self) -> Vec<u32> {
+        self.pool.as_ref().map(|pool| pool.attempt.reapers()).unwrap_or_default()
     }
 
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
-    pub async fn advance(&mut self, config: &Config, other_keepers: &[u32]) {
+    pub async fn advance(&mut self, config: &Config, other_reapers: &[u32]) {
         let look_at = self.expected.map(|(_, at)| at);
         let news = async {
-            match &mut self.crew {
-                Some(crew) => crew.advance(other_keepers).await,
+            match &mut self.pool {
+                Some(pool) => pool.advance(other_reapers).await,
                 None => std::future::pending().await,
             }
         };
@@ -133,7 +133,7 @@ impl Standby {
             news = news => news,
             () = sleep_until(look_at.unwrap_or_else(Instant::now)), if look_at.is_some() => Ok(()),
         };
-        self.crew.take_if(|crew| crew.is_dismissed() && crew.attempt.is_empty());
+        self.pool.take_if(|pool| pool.is_dismissed() && pool.attempt.is_empty());
         if let Err(why) = news.and_then(|()| self.prepare(config)) {
             tracing::warn!("the next attempt will start without standby: {why}");
             self.dismiss();
@@ -144,7 +144,7 @@ impl Standby {
         let (Some(journals), Some((plan, look_at))) = (&self.journals, &mut self.expected) else {
             return Ok(());
         };
-        let is_at_work = self.crew.as_ref().is_some_and(|crew| !crew.is_dismissed());
+        let is_at_work = self.pool.as_ref().is_some_and(|pool| !pool.is_dismissed());
         if !is_at_work && Instant::now() < *look_at {
             return Ok(());
         }
@@ -153,9 +153,9 @@ impl Standby {
         else {
             return Ok(());
         };
-        if self.crew.is_none() && !assets::is_whole(&config.assets) {
+        if self.pool.is_none() && !assets::is_whole(&config.assets) {
             return Err(format!("files are missing from {}", config.assets.display()));
         }
-        self.crew.get_or_insert_with(|| Crew::start(config, *plan, journals)).warm(&lengths)
+        self.pool.get_or_insert_with(|| StandbyPool::start(config, *plan, journals)).warm(&lengths)
     }
 }

@@ -65,7 +65,7 @@ mod tests {
     }
 
     #[test]
-    fn a_crew_serves_another_master_but_no_other_slot_or_attempt() {
+    fn a_pool_serves_another_master_but_no_other_slot_or_attempt() {
         let master = "10.0.0.1:20001".parse().unwrap();
         let plan = Plan {
             attempt: 2,

@@ -9,9 +9,6 @@ Once PyTorch has made a process group, it keeps these files in the rank's folder
   plugin keeps no page.
 - When the agent makes the file `dump-request`: each recorder with its stacks, as a pickle. NCCL's
   gets the name that the request holds, and Gloo's that name after `gloo_`.
-
-Nothing here may raise into the job. It runs on Python 3.8 and later, and imports little until
-PyTorch is in use, because every Python process that a rank starts runs it too.
 """
 
 from __future__ import annotations
@@ -20,174 +17,49 @@ import os
 import sys
 from time import sleep
 
-import _rankwarden_ending as ending
-import _rankwarden_errors as errors
-import _rankwarden_exchanges as exchanges
-import _rankwarden_gpu as gpu
-import _rankwarden_marks as marks
-import _rankwarden_recorder as recorder
-from _rankwarden_probe import MainThreadProbe
-from _rankwarden_timeouts import Timeouts, backends_of
+from . import ending, errors, flight_recorder, gloo_p2p, gpu, markers
+from .files import RANK_DIR, name_thread, replace
+from .hooks import quietly
+from .main_thread import MainThreadProbe
+from .timeouts import Timeouts, backends_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from datetime import timedelta
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any, Callable, Sequence
+    from typing import Any
 
 VERSION = 1
-C10D = "torch.distributed.distributed_c10d"
-RANK_DIR = "RANKWARDEN_RANK_DIR"
 TICK_SECONDS = 0.25
 TICKS_BEFORE_STUCK = 6
 TICKS_BETWEEN_CHECKS = 4
 DUMP_REQUEST = "dump-request"
-SERVERS = ("vllm", "sglang", "tensorrt_llm")
 
-_watchers: dict[int, _Watcher] = {}
-
-
-def install() -> None:
-    if os.environ.get(RANK_DIR):
-        after_import(C10D, watch_groups)
-        watch_process()
+_monitors: dict[int, Monitor] = {}
 
 
-def watch_process() -> None:
-    import atexit
-
-    ending.install()
-    after_import("pdb", marks.watch_pdb)
-    for debugger in marks.DEBUGGERS:
-        after_import(debugger, lambda _: marks.note_debugger(True))
-    # Kernel events add a host callback to each NCCL launch in a CUDA graph, which servers rely on.
-    for server in SERVERS:
-        after_import(server, _prefer_light_level)
-    # Exit handlers run last to first.
-    atexit.register(quietly, lambda: _watchers[os.getpid()].note_handlers_done())
-    atexit.register(quietly, marks.note_writes)
+def current() -> Monitor:
+    pid = os.getpid()  # a forked child has its parent's monitor, but not its thread
+    if pid not in _monitors:
+        _monitors[pid] = Monitor(os.environ[RANK_DIR])
+    return _monitors[pid]
 
 
-def _prefer_light_level(_: Any) -> None:
-    os.environ.setdefault("RANKWARDEN_WATCH_LEVEL", "light")
+def existing() -> Monitor:
+    """Raises if this process has no monitor."""
+    return _monitors[os.getpid()]
 
 
-def after_import(name: str, action: Callable[[Any], None]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _ImportHook(name, action))
-
-
-class _ImportHook:
-    """Leaves finding and loading to the other finders, and acts once one module has loaded."""
-
-    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        try:
-            # Other hooks that delegate, as this one does, must not come back here.
-            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-            specs = (finder.find_spec(name, path, target) for finder in later)
-            spec = next((spec for spec in specs if spec), None)
-        except Exception:  # Python asks the other finders itself, and the job goes on unwatched
-            return None
-        loader: Any = spec and spec.loader
-        if not hasattr(loader, "exec_module"):
-            return spec
-        load = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            load(module)
-            if module.__name__ == name:
-                quietly(lambda: self._action(module))
-
-        quietly(lambda: setattr(loader, "exec_module", exec_module))
-        return spec
-
-
-def watch_groups(c10d: Any) -> None:
-    import functools
-
-    register, destroy = c10d._register_process_group, c10d.destroy_process_group
-
-    def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
-        result = register(name, group, *args, **kwargs)
-        quietly(lambda: watcher().add(name, group))
-        return result
-
-    def note_destroying(caller: Any, group: Any = None) -> None:
-        if group is None or group is c10d.GroupMember.WORLD:
-            _watchers[os.getpid()].note_destroying(caller)
-
-    @functools.wraps(destroy)
-    def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe().f_back
-        quietly(lambda: _watchers[os.getpid()].note_group_ending())
-        quietly(lambda: note_destroying(caller, *args, **kwargs))
-        try:
-            return destroy(*args, **kwargs)
-        finally:
-            quietly(lambda: note_destroying(None))
-
-    c10d._register_process_group = register_and_watch
-    c10d.destroy_process_group = destroy_and_tell
-    _before(
-        c10d, "_new_process_group_helper", lambda *_, **it: watcher().note_timeout(it["timeout"])
-    )
-    _before(
-        c10d,
-        "_add_ephemeral_timeout_for_all_pgs",
-        lambda timeout: watcher().timeouts.extend(timeout),
-    )
-    _before(c10d, "_abort_process_group", lambda *_, **__: watcher().note_group_ending())
-    # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.
-    if recorder.torch_is_before(2, 6):
-        _before(
-            c10d,
-            "_coalescing_manager",
-            lambda group=None, *_, **__: watcher().distrust(group or c10d.GroupMember.WORLD),
-        )
-
-
-def _before(module: Any, name: str, action: Callable[..., None]) -> None:
-    """Has each call of a function, if this version has it, call `action` first."""
-    import functools
-
-    function: Any = getattr(module, name, None)
-
-    def act_and_call(*args: Any, **kwargs: Any) -> Any:
-        quietly(lambda: action(*args, **kwargs))
-        return function(*args, **kwargs)
-
-    if function:
-        setattr(module, name, functools.wraps(function)(act_and_call))
-
-
-def watcher() -> _Watcher:
-    pid = os.getpid()  # a forked child has its parent's watcher, but not its thread
-    if pid not in _watchers:
-        _watchers[pid] = _Watcher(os.environ[RANK_DIR])
-    return _watchers[pid]
-
-
-class _Watcher:
+class Monitor:
     def __init__(self, folder: str) -> None:
         import atexit
         import threading
 
-        quietly(recorder.switch_on)
+        quietly(flight_recorder.switch_on)
         self._pid = os.getpid()
         self._stem = os.path.join(folder, str(self._pid))
         self._folder = folder
         # By their kind: gloo or nccl.
-        self._recorders: dict[str, recorder.Recorder] = {}
+        self._recorders: dict[str, flight_recorder.Recorder] = {}
         self._has_page = False
         self._state: dict[str, Any] = {"version": VERSION, "pid": self._pid}
         self.timeouts = Timeouts()
@@ -196,7 +68,7 @@ class _Watcher:
         self._saved = b""
         self.has_ended_well = False
         # The error that the program was handling when it chose to exit, where that is looked for.
-        self.last_words: dict[str, Any] | None = None
+        self.last_error: dict[str, Any] | None = None
         # A signal handler may destroy the groups.
         self._lock = threading.RLock()
         self._exiting = threading.Event()
@@ -224,17 +96,17 @@ class _Watcher:
             self._state.update(self.timeouts.read(), thread=threading.get_native_id())
             quietly(self._save)
         if self._thread.ident is None:
-            quietly(marks.count_writes_from_now)
+            quietly(markers.count_writes_from_now)
             self._thread.start()
 
     def _add_to_recorders(self, name: str, group: Any) -> None:
         import torch
 
-        found = (recorder.find(backend) for backend in backends_of(group))
+        found = (flight_recorder.find(backend) for backend in backends_of(group))
         for kind, dumps in {it[0]: it[1:] for it in found if it}.items():
-            self._recorders.setdefault(kind, recorder.Recorder(*dumps)).add(name, group)
+            self._recorders.setdefault(kind, flight_recorder.Recorder(*dumps)).add(name, group)
             if kind == "gloo":
-                exchanges.install(torch._C._distributed_c10d.ProcessGroup)
+                gloo_p2p.install(torch._C._distributed_c10d.ProcessGroup)
 
     def distrust(self, group: Any) -> None:
         self._recorders["nccl"].groups[group.group_name]["is_unreliable"] = True
@@ -249,10 +121,10 @@ class _Watcher:
         self._state["world"] = self._state.get("world", 0) + 1
         for live in self._live_recorders().values():
             live.begin_world()
-        exchanges.forget()
+        gloo_p2p.forget()
         self.timeouts.forget_groups()
 
-    def _live_recorders(self) -> dict[str, recorder.Recorder]:
+    def _live_recorders(self) -> dict[str, flight_recorder.Recorder]:
         if "nccl" in self._recorders and not self._has_page:
             names = os.listdir(self._folder)
             self._has_page = any(n.startswith(f"{self._pid}-") and ".page" in n for n in names)
@@ -276,7 +148,7 @@ class _Watcher:
         quietly(self._probe_main_thread)
         quietly(self._serve_dump_request)
         if self._ticks % TICKS_BETWEEN_CHECKS == 0:
-            quietly(marks.note_writes)
+            quietly(markers.note_writes)
             self._state.update(self.timeouts.read())
         try:
             os.utime(self._stem + ".python")
@@ -288,11 +160,11 @@ class _Watcher:
 
     def _poll_recorders(self, *, is_last: bool = False) -> None:
         for kind, live in self._live_recorders().items():
-            is_due = live.poll(exchanges.total() if kind == "gloo" else 0)
+            is_due = live.poll(gloo_p2p.total() if kind == "gloo" else 0)
             if (is_due or is_last) and self._may_dump(kind):
                 replace(f"{self._stem}.{kind}.flight", live.dump())
                 live.is_dumped = True
-        self._state["waits_in_exchange"] = exchanges.is_waiting()
+        self._state["waits_in_exchange"] = gloo_p2p.is_waiting()
 
     def _may_dump(self, kind: str) -> bool:
         if kind == "nccl" and sys.modules["torch"].cuda.is_initialized():
@@ -374,7 +246,7 @@ class _Watcher:
 
         if "ended_at" in self._state:
             return
-        quietly(marks.note_writes)
+        quietly(markers.note_writes)
         self.has_ended_well = ending.has_ended_well()
         if os.getpid() == self._pid:
             with self._lock:
@@ -384,7 +256,7 @@ class _Watcher:
 
     def _exception(self) -> dict[str, Any] | None:
         error = errors.uncaught_exception()
-        return self.last_words if error is None else errors.describe(error)
+        return self.last_error if error is None else errors.describe(error)
 
     def _exit(self) -> None:
         if os.getpid() != self._pid:
@@ -399,30 +271,9 @@ class _Watcher:
         self._save()
 
 
-def _describe(kind: str, live: recorder.Recorder) -> dict[str, Any]:
+def _describe(kind: str, live: flight_recorder.Recorder) -> dict[str, Any]:
     groups = list(live.groups.values())
     if kind == "gloo":
-        groups = [dict(group, exchanges=exchanges.of_group(group["name"])) for group in groups]
+        groups = [dict(group, exchanges=gloo_p2p.of_group(group["name"])) for group in groups]
     counts = {name: getattr(live, name) for name in ("changes", "operations", "first_record")}
     return dict(counts, is_dumped=live.is_dumped, groups=groups)
-
-
-def _write(path: str, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
-
-
-def name_thread(name: str) -> None:
-    quietly(lambda: _write("/proc/thread-self/comm", name.encode()))
-
-
-def replace(path: str, data: bytes) -> None:
-    _write(path + ".new", data)
-    os.replace(path + ".new", path)
-
-
-def quietly(action: Callable[[], object]) -> None:
-    try:  # noqa: SIM105
-        action()
-    except Exception:
-        pass

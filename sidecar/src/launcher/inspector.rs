@@ -1,4 +1,4 @@
-//! The lookout: the launcher's eyes without its hands, in a container that has no launcher.
+//! The inspector: the launcher's eyes without its hands, in a container that has no launcher.
 //!
 //! Only a process of the trainer's container can measure its ranks, read their stacks and hear their
 //! GPUs. It signals nobody, holds none of the job's files, and ends with the container.
@@ -14,11 +14,11 @@ use super::trees::{Tree, Trees};
 use crate::SharedDir;
 use crate::link::{RankStatus, Seated, Status};
 
-/// The hidden subcommand that runs [`look_out`], with the shared folder as its argument.
-pub const LOOKOUT_COMMAND: &str = "lookout";
+/// The hidden subcommand that runs [`run_inspector`], with the shared folder as its argument.
+pub const INSPECTOR_COMMAND: &str = "inspect";
 
 /// Answers the agent for ever.
-pub async fn look_out(shared: SharedDir) -> io::Result<()> {
+pub async fn run_inspector(shared: SharedDir) -> io::Result<()> {
     let (calls_in, mut calls) = mpsc::channel(1);
     let _server = server::start(&shared, calls_in)?;
     while let Some(Call { request, answer }) = calls.recv().await {
@@ -32,10 +32,10 @@ pub async fn look_out(shared: SharedDir) -> io::Result<()> {
         });
         let launcher = Launcher { attempt, ..Launcher::default() };
         let status = Status { launcher, ranks: statuses.collect(), ..Status::default() };
-        let tree = |(rank, pid, keeper)| {
+        let tree = |(rank, pid, reaper)| {
             (
                 rank,
-                Tree { keeper, output: Output::default(), inner: Some((pid, Output::default())) },
+                Tree { reaper, output: Output::default(), inner: Some((pid, Output::default())) },
             )
         };
         let trees = Trees { ranks: ranks.into_iter().map(tree).collect(), master_port };

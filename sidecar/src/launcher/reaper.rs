@@ -1,8 +1,8 @@
-//! A keeper: the small process between the launcher and one rank.
+//! A reaper: the small process between the launcher and one rank.
 //!
 //! It is a subreaper, so whatever the rank starts stays below it, even a daemon in a session of
 //! its own. Unless it is released, it exits only when nothing is left below it. If the launcher dies, even of SIGKILL, the
-//! keeper sees its socket close and kills everything that it keeps.
+//! reaper sees its socket close and kills everything that it keeps.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -25,10 +25,10 @@ use super::procfs;
 use super::signals::Signals;
 use crate::link::Lines;
 
-/// A keeper's command line is `keep FD -- COMMAND...`.
-const KEEPER_COMMAND: &str = "keep";
+/// A reaper's command line is `reap FD -- COMMAND...`.
+const REAPER_COMMAND: &str = "reap";
 
-/// The first line that a keeper reads.
+/// The first line that a reaper reads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Setup {
     /// Folders to remove if the launcher dies.
@@ -41,7 +41,7 @@ pub struct Setup {
     pub signals: Vec<i32>,
 }
 
-/// From the launcher to a keeper.
+/// From the launcher to a reaper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Instruction {
     /// Send this signal to the rank's first process.
@@ -53,18 +53,18 @@ pub enum Instruction {
     Release,
 }
 
-/// From a keeper to the launcher.
+/// From a reaper to the launcher.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
     Started(u32),
     /// The machine lacks what it takes to start any program.
     CannotStart(String),
     Exited(Exit),
-    /// Nothing is left; the keeper's last word.
+    /// Nothing is left; the reaper's last word.
     Empty,
 }
 
-/// Starts a keeper for `command`. `configure` sets what the rank inherits from it. The `setup`
+/// Starts a reaper for `command`. `configure` sets what the rank inherits from it. The `setup`
 /// is sent before it starts, because the launcher may be killed right after that.
 pub fn spawn(
     command: &[OsString],
@@ -75,40 +75,40 @@ pub fn spawn(
     writeln!(ours, "{}", serde_json::to_string(setup)?)?;
     let fd = theirs.as_raw_fd();
     // This path holds even if the binary has been replaced since it started.
-    let mut keeper = Command::new("/proc/self/exe");
-    keeper.arg0("rankwarden").args([KEEPER_COMMAND, &fd.to_string(), "--"]).args(command);
-    configure(&mut keeper)?;
+    let mut reaper = Command::new("/proc/self/exe");
+    reaper.arg0("rankwarden").args([REAPER_COMMAND, &fd.to_string(), "--"]).args(command);
+    configure(&mut reaper)?;
     // SAFETY: the closure makes only system calls, and `theirs` is open until after the spawn.
     unsafe {
-        keeper.pre_exec(move || {
+        reaper.pre_exec(move || {
             // Out of the launcher's process group, which a shell may kill as a whole.
             process::setsid()?;
             Ok(fcntl_setfd(BorrowedFd::borrow_raw(fd), FdFlags::empty())?)
         });
     }
     let link = lines(ours)?;
-    Ok((keeper.spawn()?.id(), link))
+    Ok((reaper.spawn()?.id(), link))
 }
 
-/// Lets the rank of this keeper inherit `fd`, under the same number.
-pub fn hand_down(keeper: &mut Command, fd: OwnedFd) {
+/// Lets the rank of this reaper inherit `fd`, under the same number.
+pub fn hand_down(reaper: &mut Command, fd: OwnedFd) {
     // SAFETY: the closure makes only a system call.
     unsafe {
-        keeper.pre_exec(move || Ok(fcntl_setfd(&fd, FdFlags::empty())?));
+        reaper.pre_exec(move || Ok(fcntl_setfd(&fd, FdFlags::empty())?));
     }
 }
 
-/// The keeper's whole life, if this process was started as one. The binary calls it before all else.
-pub fn keep_if_asked() -> Option<io::Result<()>> {
+/// The reaper's whole life, if this process was started as one. The binary calls it before all else.
+pub fn reap_if_asked() -> Option<io::Result<()>> {
     let mut words = std::env::args_os().skip(1);
-    words.next().filter(|word| word == KEEPER_COMMAND)?;
+    words.next().filter(|word| word == REAPER_COMMAND)?;
     let fd = words.next()?.to_str()?.parse().ok().filter(|fd| *fd >= 3)?;
     words.next().filter(|word| word == "--")?;
     let command: Vec<_> = words.collect();
     let run = || {
         let socket = adopt(fd)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(keep(socket, &command))
+        runtime.block_on(supervise(socket, &command))
     };
     Some(run())
 }
@@ -117,7 +117,7 @@ pub fn keep_if_asked() -> Option<io::Result<()>> {
 fn adopt(fd: RawFd) -> io::Result<UnixStream> {
     let is_socket = std::fs::metadata(format!("/proc/self/fd/{fd}"));
     if !is_socket.is_ok_and(|file| file.file_type().is_socket()) {
-        return Err(io::Error::other("`keep` is internal, and is started only by the launcher"));
+        return Err(io::Error::other("`reap` is internal, and is started only by the launcher"));
     }
     // SAFETY: it is open, and was inherited: this process has opened nothing yet that could own it.
     let socket = unsafe { UnixStream::from_raw_fd(fd) };
@@ -125,13 +125,13 @@ fn adopt(fd: RawFd) -> io::Result<UnixStream> {
     Ok(socket)
 }
 
-async fn keep(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
+async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
     let mut launcher = lines(socket)?;
     let setup: Setup = launcher.receive().await?;
-    // Slurm and systemd signal every process of a job. The keeper must outlive its rank.
+    // Slurm and systemd signal every process of a job. The reaper must outlive its rank.
     let mut signals = Signals::listen(&setup.signals)?;
     process::set_child_subreaper(Some(process::getpid()))?;
-    let _ = std::fs::write("/proc/self/comm", "rankwarden-keep");
+    let _ = std::fs::write("/proc/self/comm", "rankwarden-reap");
     let rank = match start_rank(command, &setup) {
         Ok(rank) => rank,
         Err(error) if is_shortage(&error) => {
@@ -231,7 +231,7 @@ fn is_shortage(error: &io::Error) -> bool {
 fn start_rank(command: &[OsString], setup: &Setup) -> io::Result<Pid> {
     let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut rank = Command::new(program);
-    let keeper = process::getpid();
+    let reaper = process::getpid();
     if !setup.cpus.is_empty() {
         let mut cpus = CpuSet::new();
         setup.cpus.iter().filter(|cpu| **cpu < CpuSet::MAX_CPU).for_each(|cpu| cpus.set(*cpu));
@@ -246,7 +246,7 @@ fn start_rank(command: &[OsString], setup: &Setup) -> io::Result<Pid> {
             process::setsid()?;
             process::setrlimit(Resource::Nofile, limit)?;
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if process::getppid() == Some(keeper) {
+            if process::getppid() == Some(reaper) {
                 Ok(())
             } else {
                 Err(io::ErrorKind::BrokenPipe.into())

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::{Journals, ROLE, rules};
 use crate::launcher::attempt::Attempt;
 use crate::launcher::output::Output;
-use crate::launcher::{Config, environment, keeper, procfs};
+use crate::launcher::{Config, environment, procfs, reaper};
 use crate::link::Lines;
 
 #[derive(Serialize)]
@@ -24,36 +24,40 @@ enum Order {
     Release(BTreeMap<&'static str, String>),
 }
 
-pub struct Crew {
+pub struct StandbyPool {
     pub attempt: Attempt,
     plan: Plan,
     /// None are left after a dismissal.
-    members: Vec<Member>,
+    interpreters: Vec<Interpreter>,
     /// They import one at a time, which takes at most one core from the job.
     warming: Option<usize>,
     has_said_ready: bool,
 }
 
-struct Member {
+struct Interpreter {
     orders: UnixStream,
     answers: Lines,
     /// How much of its journal it has been told to import.
     told: u64,
 }
 
-impl Crew {
+impl StandbyPool {
     pub fn start(config: &Config, plan: Plan, journals: &Journals) -> Self {
-        let mut members = Vec::new();
-        let hold_back = |rank: Rank, keeper: &mut Command| {
+        let mut interpreters = Vec::new();
+        let hold_back = |rank: Rank, reaper: &mut Command| {
             let (orders, theirs) = UnixStream::pair()?;
-            keeper.env(ROLE, journals.role(rank, Some(theirs.as_raw_fd())));
-            environment::of_release(&plan).keys().for_each(|name| _ = keeper.env_remove(name));
-            keeper::hand_down(keeper, theirs.into());
-            members.push(Member { answers: keeper::lines(orders.try_clone()?)?, orders, told: 0 });
+            reaper.env(ROLE, journals.role(rank, Some(theirs.as_raw_fd())));
+            environment::of_release(&plan).keys().for_each(|name| _ = reaper.env_remove(name));
+            reaper::hand_down(reaper, theirs.into());
+            interpreters.push(Interpreter {
+                answers: reaper::lines(orders.try_clone()?)?,
+                orders,
+                told: 0,
+            });
             Ok(())
         };
         let attempt = Attempt::start(config, plan, true, Output::held, hold_back);
-        Self { attempt, plan, members, warming: None, has_said_ready: false }
+        Self { attempt, plan, interpreters, warming: None, has_said_ready: false }
     }
 
     /// Gives the turn to a standby that is behind its journal, of which `lengths` has each one's.
@@ -62,10 +66,11 @@ impl Crew {
         if self.warming.is_some() || self.is_dismissed() {
             return Ok(());
         }
-        self.warming = self.members.iter().zip(lengths).position(|(it, length)| it.told < *length);
+        self.warming =
+            self.interpreters.iter().zip(lengths).position(|(it, length)| it.told < *length);
         if let Some(index) = self.warming {
-            self.members[index].told = lengths[index];
-            return self.members[index].send(&Order::Warm).map_err(|error| error.to_string());
+            self.interpreters[index].told = lengths[index];
+            return self.interpreters[index].send(&Order::Warm).map_err(|error| error.to_string());
         }
         if !std::mem::replace(&mut self.has_said_ready, true) {
             let bytes: u64 = self.attempt.pids().flatten().map(procfs::own_memory).sum();
@@ -75,16 +80,16 @@ impl Crew {
         Ok(())
     }
 
-    /// Waits for one thing to happen. An error says why the crew is of no use. Safe to cancel.
-    pub async fn advance(&mut self, other_keepers: &[u32]) -> Result<(), String> {
+    /// Waits for one thing to happen. An error says why the pool is of no use. Safe to cancel.
+    pub async fn advance(&mut self, other_reapers: &[u32]) -> Result<(), String> {
         let answer = async {
             match self.warming {
-                Some(index) => self.members[index].answers.receive::<Option<String>>().await,
+                Some(index) => self.interpreters[index].answers.receive::<Option<String>>().await,
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
-            () = self.attempt.advance(other_keepers) => self.check(),
+            () = self.attempt.advance(other_reapers) => self.check(),
             answer = answer => {
                 self.warming = None;
                 answer.unwrap_or_else(|_| Some("a standby has ended".into())).map_or(Ok(()), Err)
@@ -96,7 +101,7 @@ impl Crew {
     pub fn is_fit_for(&self, plan: &Plan) -> bool {
         // Whatever has killed the ranks may have struck here too, and not be known yet.
         let is_well = |(index, pid): (usize, Option<u32>)| match pid.and_then(procfs::state) {
-            Some('R' | 'D') => self.warming == Some(index) || self.members[index].told == 0,
+            Some('R' | 'D') => self.warming == Some(index) || self.interpreters[index].told == 0,
             state => state == Some('S'),
         };
         !self.is_dismissed()
@@ -109,7 +114,7 @@ impl Crew {
         let order = Order::Release(environment::of_release(plan));
         self.attempt.outputs().for_each(|output| output.let_go(true));
         // One that does not hear this has died, and will be told of as a rank.
-        self.members.iter().for_each(|member| _ = member.send(&order));
+        self.interpreters.iter().for_each(|it| _ = it.send(&order));
         self.attempt.master_port = plan.master.port();
         self.attempt
     }
@@ -117,7 +122,7 @@ impl Crew {
     pub fn dismiss(&mut self) {
         self.attempt.stop(Signal::KILL, std::time::Duration::ZERO);
         self.attempt.outputs().for_each(|output| output.let_go(false));
-        (self.members, self.warming) = Default::default();
+        (self.interpreters, self.warming) = Default::default();
     }
 
     pub fn is_dismissed(&self) -> bool {
@@ -132,7 +137,7 @@ impl Crew {
     }
 }
 
-impl Member {
+impl Interpreter {
     /// At most two short lines are ever unread, so there is room for them.
     fn send(&self, order: &Order) -> io::Result<()> {
         (&self.orders).write_all(format!("{}\n", serde_json::to_string(order)?).as_bytes())

@@ -33,7 +33,7 @@ def describe(outermost: BaseException) -> dict[str, Any]:
     frames = [
         {"file": _text(f.f_code.co_filename), "line": line or 0, "function": f.f_code.co_name}
         for f, line in traceback.walk_tb(outermost.__traceback__)
-        if not f.f_globals.get("__name__", "").startswith("_rankwarden_")
+        if not f.f_globals.get("__name__", "").startswith("_rankwarden.")
     ]
     return {"text": _text(text), "frames": frames[::-1][:MAX_FRAMES]}
 

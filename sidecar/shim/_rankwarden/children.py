@@ -20,7 +20,7 @@ import threading
 import time
 from typing import Any, Callable
 
-from _rankwarden_shim import quietly
+from .hooks import quietly
 
 POLL_SECONDS = 0.05
 TAIL_BYTES = 64 << 10

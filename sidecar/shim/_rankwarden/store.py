@@ -10,7 +10,9 @@ from __future__ import annotations
 import os
 import sys
 
-import _rankwarden_shim as shim
+from . import monitor
+from .files import RANK_DIR, name_thread, replace
+from .hooks import C10D, after_import, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,9 +39,9 @@ _prepared: list[Any] = []
 def install() -> None:
     """Call once MASTER_PORT is set. A store on any other port is the script's own business."""
     port = os.environ.get("MASTER_PORT", "")
-    if os.environ.get(shim.RANK_DIR) and port.isdigit():
+    if os.environ.get(RANK_DIR) and port.isdigit():
         if os.environ.get(USE_AGENT_STORE) != "True":
-            shim.after_import(shim.C10D, _Store(int(port)).patch)
+            after_import(C10D, _Store(int(port)).patch)
 
 
 class _Store:
@@ -85,7 +87,7 @@ class _Store:
         return self._has_server
 
     def _meet(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Any, int, int]]:
-        shim.quietly(lambda: shim.watcher().note_timeout(kwargs["timeout"]))
+        quietly(lambda: monitor.current().note_timeout(kwargs["timeout"]))
         for store, rank, world_size in self._rendezvous(*args, **kwargs):
             if getattr(store, "port", None) == self._port:
                 self._joining = f"joins-{rank}-of-{world_size}"
@@ -97,7 +99,7 @@ class _Store:
         """The file carries the count on to the next program of a shell script."""
         if name not in self._joins:
             self._joins[name] = 0
-            shim.quietly(lambda: self._joins.update({name: os.path.getsize(_in_folder(name))}))
+            quietly(lambda: self._joins.update({name: os.path.getsize(_in_folder(name))}))
         return self._joins[name]
 
     def _note_joined(self, group: Any) -> None:
@@ -105,12 +107,12 @@ class _Store:
         name, self._joining = self._joining, None
         if name and group is not None:
             self._joins[name] += 1
-            shim.quietly(lambda: shim.replace(_in_folder(name), b"." * self._joins[name]))
+            quietly(lambda: replace(_in_folder(name), b"." * self._joins[name]))
 
     def _connect(self, host: str, port: int, rank: int, size: int, *args: Any, **kw: Any) -> Any:
         """A rank other than 0 only connects to the store, so rank 0 passes for one."""
         if port == self._port and rank != 0:
-            shim.quietly(lambda: _knock(host, port, size))
+            quietly(lambda: _knock(host, port, size))
         elif port == self._port and (size != 1 or self._has_server):
             rank = 1 if self._serve() else 0
         self._is_connecting = True
@@ -126,7 +128,7 @@ class _Store:
 
 
 def _in_folder(name: str) -> str:
-    return os.path.join(os.environ[shim.RANK_DIR], name)
+    return os.path.join(os.environ[RANK_DIR], name)
 
 
 def _find_or_start_server(port: int) -> bool:
@@ -140,7 +142,7 @@ def _find_or_start_server(port: int) -> bool:
                 return True
             if not _start_server(port):
                 return False
-            shim.quietly(lambda: started.write(b"."))
+            quietly(lambda: started.write(b"."))
             return True
     except OSError:  # the folder has been removed
         return _start_server(port)
@@ -160,7 +162,7 @@ def _hold_open(port: int) -> bool:
 def prepare() -> None:
     """A standby of rank 0 forks the server ahead of time, which saves a restart some 40 ms."""
     if os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE") != "1":
-        if shim.C10D in sys.modules and not _prepared:
+        if C10D in sys.modules and not _prepared:
             _prepared.append(_fork_server())
 
 
@@ -190,7 +192,7 @@ def _fork_server() -> Any:
         warnings.simplefilter("ignore")  # about forking with threads
         if (child := os.fork()) == 0:
             _become_server(theirs.fileno())
-    shim.quietly(lambda: os.waitpid(child, 0))
+    quietly(lambda: os.waitpid(child, 0))
     return ours
 
 
@@ -217,8 +219,8 @@ def _become_server(line: int) -> NoReturn:
         with open("/proc/self/statm") as sizes:
             _, resident, shared = map(int, sizes.read().split()[:3])
         if (resident - shared) * os.sysconf("SC_PAGE_SIZE") > MAX_FORKED_BYTES:
-            os.environ.pop(shim.RANK_DIR, None)
-            paths = [os.path.dirname(__file__), *sys.path]
+            os.environ.pop(RANK_DIR, None)
+            paths = [os.path.dirname(os.path.dirname(__file__)), *sys.path]
             code = f"import sys; sys.path[:] = {paths!r}; import {__name__} as it; it.serve()"
             os.execv(sys.executable, [sys.executable, "-c", code])
         serve()
@@ -235,7 +237,7 @@ def serve() -> NoReturn:
 
     # A default timeout would make the copies of the server's sockets non-blocking.
     socket.setdefaulttimeout(None)
-    shim.name_thread("rankwarden-store")
+    name_thread("rankwarden-store")
     if not (order := os.read(0, 64).split()):
         os._exit(0)
     port, options = int(order[0]), {"use_libuv": False} if order[1] == b"False" else {}
@@ -281,7 +283,7 @@ def _are_all_ranks_exiting() -> bool:
         except (FileNotFoundError, ProcessLookupError):
             return True
 
-    folder = os.environ.get(shim.RANK_DIR)
+    folder = os.environ.get(RANK_DIR)
     files = glob(f"{escape(os.path.dirname(folder))}/*/*.python") if folder else []
     are_all_here = str(len(set(map(os.path.dirname, files)))) == os.environ.get("WORLD_SIZE")
     return are_all_here and all(map(is_exiting, files))

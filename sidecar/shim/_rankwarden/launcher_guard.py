@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-import _rankwarden_shim as shim
+from .hooks import after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ ENTRY_POINTS = {
 def install() -> None:
     if os.environ.pop(VARIABLE, None):
         for module, function in ENTRY_POINTS.items():
-            shim.after_import(module, lambda it, name=function: setattr(it, name, _refuse))  # type: ignore[misc]
+            after_import(module, lambda it, name=function: setattr(it, name, _refuse))  # type: ignore[misc]
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -14,10 +14,12 @@ import atexit
 import os
 import sys
 
-import _rankwarden_ending as ending
-import _rankwarden_shim as shim
-from _rankwarden_errors import describe, uncaught_exception
-from _rankwarden_shim import quietly
+from . import ending, monitor
+from . import rank as rank_hooks
+from .errors import describe, uncaught_exception
+from .files import RANK_DIR, replace
+from .groups import watch_groups
+from .hooks import C10D, after_import, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,17 +45,15 @@ def install(here: str) -> None:
     elif first == here:
         del os.environ["PYTHONPATH"]
     if SHARED in os.environ:
-        # Found now, because this folder is about to leave the path.
-        spec = sys.path_importer_cache[here].find_spec("_rankwarden_inner")  # type: ignore[union-attr]
-        shim.after_import("subprocess", lambda _: _watch_launcher(spec))
-        shim.after_import("multiprocessing.process", _watch_children)
-        shim.after_import(shim.C10D, _watch_pytorch)
-        shim.after_import("jax._src.distributed", _watch_jax)
+        after_import("subprocess", _watch_launcher)
+        after_import("multiprocessing.process", _watch_children)
+        after_import(C10D, _watch_pytorch)
+        after_import("jax._src.distributed", _watch_jax)
         return
-    shim.install()
+    rank_hooks.install()
     launcher, _, lookout = os.environ.get(SEATED_BY, "").partition(" ")
     if lookout:
-        shim.after_import(shim.C10D, lambda _: _let_read(int(lookout)))
+        after_import(C10D, lambda _: _let_read(int(lookout)))
     if launcher == str(os.getppid()):
         _follow_end()
 
@@ -74,17 +74,17 @@ class _Seat:
         )
         answer = json.loads(made.stdout)
         self.variables: dict[str, str] = answer["variables"]
-        self.lookout: int = answer["lookout"] or 0
+        self.lookout: int = answer["inspector"] or 0
         self.entry: dict[str, Any] = {}
         port = env.get("MASTER_PORT", "")
         self.master_port = int(port) if port.isdigit() and int(port) < 1 << 16 else 0
-        self._folder = self.variables[shim.RANK_DIR]
+        self._folder = self.variables[RANK_DIR]
         self._held: int | None = os.open(os.path.join(self._folder, "held"), os.O_WRONLY)
         fcntl.lockf(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def record(self, entry: bytes) -> None:
         path = os.path.join(self._folder, "seat.json")
-        shim.replace(path, entry)
+        replace(path, entry)
         os.chmod(path, 0o644)
 
     def leave(self) -> None:
@@ -93,13 +93,10 @@ class _Seat:
             os.close(held)
 
 
-def _watch_launcher(spec: Any) -> None:
-    import importlib.util
+def _watch_launcher(_: Any) -> None:
+    from . import children as inner
 
-    inner: Any = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(inner)
-
-    class Seated(inner.Rank):  # type: ignore[misc]
+    class Seated(inner.Rank):
         def __init__(self, process: Any, options: dict[str, Any]) -> None:
             env = dict(options["env"])
             if not {"RANK", "WORLD_SIZE"} <= env.keys():
@@ -126,7 +123,7 @@ def _watch_children(processes: Any) -> None:
 
     def note(error: Exception) -> None:
         if _own is not None and _own.entry["pid"] == os.getpid():
-            shim.watcher().last_words = describe(error)
+            monitor.current().last_error = describe(error)
 
     def run_and_tell(process: Any) -> Any:
         try:
@@ -141,7 +138,7 @@ def _watch_children(processes: Any) -> None:
 def _watch_pytorch(c10d: Any) -> None:
     import functools
 
-    shim.watch_groups(c10d)
+    watch_groups(c10d)
     make = c10d._new_process_group_helper
 
     # NCCL may load its plugin before the group is registered, but not before this call.
@@ -177,7 +174,7 @@ def _sit(rank: int, world_size: int) -> None:
             _own.leave()
         return
     # Its parent's folder is not its own.
-    os.environ.pop(shim.RANK_DIR, None)
+    os.environ.pop(RANK_DIR, None)
     if world_size < 2:
         return
     seat = _Seat(os.environ)
@@ -185,7 +182,7 @@ def _sit(rank: int, world_size: int) -> None:
     _own = seat
     _record()
     os.environ.update(seat.variables)
-    shim.watch_process()
+    rank_hooks.watch_process()
     _follow_end()
     quietly(lambda: _let_read(seat.lookout))
 
@@ -201,16 +198,16 @@ def _record(**news: Any) -> None:
 def _follow_end() -> None:
     """Nobody reads this rank's output, and perhaps nobody its exit code. So it speaks itself."""
     pid, leave, leave_at_once = os.getpid(), sys.exit, os._exit
-    watcher = shim.watcher()
+    watcher = monitor.current()
 
     def note_exit(status: object) -> None:
         if os.getpid() == pid and ending.is_main_thread():
             code = 0 if status is None else status & 255 if isinstance(status, int) else 1
             error = sys.exc_info()[1]
             if not code:
-                watcher.last_words = None
+                watcher.last_error = None
             elif isinstance(error, Exception):
-                watcher.last_words = describe(error)
+                watcher.last_error = describe(error)
             _record(exit={"code": code})
 
     def exit(status: Any = None, /) -> NoReturn:

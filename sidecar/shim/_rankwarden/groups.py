@@ -1,0 +1,60 @@
+"""Tells the monitor when PyTorch makes or destroys a process group."""
+
+from __future__ import annotations
+
+import sys
+
+from . import flight_recorder, monitor
+from .hooks import before, quietly
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def watch_groups(c10d: Any) -> None:
+    import functools
+
+    register, destroy = c10d._register_process_group, c10d.destroy_process_group
+
+    def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
+        result = register(name, group, *args, **kwargs)
+        quietly(lambda: monitor.current().add(name, group))
+        return result
+
+    def note_destroying(caller: Any, group: Any = None) -> None:
+        if group is None or group is c10d.GroupMember.WORLD:
+            monitor.existing().note_destroying(caller)
+
+    @functools.wraps(destroy)
+    def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe().f_back
+        quietly(lambda: monitor.existing().note_group_ending())
+        quietly(lambda: note_destroying(caller, *args, **kwargs))
+        try:
+            return destroy(*args, **kwargs)
+        finally:
+            quietly(lambda: note_destroying(None))
+
+    c10d._register_process_group = register_and_watch
+    c10d.destroy_process_group = destroy_and_tell
+    before(
+        c10d,
+        "_new_process_group_helper",
+        lambda *_, **it: monitor.current().note_timeout(it["timeout"]),
+    )
+    before(
+        c10d,
+        "_add_ephemeral_timeout_for_all_pgs",
+        lambda timeout: monitor.current().timeouts.extend(timeout),
+    )
+    before(c10d, "_abort_process_group", lambda *_, **__: monitor.current().note_group_ending())
+    # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.
+    if flight_recorder.torch_is_before(2, 6):
+        before(
+            c10d,
+            "_coalescing_manager",
+            lambda group=None, *_, **__: monitor.current().distrust(
+                group or c10d.GroupMember.WORLD
+            ),
+        )
