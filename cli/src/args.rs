@@ -28,6 +28,8 @@ pub enum Command {
     Demo(Demo),
     /// Run a job on one machine or several, in place of torchrun.
     Run(Box<crate::run::Args>),
+    /// Run any command as it is, such as mp.spawn, Lightning, mpirun or a Slurm task, and watch its ranks.
+    Watch(Box<crate::watch::Args>),
     /// Name the rank and the cause from the dumps and logs of a job that hung or died.
     Analyze(Analyze),
     /// Test the GPUs of this machine.
@@ -66,9 +68,9 @@ pub enum Command {
         #[arg(last = true, required = true)]
         arguments: Vec<OsString>,
     },
-    /// Make a seat for the rank whose variables are on standard input.
+    /// Register the rank that standard input describes, in a pod without a launcher.
     #[command(hide = true)]
-    Seat {
+    Register {
         #[arg(long)]
         shared: PathBuf,
         #[arg(long)]

@@ -27,7 +27,7 @@ pub fn start(command: &Command) {
         Command::Operator(_) | Command::Agent(_) | Command::Upkeep { .. } => {
             logger.with_writer(io::stderr).init()
         }
-        Command::Demo(_) | Command::Run(_) | Command::Launch(_) => {
+        Command::Demo(_) | Command::Run(_) | Command::Watch(_) | Command::Launch(_) => {
             let outlet = Outlet::open();
             logger.event_format(Prefixed).with_writer(move || outlet.clone()).init();
         }

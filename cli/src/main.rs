@@ -10,7 +10,10 @@ mod local;
 mod logging;
 mod output;
 mod pod;
+mod program;
 mod run;
+mod scheduler;
+mod watch;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -44,6 +47,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Run(args) => run::run(*args).await,
+            Command::Watch(args) => watch::run(*args).await,
             Command::Analyze(args) => Ok(analyze::run(&args)),
             Command::Check(args) => check::run(&args),
             Command::Kubectl(command) => kubectl::run(command).await,
@@ -54,7 +58,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Launch(args) => pod::launch(args).await,
             Command::Agent(args) => pod::agent(args).await.map(done),
             Command::Attend { arguments } => pod::attend(&arguments).await.map(done),
-            Command::Seat { shared, assets } => pod::seat(shared, &assets).map(done),
+            Command::Register { shared, assets } => pod::register(shared, &assets).map(done),
             Command::Inspector { shared } => pod::run_inspector(shared).await.map(done),
             Command::Crd { folders } => cluster::crds(&folders).map(done),
             Command::Bundle { folder } => cluster::bundle(&folder).map(done),

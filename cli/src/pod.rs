@@ -40,7 +40,8 @@ pub fn install(path: &Path, assets: Option<&Path>) -> anyhow::Result<()> {
 
 pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
     let args::Launch { shared, assets, grace, command } = args;
-    let (shared, options) = (SharedDir(shared), launcher::Options::default());
+    let shared = SharedDir(shared);
+    let options = launcher::Options { rules: launcher::SiteRules::of_pod(), ..Default::default() };
     let config = launcher::Config { command, shared, assets, grace, temporary: false, options };
     let standby = std::env::var(rankwarden_protocol::env::STANDBY).ok().filter(|it| !it.is_empty());
     let modules = standby.map(|it| it.split(',').map(String::from).collect());
@@ -115,9 +116,8 @@ pub async fn attend(arguments: &[OsString]) -> anyhow::Result<()> {
     }
 }
 
-pub fn seat(shared: PathBuf, assets: &Path) -> anyhow::Result<()> {
-    let variables = serde_json::from_reader(std::io::stdin().lock())?;
-    println!("{}", attach::seat(&SharedDir(shared), assets, &variables)?);
+pub fn register(shared: PathBuf, assets: &Path) -> anyhow::Result<()> {
+    println!("{}", attach::register(&SharedDir(shared), assets, std::io::stdin().lock())?);
     Ok(())
 }
 

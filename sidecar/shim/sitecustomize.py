@@ -16,23 +16,10 @@ def _start() -> None:
     # For when the program is about to begin, which for a standby is at its release.
     at_start = []
     try:
-        from _rankwarden import hooks, markers
+        from _rankwarden import hooks, markers, startup, store
 
-        if os.environ.get("RANKWARDEN_SHIM") == here:
-            from _rankwarden import registration
-
-            registration.install(here)
-        else:
-            from _rankwarden import launcher_guard, rank, store
-
-            rank.install()
-            launcher_guard.install()
-            at_start.append(store.install)
-        at_start.append(markers.count_writes_from_now)
-        if os.environ.get("RANKWARDEN_INNER_DIR"):
-            from _rankwarden import children
-
-            children.follow_plan(os.environ["RANKWARDEN_INNER_DIR"])
+        startup.install(here)
+        at_start = [store.install, markers.count_writes_from_now]
     except Exception:  # the job goes on unwatched
         pass
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]

@@ -8,7 +8,8 @@
 //! In a pod the two are separate containers; on one machine they are two tasks of one process.
 //! Either way they share only a folder, which holds their socket and a folder for each rank.
 //!
-//! A pod of another owner has no launcher: see [`attach`].
+//! A pod of another owner has no launcher: see [`attach`]. In all cases the agent learns from one
+//! registry which processes are the ranks.
 
 pub mod agent;
 pub mod attach;
@@ -17,6 +18,7 @@ pub mod launcher;
 mod link;
 mod private;
 mod rank_files;
+mod registry;
 
 use std::path::{Path, PathBuf};
 
@@ -28,6 +30,8 @@ pub use self::private::make_private_dir;
 /// In a rank's folder and followed by the rank: its flight record, and the pipe that asks for one.
 const DUMP_PREFIX: &str = "comm_lib_trace_rank_";
 const DUMP_PIPE: &str = "dump_";
+/// A registered rank's record has the name of its folder, and this extension.
+const RECORD_EXTENSION: &str = "jsonl";
 
 /// The folder that a launcher shares with its agent. It should be in memory.
 #[derive(Clone, Debug)]
@@ -38,8 +42,8 @@ impl SharedDir {
         self.0.join("launcher.sock")
     }
 
-    fn seats(&self) -> PathBuf {
-        self.0.join("seats")
+    fn registrations(&self) -> PathBuf {
+        self.0.join("ranks")
     }
 
     fn journals(&self) -> PathBuf {
@@ -47,12 +51,13 @@ impl SharedDir {
     }
 
     /// Files of one attempt must not be taken for the next one's, so each has its own folder.
-    fn attempt(&self, attempt: u32) -> PathBuf {
-        self.0.join(format!("attempt-{attempt}"))
+    fn attempt(&self, attempt: u32) -> Self {
+        Self(self.0.join(format!("attempt-{attempt}")))
     }
 
-    fn rank(&self, attempt: u32, rank: Rank) -> PathBuf {
-        self.attempt(attempt).join(format!("rank-{rank}"))
+    /// In an attempt's folder, that of a planned rank.
+    fn rank(&self, rank: Rank) -> PathBuf {
+        self.0.join(format!("rank-{rank}"))
     }
 }
 

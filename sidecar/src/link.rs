@@ -1,14 +1,16 @@
-//! The line between agent and launcher: one line of JSON asks, one answers.
+//! The link between the agent and the launcher or inspector: one line of JSON asks, one answers.
 //!
 //! Both ends are always the same binary, copied into the pod when it starts.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use rankwarden_evidence::Secrets;
-use rankwarden_protocol::{Clue, DiscoveredRanks, Exit, Frame, Launcher, Order, Rank, ThreadStack};
+use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, ThreadStack};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -21,53 +23,128 @@ pub struct Request {
     pub order: Order,
     /// How long the launcher may hold its answer back while it has no news.
     pub patience: Duration,
-    /// Ranks whose process trees to measure.
-    pub measure: Vec<Rank>,
-    /// Ranks whose stacks to read, each from the first of these processes that is in its tree.
-    pub stacks: Vec<(Rank, Vec<u32>)>,
-    /// Whether to read all their threads too.
-    pub all_threads: bool,
-    /// Ranks whose writes to count, each with its own processes.
-    pub writers: Vec<(Rank, Vec<u32>)>,
-    /// For a stop after a fault: ranks that are not to get SIGTERM yet,
+    /// For a stop after a fault: planned ranks that are not to get SIGTERM yet,
     pub hold: Vec<Rank>,
     /// and those whose grace period ends now.
     pub kill: Vec<Rank>,
-    /// Whether to send the output of all ranks, and not just of those that failed.
-    pub all_output: bool,
+    /// The attempt that the targets are of.
+    pub attempt: u32,
+    /// The ranks to look at.
+    pub targets: BTreeMap<Rank, Target>,
+    /// The port of their rendezvous, if it is not the plan's.
+    pub master_port: Option<u16>,
+    /// Whether to read all threads with a stack.
+    pub all_threads: bool,
     /// Whether to find out where the ranks' NCCL listens for RAS queries.
     pub find_ras: bool,
-    /// For an inspector, which has started no ranks: those to look at.
-    pub seated: Seated,
 }
 
+/// One rank, and what is wanted of it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Seated {
-    pub attempt: u32,
-    pub master_port: u16,
-    /// Each rank, its process if that still runs, and the parent of that.
-    pub ranks: Vec<(Rank, Option<u32>, u32)>,
+pub struct Target {
+    pub location: Location,
+    pub has_failed: bool,
+    /// Whether to send the end of its output.
+    pub output: bool,
+    /// Whether to measure its process tree.
+    pub measure: bool,
+    /// Its stack is read from the first of these processes that is in its tree.
+    pub stack: Option<Vec<u32>>,
+    /// The threads that have made its process groups.
+    pub trainers: Vec<u32>,
+    /// Its own processes, if their writes are to be counted.
+    pub writers: Option<Vec<u32>>,
+}
+
+/// Where a rank's processes and its output are.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Location {
+    /// It stands for the whole command.
+    #[default]
+    Command,
+    /// It is the launcher's process with this index.
+    Supervised(usize),
+    /// It has registered with this folder. Once it has ended, it has no process id.
+    Registered { dir: PathBuf, pid: Option<u32>, parent: u32, by_launcher: bool },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub launcher: Launcher,
-    pub ranks: Vec<RankStatus>,
+    pub supervised: Supervised,
+    pub observations: BTreeMap<Rank, Observation>,
     pub ras: Option<SocketAddr>,
-    #[serde(skip)]
-    pub discovered: Option<DiscoveredRanks>,
+    /// In the first answer on a connection.
+    pub settings: Option<Settings>,
+}
+
+/// What the agent needs from the trainer's container.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Settings {
+    /// What it must keep out of its evidence.
+    pub secrets: Secrets,
+    /// The text of the site's log rules.
+    pub rules: Option<String>,
+}
+
+/// What the launcher has started for its attempt.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Supervised {
+    pub role: CommandRole,
+    /// The planned ranks of this slot, and the planned size of the job.
+    pub ranks: Range<Rank>,
+    pub world_size: u32,
+    /// One for each planned rank, or the only one of a command that runs once.
+    pub processes: Vec<ProcessStatus>,
+}
+
+/// What the user's command is to the job.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CommandRole {
+    /// It runs once for each rank.
+    #[default]
+    Rank,
+    /// It is a launcher such as torchrun, and is told the plan.
+    Launcher,
+    /// It calls such a launcher, and may do more before and after.
+    Wrapper,
+    /// It is told nothing, and may start any ranks: the command of `watch`.
+    Any,
+}
+
+impl CommandRole {
+    pub fn is_launcher(self) -> bool {
+        matches!(self, Self::Launcher | Self::Wrapper)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct RankStatus {
-    pub rank: Rank,
-    /// In the launcher's namespace.
+pub struct ProcessStatus {
     pub pid: Option<u32>,
-    pub sight: Sight,
-    /// Under an inner launcher: the second of the monotonic clock up to which `sight` is known.
-    pub seen_until: Option<f64>,
     /// How it ended, and how long ago.
     pub exit: Option<(Exit, Duration)>,
+    /// Why the launcher could not start it.
+    pub start_error: Option<String>,
+}
+
+impl Supervised {
+    pub fn process(&self, pid: u32) -> Option<&ProcessStatus> {
+        self.processes.iter().find(|process| process.pid == Some(pid))
+    }
+
+    /// The earliest failure of its processes, or their success once they have all exited.
+    pub fn exit(&self) -> Option<(Exit, Duration)> {
+        let exits = || self.processes.iter().filter_map(|process| process.exit);
+        let failure =
+            exits().filter(|(exit, _)| *exit != Exit::SUCCESS).max_by_key(|(_, since)| *since);
+        let all_have_exited = exits().count() == self.processes.len();
+        failure.or(exits().next().filter(|_| all_have_exited))
+    }
+}
+
+/// What was found out about a [`Target`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Observation {
     /// The end of its output.
     pub output: Option<String>,
     pub work: Option<Work>,
@@ -76,35 +153,8 @@ pub struct RankStatus {
     pub threads: Vec<ThreadStack>,
     /// Some time after a stack: the busy workers of the data loader that it waits for, if any.
     pub workers: Option<Vec<ThreadStack>>,
-    /// Why the launcher could not start it. That is not the rank's fault.
-    pub start_error: Option<String>,
     /// What its GPU and its node have reported during the attempt.
     pub clues: Vec<Clue>,
-    /// What the agent must keep out of its evidence.
-    pub secrets: Secrets,
-    /// Its folder, if that is a seat.
-    #[serde(skip)]
-    pub seat: Option<PathBuf>,
-}
-
-/// How far a status is about the rank itself. Under an inner launcher or in a seat, it may not be.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub enum Sight {
-    /// The process is the rank's first.
-    #[default]
-    Own,
-    /// Likewise, but the command may have more to do after it.
-    Wrapped,
-    /// Likewise, and its output is not known. Without an exception or a signal that struck it, its
-    /// failure may be a victim's.
-    Unheard,
-    /// Its launcher began to end it at this second of the monotonic clock. What it has done since
-    /// is no evidence.
-    Dismissed(f64),
-    /// The exit is not known to be its own doing: it is mostly the inner launcher's.
-    StandIn,
-    /// Likewise, and no process is known to be this rank. Its folder may hold any rank's files.
-    Pooled,
 }
 
 /// What a process tree has done since it started, less what communication threads do to wait.

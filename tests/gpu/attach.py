@@ -42,7 +42,7 @@ def sees_who_is_late(start_ranks, ranks, job, _):
                 ["nothing", "oldest"],
                 1,
             )
-            assert len(list(pod.folder.glob("shared/seats/*/*.page"))) == ranks
+            assert len(list(pod.folder.glob("shared/ranks/*/*.page"))) == ranks
         finally:
             pod.close()
 

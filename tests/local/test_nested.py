@@ -33,13 +33,12 @@ def test_the_ranks_of_a_bare_torchrun_are_told_apart(start):
     assert sorted(run.out.splitlines()) == [f"rank {rank} of 3 finished" for rank in range(3)]
 
 
-def test_another_number_of_ranks_runs_with_a_warning_and_nobody_is_named(start):
+def test_another_number_of_ranks_than_planned_is_told_apart_too(start):
     script = "[ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ] && echo $TORCHELASTIC_RESTART_COUNT"
     torchrun = ["torchrun", "--nproc-per-node", 2, "--no-python", "sh", "-c", script]
     run = start("run", "--max-restarts", 1, "--", *torchrun).finish()
-    assert named(run) == [("unknown", [], [])]
+    assert named(run) == [("crashed", [1], [])]
     assert run.out.count("1") == 2
-    assert "started rank 0 of 2, where rank 0 of 1 should run" in run.err
 
 
 def test_a_wrapped_launcher_has_the_last_word_and_its_ranks_their_own_output(start):

@@ -1,4 +1,4 @@
-"""An attached pod without Kubernetes: the real agent, shim and lookout, and a played operator."""
+"""An attached pod without Kubernetes: the real agent, shim and inspector, and a played operator."""
 
 import contextlib
 import json

@@ -1,12 +1,14 @@
 //! A job outside Kubernetes: launcher, agent and, on node 0, coordinator in one process.
 
 mod clock;
+mod flags;
 mod folders;
 mod guest;
 mod guests;
 mod hook;
 mod host;
 mod key;
+mod policy;
 mod rendezvous;
 mod shell;
 
@@ -17,22 +19,24 @@ use std::fs::File;
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use rankwarden_coordinator::{Config, Policy, Timeouts};
 use rankwarden_protocol::{Directive, Incident, Order, Report, Verdict, Version};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
 
+pub use self::flags::{Supervision, or_variable, seconds};
 pub use self::folders::private_dir;
 use self::guest::Guest;
 use self::hook::Hook;
 use self::host::Host;
 use self::rendezvous::Meeting;
-pub use self::rendezvous::Rendezvous;
+pub use self::rendezvous::{Rendezvous, endpoint};
 use self::shell::Shell;
 use crate::cluster::terminated;
 
@@ -72,6 +76,19 @@ pub struct Story {
     pub stragglers: Vec<Verdict>,
 }
 
+pub async fn run_to_exit_code(job: Job) -> anyhow::Result<ExitCode> {
+    let (outcome, story) = run(job).await?;
+    if outcome == Outcome::Succeeded && launcher::has_lost_output() {
+        bail!("the job has finished, but some of its output could not be written");
+    }
+    let last = story
+        .incidents
+        .last()
+        .filter(|it| outcome == Outcome::Failed && it.attempt == story.attempts);
+    let code = last.and_then(|incident| u8::try_from(incident.exit_code?).ok());
+    Ok(code.unwrap_or(outcome.exit_code()).into())
+}
+
 pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
     // Node 0 has two connections from each other machine.
     launcher::check_open_files(job.ranks, 2 * job.config().slots).map_err(anyhow::Error::msg)?;
@@ -80,11 +97,22 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
         crate::output::create_private(path)
             .with_context(|| format!("cannot write the report {}", path.display()))
     };
-    let report = job.report.as_ref().map(open).transpose()?;
+    // A scheduler gives all its tasks the same path.
+    let is_later_task =
+        job.rendezvous.as_ref().is_some_and(|it| it.by_scheduler && it.node_rank != Some(0));
+    let report = job.report.as_ref().filter(|_| !is_later_task).map(open).transpose()?;
     let meeting = match &job.rendezvous {
         Some(rendezvous) => Some((rendezvous, rendezvous.meet().await?)),
         None => None,
     };
+    if let Some(it @ Rendezvous { by_scheduler: true, node_rank: Some(0), .. }) = &job.rendezvous {
+        tracing::info!(
+            "all {} tasks form one job, which {}:{} coordinates",
+            it.nodes,
+            it.host,
+            it.port
+        );
+    }
     let node =
         meeting.as_ref().map(|_| rustix::system::uname().nodename().to_string_lossy().into());
     let machine = Machine { job: &job, incidents: folders::for_incidents(node.as_ref()), node };

@@ -26,6 +26,8 @@ pub struct Rendezvous {
     pub join_timeout: Duration,
     /// How long the host waits to tell a suspended guest that the job is over.
     pub exit_timeout: Duration,
+    /// Whether Slurm or mpirun has given this machine its place.
+    pub by_scheduler: bool,
 }
 
 /// What this machine has found out before it starts anything.
@@ -37,6 +39,33 @@ pub struct Meeting {
 }
 
 impl Rendezvous {
+    pub const MAX_NODES: u32 = 4096;
+
+    /// With torchrun's timeouts.
+    pub fn new(
+        nodes: u32,
+        node_rank: Option<u32>,
+        (host, port): (&str, u16),
+        job: String,
+    ) -> anyhow::Result<Self> {
+        ensure!(
+            nodes <= Self::MAX_NODES,
+            "a job can have {} machines or tasks, and not {nodes}",
+            Self::MAX_NODES
+        );
+        ensure!(port != 0, "several machines need a port that they all know, and not 0");
+        Ok(Self {
+            nodes,
+            node_rank,
+            host: host.trim_matches(['[', ']']).into(),
+            port,
+            job,
+            join_timeout: Duration::from_secs(600),
+            exit_timeout: Duration::from_secs(300),
+            by_scheduler: false,
+        })
+    }
+
     pub async fn meet(&self) -> anyhow::Result<Meeting> {
         let secret = SharedSecret::new(&key::find()?, &self.job)?;
         let address = self.look_up().await?;
@@ -88,6 +117,17 @@ impl Rendezvous {
                 .map(Some)
                 .with_context(|| format!("cannot listen on port {}", address.port())),
         }
+    }
+}
+
+/// Splits `HOST[:PORT]`.
+pub fn endpoint(text: &str, default_port: u16) -> anyhow::Result<(&str, u16)> {
+    // Without brackets, the colons of an IPv6 address do not begin a port.
+    match text.rsplit_once(':').filter(|(host, _)| host.ends_with(']') || !host.contains(':')) {
+        Some((host, port)) => {
+            Ok((host, port.parse().with_context(|| format!("{port} is not a port"))?))
+        }
+        None => Ok((text, default_port)),
     }
 }
 

@@ -2,17 +2,16 @@
 //! there, a flag may be abbreviated, and the last of several counts.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{bail, ensure};
 use clap::builder::FalseyValueParser;
-use rankwarden_protocol::{MAX_RANKS_PER_SLOT, parse_duration};
+use rankwarden_protocol::MAX_RANKS_PER_SLOT;
 use rustix::process::Signal;
 
 use super::logs::LogFlags;
 use super::nodes::Nodes;
 use super::numa::Binding;
+use crate::local::Supervision;
 
 #[derive(Debug, clap::Args)]
 #[command(
@@ -31,36 +30,14 @@ pub struct Args {
     )]
     #[arg(value_parser = ranks)]
     pub nproc_per_node: Ranks,
-    /// How many restarts to allow without ten minutes of progress between them [default: 0, or the policy's].
-    #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "N")]
-    pub max_restarts: Option<u32>,
-    /// A YAML file with an NcclJob's `recovery` block: budgets, back-off and rules.
-    #[arg(long, value_name = "FILE")]
-    pub policy: Option<PathBuf>,
-    /// A shell command to run for each incident, which it gets as JSON on standard input.
-    #[arg(long, value_name = "COMMAND")]
-    pub on_incident: Option<OsString>,
-    /// How long ranks may wait for one that is not working [default: the job's own collective timeout, or 2m if the wait cannot end].
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub stall_timeout: Option<Duration>,
-    /// How long ranks may wait for one that is working, say on a checkpoint [default: the job's own collective timeout].
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    pub busy_timeout: Option<Duration>,
-    /// The time from SIGTERM to SIGKILL [default: 30].
-    #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
-    pub shutdown_timeout: Option<Duration>,
-    /// Name faults and say what would be done, but leave the ranks alone.
-    #[arg(long)]
-    pub observe: bool,
+    #[command(flatten)]
+    pub supervision: Supervision,
     /// Keep the next attempt's interpreters ready, with PyTorch imported. This costs memory.
     #[arg(long)]
     pub standby: bool,
     /// Further packages or modules for them to import. Implies --standby.
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = module)]
     pub standby_modules: Vec<String>,
-    /// Write the outcome and the incidents to this file, as JSON.
-    #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
     /// The program is a Python module.
     #[arg(short, long, env = "PET_MODULE", value_parser = FalseyValueParser::new())]
     pub module: bool,
@@ -162,22 +139,6 @@ fn module(text: &str) -> Result<String, String> {
     let is_name = |it: &str| !it.is_empty() && it.chars().all(|c| c.is_alphanumeric() || c == '_');
     let name = text.split('.').all(is_name).then(|| text.into());
     name.ok_or("write it as after `import`, such as transformers or megatron.core".into())
-}
-
-/// torchrun takes a number of seconds.
-pub fn seconds(text: &str) -> Result<Duration, String> {
-    match text.parse() {
-        Ok(seconds @ 0.0..=1e9) => Ok(Duration::from_secs_f64(seconds)),
-        Ok(_) => Err("write a number of seconds from 0 to a billion".into()),
-        Err(_) => parse_duration(text),
-    }
-}
-
-/// The flag's value, or else that of a variable which torchrun reads for it.
-pub fn or_variable(flag: Option<Duration>, name: &str) -> anyhow::Result<Option<Duration>> {
-    let text = std::env::var(name).ok().filter(|_| flag.is_none());
-    let parsed = text.map(|text| seconds(&text).map_err(|why| anyhow!("{name}: {why}")));
-    Ok(flag.or(parsed.transpose()?))
 }
 
 fn signal(text: &str) -> Result<(&'static str, i32), String> {

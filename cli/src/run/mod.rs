@@ -5,43 +5,25 @@ mod logs;
 mod nodes;
 mod numa;
 mod options;
-mod policy;
 
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use rankwarden_coordinator::Timeouts;
-use rankwarden_operator::api::Recovery;
-use rankwarden_protocol::{MAX_RANKS_PER_SLOT, env};
+use rankwarden_protocol::MAX_RANKS_PER_SLOT;
 use rankwarden_sidecar::check;
-use rankwarden_sidecar::launcher::{self, Outcome};
-use rustix::fs::{Access, access};
+use rankwarden_sidecar::launcher::{self, Options};
 
 pub use self::flags::Args;
 use self::flags::Ranks;
-use crate::local;
+use crate::local::{self, Job};
+use crate::program::{checked, find};
+use crate::scheduler::Task;
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.unsupported.check()?;
-    let recovery = args.policy.as_deref().map(policy::read).transpose()?;
-    let mut policy = recovery.as_ref().map(Recovery::policy).unwrap_or_default();
-    policy.max_restarts = args.max_restarts.unwrap_or(policy.max_restarts);
-    policy.observe |= args.observe;
-    let stop = recovery.as_ref().and_then(Recovery::stop_timeout);
-    let timeouts =
-        Timeouts { stall: args.stall_timeout, busy: args.busy_timeout, start: None, stop };
-    if let (Some(stall), Some(busy)) = (timeouts.stall, timeouts.busy) {
-        ensure!(stall <= busy, "--stall-timeout cannot be longer than --busy-timeout");
-    }
-    if let Some(level) = std::env::var_os(env::WATCH_LEVEL) {
-        ensure!(
-            ["off", "light", "full"].map(OsStr::new).contains(&&*level),
-            "{} must be off, light or full",
-            env::WATCH_LEVEL
-        );
-    }
+    let job = args.supervision.job()?;
     // The parser drops the `--`, so look for it just before the program's words.
     let is_command =
         std::env::args_os().rev().nth(args.program.len()).is_some_and(|word| word == "--");
@@ -57,33 +39,31 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         false => with_python(args.program.clone(), args.module)?,
     };
     let wants_standby = args.standby || !args.standby_modules.is_empty();
-    if wants_standby && policy.observe {
+    if wants_standby && job.policy.observe {
         tracing::warn!("there will be no standby: --observe restarts nothing");
     }
-    let (ranks, rendezvous) = (count(args.nproc_per_node)?, args.nodes.rendezvous()?);
-    let job = local::Job {
-        options: options::of(&args, ranks, launcher::is_launcher(&command))?,
+    let task = Task::of_slurm(&|name| std::env::var(name).ok());
+    let (ranks, rendezvous) = (count(args.nproc_per_node)?, args.nodes.rendezvous(task.as_ref())?);
+    if let Some(task) = task.as_ref().filter(|_| rendezvous.is_none()) {
+        tracing::warn!(
+            "Slurm has started {} tasks, and each will train alone. For one job, leave out \
+             --standalone, --nnodes and a local endpoint",
+            task.count
+        );
+    }
+    let run_id = args.nodes.run_id(rendezvous.as_ref());
+    let options = options::of(&args, run_id, ranks, launcher::is_launcher(&command))?;
+    let job = Job {
+        options: Options { rules: job.options.rules.clone(), ..options },
         command,
         ranks,
-        standby: (wants_standby && !policy.observe).then_some(args.standby_modules),
-        policy,
-        timeouts,
-        grace: flags::or_variable(args.shutdown_timeout, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?,
+        standby: (wants_standby && !job.policy.observe).then_some(args.standby_modules),
+        grace: local::or_variable(job.grace, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")?,
+        local_addr: args.nodes.local_addr(rendezvous.is_none()),
         rendezvous,
-        local_addr: args.nodes.local_addr(),
-        on_incident: args.on_incident,
-        report: args.report,
+        ..job
     };
-    let (outcome, story) = local::run(job).await?;
-    if outcome == Outcome::Succeeded && launcher::has_lost_output() {
-        bail!("the job has finished, but some of its output could not be written");
-    }
-    let last = story
-        .incidents
-        .last()
-        .filter(|it| outcome == Outcome::Failed && it.attempt == story.attempts);
-    let code = last.and_then(|incident| u8::try_from(incident.exit_code?).ok());
-    Ok(code.unwrap_or(outcome.exit_code()).into())
+    local::run_to_exit_code(job).await
 }
 
 fn count(ranks: Ranks) -> anyhow::Result<u32> {
@@ -101,16 +81,6 @@ fn count(ranks: Ranks) -> anyhow::Result<u32> {
         "a machine can run 1 to {MAX_RANKS_PER_SLOT} ranks, and not {count}"
     );
     Ok(count as u32)
-}
-
-fn checked(command: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
-    let program = Path::new(&command[0]);
-    ensure!(
-        find(program).is_some(),
-        "cannot run {}: it is not an executable file, here or on PATH",
-        program.display()
-    );
-    Ok(command)
 }
 
 /// torchrun takes its interpreter from `PYTHON_EXEC` too.
@@ -134,13 +104,4 @@ fn with_python(script: Vec<OsString>, is_module: bool) -> anyhow::Result<Vec<OsS
             .chain(script)
             .collect(),
     )
-}
-
-/// Finds a program as a shell would.
-fn find(program: &Path) -> Option<PathBuf> {
-    let runs = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-    if program.components().count() > 1 {
-        return Some(program.into()).filter(runs);
-    }
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(program)).find(runs)
 }

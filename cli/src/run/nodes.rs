@@ -6,34 +6,26 @@ use anyhow::{Context, bail, ensure};
 use clap::builder::FalseyValueParser;
 use rankwarden_sidecar::launcher::RUN_ID;
 
-use super::flags::{or_variable, seconds};
-use crate::local::Rendezvous;
+use crate::local::{Rendezvous, endpoint, or_variable, seconds};
+use crate::scheduler::Task;
 
-const MAX_NODES: u32 = 4096;
+const MAX_NODES: u32 = Rendezvous::MAX_NODES;
 /// torchrun's.
 const STATIC_PORT: u16 = 29_500;
 const C10D_PORT: u16 = 29_400;
-const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
-const EXIT_BARRIER_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Several machines")]
 pub struct Nodes {
-    /// How many machines the job has.
-    #[arg(long, env = "PET_NNODES", value_name = "N", default_value = "1", value_parser = nodes)]
-    nnodes: u32,
-    /// This machine's place among them. Node 0 coordinates. c10d deals the places out itself.
-    #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "N", default_value_t = 0)]
-    node_rank: u32,
-    /// Node 0's name or address.
-    #[arg(
-        long,
-        alias = "master_addr",
-        env = "PET_MASTER_ADDR",
-        value_name = "HOST",
-        default_value = "127.0.0.1"
-    )]
-    master_addr: String,
+    /// How many machines the job has [default: the number of Slurm's tasks under srun, or else 1].
+    #[arg(long, env = "PET_NNODES", value_name = "N", value_parser = nodes)]
+    nnodes: Option<u32>,
+    /// This machine's place among them. Node 0 coordinates. c10d assigns the places itself.
+    #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "N")]
+    node_rank: Option<u32>,
+    /// Node 0's name or address [default: Slurm's first node under srun, or else 127.0.0.1].
+    #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", value_name = "HOST")]
+    master_addr: Option<String>,
     /// The port on which node 0 coordinates [default: 29500].
     #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT")]
     master_port: Option<u16>,
@@ -76,43 +68,49 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    fn is_alone(&self) -> bool {
-        self.standalone || self.nnodes == 1
-    }
-
     /// The ranks' `TORCHELASTIC_RUN_ID`. As under torchrun, a job on one machine gets a new one,
     /// unless it was given a port.
-    pub fn run_id(&self) -> String {
+    pub fn run_id(&self, rendezvous: Option<&Rendezvous>) -> String {
         let given = self.rdzv_id.clone().filter(|_| !self.standalone);
         let random = || {
             let id = format!("{:032x}", fastrand::u128(..));
             [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-")
         };
         let has_address = !self.rdzv_endpoint.is_empty() || self.master_port.is_some();
-        let is_unnamed = self.standalone || self.is_alone() && !has_address;
+        let is_unnamed = self.standalone || rendezvous.is_none() && !has_address;
         let default = || if is_unnamed { random() } else { "none".into() };
         given.or_else(|| std::env::var(RUN_ID).ok()).unwrap_or_else(default)
     }
 
     /// torchrun's static rendezvous has the master's address in its place.
-    pub fn local_addr(&self) -> Option<String> {
-        self.local_addr.clone().filter(|_| self.is_alone() || self.rdzv_backend == "c10d")
+    pub fn local_addr(&self, is_alone: bool) -> Option<String> {
+        self.local_addr.clone().filter(|_| is_alone || self.rdzv_backend == "c10d")
     }
 
-    /// `None` for one machine, which needs no network.
-    pub fn rendezvous(&self) -> anyhow::Result<Option<Rendezvous>> {
-        if self.is_alone() {
+    /// `None` for one machine, which needs no network. What the flags leave out comes from Slurm's `task`.
+    pub fn rendezvous(&self, task: Option<&Task>) -> anyhow::Result<Option<Rendezvous>> {
+        let address = Some(self.rdzv_endpoint.trim()).filter(|it| !it.is_empty());
+        let mut given = address.into_iter().chain(self.master_addr.as_deref());
+        let is_local = given.any(|it| it.starts_with("localhost") || it.starts_with("127."));
+        let of_slurm = task.filter(|_| !is_local).map(|task| task.count);
+        let nodes = self.nnodes.or(of_slurm).unwrap_or(1);
+        if self.standalone || nodes == 1 {
             return Ok(None);
         }
+        let task = task.filter(|task| task.count == nodes);
         let is_static = self.rdzv_backend == "static";
         let static_port = self.master_port.unwrap_or(STATIC_PORT);
-        let (host, port) = match self.rdzv_endpoint.trim() {
-            "" if is_static => (self.master_addr.as_str(), static_port),
-            "" => bail!("--rdzv-backend c10d needs --rdzv-endpoint"),
-            text => endpoint(text, if is_static { static_port } else { C10D_PORT })?,
+        let of_task = task.and_then(|it| {
+            Some((it.first_host.as_deref()?, self.master_port.unwrap_or(it.port())))
+        });
+        let address = match (address, &self.master_addr, of_task) {
+            (Some(text), ..) => endpoint(text, if is_static { static_port } else { C10D_PORT })?,
+            (None, Some(host), _) if is_static => (host.as_str(), static_port),
+            (None, _, Some(address)) => address,
+            _ if is_static => ("127.0.0.1", static_port),
+            _ => bail!("--rdzv-backend c10d needs --rdzv-endpoint"),
         };
-        ensure!(port != 0, "several machines need a port that they all know, and not 0");
-        let (rank, nodes) = (self.node_rank, self.nnodes);
+        let rank = self.node_rank.or(task.map(|task| task.index)).unwrap_or(0);
         ensure!(
             rank < nodes || !is_static,
             "--node-rank is {rank}, but the nodes are 0 to {}",
@@ -123,29 +121,17 @@ impl Nodes {
         let seconds = settings.find(|(key, _)| ["join_timeout", "timeout"].contains(&key.trim()));
         let seconds = seconds.map(|(_, seconds)| seconds.trim().parse::<u32>()).transpose();
         let seconds = seconds.context("the timeout in --rdzv-conf must be a number of seconds")?;
+        let job = self.rdzv_id.clone().unwrap_or_else(|| "none".into());
+        let usual = Rendezvous::new(nodes, is_static.then_some(rank), address, job)?;
+        let exit_timeout =
+            or_variable(self.exit_barrier_timeout, "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")?;
+        let by_scheduler = task.is_some() && is_static && self.node_rank.is_none();
         Ok(Some(Rendezvous {
-            nodes,
-            node_rank: is_static.then_some(rank),
-            host: host.trim_matches(['[', ']']).into(),
-            port,
-            job: self.rdzv_id.clone().unwrap_or_else(|| "none".into()),
-            exit_timeout: or_variable(
-                self.exit_barrier_timeout,
-                "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT",
-            )?
-            .unwrap_or(EXIT_BARRIER_TIMEOUT),
-            join_timeout: seconds.map_or(JOIN_TIMEOUT, |it| Duration::from_secs(it.into())),
+            exit_timeout: exit_timeout.unwrap_or(usual.exit_timeout),
+            join_timeout: seconds.map_or(usual.join_timeout, |it| Duration::from_secs(it.into())),
+            by_scheduler,
+            ..usual
         }))
-    }
-}
-
-fn endpoint(text: &str, default_port: u16) -> anyhow::Result<(&str, u16)> {
-    // Without brackets, the colons of an IPv6 address do not begin a port.
-    match text.rsplit_once(':').filter(|(host, _)| host.ends_with(']') || !host.contains(':')) {
-        Some((host, port)) => {
-            Ok((host, port.parse().with_context(|| format!("{port} is not a port"))?))
-        }
-        None => Ok((text, default_port)),
     }
 }
 
@@ -169,6 +155,8 @@ fn nodes(text: &str) -> Result<u32, String> {
 mod tests {
     use clap::Parser;
 
+    use super::Task;
+
     #[derive(Parser)]
     struct Line {
         #[command(flatten)]
@@ -176,14 +164,38 @@ mod tests {
     }
 
     fn read(flags: &str) -> String {
+        read_in(None, flags)
+    }
+
+    fn read_in(task: Option<&Task>, flags: &str) -> String {
         let line = Line::try_parse_from(["run"].into_iter().chain(flags.split(' ')));
-        match line.map_err(anyhow::Error::from).and_then(|line| line.nodes.rendezvous()) {
+        match line.map_err(anyhow::Error::from).and_then(|line| line.nodes.rendezvous(task)) {
             Ok(Some(it)) => format!(
                 "{:?} of {} at {} {} in {:?}",
                 it.node_rank, it.nodes, it.host, it.port, it.join_timeout
             ),
             Ok(None) => "alone".into(),
             Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn under_srun_what_the_flags_leave_out_comes_from_slurm() {
+        let task = Task { index: 2, count: 4, first_host: Some("n1".into()), job: "7.0".into() };
+        let usual = format!("Some(2) of 4 at n1 {}", task.port());
+        for (flags, want) in [
+            ("--rdzv-id=a", &*usual),
+            ("--nnodes=4", &usual),
+            ("--master-port=7", "Some(2) of 4 at n1 7"),
+            ("--master-addr=a --node-rank=1", "Some(1) of 4 at a 29500"),
+            ("--rdzv-backend=c10d --rdzv-endpoint=a", "None of 4 at a 29400"),
+            ("--nnodes=2 --master-addr=a", "Some(0) of 2 at a 29500"),
+            ("--nnodes=1", "alone"),
+            ("--standalone", "alone"),
+            ("--rdzv-backend=c10d --rdzv-endpoint=localhost:0", "alone"),
+        ] {
+            let got = read_in(Some(&task), flags);
+            assert!(got.contains(want), "{flags}: {got}");
         }
     }
 

@@ -9,8 +9,7 @@ use super::Args;
 use super::numa::{Binding, Machine};
 
 /// `is_launcher` says that the command starts the ranks itself.
-pub fn of(args: &Args, ranks: u32, is_launcher: bool) -> anyhow::Result<Options> {
-    let run_id = args.nodes.run_id();
+pub fn of(args: &Args, run_id: String, ranks: u32, is_launcher: bool) -> anyhow::Result<Options> {
     let (names, stop_signals): (Vec<_>, Vec<_>) = args.signals_to_handle.iter().copied().unzip();
     let options = Options {
         role: args.role.clone(),

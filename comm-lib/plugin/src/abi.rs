@@ -3,9 +3,12 @@
 //! Versions 6 and 7 only append to version 5. Version 4 has another order of `init`'s arguments, a
 //! narrower event type and no `parent_group`.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use crate::handle::Handle;
+
+/// What the plugin calls itself.
+pub const NAME: &CStr = c"rankwarden";
 
 /// `ncclSuccess`. Any other result can break the job, so we give no other.
 pub const SUCCESS: c_int = 0;

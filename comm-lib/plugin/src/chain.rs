@@ -77,7 +77,7 @@ impl Chained {
             .name
             .map(|name| unsafe { CStr::from_ptr(std::ptr::from_ref(name).cast()) });
         // Under nested launchers the displaced plugin is a copy of this one.
-        (name != Some(crate::entry::NAME)).then_some(found)
+        (name != Some(abi::NAME)).then_some(found)
     }
 
     /// The events that it asks for at present.

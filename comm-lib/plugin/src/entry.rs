@@ -8,14 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rankwarden_page::CommInfo;
 
-use crate::abi::{Comm, Descriptor, InitV4, InitV5, Logger, Profiler, SUCCESS, Text, event};
+use crate::abi::{Comm, Descriptor, InitV4, InitV5, Logger, NAME, Profiler, SUCCESS, Text, event};
 use crate::chain::Chained;
 use crate::handle::Handle;
 use crate::level::Nccl;
 use crate::pairs::{self, Pair};
 use crate::recorder::{Launch, Recorder, signature, step_of};
-
-pub const NAME: &CStr = c"rankwarden";
 
 const fn profiler<Init, const VERSION: u8>(init: Init) -> Profiler<Init> {
     let name = NAME.to_bytes_with_nul().first();
@@ -85,11 +83,11 @@ unsafe extern "C" fn init<const VERSION: u8>(
 /// `comm` holds what NCCL passed to `init`.
 unsafe fn open(version: u8, comm: Comm) -> Handle {
     let nccl = || Nccl { interface: version, release: crate::release::of_caller(comm.logger) };
-    let recorder = Recorder::get_or_create(nccl);
     // SAFETY: the caller's promise.
     unsafe {
         let name = &String::from_utf8_lossy(bytes(comm.name));
         let info = CommInfo { id: comm.id, name, size: comm.size as u32, rank: comm.rank as u32 };
+        let recorder = Recorder::get_or_create(&info, nccl);
         let ours = recorder.map_or(Handle::IGNORED, |recorder| recorder.open(info));
         let Some(chained) = Chained::get_or_load(version) else { return ours };
         let Some(theirs) = chained.init(comm) else { return ours };

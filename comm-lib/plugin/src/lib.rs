@@ -16,4 +16,6 @@ mod mock;
 mod pairs;
 mod recorder;
 #[allow(unsafe_code)]
+mod registration;
+#[allow(unsafe_code)]
 mod release;

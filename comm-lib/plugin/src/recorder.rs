@@ -1,6 +1,5 @@
 //! Turns NCCL's events into entries on the page.
 
-use std::path::Path;
 use std::sync::OnceLock;
 
 use rankwarden_page::{CommInfo, Page, Token};
@@ -10,6 +9,7 @@ use crate::abi::{ProxyOp, event, state};
 use crate::handle::{Handle, Kind};
 use crate::level::Nccl;
 use crate::mock::Mock;
+use crate::registration;
 
 /// The process's page, and which events feed it.
 pub struct Recorder {
@@ -48,8 +48,8 @@ impl Launch {
 static RECORDER: OnceLock<Option<Recorder>> = OnceLock::new();
 
 impl Recorder {
-    /// The recorder, made on first use.
-    pub fn get_or_create(nccl: impl FnOnce() -> Nccl) -> Option<&'static Self> {
+    /// The recorder, made for the `first` communicator.
+    pub fn get_or_create(first: &CommInfo, nccl: impl FnOnce() -> Nccl) -> Option<&'static Self> {
         let create = || {
             let nccl = nccl();
             let kernels = match std::env::var(env::WATCH_LEVEL).as_deref() {
@@ -60,7 +60,9 @@ impl Recorder {
             };
             let hides_broadcasts =
                 nccl.hides_broadcasts(std::env::var_os(env::FUSE_BROADCASTS).as_deref());
-            let page = Page::create(Path::new(&std::env::var_os(env::RANK_DIR)?)).ok()?;
+            let dir = registration::register(first)
+                .or_else(|| Some(std::env::var_os(env::RANK_DIR)?.into()));
+            let page = Page::create(&dir?).ok()?;
             page.set_source(if kernels { Source::PluginFull } else { Source::PluginLight });
             let (pid, mock) = (std::process::id(), Mock::from_env());
             Some(Self { page, kernels, hides_broadcasts, pid, mock })
@@ -80,6 +82,7 @@ impl Recorder {
     }
 
     pub fn open(&self, info: CommInfo<'_>) -> Handle {
+        registration::note_communicator(&info);
         let (tag, name) = split_tag(info.name);
         // comm-lib sees its operations finish, so without kernel events it keeps the better record.
         if tag.is_some() && !self.kernels {

@@ -27,10 +27,20 @@ pub const SECRETS: &str = "RANKWARDEN_SECRETS";
 pub const SECRET_VALUE_PREFIX: &str = "RANKWARDEN_REDACT_";
 
 /// In a pod that has no launcher of ours: the folder of the shim, which every Python is to run.
+/// Empty to switch that off.
 pub const SHIM: &str = "RANKWARDEN_SHIM";
 
-/// Likewise, the folder that is shared with the agent. A process that has it may be a rank.
+/// The folder in which ranks register. Empty in a process that is a rank already, or a rank's helper.
 pub const SHARED: &str = "RANKWARDEN_SHARED";
+
+/// In a rank that the launcher has started itself: the size of the job that it planned.
+pub const PLANNED_WORLD_SIZE: &str = "RANKWARDEN_PLANNED_WORLD_SIZE";
+
+/// The attempt, from 1.
+pub const ATTEMPT: &str = "RANKWARDEN_ATTEMPT";
+
+/// A file with a site's log rules and Xid classes.
+pub const RULES: &str = "RANKWARDEN_RULES";
 
 /// For a pod's launcher: the packages that standbys import, separated by commas. Unset, there are
 /// no standbys.

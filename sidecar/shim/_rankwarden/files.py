@@ -7,6 +7,8 @@ import os
 from .hooks import quietly
 
 RANK_DIR = "RANKWARDEN_RANK_DIR"
+# Set in an attached pod.
+SHIM = "RANKWARDEN_SHIM"
 
 
 def _write(path: str, data: bytes) -> None:

@@ -85,6 +85,14 @@ class Monitor:
 
         threading._shutdown = note_end_and_wait  # type: ignore[attr-defined]
 
+    def move_to(self, folder: str) -> None:
+        """For a process that has turned out to be a rank of its own."""
+        with self._lock:
+            if folder != self._folder:
+                quietly(lambda: os.unlink(self._stem + ".python"))
+                self._folder, self._stem = folder, os.path.join(folder, str(self._pid))
+                self._saved = b""
+
     def add(self, name: str, group: Any) -> None:
         import threading
 

@@ -5,26 +5,25 @@ from __future__ import annotations
 import os
 
 from . import ending, markers, monitor
-from .files import RANK_DIR
-from .groups import watch_groups
-from .hooks import C10D, after_import, quietly
+from .hooks import after_import, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 SERVERS = ("vllm", "sglang", "tensorrt_llm")
+PR_SET_PTRACER = 0x59616D61
 
-
-def install() -> None:
-    if os.environ.get(RANK_DIR):
-        after_import(C10D, watch_groups)
-        watch_process()
+_is_watched = False
 
 
 def watch_process() -> None:
     import atexit
 
+    global _is_watched
+    if _is_watched:
+        return
+    _is_watched = True
     ending.install()
     after_import("pdb", markers.watch_pdb)
     for debugger in markers.DEBUGGERS:
@@ -39,3 +38,11 @@ def watch_process() -> None:
 
 def _prefer_light_level(_: Any) -> None:
     os.environ.setdefault("RANKWARDEN_WATCH_LEVEL", "light")
+
+
+def allow_reading_by(inspector: int) -> None:
+    """Under Yama, only a process's ancestors may read its stack, unless it names another."""
+    if inspector and os.path.exists("/proc/sys/kernel/yama"):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_PTRACER, ctypes.c_ulong(inspector), 0, 0, 0)

@@ -11,7 +11,7 @@ import os
 import sys
 
 from . import monitor
-from .files import RANK_DIR, name_thread, replace
+from .files import RANK_DIR, SHIM, name_thread, replace
 from .hooks import C10D, after_import, quietly
 
 TYPE_CHECKING = False
@@ -39,9 +39,10 @@ _prepared: list[Any] = []
 def install() -> None:
     """Call once MASTER_PORT is set. A store on any other port is the script's own business."""
     port = os.environ.get("MASTER_PORT", "")
-    if os.environ.get(RANK_DIR) and port.isdigit():
-        if os.environ.get(USE_AGENT_STORE) != "True":
-            after_import(C10D, _Store(int(port)).patch)
+    # Only `run` and an NcclJob's launcher, which stand in for torchrun, ask for the store.
+    is_wanted = os.environ.get(USE_AGENT_STORE) == "False" and not os.environ.get(SHIM)
+    if is_wanted and os.environ.get(RANK_DIR) and port.isdigit():
+        after_import(C10D, _Store(int(port)).patch)
 
 
 class _Store:

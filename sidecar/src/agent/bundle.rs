@@ -18,12 +18,12 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rankwarden_page::PageReader;
-use rankwarden_protocol::{Incident, RankEvidence};
+use rankwarden_protocol::{Incident, Rank, RankEvidence};
 use rustix::fs::CWD;
 use serde::Serialize;
 
 use super::python;
-use crate::link::{RankStatus, Secrets};
+use crate::link::Secrets;
 use crate::rank_files::open;
 use crate::{detached, files_in, make_private_dir};
 
@@ -43,8 +43,14 @@ pub struct Bundle {
     pub evidence: Vec<RankEvidence>,
     /// NCCL's RAS report.
     pub ras: Option<String>,
-    /// Each rank's status, with its output, and its folder.
-    pub ranks: Vec<(RankStatus, PathBuf)>,
+    pub ranks: Vec<RankFiles>,
+    pub secrets: Secrets,
+}
+
+pub struct RankFiles {
+    pub rank: Rank,
+    pub dir: PathBuf,
+    pub output: String,
 }
 
 /// The ranks' histories make it large, and a restart waits for it.
@@ -74,12 +80,11 @@ impl Bundle {
         let index = Index { version: VERSION, incident: &self.incident, ranks: &self.evidence };
         write(&dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
         self.ras.iter().try_for_each(|report| write(&dir.join("ras.json"), report))?;
-        for (status, source) in &self.ranks {
-            let target = dir.join(format!("rank-{}", status.rank));
+        for RankFiles { rank, dir: source, output } in &self.ranks {
+            let target = dir.join(format!("rank-{rank}"));
             make_private_dir(&target)?;
-            copy_files(source, &target, &status.secrets)?;
-            let output = status.secrets.redact(status.output.as_deref().unwrap_or_default());
-            write(&target.join("output.log"), output)?;
+            copy_files(source, &target, &self.secrets)?;
+            write(&target.join("output.log"), self.secrets.redact(output))?;
             let pages = files_in(&target).filter_map(|file| PageReader::open(&file).ok());
             let traces: Vec<_> = pages.flat_map(|page| page.traces()).collect();
             let traces = serde_json::json!({"version": VERSION, "traces": traces});

@@ -9,7 +9,7 @@ use rankwarden_protocol::{CommState, Failure, Frame, GpuState, GroupTimeout, Lea
 use serde::Deserialize;
 
 use super::recorder::{self, Kind, Recorder};
-use crate::link::Secrets;
+use super::scanning::Scanning;
 use crate::rank_files;
 
 pub const EXTENSION: &str = "python";
@@ -165,11 +165,11 @@ impl PythonWatch {
     }
 
     /// The uncaught exception that the interpreter is ending with.
-    pub fn failure(&self, secrets: &Secrets) -> Option<Failure> {
+    pub fn failure(&self, scanning: &Scanning) -> Option<Failure> {
         let exception = self.state.exception.as_ref()?;
-        Some(rankwarden_evidence::failure(
-            &secrets.redact(&exception.text),
-            secrets.redacted(&exception.frames),
+        Some(scanning.rules().exception_failure(
+            &scanning.secrets.redact(&exception.text),
+            scanning.secrets.redacted(&exception.frames),
         ))
     }
 }

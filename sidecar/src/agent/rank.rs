@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rankwarden_evidence::logs::launcher_failure;
 use rankwarden_page::{PageReader, ReadError, Trouble};
 use rankwarden_protocol::{
-    CallSite, Cause, Clue, Exit, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Source,
-    ThreadStack,
+    CallSite, Cause, Clue, Exit, Failure, FailureOrigin, Frame, GpuState, Leaving, Process,
+    RankEvidence, Source, ThreadStack,
 };
 use rustix::process::Signal;
 
@@ -15,11 +16,14 @@ use super::activity::{self, Activity};
 use super::dump_request;
 use super::hints::Hints;
 use super::python::{self, PythonWatch};
+use super::recovery::Condition;
+use super::scanning::Scanning;
 use super::source::CollectiveSource;
 use super::stopping::StopState;
 use super::writing::Writing;
 use crate::files_in;
-use crate::link::{RankStatus, Sight};
+use crate::link::Observation;
+use crate::registry::RankProcess;
 
 /// A stack that is still wanted is read again when it is this old.
 const STACK_LIFE: Duration = Duration::from_secs(5);
@@ -30,14 +34,11 @@ const IN_DEBUGGER: &str = "debugger";
 const WROTE_FILES: &str = "wrote";
 
 pub struct RankWatch {
-    dir: PathBuf,
+    process: RankProcess,
     /// `None` for a page that this release cannot read.
     pages: BTreeMap<PathBuf, Option<PageReader>>,
     /// `None` for a process that another has followed.
     pythons: BTreeMap<PathBuf, Option<PythonWatch>>,
-    pid: Option<u32>,
-    sight: Sight,
-    exit: Option<(Exit, Duration)>,
     failure: Option<Failure>,
     /// Operations issued, and a number that moves when any finishes.
     progress: (u64, u64),
@@ -56,15 +57,13 @@ pub struct RankWatch {
 }
 
 impl RankWatch {
-    pub fn new(dir: PathBuf) -> Self {
+    pub fn new(process: RankProcess) -> Self {
         let (pages, pythons, progress, quiet, activity) = Default::default();
         Self {
-            dir,
+            // Its exit is news to the first update.
+            process: RankProcess { exit: None, ..process },
             pages,
             pythons,
-            pid: None,
-            sight: Sight::default(),
-            exit: None,
             failure: None,
             clues: Default::default(),
             progress,
@@ -81,72 +80,112 @@ impl RankWatch {
     }
 
     /// Takes in what happened in the last `step`, and returns whether it is worth a report now.
-    pub fn update(&mut self, status: &RankStatus, step: Duration) -> bool {
-        // Under an inner launcher, a wrapper's next step can follow one exit with another.
-        self.exit.take_if(|(old, _)| status.exit.is_some_and(|(new, _)| new != *old));
-        let had_ended = (self.exit.is_some(), self.failure.is_some());
-        let was_leaving = self.leaving();
-        if (self.pid, self.sight) != (status.pid, status.sight) && !is_dismissed(status.sight) {
-            // Under an inner launcher, another process now stands for the rank.
+    pub fn update(
+        &mut self,
+        process: &RankProcess,
+        found: &Observation,
+        scanning: &Scanning,
+        step: Duration,
+    ) -> bool {
+        // A rank that comes to stand for its command can follow one exit with another.
+        let exit_of = |it: &RankProcess| it.exit.map(|(exit, _)| exit);
+        let had_exited = self.process.exit.is_some() && exit_of(&self.process) == exit_of(process);
+        let (had_failed, was_leaving) = (self.failure.is_some(), self.leaving());
+        if self.process.pid != process.pid {
             (self.activity, self.stack) = Default::default();
         }
-        (self.pid, self.exit, self.sight) = (status.pid, status.exit, status.sight);
+        self.process.clone_from(process);
         self.find_files();
-        // A heartbeat that the rank's launcher has ended says nothing about the GIL.
-        let unheard = if is_dismissed(self.sight) { Duration::ZERO } else { step };
-        self.pythons
-            .values_mut()
-            .flatten()
-            .for_each(|python| python.update(unheard, status.exit.is_some()));
+        // A heartbeat that the rank's parent has ended says nothing about the GIL.
+        let without_beat = if self.is_terminated() { Duration::ZERO } else { step };
+        for python in self.pythons.values_mut().flatten() {
+            python.update(without_beat, process.exit.is_some());
+        }
         self.retire_pythons();
 
+        let secrets = &scanning.secrets;
         self.quiet += step;
-        self.measure(status, step);
-        self.stack = match &status.stack {
-            Some(frames) => Some((status.secrets.redacted(frames), Duration::ZERO)),
+        self.measure(found, step);
+        self.stack = match &found.stack {
+            Some(frames) => Some((secrets.redacted(frames), Duration::ZERO)),
             None => self.stack.take().map(|(frames, age)| (frames, age + step)),
         };
-        if let Some(workers) = &status.workers {
-            self.workers = status.secrets.redacted(workers);
+        if let Some(workers) = &found.workers {
+            self.workers = secrets.redacted(workers);
         }
         if self.call_sites.is_none() && self.pythons().any(|it| it.state.has_served_request) {
-            let sites = dump_request::call_sites(&self.dir, status.rank);
-            self.call_sites = Some(status.secrets.redacted(&sites));
+            let sites = dump_request::call_sites(&process.dir, process.rank);
+            self.call_sites = Some(secrets.redacted(&sites));
         }
-        if self.hints.read(&self.dir, &status.secrets) || self.leaving() != was_leaving {
+        if self.hints.read(&process.dir, secrets) || self.leaving() != was_leaving {
             self.activity.restart_clocks();
         }
         let progress = self.read_progress();
         if std::mem::replace(&mut self.progress, progress) != progress {
             (self.quiet, self.activity, self.stack, self.workers, self.clues) = Default::default();
         }
-        let output = status.output.as_ref().filter(|_| !had_ended.0);
-        let output = output.map(|text| status.secrets.redact(text));
-        if let Some(output) = &output
-            && matches!(self.sight, Sight::Own | Sight::Wrapped)
+        for clue in &mut self.clues[1] {
+            clue.grow_older(step);
+        }
+        if !process.is_placeholder
+            && (found.output.is_some() || found.clues.len() >= self.clues[1].len())
         {
-            self.clues[0] = rankwarden_evidence::logs::scan_tail(status.rank, output);
+            self.clues[1] = secrets.redacted(&found.clues);
         }
-        self.clues[1].iter_mut().for_each(|clue| clue.grow_older(step));
-        if status.output.is_some() || status.clues.len() >= self.clues[1].len() {
-            self.clues[1] = status.secrets.redacted(&status.clues);
+        if !had_exited {
+            let output = self.output(found).map(|text| secrets.redact(text));
+            let mut printed = None;
+            if let Some(output) =
+                output.as_ref().filter(|_| process.has_own_output && !self.is_terminated())
+            {
+                let scan = scanning.rules().scan_output(process.rank, output);
+                (self.clues[0], printed) = (scan.clues, scan.failure);
+            }
+            self.failure = self.find_failure(&output.unwrap_or_default(), printed, scanning);
         }
-        if !had_ended.0 {
-            self.failure = self.find_failure(output.as_deref(), status);
-        }
-        status.stack.is_some() || had_ended != (self.exit.is_some(), self.failure.is_some())
+        found.stack.is_some()
+            || (had_exited, had_failed) != (process.exit.is_some(), self.failure.is_some())
     }
 
-    fn measure(&mut self, status: &RankStatus, step: Duration) {
+    /// The end of its output, where that was asked for.
+    pub fn output<'a>(&'a self, found: &'a Observation) -> Option<&'a str> {
+        self.process.logged_output.as_deref().or(found.output.as_deref())
+    }
+
+    fn is_terminated(&self) -> bool {
+        self.process.terminated_at.is_some()
+    }
+
+    /// Whether it has failed, is about to, or is being ended by its parent.
+    pub fn is_failing(&self) -> bool {
+        self.process.has_failed() || self.failure.is_some() || self.is_terminated()
+    }
+
+    pub fn condition(&self) -> Condition {
+        Condition {
+            is_ending: self.process.exit.is_some() || self.is_terminated(),
+            has_raised: self.failure.is_some(),
+            is_command: self.process.is_last_step,
+            is_in_collective: self.stop_state().is_in_collective,
+            quiet: self.quiet,
+        }
+    }
+
+    /// The threads that have made its process groups.
+    pub fn trainers(&self) -> Vec<u32> {
+        self.pythons().filter_map(|python| python.state.thread).collect()
+    }
+
+    fn measure(&mut self, found: &Observation, step: Duration) {
         self.activity.wait(step);
         self.writing.wait(step);
-        if let Some(writes) = status.writes {
+        if let Some(writes) = found.writes {
             let is_pytorch = self.pythons().next().is_some();
             self.writing.count(writes, is_pytorch);
         }
-        let Some(work) = &status.work else { return };
+        let Some(work) = &found.work else { return };
         let own: Vec<_> = self.own_processes().collect();
-        let trainers: Vec<_> = self.pythons().filter_map(|python| python.state.thread).collect();
+        let trainers = self.trainers();
         let innermost = self.stack.as_ref().and_then(|(frames, _)| frames.first());
         let context = activity::Context {
             own: &own,
@@ -162,12 +201,12 @@ impl RankWatch {
     fn gpu(&self) -> Option<(GpuState, Option<bool>)> {
         let mut all = self.pythons().filter_map(PythonWatch::gpu);
         // Several processes have no one state.
-        all.next().filter(|_| self.exit.is_none() && all.next().is_none())
+        all.next().filter(|_| self.process.exit.is_none() && all.next().is_none())
     }
 
     /// Whether it would serve a request for its flight records, and has not yet.
     pub fn can_dump(&self) -> bool {
-        let runs = self.exit.is_none() && self.activity.stopped.is_none();
+        let runs = self.process.exit.is_none() && self.activity.stopped.is_none();
         runs && self.call_sites.is_none() && self.pythons().any(PythonWatch::can_dump)
     }
 
@@ -182,14 +221,14 @@ impl RankWatch {
 
     /// While it `is_being_stopped`, what it has left behind is measured too.
     pub fn needs_measuring(&self, is_being_stopped: bool) -> bool {
-        let is_evidence = self.exit.is_none() && !is_dismissed(self.sight);
+        let is_evidence = self.process.exit.is_none() && !self.is_terminated();
         (is_evidence || is_being_stopped) && self.activity.is_due()
     }
 
     /// The processes whose writes to count, if that is due or needed `now`.
     pub fn writers(&self, now: bool) -> Option<Vec<u32>> {
         let pids = || self.own_processes().collect::<BTreeSet<_>>().into_iter().collect();
-        (self.exit.is_none() && (now || self.writing.is_due())).then(pids)
+        (self.process.exit.is_none() && (now || self.writing.is_due())).then(pids)
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -217,7 +256,7 @@ impl RankWatch {
         let has_trouble = self.readers().any(|page| page.trouble().is_some());
         let is_since_collective = |since: &Duration| *since < self.quiet + PROGRESS_LAG;
         StopState {
-            has_exited: self.exit.is_some() && self.sight != Sight::Pooled,
+            has_exited: self.process.exit.is_some() && !self.process.is_placeholder,
             handles_sigterm: self.activity.handles_sigterm(),
             is_in_exit_handlers: has_ended && is_own_end,
             is_in_collective: waits_on_host
@@ -238,19 +277,17 @@ impl RankWatch {
 
     /// The processes to read a stack from, best first, unless a recent one is at hand.
     pub fn needs_stack(&self) -> Option<Vec<u32>> {
-        let stale = self
-            .stack
-            .as_ref()
-            .is_none_or(|(_, age)| *age >= STACK_LIFE && !is_dismissed(self.sight));
-        (stale && self.exit.is_none()).then(|| self.own_processes().collect())
+        let stale =
+            self.stack.as_ref().is_none_or(|(_, age)| *age >= STACK_LIFE && !self.is_terminated());
+        (stale && self.process.exit.is_none()).then(|| self.own_processes().collect())
     }
 
     pub fn dir(&self) -> &Path {
-        &self.dir
+        &self.process.dir
     }
 
     pub fn evidence(&self, wants_history: impl Fn(&str) -> bool, with_times: bool) -> RankEvidence {
-        let process = match (self.exit, self.activity.stopped) {
+        let process = match (self.process.exit, self.activity.stopped) {
             (Some((exit, since)), _) => Process::Exited { exit, since },
             (None, Some(since)) => Process::Stopped { since },
             (None, None) if self.needs_measuring(false) && self.activity.is_overdue() => {
@@ -299,11 +336,11 @@ impl RankWatch {
     /// The end of a program is the rank's only if nothing runs after it: not a wrapper's next step,
     /// and not the trainer whose child it is.
     fn leaving(&self) -> Option<Leaving> {
-        if self.exit.is_some() || !matches!(self.sight, Sight::Own | Sight::Wrapped) {
+        if self.process.exit.is_some() || self.process.pid.is_none() || self.is_terminated() {
             return None;
         }
-        let first = self.pythons().find(|python| Some(python.state.pid) == self.pid);
-        if let Some(first) = first.filter(|_| self.sight == Sight::Own) {
+        let first = self.pythons().find(|python| Some(python.state.pid) == self.process.pid);
+        if let Some(first) = first.filter(|_| self.process.is_last_step) {
             return first.state.leaving;
         }
         let mut running = self.pythons().filter(|python| !python.has_ended()).peekable();
@@ -314,7 +351,7 @@ impl RankWatch {
 
     fn find_files(&mut self) {
         self.in_debugger = false;
-        for path in files_in(&self.dir) {
+        for path in files_in(&self.process.dir) {
             let extension = path.extension().unwrap_or_default();
             self.in_debugger |= extension == IN_DEBUGGER;
             self.wrote_files |= extension == WROTE_FILES;
@@ -341,10 +378,11 @@ impl RankWatch {
         let is_followed = |old: &PythonWatch| self.pythons().any(|new| old.is_followed_by(new));
         let followed: Vec<_> =
             self.pythons.values().map(|python| python.as_ref().is_some_and(is_followed)).collect();
-        self.pythons
-            .values_mut()
-            .zip(followed)
-            .for_each(|(python, followed)| _ = python.take_if(|_| followed));
+        for (python, is_followed) in self.pythons.values_mut().zip(followed) {
+            if is_followed {
+                *python = None;
+            }
+        }
     }
 
     fn pythons(&self) -> impl Iterator<Item = &PythonWatch> {
@@ -358,8 +396,8 @@ impl RankWatch {
     /// The processes that communicate, then the one that was started, which may be a wrapper.
     pub fn own_processes(&self) -> impl Iterator<Item = u32> {
         let pythons = self.pythons().map(|python| python.state.pid);
-        let all = self.readers().map(PageReader::pid).chain(pythons).chain(self.pid);
-        all.filter(|_| self.sight != Sight::Pooled)
+        let all = self.readers().map(PageReader::pid).chain(pythons).chain(self.process.pid);
+        all.filter(|_| !self.process.is_placeholder)
     }
 
     fn sources(&self) -> impl Iterator<Item = &dyn CollectiveSource> {
@@ -373,35 +411,43 @@ impl RankWatch {
         counters.fold((0, 0), |sum, one| (sum.0.wrapping_add(one.0), sum.1.wrapping_add(one.1)))
     }
 
-    fn find_failure(&self, output: Option<&str>, status: &RankStatus) -> Option<Failure> {
-        let secrets = &status.secrets;
-        let Some((exit, _)) = self.exit else {
+    /// `printed` is the error that its own output ends with.
+    fn find_failure(
+        &self,
+        output: &str,
+        printed: Option<Failure>,
+        scanning: &Scanning,
+    ) -> Option<Failure> {
+        let RankProcess { pid, terminated_at, known_until, has_own_output, .. } = self.process;
+        let Some((exit, _)) = self.process.exit else {
             // The failure of a child is its parent's to deal with.
-            let python = self.pythons().find(|python| Some(python.state.pid) == self.pid)?;
-            // Its launcher may have begun to end it since that was last looked at.
-            let until =
-                if let Sight::Dismissed(at) = self.sight { Some(at) } else { status.seen_until };
-            let is_own = until.is_none_or(|at| python.ended_before(at));
-            return python.failure(secrets).filter(|_| is_own);
+            let python = self.pythons().find(|python| Some(python.state.pid) == pid)?;
+            // Its parent may have begun to end it since that was last looked at.
+            let is_own = terminated_at.or(known_until).is_none_or(|at| python.ended_before(at));
+            return is_own.then(|| python.failure(scanning))?;
         };
         if exit == Exit::SUCCESS {
             return None;
         }
-        let is_launchers = matches!(self.sight, Sight::StandIn | Sight::Pooled);
-        let of_launcher = || is_launchers.then(|| launchers_error(output.unwrap_or_default()));
-        if let Some(message) = status.start_error.clone().or_else(of_launcher) {
-            return Some(Failure { message, cause: Some(Cause::Unknown), ..Failure::default() });
+        let not_its_own =
+            |message| Failure { message, origin: FailureOrigin::Launcher, ..Failure::default() };
+        if let Some(error) = &self.process.start_error {
+            return Some(not_its_own(error.clone()));
+        }
+        if self.process.exit_origin == FailureOrigin::Launcher {
+            return Some(launcher_failure(output));
         }
         // What a rank printed says nothing about a signal that struck it.
-        let by_itself = exit.signal().is_none_or(|signal| signal == Signal::ABORT.as_raw());
-        let printed = || rankwarden_evidence::last_error(output.filter(|_| by_itself)?);
-        let failure = self.pythons().find_map(|python| python.failure(secrets)).or_else(printed);
-        let is_mute = self.sight == Sight::Unheard && by_itself && failure.is_none();
+        let by_itself =
+            exit != Exit::Unknown && exit.signal().is_none_or(|it| it == Signal::ABORT.as_raw());
+        let raised = self.pythons().find_map(|python| python.failure(scanning));
+        let failure = raised.or(printed.filter(|_| by_itself));
         let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
             Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
             Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),
-            _ if is_mute => {
-                return Some(Failure { cause: Some(Cause::Unknown), ..Failure::default() });
+            // Only its output would tell a watchdog's victim from a rank that broke by itself.
+            _ if by_itself && !has_own_output && failure.is_none() => {
+                return Some(not_its_own(String::new()));
             }
             _ => return failure,
         };
@@ -410,39 +456,42 @@ impl RankWatch {
     }
 }
 
-fn is_dismissed(sight: Sight) -> bool {
-    matches!(sight, Sight::Dismissed(_))
-}
-
-/// A launcher may end with a table, or with its parser's complaint and no exception.
-fn launchers_error(output: &str) -> String {
-    let mut lines = output.lines().rev().map(str::trim).filter(|line| !line.is_empty());
-    let error = lines.clone().find(|line| line.contains("Error:") || line.contains("error:"));
-    let line = error.or(lines.next()).unwrap_or_default();
-    rankwarden_evidence::failure(line.trim_end_matches(':'), Vec::new()).message
-}
-
 #[cfg(test)]
 mod tests {
     use Leaving::{Destroying, Exiting, Teardown};
 
     use super::*;
+    use crate::link::Settings;
+
+    fn own() -> RankProcess {
+        RankProcess { pid: Some(7), is_last_step: true, ..RankProcess::default() }
+    }
+
+    fn watch(dir: &Path, process: RankProcess) -> RankWatch {
+        let process = RankProcess { dir: dir.into(), ..process };
+        let mut watch = RankWatch::new(process.clone());
+        watch.update(
+            &process,
+            &Observation::default(),
+            &Scanning::new(Settings::default()),
+            Duration::ZERO,
+        );
+        watch
+    }
 
     #[test]
     fn an_exception_counts_once_its_launcher_is_known_not_to_have_caused_it() {
         let dir = tempfile::tempdir().unwrap();
         let state = r#"{"pid": 7, "ended_at": 5, "exception": {"text": "KeyError", "frames": []}}"#;
         std::fs::write(dir.path().join("7.python"), state).unwrap();
-        let mut watch = RankWatch::new(dir.path().into());
-        for (sight, seen_until, want) in [
-            (Sight::Own, Some(4.), false),
-            (Sight::Dismissed(4.5), Some(6.), false),
-            (Sight::Own, Some(6.), true),
-            (Sight::Own, None, true),
+        for (terminated_at, known_until, want) in [
+            (None, Some(4.), false),
+            (Some(4.5), Some(6.), false),
+            (None, Some(6.), true),
+            (None, None, true),
         ] {
-            let status = RankStatus { pid: Some(7), sight, seen_until, ..Default::default() };
-            watch.update(&status, Duration::ZERO);
-            assert_eq!(watch.failure.is_some(), want, "{sight:?} {seen_until:?}");
+            let watch = watch(dir.path(), RankProcess { terminated_at, known_until, ..own() });
+            assert_eq!(watch.failure.is_some(), want, "{terminated_at:?} {known_until:?}");
         }
     }
 
@@ -452,24 +501,33 @@ mod tests {
         let destroying = |pid| format!(r#"{{"pid": {pid}, "leaving": "destroying"}}"#);
         let last_step = |pid| format!(r#"{{"pid": {pid}, "leaving": "teardown"}}"#);
         let training = |pid| format!(r#"{{"pid": {pid}}}"#);
-        for (case, sight, states, want) in [
-            ("alone", Sight::Own, vec![exiting(7)], Some(Exiting)),
-            ("in a script", Sight::Own, vec![exiting(8)], None),
-            ("launcher in a script", Sight::Wrapped, vec![exiting(7)], None),
-            ("launcher still runs", Sight::StandIn, vec![exiting(7)], None),
-            ("told to end", Sight::Dismissed(0.0), vec![exiting(7)], None),
-            ("a child exits", Sight::Own, vec![training(7), exiting(8)], None),
-            ("a child destroys", Sight::Own, vec![training(8), destroying(9)], None),
-            ("destroys in a script", Sight::Own, vec![destroying(8)], Some(Destroying)),
-            ("its last step", Sight::Own, vec![last_step(7)], Some(Teardown)),
-            ("a wrapper may have more to do", Sight::Own, vec![last_step(8)], Some(Destroying)),
+        for (case, process, states, want) in [
+            ("alone", own(), vec![exiting(7)], Some(Exiting)),
+            ("in a script", own(), vec![exiting(8)], None),
+            (
+                "launcher in a script",
+                RankProcess { is_last_step: false, ..own() },
+                vec![exiting(7)],
+                None,
+            ),
+            ("launcher still runs", RankProcess::default(), vec![exiting(7)], None),
+            (
+                "told to end",
+                RankProcess { terminated_at: Some(0.), ..own() },
+                vec![exiting(7)],
+                None,
+            ),
+            ("a child exits", own(), vec![training(7), exiting(8)], None),
+            ("a child destroys", own(), vec![training(8), destroying(9)], None),
+            ("destroys in a script", own(), vec![destroying(8)], Some(Destroying)),
+            ("its last step", own(), vec![last_step(7)], Some(Teardown)),
+            ("a wrapper may have more to do", own(), vec![last_step(8)], Some(Destroying)),
         ] {
             let dir = tempfile::tempdir().unwrap();
             for (number, state) in states.iter().enumerate() {
                 std::fs::write(dir.path().join(format!("{number}.python")), state).unwrap();
             }
-            let mut watch = RankWatch::new(dir.path().into());
-            watch.update(&RankStatus { pid: Some(7), sight, ..Default::default() }, Duration::ZERO);
+            let watch = watch(dir.path(), process);
             assert_eq!(watch.evidence(|_| false, false).leaving, want, "{case}");
         }
     }

@@ -8,9 +8,10 @@ use rankwarden_protocol::{
 };
 use rankwarden_render::plain;
 
-use super::bundle::Bundle;
+use super::bundle::{Bundle, RankFiles};
+use super::final_dump;
+use super::observer::{Agent, Depth};
 use super::rank::RankWatch;
-use super::{Agent, Depth, final_dump};
 
 impl Agent {
     /// Before an order is handed on, saves what stopping would destroy.
@@ -34,7 +35,7 @@ impl Agent {
             self.stopping.hung.clone_from(&incident.verdict.culprit_ranks);
         }
         let threads = if is_stall { self.print_threads().await } else { BTreeMap::new() };
-        self.look(Duration::ZERO, if is_stall { Depth::FinalDump } else { Depth::Output }).await;
+        self.poll(Duration::ZERO, if is_stall { Depth::FinalDump } else { Depth::Output }).await;
         let mut evidence = self.evidence(|_| true, true);
         for rank in &mut evidence {
             rank.threads = threads.get(&rank.rank).cloned().unwrap_or_default();
@@ -65,12 +66,12 @@ impl Agent {
         if !self.ranks.values().any(RankWatch::is_leaving) {
             return BTreeMap::new();
         }
-        self.look(Duration::ZERO, Depth::Threads).await;
+        self.poll(Duration::ZERO, Depth::Threads).await;
         let mut all = BTreeMap::new();
-        for status in self.status.ranks.iter().filter(|status| status.stack.is_some()) {
-            let threads = status.secrets.redacted(&status.threads);
-            tracing::warn!("{}", describe_threads(status.rank, &threads));
-            all.insert(status.rank, threads);
+        for (rank, found) in self.status.observations.iter().filter(|(_, it)| it.stack.is_some()) {
+            let threads = self.scanning.secrets.redacted(&found.threads);
+            tracing::warn!("{}", describe_threads(*rank, &threads));
+            all.insert(*rank, threads);
         }
         all
     }
@@ -82,13 +83,13 @@ impl Agent {
         if !is_new || !self.has_ranks_of(save.incident.attempt) {
             return;
         }
-        self.look(Duration::ZERO, Depth::Stacks).await;
+        self.poll(Duration::ZERO, Depth::Stacks).await;
         let mut evidence = self.evidence(|_| true, true);
         // The stack of a rank that moves is no evidence for a verdict, but a person may want it.
-        for status in &self.status.ranks {
-            let stack = status.secrets.redacted(&status.stack);
-            let own = evidence.iter_mut().filter(|rank| rank.rank == status.rank);
-            own.for_each(|rank| rank.stack = rank.stack.take().or(stack.clone()));
+        for rank in evidence.iter_mut().filter(|rank| rank.stack.is_none()) {
+            if let Some(found) = self.status.observations.get(&rank.rank) {
+                rank.stack = self.scanning.secrets.redacted(&found.stack);
+            }
         }
         self.file(save, BundleId::dump(number), evidence, None).await;
     }
@@ -108,9 +109,17 @@ impl Agent {
             BundleKind::Incident => ("attempt", incident.attempt),
             BundleKind::Dump => ("dump", id.number),
         };
-        let ranks = self.status.ranks.iter();
-        let ranks = ranks.map(|it| (it.clone(), self.ranks[&it.rank].dir().to_owned())).collect();
-        let bundle = Bundle { name, incident: incident.clone(), evidence, ras, ranks };
+        let files = |(rank, watch): (&Rank, &RankWatch)| {
+            let output = self.status.observations.get(rank).and_then(|it| watch.output(it));
+            RankFiles {
+                rank: *rank,
+                dir: watch.dir().to_owned(),
+                output: output.unwrap_or_default().into(),
+            }
+        };
+        let (ranks, secrets) =
+            (self.ranks.iter().map(files).collect(), self.scanning.secrets.clone());
+        let bundle = Bundle { name, incident: incident.clone(), evidence, ras, ranks, secrets };
         match bundle.save(&self.config.incidents).await {
             Ok(dir) => {
                 tracing::info!("evidence saved in {}", dir.display());

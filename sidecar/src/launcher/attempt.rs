@@ -1,23 +1,26 @@
-//! The ranks of one attempt, from their start until the last of their processes is gone.
+//! The processes of one attempt, from their start until the last of their descendants is gone.
 
+use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use rankwarden_protocol::{Exit, Plan, Rank, env};
+use rankwarden_protocol::{Exit, Plan, Rank};
 use rustix::process::Signal;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
 
-use super::environment::{self, Variables};
-use super::inner::{self, Inner};
+use super::child::{Child, ReaperEvent};
+use super::launch::Launch;
+use super::logs::{Route, Stream};
+use super::options::Config;
 use super::output::Output;
-use super::process::{RankProcess, ReaperEvent};
 use super::reaper::{self, Instruction, Notice, Setup};
+use super::registrar::{self, Registrar};
 use super::trees::{Tree, Trees};
-use super::{Config, limits, procfs};
-use crate::link::{RankStatus, Secrets};
+use super::{limits, procfs};
+use crate::SharedDir;
+use crate::link::{CommandRole, Location, Request, Supervised};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
 
@@ -26,13 +29,15 @@ pub struct Attempt {
     /// Whether this launcher has started ranks before.
     pub started_any: bool,
     pub master_port: u16,
-    /// One for each rank, or else the inner launcher's alone.
-    ranks: Vec<RankProcess>,
-    inner: Option<Inner>,
+    /// The first exit of a child before the attempt was stopped.
+    pub own_exit: Option<Exit>,
+    /// All but its processes.
+    planned: Supervised,
+    /// One for each rank, or the only one of a command that runs once.
+    children: Vec<Child>,
+    registrar: Registrar,
     notices: UnboundedReceiver<ReaperEvent>,
     stopping: bool,
-    /// The folders that its ranks write to.
-    folders: Vec<PathBuf>,
     /// Set while the processes of a dead reaper, which fall to the launcher, are being killed.
     sweep_at: Option<Instant>,
     /// Children that the launcher had before, as after `exec` from a shell. They are not ours.
@@ -46,18 +51,19 @@ impl Attempt {
             number,
             started_any: false,
             master_port: 0,
-            ranks: Vec::new(),
-            inner: None,
+            own_exit: None,
+            planned: Supervised::default(),
+            children: Vec::new(),
+            registrar: Registrar::default(),
             notices: unbounded_channel().1,
             stopping: false,
-            folders: Vec::new(),
             sweep_at: None,
             inherited_children: Vec::new(),
         }
     }
 
-    /// Starts the ranks. One that cannot be started is reported with the reason.
-    /// `adjust` has the last word on what each inherits from its reaper.
+    /// Starts the command. A process that cannot be started is reported with the reason.
+    /// `adjust` can change what each inherits from its reaper.
     pub fn start(
         config: &Config,
         plan: Plan,
@@ -67,21 +73,13 @@ impl Attempt {
     ) -> Self {
         // Once a reaper runs, it can be killed, and its children then become the launcher's.
         let inherited_children = procfs::Table::read().children(std::process::id()).to_vec();
-        let Config { options, .. } = config;
-        let mut common = environment::of_job(&plan, &config.assets, |name| std::env::var_os(name));
-        common.retain(|(name, _)| options.variables.iter().all(|(set, _)| set != name));
+        let (launch, options) = (Launch::new(config, plan), &config.options);
         if !started_before {
-            log_variables(&common);
+            launch.log();
         }
-        let (heard, notices) = unbounded_channel();
-        let mut inner = Inner::new(&config.command, plan, &config.shared);
-        let (command, count) = match &inner {
-            Some(inner) => (inner.command.clone(), 1),
-            None => (config.command.clone(), plan.local_world_size),
-        };
-        if inner.is_some() && !started_before {
-            tracing::info!("the command is a launcher, so it runs once and starts the ranks");
-        }
+        launch.write_files();
+        let listener = Registrar::listen(&launch.shared);
+        let (events, notices) = unbounded_channel();
         let temporary =
             config.temporary.then(|| vec![config.shared.0.clone(), config.assets.clone()]);
         let setup = Setup {
@@ -90,55 +88,65 @@ impl Attempt {
             cpus: Vec::new(),
             signals: options.stop_signals.clone(),
         };
-        let start = |local_rank: u32| {
+        let (mut children, mut pipes) = (Vec::new(), BTreeMap::new());
+        for local_rank in 0..launch.count() {
             let rank = plan.ranks().start + local_rank;
-            let mut process = RankProcess::new(rank, new_output());
-            let dir = config.shared.rank(plan.attempt, rank);
+            let mut child = Child::new(rank, new_output());
             let cpus = options.cpus.get(local_rank as usize).cloned().unwrap_or_default();
-            let spawned = reaper::spawn(&command, &Setup { cpus, ..setup.clone() }, |reaper| {
-                // Without its folder the rank runs unwatched.
-                let _ = std::fs::create_dir_all(&dir);
-                let routes = options.logs.routes(&plan, local_rank, options.role());
-                let streams = process.output.streams_to(routes)?;
-                // Our ranks are no business of an agent that is attached to this pod.
-                reaper.envs(common.iter().cloned()).env_remove(env::SHIM);
-                if let Some(inner) = &mut inner {
-                    inner.configure(reaper, &streams);
-                } else {
-                    let inherited = |name: &str| std::env::var_os(name);
-                    reaper.envs(environment::of_rank(&plan, local_rank, &dir, inherited));
-                    reaper.envs(inner::guard(local_rank));
-                }
-                reaper.envs(environment::of_options(options, &plan, local_rank));
-                streams.attach(reaper);
-                adjust(rank, reaper)
-            });
+            let spawned =
+                reaper::spawn(&launch.command, &Setup { cpus, ..setup.clone() }, |reaper| {
+                    let routes = options.logs.routes(&plan, local_rank, options.role());
+                    let can_be_split = routes.iter().all(Route::is_unchanged);
+                    let streams = child.output.streams_to(routes)?;
+                    for stream in [Stream::Out, Stream::Err] {
+                        if let Some(pipe) = streams.pipe(stream).filter(|_| can_be_split) {
+                            pipes.insert(rustix::fs::fstat(pipe)?.st_ino, stream);
+                        }
+                    }
+                    launch.set_variables(reaper, local_rank);
+                    streams.attach(reaper);
+                    adjust(rank, reaper)
+                });
             match spawned {
-                Ok((pid, link)) => process.connect(pid, link, local_rank as usize, heard.clone()),
-                Err(error) => process.on_notice(Some(Notice::CannotStart(error.to_string()))),
+                Ok((pid, link)) => child.connect(pid, link, local_rank as usize, events.clone()),
+                Err(error) => child.on_notice(Some(Notice::CannotStart(error.to_string()))),
             }
-            process
-        };
-        let ranks = (0..count).map(start).collect();
-        let master_port = plan.master.port();
+            children.push(child);
+        }
+        let Launch { shared, role, of_launcher, .. } = launch;
         let mut attempt = Self {
             started_any: true,
-            master_port,
-            ranks,
-            inner,
+            master_port: plan.master.port(),
+            planned: Supervised {
+                role,
+                ranks: plan.ranks(),
+                world_size: plan.world_size(),
+                processes: Vec::new(),
+            },
+            children,
             notices,
-            folders: plan.ranks().map(|rank| config.shared.rank(plan.attempt, rank)).collect(),
+            inherited_children,
             ..Self::none(plan.attempt)
         };
-        // On a large machine this takes a while, for which the ranks need not wait.
-        attempt.inherited_children = inherited_children;
-        attempt.pass_on_exit();
+        let launcher_variables = of_launcher.iter().map(|it| it.0).collect();
+        let reapers = attempt
+            .children
+            .iter()
+            .filter_map(|it| Some((it.reaper()?, it.output.clone())))
+            .collect();
+        let context = registrar::Context { shared, plan, role, launcher_variables, pipes, reapers };
+        match listener {
+            Ok(listener) => attempt.registrar.serve(listener, context),
+            Err(error) => {
+                tracing::warn!("ranks that the command starts will not be watched: {error}")
+            }
+        }
         attempt
     }
 
     /// Whether no process of the attempt is left.
     pub fn is_empty(&self) -> bool {
-        self.sweep_at.is_none() && self.ranks.iter().all(|rank| rank.reaper().is_none())
+        self.sweep_at.is_none() && self.children.iter().all(|child| child.reaper().is_none())
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -146,40 +154,48 @@ impl Attempt {
     }
 
     pub fn reapers(&self) -> Vec<u32> {
-        self.ranks.iter().filter_map(RankProcess::reaper).collect()
+        self.children.iter().filter_map(Child::reaper).collect()
     }
 
     /// Each rank's first process, once that is known.
     pub fn pids(&self) -> impl Iterator<Item = Option<u32>> {
-        self.ranks.iter().map(|rank| rank.pid)
+        self.children.iter().map(|child| child.pid)
     }
 
     pub fn exits(&self) -> usize {
-        let own = || self.ranks.iter().filter(|rank| rank.exit.is_some()).count();
-        self.inner.as_ref().map_or_else(own, Inner::exits)
+        self.children.iter().filter(|child| child.exit.is_some()).count()
+    }
+
+    /// Says that the launcher has got this signal, before it is passed on.
+    pub fn expect(&self, signal: Signal) {
+        self.instruct_all(Instruction::Expect(signal.as_raw()));
+    }
+
+    fn instruct_all(&self, instruction: Instruction) {
+        for child in &self.children {
+            child.instruct(instruction.clone());
+        }
     }
 
     /// Passes a signal on that does not ask for the end.
     pub fn notify(&self, signal: Signal) {
-        self.ranks.iter().for_each(|rank| rank.instruct(Instruction::Notify(signal.as_raw())));
+        self.instruct_all(Instruction::Notify(signal.as_raw()));
     }
 
     /// Signals the ranks, once, and kills them after `grace`. A later call can only shorten that.
     pub fn stop(&mut self, signal: Signal, grace: Duration) {
         self.stopping = true;
-        self.ranks.iter_mut().for_each(|rank| rank.stop(signal, grace));
+        for child in &mut self.children {
+            child.stop(signal, grace);
+        }
     }
 
     /// The same with SIGTERM, but the ranks in `hold` get it later, and those in `kill` get no more
-    /// grace. An inner launcher stands for all its ranks.
+    /// grace.
     pub fn stop_after_fault(&mut self, grace: Duration, hold: &[Rank], kill: &[Rank]) {
         self.stopping = true;
-        let of_inner = self.inner.as_ref().map(|inner| {
-            let statuses = inner.statuses(&self.ranks[0].output, false);
-            (!hold.is_empty(), statuses.iter().all(|status| kill.contains(&status.rank)))
-        });
-        for process in &mut self.ranks {
-            match of_inner.unwrap_or((hold.contains(&process.rank), kill.contains(&process.rank))) {
+        for process in &mut self.children {
+            match (hold.contains(&process.rank), kill.contains(&process.rank)) {
                 (true, _) => process.hold(grace),
                 (_, true) => process.stop(Signal::TERM, Duration::ZERO),
                 _ => process.stop(Signal::TERM, grace),
@@ -189,25 +205,30 @@ impl Attempt {
 
     /// Whether a rank has yet to get the signal that the others have got.
     pub fn is_holding(&self) -> bool {
-        self.ranks.iter().any(RankProcess::is_held)
+        self.children.iter().any(Child::is_held)
     }
 
     /// Kills the ranks that still run, and leaves running what the others have left behind.
     pub fn release(&mut self) {
-        // An inner launcher's ranks have process groups of their own.
-        if self.inner.is_some() && self.ranks[0].exit.is_none() {
+        // The ranks of a command that runs once can have process groups of their own.
+        if self.planned.role != CommandRole::Rank && self.exits() == 0 {
             return self.stop(Signal::TERM, Duration::ZERO);
         }
         self.stopping = true;
-        self.ranks.iter().for_each(|rank| rank.instruct(Instruction::Release));
+        self.instruct_all(Instruction::Release);
     }
 
     /// Makes its folders again, if a cleaner of temporary files has removed them.
-    pub fn restore_folders(&mut self) {
-        for folder in self.folders.iter().filter(|folder| !folder.exists()) {
+    pub fn restore_folders(&self, shared: &SharedDir) {
+        let shared = shared.attempt(self.number);
+        let mut folders: Vec<_> =
+            self.planned.ranks.clone().map(|rank| shared.rank(rank)).collect();
+        if !shared.registrations().exists() {
+            folders.extend(self.registrar.folders());
+        }
+        for folder in folders.iter().filter(|folder| !folder.exists()) {
             let _ = std::fs::create_dir_all(folder);
         }
-        self.inner.iter_mut().for_each(Inner::restore_files);
     }
 
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
@@ -221,70 +242,63 @@ impl Attempt {
         };
         tokio::select! {
             Some((index, notice)) = self.notices.recv() => self.on_notice(index, notice),
-            () = at(self.ranks.iter().filter_map(RankProcess::next_step_at).min()) => {
-                self.ranks.iter_mut().for_each(RankProcess::take_due_step);
+            () = at(self.children.iter().filter_map(Child::next_step_at).min()) => {
+                self.children.iter_mut().for_each(Child::take_due_step);
             }
             () = at(self.sweep_at) => self.sweep(other_reapers),
-            () = at(self.inner.as_ref().and_then(|inner| inner.poll_at)) => {
-                self.inner.iter_mut().for_each(Inner::poll);
-            }
         }
     }
 
-    pub fn statuses(&self, all_output: bool) -> Vec<RankStatus> {
-        if let Some(inner) = &self.inner {
-            let mut statuses = inner.statuses(&self.ranks[0].output, all_output);
-            statuses
-                .iter_mut()
-                .for_each(|it| it.start_error.clone_from(&self.ranks[0].start_error));
-            return statuses;
+    pub fn status(&self) -> Supervised {
+        Supervised {
+            processes: self.children.iter().map(Child::status).collect(),
+            ..self.planned.clone()
         }
-        let status = |process: &RankProcess| {
-            let failed = process.exit.is_some_and(|(exit, _)| exit != Exit::SUCCESS);
-            RankStatus {
-                rank: process.rank,
-                pid: process.pid,
-                exit: process.exit.map(|(exit, at)| (exit, at.elapsed())),
-                output: (all_output || failed).then(|| process.output.tail()),
-                start_error: process.start_error.clone(),
-                ..RankStatus::default()
-            }
-        };
-        self.ranks.iter().map(status).collect()
     }
 
-    pub fn trees(&self) -> Trees {
-        let kept = self.ranks.iter().filter_map(|it| Some((it, it.reaper()?)));
-        let ranks = match &self.inner {
-            Some(inner) => kept.flat_map(|(it, reaper)| inner.trees(reaper, &it.output)).collect(),
-            None => kept
-                .map(|(it, reaper)| {
-                    (it.rank, Tree { reaper, output: it.output.clone(), inner: None })
-                })
-                .collect(),
+    /// Where to find the targets of `request`.
+    pub fn trees(&self, request: &Request) -> Trees {
+        let mut trees = Trees {
+            master_port: request.master_port.unwrap_or(self.master_port),
+            ..Trees::default()
         };
-        Trees { ranks, master_port: self.master_port }
+        for (rank, target) in request.targets.iter().filter(|_| request.attempt == self.number) {
+            trees.ranks.extend(self.tree(target.location.clone()).map(|tree| (*rank, tree)));
+        }
+        trees
+    }
+
+    fn tree(&self, location: Location) -> Option<Tree> {
+        let first = self.children.first()?;
+        let (roots, output, shared_output) = match &location {
+            Location::Supervised(index) => {
+                let child = self.children.get(*index)?;
+                (Vec::from_iter(child.reaper()), child.output.clone(), None)
+            }
+            Location::Command => {
+                let failed =
+                    self.children.iter().find(|it| it.exit.is_some_and(|it| it.0 != Exit::SUCCESS));
+                (self.reapers(), failed.unwrap_or(first).output.clone(), None)
+            }
+            Location::Registered { dir, .. } => {
+                let own = self.registrar.output(dir).unwrap_or_default();
+                (self.reapers(), own, Some(first.output.clone()))
+            }
+        };
+        Some(Tree { roots, location, output, shared_output })
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = Output> {
-        let own = self.ranks.iter().map(|rank| rank.output.clone());
-        own.chain(self.inner.iter().flat_map(Inner::outputs))
+        self.children.iter().map(|child| child.output.clone()).chain(self.registrar.outputs())
     }
 
     fn on_notice(&mut self, index: usize, notice: Option<Notice>) {
-        if notice.is_none() {
-            self.sweep_at = Some(Instant::now() + SWEEP_EVERY);
+        match notice {
+            None => self.sweep_at = Some(Instant::now() + SWEEP_EVERY),
+            Some(Notice::Exited(exit)) if !self.stopping => _ = self.own_exit.get_or_insert(exit),
+            Some(_) => {}
         }
-        self.ranks[index].on_notice(notice);
-        self.pass_on_exit();
-    }
-
-    fn pass_on_exit(&mut self) {
-        if let Some(inner) = &mut self.inner
-            && let Some((exit, _)) = self.ranks[0].exit
-        {
-            inner.end(exit);
-        }
+        self.children[index].on_notice(notice);
     }
 
     fn sweep(&mut self, other_reapers: &[u32]) {
@@ -292,16 +306,4 @@ impl Attempt {
         let left = procfs::kill_children(|pid| spared.contains(&pid));
         self.sweep_at = (left > 0).then(|| Instant::now() + SWEEP_EVERY);
     }
-}
-
-fn log_variables(variables: &Variables) {
-    let settings: Vec<_> =
-        variables.iter().map(|(name, value)| format!("{name}={}", value.display())).collect();
-    let settings = Secrets::own().redact(&settings.join(" "));
-    let nccl = match variables.iter().any(|(name, _)| *name == environment::PLUGIN) {
-        true => "NCCL with the profiler plugin, or where that does not load with",
-        false => "NCCL, like Gloo, with",
-    };
-    tracing::info!(target: "environment", "will watch {nccl} PyTorch's flight recorder");
-    tracing::info!(target: "environment", "ranks get torchrun's variables and {settings}");
 }

@@ -15,7 +15,7 @@ pub type Variables = Vec<(&'static str, OsString)>;
 pub const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 /// The variable with the name that the job has for its ranks.
 pub const RUN_ID: &str = "TORCHELASTIC_RUN_ID";
-pub const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
+const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
 
 /// What torchrun would set for this rank, and the rank's folder.
 pub fn of_rank(
@@ -24,7 +24,11 @@ pub fn of_rank(
     dir: &Path,
     inherited: impl Fn(&str) -> Option<OsString>,
 ) -> Variables {
-    [of_place(plan, local_rank), of_folder(dir, inherited)].concat()
+    let own = vec![
+        (ERROR_FILE, dir.join("error.json").into()),
+        (env::PLANNED_WORLD_SIZE, plan.world_size().to_string().into()),
+    ];
+    [of_place(plan, local_rank), of_folder(dir, inherited), own].concat()
 }
 
 /// What torchrun's flags add to the variables of this rank, or change in them.
@@ -37,22 +41,13 @@ pub fn of_options(options: &Options, plan: &Plan, local_rank: u32) -> Variables 
     variables
 }
 
-/// What an inner launcher gets. `dir` is the folder of the slot's first rank.
-pub fn of_inner(
-    plan: &Plan,
-    dir: &Path,
-    inherited: impl Fn(&str) -> Option<OsString>,
-) -> Variables {
+/// What a launcher in the command gets of those.
+pub fn of_launcher(plan: &Plan) -> Variables {
     let mut variables = of_place(plan, 0);
     // Accelerate leaves the numbers of a node's only rank to the environment.
     if plan.local_world_size > 1 {
         let of_one = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "ROLE_RANK", "ROLE_WORLD_SIZE"];
         variables.retain(|(name, _)| !of_one.contains(name));
-    }
-    // Ranks that are not told apart share this folder, which shows a stall. Beside other slots
-    // they would be blamed under a number that is not theirs.
-    if plan.slots == 1 {
-        variables.extend(of_folder(dir, inherited).into_iter().filter(|it| it.0 != ERROR_FILE));
     }
     variables
 }
@@ -94,7 +89,6 @@ pub fn of_release(plan: &Plan) -> BTreeMap<&'static str, String> {
 
 /// The rank's folder, and the files in it that others write.
 pub fn of_folder(dir: &Path, inherited: impl Fn(&str) -> Option<OsString>) -> Variables {
-    let files = [(ERROR_FILE, dir.join("error.json").into()), (env::RANK_DIR, dir.into())];
     let is_unset = |names: &[&str]| names.iter().all(|name| inherited(name).is_none());
     let prefixes = ["TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"];
     let pipe = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE";
@@ -103,26 +97,29 @@ pub fn of_folder(dir: &Path, inherited: impl Fn(&str) -> Option<OsString>) -> Va
     let dumps = dumps
         .into_iter()
         .filter(|_| is_unset(&prefixes) && is_unset(&[pipe, "RANKWARDEN_DUMP_PREFIX"]));
-    files.into_iter().chain(dumps).collect()
+    [(env::RANK_DIR, dir.into())].into_iter().chain(dumps).collect()
 }
 
-/// What all ranks get besides. The user's own values, which `inherited` gives, are kept.
-pub fn of_job(
-    plan: &Plan,
-    assets: &Path,
-    inherited: impl Fn(&str) -> Option<OsString>,
-) -> Variables {
-    let mut variables: Variables =
-        vec![("PYTHONUNBUFFERED", "1".into()), ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into())];
+/// The defaults of a job whose launcher we are. The user's own values, which `inherited` gives, are kept.
+pub fn of_job(plan: &Plan, inherited: impl Fn(&str) -> Option<OsString>) -> Variables {
+    let mut variables: Variables = vec![("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into())];
     if plan.local_world_size > 1 {
         variables.push(("OMP_NUM_THREADS", "1".into()));
     }
     variables.push((RUN_ID, "none".into()));
     // Ranks that differ in this run different schedules. So it does not depend on a machine's own
-    // settings, and an attached pod, whose peers may have missed the webhook, does not get it.
+    // settings, and is not set where some ranks may be started without us.
     variables.push((env::FUSE_BROADCASTS, "0".into()));
     variables.retain(|(name, _)| inherited(name).is_none());
-    variables.extend(of_watching(assets, &inherited));
+    variables
+}
+
+/// What every command gets, so that its ranks are watched.
+pub fn of_command(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) -> Variables {
+    let mut variables = of_watching(assets, &inherited);
+    if inherited("PYTHONUNBUFFERED").is_none() {
+        variables.push(("PYTHONUNBUFFERED", "1".into()));
+    }
     let mut path = OsString::from(assets::shim(assets));
     // An empty entry would put the current folder on the path.
     if let Some(theirs) = inherited("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {
@@ -216,11 +213,10 @@ mod tests {
         let theirs = |name: &str| {
             [PLUGIN, "PYTHONPATH", "OMP_NUM_THREADS"].contains(&name).then(|| "theirs".into())
         };
-        let variables = of_job(&plan(), Path::new("/a"), theirs);
-        assert_eq!(get(&variables, "OMP_NUM_THREADS"), None);
+        assert_eq!(get(&of_job(&plan(), theirs), "OMP_NUM_THREADS"), None);
+        let variables = of_command(Path::new("/a"), theirs);
         assert_eq!(get(&variables, env::NEXT_PLUGIN).unwrap(), "theirs");
-        let unwatched =
-            of_job(&plan(), Path::new("/a"), |name| (name == PLUGIN).then(|| "None".into()));
+        let unwatched = of_command(Path::new("/a"), |name| (name == PLUGIN).then(|| "None".into()));
         assert_eq!(get(&unwatched, PLUGIN), None);
         assert_eq!(get(&variables, "PYTHONPATH").unwrap(), "/a/python:theirs");
     }
@@ -237,11 +233,11 @@ mod tests {
     #[test]
     fn broadcasts_are_fused_on_all_ranks_or_on_none() {
         let level_off = |name: &str| (name == env::WATCH_LEVEL).then(|| "off".into());
-        let unwatched_machine = of_job(&plan(), Path::new("/a"), level_off);
-        let watched_machine = of_job(&plan(), Path::new("/a"), |_| None);
+        let unwatched_machine = of_job(&plan(), level_off);
+        let watched_machine = of_job(&plan(), |_| None);
         for variables in [unwatched_machine, watched_machine] {
             assert_eq!(get(&variables, env::FUSE_BROADCASTS).unwrap(), "0");
         }
-        assert_eq!(get(&of_watching(Path::new("/a"), |_| None), env::FUSE_BROADCASTS), None);
+        assert_eq!(get(&of_command(Path::new("/a"), |_| None), env::FUSE_BROADCASTS), None);
     }
 }

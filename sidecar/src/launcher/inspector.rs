@@ -1,45 +1,37 @@
-//! The inspector: the launcher's eyes without its hands, in a container that has no launcher.
+//! The inspector: looks at the ranks for the agent, in a container that has no launcher.
 //!
-//! Only a process of the trainer's container can measure its ranks, read their stacks and hear their
-//! GPUs. It signals nobody, holds none of the job's files, and ends with the container.
+//! Only a process of the trainer's container can measure its ranks, read their stacks and get their
+//! GPUs' events. It signals nobody, holds none of the job's files, and ends with the container.
 
 use std::io;
 
 use rankwarden_protocol::Launcher;
 use tokio::sync::mpsc;
 
-use super::output::Output;
 use super::server::{self, Call};
+use super::site_rules::SiteRules;
 use super::trees::{Tree, Trees};
 use crate::SharedDir;
-use crate::link::{RankStatus, Seated, Status};
+use crate::link::{Location, Status};
 
-/// The hidden subcommand that runs [`run_inspector`], with the shared folder as its argument.
+/// The hidden subcommand that calls [`run_inspector`], with the shared folder as its argument.
 pub const INSPECTOR_COMMAND: &str = "inspect";
 
 /// Answers the agent for ever.
 pub async fn run_inspector(shared: SharedDir) -> io::Result<()> {
     let (calls_in, mut calls) = mpsc::channel(1);
-    let _server = server::start(&shared, calls_in)?;
+    let _server = server::start(&shared, SiteRules::of_pod(), calls_in)?;
     while let Some(Call { request, answer }) = calls.recv().await {
-        let Seated { attempt, master_port, ranks } = request.seated;
-        // Where output is asked for, ports are read too.
-        let output = request.all_output.then(String::new);
-        let statuses = ranks.iter().map(|&(rank, ..)| RankStatus {
-            rank,
-            output: output.clone(),
-            ..RankStatus::default()
-        });
-        let launcher = Launcher { attempt, ..Launcher::default() };
-        let status = Status { launcher, ranks: statuses.collect(), ..Status::default() };
-        let tree = |(rank, pid, reaper)| {
-            (
-                rank,
-                Tree { reaper, output: Output::default(), inner: Some((pid, Output::default())) },
-            )
-        };
-        let trees = Trees { ranks: ranks.into_iter().map(tree).collect(), master_port };
-        let _ = answer.send((status, trees));
+        let mut trees = Trees { master_port: request.master_port.unwrap_or(0), ..Trees::default() };
+        for (rank, target) in request.targets {
+            if let Location::Registered { parent, .. } = target.location {
+                let tree =
+                    Tree { roots: vec![parent], location: target.location, ..Tree::default() };
+                trees.ranks.insert(rank, tree);
+            }
+        }
+        let launcher = Launcher { attempt: request.attempt, ..Launcher::default() };
+        let _ = answer.send((Status { launcher, ..Status::default() }, trees));
     }
     Ok(())
 }

@@ -5,46 +5,51 @@
 
 pub(crate) mod assets;
 mod attempt;
-pub(crate) mod environment;
+mod child;
+mod command;
+mod environment;
 mod gpu_load;
 mod hardware;
-pub(crate) mod inner;
 mod inspect;
 mod inspector;
+mod launch;
 mod limits;
+mod listener;
 mod logs;
 mod options;
 mod output;
-mod process;
 mod procfs;
 #[allow(unsafe_code)]
 mod reaper;
+mod registrar;
+pub(crate) mod registration;
 mod server;
 mod signals;
 mod sink;
+mod site_rules;
 mod sockets;
 mod stacks;
 mod standby;
 mod terminal;
 mod trees;
 
-use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
+pub use command::is_launcher;
 pub use environment::RUN_ID;
-pub use inner::is_launcher;
 pub use inspector::{INSPECTOR_COMMAND, run_inspector};
 pub use limits::check_open_files;
 pub use logs::{Logs, Selection};
-pub use options::Options;
-use rankwarden_protocol::{Launcher, Order, StopKind};
+pub use options::{Config, Options};
+use rankwarden_protocol::{Exit, Launcher, Order, StopKind};
 pub use reaper::reap_if_asked;
 use rustix::process::Signal;
 pub use sink::has_lost_output;
+pub use site_rules::SiteRules;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
@@ -54,7 +59,7 @@ use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
 use crate::link::{Request, Status};
-use crate::{SharedDir, make_private_dir};
+use crate::make_private_dir;
 
 /// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
 const LINGER: Duration = Duration::from_secs(2);
@@ -68,23 +73,6 @@ const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
 const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CHECK_FOLDERS: Duration = Duration::from_millis(500);
 
-/// What to launch, and where.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// The program of each rank, or of a launcher that starts them all, and its arguments.
-    pub command: Vec<OsString>,
-    /// Shared with the agent.
-    pub shared: SharedDir,
-    /// Where to put the plugin and the Python shim. Its file system must allow execution.
-    pub assets: PathBuf,
-    /// Time from a forwarded signal to SIGKILL.
-    pub grace: Duration,
-    /// Whether those two folders are to be removed if the launcher is killed.
-    pub temporary: bool,
-    /// See [`Options`].
-    pub options: Options,
-}
-
 /// How the launcher ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -92,6 +80,8 @@ pub enum Outcome {
     Succeeded,
     /// The job was given up.
     Failed,
+    /// The job was given up, after the command of `watch` had exited with this code by itself.
+    CommandFailed(u8),
     /// This signal ended it.
     Signalled(i32),
 }
@@ -102,6 +92,7 @@ impl Outcome {
         match self {
             Self::Succeeded => 0,
             Self::Failed => 1,
+            Self::CommandFailed(code) => code,
             Self::Signalled(signal) => 128 + signal as u8,
         }
     }
@@ -115,7 +106,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     assets::write(&config.assets)?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (calls_in, mut calls) = mpsc::channel(1);
-    let _server = server::start(&config.shared, calls_in)?;
+    let _server = server::start(&config.shared, config.options.rules.clone(), calls_in)?;
     let port = PORTS.start + (RandomState::new().hash_one(()) % PORTS.len() as u64) as u16;
     let mut state = State {
         standby: Standby::new(&config, modules.as_deref()),
@@ -167,7 +158,7 @@ struct State {
     standby: Standby,
     /// Where the search for a free port begins. It moves on with each attempt.
     port: u16,
-    /// Those of every attempt that are not all passed on.
+    /// Those of earlier attempts that are not all passed on.
     outputs: Vec<Output>,
     /// The job's outcome, and when the launcher learnt of it.
     outcome: Option<(Outcome, Instant)>,
@@ -185,8 +176,6 @@ impl State {
                 self.restore_assets()?;
                 self.leave_attempt();
                 self.attempt = self.standby.start(&self.config, plan, self.attempt.started_any);
-                self.outputs.retain(Output::is_open);
-                self.outputs.extend(self.attempt.outputs());
             }
             Order::Stop { attempt, grace, how, .. } if attempt >= self.attempt.number => {
                 match how {
@@ -205,7 +194,7 @@ impl State {
             }
             Order::Exit { success } => {
                 self.standby.dismiss();
-                let outcome = if success { Outcome::Succeeded } else { Outcome::Failed };
+                let outcome = if success { Outcome::Succeeded } else { self.failure() };
                 let (_, since) = self.outcome.get_or_insert((outcome, Instant::now()));
                 if !success {
                     self.attempt.stop(Signal::TERM, self.config.grace);
@@ -218,6 +207,14 @@ impl State {
             Order::Run(_) | Order::Stop { .. } | Order::Watch { .. } | Order::Wait => {}
         }
         Ok(())
+    }
+
+    fn failure(&self) -> Outcome {
+        match self.attempt.own_exit.filter(|_| self.config.options.only_watches) {
+            Some(Exit::Code(code @ 1..)) => Outcome::CommandFailed(code as u8),
+            Some(Exit::Signal(signal)) => Outcome::CommandFailed(128 + signal as u8),
+            _ => Outcome::Failed,
+        }
     }
 
     /// In a container, no process outlives the first.
@@ -253,7 +250,7 @@ impl State {
         if self.config.temporary {
             restore(&self.config.shared.0)?;
         }
-        self.attempt.restore_folders();
+        self.attempt.restore_folders(&self.config.shared);
         Ok(())
     }
 
@@ -270,7 +267,9 @@ impl State {
 
     /// Gives up the attempt's port, and its folder, of which the agent has saved what is worth keeping.
     fn leave_attempt(&mut self) {
-        let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number));
+        let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number).0);
+        self.outputs.extend(self.attempt.outputs());
+        self.outputs.retain(Output::is_open);
         self.port = next_port(self.free_port().unwrap_or(self.port));
     }
 
@@ -280,8 +279,12 @@ impl State {
     }
 
     fn on_signal(&mut self, signal: Signal) {
+        if signal == Signal::CHILD {
+            procfs::reap(|_, _| {});
+            return;
+        }
+        self.attempt.expect(signal);
         match signal {
-            Signal::CHILD => _ = procfs::reap(|_, _| {}),
             _ if !self.ends_job(signal) => self.attempt.notify(signal),
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
@@ -311,7 +314,7 @@ impl State {
     /// Waits until the ranks' output is passed on. Only a signal makes it give up on a slow reader.
     async fn flush(&self, signals: &mut Signals) {
         let all = async {
-            for output in &self.outputs {
+            for output in self.outputs.iter().cloned().chain(self.attempt.outputs()) {
                 output.flush().await;
                 if self.can_be_outlived() {
                     output.hand_over().await;
@@ -344,9 +347,8 @@ impl State {
     fn answer(&self, call: Call) {
         let (mut launcher, _) = self.news();
         launcher.free_port = launcher.empty.then(|| self.free_port()).flatten();
-        let ranks = self.attempt.statuses(call.request.all_output);
-        let status = Status { launcher, ranks, ..Status::default() };
-        let _ = call.answer.send((status, self.attempt.trees()));
+        let status = Status { launcher, supervised: self.attempt.status(), ..Status::default() };
+        let _ = call.answer.send((status, self.attempt.trees(&call.request)));
     }
 
     fn free_port(&self) -> Option<u16> {

@@ -17,7 +17,7 @@ use super::sink::{self, Sink};
 use super::terminal;
 
 const TAIL_BYTES: usize = 64 << 10;
-/// How long an exit is held back so that the rank's last words are read first.
+/// How long an exit is held back so that the rank's last output is read first.
 pub const CATCH_UP: Duration = Duration::from_millis(200);
 
 /// One rank's standard output and error.
@@ -58,8 +58,11 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn pipes(&self) -> impl Iterator<Item = &OwnedFd> {
-        self.output.iter().chain([&self.errors])
+    pub fn pipe(&self, stream: Stream) -> Option<&OwnedFd> {
+        match stream {
+            Stream::Out => self.output.as_ref(),
+            Stream::Err => Some(&self.errors),
+        }
     }
 
     pub fn attach(self, command: &mut Command) {
@@ -147,7 +150,9 @@ impl Output {
     /// Has `cat` pass on what such a process writes after we have exited. It would get SIGPIPE otherwise.
     pub async fn hand_over(&self) {
         let pipes = self.pipes();
-        self.captured().is_handed_over = true;
+        if std::mem::replace(&mut self.captured().is_handed_over, true) {
+            return;
+        }
         while self.is_writing() {
             sleep(Duration::from_millis(2)).await;
         }

@@ -61,6 +61,10 @@ impl Table {
         self.0.get(&pid).map_or(&[], Vec::as_slice)
     }
 
+    pub fn with_descendants(&self, root: u32) -> Vec<u32> {
+        [vec![root], self.below(root)].concat()
+    }
+
     /// All descendants of `root`.
     pub fn below(&self, root: u32) -> Vec<u32> {
         let mut found = self.children(root).to_vec();

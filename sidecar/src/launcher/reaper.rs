@@ -22,7 +22,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::procfs;
-use super::signals::Signals;
+use super::signals::{Duplicates, Signals};
 use crate::link::Lines;
 
 /// A reaper's command line is `reap FD -- COMMAND...`.
@@ -44,6 +44,8 @@ pub struct Setup {
 /// From the launcher to a reaper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Instruction {
+    /// The launcher has got this signal, and is about to pass it on.
+    Expect(i32),
     /// Send this signal to the rank's first process.
     Notify(i32),
     /// Send this signal to the rank's process group and, once that is empty, to those left over.
@@ -60,7 +62,7 @@ pub enum Notice {
     /// The machine lacks what it takes to start any program.
     CannotStart(String),
     Exited(Exit),
-    /// Nothing is left; the reaper's last word.
+    /// Nothing is left. No notice follows.
     Empty,
 }
 
@@ -157,6 +159,7 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
     let (mut stopping, mut killing, mut orphaned) = (None, false, false);
     let mut signalled = Vec::new();
     let mut is_released = false;
+    let mut duplicates = Duplicates::default();
     loop {
         let mut exit = None;
         let any_left =
@@ -188,6 +191,9 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
         }
         tokio::select! {
             instruction = launcher.receive(), if !orphaned => match instruction {
+                Ok(Instruction::Expect(signal)) => duplicates.expect(signal, &mut signals).await,
+                Ok(Instruction::Notify(signal) | Instruction::Stop(signal))
+                    if duplicates.take(signal) => {}
                 Ok(Instruction::Notify(signal)) => {
                     if running && let Some(signal) = Signal::from_named_raw(signal) {
                         let _ = process::kill_process(rank, signal);
@@ -203,7 +209,7 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
                 }
                 Err(_) => (killing, orphaned) = (true, true),
             },
-            _ = signals.next() => {}
+            signal = signals.next() => duplicates.note(signal),
             () = tokio::time::sleep(Duration::from_millis(20)), if stopping.is_some() || killing => {}
         }
     }

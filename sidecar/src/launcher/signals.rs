@@ -3,9 +3,11 @@
 use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use tokio::signal::unix::{self, SignalKind};
+use tokio::time::{Instant, timeout_at};
 
 use super::procfs;
 
@@ -45,5 +47,51 @@ impl Signals {
             raised.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+}
+
+/// Slurm takes at most this long to send one signal to all processes of a task.
+const SAME_SENDING: Duration = Duration::from_millis(250);
+
+/// On a busy machine, the launcher may need this long to pass a signal on.
+const RECENT: Duration = Duration::from_secs(2);
+
+/// Keeps a reaper from passing on a signal that its rank has got already.
+///
+/// Depending on its configuration, Slurm signals either a task's first process or all its
+/// descendants, and no variable tells which. In the second case the reaper gets the signal too.
+#[derive(Default)]
+pub struct Duplicates {
+    received: Option<(i32, Instant)>,
+    delivered: Option<i32>,
+}
+
+impl Duplicates {
+    /// The reaper has got this signal itself.
+    pub fn note(&mut self, signal: Signal) {
+        if !matches!(signal, Signal::CHILD | Signal::CONT) {
+            self.received = Some((signal.as_raw(), Instant::now()));
+        }
+    }
+
+    /// The launcher has got this signal. Finds out whether all processes have.
+    pub async fn expect(&mut self, signal: i32, signals: &mut Signals) {
+        self.delivered = None;
+        // Elsewhere, a signal to a reaper is more likely from `pkill rankwarden`, which misses the rank.
+        if std::env::var_os("SLURM_STEP_ID").is_none() {
+            return;
+        }
+        let deadline = Instant::now() + SAME_SENDING;
+        let is_same = |(got, at): &mut (i32, Instant)| *got == signal && at.elapsed() < RECENT;
+        while self.received.take_if(is_same).is_none() {
+            let Ok(got) = timeout_at(deadline, signals.next()).await else { return };
+            self.note(got);
+        }
+        self.delivered = Some(signal);
+    }
+
+    /// Whether the rank has got this signal already.
+    pub fn take(&mut self, signal: i32) -> bool {
+        self.delivered.take() == Some(signal)
     }
 }

@@ -18,9 +18,12 @@ const HEADER: usize = 16;
 const REQUEST: usize = 56;
 const MESSAGE: usize = 72;
 
-/// Bytes sent and received by each connection's inode, but for those to or from `skip_port`.
+/// Bytes sent and received, by each connection's inode.
+pub type Traffic = BTreeMap<u32, (u64, u64)>;
+
+/// That of all connections but those to or from `skip_port`.
 /// Empty where the kernel does not tell.
-pub fn traffic(skip_port: u16) -> BTreeMap<u32, (u64, u64)> {
+pub fn traffic(skip_port: u16) -> Traffic {
     let mut traffic = BTreeMap::new();
     for family in [AddressFamily::INET, AddressFamily::INET6] {
         dump(family, TCP_ESTABLISHED, |message| traffic.extend(connection(message, skip_port)));

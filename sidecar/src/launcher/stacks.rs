@@ -25,7 +25,8 @@ pub fn waits_for_data_loader(frames: &[Frame]) -> bool {
 pub fn busy_workers(processes: &[u32]) -> Vec<ThreadStack> {
     let worker = |pid: &u32| {
         // A forked worker also lists the threads that its parent had.
-        let frames = threads(*pid)?.into_iter().map(|it| it.frames).find_map(in_worker_loop)?;
+        let frames =
+            threads(*pid, &[])?.into_iter().map(|it| it.frames).find_map(in_worker_loop)?;
         let is_idle = frames.last()?.file.ends_with("multiprocessing/queues.py");
         (!is_idle).then(|| ThreadStack { name: format!("data loader worker {pid}"), frames })
     };
@@ -38,9 +39,9 @@ fn in_worker_loop(mut frames: Vec<Frame>) -> Option<Vec<Frame>> {
     Some(frames)
 }
 
-/// Its Python threads, the main one first. They are read from the process's memory, so the GIL does
-/// not matter.
-pub fn threads(pid: u32) -> Option<Vec<ThreadStack>> {
+/// Its Python threads. The first is the one among `trainers`, as under Ray, or else the main one. They
+/// are read from the process's memory, so the GIL does not matter.
+pub fn threads(pid: u32, trainers: &[u32]) -> Option<Vec<ThreadStack>> {
     let config = py_spy::Config {
         blocking: LockingStrategy::NonBlocking,
         full_filenames: true,
@@ -51,7 +52,10 @@ pub fn threads(pid: u32) -> Option<Vec<ThreadStack>> {
     let mut threads = (0..5).find_map(|_| spy.get_stack_traces().ok())?;
     // The interpreter lists its newest thread first.
     threads.reverse();
-    threads.sort_by_key(|thread| thread.os_thread_id != Some(pid.into()));
+    threads.sort_by_key(|thread| {
+        let has_id = |id: &u32| thread.os_thread_id == Some((*id).into());
+        (!trainers.iter().any(has_id), !has_id(&pid))
+    });
     threads.retain(|thread| thread.thread_name.as_deref() != Some("rankwarden"));
     let frame = |frame: &py_spy::Frame| Frame {
         file: truncate(&frame.filename, 512),

@@ -1,9 +1,10 @@
 //! Turns what NVML has said into clues about the ranks of the present attempt.
 
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::time::Instant;
 
-use rankwarden_evidence::logs::{lost_gpu_clue, xid_clue};
+use rankwarden_evidence::logs::{Rules, lost_gpu_clue};
 use rankwarden_protocol::{Clue, Rank};
 
 use super::history::History;
@@ -18,6 +19,7 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Gpus {
     shared: Shared,
+    rules: Option<Arc<Rules>>,
     visibility: GpuVisibility,
     /// When the attempt began.
     began: Instant,
@@ -27,7 +29,7 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    pub fn watch() -> Self {
+    pub fn watch(rules: Option<Arc<Rules>>) -> Self {
         let shared = Shared::default();
         let (theirs, began) = (shared.clone(), Instant::now());
         drop(detached(move || nvml::listen(&theirs, began)));
@@ -36,7 +38,7 @@ impl Gpus {
             is_host: namespace.is_ok_and(|it| it.ino() == HOST_PID_NAMESPACE),
             visible: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
         };
-        Self { shared, visibility, began, owners: GpuOwners::default(), version: None }
+        Self { shared, rules, visibility, began, owners: GpuOwners::default(), version: None }
     }
 
     pub fn begin_attempt(&mut self) {
@@ -51,13 +53,14 @@ impl Gpus {
             && readings.gpus.iter().any(|gpu| !gpu.users.is_empty())
         {
             let table = Table::read();
-            let processes = trees.ranks.iter().map(|(rank, tree)| (*rank, tree.own(&table)));
+            let processes = trees.ranks.iter().map(|(rank, tree)| (*rank, trees.own(tree, &table)));
             self.owners.update(&readings.gpus, &processes.collect::<Vec<_>>());
         }
         let ranks: Vec<_> = trees.ranks.keys().copied().collect();
         let owners = self.owners.of_each(&readings.gpus, &ranks, &self.visibility);
         // A job that runs without a GPU that was lost before it began has no need of it.
-        clues(&readings, &owners, (!has_failed).then_some(self.began), Instant::now())
+        let since = (!has_failed).then_some(self.began);
+        clues(&readings, &owners, self.rules.as_deref(), since, Instant::now())
     }
 }
 
@@ -65,6 +68,7 @@ impl Gpus {
 fn clues(
     readings: &Readings,
     owners: &[Vec<Rank>],
+    rules: Option<&Rules>,
     since: Option<Instant>,
     now: Instant,
 ) -> Vec<Clue> {
@@ -73,7 +77,7 @@ fn clues(
         for ((_, xid), event) in readings.xids.events().filter(|((of, _), _)| *of == index) {
             let clue = |rank: &Rank| Clue {
                 age: Some(event.age(now)),
-                ..xid_clue(*rank, *xid, &gpu.name)
+                ..rules.unwrap_or_else(|| Rules::builtin()).xid_clue(*rank, *xid, &gpu.name)
             };
             clues.extend(ranks.iter().map(clue));
         }
@@ -102,7 +106,7 @@ mod tests {
         readings.xids.record((1, 74), second(15), 1);
         readings.xids.record((2, 79), second(15), 1);
         let found = |since| {
-            let all = clues(&readings, &[vec![8], vec![9], vec![]], since, second(60));
+            let all = clues(&readings, &[vec![8], vec![9], vec![]], None, since, second(60));
             let gist = |it: Clue| (it.ranks[0], it.text, it.age.map(|age| age.latest.as_secs()));
             all.into_iter().map(gist).collect::<Vec<_>>()
         };

@@ -8,15 +8,16 @@ mod nvml;
 mod owners;
 mod ports;
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use rankwarden_evidence::logs::port_clue;
-use rankwarden_protocol::{Clue, Exit};
+use rankwarden_evidence::logs::{Rules, port_clue};
+use rankwarden_protocol::Clue;
 
 use self::gpus::Gpus;
 use self::ports::Ports;
 use super::trees::Trees;
-use crate::link::{Sight, Status};
+use crate::link::Request;
 
 const PORTS: &str = "/sys/class/infiniband";
 
@@ -27,27 +28,29 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    pub fn watch() -> Self {
-        Self { attempt: 0, gpus: Gpus::watch(), ports: Ports::new(PORTS.into()) }
+    /// Without `rules`, the built-in ones give the Xids' classes.
+    pub fn watch(rules: Option<Arc<Rules>>) -> Self {
+        Self { attempt: 0, gpus: Gpus::watch(rules), ports: Ports::new(PORTS.into()) }
     }
 
-    /// Gives each rank its clues, with their present ages.
-    pub async fn add_to(&mut self, status: &mut Status, trees: &Trees) {
-        if std::mem::replace(&mut self.attempt, status.launcher.attempt) != self.attempt {
+    /// Each is about one rank, and has its present age.
+    pub async fn clues(&mut self, attempt: u32, request: &Request, trees: &Trees) -> Vec<Clue> {
+        if std::mem::replace(&mut self.attempt, attempt) != attempt {
             self.gpus.begin_attempt();
             self.ports.begin_attempt();
         }
         // Output is asked for after a failure, or on suspicion.
-        self.ports.update(status.ranks.iter().any(|rank| rank.output.is_some())).await;
-        let mut exits = status.ranks.iter().filter_map(|rank| rank.exit);
-        let of_gpus = self.gpus.clues(trees, exits.any(|(exit, _)| exit != Exit::SUCCESS));
+        self.ports.update(request.targets.values().any(|target| target.output)).await;
+        let mut clues = self.gpus.clues(trees, request.targets.values().any(|it| it.has_failed));
         let now = Instant::now();
-        for status in status.ranks.iter_mut().filter(|status| status.sight != Sight::Pooled) {
-            status.clues.extend(of_gpus.iter().filter(|it| it.ranks == [status.rank]).cloned());
+        for rank in trees.ranks.keys() {
             for (port, event) in self.ports.downs() {
-                let clue = port_clue(status.rank, port, event.times);
-                status.clues.push(Clue { age: Some(event.age(now)), ..clue });
+                clues.push(Clue {
+                    age: Some(event.age(now)),
+                    ..port_clue(*rank, port, event.times)
+                });
             }
         }
+        clues
     }
 }

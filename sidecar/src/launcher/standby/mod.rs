@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 use self::pool::StandbyPool;
 use super::attempt::Attempt;
 use super::output::Output;
-use super::{Config, assets, inner};
+use super::{Config, assets, command};
 
 /// Tells the shim its part. The rank's children do not inherit it.
 const ROLE: &str = "RANKWARDEN_STANDBY_ROLE";
@@ -67,7 +67,7 @@ impl Standby {
     /// `modules` are imported besides PyTorch; `None` switches standby off.
     pub fn new(config: &Config, modules: Option<&[String]>) -> Self {
         let journals = modules.and_then(|modules| {
-            let is_launcher = inner::is_launcher(&config.command);
+            let is_launcher = command::is_launcher(&config.command);
             if let Some(why) = rules::refusal(&config.command, is_launcher) {
                 tracing::warn!("there will be no standby: {why}");
                 return None;

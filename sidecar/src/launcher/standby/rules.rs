@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use rankwarden_protocol::Plan;
 
-use crate::launcher::inner::is_python;
+use crate::launcher::command::is_python;
 
 /// Why `command` cannot be started ahead of time, if so.
 pub fn refusal(command: &[OsString], is_launcher: bool) -> Option<&'static str> {

@@ -1,4 +1,4 @@
-//! One rank as its launcher sees it: its reaper, its exit, and how far it is in being stopped.
+//! One process that the launcher has started: its reaper, its exit, and how far it is in being stopped.
 
 use std::time::Duration;
 
@@ -9,15 +9,15 @@ use tokio::time::Instant;
 
 use super::output::{CATCH_UP, Output};
 use super::reaper::{Instruction, Notice};
-use crate::link::Lines;
+use crate::link::{Lines, ProcessStatus};
 
 /// A hold ends after this long unless the agent renews it, so that a stop never depends on the agent.
 const HOLD: Duration = Duration::from_secs(10);
 
-/// A notice from the reaper of the rank with this index; `None` if it died without its last word.
+/// A notice from the reaper of the rank with this index; `None` if it died without saying that nothing is left.
 pub type ReaperEvent = (usize, Option<Notice>);
 
-pub struct RankProcess {
+pub struct Child {
     pub rank: Rank,
     pub pid: Option<u32>,
     pub exit: Option<(Exit, Instant)>,
@@ -36,7 +36,7 @@ enum Stage {
     Killed,
 }
 
-impl RankProcess {
+impl Child {
     pub fn new(rank: Rank, output: Output) -> Self {
         let (pid, exit, start_error, reaper) = Default::default();
         Self { rank, pid, exit, start_error, output, reaper, stage: Stage::Running }
@@ -53,6 +53,11 @@ impl RankProcess {
         let (instruct, instructions) = unbounded_channel();
         tokio::spawn(relay(index, link, instructions, heard, self.output.clone()));
         self.reaper = Some((reaper, instruct));
+    }
+
+    pub fn status(&self) -> ProcessStatus {
+        let exit = self.exit.map(|(exit, at)| (exit, at.elapsed()));
+        ProcessStatus { pid: self.pid, exit, start_error: self.start_error.clone() }
     }
 
     pub fn reaper(&self) -> Option<u32> {

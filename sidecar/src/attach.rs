@@ -1,26 +1,24 @@
 //! Watching ranks that the pod's own command starts, as under a JobSet or a StatefulSet.
 //!
 //! ```text
-//! trainer's container                              agent's container
-//!   preload ─▶ shim ─▶ `seat` ─▶ seats/ ◀── reads ── stand-in ◀── agent
-//!                        └─▶ inspector ◀───── asks ───────┘
+//! trainer's container                                  agent's container
+//!   preload ─▶ shim ─▶ `register` ─▶ ranks/ ◀── reads ── agent
+//!                          └─▶ inspector ◀───── asks ──────┘
 //! ```
 //!
-//! The shim (`shim/_rankwarden/registration.py`) gives each rank a seat. The stand-in answers the agent as
-//! a launcher would, from the seats and from what the inspector sees, and outlives the container.
+//! Without a launcher, the shim runs `rankwarden register` for each rank. That also starts the
+//! inspector, which looks at the ranks for the agent.
 
-mod hall;
-mod seat;
-mod stand_in;
-
-use std::io;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Command, Stdio};
 
 use rankwarden_protocol::{Directive, Exit, Order, Report};
 
-pub use self::seat::seat;
-pub(crate) use self::stand_in::StandIn;
-use crate::launcher::assets;
+use crate::SharedDir;
+use crate::launcher::{INSPECTOR_COMMAND, assets, registration};
 
 const PRELOAD: &[u8] = include_bytes!(env!("RANKWARDEN_PRELOAD"));
 
@@ -33,6 +31,31 @@ pub fn install(assets: &Path) -> io::Result<()> {
     assets::write(assets)?;
     std::fs::write(&library, PRELOAD)?;
     std::fs::write(list, format!("{}\n", library.display()))
+}
+
+/// Answers the shim's `request` to register a rank, in the trainer's container.
+pub fn register(shared: &SharedDir, assets: &Path, request: impl io::Read) -> io::Result<String> {
+    let request = serde_json::from_reader(request)?;
+    let mut reply = registration::create(shared, Some(assets), &request)?;
+    reply.inspector = start_inspector(shared).ok();
+    Ok(serde_json::to_string(&reply)?)
+}
+
+/// Starts the inspector unless it runs, which it shows by a lock that it inherits. Returns its id.
+fn start_inspector(shared: &SharedDir) -> io::Result<u32> {
+    let open =
+        |name| File::options().read(true).append(true).create(true).open(shared.0.join(name));
+    let (mut record, life) = (open("inspector.pid")?, open("inspector.lock")?);
+    record.lock()?;
+    if life.try_lock().is_err() {
+        return io::read_to_string(&record)?.parse().map_err(io::Error::other);
+    }
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg(INSPECTOR_COMMAND).arg(&shared.0).current_dir("/").process_group(0);
+    let pid = command.stdin(life).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?.id();
+    record.set_len(0)?;
+    write!(record, "{pid}")?;
+    Ok(pid)
 }
 
 /// Tells an agent whose pod is ending whether the operator still needs it: a pod ends moments after

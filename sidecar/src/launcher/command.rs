@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use rankwarden_protocol::Plan;
+use rankwarden_protocol::{Plan, env};
 
 /// What stands between the reaper and the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,8 +17,33 @@ pub enum Kind {
     Wrapper,
 }
 
-/// The launcher that `command` is, if any. `said` is the user's word on it.
-pub fn recognise(command: &[OsString], said: Option<bool>) -> Option<Kind> {
+/// The launcher that `command` is, if any.
+pub fn kind(command: &[OsString]) -> Option<Kind> {
+    recognise(command, users_choice())
+}
+
+/// Whether the command runs once and starts the ranks itself.
+pub fn is_launcher(command: &[OsString]) -> bool {
+    kind(command).is_some()
+}
+
+/// The variable by which the shim refuses to run a launcher that a rank's script turns out to start.
+/// Each copy of it would train the whole job. The first rank may start one, as for an evaluation.
+pub fn guard(local_rank: u32) -> Option<(&'static str, &'static str)> {
+    (local_rank > 0 && users_choice().is_none()).then_some(("RANKWARDEN_REFUSE_LAUNCHER", "1"))
+}
+
+/// Whether the user says that the command is a launcher.
+fn users_choice() -> Option<bool> {
+    let word = std::env::var(env::COMMAND_IS_LAUNCHER).ok().filter(|word| !word.is_empty())?;
+    let said = word.to_lowercase().parse().ok();
+    if said.is_none() {
+        tracing::warn!("{} must be true or false, and is ignored", env::COMMAND_IS_LAUNCHER);
+    }
+    said
+}
+
+fn recognise(command: &[OsString], said: Option<bool>) -> Option<Kind> {
     match said {
         Some(false) => None,
         Some(true) => by_name(command).or(Some(Kind::Wrapper)),
