@@ -101,18 +101,13 @@ impl<'a> LinkOperation<'a> {
             message.transfer =
                 page.begin_transfer(op, route, self.step, 0).map(|t| t.step(self.step));
         }
-        if let Some(runtime) = self
-            .tracker
-            .map(|tracker| &tracker.runtime)
-            .filter(|_| route.sending && label.number > 0)
+        if let Some(Tracker { runtime, .. }) =
+            self.tracker.filter(|_| route.sending && label.number > 0)
         {
             let fired = runtime.injector.at_send(label.number, route.peer, self.step);
-            message.held = runtime.announce(fired).map(|kind| {
-                Deadline::after(if let FaultKind::Delay(time) = kind {
-                    time
-                } else {
-                    Duration::MAX
-                })
+            message.held = runtime.announce(fired).map(|kind| match kind {
+                FaultKind::Delay(time) => Deadline::after(time),
+                _ => Deadline::after(Duration::MAX),
             });
         }
         let stage = if route.sending { Stage::Network } else { Stage::Peer };

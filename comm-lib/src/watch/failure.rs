@@ -110,11 +110,9 @@ impl Tracker {
         self.changed.notify_all();
         if poisons_stream {
             let is_behind = |other: &Arc<Self>| !lock(&other.state).queue.pending.is_empty();
-            self.runtime
-                .trackers()
-                .into_iter()
-                .filter(is_behind)
-                .for_each(|other| other.fail(error.clone()));
+            for other in self.runtime.trackers().into_iter().filter(is_behind) {
+                other.fail(error.clone());
+            }
         }
         true
     }

@@ -93,11 +93,9 @@ fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<St
     let mut last = attempts.pop().unwrap_or_default();
     let mut guessed = Vec::new();
     if !dumps.is_empty() {
-        let failed = last
-            .ranks
-            .iter()
-            .filter(|rank| rank.failure.as_ref().is_some_and(|failure| failure.symptom.is_some()));
-        let failed: Vec<_> = failed.map(|rank| rank.rank).collect();
+        let failed =
+            last.ranks.iter().filter_map(|it| it.failure.as_ref()?.symptom.and(Some(it.rank)));
+        let failed: Vec<_> = failed.collect();
         let joined = join(dumps, LogFacts { world_size: last.world_size, failed: &failed });
         warnings.extend(joined.warnings);
         guessed = joined.guessed;

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rankwarden_evidence::Secrets;
-use rankwarden_evidence::logs::{Rules, RulesFileError};
+use rankwarden_evidence::logs::{Rules, RulesError};
 use rankwarden_protocol::{Case, Verdict, Wait};
 use rayon::prelude::*;
 
@@ -74,7 +74,7 @@ pub enum Error {
     },
     /// The rules file cannot be used.
     #[error(transparent)]
-    Rules(#[from] RulesFileError),
+    Rules(#[from] RulesError),
     /// No file held evidence.
     #[error(
         "nothing to read: found no flight recorder dump, log or incident{}",

@@ -1,6 +1,6 @@
 //! Wording that several rules share.
 
-use rankwarden_protocol::{Collective, Frame, Rank, Verdict, name_ranks};
+use rankwarden_protocol::{Collective, Frame, Rank, RankEvidence, Verdict, name_ranks};
 
 /// A verdict cites at most this many ranks or communicators one by one.
 pub const MAX_CITED: usize = 4;
@@ -16,9 +16,21 @@ pub fn agree<'a>(ranks: &[Rank], one: &'a str, many: &'a str) -> &'a str {
     if ranks.len() == 1 { one } else { many }
 }
 
+/// `Rank 2 is` or `Ranks 0-1 are`, to open a sentence.
+pub fn subject_verb(ranks: &[Rank], one: &str, many: &str) -> String {
+    format!("{} {}", subject(ranks), agree(ranks, one, many))
+}
+
 /// `all-reduce #7`, counted from 1 as people and PyTorch do.
 pub fn collective(collective: &Collective) -> String {
     format!("{} #{}", collective.signature.op, collective.seq.saturating_add(1))
+}
+
+/// Cites where each of the first few `ranks` is now.
+pub fn stacks<'a>(verdict: &mut Verdict, ranks: impl IntoIterator<Item = &'a RankEvidence>) {
+    for rank in ranks.into_iter().take(MAX_CITED) {
+        stack(verdict, rank.rank, rank.stack.as_deref().unwrap_or_default());
+    }
 }
 
 pub fn stack(verdict: &mut Verdict, rank: Rank, stack: &[Frame]) {

@@ -60,11 +60,8 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
             Some(Some(cause)) => is_late && cause == Cause::GpuStuck,
         }
     };
-    job.ranks
-        .iter()
-        .copied()
-        .filter(|r| has_failed(r) && symptom(r).is_none() && !is_launchers(r) && !follows(r))
-        .collect()
+    let failed = job.ranks.iter().copied().filter(|it| has_failed(it) && !is_launchers(it));
+    failed.filter(|it| symptom(it).is_none() && !follows(it)).collect()
 }
 
 /// Ranks that failed by themselves.
@@ -93,11 +90,9 @@ pub fn crash(job: &Job) -> Option<Finding> {
     });
 
     let culprit_ranks = ranks_of(culprits.iter().copied());
-    let others = if culprits.len() > 1 {
-        format!("; {} failed alike", name_ranks(&culprit_ranks))
-    } else {
-        String::new()
-    };
+    let others =
+        (culprits.len() > 1).then(|| format!("; {} failed alike", name_ranks(&culprit_ranks)));
+    let others = others.unwrap_or_default();
     let cause = cause(first).unwrap_or(Cause::Crashed);
     let opening =
         if cause == Cause::Config { "The job cannot work as it is set up: rank" } else { "Rank" };

@@ -70,23 +70,14 @@ impl<'a> Job<'a> {
         by_id.sort_unstable_by_key(|(id, _)| *id);
         let comms = by_id.into_iter().filter_map(|(id, members)| Comm::new(id, members)).collect();
         let clues = ranks.iter().flat_map(|rank| &rank.clues).collect();
-        Self {
-            world_size,
-            ranks,
-            comms,
-            clues,
-            positions: Positions::Measured,
-            presumes_timeouts: false,
-        }
+        let positions = Positions::Measured;
+        Self { world_size, ranks, comms, clues, positions, presumes_timeouts: false }
     }
 
     pub fn of_case(case: &'a Case) -> Self {
         let job = Self::new(case.world_size, &case.ranks);
-        Self {
-            clues: case.clues.iter().chain(job.clues).collect(),
-            positions: Positions::Dumped,
-            ..job
-        }
+        let clues = case.clues.iter().chain(job.clues).collect();
+        Self { clues, positions: Positions::Dumped, ..job }
     }
 
     /// Whether a rank has stayed in its position for long enough to be judged by it.
@@ -97,6 +88,11 @@ impl<'a> Job<'a> {
     /// The clues whose fact is `wanted`.
     pub fn clues_with(&self, wanted: impl Fn(&Fact) -> bool) -> Vec<&'a Clue> {
         self.clues.iter().copied().filter(|clue| wanted(&clue.fact)).collect()
+    }
+
+    /// Whether every rank has reported.
+    pub fn is_whole(&self) -> bool {
+        self.ranks.len() == self.world_size as usize
     }
 
     /// The ranks that did not report.
@@ -129,11 +125,8 @@ impl<'a> Comm<'a> {
         let distinct = members.windows(2).all(|m| m[0].state.local_rank != m[1].state.local_rank);
         let name = members[0].state.name.clone().unwrap_or_else(|| {
             let ranks = ranks_of(members.iter().map(|member| member.evidence));
-            if members.len() == size as usize {
-                format!("[{}]", rank_ranges(&ranks))
-            } else {
-                id.into()
-            }
+            let is_whole = members.len() == size as usize;
+            if is_whole { format!("[{}]", rank_ranges(&ranks)) } else { id.into() }
         });
         (size > 1 && fit && distinct).then_some(Self { id, name, size: size as usize, members })
     }
@@ -176,7 +169,12 @@ impl Member<'_> {
 
 /// The sorted global ranks of some evidence.
 pub fn ranks_of<'a>(ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Vec<Rank> {
-    let mut ranks: Vec<_> = ranks.into_iter().map(|r| r.rank).collect();
+    sorted(ranks.into_iter().map(|r| r.rank))
+}
+
+/// Sorted, and without repeats.
+pub fn sorted(ranks: impl IntoIterator<Item = Rank>) -> Vec<Rank> {
+    let mut ranks = Vec::from_iter(ranks);
     ranks.sort_unstable();
     ranks.dedup();
     ranks

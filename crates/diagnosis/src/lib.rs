@@ -93,6 +93,11 @@ impl Finding {
         Self { verdict, urgency, wants: Wants::default(), waits: Vec::new(), rules: Vec::new() }
     }
 
+    /// A verdict to act on at once.
+    fn fatal(verdict: Verdict) -> Self {
+        Self::new(verdict, Urgency::Fatal { patience: Duration::ZERO })
+    }
+
     fn healthy() -> Self {
         Self::new(Verdict::new(Cause::None, "No fault was found."), Urgency::Healthy)
     }

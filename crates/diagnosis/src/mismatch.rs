@@ -11,7 +11,7 @@ use rankwarden_protocol::{
 };
 
 use crate::cite::{self, MAX_CITED};
-use crate::job::{Comm, Job, Member};
+use crate::job::{self, Comm, Job, Member};
 use crate::{Finding, Urgency, call_site};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
@@ -35,6 +35,10 @@ struct Split {
 }
 
 impl Split {
+    fn of_signs(place: String, sides: impl Iterator<Item = (String, Vec<Rank>)>) -> Self {
+        Self { place, sides: sides.collect(), calls: BTreeMap::new(), has_barrier: false }
+    }
+
     fn of_calls(place: String, sides: BTreeMap<Signature, Vec<Rank>>) -> Self {
         // On NCCL, PyTorch's barrier is an all-reduce of one element.
         let is_barrier =
@@ -88,12 +92,8 @@ fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     split.sides.iter_mut().for_each(|(_, ranks)| ranks.sort_unstable());
     split.sides.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
     let Split { place, sides, calls, .. } = split;
-    let sorted = |sides: &[(String, Vec<Rank>)]| {
-        let mut ranks: Vec<_> = sides.iter().flat_map(|(_, ranks)| ranks).copied().collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks
-    };
+    let sorted =
+        |sides: &[(String, Vec<Rank>)]| job::sorted(sides.iter().flat_map(|it| it.1.clone()));
     // Ranks that one command has started by itself all report under its number.
     let is_pooled = sorted(&sides).len() == 1;
     let describe_side = |(what, ranks): &(String, Vec<Rank>)| {
@@ -140,10 +140,8 @@ fn split_digests(comm: &Comm) -> Option<Split> {
         })
     };
     let mut first_seen = BTreeMap::new();
-    let differing = comm
-        .lanes()
-        .flat_map(sums)
-        .filter(|(key, sum)| first_seen.entry(*key).or_insert(*sum) != sum);
+    let all = comm.lanes().flat_map(sums);
+    let differing = all.filter(|(key, sum)| first_seen.entry(*key).or_insert(*sum) != sum);
     let differing: BTreeSet<_> = differing.map(|(key, _)| key).collect();
     let earliest = *differing.first()?;
     let mut votes: BTreeMap<_, usize> = BTreeMap::new();
@@ -155,15 +153,8 @@ fn split_digests(comm: &Comm) -> Option<Split> {
     let (upto, op) = settled.map_or(earliest, |((key, _), _)| key);
     let by_sum =
         group(digests().filter(|(key, ..)| *key == (upto, op)).map(|(_, sum, m)| (sum, m)));
-    Some(Split {
-        place: format!("at or before {} #{upto}", op.unwrap_or(Op::Other)),
-        sides: by_sum
-            .into_iter()
-            .map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks))
-            .collect(),
-        calls: BTreeMap::new(),
-        has_barrier: false,
-    })
+    let sides = by_sum.into_iter().map(|(sum, ranks)| (format!("had digest {sum:016x}"), ranks));
+    Some(Split::of_signs(format!("at or before {} #{upto}", op.unwrap_or(Op::Other)), sides))
 }
 
 /// The first unfinished collective that ranks are in with different signatures. Histories cover the
@@ -172,10 +163,8 @@ fn split_latest(comm: &Comm) -> Option<Split> {
     let paged = comm.positions().filter(|(m, _)| m.lanes.iter().all(|lane| lane.op.is_some()));
     let mut places: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (collective, member) in paged.filter_map(|(member, p)| Some((p.oldest()?, member))) {
-        places
-            .entry((collective.seq, collective.signature.op))
-            .or_default()
-            .push((collective, member));
+        let place = (collective.seq, collective.signature.op);
+        places.entry(place).or_default().push((collective, member));
     }
     let differ = |all: &Vec<(Collective, Member)>| all.iter().any(|(it, _)| *it != all[0].0);
     let all = places.into_values().find(differ)?;
@@ -205,12 +194,7 @@ fn split_counts(comm: &Comm) -> Option<Split> {
         let counts: Vec<_> = counts.iter().map(|(op, issued)| format!("{issued} {op}")).collect();
         (format!("issued {}", counts.join(" and ")), ranks.clone())
     };
-    Some(Split {
-        place: "on the order of collectives".into(),
-        sides: parted.iter().map(describe).collect(),
-        calls: BTreeMap::new(),
-        has_barrier: false,
-    })
+    Some(Split::of_signs("on the order of collectives".into(), parted.iter().map(describe)))
 }
 
 /// The first collective, counted over the whole communicator, on which histories differ.
@@ -239,11 +223,8 @@ fn split_histories(comm: &Comm) -> Option<Split> {
 /// A history, with each collective's place among all those of its communicator.
 fn numbered(position: &Position) -> impl Iterator<Item = (u64, &Collective)> {
     let shared = position.lanes.iter().any(|lane| lane.op.is_none());
-    let history = position
-        .history
-        .as_deref()
-        .filter(|_| shared || is_whole(&position.lanes))
-        .unwrap_or_default();
+    let is_usable = shared || is_whole(&position.lanes);
+    let history = position.history.as_deref().filter(|_| is_usable).unwrap_or_default();
     let before = position.lanes.iter().fold(0u64, |sum, lane| {
         let first = history.iter().find(|collective| Some(collective.signature.op) == lane.op);
         sum.saturating_add(first.map_or(lane.issued, |collective| collective.seq))

@@ -3,8 +3,6 @@
 //! A list has five stages. In each, the first rule that fires wins, and revises what the earlier
 //! stages found.
 
-use std::time::Duration;
-
 use rankwarden_protocol::{Cause, Fact, Verdict};
 
 use self::When::*;
@@ -35,8 +33,6 @@ pub const LIVE: RuleList = RuleList {
         ("watchdog-mismatch", FaultWithoutCulprit, |job, _| watchdog::mismatch(job)),
         ("watchdog-stuck", Is(UNKNOWN), |job, _| watchdog::stuck(job)),
         ("rendezvous", Is(UNKNOWN), |job, _| pods::rendezvous(job)),
-        ("ras-unresponsive", Is(UNKNOWN), |job, _| ras::unresponsive(job)),
-        ("ras-behind", Is(UNKNOWN), |job, _| ras::behind(job)),
     ],
     hardware: &[
         ("fatal-gpu", Immediately, hardware::fatal_gpu),
@@ -103,11 +99,12 @@ pub struct RuleList {
     hardware: &'static [ClueRule],
 }
 
-type FailureRule = (&'static str, fn(&Job) -> Option<Finding>);
-type StallRule = (&'static str, fn(&Job, &Waits) -> Option<Finding>);
-type RevisionRule = (&'static str, fn(&Job, Option<&Finding>) -> Option<Finding>);
+type Name = &'static str;
+type FailureRule = (Name, fn(&Job) -> Option<Finding>);
+type StallRule = (Name, fn(&Job, &Waits) -> Option<Finding>);
+type RevisionRule = (Name, fn(&Job, Option<&Finding>) -> Option<Finding>);
 /// It is given the verdict so far and returns a better one, which is acted on at the same time.
-type ClueRule = (&'static str, When, fn(&Job, &Verdict) -> Option<Verdict>);
+type ClueRule = (Name, When, fn(&Job, &Verdict) -> Option<Verdict>);
 
 /// What the verdict so far must be for a rule to run. That of a healthy job has the cause `None`.
 #[derive(Clone, Copy, PartialEq)]
@@ -169,8 +166,8 @@ impl RuleList {
 }
 
 fn first<R>(
-    rules: &[(&'static str, R)],
-    fired: &mut Vec<&'static str>,
+    rules: &[(Name, R)],
+    fired: &mut Vec<Name>,
     run: impl Fn(&R) -> Option<Finding>,
 ) -> Option<Finding> {
     let (name, finding) = rules.iter().find_map(|(name, rule)| Some((*name, run(rule)?)))?;
@@ -178,12 +175,7 @@ fn first<R>(
     Some(finding)
 }
 
-fn explain(
-    rules: &[ClueRule],
-    job: &Job,
-    found: &mut Option<Finding>,
-    fired: &mut Vec<&'static str>,
-) {
+fn explain(rules: &[ClueRule], job: &Job, found: &mut Option<Finding>, fired: &mut Vec<Name>) {
     if job.clues.is_empty() || job.clues.iter().any(|clue| clue.fact == Fact::Succeeded) {
         return;
     }
@@ -195,7 +187,7 @@ fn explain(
         fired.push(name);
         *found = Some(match fault {
             Some(finding) if *when != Immediately => Finding { verdict, ..finding.clone() },
-            _ => Finding::new(verdict, Urgency::Fatal { patience: Duration::ZERO }),
+            _ => Finding::fatal(verdict),
         });
         return;
     }

@@ -16,6 +16,9 @@ use crate::death;
 use crate::job::Positions::{self, Dumped};
 use crate::job::{Comm, Job, Member, ranks_of};
 
+/// As in [`Wait`].
+type Operation = (Op, Option<u64>);
+
 pub struct Waits {
     /// In the order of `Job::ranks`.
     pub roles: Vec<Role>,
@@ -62,10 +65,9 @@ impl Waits {
     }
 
     fn add_collectives<'a>(&mut self, comm: &'a Comm<'a>, positions: Positions) {
-        let live: Vec<_> = comm
-            .positions()
-            .filter(|(member, p)| !is_through(member, p) && can_wait(member))
-            .collect();
+        let may_wait =
+            |(member, at): &(Member, &Position)| !is_through(member, at) && can_wait(member);
+        let live: Vec<_> = comm.positions().filter(may_wait).collect();
         if live.is_empty() {
             return;
         }
@@ -110,9 +112,8 @@ impl Waits {
             live.iter().copied().filter(|(m, _)| ahead_in(m).is_some()).collect();
         let mut most: BTreeMap<Option<Op>, u64> = BTreeMap::new();
         for lane in waiters.iter().flat_map(|(member, _)| member.lanes) {
-            most.entry(lane.op)
-                .and_modify(|most| *most = lane.issued.max(*most))
-                .or_insert(lane.issued);
+            let most = most.entry(lane.op).or_default();
+            *most = lane.issued.max(*most);
         }
         let is_behind = |member: &Member| most.iter().any(|(op, most)| member.issued(*op) < *most);
         let mut awaited: Vec<_> = comm.positions().map(|(m, _)| m).filter(is_behind).collect();
@@ -129,12 +130,9 @@ impl Waits {
         let Some((member, example)) = waiters.first() else { return };
         let next = ahead_in(member)
             .and_then(|lane| Some(Collective { seq: least[&lane.op]?, signature: lane.last? }));
-        let operation = example
-            .oldest()
-            .or(next)
-            .map_or((Op::Other, None), |it| (it.signature.op, Some(it.seq)));
+        let awaited_op = example.oldest().or(next).map(|it| (it.signature.op, Some(it.seq)));
         let waiters: Vec<_> = waiters.iter().map(|(member, _)| *member).collect();
-        self.add(comm, operation, &waiters, &awaited);
+        self.add(comm, awaited_op.unwrap_or((Op::Other, None)), &waiters, &awaited);
     }
 
     fn find_stale(&mut self, comm: &Comm) {
@@ -159,11 +157,8 @@ impl Waits {
                 let before = position.oldest().filter(|c| lane.op == Some(c.signature.op));
                 let before =
                     before.and_then(|c| Some(Collective { seq: c.seq.checked_sub(1)?, ..c }));
-                let proof = last
-                    .into_iter()
-                    .chain(before)
-                    .chain(history.copied())
-                    .find(|c| needs_all(c) && has_finished(position, c));
+                let mut known = last.into_iter().chain(before).chain(history.copied());
+                let proof = known.find(|c| needs_all(c) && has_finished(position, c));
                 let count = joined_by_all.entry(lane.op).or_default();
                 *count = proof.map_or(0, |proof| proof.seq.saturating_add(1)).max(*count);
             }
@@ -210,13 +205,7 @@ impl Waits {
         }
     }
 
-    fn add(
-        &mut self,
-        comm: &Comm,
-        (op, seq): (Op, Option<u64>),
-        waiters: &[Member],
-        awaited: &[Member],
-    ) {
+    fn add(&mut self, comm: &Comm, (op, seq): Operation, waiters: &[Member], awaited: &[Member]) {
         let longest = waiters.iter().map(|member| waited(member.evidence)).max();
         for member in waiters {
             let role = &mut self.roles[member.index];

@@ -52,11 +52,8 @@ impl Bundle {
         latest.ranks.retain(|evidence| evidence.rank < MAX_RANKS);
         // A slot's own copy of a rank has its histories, and in a dump its stack; the operator's has not.
         let histories = |evidence: &RankEvidence| {
-            evidence
-                .comms
-                .iter()
-                .filter_map(|comm| comm.position.as_ref()?.history.as_ref())
-                .count()
+            let positions = evidence.comms.iter().flat_map(|comm| &comm.position);
+            positions.filter(|position| position.history.is_some()).count()
         };
         latest.ranks.sort_by_key(|evidence| {
             (evidence.rank, Reverse(histories(evidence)), evidence.stack.is_none())

@@ -31,11 +31,8 @@ impl Page {
 }
 
 fn read(slot: &SlotView) -> Option<Trace> {
-    let mut transfers: Vec<_> = slot
-        .transfers()
-        .into_iter()
-        .filter_map(|(transfer, is_whole)| is_whole.then_some(transfer))
-        .collect();
+    let whole = slot.transfers().into_iter().filter(|(_, is_whole)| *is_whole);
+    let mut transfers: Vec<_> = whole.map(|(transfer, _)| transfer).collect();
     transfers.sort_by_key(|t| (t.operation, t.route.peer, t.route.channel, t.route.sending));
     let mut trace = Trace {
         id: slot.id.clone(),

@@ -66,7 +66,7 @@ impl Clue {
 }
 
 /// What a clue says.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Fact {
     /// The ranks' output is among the files, so their silence means something.
@@ -151,7 +151,7 @@ pub enum Fact {
 }
 
 /// A collective, as PyTorch's watchdog describes it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TimedOut {
     /// The process group, where the log names it. The default group is `0`.
@@ -167,7 +167,7 @@ pub struct TimedOut {
 }
 
 /// What an Xid means for a job.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum XidClass {
     /// The GPU needs a reset or a repair.

@@ -268,7 +268,7 @@ impl FailureOrigin {
 }
 
 /// A kind of communication error.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Symptom {
     /// It waited longer than its framework allows.

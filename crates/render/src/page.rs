@@ -48,6 +48,8 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
     let Answer { verdict, case, warnings, .. } = *answer;
     let parts = waits::parts(answer);
     let size = advice::world_size(case) as usize;
+    let mut sections = answer.sections(MAX_SECTIONS);
+    sections.extend(live.map(Live::section));
     let page = HtmlPage {
         cause: verdict.cause,
         tone: match verdict.cause {
@@ -58,11 +60,7 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
         summary: clean(&verdict.summary, LINE),
         size: (size > 0).then(|| text::count(size, "rank")),
         key_facts: answer.key_facts(),
-        sections: answer
-            .sections(MAX_SECTIONS)
-            .into_iter()
-            .chain(live.map(Live::section))
-            .collect(),
+        sections,
         advice: [
             ("What to do next", advice::next_steps(verdict, live)),
             ("To learn more next time", advice::next_time(verdict, case, live)),

@@ -5,36 +5,34 @@ use std::collections::BTreeSet;
 use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, XidClass, name_ranks};
 
 use super::{cite, earliest, has, is_about, is_trouble, node_of, on_node, union};
-use crate::job::Job;
+use crate::cite::subject;
+use crate::job::{Job, ranks_of, sorted};
 
 /// An Xid this many milliseconds after another rank's failure is a consequence of it.
 const AFTERMATH: i64 = 10_000;
-const LOST_NVLINK: &str = "lost an NVLink";
 
 /// An Xid after which the GPU needs a reset or a repair.
 pub fn fatal_gpu(job: &Job, known: &Verdict) -> Option<Verdict> {
-    let clues = xids(job, known, XidClass::NodeFault);
-    blame_gpu(job, known, clues, Cause::GpuFault, "had a fatal fault")
+    blame_gpu(job, known, xids(job, known, XidClass::NodeFault), Cause::GpuFault)
 }
 
 /// A link can log an error and recover, so it explains only what a broken one would cause.
 pub fn nvlink(job: &Job, known: &Verdict) -> Option<Verdict> {
     use Cause::{CudaError, GpuFault, GpuStuck, Link, Unknown};
-    if !matches!(known.cause, CudaError | GpuFault | GpuStuck | Link | Unknown)
-        && !job.ranks.is_empty()
-    {
+    let fits = matches!(known.cause, CudaError | GpuFault | GpuStuck | Link | Unknown);
+    if !fits && !job.ranks.is_empty() {
         return None;
     }
     // Both ends of a link complain, and the one that failed first is the better name.
     culprits_nvlink(job, known)
-        .or_else(|| blame_gpu(job, known, xids(job, known, XidClass::Nvlink), Link, LOST_NVLINK))
+        .or_else(|| blame_gpu(job, known, xids(job, known, XidClass::Nvlink), Link))
 }
 
 /// An NVLink error on the GPU of a rank that is already named.
 pub fn culprits_nvlink(job: &Job, known: &Verdict) -> Option<Verdict> {
     let mut clues = of_class(job, XidClass::Nvlink);
     clues.retain(|clue| is_about(clue, &known.culprit_ranks));
-    blame_gpu(job, known, clues, Cause::Link, LOST_NVLINK)
+    blame_gpu(job, known, clues, Cause::Link)
 }
 
 fn of_class<'a>(job: &Job<'a>, wanted: XidClass) -> Vec<&'a Clue> {
@@ -44,12 +42,8 @@ fn of_class<'a>(job: &Job<'a>, wanted: XidClass) -> Vec<&'a Clue> {
 /// The Xids of a class, except for those that only followed another rank's failure.
 fn xids<'a>(job: &Job<'a>, known: &Verdict, class: XidClass) -> Vec<&'a Clue> {
     let mut clues = of_class(job, class);
-    let began = job
-        .clues
-        .iter()
-        .filter(|it| is_trouble(it) || it.fact == Fact::Evicted)
-        .filter_map(|it| it.at)
-        .min();
+    let troubles = job.clues.iter().filter(|it| is_trouble(it) || it.fact == Fact::Evicted);
+    let began = troubles.filter_map(|it| it.at).min();
     let is_aftermath =
         |clue: &Clue| clue.at.zip(began).is_some_and(|(at, began)| at > began + AFTERMATH);
     clues.retain(|clue| {
@@ -58,13 +52,7 @@ fn xids<'a>(job: &Job<'a>, known: &Verdict, class: XidClass) -> Vec<&'a Clue> {
     clues
 }
 
-fn blame_gpu(
-    job: &Job,
-    known: &Verdict,
-    mut clues: Vec<&Clue>,
-    cause: Cause,
-    what: &str,
-) -> Option<Verdict> {
+fn blame_gpu(job: &Job, known: &Verdict, mut clues: Vec<&Clue>, cause: Cause) -> Option<Verdict> {
     let first = earliest(clues.iter().copied())?;
     let node = node_of(job, first);
     clues.retain(|clue| node_of(job, clue) == node);
@@ -84,6 +72,7 @@ fn blame_gpu(
         Fact::Gpu { xid, .. } => Some(format!(" (Xid {})", xid?)),
         _ => None,
     });
+    let what = if cause == Cause::Link { "lost an NVLink" } else { "had a fatal fault" };
     let mut verdict = Verdict::new(cause, format!("{gpu}{on} {what}{}.", xid.unwrap_or_default()));
     (verdict.action, verdict.node, verdict.gpu) =
         (Action::Quarantine, node.map(Into::into), first.gpu.clone());
@@ -138,26 +127,21 @@ pub fn driver(job: &Job, known: &Verdict) -> Option<Verdict> {
     let clues = relevant(job, known, |fact| matches!(fact, Fact::Driver { .. }));
     clues.first()?;
     let nodes: BTreeSet<_> = clues.iter().filter_map(|clue| node_of(job, clue)).collect();
-    let is_affected = |node: Option<&str>| node.is_some_and(|node| nodes.contains(node));
-    let mut verdict = if nodes.len() > 1
-        && job.ranks.iter().all(|rank| is_affected(rank.node.as_deref()))
-    {
+    let affected =
+        job.ranks.iter().filter(|it| it.node.as_deref().is_some_and(|it| nodes.contains(it)));
+    let affected = ranks_of(affected.copied());
+    let mut verdict = if nodes.len() > 1 && affected.len() == job.ranks.len() {
         Verdict::new(
             Cause::Config,
-            "On every node the NVIDIA driver does not fit the job's libraries.",
+            "No node's NVIDIA driver is compatible with the job's libraries.",
         )
     } else {
         let names = nodes.iter().take(4).copied().collect::<Vec<_>>().join(", ");
         let names = if names.is_empty() { "a node" } else { &names };
-        let mut verdict = Verdict::new(
-            Cause::GpuFault,
-            format!("The NVIDIA driver of {names} does not fit its libraries."),
-        );
-        let here =
-            job.ranks.iter().filter(|rank| is_affected(rank.node.as_deref())).map(|rank| rank.rank);
-        verdict.culprit_ranks = super::sorted(here.chain(union(clues.iter().copied())));
-        verdict.node = nodes.first().filter(|_| nodes.len() == 1).map(|node| node.to_string());
-        verdict
+        let summary = format!("The NVIDIA driver of {names} is incompatible with its libraries.");
+        let culprit_ranks = sorted(affected.into_iter().chain(union(clues.iter().copied())));
+        let node = nodes.first().filter(|_| nodes.len() == 1).map(|node| node.to_string());
+        Verdict { culprit_ranks, node, ..Verdict::new(Cause::GpuFault, summary) }
     };
     cite(&mut verdict, clues.iter().rev().copied());
     verdict.advise(
@@ -174,15 +158,9 @@ pub fn host_memory(job: &Job, known: &Verdict) -> Option<Verdict> {
     let node = node_of(job, clues.first()?).map(Into::into);
     let mut culprit_ranks = union(clues.iter().copied());
     culprit_ranks.retain(|rank| named.is_empty() || has(named, *rank));
-    let who = if culprit_ranks.is_empty() {
-        "A process".into()
-    } else {
-        crate::cite::subject(&culprit_ranks)
-    };
-    let mut verdict = Verdict::new(
-        Cause::OutOfMemory,
-        format!("{who} ran out of the host's memory, not the GPU's."),
-    );
+    let who = if culprit_ranks.is_empty() { "A process".into() } else { subject(&culprit_ranks) };
+    let summary = format!("{who} ran out of the host's memory, not the GPU's.");
+    let mut verdict = Verdict::new(Cause::OutOfMemory, summary);
     cite(&mut verdict, clues);
     super::cite_failures(job, &mut verdict, &culprit_ranks);
     verdict.advise("raise the memory limit, or use fewer data-loader workers");

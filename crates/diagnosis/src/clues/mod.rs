@@ -14,7 +14,7 @@ pub mod watchdog;
 use rankwarden_protocol::{Cause, Clue, Fact, Rank, Verdict};
 
 use crate::cite::MAX_CITED;
-use crate::job::Job;
+use crate::job::{Job, sorted};
 
 /// Adds the lines behind the culprits' failures, and the advice that goes with them.
 pub fn cite_failures(job: &Job, verdict: &mut Verdict, ranks: &[Rank]) {
@@ -30,19 +30,12 @@ pub fn cite_failures(job: &Job, verdict: &mut Verdict, ranks: &[Rank]) {
 /// An error that says what went wrong, in a log that does not say on which rank.
 pub fn error_without_rank(job: &Job) -> Option<Verdict> {
     use Cause::{Config, CudaError, GpuFault, Nan, OutOfMemory};
-    let cause = |clue: &Clue| match clue.fact {
-        Fact::Error { cause: cause @ (Config | CudaError | GpuFault | Nan | OutOfMemory) } => {
-            Some(cause)
-        }
-        _ => None,
-    };
-    let unattributed =
-        job.clues.iter().copied().filter(|clue| clue.ranks.is_empty() && cause(clue).is_some());
-    let first = earliest(unattributed)?;
-    let mut verdict = Verdict::new(
-        cause(first)?,
-        format!("A rank that the logs do not name failed with {}.", sentence(first)),
-    );
+    let errors = job.clues_with(|fact| {
+        matches!(fact, Fact::Error { cause: Config | CudaError | GpuFault | Nan | OutOfMemory })
+    });
+    let first = earliest(errors.into_iter().filter(|clue| clue.ranks.is_empty()))?;
+    let Fact::Error { cause } = first.fact else { return None };
+    let mut verdict = failure_without_rank(cause, first);
     verdict.node = first.node.clone();
     verdict.suspect_ranks = on_node(job, first.node.as_deref());
     cite(&mut verdict, [first]);
@@ -54,16 +47,9 @@ pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
     let first = earliest(job.clues.iter().copied().filter(|clue| is_trouble(clue)))?;
     let crash = job.clues.iter().find(|clue| clue.fact == Fact::Error { cause: Cause::Crashed });
     let mut verdict = match crash {
-        Some(crash) => {
-            let summary =
-                format!("A rank that the logs do not name failed with {}.", sentence(crash));
-            Verdict::new(Cause::Crashed, summary)
-        }
+        Some(crash) => failure_without_rank(Cause::Crashed, crash),
         None if known.cause != Cause::None => known.clone(),
-        None => Verdict::new(
-            Cause::Unknown,
-            "The job failed, and the logs do not show which rank began it.",
-        ),
+        None => Verdict::new(Cause::Unknown, "The job failed; no failing rank was identified."),
     };
     if verdict.suspect_ranks.is_empty() && job.comms.is_empty() {
         let quiet = watchdog::without_complaint(job);
@@ -79,15 +65,16 @@ pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
     Some(verdict)
 }
 
-fn is_trouble(clue: &Clue) -> bool {
-    matches!(
-        clue.fact,
-        Fact::Failed
-            | Fact::Error { .. }
-            | Fact::Victim { .. }
-            | Fact::TimedOut(_)
-            | Fact::Joined { .. }
+fn failure_without_rank(cause: Cause, error: &Clue) -> Verdict {
+    Verdict::new(
+        cause,
+        format!("A rank that the logs do not name failed with {}.", sentence(error)),
     )
+}
+
+fn is_trouble(clue: &Clue) -> bool {
+    use Fact::{Error, Failed, Joined, TimedOut, Victim};
+    matches!(clue.fact, Failed | Error { .. } | Victim { .. } | TimedOut(_) | Joined { .. })
 }
 
 /// The ranks of which a fact without details is known.
@@ -97,13 +84,6 @@ pub fn ranks_with(job: &Job, fact: &Fact) -> Vec<Rank> {
 
 fn union<'a>(clues: impl IntoIterator<Item = &'a Clue>) -> Vec<Rank> {
     sorted(clues.into_iter().flat_map(|clue| &clue.ranks).copied())
-}
-
-fn sorted(ranks: impl IntoIterator<Item = Rank>) -> Vec<Rank> {
-    let mut ranks: Vec<_> = ranks.into_iter().collect();
-    ranks.sort_unstable();
-    ranks.dedup();
-    ranks
 }
 
 fn has(sorted: &[Rank], rank: Rank) -> bool {

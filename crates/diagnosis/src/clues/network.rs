@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, name_ranks};
 
-use super::{cite, earliest, has, is_about, node_of, on_node, sentence, sorted, union};
-use crate::job::Job;
+use super::{cite, earliest, has, is_about, node_of, on_node, sentence, union};
+use crate::job::{Job, sorted};
 
 fn errors<'a>(job: &Job<'a>) -> Vec<&'a Clue> {
     job.clues_with(|fact| *fact == Fact::Error { cause: Cause::Link })
@@ -23,10 +23,8 @@ pub fn broken_path(job: &Job) -> Option<Verdict> {
     }
     let who = if first.ranks.is_empty() { "a rank".into() } else { name_ranks(&first.ranks) };
     let whom = if first.peers.is_empty() { "a peer".into() } else { name_ranks(&first.peers) };
-    let mut verdict = Verdict::new(
-        Cause::Link,
-        format!("The path between {who} and {whom} failed: {}.", sentence(first)),
-    );
+    let summary = format!("The path between {who} and {whom} failed: {}.", sentence(first));
+    let mut verdict = Verdict::new(Cause::Link, summary);
     match hub(job, &errors) {
         Some(node) => {
             verdict.summary = format!("The paths between {node} and several other nodes failed.");
@@ -63,9 +61,8 @@ pub fn bad_port(job: &Job, known: &Verdict, is_node_wide: bool) -> Option<Verdic
         _ => false,
     };
     let mut nodes: BTreeMap<_, Vec<&Clue>> = BTreeMap::new();
-    for clue in
-        job.clues.iter().filter(|clue| matches!(clue.fact, Fact::PortDown { .. }) && fits(clue))
-    {
+    let ports = job.clues_with(|fact| matches!(fact, Fact::PortDown { .. }));
+    for clue in ports.into_iter().filter(|clue| fits(clue)) {
         nodes.entry(node_of(job, clue)).or_default().push(clue);
     }
     let mut verdict =
@@ -76,12 +73,9 @@ pub fn bad_port(job: &Job, known: &Verdict, is_node_wide: bool) -> Option<Verdic
         return Some(verdict);
     }
     let (node, clues) = nodes.pop_first()?;
-    let times = clues
-        .iter()
-        .map(|clue| if let Fact::PortDown { times } = clue.fact { times } else { 1 })
-        .max();
-    let often =
-        times.filter(|times| *times > 1).map(|times| format!(" {times} times")).unwrap_or_default();
+    let times = |clue: &&Clue| if let Fact::PortDown { times } = clue.fact { times } else { 1 };
+    let most = clues.iter().map(times).max()?;
+    let often = if most > 1 { format!(" {most} times") } else { String::new() };
     // The ranks that saw the port go down are the ones that use it.
     let users = union(clues.iter().copied().filter(|clue| clue.ranks.len() == 1));
     let mut culprits = if users.is_empty() { union(clues.iter().copied()) } else { users };

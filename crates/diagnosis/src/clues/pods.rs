@@ -1,13 +1,11 @@
 //! Jobs that were ended from outside, or that never formed.
 
-use std::time::Duration;
-
 use rankwarden_protocol::{Cause, Clue, Fact, Rank, Symptom, Verdict, name_ranks};
 
 use super::{cite, earliest, has, is_about, is_trouble, ranks_with, sentence, union};
-use crate::cite::{agree, subject};
+use crate::cite::subject_verb;
 use crate::job::Job;
-use crate::{Finding, Urgency, death};
+use crate::{Finding, death};
 
 /// Milliseconds by which clocks, and times in whole seconds, may be off.
 const SLACK: i64 = 1500;
@@ -17,7 +15,7 @@ const GRACE: i64 = 60_000;
 /// Ranks were taken away before anything failed. Live, the coordinator knows that by itself.
 pub fn preemption(job: &Job) -> Option<Finding> {
     let verdict = evicted(job).filter(|it| job.comms.is_empty() || !it.culprit_ranks.is_empty())?;
-    Some(Finding::new(verdict, Urgency::Fatal { patience: Duration::ZERO }))
+    Some(Finding::fatal(verdict))
 }
 
 /// An eviction or a signal came before any failure. If it hit the whole job, a stall in the dumps
@@ -56,19 +54,12 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
             (None, false) => symptom != Some(Symptom::LostPeer) || is_inside || ranks.is_empty(),
         }
     };
-    if job
-        .clues
-        .iter()
-        .any(|clue| (is_trouble(clue) || clue.fact == Fact::HostMemory) && is_earlier(clue))
-    {
+    let mut troubles = job.clues.iter().filter(|it| is_trouble(it) || it.fact == Fact::HostMemory);
+    if troubles.any(|clue| is_earlier(clue)) {
         return None;
     }
     let is_everyone = ranks.is_empty() || (!is_certain && ranks.len() >= job.world_size as usize);
-    let who = if is_everyone {
-        "The job was".into()
-    } else {
-        format!("{} {}", subject(&ranks), agree(&ranks, "was", "were"))
-    };
+    let who = if is_everyone { "The job was".into() } else { subject_verb(&ranks, "was", "were") };
     let summary = match is_certain {
         true => format!("{who} taken away: {}.", sentence(clues[0])),
         false => format!("{who} told to end before anything had failed."),
@@ -92,9 +83,8 @@ pub fn rendezvous(job: &Job) -> Option<Verdict> {
     }
     let with_output = ranks_with(job, &Fact::HasOutput);
     // A missing log means something only beside the logs of other ranks.
-    let without_output: Vec<Rank> = (0..job.world_size)
-        .filter(|rank| !with_output.is_empty() && !has(&with_output, *rank))
-        .collect();
+    let size = if with_output.is_empty() { 0 } else { job.world_size };
+    let without_output: Vec<Rank> = (0..size).filter(|rank| !has(&with_output, *rank)).collect();
     // Logs may be missing for other reasons, so the store's own count has to agree.
     let agrees = |clue: &&Clue| match clue.fact {
         Fact::Joined { joined, expected } => {

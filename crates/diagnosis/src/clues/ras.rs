@@ -1,27 +1,20 @@
 //! What NCCL's RAS sees: processes that do not answer, and unequal numbers of launches.
 
-use rankwarden_protocol::{Cause, Clue, Fact, Process, Verdict};
+use rankwarden_protocol::{Cause, Clue, Fact, Verdict};
 
-use super::{cite, has, sorted, union};
-use crate::cite::{agree, subject};
-use crate::job::Job;
+use super::{cite, has, union};
+use crate::cite::{agree, subject, subject_verb};
+use crate::job::{Job, sorted};
 
 pub fn unresponsive(job: &Job) -> Option<Verdict> {
     let clues = job.clues_with(|fact| matches!(fact, Fact::Unresponsive { .. }));
     let mut ranks = union(clues.iter().copied());
-    // A rank whose own sidecar sees it run has only lost its connection to RAS.
-    ranks.retain(|rank| {
-        *rank < job.world_size && job.rank(*rank).is_none_or(|it| it.process != Process::Running)
-    });
+    ranks.retain(|rank| *rank < job.world_size);
     ranks.first()?;
     let is_dead = clues.iter().all(|clue| clue.fact == Fact::Unresponsive { dead: true });
     let state = if is_dead { "stopped or gone for a minute or more" } else { "stopped" };
-    let summary = format!(
-        "{} {} not answer NCCL's RAS, and {} {state}.",
-        subject(&ranks),
-        agree(&ranks, "does", "do"),
-        agree(&ranks, "is", "are")
-    );
+    let (who, is) = (subject_verb(&ranks, "does", "do"), agree(&ranks, "is", "are"));
+    let summary = format!("{who} not answer NCCL's RAS, and {is} {state}.");
     let mut verdict = Verdict { culprit_ranks: ranks, ..Verdict::new(Cause::Frozen, summary) };
     cite(&mut verdict, clues);
     Some(verdict)
@@ -49,10 +42,8 @@ pub fn behind(job: &Job) -> Option<Verdict> {
     });
     let is_whole = clues.iter().all(|clue| !clue.ranks.is_empty());
     let mut verdict = if let Some(clue) = swapped {
-        let summary = format!(
-            "{} launched another operation than the rest of a communicator.",
-            subject(&clue.ranks)
-        );
+        let who = subject(&clue.ranks);
+        let summary = format!("{who} launched a different operation from the other ranks.");
         let culprit_ranks =
             if clue.ranks.len() < clue.peers.len() { clue.ranks.clone() } else { Vec::new() };
         Verdict { culprit_ranks, ..Verdict::new(Cause::Mismatch, summary) }
@@ -63,15 +54,10 @@ pub fn behind(job: &Job) -> Option<Verdict> {
     } else {
         let summary = "Ranks have launched different numbers of collectives, and no single one is \
                        behind all others.";
-        let suspect_ranks = if !is_whole {
-            Vec::new()
-        } else if roots.is_empty() {
-            late
+        let mut verdict = Verdict::new(Cause::Unknown, summary);
+        if is_whole {
+            verdict.suspect_ranks = if roots.is_empty() { late } else { roots };
         } else {
-            roots
-        };
-        let mut verdict = Verdict { suspect_ranks, ..Verdict::new(Cause::Unknown, summary) };
-        if !is_whole {
             verdict.advise("ask RAS for JSON (ncclras -f json), which names every rank");
         }
         verdict

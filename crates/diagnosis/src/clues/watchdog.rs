@@ -7,10 +7,10 @@ use rankwarden_protocol::{
     Cause, Clue, Fact, Position, Rank, Symptom, TimedOut, Verdict, Wait, name_ranks,
 };
 
-use super::{cite, earliest, has, ranks_with, sorted, union};
-use crate::cite::{agree, subject};
+use super::{cite, earliest, has, ranks_with, union};
+use crate::cite::{subject, subject_verb};
 use crate::death;
-use crate::job::{Job, Member, ranks_of};
+use crate::job::{Job, Member, ranks_of, sorted};
 
 /// PyTorch's name for the default group.
 const DEFAULT: &str = "0";
@@ -92,24 +92,21 @@ fn name(group: &str) -> String {
 }
 
 /// A rank that is told of a timeout, has finished all that it issued, and is behind the waiters.
-pub fn absent(job: &Job) -> Option<Verdict> {
+pub fn absent<'a>(job: &Job<'a>) -> Option<Verdict> {
     let places = timeouts(job);
     let waiters = union(job.clues_with(|fact| matches!(fact, Fact::TimedOut(_))));
-    let late: Vec<_> = job
-        .clues
-        .iter()
-        .filter_map(|clue| {
-            let Fact::Progress { group, enqueued, completed } = &clue.fact else { return None };
-            let rank = job.rank(*clue.ranks.first()?)?;
-            let next = u64::try_from(*enqueued.max(&0)).ok()? + 1;
-            let waiting =
-                places.get(&(group.as_str(), next)).filter(|all| signature(all[0].1).is_some())?;
-            let is_free = enqueued == completed
-                && !has(&waiters, rank.rank)
-                && death::symptom(rank) != Some(Symptom::Timeout);
-            is_free.then_some((*clue, waiting))
-        })
-        .collect();
+    let as_late = |clue: &&'a Clue| {
+        let Fact::Progress { group, enqueued, completed } = &clue.fact else { return None };
+        let rank = job.rank(*clue.ranks.first()?)?;
+        let next = u64::try_from(*enqueued.max(&0)).ok()? + 1;
+        let waiting =
+            places.get(&(group.as_str(), next)).filter(|all| signature(all[0].1).is_some())?;
+        let is_free = enqueued == completed
+            && !has(&waiters, rank.rank)
+            && death::symptom(rank) != Some(Symptom::Timeout);
+        is_free.then_some((*clue, waiting))
+    };
+    let late: Vec<_> = job.clues.iter().filter_map(as_late).collect();
     let (_, waiting) = late.first()?;
     let culprits = union(late.iter().map(|(clue, _)| *clue));
     // Several may be waiting for one of them, in a group that has not timed out yet.
@@ -123,13 +120,8 @@ pub fn absent(job: &Job) -> Option<Verdict> {
 fn never_joined(culprits: &[Rank], waiting: &Timeouts) -> Option<Verdict> {
     let (clue, work) = waiting.first()?;
     let waiters = union(waiting.iter().map(|(clue, _)| *clue));
-    let summary = format!(
-        "{} never joined {} #{}, in which {} timed out.",
-        subject(culprits),
-        work.op,
-        work.seq,
-        name_ranks(&waiters)
-    );
+    let (who, waiters, TimedOut { op, seq, .. }) = (subject(culprits), name_ranks(&waiters), work);
+    let summary = format!("{who} never joined {op} #{seq}, in which {waiters} timed out.");
     let mut verdict = Verdict::new(Cause::Absent, summary);
     (verdict.culprit_ranks, verdict.group) = (culprits.to_vec(), work.group.as_deref().map(name));
     cite(&mut verdict, [*clue]);
@@ -156,21 +148,14 @@ pub fn without_complaint(job: &Job) -> Vec<Rank> {
 fn only_silent_rank<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
     let [rank] = without_complaint(job)[..] else { return None };
     let symptom = |clue: &Clue| death::symptom(job.rank(*clue.ranks.first()?)?);
-    let complaints = job
-        .clues
-        .iter()
-        .copied()
-        .filter(|clue| clue.fact == Fact::Failed && symptom(clue).is_some());
-    let first = earliest(complaints)?;
+    let failures = job.clues_with(|fact| *fact == Fact::Failed);
+    let first = earliest(failures.into_iter().filter(|clue| symptom(clue).is_some()))?;
     let has_no_rank =
         |clue: &&Clue| matches!(clue.fact, Fact::Victim { symptom: Symptom::Timeout });
     let is_seen = !job.comms.is_empty() || has(&ranks_with(job, &Fact::HasOutput), rank);
     let aborted = job.rank(rank).is_some_and(|rank| rank.process.exit().is_some());
-    (is_seen && !aborted && !job.clues.iter().any(has_no_rank)).then_some((
-        rank,
-        first,
-        symptom(first)?,
-    ))
+    let is_proven = is_seen && !aborted && !job.clues.iter().any(has_no_rank);
+    is_proven.then_some((rank, first, symptom(first)?))
 }
 
 /// A rank's connections closed before anything timed out, and it left no word.
@@ -183,10 +168,9 @@ pub fn vanished(job: &Job) -> Option<Verdict> {
     {
         return None;
     }
-    let summary = format!(
-        "Rank {rank} died without a word, and {} saw its connection close.",
-        name_ranks(&first.ranks)
-    );
+    let peer = name_ranks(&first.ranks);
+    let summary =
+        format!("Rank {rank} died without logging an error, and {peer} saw its connection close.");
     let mut verdict =
         Verdict { culprit_ranks: vec![rank], ..Verdict::new(Cause::Crashed, summary) };
     cite(&mut verdict, [first]);
@@ -263,11 +247,7 @@ pub fn stuck(job: &Job) -> Option<Verdict> {
     if culprit_ranks.is_empty() || culprit_ranks.len() * 2 > job.world_size as usize {
         return None;
     }
-    let summary = format!(
-        "{} {} stuck in a CUDA call.",
-        subject(&culprit_ranks),
-        agree(&culprit_ranks, "is", "are")
-    );
+    let summary = format!("{} stuck in a CUDA call.", subject_verb(&culprit_ranks, "is", "are"));
     let mut verdict = Verdict { culprit_ranks, ..Verdict::new(Cause::GpuStuck, summary) };
     cite(&mut verdict, clues);
     Some(verdict)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Cause, Frame, RankEvidence, Verdict, name_ranks};
 
 use super::timeout;
-use crate::cite::{self, MAX_CITED, agree, subject};
+use crate::cite::{self, agree, subject_verb};
 use crate::job::{Job, ranks_of};
 use crate::{Finding, Stall, Urgency};
 
@@ -45,22 +45,16 @@ pub fn find(job: &Job) -> Option<Finding> {
 
     let (culprits, waiters) = (ranks_of(outside.iter().copied()), ranks_of(inside.iter().copied()));
     let place = outside[0].stack.as_deref().and_then(Frame::place).map(Frame::to_string);
-    let summary = format!(
-        "{} {} not reached {call}, in which {} {}{}.",
-        subject(&culprits),
-        agree(&culprits, "has", "have"),
-        name_ranks(&waiters),
-        agree(&waiters, "waits", "wait"),
-        (outside[0].stack.as_deref().and_then(Frame::describe))
-            .map(|place| format!("; rank {} is at {place}", culprits[0]))
-            .unwrap_or_default()
-    );
+    let at = outside[0].stack.as_deref().and_then(Frame::describe);
+    let at = at.map(|at| format!("; rank {} is at {at}", culprits[0])).unwrap_or_default();
+    let (who, wait) = (subject_verb(&culprits, "has", "have"), agree(&waiters, "waits", "wait"));
+    let summary =
+        format!("{who} not reached {call}, in which {} {wait}{at}.", name_ranks(&waiters));
     let has_formed = call != JOB_WIDE[0] && job.ranks.iter().any(|rank| rank.operations > 0);
     let mut verdict =
         Verdict::new(if has_formed { Cause::Absent } else { Cause::Rendezvous }, summary);
-    for rank in outside.iter().take(MAX_CITED).chain(&inside[..1]) {
-        cite::stack(&mut verdict, rank.rank, rank.stack.as_deref().unwrap_or_default());
-    }
+    cite::stacks(&mut verdict, outside.iter().copied());
+    cite::stacks(&mut verdict, [inside[0]]);
     let waited = job.ranks.iter().map(|rank| rank.quiet).min()?;
     let running = outside.iter().filter(|rank| rank.process.exit().is_none());
     let idle = running.map(|rank| rank.idle).min().unwrap_or(Duration::MAX);

@@ -178,14 +178,11 @@ impl<'a> Fronts<'a> {
 
     /// A collective that all its members are in and that still does not finish, and those members.
     pub fn all_joined(&self) -> Option<(String, Vec<Rank>)> {
-        let mut full = self
-            .at
-            .iter()
-            .filter(|(place, held)| {
-                held.len() == self.job.comms[place.0].size
-                    && held.iter().all(|index| !self.roles[*index].in_exchange)
-            })
-            .peekable();
+        let is_full = |(place, held): &(&CollectiveId, &Vec<usize>)| {
+            held.len() == self.job.comms[place.0].size
+                && held.iter().all(|index| !self.roles[*index].in_exchange)
+        };
+        let mut full = self.at.iter().filter(is_full).peekable();
         let what = self.describe(full.peek()?.1[0]);
         Some((what, self.ranks(full.flat_map(|(_, held)| held).copied())))
     }

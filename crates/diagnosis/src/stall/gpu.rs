@@ -10,8 +10,8 @@ use rankwarden_protocol::{Cause, Frame, GpuState, Rank, RankEvidence, Verdict, W
 
 use super::front::Fronts;
 use super::{RankState, waits_for, who_waits};
-use crate::cite::{self, MAX_CITED, subject};
-use crate::job::{Job, Positions, STILL, ranks_of};
+use crate::cite::{self, subject};
+use crate::job::{Job, Positions, STILL, sorted};
 
 pub(super) fn find(
     job: &Job,
@@ -21,10 +21,8 @@ pub(super) fn find(
 ) -> Option<Verdict> {
     let blocked = blocked_roots(job, states);
     let unstarted = fronts.stuck_gpus();
-    let mut stuck = ranks_of(blocked.iter().copied());
-    stuck.extend(unstarted.iter().flat_map(|verdict| &verdict.culprit_ranks));
-    stuck.sort_unstable();
-    stuck.dedup();
+    let not_started = unstarted.iter().flat_map(|verdict| verdict.culprit_ranks.clone());
+    let stuck = sorted(blocked.iter().map(|rank| rank.rank).chain(not_started));
     let quiet = stuck.iter().filter_map(|rank| job.rank(*rank)).map(|rank| rank.quiet).max()?;
     let has_times = job.positions == Positions::Measured;
     if has_times && states.iter().any(|state| may_be_late(state, &stuck, quiet)) {
@@ -59,8 +57,13 @@ fn blocked_roots<'a>(job: &Job, states: &[RankState<'a>]) -> Vec<&'a RankEvidenc
             && !role.several
     };
     // A rank that has not reported may be the peer that they wait for.
-    let is_whole = job.ranks.len() == job.world_size as usize;
-    states.iter().filter(|_| is_whole).filter(is_blocked).map(|state| state.evidence).collect()
+
+    states
+        .iter()
+        .filter(|_| job.is_whole())
+        .filter(is_blocked)
+        .map(|state| state.evidence)
+        .collect()
 }
 
 /// Whether it has been away as long as the `stuck` ranks, which may then be waiting for it.
@@ -103,8 +106,6 @@ fn several(job: &Job, stuck: Vec<Rank>) -> Verdict {
         subject(&stuck)
     );
     let mut verdict = Verdict::new(Cause::GpuStuck, summary);
-    for rank in stuck.iter().filter_map(|rank| job.rank(*rank)).take(MAX_CITED) {
-        cite::stack(&mut verdict, rank.rank, rank.stack.as_deref().unwrap_or_default());
-    }
+    cite::stacks(&mut verdict, stuck.iter().filter_map(|rank| job.rank(*rank)));
     Verdict { suspect_ranks: stuck, ..verdict }
 }

@@ -21,7 +21,7 @@ use rankwarden_protocol::{
 };
 
 use self::front::Fronts;
-use crate::cite::{MAX_CITED, agree, subject};
+use crate::cite::{MAX_CITED, agree, subject, subject_verb};
 use crate::job::{Comm, Job, STILL, ranks_of};
 use crate::waits::{Role, Waits, is_stopped};
 use crate::{Finding, Stall, Urgency, death};
@@ -110,11 +110,8 @@ fn is_in_unrecorded_wait(rank: &RankEvidence) -> bool {
 }
 
 fn states<'a>(job: &Job<'a>, waits: &Waits) -> Vec<RankState<'a>> {
-    job.ranks
-        .iter()
-        .zip(&waits.roles)
-        .map(|(&evidence, &role)| RankState { evidence, role })
-        .collect()
+    let pairs = job.ranks.iter().zip(&waits.roles);
+    pairs.map(|(&evidence, &role)| RankState { evidence, role }).collect()
 }
 
 /// A job that is stopped as a whole was paused on purpose.
@@ -220,8 +217,8 @@ fn without_roots(job: &Job, states: &[RankState]) -> Finding {
         [] => "no single rank holds them up".into(),
         missing => format!("nothing is known of {}", name_ranks(missing)),
     };
-    let wait = agree(&waiters, "waits", "wait");
-    let summary = format!("{} {wait} in collectives, and {reason}.", subject(&waiters));
+    let summary =
+        format!("{} in collectives, and {reason}.", subject_verb(&waiters, "waits", "wait"));
     let verdict = Verdict { suspect_ranks: missing, ..Verdict::new(Cause::Unknown, summary) };
     Finding::new(verdict, Urgency::Stalled(stall_of_all(job, states)))
 }
@@ -243,14 +240,14 @@ fn stall_of_all(job: &Job, states: &[RankState]) -> Stall {
     };
     let quiet =
         states.iter().filter(|state| state.is_running() && state.evidence.quiet >= waited / 2);
-    let is_whole = job.ranks.len() == job.world_size as usize;
-    let idle = quiet.map(rest).min().filter(|_| is_whole).unwrap_or_default();
+
+    let idle = quiet.map(rest).min().filter(|_| job.is_whole()).unwrap_or_default();
     Stall { waited, idle, waiting: true, complete: true, ..Stall::default() }
 }
 
 /// No collective is known to be in flight. Only the whole job's silence can be a fault.
 pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
-    if job.ranks.len() < job.world_size as usize {
+    if !job.is_whole() {
         return None;
     }
     let states = states(job, waits);
@@ -260,20 +257,17 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
     let stopped = states.iter().filter(|state| is_stopped(state.evidence));
     let (verdict, stall) = if let Some(since) = stopped.clone().map(RankState::stalled).max() {
         let culprit_ranks = ranks_of(stopped.map(|state| state.evidence));
-        let is = agree(&culprit_ranks, "is", "are");
-        let summary =
-            format!("{} {is} stopped, and no other rank makes progress.", subject(&culprit_ranks));
-        let mut verdict = Verdict::new(Cause::Frozen, summary);
-        verdict.cite(
-            format!("process of {}", name_ranks(&culprit_ranks)),
-            "stopped by a signal or a debugger",
+        let who = subject_verb(&culprit_ranks, "is", "are");
+        let mut verdict = Verdict::new(
+            Cause::Frozen,
+            format!("{who} stopped, and no other rank makes progress."),
         );
+        let source = format!("process of {}", name_ranks(&culprit_ranks));
+        verdict.cite(source, "stopped by a signal or a debugger");
+        verdict.culprit_ranks = culprit_ranks;
         let idle = running().map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
         let waited = since.min(silence.unwrap_or(since));
-        (
-            Verdict { culprit_ranks, ..verdict },
-            Stall { waited, idle, waiting: true, ..Stall::default() },
-        )
+        (verdict, Stall { waited, idle, waiting: true, ..Stall::default() })
     } else if let Some(finding) = forming::find(job) {
         return Some(finding);
     } else if let Some((verdict, is_finished)) = shutdown::find(job) {
@@ -286,10 +280,8 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
         let (waited, timeout) = (silence?, timeout::longest(job));
         let summary = "No rank has run a collective, written a file or printed anything, and none \
                        waits for another.";
-        (
-            Verdict::new(Cause::Unknown, summary),
-            Stall { waited, inactive, timeout, ..Stall::default() },
-        )
+        let stall = Stall { waited, inactive, timeout, ..Stall::default() };
+        (Verdict::new(Cause::Unknown, summary), stall)
     };
     Some(request_stacks(
         job,

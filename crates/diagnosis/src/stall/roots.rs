@@ -47,27 +47,19 @@ pub(super) fn find(
     let shown: Vec<_> =
         roots.iter().filter(|root| named.binary_search(&root.evidence.rank).is_ok()).collect();
     let place = shown.first().and_then(|root| Frame::place(root.evidence.stack.as_deref()?));
-    let wait = waits
-        .waits
-        .iter()
-        .rev()
-        .filter(|wait| waits_for(wait, named))
-        .max_by_key(|wait| wait.waiters.len());
+    let on_named = waits.waits.iter().rev().filter(|wait| waits_for(wait, named));
+    let wait = on_named.max_by_key(|wait| wait.waiters.len());
 
     let mut verdict = Verdict::new(cause, summarise(cause, named, &shown, wait));
     verdict.group = wait.map(|wait| wait.group.to_owned());
-    for root in shown.iter().take(MAX_CITED).filter(|_| job.positions == Positions::Measured) {
-        verdict.cite(
-            format!("process of rank {}", root.evidence.rank),
-            condition(root.evidence, waited),
-        );
-        cite::stack(
-            &mut verdict,
-            root.evidence.rank,
-            root.evidence.stack.as_deref().unwrap_or_default(),
-        );
-        for worker in &root.evidence.workers {
-            let source = format!("stack of rank {}'s {}", root.evidence.rank, worker.name);
+    for RankState { evidence: rank, .. } in shown.iter().take(MAX_CITED) {
+        if job.positions == Positions::Dumped {
+            break;
+        }
+        verdict.cite(format!("process of rank {}", rank.rank), condition(rank, waited));
+        cite::stacks(&mut verdict, [*rank]);
+        for worker in &rank.workers {
+            let source = format!("stack of rank {}'s {}", rank.rank, worker.name);
             cite::frames(&mut verdict, source, &worker.frames);
         }
     }

@@ -2,7 +2,7 @@
 
 use rankwarden_protocol::{Action, Cause, Leaving, RankEvidence, Verdict, name_ranks};
 
-use crate::cite::{self, MAX_CITED, agree, subject};
+use crate::cite::{self, subject_verb};
 use crate::job::{Job, ranks_of};
 
 /// The verdict if the shutdown never ends, and whether the job's work is done all the same.
@@ -17,26 +17,19 @@ pub fn find(job: &Job) -> Option<(Verdict, bool)> {
     let is_finished = unfinished.is_empty();
     let named = if is_finished { alive } else { unfinished };
     let ranks = ranks_of(named.iter().copied());
+    let who = name_ranks(&ranks);
     let summary = match named[0].leaving {
-        Some(Leaving::Teardown) => {
-            format!("The work is done, but {} hung while shutting down.", name_ranks(&ranks))
-        }
+        Some(Leaving::Teardown) => format!("The work is done, but {who} hung while shutting down."),
         Some(Leaving::Destroying) => format!(
-            "{} {} in destroy_process_group, and the rest of the script has not run.",
-            subject(&ranks),
-            agree(&ranks, "hangs", "hang"),
+            "{} in destroy_process_group, and the rest of the script has not run.",
+            subject_verb(&ranks, "hangs", "hang"),
         ),
-        _ => format!(
-            "The script has ended, but a thread or an exit handler of {} has not.",
-            name_ranks(&ranks)
-        ),
+        _ => format!("The script has ended, but a thread or an exit handler of {who} has not."),
     };
     let mut verdict = Verdict { culprit_ranks: ranks, ..Verdict::new(Cause::Frozen, summary) };
     if is_finished {
         verdict.action = Action::None;
     }
-    for rank in named.iter().take(MAX_CITED) {
-        cite::stack(&mut verdict, rank.rank, rank.stack.as_deref().unwrap_or_default());
-    }
+    cite::stacks(&mut verdict, named);
     Some((verdict, is_finished))
 }

@@ -6,11 +6,9 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{
-    Cause, CommState, Op, RankEvidence, Verdict, Waited, format_duration, name_ranks,
-};
+use rankwarden_protocol::{Cause, CommState, Op, RankEvidence, Verdict, Waited, format_duration};
 
-use crate::cite::{MAX_CITED, agree, subject};
+use crate::cite::{MAX_CITED, subject_verb};
 use crate::job::{Comm, Job, ranks_of};
 use crate::{Finding, Urgency};
 
@@ -84,9 +82,8 @@ pub fn find(job: &Job) -> Option<Finding> {
     let ranks = ranks_of(found.iter().map(|(rank, _)| *rank));
     let by = |late: &Lateness| format_duration(Duration::from_micros(late.micros));
     let summary = format!(
-        "{} {} late again and again: rank {} by {} in group {}, which costs the job {:.0} % of its time.",
-        subject(&ranks),
-        agree(&ranks, "arrives", "arrive"),
+        "{} late again and again: rank {} by {} in group {}, which costs the job {:.0} % of its time.",
+        subject_verb(&ranks, "arrives", "arrive"),
         first.rank,
         by(worst),
         worst.comm.name,
@@ -95,12 +92,8 @@ pub fn find(job: &Job) -> Option<Finding> {
     let mut verdict = Verdict::new(Cause::Straggler, summary);
     verdict.group = Some(worst.comm.name.clone());
     for (rank, late) in found.iter().take(MAX_CITED) {
-        let detail = format!(
-            "{} came last {} times, by {} in the median",
-            name_ranks(&[rank.rank]),
-            late.times,
-            by(late)
-        );
+        let (rank, times) = (rank.rank, late.times);
+        let detail = format!("rank {rank} came last {times} times, by {} in the median", by(late));
         verdict.cite(format!("collectives of group {}", late.comm.name), detail);
     }
     *if is_sure { &mut verdict.culprit_ranks } else { &mut verdict.suspect_ranks } = ranks;
@@ -180,14 +173,8 @@ fn lateness<'a>(comm: &'a Comm<'a>, tally: &WaitTotals) -> Option<Lateness<'a>> 
     // By the median, so that one long pause counts for little.
     let share = micros as f64 * times as f64 / tally.length().max(1) as f64;
     let period = tally.length() / times as u64;
-    (times >= TIMES && share >= SHARE).then_some(Lateness {
-        comm,
-        times,
-        micros,
-        share,
-        period,
-        ended: tally.span?.1,
-    })
+    let late = Lateness { comm, times, micros, share, period, ended: tally.span?.1 };
+    (times >= TIMES && share >= SHARE).then_some(late)
 }
 
 /// Whether the group holds a rank that this one exchanges data with. Stages may rightly differ.

@@ -110,15 +110,8 @@ fn unfinished_exchanges(track: &Track) -> Option<Vec<PeerCounts>> {
     for (peer, tally) in &track.exchanges.by_peer {
         let [sends, receives] = tally.unfinished.each_ref().map(|records| records.len() as u64);
         if sends + receives > 0 {
-            let (peer, sending) = ((*peer)?, sends > 0);
-            peers.push(PeerCounts {
-                peer,
-                sends,
-                receives,
-                sending,
-                sent: Some(0),
-                queued: [0; 2],
-            });
+            let (peer, sending, sent) = ((*peer)?, sends > 0, Some(0));
+            peers.push(PeerCounts { peer, sends, receives, sending, sent, queued: [0; 2] });
         }
     }
     Some(peers)

@@ -1,7 +1,7 @@
 //! Turns an attempt's events into the ranks' evidence and into clues.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use rankwarden_protocol::{Case, Cause, Clue, Fact, Process, Rank, RankEvidence, TimedOut};
@@ -12,7 +12,7 @@ use super::deaths::{Deaths, StreamEvent, is_about_node};
 use super::event::{EventKind, Severity};
 use super::formats::{slurm, watchdog};
 use super::pattern::{capture, count, regex, short_host};
-use super::rank_map::{RankMap, events, only};
+use super::rank_map::{RankMap, events};
 use super::rule::{Meaning, Rule, driver_fact};
 use super::view::{AttemptView, add_pods};
 
@@ -24,21 +24,17 @@ pub fn build(attempt: &Attempt) -> Case {
     let deaths = Deaths::of(attempt, &view.rank_map);
     let mut ranks: BTreeMap<Rank, RankEvidence> = BTreeMap::new();
     let mut clues = Vec::new();
-    for (rank, death) in &deaths.ranks {
-        let process = death.exit.map(|(exit, _)| Process::Exited { exit, since: Duration::ZERO });
-        let (process, failure) = (process.unwrap_or_default(), death.failure.clone());
-        ranks.insert(
-            *rank,
-            RankEvidence { rank: *rank, process, failure, ..RankEvidence::default() },
-        );
+    for (&rank, death) in &deaths.ranks {
+        let evidence = ranks.entry(rank).or_default();
+        evidence.failure = death.failure.clone();
+        if let Some((exit, _)) = death.exit {
+            evidence.process = Process::Exited { exit, since: Duration::ZERO };
+        }
         let Some(placed) = death.error.or(death.exit.map(|(_, placed)| placed)) else { continue };
         let at = view.time(death.at).map(|at| at - watchdog::stuck_for(&placed.1.text));
-        clues.push(Clue { at, ..view.clue(placed, Fact::Failed, vec![*rank]) });
-        clues.extend(
-            view.error(placed, vec![*rank])
-                .filter(|it| !matches!(it.fact, Fact::Victim { .. }))
-                .map(|it| Clue { at, ..it }),
-        );
+        clues.push(Clue { at, ..view.clue(placed, Fact::Failed, vec![rank]) });
+        let error = view.error(placed, vec![rank]).map(|it| Clue { at, ..it });
+        clues.extend(error.filter(|it| !matches!(it.fact, Fact::Victim { .. })));
     }
     clues.extend(view.unattributed(&deaths));
     let rank_of = |(id, event): StreamEvent| {
@@ -46,22 +42,18 @@ pub fn build(attempt: &Attempt) -> Case {
     };
     clues.extend(view.statements(rank_of));
 
-    for (fact, ranks) in [
-        (Fact::HasOutput, with_output(&view.rank_map)),
-        (Fact::EndedByLauncher, deaths.terminated.clone()),
-    ] {
-        clues.extend((!ranks.is_empty()).then(|| Clue {
-            fact,
-            ranks: ranks.into_iter().collect(),
-            ..Clue::default()
-        }));
+    let output = with_output(&view.rank_map);
+    for (fact, ranks) in [(Fact::HasOutput, &output), (Fact::EndedByLauncher, &deaths.terminated)] {
+        if !ranks.is_empty() {
+            clues.push(Clue { fact, ranks: ranks.iter().copied().collect(), ..Clue::default() });
+        }
     }
     for rank in view.rank_map.locations.keys().chain(view.pod_map.nodes.keys()) {
-        ranks
-            .entry(*rank)
-            .or_insert_with(|| RankEvidence { rank: *rank, ..RankEvidence::default() });
+        ranks.entry(*rank).or_default();
     }
-    ranks.values_mut().for_each(|rank| rank.node = view.pod_map.nodes.get(&rank.rank).cloned());
+    for (rank, evidence) in &mut ranks {
+        (evidence.rank, evidence.node) = (*rank, view.pod_map.nodes.get(rank).cloned());
+    }
     let world_size =
         view.rank_map.world_size.max(ranks.last_key_value().map_or(0, |(rank, _)| rank + 1));
     let mut case =
@@ -77,11 +69,8 @@ fn with_output(rank_map: &RankMap) -> BTreeSet<Rank> {
     for stream in rank_map.streams.values().filter(|stream| stream.has_output) {
         ranks.extend(stream.ranks.iter().copied());
         // A launcher's file holds its ranks' output too, unless they have files of their own.
-        if stream.has_launcher
-            && !rank_map.has_sole_writers
-            && let Some((base, size)) = only(&stream.bases).zip(rank_map.per_host)
-        {
-            ranks.extend(*base..base + size);
+        if stream.has_launcher && !rank_map.has_sole_writers {
+            ranks.extend(rank_map.launched(stream).unwrap_or_default());
         }
     }
     ranks
@@ -92,44 +81,36 @@ pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
     let view = AttemptView::new(attempt);
     let mut seen = HashSet::new();
     // A rank's failure shows a communication error by itself, unless a trap has hidden that.
-    let adds_to_failure = |rule: &Arc<Rule>| {
-        rule.traps || rule.means.cause().is_some() || rule.means.symptom().is_none()
-    };
-    let errors = events(attempt).filter(|(_, event)| {
-        event.error().is_some_and(|it| {
-            !it.outlived
-                && !is_about_node(it)
-                && it.severity > Severity::Mention
-                && it.rule.as_ref().is_some_and(adds_to_failure)
-                && seen.insert(it.means())
-        })
-    });
-    let errors = errors.filter_map(|placed| view.error(placed, vec![rank]));
-    let mut clues: Vec<_> = errors.chain(view.statements(|_| Some(rank))).collect();
-    // The launcher knows better of signals, and the tail of one rank knows nothing of the others.
+    let adds_to_failure =
+        |rule: &Rule| rule.traps || rule.means.cause().is_some() || rule.means.symptom().is_none();
+    let mut clues = Vec::new();
+    for placed @ (_, event) in events(attempt) {
+        let Some(error) = event.error().filter(|it| !it.outlived && !is_about_node(it)) else {
+            continue;
+        };
+        let is_known = error.rule.as_deref().is_some_and(adds_to_failure);
+        if is_known && error.severity > Severity::Mention && seen.insert(error.means()) {
+            clues.extend(view.error(placed, vec![rank]));
+        }
+    }
+    clues.extend(view.statements(|_| Some(rank)));
+    // The launcher reports signals more reliably than the output does.
     clues.retain(|clue| !matches!(clue.fact, Fact::Terminated | Fact::Evicted));
     clues
-        .into_iter()
-        .map(|clue| Clue { ranks: vec![rank], peers: Vec::new(), node: None, gpu: None, ..clue })
-        .collect()
 }
 
 impl AttemptView<'_> {
     fn clue(&self, (id, event): StreamEvent, fact: Fact, ranks: Vec<Rank>) -> Clue {
         let rule = event.error().and_then(|error| error.rule.as_ref());
+        let by_rank = ranks.first().and_then(|rank| self.pod_map.nodes.get(rank).cloned());
         let by_host = || Some(self.pod_map.node_of_host(event.who.host.as_ref()?));
+        let only_rank = ranks.first().filter(|_| ranks.len() == 1);
         Clue {
             source: format!("{}:{}", self.attempt.segments[id.0].file, event.line),
             text: event.text.clone(),
             fact,
-            node: ranks
-                .first()
-                .and_then(|rank| self.pod_map.nodes.get(rank).cloned())
-                .or_else(by_host),
-            gpu: ranks
-                .first()
-                .and_then(|rank| self.rank_map.locations.get(rank)?.bus.clone())
-                .filter(|_| ranks.len() == 1),
+            node: by_rank.or_else(by_host),
+            gpu: only_rank.and_then(|rank| self.rank_map.locations.get(rank)?.bus.clone()),
             at: self.time(event.at),
             advice: rule.and_then(|rule| rule.advice.clone()),
             ranks,
@@ -186,7 +167,7 @@ impl AttemptView<'_> {
         let mut clues = Vec::new();
         for placed @ (id, event) in events(self.attempt) {
             let rank = rank_of(placed);
-            let mut ranks: Vec<_> = rank.into_iter().collect();
+            let (mut ranks, mut at) = (Vec::from_iter(rank), event.at);
             let fact = match &event.kind {
                 EventKind::TimedOut { work, .. }
                     if rank.is_some() && seen.insert((rank, work.seq, &work.op, work.elements)) =>
@@ -194,43 +175,27 @@ impl AttemptView<'_> {
                     let group = groups.get(&(rank, work.member, work.seq)).map(|it| it.to_string());
                     Fact::TimedOut(TimedOut { group, ..work.clone() })
                 }
-                EventKind::Progress { group, failed: None, enqueued, completed }
+                &EventKind::Progress { ref group, failed: None, enqueued, completed }
                     if rank.is_some() =>
                 {
-                    Fact::Progress {
-                        group: group.clone(),
-                        enqueued: *enqueued,
-                        completed: *completed,
-                    }
+                    Fact::Progress { group: group.clone(), enqueued, completed }
                 }
-                EventKind::Error(error) => match error.means() {
-                    Meaning::Port if !error.outlived => Fact::PortDown { times: 1 },
-                    means @ (Meaning::Evicted | Meaning::Terminated) => {
-                        // Slurm speaks of the whole job, and a launcher of its own ranks.
-                        let stream = &self.rank_map.streams[&id];
-                        let cancelled_at = slurm::cancelled_at(&event.text);
-                        ranks = if cancelled_at.is_some() {
-                            Vec::new()
-                        } else {
-                            self.pod_map.of_launcher(id, stream, self.attempt, &self.rank_map)
-                        };
-                        let at = cancelled_at.and_then(Timestamp::opening);
-                        let fact = if means == Meaning::Evicted {
-                            Fact::Evicted
-                        } else {
-                            Fact::Terminated
-                        };
-                        clues.push(Clue {
-                            at: self.time(event.at.or(at)),
-                            ..self.clue(placed, fact, ranks)
-                        });
-                        continue;
-                    }
-                    _ => continue,
-                },
+                EventKind::Error(error) if error.means() == Meaning::Port && !error.outlived => {
+                    Fact::PortDown { times: 1 }
+                }
+                EventKind::Error(error) if error.is_termination() => {
+                    // Slurm's line is about the whole job, and a launcher's about its own ranks.
+                    let cancelled_at = slurm::cancelled_at(&event.text);
+                    at = at.or(cancelled_at.and_then(Timestamp::opening));
+                    ranks = match cancelled_at {
+                        Some(_) => Vec::new(),
+                        None => self.pod_map.of_launcher(id, self.attempt, &self.rank_map),
+                    };
+                    if error.means() == Meaning::Evicted { Fact::Evicted } else { Fact::Terminated }
+                }
                 _ => continue,
             };
-            clues.push(self.clue(placed, fact, ranks));
+            clues.push(Clue { at: self.time(at), ..self.clue(placed, fact, ranks) });
         }
         clues
     }

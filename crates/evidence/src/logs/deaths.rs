@@ -6,7 +6,8 @@ use rankwarden_protocol::{Exit, Failure, Rank};
 
 use super::attempts::Attempt;
 use super::clock::Timestamp;
-use super::event::{Event, EventKind, LoggedError, Severity};
+use super::event::Severity::{Fatal, Mention, Raised, Warning};
+use super::event::{Event, EventKind, LoggedError};
 use super::failure::is_io_error;
 use super::rank_map::{RankMap, StreamId, events};
 use super::rule::Meaning;
@@ -39,8 +40,7 @@ pub struct Deaths<'a> {
 
 /// Whether an error is about a node or a launcher, and not the end of one rank.
 pub fn is_about_node(error: &LoggedError) -> bool {
-    matches!(error.means(), Meaning::Evicted | Meaning::Terminated | Meaning::Port)
-        || error.rule.as_ref().is_some_and(|rule| rule.fatal && rule.means == Meaning::HostMemory)
+    error.is_termination() || error.is_oom_kill() || error.means() == Meaning::Port
 }
 
 impl<'a> Deaths<'a> {
@@ -74,12 +74,8 @@ impl<'a> Deaths<'a> {
                         // Pods of one job have the same process numbers.
                         let is_alone = rank_map.streams[&id].hosts.len() < 2 || *exit == SIGTERM;
                         note(rank, *exit, is_alone && signalled.contains(&(id, event.who.pid)));
-                        reporting.extend(
-                            rank_map
-                                .locations
-                                .get(&rank)
-                                .and_then(|location| location.host.as_ref()),
-                        );
+                        reporting
+                            .extend(rank_map.locations.get(&rank).and_then(|it| it.host.as_ref()));
                     }
                     None => self.unattributed.push((id, event)),
                 },
@@ -89,19 +85,13 @@ impl<'a> Deaths<'a> {
                     tasks.iter().for_each(|task| note(*task, *exit, is_cleanup));
                 }
                 EventKind::Teardown => drop(torn_down.insert(id.0)),
-                EventKind::Error(error)
-                    if matches!(error.means(), Meaning::Terminated | Meaning::Evicted) =>
-                {
-                    torn_down.insert(id.0);
-                }
+                EventKind::Error(error) if error.is_termination() => drop(torn_down.insert(id.0)),
                 _ => {}
             }
         }
         // A launcher reports every rank that fails, so the others of its host were alive.
-        let spared = rank_map.locations.iter().filter(|(_, location)| {
-            location.host.as_ref().is_some_and(|it| reporting.contains(it))
-        });
-        self.terminated.extend(spared.map(|(rank, _)| *rank));
+        let spared = rank_map.hosts().filter(|(_, host)| reporting.contains(host));
+        self.terminated.extend(spared.map(|(rank, _)| rank));
         self.terminated.retain(|rank| !self.ranks.contains_key(rank));
     }
 
@@ -127,7 +117,7 @@ impl<'a> Deaths<'a> {
             };
             match rank_map.rank(id, event).or(rank_map.likely_rank(id, event).filter(is_credible)) {
                 Some(rank) => {
-                    if !error.outlived && error.severity >= Severity::Raised {
+                    if !error.outlived && error.severity >= Raised {
                         named.insert((id, error.means()));
                     }
                     self.ranks.entry(rank).or_default().errors.push(((id, event), error));
@@ -135,16 +125,12 @@ impl<'a> Deaths<'a> {
                 None => unnamed.entry(id).or_default().push(((id, event), error)),
             }
         }
-        let all_exited: Vec<_> = exited.values().flatten().copied().collect();
-        let is_one_stream = unnamed.len() == 1;
+        // With only one stream of unattributed errors, they may be any exited rank's.
+        let all_exited = exited.values().flatten().copied();
+        let fallback = Vec::from_iter(all_exited.filter(|_| unnamed.len() == 1));
         for (id, mut errors) in unnamed {
             errors.retain(|(_, error)| !error.outlived);
-            let ranks = exited.get(&id).unwrap_or(if is_one_stream {
-                &all_exited
-            } else {
-                const { &Vec::new() }
-            });
-            if !self.distribute(&errors, ranks) {
+            if !self.distribute(&errors, exited.get(&id).unwrap_or(&fallback)) {
                 // An abort repeats an error that its rank has signed.
                 errors.retain(|(_, error)| !named.contains(&(id, error.means())));
                 self.unattributed.extend(errors.into_iter().map(|(placed, _)| placed));
@@ -158,16 +144,14 @@ impl<'a> Deaths<'a> {
     fn distribute(&mut self, errors: &[StreamError<'a>], exited: &[Rank]) -> bool {
         let is_silent = |death: &DeathRecord| {
             death.exit.is_some_and(|(exit, _)| is_by_itself(exit))
-                && death.errors.iter().all(|(_, it)| it.outlived || it.severity < Severity::Raised)
+                && death.errors.iter().all(|(_, it)| it.outlived || it.severity < Raised)
         };
         let silent: Vec<_> =
             exited.iter().copied().filter(|rank| is_silent(&self.ranks[rank])).collect();
         let (shared, own): (Vec<StreamError>, Vec<StreamError>) =
             errors.iter().partition(|(_, it)| it.means().symptom().is_some());
-        let is_mixed = silent.len() > 1
-            && [&shared, &own]
-                .iter()
-                .all(|errors| errors.iter().any(|(_, it)| it.severity >= Severity::Raised));
+        let has_raised = |all: &[StreamError]| all.iter().any(|(_, it)| it.severity >= Raised);
+        let is_mixed = silent.len() > 1 && has_raised(&shared) && has_raised(&own);
         if is_mixed {
             // torchrun reports the lowest rank first, so which of them is the culprit is not known.
             self.unattributed.extend(own.iter().map(|(placed, _)| *placed));
@@ -192,64 +176,41 @@ impl DeathRecord<'_> {
         let standing = || self.errors.iter().filter(|(_, error)| !error.outlived);
         let first = |severity| standing().find(|(_, error)| error.severity == severity);
         let by_itself = self.exit.map(|(exit, _)| is_by_itself(exit));
-        let hint = || {
-            // Output that was buffered can make a last error look outlived.
-            let raised = self.errors.iter().rfind(|(_, error)| error.severity == Severity::Raised);
-            standing()
-                .rfind(|(_, error)| error.severity == Severity::Mention)
-                .or(raised)
-                .filter(|_| by_itself == Some(true))
+        // Output that was buffered can make a last error look outlived.
+        let any_raised = self.errors.iter().rfind(|(_, error)| error.severity == Raised);
+        let mentioned = standing().rfind(|(_, error)| error.severity == Mention).or(any_raised);
+        let unchained = standing().rfind(|(_, error)| error.severity == Raised && !error.chained);
+        let reported = unchained.or(first(Raised)).or(first(Warning));
+        let non_fatal = match by_itself {
+            Some(true) => reported.or(mentioned),
+            Some(false) => None,
+            None => reported,
         };
-        let soft = || {
-            let chain =
-                standing().rfind(|(_, error)| error.severity == Severity::Raised && !error.chained);
-            chain
-                .or(first(Severity::Raised))
-                .or(first(Severity::Warning))
-                .or_else(hint)
-                .filter(|_| by_itself != Some(false))
-        };
-        let Some(&(mut placed, first)) = first(Severity::Fatal).or_else(soft) else { return };
+        let Some(&(mut placed, first)) = first(Fatal).or(non_fatal) else { return };
 
         // A vague error is explained by what it was wrapped in, or by NCCL's warning before it.
-        let is_vague =
-            |error: &LoggedError| error.rule.is_none() || error.means() == Meaning::LostPeer;
+        let is_vague = first.rule.is_none() || first.means() == Meaning::LostPeer;
+        let may_be_nccls = first.rule.is_some() || placed.1.text.contains("NCCL");
         let explains = |((_, event), error): &&StreamError| match error.severity {
-            Severity::Warning => {
-                (first.rule.is_some() || placed.1.text.contains("NCCL"))
-                    && error.means().cause().is_some()
-            }
-            _ => {
-                first.rule.is_none()
-                    && error.chained
-                    && error.rule.is_some()
-                    && event.line > placed.1.line
-            }
+            Warning => may_be_nccls && error.means().cause().is_some(),
+            _ if first.rule.is_some() => false,
+            _ => error.chained && error.rule.is_some() && event.line > placed.1.line,
         };
         let mut error = first;
-        self.at = placed
-            .1
-            .at
-            .or(standing()
-                .filter(|(_, it)| it.severity == Severity::Fatal)
-                .find_map(|((_, it), _)| it.at))
-            .or(self.at);
-        if let Some(better) = standing().find(explains).filter(|_| is_vague(first)) {
+        let mut fatal = standing().filter(|(_, error)| error.severity == Fatal);
+        self.at = placed.1.at.or(fatal.find_map(|((_, event), _)| event.at)).or(self.at);
+        if let Some(better) = standing().find(explains).filter(|_| is_vague) {
             (placed, error) = *better;
         }
-        let with_frames = self
-            .errors
-            .iter()
-            .rfind(|(_, it)| !it.frames.is_empty() && !it.outlived && it.means() == error.means());
-        let frames = with_frames
-            .filter(|_| first.frames.is_empty())
-            .map_or(&first.frames, |(_, it)| &it.frames);
+        let alike =
+            standing().rfind(|(_, it)| !it.frames.is_empty() && it.means() == error.means());
+        let traced = alike.filter(|_| first.frames.is_empty()).map_or(first, |(_, it)| it);
         self.error = Some(placed);
         self.failure = Some(Failure {
             message: placed.1.text.clone(),
             symptom: error.means().symptom(),
             cause: error.means().cause(),
-            frames: frames.clone(),
+            frames: traced.frames.clone(),
             is_io: is_io_error(&placed.1.text),
             ..Failure::default()
         });

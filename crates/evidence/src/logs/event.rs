@@ -55,22 +55,13 @@ pub enum EventKind {
     /// A rank wrote something.
     Output,
     /// A rank, or its launcher, says how large the job is.
-    WorldSize {
-        world: u32,
-    },
+    WorldSize { world: u32 },
     /// NCCL built a communicator. `who.member` is the process's rank in it.
-    Comm {
-        size: u32,
-        bus: Option<String>,
-    },
+    Comm { size: u32, bus: Option<String> },
     /// The address of `who.host`.
     Address(String),
     /// A launcher's command line.
-    Launch {
-        nodes: Option<u32>,
-        per_node: u32,
-        node: Option<u32>,
-    },
+    Launch { nodes: Option<u32>, per_node: u32, node: Option<u32> },
     /// A launcher starts its ranks again.
     Restart,
     /// A launcher ends the process `who.pid`.
@@ -78,25 +69,14 @@ pub enum EventKind {
     /// A launcher reports that a rank failed.
     Exit(Exit),
     /// Slurm reports how tasks ended.
-    Tasks {
-        tasks: Vec<u32>,
-        exit: Exit,
-        out_of_memory: bool,
-    },
+    Tasks { tasks: Vec<u32>, exit: Exit, out_of_memory: bool },
     /// Slurm begins to end all tasks.
     Teardown,
     /// A collective had run for `waited` milliseconds.
-    TimedOut {
-        work: TimedOut,
-        waited: i64,
-    },
+    TimedOut { work: TimedOut, waited: i64 },
     /// A group's counters, and the collective that failed in it.
-    Progress {
-        group: String,
-        failed: Option<u64>,
-        enqueued: i64,
-        completed: i64,
-    },
+    Progress { group: String, failed: Option<u64>, enqueued: i64, completed: i64 },
+    /// An error message.
     Error(LoggedError),
 }
 
@@ -146,6 +126,16 @@ pub enum ErrorKind {
 }
 
 impl LoggedError {
+    /// Whether a scheduler or a signal has ended the job from outside.
+    pub fn is_termination(&self) -> bool {
+        matches!(self.means(), Meaning::Evicted | Meaning::Terminated)
+    }
+
+    /// Whether a scheduler reports that the OOM killer has acted.
+    pub fn is_oom_kill(&self) -> bool {
+        self.rule.as_ref().is_some_and(|rule| rule.fatal && rule.means == Meaning::HostMemory)
+    }
+
     pub fn means(&self) -> Meaning {
         self.rule.as_ref().map_or(Meaning::Crashed, |rule| rule.means)
     }
@@ -162,9 +152,7 @@ impl Event {
     /// Whether a launcher or a scheduler reports the end of ranks.
     pub fn is_ending(&self) -> bool {
         matches!(self.kind, EventKind::Exit(_) | EventKind::Tasks { .. })
-            || self
-                .error()
-                .is_some_and(|it| matches!(it.means(), Meaning::Evicted | Meaning::Terminated))
+            || self.error().is_some_and(LoggedError::is_termination)
     }
 
     pub fn is_fatal(&self) -> bool {
@@ -182,12 +170,7 @@ impl Event {
     }
 
     pub fn is_start(&self) -> bool {
-        matches!(
-            self.kind,
-            EventKind::WorldSize { .. }
-                | EventKind::Comm { .. }
-                | EventKind::Launch { .. }
-                | EventKind::Restart
-        )
+        use EventKind::{Comm, Launch, Restart, WorldSize};
+        matches!(self.kind, WorldSize { .. } | Comm { .. } | Launch { .. } | Restart)
     }
 }

@@ -5,16 +5,15 @@
 //! in the way that it would cause.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ops::RangeInclusive;
 
-use rankwarden_protocol::{Case, Cause, Clue, Exit, Fact, Rank, RankEvidence, XidClass};
+use rankwarden_protocol::{Case, Cause, Clue, Exit, Fact, RankEvidence, XidClass};
 
 use super::clock::{MINUTE, is_zone_apart};
 use super::deaths::Deaths;
-use super::event::EventKind;
+use super::event::{EventKind, LoggedError};
 use super::formats::watchdog::timed_out_after;
 use super::kernel::{KernelEvent, KernelLog};
-use super::pattern::{is_named_in, regex, short_host};
+use super::pattern::{longest_named_in, regex, short_host};
 use super::pods::PodStatus;
 use super::rank_map::events;
 use super::rule::Meaning;
@@ -32,7 +31,7 @@ struct Matcher<'a> {
     nodes: BTreeMap<String, Vec<&'a RankEvidence>>,
     ranks: &'a [RankEvidence],
     /// From when the job stood still to its first error, if it had any.
-    trouble: Option<RangeInclusive<i64>>,
+    trouble: Option<(i64, i64)>,
     /// Whether the job may have stood still for longer than that shows.
     is_wait_unknown: bool,
     end: Option<i64>,
@@ -66,10 +65,9 @@ pub fn tie(view: &AttemptView, deaths: &Deaths, case: &mut Case) {
             && death.failure.as_ref().is_some_and(|failure| failure.symptom.is_none())
     });
     let is_wait_unknown = waited == 0 && !ran_until_first;
-    let ends = view.attempt.segments.iter().map(|segment| segment.last);
-    let end = ends.filter_map(|at| view.time(at)).max();
-    let end = end.or(view.pod_map.pods.iter().filter_map(|(_, pod, _)| view.time(pod.at)).max());
-    let trouble = first.map(|first| first - waited..=first);
+    let pod_times = view.pod_map.pods.iter().filter_map(|(_, pod, _)| view.time(pod.at));
+    let end = view.end().or(pod_times.max());
+    let trouble = first.map(|first| (first - waited, first));
     let matcher =
         Matcher { view, deaths, nodes, ranks: &case.ranks, trouble, is_wait_unknown, end };
 
@@ -88,14 +86,9 @@ pub fn tie(view: &AttemptView, deaths: &Deaths, case: &mut Case) {
 
 impl Matcher<'_> {
     fn read(&self, log: &KernelLog, clues: &mut Vec<Clue>) {
-        let named = self
-            .nodes
-            .keys()
-            .filter(|node| is_named_in(&log.file, node))
-            .max_by_key(|node| node.len());
+        let named = longest_named_in(&log.file, self.nodes.keys());
         let latest = log.events.iter().rev().find_map(|event| event.uptime);
-        let mut seen = HashSet::new();
-        let start = clues.len();
+        let (mut seen, mut with_port) = (HashSet::new(), HashSet::new());
         for event in &log.events {
             if event.uptime.zip(latest).is_some_and(|(at, latest)| latest - at > 600.0) {
                 continue;
@@ -106,19 +99,11 @@ impl Matcher<'_> {
                 let alike =
                     log.events.iter().filter(|it| it.fact == event.fact && it.node == event.node);
                 let is_during = |it: &&KernelEvent| self.view.time(it.at).is_none_or(|at| at >= 0);
-                if !clues[start..]
-                    .iter()
-                    .any(|it| matches!(it.fact, Fact::PortDown { .. }) && it.node == clue.node)
-                {
+                if with_port.insert(clue.node.clone()) {
                     *times = alike.filter(is_during).count().max(1) as u32;
                     clues.push(clue);
                 }
-            } else if seen.insert((
-                format!("{:?}", event.fact),
-                node,
-                &event.bus,
-                clue.ranks.clone(),
-            )) {
+            } else if seen.insert((&event.fact, node, &event.bus, clue.ranks.clone())) {
                 clues.push(clue);
             }
         }
@@ -144,32 +129,23 @@ impl Matcher<'_> {
         let select = |keep: &dyn Fn(&RankEvidence) -> bool| {
             here.iter().copied().filter(|it| keep(it)).collect::<Vec<_>>()
         };
-        let on_gpu = select(&|rank| event.bus.is_some() && bus(rank) == event.bus.as_ref());
-        let by_pid = select(&|rank| {
-            event.pid.is_some() && location(rank).and_then(|location| location.pid) == event.pid
-        });
-        let could_be = |rank: &RankEvidence| {
-            event.bus.is_none() || bus(rank).is_none_or(|it| Some(it) == event.bus.as_ref())
-        };
-        if !here.is_empty()
-            && !here.iter().any(|rank| could_be(rank))
-            && matches!(event.fact, Fact::Gpu { .. })
-        {
+        let gpu = event.bus.as_ref().filter(|_| matches!(event.fact, Fact::Gpu { .. }));
+        let on_gpu = select(&|rank| gpu.is_some() && bus(rank) == gpu);
+        let pid = |rank: &RankEvidence| location(rank)?.pid;
+        let by_pid = select(&|rank| event.pid.is_some() && pid(rank) == event.pid);
+        let could_be =
+            |rank: &RankEvidence| gpu.is_none() || bus(rank).is_none() || bus(rank) == gpu;
+        if !here.is_empty() && !here.iter().any(|rank| could_be(rank)) {
             return None;
         }
-        let affected = select(&|rank| {
-            is_explained(rank, &event.fact)
-                && (could_be(rank) || !matches!(event.fact, Fact::Gpu { .. }))
-        });
-        let death = |rank: &RankEvidence| self.view.time(self.deaths.ranks.get(&rank.rank)?.at);
+        let affected = select(&|rank| is_explained(rank, &event.fact) && could_be(rank));
+        let death = |rank: &&RankEvidence| self.view.time(self.deaths.ranks.get(&rank.rank)?.at);
         let at = self.view.time(event.at);
         let is_timely = match at {
             Some(at) if self.is_timely(at, &event.fact) => is_placed || !affected.is_empty(),
             // A log holds such events of any age, so only its time can tie one to a failure.
             _ if can_recover(&event.fact) => is_alone && at.is_none(),
-            Some(at) => affected
-                .iter()
-                .any(|rank| death(rank).is_some_and(|death| is_zone_apart(death - at))),
+            Some(at) => affected.iter().filter_map(death).any(|died| is_zone_apart(died - at)),
             None => is_alone || !affected.is_empty(),
         };
         let ranks = match event.fact {
@@ -193,7 +169,7 @@ impl Matcher<'_> {
             fact: event.fact.clone(),
             ranks: ranks.iter().map(|rank| rank.rank).collect(),
             node: ranks_node.or(node.cloned()),
-            gpu: event.bus.clone().filter(|_| matches!(event.fact, Fact::Gpu { .. })),
+            gpu: gpu.cloned(),
             at: at.filter(|at| self.is_timely(*at, &event.fact)),
             advice: event.advice.clone(),
             ..Clue::default()
@@ -209,51 +185,36 @@ impl Matcher<'_> {
     fn is_timely(&self, at: i64, fact: &Fact) -> bool {
         let is_dead_gpu = matches!(fact, Fact::Gpu { class: XidClass::NodeFault, .. });
         let lead = if is_dead_gpu && self.is_wait_unknown { LEAD_OF_UNKNOWN_WAIT } else { LEAD };
-        match &self.trouble {
-            // `dmesg -T` drifts, and a job's first line may come after the driver refused it.
-            Some(trouble) => ((trouble.start() - lead).max(self.start(trouble))
-                ..=trouble.end() + MINUTE)
-                .contains(&at),
-            None => self
-                .end
-                .is_none_or(|end| ((end - lead).max(-MINUTE)..=end + 5 * MINUTE).contains(&at)),
-        }
-    }
-
-    /// A log that opens with its first error began some time after its job.
-    fn start(&self, trouble: &RangeInclusive<i64>) -> i64 {
-        (*trouble.start()).min(0) - MINUTE
+        // `dmesg -T` drifts, and a log that opens with its first error began some time after its job.
+        let (from, to) = match (self.trouble, self.end) {
+            (Some((from, to)), _) => ((from - lead).max(from.min(0) - MINUTE), to + MINUTE),
+            (None, Some(end)) => ((end - lead).max(-MINUTE), end + 5 * MINUTE),
+            (None, None) => return true,
+        };
+        (from..=to).contains(&at)
     }
 
     /// The OOM killer, as Kubernetes and Slurm report it.
     fn add_kills(&self, clues: &mut Vec<Clue>) {
-        let killed = |among: &dyn Fn(Rank) -> bool| {
-            let killed = self
-                .ranks
-                .iter()
-                .filter(|it| among(it.rank) && is_explained(it, &Fact::HostMemory));
-            killed.map(|rank| rank.rank).collect::<Vec<_>>()
-        };
-        for (file, pod, ranks) in
-            pods_of_attempt(self.view).filter(|it| it.1.state == PodStatus::OutOfMemory)
-        {
-            let affected = killed(&|rank| ranks.contains(&rank));
-            let ranks =
-                if affected.is_empty() { ranks.iter().copied().collect() } else { affected };
+        let killed = self.ranks.iter().filter(|it| is_explained(it, &Fact::HostMemory));
+        let killed: Vec<_> = killed.map(|rank| rank.rank).collect();
+        let pods = pods_of_attempt(self.view);
+        for (file, pod, ranks) in pods.filter(|it| it.1.state == PodStatus::OutOfMemory) {
+            let mut ranks = Vec::from_iter(ranks.iter().copied());
+            if ranks.iter().any(|rank| killed.binary_search(rank).is_ok()) {
+                ranks.retain(|rank| killed.binary_search(rank).is_ok());
+            }
             clues.push(pod_clue(self.view, file, pod, ranks, Fact::HostMemory));
         }
         let reports = events(self.view.attempt).filter(|(_, event)| {
             matches!(event.kind, EventKind::Tasks { out_of_memory: true, .. })
-                || event
-                    .error()
-                    .and_then(|it| it.rule.as_ref())
-                    .is_some_and(|it| it.fatal && it.means == Meaning::HostMemory)
+                || event.error().is_some_and(LoggedError::is_oom_kill)
         });
         clues.extend(reports.take(8).map(|(id, event)| Clue {
             source: format!("{}:{}", self.view.attempt.segments[id.0].file, event.line),
             text: event.text.clone(),
             fact: Fact::HostMemory,
-            ranks: killed(&|_| true),
+            ranks: killed.clone(),
             node: event.who.host.clone(),
             ..Clue::default()
         }));
@@ -267,6 +228,8 @@ fn can_recover(fact: &Fact) -> bool {
 
 /// Whether a rank ended in the way that such an event would end it.
 fn is_explained(rank: &RankEvidence, fact: &Fact) -> bool {
+    use Cause::{CudaError, GpuFault, GpuStuck, Link};
+    use XidClass::{NodeFault, Nvlink};
     let failure = rank.failure.as_ref();
     let says = |words: &str| failure.is_some_and(|failure| failure.message.contains(words));
     let own = failure.filter(|failure| failure.symptom.is_none());
@@ -277,19 +240,12 @@ fn is_explained(rank: &RankEvidence, fact: &Fact) -> bool {
                 || says("killed by signal: Killed")
                 || says("exited unexpectedly")
         }
-        Fact::Gpu { class: XidClass::NodeFault | XidClass::Nvlink, .. }
-            if says("device-side assert") =>
-        {
-            false
-        }
-        Fact::Gpu { .. } => matches!(
-            cause,
-            Some(Cause::CudaError | Cause::GpuFault | Cause::Link | Cause::GpuStuck)
-        ),
+        Fact::Gpu { class: NodeFault | Nvlink, .. } if says("device-side assert") => false,
+        Fact::Gpu { .. } => matches!(cause, Some(CudaError | GpuFault | Link | GpuStuck)),
         Fact::Driver { .. } => {
-            matches!(cause, Some(Cause::GpuFault))
+            cause == Some(GpuFault)
                 || (own.is_some() && (says("NVML") || says("driver") || says("GPUs")))
         }
-        _ => failure.is_some_and(|failure| failure.cause == Some(Cause::Link)),
+        _ => failure.is_some_and(|failure| failure.cause == Some(Link)),
     }
 }

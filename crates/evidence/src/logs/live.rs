@@ -3,7 +3,7 @@
 use rankwarden_protocol::{Clue, Fact, Failure, FailureOrigin, Frame, Rank, XidClass};
 
 use super::attempts::Attempt;
-use super::blocks::Lines;
+
 use super::clock::{MINUTE, Timestamp};
 use super::hardware::LEAD;
 use super::rank_map::events;
@@ -52,7 +52,9 @@ impl Rules {
         }
         clues.drain(..clues.len().saturating_sub(MAX_CLUES));
         for clue in &mut clues {
-            (clue.source, clue.at) = (source.clone(), None);
+            // One rank's output says nothing reliable about peers, nodes or the time.
+            (clue.source, clue.ranks, clue.peers) = (source.clone(), vec![rank], Vec::new());
+            (clue.node, clue.gpu, clue.at) = (None, None, None);
         }
         OutputScan { failure, clues }
     }

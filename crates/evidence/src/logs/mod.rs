@@ -35,7 +35,7 @@ use serde_json::Value;
 
 pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue, ras_clues};
 pub use rule::RulesError;
-pub use rules::{Rules, RulesFileError};
+pub use rules::Rules;
 
 pub use crate::builtin::{scan_tail, xid_clue};
 
@@ -128,7 +128,7 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
     }
     let mut scanner = Scanner::new(name, rules);
     let rest = input.take(if failed.is_some() { 0 } else { u64::MAX });
-    failed = blocks::scan(head.chain(rest), &rules.triggers, &mut scanner).err().or(failed);
+    failed = blocks::scan(head.chain(rest), &mut scanner).err().or(failed);
     match scanner.finish() {
         scanned if scanned.is_log => Ok(Log(LogContent::Text(scanned))),
         _ => Err(failed.map_or(LogError::Foreign, LogError::Io)),

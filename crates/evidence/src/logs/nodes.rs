@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, Rank};
 
 use super::attempts::Attempt;
-use super::pattern::{regex, short_host};
+use super::pattern::{longest_named_in, regex, short_host};
 use super::pods::Pod;
-use super::rank_map::{RankMap, Stream, StreamId, only};
+use super::rank_map::{RankMap, StreamId, only};
 
 #[derive(Default)]
 pub struct PodMap<'a> {
@@ -19,61 +19,46 @@ pub struct PodMap<'a> {
 
 impl<'a> PodMap<'a> {
     pub fn of(attempt: &'a Attempt, rank_map: &RankMap) -> Self {
-        let mut pod_map = Self::default();
+        let mut map = Self::default();
         let listed: BTreeMap<_, _> =
             attempt.pods.iter().map(|it| ((it.1.place(), &it.1.name), *it)).collect();
-        pod_map
-            .index(listed.into_values().map(|(file, pod)| (file, pod, BTreeSet::new())).collect());
+        map.index(listed.into_values().map(|(file, pod)| (file, pod, BTreeSet::new())).collect());
         let mut hosts: HashMap<&str, Vec<Rank>> = HashMap::new();
-        for (rank, location) in &rank_map.locations {
-            if let Some(host) = &location.host {
-                hosts.entry(host).or_default().push(*rank);
-            }
+        for (rank, host) in rank_map.hosts() {
+            hosts.entry(host).or_default().push(rank);
+            map.nodes.insert(rank, host.clone());
         }
+        let on_host = |host: &str| hosts.get(host).into_iter().flatten();
         let mut is_seen = HashSet::new();
         for (id, stream) in &rank_map.streams {
-            if let Some(at) = pod_map.pod_of(*id, attempt) {
-                let launched = only(&stream.bases).zip(rank_map.per_host).into_iter();
-                pod_map.pods[at].2.extend(
-                    launched
-                        .flat_map(|(base, size)| *base..base + size)
-                        .chain(stream.ranks.clone()),
-                );
-                is_seen.insert(pod_map.pods[at].1.place().0);
+            if let Some(at) = map.pod_of(*id, attempt) {
+                let (_, pod, ranks) = &mut map.pods[at];
+                ranks.extend(rank_map.launched(stream).unwrap_or_default());
+                ranks.extend(&stream.ranks);
+                is_seen.insert(pod.place().0);
             }
         }
-        for (_, pod, ranks) in &mut pod_map.pods {
-            ranks.extend(hosts.get(pod.name.as_str()).into_iter().flatten());
+        for (_, pod, ranks) in &mut map.pods {
+            ranks.extend(on_host(&pod.name));
             is_seen.extend(Some(pod.place().0).filter(|_| !ranks.is_empty()));
         }
         // A list of a whole namespace has other jobs in it.
-        let mut pods = std::mem::take(&mut pod_map.pods);
+        let mut pods = std::mem::take(&mut map.pods);
         pods.retain(|(_, pod, _)| is_seen.is_empty() || is_seen.contains(pod.place().0));
         if is_seen.is_empty() {
             // On the host's network a pod has its node's name.
             for (_, pod, ranks) in &mut pods {
-                ranks.extend(
-                    pod.node
-                        .as_deref()
-                        .and_then(|node| hosts.get(short_host(node).as_str()))
-                        .into_iter()
-                        .flatten(),
-                );
+                ranks.extend(pod.node.iter().flat_map(|node| on_host(&short_host(node))));
             }
         }
-        pod_map.index(pods);
-        pod_map.number_the_rest(rank_map);
+        map.index(pods);
+        map.number_the_rest(rank_map);
 
-        pod_map.nodes = rank_map
-            .locations
-            .iter()
-            .filter_map(|(rank, location)| Some((*rank, location.host.clone()?)))
-            .collect();
-        for (_, pod, ranks) in &pod_map.pods {
+        for (_, pod, ranks) in &map.pods {
             let Some(node) = &pod.node else { continue };
-            pod_map.nodes.extend(ranks.iter().map(|rank| (*rank, node.clone())));
+            map.nodes.extend(ranks.iter().map(|rank| (*rank, node.clone())));
         }
-        pod_map
+        map
     }
 
     fn index(&mut self, pods: Vec<(&'a str, &'a Pod, BTreeSet<Rank>)>) {
@@ -91,15 +76,9 @@ impl<'a> PodMap<'a> {
                 word.match_indices('-').flat_map(move |(at, _)| [&word[..at], &word[at + 1..]]);
             cuts.chain([word])
         });
-        let known = segment
-            .origin
-            .as_deref()
-            .into_iter()
-            .chain(words)
-            .filter(|it| self.by_name.contains_key(it));
-        known
-            .max_by_key(|name| (Some(*name) == segment.origin.as_deref(), name.len()))
-            .map(|name| self.by_name[name])
+        let find = |name| self.by_name.get_key_value(name);
+        let by_file = || words.filter_map(find).max_by_key(|(name, _)| name.len());
+        segment.origin.as_deref().and_then(find).or_else(by_file).map(|(_, at)| *at)
     }
 
     /// Pods hold ranks in the order of their names, if all that are known bear that out.
@@ -108,11 +87,8 @@ impl<'a> PodMap<'a> {
         let count = self.pods.len() as u32;
         let by_world = Some(rank_map.world_size / count)
             .filter(|size| *size > 0 && size * count == rank_map.world_size);
-        let Some(size) =
-            rank_map.per_host.or(by_world).or(first.gpus).filter(|it| *it <= MAX_RANKS_PER_SLOT)
-        else {
-            return;
-        };
+        let size = rank_map.per_host.or(by_world).or(first.gpus);
+        let Some(size) = size.filter(|it| *it <= MAX_RANKS_PER_SLOT) else { return };
         let (job, has_master) = (first.place().0, !first.place().1);
         let expected = |pod: &Pod| {
             let (_, is_worker, number) = pod.place();
@@ -136,34 +112,20 @@ impl<'a> PodMap<'a> {
 
     /// The ranks at a host's name or address.
     pub fn ranks_at(&self, peer: &str, rank_map: &RankMap) -> Vec<Rank> {
-        match self
-            .pods
-            .iter()
-            .find(|(_, pod, _)| pod.name == peer || pod.address.as_deref() == Some(peer))
-        {
+        let is_peer = |pod: &Pod| pod.name == peer || pod.address.as_deref() == Some(peer);
+        match self.pods.iter().find(|(_, pod, _)| is_peer(pod)) {
             Some((.., ranks)) => ranks.iter().copied().collect(),
             None => rank_map.on_host(rank_map.addresses.get(peer).map_or(peer, String::as_str)),
         }
     }
 
     /// The ranks of the launcher that writes to a stream.
-    pub fn of_launcher(
-        &self,
-        id: StreamId,
-        stream: &Stream,
-        attempt: &Attempt,
-        rank_map: &RankMap,
-    ) -> Vec<Rank> {
+    pub fn of_launcher(&self, id: StreamId, attempt: &Attempt, rank_map: &RankMap) -> Vec<Rank> {
         if let Some(at) = self.pod_of(id, attempt) {
             return self.pods[at].2.iter().copied().collect();
         }
-        let file = &attempt.segments[id.0].file;
-        let hosts = || rank_map.locations.values().filter_map(|location| location.host.as_ref());
-        let named = || {
-            hosts()
-                .filter(|host| super::pattern::is_named_in(file, host))
-                .max_by_key(|host| host.len())
-        };
+        let (file, stream) = (&attempt.segments[id.0].file, &rank_map.streams[&id]);
+        let named = || longest_named_in(file, rank_map.hosts().map(|(_, host)| host));
         match only(&stream.hosts).or_else(|| named().filter(|_| stream.hosts.is_empty())) {
             Some(host) => rank_map.on_host(host),
             None if stream.hosts.is_empty() => stream.ranks.iter().copied().collect(),

@@ -58,14 +58,9 @@ impl<'a> OriginScanner<'a> {
         let (mut followers, mut later) = (0, None::<HashSet<_>>);
         for segment in self.earlier.iter_mut().rev() {
             let starters: HashSet<_> = segment.events.iter().filter_map(Event::starter).collect();
-            match &mut later {
-                Some(later)
-                    if !later.is_empty()
-                        && !starters.is_empty()
-                        && later.is_disjoint(&starters) =>
-                {
-                    later.extend(starters)
-                }
+            let is_other_node = |it: &&mut HashSet<_>| !it.is_empty() && it.is_disjoint(&starters);
+            match later.as_mut().filter(is_other_node) {
+                Some(later) if !starters.is_empty() => later.extend(starters),
                 _ => followers += usize::from(later.replace(starters).is_some()),
             }
             segment.followers = followers;
@@ -195,10 +190,8 @@ impl<'a> OriginScanner<'a> {
     }
 
     fn push(&mut self, event: Event) {
-        let is_kept_once = matches!(
-            event.kind,
-            EventKind::Output | EventKind::WorldSize { .. } | EventKind::Address(_)
-        );
+        use EventKind::{Address, Output, WorldSize};
+        let is_kept_once = matches!(event.kind, Output | WorldSize { .. } | Address(_));
         let key = is_kept_once.then(|| (event.who.clone(), discriminant(&event.kind)));
         // A rank greets once, so if it does again after a failure, it was started again.
         let greets_again = event.who.rank.is_some()
@@ -233,10 +226,8 @@ impl<'a> OriginScanner<'a> {
 
 impl AttemptState {
     fn new() -> Self {
-        Self {
-            parsers: FORMATS.iter().map(|format| (format.parser)()).collect(),
-            ..Self::default()
-        }
+        let parsers = FORMATS.iter().map(|format| (format.parser)()).collect();
+        Self { parsers, ..Self::default() }
     }
 }
 

@@ -42,13 +42,17 @@ pub fn short_host(name: &str) -> String {
     name.split('.').next().filter(|_| !is_address).unwrap_or(name).to_owned()
 }
 
-/// Whether `name` stands in `path` as a whole: `gpu-1` is not in `dmesg-gpu-12.log`.
-pub fn is_named_in(path: &str, name: &str) -> bool {
-    !name.is_empty()
-        && path.match_indices(name).any(|(at, _)| {
-            !path[..at].ends_with(char::is_alphanumeric)
-                && !path[at + name.len()..].starts_with(char::is_alphanumeric)
-        })
+/// The longest of `names` that `path` contains as a whole word: `gpu-1` is not in `dmesg-gpu-12.log`.
+pub fn longest_named_in<'a>(
+    path: &str,
+    names: impl Iterator<Item = &'a String>,
+) -> Option<&'a String> {
+    let is_word = |(at, name): (usize, &str)| {
+        !path[..at].ends_with(char::is_alphanumeric)
+            && !path[at + name.len()..].starts_with(char::is_alphanumeric)
+    };
+    let named = names.filter(|name| !name.is_empty() && path.match_indices(*name).any(is_word));
+    named.max_by_key(|name| name.len())
 }
 
 /// A signal by its short name or by its description.

@@ -4,6 +4,7 @@
 //! or nothing but the file that they stand in. Where that could mean two ranks, it means none.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 
 use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, Rank};
 
@@ -69,38 +70,27 @@ pub fn events<'a>(attempt: &'a Attempt) -> impl Iterator<Item = (StreamId, &'a E
 
 impl RankMap {
     pub fn of(attempt: &Attempt) -> Self {
-        let mut rank_map = Self::default();
-        rank_map.measure(attempt);
-        for (id, event) in events(attempt) {
-            let is_world =
-                matches!(event.kind, EventKind::Comm { size, .. } if size == rank_map.world_size);
-            let known = event
-                .who
-                .host
-                .clone()
-                .zip(event.who.pid)
-                .is_some_and(|it| rank_map.processes.contains_key(&it));
-            if let Some(rank) = event
-                .who
-                .rank
-                .or(event.who.member.filter(|it| is_world && !known && *it < rank_map.world_size))
-            {
-                rank_map.locate(rank, id, event);
+        let mut map = Self::default();
+        map.measure(attempt);
+        for (id, event @ Event { who, kind, .. }) in events(attempt) {
+            let is_world = matches!(kind, EventKind::Comm { size, .. } if *size == map.world_size);
+            let process = who.host.clone().zip(who.pid);
+            let is_new = process.is_none_or(|it| !map.processes.contains_key(&it));
+            let in_world = who.member.filter(|it| is_world && is_new && *it < map.world_size);
+            if let Some(rank) = who.rank.or(in_world) {
+                map.locate(rank, id, event);
             }
         }
-        rank_map.find_sole_writers(attempt);
+        map.find_sole_writers(attempt);
         for (id, event) in events(attempt).filter(|(_, event)| event.who.rank.is_none()) {
-            if let Some(rank) =
-                rank_map.streams[&id].sole.or_else(|| rank_map.by_process(id, event))
-            {
-                rank_map.locate(rank, id, event);
+            if let Some(rank) = map.streams[&id].sole.or_else(|| map.by_process(id, event)) {
+                map.locate(rank, id, event);
             }
         }
-        rank_map.fill_hosts(attempt);
-        rank_map.world_size = rank_map
-            .world_size
-            .max(rank_map.locations.last_key_value().map_or(0, |(rank, _)| rank + 1));
-        rank_map
+        map.fill_hosts(attempt);
+        let highest = map.locations.keys().next_back();
+        map.world_size = map.world_size.max(highest.map_or(0, |rank| rank + 1));
+        map
     }
 
     /// The rank that wrote a line, or that a launcher's line is about.
@@ -110,15 +100,8 @@ impl RankMap {
             let shares_gpus = who.host.as_ref().is_some_and(|host| self.shared_gpus.contains(host));
             let local =
                 who.local.or(who.device.filter(|it| !shares_gpus && *it < MAX_RANKS_PER_SLOT))?;
-            let base = match who
-                .host
-                .as_ref()
-                .or(only(&stream.hosts))
-                .and_then(|host| self.bases.get(host))
-            {
-                Some(base) => base,
-                None => only(&stream.bases)?,
-            };
+            let host = who.host.as_ref().or(only(&stream.hosts));
+            let base = host.and_then(|host| self.bases.get(host)).or(only(&stream.bases))?;
             base.checked_add(local).filter(|rank| *rank < self.world_size)
         };
         who.rank.or_else(|| self.by_process(id, event)).or(stream.sole).or_else(by_local)
@@ -129,31 +112,32 @@ impl RankMap {
         let stream = &self.streams[&id];
         let is_subgroup =
             regex!(r"\[PG (?:ID )?[1-9]|\]\[name=(?:[^0]|0[^\]])").is_match(&event.text);
-        let is_here = |rank: &Rank| match (only(&stream.bases), self.per_host) {
-            (Some(base), Some(size)) if stream.has_launcher && stream.hosts.len() < 2 => {
-                (*base..base + size).contains(rank)
-            }
-            _ => true,
-        };
-        event.who.member.filter(|rank| {
-            !stream.has_prefixes && !is_subgroup && event.who.pid.is_none() && is_here(rank)
-        })
+        let is_one_launcher = stream.has_launcher && stream.hosts.len() < 2;
+        let launched = self.launched(stream).filter(|_| is_one_launcher);
+        let rank = event.who.member.filter(|rank| launched.is_none_or(|it| it.contains(rank)))?;
+        (!stream.has_prefixes && !is_subgroup && event.who.pid.is_none()).then_some(rank)
+    }
+
+    /// The ranks that the launcher of a stream has started, if that is known.
+    pub fn launched(&self, stream: &Stream) -> Option<Range<Rank>> {
+        let base = *only(&stream.bases)?;
+        Some(base..base + self.per_host?)
+    }
+
+    /// The ranks whose host is known, with that host.
+    pub fn hosts(&self) -> impl Iterator<Item = (Rank, &String)> {
+        self.locations.iter().filter_map(|(rank, it)| Some((*rank, it.host.as_ref()?)))
     }
 
     pub fn on_host(&self, host: &str) -> Vec<Rank> {
-        let here =
-            self.locations.iter().filter(|(_, location)| location.host.as_deref() == Some(host));
-        here.map(|(rank, _)| *rank).collect()
+        self.hosts().filter(|(_, it)| *it == host).map(|(rank, _)| rank).collect()
     }
 
     fn by_process(&self, id: StreamId, event: &Event) -> Option<Rank> {
         let (who, stream) = (&event.who, &self.streams[&id]);
         let pid = who.pid?;
-        let by_host = who
-            .host
-            .as_ref()
-            .or(only(&stream.hosts))
-            .and_then(|host| self.processes.get(&(host.clone(), pid)));
+        let host = who.host.as_ref().or(only(&stream.hosts));
+        let by_host = host.and_then(|host| self.processes.get(&(host.clone(), pid)));
         by_host.or(stream.pids.get(&(pid, who.local)).filter(|_| who.host.is_none())).copied()
     }
 
@@ -170,9 +154,8 @@ impl RankMap {
                 EventKind::Launch { nodes, per_node, node } => {
                     self.per_host = Some(*per_node);
                     let node = node.or(nodes.filter(|nodes| *nodes == 1).map(|_| 0));
-                    stream
-                        .bases
-                        .extend(node.map(|node| node * per_node).filter(|it| *it < MAX_RANKS));
+                    let base = node.map(|node| node * per_node);
+                    stream.bases.extend(base.filter(|it| *it < MAX_RANKS));
                     nodes.unwrap_or(0) * per_node
                 }
                 EventKind::Address(address) => {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, BuildError};
+use aho_corasick::AhoCorasick;
 use rankwarden_protocol::{Cause, Fact, Symptom, XidClass};
 use serde::Deserialize;
 
@@ -12,37 +12,15 @@ const MIN_FRAGMENT: usize = 4;
 /// Bounds the size of the search automaton.
 const MAX_FRAGMENT_BYTES: usize = 64 << 10;
 
-/// What is wrong with a site's rules.
+/// What is wrong with a site's rules, as a whole message.
 #[derive(Debug, thiserror::Error)]
-pub enum RulesError {
-    /// The file cannot be read.
-    #[error("{0}")]
-    Io(#[from] std::io::Error),
-    /// The file is not YAML of the right shape.
-    #[error("{0}")]
-    Shape(#[from] serde_yaml::Error),
-    /// One rule cannot work.
-    #[error("rule `{name}`: {problem}")]
-    Rule {
-        /// Its name.
-        name: String,
-        /// What is wrong with it.
-        problem: &'static str,
-    },
-    /// A class of Xids has no meaning.
-    #[error(
-        "xids: unknown class `{0}`, expected node-fault, nvlink, application, restart, harmless or follows"
-    )]
-    Class(String),
-    /// An Xid is in two classes.
-    #[error("xids: {0} is listed twice")]
-    Twice(u32),
-    /// There is too much to search for.
-    #[error("the rules' fragments are longer than {MAX_FRAGMENT_BYTES} bytes together")]
-    TooLarge,
-    /// The search could not be built.
-    #[error("{0}")]
-    Search(#[from] BuildError),
+#[error("{0}")]
+pub struct RulesError(pub(super) String);
+
+impl RulesError {
+    pub(super) fn new(problem: impl ToString) -> Self {
+        Self(problem.to_string())
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -155,15 +133,14 @@ impl RuleTable {
         }
         let fragments = || rules.iter().flat_map(|rule| &rule.any);
         if fragments().map(String::len).sum::<usize>() > MAX_FRAGMENT_BYTES {
-            return Err(RulesError::TooLarge);
+            let limit = MAX_FRAGMENT_BYTES >> 10;
+            return Err(RulesError(format!("the `any` texts are longer than {limit} KiB in all")));
         }
-        let search = AhoCorasick::builder().ascii_case_insensitive(true).build(fragments())?;
+        let search = AhoCorasick::builder().ascii_case_insensitive(true).build(fragments());
+        let search = search.map_err(RulesError::new)?;
         let owners = rules.iter().enumerate().flat_map(|(at, rule)| vec![at; rule.any.len()]);
-        Ok(Self {
-            search,
-            owners: owners.collect(),
-            rules: rules.into_iter().map(Arc::new).collect(),
-        })
+        let owners = owners.collect();
+        Ok(Self { search, owners, rules: rules.into_iter().map(Arc::new).collect() })
     }
 
     /// The texts of which a line must contain one to fit any rule.
@@ -187,9 +164,18 @@ impl RuleTable {
 
 impl Rule {
     pub fn error(&self, problem: &'static str) -> RulesError {
-        RulesError::Rule { name: self.name.clone(), problem }
+        RulesError(format!("rule `{}`: {problem}", self.name))
     }
 }
+
+const XID_CLASSES: [(&str, XidClass); 6] = [
+    ("node-fault", XidClass::NodeFault),
+    ("nvlink", XidClass::Nvlink),
+    ("application", XidClass::Application),
+    ("restart", XidClass::Restart),
+    ("follows", XidClass::Follows),
+    ("harmless", XidClass::Harmless),
+];
 
 /// The class of each Xid.
 #[derive(Debug, Default)]
@@ -200,18 +186,15 @@ impl XidTable {
     pub fn add(&mut self, classes: BTreeMap<String, Vec<u32>>) -> Result<(), RulesError> {
         let mut listed = HashSet::new();
         for (name, codes) in classes {
-            let class = match name.as_str() {
-                "node-fault" => XidClass::NodeFault,
-                "nvlink" => XidClass::Nvlink,
-                "application" => XidClass::Application,
-                "restart" => XidClass::Restart,
-                "follows" => XidClass::Follows,
-                "harmless" => XidClass::Harmless,
-                _ => return Err(RulesError::Class(name)),
+            let Some((_, class)) = XID_CLASSES.into_iter().find(|(known, _)| *known == name) else {
+                let known = XID_CLASSES.map(|(known, _)| known).join(", ");
+                return Err(RulesError(format!(
+                    "xids: unknown class `{name}`, expected one of {known}"
+                )));
             };
             for code in codes {
                 if !listed.insert(code) {
-                    return Err(RulesError::Twice(code));
+                    return Err(RulesError(format!("xids: {code} is listed twice")));
                 }
                 self.0.insert(code, class);
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
@@ -26,14 +26,6 @@ pub struct Rules {
     pub(super) triggers: AhoCorasick,
 }
 
-/// Why a site's rules file cannot be used.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot use the rules in {}: {cause}", path.display())]
-pub struct RulesFileError {
-    path: PathBuf,
-    cause: RulesError,
-}
-
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct RulesFile {
@@ -51,25 +43,19 @@ impl Rules {
     }
 
     /// The built-in rules, together with those of a site's file if one is given.
-    pub fn load(site: Option<&Path>) -> Result<Arc<Self>, RulesFileError> {
+    pub fn load(site: Option<&Path>) -> Result<Arc<Self>, RulesError> {
         let Some(path) = site else { return Ok(Self::builtin().clone()) };
-        Self::read(path).map(Arc::new).map_err(|cause| RulesFileError { path: path.into(), cause })
-    }
-
-    fn read(path: &Path) -> Result<Self, RulesError> {
-        let yaml = io::read_to_string(decode(File::open(path)?).take(MAX_FILE_BYTES + 1))?;
-        if yaml.len() as u64 > MAX_FILE_BYTES {
-            let problem = format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20);
-            return Err(io::Error::other(problem).into());
-        }
-        Self::with_site(&yaml)
+        let rules = read(path).map_err(RulesError::new).and_then(|yaml| Self::with_site(&yaml));
+        let explain =
+            |why| RulesError(format!("cannot use the rules in {}: {why}", path.display()));
+        rules.map(Arc::new).map_err(explain)
     }
 
     /// The built-in rules, extended and overridden by a site's.
     pub fn with_site(yaml: &str) -> Result<Self, RulesError> {
         use Meaning::{Driver, GpuFault, Harmless, HostMemory, Nvlink, Port};
-        let builtin: RulesFile = serde_yaml::from_str(include_str!("rules.yaml"))?;
-        let site = serde_yaml::from_str::<Option<RulesFile>>(yaml)?.unwrap_or_default();
+        let builtin = parse(include_str!("rules.yaml"))?;
+        let site = parse(yaml)?;
         for rule in &site.kernel {
             if !matches!(rule.means, GpuFault | Nvlink | Driver | HostMemory | Port | Harmless) {
                 return Err(rule.error(
@@ -87,7 +73,19 @@ impl Rules {
         let triggers = AhoCorasick::builder()
             .ascii_case_insensitive(true)
             .kind(Some(AhoCorasickKind::DFA))
-            .build(job.triggers().chain(kernel.triggers()).chain(of_formats.copied()))?;
+            .build(job.triggers().chain(kernel.triggers()).chain(of_formats.copied()))
+            .map_err(RulesError::new)?;
         Ok(Self { job, kernel, xids, triggers })
     }
+}
+
+fn read(path: &Path) -> io::Result<String> {
+    let yaml = io::read_to_string(decode(File::open(path)?).take(MAX_FILE_BYTES + 1))?;
+    let too_large =
+        || io::Error::other(format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20));
+    if yaml.len() as u64 > MAX_FILE_BYTES { Err(too_large()) } else { Ok(yaml) }
+}
+
+fn parse(yaml: &str) -> Result<RulesFile, RulesError> {
+    Ok(serde_yaml::from_str::<Option<_>>(yaml).map_err(RulesError::new)?.unwrap_or_default())
 }

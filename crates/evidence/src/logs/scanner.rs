@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::blocks::Lines;
 use super::event::Segment;
 use super::kernel::{self, KernelLog};
 use super::line::{JsonLine, Line, without_colours};
@@ -19,7 +18,7 @@ const OPENING_LINES: u32 = 40;
 
 pub struct Scanner<'a> {
     name: &'a str,
-    rules: &'a Rules,
+    pub rules: &'a Rules,
     sources: BTreeMap<Option<String>, OriginScanner<'a>>,
     kernel: KernelLog,
     /// How many more lines are read whatever they hold.
@@ -41,17 +40,9 @@ pub struct ScannedText {
 
 impl<'a> Scanner<'a> {
     pub fn new(name: &'a str, rules: &'a Rules) -> Self {
-        let (sources, kernel) = (BTreeMap::new(), KernelLog::new(name));
-        Self {
-            name,
-            rules,
-            sources,
-            kernel,
-            lookahead: OPENING_LINES,
-            events: 0,
-            is_log: false,
-            is_of_one_rank: false,
-        }
+        let (sources, events, is_log, is_of_one_rank) = Default::default();
+        let (kernel, lookahead) = (KernelLog::new(name), OPENING_LINES);
+        Self { name, rules, sources, kernel, lookahead, events, is_log, is_of_one_rank }
     }
 
     pub fn finish(self) -> ScannedText {
@@ -87,10 +78,9 @@ impl<'a> Scanner<'a> {
         self.events += source.len();
         self.lookahead = self.lookahead.max(lookahead);
     }
-}
 
-impl Lines for Scanner<'_> {
-    fn take(&mut self, number: u64, text: &str) {
+    /// Takes a line, with its number from 1.
+    pub fn take(&mut self, number: u64, text: &str) {
         // Progress bars redraw one line, and only its start has the collector's prefix.
         let opening = without_colours(&text[..text.floor_char_boundary(300)]);
         let is_redrawn = text.trim_end_matches('\r').contains('\r');
@@ -119,7 +109,8 @@ impl Lines for Scanner<'_> {
         }
     }
 
-    fn reads_ahead(&self) -> bool {
+    /// Whether the next line is read even without a trigger.
+    pub fn reads_ahead(&self) -> bool {
         self.lookahead > 0
     }
 }

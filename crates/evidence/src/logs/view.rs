@@ -29,6 +29,11 @@ impl<'a> AttemptView<'a> {
         Self { pod_map: PodMap::of(attempt, &rank_map), attempt, rank_map, zero }
     }
 
+    /// The time of the logs' last dated line.
+    pub fn end(&self) -> Option<i64> {
+        self.attempt.segments.iter().filter_map(|segment| self.time(segment.last)).max()
+    }
+
     pub fn time(&self, at: Option<Timestamp>) -> Option<i64> {
         Some(at?.since(self.zero?))
     }
@@ -38,20 +43,11 @@ impl<'a> AttemptView<'a> {
 pub fn add_pods(view: &AttemptView, case: &mut Case) {
     let pods: Vec<_> = pods_of_attempt(view).collect();
     if !pods.is_empty() && pods.iter().all(|(_, pod, _)| pod.state == PodStatus::Succeeded) {
-        let text = "every pod succeeded".into();
-        case.clues.push(Clue {
-            source: pods[0].0.into(),
-            text,
-            fact: Fact::Succeeded,
-            ..Clue::default()
-        });
+        let (source, text) = (pods[0].0.into(), "every pod succeeded".into());
+        case.clues.push(Clue { source, text, fact: Fact::Succeeded, ..Clue::default() });
     }
-    let has_ended: HashSet<_> = case
-        .ranks
-        .iter()
-        .filter(|it| it.failure.is_some() || it.process.exit().is_some())
-        .map(|it| it.rank)
-        .collect();
+    let ended = case.ranks.iter().filter(|it| it.failure.is_some() || it.process.exit().is_some());
+    let has_ended: HashSet<_> = ended.map(|it| it.rank).collect();
     for (file, pod, ranks) in pods {
         let fact = match pod.state {
             PodStatus::Evicted => Fact::Evicted,
@@ -78,7 +74,7 @@ pub fn add_pods(view: &AttemptView, case: &mut Case) {
 pub fn pods_of_attempt<'a>(
     view: &'a AttemptView,
 ) -> impl Iterator<Item = &'a (&'a str, &'a Pod, BTreeSet<Rank>)> {
-    let end = view.attempt.segments.iter().filter_map(|it| view.time(it.last)).max();
+    let end = view.end();
     view.pod_map.pods.iter().filter(move |(_, pod, _)| match (view.time(pod.at), end) {
         (Some(at), Some(end)) if pod.is_earlier || !view.attempt.is_last => {
             (0..end + 5 * MINUTE).contains(&at)
