@@ -8,7 +8,7 @@ use crate::element::SealedElement as _;
 use crate::operation::Operation;
 use crate::{Backend, Buffer, BufferMut, Element, ReduceOp};
 
-/// One of something for each call of a group. Most groups are one call, which needs no allocation.
+/// One value for each call of a group. Most groups have one call, and need no allocation.
 pub type Calls<T> = smallvec::SmallVec<[T; 1]>;
 
 /// One operation, for [`Communicator::group`](crate::Communicator::group) and

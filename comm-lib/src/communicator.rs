@@ -27,7 +27,7 @@ pub struct Communicator<B: Backend = Tcp> {
 }
 
 impl<B: Backend> Communicator<B> {
-    /// Meets all ranks, and has `open` make the backend's engine.
+    /// Connects to all ranks, and has `open` make the backend's engine.
     pub(crate) fn create(
         config: &Config,
         nccl_version: Option<String>,
@@ -115,7 +115,7 @@ impl<B: Backend> Communicator<B> {
     }
 
     /// Stops its operations and frees it, whatever [`Config::on_failure`] says. The other ranks are
-    /// told, as of any failure.
+    /// notified as for any failure.
     pub fn abort(&mut self) {
         self.tracker.abort();
     }

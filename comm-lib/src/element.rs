@@ -35,7 +35,7 @@ pub trait OnDevice: cudarc::driver::DeviceRepr + cudarc::driver::ValidAsZeroBits
 pub trait OnDevice {}
 
 trait Arithmetic: Element {
-    /// `Average` adds; the division has come first.
+    /// For `Average` this only adds: the values were divided before.
     fn combine(self, other: Self, op: ReduceOp) -> Self;
     fn divide(self, by: u32) -> Self;
 }

@@ -157,7 +157,7 @@ impl Error {
         |source| Self::Rendezvous { step: step.into(), source: source.into() }
     }
 
-    /// What the health page should say of it. `None` leaves an exit that follows to this rank.
+    /// The error for the health page. With `None`, an exit that follows is blamed on this rank.
     pub(crate) fn trouble(&self) -> Option<Trouble> {
         let symptom = match self {
             Self::Nan { .. } => return Some(Trouble::Nan),

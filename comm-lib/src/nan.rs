@@ -7,7 +7,7 @@ use rankwarden_protocol::DataType;
 
 use crate::element::width;
 
-/// Bytes between two looks at the result; few enough to stay in the cache for a second pass.
+/// Bytes between two checks of the result; few enough to stay in the cache for a second pass.
 const BLOCK: usize = 4096;
 
 /// An element that is NaN in every type: its first bytes, as many as the type has.

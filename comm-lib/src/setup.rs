@@ -10,14 +10,14 @@ use crate::link::{Link, LinkOperation};
 use crate::sync::Deadline;
 use crate::watch::{Runtime, Tracker};
 
-/// The members of a group that is forming, and a link over which they can agree on things.
+/// The members of a new group, and a link over which they exchange what they must agree on.
 pub struct GroupSetup {
     pub runtime: Arc<Runtime>,
     pub group: Arc<Group>,
     pub deadline: Deadline,
     /// The communicator that it comes from.
     pub parent: Option<Arc<Tracker>>,
-    /// Whether that was healthy at first, so that its failure is news.
+    /// Whether the parent was healthy at first, so that its failure cancels the setup.
     follows_parent: bool,
     link: Link,
 }

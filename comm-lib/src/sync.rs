@@ -5,7 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-/// How often a wait that nothing wakes asks whether it should go on.
+/// How often a wait that nothing wakes checks whether to stop.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Locks, even after a panic elsewhere: the evidence is wanted most then.
@@ -18,7 +18,7 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()>
     thread::Builder::new().name(format!("rw-{name}")).spawn(body).map(drop)
 }
 
-/// Runs `body` on a thread of its own, and leaves it behind if it takes longer than `limit`.
+/// Runs `body` on its own thread, and abandons it if it takes longer than `limit`.
 pub fn within<T: Send + 'static>(
     limit: Duration,
     name: &str,
@@ -28,7 +28,7 @@ pub fn within<T: Send + 'static>(
     until(|| deadline.left().is_err(), name, body)
 }
 
-/// Runs `body` on a thread of its own, and leaves it behind once `gives_up`.
+/// Runs `body` on its own thread, and abandons it once `gives_up` returns true.
 pub fn until<T: Send + 'static>(
     gives_up: impl Fn() -> bool,
     name: &str,

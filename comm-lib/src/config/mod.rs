@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::{DumpWriter, Error, Fault, FileWriter};
 
-/// Rank 0 holds a socket for each rank while they meet, and sends each the addresses of all.
+/// During the rendezvous, rank 0 holds a socket for each rank and sends it every address.
 const MAX_WORLD_SIZE: u32 = 1 << 16;
 const MAX_RECORDS: usize = 1 << 20;
 const TEN_MINUTES: Duration = Duration::from_secs(600);
@@ -27,7 +27,7 @@ pub struct Config {
     pub master_addr: String,
     /// The port on which rank 0 listens.
     pub master_port: u16,
-    /// Whether that port is taken by torchrun's store, in which rank 0 then leaves its own.
+    /// Whether torchrun's store holds that port. Rank 0 then publishes its own port in the store.
     pub agent_store: bool,
     /// How often the launcher has started the job, this time included. Faults can name it.
     pub attempt: u32,
@@ -41,7 +41,7 @@ pub struct Config {
     pub on_failure: OnFailure,
     /// Whether calls on NCCL return only when they have finished, as they do on TCP.
     pub blocking_wait: bool,
-    /// Whether a timeout asks the other ranks where they stand. On by default.
+    /// Whether a timeout asks the other ranks if they have joined the operation. On by default.
     pub desync_report: bool,
     /// How long the watchdog itself may be stuck before the process is ended. Eight minutes by
     /// default; under a rankwarden launcher there is no limit.

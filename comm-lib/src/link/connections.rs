@@ -70,7 +70,7 @@ impl Link {
         Ok(if route.sending { &self.outgoing } else { &self.incoming }.get(&key))
     }
 
-    /// Waits until one of `routes` may move, there is news, or `limit` has passed.
+    /// Waits until one of `routes` is ready, the inbox is woken, or `limit` has passed.
     pub fn wait(&self, routes: impl Iterator<Item = Route>, mut limit: Option<Duration>) {
         let mut sockets = vec![PollFd::new(&self.inbox.wakeup, PollFlags::IN)];
         for route in routes {
@@ -87,7 +87,7 @@ impl Link {
                 None => limit = Some(limit.unwrap_or(Duration::MAX).min(LATE_CONNECTION / 30)),
             }
         }
-        // After a signal the caller simply goes round again.
+        // After a signal the caller's loop polls again.
         let _ = poll(&mut sockets, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
         if !sockets[0].revents().is_empty() {
             self.inbox.clear_wakeup();
@@ -123,7 +123,7 @@ impl Link {
         Ok(())
     }
 
-    /// Until the peer has connected, our own connection to it is the witness that it is still there.
+    /// Until the peer has connected, our own connection to it shows whether it is still alive.
     fn expect(&mut self, key: StreamKey) -> io::Result<()> {
         if self.incoming.contains_key(&key) {
             return Ok(());

@@ -20,10 +20,10 @@ use crate::watch::Tracker;
 type Header = [[u8; 8]; 8];
 const HEADER: usize = size_of::<Header>();
 
-/// One operation's use of a link, or that of one group of sends and receives.
+/// The transfers of one collective, or of one group of sends and receives, over a link.
 pub struct LinkOperation<'a> {
     pub link: &'a mut Link,
-    /// Its failure ends the errand.
+    /// The transfers stop when it fails.
     pub tracker: Option<&'a Tracker>,
     deadline: Option<Deadline>,
     step: u32,
@@ -60,13 +60,13 @@ impl<'a> LinkOperation<'a> {
         Self { link, tracker: Some(tracker), deadline: None, step: 0 }
     }
 
-    /// For what is no operation of any communicator.
+    /// For transfers that belong to no communicator, as in setting up a group.
     pub fn unwatched(link: &'a mut Link, tracker: Option<&'a Tracker>, deadline: Deadline) -> Self {
         Self { link, tracker, deadline: Some(deadline), step: 0 }
     }
 
-    /// Moves all messages at once; those on one route in their order. If every rank sent first, full
-    /// buffers would lock them all.
+    /// Moves all messages at once, in order on each route. If every rank sent first, full buffers would
+    /// deadlock them.
     pub fn step(&mut self, messages: &mut [Message<'a, '_>]) -> Result<(), Error> {
         messages.iter_mut().for_each(|message| self.begin(message));
         loop {

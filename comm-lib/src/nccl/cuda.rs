@@ -24,7 +24,7 @@ pub fn open(ordinal: usize) -> Result<Arc<CudaContext>, Error> {
     }
     // The stub that toolkits ship for linking cannot even name its errors.
     let unusable =
-        |error: DriverError| format!("the NVIDIA driver has no GPU to offer: {:?}", error.0);
+        |error: DriverError| format!("the NVIDIA driver found no usable GPU: {:?}", error.0);
     match CudaContext::device_count().map_err(unusable).map_err(Error::Unsupported)? as usize {
         count if ordinal < count => CudaContext::new(ordinal).map_err(failed("opening the GPU")),
         count => {

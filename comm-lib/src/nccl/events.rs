@@ -14,7 +14,7 @@ use crate::watch::Tracker;
 pub struct Events {
     /// The caller's side. It is never held during a call into CUDA.
     shared: Mutex<Shared>,
-    /// What polls have taken over, oldest first.
+    /// Launches that a poll has picked up, oldest first.
     watched: Mutex<VecDeque<Launch>>,
 }
 
@@ -51,14 +51,14 @@ impl Events {
         lock(&self.shared).launched.push(launch);
     }
 
-    /// Tells the tracker what has started and finished, unless `check` objects once that is known.
+    /// Tells the tracker what has started and finished, unless `check` then returns an error.
     pub fn poll<E>(
         &self,
         tracker: &Tracker,
         failed: impl Fn(DriverError) -> E,
         check: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        // If another thread is polling, and perhaps stuck, this one need not be.
+        // Another thread is polling, and may be stuck. This one must not get stuck too.
         let Ok(mut launches) = self.watched.try_lock() else { return Ok(()) };
         launches.extend(lock(&self.shared).launched.drain(..));
         let finished = count_finished(&launches).map_err(&failed)?;

@@ -41,7 +41,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// Builds a communicator of all the meeting's members.
+    /// Builds a communicator of all the group's members.
     pub fn build(
         library: &'static Library,
         context: &Arc<CudaContext>,
@@ -91,7 +91,7 @@ impl Handle {
         })
     }
 
-    /// A blocking start cannot be stopped, so it runs on a thread that can be left behind.
+    /// A blocking start cannot be cancelled, so it runs on a thread that can be abandoned.
     fn make(
         library: &'static Library,
         context: &Arc<CudaContext>,

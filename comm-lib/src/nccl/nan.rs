@@ -1,8 +1,8 @@
 //! The NaN check on the GPU. Its kernel runs before the operation, on the same stream, and reports
 //! into host memory that the watchdog reads. So the host never waits, and nothing traps.
 //!
-//! A kernel that has found one holds the stream until the other ranks have been told. Otherwise
-//! they would receive the NaN, find it in their own next buffers, and look guilty.
+//! A kernel that has found one holds the stream until the other ranks have been told. Otherwise they
+//! would receive the NaN, find it in their own next buffers, and be blamed too.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -32,7 +32,7 @@ pub struct Endpoint {
 pub struct Inbox {
     /// By the caller's rank in the link's group, and lane.
     pub streams: Mutex<HashMap<(u32, u8), TcpStream>>,
-    /// Readable once there is news.
+    /// Readable when a connection has arrived or the communicator has failed.
     pub wakeup: OwnedFd,
 }
 
@@ -42,7 +42,7 @@ impl Endpoint {
         Ok(Self { job, listener, addresses, inboxes: Mutex::default(), closed: false.into() })
     }
 
-    /// Until it is closed, files data connections and gives all other requests to `answer`.
+    /// Until it is closed, stores data connections and passes all other requests to `answer`.
     pub fn serve(
         self: &Arc<Self>,
         answer: impl Fn(Request, TcpStream) + Send + Sync + 'static,
@@ -67,7 +67,7 @@ impl Endpoint {
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Read);
     }
 
-    /// Connects to a rank of the whole job, and says what for.
+    /// Connects to a global rank, and sends `request`.
     pub fn call(&self, rank: u32, request: &Request, patience: Duration) -> io::Result<TcpStream> {
         let address = self.addresses[rank as usize];
         let mut stream = TcpStream::connect_timeout(&address, patience)?;

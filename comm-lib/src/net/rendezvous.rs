@@ -34,7 +34,7 @@ struct AddressTable {
     addresses: Vec<SocketAddr>,
 }
 
-/// Where rank 0 hears the others.
+/// Rank 0's socket for the rendezvous.
 struct MasterSocket(TcpListener);
 
 impl MasterSocket {
@@ -67,7 +67,7 @@ pub fn connect_all(config: &Config) -> Result<Endpoint, Error> {
 
 fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTable, IpAddr), Error> {
     let alone = config.world_size == 1;
-    // It comes first, or a listener on any free port could be given the master's.
+    // Bind this first, or the listener on any free port could take the master's port.
     let master = (!alone).then(|| MasterSocket::open(config)).transpose()?;
     let own = if alone { TcpListener::bind((Ipv4Addr::LOCALHOST, 0)) } else { listen(config, 0) };
     let own = own.and_then(|own| Ok((own.local_addr()?, own)));
@@ -92,7 +92,7 @@ fn host(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTabl
     gathered.map(|()| (own, table, ip.unwrap_or(Ipv4Addr::LOCALHOST.into())))
 }
 
-/// The master's port is closed again before any rank hears, so the next rendezvous can use it.
+/// Closes the master's port before any rank is answered, so the next rendezvous can use it.
 fn gather(
     config: &Config,
     master: MasterSocket,
@@ -200,7 +200,7 @@ fn dial(config: &Config, port: u16, deadline: Deadline) -> io::Result<TcpStream>
     Err(error)
 }
 
-/// The next caller that enrols.
+/// The next connection that sends a valid request.
 fn accept(master: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, JoinRequest)> {
     master.set_nonblocking(true)?;
     loop {

@@ -18,7 +18,7 @@ const KEY: &[u8] = b"/rankwarden-comm/1/port";
 pub fn publish_port(mut store: TcpStream, port: u16) -> io::Result<()> {
     greet(&mut store)?;
     store.write_all(&[&[SET][..], &sized(KEY), &sized(&port.to_le_bytes())].concat())?;
-    // A SET has no answer; the next one shows that it was taken.
+    // A SET has no reply; the reply to the next request shows that it was processed.
     has_port(&mut store).map(drop)
 }
 

@@ -27,7 +27,7 @@ pub enum Request {
     Question(DesyncQuery),
 }
 
-/// News that a group has failed.
+/// Tells a rank that a group has failed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Alarm {
     /// The id of the group that has failed.
@@ -35,7 +35,7 @@ pub struct Alarm {
     /// The rank that met the error, in the whole job.
     pub origin: u32,
     pub reason: String,
-    /// What it is to those who hear it.
+    /// The kind of error that the receivers report.
     pub symptom: Symptom,
 }
 

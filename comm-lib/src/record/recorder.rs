@@ -25,7 +25,7 @@ pub struct Record {
     pub number: u64,
     pub collectives: u64,
     pub exchanges: u64,
-    /// Whether it only marks the end of such a group, as PyTorch's tools expect.
+    /// Whether it only marks the end of a group of sends and receives, as PyTorch's tools expect.
     pub closes_exchange: bool,
     /// The caller's id and name.
     pub thread: Arc<(i32, String)>,

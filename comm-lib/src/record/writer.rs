@@ -8,7 +8,7 @@ use std::{env, fmt};
 
 use super::Dump;
 
-/// Takes a rank's dumps. It runs on a thread of its own, and is left behind after
+/// Receives a rank's dumps. It runs on its own thread, which is abandoned after
 /// [`Config::dump_timeout`](crate::Config::dump_timeout).
 pub trait DumpWriter: fmt::Debug + Send + Sync {
     /// Stores the dump.

@@ -1,7 +1,7 @@
 //! The collectives, as steps of messages.
 //!
-//! Whatever the operation, its first step sends to the next rank and hears the previous one. So
-//! ranks that disagree cannot all wait in silence.
+//! The first step of every operation sends to the next rank and receives from the previous one. So
+//! ranks that disagree always notice.
 
 use std::ops::Range;
 
@@ -125,7 +125,7 @@ fn copy_into<'a>(words: &'a mut Vec<u64>, bytes: &[u8]) -> &'a mut [u8] {
 
 /// One collective.
 struct Ring<'e, 'a> {
-    errand: &'e mut LinkOperation<'a>,
+    operation: &'e mut LinkOperation<'a>,
     label: Label<'a>,
     rank: usize,
     size: usize,
@@ -134,9 +134,9 @@ struct Ring<'e, 'a> {
 }
 
 impl<'e, 'a> Ring<'e, 'a> {
-    fn new(errand: &'e mut LinkOperation<'a>, label: Label<'a>) -> Self {
-        let (rank, size) = (errand.link.group.rank as usize, errand.link.group.members.len());
-        Self { errand, label, rank, size, data_type: DataType::U8, reduction: ReduceOp::Sum }
+    fn new(operation: &'e mut LinkOperation<'a>, label: Label<'a>) -> Self {
+        let (rank, size) = (operation.link.group.rank as usize, operation.link.group.members.len());
+        Self { operation, label, rank, size, data_type: DataType::U8, reduction: ReduceOp::Sum }
     }
 
     /// Each rank reduces one share, in a fixed order, and then the shares are passed round.
@@ -232,7 +232,7 @@ impl<'e, 'a> Ring<'e, 'a> {
         } else if input.is_empty() {
             Ok(())
         } else {
-            self.errand.step(&mut [self.label.send(root, input)])
+            self.operation.step(&mut [self.label.send(root, input)])
         }
     }
 
@@ -243,7 +243,7 @@ impl<'e, 'a> Ring<'e, 'a> {
         } else if output.is_empty() {
             Ok(())
         } else {
-            self.errand.step(&mut [self.label.receive(root, output)])
+            self.operation.step(&mut [self.label.receive(root, output)])
         }
     }
 
@@ -252,7 +252,7 @@ impl<'e, 'a> Ring<'e, 'a> {
         let size = self.size;
         (0..).map(|step| 1 << step).take_while(|far| *far < size).try_for_each(|far| {
             let (to, from) = (self.ahead(far), self.behind(far));
-            self.errand.step(&mut [self.label.send(to, &[]), self.label.receive(from, &mut [])])
+            self.operation.step(&mut [self.label.send(to, &[]), self.label.receive(from, &mut [])])
         })
     }
 
@@ -265,7 +265,7 @@ impl<'e, 'a> Ring<'e, 'a> {
             output.chunks_mut(block(output.len())).enumerate().filter(|(peer, _)| *peer != rank);
         let sends = sends.map(|(peer, block)| label.send(peer, block));
         let receives = receives.map(|(peer, block)| label.receive(peer, block));
-        self.errand.step(&mut sends.chain(receives).collect::<Vec<_>>())
+        self.operation.step(&mut sends.chain(receives).collect::<Vec<_>>())
     }
 
     /// One step: to the next rank, from the previous one, or both.
@@ -274,8 +274,8 @@ impl<'e, 'a> Ring<'e, 'a> {
         let receive = receive.map(|data| self.label.receive(self.behind(1), data));
         match (send, receive) {
             _ if self.size == 1 => Ok(()),
-            (Some(send), Some(receive)) => self.errand.step(&mut [send, receive]),
-            (send, receive) => self.errand.step(send.or(receive).as_mut_slice()),
+            (Some(send), Some(receive)) => self.operation.step(&mut [send, receive]),
+            (send, receive) => self.operation.step(send.or(receive).as_mut_slice()),
         }
     }
 

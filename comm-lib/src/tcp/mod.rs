@@ -48,8 +48,8 @@ impl TcpEngine {
         })
     }
 
-    /// Runs a group. All but its last operation are finished here; that is left to the caller, who
-    /// may have buffers to let go first.
+    /// Runs a group, and marks all but its last operation as finished. The caller marks the last one,
+    /// after it has dropped its buffers.
     fn execute(&self, tracker: &Tracker, calls: &mut [Call<'_, Tcp>]) -> Result<(), Error> {
         let mut link = lock(&self.link);
         let link = link.as_mut().ok_or(Error::Aborted)?;

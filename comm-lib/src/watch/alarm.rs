@@ -1,8 +1,8 @@
-//! How news of a failure reaches every rank of the job.
+//! How every rank of the job learns of a failure.
 //!
-//! Each rank passes it to those at distances 1, 2, 4, ... on both sides. No rank makes more than 32
-//! calls, and the news gets round any that are dead or stopped, rank 0 included. A rank that is
-//! called answers twice: once it has failed its own side, and once it has dumped.
+//! Each rank passes the alarm to those at distances 1, 2, 4, ... on both sides. That takes at most 32
+//! connections, and gets past dead or stopped ranks, rank 0 included. A receiver acknowledges twice:
+//! when it has failed its own communicator, and when it has dumped.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -29,7 +29,7 @@ pub struct AlarmState {
     pub alarm: Alarm,
     passed_on: AtomicBool,
     dumped: Latch,
-    /// What became of the dump, to end a sentence.
+    /// The outcome of the dump, as the end of a log message.
     dump: OnceLock<String>,
 }
 
@@ -45,8 +45,8 @@ impl Alarm {
 }
 
 impl Runtime {
-    /// Dumps and tells the neighbours, once for each group, and waits for their dumps and ours.
-    /// Returns what became of ours, to end a sentence.
+    /// Dumps and alarms the neighbours, once for each group, and waits for their dumps and ours.
+    /// Returns the outcome of ours, as the end of a log message.
     pub(super) fn spread_alarm(self: &Arc<Self>, alarm: &Alarm) -> String {
         let alarm_state = self.alarm_state(alarm);
         if !alarm_state.passed_on.swap(true, Relaxed) {
@@ -66,7 +66,6 @@ impl Runtime {
         alarm_state.dump.get().cloned().unwrap_or_default()
     }
 
-    /// Answers another rank's call.
     pub(super) fn handle_alarm(
         self: &Arc<Self>,
         alarm: Alarm,

@@ -1,6 +1,6 @@
 //! After a timeout, asks the other ranks whether they have joined the operation.
 //!
-//! Their listeners answer from the ledger, so a rank whose program hangs still does.
+//! Their listener threads answer, so a rank whose program hangs still replies.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -41,7 +41,7 @@ impl DesyncQuery {
     }
 }
 
-/// Where the ranks stand in the tracker's oldest operation, or group of sends and receives.
+/// Which ranks have joined the tracker's oldest operation, or group of sends and receives.
 pub fn survey(tracker: &Tracker) -> Option<Desync> {
     let group = &tracker.group;
     let waiting = oldest(&lock(&tracker.state).queue);

@@ -1,4 +1,4 @@
-//! How a communicator ends. The first failure wins, and one thread sees it through.
+//! How a communicator ends. The first failure wins, and one thread handles it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
@@ -12,8 +12,8 @@ use crate::net::wire::Alarm;
 use crate::sync::{lock, spawn, within};
 use crate::{Error, OnFailure, log};
 
-/// Freeing goes on unawaited after this. NCCL's destroy waits for the other ranks of the node, and
-/// its abort for CUDA graphs, which the caller can only drop once it has its error.
+/// The longest wait for a communicator to be freed. NCCL's destroy waits for the node's other ranks,
+/// and its abort for CUDA graphs, which the caller can only drop once it has its error.
 const CLOSING: Duration = Duration::from_secs(5);
 /// Standard error may be a pipe that nobody reads.
 const LOGGING: Duration = Duration::from_secs(1);

@@ -1,11 +1,11 @@
-//! What stands between an operation and a silent hang.
+//! Watches operations, so that none can hang unnoticed.
 //!
 //! ```text
 //! Runtime     one for each `connect`: recorder, page, endpoint, and three threads
 //!   watchdog    polls each communicator's engine and deadline
 //!   monitor     ends the process if the watchdog or an abort is stuck
 //!   listener    hears other ranks' alarms and questions
-//! Tracker     one for each communicator: its ledger of operations, and its failure
+//! Tracker     one for each communicator: its queue of operations, and its failure
 //! ```
 //!
 //! A failure goes in this order: ask who joined (after a timeout), tell the other ranks while

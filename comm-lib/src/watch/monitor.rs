@@ -1,5 +1,5 @@
-//! The heartbeat monitor. Whoever makes a call that can get stuck goes on duty first; if a duty
-//! lasts too long, the monitor dumps and ends the process. It calls neither CUDA nor NCCL.
+//! The heartbeat monitor. A thread registers each call that can get stuck; if one lasts too long, the
+//! monitor dumps and ends the process. It calls neither CUDA nor NCCL.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -15,7 +15,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Monitor {
-    /// Each duty, while its guard lives, and how long it has lasted.
+    /// Each call, while its guard lives, and how long it has lasted.
     calls: Mutex<Vec<(Weak<WatchedCall>, Duration)>>,
 }
 
@@ -23,7 +23,7 @@ pub struct Monitor {
 pub struct WatchedCall(&'static str);
 
 impl Monitor {
-    /// The duty ends when the result is dropped.
+    /// The call is watched until the result is dropped.
     pub fn watch(&self, what: &'static str) -> Arc<WatchedCall> {
         let (call, mut calls) = (Arc::new(WatchedCall(what)), lock(&self.calls));
         calls.retain(|(call, _)| call.strong_count() > 0);

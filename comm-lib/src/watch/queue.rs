@@ -1,4 +1,4 @@
-//! One communicator's count of operations. Pure.
+//! Counts one communicator's operations, and keeps the unfinished ones. Pure.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -31,7 +31,7 @@ pub struct PendingOp {
     pub op: Operation,
     /// From 1: its place among the collectives of its kind, or the sends or receives with its peer.
     pub nth: u64,
-    /// The ledger's `collectives` and `exchanges` once it was issued.
+    /// The queue's `collectives` and `exchanges` after it was issued.
     pub collectives: u64,
     pub exchanges: u64,
     /// Its place in the flight recorder, and on the page.

@@ -40,7 +40,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Meets the other ranks, and starts the threads.
+    /// Connects to the other ranks, and starts the threads.
     pub fn start(config: &Config, nccl_version: Option<String>) -> Result<Arc<Self>, Error> {
         config.check()?;
         let backend =
@@ -93,7 +93,7 @@ impl Runtime {
         match request {
             Request::Alarm(alarm) => self.handle_alarm(alarm, caller),
             Request::Question(question) => {
-                // A rank that has dropped the communicator has nothing to say.
+                // A rank that has dropped the communicator does not reply.
                 let tracker = self.tracker(question.group).ok_or(io::ErrorKind::NotFound)?;
                 let answer = question.answer(&lock(&tracker.state).queue);
                 wire::send(&mut caller, self.endpoint.job, &answer)
@@ -120,7 +120,7 @@ impl Runtime {
         self.trackers().into_iter().find(|tracker| tracker.group.id == group)
     }
 
-    /// Tells the launcher how to read an exit that may follow.
+    /// Tells the launcher whether an exit that follows is due to a communication error.
     pub fn set_trouble(&self, trouble: Option<Trouble>) {
         self.has_trouble.store(trouble.is_some(), Relaxed);
         self.page.as_ref().inspect(|page| page.set_trouble(trouble));
@@ -173,7 +173,7 @@ impl Runtime {
         written.unwrap_or_else(|| Err(io::Error::other("the writer did not finish in time")))
     }
 
-    /// Dumps, and returns what became of that, to end a sentence.
+    /// Dumps, and returns the outcome as the end of a log message.
     pub(super) fn dump_and_describe(self: &Arc<Self>, reason: &str) -> String {
         let place = self.config.dump_writer.destination(self.config.rank);
         match self.dump(reason) {

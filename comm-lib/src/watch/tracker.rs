@@ -1,5 +1,5 @@
-//! Follows one communicator's operations from issue to end, in its ledger, the flight recorder and
-//! the health page. No lock here is held during a call into CUDA, NCCL or a socket.
+//! Follows one communicator's operations from issue to end, in its queue, the flight recorder and the
+//! health page. No lock here is held during a call into CUDA, NCCL or a socket.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Acquire;
@@ -28,7 +28,7 @@ pub struct Tracker {
     pub(super) engine: Arc<dyn Watched>,
     pub(super) state: Mutex<TrackerState>,
     pub(super) changed: Condvar,
-    /// Whether there is a failure, for those who ask often.
+    /// Whether there is a failure, readable without the lock.
     pub(super) failing: AtomicBool,
     /// Its place on the runtime's page, unless the plugin records it.
     pub(super) slot: Option<Token>,
@@ -103,7 +103,7 @@ impl Tracker {
 
     /// Notes that all operations up to `last` have finished, the last group of them in `took`.
     ///
-    /// Aborted kernels finish too, so after a failure nothing does.
+    /// Aborted kernels finish too, so nothing counts as finished after a failure.
     pub fn finish(&self, last: u64, took: Option<Duration>) {
         let mut state = lock(&self.state);
         while state.failure.is_none()
@@ -118,7 +118,7 @@ impl Tracker {
         self.changed.notify_all();
     }
 
-    /// Asks the engine for news.
+    /// Polls the engine.
     pub fn refresh(self: &Arc<Self>) {
         if !self.is_failing()
             && let Err(error) = self.engine.poll(self)

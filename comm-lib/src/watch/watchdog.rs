@@ -14,8 +14,8 @@ use crate::sync::{Latch, lock, spawn};
 use crate::{Error, log};
 
 const INTERVAL: Duration = Duration::from_millis(50);
-/// A longer gap between two rounds means that this process stood still, as when the whole job is
-/// suspended, and that is not held against its operations.
+/// A longer gap between two rounds means that this process was stopped, as when the whole job is
+/// suspended. That time does not count towards timeouts.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 
 pub fn run(runtime: &Weak<Runtime>, stopped: &Latch, mut pipe: Option<File>) {

@@ -217,12 +217,12 @@ fn a_hanging_abort_or_query_ends_the_process_after_a_dump() {
             std::thread::park();
         }
     }
-    for (wrongs, duty) in
+    for (wrongs, call) in
         [("stuck abort-hangs", "aborting a communicator"), ("query-hangs", "polling")]
     {
         let stand_in = StandIn::new(&[]);
         let said = stand_in.run(22809, wrongs, 1);
-        let reason = format!("the watchdog has been stuck for 400ms while {duty}");
+        let reason = format!("the watchdog has been stuck for 400ms while {call}");
         assert!(said.contains(&format!("Error: rank 0: {reason}")), "{said}");
         let dump = std::fs::read(stand_in.0.path().join("dump_0")).unwrap();
         let dump = String::from_utf8_lossy(&dump);
@@ -252,7 +252,7 @@ fn no_gpu_and_no_nccl_are_error_values() {
     ] {
         assert!(said.contains(message), "{said}");
     }
-    assert!(stand_in.run(22809, "no-gpu", 0).contains("has no GPU to offer: CUDA_ERROR_NO_DEVICE"));
+    assert!(stand_in.run(22809, "no-gpu", 0).contains("found no usable GPU: CUDA_ERROR_NO_DEVICE"));
 }
 
 /// Where there is a driver, that GPU is missing instead.

@@ -17,7 +17,7 @@ pub fn conclude(
     mut found: Vec<(String, FileContent)>,
     mut warnings: Vec<String>,
 ) -> Result<Analysis, Error> {
-    // A bundle's evidence was made from the files beside it, while the ranks were there.
+    // A bundle already holds the evidence of the rank folders beside it, so those are skipped.
     let is_bundle = |content: &FileContent| matches!(content, FileContent::Bundle(_));
     let bundled = found.iter().filter(|(_, content)| is_bundle(content));
     let mut folders: Vec<_> = bundled.map(|(name, _)| format!("{}rank-", folder(name))).collect();
@@ -60,13 +60,13 @@ pub fn conclude(
     Ok(analysis.redacted())
 }
 
-/// With its last slash.
+/// The folder of a path, with its last slash.
 fn folder(name: &str) -> &str {
     &name[..name.rfind('/').map_or(0, |slash| slash + 1)]
 }
 
-/// The verdict that was given live stands. It had every slot's evidence, and knew what no rank's
-/// shows: evictions, budgets and earlier attempts.
+/// The stored verdict is kept. It was made from every pod's evidence, and from what no rank shows:
+/// evictions, budgets and earlier attempts.
 fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
     let stored = bundle.incident.verdict.clone();
     let case = bundle.into_case();
@@ -80,8 +80,7 @@ fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
         let differs = !again.culprit_ranks.is_empty()
             && (again.cause, &again.culprit_ranks) != (stored.cause, &stored.culprit_ranks);
         if is_whole && differs && stored.cause != Cause::Preempted {
-            warnings
-                .push(format!("the saved evidence by itself reads otherwise: {}", again.summary));
+            warnings.push(format!("re-analysis gives a different verdict: {}", again.summary));
         }
         stored
     };
@@ -108,7 +107,7 @@ fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<St
     Analysis { verdict, waits: finding.waits, case, warnings }
 }
 
-/// Logs number their groups otherwise than dumps do, so the two cannot be mixed.
+/// Logs and dumps number their groups differently, so only the dumps' groups are kept.
 fn merge(logs: Case, dumps: Case) -> Case {
     let mut ranks: BTreeMap<_, _> = logs.ranks.into_iter().map(|rank| (rank.rank, rank)).collect();
     ranks.values_mut().for_each(|rank| rank.comms.clear());
@@ -134,7 +133,7 @@ fn withhold_guesses(verdict: Verdict, guessed: &[(Rank, String)]) -> Verdict {
     let Some((_, file)) = files.clone().next() else { return verdict };
     let more = if files.count() > 1 { " and others" } else { "" };
     let summary = format!(
-        "The evidence ({}) points to the rank that wrote {file}{more}, whose number cannot be told.",
+        "The evidence ({}) points to the rank that wrote {file}{more}, whose number is unknown.",
         verdict.cause
     );
     let mut withheld = Verdict { action: verdict.action, ..Verdict::new(Cause::Unknown, summary) };

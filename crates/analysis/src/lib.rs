@@ -24,7 +24,7 @@ use crate::read::{FileContent, Reader};
 use crate::streams::Metered;
 use crate::walk::{InputFile, Walk};
 
-/// Told how many bytes of the input have been read, and how many there are.
+/// Called with the number of bytes read so far, and the total.
 pub type Progress = Box<dyn Fn(u64, u64) + Send + Sync>;
 
 /// How to read.
@@ -69,7 +69,7 @@ pub enum Error {
     Path {
         /// The path.
         path: PathBuf,
-        /// Why not.
+        /// The system's error.
         cause: io::Error,
     },
     /// The rules file cannot be used.

@@ -27,7 +27,7 @@ pub enum FileContent {
     Dump(Box<Summary>),
     Log(Box<Log>),
     Bundle(Box<Bundle>),
-    /// Nothing, for this reason.
+    /// It was not used, for this reason.
     Unused(String),
 }
 
@@ -39,7 +39,7 @@ pub struct Reader<'a> {
     found: Vec<(String, FileContent)>,
 }
 
-/// The bytes that one stream has given, and those that they have become.
+/// How many bytes one stream has had before and after decompression.
 #[derive(Default)]
 struct Budget {
     packed: Cell<u64>,
@@ -68,7 +68,7 @@ impl<'a> Reader<'a> {
         self.found.extend(content.map(|content| (name.to_owned(), content)));
     }
 
-    /// `None` for a wrapping, whose files have been found by themselves.
+    /// `None` for an archive, whose files are added to `found` one by one.
     fn content(
         &mut self,
         name: &str,
@@ -165,11 +165,11 @@ impl<'a> Reader<'a> {
     fn text(&mut self, name: &str, input: impl Read) -> FileContent {
         let mut input = Lenient { input, error: None };
         let log = logs::read(name, &mut input, self.rules);
-        // A stump is foreign only for being cut short.
+        // Read on a little: a truncated file should be reported as that, and not as foreign.
         let _ = io::copy(&mut (&mut input).take(2 * HEAD as u64), &mut io::sink());
         match (log, input.error) {
             (Ok(log), error) => {
-                let rest = error.map(|e| format!("past the point where {}", explain(&e)));
+                let rest = error.map(|e| format!("the rest, because {}", explain(&e)));
                 self.found.extend(rest.map(|rest| (name.to_owned(), FileContent::Unused(rest))));
                 FileContent::Log(Box::new(log))
             }
@@ -181,7 +181,7 @@ impl<'a> Reader<'a> {
 
 fn explain(error: &io::Error) -> String {
     match error.kind() {
-        io::ErrorKind::UnexpectedEof => "it is cut short".into(),
+        io::ErrorKind::UnexpectedEof => "it is truncated".into(),
         _ => error.to_string(),
     }
 }
@@ -196,6 +196,6 @@ impl Budget {
             }
             _ => return Ok(()),
         };
-        Err(io::Error::other(format!("it inflates past the limit of {limit}")))
+        Err(io::Error::other(format!("it decompresses to more than {limit}")))
     }
 }

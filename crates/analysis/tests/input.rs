@@ -56,7 +56,7 @@ fn a_rank_that_cannot_be_told_is_named_by_its_file() {
     let analysis = folder(&dumps(nameless, without(2))).unwrap();
     assert_eq!(blame(&analysis), (Cause::Unknown, vec![]));
     assert!(analysis.verdict.summary.contains("the rank that wrote b,"));
-    assert_warns(&analysis, "the rank cannot be told");
+    assert_warns(&analysis, "the rank is unknown");
 }
 
 #[test]
@@ -102,9 +102,9 @@ fn a_bad_file_is_named_and_the_rest_is_used() {
     let layers = (0..9).fold(whole.clone(), |bytes, _| gzip(&bytes));
     for (bytes, why) in [
         (Vec::new(), "it is empty"),
-        (whole[..200].to_vec(), "it is cut short"),
-        (gzip(&whole)[..60].to_vec(), "it is cut short"),
-        (b"\x80\x02}q\x00(X\x07\x00".to_vec(), "it is cut short"),
+        (whole[..200].to_vec(), "it is truncated"),
+        (gzip(&whole)[..60].to_vec(), "it is truncated"),
+        (b"\x80\x02}q\x00(X\x07\x00".to_vec(), "it is truncated"),
         (b"\x80\x02ctorch\nSize\n)R.".to_vec(), "it has the pickle opcode 0x63"),
         (b"\x80\x02K\x07.".to_vec(), "it is not a flight recorder dump"),
         (b"PK\x03\x04".to_vec(), "it is packed with zip"),
@@ -137,7 +137,7 @@ fn an_archive_that_inflates_past_the_limit_is_given_up() {
     header.set_cksum();
     let bytes = gzip(&[gzip(header.as_bytes()), gzip(&[0; 1 << 20]).repeat(4096)].concat());
     let error = analyze_stream("bomb", &bytes[..]).unwrap_err().to_string();
-    assert!(error.contains("it inflates past the limit of 500 times its size"), "{error}");
+    assert!(error.contains("it decompresses to more than 500 times its size"), "{error}");
 }
 
 #[test]

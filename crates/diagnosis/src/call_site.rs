@@ -5,7 +5,7 @@
 
 use rankwarden_protocol::{Frame, Op, RankEvidence, Signature};
 
-/// More lines than this say nothing.
+/// With more candidate lines than this, none is given.
 const MAX_LINES: usize = 3;
 
 pub fn describe(rank: &RankEvidence, call: Signature) -> Option<String> {

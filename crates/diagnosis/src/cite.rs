@@ -38,7 +38,7 @@ pub fn stack(verdict: &mut Verdict, rank: Rank, stack: &[Frame]) {
 }
 
 pub fn frames(verdict: &mut Verdict, source: String, frames: &[Frame]) {
-    // A deep library must not crowd out the user's own line.
+    // The user's own frame is shown even below a deep stack of library frames.
     let own =
         Frame::place(frames).filter(|own| !frames.iter().take(MAX_FRAMES).any(|it| it == *own));
     let shown = frames.iter().take(MAX_FRAMES - usize::from(own.is_some())).chain(own);

@@ -5,7 +5,7 @@ use rankwarden_protocol::{
 };
 
 const SIGABRT: i32 = 6;
-/// SIGILL, SIGBUS, SIGFPE, SIGKILL and SIGSEGV: no rank meets a lost peer this way.
+/// SIGILL, SIGBUS, SIGFPE, SIGKILL and SIGSEGV. A lost peer causes none of these.
 const OWN_FAULT_SIGNALS: [i32; 5] = [4, 7, 8, 9, 11];
 
 /// What a running job's evidence says of why a rank failed.
@@ -30,8 +30,8 @@ impl Death {
     }
 }
 
-/// Whether a rank that failed with no symptom shows why. A stuck watchdog does not: a GPU that waits
-/// holds up CUDA calls too.
+/// Whether a rank that failed without a communication error shows a fault of its own. A stuck watchdog
+/// is not one: a GPU that waits for a peer blocks CUDA calls too.
 pub fn has_own_fault<'a>(rank: &RankEvidence, clues: impl IntoIterator<Item = &'a Clue>) -> bool {
     let signal = rank.process.exit().and_then(Exit::signal);
     let has_raised = rank.failure.as_ref().is_some_and(|failure| match failure.cause {
@@ -70,7 +70,7 @@ pub fn may_have_aborted(rank: &RankEvidence) -> bool {
     rank.process.exit().is_some_and(|exit| exit == Exit::Unknown || exit.signal() == Some(SIGABRT))
 }
 
-/// Whether a signal killed it that no lost peer can cause.
+/// Whether it died of a signal that a lost peer cannot cause.
 pub fn was_killed(rank: &RankEvidence) -> bool {
     rank.process.exit().and_then(Exit::signal).is_some_and(|s| OWN_FAULT_SIGNALS.contains(&s))
 }

@@ -1,4 +1,4 @@
-//! Takes back ends that were reported too early.
+//! Reopens collectives whose end was reported too early.
 //!
 //! NCCL reports a kernel's end when its first thread is done. In a ring that is the end. In a tree it
 //! is when the rank has passed its data up, so a leaf "finishes" an all-reduce that its peers have not

@@ -1,7 +1,7 @@
 //! Ranks that died.
 //!
-//! One death soon causes many, and the victims are louder and often quicker to exit than the
-//! culprit. So a rank that died of a communication error is never blamed for it.
+//! One death soon causes many, and the victims often log more and exit sooner than the culprit. So a
+//! rank that died of a communication error is never blamed.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -47,10 +47,10 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
     let follows = |rank: &RankEvidence| {
         let Some(at) = times.get(&rank.rank) else { return false };
         let is_late = at.zip(began).is_some_and(|(at, began)| at > began + LATE_MS);
-        // An abort is how a watchdog ends a victim, and its words may be in a file that is missing.
+        // A watchdog aborts a victim, and its message may be in a missing file.
         let may_be_victim =
             may_have_aborted(rank) && (timed_out || with_output.binary_search(&rank.rank).is_err());
-        // Nor need its words be known. A death that others waited a whole timeout for came earlier.
+        // Or no rule knows its message. A real culprit would have died before the timeouts.
         let is_with_timeouts =
             at.zip(first_timeout).is_some_and(|(at, first)| at + SECOND_MS >= first);
         let about = || job.clues.iter().copied().filter(|clue| clue.ranks == [rank.rank]);
@@ -77,7 +77,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
     let message = |rank: &RankEvidence| rank.failure.as_ref().map(|f| f.message.clone());
     let cause = |rank: &RankEvidence| rank.failure.as_ref().and_then(|f| f.cause);
     let second = |rank: &RankEvidence| time(rank).map_or(i64::MAX, |at| at.div_euclid(SECOND_MS));
-    // Of the log lines of one second, one that gives a cause says most.
+    // Among log lines of the same second, prefer one that gives a cause.
     let is_vague = |rank: &RankEvidence| times.contains_key(&rank.rank) && cause(rank).is_none();
     let first =
         *failed.iter().min_by_key(|it| (second(it), Reverse(age(it)), is_vague(it), time(it)))?;
@@ -90,12 +90,11 @@ pub fn crash(job: &Job) -> Option<Finding> {
     });
 
     let culprit_ranks = ranks_of(culprits.iter().copied());
-    let others =
-        (culprits.len() > 1).then(|| format!("; {} failed alike", name_ranks(&culprit_ranks)));
+    let others = (culprits.len() > 1)
+        .then(|| format!("; {} failed the same way", name_ranks(&culprit_ranks)));
     let others = others.unwrap_or_default();
     let cause = cause(first).unwrap_or(Cause::Crashed);
-    let opening =
-        if cause == Cause::Config { "The job cannot work as it is set up: rank" } else { "Rank" };
+    let opening = if cause == Cause::Config { "The job is misconfigured: rank" } else { "Rank" };
     let mut verdict =
         Verdict::new(cause, format!("{opening} {} {}{others}.", first.rank, death(first)));
     clues::cite_failures(job, &mut verdict, &culprit_ranks);
@@ -107,8 +106,10 @@ pub fn crash(job: &Job) -> Option<Finding> {
     }
     let victims = ranks_of(job.ranks.iter().copied().filter(|rank| symptom(rank).is_some()));
     if !victims.is_empty() {
-        verdict
-            .cite("exits", format!("{} failed too, of communication errors", name_ranks(&victims)));
+        verdict.cite(
+            "exits",
+            format!("{} also failed, with communication errors", name_ranks(&victims)),
+        );
     }
     adjust_blame(job, &mut verdict);
     let patience = match first.process.exit() {
@@ -119,7 +120,7 @@ pub fn crash(job: &Job) -> Option<Finding> {
     Some(Finding::new(verdict, Urgency::Fatal { patience }))
 }
 
-/// A launcher such as torchrun failed, and none of its ranks is known to be why.
+/// A launcher such as torchrun failed, and no failing rank is known.
 pub fn launcher_exit(job: &Job) -> Option<Finding> {
     let failed = job.ranks.iter().filter(|rank| is_launchers(rank));
     let ended = failed.filter_map(|rank| match rank.process {
@@ -150,9 +151,8 @@ fn adjust_blame(job: &Job, verdict: &mut Verdict) {
         }
         Cause::GpuStuck => {
             let who = name_ranks(&verdict.culprit_ranks);
-            verdict.summary = format!(
-                "A CUDA call never returned on {who}, and held up even PyTorch's watchdog."
-            );
+            verdict.summary =
+                format!("A CUDA call never returned on {who}, and blocked PyTorch's watchdog too.");
         }
         // Only NVLink's errors are a rank's own, and every GPU on a broken link can raise one.
         Cause::Link if job.shared_node(&verdict.culprit_ranks).is_some() || named == 1 => {
@@ -168,8 +168,8 @@ fn adjust_blame(job: &Job, verdict: &mut Verdict) {
     }
 }
 
-/// Only victims have failed. They belong to the `stall`, if it can explain their errors. Otherwise
-/// `fallback` may find a verdict, given the first victim.
+/// Only victims have failed. Takes the verdict of the `stall` if that explains their errors, and
+/// otherwise that of `fallback`, which is given the first victim.
 pub fn victims(
     job: &Job,
     stall: Option<&Finding>,
@@ -192,7 +192,7 @@ pub fn victims(
     finding.wants = stall.map(|stall| stall.wants.clone()).unwrap_or_default();
     finding.verdict = if symptom(first) == Some(Symptom::Disagreement) {
         let summary = format!(
-            "Ranks disagree on a collective: rank {} received what it did not ask for.",
+            "Ranks disagree on a collective: rank {} received data that does not match its call.",
             first.rank
         );
         Verdict::new(Cause::Mismatch, summary)
@@ -207,7 +207,7 @@ pub fn victims(
     } else {
         let who = cite::subject(&ranks_of(victims.iter().copied()));
         let summary =
-            format!("{who} failed of a communication error that no rank's fault explains.");
+            format!("{who} failed with a communication error; no faulty rank was identified.");
         Verdict { suspect_ranks: job.missing(), ..Verdict::new(Cause::Unknown, summary) }
     };
     cite_death(&mut finding.verdict, first);
@@ -249,7 +249,7 @@ fn death(rank: &RankEvidence) -> String {
     };
     let place =
         Frame::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
-    // PyTorch's errors go on for sentences.
+    // PyTorch's errors are several sentences long; only the first is quoted.
     let end = failure.message.match_indices(". ").map(|(at, _)| at).find(|at| *at > 60);
     let message = &failure.message[..end.unwrap_or(failure.message.len())];
     format!("{exit} after {}{place}", message.trim_end_matches('.'))

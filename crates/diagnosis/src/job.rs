@@ -18,7 +18,7 @@ pub struct Job<'a> {
     /// The job's own, and then those of each rank.
     pub clues: Vec<&'a Clue>,
     pub positions: Positions,
-    /// Whether no rank is known to have timed out, and those that died waiting are only taken to.
+    /// Whether the only timeouts are those that `waiters` has assumed for ranks that died waiting.
     pub presumes_timeouts: bool,
 }
 
@@ -47,8 +47,8 @@ pub struct Member<'a> {
     pub index: usize,
     pub evidence: &'a RankEvidence,
     pub state: &'a CommState,
-    /// Its lanes as it reported them, or the equal ones of the member before it. Most members stand
-    /// where their neighbour does, and a large job's diagnosis is bound by how much memory it reads.
+    /// Its lanes, shared with the previous member if they are equal. They mostly are, and the diagnosis
+    /// of a large job is bound by how much memory it reads.
     pub lanes: &'a [Lane],
 }
 

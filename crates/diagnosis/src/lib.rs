@@ -25,7 +25,7 @@ pub use crate::death::Death;
 use crate::job::Job;
 pub use crate::timing::{Timing, timing};
 
-/// A verdict, with what the coordinator needs to choose its moment.
+/// A verdict, with what the coordinator needs to decide when to act.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     /// The best answer so far.

@@ -1,7 +1,7 @@
 //! Ranks that disagree on a collective.
 //!
-//! Cheap signs (digests, counts) show that a communicator's ranks have parted ways. Their
-//! histories, asked for only then, show where and how. The minority is named.
+//! Digests and counts show cheaply that a communicator's ranks have diverged. Only then are their
+//! histories requested, which show where and how. The minority is blamed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -28,7 +28,7 @@ const BARRIER_ADVICE: &str = "the rank at the barrier left its loop early: its d
 struct Split {
     place: String,
     sides: Vec<(String, Vec<Rank>)>,
-    /// What each camp has called, by its first rank, where that is known.
+    /// What each side has called, by its first rank, where that is known.
     calls: BTreeMap<Rank, Signature>,
     /// Whether one side called a barrier, as clean-up code does after an error.
     has_barrier: bool,
@@ -65,7 +65,7 @@ pub fn find_or_retry(job: &Job) -> Option<Finding> {
     Some(finding)
 }
 
-/// With whether one side called a barrier.
+/// Also returns whether one side called a barrier.
 fn first_split(job: &Job) -> Option<(Finding, bool)> {
     job.comms.iter().find_map(|comm| {
         // The flight recorder gives no digests, and always gives its history.
@@ -94,7 +94,7 @@ fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     let Split { place, sides, calls, .. } = split;
     let sorted =
         |sides: &[(String, Vec<Rank>)]| job::sorted(sides.iter().flat_map(|it| it.1.clone()));
-    // Ranks that one command has started by itself all report under its number.
+    // Ranks that are not told apart all report under one number.
     let is_pooled = sorted(&sides).len() == 1;
     let describe_side = |(what, ranks): &(String, Vec<Rank>)| {
         let who = if is_pooled { format!("{} of them", ranks.len()) } else { name_ranks(ranks) };
@@ -172,8 +172,8 @@ fn split_latest(comm: &Comm) -> Option<Split> {
     Some(Split::of_calls(format!("on {}", cite::collective(&all[0].0)), sides))
 }
 
-/// Ranks that follow one program can be ordered by how far they have come. Two of which each has
-/// issued an operation that the other has not follow different programs.
+/// Ranks that follow one program can be ordered by their progress. If each of two has issued an
+/// operation that the other has not, they have diverged.
 fn split_counts(comm: &Comm) -> Option<Split> {
     if comm.is_level() {
         return None;

@@ -103,7 +103,7 @@ type Name = &'static str;
 type FailureRule = (Name, fn(&Job) -> Option<Finding>);
 type StallRule = (Name, fn(&Job, &Waits) -> Option<Finding>);
 type RevisionRule = (Name, fn(&Job, Option<&Finding>) -> Option<Finding>);
-/// It is given the verdict so far and returns a better one, which is acted on at the same time.
+/// Given the verdict so far, it returns a better one. The time to act stays the same.
 type ClueRule = (Name, When, fn(&Job, &Verdict) -> Option<Verdict>);
 
 /// What the verdict so far must be for a rule to run. That of a healthy job has the cause `None`.

@@ -1,7 +1,7 @@
 //! Ranks that died while they waited for another.
 //!
-//! A watchdog ends a rank that has waited too long, in words that change with every version, or in
-//! none. So such a rank is a victim, unless it shows a fault of its own.
+//! A watchdog ends a rank that has waited too long, with a message that changes in every version, or
+//! with none. So such a rank is a victim, unless it shows a fault of its own.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::waits::Waits;
 
 /// In a healthy job some rank is always a little late. A death within this time is the rank's own.
 const WAITED: Duration = Duration::from_secs(5);
-/// A wait this long is no slow step, even if it is not known who holds it up.
+/// A wait this long is not a slow step, even if no culprit is known.
 const WAITED_LONG: Duration = Duration::from_secs(60);
 /// A wait is measured to within this time.
 const SLACK: Duration = Duration::from_secs(1);

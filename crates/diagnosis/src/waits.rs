@@ -32,7 +32,7 @@ pub struct Role {
     pub waits: bool,
     /// It has an unfinished collective, so whatever holds it up is not its own code.
     pub in_flight: bool,
-    /// Another rank is in the same collective, or may be: this is no lost event.
+    /// Another rank is or may be in the same collective, so it is not just a lost event.
     pub shares_collective: bool,
     /// It may be in a receive, or in a send that is not known to have finished.
     pub in_exchange: bool,
@@ -86,7 +86,7 @@ impl Waits {
             .filter_map(|(_, p)| place(p))
             .for_each(|place| *counts.entry(place).or_insert(0) += 1);
         let unknown = comm.size - comm.positions().count();
-        // A dump's states lag, so what one rank has finished is no stall of those that have not.
+        // A dump's states lag, so a collective that one rank has finished is not stalled.
         if positions == Dumped
             && live.iter().all(|(member, _)| death::symptom(member.evidence).is_none())
         {
@@ -139,7 +139,7 @@ impl Waits {
         if comm.is_level() {
             return;
         }
-        // Giving up on a collective looks like finishing it, and all that follow.
+        // Aborting a collective looks like finishing it and all later ones.
         let sound = comm.positions().filter(|(m, p)| {
             p.oldest().is_some() || m.evidence.failure.is_none() && !m.state.closed
         });
@@ -229,12 +229,12 @@ pub fn is_stopped(rank: &RankEvidence) -> bool {
     matches!(rank.process, Process::Stopped { .. })
 }
 
-/// Giving up on a collective looks like progress, but a rank that did so has waited its longest.
+/// A timeout looks like progress, but such a rank has waited as long as it could.
 fn waited(rank: &RankEvidence) -> Duration {
     if death::symptom(rank) == Some(Symptom::Timeout) { Duration::MAX } else { rank.quiet }
 }
 
-/// A victim that has failed is taken where it stood.
+/// A victim that has exited still counts as waiting.
 fn can_wait(member: &Member) -> bool {
     let alive = member.evidence.process.exit().is_none() && !is_stopped(member.evidence);
     (alive && !member.state.closed) || death::symptom(member.evidence).is_some()

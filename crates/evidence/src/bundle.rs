@@ -34,7 +34,7 @@ impl Bundle {
         Ok(bundle)
     }
 
-    /// Whether both are of one incident. One that was read back from a job's status has whole seconds.
+    /// Whether both are of one incident. Times read back from a job's status have whole seconds.
     pub fn is_with(&self, other: &Self) -> bool {
         let key = |bundle: &Self| (bundle.incident.attempt, bundle.incident.acted_at as i64);
         key(self) == key(other)
@@ -50,7 +50,7 @@ impl Bundle {
         bundles.retain(|bundle| bundle.is_with(&latest));
         latest.ranks.extend(bundles.into_iter().flat_map(|bundle| bundle.ranks));
         latest.ranks.retain(|evidence| evidence.rank < MAX_RANKS);
-        // A slot's own copy of a rank has its histories, and in a dump its stack; the operator's has not.
+        // Prefer a pod's own copy of a rank: unlike the operator's, it has histories and stacks.
         let histories = |evidence: &RankEvidence| {
             let positions = evidence.comms.iter().flat_map(|comm| &comm.position);
             positions.filter(|position| position.history.is_some()).count()

@@ -16,7 +16,7 @@ const MAX_COPIES: usize = 10;
 /// A copy of a table whose records are unused while their first word is 0.
 pub struct Table<T> {
     records: Vec<T>,
-    /// The places of those that did not hold still for three copies, sorted.
+    /// The sorted indices of the records that changed within three copies.
     moving: Vec<usize>,
 }
 

@@ -65,7 +65,7 @@ impl Page {
         Some(op.with_index(number * STEPS))
     }
 
-    /// Records what a step waits for now, and returns whether that is news.
+    /// Records what a step waits for now, and returns whether that has changed.
     #[inline]
     pub fn enter_stage(&self, step: Token, stage: Stage) -> bool {
         self.transfer(step).is_some_and(|(_, transfer)| set_stage(transfer, step, stage))

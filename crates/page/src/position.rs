@@ -197,7 +197,7 @@ fn peers(slot: &SlotView, front: Option<u64>) -> Option<Vec<PeerCounts>> {
     Some(counts)
 }
 
-/// The oldest transfer on each way, if it has not moved for a while.
+/// The oldest transfer on each route, if it has not moved for a while.
 fn still_transfers(slot: &SlotView) -> Vec<Transfer> {
     let mut transfers = slot.transfers();
     let way = |it: &Transfer| (it.relayed_for, it.route.peer, it.route.channel, it.route.sending);

@@ -50,7 +50,7 @@ pub struct PageReader {
 impl PageReader {
     /// Opens the page at `path`, which must be a regular file and no link to one.
     pub fn open(path: &Path) -> Result<Self, ReadError> {
-        // Opening a pipe would be felt at its other end.
+        // Opening a pipe would wake the process at its other end.
         if !path.symlink_metadata()?.is_file() {
             return Err(ReadError::NotAPage);
         }
@@ -79,7 +79,7 @@ impl PageReader {
         read_header(&self.file).map_or(Source::Other, |it| Source::from_code(it.source as u8))
     }
 
-    /// A cheap sign of life. It stands still while the page cannot be read.
+    /// A cheap sign of life. It does not change while the page cannot be read.
     pub fn progress(&self) -> Progress {
         let mut latest = self.progress.lock().unwrap_or_else(PoisonError::into_inner);
         if let Ok(progress) = self.read_progress() {

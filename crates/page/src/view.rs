@@ -50,7 +50,7 @@ impl<'a> SlotView<'a> {
         if generation == 0 || generation % 2 == 1 {
             return Ok(None);
         }
-        // The counters of a very busy rank never hold still, and then the latest copy will do.
+        // A very busy rank's counters change between any two copies; the latest copy is then used.
         let head = Table::<Head>::read(file, offset, 1)?;
         let Some((_, head)) = head.used().next() else { return Ok(None) };
         let word = |offset: usize| head[offset / WORD];
@@ -78,8 +78,8 @@ impl<'a> SlotView<'a> {
         }))
     }
 
-    /// To be asked last: whether all that was read is of one communicator. It fails if any of that
-    /// could not be read.
+    /// Call this last: whether all that was read is of one communicator. It fails if any part could not
+    /// be read.
     pub fn is_unchanged(&self) -> io::Result<bool> {
         match self.error.take() {
             Some(error) => Err(error),
@@ -184,7 +184,7 @@ impl Entry<u64> {
         }
     }
 
-    /// Whether nothing will tell that it has finished.
+    /// Whether its end will never be reported.
     pub fn is_unseen(&self) -> bool {
         self.parts == 0 && self.finished_at == 0
     }

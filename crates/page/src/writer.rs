@@ -169,8 +169,8 @@ impl Page {
         }
     }
 
-    /// Records that communication failed, so that an exit which follows is not taken for a crash;
-    /// or, with `None`, that the process has got over it.
+    /// Records that communication failed, so that an exit which follows is not taken for a crash.
+    /// `None` records that the process has recovered.
     pub fn set_trouble(&self, trouble: Option<Trouble>) {
         let at = TROUBLES.iter().position(|known| Some(*known) == trouble);
         self.mapping.header().trouble.store(at.map_or(0, |at| at as u64 + 1), Release);

@@ -11,7 +11,7 @@ use crate::{Cause, Op, Rank, Symptom};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Clue {
-    /// Where it stands, such as `train.log:212`.
+    /// Where it was found, such as `train.log:212`.
     pub source: String,
     /// The line.
     pub text: String,
@@ -77,7 +77,7 @@ pub enum Fact {
     Succeeded,
     /// The line on which a rank's failure or exit is known.
     Failed,
-    /// An error that names a cause, and that the program is not seen to outlive.
+    /// An error that names a cause, after which the program was not seen to continue.
     Error {
         /// The cause.
         cause: Cause,
@@ -112,7 +112,7 @@ pub enum Fact {
         #[serde(default)]
         is_broken: bool,
     },
-    /// The host's memory, or the container's, was spent.
+    /// The host or the container ran out of memory.
     HostMemory,
     /// A network port went down.
     PortDown {
@@ -134,7 +134,7 @@ pub enum Fact {
     },
     /// RAS got no answer from a process.
     Unresponsive {
-        /// Whether RAS has given it up for dead.
+        /// Whether RAS considers it dead.
         dead: bool,
     },
     /// RAS counts fewer launches of an operation on the ranks than on their peers.

@@ -94,7 +94,7 @@ impl Op {
 pub struct Signature {
     /// The operation.
     pub op: Op,
-    /// Elements; 0 where ranks may rightly differ, as in an uneven all-to-all.
+    /// Elements; 0 where ranks may differ, as in an uneven all-to-all.
     pub count: u64,
     /// Their type.
     pub data_type: DataType,

@@ -53,7 +53,7 @@ pub struct RankEvidence {
     /// Whether it has written files since it joined the job. One may be a checkpoint.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub wrote_files: bool,
-    /// The longest timeout of its process groups, in milliseconds. Given while it stands still.
+    /// The longest timeout of its process groups, in milliseconds. Given only during a stall.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub longest_timeout: Option<u64>,
     /// How far it has come in shutting down, if it has begun to.
@@ -73,7 +73,7 @@ pub struct RankEvidence {
     /// The lines of code that have issued its recent collectives; given with its histories.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub call_sites: Vec<CallSite>,
-    /// Whether it can tell those, and has not yet.
+    /// Whether it can report those lines, and has not yet.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_untold_call_sites: bool,
     /// Where it issued its latest operation, innermost frame first, where that is recorded.

@@ -1,4 +1,4 @@
-//! Faults that are planted on purpose, by comm-lib and by the plugin.
+//! Faults that comm-lib and the plugin inject on purpose.
 
 use std::fmt;
 use std::str::FromStr;

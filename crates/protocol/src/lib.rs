@@ -1,4 +1,4 @@
-//! The words that rankwarden's parts share.
+//! The types that rankwarden's parts share.
 //!
 //! A sidecar sends [`Report`]s that hold [`RankEvidence`]. Diagnosis turns evidence into a
 //! [`Verdict`], and the coordinator answers each report with a [`Directive`].

@@ -28,7 +28,7 @@ pub struct CommState {
     /// How far this rank has come. `None` if only its membership is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
-    /// The timeout that the program has given it. Given while the rank stands still.
+    /// The timeout that the program has given it. Given only during a stall.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<GroupTimeout>,
 }

@@ -49,7 +49,7 @@ pub struct TracedOperation {
     pub finished_at: Option<u64>,
 }
 
-/// The way that one transfer takes.
+/// The peer, channel and direction of a transfer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     /// The other end's rank within the communicator.
@@ -65,7 +65,7 @@ pub struct Route {
 pub struct Transfer {
     /// The operation's [`number`](TracedOperation::number).
     pub operation: u64,
-    /// Its way.
+    /// Its peer, channel and direction.
     #[serde(flatten)]
     pub route: Route,
     /// The communicator's rank whose send it is, if this rank only relays it (NCCL's PXN).

@@ -18,11 +18,11 @@ pub enum Cause {
     CudaError,
     /// A rank was about to send NaN.
     Nan,
-    /// A GPU's memory, or the host's, was spent.
+    /// A GPU or the host ran out of memory.
     OutOfMemory,
     /// A fatal Xid, an uncorrectable ECC error, or a broken driver.
     GpuFault,
-    /// The job cannot work as it is set up.
+    /// The job is misconfigured.
     Config,
     /// A network path failed or stalls.
     Link,
@@ -196,7 +196,7 @@ pub struct Incident {
     pub verdict: Verdict,
     /// Its place among the job's incidents, from 1.
     pub number: u32,
-    /// Whether the action was only named, because the job is only observed.
+    /// Whether the action was only reported, because the job is only observed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub observed: bool,
     /// The attempt in which it happened.

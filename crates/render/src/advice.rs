@@ -101,7 +101,7 @@ fn for_action(verdict: &Verdict) -> Option<String> {
         Action::Fail if verdict.cause.action() == Action::Fail => {
             "Fix this before restarting: the job would fail the same way.".into()
         }
-        // It may only have had no restart left.
+        // The job may simply have used up its restarts.
         Action::Fail => "If the job has failed this way before, fix that before restarting.".into(),
         Action::Hold | Action::None => return None,
     })

@@ -29,7 +29,7 @@ impl Blame {
 /// A label and its text.
 pub type Field = (&'static str, String);
 
-/// Where one culprit or suspect was.
+/// A titled list of facts, about a rank or the job.
 pub struct Section {
     pub title: String,
     pub facts: Vec<Field>,
@@ -63,7 +63,7 @@ impl<'a> Answer<'a> {
         found.map_or(&[], |at| &timelines[at].moments)
     }
 
-    /// Who and where, as far as the verdict knows.
+    /// The verdict's ranks, node, GPU, group and action.
     pub(crate) fn key_facts(&self) -> Vec<Field> {
         let verdict = self.verdict;
         let ranks = |ranks: &[Rank]| (!ranks.is_empty()).then(|| text::ranks(ranks));
@@ -96,7 +96,7 @@ impl<'a> Answer<'a> {
             let collective = Collective { seq: moment.seq, signature: moment.signature };
             format!("{}, {}", operation(collective, comm_of(rank, moment), names), progress(moment))
         };
-        // A timeline keeps to the oldest unfinished operation, so a host that ran far ahead is cut.
+        // A timeline includes the oldest unfinished operation, so it may lack a host's latest.
         let is_whole = moments.len() < Timeline::LENGTH || moments.iter().all(|it| it.finished);
         // A bundle's moments have no times, and no order across communicators.
         let is_last =

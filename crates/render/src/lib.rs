@@ -1,7 +1,7 @@
 //! Verdicts for people.
 //!
-//! Verdicts quote the job: file names, errors, names of groups. That text stays text, so it cannot
-//! move the cursor, set a title or pass for a line of ours.
+//! Verdicts quote the job: file names, errors, names of groups. That text is escaped, so it cannot move
+//! the cursor, set a title or imitate our own output.
 
 mod advice;
 mod facts;
@@ -17,7 +17,7 @@ use std::io;
 
 use rankwarden_protocol::{Case, Incident, Verdict, Wait, name_ranks};
 
-/// A verdict, with all that shows it.
+/// A verdict, with its evidence.
 #[derive(Clone, Copy, Debug)]
 pub struct Answer<'a> {
     /// The diagnosis.

@@ -79,13 +79,12 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
     page.to_string()
 }
 
-/// A thousand victims print one line with other numbers in it, so it is shown once, rare lines
-/// first.
+/// Lines that differ only in their numbers are shown once, rare lines first.
 fn clues(case: &Case) -> Excerpt<Quote> {
     let mut alike = HashMap::new();
     let clues = case.clues.iter().chain(case.ranks.iter().flat_map(|rank| &rank.clues));
     for (at, clue) in clues.filter(|clue| !clue.text.is_empty()).enumerate() {
-        // An Xid's number is its whole meaning.
+        // The numbers in an Xid line are kept: they are its meaning.
         let keep =
             |c: &char| !c.is_ascii_digit() || clue.text.len() < LINE && clue.text.contains("Xid");
         let key: String = clue.text.chars().take(LINE).filter(keep).collect();

@@ -1,4 +1,4 @@
-//! Waits in order of their distance from the ranks that hold the job up, with like ones folded.
+//! Sorts waits by their distance from the ranks that block the job, and merges similar ones.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -8,7 +8,7 @@ use crate::Answer;
 use crate::facts::Blame;
 use crate::text::{self, NAME, clean};
 
-/// Up to this many waits are told one by one, even if they are alike.
+/// Up to this many waits are listed one by one, even if they are similar.
 const MAX_UNFOLDED: usize = 6;
 
 /// One rank's part in the waits, which are given by their indices.

@@ -1,4 +1,4 @@
-//! What the node knows better than the process: Xids, the driver and the OOM killer.
+//! What a node reports: Xids, the driver and the OOM killer.
 
 use std::collections::BTreeSet;
 
@@ -23,7 +23,7 @@ pub fn nvlink(job: &Job, known: &Verdict) -> Option<Verdict> {
     if !fits && !job.ranks.is_empty() {
         return None;
     }
-    // Both ends of a link complain, and the one that failed first is the better name.
+    // Both ends of a link report errors. Prefer the rank that failed first.
     culprits_nvlink(job, known)
         .or_else(|| blame_gpu(job, known, xids(job, known, XidClass::Nvlink), Link))
 }
@@ -122,7 +122,7 @@ pub fn driver_or_retry(job: &Job, known: &Verdict) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// A driver that does not fit on some nodes is their fault. On all, it is the image's.
+/// An incompatible driver on some nodes is a node fault. On all nodes, the image is wrong.
 pub fn driver(job: &Job, known: &Verdict) -> Option<Verdict> {
     let clues = relevant(job, known, |fact| matches!(fact, Fact::Driver { .. }));
     clues.first()?;

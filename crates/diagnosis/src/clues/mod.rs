@@ -1,7 +1,4 @@
 //! Rules on what logs, kernels, pods and RAS say.
-//!
-//! In a running job a clue only ever explains an exit or a stall, and leaves its urgency alone. The
-//! exception is an Xid that condemns a GPU. In files a clue can also be all that shows a failure.
 
 pub mod hardware;
 pub mod network;
@@ -42,7 +39,7 @@ pub fn error_without_rank(job: &Job) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// Something ended the job, and nothing says who began it.
+/// The job failed, and no other rule has identified a culprit.
 pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
     let first = earliest(job.clues.iter().copied().filter(|clue| is_trouble(clue)))?;
     let crash = job.clues.iter().find(|clue| clue.fact == Fact::Error { cause: Cause::Crashed });
@@ -77,7 +74,7 @@ fn is_trouble(clue: &Clue) -> bool {
     matches!(clue.fact, Failed | Error { .. } | Victim { .. } | TimedOut(_) | Joined { .. })
 }
 
-/// The ranks of which a fact without details is known.
+/// The ranks that the clues with this fact are about.
 pub fn ranks_with(job: &Job, fact: &Fact) -> Vec<Rank> {
     union(job.clues_with(|it| it == fact))
 }

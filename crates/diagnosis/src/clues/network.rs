@@ -1,4 +1,4 @@
-//! Paths that broke. One error convicts neither end; a port that went down convicts its node.
+//! Broken network paths. One error blames neither end; a port that went down blames its node.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -36,8 +36,8 @@ pub fn broken_path(job: &Job) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// The one node that is at an end of every broken path, where those lead to three others or more.
-/// With two, the second error can be that of a neighbour which died of the first.
+/// The one node that is at an end of every broken path, if those lead to three or more others. With
+/// only two, the second error may come from a neighbour that died of the first.
 fn hub<'a>(job: &Job<'a>, errors: &[&'a Clue]) -> Option<&'a str> {
     let ends = |clue: &&'a Clue| {
         let (near, far) = (node_of(job, clue)?, job.rank(*clue.peers.first()?)?.node.as_deref()?);
@@ -48,8 +48,8 @@ fn hub<'a>(job: &Job<'a>, errors: &[&'a Clue]) -> Option<&'a str> {
     candidates.iter().copied().find(|node| paths.iter().all(|path| path.contains(node)))
 }
 
-/// Ports go down and come back under healthy jobs, so one explains only a failure that fits it.
-/// `is_node_wide` says that every rank of a node reports its ports, whether it uses them or not.
+/// Ports also flap under healthy jobs, so one explains only a failure that fits it. `is_node_wide` says
+/// that every rank of a node reports its ports, whether it uses them or not.
 pub fn bad_port(job: &Job, known: &Verdict, is_node_wide: bool) -> Option<Verdict> {
     let errors = errors(job);
     let ends = errors.iter().flat_map(|clue| clue.ranks.iter().chain(&clue.peers));

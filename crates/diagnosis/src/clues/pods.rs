@@ -12,7 +12,7 @@ const SLACK: i64 = 1500;
 /// Milliseconds that a pod's own ranks may have been dying before its end is recorded.
 const GRACE: i64 = 60_000;
 
-/// Ranks were taken away before anything failed. Live, the coordinator knows that by itself.
+/// Ranks were evicted or signalled before anything failed.
 pub fn preemption(job: &Job) -> Option<Finding> {
     let verdict = evicted(job).filter(|it| job.comms.is_empty() || !it.culprit_ranks.is_empty())?;
     Some(Finding::fatal(verdict))
@@ -61,8 +61,8 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
     let is_everyone = ranks.is_empty() || (!is_certain && ranks.len() >= job.world_size as usize);
     let who = if is_everyone { "The job was".into() } else { subject_verb(&ranks, "was", "were") };
     let summary = match is_certain {
-        true => format!("{who} taken away: {}.", sentence(clues[0])),
-        false => format!("{who} told to end before anything had failed."),
+        true => format!("{who} stopped by the scheduler: {}.", sentence(clues[0])),
+        false => format!("{who} terminated before anything had failed."),
     };
     let mut verdict = Verdict::new(Cause::Preempted, summary);
     verdict.culprit_ranks = if is_everyone { Vec::new() } else { ranks };

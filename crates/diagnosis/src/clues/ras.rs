@@ -20,7 +20,7 @@ pub fn unresponsive(job: &Job) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// RAS counts launches and sees nothing finish, so it speaks only where no position is known.
+/// RAS counts only launches, so this rule applies only where no position is known.
 pub fn behind(job: &Job) -> Option<Verdict> {
     fn comm(clue: &Clue) -> Option<&str> {
         if let Fact::Behind { comm, .. } = &clue.fact { Some(comm) } else { None }

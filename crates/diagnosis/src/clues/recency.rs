@@ -1,7 +1,7 @@
 //! Which of a running job's hardware events are close enough to its trouble to explain it.
 //!
-//! Links recover and ports come back, so an event that the job trained on after explains nothing.
-//! Neither does one from the middle of a long stall. One from its start counts for as long as it lasts.
+//! Links recover and ports come back, so an event explains nothing if training continued after it, or
+//! if it came in the middle of a long stall. One from the start of a stall counts until the stall ends.
 
 use std::time::Duration;
 
@@ -17,13 +17,13 @@ const RUN_ON: Duration = Duration::from_secs(60);
 /// works off its queue after the host's last operation. No repeat of an event is further from the next.
 const NEAR: Duration = Age::MAX_GAP;
 
-/// The moments of a job's trouble, each as the time since.
+/// When the job's trouble began, as times before now.
 struct Moments {
     /// Half of the ranks, or those of the stall, have done nothing since.
     stopped: Duration,
     /// The last operation of all. `None` if no operation of this job is seen.
     last_operation: Option<Duration>,
-    /// The first failure that is no timeout.
+    /// The first failure other than a timeout.
     failed: Option<Duration>,
 }
 
@@ -58,7 +58,7 @@ impl Moments {
         }
     }
 
-    /// `own_quiet` is that of the rank whose hardware it is.
+    /// `own_quiet` is the quiet time of the rank that reported the event.
     fn fit(&self, age: Age, own_quiet: Option<Duration>) -> bool {
         let stopped = own_quiet.map_or(self.stopped, |own| own.min(self.stopped));
         let is_outlived = age.latest > stopped.saturating_add(RUN_ON);

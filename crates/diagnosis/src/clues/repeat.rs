@@ -16,7 +16,7 @@ pub fn find(verdict: &Verdict, last: &Case, earlier: &[Case]) -> Option<Verdict>
     let failure = culprit?.failure.as_ref()?;
     let is_passing = failure.is_io && verdict.cause == Cause::Crashed;
     let place = Frame::place(&failure.frames).filter(|_| !is_passing)?;
-    // Addresses, sizes and ranks differ between two showings of one error.
+    // Addresses, sizes and ranks differ between two occurrences of one error.
     let gist = |message: &str| {
         let message = message.rsplit_once("CUDA error").map_or(message, |(_, rest)| rest);
         message.chars().filter(|c| !c.is_ascii_digit()).collect::<String>()
@@ -36,7 +36,7 @@ pub fn find(verdict: &Verdict, last: &Case, earlier: &[Case]) -> Option<Verdict>
     let on = rank.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
     verdict.cite(
         line.map_or("an earlier attempt", |clue| &clue.source),
-        format!("rank {}{on} failed of the same error at {place}", rank.rank),
+        format!("rank {}{on} failed with the same error at {place}", rank.rank),
     );
     Some(verdict)
 }

@@ -1,4 +1,4 @@
-//! What victims' complaints show: who disagrees, and who alone does not complain.
+//! What the victims' errors show: who disagrees, and which rank alone reports no error.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,7 +27,7 @@ fn timeouts<'a>(job: &Job<'a>) -> BTreeMap<(&'a str, u64), Timeouts<'a>> {
             places.entry((group, work.seq)).or_default().push((clue, work));
         }
     }
-    // Old versions number groups within a process, so two groups can pass for one.
+    // Old versions number groups within a process, so two groups can have the same number.
     places.retain(|_, all| {
         let members: BTreeSet<_> =
             all.iter().map(|(clue, work)| work.member.unwrap_or(clue.ranks[0])).collect();
@@ -36,7 +36,7 @@ fn timeouts<'a>(job: &Job<'a>) -> BTreeMap<(&'a str, u64), Timeouts<'a>> {
     places
 }
 
-/// What all ranks must agree on; `None` where they may rightly differ in everything.
+/// What all ranks must agree on; `None` for operations in which they may differ.
 fn signature(work: &TimedOut) -> Option<(&str, Option<(u64, u64)>)> {
     match work.op.as_str() {
         "SEND" | "RECV" | "RECVANYSOURCE" | "COALESCED" | "UNKNOWN" => None,
@@ -47,7 +47,7 @@ fn signature(work: &TimedOut) -> Option<(&str, Option<(u64, u64)>)> {
 
 pub fn mismatch(job: &Job) -> Option<Verdict> {
     let places = timeouts(job);
-    // Sends and receives have numbers of their own, so a lone one says nothing.
+    // Sends and receives have their own sequence numbers, so they are not compared.
     places.iter().find_map(|((group, seq), all)| {
         let mut sides: BTreeMap<_, Vec<&Clue>> = BTreeMap::new();
         for (clue, work) in all {
@@ -132,7 +132,7 @@ fn never_joined(culprits: &[Rank], waiting: &Timeouts) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// The ranks that have no communication error, and that no watchdog or dump speaks for.
+/// The ranks with no communication error, no watchdog report and no dump.
 pub fn without_complaint(job: &Job) -> Vec<Rank> {
     let spoke =
         union(job.clues_with(|fact| matches!(fact, Fact::TimedOut(_) | Fact::Progress { .. })));
@@ -143,8 +143,7 @@ pub fn without_complaint(job: &Job) -> Vec<Rank> {
     (0..job.world_size).filter(is_quiet).collect()
 }
 
-/// The only such rank, if its silence is not just a file that nobody collected; and the first
-/// complaint of another.
+/// The only such rank, unless its log may simply be missing; and the first error of another rank.
 fn only_silent_rank<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
     let [rank] = without_complaint(job)[..] else { return None };
     let symptom = |clue: &Clue| death::symptom(job.rank(*clue.ranks.first()?)?);
@@ -158,7 +157,7 @@ fn only_silent_rank<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
     is_proven.then_some((rank, first, symptom(first)?))
 }
 
-/// A rank's connections closed before anything timed out, and it left no word.
+/// A rank's connections closed before anything timed out, and it logged no error.
 pub fn vanished(job: &Job) -> Option<Verdict> {
     let (rank, first, symptom) = only_silent_rank(job)?;
     let is_network = job.rank(first.ranks[0])?.failure.as_ref()?.cause.is_some();
@@ -204,7 +203,7 @@ pub fn silent(job: &Job) -> Option<Verdict> {
     let largest = places.values().max_by_key(|all| all.len());
     let mut verdict =
         largest.and_then(|waiting| never_joined(&[rank], waiting)).unwrap_or_else(unnumbered);
-    // PyTorch's own threads answer the call for dumps, unless the whole process stands still.
+    // PyTorch's own threads answer a dump request unless the whole process is stopped.
     let were_called = job.clues.iter().any(|clue| matches!(clue.fact, Fact::Progress { .. }));
     if were_called && !job.comms.is_empty() {
         verdict.cause = Cause::Frozen;

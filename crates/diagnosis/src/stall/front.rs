@@ -48,7 +48,7 @@ impl<'a> Fronts<'a> {
         let front = |(index, fronts): (usize, Vec<Front<'a>>)| {
             let (rank, role) = (job.ranks[index], roles[index]);
             let positions = || rank.comms.iter().map(|comm| comm.position.as_ref());
-            // What has left a dump's ring is older than an entry in it that has finished.
+            // Entries that a dump's ring has dropped are older than a finished entry in it.
             let has_past =
                 |p: &Position| p.history.iter().flatten().any(|past| has_finished(p, past));
             let is_past = job.positions == Positions::Dumped && positions().flatten().any(has_past);
@@ -116,7 +116,7 @@ impl<'a> Fronts<'a> {
             self.front(*index).position.started == Some(false) && !self.roles[*index].in_exchange
         };
         let stuck: Vec<_> = held.iter().copied().filter(is_stuck).collect();
-        // A rooted collective may not need this rank. Its waiters do if all others have got that far.
+        // A rooted collective may not need this rank. It does if all other ranks have reached it.
         let long = stuck.iter().map(|index| self.quiet(*index)).max()? / 2;
         let came = comm.positions().filter(|(member, p)| {
             let is_in_it = p.oldest() == Some(collective) && p.started == Some(true);

@@ -37,7 +37,7 @@ pub(super) fn find(
 
 /// Ranks that are waited for, are in no operation of NCCL's, and whose hosts wait for their GPUs.
 fn blocked_roots<'a>(job: &Job, states: &[RankState<'a>]) -> Vec<&'a RankEvidence> {
-    // Where a source sees no ends, PyTorch's own count does, provided that it has seen this stall.
+    // If a source cannot see completions, use PyTorch's count, provided that it shows this stall.
     let pytorch_sees_stall =
         states.iter().any(|it| it.role.waits && it.evidence.nccl_is_finished == Some(false));
     let is_blocked = |state: &&RankState| {

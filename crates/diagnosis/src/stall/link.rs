@@ -1,7 +1,7 @@
-//! A stalled link: the sender has data that it cannot get rid of, while the receiver waits for it.
+//! A stalled link: the sender cannot send its data, while the receiver waits for it.
 //!
-//! A send also sticks when its receiver is stopped, absent or out of buffers. But then the receiver
-//! is not alive and waiting for the peer.
+//! A send also blocks when its receiver is stopped, absent or out of buffers. But then the receiver is
+//! not alive and waiting for the sender.
 
 use std::collections::BTreeSet;
 
@@ -48,7 +48,7 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     links.dedup_by_key(|link| link.ends);
     let StalledLink { group, ends: [from, to], .. } = *links.first()?;
 
-    // One link convicts neither end more than the other. Several that meet at a rank convict that.
+    // One stalled link blames both ends. Several that meet at one rank blame that rank.
     let ends: BTreeSet<_> = links.iter().flat_map(|link| link.ends).collect();
     let (common, others): (Vec<_>, Vec<_>) =
         ends.into_iter().partition(|rank| links.iter().all(|link| link.ends.contains(rank)));
@@ -63,7 +63,7 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     (verdict.culprit_ranks, verdict.suspect_ranks) = (common, others);
     verdict.group = Some(group.into());
     for StalledLink { ends: [from, to], send, carrier, .. } in links.iter().take(MAX_CITED) {
-        let what = if send.waits_for == Stage::Network { "the network" } else { "its credit" };
+        let what = if send.waits_for == Stage::Network { "the network" } else { "the receiver" };
         let (step, channel) = (send.step, send.route.channel);
         let relay =
             if carrier == from { String::new() } else { format!(" through rank {carrier}") };
@@ -74,7 +74,7 @@ pub fn find(job: &Job, roles: &[Role]) -> Option<Verdict> {
     Some(verdict)
 }
 
-/// A rank that timed out has waited until then, and is taken where it stood.
+/// A rank that timed out counts as still waiting.
 fn is_waiting(job: &Job, roles: &[Role], member: &Member) -> bool {
     let rank = member.evidence;
     let is_alive = rank.process.exit().is_none() && !is_stopped(rank) && !member.state.closed;
@@ -90,7 +90,7 @@ fn way(transfer: &Transfer) -> (Option<u32>, u32, u8, bool) {
     (transfer.relayed_for, transfer.route.peer, transfer.route.channel, transfer.route.sending)
 }
 
-/// Transfers on one way go in order, so the later ones only queue.
+/// Transfers on one route run in order, so only the oldest can be stuck.
 fn oldest<'a>(member: &Member<'a>) -> impl Iterator<Item = &'a Transfer> + use<'a> {
     let all = member.state.position.as_ref().map_or(&[][..], |position| &position.transfers);
     all.iter().filter(|it| !all.iter().any(|o| way(o) == way(it) && o.operation < it.operation))

@@ -1,4 +1,4 @@
-//! A job that stands still, or limps.
+//! A job that makes no progress, or slow progress.
 //!
 //! First the counts: a rank that others wait for and that waits for nobody (`roots`). Where hosts have
 //! run ahead and the counts name no one, the transfers (`link`) and the GPUs (`gpu`, `front`).
@@ -26,7 +26,7 @@ use crate::job::{Comm, Job, STILL, ranks_of};
 use crate::waits::{Role, Waits, is_stopped};
 use crate::{Finding, Stall, Urgency, death};
 
-/// A job whose longest wait is shorter than this is on its way.
+/// A job whose longest wait is shorter than this counts as making progress.
 const MOVING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
@@ -119,7 +119,7 @@ pub fn paused(job: &Job) -> Option<Finding> {
     (!job.ranks.is_empty() && job.ranks.iter().all(|rank| is_stopped(rank))).then(Finding::healthy)
 }
 
-/// Whether a job is on its way in spite of what was found, which may be a very short wait.
+/// Whether the job makes progress: `found` is no stall, or only a very short one.
 pub fn is_moving(found: Option<&Finding>) -> bool {
     !found
         .is_some_and(|it| matches!(&it.urgency, Urgency::Stalled(stall) if stall.waited >= MOVING))
@@ -175,7 +175,7 @@ fn await_latecomers(job: &Job, states: &mut [RankState]) {
     }
 }
 
-/// The counts name nobody.
+/// For stalls in which the counts of collectives identify no culprit.
 fn check_links_and_gpus(job: &Job, waits: &Waits, states: &[RankState], finding: &mut Finding) {
     let fronts = Fronts::of(job, &waits.roles);
     let deeper = link::find(job, &waits.roles)
@@ -192,11 +192,11 @@ fn check_links_and_gpus(job: &Job, waits: &Waits, states: &[RankState], finding:
         }
         return;
     };
-    // Whatever holds these ranks, it is not their own code, so their CPU says nothing.
+    // These ranks are not blocked by their own code, so their CPU use does not matter.
     if let Urgency::Stalled(stall) = &mut finding.urgency {
         let named = verdict.culprit_ranks.iter().filter_map(|rank| job.rank(*rank));
         let waited = named.map(|rank| rank.quiet).min().unwrap_or(stall.waited);
-        // A GPU that is blocked is waited for at a line of code, which is worth showing.
+        // For a blocked GPU, wait for the stack: it shows the line that waits.
         let complete = stall.complete || verdict.cause != Cause::GpuStuck;
         *stall = Stall { waited, complete, place: stall.place.take(), ..stall_of_all(job, states) };
     }
@@ -273,7 +273,7 @@ pub fn nobody_waits(job: &Job, waits: &Waits) -> Option<Finding> {
     } else if let Some((verdict, is_finished)) = shutdown::find(job) {
         (verdict, Stall { waited: silence?, inactive, is_finished, ..Stall::default() })
     } else if job.comms.is_empty() {
-        // Nothing is seen of this job, so its silence says nothing.
+        // No collectives of this job are visible, so its silence is no fault.
         return Some(request_stacks(job, Finding::healthy()));
     } else {
         // Ranks may be in a wait that leaves no record, such as Gloo's receive.

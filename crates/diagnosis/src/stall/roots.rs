@@ -70,7 +70,7 @@ pub(super) fn find(
         && states.iter().filter(|state| state.role.waits).all(is_blocked);
     (verdict.culprit_ranks, verdict.suspect_ranks) = (culprits, suspects);
 
-    // Any rank that is off by itself may be what the roots wait for, say for a file that it writes.
+    // The roots may be waiting for any rank that works alone, say for a file that it writes.
     let apart = states.iter().filter(|state| {
         let by_itself = !state.role.waits
             && !state.role.shares_collective
@@ -114,7 +114,9 @@ fn summarise(cause: Cause, named: &[Rank], shown: &[&RankState], wait: Option<&W
         }
         Cause::Absent => format!("{who} never joined {what}, in which {waiters}{at}."),
         _ => {
-            format!("{who} {is} waited for in {what}, but may be held up by something unseen{at}.")
+            format!(
+                "{who} {is} waited for in {what}, but may be blocked in a call that is not recorded{at}."
+            )
         }
     }
 }

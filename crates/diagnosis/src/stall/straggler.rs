@@ -72,7 +72,7 @@ pub fn find(job: &Job) -> Option<Finding> {
             found.push((job.ranks[index], worst));
         }
     }
-    // Waiting in a receive is not measured, so a rank that has any may be late for another's sake.
+    // Time in receives is not measured, so a rank with receives may be late because of another.
     let is_sure = !found.iter().any(|(rank, _)| {
         let positions = rank.comms.iter().filter_map(|comm| comm.position.as_ref());
         positions.flat_map(|position| position.peers.iter().flatten()).any(|peer| peer.receives > 0)
@@ -177,7 +177,7 @@ fn lateness<'a>(comm: &'a Comm<'a>, tally: &WaitTotals) -> Option<Lateness<'a>> 
     (times >= TIMES && share >= SHARE).then_some(late)
 }
 
-/// Whether the group holds a rank that this one exchanges data with. Stages may rightly differ.
+/// Whether the group has a rank that this one exchanges data with. Pipeline stages may differ.
 fn is_pipeline(comm: &Comm, all: &[Vec<RankGroup>], index: usize) -> bool {
     let is_member = |index: usize| all[index].iter().any(|group| group.comm.id == comm.id);
     all[index].iter().any(|own| {

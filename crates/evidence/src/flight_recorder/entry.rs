@@ -49,7 +49,7 @@ pub struct Entry {
 pub struct Name {
     pub backend: Option<Backend>,
     pub op: Op,
-    /// It ends a batch, and has the state of all the batch's entries.
+    /// Whether it ends a batch, and has the state of all the batch's entries.
     pub closes: bool,
     /// The local ranks of a send's or a receive's two ends.
     pub own: Option<u32>,

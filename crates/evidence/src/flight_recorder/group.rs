@@ -1,4 +1,4 @@
-//! One group's tracks, side by side: what each rank's ring leaves open, the others' may settle.
+//! Compares all ranks' records of one group: one rank's ring can show what another's lacks.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -11,9 +11,9 @@ use super::ring::{Call, Track};
 /// A history holds this many collectives on each side of each place of interest.
 const AROUND: u64 = 8;
 
-/// One rank's place in a group.
+/// One rank's records of a group.
 pub struct GroupRank {
-    /// Its dump's place among the job's, and the group's place in that dump.
+    /// The index of its dump in the job, and of the group in that dump.
     pub dump: usize,
     pub slot: usize,
     pub local_rank: u32,
@@ -44,7 +44,7 @@ pub struct Lag {
     pub upto: u64,
 }
 
-pub struct JoinedGroup {
+pub struct JobGroup {
     pub id: String,
     pub name: Option<String>,
     pub size: u32,
@@ -53,7 +53,7 @@ pub struct JoinedGroup {
     pub ranks: Vec<GroupRank>,
 }
 
-impl JoinedGroup {
+impl JobGroup {
     fn tracks(&self) -> impl Iterator<Item = &Track> + Clone {
         self.ranks.iter().map(|member| &member.track)
     }
@@ -62,8 +62,8 @@ impl JoinedGroup {
         self.tracks().any(|track| track.exchanges.take_numbers)
     }
 
-    /// Numbers the collectives alone, where sends and receives have used up numbers too. Rings
-    /// that have wrapped can only be lined up where their finished collectives end.
+    /// Renumbers the collectives where sends and receives have used sequence numbers too. Rings that
+    /// have wrapped can only be aligned at their last finished collective.
     pub fn renumber(&mut self) {
         if !self.takes_numbers() {
             return;
@@ -78,7 +78,7 @@ impl JoinedGroup {
         }
     }
 
-    /// Places the ranks whose rings hold nothing of this group.
+    /// Infers the position of the ranks whose rings have no entry of this group.
     pub fn place_quiet(&mut self) {
         let has_p2p = self.tracks().any(|track| track.exchanges.any);
         let seen = self.tracks().filter(|track| !track.calls.is_empty() || track.exchanges.any);
@@ -87,7 +87,8 @@ impl JoinedGroup {
         let counts = |member: &GroupRank| {
             member.status.map(|s| (s.completed.unwrap_or(0), s.enqueued.unwrap_or(0)))
         };
-        // `pg_status` counts sends and receives too. Counts that are of collectives fit together.
+        // `pg_status` counts sends and receives too. If it has counted only collectives, no rank has
+        // completed more than another has enqueued.
         let all = || self.ranks.iter().filter_map(counts);
         let fit = all().map(|(done, _)| done).max() <= all().map(|(_, issued)| issued).min();
         for member in self.ranks.iter_mut().filter(|member| member.track.calls.is_empty()) {
@@ -101,7 +102,7 @@ impl JoinedGroup {
                 (Some((done, issued)), _) if !has_p2p && (fit || finished.is_some()) => {
                     Some((done, issued))
                 }
-                // With nothing in flight, it stands where the others' finished collectives end.
+                // With nothing in flight, it is at the others' last finished collective.
                 (Some((done, issued)), _) if done == issued => {
                     Some((finished.unwrap_or(0), finished.unwrap_or(0)))
                 }
@@ -117,8 +118,8 @@ impl JoinedGroup {
         }
     }
 
-    /// Gloo in PyTorch 2.13 retires what has failed. A collective that needs every rank cannot
-    /// have finished if one never issued it, nor has the last one of a job that it brought down.
+    /// Gloo in PyTorch 2.13 marks failed collectives as retired. This reopens those that some rank
+    /// never issued, and the last one of a rank whose log shows a failure.
     pub fn reopen_failures(&mut self) {
         let issued = || self.tracks().filter_map(|track| track.issued);
         let (least, most) = (issued().min().unwrap_or(0), issued().max());
@@ -137,9 +138,9 @@ impl JoinedGroup {
         }
     }
 
-    /// Finishes what only lags: all that comes before a collective that another rank has finished
-    /// and that needs every rank. That one itself may be stuck in its last step, so it counts
-    /// only if all others have finished it, or if the rank lags elsewhere.
+    /// Marks as finished all entries before a collective that needs every rank and that another rank
+    /// has finished. That collective itself may be stuck in its last step, so it is marked only if all
+    /// other ranks have finished it, or if this rank's states lag elsewhere too.
     pub fn catch_up(&mut self, is_gloo: bool, lags: &mut [Lag]) {
         let mut finished: Vec<_> = self.tracks().filter_map(Track::finished).collect();
         finished.sort_unstable();
@@ -164,7 +165,7 @@ impl JoinedGroup {
         }
     }
 
-    /// One for each seat. `earliest` has each dump's least [`GroupRank::order`].
+    /// One for each rank. `earliest` has each dump's least [`GroupRank::order`].
     pub fn positions(
         &self,
         is_timed: bool,

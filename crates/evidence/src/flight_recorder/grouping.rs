@@ -1,16 +1,16 @@
-//! Which ranks' groups are one group.
+//! Matches the process groups of different ranks' dumps.
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
 use rankwarden_protocol::Rank;
 
-use super::group::{GroupRank, JoinedGroup};
+use super::group::{GroupRank, JobGroup};
 use super::ring::Track;
 use super::summary::status;
 use super::{Group, Members, PgStatus, Summary};
 
-/// Where a group stands in a dump: the dump's place among the job's, and the group's in the dump.
+/// The index of a dump in the job, and of a group in that dump.
 type GroupIndex = (usize, usize);
 
 /// Groups that were split from one parent can share a name. Groups without names can share their
@@ -28,7 +28,7 @@ pub fn match_groups(
     dumps: &mut [(Rank, Summary)],
     world_size: u32,
     failed: &[Rank],
-) -> Vec<JoinedGroup> {
+) -> Vec<JobGroup> {
     declare(dumps, world_size);
     let mut groups: BTreeMap<GroupKey, Vec<GroupIndex>> = BTreeMap::new();
     for (dump, (_, summary)) in dumps.iter().enumerate() {
@@ -49,15 +49,15 @@ pub fn match_groups(
     }
     let from_zero = dumps.iter().any(|(_, summary)| summary.counts_from_zero);
     let mut uses: HashMap<String, usize> = HashMap::new();
-    let joined_groups = groups.into_values().map(|places| {
-        let mut joined_group = gather(dumps, &places, failed, from_zero);
-        let nth = uses.entry(joined_group.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
+    let all_merged = groups.into_values().map(|places| {
+        let mut merged = gather(dumps, &places, failed, from_zero);
+        let nth = uses.entry(merged.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
         if *nth > 1 {
-            joined_group.id = format!("{}#{nth}", joined_group.id);
+            merged.id = format!("{}#{nth}", merged.id);
         }
-        joined_group
+        merged
     });
-    joined_groups.collect()
+    all_merged.collect()
 }
 
 /// Fills in the members that a dump does not list, from what other dumps do.
@@ -84,9 +84,9 @@ fn gather(
     places: &[GroupIndex],
     failed: &[Rank],
     zero: bool,
-) -> JoinedGroup {
+) -> JobGroup {
     let group = dumps[places[0].0].1.groups[places[0].1].clone();
-    // A quiet group's `pg_id` is that on a peer that made the same groups.
+    // A group without entries has the same `pg_id` as on a peer that made the same groups.
     let guide = places.iter().find_map(|(dump, slot)| {
         let summary = &dumps[*dump].1;
         Some((summary.groups[*slot].pg_id?, ids(summary)))
@@ -131,12 +131,12 @@ fn gather(
         }
     });
     let ranks: Vec<_> = ranks.collect();
-    // A rank that waits in a group where no other was seen waits for one that is unknown.
+    // If a rank waits in a group with no other known member, the group has an unknown one.
     let is_busy =
         ranks.iter().any(|s| s.track.oldest().is_some() || s.track.exchanges.has_unfinished());
     let seen = (ranks.len() as u32).max(if is_busy { 2 } else { 1 });
     let is_described = !["", "undefined"].contains(&group.description.as_str());
-    JoinedGroup {
+    JobGroup {
         id: group.name.clone().unwrap_or(format!("pg {}", group.pg_id.unwrap_or_default())),
         size: group.members.as_ref().map_or(seen, Members::size),
         is_declared: group.members.is_some(),

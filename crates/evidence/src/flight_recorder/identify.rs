@@ -1,5 +1,5 @@
-//! Whose dump is this? PyTorch's do not say. A number in the path does, if it fits the groups that
-//! the dump lists; failing that, those groups may have only one rank in common.
+//! Finds the rank of each dump, which PyTorch does not record. A number in the path gives it, if it
+//! fits the groups that the dump lists. Otherwise those groups may have only one rank in common.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -10,7 +10,7 @@ use super::Summary;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Identity {
     Known(Rank),
-    /// It is one of several ranks that have no other dump, and stands in for this one.
+    /// It could be any of several ranks without a dump, and is given this one.
     Guessed(Rank),
     /// Every rank that it could be has a dump already.
     Surplus,

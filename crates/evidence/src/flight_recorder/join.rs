@@ -1,10 +1,10 @@
-//! A job's dumps into the evidence of its ranks.
+//! Turns a job's dumps into the evidence of its ranks.
 
 use rankwarden_protocol::{Case, CommState, Rank, RankEvidence, Timeline, Unfinished};
 
 use super::Summary;
 use super::entry::Backend;
-use super::group::{JoinedGroup, Lag};
+use super::group::{JobGroup, Lag};
 use super::grouping::match_groups;
 use super::identify::{Identity, identify};
 use super::select::select;
@@ -45,7 +45,7 @@ pub fn join(dumps: Vec<(String, Summary)>, logs: LogFacts) -> Joined {
                 ranked.push((rank, summary));
             }
             Identity::Surplus => {
-                joined.warnings.push(format!("{path}: left out: its rank cannot be told"));
+                joined.warnings.push(format!("{path}: left out: its rank is unknown"));
             }
         }
     }
@@ -54,7 +54,7 @@ pub fn join(dumps: Vec<(String, Summary)>, logs: LogFacts) -> Joined {
         let more = joined.guessed.len().saturating_sub(MAX_NAMED);
         let more = if more > 0 { format!(" and {more} more") } else { String::new() };
         joined.warnings.push(format!(
-            "{}{more}: the rank cannot be told, so its number is a guess; end each dump's name \
+            "{}{more}: the rank is unknown, so its number is a guess; end each dump's name \
              with its global rank",
             named.collect::<Vec<_>>().join(", ")
         ));
@@ -69,22 +69,22 @@ fn evidence(mut dumps: Vec<(Rank, Summary)>, logs: LogFacts) -> Case {
     let any = |has: fn(&Summary) -> bool| dumps.iter().any(|(_, summary)| has(summary));
     let is_gloo = any(|summary| summary.backend == Some(Backend::Gloo));
     let is_timed = any(|summary| summary.is_timed);
-    // The Gloo that hides failures records no sends and receives either.
+    // The Gloo version that hides failures does not record sends and receives either.
     let records_p2p = !any(|summary| summary.hides_failures);
 
-    let mut joined_groups = match_groups(&mut dumps, world_size, logs.failed);
+    let mut all_merged = match_groups(&mut dumps, world_size, logs.failed);
     let mut lags = vec![Lag::default(); dumps.len()];
-    for joined_group in &mut joined_groups {
-        joined_group.renumber();
-        joined_group.place_quiet();
-        joined_group.reopen_failures();
-        joined_group.catch_up(is_gloo, &mut lags);
+    for merged in &mut all_merged {
+        merged.renumber();
+        merged.place_quiet();
+        merged.reopen_failures();
+        merged.catch_up(is_gloo, &mut lags);
     }
     // Once more, now that it is known whose states lag.
-    joined_groups.iter_mut().for_each(|joined_group| joined_group.catch_up(is_gloo, &mut lags));
+    all_merged.iter_mut().for_each(|merged| merged.catch_up(is_gloo, &mut lags));
 
     let mut earliest = vec![u64::MAX; dumps.len()];
-    for member in joined_groups.iter_mut().flat_map(|joined_group| &mut joined_group.ranks) {
+    for member in all_merged.iter_mut().flat_map(|merged| &mut merged.ranks) {
         // A rank that stopped seeing its collectives finish did not see its exchanges finish either.
         if let Lag { is_shown: true, upto } = lags[member.dump] {
             member.track.exchanges.finish_before(upto);
@@ -92,9 +92,9 @@ fn evidence(mut dumps: Vec<(Rank, Summary)>, logs: LogFacts) -> Case {
         earliest[member.dump] = earliest[member.dump].min(member.order().unwrap_or(u64::MAX));
     }
     let mut comms: Vec<_> = dumps.iter().map(|(_, s)| vec![None; s.groups.len()]).collect();
-    for joined_group in joined_groups {
-        let positions = joined_group.positions(is_timed, records_p2p, &earliest);
-        let JoinedGroup { id, name, size, ranks, .. } = joined_group;
+    for merged in all_merged {
+        let positions = merged.positions(is_timed, records_p2p, &earliest);
+        let JobGroup { id, name, size, ranks, .. } = merged;
         for (member, position) in ranks.iter().zip(positions) {
             let (id, name, local_rank) = (id.clone(), name.clone(), member.local_rank);
             comms[member.dump][member.slot] = Some(CommState {

@@ -1,4 +1,4 @@
-//! The ring of a running rank, by itself.
+//! Reads a running rank's position from its own flight recorder ring.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -117,8 +117,8 @@ fn unfinished_exchanges(track: &Track) -> Option<Vec<PeerCounts>> {
     Some(peers)
 }
 
-/// No other rank's ring is at hand to tell a legal difference from a fault, so this keeps only
-/// what must be equal to the letter. A broadcast only moves bytes, of any type.
+/// Without the other ranks' rings, a legal difference looks like a fault. So this keeps only what must
+/// be exactly equal. A broadcast only moves bytes, of any type.
 fn comparable(signature: Signature) -> Signature {
     let bare = Signature { op: signature.op, ..Signature::default() };
     match (signature.op, signature.bytes()) {

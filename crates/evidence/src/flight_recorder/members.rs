@@ -1,4 +1,4 @@
-//! A group's ranks. Every dump lists those of the whole job, so they are kept as even runs.
+//! A group's ranks. Every dump lists the whole job's, so they are stored as arithmetic sequences.
 
 use rankwarden_protocol::{MAX_RANKS, Rank};
 

@@ -1,5 +1,4 @@
-//! The layouts of PyTorch 2.2 to 2.16, told apart by their keys: `version` has stood still while
-//! they changed.
+//! Parses the layouts of PyTorch 2.2 to 2.16. Their keys tell them apart; `version` does not.
 
 use std::collections::HashMap;
 

@@ -120,7 +120,7 @@ impl Track {
         track
     }
 
-    /// Takes the place that is known from elsewhere, for a group that has left the ring.
+    /// Sets a position that is known from elsewhere, for a group with no entry left in the ring.
     pub fn place(&mut self, finished: u64, issued: u64) {
         self.issued = Some(issued);
         if finished < issued {

@@ -7,8 +7,7 @@ use rankwarden_protocol::{Rank, name_ranks};
 use super::Summary;
 use super::entry::Backend;
 
-/// How far the clocks of a job's nodes are taken to differ, in nanoseconds. Time alone never puts
-/// a dump aside.
+/// The assumed clock skew between nodes, in nanoseconds. No dump is dropped for its time alone.
 const SKEW: u64 = 5_000_000_000;
 
 pub fn select(mut dumps: Vec<(Rank, Summary)>, warnings: &mut Vec<String>) -> Vec<(Rank, Summary)> {

@@ -50,7 +50,7 @@ pub fn sort<'a>(
     kernels: &'a [KernelLog],
     lists: &'a [PodList],
 ) -> Vec<Attempt<'a>> {
-    // A file with nothing but dates may be anybody's.
+    // A file without events may be from another job.
     if segments.iter().any(|segment| !segment.events.is_empty()) {
         segments.retain(|segment| !segment.events.is_empty());
     }
@@ -76,7 +76,7 @@ pub fn sort<'a>(
             draft.add(segment, time);
         }
     }
-    // The rest goes by its time if it has one, then by its directory, and else counts from the end.
+    // Place the rest by time if they have one, then by directory, or else counting from the end.
     for segment in undated {
         while drafts.len() <= segment.followers {
             drafts.insert(0, PartialAttempt::default());
@@ -101,7 +101,7 @@ pub fn sort<'a>(
         .map(|draft| draft.segments.iter().map(|it| directory(&it.file).into()).collect())
         .collect();
     let folders: Vec<_> = drafts.iter().map(|draft| draft.folder).collect();
-    // A file that lies with the logs of some attempts belongs to no other.
+    // A file in the folder of some attempts' logs belongs only to those attempts.
     let belongs = |file: &str, at: usize| match folder(file) {
         Some(number) if folders.contains(&Some(number)) => folders[at] == Some(number),
         _ => {
@@ -126,7 +126,7 @@ pub fn sort<'a>(
 }
 
 impl PartialAttempt {
-    /// A part begins another attempt if a rank greets or dies in it after this one is over.
+    /// A segment begins a new attempt if a rank starts or dies in it after this attempt is over.
     fn takes(&self, segment: &Segment, start: Option<i64>) -> bool {
         let before = self.sources.get(&(segment.file.clone(), segment.origin.clone()));
         let overlaps = start.zip(self.failure).is_some_and(|(start, failure)| start < failure);

@@ -1,4 +1,4 @@
-//! Streams text in blocks, and hands on only the lines that could say something.
+//! Streams text in blocks, and passes only the lines with a trigger to the scanner.
 
 use std::io::{self, Read};
 

@@ -16,7 +16,7 @@ use super::rank_map::{RankMap, events};
 use super::rule::{Meaning, Rule, driver_fact};
 use super::view::{AttemptView, add_pods};
 
-/// Errors of nobody in particular that are kept.
+/// How many errors without a known rank are kept.
 const MAX_UNATTRIBUTED: usize = 256;
 
 pub fn build(attempt: &Attempt) -> Case {
@@ -80,7 +80,7 @@ fn with_output(rank_map: &RankMap) -> BTreeSet<Rank> {
 pub fn of_one_rank(attempt: &Attempt, rank: Rank) -> Vec<Clue> {
     let view = AttemptView::new(attempt);
     let mut seen = HashSet::new();
-    // A rank's failure shows a communication error by itself, unless a trap has hidden that.
+    // The rank's `Failure` already shows a communication error, unless a trap hides it.
     let adds_to_failure =
         |rule: &Rule| rule.traps || rule.means.cause().is_some() || rule.means.symptom().is_none();
     let mut clues = Vec::new();
@@ -118,7 +118,7 @@ impl AttemptView<'_> {
         }
     }
 
-    /// The serious errors of nobody in particular.
+    /// The serious errors without a known rank.
     fn unattributed(&self, deaths: &Deaths) -> Vec<Clue> {
         let is_serious = |(_, event): &&StreamEvent| {
             event.error().is_none_or(|it| it.severity > Severity::Mention)
@@ -130,7 +130,7 @@ impl AttemptView<'_> {
         deaths.unattributed.iter().filter(is_serious).take(MAX_UNATTRIBUTED).map(clue).collect()
     }
 
-    /// What the rules make of an error, if they know it.
+    /// The clue for an error, if a rule matches it.
     fn error(&self, placed: StreamEvent, ranks: Vec<Rank>) -> Option<Clue> {
         let (text, means) = (&placed.1.text, placed.1.error()?.rule.as_ref()?.means);
         let joined = count(regex!(r"(\d+)/\d+ clients joined|worker_count=(\d+)"), text);

@@ -1,8 +1,8 @@
 //! Times in logs.
 //!
-//! PyTorch and syslog write no year, so a time is a place in a year, and two are compared the
-//! short way round. A time with no zone is taken as UTC. Every year has a 29 February: in
-//! most a span across it is then a day too long, which parts events and never ties them wrongly.
+//! PyTorch and syslog write no year, so a time is an offset into a year, and differences wrap around. A
+//! time with no zone is UTC. Every year is read as a leap year, which can make a span a day too long.
+//! That may separate two events, but never links them wrongly.
 
 use super::pattern::{number, regex};
 
@@ -25,7 +25,7 @@ impl Timestamp {
         (self.0 - other.0 + YEAR / 2).rem_euclid(YEAR) - YEAR / 2
     }
 
-    /// The time that opens a line: ISO 8601 and its kin, glog's, syslog's or `dmesg -T`'s.
+    /// The time at the start of a line: ISO 8601 or similar, glog's, syslog's or `dmesg -T`'s.
     pub fn opening(line: &str) -> Option<Self> {
         let head = &line[..line.floor_char_boundary(REACH)];
         let time = regex!(r"[0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?([+-][0-9]{2}:?[0-9]{2})?");

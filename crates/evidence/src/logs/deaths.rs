@@ -15,14 +15,14 @@ use super::rule::Meaning;
 const SIGKILL: Exit = Exit::Signal(9);
 const SIGTERM: Exit = Exit::Signal(15);
 
-/// An event, with the stream that it stands in.
+/// An event, with its stream.
 pub type StreamEvent<'a> = (StreamId, &'a Event);
 type StreamError<'a> = (StreamEvent<'a>, &'a LoggedError);
 
 #[derive(Default)]
 pub struct DeathRecord<'a> {
     pub exit: Option<(Exit, StreamEvent<'a>)>,
-    /// The line that says most of the error that it died of.
+    /// The most informative line of the error that it died of.
     pub error: Option<StreamEvent<'a>>,
     pub failure: Option<Failure>,
     pub at: Option<Timestamp>,
@@ -34,7 +34,7 @@ pub struct Deaths<'a> {
     pub ranks: BTreeMap<Rank, DeathRecord<'a>>,
     /// Ranks that were alive until their launcher ended them.
     pub terminated: BTreeSet<Rank>,
-    /// Errors and exits of nobody in particular.
+    /// Errors and exits without a known rank.
     pub unattributed: Vec<StreamEvent<'a>>,
 }
 
@@ -110,7 +110,7 @@ impl<'a> Deaths<'a> {
                 self.unattributed.extend(Some((id, event)).filter(|_| error.rule.is_some()));
                 continue;
             }
-            // A rank within a group is believed, unless the launcher says that others failed.
+            // Take a rank within a group as the global rank, unless the launcher says others failed.
             let is_credible = |rank: &Rank| {
                 error.means().symptom().is_some()
                     || exited.get(&id).is_none_or(|it| it.contains(rank))
@@ -131,16 +131,15 @@ impl<'a> Deaths<'a> {
         for (id, mut errors) in unnamed {
             errors.retain(|(_, error)| !error.outlived);
             if !self.distribute(&errors, exited.get(&id).unwrap_or(&fallback)) {
-                // An abort repeats an error that its rank has signed.
+                // An abort repeats an error that was already logged with its rank.
                 errors.retain(|(_, error)| !named.contains(&(id, error.means())));
                 self.unattributed.extend(errors.into_iter().map(|(placed, _)| placed));
             }
         }
     }
 
-    /// Gives errors with no name on them to the ranks that exited without a word. Where several
-    /// could have raised errors of both kinds, they get only those about communication, and the rest
-    /// become strays. Returns whether there was any such rank.
+    /// Assigns errors without a rank to the ranks that exited without an error. If there are several,
+    /// and errors of both kinds, they get only the communication errors. Returns whether there was any.
     fn distribute(&mut self, errors: &[StreamError<'a>], exited: &[Rank]) -> bool {
         let is_silent = |death: &DeathRecord| {
             death.exit.is_some_and(|(exit, _)| is_by_itself(exit))
@@ -164,7 +163,7 @@ impl<'a> Deaths<'a> {
     }
 }
 
-/// What a rank printed says nothing about a signal that struck it.
+/// A rank's output does not explain a signal other than its own abort.
 fn is_by_itself(exit: Exit) -> bool {
     exit.signal().is_none_or(|signal| signal == 6)
 }
@@ -188,7 +187,7 @@ impl DeathRecord<'_> {
         };
         let Some(&(mut placed, first)) = first(Fatal).or(non_fatal) else { return };
 
-        // A vague error is explained by what it was wrapped in, or by NCCL's warning before it.
+        // A vague error is explained by a chained exception, or by NCCL's warning before it.
         let is_vague = first.rule.is_none() || first.means() == Meaning::LostPeer;
         let may_be_nccls = first.rule.is_some() || placed.1.text.contains("NCCL");
         let explains = |((_, event), error): &&StreamError| match error.severity {

@@ -1,4 +1,4 @@
-//! What a job's log says, before it is known whose lines are whose.
+//! Events found in a job's log, before they are assigned to ranks.
 
 use std::sync::Arc;
 
@@ -159,7 +159,7 @@ impl Event {
         self.is_ending() || self.error().is_some_and(|error| error.severity == Severity::Fatal)
     }
 
-    /// The number under which a rank or a launcher starts, and which of the two it is.
+    /// The rank or node number in a start-up event, and whether it is a launcher's.
     pub fn starter(&self) -> Option<(u32, bool)> {
         match self.kind {
             EventKind::WorldSize { .. } => Some((self.who.rank?, false)),

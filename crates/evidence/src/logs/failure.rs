@@ -27,7 +27,7 @@ pub fn last<'a>(
     let before = |end: usize, count: usize| {
         errors.iter().filter(move |(number, ..)| *number <= end && number + count > end)
     };
-    // Of a backend's lines about one failure, the first says most.
+    // The first of a backend's lines about one failure is the most specific.
     let failed_operation = |end| {
         let (number, event, _) = before(end, RECENT_LINES)
             .find(|(.., error)| matches!(error.kind, Operation | DelayedAbort))?;

@@ -1,8 +1,8 @@
-//! Ties what kernels say to an attempt: by the node, by the time, and by the PCI address.
+//! Matches kernel events to an attempt, by node, time and PCI address.
 //!
-//! A kernel's log reaches back over other jobs. An event counts if it fell on one of the job's
-//! nodes shortly before the trouble began, or, where its time says nothing, if a rank there died
-//! in the way that it would cause.
+//! A kernel log also covers earlier jobs. An event counts if it happened on one of the job's nodes
+//! shortly before the trouble began. Without a usable time, it counts if a rank there died in a way
+//! that it would cause.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -19,7 +19,7 @@ use super::rank_map::events;
 use super::rule::Meaning;
 use super::view::{AttemptView, pod_clue, pods_of_attempt};
 
-/// An event this long before a job stopped can be why.
+/// An event up to this long before a job stopped can be the cause.
 pub const LEAD: i64 = 5 * MINUTE;
 /// A dead GPU may go unnoticed until a timeout whose length the logs do not give.
 const LEAD_OF_UNKNOWN_WAIT: i64 = 35 * MINUTE;
@@ -30,7 +30,7 @@ struct Matcher<'a> {
     /// The ranks of each node, by its short name.
     nodes: BTreeMap<String, Vec<&'a RankEvidence>>,
     ranks: &'a [RankEvidence],
-    /// From when the job stood still to its first error, if it had any.
+    /// From when the job stalled to its first error, if it had one.
     trouble: Option<(i64, i64)>,
     /// Whether the job may have stood still for longer than that shows.
     is_wait_unknown: bool,
@@ -76,7 +76,7 @@ pub fn tie(view: &AttemptView, deaths: &Deaths, case: &mut Case) {
         matcher.read(log, &mut clues);
     }
     matcher.add_kills(&mut clues);
-    // NCCL's own lines about ports have only the time to go by.
+    // NCCL's own lines about ports are matched by time alone.
     case.clues.retain(|it| {
         !matches!(it.fact, Fact::PortDown { .. })
             || it.at.is_some_and(|at| matcher.is_timely(at, &it.fact))
@@ -176,7 +176,7 @@ impl Matcher<'_> {
         })
     }
 
-    /// Whether the names of the job's nodes are those that kernels' logs go by.
+    /// Whether the job's node names are real ones, as in kernel logs, and not pod names.
     fn knows_nodes(&self) -> bool {
         let is_pod = |name: &String| regex!(r"-(?:worker|master)-\d+").is_match(name);
         !self.nodes.is_empty() && !self.nodes.keys().any(is_pod)

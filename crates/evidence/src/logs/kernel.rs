@@ -54,7 +54,7 @@ impl KernelLog {
         let text = line.text;
         let uptime = || capture(regex!(r"^(?:<\d>)?\[ *(\d+\.\d+)\]"), text)?.parse().ok();
         if text.contains("NVRM: loading NVIDIA") {
-            // With no date to go by, only this shows that earlier faults are history.
+            // Without dates, a reload of the driver is the only sign that earlier faults are over.
             self.events.retain(|event| event.at.is_some());
             return true;
         }
@@ -77,7 +77,7 @@ impl KernelLog {
         if matches!(fact, Fact::Gpu { class: XidClass::Follows, .. }) {
             return true;
         }
-        // An NVSwitch's address is that of no GPU.
+        // Only the NVIDIA driver's lines give a GPU's address; an NVSwitch's is left out.
         let bus = capture(regex!(r"NVRM: .*?(?i)\b([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})"), text);
         let node = capture(regex!(r"([A-Za-z][\w.-]*) kernel: "), text).or(line.origin);
         if self.events.len() == MAX_EVENTS {

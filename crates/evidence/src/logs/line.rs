@@ -1,4 +1,4 @@
-//! Takes off a line what collectors, launchers and loggers have put around it.
+//! Strips the prefixes that log collectors, launchers and loggers put on a line.
 
 use std::borrow::Cow;
 
@@ -49,7 +49,7 @@ pub fn without_colours(line: &str) -> Cow<'_, str> {
 }
 
 impl<'a> Line<'a> {
-    /// Takes off the prefixes of kubectl, container runtimes, pdsh, Slurm and MPI, in any order.
+    /// Strips the prefixes of kubectl, container runtimes, pdsh, Slurm and MPI, in any order.
     pub fn collected(text: &'a str) -> Self {
         let mut line = Self { text, ..Self::default() };
         let prefix = regex!(
@@ -79,12 +79,12 @@ impl<'a> Line<'a> {
         line
     }
 
-    /// Only the task of the line. A launcher's line is about another process than its writer.
+    /// A writer with only this line's task, for a launcher's line about another process.
     pub fn task(&self) -> Writer {
         Writer { label: self.who.label, ..Writer::default() }
     }
 
-    /// Takes off the prefixes of torchrun and PyTorch, and reads who wrote the rest, and when.
+    /// Strips the prefixes of torchrun and PyTorch, and reads the writer and the time.
     pub fn identify(&mut self) {
         if let Some(found) = regex!(r"^\[default(\d+)\]:").captures(self.text) {
             self.who.local = number(&found, 1);

@@ -10,7 +10,7 @@ use super::rank_map::events;
 use super::rule::Meaning;
 use super::rules::Rules;
 use super::scanner::Scanner;
-use super::{case, failure, ras, traps};
+use super::{case, failure, traps};
 
 /// A report carries at most this many clues of a rank's output, the latest.
 const MAX_CLUES: usize = 8;
@@ -118,9 +118,4 @@ pub fn port_clue(rank: Rank, port_name: &str, times_down: u32) -> Clue {
         ranks: vec![rank],
         ..Clue::default()
     }
-}
-
-/// What a RAS reply says, in text or in JSON. A damaged one says nothing.
-pub fn ras_clues(reply: &str) -> Vec<Clue> {
-    ras::parse("NCCL RAS", reply).unwrap_or_default().clues
 }

@@ -1,4 +1,4 @@
-//! Everything that text says: logs of jobs and of kernels, pod lists and RAS replies.
+//! Reads text: logs of jobs and kernels, pod lists and RAS replies.
 //!
 //! One `scanner` turns lines into events, using the log `formats` and the [`Rules`]. [`read`] runs it
 //! over a file, and [`Rules::scan_output`] over the output of a running rank. [`assemble`] sorts all
@@ -33,7 +33,7 @@ use std::io::{self, Read};
 use rankwarden_protocol::Case;
 use serde_json::Value;
 
-pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue, ras_clues};
+pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue};
 pub use rule::RulesError;
 pub use rules::Rules;
 
@@ -60,7 +60,7 @@ enum LogContent {
     Ras(ras::Reply),
 }
 
-/// Why a file says nothing.
+/// Why a file was not used.
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
     /// It holds nothing but white space.
@@ -118,7 +118,7 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
         if let Some(pods) = PodList::parse(name, &document) {
             return Ok(Log(LogContent::Pods(pods)));
         }
-        // torchrun's error file is the only other document that says anything.
+        // The only other useful document is torchrun's error file.
         match document.pointer("/message/extraInfo/py_callstack").and_then(Value::as_str) {
             Some(stack) => head = stack.into(),
             None if line::JsonLine::parse(text.trim()).is_some_and(|it| !it.message.is_empty()) => {
@@ -135,7 +135,7 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
     }
 }
 
-/// Runs of zeros are left aside: a log on NFS has them where writers raced.
+/// Runs of zeros are ignored: a log on NFS has them where writers raced.
 fn is_binary(head: &[u8]) -> bool {
     let text = head.split(|byte| *byte == 0).filter(|run| !run.is_empty());
     let (runs, length) = text.fold((0, 0), |(runs, length), run| (runs + 1, length + run.len()));

@@ -81,7 +81,7 @@ impl<'a> PodMap<'a> {
         segment.origin.as_deref().and_then(find).or_else(by_file).map(|(_, at)| *at)
     }
 
-    /// Pods hold ranks in the order of their names, if all that are known bear that out.
+    /// Assumes that pods hold ranks in the order of their names, if all known ranks agree.
     fn number_the_rest(&mut self, rank_map: &RankMap) {
         let Some((_, first, _)) = self.pods.first() else { return };
         let count = self.pods.len() as u32;

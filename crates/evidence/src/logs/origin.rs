@@ -12,7 +12,7 @@ use super::pattern::{capture, regex};
 use super::rule::{Meaning, RuleTable};
 use crate::secrets::{MARGIN, truncate};
 
-/// Of one kind of error of one writer, only the first and the latest few are kept.
+/// Of each writer's errors of one kind, only the first and the latest few are kept.
 const MAX_ALIKE: usize = 8;
 const MAX_ATTEMPTS: usize = 16;
 /// Lines read after an error, to see whether training goes on.
@@ -30,11 +30,11 @@ pub struct OriginScanner<'a> {
 struct AttemptState {
     /// One for each format.
     parsers: Vec<Box<dyn Parser>>,
-    /// Lines that say who is who are kept once.
+    /// Events that identify a writer are kept only once.
     known: HashSet<(Writer, Discriminant<EventKind>)>,
     alike: HashMap<(Writer, Meaning, Severity), Vec<usize>>,
     open_errors: OpenErrors,
-    /// Errors that training may yet outlive, with the steps seen before each.
+    /// Errors after which training may yet continue, with the steps seen before each.
     pending: HashMap<usize, u64>,
     steps: u64,
     step: String,
@@ -54,7 +54,7 @@ impl<'a> OriginScanner<'a> {
 
     pub fn finish(mut self) -> impl Iterator<Item = Segment> {
         self.earlier.push_back(self.segment);
-        // Where other ranks start after a failure, the logs of several nodes were joined.
+        // If different ranks start after a failure, the file is several nodes' logs, concatenated.
         let (mut followers, mut later) = (0, None::<HashSet<_>>);
         for segment in self.earlier.iter_mut().rev() {
             let starters: HashSet<_> = segment.events.iter().filter_map(Event::starter).collect();
@@ -119,10 +119,10 @@ impl<'a> OriginScanner<'a> {
         }
     }
 
-    /// The error on a line that no format takes for one.
+    /// The error on a line that no format has recognised as one.
     fn match_rules(&self, line @ &Line { text, .. }: &Line) -> Option<LoggedError> {
         let rule = self.rules.find(text).cloned();
-        // In a shared log, an exception with no traceback and no rule could be anybody's.
+        // In a shared log, an exception with no traceback and no rule is too weak a sign.
         let is_exception = (rule.is_some() || line.is_of_one_rank) && python::names_error(text);
         let severity = match &rule {
             None if is_exception => Severity::Mention,
@@ -193,7 +193,7 @@ impl<'a> OriginScanner<'a> {
         use EventKind::{Address, Output, WorldSize};
         let is_kept_once = matches!(event.kind, Output | WorldSize { .. } | Address(_));
         let key = is_kept_once.then(|| (event.who.clone(), discriminant(&event.kind)));
-        // A rank greets once, so if it does again after a failure, it was started again.
+        // A rank logs its start once, so a second time after a failure is a restart.
         let greets_again = event.who.rank.is_some()
             && key.as_ref().is_some_and(|it| self.state.known.contains(it));
         let has_ended = self.state.ended.contains(&event.who.label);

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::clock::Timestamp;
 use super::pattern::{count, regex};
 
-/// Reasons for which a container waits that time alone will not mend.
+/// Reasons for a waiting container that do not go away by themselves.
 const STUCK: [&str; 5] = [
     "ErrImagePull",
     "ImagePullBackOff",
@@ -30,7 +30,7 @@ pub struct Pod {
     /// How many GPUs it asks for.
     pub gpus: Option<u32>,
     pub state: PodStatus,
-    /// Kubernetes' words for that state.
+    /// Kubernetes' reason and message for that state.
     pub why: String,
     pub started: Option<Timestamp>,
     /// When it came into that state.

@@ -1,7 +1,7 @@
-//! Who is who in one attempt: which rank wrote a line, and where each rank runs.
+//! Works out which rank wrote each line of an attempt, and where each rank runs.
 //!
-//! Few lines give a global rank. The others give a host and a process, a local rank, a Slurm task,
-//! or nothing but the file that they stand in. Where that could mean two ranks, it means none.
+//! Few lines give a global rank. The others give a host and a process, a local rank, a Slurm task, or
+//! only their file. A line that could be from two ranks is given to neither.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
@@ -37,7 +37,7 @@ pub struct Stream {
     has_prefixes: bool,
     /// The global ranks of local rank 0 on its hosts.
     pub bases: BTreeSet<Rank>,
-    /// The rank of all its lines.
+    /// The rank that wrote all its lines, if only one did.
     sole: Option<Rank>,
     pids: HashMap<(u32, Option<u32>), Rank>,
 }

@@ -87,7 +87,7 @@ impl Meaning {
         })
     }
 
-    /// A path also breaks, and a store also waits in vain, when the other end has died.
+    /// A dead peer also causes a path error or a store timeout, so these are symptoms too.
     pub fn symptom(self) -> Option<Symptom> {
         match self {
             Self::Timeout | Self::Rendezvous => Some(Symptom::Timeout),

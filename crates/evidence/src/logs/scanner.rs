@@ -13,7 +13,7 @@ use super::rules::Rules;
 const MAX_LINE: usize = 16 << 10;
 const MAX_ORIGINS: usize = 1 << 16;
 const MAX_EVENTS: usize = 1 << 20;
-/// The first lines say when the log began and whose it is.
+/// The first lines are always read, for the log's start time and writer.
 const OPENING_LINES: u32 = 40;
 
 pub struct Scanner<'a> {
@@ -29,7 +29,7 @@ pub struct Scanner<'a> {
     pub is_of_one_rank: bool,
 }
 
-/// All that a file of text has said.
+/// The events of one text.
 #[derive(Debug, Default)]
 pub struct ScannedText {
     pub segments: Vec<Segment>,

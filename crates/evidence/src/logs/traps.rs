@@ -2,7 +2,7 @@
 //! That error is given the meaning of the line.
 //!
 //! Kernels print to standard output, through a buffer and without a rank. So the line can come after
-//! the error, and stand in another file.
+//! the error, or be in another file.
 
 use std::collections::{HashMap, HashSet};
 
@@ -50,7 +50,7 @@ pub fn explain(attempt: &mut Attempt) {
         own.or_else(|| {
             let (place, line, rule) = *by_output.get(&(output(id), rank.is_some()))?;
             siblings.extend((place != id).then_some(place));
-            // A rank that was gone before any kernel gave up is what they waited for.
+            // A rank that exited before any kernel timed out is the one they waited for.
             let is_between = |exit: &u64| (event.line..line).contains(exit);
             (place != id || !first_exits.get(&id).is_some_and(is_between)).then_some(rule)
         })
@@ -62,7 +62,7 @@ pub fn explain(attempt: &mut Attempt) {
     for (at, segment) in attempt.segments.iter_mut().enumerate() {
         for (event, rule) in segment.events.iter_mut().zip(&mut rules) {
             let EventKind::Error(error) = &mut event.kind else { continue };
-            // A line that another file's errors answer for is no complaint of a further rank.
+            // A line that explains another file's errors is not a further rank's error.
             let is_trap = error.rule.as_ref().is_some_and(|rule| rule.traps);
             if is_trap && siblings.contains(&(at, event.who.label)) {
                 error.severity = Severity::Mention;

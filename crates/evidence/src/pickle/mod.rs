@@ -22,13 +22,13 @@ const MAX_EXPANSION: u64 = 1024;
 /// Why a file was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    #[error("it is cut short")]
+    #[error("it is truncated")]
     Truncated,
     #[error("it is damaged")]
     Malformed,
     #[error("it has the pickle opcode {0:#04x}, which is not plain data")]
     Opcode(u8),
-    #[error("it has a container that holds itself, or changes inside another")]
+    #[error("it has a container that contains itself, or changes after it was nested")]
     Cycle,
     #[error("it is larger than the limit of {} MiB", MAX_BYTES >> 20)]
     Size,

@@ -42,7 +42,7 @@ impl Secrets {
         }
     }
 
-    /// A list may be a command line. It is gone through backwards, to see earlier items as they were.
+    /// A list may be a command line. Go backwards, so that earlier items are still unredacted.
     fn redact_items(&self, name: &str, mut items: &mut [Value]) {
         while let Some((item, earlier)) = items.split_last_mut() {
             let flag = earlier.last().and_then(Value::as_str);

@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use rankwarden_evidence::decode;
-use rankwarden_evidence::logs::{Rules, assemble, ras_clues, read};
+use rankwarden_evidence::logs::{Rules, assemble, read};
 
-use crate::support::{Files, cases, judge, scan_tail};
+use crate::support::{Files, cases, judge, ras_clues, scan_tail};
 
 #[test]
 fn a_file_that_says_nothing_says_why() {

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use rankwarden_diagnosis::{Urgency, diagnose};
-use rankwarden_evidence::logs::{Rules, lost_gpu_clue, port_clue, ras_clues};
+use rankwarden_evidence::logs::{Rules, lost_gpu_clue, port_clue};
 use rankwarden_protocol::{Clue, Exit, Fact, Process, RankEvidence};
 
-use crate::support::{Answer, Files, answer, answer_of, last_error, scan_tail};
+use crate::support::{Answer, Files, answer, answer_of, last_error, ras_clues, scan_tail};
 
 const RDMA: &str = "n1:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<1> with status=12\n\
                     RuntimeError: NCCL error: remote process exited or there was a network error\n";

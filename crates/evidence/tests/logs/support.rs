@@ -52,6 +52,11 @@ pub fn scan_tail(rank: Rank, output: &str) -> Vec<Clue> {
     Rules::builtin().scan_output(rank, output).clues
 }
 
+pub fn ras_clues(reply: &str) -> Vec<Clue> {
+    let cases = assemble(read("ras", reply.as_bytes(), Rules::builtin()).into_iter().collect());
+    cases.into_iter().flat_map(|case| case.clues).collect()
+}
+
 pub fn answer_of(verdict: &Verdict) -> Answer {
     answer(&verdict.cause.to_string(), &verdict.culprit_ranks, &verdict.action.to_string())
 }

@@ -50,7 +50,7 @@ impl Grid {
             let cells = all.iter().zip(&columns).map(|(data, seqs)| data.row(rank, recorded, seqs));
             alike.entry((answer.blame(rank), cells.collect())).or_default().push(rank);
         }
-        // Where not all fit, the rare rows say most, and the commonest shows what is usual.
+        // If not all rows fit, keep the rarest, and the most common one for comparison.
         let mut rows = Vec::from_iter(alike);
         let commonest = rows.iter().map(|(_, ranks)| (ranks.len(), ranks[0])).max()?;
         rows.sort_by_key(|((blame, _), ranks)| {
@@ -75,7 +75,7 @@ impl Grid {
         self.rows.iter().flat_map(|row| &row.cells).flatten()
     }
 
-    /// The class and the meaning of each look that is used.
+    /// The CSS class and the meaning of each style that is used.
     pub fn legend(&self) -> Vec<(&'static str, &'static str)> {
         let states: BTreeSet<_> = self.cells().map(|cell| cell.state).collect();
         let states =

@@ -94,7 +94,7 @@ pub struct PanelData<'a> {
 
 impl<'a> PanelData<'a> {
     pub fn new(answer: &Answer, series: Series, strips: Vec<Strip<'a>>) -> Self {
-        // Ranks may rightly differ. Whether these do wrongly is for the verdict to say.
+        // Ranks may legally differ, so differences are marked only for a mismatch.
         let compare = answer.verdict.cause == Cause::Mismatch && series != Series::PointToPoint;
         let mut votes: HashMap<_, BTreeMap<Signature, usize>> = HashMap::new();
         for strip in strips.iter().filter(|_| compare) {
@@ -110,7 +110,7 @@ impl<'a> PanelData<'a> {
         Self { series, disputed: disputed.collect(), strips }
     }
 
-    /// Less for a panel that says more: one in which a culprit is held up, then any rank.
+    /// A sort key. Panels in which a culprit is blocked come first, then those with any blocked rank.
     pub fn interest(&self, answer: &Answer, names: &Names) -> impl Ord + use<> {
         let held = self.strips.iter().filter(|strip| strip.held_at().is_some());
         let blame = held.map(|strip| answer.blame(strip.rank)).min();

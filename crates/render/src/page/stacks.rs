@@ -1,4 +1,4 @@
-//! Ranks grouped by the sameness of their stacks.
+//! Groups ranks whose stacks are the same.
 
 use std::collections::HashMap;
 
@@ -33,7 +33,7 @@ pub fn grouped(answer: &Answer) -> Excerpt<Stack> {
     let mut alike = Vec::from_iter(alike);
     alike.sort_by_key(|((blame, ..), (_, ranks))| (*blame, ranks.len(), ranks[0]));
     let rest = alike.len().saturating_sub(MAX_STACKS);
-    // The last stays, since the others are read against it.
+    // The most common stack is kept, for comparison.
     alike.drain(alike.len().saturating_sub(rest + 1)..alike.len().saturating_sub(1));
 
     let stacks = alike.into_iter().map(|((blame, origin, _), (frames, ranks))| {

@@ -5,11 +5,19 @@ use crate::logs::event::{ErrorKind, Parsed};
 use crate::logs::line::Line;
 use crate::logs::pattern::regex;
 
-pub const FORMAT: Format =
-    Format { triggers: &["what():", " panicked at "], parser: || Box::new(parse) };
+pub const FORMAT: Format = Format {
+    triggers: &[
+        "what():",
+        "thread terminated with exception",
+        "following async exception",
+        " panicked at ",
+        "Terminating process because",
+    ],
+    parser: || Box::new(parse),
+};
 
 fn parse(line: &Line) -> Option<Parsed> {
-    // Two watchdogs that abort at once cut each other's `kind()` off, but each has logged its error.
+    // Two watchdogs that abort at once cut each other's `what()` off, but each has logged its error.
     let abort = regex!(r"what\(\): |thread terminated with exception");
     let fatal =
         regex!(r"following async exception|thread '.*' panicked at |Terminating process because");
@@ -19,7 +27,7 @@ fn parse(line: &Line) -> Option<Parsed> {
     fatal.is_match(line.text).then(|| Parsed::fatal(line, ErrorKind::Exception))
 }
 
-/// The error itself, without the words that PyTorch's watchdog puts before it.
+/// The error itself, without the text that PyTorch's watchdog puts before it.
 pub fn without_wrapper(text: &str) -> &str {
     text.split_once("thread terminated with exception: ").map_or(text, |(_, error)| error)
 }

@@ -6,7 +6,7 @@ use crate::logs::line::Line;
 use crate::logs::pattern::regex;
 
 pub const FORMAT: Format = Format {
-    triggers: &["Aborting process on rank", "nccl hit async error", "event query: "],
+    triggers: &["Aborting process on rank", "timed out after", "hit async error", "event query: "],
     parser: || Box::new(parse),
 };
 
