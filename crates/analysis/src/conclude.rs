@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rankwarden_diagnosis::{diagnose, diagnose_files};
 use rankwarden_evidence::logs::{self, Log};
 use rankwarden_evidence::{Bundle, LogFacts, Secrets, Summary, join};
-use rankwarden_protocol::{Case, Cause, Rank, Verdict};
+use rankwarden_protocol::{Case, Cause, Rank, Verdict, sorted_ranks};
 
 use crate::read::FileContent;
 use crate::{Analysis, Error};
@@ -107,16 +107,14 @@ fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<St
     Analysis { verdict, waits: finding.waits, case, warnings }
 }
 
-/// Logs and dumps number their groups differently, so only the dumps' groups are kept.
+/// Adds what the dumps say of each rank's collectives to what the logs say of its end.
 fn merge(logs: Case, dumps: Case) -> Case {
     let mut ranks: BTreeMap<_, _> = logs.ranks.into_iter().map(|rank| (rank.rank, rank)).collect();
-    ranks.values_mut().for_each(|rank| rank.comms.clear());
+
     for dumped in dumps.ranks {
         let rank = ranks.entry(dumped.rank).or_default();
         (rank.rank, rank.comms, rank.operations) = (dumped.rank, dumped.comms, dumped.operations);
-        if !dumped.last_call.is_empty() {
-            rank.last_call = dumped.last_call;
-        }
+        rank.last_call = dumped.last_call;
     }
     Case {
         world_size: logs.world_size.max(dumps.world_size),
@@ -136,9 +134,7 @@ fn withhold_guesses(verdict: Verdict, guessed: &[(Rank, String)]) -> Verdict {
         "The evidence ({}) points to the rank that wrote {file}{more}, whose number is unknown.",
         verdict.cause
     );
-    let mut withheld = Verdict { action: verdict.action, ..Verdict::new(Cause::Unknown, summary) };
-    withheld.suspect_ranks = named.into_iter().chain(guessed.iter().map(|(r, _)| *r)).collect();
-    withheld.suspect_ranks.sort_unstable();
-    withheld.suspect_ranks.dedup();
-    Verdict { group: verdict.group, ..withheld }
+    let suspect_ranks = sorted_ranks(named.into_iter().chain(guessed.iter().map(|(r, _)| *r)));
+    let Verdict { action, group, .. } = verdict;
+    Verdict { action, group, suspect_ranks, ..Verdict::new(Cause::Unknown, summary) }
 }

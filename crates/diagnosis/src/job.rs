@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Case, Clue, CommState, Fact, Lane, Op, Position, Rank, RankEvidence, rank_ranges,
+    Case, Clue, CommState, Fact, Lane, Op, Position, Rank, RankEvidence, rank_ranges, sorted_ranks,
 };
 
 /// A rank that has moved more recently than this may only have reported late.
@@ -169,13 +169,5 @@ impl Member<'_> {
 
 /// The sorted global ranks of some evidence.
 pub fn ranks_of<'a>(ranks: impl IntoIterator<Item = &'a RankEvidence>) -> Vec<Rank> {
-    sorted(ranks.into_iter().map(|r| r.rank))
-}
-
-/// Sorted, and without repeats.
-pub fn sorted(ranks: impl IntoIterator<Item = Rank>) -> Vec<Rank> {
-    let mut ranks = Vec::from_iter(ranks);
-    ranks.sort_unstable();
-    ranks.dedup();
-    ranks
+    sorted_ranks(ranks.into_iter().map(|r| r.rank))
 }

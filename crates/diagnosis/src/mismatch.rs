@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use rankwarden_protocol::{
     Action, Cause, Collective, Lane, Op, Position, Rank, Signature, Verdict, name_ranks,
+    sorted_ranks,
 };
 
 use crate::cite::{self, MAX_CITED};
-use crate::job::{self, Comm, Job, Member};
+use crate::job::{Comm, Job, Member};
 use crate::{Finding, Urgency, call_site};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
@@ -93,7 +94,7 @@ fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     split.sides.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
     let Split { place, sides, calls, .. } = split;
     let sorted =
-        |sides: &[(String, Vec<Rank>)]| job::sorted(sides.iter().flat_map(|it| it.1.clone()));
+        |sides: &[(String, Vec<Rank>)]| sorted_ranks(sides.iter().flat_map(|it| it.1.clone()));
     // Ranks that are not told apart all report under one number.
     let is_pooled = sorted(&sides).len() == 1;
     let describe_side = |(what, ranks): &(String, Vec<Rank>)| {

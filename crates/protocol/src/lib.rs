@@ -37,7 +37,8 @@ pub use position::{
 };
 pub use source::{Capabilities, Source};
 pub use text::{
-    format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, truncate,
+    format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, sorted_ranks,
+    truncate,
 };
 pub use trace::{Route, Stage, Trace, TracedOperation, Traffic, Transfer, split_tag, tag_name};
 pub use verdict::{Action, Cause, Citation, Incident, Verdict, Wait};

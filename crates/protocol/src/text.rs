@@ -7,6 +7,14 @@ use crate::{MAX_RANKS, Rank};
 /// Ranges past this many are only counted, so that text stays short at any job size.
 const MAX_RANGES: usize = 16;
 
+/// Ranks in ascending order, without repeats.
+pub fn sorted_ranks(ranks: impl IntoIterator<Item = Rank>) -> Vec<Rank> {
+    let mut ranks = Vec::from_iter(ranks);
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}
+
 /// Writes sorted ranks as ranges: `0-2,5`.
 pub fn rank_ranges(ranks: &[Rank]) -> String {
     let mut runs = ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use rankwarden_protocol::{Rank, Wait};
+use rankwarden_protocol::{Rank, Wait, sorted_ranks};
 
 use crate::Answer;
 use crate::facts::Blame;
@@ -73,10 +73,8 @@ pub fn sentences(answer: &Answer, parts: &BTreeMap<Rank, Part>, limit: usize) ->
 }
 
 fn sentence(fold: &[&Wait]) -> String {
-    let all = |side: fn(&Wait) -> &Vec<Rank>| {
-        let ranks: BTreeSet<_> = fold.iter().flat_map(|wait| side(wait)).copied().collect();
-        Vec::from_iter(ranks)
-    };
+    let all =
+        |side: fn(&Wait) -> &Vec<Rank>| sorted_ranks(fold.iter().flat_map(|it| side(it)).copied());
     let (waiters, awaited) = (all(|wait| &wait.waiters), all(|wait| &wait.awaited));
     let (who, verb) = (text::ranks(&waiters), if waiters.len() == 1 { "waits" } else { "wait" });
     let place = format!("in {} of {}", operations(fold), groups(fold));

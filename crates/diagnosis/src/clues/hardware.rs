@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, XidClass, name_ranks};
+use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, XidClass, name_ranks, sorted_ranks};
 
 use super::{cite, earliest, has, is_about, is_trouble, node_of, on_node, union};
 use crate::cite::subject;
-use crate::job::{Job, ranks_of, sorted};
+use crate::job::{Job, ranks_of};
 
 /// An Xid this many milliseconds after another rank's failure is a consequence of it.
 const AFTERMATH: i64 = 10_000;
@@ -139,7 +139,7 @@ pub fn driver(job: &Job, known: &Verdict) -> Option<Verdict> {
         let names = nodes.iter().take(4).copied().collect::<Vec<_>>().join(", ");
         let names = if names.is_empty() { "a node" } else { &names };
         let summary = format!("The NVIDIA driver of {names} is incompatible with its libraries.");
-        let culprit_ranks = sorted(affected.into_iter().chain(union(clues.iter().copied())));
+        let culprit_ranks = sorted_ranks(affected.into_iter().chain(union(clues.iter().copied())));
         let node = nodes.first().filter(|_| nodes.len() == 1).map(|node| node.to_string());
         Verdict { culprit_ranks, node, ..Verdict::new(Cause::GpuFault, summary) }
     };

@@ -8,10 +8,10 @@ pub mod recency;
 pub mod repeat;
 pub mod watchdog;
 
-use rankwarden_protocol::{Cause, Clue, Fact, Rank, Verdict};
+use rankwarden_protocol::{Cause, Clue, Fact, Rank, Verdict, sorted_ranks};
 
 use crate::cite::MAX_CITED;
-use crate::job::{Job, sorted};
+use crate::job::Job;
 
 /// Adds the lines behind the culprits' failures, and the advice that goes with them.
 pub fn cite_failures(job: &Job, verdict: &mut Verdict, ranks: &[Rank]) {
@@ -80,7 +80,7 @@ pub fn ranks_with(job: &Job, fact: &Fact) -> Vec<Rank> {
 }
 
 fn union<'a>(clues: impl IntoIterator<Item = &'a Clue>) -> Vec<Rank> {
-    sorted(clues.into_iter().flat_map(|clue| &clue.ranks).copied())
+    sorted_ranks(clues.into_iter().flat_map(|clue| &clue.ranks).copied())
 }
 
 fn has(sorted: &[Rank], rank: Rank) -> bool {

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, name_ranks};
+use rankwarden_protocol::{Action, Cause, Clue, Fact, Verdict, name_ranks, sorted_ranks};
 
 use super::{cite, earliest, has, is_about, node_of, on_node, sentence, union};
-use crate::job::{Job, sorted};
+use crate::job::Job;
 
 fn errors<'a>(job: &Job<'a>) -> Vec<&'a Clue> {
     job.clues_with(|fact| *fact == Fact::Error { cause: Cause::Link })
@@ -30,7 +30,9 @@ pub fn broken_path(job: &Job) -> Option<Verdict> {
             verdict.summary = format!("The paths between {node} and several other nodes failed.");
             (verdict.culprit_ranks, verdict.node) = (on_node(job, Some(node)), Some(node.into()));
         }
-        None => verdict.suspect_ranks = sorted(first.ranks.iter().chain(&first.peers).copied()),
+        None => {
+            verdict.suspect_ranks = sorted_ranks(first.ranks.iter().chain(&first.peers).copied())
+        }
     }
     cite(&mut verdict, [first].into_iter().chain(errors));
     Some(verdict)
@@ -53,7 +55,7 @@ fn hub<'a>(job: &Job<'a>, errors: &[&'a Clue]) -> Option<&'a str> {
 pub fn bad_port(job: &Job, known: &Verdict, is_node_wide: bool) -> Option<Verdict> {
     let errors = errors(job);
     let ends = errors.iter().flat_map(|clue| clue.ranks.iter().chain(&clue.peers));
-    let ends = sorted(ends.chain(&known.culprit_ranks).chain(&known.suspect_ranks).copied());
+    let ends = sorted_ranks(ends.chain(&known.culprit_ranks).chain(&known.suspect_ranks).copied());
     let has_both_ends = errors.is_empty() || errors.iter().any(|clue| !clue.peers.is_empty());
     let fits = |clue: &Clue| match known.cause {
         Cause::Link => !has_both_ends || is_about(clue, &ends),

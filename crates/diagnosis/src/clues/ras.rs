@@ -1,10 +1,10 @@
 //! What NCCL's RAS sees: processes that do not answer, and unequal numbers of launches.
 
-use rankwarden_protocol::{Cause, Clue, Fact, Verdict};
+use rankwarden_protocol::{Cause, Clue, Fact, Verdict, sorted_ranks};
 
 use super::{cite, has, union};
 use crate::cite::{agree, subject, subject_verb};
-use crate::job::{Job, sorted};
+use crate::job::Job;
 
 pub fn unresponsive(job: &Job) -> Option<Verdict> {
     let clues = job.clues_with(|fact| matches!(fact, Fact::Unresponsive { .. }));
@@ -30,7 +30,7 @@ pub fn behind(job: &Job) -> Option<Verdict> {
         return None;
     }
     let late = union(clues.iter().copied());
-    let ahead = sorted(clues.iter().flat_map(|clue| &clue.peers).copied());
+    let ahead = sorted_ranks(clues.iter().flat_map(|clue| &clue.peers).copied());
     let roots: Vec<_> = late.iter().copied().filter(|rank| !has(&ahead, *rank)).collect();
     // Ahead in one operation and behind in another, on one communicator: it called the wrong one.
     let swapped = clues.iter().find(|a| {

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rankwarden_protocol::{
-    Cause, Clue, Fact, Position, Rank, Symptom, TimedOut, Verdict, Wait, name_ranks,
+    Cause, Clue, Fact, Position, Rank, Symptom, TimedOut, Verdict, Wait, name_ranks, sorted_ranks,
 };
 
 use super::{cite, earliest, has, ranks_with, union};
 use crate::cite::{subject, subject_verb};
 use crate::death;
-use crate::job::{Job, Member, ranks_of, sorted};
+use crate::job::{Job, Member, ranks_of};
 
 /// PyTorch's name for the default group.
 const DEFAULT: &str = "0";
@@ -75,7 +75,7 @@ pub fn mismatch(job: &Job) -> Option<Verdict> {
         let others = union(sides[1..].iter().flat_map(|(_, clues)| clues).copied());
         match many.len() > others.len() {
             true => verdict.culprit_ranks = others,
-            false => verdict.suspect_ranks = sorted(others.into_iter().chain(usual_ranks)),
+            false => verdict.suspect_ranks = sorted_ranks(others.into_iter().chain(usual_ranks)),
         }
         verdict.group = Some(name(group));
         cite(&mut verdict, [few[0], many[0]]);

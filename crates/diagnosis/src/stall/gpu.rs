@@ -6,12 +6,14 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Frame, GpuState, Rank, RankEvidence, Verdict, Wait};
+use rankwarden_protocol::{
+    Cause, Frame, GpuState, Rank, RankEvidence, Verdict, Wait, sorted_ranks,
+};
 
 use super::front::Fronts;
 use super::{RankState, waits_for, who_waits};
 use crate::cite::{self, subject};
-use crate::job::{Job, Positions, STILL, sorted};
+use crate::job::{Job, Positions, STILL};
 
 pub(super) fn find(
     job: &Job,
@@ -22,7 +24,7 @@ pub(super) fn find(
     let blocked = blocked_roots(job, states);
     let unstarted = fronts.stuck_gpus();
     let not_started = unstarted.iter().flat_map(|verdict| verdict.culprit_ranks.clone());
-    let stuck = sorted(blocked.iter().map(|rank| rank.rank).chain(not_started));
+    let stuck = sorted_ranks(blocked.iter().map(|rank| rank.rank).chain(not_started));
     let quiet = stuck.iter().filter_map(|rank| job.rank(*rank)).map(|rank| rank.quiet).max()?;
     let has_times = job.positions == Positions::Measured;
     if has_times && states.iter().any(|state| may_be_late(state, &stuck, quiet)) {

@@ -91,29 +91,29 @@ fn gather(
         let summary = &dumps[*dump].1;
         Some((summary.groups[*slot].pg_id?, ids(summary)))
     });
-    let mut listed_ranks: Vec<(GroupIndex, u32, bool)> = Vec::new();
+    let mut found: Vec<(GroupIndex, u32, bool)> = Vec::new();
     if let Some(members) = &group.members {
         for (rank, local_rank) in members.iter().zip(0..) {
             let Ok(dump) = dumps.binary_search_by_key(&rank, |(rank, _)| *rank) else { continue };
             let listed = places.binary_search_by_key(&dump, |(dump, _)| *dump).ok();
             let place =
                 listed.map_or_else(|| (dump, add(&mut dumps[dump].1, &group)), |at| places[at]);
-            listed_ranks.push((place, local_rank, listed.is_none()));
+            found.push((place, local_rank, listed.is_none()));
         }
     } else {
-        listed_ranks
-            .extend(places.iter().zip(0..).map(|(place, local_rank)| (*place, local_rank, false)));
+        found.extend(places.iter().zip(0..).map(|(place, local)| (*place, local, false)));
     }
-    let ranks = listed_ranks.into_iter().map(|((dump, slot), local_rank, is_new)| {
+    let ranks = found.into_iter().map(|((dump, slot), local_rank, is_new)| {
         let (rank, summary) = &mut dumps[dump];
         let is_free = |id: u64| summary.groups.iter().all(|group| group.pg_id != Some(id));
         let borrowed = || guide.as_ref().filter(|(id, all)| *all == ids(summary) && is_free(*id));
         let pg_id = summary.groups[slot].pg_id.or_else(|| borrowed().map(|(id, _)| *id));
         let count = |number: Option<u64>| number.map(|number| number + u64::from(zero));
-        let status = status(&summary.statuses, pg_id).map(|status| PgStatus {
-            enqueued: count(status.enqueued),
-            completed: count(status.completed),
-            ..status
+        let status = status(&summary.statuses, pg_id);
+        let status = status.map(|it| PgStatus {
+            enqueued: count(it.enqueued),
+            completed: count(it.completed),
+            ..it
         });
         let track = mem::take(&mut summary.tracks[slot]);
         let last = track.calls.last().map(|call| summary.first_record + u64::from(call.record));

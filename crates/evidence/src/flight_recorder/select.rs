@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rankwarden_protocol::{Rank, name_ranks};
+use rankwarden_protocol::{Rank, name_ranks, sorted_ranks};
 
 use super::Summary;
 use super::entry::Backend;
@@ -17,13 +17,10 @@ pub fn select(mut dumps: Vec<(Rank, Summary)>, warnings: &mut Vec<String>) -> Ve
     dumps.sort_by_key(|(_, summary)| freshness(summary));
     for (rank, summary) in dumps {
         let end = end(&summary);
-        let earlier = latest.insert(rank, summary).map(|earlier| self::end(&earlier));
-        replaced
-            .extend(earlier.flatten().filter(|earlier| Some(*earlier) < end).map(|e| (rank, e)));
+        let earlier = latest.insert(rank, summary).and_then(|earlier| self::end(&earlier));
+        replaced.extend(earlier.filter(|it| Some(*it) < end).map(|it| (rank, it)));
     }
-    let mut repeated: Vec<_> = replaced.iter().map(|(rank, _)| *rank).collect();
-    repeated.sort_unstable();
-    repeated.dedup();
+    let repeated = sorted_ranks(replaced.iter().map(|(rank, _)| *rank));
     if !repeated.is_empty() {
         let who = name_ranks(&repeated);
         warnings.push(format!("there are several dumps of {who}; the latest of each is used"));

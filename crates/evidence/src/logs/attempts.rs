@@ -64,17 +64,13 @@ pub fn sort<'a>(
         .partition(|it| if has_folders { folder(&it.file).is_some() } else { it.first.is_some() });
     dated.sort_by_cached_key(|segment| (folder(&segment.file), time(segment.first)));
 
-    let mut drafts: Vec<PartialAttempt> = Vec::new();
-    for segment in dated {
-        if !drafts.last().is_some_and(|draft| draft.takes(&segment, time(segment.first))) {
-            drafts.push(PartialAttempt {
-                folder: folder(&segment.file),
-                ..PartialAttempt::default()
-            });
+    let mut drafts = vec![PartialAttempt::default()];
+    for (index, segment) in dated.into_iter().enumerate() {
+        if index > 0 && !drafts[drafts.len() - 1].takes(&segment, time(segment.first)) {
+            drafts.push(PartialAttempt::default());
         }
-        if let Some(draft) = drafts.last_mut() {
-            draft.add(segment, time);
-        }
+        let last = drafts.len() - 1;
+        drafts[last].add(segment, time);
     }
     // Place the rest by time if they have one, then by directory, or else counting from the end.
     for segment in undated {
@@ -92,14 +88,11 @@ pub fn sort<'a>(
         let at = by_time.or(beside).unwrap_or(drafts.len() - 1 - segment.followers);
         drafts[at].segments.push(segment);
     }
-    if drafts.is_empty() {
-        drafts.push(PartialAttempt::default());
-    }
 
-    let directories: Vec<BTreeSet<String>> = drafts
-        .iter()
-        .map(|draft| draft.segments.iter().map(|it| directory(&it.file).into()).collect())
-        .collect();
+    let directories_of = |draft: &PartialAttempt| -> BTreeSet<String> {
+        draft.segments.iter().map(|it| directory(&it.file).into()).collect()
+    };
+    let directories: Vec<_> = drafts.iter().map(directories_of).collect();
     let folders: Vec<_> = drafts.iter().map(|draft| draft.folder).collect();
     // A file in the folder of some attempts' logs belongs only to those attempts.
     let belongs = |file: &str, at: usize| match folder(file) {
@@ -116,9 +109,7 @@ pub fn sort<'a>(
         Attempt {
             segments: draft.segments,
             kernels: kernels.iter().filter(|log| belongs(&log.file, at)).collect(),
-            pods: lists
-                .flat_map(|list| list.pods.iter().map(|pod| (list.file.as_str(), pod)))
-                .collect(),
+            pods: lists.flat_map(|it| it.pods.iter().map(|pod| (&*it.file, pod))).collect(),
             is_last: at + 1 == folders.len(),
         }
     });
@@ -144,6 +135,7 @@ impl PartialAttempt {
     }
 
     fn add(&mut self, segment: Segment, time: impl Fn(Option<Timestamp>) -> Option<i64>) {
+        self.folder = folder(&segment.file);
         self.sources.insert((segment.file.clone(), segment.origin.clone()), segment.followers);
         self.greeted.extend(greeted(&segment));
         self.failed.extend(failed(&segment));
@@ -155,9 +147,8 @@ impl PartialAttempt {
 }
 
 fn greeted(segment: &Segment) -> impl Iterator<Item = Rank> {
-    let hellos =
-        segment.events.iter().filter(|event| matches!(event.kind, EventKind::WorldSize { .. }));
-    hellos.filter_map(|event| event.who.rank)
+    let is_start = |event: &&Event| matches!(event.kind, EventKind::WorldSize { .. });
+    segment.events.iter().filter(is_start).filter_map(|event| event.who.rank)
 }
 
 fn failed(segment: &Segment) -> impl Iterator<Item = (Rank, bool)> {

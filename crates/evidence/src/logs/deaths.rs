@@ -8,7 +8,7 @@ use super::attempts::Attempt;
 use super::clock::Timestamp;
 use super::event::Severity::{Fatal, Mention, Raised, Warning};
 use super::event::{Event, EventKind, LoggedError};
-use super::failure::is_io_error;
+use super::failure;
 use super::rank_map::{RankMap, StreamId, events};
 use super::rule::Meaning;
 
@@ -205,13 +205,7 @@ impl DeathRecord<'_> {
             standing().rfind(|(_, it)| !it.frames.is_empty() && it.means() == error.means());
         let traced = alike.filter(|_| first.frames.is_empty()).map_or(first, |(_, it)| it);
         self.error = Some(placed);
-        self.failure = Some(Failure {
-            message: placed.1.text.clone(),
-            symptom: error.means().symptom(),
-            cause: error.means().cause(),
-            frames: traced.frames.clone(),
-            is_io: is_io_error(&placed.1.text),
-            ..Failure::default()
-        });
+        let (text, frames) = (&placed.1.text, traced.frames.clone());
+        self.failure = Some(failure::of_meaning(error.means(), text.clone(), text, frames));
     }
 }

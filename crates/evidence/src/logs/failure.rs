@@ -6,7 +6,7 @@ use rankwarden_protocol::{Failure, Frame, truncate};
 
 use super::event::{ErrorKind, Event, LoggedError, Severity};
 use super::formats::abort;
-use super::rule::RuleTable;
+use super::rule::{Meaning, RuleTable};
 
 /// An error that is followed by more lines than this, native stacks aside, is not why the rank ended.
 pub const RECENT_LINES: usize = 30;
@@ -29,8 +29,9 @@ pub fn last<'a>(
     };
     // The first of a backend's lines about one failure is the most specific.
     let failed_operation = |end| {
-        let (number, event, _) = before(end, RECENT_LINES)
-            .find(|(.., error)| matches!(error.kind, Operation | DelayedAbort))?;
+        let mut recent = before(end, RECENT_LINES);
+        let (number, event, _) =
+            recent.find(|(.., it)| matches!(it.kind, Operation | DelayedAbort))?;
         Some(describe(&event.text, lines[number - 1], Vec::new(), rules))
     };
     if let Some((number, ..)) = errors.iter().find(|(.., error)| error.kind == DelayedAbort) {
@@ -64,15 +65,14 @@ pub fn last<'a>(
 
 /// Applies the rules to the whole `text` of an error, and keeps the first line of `message`.
 pub fn describe(message: &str, text: &str, frames: Vec<Frame>, rules: &RuleTable) -> Failure {
-    let means = rules.find(text).map(|rule| rule.means);
-    Failure {
-        message: first_line(message),
-        symptom: means.and_then(|means| means.symptom()),
-        cause: means.and_then(|means| means.cause()),
-        is_io: is_io_error(text),
-        frames,
-        ..Failure::default()
-    }
+    let means = rules.find(text).map_or(Meaning::Crashed, |rule| rule.means);
+    of_meaning(means, first_line(message), text, frames)
+}
+
+/// A rank's failure with this `message`, of an error whose whole text is `text`.
+pub fn of_meaning(means: Meaning, message: String, text: &str, frames: Vec<Frame>) -> Failure {
+    let (symptom, cause, is_io) = (means.symptom(), means.cause(), is_io_error(text));
+    Failure { message, symptom, cause, is_io, frames, ..Failure::default() }
 }
 
 pub fn first_line(text: &str) -> String {
@@ -82,7 +82,7 @@ pub fn first_line(text: &str) -> String {
 /// Libraries name their own errors, so this goes by keywords. In doubt an error counts as an I/O
 /// error, which only lets the job use its restarts. That includes the errors of child processes,
 /// which mostly copy data, and of parsers, whose file may have been truncated.
-pub fn is_io_error(text: &str) -> bool {
+fn is_io_error(text: &str) -> bool {
     const WORDS: &str = "errno|os error|oserror|ioerror|eoferror|i/o|input/output|no space|quota|\
         no such file|file handle|failed writing|failed reading|iostream|unexpected pos|broken pipe|\
         connect|network|socket|timeout|timed out|http|url|ssl|dns|rpc|unavailable|unreachable|\

@@ -111,19 +111,18 @@ impl Matcher<'_> {
 
     fn tie(&self, event: &KernelEvent, node: Option<&String>, file: &str) -> Option<Clue> {
         let is_alone = self.ranks.is_empty() && self.nodes.is_empty();
-        let (here, is_placed): (Vec<&RankEvidence>, _) =
-            match node.and_then(|node| self.nodes.get(node)) {
-                Some(ranks) => (ranks.clone(), true),
-                None if is_alone => (Vec::new(), true),
-                // Without a pod list, the ranks' hosts are pods and not nodes.
-                None => {
-                    let is_anonymous = node.is_none() && !regex!(r"\d[^/]*$").is_match(file);
-                    if !is_anonymous && self.knows_nodes() {
-                        return None;
-                    }
-                    (self.ranks.iter().collect(), is_anonymous && self.nodes.len() < 2)
+        let (here, is_placed) = match node.and_then(|node| self.nodes.get(node)) {
+            Some(ranks) => (ranks.clone(), true),
+            None if is_alone => (Vec::new(), true),
+            // Without a pod list, the ranks' hosts are pods and not nodes.
+            None => {
+                let is_anonymous = node.is_none() && !regex!(r"\d[^/]*$").is_match(file);
+                if !is_anonymous && self.knows_nodes() {
+                    return None;
                 }
-            };
+                (self.ranks.iter().collect(), is_anonymous && self.nodes.len() < 2)
+            }
+        };
         let location = |rank: &RankEvidence| self.view.rank_map.locations.get(&rank.rank);
         let bus = |rank: &RankEvidence| location(rank).and_then(|location| location.bus.as_ref());
         let select = |keep: &dyn Fn(&RankEvidence) -> bool| {

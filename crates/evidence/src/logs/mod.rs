@@ -39,6 +39,7 @@ pub use rules::Rules;
 
 pub use crate::builtin::{scan_tail, xid_clue};
 
+use line::JsonLine;
 use pods::PodList;
 use scanner::{ScannedText, Scanner};
 
@@ -110,9 +111,8 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
             return Ok(Log(LogContent::Ras(ras::parse(name, &text)?)));
         }
         let document = serde_json::from_str(text[start..].trim_end().trim_end_matches('`'))?;
-        return Ok(Log(LogContent::Pods(
-            PodList::parse(name, &document).ok_or(LogError::Foreign)?,
-        )));
+        let pods = PodList::parse(name, &document).ok_or(LogError::Foreign)?;
+        return Ok(Log(LogContent::Pods(pods)));
     }
     if let Ok(document) = serde_json::from_str::<Value>(&text) {
         if let Some(pods) = PodList::parse(name, &document) {
@@ -121,8 +121,7 @@ pub fn read(name: &str, mut input: impl Read, rules: &Rules) -> Result<Log, LogE
         // The only other useful document is torchrun's error file.
         match document.pointer("/message/extraInfo/py_callstack").and_then(Value::as_str) {
             Some(stack) => head = stack.into(),
-            None if line::JsonLine::parse(text.trim()).is_some_and(|it| !it.message.is_empty()) => {
-            }
+            None if JsonLine::parse(text.trim()).is_some_and(|it| !it.message.is_empty()) => {}
             None => return Err(LogError::Foreign),
         }
     }
@@ -145,6 +144,9 @@ fn is_binary(head: &[u8]) -> bool {
 
 /// Joins files into the job's attempts, oldest first.
 pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
+    if logs.is_empty() {
+        return Vec::new();
+    }
     let (mut segments, mut kernels, mut lists, mut replies) = (vec![], vec![], vec![], vec![]);
     for Log(content) in logs {
         match content {
@@ -156,9 +158,7 @@ pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
             LogContent::Ras(reply) => replies.push(reply),
         }
     }
-    if segments.is_empty() && kernels.is_empty() && lists.is_empty() && replies.is_empty() {
-        return Vec::new();
-    }
+
     kernels.retain(|log| !log.events.is_empty());
     kernels.sort_by(|a, b| a.file.cmp(&b.file));
     lists.sort_by(|a, b| a.file.cmp(&b.file));
@@ -166,9 +166,8 @@ pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
     attempts.iter_mut().for_each(traps::explain);
     let mut cases: Vec<_> = attempts.iter().map(case::build).collect();
     // Two replies of different moments would contradict each other.
-    if let Some((case, reply)) =
-        cases.last_mut().zip(replies.into_iter().max_by_key(|it| it.is_complete))
-    {
+    let reply = replies.into_iter().max_by_key(|it| it.is_complete);
+    if let Some((case, reply)) = cases.last_mut().zip(reply) {
         case.world_size = case.world_size.max(reply.world_size);
         case.clues.extend(reply.clues);
     }

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rankwarden_protocol::{Clue, Fact, MAX_RANKS, Op, Rank, name_ranks};
+use rankwarden_protocol::{Clue, Fact, MAX_RANKS, Op, Rank, name_ranks, sorted_ranks};
 use serde::Deserialize;
 
 use super::pattern::{count, number, regex};
@@ -77,17 +77,15 @@ fn json(reply: &str) -> Result<Reply, serde_json::Error> {
     if comms.iter().flat_map(|comm| &comm.ranks).any(|member| !global.contains_key(&key(member))) {
         global.clear();
     }
-    let ranks = |members: &mut dyn Iterator<Item = &RasMember>| {
-        let mut ranks: Vec<_> = members.filter_map(|it| global.get(&key(it)).copied()).collect();
-        ranks.sort_unstable();
-        ranks
+    let ranks = |members: &[&RasMember]| {
+        sorted_ranks(members.iter().filter_map(|it| global.get(&key(it)).copied()))
     };
     let mut clues = Vec::new();
     let missing: BTreeMap<_, _> =
         comms.iter().flat_map(|it| &it.missing_ranks).map(|it| (key(it), it)).collect();
     for member in missing.values().filter(|it| it.status.unresponsive || it.status.considered_dead)
     {
-        let ranks = ranks(&mut [*member].into_iter());
+        let ranks = ranks(&[member]);
         clues.push(unresponsive(ranks, member.pid, &member.host, member.status.considered_dead));
     }
     for comm in &comms {
@@ -98,8 +96,7 @@ fn json(reply: &str) -> Result<Reply, serde_json::Error> {
             let (ahead, late): (Vec<_>, Vec<_>) =
                 comm.ranks.iter().partition(|it| launched(it) == most);
             if !late.is_empty() {
-                let (late, ahead) = (ranks(&mut late.into_iter()), ranks(&mut ahead.into_iter()));
-                clues.push(behind(&comm.hash, name, most, late, ahead));
+                clues.push(behind(&comm.hash, name, most, ranks(&late), ranks(&ahead)));
             }
         }
     }
@@ -137,17 +134,11 @@ fn text(reply: &str) -> Reply {
         {
             counts.named.entry(number(&found, 1).unwrap_or(0)).or_default().extend(rank);
         } else if line.is_empty() {
-            clues.extend(
-                std::mem::take(&mut counts).clue(&comm, world_size).filter(|_| clues.len() < 256),
-            );
+            let clue = std::mem::take(&mut counts).clue(&comm, world_size);
+            clues.extend(clue.filter(|_| clues.len() < 256));
         } else if let Some(found) = named.filter(|_| is_incomplete) {
-            let dead = reply.contains("\nDEAD");
-            clues.push(unresponsive(
-                rank.into_iter().collect(),
-                number(&found, 2).unwrap_or(0),
-                &found[3],
-                dead,
-            ));
+            let (pid, dead) = (number(&found, 2).unwrap_or(0), reply.contains("\nDEAD"));
+            clues.push(unresponsive(rank.into_iter().collect(), pid, &found[3], dead));
         }
     }
     Reply { world_size, clues, is_complete: false }
@@ -156,8 +147,7 @@ fn text(reply: &str) -> Reply {
 impl Counts {
     /// The ranks of a count for which none is named are the rest of the job.
     fn clue(mut self, comm: &str, world_size: u32) -> Option<Clue> {
-        let mut named: Vec<_> = self.named.values().flatten().copied().collect();
-        named.sort_unstable();
+        let named = sorted_ranks(self.named.values().flatten().copied());
         let mut unnamed: Vec<_> =
             self.named.values_mut().filter(|ranks| ranks.is_empty()).collect();
         match &mut unnamed[..] {
@@ -167,11 +157,9 @@ impl Counts {
             }
             _ => self.named.values_mut().for_each(Vec::clear),
         }
-        let (most, mut ahead) = self.named.pop_last()?;
-        let mut late: Vec<_> = self.named.into_values().flatten().collect();
-        late.sort_unstable();
-        ahead.sort_unstable();
-        Some(behind(comm, &self.op, most, late, ahead))
+        let (most, ahead) = self.named.pop_last()?;
+        let late = sorted_ranks(self.named.into_values().flatten());
+        Some(behind(comm, &self.op, most, late, sorted_ranks(ahead)))
     }
 }
 

@@ -31,13 +31,12 @@ pub fn find(text: &str) -> Vec<Span> {
 /// Whether a field of this name, in a document, has a secret for its value.
 pub fn is_secret(name: &str, value: &str) -> bool {
     let value = PairValue { text: value, start: 0, is_quoted: true };
-    names::certainty(name)
-        .is_some_and(|certainty| judge(name, certainty, Separator::Firm, &value, ""))
+    names::certainty(name).is_some_and(|it| judge(name, it, Separator::Firm, &value, ""))
 }
 
 fn secret_after(text: &str, place: Span) -> Option<Span> {
     let (before, name, after) = (&text[..place.start], &text[place.clone()], &text[place.end..]);
-    let (separator, length) = separator(before, name, after)?;
+    let (sep, length) = separator(before, name, after)?;
     let certainty = certainty(before, name)?;
     let (start, rest) = (place.end + length, &after[length..]);
     // A shell's folder, and not a connection string's password.
@@ -61,8 +60,8 @@ fn secret_after(text: &str, place: Span) -> Option<Span> {
         None => PairValue::of(rest),
     };
     let head = &rest[..rest.floor_char_boundary(JUDGED)];
-    let (value, separator) = (read(head)?, if is_setting { Separator::Firm } else { separator });
-    let is_secret = judge(name, certainty, separator, &value, &head[value.span().end..]);
+    let (value, sep) = (read(head)?, if is_setting { Separator::Firm } else { sep });
+    let is_secret = judge(name, certainty, sep, &value, &head[value.span().end..]);
     is_secret.then(|| read(rest))?.map(|value| at(value.span()))
 }
 
@@ -129,20 +128,14 @@ fn opens_line(before: &str) -> bool {
 }
 
 /// `after` is what follows the value.
-fn judge(
-    name: &str,
-    certainty: Certainty,
-    separator: Separator,
-    value: &PairValue,
-    after: &str,
-) -> bool {
+fn judge(name: &str, certainty: Certainty, sep: Separator, value: &PairValue, after: &str) -> bool {
     let text = value.text;
     let is_prose = || !value.is_quoted && values::is_word(text) && after.starts_with(' ');
     let is_usage = || name.starts_with('-') && values::is_usage(name, text);
     if values::is_placeholder(text) || value.is_code(name) || is_usage() {
         return false;
     }
-    match (certainty, separator) {
+    match (certainty, sep) {
         (Certainty::Possible, _) | (_, Separator::Weak) => values::is_generated(text),
         (Certainty::Likely, _) if values::is_of_tokenizer(text) => false,
         (_, Separator::Firm) => true,

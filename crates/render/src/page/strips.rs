@@ -132,17 +132,8 @@ fn strip<'a>(
     let (Series::Collectives(op), Some(position)) = (series, &comm.position) else {
         // Sends and receives are numbered by each rank for itself.
         let front = if series == Series::PointToPoint { recorded } else { front };
-        let finished = unfinished.or(Some(recorded));
-        return Strip {
-            rank,
-            comm,
-            issued: recorded,
-            finished,
-            surely_finished: 0,
-            front,
-            moments,
-            named: [None; 2],
-        };
+        let (issued, finished, named) = (recorded, unfinished.or(Some(recorded)), [None; 2]);
+        return Strip { rank, comm, issued, finished, surely_finished: 0, front, moments, named };
     };
     let lane = position.lanes.iter().find(|lane| lane.op == op);
     let issued = position.issued(op).max(recorded);
