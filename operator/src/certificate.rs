@@ -19,8 +19,7 @@ use crate::{CallError, Config, call};
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 const AUTHORITY: &str = "ca.crt";
-/// The authority's common name. A Secret without it holds a self-signed certificate with rcgen's
-/// default name, which running pods trust, and which can sign just as well.
+/// The authority's common name.
 const NAME: &str = "name";
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LIFE_IN_DAYS: u32 = 30;
@@ -101,7 +100,7 @@ impl<'a> Source<'a> {
             let name = format!("rankwarden authority for {}", self.config.namespace);
             let key = new_key()?;
             let made = [
-                (CERTIFICATE, authority(Some(&name)).self_signed(&key)?.pem()),
+                (CERTIFICATE, authority(&name).self_signed(&key)?.pem()),
                 (KEY, key.serialize_pem()),
                 (NAME, name),
             ];
@@ -122,7 +121,7 @@ impl<'a> Source<'a> {
         let (certificate, key) = (text(&secret, CERTIFICATE)?, text(&secret, KEY)?);
         let credentials = match is_ours {
             true => Credentials {
-                identity: issue(text(&secret, NAME).ok().as_deref(), &key, &self.config.host())?,
+                identity: issue(&text(&secret, NAME)?, &key, &self.config.host())?,
                 authority: certificate,
             },
             false => Credentials {
@@ -149,19 +148,15 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
-fn authority(name: Option<&str>) -> CertificateParams {
+fn authority(name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
-    name.into_iter().for_each(|name| params.distinguished_name.push(DnType::CommonName, name));
+    params.distinguished_name.push(DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params
 }
 
-fn issue(
-    authority_name: Option<&str>,
-    authority_key: &str,
-    host: &str,
-) -> Result<Identity, rcgen::Error> {
+fn issue(authority_name: &str, authority_key: &str, host: &str) -> Result<Identity, rcgen::Error> {
     let issuer = Issuer::new(authority(authority_name), KeyPair::from_pem(authority_key)?);
     let (mut params, key) = (CertificateParams::new([host.to_owned()])?, new_key()?);
     let today = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs_f64(crate::now().unix);
@@ -208,10 +203,11 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_pod_that_trusts_a_self_signed_certificate_trusts_what_that_signs() {
+    async fn a_pod_that_trusts_the_authority_trusts_what_a_replica_issues_from_its_name_and_key() {
         let host = "operator.invalid";
-        let old = rcgen::generate_simple_self_signed([host.into()]).unwrap();
-        let identity = issue(None, &old.signing_key.serialize_pem(), host).unwrap();
+        let key = new_key().unwrap();
+        let trusted = authority("ours").self_signed(&key).unwrap();
+        let identity = issue("ours", &key.serialize_pem(), host).unwrap();
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(serve(
@@ -224,7 +220,7 @@ mod tests {
             (format!("https://{host}:{}", address.port()), tempfile::NamedTempFile::new().unwrap());
         std::fs::write(&token, "token").unwrap();
         let client =
-            Client::new(&url, Some(address.ip()), old.cert.pem().as_bytes(), token.path().into());
+            Client::new(&url, Some(address.ip()), trusted.pem().as_bytes(), token.path().into());
         client.unwrap().exchange(&Report::default()).await.unwrap();
     }
 }

@@ -136,6 +136,11 @@ class Job:
         """The message of the latest Event with this reason."""
         return self.wait(lambda: dict(self.events()).get(reason), f"the Event {reason}")
 
+    def until_condition(self, name, reason):
+        return self.wait(
+            lambda: (it := condition(self.status(), name)).get("reason") == reason and it, reason
+        )
+
     def columns(self):
         """What `kubectl get nccljob` shows, without the name and the age."""
         header, row = self.kubectl("get", "nccljob").splitlines()
@@ -191,11 +196,6 @@ class Watched(Job):
             return [it for it in self.status().get("incidents", []) if it["number"] == number]
 
         return self.wait(latest, f"incident {number}")[0]
-
-    def until_condition(self, name, reason):
-        return self.wait(
-            lambda: (it := condition(self.status(), name)).get("reason") == reason and it, reason
-        )
 
     def relabel(self, mode):
         self.kubectl("label", "pods", "--all", "--overwrite", f"rankwarden.dev/watch={mode}")

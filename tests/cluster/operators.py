@@ -15,7 +15,7 @@ from support.waiting import wait_for
 NAMESPACE = "rankwarden"
 HOST = f"rankwarden.{NAMESPACE}.svc"
 CHART = ROOT / "charts/rankwarden"
-# The chart as it was first released, in commit 4419fab.
+# The chart as it was released, in commit a820da4.
 RELEASED = ROOT / "tests/cluster/released-chart.tgz"
 
 

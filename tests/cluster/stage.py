@@ -31,6 +31,7 @@ class Sidecar:
         self.stage, self.connection = stage, None
         self.token, self.tls = stage.api.agent_token(pod), trust(pod)
         self.attempt, self.rank, self.order, self.sequence = 0, None, {}, itertools.count(1)
+        self.version = 2
 
     def end(self, how):
         self.rank |= how
@@ -38,8 +39,10 @@ class Sidecar:
     def report(self):
         is_empty = not self.rank or self.rank["process"]["state"] == "exited"
         launcher = {"attempt": self.attempt, "empty": is_empty, "free_port": 20_000 + self.attempt}
-        report = {"version": 2, "launcher": launcher, "ranks": [self.rank] if self.rank else []}
-        return report | {"sequence": next(self.sequence), "saved_bundle": {"number": 99}}
+        ranks = [self.rank] if self.rank else []
+        saved = {"saved": 0} if self.version == 1 else {"saved_bundle": {"number": 99}}
+        report = {"version": self.version, "launcher": launcher, "ranks": ranks, **saved}
+        return report | {"sequence": next(self.sequence)}
 
     def send(self, body, token=None, path="/v1/report"):
         """The status and the body of the answer."""
@@ -85,7 +88,8 @@ class Attendant(Sidecar):
     def report(self):
         has_one = self.newcomer is not None
         newcomers = {"pending": self.world_size, "pending_run": True} if has_one else {}
-        return super().report() | {"discovered": {"world_size": self.world_size, **newcomers}}
+        key = "seating" if self.version == 1 else "discovered"
+        return super().report() | {key: {"world_size": self.world_size, **newcomers}}
 
     def step(self):
         super().step()

@@ -1,7 +1,6 @@
 """What the operator takes from agents, and where it keeps it, on the control plane alone."""
 
 import base64
-import datetime
 import json
 import signal
 import ssl
@@ -11,7 +10,7 @@ import pytest
 
 from jobs import causes
 from operators import HOST, NAMESPACE, analyze, install
-from stage import ECC, KILLED, exited
+from stage import ECC, FINISHED, KILLED, exited
 from store import Store
 from support.waiting import wait_for
 
@@ -60,34 +59,43 @@ def test_a_forged_replayed_oversized_or_other_pods_report_is_refused_and_changes
     assert not stage.api.list("nodequarantines")
 
 
-def test_a_restart_that_an_older_operator_stored_is_finished_with_its_older_sidecars(stage):
-    stage.start(2)
-    job = stage.job()
+def upgraded(stage, name):
+    """A running job whose agents turn out to speak protocol version 1."""
+    job = stage.job(name)
     job.until("Running", 1)
-    sidecars, uids = [stage.sidecar(job, slot) for slot in range(2)], job.uids()
-    stage.operator.kill()
-    now = datetime.datetime.now(datetime.UTC).strftime("%FT%TZ")
-    incident = {
-        "cause": "absent",
-        "culpritRanks": "1",
-        "action": "restart",
-        "summary": "Late.",
-        "evidence": [],
-    }
-    incident |= {"attempt": 1, "decision": "Restarting.", "detectedAt": now, "actedAt": now}
-    status = {"phase": "Stopping", "attempt": 1, "message": "", "restarts": 1, "startTime": now}
-    status |= {"master": "10.9.0.1:20000", "incidents": [incident]}
-    stage.api.call("PUT", "nccljobs", "job/status", job.namespace, job.get() | {"status": status})
+    sidecars = [stage.sidecar(job, slot) for slot in range(2)]
     for sidecar in sidecars:
-        sidecar.is_old = True
-    stage.operator.start()
-    stage.until(lambda: sidecars[0].order["kind"] == "stop")
-    assert sidecars[0].order["incident"]["summary"] == "Late."
-    job.until("Running", 2)
-    stage.fail(job, 0, KILLED)
-    status = job.until("Running", 3)
-    assert (causes(status), status["restarts"]) == ([("crashed", "0"), ("absent", "1")], 2)
-    assert job.uids() == uids
+        sidecar.version = 1
+    job.until_condition("Watching", "AgentVersionMismatch")
+    return job, sidecars
+
+
+def test_a_job_whose_agents_are_too_old_trains_on_says_so_and_ends_with_its_ranks(stage):
+    stage.start(2)
+    job, sidecars = upgraded(stage, "job")
+    message = job.status()["message"]
+    assert "too old" in message and "kubectl rankwarden restart job" in message
+    stage.until(lambda: all(it.order == {"kind": "wait"} for it in sidecars))
+    assert "too old" in job.until_event("AgentVersionMismatch")
+    for sidecar in sidecars:
+        sidecar.end(FINISHED)
+    assert causes(job.until("Succeeded", 1)) == []
+    stage.until(lambda: all(it.order == {"kind": "exit", "success": True} for it in sidecars))
+
+
+def test_pods_whose_agents_are_too_old_are_stopped_and_replaced_when_the_job_restarts(stage):
+    stage.start(6)
+    failed, asked, suspended = (upgraded(stage, it) for it in ["failed", "asked", "suspended"])
+    before = [set(job.uids().values()) for job, _ in [failed, asked]]
+    failed[1][1].end(exited(1))
+    restart = {"metadata": {"annotations": {"rankwarden.dev/restart": "1"}}}
+    stage.api.patch("nccljobs", "asked", restart, asked[0].namespace)
+    stage.api.patch("nccljobs", "suspended", {"spec": {"suspend": True}}, suspended[0].namespace)
+    assert causes(suspended[0].until("Suspended", 1)) == []
+    for (job, _), uids, want in zip([failed, asked], before, [["unknown"], []], strict=True):
+        status = job.until("Running", 2)
+        assert [it["cause"] for it in status.get("incidents", [])] == want
+        assert not uids & set(job.uids().values()) and "too old" not in status["message"]
 
 
 def test_a_certificate_from_someone_elses_secret_is_served_and_followed(stage, tmp_path):

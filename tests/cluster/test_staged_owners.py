@@ -5,7 +5,7 @@ import pytest
 from api import GROUPS, TAINT
 from jobs import Watched, causes, condition
 from operators import NAMESPACE
-from stage import ECC, GPU, KILLED
+from stage import ECC, FINISHED, GPU, KILLED
 from support.paths import ROOT
 from support.waiting import wait_for
 
@@ -142,6 +142,19 @@ def test_a_job_that_is_suspended_has_had_no_incident(hooked):
     train(hooked, job)
     job.api.patch("jobs", "it", {"spec": {"suspend": True}}, job.namespace)
     assert causes(job.until("Starting", 1)) == []
+
+
+def test_a_job_whose_agents_are_too_old_says_so_and_ends_with_its_ranks(hooked):
+    job = Watched("it-job", "it", "privileged", api=hooked.api, wait=hooked.until)
+    make(job, "Job", "it", spec={"completions": 2, "parallelism": 2, "template": template()})
+    _, agents = train(hooked, job)
+    for agent in agents:
+        agent.version = 1
+    assert "recreate the job's pods" in job.until_event("AgentVersionMismatch")
+    assert job.status()["phase"] == "Running"
+    for agent in agents:
+        agent.end(FINISHED)
+    assert causes(job.until("Succeeded", 1)) == []
 
 
 def test_a_pytorch_job_has_its_pods_failed_even_if_the_operator_dies_meanwhile(hooked):

@@ -1,11 +1,3 @@
-{{/*
-A value that is on unless it is false: (list MAP KEY). Like every value that was added after the
-first release, it is missing in an upgrade with --reuse-values, so its default is repeated here.
-*/}}
-{{- define "rankwarden.unlessOff" -}}
-{{ if ne (toString (get (first . | default dict) (last .))) "false" }}on{{ end }}
-{{- end }}
-
 {{/* What the specs of the operator's and the hooks' pods share. */}}
 {{- define "rankwarden.podSpec" -}}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}

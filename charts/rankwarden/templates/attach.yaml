@@ -1,6 +1,6 @@
 {{- $name := printf "%s-attach" (include "rankwarden.name" .) }}
 {{- $metadata := set (include "rankwarden.metadata" . | fromYaml) "name" $name }}
-{{- $enabled := include "rankwarden.unlessOff" (list .Values.attach "enabled") }}
+{{- $enabled := .Values.attach.enabled }}
 # Pods that have an agent stay watched when the webhook is off, so these rights stay too.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

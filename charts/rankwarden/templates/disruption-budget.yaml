@@ -1,4 +1,4 @@
-{{- if include "rankwarden.unlessOff" (list .Values.podDisruptionBudget "enabled") }}
+{{- if .Values.podDisruptionBudget.enabled }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

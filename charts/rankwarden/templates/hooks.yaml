@@ -2,7 +2,7 @@
 Helm installs crds/ once, and never upgrades or deletes them. As templates they could not be
 upgraded either, since Helm refuses to adopt those that an earlier release has installed.
 */}}
-{{- if include "rankwarden.unlessOff" (list .Values.hooks "upgradeCrds") }}
+{{- if .Values.hooks.upgradeCrds }}
 {{- $names := list }}
 {{- $differ := false }}
 {{- range $path, $_ := .Files.Glob "crds/*.yaml" }}
@@ -23,7 +23,7 @@ upgraded either, since Helm refuses to adopt those that an earlier release has i
 After the operator is gone and not before: it cannot put a taint back, and a hook that fails leaves
 no half-removed release.
 */}}
-{{- if include "rankwarden.unlessOff" (list .Values.hooks "releaseNodes") }}
+{{- if .Values.hooks.releaseNodes }}
 {{- $rules := fromYamlArray `
 - {apiGroups: [apps], resources: [deployments], verbs: [list]}
 - {apiGroups: [""], resources: [pods], verbs: [list]}

@@ -1,4 +1,4 @@
-{{- $monitoring := .Values.monitoring | default dict }}
+{{- $monitoring := .Values.monitoring }}
 {{- $metadata := include "rankwarden.metadata" . | fromYaml }}
 {{- if ($monitoring.podMonitor).enabled }}
 ---
@@ -14,7 +14,7 @@ spec:
       {{- include "rankwarden.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
-      interval: {{ $monitoring.podMonitor.interval | default "15s" | quote }}
+      interval: {{ $monitoring.podMonitor.interval | quote }}
 {{- end }}
 {{- if ($monitoring.prometheusRule).enabled }}
 {{- $file := .Files.Get "alerts/rules.yaml" | fromYaml }}
@@ -43,7 +43,7 @@ kind: ConfigMap
 metadata:
   name: {{ $metadata.name }}-dashboards
   namespace: {{ $dashboards.namespace | default .Release.Namespace | quote }}
-  labels: {{ merge dict ($dashboards.labels | default (dict "grafana_dashboard" "1")) $metadata.labels | toJson }}
+  labels: {{ merge dict ($dashboards.labels | default dict) $metadata.labels | toJson }}
   annotations: {{ $dashboards.annotations | default dict | toJson }}
 data:
   {{- (.Files.Glob "dashboards/*.json").AsConfig | nindent 2 }}

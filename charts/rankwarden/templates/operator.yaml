@@ -67,7 +67,7 @@ spec:
             {{- with .Values.incidentWebhook }}
             {{- if .secretName }}
             - name: RANKWARDEN_INCIDENT_WEBHOOK
-              valueFrom: {secretKeyRef: {name: {{ quote .secretName }}, key: {{ .secretKey | default "url" | quote }}}}
+              valueFrom: {secretKeyRef: {name: {{ quote .secretName }}, key: {{ .secretKey | quote }}}}
             {{- else if .url }}
             - {name: RANKWARDEN_INCIDENT_WEBHOOK, value: {{ .url | replace "$" "$$" | quote }}}
             {{- end }}

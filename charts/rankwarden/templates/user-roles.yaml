@@ -1,6 +1,6 @@
 {{- $view := dict }}
 {{- $edit := dict }}
-{{- if include "rankwarden.unlessOff" (list .Values.userRoles "aggregate") }}
+{{- if .Values.userRoles.aggregate }}
 {{- $to := "rbac.authorization.k8s.io/aggregate-to-" }}
 {{- $edit = dict (print $to "edit") "true" (print $to "admin") "true" }}
 {{- $view = merge (dict (print $to "view") "true") $edit }}

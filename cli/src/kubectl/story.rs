@@ -193,7 +193,7 @@ mod tests {
     fn a_present_wait_comes_before_a_past_incident_but_not_before_one_that_stands() {
         let at = "2026-01-01T00:00:00Z";
         let incident = json!({"cause": "crashed", "action": "restart", "summary": "", "attempt": 1,
-            "decision": "", "detectedAt": at, "actedAt": at});
+            "number": 1, "decision": "", "detectedAt": at, "actedAt": at});
         let wait = json!({"cause": "absent", "action": "restart", "summary": ""});
         for (reason, suspicion, source, needs_action) in [
             ("AttemptStarted", &json!(null), "incident", false),

@@ -69,7 +69,7 @@ impl View<'_> {
             }
             Some((begun.max(launcher.attempt).saturating_add(1), self.pending_size(report)?))
         };
-        self.live_reports().filter_map(offer).max()
+        self.live_reports().filter(|(_, it)| !it.is_incompatible()).filter_map(offer).max()
     }
 
     /// Whether the slot has pending ranks that the attempt has room for.

@@ -112,7 +112,7 @@ impl Coordinator {
         let is_idle = empty && !terminating && attempt.saturating_add(1) >= self.record.attempt;
         is_idle
             && report.is_fresh(now.monotonic)
-            && !report.is_incompatible
+            && !report.is_incompatible()
             && !self.cluster.lost.contains_key(&slot)
     }
 

@@ -5,7 +5,9 @@ use std::mem::take;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rankwarden_protocol::{Rank, RankEvidence, Report, Slot, Verdict};
+use rankwarden_protocol::{
+    DiscoveredRanks, PROTOCOL_VERSION, Rank, RankEvidence, Report, Slot, Verdict, Version,
+};
 
 use crate::attempt::Attempt;
 use crate::cluster::{Cluster, Loss, OwnerSummary, Placement, PodSummary};
@@ -78,12 +80,18 @@ impl Coordinator {
         &mut self,
         slot: Slot,
         address: Option<IpAddr>,
-        report: Report,
+        mut report: Report,
         now: Now,
     ) -> Result<(), Rejected> {
         let planned = self.config.planned_ranks(slot);
         if planned.is_none() && !self.config.recovery.is_by_owner() {
             return Err(Rejected::Foreign);
+        }
+        if planned.is_none() && report.version != PROTOCOL_VERSION {
+            // The world size is not in the stable part, and its ranks' exits must still count.
+            let least = report.ranks.iter().map(|it| it.rank.saturating_add(1));
+            let world_size = least.chain(self.record.world_size).max().unwrap_or(0);
+            report.discovered = Some(DiscoveredRanks { world_size, ..Default::default() });
         }
         self.slots.insert(slot, planned, address, report, now.monotonic)
     }
@@ -226,11 +234,18 @@ impl Coordinator {
         self.view(self.decided_at).has_joined(slot)
     }
 
-    /// The slots whose agents speak another protocol version, each with the latest attempt that it
-    /// has started. Their ranks can run on and be stopped, but not be diagnosed or started.
-    pub fn incompatible_slots(&self) -> impl Iterator<Item = (Slot, u32)> {
-        let incompatible = self.slots.iter().filter(|(_, report)| report.is_incompatible);
-        incompatible.map(|(slot, report)| (slot, report.launcher.attempt))
+    /// The slots whose agents speak another protocol version, with that version. Their ranks can run
+    /// on and be stopped, but not be diagnosed or started.
+    pub fn incompatible_slots(&self) -> impl Iterator<Item = (Slot, Version)> {
+        let incompatible = self.slots.iter().filter(|(_, report)| report.is_incompatible());
+        incompatible.map(|(slot, report)| (slot, report.version))
+    }
+
+    /// Whether the slot needs another pod, because its agent cannot start the current attempt.
+    pub fn needs_new_agent(&self, slot: Slot) -> bool {
+        self.slots
+            .get(slot)
+            .is_some_and(|it| it.is_incompatible() && it.launcher.attempt < self.record.attempt)
     }
 
     pub(crate) fn view(&self, now: Now) -> View<'_> {

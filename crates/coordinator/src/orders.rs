@@ -59,7 +59,7 @@ impl Coordinator {
     }
 
     fn is_incompatible(&self, slot: Slot) -> bool {
-        self.slots.get(slot).is_some_and(|report| report.is_incompatible)
+        self.slots.get(slot).is_some_and(|report| report.is_incompatible())
     }
 
     fn order(&self, slot: Slot) -> Order {

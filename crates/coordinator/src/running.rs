@@ -88,7 +88,9 @@ impl Coordinator {
     fn evaluate(&mut self, now: Now) -> Seen {
         if self.is_undiagnosable(now) {
             (self.attempt.suspicion, self.attempt.stragglers) = Default::default();
-            return Seen::Unclear;
+            let view = self.view(now);
+            let has_finished = view.has_incompatible_agent() && view.has_finished();
+            return if has_finished { Seen::Finished } else { Seen::Unclear };
         }
         let Self { config, record, slots, cluster, membership, attempt, pauses, .. } = self;
         let age = now.monotonic.saturating_sub(self.phase_since);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{
     BundleId, DiscoveredRanks, Exit, Launcher, MAX_RANKS, MAX_RANKS_PER_SLOT, PROTOCOL_VERSION,
-    Process, Rank, RankEvidence, Report, Slot,
+    Process, Rank, RankEvidence, Report, Slot, Version,
 };
 
 use crate::membership::Claim;
@@ -30,8 +30,7 @@ pub struct SlotReport {
     pub discovered: Option<DiscoveredRanks>,
     pub claim: Option<Claim>,
     pub saved: BundleId,
-    /// Whether its agent speaks another protocol version, so that only the stable part is known.
-    pub is_incompatible: bool,
+    pub version: Version,
     received_at: Duration,
     boot: u64,
     sequence: u64,
@@ -58,18 +57,13 @@ impl Slots {
         mut report: Report,
         received_at: Duration,
     ) -> Result<(), Rejected> {
-        let is_incompatible = report.version != PROTOCOL_VERSION;
         let own = match (&report.discovered, planned) {
             (Some(discovered), _) => discovered_ranks(&report.ranks, discovered)?,
             (None, Some(planned)) => planned.collect(),
-            (None, None) if is_incompatible => {
-                report.ranks.clear();
-                Vec::new()
-            }
             (None, None) => return Err(Rejected::Foreign),
         };
         keep_to(&own, &mut report.ranks)?;
-        let Report { launcher, ranks, discovered, boot, sequence, .. } = report;
+        let Report { version, launcher, ranks, discovered, boot, sequence, .. } = report;
         let old = self.reports.get_mut(&slot);
         if old.as_ref().is_some_and(|old| old.boot == boot && old.sequence >= sequence) {
             return Err(Rejected::Repeated);
@@ -103,7 +97,7 @@ impl Slots {
             discovered,
             claim,
             saved,
-            is_incompatible,
+            version,
             received_at,
             boot,
             sequence,
@@ -187,6 +181,11 @@ fn keep_to(own: &[Rank], ranks: &mut Vec<RankEvidence>) -> Result<(), Rejected> 
 }
 
 impl SlotReport {
+    /// Whether its agent speaks another protocol version, so that only the stable part is known.
+    pub fn is_incompatible(&self) -> bool {
+        self.version != PROTOCOL_VERSION
+    }
+
     pub fn is_fresh(&self, now: Duration) -> bool {
         now.saturating_sub(self.received_at) <= REPORT_TTL
     }

@@ -82,7 +82,7 @@ impl<'a> View<'a> {
     }
 
     pub fn has_incompatible_agent(&self) -> bool {
-        self.slots.iter().any(|(_, report)| report.is_incompatible)
+        self.slots.iter().any(|(_, report)| report.is_incompatible())
     }
 
     /// Whether a slot has yet to report to this coordinator, though nothing is known against it.
@@ -107,7 +107,7 @@ impl<'a> View<'a> {
     pub fn is_any_saving(&self) -> bool {
         let Some(incident) = &self.record.incident else { return false };
         self.slots.of_attempt(incident.attempt).any(|(slot, report)| {
-            let can_save = report.is_fresh(self.now.monotonic) && !report.is_incompatible;
+            let can_save = report.is_fresh(self.now.monotonic) && !report.is_incompatible();
             can_save && report.saved < BundleId::of(incident) && !self.is_gone(slot)
         })
     }

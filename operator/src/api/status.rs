@@ -17,7 +17,8 @@ pub struct JobStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
-    /// SparesRefused and Suspended, and a WatchedJob has Watching, Enforcing and BadAnnotation.
+    /// SparesRefused, Suspended and, while that is false, Watching. A WatchedJob has
+    /// Watching, Enforcing and BadAnnotation.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -157,8 +158,7 @@ pub struct IncidentStatus {
     #[serde(flatten)]
     pub verdict: VerdictStatus,
     /// Its place among the job's incidents, from 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub number: Option<i32>,
+    pub number: i32,
     /// Whether the action was only named, because recovery.mode is observe.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub observed: bool,
@@ -190,8 +190,8 @@ pub struct RepeatedStall {
 }
 
 impl IncidentStatus {
-    /// Where incidents have no numbers, each attempt had one.
+    /// Its number, as the coordinator counts.
     pub fn number(&self) -> u32 {
-        self.number.unwrap_or(self.attempt).max(0) as u32
+        self.number.max(0) as u32
     }
 }

@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use rankwarden_coordinator::{Coordinator, Phase, Reason, Record};
-use rankwarden_protocol::{Cause, Source, Verdict, truncate};
+use rankwarden_protocol::{Cause, PROTOCOL_VERSION, Slot, Source, Verdict, truncate};
 
 use super::status::{MAX_TEXT, of_verdict};
 use crate::api::{JobStatus, name, time, word};
@@ -50,6 +50,24 @@ pub fn running(coordinator: &Coordinator) -> String {
         (None, Some(sources)) => format!("The ranks are running. Watching {sources}."),
         (None, None) => "The ranks are running.".into(),
     }
+}
+
+/// Why the job is not watched, if an agent speaks another protocol version. `pod_name` looks a slot up.
+pub fn incompatible_agents<'a>(
+    coordinator: &Coordinator,
+    pod_name: impl Fn(Slot) -> Option<&'a String>,
+    remedy: &str,
+) -> Option<Why> {
+    let agents = coordinator.incompatible_slots();
+    let (pod, version) =
+        agents.filter_map(|(slot, version)| Some((pod_name(slot)?, version))).min()?;
+    let age = if version < PROTOCOL_VERSION { "old" } else { "new" };
+    let message = format!(
+        "The agent of pod {pod} is too {age} for this operator (protocol version {version}, not \
+         {PROTOCOL_VERSION}). The ranks keep running, but hangs are not detected and failures are \
+         not diagnosed. To update the agents, {remedy}."
+    );
+    Some(("AgentVersionMismatch".into(), message))
 }
 
 /// The latest incident, and what was done about it.

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use rankwarden_coordinator::{Avoided, Dump, History, Phase, Reason, Record};
+use rankwarden_coordinator::{Avoided, Dump, History, Record};
 use rankwarden_protocol::{
-    Action, BundleId, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges,
-    truncate,
+    BundleId, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges, truncate,
 };
 
 use crate::api::{
@@ -32,7 +31,7 @@ pub fn of_record(
             0,
             IncidentStatus {
                 verdict: of_verdict(&incident.verdict),
-                number: Some(incident.number as i32),
+                number: incident.number as i32,
                 observed: incident.observed,
                 exit_code: incident.exit_code,
                 quarantine: record.ruling.as_ref().map(|it| truncate(it, MAX_TEXT)),
@@ -105,10 +104,7 @@ pub fn to_record(status: &JobStatus) -> Record {
     };
     Record {
         phase,
-        reason: status
-            .reason
-            .as_deref()
-            .map_or_else(|| implied_reason(phase, incident.as_ref()), word),
+        reason: status.reason.as_deref().map(word).unwrap_or_default(),
         attempt: status.attempt.max(1) as u32,
         master: status.master.as_ref().and_then(|master| master.parse().ok()),
         world_size: status.ranks.map(count),
@@ -173,17 +169,6 @@ fn count(number: i32) -> u32 {
     number.max(0) as u32
 }
 
-/// For a status that names no reason.
-fn implied_reason(phase: Phase, incident: Option<&Incident>) -> Reason {
-    match (phase, incident.map(|it| it.verdict.action)) {
-        (Phase::Running, _) => Reason::AttemptStarted,
-        (Phase::Succeeded, _) => Reason::Finished,
-        (Phase::Starting | Phase::Stopping, Some(Action::Restart)) => Reason::Restarting,
-        (Phase::Stopping | Phase::Failed, _) => Reason::NotRecoverable,
-        _ => Reason::Created,
-    }
-}
-
 /// Unlike the ranks of a verdict, these are acted on, and so are never cut short.
 fn all_ranges(slots: &[Slot]) -> String {
     slots.chunk_by(|a, b| a + 1 == *b).map(rank_ranges).collect::<Vec<_>>().join(",")
@@ -232,6 +217,7 @@ impl VerdictStatus {
 
 #[cfg(test)]
 mod tests {
+    use rankwarden_coordinator::{Phase, Reason};
     use rankwarden_protocol::Cause;
     use serde_json::json;
 
@@ -290,19 +276,6 @@ mod tests {
         assert_eq!(stored["incidents"][0]["culpritRanks"], "2-3,9");
         assert_eq!(to_record(&serde_json::from_value(stored).unwrap()), stopping(2));
         assert_eq!(to_record(&JobStatus::default()), Record::default());
-    }
-
-    #[test]
-    fn a_restart_that_was_stored_without_a_reason_or_a_number_is_finished() {
-        let at = "2026-01-01T00:00:00Z";
-        let incident = json!({"cause": "crashed", "action": "restart", "summary": "", "evidence": [],
-            "attempt": 4, "decision": "", "detectedAt": at, "actedAt": at});
-        let old = json!({"phase": "Stopping", "attempt": 4, "message": "", "restarts": 3, "incidents": [incident]});
-        let old = serde_json::from_value(old).unwrap();
-        let record = to_record(&old);
-        assert_eq!((record.reason, record.history.restarts), (Reason::Restarting, 3));
-        let new = of_record(&record, &old, |_| "here".into());
-        assert_eq!(new.incidents, [IncidentStatus { number: Some(4), ..old.incidents[0].clone() }]);
     }
 
     #[test]

@@ -181,7 +181,7 @@ mod tests {
         let at = "2026-01-01T00:00:00Z";
         let status =
             status(json!({"incidents": [{"cause": "absent", "action": "restart", "summary": "",
-            "attempt": 1, "decision": "", "detectedAt": at, "actedAt": at}]}));
+            "number": 1, "attempt": 1, "decision": "", "detectedAt": at, "actedAt": at}]}));
         let (observed, enforced, next) = (record(1, true), record(1, false), record(2, false));
         for (case, records, now, want) in [
             ("new", vec![&Record::default(), &enforced, &enforced, &next], 2000., (2, 2)),

@@ -49,7 +49,8 @@ fn their_ranks_run_on_undisturbed_and_the_job_succeeds_with_them() {
         assert_eq!(sim.coordinator.directive(0), Directive::default());
     }
     assert_eq!((sim.state(), &sim.record().incident), ((Phase::Running, 1), &None));
-    assert!(sim.coordinator.incompatible_slots().eq([(0, 1), (1, 1)]));
+    assert!(sim.coordinator.incompatible_slots().eq([(0, Version(1)), (1, Version(1))]));
+    assert!(!sim.coordinator.needs_new_agent(0));
     sim.old_second([ended(Exit::SUCCESS); 2]);
     assert_eq!(sim.coordinator.directive(0).order, Order::Exit { success: true });
 }
@@ -70,6 +71,7 @@ fn a_failure_blames_nobody_and_the_next_attempt_waits_for_other_agents() {
         (sim.state(), sim.coordinator.awaited_slots(sim.now())),
         ((Phase::Starting, 2), vec![0, 1])
     );
+    assert!(sim.coordinator.needs_new_agent(0));
     sim.all_empty(1);
     assert_eq!(sim.state(), (Phase::Running, 2));
 }

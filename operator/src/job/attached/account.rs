@@ -54,6 +54,12 @@ pub fn complete(
 /// Why the job is not seen, or not all of it.
 fn blindness(state: &State<Attached>, record: &Record) -> Option<Why> {
     let State { crew, coordinator, .. } = state;
+    let pod_name = |slot| crew.roll.pod(slot).filter(|pod| pod.is_live()).map(|pod| &pod.name);
+    if let Some(why) =
+        conditions::incompatible_agents(coordinator, pod_name, "recreate the job's pods")
+    {
+        return Some(why);
+    }
     let runs = matches!(record.phase, Phase::Running | Phase::Stopping);
     let (reason, message) = match crew.roll.current().find(|pod| pod.is_live() && !pod.has_agent) {
         Some(pod) => (

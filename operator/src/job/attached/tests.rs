@@ -26,6 +26,7 @@ struct Actor {
     vanished: Vec<Rank>,
     pending: Vec<Rank>,
     is_silent: bool,
+    version: u32,
 }
 
 struct Sim {
@@ -43,7 +44,15 @@ fn actor(name: &str, pending: [Rank; 2]) -> Actor {
     let pod = object(json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}}));
     let (ranks, vanished) = Default::default();
     let pod = Member::of(&pod, "gpu").unwrap();
-    Actor { pod, attempt: 0, ranks, vanished, pending: pending.into(), is_silent: false }
+    Actor {
+        pod,
+        attempt: 0,
+        ranks,
+        vanished,
+        pending: pending.into(),
+        is_silent: false,
+        version: 2,
+    }
 }
 
 /// A rank that has issued this many collectives, and waits in the last if `op` is given.
@@ -111,7 +120,7 @@ impl Sim {
         let empty = it.ranks.iter().all(|rank| rank["process"]["state"] == "exited");
         let has_newcomers = !it.pending.is_empty();
         let discovered = json!({"world_size": 4, "vanished": it.vanished, "pending": has_newcomers.then_some(4), "pending_run": has_newcomers});
-        let report = json!({"version": 2, "launcher": {"attempt": it.attempt, "empty": empty}, "ranks": it.ranks,
+        let report = json!({"version": it.version, "launcher": {"attempt": it.attempt, "empty": empty}, "ranks": it.ranks,
             "sequence": self.seconds, "saved_bundle": {"number": 99}, "discovered": discovered});
         let order = self.roll.hear(&it.pod.uid, object(report), &mut self.coordinator, now)?.order;
         if let Order::Watch { attempt } = order
@@ -339,6 +348,23 @@ fn agents_that_are_slow_to_find_a_new_leader_are_watched_again() {
     // Nobody ends the pods, so the restart times out.
     sim.stall("all-reduce", 75);
     assert_eq!((sim.state(), sim.gist().unwrap().0), ((Phase::Stopping, 1), 2));
+}
+
+#[test]
+fn agents_of_another_version_are_told_nothing_and_their_job_ends_with_its_ranks() {
+    let clean = |rank| exited(rank, json!({"code": 0}), Value::Null);
+    for (last, want) in [(clean(3), Phase::Succeeded), (killed(3), Phase::Starting)] {
+        let mut sim = Sim::running(false);
+        sim.hand_over();
+        sim.actors.iter_mut().for_each(|it| it.version = 1);
+        sim.stall("all-reduce", 4000);
+        assert_eq!(sim.state(), (Phase::Running, 1));
+        assert_eq!(sim.coordinator.directive(0), Default::default());
+        (sim.actors[0].ranks, sim.actors[1].ranks) =
+            (vec![clean(0), clean(1)], vec![clean(2), last]);
+        sim.pass(20);
+        assert_eq!((sim.state(), sim.gist()), ((want, 1), None));
+    }
 }
 
 #[test]

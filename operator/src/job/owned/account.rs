@@ -5,7 +5,9 @@ use rankwarden_protocol::{Slot, Verdict, rank_ranges};
 
 use super::roster::Scene;
 use crate::api::{JobStatus, name};
-use crate::job::conditions::{self, Account, PODS_READY, PODS_STUCK, SPARES_REFUSED};
+use crate::job::conditions::{
+    self, Account, PODS_READY, PODS_STUCK, SPARES_REFUSED, WATCHING, Why,
+};
 use crate::pod::Obstacle;
 
 /// What is known of a job besides its record and its pods.
@@ -14,6 +16,8 @@ pub struct News<'a> {
     pub suspicion: Option<&'a Verdict>,
     /// The message while the ranks run.
     pub running: String,
+    /// Why those ranks are not watched.
+    pub unwatched: Option<Why>,
     /// When a wait will be acted on.
     pub deadline: Option<String>,
     /// The slots that the barrier waits for.
@@ -25,16 +29,20 @@ pub struct News<'a> {
 /// Fills in all of `status` that stores no decision.
 pub fn complete(status: JobStatus, scene: &Scene, news: &News) -> JobStatus {
     let (record, obstacle) = (scene.record, obstacle(scene, news));
-    let message = message(scene, &news.running, obstacle.as_ref());
+    let unwatched = news.unwatched.clone().filter(|_| record.phase == Phase::Running);
+    let running = unwatched.as_ref().map_or(&news.running, |(_, message)| message);
+    let message = message(scene, running, obstacle.as_ref());
     let why = |it: Obstacle| (it.reason.into(), it.message);
     let are_ready = matches!(record.phase, Phase::Running | Phase::Stopping);
     let pods = obstacle.map_or((name(record.reason), String::new()), why);
     let spares = news.trouble.filter(|_| record.phase == Phase::Running).map(refusal);
+    let mut standing = vec![(PODS_READY, are_ready, pods)];
+    standing.extend(unwatched.map(|why| (WATCHING, false, why)));
     let account = Account {
         message,
         suspicion: news.suspicion,
         deadline: news.deadline.clone(),
-        standing: vec![(PODS_READY, are_ready, pods)],
+        standing,
         passing: vec![
             (PODS_STUCK, stuck(scene).map(|message| ("Terminating".into(), message))),
             (SPARES_REFUSED, spares.map(why)),

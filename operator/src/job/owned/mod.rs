@@ -156,7 +156,10 @@ impl Crew for Owned {
             && coordinator.record().attempt == record.attempt;
         let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
         let too_many = state.too_many(&context.config.settings);
+        let pod_name = |slot| state.crew.roster.holder(slot).map(|pod| &pod.name);
+        let remedy = format!("run `kubectl rankwarden restart {}`", state.resource.name_any());
         let news = News {
+            unwatched: conditions::incompatible_agents(coordinator, pod_name, &remedy),
             suspicion: conditions::suspicion(coordinator),
             running: conditions::running(coordinator),
             deadline: coordinator.deadline_text(),
@@ -198,7 +201,17 @@ impl Crew for Owned {
 
 impl State<Owned> {
     fn scene<'a>(&'a self, record: &'a Record, nodes: &'a Nodes) -> Scene<'a> {
-        Scene { job: &self.resource, record, roster: &self.crew.roster, nodes, now: now().unix }
+        let incompatible = self.coordinator.incompatible_slots().map(|(slot, _)| slot);
+        let outdated = incompatible.filter(|slot| self.coordinator.needs_new_agent(*slot));
+        let outdated = outdated.filter_map(|slot| self.crew.speakers.get(&slot)).collect();
+        Scene {
+            job: &self.resource,
+            record,
+            roster: &self.crew.roster,
+            nodes,
+            outdated,
+            now: now().unix,
+        }
     }
 
     /// The changes that are due.

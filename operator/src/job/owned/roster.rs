@@ -1,6 +1,6 @@
 //! Which pod holds which slot, and which slots are lost. Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rankwarden_coordinator::{Fate, Loss, Phase, Placement, Record};
 use rankwarden_protocol::{Cause, Slot};
@@ -29,12 +29,13 @@ pub struct Roster {
 }
 
 /// A job and its pods, at one moment.
-#[derive(Clone, Copy)]
 pub struct Scene<'a> {
     pub job: &'a NcclJob,
     pub record: &'a Record,
     pub roster: &'a Roster,
     pub nodes: &'a Nodes,
+    /// The UIDs of the pods whose agents cannot start the attempt, because of their version.
+    pub outdated: BTreeSet<&'a String>,
     /// In Unix seconds.
     pub now: f64,
 }
@@ -133,6 +134,11 @@ impl Scene<'_> {
         let (cause, detail) = match (&pod.ended, &pod.disruption, down) {
             (None, _, Some(node)) => {
                 (Cause::Preempted, format!("node {} of pod {name} does not answer", node.name))
+            }
+            (None, ..)
+                if !pod.is_deleted() && !is_on_probation && self.outdated.contains(&pod.uid) =>
+            {
+                (Cause::Preempted, format!("the agent of pod {name} must be updated"))
             }
             (None, ..) if !pod.is_deleted() => {
                 match is_settled && (is_moving || self.is_on_bad_node(pod)) {

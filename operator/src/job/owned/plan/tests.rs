@@ -73,6 +73,7 @@ impl World {
             record: &self.record,
             roster: &self.roster,
             nodes: &self.nodes,
+            outdated: Default::default(),
             now: NOW,
         }
     }
