@@ -191,3 +191,9 @@ pub struct Agent {
     #[arg(long)]
     pub attached: bool,
 }
+
+impl From<crate::kubectl::Command> for Args {
+    fn from(command: crate::kubectl::Command) -> Self {
+        Self { command: Command::Kubectl(command) }
+    }
+}

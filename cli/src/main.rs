@@ -18,13 +18,13 @@ mod watch;
 use std::io::Write;
 use std::process::ExitCode;
 
-use crate::args::Command;
+use crate::args::{Args, Command};
 
 fn main() -> ExitCode {
     // There is a reaper for each rank, and building the parser would cost each one memory.
     let result = match rankwarden_sidecar::launcher::reap_if_asked() {
         Some(kept) => kept.map(|()| ExitCode::SUCCESS).map_err(Into::into),
-        None => dispatch(kubectl::parse().command),
+        None => dispatch(kubectl::parse::<Args>().command),
     };
     result.unwrap_or_else(|error| {
         let message = rankwarden_evidence::Secrets::own().redact(&format!("{error:#}"));
@@ -50,7 +50,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
             Command::Watch(args) => watch::run(*args).await,
             Command::Analyze(args) => Ok(analyze::run(&args)),
             Command::Check(args) => check::run(&args),
-            Command::Kubectl(command) => kubectl::run(command).await,
+            Command::Kubectl(command) => kubectl::run::<Args>(command).await,
             Command::Upkeep { arguments } => cluster::upkeep(&arguments).await.map(done),
             Command::DemoTrainer(args) => demo::trainer::run(&args).map(done),
             Command::Operator(args) => cluster::operator(args).await.map(done),

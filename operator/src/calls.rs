@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kube::api::{DeleteParams, Preconditions};
 
-use crate::monitor;
+use crate::meters::METERS;
 use crate::quoting::quote;
 
 const API_TIMEOUT: Duration = Duration::from_secs(15);
@@ -29,7 +29,14 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
         Ok(result) => result.map_err(|error| unanswered(quote(&error.to_string()))),
         Err(_) => Err(unanswered("the API server did not answer".into())),
     };
-    monitor::called(result.as_ref().err(), began.elapsed());
+    let outcome = match result.as_ref().map_err(|error| error.code) {
+        // Asking for what is not there is part of the work.
+        Ok(_) | Err(Some(404)) => "ok",
+        Err(Some(409)) => "conflict",
+        Err(Some(429 | 500..) | None) => "failed",
+        Err(Some(_)) => "refused",
+    };
+    METERS.called(outcome, began.elapsed());
     result
 }
 

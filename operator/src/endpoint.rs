@@ -15,9 +15,10 @@ use rankwarden_protocol::{BundleId, Directive, Report};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
 use tokio::sync::Semaphore;
 
+use crate::meters::METERS;
 use crate::pod::{TOKEN_AUDIENCE, TOKEN_LIFE};
 use crate::registry::{AnyJob, Registry};
-use crate::{call, lock, monitor};
+use crate::{call, lock};
 
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
 /// A pod may send this many requests a second, and four seconds' worth at once. A report counts as
@@ -92,7 +93,7 @@ impl Endpoint {
             AnyJob::Owned(job) => job.report(&sender.pod, report),
             AnyJob::Attached(job) => job.report(&sender.pod, report),
         };
-        monitor::heard(answer.as_ref().err());
+        METERS.heard(answer.as_ref().err());
         answer
     }
 
@@ -124,7 +125,7 @@ impl Handler for Endpoint {
     type Sender = Sender;
 
     async fn authenticate(&self, caller: Caller<'_>) -> Result<Sender, Refusal> {
-        self.admit(caller).await.inspect_err(|refusal| monitor::heard(Some(refusal)))
+        self.admit(caller).await.inspect_err(|refusal| METERS.heard(Some(refusal)))
     }
 
     async fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {

@@ -12,14 +12,19 @@ pub mod api;
 mod attach;
 mod calls;
 mod certificate;
+mod config;
+mod context;
 mod endpoint;
 mod events;
 mod evidence;
 mod job;
 mod leader;
+mod meters;
 mod monitor;
 mod nodes;
+mod owners;
 mod pod;
+mod profile;
 mod quarantine;
 mod quoting;
 mod registry;
@@ -27,8 +32,7 @@ mod settings;
 pub mod upkeep;
 mod watch;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::path::PathBuf;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::pin::pin;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Instant, SystemTime};
@@ -39,59 +43,17 @@ use tokio::sync::watch::{Receiver, channel};
 pub use crate::api::crds;
 use crate::attach::webhook::Webhook;
 use crate::calls::{CallError, call, only};
-use crate::certificate::Credentials;
+pub use crate::config::Config;
+use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::evidence::Sink;
 pub use crate::evidence::{export, wire};
 use crate::monitor::Monitor;
 pub use crate::nodes::QUARANTINED;
-use crate::pod::Sidecars;
+pub use crate::owners::short_names;
 use crate::quarantine::Warden;
-use crate::registry::{Context, Registry};
+use crate::registry::Registry;
 pub use crate::settings::Settings;
-
-/// How the operator is installed.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// The namespace that it runs in.
-    pub namespace: String,
-    /// The name of its Service, on port 443, of its Lease, and of the Secret that holds its authority.
-    pub name: String,
-    /// The name of this replica's pod.
-    pub pod: String,
-    /// The address of its Service.
-    pub service_address: Option<IpAddr>,
-    /// The port that it listens on.
-    pub port: u16,
-    /// The port of its metrics, if it serves any.
-    pub metrics_port: Option<u16>,
-    /// The image of the containers that it adds to pods.
-    pub image: String,
-    /// Their pull policy.
-    pub image_pull_policy: String,
-    /// Its own volume, for evidence.
-    pub volume: PathBuf,
-    /// What the administrator has set.
-    pub settings: Settings,
-}
-
-impl Config {
-    fn host(&self) -> String {
-        format!("{}.{}.svc", self.name, self.namespace)
-    }
-
-    fn sidecars(&self, credentials: &Credentials) -> Sidecars {
-        Sidecars {
-            image: self.image.clone(),
-            image_pull_policy: self.image_pull_policy.clone(),
-            image_pull_secrets: self.settings.sidecars.image_pull_secrets.clone(),
-            resources: self.settings.sidecars.resources.clone(),
-            operator_url: format!("https://{}", self.host()),
-            operator_address: self.service_address,
-            authority: credentials.authority.clone(),
-        }
-    }
-}
 
 /// Why the operator could not start, or stopped.
 #[derive(Debug, thiserror::Error)]
@@ -139,7 +101,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         credentials: credentials.clone(),
         sink: sink.clone(),
         monitor: monitor.clone(),
-        warden: Warden::new(client.clone(), config.clone()),
+        warden: Arc::new(Warden::new(client.clone(), config.clone())),
         pods_seen: Default::default(),
     };
     let (set_leads, leads) = channel(false);
@@ -167,11 +129,12 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
 async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn() -> Context) {
     while leads.wait_for(|leads| *leads).await.is_ok() {
         let registry = Arc::new(Registry::new(context()));
-        let monitor = &registry.context.monitor;
-        monitor.lead(Some(&registry.context));
+        let Context { monitor, warden, pods_seen, .. } = &*registry.context;
         let answer = async {
+            tokio::join!(pods_seen.synced(), warden.nodes_seen.synced());
+            monitor.lead(Some(warden));
             // Until the jobs are known, an agent would be told that it belongs to none.
-            registry.jobs_seen.synced().await;
+            registry.owned.jobs_seen.synced().await;
             *lock(&endpoint.registry) = Some(registry.clone());
         };
         tokio::select! {

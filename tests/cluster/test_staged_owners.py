@@ -122,7 +122,7 @@ def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked
     job_set(in_set, None)
     for name in "ab":
         make(bare, "Pod", name, **template({"rankwarden.dev/group": "run"}))
-    for job, why in [(in_set, "failurePolicy of JobSet set"), (bare, "would make the pod a again")]:
+    for job, why in [(in_set, "failurePolicy of JobSet set"), (bare, "would recreate the pod a")]:
         _, agents = train(hooked, job)
         assert why in job.until_event("NoRestart")
         agents[0].end(ECC)

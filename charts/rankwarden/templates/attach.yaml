@@ -10,10 +10,7 @@ rules:
   - {apiGroups: [rankwarden.dev], resources: [watchedjobs], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [rankwarden.dev], resources: [watchedjobs/status], verbs: [update]}
   # To learn whether an owner would restart its pods, and how it has ended.
-  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
-  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
-  - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [get]}
-  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  {{- .Files.Get "owner-rules.yaml" | trim | nindent 2 }}
   {{- if $enabled }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]

@@ -13,8 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::args::{Connection, Shell, is_spelt};
 use super::cluster::{Cluster, kubeconfig};
-use super::jobs;
-use super::target::owner;
+use super::jobs::{self, owner};
 use crate::output::print;
 
 /// Cobra's directives.
@@ -219,7 +218,7 @@ mod tests {
             ("--context ", "Names(Contexts)", ""),
         ] {
             let words: Vec<_> = typed.split(' ').map(String::from).collect();
-            let line = Line::read(super::super::grammar(true), &words);
+            let line = Line::read(super::super::grammar::<crate::args::Args>(true), &words);
             let found = match line.wanted {
                 Wanted::Words(words) => {
                     let words = words.into_iter().map(|(word, _)| word);

@@ -4,13 +4,17 @@ use anyhow::{Context, bail};
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
 use rankwarden_coordinator::Phase;
 use rankwarden_operator::api::{JobStatus, NcclJob, WatchedJob, WatchedJobSpec, word};
+use rankwarden_operator::short_names;
+use rankwarden_operator::wire::is_name;
 use serde::Deserialize;
 
 use super::cluster::{Cluster, Failure, NOT_INSTALLED};
-use super::target::{Target, owner};
+use super::target::Target;
 
 const MAX_CHOICES: usize = 12;
 const PAGE: u32 = 500;
+/// Stands for the owner of pods that only the label `rankwarden.dev/group` joins.
+const GROUP: &str = "group";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -146,6 +150,35 @@ impl Job {
     }
 }
 
+impl Target {
+    fn could_be(&self, kind: Kind) -> bool {
+        match kind {
+            Kind::Nccl => self.allows(Kind::Nccl.word()),
+            Kind::Watched => self.kind.is_none() || !self.allows(Kind::Nccl.word()),
+        }
+    }
+
+    /// Whether a job of this kind would be meant if it had the target's name.
+    fn names(&self, kind: Kind) -> bool {
+        self.allows(kind.word()) && is_name(&self.name)
+    }
+
+    pub fn means(&self, job: &Job) -> bool {
+        let short_names = job.watches.owner.as_ref().map_or(&[][..], short_names);
+        let allows = |kind: &str| self.allows(kind) || short_names.iter().any(|it| self.allows(it));
+        self.names(job.kind) && self.name == job.name()
+            || owner(job).is_some_and(|(kind, name)| allows(&kind) && name == self.name)
+    }
+}
+
+/// The kind, in lower case, and the name by which users know a watched job.
+pub fn owner(job: &Job) -> Option<(String, &str)> {
+    match (&job.watches.owner, &job.watches.group) {
+        (Some(owner), _) => Some((owner.kind.to_lowercase(), &owner.name)),
+        (None, group) => Some((GROUP.into(), group.as_ref()?)),
+    }
+}
+
 /// One kind is enough: the other's CRD, or the right to read it, may be missing.
 pub async fn list(cluster: &Cluster, scope: Option<&str>, labels: &str) -> anyhow::Result<Found> {
     let mut found = Found::default();
@@ -263,5 +296,43 @@ impl Found {
             Err(failure) => return Err(failure),
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_job_is_known_by_its_own_name_its_owners_or_its_groups() {
+        let owner = |kind| json!({"apiVersion": "v1", "kind": kind, "name": "train"});
+        let set = json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "name": "train"});
+        let jobs = [
+            Job::sample(Kind::Nccl, "train", json!({}), json!(null)),
+            Job::sample(Kind::Watched, "a", json!({"owner": owner("Job")}), json!(null)),
+            Job::sample(Kind::Watched, "b", json!({"owner": owner("JobSet")}), json!(null)),
+            Job::sample(Kind::Watched, "c", json!({"group": "My_Run"}), json!(null)),
+            Job::sample(Kind::Watched, "d", json!({"owner": set, "group": "0"}), json!(null)),
+        ];
+        for (text, meant) in [
+            ("train", "train a b d"),
+            ("nccljobs.rankwarden.dev/train", "train"),
+            ("job.batch/train", "a"),
+            ("JobSet/train", "b"),
+            ("lws/train", "d"),
+            ("group/My_Run", "c"),
+            ("My_Run", "c"),
+            ("watchedjob/d", "d"),
+            ("watchedjob/train", ""),
+            ("job/a", ""),
+            ("0", ""),
+        ] {
+            let target: Target = text.parse().unwrap();
+            let found = jobs.iter().filter(|job| target.could_be(job.kind) && target.means(job));
+            assert_eq!(found.map(Job::name).collect::<Vec<_>>().join(" "), meant, "{text}");
+        }
+        assert!(["", "job/", "/a", "a/b/c"].iter().all(|text| text.parse::<Target>().is_err()));
     }
 }

@@ -20,11 +20,10 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 pub use self::args::Command;
 use self::args::Connection;
-use crate::args::Args;
 
 /// kubectl runs the links with these names.
 const PLUGIN: &str = "kubectl-rankwarden";
@@ -32,23 +31,22 @@ const PLUGIN_COMPLETER: &str = "kubectl_complete-rankwarden";
 /// What the scripts of `completion` run.
 const COMPLETE: &str = "__complete";
 
-/// Reads the command line, under whichever name the binary was called.
-pub fn parse() -> Args {
+/// Reads the command line, under whichever name the binary was called. `A` has all its commands.
+pub fn parse<A: Parser + From<Command>>() -> A {
     let mut words: Vec<_> = std::env::args_os().collect();
     let name = words.first().and_then(|path| Path::new(path).file_name()?.to_str());
     let (is_plugin, is_completer) = (name == Some(PLUGIN), name == Some(PLUGIN_COMPLETER));
     if is_completer || words.get(1).is_some_and(|word| word == COMPLETE) {
         let typed = words.iter().skip(if is_completer { 1 } else { 2 });
         let words = typed.map(|word| word.to_string_lossy().into_owned()).collect();
-        let command = Command::Complete { words, is_plugin: is_plugin || is_completer };
-        return Args { command: crate::args::Command::Kubectl(command) };
+        return Command::Complete { words, is_plugin: is_plugin || is_completer }.into();
     }
     put_verb_first(words.get_mut(1..).unwrap_or_default());
-    Args::from_arg_matches(&grammar(is_plugin).get_matches_from(words))
+    A::from_arg_matches(&grammar::<A>(is_plugin).get_matches_from(words))
         .unwrap_or_else(|error| error.exit())
 }
 
-pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
+pub async fn run<A: CommandFactory>(command: Command) -> anyhow::Result<ExitCode> {
     rankwarden_transport::use_ring();
     match command {
         Command::Status(args) => status::run(*args).await?,
@@ -58,14 +56,16 @@ pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Quarantine(args) => return nodes::quarantine(*args).await,
         Command::Release(args) => return nodes::release(*args).await,
         Command::Completion { shell } => complete::print_script(shell)?,
-        Command::Complete { words, is_plugin } => complete::run(grammar(is_plugin), &words).await?,
+        Command::Complete { words, is_plugin } => {
+            complete::run(grammar::<A>(is_plugin), &words).await?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// As a plugin, the binary offers what bears on a cluster. The rest still works.
-fn grammar(is_plugin: bool) -> clap::Command {
-    let grammar = Args::command();
+fn grammar<A: CommandFactory>(is_plugin: bool) -> clap::Command {
+    let grammar = A::command();
     if !is_plugin {
         return grammar;
     }

@@ -1,16 +1,13 @@
 //! Which pods make one job. Pure.
 
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use ring::digest::{SHA256, digest};
 
 use crate::api::{Owner, WatchedJobSpec};
+use crate::owners;
 
 const GROUP_LABEL: &str = "rankwarden.dev/group";
-pub const LWS_NAME: &str = "leaderworkerset.sigs.k8s.io/name";
-const LWS_GROUP: &str = "leaderworkerset.sigs.k8s.io/group-index";
-const JOBSET_NAME: &str = "jobset.sigs.k8s.io/jobset-name";
 const INDEXES: [&str; 2] =
     ["apps.kubernetes.io/pod-index", "batch.kubernetes.io/job-completion-index"];
 const MAX_NAME: usize = 100;
@@ -26,35 +23,19 @@ pub struct Group {
     pub owner_uid: Option<String>,
 }
 
-pub fn controller(references: &[OwnerReference]) -> Option<(Owner, String)> {
-    let OwnerReference { api_version, kind, name, uid, .. } =
-        references.iter().find(|it| it.controller == Some(true))?.clone();
-    Some((Owner { api_version, kind, name }, uid))
-}
-
 impl Group {
     pub fn of(pod: &Pod, pods_per_group: Option<u32>) -> Self {
-        let label = |name| pod.labels().get(name).filter(|it| !it.is_empty()).cloned();
-        let owner = |api_version: &str, kind: &str, name| {
-            Some(Owner { api_version: api_version.into(), kind: kind.into(), name })
-        };
-        let (owner, owner_uid, group) = if let Some(group) = label(GROUP_LABEL) {
+        let part = part(pod, pods_per_group);
+        let (owner, owner_uid, group) = if let Some(group) = owners::label(pod, GROUP_LABEL) {
             (None, None, Some(group))
-        } else if let Some(name) = label(LWS_NAME) {
-            (owner("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", name), None, label(LWS_GROUP))
-        } else if let Some(name) = label(JOBSET_NAME) {
-            // The indexes of its pods begin anew in each of its Jobs.
-            let job =
-                pods_per_group.and(controller(pod.owner_references())).map(|(job, _)| job.name);
-            (
-                owner("jobset.x-k8s.io/v1alpha2", "JobSet", name),
-                None,
-                job.zip(part(pod, pods_per_group)).map(|(job, part)| format!("{job}-{part}")),
-            )
-        } else if let Some((owner, uid)) = controller(pod.owner_references()) {
-            (Some(owner), Some(uid), part(pod, pods_per_group))
+        } else if let Some((owner, group)) = owners::find_by_labels(pod, part.as_deref()) {
+            (Some(owner), None, group)
+        } else if let Some((owner, uid)) = owners::controller(pod.owner_references()) {
+            (Some(owner), Some(uid), part)
         } else {
-            (owner("v1", "Pod", pod.name_any()), pod.uid(), None)
+            let itself =
+                Owner { api_version: "v1".into(), kind: "Pod".into(), name: pod.name_any() };
+            (Some(itself), pod.uid(), None)
         };
         let words = match &owner {
             Some(owner) => {
@@ -97,6 +78,10 @@ mod tests {
 
     use super::*;
     use crate::pod::object;
+
+    const LWS_NAME: &str = "leaderworkerset.sigs.k8s.io/name";
+    const LWS_GROUP: &str = "leaderworkerset.sigs.k8s.io/group-index";
+    const JOBSET_NAME: &str = "jobset.sigs.k8s.io/jobset-name";
 
     #[test]
     fn pods_are_grouped_by_their_outermost_owner_unless_told_otherwise() {

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use rankwarden_coordinator::Workload;
 
-use super::group::controller;
-use super::{Group, Wishes};
+use super::group::Group;
+use super::wishes::Wishes;
 use crate::api::{Owner, seconds};
+use crate::owners::OwnedPod;
 use crate::pod::{self, JOB_LABEL};
-
-const FAILURE_COUNT: &str = "batch.kubernetes.io/job-index-failure-count";
-const REPLICATED_JOB: &str = "jobset.sigs.k8s.io/replicatedjob-name";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Member {
@@ -19,13 +18,7 @@ pub struct Member {
     pub uid: String,
     pub group: Group,
     pub wishes: Wishes,
-    pub controller: Option<Owner>,
-    /// Under a JobSet, which of its templates it is of.
-    pub replicated_job: Option<String>,
-    /// Under a Job with a limit for each index, how often its index has failed.
-    pub failures: u32,
-    /// Whether the kubelet starts its containers again.
-    pub restarts_containers: bool,
+    pub owned: OwnedPod,
     /// Whether the kubelet may kill the container with its ranks for a probe that fails.
     pub is_probed: bool,
     pub has_agent: bool,
@@ -76,14 +69,7 @@ impl Member {
             name: pod.name_any(),
             uid: pod.uid()?,
             group: Group::of(pod, wishes.pods_per_group),
-            controller: controller(pod.owner_references()).map(|(owner, _)| owner),
-            replicated_job: pod.labels().get(REPLICATED_JOB).cloned(),
-            failures: pod
-                .annotations()
-                .get(FAILURE_COUNT)
-                .and_then(|it| it.parse().ok())
-                .unwrap_or(0),
-            restarts_containers: spec.restart_policy.as_deref() != Some("Never"),
+            owned: OwnedPod::of(pod),
             is_probed: trainer.liveness_probe.is_some() || trainer.startup_probe.is_some(),
             has_agent: pod::has_agent(spec),
             created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
@@ -101,6 +87,14 @@ impl Member {
             ending,
             wishes,
         })
+    }
+
+    /// What it does. `top` is the owner of its `WatchedJob`.
+    pub fn workload(&self, top: Option<&Owner>) -> Workload {
+        self.wishes
+            .workload
+            .or_else(|| self.owned.workload(top))
+            .unwrap_or(self.wishes.likely_workload)
     }
 
     /// Whether it is neither over nor on its way out.

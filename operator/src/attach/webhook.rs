@@ -21,7 +21,8 @@ use tokio::time::{sleep, timeout};
 use super::{Group, WATCH_LABEL, Wishes};
 use crate::api::{WatchedJob, seconds};
 use crate::certificate::Credentials;
-use crate::pod::{self, JOB_LABEL, Terms};
+use crate::meters::METERS;
+use crate::pod::{self, JOB_LABEL, Sidecars, Terms};
 use crate::{CallError, Config, call, now};
 
 /// The API server's own limit on a request.
@@ -108,7 +109,7 @@ impl Webhook {
             true => Some(self.terms(&Group::of(&pod, wishes.pods_per_group)).await),
             false => None,
         };
-        let sidecars = self.config.sidecars(&self.credentials.borrow());
+        let sidecars = Sidecars::new(&self.config, &self.credentials.borrow().authority);
         pod::inject(&mut pod, wishes.trainer, &sidecars, terms.as_ref())?;
         Ok(Some((pod, wishes.complaint)))
     }
@@ -155,7 +156,7 @@ async fn review(
         }
         Err(why) => ("failed", unchanged, Some(format!("This pod will not be watched: {why}."))),
     };
-    crate::monitor::admitted(outcome);
+    METERS.admitted(outcome);
     response.warnings = warning.map(|warning| vec![format!("rankwarden: {warning}")]);
     Ok(Json(response.into_review()))
 }

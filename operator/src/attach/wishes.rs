@@ -6,7 +6,6 @@ use rankwarden_coordinator::{Timeouts, Workload};
 use rankwarden_protocol::parse_duration;
 
 use super::WATCH_LABEL;
-use super::group::LWS_NAME;
 
 const PREFIX: &str = "rankwarden.dev/";
 /// Ours, and those that Kubeflow gives.
@@ -19,7 +18,9 @@ pub struct Wishes {
     pub trainer: usize,
     pub timeouts: Timeouts,
     pub max_restarts: Option<u32>,
-    pub workload: Workload,
+    pub workload: Option<Workload>,
+    /// Going by the pod's spec.
+    pub likely_workload: Workload,
     /// How many of the owner's pods, in the order of their indexes, make one job.
     pub pods_per_group: Option<u32>,
     /// The first annotation that is of no use, and why. Then nothing is enforced.
@@ -51,7 +52,7 @@ impl Wishes {
         });
         let is_probed = spec.containers.get(trainer).is_some_and(|it| it.readiness_probe.is_some());
         let guess = match spec.restart_policy.as_deref() {
-            _ if is_probed || pod.labels().contains_key(LWS_NAME) => Workload::Serving,
+            _ if is_probed => Workload::Serving,
             None | Some("Always") => Workload::Endless,
             Some(_) => Workload::Training,
         };
@@ -67,7 +68,8 @@ impl Wishes {
             trainer,
             timeouts: Timeouts { stall, busy, start, stop: None },
             max_restarts: reader.read("max-restarts", "a whole number", |text| text.parse().ok()),
-            workload: workload.unwrap_or(guess),
+            workload,
+            likely_workload: guess,
             pods_per_group: reader.read("pods-per-group", "a number from 1", |text| {
                 text.parse().ok().filter(|it| *it > 0)
             }),
@@ -138,7 +140,8 @@ mod tests {
             let annotations =
                 word.map_or(json!({}), |word| json!({"rankwarden.dev/workload": word}));
             let spec = json!({"restartPolicy": policy, "containers": [container]});
-            assert_eq!(wishes(annotations, spec).workload, want);
+            let wishes = wishes(annotations, spec);
+            assert_eq!(wishes.workload.unwrap_or(wishes.likely_workload), want);
         }
     }
 

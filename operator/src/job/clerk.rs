@@ -12,10 +12,10 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Crew, Profile, conditions};
 use crate::api::{Charge, IncidentStatus, seconds, word};
+use crate::context::Context;
 use crate::events::Notice;
 use crate::evidence::{Folder, Index};
 use crate::now;
-use crate::registry::Context;
 
 /// Recovery waits no longer than this for its Events, or for a quarantine.
 const EVENTS_WITHIN: Duration = Duration::from_secs(1);

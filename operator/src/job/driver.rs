@@ -14,9 +14,9 @@ use super::clerk::Clerk;
 use super::tempo::Rest;
 use super::{Crew, Job, Profile, State, status};
 use crate::api::{JobStatus, time};
+use crate::context::Context;
 use crate::evidence::{Folder, Index};
 use crate::monitor::{JobMonitor, Sample};
-use crate::registry::Context;
 use crate::{CallError, Config, call, lock, now, watch};
 
 /// Changes of status that store no decision are written at most this often. The details of a

@@ -6,6 +6,8 @@ pub mod attached;
 mod clerk;
 mod conditions;
 mod driver;
+mod index;
+mod loss;
 pub mod owned;
 mod status;
 mod tempo;
@@ -16,7 +18,8 @@ use std::fmt::Debug;
 use std::sync::Mutex;
 
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::{Config, Coordinator, MAX_UPLOADS, Record, Rejected, Requests, Site};
 use rankwarden_protocol::{BundleId, BundleKind, Directive, Report, Slot, truncate};
@@ -25,10 +28,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
+pub use self::index::JobIndex;
 use crate::api::{DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
+use crate::context::Context;
 use crate::evidence::{Folder, Sink};
 use crate::nodes::Nodes;
-use crate::registry::Context;
+use crate::profile::Profile;
 use crate::{CallError, Settings, lock, now, watch};
 
 /// Of a request's id.
@@ -46,6 +51,21 @@ pub trait Crew: Default + Send + Sized + 'static {
         + DeserializeOwned
         + Send
         + Sync;
+
+    /// What is kept of each of its pods.
+    type Pod: Clone + Send;
+
+    /// Selects the pods of all jobs of this kind.
+    fn pod_selector() -> String;
+
+    /// What identifies a job to its pods.
+    fn key(job: &ObjectMeta) -> String;
+
+    /// The key of the pod's job, and what is kept of the pod. `None` if it belongs to no job.
+    fn read_pod(pod: &Pod, settings: &Settings) -> Option<(String, Self::Pod)>;
+
+    /// Notes the new state of the pod with this UID, or that it is gone.
+    fn set_pod(&mut self, uid: &str, pod: Option<Self::Pod>);
 
     fn status(resource: &Self::Resource) -> Option<&JobStatus>;
 
@@ -80,19 +100,6 @@ pub trait Crew: Default + Send + Sized + 'static {
         job: &Job<Self>,
         context: &Context,
     ) -> impl Future<Output = Result<(), CallError>> + Send;
-}
-
-/// What the rest of the operator needs to know of a job's pods.
-#[derive(Clone, Debug, Default)]
-pub struct Profile {
-    /// See [`program`](crate::pod::program).
-    pub program: String,
-    /// Whether they are on several nodes. If not, a fault says nothing about its node.
-    pub is_spread: bool,
-    /// How many GPUs they hold. With claims, each rank is taken to have one.
-    pub gpus: u32,
-    /// Whose pods they are, if not the job's own.
-    pub owner: Option<ObjectReference>,
 }
 
 pub struct Job<C: Crew> {
@@ -130,6 +137,11 @@ impl<C: Crew> Job<C> {
     /// not one of those, the task reads the job itself.
     pub fn update(&self, resource: &C::Resource) {
         lock(&self.state).seen = watch::version(resource);
+        self.news.notify_one();
+    }
+
+    fn set_pod(&self, uid: &str, pod: Option<C::Pod>) {
+        lock(&self.state).crew.set_pod(uid, pod);
         self.news.notify_one();
     }
 

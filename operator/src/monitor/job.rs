@@ -8,12 +8,12 @@ use rankwarden_coordinator::{Coordinator, Now, Phase, Record, Vitals};
 use rankwarden_protocol::{BundleId, Cause, Verdict, rank_ranges};
 
 use super::ledger::Ledger;
-use super::meters::METERS;
 use super::sheet::{Gauges, Named, Sheet};
 use super::webhook::{Outbox, message};
 use crate::api::{JobStatus, seconds};
-use crate::job::Profile;
 use crate::lock;
+use crate::meters::METERS;
+use crate::profile::Profile;
 
 /// A profile takes a walk over the job's pods.
 const PROFILE_EVERY: Duration = Duration::from_secs(5);

@@ -12,7 +12,6 @@
 mod exposition;
 mod job;
 mod ledger;
-mod meters;
 mod sheet;
 mod webhook;
 
@@ -26,17 +25,15 @@ use axum::http::{HeaderMap, StatusCode};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 use rankwarden_protocol::Cause;
-use rankwarden_transport::Refusal;
 
 use self::exposition::{Exposition, Family};
 pub use self::job::{JobMonitor, Sample};
-use self::meters::{METERS, Meters};
 use self::sheet::{Debut, Key, Scrape, Sheet};
 use self::webhook::Outbox;
 use crate::api::word;
+use crate::meters::{METERS, Meters};
 use crate::quarantine::Warden;
-use crate::registry::Context;
-use crate::{CallError, Config, listen, lock, now};
+use crate::{Config, listen, lock, now};
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
 /// Prometheus sends this, and a person who takes a look does not.
@@ -59,7 +56,7 @@ pub struct Monitor {
 /// What a scrape reads.
 #[derive(Default)]
 struct Board {
-    term: Mutex<Weak<Context>>,
+    term: Mutex<Weak<Warden>>,
     /// A sheet is shared with its job's monitor, for as long as there is one. A job that is made again
     /// under its name, or that comes back in a later term, goes on with the same counters.
     sheets: Mutex<BTreeMap<Key, Arc<Mutex<Sheet>>>>,
@@ -115,9 +112,9 @@ impl Monitor {
         }
     }
 
-    /// A term as leader begins, or ends.
-    pub fn lead(&self, context: Option<&Arc<Context>>) {
-        *lock(&self.board.term) = context.map(Arc::downgrade).unwrap_or_default();
+    /// A term as leader has begun and has read the pods and nodes, or has ended.
+    pub fn lead(&self, warden: Option<&Arc<Warden>>) {
+        *lock(&self.board.term) = warden.map(Arc::downgrade).unwrap_or_default();
     }
 
     pub fn follow(&self, job: ObjectReference) -> JobMonitor {
@@ -125,21 +122,6 @@ impl Monitor {
         let sheet = lock(&self.board.sheets).entry(key).or_default().clone();
         JobMonitor::new(job, sheet, self.outbox.clone())
     }
-}
-
-/// An agent's request has been refused, or its report taken.
-pub fn heard(refusal: Option<&Refusal>) {
-    METERS.heard(refusal);
-}
-
-/// The admission webhook has answered: `injected`, `skipped` or `failed`.
-pub fn admitted(outcome: &'static str) {
-    METERS.admitted(outcome);
-}
-
-/// A call to the API server has ended.
-pub fn called(error: Option<&CallError>, took: Duration) {
-    METERS.called(error, took);
 }
 
 impl Board {
@@ -153,11 +135,11 @@ impl Board {
         ));
         to.add(&BUILD, [("version", env!("CARGO_PKG_VERSION"))], 1.);
 
-        let is_ready =
-            |it: &Arc<Context>| it.pods_seen.is_synced() && it.warden.nodes_seen.is_synced();
-        let term = lock(&self.term).upgrade().filter(is_ready);
+        let term = lock(&self.term).upgrade();
         to.add(&LEADER, [], u8::from(term.is_some()).into());
-        term.inspect(|it| quarantines(&it.warden, &mut to));
+        if let Some(warden) = term {
+            quarantines(&warden, &mut to);
+        }
 
         let sheets = lock(&self.sheets);
         for (key, sheet) in sheets.iter() {
@@ -200,7 +182,7 @@ mod tests {
     use rankwarden_coordinator::{Coordinator, Now, Record};
 
     use super::*;
-    use crate::job::Profile;
+    use crate::profile::Profile;
 
     #[test]
     fn a_job_that_is_made_again_has_one_set_of_series_and_a_deleted_one_soon_has_none() {

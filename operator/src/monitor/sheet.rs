@@ -11,8 +11,8 @@ use rankwarden_protocol::Cause;
 
 use super::exposition::{Exposition, Family};
 use super::ledger::ACTIVITIES;
-use super::meters::CAUSES;
 use crate::api::name;
+use crate::meters::CAUSES;
 
 /// Time for a last scrape at any usual interval.
 const LINGER: Duration = Duration::from_secs(120);

@@ -12,8 +12,8 @@ use reqwest::{Client, StatusCode, Url, redirect};
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
-use super::meters::METERS;
 use crate::api::IncidentStatus;
+use crate::meters::METERS;
 
 pub const VARIABLE: &str = "RANKWARDEN_INCIDENT_WEBHOOK";
 const QUEUE: usize = 256;

@@ -21,7 +21,7 @@ use self::sidecars::{
     FILES, SHARED, agent, dns_policy, installer, mounts, set_variables, sidecar_user, volumes,
 };
 pub use self::sidecars::{NOBODY, Sidecars, TOKEN_AUDIENCE, TOKEN_LIFE, restricted};
-pub use self::view::{Obstacle, PodView, condition, obstacle};
+pub use self::view::{Ending, Obstacle, PodView, condition, obstacle};
 use crate::api::NcclJob;
 
 pub const JOB_LABEL: &str = "rankwarden.dev/job";

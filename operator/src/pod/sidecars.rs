@@ -11,6 +11,7 @@ use rankwarden_protocol::env;
 use serde_json::{Value, json};
 
 use super::object;
+use crate::config::Config;
 
 pub const TOKEN_AUDIENCE: &str = "rankwarden.dev";
 pub const TOKEN_LIFE: Duration = Duration::from_secs(3600);
@@ -39,6 +40,18 @@ pub struct Sidecars {
 }
 
 impl Sidecars {
+    pub fn new(config: &Config, authority: &str) -> Self {
+        Self {
+            image: config.image.clone(),
+            image_pull_policy: config.image_pull_policy.clone(),
+            image_pull_secrets: config.settings.sidecars.image_pull_secrets.clone(),
+            resources: config.settings.sidecars.resources.clone(),
+            operator_url: format!("https://{}", config.host()),
+            operator_address: config.service_address,
+            authority: authority.into(),
+        }
+    }
+
     pub fn fitted_to(&self, spec: &PodSpec) -> Self {
         let has_cluster_dns = match dns_policy(spec) {
             "ClusterFirst" => spec.host_network != Some(true),

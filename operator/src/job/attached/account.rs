@@ -93,6 +93,6 @@ fn restraint(crew: &Attached) -> Option<Why> {
     let complaint =
         crew.complaint().map(|it| (BAD_ANNOTATION.into(), format!("Only observing. {it}")));
     complaint.or_else(|| {
-        Some(("NoRestart".into(), format!("Only observing, because {}.", crew.objection()?)))
+        Some(("NoRestart".into(), format!("Only observing, because {}.", crew.objection.as_ref()?)))
     })
 }

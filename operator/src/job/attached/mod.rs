@@ -1,7 +1,8 @@
 //! The crew of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
 
 mod account;
-mod owners;
+mod create;
+mod owner_cache;
 mod place;
 mod roll;
 #[cfg(test)]
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
-use kube::api::{Patch, PatchParams};
+use kube::api::{ObjectMeta, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{
     Config, Coordinator, OwnerIntent, OwnerSummary, Phase, Policy, Record, RecoveryMethod,
@@ -20,20 +21,24 @@ use rankwarden_coordinator::{
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 
-use self::owners::{OwnerCache, READ_SLOWLY};
+pub use self::create::create_missing_jobs;
+use self::owner_cache::{OwnerCache, READ_SLOWLY};
 use self::roll::Roll;
 use super::{Crew, Job, PARALLEL_CALLS, Profile, State, is_spread, sites};
 use crate::api::{JobStatus, Owner, Recovery, WatchedJob, seconds};
-use crate::attach::owner::{self, Kind};
-use crate::attach::{Member, Wishes};
+use crate::attach::{Member, WATCH_LABEL};
+use crate::context::Context;
 use crate::nodes::Nodes;
+use crate::owners::{self, RestartQuery, Termination};
 use crate::pod::past_deadline;
-use crate::registry::Context;
 use crate::{CallError, Settings, call, lock, now, only};
 
 /// A job that is one of several of its owner, or has none, is deleted once it has no pods and no
 /// condition has changed for this long.
 const KEEP: Duration = Duration::from_secs(24 * 3600);
+
+/// A JobSet can have many Jobs.
+const MAX_OWNERS: usize = 64;
 
 #[derive(Default)]
 pub struct Attached {
@@ -43,43 +48,58 @@ pub struct Attached {
     changed_at: Duration,
     /// When the first of the pods that are being deleted was seen to be.
     deleted_at: Option<Duration>,
-    /// Whether a pod of the attempt has succeeded.
-    has_finished_pods: bool,
-}
-
-impl Job<Attached> {
-    pub fn set_pod(&self, pod: Arc<Member>) {
-        self.edit(|roll| roll.set(pod));
-    }
-
-    pub fn remove_pod(&self, uid: &str) {
-        self.edit(|roll| roll.remove(uid));
-    }
-
-    fn edit(&self, edit: impl FnOnce(&mut Roll)) {
-        let crew = &mut lock(&self.state).crew;
-        edit(&mut crew.roll);
-        crew.changed_at = now().monotonic;
-        self.news.notify_one();
-    }
+    /// Why the owners would not bring the job back, if it asks to be restarted.
+    objection: Option<String>,
 }
 
 impl Attached {
-    /// Those of the newest pod.
-    fn wishes(&self) -> Option<&Wishes> {
-        self.roll.pods().max_by(|a, b| a.created.total_cmp(&b.created)).map(|pod| &pod.wishes)
+    /// Its annotations are the job's.
+    fn newest_pod(&self) -> Option<&Member> {
+        self.roll.pods().max_by(|a, b| a.created.total_cmp(&b.created))
     }
 
     fn wants_enforcing(&self) -> bool {
-        self.wishes().is_some_and(|it| it.enforce)
+        self.newest_pod().is_some_and(|pod| pod.wishes.enforce)
             && self.roll.current().all(|pod| pod.wishes.enforce)
     }
 
-    /// Why the owners would not bring the job back.
-    fn objection(&self) -> Option<String> {
-        self.roll
-            .current()
-            .find_map(|pod| owner::objection(pod, &self.owners.known, self.has_finished_pods))
+    /// Whether the owners would bring the job back, or else why not.
+    fn check_restart(&self, job: &WatchedJob, coordinator: &Coordinator) -> Result<(), String> {
+        let has_finished_pods = self.roll.joined(coordinator).any(|pod| pod.success == Some(true));
+        for Member { name, uid, owned: pod, .. } in self.roll.current() {
+            let owner = pod
+                .controller
+                .as_ref()
+                .ok_or_else(|| format!("no controller would recreate the pod {name}"))?;
+            let has_ranks = self.roll.slot_of(uid).is_some_and(|slot| coordinator.has_joined(slot));
+            let query = RestartQuery {
+                owner,
+                objects: &self.owners.known,
+                pod,
+                has_ranks,
+                has_finished_pods,
+            };
+            owners::check_restart(&query, job.spec.owner.as_ref())?;
+        }
+        Ok(())
+    }
+
+    /// The owners to read.
+    fn wanted_owners(&self, job: &WatchedJob) -> Vec<Owner> {
+        // A Job's pods can all be gone before it says how it has ended.
+        if self.roll.pods().next().is_none() {
+            return self.owners.known.keys().cloned().collect();
+        }
+        let mut wanted: Vec<_> = job.spec.owner.iter().cloned().collect();
+        for pod in self.roll.pods() {
+            let inner = pod.owned.labelled_owner.iter().chain(&pod.owned.controller);
+            for owner in pod.group.spec.owner.iter().chain(inner.filter(|_| pod.wishes.enforce)) {
+                if wanted.len() < MAX_OWNERS && !wanted.contains(owner) {
+                    wanted.push(owner.clone());
+                }
+            }
+        }
+        wanted
     }
 
     fn complaint(&self) -> Option<&String> {
@@ -88,29 +108,55 @@ impl Attached {
 
     /// What the owner says. One that is not read, or none, goes by its pods.
     fn owner_summary(&self, job: &WatchedJob) -> OwnerSummary {
-        let is_own = |it: &Owner| job.spec.owner.as_ref().is_some_and(|own| own.name == it.name);
-        let owner = self.owners.known.iter().find(|(it, _)| is_own(it)).map(|(_, owner)| owner);
-        let ends = self.roll.pods().map(|pod| pod.success.filter(|_| pod.controller.is_none()));
+        let owner = job.spec.owner.as_ref().and_then(|owner| self.owners.speaking_for(owner));
+        let ends =
+            self.roll.pods().map(|pod| pod.success.filter(|_| pod.owned.controller.is_none()));
         let of_pods =
             || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
         let intent = if !self.owners.is_current(self.deleted_at) {
             OwnerIntent::Unknown
-        } else if self.deleted_at.is_some() && owner.is_some_and(owner::has_called_off) {
+        } else if self.deleted_at.is_some()
+            && owner.is_some_and(|(owner, object)| owners::is_removing_pods(owner, object))
+        {
             OwnerIntent::RemovePods
         } else {
             OwnerIntent::Run
         };
-        OwnerSummary { success: owner.map_or_else(of_pods, owner::success), intent }
+        OwnerSummary {
+            success: owner.map_or_else(of_pods, |(owner, object)| owners::success(owner, object)),
+            intent,
+        }
     }
 
     fn is_time_to_read(&self, now: Duration) -> bool {
-        let objects = || self.wants_enforcing() && self.objection().is_some();
-        self.owners.is_due(now, self.changed_at, self.deleted_at, objects)
+        self.owners.is_due(now, self.changed_at, self.deleted_at, self.objection.is_some())
     }
 }
 
 impl Crew for Attached {
     type Resource = WatchedJob;
+    type Pod = Arc<Member>;
+
+    fn pod_selector() -> String {
+        format!("{WATCH_LABEL} in (observe,enforce)")
+    }
+
+    fn key(job: &ObjectMeta) -> String {
+        [&job.namespace, &job.name].map(|it| it.as_deref().unwrap_or_default()).join("/")
+    }
+
+    fn read_pod(pod: &Pod, settings: &Settings) -> Option<(String, Arc<Member>)> {
+        let pod = Member::of(pod, &settings.quarantine.gpu_resource)?;
+        Some((format!("{}/{}", pod.group.namespace, pod.group.name), Arc::new(pod)))
+    }
+
+    fn set_pod(&mut self, uid: &str, pod: Option<Arc<Member>>) {
+        match pod {
+            Some(pod) => self.roll.set(pod),
+            None => self.roll.remove(uid),
+        }
+        self.changed_at = now().monotonic;
+    }
 
     fn status(resource: &WatchedJob) -> Option<&JobStatus> {
         resource.status.as_ref()
@@ -120,20 +166,22 @@ impl Crew for Attached {
         WatchedJob { status: Some(status), ..resource.clone() }
     }
 
-    fn config(&self, _: &WatchedJob) -> Config {
-        let (wishes, usual) = (self.wishes().cloned().unwrap_or_default(), Recovery::default());
+    fn config(&self, job: &WatchedJob) -> Config {
+        let (newest, usual) = (self.newest_pod(), Recovery::default());
+        let wishes = newest.map(|pod| pod.wishes.clone()).unwrap_or_default();
+        let workload = newest.map(|pod| pod.workload(job.spec.owner.as_ref())).unwrap_or_default();
         Config {
             policy: Policy {
                 observe: !self.wants_enforcing()
                     || self.complaint().is_some()
-                    || self.objection().is_some(),
+                    || self.objection.is_some(),
                 max_restarts: wishes.max_restarts.unwrap_or(usual.max_restarts as u32),
                 max_free_restarts: usual.max_free_restarts as u32,
                 ..Policy::default()
             },
             timeouts: wishes.timeouts,
             preemption_grace: self.roll.pods().map(|pod| pod.grace).max().unwrap_or_default(),
-            recovery: RecoveryMethod::ByOwner(wishes.workload),
+            recovery: RecoveryMethod::ByOwner(workload),
             ..Config::default()
         }
     }
@@ -152,10 +200,14 @@ impl Crew for Attached {
     }
 
     fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
-        let State { coordinator, crew, .. } = state;
+        let State { resource, coordinator, crew, .. } = state;
         let has_deleted = crew.roll.joined(coordinator).any(|pod| pod.is_deleted);
         crew.deleted_at = has_deleted.then(|| crew.deleted_at.unwrap_or(now().monotonic));
-        crew.has_finished_pods = crew.roll.joined(coordinator).any(|pod| pod.success == Some(true));
+        crew.objection = if crew.wants_enforcing() {
+            crew.check_restart(resource, coordinator).err()
+        } else {
+            None
+        };
         state.configure();
         let (owner, cutoff) = (state.crew.owner_summary(&state.resource), state.cutoff());
         let State { coordinator, crew, .. } = state;
@@ -183,12 +235,8 @@ impl Crew for Attached {
         let (resource, doomed, has_expired, wanted) = {
             let state = lock(&job.state);
             let crew = &state.crew;
-            let wanted = crew.is_time_to_read(now().monotonic).then(|| {
-                // A Job's pods can all be gone before it says how it has ended.
-                let known =
-                    crew.owners.known.keys().filter(|_| crew.roll.pods().next().is_none()).cloned();
-                owner::wanted(crew.roll.pods()).into_iter().chain(known).collect::<Vec<_>>()
-            });
+            let wanted =
+                crew.is_time_to_read(now().monotonic).then(|| crew.wanted_owners(&state.resource));
             (state.resource.clone(), state.doomed(), state.has_expired(), wanted)
         };
         let (client, namespace) = (&context.client, &resource.namespace().unwrap_or_default());
@@ -205,7 +253,7 @@ impl Crew for Attached {
         let Some(wanted) = wanted else { return Ok(()) };
         let (began, mut readings) = (now().monotonic, Vec::new());
         for owner in wanted {
-            let result = owner::read(client, namespace, &owner).await;
+            let result = owners::read(client, namespace, &owner).await;
             if let Err(error) = &result {
                 tracing::warn!(namespace, "cannot read {} {}: {error}", owner.kind, owner.name);
             }
@@ -244,17 +292,15 @@ impl State<Attached> {
     }
 }
 
-/// A pod past its deadline fails whatever its exit code, and keeps its logs. So a Job cannot take a
-/// trainer that exits cleanly on SIGTERM for finished. Returns the pod's UID.
+/// Returns the pod's UID.
 async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<String, CallError> {
-    let counts_ends = pod.controller.as_ref().is_some_and(|it| it.class() != Kind::Keeper);
     let is_down = context.warden.nodes().get(pod.node.as_ref()).is_some_and(|node| node.is_down);
-    let deadline = past_deadline(&pod.uid);
-    let ended = match counts_ends && !is_down {
-        true => call(api.patch(&pod.name, &PatchParams::default(), &Patch::Merge(deadline)))
-            .await
-            .map(drop),
-        false => call(api.delete(&pod.name, &only(Some(pod.uid.clone())))).await.map(drop),
+    // Only a kubelet enforces a deadline.
+    let ended = if pod.owned.termination() == Termination::Fail && !is_down {
+        let patch = Patch::Merge(past_deadline(&pod.uid));
+        call(api.patch(&pod.name, &PatchParams::default(), &patch)).await.map(drop)
+    } else {
+        call(api.delete(&pod.name, &only(Some(pod.uid.clone())))).await.map(drop)
     };
     match ended {
         Err(error) if !matches!(error.code, Some(404 | 409)) => Err(error),

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankwarden_coordinator::{Fate, Lifecycle, Loss, PodSummary};
-use rankwarden_protocol::{Cause, Exit, Failure, FailureOrigin, Launcher, Process, RankEvidence};
+use rankwarden_coordinator::{Lifecycle, Loss, PodSummary};
+use rankwarden_protocol::{Exit, Failure, FailureOrigin, Launcher, Process, RankEvidence};
 
 use crate::attach::{Ending, Member};
+use crate::job::loss::PodHealth;
 use crate::nodes::Nodes;
+use crate::owners::Termination;
+use crate::pod;
 
 pub struct Place {
     pub pod: Arc<Member>,
@@ -42,7 +45,13 @@ impl Place {
 
     /// Whether a restart with this `cutoff` concerns it. A pod without a node holds nothing up.
     pub fn is_old(&self, cutoff: f64) -> bool {
-        self.pod.created <= cutoff && self.pod.node.is_some() && !self.is_over()
+        self.pod.created <= cutoff
+            && self.pod.node.is_some()
+            && match self.pod.owned.termination() {
+                Termination::Fail | Termination::Delete => !self.is_over(),
+                Termination::DeleteEvenIfEnded => !self.is_gone,
+                Termination::Keep => false,
+            }
     }
 
     /// `cutoff` is that of a restart under way.
@@ -62,7 +71,7 @@ impl Place {
             has_running_agent: self.pod.is_running && self.pod.has_agent,
             blocks_restart: cutoff.is_some_and(|it| self.is_old(it))
                 && !(is_down && self.is_leaving()),
-            loss: self.loss(nodes),
+            loss: self.loss(is_down),
             vanished_evidence: self.vanished_evidence().map(Box::new),
         }
     }
@@ -79,35 +88,30 @@ impl Place {
             || ending.code == 137 && !self.pod.is_probed
     }
 
-    fn loss(&self, nodes: &Nodes) -> Option<Loss> {
-        let (pod, name) = (&self.pod, &self.pod.name);
-        let down = nodes.get(pod.node.as_ref()).filter(|node| node.is_down && !self.is_over());
-        let fate = if self.is_over() { Fate::Gone } else { Fate::Leaving };
-        let unreachable = Fate::Unreachable { evicted: pod.is_deleted };
-        let ending = self.new_ending().filter(|it| self.is_own_fault(it));
-        let taken = |detail, fate| (Cause::Preempted, detail, fate);
-        let (cause, detail, fate) = match (down, &pod.disruption, ending) {
-            (Some(node), ..) => {
-                taken(format!("node {} of pod {name} does not answer", node.name), unreachable)
-            }
-            (_, Some(reason), _) => taken(format!("pod {name} was evicted ({reason})"), fate),
-            _ if pod.is_deleted => taken(format!("pod {name} was deleted"), fate),
-            (.., Some(it)) if it.out_of_memory => {
-                (Cause::OutOfMemory, format!("pod {name} ran out of memory"), Fate::Gone)
-            }
-            (.., Some(Ending { code, .. })) => (
-                Cause::Crashed,
-                format!("the container of pod {name} ended with code {code}"),
-                Fate::Gone,
-            ),
-            // It may only have lost its label, and be training on.
-            _ if self.is_gone => {
-                taken(format!("pod {name} is gone, or no longer watched"), unreachable)
-            }
-            _ => return None,
+    fn loss(&self, is_node_down: bool) -> Option<Loss> {
+        let pod = &self.pod;
+        let crash = self.new_ending().filter(|it| self.is_own_fault(it)).map(|it| pod::Ending {
+            how: if it.out_of_memory {
+                "it ran out of memory".into()
+            } else {
+                format!("its container ended with code {}", it.code)
+            },
+            code: Some(it.code),
+            out_of_memory: it.out_of_memory,
+        });
+        let health = PodHealth {
+            name: &pod.name,
+            node: pod.node.as_ref(),
+            is_node_down,
+            is_deleted: pod.is_deleted,
+            has_ended: self.is_over(),
+            disruption: pod.disruption.as_ref(),
+            crash: crash.as_ref().filter(|_| pod.disruption.is_none()),
         };
-        let exit_code = ending.map(|it| it.code).filter(|_| cause != Cause::Preempted);
-        Some(Loss { cause, detail, node: pod.node.clone(), fate, exit_code })
+        // It may only have lost its label, and still be training.
+        let unwatched =
+            || health.unreachable(format!("pod {} is gone, or no longer watched", pod.name));
+        health.loss().or_else(|| self.is_gone.then(unwatched))
     }
 
     /// What is known of a rank that has vanished with its container, where that is no loss.

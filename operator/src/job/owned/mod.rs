@@ -9,6 +9,8 @@ mod roster;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ObjectMeta;
 use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{Config, HOLD_ANSWER, Phase, Reason, Record};
 use rankwarden_protocol::{Directive, Report, Slot};
@@ -21,9 +23,9 @@ use self::plan::Changes;
 use self::roster::{Roster, Scene};
 use super::{Crew, Job, Profile, State, conditions, is_spread, place, refusal, sites};
 use crate::api::{JobStatus, NcclJob, seconds};
+use crate::context::Context;
 use crate::nodes::Nodes;
-use crate::pod::{self, PodView};
-use crate::registry::Context;
+use crate::pod::{self, PodView, Sidecars};
 use crate::{CallError, Settings, call, lock, now, only};
 
 /// How long the watch may take to show our own changes to pods.
@@ -40,20 +42,6 @@ pub struct Owned {
 }
 
 impl Job<Owned> {
-    pub fn set_pod(&self, pod: PodView) {
-        let mut state = lock(&self.state);
-        // An owner reference does not reach across namespaces.
-        if state.resource.metadata.namespace.as_ref() == Some(&pod.namespace) {
-            state.crew.roster.insert(pod);
-            self.news.notify_one();
-        }
-    }
-
-    pub fn remove_pod(&self, uid: &str) {
-        lock(&self.state).crew.roster.remove(uid);
-        self.news.notify_one();
-    }
-
     /// Holds back the `answer` to a pod that can only wait for its next order, until there is one.
     /// A restart takes two such orders, and an agent that asked again would hear of each up to a
     /// second late.
@@ -84,6 +72,27 @@ impl Owned {
 
 impl Crew for Owned {
     type Resource = NcclJob;
+    type Pod = PodView;
+
+    fn pod_selector() -> String {
+        pod::JOB_LABEL.into()
+    }
+
+    /// An owner reference does not reach across namespaces.
+    fn key(job: &ObjectMeta) -> String {
+        [&job.namespace, &job.uid].map(|it| it.as_deref().unwrap_or_default()).join("/")
+    }
+
+    fn read_pod(pod: &Pod, _: &Settings) -> Option<(String, PodView)> {
+        PodView::of(pod).map(|pod| (format!("{}/{}", pod.namespace, pod.owner), pod))
+    }
+
+    fn set_pod(&mut self, uid: &str, pod: Option<PodView>) {
+        match pod {
+            Some(pod) => self.roster.insert(pod),
+            None => self.roster.remove(uid),
+        }
+    }
 
     fn status(resource: &NcclJob) -> Option<&JobStatus> {
         resource.status.as_ref()
@@ -186,7 +195,8 @@ impl Crew for Owned {
             return call(jobs.delete(&resource.name_any(), &only(resource.uid()))).await.map(drop);
         }
         let (wanted, api) = (changes.create.len(), Api::namespaced(client.clone(), namespace));
-        let outcome = pods::apply(changes, attempt, &resource, &api, &context.sidecars()).await;
+        let sidecars = Sidecars::new(&context.config, &context.credentials.borrow().authority);
+        let outcome = pods::apply(changes, attempt, &resource, &api, &sidecars).await;
         if wanted > 0 {
             let crew = &mut lock(&job.state).crew;
             let made = outcome.trouble.is_none().then_some(wanted);

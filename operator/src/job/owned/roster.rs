@@ -6,6 +6,7 @@ use rankwarden_coordinator::{Fate, Loss, Phase, Placement, Record};
 use rankwarden_protocol::{Cause, Slot};
 
 use crate::api::NcclJob;
+use crate::job::loss::PodHealth;
 use crate::nodes::Nodes;
 use crate::pod::{self, PodView};
 
@@ -128,40 +129,28 @@ impl Scene<'_> {
         // An earlier attempt has answered for whatever became of a pod in it.
         let is_settled = is_starting && pod.attempt < record.attempt;
         let is_on_probation = is_starting && !is_settled && self.now - pod.created < PROBATION;
-        let down =
-            self.nodes.get(pod.node.as_ref()).filter(|node| node.is_down && !is_on_probation);
+        let is_down = self.nodes.get(pod.node.as_ref()).is_some_and(|node| node.is_down);
+        let health = PodHealth {
+            name,
+            node: pod.node.as_ref(),
+            is_node_down: is_down && !is_on_probation,
+            is_deleted: pod.is_deleted(),
+            has_ended: pod.ended.is_some(),
+            disruption: pod.disruption.as_ref(),
+            crash: pod.ended.as_ref().filter(|_| !is_settled),
+        };
         let is_moving = pod.slot.is_some_and(|slot| record.moving.binary_search(&slot).is_ok());
-        let (cause, detail) = match (&pod.ended, &pod.disruption, down) {
-            (None, _, Some(node)) => {
-                (Cause::Preempted, format!("node {} of pod {name} does not answer", node.name))
-            }
-            (None, ..)
-                if !pod.is_deleted() && !is_on_probation && self.outdated.contains(&pod.uid) =>
-            {
-                (Cause::Preempted, format!("the agent of pod {name} must be updated"))
-            }
-            (None, ..) if !pod.is_deleted() => {
-                match is_settled && (is_moving || self.is_on_bad_node(pod)) {
-                    true => (Cause::Preempted, format!("pod {name} must leave its node")),
-                    false => return None,
-                }
-            }
-            (_, Some(reason), _) => {
-                (Cause::Preempted, format!("pod {name} was evicted ({reason})"))
-            }
-            (Some(ending), ..) if !pod.is_deleted() && !is_settled => {
-                let cause = if ending.out_of_memory { Cause::OutOfMemory } else { Cause::Crashed };
-                (cause, format!("pod {name} failed: {}", ending.how))
-            }
-            _ => (Cause::Preempted, format!("pod {name} was deleted")),
-        };
-        let fate = match (&pod.ended, down) {
-            (Some(_), _) => Fate::Gone,
-            (None, Some(_)) => Fate::Unreachable { evicted: pod.is_deleted() },
-            (None, None) => Fate::Leaving,
-        };
-        let exit_code =
-            pod.ended.as_ref().and_then(|it| it.code).filter(|_| cause != Cause::Preempted);
-        Some(Loss { cause, detail, node: pod.node.clone(), fate, exit_code })
+        health.loss().or_else(|| {
+            let detail = if pod.ended.is_some() {
+                format!("pod {name} has ended")
+            } else if self.outdated.contains(&pod.uid) && !is_on_probation {
+                format!("the agent of pod {name} must be updated")
+            } else if is_settled && (is_moving || self.is_on_bad_node(pod)) {
+                format!("pod {name} must leave its node")
+            } else {
+                return None;
+            };
+            Some(health.preempted(detail))
+        })
     }
 }

@@ -10,8 +10,6 @@ use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
 use rankwarden_protocol::Cause;
 use rankwarden_transport::Refusal;
 
-use crate::CallError;
-
 /// The causes that an incident can have.
 pub const CAUSES: [Cause; 15] = {
     use Cause::*;
@@ -94,14 +92,7 @@ impl Meters {
         self.recovery.with_label_values(&[cause.to_string()]).observe(seconds);
     }
 
-    pub fn called(&self, error: Option<&CallError>, took: Duration) {
-        let outcome = match error.map(|it| it.code) {
-            // Asking for what is not there is part of the work.
-            None | Some(Some(404)) => "ok",
-            Some(Some(409)) => "conflict",
-            Some(Some(429 | 500..) | None) => "failed",
-            Some(Some(_)) => "refused",
-        };
+    pub fn called(&self, outcome: &str, took: Duration) {
         self.calls.with_label_values(&[outcome]).observe(took.as_secs_f64());
     }
 

@@ -6,7 +6,7 @@ use kube::api::DynamicObject;
 
 use crate::CallError;
 use crate::api::Owner;
-use crate::attach::owner::Owners;
+use crate::owners::OwnerObjects;
 
 /// Owners are read when their pods change, but no more often than the first. They take a moment to
 /// catch up with their pods, so they are read once more after the second.
@@ -23,7 +23,7 @@ pub type Reading = (Owner, Result<Option<DynamicObject>, CallError>);
 
 #[derive(Default)]
 pub struct OwnerCache {
-    pub known: Owners,
+    pub known: OwnerObjects,
     /// When the last round of reads began that succeeded, or that failed beyond our patience.
     read_at: Option<Duration>,
     /// When the first and the latest began of the rounds that have failed in a row.
@@ -47,6 +47,13 @@ impl OwnerCache {
         }
     }
 
+    /// The owner with its object or, if its kind is not read, the one of the same name that it controls.
+    pub fn speaking_for(&self, owner: &Owner) -> Option<(&Owner, &DynamicObject)> {
+        self.known
+            .get_key_value(owner)
+            .or_else(|| self.known.iter().find(|(it, _)| it.name == owner.name))
+    }
+
     pub fn is_read(&self) -> bool {
         self.read_at.is_some()
     }
@@ -62,7 +69,7 @@ impl OwnerCache {
         now: Duration,
         changed_at: Duration,
         deleted_at: Option<Duration>,
-        objects: impl FnOnce() -> bool,
+        objects: bool,
     ) -> bool {
         let is_current = self.is_current(deleted_at);
         if let Some((first, latest)) = self.failing {
@@ -72,7 +79,7 @@ impl OwnerCache {
         let Some(read_at) = self.read_at.filter(|_| is_current) else { return true };
         let has_news =
             changed_at >= read_at || (read_at..=now).contains(&(changed_at + READ_AGAIN));
-        (now >= read_at + READ_EVERY && has_news) || (now >= read_at + READ_SLOWLY && objects())
+        (now >= read_at + READ_EVERY && has_news) || (now >= read_at + READ_SLOWLY && objects)
     }
 }
 
@@ -81,7 +88,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::attach::owner::has_called_off;
     use crate::pod::object;
 
     fn second(number: u64) -> Duration {
@@ -95,6 +101,10 @@ mod tests {
     fn found(name: &str, suspend: bool) -> Reading {
         let job = json!({"metadata": {"name": name}, "spec": {"suspend": suspend}});
         (owner(name), Ok(Some(object(job))))
+    }
+
+    fn has_called_off(job: &DynamicObject) -> bool {
+        crate::owners::is_removing_pods(&owner(""), job)
     }
 
     fn failed(name: &str) -> Reading {
@@ -119,18 +129,18 @@ mod tests {
         cache.update(second(1), vec![found("a", false)]);
         cache.update(second(101), vec![failed("a")]);
         assert!(cache.is_read() && !cache.is_current(deleted_at));
-        let is_due = |now| cache.is_due(second(now), second(100), deleted_at, || false);
+        let is_due = |now| cache.is_due(second(now), second(100), deleted_at, false);
         assert_eq!([101, 102, 103].map(is_due), [false, false, true]);
         cache.update(second(103), vec![found("a", true)]);
         assert!(cache.is_current(deleted_at) && has_called_off(&cache.known[&owner("a")]));
-        assert!(!cache.is_due(second(106), second(100), deleted_at, || false));
+        assert!(!cache.is_due(second(106), second(100), deleted_at, false));
     }
 
     #[test]
     fn an_owner_that_can_never_be_read_is_done_without_and_tried_rarely() {
         let (mut cache, mut tries, mut current_from) = (OwnerCache::default(), Vec::new(), None);
         for now in 0..200 {
-            if cache.is_due(second(now), Duration::ZERO, None, || false) {
+            if cache.is_due(second(now), Duration::ZERO, None, false) {
                 cache.update(second(now), vec![failed("a")]);
                 tries.push(now);
             }
@@ -139,6 +149,6 @@ mod tests {
         assert_eq!(tries, (0..=30).step_by(2).chain([90, 150]).collect::<Vec<_>>());
         assert_eq!(current_from, Some(30));
         // A deletion is not kept waiting for the next of those tries.
-        assert!(cache.is_due(second(160), second(160), Some(second(160)), || false));
+        assert!(cache.is_due(second(160), second(160), Some(second(160)), false));
     }
 }

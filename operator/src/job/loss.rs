@@ -1,0 +1,55 @@
+//! When a job has lost a pod, whoever owns it. Pure.
+
+use rankwarden_coordinator::{Fate, Loss};
+use rankwarden_protocol::Cause;
+
+use crate::pod::Ending;
+
+/// What Kubernetes says of a pod.
+pub struct PodHealth<'a> {
+    pub name: &'a str,
+    pub node: Option<&'a String>,
+    pub is_node_down: bool,
+    pub is_deleted: bool,
+    /// Whether the container with its ranks has ended for good.
+    pub has_ended: bool,
+    /// The reason of its condition `DisruptionTarget`.
+    pub disruption: Option<&'a String>,
+    /// The end of that container, if the pod itself is to blame for it.
+    pub crash: Option<&'a Ending>,
+}
+
+impl PodHealth<'_> {
+    pub fn loss(&self) -> Option<Loss> {
+        let name = self.name;
+        // An eviction that has only been announced may yet be called off.
+        let disruption = self.disruption.filter(|_| self.is_deleted || self.has_ended);
+        if let Some(node) = self.node.filter(|_| self.is_node_down && !self.has_ended) {
+            Some(self.unreachable(format!("node {node} of pod {name} does not answer")))
+        } else if let Some(reason) = disruption {
+            Some(self.preempted(format!("pod {name} was evicted ({reason})")))
+        } else if self.is_deleted {
+            Some(self.preempted(format!("pod {name} was deleted")))
+        } else {
+            let Ending { how, code, out_of_memory } = self.crash?;
+            Some(Loss {
+                cause: if *out_of_memory { Cause::OutOfMemory } else { Cause::Crashed },
+                detail: format!("pod {name} failed: {how}"),
+                node: self.node.cloned(),
+                fate: Fate::Gone,
+                exit_code: *code,
+            })
+        }
+    }
+
+    /// A loss that is not the job's fault.
+    pub fn preempted(&self, detail: String) -> Loss {
+        let fate = if self.has_ended { Fate::Gone } else { Fate::Leaving };
+        Loss { cause: Cause::Preempted, detail, node: self.node.cloned(), fate, exit_code: None }
+    }
+
+    /// The same for a pod that may still be training.
+    pub fn unreachable(&self, detail: String) -> Loss {
+        Loss { fate: Fate::Unreachable { evicted: self.is_deleted }, ..self.preempted(detail) }
+    }
+}

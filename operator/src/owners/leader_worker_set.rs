@@ -1,0 +1,27 @@
+//! LeaderWorkerSet. Each of its groups is one job, whose pods belong to StatefulSets.
+
+use k8s_openapi::api::core::v1::Pod;
+use rankwarden_coordinator::Workload;
+
+use super::adapter::{LabelledJob, OwnerAdapter, OwnerKind, label};
+
+pub struct LeaderWorkerSet;
+
+impl OwnerAdapter for LeaderWorkerSet {
+    fn kind(&self) -> OwnerKind {
+        OwnerKind {
+            api_version: "leaderworkerset.x-k8s.io/v1",
+            kind: "LeaderWorkerSet",
+            short_names: &["lws"],
+        }
+    }
+
+    fn find_by_labels(&self, pod: &Pod, _: Option<&str>) -> Option<LabelledJob> {
+        let name = label(pod, "leaderworkerset.sigs.k8s.io/name")?;
+        Some(LabelledJob { name, group: label(pod, "leaderworkerset.sigs.k8s.io/group-index") })
+    }
+
+    fn workload(&self) -> Option<Workload> {
+        Some(Workload::Serving)
+    }
+}

@@ -1,0 +1,31 @@
+//! Kubeflow's PyTorchJob.
+
+use serde_json::Value;
+
+use super::adapter::{OwnerAdapter, OwnerKind, RestartQuery};
+use super::job::limit_too_low;
+
+pub struct PyTorchJob;
+
+impl OwnerAdapter for PyTorchJob {
+    fn kind(&self) -> OwnerKind {
+        OwnerKind { api_version: "kubeflow.org/v1", kind: "PyTorchJob", short_names: &[] }
+    }
+
+    fn check_restart(&self, query: &RestartQuery) -> Option<Result<(), String>> {
+        let spec = &query.object()?["spec"];
+        let roles = spec["pytorchReplicaSpecs"].as_object().into_iter().flat_map(|it| it.values());
+        let pods: i64 = roles.map(|role| role["replicas"].as_i64().unwrap_or(1)).sum();
+        Some(match spec["runPolicy"]["backoffLimit"].as_i64() {
+            _ if !query.pod.restarts_containers => {
+                query.would_fail("its restartPolicy is not OnFailure or Always")
+            }
+            Some(limit) if limit < pods.max(1) => query.would_fail(&limit_too_low(limit)),
+            _ => query.unless_partly_finished(),
+        })
+    }
+
+    fn is_removing_pods(&self, job: &Value) -> bool {
+        job["spec"]["runPolicy"]["suspend"] == true
+    }
+}
