@@ -17,10 +17,6 @@ GROUPS = {
     "statefulsets": "apis/apps/v1",
     "customresourcedefinitions": "apis/apiextensions.k8s.io/v1",
     "mutatingwebhookconfigurations": "apis/admissionregistration.k8s.io/v1",
-    "jobsets": "apis/jobset.x-k8s.io/v1alpha2",
-    "trainjobs": "apis/trainer.kubeflow.org/v1alpha1",
-    "pytorchjobs": "apis/kubeflow.org/v1",
-    "leaderworkersets": "apis/leaderworkerset.x-k8s.io/v1",
     "leases": "apis/coordination.k8s.io/v1",
     "endpointslices": "apis/discovery.k8s.io/v1",
 }
@@ -52,9 +48,11 @@ class Api:
         return http.client.HTTPSConnection("127.0.0.1", self.port, context=self.tls)
 
     def call(self, method, kind, name="", namespace=None, body=None, query=""):
-        """Returns None for what is not there."""
+        """`kind` is a plural, after any GROUP/VERSION/. Returns None for what is not there."""
         scope = f"/namespaces/{namespace}" if namespace else ""
-        path = f"/{GROUPS.get(kind, 'api/v1')}{scope}/{kind}/{name}".rstrip("/")
+        group, _, kind = kind.rpartition("/")
+        prefix = f"apis/{group}" if group else GROUPS.get(kind, "api/v1")
+        path = f"/{prefix}{scope}/{kind}/{name}".rstrip("/")
         form = "merge-patch+json" if method == "PATCH" else "json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{form}"}
         for last in (False, True):

@@ -2,39 +2,47 @@
 
 import pytest
 
-from api import GROUPS, TAINT
+from api import TAINT
 from jobs import Watched, causes, condition
 from operators import NAMESPACE
 from stage import ECC, FINISHED, GPU, KILLED
 from support.paths import ROOT
 from support.waiting import wait_for
 
-KINDS = ["JobSet", "TrainJob", "PyTorchJob", "LeaderWorkerSet"]
+POD, JOB = "v1/Pod", "batch/v1/Job"
+JOB_SET = "jobset.x-k8s.io/v1alpha2/JobSet"
+TRAIN_JOB = "trainer.kubeflow.org/v1alpha1/TrainJob"
+PYTORCH_JOB = "kubeflow.org/v1/PyTorchJob"
+LEADER_WORKER_SET = "leaderworkerset.x-k8s.io/v1/LeaderWorkerSet"
 HOOKS = "mutatingwebhookconfigurations"
 
 
-@pytest.fixture(scope="module")
-def kinds(control_plane):
+def resource(kind):
+    """The API's name for a kind, which is written after its apiVersion."""
+    version, _, name = kind.rpartition("/")
+    return f"{version}/{name.lower()}s".removeprefix("v1/")
+
+
+def define(api, kind):
+    """Installs a CRD that takes any object, unless the kind is known."""
+    if api.call("GET", resource(kind)):
+        return
+    (group, version, plural), name = resource(kind).split("/"), kind.rpartition("/")[2]
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind in KINDS:
-        plural = f"{kind.lower()}s"
-        _, group, version = GROUPS[plural].split("/")
-        spec = {
-            "group": group,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-        }
-        name = f"{plural}.{group}"
-        if not control_plane.get("customresourcedefinitions", name):
-            control_plane.create(
-                "customresourcedefinitions", {"metadata": {"name": name}, "spec": spec}
-            )
-        wait_for(lambda plural=plural: control_plane.call("GET", plural))
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": name, "plural": plural},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    api.create(
+        "customresourcedefinitions", {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+    )
+    wait_for(lambda: api.call("GET", resource(kind)))
 
 
 @pytest.fixture
-def hooked(stage, kinds):
+def hooked(stage):
     """The stage, with the webhook led to its operator."""
 
     def lead_to(port, **service):
@@ -63,11 +71,10 @@ def template(labels=(), container="trainer", restart="Never", mode="enforce"):
 
 
 def make(job, kind, name, owner=None, **body):
-    plural = f"{kind.lower()}s"
+    define(job.api, kind)
     metadata = body.pop("metadata", {}) | {"name": name, "ownerReferences": owner and [owner]}
-    version = GROUPS.get(plural, "api/v1").split("/", 1)[1]
-    head = {"apiVersion": version, "kind": kind}
-    made = job.api.create(plural, head | {"metadata": metadata} | body, job.namespace)
+    head = dict(zip(["apiVersion", "kind"], kind.rsplit("/", 1), strict=True))
+    made = job.api.create(resource(kind), head | {"metadata": metadata} | body, job.namespace)
     return head | {"name": name, "uid": made["metadata"]["uid"], "controller": True}
 
 
@@ -87,16 +94,16 @@ def train(stage, job, labels="", size=2):
 
 
 def job_set(job, owner, **spec):
-    owner = make(job, "JobSet", "set", owner, spec=spec)
+    owner = make(job, JOB_SET, "set", owner, spec=spec)
     labels = {"jobset-name": "set", "replicatedjob-name": "node", "restart-attempt": "0"}
     labels = {f"jobset.sigs.k8s.io/{name}": value for name, value in labels.items()}
     spec = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "backoffLimit": 0}
-    make(job, "Job", "set-node-0", owner, spec=spec | {"template": template(labels, "node")})
+    make(job, JOB, "set-node-0", owner, spec=spec | {"template": template(labels, "node")})
 
 
 def test_a_train_job_has_its_job_failed_for_its_job_set_and_the_bad_node_quarantined(hooked):
     job = Watched("set-jobset", "set", "privileged", api=hooked.api, wait=hooked.until)
-    job_set(job, make(job, "TrainJob", "set"), failurePolicy={"maxRestarts": 3})
+    job_set(job, make(job, TRAIN_JOB, "set"), failurePolicy={"maxRestarts": 3})
     names, agents = train(hooked, job)
     assert job.get()["spec"]["owner"]["kind"] == "TrainJob"
     job.until_condition("Enforcing", "Enforcing")
@@ -121,7 +128,7 @@ def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked
     )
     job_set(in_set, None)
     for name in "ab":
-        make(bare, "Pod", name, **template({"rankwarden.dev/group": "run"}))
+        make(bare, POD, name, **template({"rankwarden.dev/group": "run"}))
     for job, why in [(in_set, "failurePolicy of JobSet set"), (bare, "would recreate the pod a")]:
         _, agents = train(hooked, job)
         assert why in job.until_event("NoRestart")
@@ -129,7 +136,7 @@ def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked
         assert job.until_incident(1)["observed"]
         assert not any("activeDeadlineSeconds" in it["spec"] for it in job.pods().values())
     failed = {"status": {"conditions": [{"type": "Failed", "status": "True"}]}}
-    hooked.api.patch("jobsets", "set", failed, in_set.namespace)
+    hooked.api.patch(resource(JOB_SET), "set", failed, in_set.namespace)
     for name in in_set.pods():
         hooked.end_pod(name, in_set.namespace, 1)
     hooked.until(lambda: in_set.status()["phase"] == "Failed", "the owner's failure to show")
@@ -138,7 +145,7 @@ def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked
 
 def test_a_job_that_is_suspended_has_had_no_incident(hooked):
     job = Watched("it-job", "it", "privileged", api=hooked.api, wait=hooked.until)
-    make(job, "Job", "it", spec={"completions": 2, "parallelism": 2, "template": template()})
+    make(job, JOB, "it", spec={"completions": 2, "parallelism": 2, "template": template()})
     train(hooked, job)
     job.api.patch("jobs", "it", {"spec": {"suspend": True}}, job.namespace)
     assert causes(job.until("Starting", 1)) == []
@@ -146,7 +153,7 @@ def test_a_job_that_is_suspended_has_had_no_incident(hooked):
 
 def test_a_job_whose_agents_are_too_old_says_so_and_ends_with_its_ranks(hooked):
     job = Watched("it-job", "it", "privileged", api=hooked.api, wait=hooked.until)
-    make(job, "Job", "it", spec={"completions": 2, "parallelism": 2, "template": template()})
+    make(job, JOB, "it", spec={"completions": 2, "parallelism": 2, "template": template()})
     _, agents = train(hooked, job)
     for agent in agents:
         agent.version = 1
@@ -159,11 +166,11 @@ def test_a_job_whose_agents_are_too_old_says_so_and_ends_with_its_ranks(hooked):
 
 def test_a_pytorch_job_has_its_pods_failed_even_if_the_operator_dies_meanwhile(hooked):
     job = Watched("torch-pytorchjob", "torch", "privileged", api=hooked.api, wait=hooked.until)
-    owner = make(job, "PyTorchJob", "torch")
+    owner = make(job, PYTORCH_JOB, "torch")
     for role in ["master", "worker"]:
         labels = {"job-name": "torch", "replica-type": role, "replica-index": "0"}
         labels = {f"training.kubeflow.org/{name}": value for name, value in labels.items()}
-        make(job, "Pod", f"torch-{role}-0", owner, **template(labels, "pytorch", "OnFailure"))
+        make(job, POD, f"torch-{role}-0", owner, **template(labels, "pytorch", "OnFailure"))
     _, agents = train(hooked, job)
     # The agents are slow to save, so the decision is stored and not yet carried out.
     for agent in agents:
@@ -181,7 +188,7 @@ def test_a_pytorch_job_has_its_pods_failed_even_if_the_operator_dies_meanwhile(h
 
 def test_each_group_of_a_leader_worker_set_is_a_job_of_its_own(hooked):
     job = Watched("llm-leaderworkerset-1", "llm", "privileged", api=hooked.api, wait=hooked.until)
-    owner, prefix = make(job, "LeaderWorkerSet", "llm"), "leaderworkerset.sigs.k8s.io"
+    owner, prefix = make(job, LEADER_WORKER_SET, "llm"), "leaderworkerset.sigs.k8s.io"
     for group in "01":
         labels = {f"{prefix}/name": "llm", f"{prefix}/group-index": group}
         spec = {
@@ -191,7 +198,7 @@ def test_each_group_of_a_leader_worker_set_is_a_job_of_its_own(hooked):
         }
         make(
             job,
-            "StatefulSet",
+            "apps/v1/StatefulSet",
             f"llm-{group}",
             owner,
             spec=spec | {"template": template(labels, restart="Always")},
@@ -213,7 +220,7 @@ def test_each_group_of_a_leader_worker_set_is_a_job_of_its_own(hooked):
 def test_without_the_operator_a_pod_runs_unwatched_and_later_that_is_said(hooked):
     job = Watched("alone-pod", "alone", "privileged", api=hooked.api, wait=hooked.until)
     hooked.operator.kill()
-    make(job, "Pod", "alone", **template())
+    make(job, POD, "alone", **template())
     assert "initContainers" not in job.pods()["alone"]["spec"]
     hooked.operator.start()
     assert "Pod alone has no agent" in job.until_event("NoAgent")

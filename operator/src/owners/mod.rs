@@ -136,7 +136,57 @@ pub fn is_removing_pods(owner: &Owner, object: &DynamicObject) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
+    use crate::pod::object;
+
+    /// An owner named "it" with this `spec` and `status`, for the tests of each kind.
+    pub fn sample(adapter: &dyn OwnerAdapter, data: Value) -> (Owner, DynamicObject) {
+        let kind = adapter.kind();
+        let owner = Owner {
+            api_version: kind.api_version.into(),
+            kind: kind.kind.into(),
+            name: "it".into(),
+        };
+        (owner, object::<DynamicObject>(json!({"metadata": {}})).data(data))
+    }
+
+    /// A pod with these labels and this controller.
+    pub fn pod_of(controller: &Owner, labels: Value) -> OwnedPod {
+        let mut reference = json!(controller);
+        (reference["uid"], reference["controller"]) = ("1".into(), true.into());
+        OwnedPod::of(&object(
+            json!({"metadata": {"labels": labels, "ownerReferences": [reference]}}),
+        ))
+    }
+
+    /// What a `WatchedJob` of this owner finds about restarting the pod.
+    pub fn restart(
+        top: &(Owner, DynamicObject),
+        pod: &OwnedPod,
+        has_ranks: bool,
+    ) -> Result<(), String> {
+        let (owner, objects) = (pod.controller.as_ref().unwrap(), &[top.clone()].into());
+        check_restart(
+            &RestartQuery { owner, objects, pod, has_ranks, has_finished_pods: false },
+            Some(&top.0),
+        )
+    }
+
+    #[test]
+    fn the_outermost_owner_with_an_answer_decides_and_an_unknown_kind_never_restarts() {
+        let set = sample(&leader_worker_set::LeaderWorkerSet, json!({}));
+        let labels = json!({"leaderworkerset.sigs.k8s.io/name": "it"});
+        let pod = pod_of(&sample(&apps::STATEFUL_SET, json!({})).0, labels);
+        assert_eq!((restart(&set, &pod, true), pod.termination()), (Ok(()), Termination::Delete));
+        assert_eq!(pod.workload(None), Some(Workload::Serving));
+        let unknown = Owner { api_version: "example.com/v1".into(), ..set.0.clone() };
+        assert!(
+            restart(&set, &pod_of(&unknown, json!({})), true)
+                .is_err_and(|why| why.contains("not known"))
+        );
+    }
 
     #[test]
     fn the_chart_lets_the_operator_get_exactly_the_kinds_that_it_reads() {
