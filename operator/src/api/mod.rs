@@ -21,6 +21,8 @@ pub use self::recovery::Recovery;
 pub use self::status::*;
 pub use self::watched::*;
 
+/// On a pod of another owner: `observe`, `enforce` or `off`.
+pub const WATCH_LABEL: &str = "rankwarden.dev/watch";
 /// A new value of either annotation asks a job for that, once.
 pub const RESTART_ANNOTATION: &str = "rankwarden.dev/restart";
 pub const DUMP_ANNOTATION: &str = "rankwarden.dev/dump";

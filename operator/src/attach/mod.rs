@@ -8,6 +8,3 @@ mod wishes;
 pub use self::group::Group;
 pub use self::member::{Ending, Member};
 pub use self::wishes::Wishes;
-
-/// `observe` or `enforce`.
-pub const WATCH_LABEL: &str = "rankwarden.dev/watch";

@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::{Group, WATCH_LABEL, Wishes};
-use crate::api::{WatchedJob, seconds};
+use super::{Group, Wishes};
+use crate::api::{WATCH_LABEL, WatchedJob, seconds};
 use crate::certificate::Credentials;
 use crate::meters::METERS;
 use crate::pod::{self, JOB_LABEL, Sidecars, Terms};

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use rankwarden_coordinator::{Timeouts, Workload};
 use rankwarden_protocol::parse_duration;
 
-use super::WATCH_LABEL;
+use crate::api::WATCH_LABEL;
 
 const PREFIX: &str = "rankwarden.dev/";
 /// Ours, and those that Kubeflow gives.
