@@ -3,3 +3,4 @@
 - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
 - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [get]}
+- {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [get]}

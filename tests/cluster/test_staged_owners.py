@@ -217,6 +217,39 @@ def test_each_group_of_a_leader_worker_set_is_a_job_of_its_own(hooked):
     assert (job.status()["attempt"], job.status()["restarts"], causes(job.status())) == (2, 0, [])
 
 
+def test_an_mpi_job_gets_new_workers_and_a_new_launcher_though_that_holds_no_rank(hooked):
+    job = Watched("mpi-mpijob", "mpi", "privileged", api=hooked.api, wait=hooked.until)
+    kind, prefix = "kubeflow.org/v2beta1/MPIJob", "training.kubeflow.org"
+
+    def of_role(role, **options):
+        labels = {"operator-name": "mpi-operator", "job-name": "mpi", "job-role": role}
+        return template({f"{prefix}/{name}": value for name, value in labels.items()}, **options)
+
+    def start_workers():
+        for index in range(2):
+            make(job, POD, f"mpi-worker-{index}", owner, **of_role("worker"))
+        return train(hooked, job, f"{prefix}/job-role=worker")
+
+    launcher = {"template": of_role("launcher", restart="OnFailure")}
+    owner = make(job, kind, "mpi", spec={"mpiReplicaSpecs": {"Launcher": launcher}})
+    make(job, JOB, "mpi-launcher", owner, spec=launcher)
+    _, agents = start_workers()
+    job.until_condition("Enforcing", "Enforcing")
+    (first,) = hooked.until(lambda: job.pods(f"{prefix}/job-role=launcher"))
+    agents[1].end(KILLED)
+    assert causes(job.until("Starting", 1)) == [("crashed", "1")]
+    assert job.pods()[first]["status"]["phase"] == "Failed"
+    assert not job.pods(f"{prefix}/job-role=worker")
+    start_workers()
+    assert (job.until("Running", 2)["ranks"], job.get()["spec"]["owner"]["kind"]) == (2, "MPIJob")
+
+    suspend = {"spec": {"runPolicy": {"suspend": True}}}
+    job.api.patch(resource(kind), "mpi", suspend, job.namespace)
+    for name in job.pods(f"{prefix}/job-role=worker"):
+        job.api.delete("pods", name, job.namespace)
+    assert causes(job.until("Starting", 2)) == [("crashed", "1")]
+
+
 def test_without_the_operator_a_pod_runs_unwatched_and_later_that_is_said(hooked):
     job = Watched("alone-pod", "alone", "privileged", api=hooked.api, wait=hooked.until)
     hooked.operator.kill()

@@ -6,6 +6,7 @@ mod apps;
 mod job;
 mod job_set;
 mod leader_worker_set;
+mod mpi_job;
 mod pytorch_job;
 mod train_job;
 
@@ -26,6 +27,7 @@ const ADAPTERS: &[&dyn OwnerAdapter] = &[
     &train_job::TrainJob,
     &job::BatchJob,
     &pytorch_job::PyTorchJob,
+    &mpi_job::MpiJob,
     &apps::STATEFUL_SET,
     &apps::REPLICA_SET,
     &apps::DAEMON_SET,
