@@ -4,3 +4,5 @@
 - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 - {apiGroups: [kubeflow.org], resources: [pytorchjobs], verbs: [get]}
 - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [get]}
+- {apiGroups: [ray.io], resources: [rayjobs], verbs: [get]}
+- {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}

@@ -250,6 +250,40 @@ def test_an_mpi_job_gets_new_workers_and_a_new_launcher_though_that_holds_no_ran
     assert causes(job.until("Starting", 2)) == [("crashed", "1")]
 
 
+def test_a_ray_job_keeps_its_head_gets_new_workers_and_ends_as_it_says(hooked):
+    job = Watched("ray-x7k2p-raycluster", "ray", "privileged", api=hooked.api, wait=hooked.until)
+    kind, status = "ray.io/v1/RayJob", {"jobDeploymentStatus": "Running"}
+    owner = make(job, kind, "ray", spec={"backoffLimit": 1}, status=status)
+    cluster = make(job, "ray.io/v1/RayCluster", "ray-x7k2p", owner)
+
+    def start(node_type, *names):
+        labels = {"ray.io/cluster": "ray-x7k2p", "ray.io/node-type": node_type}
+        for name in names:
+            make(job, POD, name, cluster, **template(labels, "ray", "Always"))
+
+    start("head", "head")
+    start("worker", "a", "b")
+    _, agents = train(hooked, job, "ray.io/node-type=worker")
+    job.until_condition("Enforcing", "Enforcing")
+    assert job.get()["spec"]["owner"] == {it: owner[it] for it in ["apiVersion", "kind", "name"]}
+    head = job.uids()["head"]
+    agents[0].end(KILLED)
+    assert causes(job.until("Starting", 1)) == [("crashed", "0")]
+    assert (
+        job.uids() == {"head": head} and "activeDeadlineSeconds" not in job.pods()["head"]["spec"]
+    )
+    assert "rank 0" in job.until_event("Incident").lower()
+    start("worker", "c", "d")
+    train(hooked, job, "ray.io/node-type=worker")
+    job.until("Running", 2)
+
+    status = {"jobDeploymentStatus": "Complete", "jobStatus": "SUCCEEDED"}
+    job.api.patch(resource(kind), "ray", {"status": status}, job.namespace)
+    for name in job.pods():
+        job.api.delete("pods", name, job.namespace)
+    assert causes(job.until("Succeeded", 2)) == [("crashed", "0")]
+
+
 def test_without_the_operator_a_pod_runs_unwatched_and_later_that_is_said(hooked):
     job = Watched("alone-pod", "alone", "privileged", api=hooked.api, wait=hooked.until)
     hooked.operator.kill()

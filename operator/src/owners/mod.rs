@@ -8,6 +8,7 @@ mod job_set;
 mod leader_worker_set;
 mod mpi_job;
 mod pytorch_job;
+mod ray_job;
 mod train_job;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -28,6 +29,8 @@ const ADAPTERS: &[&dyn OwnerAdapter] = &[
     &job::BatchJob,
     &pytorch_job::PyTorchJob,
     &mpi_job::MpiJob,
+    &ray_job::RayJob,
+    &ray_job::RayCluster,
     &apps::STATEFUL_SET,
     &apps::REPLICA_SET,
     &apps::DAEMON_SET,
