@@ -6,3 +6,4 @@
 - {apiGroups: [kubeflow.org], resources: [mpijobs], verbs: [get]}
 - {apiGroups: [ray.io], resources: [rayjobs], verbs: [get]}
 - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}
+- {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}

@@ -284,6 +284,31 @@ def test_a_ray_job_keeps_its_head_gets_new_workers_and_ends_as_it_says(hooked):
     assert causes(job.until("Succeeded", 2)) == [("crashed", "0")]
 
 
+def test_a_volcano_job_has_its_pods_failed_only_once_its_policy_would_restart_it(hooked):
+    job = Watched("vc-job", "vc", "privileged", api=hooked.api, wait=hooked.until)
+    kind = "batch.volcano.sh/v1alpha1/Job"
+    owner = make(job, kind, "vc", spec={"maxRetry": 3}, status={"state": {"phase": "Running"}})
+    labels = {"volcano.sh/job-name": "vc", "volcano.sh/task-spec": "worker"}
+    for index in range(2):
+        make(job, POD, f"vc-worker-{index}", owner, **template(labels))
+    _, agents = train(hooked, job)
+    assert "PodFailed in the task worker" in job.until_event("NoRestart")
+
+    policies = [{"event": "PodFailed", "action": "RestartJob"}]
+    job.api.patch(resource(kind), "vc", {"spec": {"policies": policies}}, job.namespace)
+    # A change of a pod has its owner read at once.
+    job.kubectl("annotate", "pods", "--all", "touched=yes")
+    job.until_condition("Enforcing", "Enforcing")
+    agents[1].end(KILLED)
+    assert causes(job.until("Starting", 1)) == [("crashed", "1")]
+    assert [it["status"]["phase"] for it in job.pods().values()] == ["Failed"] * 2
+
+    job.api.patch(resource(kind), "vc", {"status": {"state": {"phase": "Failed"}}}, job.namespace)
+    for name in job.pods():
+        job.api.delete("pods", name, job.namespace)
+    job.until("Failed", 1)
+
+
 def test_without_the_operator_a_pod_runs_unwatched_and_later_that_is_said(hooked):
     job = Watched("alone-pod", "alone", "privileged", api=hooked.api, wait=hooked.until)
     hooked.operator.kill()

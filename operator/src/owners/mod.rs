@@ -10,6 +10,7 @@ mod mpi_job;
 mod pytorch_job;
 mod ray_job;
 mod train_job;
+mod volcano_job;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -31,6 +32,7 @@ const ADAPTERS: &[&dyn OwnerAdapter] = &[
     &mpi_job::MpiJob,
     &ray_job::RayJob,
     &ray_job::RayCluster,
+    &volcano_job::VolcanoJob,
     &apps::STATEFUL_SET,
     &apps::REPLICA_SET,
     &apps::DAEMON_SET,
