@@ -45,14 +45,14 @@ pub enum CertificateError {
     Sign(#[from] rcgen::Error),
 }
 
-pub struct Source<'a> {
+pub struct CertificateSource<'a> {
     secrets: Api<Secret>,
     config: &'a Config,
     /// The version of the Secret that is served, and since when.
     served: Option<(Option<String>, Instant)>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> CertificateSource<'a> {
     pub fn new(client: kube::Client, config: &'a Config) -> Self {
         Self { secrets: Api::namespaced(client, &config.namespace), config, served: None }
     }

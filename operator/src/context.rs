@@ -6,18 +6,18 @@ use tokio::sync::watch;
 
 use crate::certificate::Credentials;
 use crate::config::Config;
-use crate::evidence::Sink;
+use crate::evidence::EvidenceSink;
 use crate::monitor::Monitor;
-use crate::quarantine::Warden;
-use crate::watch::Progress;
+use crate::quarantine::QuarantineController;
+use crate::watch::WatchProgress;
 
 pub struct Context {
     pub client: kube::Client,
     pub config: Arc<Config>,
     pub credentials: watch::Receiver<Credentials>,
-    pub sink: Arc<Sink>,
+    pub sink: Arc<EvidenceSink>,
     pub monitor: Arc<Monitor>,
-    pub warden: Arc<Warden>,
+    pub quarantine_controller: Arc<QuarantineController>,
     /// Of the watch on the pods of `NcclJob`s.
-    pub pods_seen: Progress,
+    pub pods_seen: WatchProgress,
 }

@@ -88,12 +88,12 @@ impl Endpoint {
         }
     }
 
-    fn hear(&self, sender: &Sender, report: Report) -> Result<Directive, Refusal> {
+    fn handle_report(&self, sender: &Sender, report: Report) -> Result<Directive, Refusal> {
         let answer = match &sender.job {
             AnyJob::Owned(job) => job.report(&sender.pod, report),
             AnyJob::Attached(job) => job.report(&sender.pod, report),
         };
-        METERS.heard(answer.as_ref().err());
+        METERS.count_report(answer.as_ref().err());
         answer
     }
 
@@ -125,11 +125,11 @@ impl Handler for Endpoint {
     type Sender = Sender;
 
     async fn authenticate(&self, caller: Caller<'_>) -> Result<Sender, Refusal> {
-        self.admit(caller).await.inspect_err(|refusal| METERS.heard(Some(refusal)))
+        self.admit(caller).await.inspect_err(|refusal| METERS.count_report(Some(refusal)))
     }
 
     async fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
-        let answer = self.hear(&sender, report)?;
+        let answer = self.handle_report(&sender, report)?;
         Ok(match &sender.job {
             AnyJob::Owned(job) => job.next_order(&sender.pod, answer).await,
             AnyJob::Attached(_) => answer,

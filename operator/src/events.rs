@@ -19,7 +19,7 @@ const PAUSES: [Duration; 3] =
     [Duration::from_millis(100), Duration::from_secs(2), Duration::from_secs(30)];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Notice {
+pub struct EventSpec {
     pub is_warning: bool,
     pub reason: String,
     /// Tells this notice from others with the same reason.
@@ -27,7 +27,7 @@ pub struct Notice {
     pub note: String,
 }
 
-impl Notice {
+impl EventSpec {
     pub fn normal(reason: &str, key: impl ToString, note: impl Into<String>) -> Self {
         Self { is_warning: false, reason: reason.into(), key: key.to_string(), note: note.into() }
     }

@@ -46,12 +46,12 @@ use crate::calls::{CallError, call, only};
 pub use crate::config::Config;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
-use crate::evidence::Sink;
+use crate::evidence::EvidenceSink;
 pub use crate::evidence::{export, wire};
 use crate::monitor::Monitor;
 pub use crate::nodes::QUARANTINED;
 pub use crate::owners::short_names;
-use crate::quarantine::Warden;
+use crate::quarantine::QuarantineController;
 use crate::registry::Registry;
 pub use crate::settings::Settings;
 
@@ -66,7 +66,7 @@ pub enum Error {
     Lease(#[source] Box<kube_lease_manager::LeaseManagerError>),
     /// The sink is set up wrongly.
     #[error("cannot open the sink for evidence")]
-    Sink(#[source] Box<evidence::SinkError>),
+    EvidenceSink(#[source] Box<evidence::SinkError>),
     /// The endpoint failed.
     #[error("cannot serve the sidecars' endpoint")]
     Serve(#[from] std::io::Error),
@@ -78,10 +78,11 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     // The redactor's patterns are compiled on first use, which would hold up the watch on nodes.
     quoting::quote("");
     let client = kube::Client::try_default().await.map_err(|error| Error::Client(error.into()))?;
-    let sink = Sink::open(&config.settings.evidence, &config.volume, &config.pod);
+    let sink = EvidenceSink::open(&config.settings.evidence, &config.volume, &config.pod);
     let (config, sink) =
-        (Arc::new(config), Arc::new(sink.map_err(|error| Error::Sink(error.into()))?));
-    let (mut source, mut stop) = (certificate::Source::new(client.clone(), &config), pin!(stop));
+        (Arc::new(config), Arc::new(sink.map_err(|error| Error::EvidenceSink(error.into()))?));
+    let (mut source, mut stop) =
+        (certificate::CertificateSource::new(client.clone(), &config), pin!(stop));
     let first = tokio::select! {
         first = source.next() => first,
         () = &mut stop => return Ok(()),
@@ -101,7 +102,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         credentials: credentials.clone(),
         sink: sink.clone(),
         monitor: monitor.clone(),
-        warden: Arc::new(Warden::new(client.clone(), config.clone())),
+        quarantine_controller: Arc::new(QuarantineController::new(client.clone(), config.clone())),
         pods_seen: Default::default(),
     };
     let (set_leads, leads) = channel(false);
@@ -129,10 +130,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
 async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn() -> Context) {
     while leads.wait_for(|leads| *leads).await.is_ok() {
         let registry = Arc::new(Registry::new(context()));
-        let Context { monitor, warden, pods_seen, .. } = &*registry.context;
+        let Context { monitor, quarantine_controller, pods_seen, .. } = &*registry.context;
         let answer = async {
-            tokio::join!(pods_seen.synced(), warden.nodes_seen.synced());
-            monitor.lead(Some(warden));
+            tokio::join!(pods_seen.synced(), quarantine_controller.nodes_seen.synced());
+            monitor.lead(Some(quarantine_controller));
             // Until the jobs are known, an agent would be told that it belongs to none.
             registry.owned.jobs_seen.synced().await;
             *lock(&endpoint.registry) = Some(registry.clone());

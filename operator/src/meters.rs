@@ -96,7 +96,7 @@ impl Meters {
         self.calls.with_label_values(&[outcome]).observe(took.as_secs_f64());
     }
 
-    pub fn heard(&self, refusal: Option<&Refusal>) {
+    pub fn count_report(&self, refusal: Option<&Refusal>) {
         let outcome = match refusal {
             None => "taken",
             Some(Refusal::NotLeader) => "standby",

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 use kube::ResourceExt;
-use rankwarden_coordinator::Site;
+use rankwarden_coordinator::NodeInfo;
 use rankwarden_protocol::truncate;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ use crate::settings;
 
 /// The key of our taint, and of the label that goes with it.
 pub const QUARANTINED: &str = "rankwarden.dev/quarantined";
-pub const MARK_ANNOTATION: &str = "rankwarden.dev/quarantine";
+pub const QUARANTINE_ANNOTATION: &str = "rankwarden.dev/quarantine";
 /// A job's fault is held against a node for this many seconds.
 const FAULTS_COUNT_FOR: f64 = 24.0 * 3600.0;
 
@@ -30,14 +30,14 @@ pub struct NodeView {
     pub boot: String,
     /// The first fatal condition that holds, with its message.
     pub condition: Option<String>,
-    pub mark: Option<Mark>,
+    pub record: Option<QuarantineRecord>,
 }
 
 /// A node's latest quarantine. It is written to the node together with the taint, so the two never
 /// disagree, and outlasts it. Times are in Unix seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Mark {
+pub struct QuarantineRecord {
     pub version: u32,
     /// The `NodeQuarantine`'s.
     pub uid: String,
@@ -51,7 +51,7 @@ pub struct Mark {
 }
 
 impl NodeView {
-    pub fn of(node: &Node, settings: &settings::Quarantine) -> Self {
+    pub fn of(node: &Node, settings: &settings::QuarantineSettings) -> Self {
         let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.as_ref());
         let conditions = || status.into_iter().flat_map(|it| it.conditions.iter().flatten());
         let is_fatal = |it: &&NodeCondition| {
@@ -75,9 +75,9 @@ impl NodeView {
                     it.message.as_deref().or(it.reason.as_deref()).unwrap_or("no message");
                 truncate(&format!("{} is true ({})", it.type_, quote(message)), 300)
             }),
-            mark: node
+            record: node
                 .annotations()
-                .get(MARK_ANNOTATION)
+                .get(QUARANTINE_ANNOTATION)
                 .and_then(|it| serde_json::from_str(it).ok()),
         }
     }
@@ -110,14 +110,14 @@ impl Nodes {
     }
 
     /// The node as a job of `program` sees it. A release wipes the faults before it clean.
-    pub fn site(&self, name: &str, program: &str, jobs_to_blame: usize, now: f64) -> Site {
+    pub fn site(&self, name: &str, program: &str, jobs_to_blame: usize, now: f64) -> NodeInfo {
         let node = self.by_name.get(name);
-        let released = node.and_then(|it| it.mark.as_ref()?.released).unwrap_or(0) as f64;
+        let released = node.and_then(|it| it.record.as_ref()?.released).unwrap_or(0) as f64;
         let counts = |(other, at): &(&String, &f64)| {
             *other != program && **at > released.max(now - FAULTS_COUNT_FOR)
         };
         let others = self.faults.get(name).into_iter().flatten().filter(counts).count();
-        Site {
+        NodeInfo {
             node: name.into(),
             condition: node.and_then(|it| it.condition.clone()),
             other_jobs: (jobs_to_blame > 1 && others + 1 >= jobs_to_blame).then_some(others),
@@ -139,8 +139,8 @@ mod tests {
         assert_eq!((others(&nodes, "c", 400.0), others(&nodes, "b", 400.0)), (Some(2), None));
         assert_eq!(others(&nodes, "c", 86_650.0), None);
         assert_eq!(nodes.site("n", "c", 0, 400.0).other_jobs, None);
-        let mark = Some(Mark { released: Some(250), ..Mark::default() });
-        nodes.by_name.insert("n".into(), NodeView { mark, ..NodeView::default() }.into());
+        let record = Some(QuarantineRecord { released: Some(250), ..QuarantineRecord::default() });
+        nodes.by_name.insert("n".into(), NodeView { record, ..NodeView::default() }.into());
         assert_eq!(others(&nodes, "c", 400.0), None);
     }
 }

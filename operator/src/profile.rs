@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 
 /// What the rest of the operator needs to know of a job's pods.
 #[derive(Clone, Debug, Default)]
-pub struct Profile {
+pub struct JobProfile {
     /// See [`program`](crate::pod::program).
     pub program: String,
     /// Whether they are on several nodes. If not, a fault says nothing about its node.

@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::job::attached::{Attached, create_missing_jobs};
 use crate::job::owned::Owned;
 use crate::job::{Job, JobIndex};
-use crate::watch::Progress;
+use crate::watch::WatchProgress;
 
 pub struct Registry {
     pub context: Arc<Context>,
@@ -33,12 +33,12 @@ impl Registry {
 
     /// Follows the cluster for ever.
     pub async fn run(&self) {
-        let (context, attached_pods_seen) = (&self.context, Progress::default());
+        let (context, attached_pods_seen) = (&self.context, WatchProgress::default());
         tokio::join!(
             self.owned.run(&context.pods_seen, context),
             self.attached.run(&attached_pods_seen, context),
             create_missing_jobs(&self.attached, &context.client),
-            context.warden.run()
+            context.quarantine_controller.run()
         );
     }
 

@@ -21,9 +21,9 @@ pub struct Settings {
     pub(crate) lease_seconds: u64,
     pub(crate) max_replicas: u32,
     pub(crate) tls: Tls,
-    pub(crate) sidecars: Sidecars,
-    pub(crate) quarantine: Quarantine,
-    pub(crate) evidence: Evidence,
+    pub(crate) sidecars: SidecarSettings,
+    pub(crate) quarantine: QuarantineSettings,
+    pub(crate) evidence: EvidenceSettings,
     pub(crate) attach: Attach,
 }
 
@@ -41,14 +41,14 @@ pub struct Tls {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Sidecars {
+pub struct SidecarSettings {
     pub image_pull_secrets: Vec<LocalObjectReference>,
     pub resources: ResourceRequirements,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Quarantine {
+pub struct QuarantineSettings {
     pub report_only: bool,
     pub release: Release,
     #[serde(deserialize_with = "cap")]
@@ -61,7 +61,7 @@ pub struct Quarantine {
     pub wait: Duration,
     #[serde(deserialize_with = "duration")]
     pub max_wait: Duration,
-    pub probe: Probe,
+    pub probe: ProbeSettings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +72,7 @@ pub enum Cap {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Probe {
+pub struct ProbeSettings {
     pub image: String,
     pub command: Vec<String>,
     #[serde(deserialize_with = "duration")]
@@ -84,7 +84,7 @@ pub struct Probe {
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Evidence {
+pub struct EvidenceSettings {
     pub url: String,
     #[serde(deserialize_with = "duration")]
     pub max_age: Duration,
@@ -150,7 +150,7 @@ fn cap<'de, D: Deserializer<'de>>(from: D) -> Result<Cap, D::Error> {
 mod tests {
     use super::*;
 
-    fn quarantine(json: &str) -> Result<Quarantine, String> {
+    fn quarantine(json: &str) -> Result<QuarantineSettings, String> {
         format!(r#"{{"quarantine": {json}}}"#).parse().map(|it: Settings| it.quarantine)
     }
 

@@ -13,10 +13,10 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
 use crate::api::NodeQuarantine;
-use crate::nodes::{MARK_ANNOTATION, QUARANTINED};
+use crate::nodes::{QUARANTINE_ANNOTATION, QUARANTINED};
 use crate::{CallError, call};
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type UpkeepError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The label of the operator's Deployment and pods, in every release.
 const OPERATOR: &str = "app.kubernetes.io/name=rankwarden";
@@ -27,7 +27,7 @@ const NODES_A_PAGE: u32 = 250;
 const MAX_CONFLICTS: usize = 10;
 
 /// The arguments of the hidden subcommand `upkeep`.
-pub async fn run(arguments: &[String]) -> Result<(), Failure> {
+pub async fn run(arguments: &[String]) -> Result<(), UpkeepError> {
     rankwarden_transport::use_ring();
     let client = async || {
         let client = Client::try_default().await;
@@ -40,7 +40,7 @@ pub async fn run(arguments: &[String]) -> Result<(), Failure> {
     }
 }
 
-async fn upgrade_crds(client: Client) -> Result<(), Failure> {
+async fn upgrade_crds(client: Client) -> Result<(), UpkeepError> {
     let api = Api::<CustomResourceDefinition>::all(client);
     // Helm 4 applies the chart's CRDs at every install, and would conflict with any other manager.
     let params = PatchParams::apply("helm").force();
@@ -58,7 +58,7 @@ async fn upgrade_crds(client: Client) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn release_nodes(client: Client) -> Result<(), Failure> {
+async fn release_nodes(client: Client) -> Result<(), UpkeepError> {
     let ours = ListParams::default().labels(OPERATOR);
     // It may be another release's. And `helm template | kubectl apply` runs every hook at once.
     let deployments = call(Api::<Deployment>::all(client.clone()).list(&ours)).await?;
@@ -86,7 +86,7 @@ fn may_run(pod: &Pod) -> bool {
 }
 
 /// Each takes its probe with it, which it owns.
-async fn delete_quarantines(api: Api<NodeQuarantine>) -> Result<(), Failure> {
+async fn delete_quarantines(api: Api<NodeQuarantine>) -> Result<(), UpkeepError> {
     let delete = async {
         for it in call(api.list(&ListParams::default())).await? {
             let node = it.name_any();
@@ -98,7 +98,7 @@ async fn delete_quarantines(api: Api<NodeQuarantine>) -> Result<(), Failure> {
     Ok(unless_gone(delete.await).map_err(|error| format!("cannot delete quarantines: {error}"))?)
 }
 
-async fn clean_nodes(api: Api<Node>) -> Result<(), Failure> {
+async fn clean_nodes(api: Api<Node>) -> Result<(), UpkeepError> {
     let (mut params, mut left) = (ListParams::default().limit(NODES_A_PAGE), Vec::new());
     loop {
         let page = call(api.list(&params)).await?;
@@ -137,14 +137,14 @@ async fn clean(api: &Api<Node>, mut node: Node) -> Result<(), CallError> {
 fn without_ours(node: &Node) -> Option<Value> {
     let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
     let (ours, theirs): (Vec<_>, Vec<_>) = taints.partition(|taint| taint.key == QUARANTINED);
-    let is_marked =
-        node.labels().contains_key(QUARANTINED) || node.annotations().contains_key(MARK_ANNOTATION);
+    let is_marked = node.labels().contains_key(QUARANTINED)
+        || node.annotations().contains_key(QUARANTINE_ANNOTATION);
     (is_marked || !ours.is_empty()).then(|| {
         json!({
             "metadata": {
                 "resourceVersion": node.resource_version(),
                 "labels": {QUARANTINED: null},
-                "annotations": {MARK_ANNOTATION: null},
+                "annotations": {QUARANTINE_ANNOTATION: null},
             },
             "spec": {"taints": theirs},
         })
@@ -161,7 +161,7 @@ fn unless_gone<T>(result: Result<T, CallError>) -> Result<(), CallError> {
 async fn until(
     what: &str,
     holds: impl AsyncFn() -> Result<bool, CallError>,
-) -> Result<(), Failure> {
+) -> Result<(), UpkeepError> {
     let wait = async {
         if !holds().await? {
             tracing::info!("waiting for {what}");

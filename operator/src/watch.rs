@@ -10,9 +10,9 @@ use tokio::sync::watch;
 
 /// How far a watch has come: `None` until its first list is in, then the latest version seen.
 #[derive(Default)]
-pub struct Progress(watch::Sender<Option<u64>>);
+pub struct WatchProgress(watch::Sender<Option<u64>>);
 
-impl Progress {
+impl WatchProgress {
     pub fn is_synced(&self) -> bool {
         self.0.borrow().is_some()
     }
@@ -36,7 +36,7 @@ pub fn version(object: &impl Resource) -> u64 {
 pub async fn follow<K>(
     api: Api<K>,
     config: watcher::Config,
-    progress: &Progress,
+    progress: &WatchProgress,
     key: impl Fn(&K) -> String,
     set: impl Fn(&str, Option<K>),
 ) where

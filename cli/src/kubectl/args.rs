@@ -12,17 +12,17 @@ use super::target::{Target, node_name};
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// List the jobs in a cluster, each with its latest verdict.
-    Status(Box<Status>),
+    Status(Box<StatusArgs>),
     /// Say why a job in a cluster waits, or why it last stopped.
-    Why(Box<Why>),
+    Why(Box<WhyArgs>),
     /// Save the evidence of a running job now, and leave it running.
-    Dump(Box<Dump>),
+    Dump(Box<DumpArgs>),
     /// Stop a job's ranks, with time for a checkpoint, and start them again.
-    Restart(Box<Restart>),
+    Restart(Box<RestartArgs>),
     /// Keep new pods off nodes.
-    Quarantine(Box<Quarantine>),
+    Quarantine(Box<QuarantineArgs>),
     /// Let pods onto quarantined nodes again.
-    Release(Box<Release>),
+    Release(Box<ReleaseArgs>),
     /// Print the script with which a shell completes rankwarden's commands.
     Completion { shell: Shell },
     /// Print what the last of these words could become.
@@ -31,7 +31,7 @@ pub enum Command {
 }
 
 #[derive(Debug, Args)]
-pub struct Status {
+pub struct StatusArgs {
     /// Only these jobs, as NAME or KIND/NAME.
     #[arg(value_name = "JOB")]
     pub jobs: Vec<Target>,
@@ -55,7 +55,7 @@ pub struct Status {
 }
 
 #[derive(Debug, Args)]
-pub struct Why {
+pub struct WhyArgs {
     /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
     pub job: Target,
     /// Look in every namespace.
@@ -75,7 +75,7 @@ pub struct Why {
 
 #[derive(Debug, Args)]
 #[command(after_help = "Without --bundle or --html, the evidence goes to NAME-dump-N.tar.gz.")]
-pub struct Dump {
+pub struct DumpArgs {
     /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
     pub job: Target,
     #[command(flatten)]
@@ -88,17 +88,17 @@ pub struct Dump {
 }
 
 #[derive(Debug, Args)]
-pub struct Restart {
+pub struct RestartArgs {
     /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
     pub job: Target,
     #[command(flatten)]
-    pub patience: Patience,
+    pub waiting: WaitOptions,
     #[command(flatten)]
     pub connection: Connection,
 }
 
 #[derive(Debug, Args)]
-pub struct Quarantine {
+pub struct QuarantineArgs {
     /// Their names.
     #[arg(value_name = "NODE", required = true, value_parser = node_name)]
     pub nodes: Vec<String>,
@@ -110,18 +110,18 @@ pub struct Quarantine {
     #[arg(long, value_name = "HOW", value_parser = ["manual", "automatic"])]
     pub release: Option<String>,
     #[command(flatten)]
-    pub patience: Patience,
+    pub waiting: WaitOptions,
     #[command(flatten)]
     pub connection: Connection,
 }
 
 #[derive(Debug, Args)]
-pub struct Release {
+pub struct ReleaseArgs {
     /// Their names.
     #[arg(value_name = "NODE", required = true, value_parser = node_name)]
     pub nodes: Vec<String>,
     #[command(flatten)]
-    pub patience: Patience,
+    pub waiting: WaitOptions,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -131,7 +131,7 @@ pub struct Release {
 pub struct Outputs {
     /// Print the verdict as data.
     #[arg(short, long, value_name = "FORMAT")]
-    pub output: Option<Data>,
+    pub output: Option<DataFormat>,
     /// The same as -o json.
     #[arg(long, conflicts_with = "output")]
     pub json: bool,
@@ -144,7 +144,7 @@ pub struct Outputs {
 }
 
 #[derive(Debug, Args)]
-pub struct Patience {
+pub struct WaitOptions {
     /// Wait until the operator has done it.
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, default_value_t = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -195,7 +195,7 @@ pub enum Layout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Data {
+pub enum DataFormat {
     Json,
     Yaml,
 }
@@ -218,7 +218,7 @@ impl Connection {
     }
 }
 
-impl Data {
+impl DataFormat {
     pub fn write(self, value: &impl serde::Serialize) -> anyhow::Result<String> {
         Ok(match self {
             Self::Json => serde_json::to_string_pretty(value)? + "\n",

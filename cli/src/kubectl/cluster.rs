@@ -26,14 +26,14 @@ pub struct Cluster {
 
 /// Why a request failed. The API server's own words name the user, the verb and the resource.
 #[derive(Debug)]
-pub struct Failure {
+pub struct ApiError {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
     pub message: String,
 }
 
 /// What one look at the cluster has shown.
-pub enum Progress<T> {
+pub enum WaitState<T> {
     Done(T),
     /// With what is waited for.
     Pending(String),
@@ -80,26 +80,26 @@ impl Cluster {
     pub async fn call<T>(
         &self,
         request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, ApiError> {
         let Ok(result) = timeout(self.request_timeout, request).await else {
             let limit = format_duration(self.request_timeout);
             let message = format!("{} did not answer within {limit}", self.url);
-            return Err(Failure { code: None, message });
+            return Err(ApiError { code: None, message });
         };
         result.map_err(|error| self.explain(&error))
     }
 
-    pub fn explain(&self, error: &kube::Error) -> Failure {
+    pub fn explain(&self, error: &kube::Error) -> ApiError {
         let kube::Error::Api(status) = error else {
             let causes = std::iter::successors(Some(error as &dyn Error), |&it| it.source());
             let root = causes.last().unwrap_or(error);
-            return Failure { code: None, message: format!("cannot reach {}: {root}", self.url) };
+            return ApiError { code: None, message: format!("cannot reach {}: {root}", self.url) };
         };
         let message = match status.code {
             401 => format!("{} does not accept your credentials; log in again", self.url),
             _ => status.message.clone(),
         };
-        Failure { code: Some(status.code), message }
+        ApiError { code: Some(status.code), message }
     }
 }
 
@@ -125,14 +125,14 @@ pub fn kubeconfig(flags: &Connection) -> anyhow::Result<Option<Kubeconfig>> {
 /// Looks again and again, which takes no right to watch, and outlasts an API server's restart.
 pub async fn until<T>(
     limit: Duration,
-    mut look: impl AsyncFnMut() -> anyhow::Result<Progress<T>>,
+    mut look: impl AsyncFnMut() -> anyhow::Result<WaitState<T>>,
 ) -> anyhow::Result<T> {
     let (began, mut told) = (Instant::now(), String::new());
     loop {
         let awaited = match look().await {
-            Ok(Progress::Done(result)) => return Ok(result),
-            Ok(Progress::Pending(awaited)) => awaited,
-            Err(error) if error.downcast_ref().is_some_and(Failure::may_pass) => {
+            Ok(WaitState::Done(result)) => return Ok(result),
+            Ok(WaitState::Pending(awaited)) => awaited,
+            Err(error) if error.downcast_ref().is_some_and(ApiError::may_pass) => {
                 format!("the API server ({error})")
             }
             Err(error) => return Err(error),
@@ -150,7 +150,7 @@ pub async fn until<T>(
     }
 }
 
-impl Failure {
+impl ApiError {
     pub fn is_missing(&self) -> bool {
         self.code == Some(404)
     }
@@ -164,10 +164,10 @@ impl Failure {
     }
 }
 
-impl std::fmt::Display for Failure {
+impl std::fmt::Display for ApiError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl Error for Failure {}
+impl Error for ApiError {}

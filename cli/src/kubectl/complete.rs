@@ -28,11 +28,11 @@ enum Wanted {
     /// Each with its help.
     Words(Vec<(String, String)>),
     Files,
-    Names(Names),
+    NameKind(NameKind),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Names {
+enum NameKind {
     Jobs,
     Nodes,
     Quarantines,
@@ -44,7 +44,7 @@ enum Names {
 
 /// A command line, read as far as it goes.
 #[derive(Debug)]
-struct Line<'a> {
+struct CommandLine<'a> {
     wanted: Wanted,
     /// What has been typed of it.
     start: &'a str,
@@ -63,11 +63,11 @@ pub fn print_script(shell: Shell) -> anyhow::Result<()> {
 
 /// A cluster that cannot be asked gives no candidates, and no error.
 pub async fn run(grammar: clap::Command, words: &[String]) -> anyhow::Result<()> {
-    let line = Line::read(grammar, words);
+    let line = CommandLine::read(grammar, words);
     let candidates = match line.wanted {
         Wanted::Files => return Ok(print(FILES).map(drop)?),
         Wanted::Words(ref words) => words.clone(),
-        Wanted::Names(names) => {
+        Wanted::NameKind(names) => {
             let found = tokio::time::timeout(PATIENCE, look_up(names, &line, words)).await;
             let found = found.ok().and_then(Result::ok).unwrap_or_default();
             // Others choose these names, and a shell would run what it is given.
@@ -81,7 +81,7 @@ pub async fn run(grammar: clap::Command, words: &[String]) -> anyhow::Result<()>
     Ok(print(&(lines.collect::<String>() + NO_FILES)).map(drop)?)
 }
 
-impl<'a> Line<'a> {
+impl<'a> CommandLine<'a> {
     fn read(mut grammar: clap::Command, words: &'a [String]) -> Self {
         grammar.build();
         let (last, before) = words.split_last().map_or(("", words), |(last, rest)| (last, rest));
@@ -140,14 +140,14 @@ fn operand(command: &clap::Command, before: usize) -> Wanted {
 
 fn values(command: &clap::Command, argument: Option<&Arg>) -> Wanted {
     let Some(argument) = argument else { return Wanted::Words(Vec::new()) };
-    Wanted::Names(match (command.get_name(), argument.get_id().as_str()) {
-        ("status", "jobs") | ("why" | "dump" | "restart", "job") => Names::Jobs,
-        ("quarantine", "nodes") => Names::Nodes,
-        ("release", "nodes") => Names::Quarantines,
-        (_, "namespace") => Names::Namespaces,
-        (_, "context") => Names::Contexts,
-        (_, "cluster") => Names::Clusters,
-        (_, "user") => Names::Users,
+    Wanted::NameKind(match (command.get_name(), argument.get_id().as_str()) {
+        ("status", "jobs") | ("why" | "dump" | "restart", "job") => NameKind::Jobs,
+        ("quarantine", "nodes") => NameKind::Nodes,
+        ("release", "nodes") => NameKind::Quarantines,
+        (_, "namespace") => NameKind::Namespaces,
+        (_, "context") => NameKind::Contexts,
+        (_, "cluster") => NameKind::Clusters,
+        (_, "user") => NameKind::Users,
         ("run", _) if argument.is_positional() => return Wanted::Files,
         _ if argument.get_value_hint() == ValueHint::AnyPath => return Wanted::Files,
         _ => {
@@ -163,21 +163,21 @@ fn help(text: Option<&clap::builder::StyledStr>) -> String {
 }
 
 async fn look_up(
-    names: Names,
-    line: &Line<'_>,
+    names: NameKind,
+    line: &CommandLine<'_>,
     words: &[String],
 ) -> anyhow::Result<BTreeSet<String>> {
     let matches = Connection::grammar().try_get_matches_from(&line.connection)?;
     let flags = Connection::from_arg_matches(&matches)?;
     let file = || kubeconfig(&flags).map(Option::unwrap_or_default);
     Ok(match names {
-        Names::Contexts => file()?.contexts.into_iter().map(|it| it.name).collect(),
-        Names::Clusters => file()?.clusters.into_iter().map(|it| it.name).collect(),
-        Names::Users => file()?.auth_infos.into_iter().map(|it| it.name).collect(),
-        Names::Namespaces => all::<Namespace>(&flags).await?,
-        Names::Nodes => all::<Node>(&flags).await?,
-        Names::Quarantines => all::<NodeQuarantine>(&flags).await?,
-        Names::Jobs => {
+        NameKind::Contexts => file()?.contexts.into_iter().map(|it| it.name).collect(),
+        NameKind::Clusters => file()?.clusters.into_iter().map(|it| it.name).collect(),
+        NameKind::Users => file()?.auth_infos.into_iter().map(|it| it.name).collect(),
+        NameKind::Namespaces => all::<Namespace>(&flags).await?,
+        NameKind::Nodes => all::<Node>(&flags).await?,
+        NameKind::Quarantines => all::<NodeQuarantine>(&flags).await?,
+        NameKind::Jobs => {
             let cluster = Cluster::connect(&flags).await?;
             let is_all = words.iter().any(|word| word == "-A" || word == "--all-namespaces");
             let jobs = jobs::list(&cluster, cluster.scope(is_all), "").await?.jobs;
@@ -218,7 +218,7 @@ mod tests {
             ("--context ", "Names(Contexts)", ""),
         ] {
             let words: Vec<_> = typed.split(' ').map(String::from).collect();
-            let line = Line::read(super::super::grammar::<crate::args::Args>(true), &words);
+            let line = CommandLine::read(super::super::grammar::<crate::args::Args>(true), &words);
             let found = match line.wanted {
                 Wanted::Words(words) => {
                     let words = words.into_iter().map(|(word, _)| word);

@@ -18,9 +18,9 @@ use rankwarden_operator::wire::{self, INDEX, Listing};
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::{Cluster, Failure};
+use super::cluster::{ApiError, Cluster};
 use super::jobs::Job;
-use super::story::Subject;
+use super::subject::Subject;
 
 /// That one of three replicas is never drawn in this many has a chance of 1 in 17,000.
 const DRAWS: u32 = 24;
@@ -65,8 +65,8 @@ pub async fn fetch(
         patience: ARRIVE_WITHIN.saturating_sub(Duration::from_secs(age as u64)),
         ..Search::default()
     };
-    let desk = Desk { cluster, url, key };
-    let found = desk.download(&folder, search).await;
+    let client = BundleClient { cluster, url, key };
+    let found = client.download(&folder, search).await;
     let found = found.map_err(|error| anyhow!("cannot fetch the evidence: {error:#}"))?;
     let place = subject.place().unwrap_or("the operator");
     found.with_context(|| format!("the evidence is no longer in {place}, or never got there"))
@@ -86,7 +86,7 @@ struct Search {
 }
 
 impl Search {
-    fn hear(&mut self, listing: Listing, now: Duration) {
+    fn add_listing(&mut self, listing: Listing, now: Duration) {
         (self.answers, self.is_shared) = (self.answers + 1, listing.shared);
         for (name, size) in listing.parts.into_iter().filter(|(name, _)| wire::is_part(name)) {
             // A leader that takes over writes a short index, with no ranks in it.
@@ -113,17 +113,17 @@ impl Search {
 }
 
 /// One job's evidence.
-struct Desk<'a> {
+struct BundleClient<'a> {
     cluster: &'a Cluster,
     url: String,
     key: &'a str,
 }
 
-impl Desk<'_> {
+impl BundleClient<'_> {
     async fn download(&self, folder: &str, mut search: Search) -> anyhow::Result<Option<Download>> {
         let began = Instant::now();
         loop {
-            search.hear(serde_json::from_slice(&self.get(folder).await?)?, began.elapsed());
+            search.add_listing(serde_json::from_slice(&self.get(folder).await?)?, began.elapsed());
             if search.is_over(began.elapsed()) {
                 break;
             } else if began.elapsed() < search.patience {
@@ -193,7 +193,7 @@ impl Desk<'_> {
 }
 
 fn code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<Failure>()?.code
+    error.downcast_ref::<ApiError>()?.code
 }
 
 #[cfg(test)]
@@ -208,7 +208,7 @@ mod tests {
         let is_last = |(second, slots): (u64, &Option<u32>)| {
             let names = (0..slots.unwrap_or(0)).map(|slot| format!("slot-{slot}.tar.gz"));
             let parts = names.chain(slots.map(|_| INDEX.into())).map(|name| (name, 1)).collect();
-            search.hear(Listing { parts, shared }, Duration::from_secs(second));
+            search.add_listing(Listing { parts, shared }, Duration::from_secs(second));
             search.is_over(Duration::from_secs(second))
         };
         1 + (0..).zip(answers).position(is_last).unwrap()

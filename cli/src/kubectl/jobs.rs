@@ -8,7 +8,7 @@ use rankwarden_operator::short_names;
 use rankwarden_operator::wire::is_name;
 use serde::Deserialize;
 
-use super::cluster::{Cluster, Failure, NOT_INSTALLED};
+use super::cluster::{ApiError, Cluster, NOT_INSTALLED};
 use super::target::Target;
 
 const MAX_CHOICES: usize = 12;
@@ -17,14 +17,14 @@ const PAGE: u32 = 500;
 const GROUP: &str = "group";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum JobKind {
     Nccl,
     Watched,
 }
 
 #[derive(Clone, Debug)]
 pub struct Job {
-    pub kind: Kind,
+    pub kind: JobKind,
     /// With the fields that a newer operator may have added.
     pub object: DynamicObject,
     pub status: JobStatus,
@@ -37,12 +37,12 @@ pub struct Job {
 pub struct Found {
     pub jobs: Vec<Job>,
     /// The kinds that were read.
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<JobKind>,
     /// Why there may be more.
-    pub refusals: Vec<Failure>,
+    pub refusals: Vec<ApiError>,
 }
 
-impl Kind {
+impl JobKind {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Watched];
 
     pub fn word(self) -> &'static str {
@@ -69,7 +69,7 @@ impl Kind {
 }
 
 impl Job {
-    pub fn new(kind: Kind, mut object: DynamicObject) -> Self {
+    pub fn new(kind: JobKind, mut object: DynamicObject) -> Self {
         object.metadata.managed_fields = None;
         let status = JobStatus::deserialize(&object.data["status"]).unwrap_or_default();
         let watches = WatchedJobSpec::deserialize(&object.data["spec"]).unwrap_or_default();
@@ -110,7 +110,7 @@ impl Job {
     }
 
     /// The phase, but for a running job that is not getting on.
-    pub fn standing(&self) -> &str {
+    pub fn display_phase(&self) -> &str {
         match (self.status.phase.as_str(), self.status.reason.as_deref()) {
             ("", _) => "Pending",
             ("Running", Some("Holding")) => "Held",
@@ -123,8 +123,8 @@ impl Job {
     pub fn state(&self) -> String {
         match self.status.message.trim_end_matches('.') {
             _ if self.status.phase.is_empty() => "not yet known to the operator".into(),
-            "" => self.standing().into(),
-            message => format!("{}: {message}", self.standing()),
+            "" => self.display_phase().into(),
+            message => format!("{}: {message}", self.display_phase()),
         }
     }
 
@@ -140,7 +140,7 @@ impl Job {
 
     #[cfg(test)]
     pub fn sample(
-        kind: Kind,
+        kind: JobKind,
         name: &str,
         spec: serde_json::Value,
         status: serde_json::Value,
@@ -151,15 +151,15 @@ impl Job {
 }
 
 impl Target {
-    fn could_be(&self, kind: Kind) -> bool {
+    fn could_be(&self, kind: JobKind) -> bool {
         match kind {
-            Kind::Nccl => self.allows(Kind::Nccl.word()),
-            Kind::Watched => self.kind.is_none() || !self.allows(Kind::Nccl.word()),
+            JobKind::Nccl => self.allows(JobKind::Nccl.word()),
+            JobKind::Watched => self.kind.is_none() || !self.allows(JobKind::Nccl.word()),
         }
     }
 
     /// Whether a job of this kind would be meant if it had the target's name.
-    fn names(&self, kind: Kind) -> bool {
+    fn names(&self, kind: JobKind) -> bool {
         self.allows(kind.word()) && is_name(&self.name)
     }
 
@@ -182,7 +182,7 @@ pub fn owner(job: &Job) -> Option<(String, &str)> {
 /// One kind is enough: the other's CRD, or the right to read it, may be missing.
 pub async fn list(cluster: &Cluster, scope: Option<&str>, labels: &str) -> anyhow::Result<Found> {
     let mut found = Found::default();
-    for kind in Kind::ALL {
+    for kind in JobKind::ALL {
         found.add(kind, list_kind(cluster, kind, scope, labels).await)?;
     }
     if found.kinds.is_empty() {
@@ -199,13 +199,13 @@ pub async fn find_all(
     target: &Target,
 ) -> anyhow::Result<Vec<Job>> {
     let mut found = Found::default();
-    for kind in Kind::ALL.into_iter().filter(|kind| target.could_be(*kind)) {
+    for kind in JobKind::ALL.into_iter().filter(|kind| target.could_be(*kind)) {
         // Some may read a job, and not list them.
         let is_named = scope.is_some() && target.names(kind);
         if is_named {
             found.add(kind, get(cluster, kind, scope, &target.name).await)?;
         }
-        if !is_named || kind == Kind::Watched {
+        if !is_named || kind == JobKind::Watched {
             found.add(kind, list_kind(cluster, kind, scope, "").await)?;
         }
     }
@@ -218,7 +218,7 @@ pub async fn find_all(
     match found.refusals.first() {
         Some(refusal) if found.kinds.is_empty() => bail!("{refusal}"),
         Some(refusal) => bail!("found no job {target} in {place}, but {refusal}"),
-        None if found.kinds.is_empty() && target.could_be(Kind::Nccl) => bail!(NOT_INSTALLED),
+        None if found.kinds.is_empty() && target.could_be(JobKind::Nccl) => bail!(NOT_INSTALLED),
         None if found.kinds.is_empty() => {
             bail!("there is no job {target}, and no CRD for WatchedJobs")
         }
@@ -247,10 +247,10 @@ pub async fn find(cluster: &Cluster, scope: Option<&str>, target: &Target) -> an
 /// The job, if it exists. As in a list, what is missing is the kind.
 async fn get(
     cluster: &Cluster,
-    kind: Kind,
+    kind: JobKind,
     scope: Option<&str>,
     name: &str,
-) -> Result<Vec<Job>, Failure> {
+) -> Result<Vec<Job>, ApiError> {
     match cluster.call(kind.api(cluster, scope).get(name)).await {
         Err(it) if it.is_missing() && it.message.contains(&format!("{name:?}")) => Ok(Vec::new()),
         object => Ok(vec![Job::new(kind, object?)]),
@@ -259,10 +259,10 @@ async fn get(
 
 async fn list_kind(
     cluster: &Cluster,
-    kind: Kind,
+    kind: JobKind,
     scope: Option<&str>,
     labels: &str,
-) -> Result<Vec<Job>, Failure> {
+) -> Result<Vec<Job>, ApiError> {
     let (api, mut jobs) = (kind.api(cluster, scope), Vec::new());
     let mut params = ListParams::default().labels(labels).limit(PAGE);
     loop {
@@ -285,7 +285,7 @@ impl Found {
         self.kinds.dedup();
     }
 
-    fn add(&mut self, kind: Kind, jobs: Result<Vec<Job>, Failure>) -> Result<(), Failure> {
+    fn add(&mut self, kind: JobKind, jobs: Result<Vec<Job>, ApiError>) -> Result<(), ApiError> {
         match jobs {
             Ok(jobs) => {
                 self.jobs.extend(jobs);
@@ -310,11 +310,11 @@ mod tests {
         let owner = |kind| json!({"apiVersion": "v1", "kind": kind, "name": "train"});
         let set = json!({"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet", "name": "train"});
         let jobs = [
-            Job::sample(Kind::Nccl, "train", json!({}), json!(null)),
-            Job::sample(Kind::Watched, "a", json!({"owner": owner("Job")}), json!(null)),
-            Job::sample(Kind::Watched, "b", json!({"owner": owner("JobSet")}), json!(null)),
-            Job::sample(Kind::Watched, "c", json!({"group": "My_Run"}), json!(null)),
-            Job::sample(Kind::Watched, "d", json!({"owner": set, "group": "0"}), json!(null)),
+            Job::sample(JobKind::Nccl, "train", json!({}), json!(null)),
+            Job::sample(JobKind::Watched, "a", json!({"owner": owner("Job")}), json!(null)),
+            Job::sample(JobKind::Watched, "b", json!({"owner": owner("JobSet")}), json!(null)),
+            Job::sample(JobKind::Watched, "c", json!({"group": "My_Run"}), json!(null)),
+            Job::sample(JobKind::Watched, "d", json!({"owner": set, "group": "0"}), json!(null)),
         ];
         for (text, meant) in [
             ("train", "train a b d"),

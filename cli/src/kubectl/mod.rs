@@ -11,7 +11,7 @@ mod jobs;
 mod nodes;
 mod requests;
 mod status;
-mod story;
+mod subject;
 mod table;
 mod target;
 mod why;

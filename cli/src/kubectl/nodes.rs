@@ -9,17 +9,17 @@ use rankwarden_operator::QUARANTINED;
 use rankwarden_operator::api::{NodeQuarantine, NodeQuarantineSpec, word};
 
 use super::args;
-use super::cluster::{Cluster, NOT_INSTALLED, Progress, until};
+use super::cluster::{Cluster, NOT_INSTALLED, WaitState, until};
 use crate::output::{print, say};
 
-pub async fn quarantine(args: args::Quarantine) -> anyhow::Result<ExitCode> {
-    let nodes = Nodes(&Cluster::connect(&args.connection).await?);
+pub async fn quarantine(args: args::QuarantineArgs) -> anyhow::Result<ExitCode> {
+    let nodes = NodeApi(&Cluster::connect(&args.connection).await?);
     each(&args.nodes, async |name| {
         let is_new = nodes.take_out(name, &args).await?;
-        if args.patience.wait {
-            until(args.patience.timeout, async || nodes.is_out(name).await).await?;
+        if args.waiting.wait {
+            until(args.waiting.timeout, async || nodes.is_out(name).await).await?;
         }
-        Ok(match (is_new, args.patience.wait) {
+        Ok(match (is_new, args.waiting.wait) {
             (false, _) => "already quarantined",
             (true, true) => "quarantined",
             (true, false) => "quarantine requested",
@@ -28,8 +28,8 @@ pub async fn quarantine(args: args::Quarantine) -> anyhow::Result<ExitCode> {
     .await
 }
 
-pub async fn release(args: args::Release) -> anyhow::Result<ExitCode> {
-    let nodes = Nodes(&Cluster::connect(&args.connection).await?);
+pub async fn release(args: args::ReleaseArgs) -> anyhow::Result<ExitCode> {
+    let nodes = NodeApi(&Cluster::connect(&args.connection).await?);
     each(&args.nodes, async |name| {
         let outcome = match nodes.0.call(nodes.api().delete(name, &DeleteParams::default())).await {
             Ok(_) => "released",
@@ -39,8 +39,8 @@ pub async fn release(args: args::Release) -> anyhow::Result<ExitCode> {
             }
             Err(failure) => return Err(failure.into()),
         };
-        let is_done = args.patience.wait
-            && until(args.patience.timeout, async || nodes.is_back(name).await).await?;
+        let is_done = args.waiting.wait
+            && until(args.waiting.timeout, async || nodes.is_back(name).await).await?;
         Ok(if is_done || outcome != "released" { outcome } else { "release requested" })
     })
     .await
@@ -65,9 +65,9 @@ async fn each(
 }
 
 /// The right to read nodes is used where the caller has it, and never needed.
-struct Nodes<'a>(&'a Cluster);
+struct NodeApi<'a>(&'a Cluster);
 
-impl Nodes<'_> {
+impl NodeApi<'_> {
     fn api(&self) -> Api<NodeQuarantine> {
         Api::all(self.0.client.clone())
     }
@@ -81,7 +81,7 @@ impl Nodes<'_> {
     }
 
     /// Returns whether the node was in service. One that was only reported is.
-    async fn take_out(&self, name: &str, args: &args::Quarantine) -> anyhow::Result<bool> {
+    async fn take_out(&self, name: &str, args: &args::QuarantineArgs) -> anyhow::Result<bool> {
         self.need(name).await?;
         let manager = Some(super::PLUGIN.into());
         let old = self.0.call(self.api().get_opt(name)).await?;
@@ -115,27 +115,27 @@ impl Nodes<'_> {
     }
 
     /// The operator writes any other phase only after the taint.
-    async fn is_out(&self, name: &str) -> anyhow::Result<Progress<()>> {
+    async fn is_out(&self, name: &str) -> anyhow::Result<WaitState<()>> {
         let Some(quarantine) = self.0.call(self.api().get_opt(name)).await? else {
             bail!("it has been released again");
         };
         match quarantine.status.unwrap_or_default().phase.as_str() {
-            "" | "Reported" => Ok(Progress::Pending("the operator to taint the node".into())),
+            "" | "Reported" => Ok(WaitState::Pending("the operator to taint the node".into())),
             "NoSuchNode" => bail!("there is no such node; `release` deletes its quarantine"),
-            _ => Ok(Progress::Done(())),
+            _ => Ok(WaitState::Done(())),
         }
     }
 
     /// Ends with whether that could be seen.
-    async fn is_back(&self, name: &str) -> anyhow::Result<Progress<bool>> {
+    async fn is_back(&self, name: &str) -> anyhow::Result<WaitState<bool>> {
         let node = match self.0.call(Api::<Node>::all(self.0.client.clone()).get_opt(name)).await {
-            Err(failure) if failure.is_forbidden() => return Ok(Progress::Done(false)),
+            Err(failure) if failure.is_forbidden() => return Ok(WaitState::Done(false)),
             node => node?,
         };
         let taints = node.and_then(|node| node.spec?.taints).unwrap_or_default();
         Ok(match taints.iter().any(|taint| taint.key == QUARANTINED) {
-            true => Progress::Pending("the operator to lift the taint".into()),
-            false => Progress::Done(true),
+            true => WaitState::Pending("the operator to lift the taint".into()),
+            false => WaitState::Done(true),
         })
     }
 }

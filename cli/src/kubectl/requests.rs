@@ -6,15 +6,15 @@ use rankwarden_coordinator::Phase;
 use rankwarden_operator::api::{DUMP_ANNOTATION, RESTART_ANNOTATION};
 use serde_json::json;
 
-use super::cluster::{Cluster, Progress, until};
-use super::jobs::{self, Job, Kind};
-use super::story::Subject;
+use super::cluster::{Cluster, WaitState, until};
+use super::jobs::{self, Job, JobKind};
+use super::subject::Subject;
 use super::{args, evidence, why};
 use crate::output::print;
 
 const OPERATOR: &str = "the operator to take it up";
 
-pub async fn dump(mut args: args::Dump) -> anyhow::Result<()> {
+pub async fn dump(mut args: args::DumpArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
     let job = jobs::find(&cluster, cluster.scope(false), &args.job).await?;
     need_running(&job, "dump")?;
@@ -24,9 +24,9 @@ pub async fn dump(mut args: args::Dump) -> anyhow::Result<()> {
         let job = asked.read_again(&cluster).await?;
         // Someone else's request may have replaced ours, and its dump is as good.
         if number(&job) > number(&asked) {
-            return Ok(Progress::Done(job));
+            return Ok(WaitState::Done(job));
         }
-        need_running(&job, "dump").map(|()| Progress::Pending(OPERATOR.into()))
+        need_running(&job, "dump").map(|()| WaitState::Pending(OPERATOR.into()))
     })
     .await?;
     if args.outputs.html.is_none() && args.outputs.bundle.is_none() {
@@ -34,20 +34,20 @@ pub async fn dump(mut args: args::Dump) -> anyhow::Result<()> {
     }
     let subject = Subject::dump(&job)?;
     let evidence = evidence::fetch(&cluster, &job, subject, true).await;
-    why::tell(&job, subject, Some(evidence), &args.outputs)
+    why::print_verdict(&job, subject, Some(evidence), &args.outputs)
 }
 
-pub async fn restart(args: args::Restart) -> anyhow::Result<()> {
+pub async fn restart(args: args::RestartArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
     let job = jobs::find(&cluster, cluster.scope(false), &args.job).await?;
     need_enforcing(&job)?;
     need_running(&job, "restart")?;
     let (asked, id) = ask(&cluster, &job, RESTART_ANNOTATION).await?;
-    if !args.patience.wait {
+    if !args.waiting.wait {
         return Ok(print(&format!("{} restart requested\n", job.full_name())).map(drop)?);
     }
     let look = async || restarted(&asked.read_again(&cluster).await?, asked.status.attempt, &id);
-    let attempt = until(args.patience.timeout, look).await?;
+    let attempt = until(args.waiting.timeout, look).await?;
     Ok(print(&format!("{} restarted, in attempt {attempt}\n", job.full_name())).map(drop)?)
 }
 
@@ -71,24 +71,24 @@ fn need_running(job: &Job, verb: &str) -> anyhow::Result<()> {
 /// Only its owner can start a watched job's pods again.
 fn need_enforcing(job: &Job) -> anyhow::Result<()> {
     match (job.kind, job.condition("Enforcing")) {
-        (Kind::Nccl, _) | (_, Some((true, _))) => Ok(()),
+        (JobKind::Nccl, _) | (_, Some((true, _))) => Ok(()),
         (_, Some((false, why))) => bail!("{} cannot be restarted: {why}", job.title()),
         (_, None) => bail!("{} cannot be restarted: it is not known to be enforced", job.title()),
     }
 }
 
 /// How far the request `id`, which was made in `attempt`, has come.
-fn restarted(job: &Job, attempt: i32, id: &str) -> anyhow::Result<Progress<i32>> {
+fn restarted(job: &Job, attempt: i32, id: &str) -> anyhow::Result<WaitState<i32>> {
     let (now, is_served) = (job.status.attempt, job.status.restarted_for.as_deref() == Some(id));
     Ok(match job.phase() {
-        Phase::Running | Phase::Succeeded if now > attempt => Progress::Done(now),
+        Phase::Running | Phase::Succeeded if now > attempt => WaitState::Done(now),
         Phase::Running if is_served => {
             need_enforcing(job)?;
-            Progress::Pending("the ranks to stop".into())
+            WaitState::Pending("the ranks to stop".into())
         }
-        Phase::Running => Progress::Pending(OPERATOR.into()),
+        Phase::Running => WaitState::Pending(OPERATOR.into()),
         Phase::Starting | Phase::Stopping => {
-            Progress::Pending(format!("the next attempt ({})", job.state()))
+            WaitState::Pending(format!("the next attempt ({})", job.state()))
         }
         _ => bail!("{} does not run again; it is {}", job.title(), job.state()),
     })

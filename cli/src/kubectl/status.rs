@@ -9,13 +9,13 @@ use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
 use serde_json::json;
 
-use super::args::{self, Data, Layout};
-use super::cluster::{Cluster, Failure};
-use super::jobs::{self, Found, Job, Kind};
+use super::args::{self, DataFormat, Layout};
+use super::cluster::{ApiError, Cluster};
+use super::jobs::{self, Found, Job, JobKind};
 use super::table::Table;
 use crate::output::{print, say};
 
-pub async fn run(args: args::Status) -> anyhow::Result<()> {
+pub async fn run(args: args::StatusArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
     let scope = cluster.scope(args.all_namespaces);
     let mut found = Found::default();
@@ -33,9 +33,9 @@ pub async fn run(args: args::Status) -> anyhow::Result<()> {
         say(&scope
             .map_or("No jobs found.".into(), |it| format!("No jobs found in {it} namespace.")));
     }
-    let mut screen = Screen::new(&args);
-    if print(&screen.show(&found.jobs, None)?)? && args.watch {
-        follow(&cluster, &args, &found.kinds, screen).await?;
+    let mut printer = StatusPrinter::new(&args);
+    if print(&printer.show(&found.jobs, None)?)? && args.watch {
+        follow(&cluster, &args, &found.kinds, printer).await?;
     }
     Ok(())
 }
@@ -43,9 +43,9 @@ pub async fn run(args: args::Status) -> anyhow::Result<()> {
 /// Returns once nobody reads.
 async fn follow(
     cluster: &Cluster,
-    args: &args::Status,
-    kinds: &[Kind],
-    mut screen: Screen<'_>,
+    args: &args::StatusArgs,
+    kinds: &[JobKind],
+    mut printer: StatusPrinter<'_>,
 ) -> anyhow::Result<()> {
     let config = watcher::Config::default().labels(args.selector.as_deref().unwrap_or_default());
     let watches = kinds.iter().map(|&kind| {
@@ -76,12 +76,12 @@ async fn follow(
             }
             Event::InitApply(object) => {
                 listed.insert(object.uid());
-                screen.change(Job::new(kind, object))?
+                printer.change(Job::new(kind, object))?
             }
-            Event::Apply(object) => screen.change(Job::new(kind, object))?,
-            Event::Delete(object) => screen.forget(|job| job.object.uid() == object.uid())?,
+            Event::Apply(object) => printer.change(Job::new(kind, object))?,
+            Event::Delete(object) => printer.forget(|job| job.object.uid() == object.uid())?,
             Event::InitDone => {
-                screen.forget(|job| job.kind == kind && !listed.contains(&job.object.uid()))?
+                printer.forget(|job| job.kind == kind && !listed.contains(&job.object.uid()))?
             }
         };
         if !print(&text)? {
@@ -92,7 +92,7 @@ async fn follow(
 }
 
 /// Nothing for a watch that has only expired, and begins again with a list.
-fn explain(cluster: &Cluster, error: watcher::Error) -> Option<Failure> {
+fn explain(cluster: &Cluster, error: watcher::Error) -> Option<ApiError> {
     use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
     let error = match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error,
@@ -103,15 +103,15 @@ fn explain(cluster: &Cluster, error: watcher::Error) -> Option<Failure> {
 }
 
 /// Turns jobs into text, and remembers how it last showed each.
-struct Screen<'a> {
-    args: &'a args::Status,
+struct StatusPrinter<'a> {
+    args: &'a args::StatusArgs,
     table: Table,
     needs_header: bool,
     shown: HashMap<Option<String>, Job>,
 }
 
-impl<'a> Screen<'a> {
-    fn new(args: &'a args::Status) -> Self {
+impl<'a> StatusPrinter<'a> {
+    fn new(args: &'a args::StatusArgs) -> Self {
         let is_wide = args.output == Some(Layout::Wide);
         let table = Table { has_namespaces: args.all_namespaces, is_wide, widths: Vec::new() };
         Self { args, table, needs_header: !args.no_headers, shown: HashMap::new() }
@@ -122,8 +122,8 @@ impl<'a> Screen<'a> {
             self.shown.extend(jobs.iter().map(|job| (job.object.uid(), job.clone())));
         }
         let data = match self.args.output {
-            Some(Layout::Json) => Data::Json,
-            Some(Layout::Yaml) => Data::Yaml,
+            Some(Layout::Json) => DataFormat::Json,
+            Some(Layout::Yaml) => DataFormat::Yaml,
             Some(Layout::Name) => {
                 return Ok(jobs.iter().map(|job| job.full_name() + "\n").collect());
             }
@@ -139,7 +139,7 @@ impl<'a> Screen<'a> {
         let objects: Vec<_> = jobs.iter().map(|job| &job.object).collect();
         match (&objects[..], self.args.jobs.len()) {
             _ if self.args.watch => {
-                let start = if data == Data::Yaml { "---\n" } else { "" };
+                let start = if data == DataFormat::Yaml { "---\n" } else { "" };
                 objects.iter().map(|it| Ok(format!("{start}{}", data.write(it)?))).collect()
             }
             ([only], 1) => data.write(only),

@@ -4,7 +4,7 @@ use rankwarden_operator::api::{VerdictStatus, seconds};
 use rankwarden_render::cell;
 
 use super::jobs::Job;
-use super::story::{Subject, age};
+use super::subject::{Subject, age};
 
 const NONE: &str = "<none>";
 const GAP: usize = 3;
@@ -33,7 +33,7 @@ impl Table {
         let usual = [
             job.title(),
             job.owner().unwrap_or_default(),
-            state.unwrap_or(job.standing()).into(),
+            state.unwrap_or(job.display_phase()).into(),
             number(status.ranks.unwrap_or(0)),
             number(status.attempt),
             of_verdict(|it| Some(it.cause.clone())),

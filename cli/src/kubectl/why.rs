@@ -9,14 +9,14 @@ use rankwarden_evidence::Secrets;
 use rankwarden_operator::export;
 use rankwarden_render::{Answer, Live};
 
-use super::args::{self, Data, Outputs};
+use super::args::{self, DataFormat, Outputs};
 use super::cluster::Cluster;
 use super::evidence::{self, Download};
 use super::jobs::{self, Job};
-use super::story::Subject;
+use super::subject::Subject;
 use crate::output::{print, say, wants_colour, write};
 
-pub async fn run(args: args::Why) -> anyhow::Result<()> {
+pub async fn run(args: args::WhyArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
     let job = jobs::find(&cluster, cluster.scope(args.all_namespaces), &args.job).await?;
     let subject = match (args.incident, args.dump) {
@@ -29,11 +29,11 @@ pub async fn run(args: args::Why) -> anyhow::Result<()> {
         true => Some(evidence::fetch(&cluster, &job, subject, false).await),
         false => None,
     };
-    tell(&job, subject, evidence, &args.outputs)
+    print_verdict(&job, subject, evidence, &args.outputs)
 }
 
 /// Says what status knows even if the evidence cannot be had, which only fails a bundle.
-pub fn tell(
+pub fn print_verdict(
     job: &Job,
     subject: Subject,
     evidence: Option<anyhow::Result<Download>>,
@@ -55,7 +55,7 @@ pub fn tell(
     let Analysis { verdict, waits, case, warnings } = &analysis;
     let answer = Answer { verdict, waits, case, warnings };
     let live = redacted(subject.live(job, Timestamp::now().as_second() as f64));
-    print(&match outputs.output.or(outputs.json.then_some(Data::Json)) {
+    print(&match outputs.output.or(outputs.json.then_some(DataFormat::Json)) {
         Some(format) => {
             let mut data = subject.data(job, verdict);
             Secrets::own().redact_value(&mut data);

@@ -100,11 +100,11 @@ impl View<'_> {
     /// Whether the picture is incomplete. What one pod reports may be long over, which only the
     /// others or the owner can show. `may_reconnect` says that this coordinator is new.
     pub fn lacks_information(&self, may_reconnect: bool) -> bool {
-        let is_unheard = |(slot, pod): (&Slot, &PodSummary)| {
+        let is_unreported = |(slot, pod): (&Slot, &PodSummary)| {
             pod.has_running_agent && self.slots.get(*slot).is_none()
         };
         self.cluster.owner.intent == OwnerIntent::Unknown
-            || may_reconnect && self.cluster.pods.iter().any(is_unheard)
+            || may_reconnect && self.cluster.pods.iter().any(is_unreported)
     }
 
     /// Whether no process of the attempt is left, and none is about to join it.

@@ -9,16 +9,16 @@ use rankwarden_protocol::{Cause, Exit, Rank, RankEvidence, Verdict, Wait, name_r
 use crate::attached::Admission;
 use crate::cluster::Fate;
 use crate::config::RecoveryMethod;
-use crate::deadline::{Deadline, Limit, Past};
+use crate::deadline::{Deadline, Limit, StallHistory};
 use crate::hints;
 use crate::last_wait::LastWait;
-use crate::pauses::{Excuse, Pauses};
-use crate::response::Fault;
+use crate::pauses::{Pauses, PhaseAllowance};
+use crate::response::ConfirmedFault;
+use crate::stats::{START_UP_OPERATIONS, StatsCollector};
 use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
 use crate::timing::{Now, REPORT_TTL, SLOWEST_RECONNECT};
 use crate::view::View;
-use crate::vitals::{START_UP_OPERATIONS, Tally};
 
 /// An attempt that made progress for this long earns the job its whole budget back.
 const SUSTAINED: Duration = Duration::from_secs(600);
@@ -29,10 +29,10 @@ const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 const BEFORE_OWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
-pub struct Attempt {
+pub struct AttemptMonitor {
     pub suspicion: Suspicion,
     pub stragglers: Stragglers,
-    pub tally: Tally,
+    pub collector: StatsCollector,
     /// Since when stacks are gathered for a dump.
     pub gathering_since: Option<Duration>,
     /// Since when no process of an attached job is left.
@@ -40,7 +40,7 @@ pub struct Attempt {
     /// Whether more of its pods may join.
     pub admission: Admission,
     /// Whether its pods have run a second job of the same size.
-    pub has_twin: bool,
+    pub has_second_job: bool,
     /// That of the present stall.
     pub deadline: Option<Deadline>,
     /// Whether the job's own timeout is about to end the wait that is named.
@@ -51,14 +51,14 @@ pub struct Attempt {
     pub has_trained: bool,
     last_wait: Option<LastWait>,
     loss_seen_at: Option<Duration>,
-    excuse: Excuse,
+    allowance: PhaseAllowance,
     /// The highest step that a trainer has told, and when it rose to that.
     step: Option<(u64, Duration)>,
     /// The first and the latest moment at which all ranks made progress.
     progress: Option<(Duration, Duration)>,
 }
 
-pub enum Seen {
+pub enum Assessment {
     /// Every rank reports, and the job moves.
     Moving,
     /// Nothing to act on.
@@ -66,10 +66,10 @@ pub enum Seen {
     Finished,
     /// The work is done, and ranks hang on their way out.
     Lingering(Verdict),
-    Fault(Fault),
+    Fault(ConfirmedFault),
 }
 
-impl Attempt {
+impl AttemptMonitor {
     pub fn is_sustained(&self) -> bool {
         self.progress.is_some_and(|(first, last)| last.saturating_sub(first) >= SUSTAINED)
     }
@@ -80,27 +80,31 @@ impl Attempt {
 
     /// For when the membership has changed, and rank numbers may mean other processes.
     pub fn forget_stall(&mut self) {
-        (self.suspicion, self.stragglers, self.excuse) = Default::default();
+        (self.suspicion, self.stragglers, self.allowance) = Default::default();
         (self.deadline, self.last_wait, self.is_about_to_time_out) = (None, None, false);
-        self.tally.forget_ranks();
+        self.collector.forget_ranks();
     }
 
-    pub fn look(&mut self, view: &View, pauses: &mut Pauses) -> Seen {
+    pub fn assess(&mut self, view: &View, pauses: &mut Pauses) -> Assessment {
         let View { config, record, now, .. } = *view;
         let (ranks, world_size) = (view.evidence(), view.membership.world_size());
         let finding = diagnose_members(view, &ranks);
         self.stragglers.follow(&finding.verdict, world_size, view.age);
-        self.tally.follow(&finding, &ranks, view);
+        self.collector.follow(&finding, &ranks, view);
         let all_report = ranks.len() == world_size as usize;
         let all_finished = view.has_finished();
         if all_finished && finding.urgency == Urgency::Healthy {
-            return Seen::Finished;
+            return Assessment::Finished;
         }
         if let Some(verdict) = view.loss().filter(|_| !all_finished) {
             let first_seen = *self.loss_seen_at.get_or_insert(now.monotonic);
             let unexplained = config.recovery.replaces_lost_slots() && view.cluster.lost.is_empty();
             let wait = unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN;
-            return if wait { Seen::Unclear } else { Seen::Fault(Fault::sudden(verdict, now)) };
+            return if wait {
+                Assessment::Unclear
+            } else {
+                Assessment::Fault(ConfirmedFault::sudden(verdict, now))
+            };
         }
 
         let stall = match &finding.urgency {
@@ -110,11 +114,11 @@ impl Attempt {
         let is_fatal = matches!(finding.urgency, Urgency::Fatal { .. });
         let waited = stall.as_ref().map(|stall| stall.waited);
         let limit = hints::longest_limit(&ranks);
-        let excused = self.excuse.follow(limit, waited.unwrap_or_default(), now.monotonic);
+        let excused = self.allowance.follow(limit, waited.unwrap_or_default(), now.monotonic);
         self.follow_progress(&ranks, waited.map(|it| it.saturating_sub(excused)), view, pauses);
         let place = stall.as_ref().and_then(|stall| stall.place.clone());
         let last = record.history.repeated_stall.as_ref();
-        let past = Past {
+        let past = StallHistory {
             has_restart_left: config.policy.has_restart_left(&record.history),
             longest_pause: pauses.longest(),
             repeats: last.filter(|(last, _)| Some(last) == place.as_ref()).map_or(0, |(_, n)| *n),
@@ -127,36 +131,40 @@ impl Attempt {
         });
         // A silent slot is a loss, which no command can deal with.
         let is_held = view.may_command_recover() && finding.verdict.cause != Cause::Preempted;
-        self.last_wait = self.last_wait.take().and_then(|it| it.grow_older(&ranks, is_held, now));
+        self.last_wait = self.last_wait.take().and_then(|it| it.update(&ranks, is_held, now));
         let standing = self.last_wait.as_ref().filter(|_| is_fatal);
         let named_at = standing
             .and_then(|it| it.explain(&mut finding.verdict, &ranks, config.recovery.is_by_owner()));
-        let seen = stall
+        let latest = stall
             .as_ref()
             .map(|_| (finding.verdict.culprit_ranks.clone(), take(&mut finding.waits)));
         let may_lack_culprit = finding.verdict.culprit_ranks.is_empty()
             && view.age < SLOWEST_RECONNECT
-            && view.is_any_unheard();
-        let is_ripe =
+            && view.is_any_unreported();
+        let is_actionable =
             self.suspicion.follow(finding, deadline, now) && !may_lack_culprit && !is_held;
         if self.suspicion.fatal_since.is_none() {
             self.follow_wait(stall.as_ref());
-            self.remember_wait(seen, &ranks, now);
+            self.remember_wait(latest, &ranks, now);
         }
         let is_finished = stall.as_ref().is_some_and(|stall| stall.is_finished);
         match self.suspicion.named.clone() {
-            Some((verdict, _)) if is_ripe && is_finished => Seen::Lingering(verdict),
-            Some((verdict, detected_at)) if is_ripe => {
+            Some((verdict, _)) if is_actionable && is_finished => Assessment::Lingering(verdict),
+            Some((verdict, detected_at)) if is_actionable => {
                 let stall = place.map(|place| (place, past.repeats + 1));
-                Seen::Fault(Fault { verdict, detected_at: named_at.unwrap_or(detected_at), stall })
+                Assessment::Fault(ConfirmedFault {
+                    verdict,
+                    detected_at: named_at.unwrap_or(detected_at),
+                    stall,
+                })
             }
             None if all_report
                 && !is_fatal
                 && stall.is_none_or(|stall| stall.waited < REPORT_TTL) =>
             {
-                Seen::Moving
+                Assessment::Moving
             }
-            _ => Seen::Unclear,
+            _ => Assessment::Unclear,
         }
     }
 
@@ -173,11 +181,11 @@ impl Attempt {
         self.dump_before_timeout.take_if(|_| named.is_none());
     }
 
-    /// `seen` has the culprits and the waits of the latest stall. What was named stays for a moment
+    /// `latest` has the culprits and the waits of the latest stall. What was named stays for a moment
     /// after those have changed.
     fn remember_wait(
         &mut self,
-        seen: Option<(Vec<Rank>, Vec<Wait>)>,
+        latest: Option<(Vec<Rank>, Vec<Wait>)>,
         ranks: &[&RankEvidence],
         now: Now,
     ) {
@@ -185,7 +193,7 @@ impl Attempt {
         if verdict.culprit_ranks.is_empty() {
             self.last_wait.take_if(|it| it.has_ended);
         } else if let Some((_, waits)) =
-            seen.filter(|(culprits, _)| *culprits == verdict.culprit_ranks)
+            latest.filter(|(culprits, _)| *culprits == verdict.culprit_ranks)
         {
             let is_due = self.is_about_to_time_out;
             self.last_wait = Some(LastWait::new(named, &waits, ranks, is_due, now));
@@ -236,8 +244,8 @@ fn diagnose_members(view: &View, ranks: &[&RankEvidence]) -> Finding {
     // The missing ranks may be an outsider's, which has yet to start them or has finished.
     let may_await_outsider =
         !membership.is_complete() && !membership.outsiders.is_empty() && !names_members;
-    let is_excused = match (view.config.recovery, &finding.urgency) {
-        (RecoveryMethod::ByOwner(workload), _) => workload.excuses(&finding, ranks),
+    let is_ignored = match (view.config.recovery, &finding.urgency) {
+        (RecoveryMethod::ByOwner(workload), _) => workload.is_idling(&finding, ranks),
         (_, Urgency::Stalled(_)) => {
             membership.has_overlap || may_await_outsider || view.has_incompatible_agent()
         }
@@ -247,7 +255,7 @@ fn diagnose_members(view: &View, ranks: &[&RankEvidence]) -> Finding {
         }
         _ => false,
     };
-    if is_excused {
+    if is_ignored {
         (finding.verdict, finding.urgency) = (Verdict::new(Cause::None, ""), Urgency::Healthy);
     }
     finding
@@ -270,7 +278,7 @@ fn undiagnosed_failure(ranks: &[&RankEvidence]) -> Verdict {
 fn blame_silence(
     view: &View,
     ranks: &[&RankEvidence],
-    past: Past,
+    past: StallHistory,
     finding: Finding,
 ) -> (Finding, Option<Deadline>) {
     let deadline = |cause, stall: &Stall| Some(view.config.timeouts.deadline(cause, stall, past));

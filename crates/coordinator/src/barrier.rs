@@ -7,14 +7,14 @@ use rankwarden_protocol::{Cause, Launcher, Slot, Verdict, format_duration, rank_
 
 use crate::config::RecoveryMethod;
 use crate::machine::Coordinator;
-use crate::nodes::Sites;
+use crate::nodes::NodeLookup;
 use crate::record::{Phase, Reason, Record};
-use crate::response::{self, Fault};
+use crate::response::{self, ConfirmedFault};
 use crate::timing::Now;
 
 /// What the barrier finds.
 enum Readiness {
-    Ready(Start),
+    Ready(AttemptStart),
     Waiting,
     /// These slots have nodes, and have not become ready within the start timeout.
     TimedOut(Vec<Slot>),
@@ -27,7 +27,7 @@ enum Readiness {
 }
 
 /// What is fixed when an attempt begins. See [`Record`].
-struct Start {
+struct AttemptStart {
     attempt: u32,
     master: Option<SocketAddr>,
     world_size: Option<u32>,
@@ -39,14 +39,14 @@ impl Coordinator {
         (0..self.config.slots).filter(|slot| !self.is_ready(*slot, now)).collect()
     }
 
-    pub(crate) fn pass_barrier(&self, sites: Sites, now: Now) -> Option<Record> {
+    pub(crate) fn pass_barrier(&self, node_of: NodeLookup, now: Now) -> Option<Record> {
         let record = &self.record;
         let readiness = match self.config.recovery {
             RecoveryMethod::ByOwner(_) => self.readiness_of_pending_ranks(now),
             _ => self.readiness_of_launchers(now),
         };
         match readiness {
-            Readiness::Ready(Start { attempt, master, world_size }) => Some(Record {
+            Readiness::Ready(AttemptStart { attempt, master, world_size }) => Some(Record {
                 attempt,
                 master,
                 world_size,
@@ -57,9 +57,9 @@ impl Coordinator {
                 ..record.enter(Phase::Running, Reason::AttemptStarted)
             }),
             Readiness::Waiting => None,
-            Readiness::TimedOut(slots) => self.give_up_on(&slots, sites, now),
+            Readiness::TimedOut(slots) => self.give_up_on(&slots, node_of, now),
             Readiness::Lost(verdict) => {
-                response::respond(&self.view(now), Fault::sudden(verdict, now), sites)
+                response::respond(&self.view(now), ConfirmedFault::sudden(verdict, now), node_of)
             }
             Readiness::Ended { success } => {
                 let (phase, reason) = if success {
@@ -75,7 +75,7 @@ impl Coordinator {
     fn readiness_of_pending_ranks(&self, now: Now) -> Readiness {
         match (self.view(now).next_attempt(), self.cluster.owner.success) {
             (Some((attempt, size)), _) => {
-                Readiness::Ready(Start { attempt, master: None, world_size: Some(size) })
+                Readiness::Ready(AttemptStart { attempt, master: None, world_size: Some(size) })
             }
             (None, Some(success)) => Readiness::Ended { success },
             (None, None) => Readiness::Waiting,
@@ -99,7 +99,7 @@ impl Coordinator {
         let Record { attempt, world_size, .. } = self.record;
         match self.offered_master() {
             master @ Some(_) if view.age >= self.backoff() => {
-                Readiness::Ready(Start { attempt, master, world_size })
+                Readiness::Ready(AttemptStart { attempt, master, world_size })
             }
             _ => Readiness::Waiting,
         }
@@ -130,7 +130,7 @@ impl Coordinator {
         }
     }
 
-    fn give_up_on(&self, slots: &[Slot], sites: Sites, now: Now) -> Option<Record> {
+    fn give_up_on(&self, slots: &[Slot], node_of: NodeLookup, now: Now) -> Option<Record> {
         let summary = format!(
             "The job never formed: the pods of slots {} have nodes, but did not report within {}.",
             rank_ranges(slots),
@@ -138,8 +138,9 @@ impl Coordinator {
         );
         let suspect_ranks = self.membership.ranks_of_all(slots);
         let verdict = Verdict { suspect_ranks, ..Verdict::new(Cause::Rendezvous, summary) };
-        let mut record = response::respond(&self.view(now), Fault::sudden(verdict, now), sites)?;
-        record.displace(slots, sites, now);
+        let mut record =
+            response::respond(&self.view(now), ConfirmedFault::sudden(verdict, now), node_of)?;
+        record.move_slots(slots, node_of, now);
         Some(record)
     }
 }

@@ -6,7 +6,7 @@ use rankwarden_protocol::{Cause, RankEvidence, Slot};
 
 /// All of it, as last told.
 #[derive(Debug, Default)]
-pub struct Cluster {
+pub struct ClusterState {
     pub lost: BTreeMap<Slot, Loss>,
     pub placement: Placement,
     /// These two are set only for a job that is restarted by its owner.

@@ -33,7 +33,7 @@ pub struct Timeouts {
 
 /// What the job's past adds to a stall.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Past {
+pub struct StallHistory {
     pub longest_pause: Duration,
     /// Stalls in a row at the same place.
     pub repeats: u32,
@@ -116,7 +116,7 @@ impl Timeouts {
     }
 
     /// How long `stall` may last.
-    pub(crate) fn deadline(&self, cause: Cause, stall: &Stall, past: Past) -> Deadline {
+    pub(crate) fn deadline(&self, cause: Cause, stall: &Stall, past: StallHistory) -> Deadline {
         let may_act_early = past.has_restart_left || self.stall.is_some() || self.busy.is_some();
         if stall.is_hopeless {
             return Deadline::new(Limit::Now, Duration::ZERO);
@@ -152,11 +152,11 @@ impl Timeouts {
     }
 
     /// The default for a long wait. The stall timeout and the job's pauses lengthen it.
-    fn long(&self, past: Past) -> Duration {
+    fn long(&self, past: StallHistory) -> Duration {
         LONG.max(self.stall.unwrap_or_default()).max(past.longest_pause.saturating_mul(3))
     }
 
-    fn own_timeout(&self, stall: &Stall, past: Past) -> Deadline {
+    fn own_timeout(&self, stall: &Stall, past: StallHistory) -> Deadline {
         let Some(own) = stall.timeout else {
             return Deadline::new(Limit::OwnUnknown(self.long(past)), self.long(past));
         };
@@ -175,7 +175,7 @@ impl Timeouts {
         }
     }
 
-    fn inactivity(&self, stall: &Stall, past: Past) -> Deadline {
+    fn inactivity(&self, stall: &Stall, past: StallHistory) -> Deadline {
         let own = stall.timeout.map_or(Duration::ZERO, |own| own.setting.length);
         let length = self.long(past).max(own);
         // Spinning in NCCL's teardown is no work of the job's.
@@ -205,19 +205,19 @@ mod tests {
         let idle = Stall { idle: s(60), waiting: true, ..Stall::default() };
         let busy = Stall { idle: s(1), ..idle.clone() };
         let lull = Stall { waiting: false, ..idle.clone() };
-        let new = Past { has_restart_left: true, ..Past::default() };
-        let paused = |seconds| Past { longest_pause: s(seconds), ..new };
+        let new = StallHistory { has_restart_left: true, ..StallHistory::default() };
+        let paused = |seconds| StallHistory { longest_pause: s(seconds), ..new };
         for (case, timeouts, cause, stall, past, want) in [
             ("stuck", unset, Deadlock, &busy, new, 120),
             ("stuck, after a long pause", unset, Frozen, &idle, paused(100), 300),
-            ("stuck, and no restart is left", unset, Frozen, &idle, Past::default(), 1800),
+            ("stuck, and no restart is left", unset, Frozen, &idle, StallHistory::default(), 1800),
             ("late", unset, Absent, &idle, new, 1800),
             ("late, after a long pause", unset, Absent, &idle, paused(1000), 3000),
-            ("set", stall, Absent, &idle, Past::default(), 20),
+            ("set", stall, Absent, &idle, StallHistory::default(), 20),
             ("set, and working", stall, Unknown, &busy, new, 1800),
             ("learnt", all, Absent, &idle, paused(15), 45),
             ("learnt, capped", all, Absent, &idle, paused(50), 100),
-            ("same place twice", all, Absent, &idle, Past { repeats: 2, ..new }, 80),
+            ("same place twice", all, Absent, &idle, StallHistory { repeats: 2, ..new }, 80),
             ("busy", all, Absent, &busy, new, 100),
             ("not formed", all, Rendezvous, &idle, new, 7),
             ("not formed, by default", stall, Rendezvous, &idle, new, 1800),

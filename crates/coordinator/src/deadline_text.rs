@@ -6,14 +6,14 @@ use crate::config::{Config, RecoveryMethod};
 use crate::deadline::{Deadline, Limit, StallLimit};
 
 /// What the settings are called where the user writes them.
-struct Names {
+struct SettingNames {
     stall: &'static str,
     busy: &'static str,
     start: &'static str,
 }
 
 impl Config {
-    fn names(&self) -> Names {
+    fn names(&self) -> SettingNames {
         let [stall, busy, start] = match self.recovery {
             RecoveryMethod::ByOwner(_) => [
                 "the annotation rankwarden.dev/stall-timeout",
@@ -25,14 +25,14 @@ impl Config {
             }
             RecoveryMethod::InPlace => ["--stall-timeout", "--busy-timeout", "--busy-timeout"],
         };
-        Names { stall, busy, start }
+        SettingNames { stall, busy, start }
     }
 }
 
 impl Deadline {
     /// One or two sentences, which stay the same for as long as the wait does.
     pub(crate) fn describe(&self, config: &Config) -> String {
-        let Names { stall, busy, start } = config.names();
+        let SettingNames { stall, busy, start } = config.names();
         let acts = if config.policy.observe { "records an incident" } else { "acts" };
         let after = |length| format!("after a wait of {}", format_duration(length));
         let setting = if self.stall_limit == StallLimit::Unset { stall } else { busy };

@@ -51,7 +51,7 @@ impl LastWait {
     }
 
     /// `None` once no death can come of it. It does not age while the verdict on a death `is_held`.
-    pub fn grow_older(mut self, ranks: &[&RankEvidence], is_held: bool, now: Now) -> Option<Self> {
+    pub fn update(mut self, ranks: &[&RankEvidence], is_held: bool, now: Now) -> Option<Self> {
         if is_held {
             self.seen_at = now.monotonic;
         }

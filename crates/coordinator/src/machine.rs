@@ -9,18 +9,18 @@ use rankwarden_protocol::{
     DiscoveredRanks, PROTOCOL_VERSION, Rank, RankEvidence, Report, Slot, Verdict, Version,
 };
 
-use crate::attempt::Attempt;
-use crate::cluster::{Cluster, Loss, OwnerSummary, Placement, PodSummary};
+use crate::attempt::AttemptMonitor;
+use crate::cluster::{ClusterState, Loss, OwnerSummary, Placement, PodSummary};
 use crate::config::Config;
 use crate::membership::Membership;
-use crate::nodes::Site;
+use crate::nodes::NodeInfo;
 use crate::pauses::Pauses;
 use crate::record::{Phase, Reason, Record};
 use crate::slots::{Rejected, Slots};
+use crate::stats::AttemptStats;
 use crate::timing::{Now, REPORT_TTL};
 use crate::view::View;
-use crate::vitals::Vitals;
-use crate::{attached, members};
+use crate::{attached, choose_members};
 
 /// One job's coordinator.
 #[derive(Debug)]
@@ -28,10 +28,10 @@ pub struct Coordinator {
     pub(crate) config: Config,
     pub(crate) record: Record,
     pub(crate) slots: Slots,
-    pub(crate) cluster: Cluster,
+    pub(crate) cluster: ClusterState,
     /// As of the last decision. Reports only note that it may have changed.
     pub(crate) membership: Membership,
-    pub(crate) attempt: Attempt,
+    pub(crate) attempt: AttemptMonitor,
     pub(crate) pauses: Pauses,
     pub(crate) created_at: Duration,
     pub(crate) phase_since: Duration,
@@ -50,9 +50,9 @@ impl Coordinator {
             pauses: Pauses::knowing(record.history.longest_pause, now.monotonic),
             record,
             slots: Slots::default(),
-            cluster: Cluster::default(),
+            cluster: ClusterState::default(),
             membership: Membership::default(),
-            attempt: Attempt::default(),
+            attempt: AttemptMonitor::default(),
             created_at: now.monotonic,
             phase_since: now.monotonic,
             placed_since: now.monotonic,
@@ -98,8 +98,8 @@ impl Coordinator {
 
     /// Whether a report since the last call may call for a decision at once. Stalls and mismatches
     /// do not count, as only a diagnosis finds them.
-    pub fn take_news(&mut self) -> bool {
-        take(&mut self.slots.has_news)
+    pub fn take_changes(&mut self) -> bool {
+        take(&mut self.slots.has_changes)
     }
 
     /// Forgets what a slot has said, because another pod now holds it.
@@ -129,11 +129,15 @@ impl Coordinator {
         let view = self.view(now);
         let losses = pods.iter().filter_map(|(slot, pod)| Some((*slot, pod.loss.clone()?)));
         let lost = losses.filter(|(slot, loss)| !view.lost_ranks(*slot, loss).is_empty()).collect();
-        self.cluster = Cluster { lost, placement: Placement::Placed, pods, owner };
+        self.cluster = ClusterState { lost, placement: Placement::Placed, pods, owner };
     }
 
     /// The next record, if it is time for one. Nothing follows from it until it is committed.
-    pub fn decide(&mut self, sites: &dyn Fn(Slot) -> Option<Site>, now: Now) -> Option<Record> {
+    pub fn decide(
+        &mut self,
+        node_of: &dyn Fn(Slot) -> Option<NodeInfo>,
+        now: Now,
+    ) -> Option<Record> {
         let before = std::mem::replace(&mut self.decided_at, now).monotonic;
         self.slots.age_exits(before, now.monotonic);
         let gap = now.monotonic.saturating_sub(before);
@@ -153,13 +157,13 @@ impl Coordinator {
         }
         self.update_membership(now);
         let mut next = match self.record.phase {
-            Phase::Running => self.run(sites, now),
-            Phase::Stopping => self.finish_stopping(sites, now),
+            Phase::Running => self.run(node_of, now),
+            Phase::Stopping => self.finish_stopping(node_of, now),
             Phase::Suspended if self.config.suspend => None,
             Phase::Suspended => Some(self.record.next_attempt(Reason::Resumed)),
             // An owner may start ranks again, even after its job seemed to be over.
             Phase::Succeeded | Phase::Failed if !self.config.recovery.is_by_owner() => None,
-            _ => self.interrupt(now).or_else(|| self.pass_barrier(sites, now)),
+            _ => self.interrupt(now).or_else(|| self.pass_barrier(node_of, now)),
         }?;
         next.history.has_trained |= self.attempt.has_trained;
         Some(next)
@@ -169,7 +173,7 @@ impl Coordinator {
     pub fn commit(&mut self, record: Record, now: Now) {
         if (record.phase, record.attempt) != (self.record.phase, self.record.attempt) {
             (self.phase_since, self.placed_since) = (now.monotonic, now.monotonic);
-            self.attempt = Attempt::default();
+            self.attempt = AttemptMonitor::default();
             self.pauses.discard();
         }
         let old = std::mem::replace(&mut self.record, record);
@@ -210,8 +214,8 @@ impl Coordinator {
     }
 
     /// Those of the attempt, while it runs.
-    pub fn vitals(&self) -> Option<&Vitals> {
-        (self.record.phase == Phase::Running).then_some(&self.attempt.tally.vitals)
+    pub fn stats(&self) -> Option<&AttemptStats> {
+        (self.record.phase == Phase::Running).then_some(&self.attempt.collector.stats)
     }
 
     /// What the attempt's ranks have last shown, by rank.
@@ -269,10 +273,10 @@ impl Coordinator {
 
     fn rebuild_membership(&mut self, now: Now) {
         let view = self.view(now);
-        let chosen = members::choose(&view);
+        let chosen = choose_members::choose(&view);
         let view = View { membership: &chosen, ..view };
         let membership =
-            members::failed_outsider(&view, self.attempt.has_last_wait()).unwrap_or(chosen);
+            choose_members::failed_outsider(&view, self.attempt.has_last_wait()).unwrap_or(chosen);
         if !membership.has_same_members(&self.membership) {
             self.attempt.forget_stall();
             self.pauses.discard();
@@ -285,10 +289,10 @@ impl Coordinator {
         if self.config.recovery.is_by_owner() {
             return self.restart_on_request(!self.config.policy.observe);
         }
-        self.halt(now).or_else(|| self.restart_on_request(true))
+        self.suspend_or_time_out(now).or_else(|| self.restart_on_request(true))
     }
 
-    fn halt(&self, now: Now) -> Option<Record> {
+    fn suspend_or_time_out(&self, now: Now) -> Option<Record> {
         let active_for = self.record.active_since.map(|since| now.since(since));
         let is_late =
             active_for.zip(self.config.active_deadline).is_some_and(|(it, max)| it >= max);

@@ -15,7 +15,7 @@ const MAX_NODES: usize = 64;
 
 /// What the shell knows of the node that a slot is on.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Site {
+pub struct NodeInfo {
     /// Its name.
     pub node: String,
     /// A fatal fault that the cluster's own monitors report on it.
@@ -25,15 +25,15 @@ pub struct Site {
 }
 
 /// Looks up a slot's site.
-pub type Sites<'a> = &'a dyn Fn(Slot) -> Option<Site>;
+pub type NodeLookup<'a> = &'a dyn Fn(Slot) -> Option<NodeInfo>;
 
 /// What became of an accused node.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ruling {
+pub enum QuarantineDecision {
     /// It is out of service.
     Quarantined,
     /// It stays in service, for this reason.
-    Spared(String),
+    Declined(String),
 }
 
 /// Whether faults of this cause in several jobs point to a node. Any program can crash or be late.
@@ -44,9 +44,13 @@ pub fn may_be_the_nodes_fault(cause: Cause) -> bool {
 
 /// Adds what the cluster knows of the nodes to `verdict`, and returns those that it points to. They
 /// are always nodes of the job's own slots, whatever a report has claimed.
-pub fn weigh(verdict: &mut Verdict, membership: &Membership, sites: Sites) -> Vec<String> {
-    let by_node = |slots: &mut dyn Iterator<Item = Slot>| -> BTreeMap<String, Site> {
-        slots.filter_map(sites).map(|site| (site.node.clone(), site)).collect()
+pub fn blame_nodes(
+    verdict: &mut Verdict,
+    membership: &Membership,
+    node_of: NodeLookup,
+) -> Vec<String> {
+    let by_node = |slots: &mut dyn Iterator<Item = Slot>| -> BTreeMap<String, NodeInfo> {
+        slots.filter_map(node_of).map(|info| (info.node.clone(), info)).collect()
     };
     let named = if verdict.culprit_ranks.is_empty() {
         &verdict.suspect_ranks
@@ -57,45 +61,50 @@ pub fn weigh(verdict: &mut Verdict, membership: &Membership, sites: Sites) -> Ve
         true => by_node(&mut membership.members()),
         false => by_node(&mut named.iter().filter_map(|rank| membership.slot_of(*rank))),
     };
-    let mut sick = Vec::new();
+    let mut unhealthy = Vec::new();
     if verdict.action == Action::Restart {
-        for (node, site) in &involved {
-            if let Some(condition) = site.condition.as_ref().filter(|_| sick.len() < MAX_NODES) {
+        for (node, info) in &involved {
+            if let Some(condition) = info.condition.as_ref().filter(|_| unhealthy.len() < MAX_NODES)
+            {
                 verdict.cite(format!("node {node}"), condition);
-                sick.push(node.clone());
+                unhealthy.push(node.clone());
             }
         }
     }
-    if !sick.is_empty() {
+    if !unhealthy.is_empty() {
         verdict.action = Action::Quarantine;
-        verdict.node = sick.first().filter(|_| sick.len() == 1).cloned();
-        return sick;
+        verdict.node = unhealthy.first().filter(|_| unhealthy.len() == 1).cloned();
+        return unhealthy;
     }
-    let Some(site) = verdict.node.as_ref().and_then(|node| involved.get(node)) else {
+    let Some(info) = verdict.node.as_ref().and_then(|node| involved.get(node)) else {
         // Each of these ranks has seen its own GPU fail. Other causes on several nodes prove nothing.
         let is_each = verdict.cause == Cause::GpuFault && !verdict.culprit_ranks.is_empty();
         return involved.into_keys().take(if is_each { MAX_NODES } else { 0 }).collect();
     };
     let is_pattern = verdict.action == Action::Restart && may_be_the_nodes_fault(verdict.cause);
-    if let Some(jobs) = site.other_jobs.filter(|_| is_pattern) {
+    if let Some(jobs) = info.other_jobs.filter(|_| is_pattern) {
         verdict.cite(
-            format!("node {}", site.node),
+            format!("node {}", info.node),
             format!("other jobs that failed on it in the last day: {jobs}"),
         );
         verdict.action = Action::Quarantine;
     }
-    vec![site.node.clone()]
+    vec![info.node.clone()]
 }
 
 impl Record {
     /// The record once there is a ruling on each accused node. One that is spared is avoided.
-    pub fn ruled(&self, rulings: &[(String, Ruling)], now: Now) -> Self {
-        let mut record = Self { accused: Vec::new(), ..self.clone() };
+    pub fn with_quarantine_decisions(
+        &self,
+        decisions: &[(String, QuarantineDecision)],
+        now: Now,
+    ) -> Self {
+        let mut record = Self { blamed_nodes: Vec::new(), ..self.clone() };
         let mut groups: BTreeMap<Option<&str>, Vec<&str>> = BTreeMap::new();
-        for (node, ruling) in rulings {
-            let why = match ruling {
-                Ruling::Quarantined => None,
-                Ruling::Spared(why) => {
+        for (node, quarantine_decision) in decisions {
+            let why = match quarantine_decision {
+                QuarantineDecision::Quarantined => None,
+                QuarantineDecision::Declined(why) => {
                     record.avoid(node, true, now);
                     Some(why.as_str())
                 }
@@ -106,22 +115,28 @@ impl Record {
             None => format!("Quarantined {}.", nodes.join(", ")),
             Some(why) => format!("Avoiding {} without a quarantine: {why}.", nodes.join(", ")),
         };
-        record.ruling = Some(groups.into_iter().map(sentence).collect::<Vec<_>>().join(" "));
+        record.quarantine_decision =
+            Some(groups.into_iter().map(sentence).collect::<Vec<_>>().join(" "));
         record
     }
 
-    pub(crate) fn avoid(&mut self, node: &str, firmly: bool, now: Now) {
+    pub(crate) fn avoid(&mut self, node: &str, is_required: bool, now: Now) {
         self.avoided.retain(|old| old.until > now.unix);
-        let was_firm = self.avoided.extract_if(.., |old| old.node == node).any(|old| old.firmly);
+        let was_required =
+            self.avoided.extract_if(.., |old| old.node == node).any(|old| old.is_required);
         self.avoided.drain(..self.avoided.len().saturating_sub(MAX_NODES - 1));
         let until = (now.unix + AVOID_FOR).floor();
-        self.avoided.push(Avoided { node: node.into(), firmly: firmly || was_firm, until });
+        self.avoided.push(Avoided {
+            node: node.into(),
+            is_required: is_required || was_required,
+            until,
+        });
     }
 
     /// Has these slots moved, if possible to other nodes.
-    pub(crate) fn displace(&mut self, slots: &[Slot], sites: Sites, now: Now) {
-        for site in slots.iter().take(MAX_NODES).filter_map(|slot| sites(*slot)) {
-            self.avoid(&site.node, false, now);
+    pub(crate) fn move_slots(&mut self, slots: &[Slot], node_of: NodeLookup, now: Now) {
+        for info in slots.iter().take(MAX_NODES).filter_map(|slot| node_of(*slot)) {
+            self.avoid(&info.node, false, now);
         }
         self.moving.extend(slots);
         self.moving.sort_unstable();
@@ -133,17 +148,26 @@ impl Record {
 mod tests {
     use super::*;
 
-    /// Four slots of two ranks. Node 2 has a fatal condition if `sick`, and node 3 has a past.
-    fn weighed(cause: Cause, culprits: &[u32], node: Option<&str>, sick: bool) -> (Action, String) {
-        let sites = |slot| {
-            let condition = (sick && slot == 2).then(|| "GpuMemWatch".into());
-            Some(Site { node: format!("n{slot}"), condition, other_jobs: (slot == 3).then_some(2) })
+    /// Four slots of two ranks. Node 2 has a fatal condition if `unhealthy`, and node 3 has a past.
+    fn blamed(
+        cause: Cause,
+        culprits: &[u32],
+        node: Option<&str>,
+        unhealthy: bool,
+    ) -> (Action, String) {
+        let node_of = |slot| {
+            let condition = (unhealthy && slot == 2).then(|| "GpuMemWatch".into());
+            Some(NodeInfo {
+                node: format!("n{slot}"),
+                condition,
+                other_jobs: (slot == 3).then_some(2),
+            })
         };
         let mut verdict = Verdict::new(cause, "");
         (verdict.culprit_ranks, verdict.node) = (culprits.into(), node.map(Into::into));
         let members = (0..4).map(|slot| (slot, vec![2 * slot, 2 * slot + 1]));
         let membership = Membership::new(8, members, 0..4);
-        let nodes = weigh(&mut verdict, &membership, &sites);
+        let nodes = blame_nodes(&mut verdict, &membership, &node_of);
         (verdict.action, nodes.join(" "))
     }
 
@@ -151,7 +175,7 @@ mod tests {
     fn only_hardware_evidence_or_other_jobs_faults_call_for_a_quarantine() {
         use Action::{Fail, Quarantine, Restart};
         use Cause::{Crashed, GpuFault, GpuStuck, Link, Mismatch, Unknown};
-        for (case, cause, culprits, node, sick, want) in [
+        for (case, cause, culprits, node, unhealthy, want) in [
             ("one GPU", GpuFault, &[1][..], Some("n0"), true, (Quarantine, "n0")),
             ("several", GpuFault, &[1, 2], None, false, (Quarantine, "n0 n1")),
             ("nobody's", GpuFault, &[], None, false, (Quarantine, "")),
@@ -164,7 +188,7 @@ mod tests {
             ("a third job", GpuStuck, &[6], Some("n3"), false, (Quarantine, "n3")),
             ("anyone can crash", Crashed, &[6], Some("n3"), false, (Restart, "n3")),
         ] {
-            assert_eq!(weighed(cause, culprits, node, sick), (want.0, want.1.into()), "{case}");
+            assert_eq!(blamed(cause, culprits, node, unhealthy), (want.0, want.1.into()), "{case}");
         }
     }
 }

@@ -44,14 +44,14 @@ impl Pauses {
 /// The part of a stall that lay in a phase which has ended. A trainer leaves its phase a moment
 /// before its next collective is seen, and must not meet a shorter deadline that has long passed.
 #[derive(Debug, Default)]
-pub struct Excuse {
+pub struct PhaseAllowance {
     /// The limit of the longest phase at the last look.
     limit: Duration,
     /// When that last fell, and from what.
     ended: Option<(Duration, Duration)>,
 }
 
-impl Excuse {
+impl PhaseAllowance {
     /// Takes the longest phase's limit, zero for none, and returns how much of `waited` is excused.
     pub fn follow(&mut self, limit: Duration, waited: Duration, now: Duration) -> Duration {
         let excused = |ended: Option<(Duration, Duration)>| {
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_stall_starts_afresh_when_a_phase_ends() {
-        let mut excuse = Excuse::default();
+        let mut allowance = PhaseAllowance::default();
         for (case, limit, waited, now, want) in [
             ("in the phase", 600, 99, 1099, 0),
             ("it has ended", 0, 100, 1100, 100),
@@ -86,7 +86,7 @@ mod tests {
             ("in a short phase", 10, 60, 1210, 0),
             ("no more than its limit", 0, 70, 1220, 10),
         ] {
-            assert_eq!(excuse.follow(s(limit), s(waited), s(now)), s(want), "{case}");
+            assert_eq!(allowance.follow(s(limit), s(waited), s(now)), s(want), "{case}");
         }
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Action, Cause, format_duration};
 
-use crate::record::{History, Reason};
+use crate::record::{Reason, RestartHistory};
 
 /// What is done about a fault.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,7 +47,7 @@ pub struct Rule {
 
 /// What is known of a fault.
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct FaultFacts {
     pub cause: Cause,
     /// What the evidence calls for.
     pub called_for: Action,
@@ -63,18 +63,18 @@ pub struct Facts {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Choice {
+pub struct PolicyDecision {
     pub action: Action,
     pub reason: Reason,
     /// Whether the fault is held against its node. A job that fails for it still says so.
-    pub accuses: bool,
-    pub history: History,
+    pub blames_node: bool,
+    pub history: RestartHistory,
     pub decision: String,
 }
 
 impl Backoff {
     /// The wait before the attempt that follows `history`.
-    pub(crate) fn after(&self, history: &History) -> Duration {
+    pub(crate) fn after(&self, history: &RestartHistory) -> Duration {
         let earlier = history.restarts.saturating_add(history.free_restarts).checked_sub(2);
         earlier
             .map_or(Duration::ZERO, |n| self.initial.saturating_mul(1 << n.min(31)).min(self.max))
@@ -82,7 +82,7 @@ impl Backoff {
 }
 
 impl Rule {
-    fn matches(&self, facts: &Facts) -> bool {
+    fn matches(&self, facts: &FaultFacts) -> bool {
         let has_code = |code| facts.exit_codes.contains(code);
         (self.causes.is_empty() || self.causes.contains(&facts.cause))
             && (self.exit_codes.is_empty() || self.exit_codes.iter().any(has_code))
@@ -91,25 +91,31 @@ impl Rule {
 }
 
 impl Policy {
-    pub(crate) fn has_restart_left(&self, history: &History) -> bool {
+    pub(crate) fn has_restart_left(&self, history: &RestartHistory) -> bool {
         history.carried_over().restarts < self.max_restarts
     }
 
     /// `replaces_slots` is false outside Kubernetes.
-    pub(crate) fn choose(&self, facts: &Facts, before: &History, replaces_slots: bool) -> Choice {
+    pub(crate) fn choose(
+        &self,
+        facts: &FaultFacts,
+        before: &RestartHistory,
+        replaces_slots: bool,
+    ) -> PolicyDecision {
         let rule = (1..).zip(&self.rules).find(|(_, rule)| rule.matches(facts));
         let wanted = rule.map_or(facts.called_for, |(_, rule)| rule.action);
         let is_hardware = facts.has_node && facts.called_for == Action::Quarantine;
-        let accuses = match wanted {
+        let blames_node = match wanted {
             Action::Quarantine => facts.has_node,
             Action::Fail => is_hardware,
             _ => false,
         };
-        let mut history = History { last_error: facts.error.clone(), ..before.carried_over() };
-        let fail = |reason, why: &str| Choice {
+        let mut history =
+            RestartHistory { last_error: facts.error.clone(), ..before.carried_over() };
+        let fail = |reason, why: &str| PolicyDecision {
             action: Action::Fail,
             reason,
-            accuses,
+            blames_node,
             history: before.carried_over(),
             decision: format!("Not restarting, because {why}."),
         };
@@ -126,10 +132,10 @@ impl Policy {
             }
             (Some((number, rule)), Action::Hold) => {
                 let time = format_duration(rule.hold_for);
-                return Choice {
+                return PolicyDecision {
                     action: Action::Hold,
                     reason: Reason::Holding,
-                    accuses,
+                    blames_node,
                     history: before.clone(),
                     decision: format!("Leaving the job as it is for {time}, by rule {number}."),
                 };
@@ -151,7 +157,7 @@ impl Policy {
             _ => {}
         }
         let is_free = rule.and_then(|(_, rule)| rule.free);
-        let is_free = is_free.unwrap_or(is_eviction || is_hardware && accuses);
+        let is_free = is_free.unwrap_or(is_eviction || is_hardware && blames_node);
         let (used, max, kind) = match is_free {
             true => (&mut history.free_restarts, self.max_free_restarts, "free restart"),
             false => (&mut history.restarts, self.max_restarts, "restart"),
@@ -176,10 +182,10 @@ impl Policy {
             decision = format!("in {} {decision}", format_duration(wait));
         }
         let by = rule.map(|(number, _)| format!(", by rule {number}")).unwrap_or_default();
-        Choice {
-            action: if accuses { Action::Quarantine } else { Action::Restart },
+        PolicyDecision {
+            action: if blames_node { Action::Quarantine } else { Action::Restart },
             reason: Reason::Restarting,
-            accuses,
+            blames_node,
             history,
             decision: format!("Restarting all ranks {decision}{by}."),
         }
@@ -197,8 +203,8 @@ mod tests {
         Duration::from_secs(seconds)
     }
 
-    fn facts(cause: Cause) -> Facts {
-        Facts { cause, called_for: cause.action(), has_node: true, ..Facts::default() }
+    fn facts(cause: Cause) -> FaultFacts {
+        FaultFacts { cause, called_for: cause.action(), has_node: true, ..FaultFacts::default() }
     }
 
     fn policy(rules: &[Rule]) -> Policy {
@@ -213,7 +219,11 @@ mod tests {
     }
 
     /// The action, its reason, and the restarts and free restarts used after it.
-    fn choose(rules: &[Rule], facts: Facts, history: History) -> (Action, Reason, u32, u32) {
+    fn choose(
+        rules: &[Rule],
+        facts: FaultFacts,
+        history: RestartHistory,
+    ) -> (Action, Reason, u32, u32) {
         let choice = policy(rules).choose(&facts, &history, true);
         (choice.action, choice.reason, choice.history.restarts, choice.history.free_restarts)
     }
@@ -221,13 +231,13 @@ mod tests {
     #[test]
     fn history_refines_what_a_cause_calls_for() {
         use Reason::*;
-        let new = History::default;
-        let used = |restarts, free_restarts| History { restarts, free_restarts, ..new() };
-        let evicted = || Facts { evicted: true, ..facts(Preempted) };
-        let error = |text: &str| Facts { error: Some(text.into()), ..facts(Crashed) };
-        let after_a = || History { last_error: Some("a".into()), ..used(1, 0) };
-        let sustained = |history| History { sustained: true, ..history };
-        let nowhere = Facts { has_node: false, ..facts(GpuFault) };
+        let new = RestartHistory::default;
+        let used = |restarts, free_restarts| RestartHistory { restarts, free_restarts, ..new() };
+        let evicted = || FaultFacts { evicted: true, ..facts(Preempted) };
+        let error = |text: &str| FaultFacts { error: Some(text.into()), ..facts(Crashed) };
+        let after_a = || RestartHistory { last_error: Some("a".into()), ..used(1, 0) };
+        let sustained = |history| RestartHistory { sustained: true, ..history };
+        let nowhere = FaultFacts { has_node: false, ..facts(GpuFault) };
         for (case, facts, history, want) in [
             ("crash", facts(Crashed), used(1, 3), (Restart, Restarting, 2, 3)),
             ("budget", facts(Crashed), used(2, 0), (Fail, ReachedMaxRestarts, 2, 0)),
@@ -262,34 +272,36 @@ mod tests {
             rule(&[Nan], &[], Quarantine),
             rule(&[Mismatch, GpuFault], &[], Restart),
         ];
-        let exit = |cause, code| Facts { exit_codes: vec![1, code], ..facts(cause) };
+        let exit = |cause, code| FaultFacts { exit_codes: vec![1, code], ..facts(cause) };
         for (case, facts, want) in [
             ("hold", exit(Nan, 75), (Hold, 0, 0)),
-            ("after the hold", Facts { held: s(60), ..facts(Nan) }, (Quarantine, 1, 0)),
+            ("after the hold", FaultFacts { held: s(60), ..facts(Nan) }, (Quarantine, 1, 0)),
             ("cause and code", exit(Crashed, 4), (Fail, 0, 0)),
             ("another code", exit(Crashed, 5), (Restart, 1, 0)),
             ("free", exit(Crashed, 75), (Restart, 0, 1)),
             ("not hopeless", facts(Mismatch), (Restart, 1, 0)),
             ("in place", facts(GpuFault), (Restart, 1, 0)),
         ] {
-            let (action, _, restarts, free) = choose(&rules, facts, History::default());
+            let (action, _, restarts, free) = choose(&rules, facts, RestartHistory::default());
             assert_eq!((action, restarts, free), want, "{case}");
         }
-        let spent = History { free_restarts: 3, ..History::default() };
+        let spent = RestartHistory { free_restarts: 3, ..RestartHistory::default() };
         assert_eq!(choose(&rules, exit(Crashed, 75), spent).0, Fail);
     }
 
     #[test]
     fn a_job_that_fails_of_bad_hardware_still_accuses_its_node() {
         let fail = policy(&[Rule { action: Fail, ..Rule::default() }]);
-        let accuses = |cause| fail.choose(&facts(cause), &History::default(), true).accuses;
-        assert_eq!((accuses(GpuFault), accuses(Crashed)), (true, false));
+        let blames_node =
+            |cause| fail.choose(&facts(cause), &RestartHistory::default(), true).blames_node;
+        assert_eq!((blames_node(GpuFault), blames_node(Crashed)), (true, false));
     }
 
     #[test]
     fn the_wait_doubles_from_the_second_restart_free_ones_included() {
         let wait = |free_restarts| {
-            let history = History { restarts: 1, free_restarts, ..History::default() };
+            let history =
+                RestartHistory { restarts: 1, free_restarts, ..RestartHistory::default() };
             policy(&[]).backoff.after(&history).as_secs()
         };
         assert_eq!([0, 1, 2, 3, 4, u32::MAX].map(wait), [0, 5, 10, 20, 30, 30]);

@@ -88,13 +88,13 @@ pub struct Record {
     /// Since when the job has been neither suspended nor queued, in Unix seconds.
     pub active_since: Option<f64>,
     /// What its past adds to the next decision.
-    pub history: History,
+    pub history: RestartHistory,
     /// The latest incident.
     pub incident: Option<Incident>,
-    /// The nodes that it blames, until there is a [ruling](Record::ruled) on them.
-    pub accused: Vec<String>,
+    /// The nodes that it blames, until there is a [ruling](Record::with_quarantine_decisions) on them.
+    pub blamed_nodes: Vec<String>,
     /// That ruling, in words.
-    pub ruling: Option<String>,
+    pub quarantine_decision: Option<String>,
     /// The slots that need another pod for the next attempt, sorted.
     pub moving: Vec<Slot>,
     /// The nodes that its new pods keep off, oldest first.
@@ -107,7 +107,7 @@ pub struct Record {
 
 /// What a job's past adds to the next decision.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct History {
+pub struct RestartHistory {
     /// Whether the current attempt has made sustained progress. That wipes the next four clean.
     pub sustained: bool,
     /// Restarts that count against the budget.
@@ -132,7 +132,7 @@ pub struct Avoided {
     /// Its name.
     pub node: String,
     /// Whether a pod should rather wait than run there.
-    pub firmly: bool,
+    pub is_required: bool,
     /// In Unix seconds.
     pub until: f64,
 }
@@ -170,10 +170,10 @@ impl Default for Record {
             world_size: None,
             started_at: None,
             active_since: None,
-            history: History::default(),
+            history: RestartHistory::default(),
             incident: None,
-            accused: Vec::new(),
-            ruling: None,
+            blamed_nodes: Vec::new(),
+            quarantine_decision: None,
             moving: Vec::new(),
             avoided: Vec::new(),
             restarted_for: None,
@@ -199,14 +199,14 @@ impl Record {
     }
 
     /// The incident for which the ranks are left as they are.
-    pub fn standing(&self) -> Option<&Incident> {
+    pub fn open_incident(&self) -> Option<&Incident> {
         self.incident
             .as_ref()
             .filter(|_| matches!(self.reason, Reason::Observing | Reason::Holding))
     }
 }
 
-impl History {
+impl RestartHistory {
     /// What still counts at the end of the current attempt.
     pub(crate) fn carried_over(&self) -> Self {
         let Self { repeated_stall, longest_pause, has_trained, .. } = self.clone();

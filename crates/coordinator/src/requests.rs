@@ -53,7 +53,7 @@ impl Coordinator {
 
     fn with_dump(&self, id: String, now: Now) -> Record {
         let last = self.record.dump.as_ref();
-        let standing = self.record.standing().map(|incident| &incident.verdict);
+        let standing = self.record.open_incident().map(|incident| &incident.verdict);
         let verdict = standing.or(self.suspicion()).or(self.straggler()).cloned();
         let incident = Incident {
             verdict: verdict.unwrap_or_else(|| Verdict::new(Cause::None, "No fault was found.")),

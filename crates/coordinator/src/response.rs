@@ -5,34 +5,35 @@ use std::time::Duration;
 use rankwarden_protocol::{Action, Cause, Exit, Incident, RankEvidence, Slot, Verdict};
 
 use crate::config::RecoveryMethod;
-use crate::nodes::{self, Sites};
-use crate::policy::{Choice, Facts};
-use crate::record::{History, Phase, Reason, Record};
+use crate::nodes::{self, NodeLookup};
+use crate::policy::{FaultFacts, PolicyDecision};
+use crate::record::{Phase, Reason, Record, RestartHistory};
 use crate::retry;
 use crate::timing::Now;
 use crate::view::View;
 
 /// A fault that is ripe to act on.
-pub struct Fault {
+pub struct ConfirmedFault {
     pub verdict: Verdict,
     pub detected_at: f64,
     /// The line of code of a stall, and how many stalls in a row have been there.
     pub stall: Option<(String, u32)>,
 }
 
-impl Fault {
+impl ConfirmedFault {
     pub fn sudden(verdict: Verdict, now: Now) -> Self {
         Self { verdict, detected_at: now.unix, stall: None }
     }
 }
 
 /// `None` if the job is to stay as it is, for an incident that is recorded already.
-pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
+pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> Option<Record> {
     let View { config, record, membership, now, .. } = *view;
     let is_running = record.phase == Phase::Running;
     // A pod that is taken from a held job is a new matter. Its peers' later errors are not.
     let is_lost = fault.verdict.cause == Cause::Preempted && !config.policy.observe;
-    let standing = record.standing().filter(|it| !is_lost || it.verdict.cause == Cause::Preempted);
+    let standing =
+        record.open_incident().filter(|it| !is_lost || it.verdict.cause == Cause::Preempted);
     if let Some(incident) = standing {
         fault.detected_at = incident.detected_at;
         if incident.verdict.cause != fault.verdict.cause {
@@ -41,17 +42,17 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
         }
     }
     let mut verdict = fault.verdict;
-    let nodes = nodes::weigh(&mut verdict, membership, sites);
+    let nodes = nodes::blame_nodes(&mut verdict, membership, node_of);
     let held =
         standing.filter(|it| !it.observed).map_or(Duration::ZERO, |it| now.since(it.acted_at));
     let ranks = view.evidence();
     let is_config = verdict.cause == Cause::Config;
-    let on_nodes = is_config.then(|| retry::node_config_error(view, &ranks, sites)).flatten();
+    let on_nodes = is_config.then(|| retry::node_config_error(view, &ranks, node_of)).flatten();
     // Another process may have held the GPU's memory, or the next batch may be shorter.
     if on_nodes.is_some() || verdict.cause == Cause::OutOfMemory && verdict.action == Action::Fail {
         verdict.action = Action::Restart;
     }
-    let mut facts = Facts {
+    let mut facts = FaultFacts {
         has_node: !nodes.is_empty(),
         held: if is_running { held } else { Duration::MAX },
         ..facts(view, &verdict, &ranks)
@@ -59,7 +60,7 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
     if let Some(error) = &on_nodes {
         facts.error = Some(error.description.clone());
     }
-    let Choice { action, reason, accuses, history, decision } =
+    let PolicyDecision { action, reason, blames_node, history, decision } =
         config.policy.choose(&facts, &record.history, config.recovery.replaces_lost_slots());
     let inaction = explain_inaction(view, verdict.cause, action, &decision);
     let observed = inaction.is_some();
@@ -76,8 +77,11 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
         detected_at: fault.detected_at,
         acted_at: now.unix,
     };
-    let mut next =
-        Record { ruling: None, moving: Vec::new(), ..record.enter(Phase::Stopping, reason) };
+    let mut next = Record {
+        quarantine_decision: None,
+        moving: Vec::new(),
+        ..record.enter(Phase::Stopping, reason)
+    };
     if !incident.stops_ranks() {
         (next.phase, next.reason) = match (observed, is_running) {
             (true, true) => (Phase::Running, Reason::Observing),
@@ -92,25 +96,25 @@ pub fn respond(view: &View, mut fault: Fault, sites: Sites) -> Option<Record> {
     let is_theirs =
         matches!(facts.cause, Cause::Preempted | Cause::OutOfMemory) || all_slots.len() == 1;
     let node = nodes.first().filter(|_| nodes.len() == 1 && !is_theirs).cloned();
-    let is_on = |slot: &Slot| sites(*slot).is_some_and(|site| nodes.contains(&site.node));
+    let is_on = |slot: &Slot| node_of(*slot).is_some_and(|info| nodes.contains(&info.node));
     let slots = || all_slots.iter().copied().filter(is_on).collect::<Vec<_>>();
-    if accuses {
-        (next.accused, next.moving) = (nodes.clone(), slots());
+    if blames_node {
+        (next.blamed_nodes, next.moving) = (nodes.clone(), slots());
     } else if let Some(error) =
         on_nodes.filter(|_| action == Action::Restart && config.recovery.replaces_lost_slots())
     {
-        next.displace(&error.slots, sites, now);
+        next.move_slots(&error.slots, node_of, now);
         let slots = view.name_slots(&error.slots);
         incident.decision += &format!(" Moving {slots}, as the error may be specific to a node.");
     } else if action == Action::Restart && node.is_some() && node == history.last_node {
-        next.displace(&slots(), sites, now);
+        next.move_slots(&slots(), node_of, now);
         incident.decision += &format!(" Moving off {}, where the last fault was too.", nodes[0]);
     }
     if config.recovery.is_by_owner() {
         // The owner recreates all pods, and those avoid the same nodes.
         next.moving.clear();
     }
-    next.history = History { last_node: node, repeated_stall: fault.stall, ..history };
+    next.history = RestartHistory { last_node: node, repeated_stall: fault.stall, ..history };
     Some(Record { incident: Some(incident), ..next })
 }
 
@@ -131,7 +135,7 @@ fn explain_inaction(view: &View, cause: Cause, action: Action, decision: &str) -
 }
 
 /// Stops the ranks that hang after their work is done.
-pub fn dismiss(view: &View, verdict: Verdict) -> Record {
+pub fn stop_lingering_ranks(view: &View, verdict: Verdict) -> Record {
     let View { record, now, .. } = *view;
     let incident = Incident {
         verdict,
@@ -144,14 +148,14 @@ pub fn dismiss(view: &View, verdict: Verdict) -> Record {
         acted_at: now.unix,
     };
     let next = record.enter(Phase::Stopping, Reason::HungInShutdown);
-    Record { incident: Some(incident), ruling: None, ..next }
+    Record { incident: Some(incident), quarantine_decision: None, ..next }
 }
 
 fn next_number(record: &Record) -> u32 {
     record.incident.as_ref().map_or(1, |last| last.number.saturating_add(1))
 }
 
-fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> Facts {
+fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> FaultFacts {
     let culprits = &verdict.culprit_ranks;
     let is_named = |rank: u32| culprits.is_empty() || culprits.binary_search(&rank).is_ok();
     let named: Vec<_> = all.iter().copied().filter(|it| is_named(it.rank)).collect();
@@ -163,12 +167,12 @@ fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> Facts {
         culprits.is_empty() || view.lost_ranks(**slot, loss).into_iter().any(is_named)
     });
     let exit_codes = named.iter().filter_map(|rank| rank.process.exit().and_then(code));
-    Facts {
+    FaultFacts {
         cause: verdict.cause,
         called_for: verdict.action,
         exit_codes: exit_codes.chain(lost.filter_map(|(_, loss)| loss.exit_code)).collect(),
-        error: retry::dead_end(verdict, &named, all),
+        error: retry::error_fingerprint(verdict, &named, all),
         evicted: !view.cluster.lost.is_empty(),
-        ..Facts::default()
+        ..FaultFacts::default()
     }
 }

@@ -3,13 +3,13 @@
 use rankwarden_protocol::{Cause, Frame, RankEvidence, Slot, Verdict, truncate};
 
 use crate::hints;
-use crate::nodes::Sites;
+use crate::nodes::NodeLookup;
+use crate::stats::START_UP_OPERATIONS;
 use crate::view::View;
-use crate::vitals::START_UP_OPERATIONS;
 
 /// Describes the culprit's error and how far the attempt came. If two attempts in a row end with the
 /// same description, a third would too. `None` where that cannot be said.
-pub fn dead_end(
+pub fn error_fingerprint(
     verdict: &Verdict,
     culprits: &[&RankEvidence],
     all: &[&RankEvidence],
@@ -44,7 +44,7 @@ pub fn dead_end(
 pub struct NodeConfigError {
     /// The slots to move.
     pub slots: Vec<Slot>,
-    /// As from [`dead_end`].
+    /// As from [`error_fingerprint`].
     pub description: String,
 }
 
@@ -53,10 +53,10 @@ pub struct NodeConfigError {
 pub fn node_config_error(
     view: &View,
     all: &[&RankEvidence],
-    sites: Sites,
+    node_of: NodeLookup,
 ) -> Option<NodeConfigError> {
     let View { membership, record, .. } = *view;
-    let place = |slot: Slot| sites(slot).map_or_else(|| format!("node {slot}"), |site| site.node);
+    let place = |slot: Slot| node_of(slot).map_or_else(|| format!("node {slot}"), |info| info.node);
     let has_error = |rank: &&&RankEvidence| {
         rank.failure.as_ref().is_some_and(|failure| failure.cause == Some(Cause::Config))
     };

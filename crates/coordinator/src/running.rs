@@ -5,10 +5,10 @@ use std::time::Duration;
 use rankwarden_protocol::Cause;
 
 use crate::attached::Admission;
-use crate::attempt::Seen;
+use crate::attempt::Assessment;
 use crate::cluster::OwnerIntent;
 use crate::machine::Coordinator;
-use crate::nodes::Sites;
+use crate::nodes::NodeLookup;
 use crate::record::{Phase, Reason, Record};
 use crate::response;
 use crate::timing::{Now, RECONNECT};
@@ -22,12 +22,12 @@ impl Coordinator {
     /// Nothing is diagnosed then.
     pub fn holds_several_jobs(&self) -> bool {
         let is_larger = |size| size > self.membership.world_size();
-        self.attempt.has_twin
+        self.attempt.has_second_job
             || !self.membership.outsiders.is_empty()
             || self.view(self.decided_at).other_world_sizes().any(is_larger)
     }
 
-    pub(crate) fn run(&mut self, sites: Sites, now: Now) -> Option<Record> {
+    pub(crate) fn run(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
         if self.config.recovery.is_by_owner() {
             if self.view(now).lacks_information(now.monotonic < self.created_at + RECONNECT) {
                 self.attempt.admission = Admission::Closed;
@@ -35,22 +35,23 @@ impl Coordinator {
             }
             self.follow_pods(now);
         }
-        self.interrupt(now).or_else(|| self.watch(sites, now)).or_else(|| self.dump(now))
+        self.interrupt(now).or_else(|| self.watch(node_of, now)).or_else(|| self.dump(now))
     }
 
     fn follow_pods(&mut self, now: Now) {
         let view = self.view(now);
-        let is_open = view.is_intact() && self.record.standing().is_none() && self.is_stalled();
+        let is_open =
+            view.is_intact() && self.record.open_incident().is_none() && self.is_stalled();
         let admission = if is_open { Admission::Open } else { Admission::Closed };
-        let sees_twin =
+        let sees_second_job =
             is_open && view.other_world_sizes().any(|size| size == self.membership.world_size());
         let are_ranks_gone = view.are_ranks_gone(admission);
         let attempt = &mut self.attempt;
         attempt.admission = admission;
-        attempt.has_twin |= sees_twin;
+        attempt.has_second_job |= sees_second_job;
         attempt.empty_since = are_ranks_gone.then(|| attempt.empty_since.unwrap_or(now.monotonic));
         // An owner deletes the other pods after a failure. That is not a second fault.
-        let has_failed = match self.record.standing() {
+        let has_failed = match self.record.open_incident() {
             Some(incident) => incident.verdict.cause != Cause::Preempted,
             None => self.is_failing(),
         };
@@ -59,23 +60,23 @@ impl Coordinator {
         }
     }
 
-    fn watch(&mut self, sites: Sites, now: Now) -> Option<Record> {
-        let seen = self.evaluate(now);
-        if matches!(seen, Seen::Finished) {
+    fn watch(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
+        let assessment = self.evaluate(now);
+        if matches!(assessment, Assessment::Finished) {
             return Some(self.record.enter(Phase::Succeeded, Reason::Finished));
         }
         if let Some(record) = self.updated_history().or_else(|| self.end_observed(now)) {
             return Some(record);
         }
         let may_stop = !self.config.policy.observe && !self.config.recovery.is_by_owner();
-        let stands = self.record.standing().is_some();
+        let stands = self.record.open_incident().is_some();
         let empty_for = self.attempt.empty_since.map(|since| now.monotonic.saturating_sub(since));
-        let answer = match seen {
-            Seen::Fault(fault) => response::respond(&self.view(now), fault, sites),
-            Seen::Lingering(verdict) if may_stop => {
-                Some(response::dismiss(&self.view(now), verdict))
+        let answer = match assessment {
+            Assessment::Fault(fault) => response::respond(&self.view(now), fault, node_of),
+            Assessment::Lingering(verdict) if may_stop => {
+                Some(response::stop_lingering_ranks(&self.view(now), verdict))
             }
-            Seen::Moving if stands && empty_for.is_none() => {
+            Assessment::Moving if stands && empty_for.is_none() => {
                 Some(self.record.enter(Phase::Running, Reason::Recovered))
             }
             _ => None,
@@ -85,16 +86,16 @@ impl Coordinator {
         answer.or_else(|| is_over.then(|| self.record.enter(Phase::Starting, Reason::RanksEnded)))
     }
 
-    fn evaluate(&mut self, now: Now) -> Seen {
+    fn evaluate(&mut self, now: Now) -> Assessment {
         if self.is_undiagnosable(now) {
             (self.attempt.suspicion, self.attempt.stragglers) = Default::default();
             let view = self.view(now);
             let has_finished = view.has_incompatible_agent() && view.has_finished();
-            return if has_finished { Seen::Finished } else { Seen::Unclear };
+            return if has_finished { Assessment::Finished } else { Assessment::Unclear };
         }
         let Self { config, record, slots, cluster, membership, attempt, pauses, .. } = self;
         let age = now.monotonic.saturating_sub(self.phase_since);
-        attempt.look(&View { config, record, slots, cluster, membership, age, now }, pauses)
+        attempt.assess(&View { config, record, slots, cluster, membership, age, now }, pauses)
     }
 
     /// Whether nothing that the ranks of an owner's pods do can be taken for a fault.
@@ -110,7 +111,7 @@ impl Coordinator {
     /// Whether a rank has been named for a failure, which is about to become an incident.
     fn is_failing(&self) -> bool {
         let is_named = self.suspicion().is_some_and(|verdict| !verdict.culprit_ranks.is_empty());
-        is_named && !self.is_stalled() && self.record.standing().is_none()
+        is_named && !self.is_stalled() && self.record.open_incident().is_none()
     }
 
     /// Stores what a new coordinator would need to be as patient as this one. That is seldom.
@@ -131,7 +132,7 @@ impl Coordinator {
         let (view, config) = (self.view(now), &self.config);
         if !config.policy.observe
             || config.recovery.is_by_owner()
-            || self.record.standing().is_none()
+            || self.record.open_incident().is_none()
         {
             return None;
         }

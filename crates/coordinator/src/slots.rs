@@ -42,7 +42,7 @@ pub struct Slots {
     /// Counts the changes of claims.
     serial: u64,
     /// Set by a report in which a launcher has changed, evidence is saved or a rank has ended.
-    pub has_news: bool,
+    pub has_changes: bool,
     /// Set by a report that may change the membership.
     pub has_new_claims: bool,
 }
@@ -102,7 +102,7 @@ impl Slots {
             boot,
             sequence,
         };
-        self.has_news |= old_progress != Some(new.progress());
+        self.has_changes |= old_progress != Some(new.progress());
         self.reports.insert(slot, new);
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Slot, format_duration, rank_ranges};
 
 use crate::machine::Coordinator;
-use crate::nodes::Sites;
+use crate::nodes::NodeLookup;
 use crate::record::{Phase, Reason, Record};
 use crate::timing::Now;
 use crate::view::View;
@@ -18,11 +18,11 @@ impl Coordinator {
     pub fn may_end_pods(&self, now: Now) -> bool {
         let view = self.view(now);
         self.record.phase == Phase::Stopping
-            && self.record.accused.is_empty()
+            && self.record.blamed_nodes.is_empty()
             && (view.age > SAVE_WITHIN || !view.is_any_saving())
     }
 
-    pub(crate) fn finish_stopping(&self, sites: Sites, now: Now) -> Option<Record> {
+    pub(crate) fn finish_stopping(&self, node_of: NodeLookup, now: Now) -> Option<Record> {
         let (view, Record { reason, attempt, .. }) = (self.view(now), &self.record);
         let (reason, recovery) = (*reason, self.config.recovery);
         let unstopped = unstopped_slots(&view);
@@ -31,7 +31,7 @@ impl Coordinator {
         let timeout = self.config.preemption_grace + self.config.timeouts.for_stop();
         let waited = now.monotonic.saturating_sub(self.phase_since.max(self.checkpoint_awaited_at));
         // The taint comes before the move, or the new pod could land on the same node.
-        if !self.record.accused.is_empty() || !is_done && waited <= timeout {
+        if !self.record.blamed_nodes.is_empty() || !is_done && waited <= timeout {
             return None;
         }
         let mut next = match reason {
@@ -46,7 +46,7 @@ impl Coordinator {
             _ => self.record.enter(Phase::Failed, reason),
         };
         if next.phase == Phase::Starting && !unstopped.is_empty() {
-            next.displace(&unstopped, sites, now);
+            next.move_slots(&unstopped, node_of, now);
             if let (Reason::Restarting, Some(incident)) = (reason, &mut next.incident) {
                 let (slots, timeout) = (rank_ranges(&unstopped), format_duration(timeout));
                 incident.decision += &format!(

@@ -22,7 +22,7 @@ const STACKS_OVERDUE: Duration = Duration::from_secs(2);
 const UNSEEN: Duration = Duration::from_secs(90);
 
 /// What makes two verdicts on a stall the same: the cause, the culprits, and whether a rank waits.
-type Gist = (Cause, Vec<Rank>, bool);
+type VerdictKey = (Cause, Vec<Rank>, bool);
 
 #[derive(Debug, Default)]
 pub struct Suspicion {
@@ -31,7 +31,7 @@ pub struct Suspicion {
     pub wants: Wants,
     pub fatal_since: Option<Duration>,
     asked_since: Option<Duration>,
-    standing: Option<(Gist, Duration)>,
+    standing: Option<(VerdictKey, Duration)>,
     /// The culprits of a wait that only stacks show, and when it was first and last seen.
     undated: Option<(Vec<Rank>, Duration, Duration)>,
 }
@@ -105,9 +105,9 @@ impl Suspicion {
     fn stands(&mut self, finding: &Finding, now: Now) -> bool {
         let Verdict { cause, culprit_ranks, .. } = &finding.verdict;
         let waiting = matches!(&finding.urgency, Urgency::Stalled(stall) if stall.waiting);
-        let gist = (*cause, culprit_ranks.clone(), waiting);
-        self.standing.take_if(|(old, _)| *old != gist);
-        let (_, since) = self.standing.get_or_insert((gist, now.monotonic));
+        let key = (*cause, culprit_ranks.clone(), waiting);
+        self.standing.take_if(|(old, _)| *old != key);
+        let (_, since) = self.standing.get_or_insert((key, now.monotonic));
         // A verdict that names nobody must outlast every report that it began with.
         now.monotonic.saturating_sub(*since)
             > if culprit_ranks.is_empty() { REPORT_TTL } else { VERDICT_SETTLES }

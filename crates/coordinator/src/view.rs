@@ -7,7 +7,7 @@ use rankwarden_protocol::{
     Action, BundleId, Cause, Exit, Rank, RankEvidence, Slot, Verdict, name_ranks, rank_ranges,
 };
 
-use crate::cluster::{Cluster, Fate, Loss};
+use crate::cluster::{ClusterState, Fate, Loss};
 use crate::config::Config;
 use crate::membership::Membership;
 use crate::record::Record;
@@ -19,7 +19,7 @@ pub struct View<'a> {
     pub config: &'a Config,
     pub record: &'a Record,
     pub slots: &'a Slots,
-    pub cluster: &'a Cluster,
+    pub cluster: &'a ClusterState,
     pub membership: &'a Membership,
     /// How long this coordinator has seen the job in its present phase.
     pub age: Duration,
@@ -86,10 +86,10 @@ impl<'a> View<'a> {
     }
 
     /// Whether a slot has yet to report to this coordinator, though nothing is known against it.
-    pub fn is_any_unheard(&self) -> bool {
-        let is_unheard =
+    pub fn is_any_unreported(&self) -> bool {
+        let is_unreported =
             |slot| self.slots.get(slot).is_none() && !self.cluster.lost.contains_key(&slot);
-        (0..self.config.slots).any(is_unheard)
+        (0..self.config.slots).any(is_unreported)
             || self.config.recovery.is_by_owner() && !self.membership.is_complete()
     }
 

@@ -19,7 +19,7 @@ pub enum Workload {
 
 impl Workload {
     /// Whether a finding may be no more than the job's way of doing nothing.
-    pub(crate) fn excuses(self, finding: &Finding, ranks: &[&RankEvidence]) -> bool {
+    pub(crate) fn is_idling(self, finding: &Finding, ranks: &[&RankEvidence]) -> bool {
         let cause = finding.verdict.cause;
         let Urgency::Stalled(stall) = &finding.urgency else {
             return self == Self::Serving && cause == Cause::Straggler;

@@ -35,7 +35,7 @@ pub struct NodeQuarantineSpec {
     pub report_only: bool,
     /// The incident behind it. The operator sets this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub incident: Option<Charge>,
+    pub incident: Option<QuarantineIncident>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -48,7 +48,7 @@ pub enum Release {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Charge {
+pub struct QuarantineIncident {
     /// The job's namespace and name.
     pub job: String,
     /// The incident's number in that job.

@@ -14,7 +14,7 @@ const MAX_NAME: usize = 100;
 
 /// One job, as each of its pods can tell it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Group {
+pub struct PodGroup {
     pub namespace: String,
     /// Its `WatchedJob`'s.
     pub name: String,
@@ -23,7 +23,7 @@ pub struct Group {
     pub owner_uid: Option<String>,
 }
 
-impl Group {
+impl PodGroup {
     pub fn of(pod: &Pod, pods_per_group: Option<u32>) -> Self {
         let part = part(pod, pods_per_group);
         let (owner, owner_uid, group) = if let Some(group) = owners::label(pod, GROUP_LABEL) {
@@ -106,7 +106,7 @@ mod tests {
             let owner = json!({"apiVersion": "x/v1", "kind": kind, "name": "it", "uid": "1", "controller": !kind.is_empty()});
             let pod =
                 json!({"metadata": {"name": "pod", "labels": labels, "ownerReferences": [owner]}});
-            assert_eq!(Group::of(&object(pod), size).name, want);
+            assert_eq!(PodGroup::of(&object(pod), size).name, want);
         }
     }
 

@@ -1,10 +1,10 @@
 //! Pods of other owners that ask to be watched: what their labels say, and who they belong with.
 
+mod attached_pod;
 mod group;
-mod member;
+mod options;
 pub mod webhook;
-mod wishes;
 
-pub use self::group::Group;
-pub use self::member::{Ending, Member};
-pub use self::wishes::Wishes;
+pub use self::attached_pod::{AttachedPod, ContainerExit};
+pub use self::group::PodGroup;
+pub use self::options::WatchOptions;

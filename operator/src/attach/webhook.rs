@@ -18,11 +18,11 @@ use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::{Group, Wishes};
+use super::{PodGroup, WatchOptions};
 use crate::api::{WATCH_LABEL, WatchedJob, seconds};
 use crate::certificate::Credentials;
 use crate::meters::METERS;
-use crate::pod::{self, JOB_LABEL, Sidecars, Terms};
+use crate::pod::{self, JOB_LABEL, PodOptions, Sidecars};
 use crate::{CallError, Config, call, now};
 
 /// The API server's own limit on a request.
@@ -102,20 +102,20 @@ impl Webhook {
         if !settings.attach.enabled || has_agent || label.is_none_or(|it| it == "off") {
             return Ok(None);
         }
-        let wishes = Wishes::of(&pod, &settings.quarantine.gpu_resource);
-        let wishes =
-            wishes.ok_or(format!("the label {WATCH_LABEL} must be observe, enforce or off"))?;
-        let terms = match wishes.enforce {
-            true => Some(self.terms(&Group::of(&pod, wishes.pods_per_group)).await),
+        let options = WatchOptions::of(&pod, &settings.quarantine.gpu_resource);
+        let options =
+            options.ok_or(format!("the label {WATCH_LABEL} must be observe, enforce or off"))?;
+        let pod_options = match options.enforce {
+            true => Some(self.pod_options(&PodGroup::of(&pod, options.pods_per_group)).await),
             false => None,
         };
         let sidecars = Sidecars::new(&self.config, &self.credentials.borrow().authority);
-        pod::inject(&mut pod, wishes.trainer, &sidecars, terms.as_ref())?;
-        Ok(Some((pod, wishes.complaint)))
+        pod::inject(&mut pod, options.trainer, &sidecars, pod_options.as_ref())?;
+        Ok(Some((pod, options.annotation_error)))
     }
 
     /// Nobody would replace a pod that waits for a node, so avoiding one is only ever a preference.
-    async fn terms(&self, group: &Group) -> Terms {
+    async fn pod_options(&self, group: &PodGroup) -> PodOptions {
         let look_up = async {
             let _permit = self.look_ups.acquire().await;
             let api = Api::<WatchedJob>::namespaced(self.client.clone(), &group.namespace);
@@ -124,10 +124,13 @@ impl Webhook {
         let status = timeout(LOOK_UP_WITHIN, look_up).await.ok().flatten().unwrap_or_default();
         let avoided = status.avoided_nodes.into_iter().map(|it| Avoided {
             node: it.name,
-            firmly: false,
+            is_required: false,
             until: seconds(&it.until),
         });
-        Terms { avoided: avoided.filter(|it| it.until > now().unix).collect(), ..Terms::default() }
+        PodOptions {
+            avoided: avoided.filter(|it| it.until > now().unix).collect(),
+            ..PodOptions::default()
+        }
     }
 }
 

@@ -10,13 +10,13 @@ const VERSION: u32 = 1;
 
 /// It is written straight from the reports, and in small blocks, which fit into memory that earlier
 /// reports have left free.
-pub struct Index {
+pub struct BundleIndex {
     pub(super) json: PutPayload,
     pub(super) has_ranks: bool,
 }
 
 #[derive(Serialize)]
-struct Shape<'a> {
+struct IndexJson<'a> {
     incident: &'a Incident,
     version: u32,
     ranks: &'a [&'a RankEvidence],
@@ -24,10 +24,10 @@ struct Shape<'a> {
 
 struct Blocks(PutPayloadMut);
 
-impl Index {
+impl BundleIndex {
     pub fn new(incident: &Incident, ranks: &[&RankEvidence]) -> Self {
         let (shape, mut blocks) =
-            (Shape { incident, version: VERSION, ranks }, Blocks(PutPayloadMut::new()));
+            (IndexJson { incident, version: VERSION, ranks }, Blocks(PutPayloadMut::new()));
         serde_json::to_writer(BufWriter::new(&mut blocks), &shape).expect("evidence is JSON");
         Self { json: blocks.0.freeze(), has_ranks: !ranks.is_empty() }
     }
@@ -55,7 +55,7 @@ mod tests {
         let ranks =
             Vec::from_iter((0..1000).map(|rank| RankEvidence { rank, ..Default::default() }));
         let incident = Incident::default();
-        let blocks = Index::new(&incident, &Vec::from_iter(&ranks)).json;
+        let blocks = BundleIndex::new(&incident, &Vec::from_iter(&ranks)).json;
         assert!(blocks.iter().count() > 1);
         let read: Value = serde_json::from_slice(&blocks.as_ref().concat()).unwrap();
         assert_eq!(read, json!({"incident": incident, "version": 1, "ranks": ranks}));

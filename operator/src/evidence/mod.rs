@@ -28,7 +28,7 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio::time::timeout;
 
 pub use self::export::export;
-pub use self::index::Index;
+pub use self::index::BundleIndex;
 use self::retention::Stored;
 pub use self::serve::routes;
 use self::wire::Listing;
@@ -73,20 +73,20 @@ impl Folder {
     }
 }
 
-pub struct Sink {
+pub struct EvidenceSink {
     store: Box<dyn ObjectStore>,
     /// As users are shown it.
     root: String,
-    settings: settings::Evidence,
+    settings: settings::EvidenceSettings,
     uploads: Semaphore,
     /// Held from making room until that room is filled.
     writing: Mutex<()>,
 }
 
-impl Sink {
+impl EvidenceSink {
     /// An object store's credentials and options come from its usual variables.
     pub fn open(
-        settings: &settings::Evidence,
+        settings: &settings::EvidenceSettings,
         volume: &std::path::Path,
         pod: &str,
     ) -> Result<Self, SinkError> {
@@ -114,7 +114,7 @@ impl Sink {
     }
 
     /// An index without ranks is stored only if there is none.
-    pub async fn put_index(&self, folder: &Folder, index: Index) -> Result<(), SinkError> {
+    pub async fn put_index(&self, folder: &Folder, index: BundleIndex) -> Result<(), SinkError> {
         let path = Path::from(format!("{}/{}", folder.0, wire::INDEX));
         if !index.has_ranks {
             match timeout(DEADLINE, self.store.head(&path)).await.map_err(|_| SinkError::TooSlow)? {
@@ -185,7 +185,7 @@ impl Sink {
             });
             let stored: Vec<_> = listing.try_collect().await?;
             let oldest = now().unix - self.settings.max_age.as_secs_f64();
-            for path in retention::doomed(&stored, oldest as i64, max_bytes) {
+            for path in retention::to_delete(&stored, oldest as i64, max_bytes) {
                 self.store.delete(&Path::from(path)).await?;
             }
             Ok(())
@@ -206,10 +206,13 @@ mod tests {
 
     use super::*;
 
-    fn sink(volume: &std::path::Path) -> Sink {
-        let settings =
-            settings::Evidence { url: String::new(), max_age: SWEEP_EVERY, max_mebibytes: 1 };
-        Sink::open(&settings, volume, "operator").unwrap()
+    fn sink(volume: &std::path::Path) -> EvidenceSink {
+        let settings = settings::EvidenceSettings {
+            url: String::new(),
+            max_age: SWEEP_EVERY,
+            max_mebibytes: 1,
+        };
+        EvidenceSink::open(&settings, volume, "operator").unwrap()
     }
 
     #[tokio::test]

@@ -15,7 +15,7 @@ pub struct Stored {
 }
 
 #[derive(Default)]
-struct Bundle<'a> {
+struct StoredBundle<'a> {
     modified: i64,
     bytes: u64,
     files: Vec<&'a str>,
@@ -24,8 +24,8 @@ struct Bundle<'a> {
 /// The files of the bundles that are older than `oldest`, and of as many more as it takes to come
 /// down to `max_bytes`. Those are taken from the namespace that holds the most, oldest first, so that
 /// no tenant can push out another's. Files that we did not write are never touched, or counted.
-pub fn doomed(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
-    let mut bundles: BTreeMap<(&str, &str, &str), Bundle> = BTreeMap::new();
+pub fn to_delete(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
+    let mut bundles: BTreeMap<(&str, &str, &str), StoredBundle> = BTreeMap::new();
     for file in stored {
         let [namespace, job, incident, name] = file.path.split('/').collect::<Vec<_>>()[..] else {
             continue;
@@ -37,12 +37,13 @@ pub fn doomed(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
             bundle.files.push(&file.path);
         }
     }
-    let (mut doomed, mut namespaces) = (Vec::new(), BTreeMap::<_, (u64, Vec<Bundle>)>::new());
+    let (mut to_delete, mut namespaces) =
+        (Vec::new(), BTreeMap::<_, (u64, Vec<StoredBundle>)>::new());
     let mut bundles: Vec<_> = bundles.into_iter().collect();
     bundles.sort_by_key(|(_, bundle)| -bundle.modified);
     for ((namespace, ..), bundle) in bundles {
         if bundle.modified < oldest {
-            doomed.extend(bundle.files);
+            to_delete.extend(bundle.files);
         } else {
             let (bytes, newest_first) = namespaces.entry(namespace).or_default();
             *bytes += bundle.bytes;
@@ -55,9 +56,9 @@ pub fn doomed(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
         };
         let Some(bundle) = bundles.pop() else { break };
         *bytes -= bundle.bytes;
-        doomed.extend(bundle.files);
+        to_delete.extend(bundle.files);
     }
-    doomed
+    to_delete
 }
 
 #[cfg(test)]
@@ -79,9 +80,9 @@ mod tests {
             stored.map(|(path, bytes, modified)| Stored { path: path.into(), bytes, modified });
         let paths =
             |at: &[usize]| at.iter().map(|at| stored[*at].path.as_str()).collect::<Vec<_>>();
-        assert_eq!(doomed(&stored, 0, 47), paths(&[]));
-        assert_eq!(doomed(&stored, 15, 47), paths(&[0]));
-        assert_eq!(doomed(&stored, 0, 46), paths(&[2, 3]));
-        assert_eq!(doomed(&stored, 0, 5), paths(&[2, 3, 4, 0]));
+        assert_eq!(to_delete(&stored, 0, 47), paths(&[]));
+        assert_eq!(to_delete(&stored, 15, 47), paths(&[0]));
+        assert_eq!(to_delete(&stored, 0, 46), paths(&[2, 3]));
+        assert_eq!(to_delete(&stored, 0, 5), paths(&[2, 3, 4, 0]));
     }
 }

@@ -24,7 +24,7 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::wire::{self, Listing};
-use super::{Folder, Sink, SinkError};
+use super::{EvidenceSink, Folder, SinkError};
 use crate::api::{NcclJob, WatchedJob};
 use crate::{call, lock};
 
@@ -36,9 +36,9 @@ const DOWNLOADS: usize = 32;
 const DOWNLOADS_PER_NAMESPACE: usize = 4;
 const DOWNLOAD_WITHIN: Duration = Duration::from_secs(600);
 
-struct Desk {
+struct BundleServer {
     client: kube::Client,
-    sink: Arc<Sink>,
+    sink: Arc<EvidenceSink>,
     rate: DefaultDirectRateLimiter,
     downloads: Downloads,
 }
@@ -54,7 +54,7 @@ struct Address {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Refusal {
+enum BundleError {
     #[error("no bundle has such an address")]
     Malformed,
     /// One answer for both, so that nobody learns which jobs there are.
@@ -68,36 +68,40 @@ enum Refusal {
     Unavailable(&'static str),
 }
 
-pub fn routes(client: kube::Client, sink: Arc<Sink>) -> Router {
-    let desk =
-        Desk { client, sink, rate: RateLimiter::direct(RATE), downloads: Default::default() };
+pub fn routes(client: kube::Client, sink: Arc<EvidenceSink>) -> Router {
+    let server = BundleServer {
+        client,
+        sink,
+        rate: RateLimiter::direct(RATE),
+        downloads: Default::default(),
+    };
     let folder = format!("{}/{{resource}}/{{namespace}}/{{job}}/{{folder}}", wire::PATH);
     Router::new()
         .route(&folder, get(list))
         .route(&format!("{folder}/{{part}}"), get(download))
-        .with_state(Arc::new(desk))
+        .with_state(Arc::new(server))
 }
 
 async fn list(
-    State(desk): State<Arc<Desk>>,
+    State(server): State<Arc<BundleServer>>,
     Path(address): Path<Address>,
     headers: HeaderMap,
-) -> Result<Json<Listing>, Refusal> {
-    let folder = desk.admit(&address, &headers).await?;
-    Ok(Json(desk.sink.list(&folder).await?))
+) -> Result<Json<Listing>, BundleError> {
+    let folder = server.admit(&address, &headers).await?;
+    Ok(Json(server.sink.list(&folder).await?))
 }
 
 async fn download(
-    State(desk): State<Arc<Desk>>,
+    State(server): State<Arc<BundleServer>>,
     Path(address): Path<Address>,
     headers: HeaderMap,
-) -> Result<Response, Refusal> {
+) -> Result<Response, BundleError> {
     if !wire::is_part(&address.part) {
-        return Err(Refusal::Malformed);
+        return Err(BundleError::Malformed);
     }
-    let folder = desk.admit(&address, &headers).await?;
-    let turn = desk.downloads.begin(&address.namespace).ok_or(Refusal::Busy)?;
-    let file = desk.sink.get(&folder, &address.part).await?;
+    let folder = server.admit(&address, &headers).await?;
+    let permit = server.downloads.begin(&address.namespace).ok_or(BundleError::Busy)?;
+    let file = server.sink.get(&folder, &address.part).await?;
     let headers = [
         (header::CONTENT_LENGTH, file.meta.size.to_string()),
         (header::CONTENT_TYPE, "application/octet-stream".into()),
@@ -108,27 +112,28 @@ async fn download(
     tokio::spawn(async move {
         let copy = file.into_stream().map_err(io::Error::other).map(Ok).forward(sender);
         let _ = timeout(DOWNLOAD_WITHIN, copy).await;
-        drop(turn);
+        drop(permit);
     });
     Ok((headers, Body::from_stream(chunks)).into_response())
 }
 
-impl Desk {
-    async fn admit(&self, address: &Address, headers: &HeaderMap) -> Result<Folder, Refusal> {
-        let (resource, bundle) = address.check().ok_or(Refusal::Malformed)?;
+impl BundleServer {
+    async fn admit(&self, address: &Address, headers: &HeaderMap) -> Result<Folder, BundleError> {
+        let (resource, bundle) = address.check().ok_or(BundleError::Malformed)?;
         let shown = headers.get(wire::KEY_HEADER).and_then(|key| key.to_str().ok());
-        let shown = shown.filter(|key| wire::service_of(key).is_some()).ok_or(Refusal::WrongKey)?;
-        self.rate.check().map_err(|_| Refusal::Busy)?;
+        let shown =
+            shown.filter(|key| wire::service_of(key).is_some()).ok_or(BundleError::WrongKey)?;
+        self.rate.check().map_err(|_| BundleError::Busy)?;
         let jobs: Api<DynamicObject> =
             Api::namespaced_with(self.client.clone(), &address.namespace, &resource);
         let job = call(jobs.get_opt(&address.job)).await.map_err(|error| {
             tracing::warn!("cannot read a job whose evidence is asked for: {error}");
-            Refusal::Unavailable("the job")
+            BundleError::Unavailable("the job")
         })?;
         let opens = |job: &DynamicObject| {
             job.data["status"]["evidenceKey"].as_str().is_some_and(|key| is_same_token(key, shown))
         };
-        Ok(Folder::of(&job.filter(opens).ok_or(Refusal::WrongKey)?, bundle))
+        Ok(Folder::of(&job.filter(opens).ok_or(BundleError::WrongKey)?, bundle))
     }
 }
 
@@ -145,20 +150,20 @@ impl Address {
 #[derive(Clone, Default)]
 struct Downloads(Arc<Mutex<Vec<String>>>);
 
-struct Turn(Downloads, String);
+struct DownloadPermit(Downloads, String);
 
 impl Downloads {
-    fn begin(&self, namespace: &str) -> Option<Turn> {
+    fn begin(&self, namespace: &str) -> Option<DownloadPermit> {
         let mut running = lock(&self.0);
         let own = running.iter().filter(|other| *other == namespace).count();
         (running.len() < DOWNLOADS && own < DOWNLOADS_PER_NAMESPACE).then(|| {
             running.push(namespace.into());
-            Turn(self.clone(), namespace.into())
+            DownloadPermit(self.clone(), namespace.into())
         })
     }
 }
 
-impl Drop for Turn {
+impl Drop for DownloadPermit {
     fn drop(&mut self) {
         let mut running = lock(&self.0.0);
         if let Some(at) = running.iter().position(|namespace| *namespace == self.1) {
@@ -167,7 +172,7 @@ impl Drop for Turn {
     }
 }
 
-impl From<SinkError> for Refusal {
+impl From<SinkError> for BundleError {
     fn from(error: SinkError) -> Self {
         if let SinkError::Store(object_store::Error::NotFound { .. }) = error {
             return Self::Missing;
@@ -177,7 +182,7 @@ impl From<SinkError> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for BundleError {
     fn into_response(self) -> Response {
         let status = match self {
             Self::Malformed => StatusCode::BAD_REQUEST,
@@ -198,11 +203,11 @@ mod tests {
     #[test]
     fn downloads_are_bounded_for_each_namespace_and_in_all() {
         let downloads = Downloads::default();
-        let mut turns: Vec<_> = (0..99).filter_map(|_| downloads.begin("greedy")).collect();
-        assert_eq!(turns.len(), DOWNLOADS_PER_NAMESPACE);
-        turns.extend((0..99).filter_map(|number| downloads.begin(&format!("team-{number}"))));
-        assert_eq!(turns.len(), DOWNLOADS);
-        turns.swap_remove(0);
+        let mut permits: Vec<_> = (0..99).filter_map(|_| downloads.begin("greedy")).collect();
+        assert_eq!(permits.len(), DOWNLOADS_PER_NAMESPACE);
+        permits.extend((0..99).filter_map(|number| downloads.begin(&format!("team-{number}"))));
+        assert_eq!(permits.len(), DOWNLOADS);
+        permits.swap_remove(0);
         assert!(downloads.begin("greedy").is_some());
     }
 }

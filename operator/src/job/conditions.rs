@@ -6,7 +6,7 @@ use rankwarden_protocol::{Cause, PROTOCOL_VERSION, Slot, Source, Verdict, trunca
 
 use super::status::{MAX_TEXT, of_verdict};
 use crate::api::{JobStatus, name, time, word};
-use crate::events::Notice;
+use crate::events::EventSpec;
 use crate::pod::Obstacle;
 
 pub const PODS_READY: &str = "PodsReady";
@@ -20,18 +20,18 @@ pub const NO_RANKS: &str = "NoRanks";
 pub const OBSERVING: &str = "Observing";
 
 /// A condition's reason and message.
-pub type Why = (String, String);
+pub type ReasonAndMessage = (String, String);
 
 /// What a kind of job adds to the status that stores its record.
-pub struct Account<'a> {
+pub struct StatusDetails<'a> {
     pub message: String,
     pub suspicion: Option<&'a Verdict>,
     /// When that will be acted on.
     pub deadline: Option<String>,
     /// Conditions that are always there, with whether each holds.
-    pub standing: Vec<(&'static str, bool, Why)>,
+    pub standing: Vec<(&'static str, bool, ReasonAndMessage)>,
     /// Conditions that appear only once they have held.
-    pub passing: Vec<(&'static str, Option<Why>)>,
+    pub passing: Vec<(&'static str, Option<ReasonAndMessage>)>,
     pub generation: Option<i64>,
     /// In Unix seconds.
     pub now: f64,
@@ -44,7 +44,7 @@ pub fn suspicion(coordinator: &Coordinator) -> Option<&Verdict> {
 
 /// The message of a job whose ranks run.
 pub fn running(coordinator: &Coordinator) -> String {
-    let sources = coordinator.vitals().into_iter().flat_map(|it| it.sources.iter().copied());
+    let sources = coordinator.stats().into_iter().flat_map(|it| it.sources.iter().copied());
     match (suspicion(coordinator), Source::describe(sources)) {
         (Some(verdict), _) => verdict.summary.clone(),
         (None, Some(sources)) => format!("The ranks are running. Watching {sources}."),
@@ -57,7 +57,7 @@ pub fn incompatible_agents<'a>(
     coordinator: &Coordinator,
     pod_name: impl Fn(Slot) -> Option<&'a String>,
     remedy: &str,
-) -> Option<Why> {
+) -> Option<ReasonAndMessage> {
     let agents = coordinator.incompatible_slots();
     let (pod, version) =
         agents.filter_map(|(slot, version)| Some((pod_name(slot)?, version))).min()?;
@@ -73,16 +73,16 @@ pub fn incompatible_agents<'a>(
 /// The latest incident, and what was done about it.
 pub fn incident(record: &Record) -> String {
     let said = record.incident.iter().flat_map(|it| [&it.verdict.summary, &it.decision]);
-    said.chain(&record.ruling).cloned().collect::<Vec<_>>().join(" ")
+    said.chain(&record.quarantine_decision).cloned().collect::<Vec<_>>().join(" ")
 }
 
-impl Account<'_> {
+impl StatusDetails<'_> {
     /// Fills in all of `status` that stores no decision.
     pub fn complete(self, status: JobStatus, record: &Record) -> JobStatus {
         let (phase, reason) = (record.phase, name(record.reason));
         let with_deadline =
             |text: &str| match self.deadline.as_ref().filter(|_| phase == Phase::Running) {
-                Some(deadline) if record.standing().is_none() => {
+                Some(deadline) if record.open_incident().is_none() => {
                     format!("{} {deadline}", truncate(text, MAX_TEXT - deadline.len() - 1))
                 }
                 _ => truncate(text, MAX_TEXT),
@@ -104,7 +104,7 @@ impl Account<'_> {
             None => old(type_).map(|_| (type_, false, ("Over".into(), String::new()))),
         });
         let running = ("Running", phase == Phase::Running, (reason.clone(), String::new()));
-        let condition = |(type_, holds, (reason, message)): (&str, bool, Why)| {
+        let condition = |(type_, holds, (reason, message)): (&str, bool, ReasonAndMessage)| {
             let state = if holds { "True" } else { "False" };
             let unchanged = old(type_).filter(|it| it.status == state);
             Condition {
@@ -135,47 +135,49 @@ impl Account<'_> {
 }
 
 /// The Events that `status` calls for. Those that have been published are published no second time.
-pub fn notices(status: &JobStatus) -> Vec<Notice> {
+pub fn events(status: &JobStatus) -> Vec<EventSpec> {
     let (attempt, message) = (status.attempt, &status.message);
     let reason: Reason = word(status.reason.as_deref().unwrap_or_default());
-    let mut notices = Vec::new();
+    let mut events = Vec::new();
     if let Some(incident) = status.incidents.first() {
         let key = format!("{} {}", incident.number(), incident.decision);
-        notices.push(Notice::warning(
+        events.push(EventSpec::warning(
             "Incident",
             &key,
             format!("{} {}", incident.verdict.summary, incident.decision),
         ));
-        notices.extend(
+        events.extend(
             incident
                 .quarantine
                 .iter()
-                .map(|it| Notice::warning("NodeBlamed", incident.number(), it)),
+                .map(|it| EventSpec::warning("NodeBlamed", incident.number(), it)),
         );
         if reason == Reason::Recovered {
-            notices.push(Notice::normal(
+            events.push(EventSpec::normal(
                 "Recovered",
                 incident.number(),
                 "The job has gone on by itself.",
             ));
         }
     }
-    notices.extend(match (word(&status.phase), reason) {
-        (Phase::Running, _) => {
-            Some(Notice::normal("AttemptStarted", attempt, format!("Attempt {attempt} started.")))
-        }
+    events.extend(match (word(&status.phase), reason) {
+        (Phase::Running, _) => Some(EventSpec::normal(
+            "AttemptStarted",
+            attempt,
+            format!("Attempt {attempt} started."),
+        )),
         (Phase::Stopping, Reason::DeadlineExceeded) => {
-            Some(Notice::warning("DeadlineExceeded", "", message))
+            Some(EventSpec::warning("DeadlineExceeded", "", message))
         }
         (Phase::Stopping, Reason::RestartRequested) => {
-            Some(Notice::normal("RestartRequested", attempt, message))
+            Some(EventSpec::normal("RestartRequested", attempt, message))
         }
-        (Phase::Suspended, _) => Some(Notice::normal("Suspended", attempt, message)),
+        (Phase::Suspended, _) => Some(EventSpec::normal("Suspended", attempt, message)),
         (Phase::Starting, Reason::Resumed) => {
-            Some(Notice::normal("Resumed", attempt, "The job is resumed."))
+            Some(EventSpec::normal("Resumed", attempt, "The job is resumed."))
         }
-        (Phase::Succeeded, _) => Some(Notice::normal("Succeeded", attempt, message)),
-        (Phase::Failed, _) => Some(Notice::warning("Failed", attempt, message)),
+        (Phase::Succeeded, _) => Some(EventSpec::normal("Succeeded", attempt, message)),
+        (Phase::Failed, _) => Some(EventSpec::warning("Failed", attempt, message)),
         _ => None,
     });
     for Condition { type_, status, reason, message, .. } in &status.conditions {
@@ -188,7 +190,7 @@ pub fn notices(status: &JobStatus) -> Vec<Notice> {
             (type_, "True") => [PODS_STUCK, SPARES_REFUSED, BAD_ANNOTATION].contains(&type_),
             _ => false,
         };
-        notices.extend(is_trouble.then(|| Notice::warning(reason, attempt, message)));
+        events.extend(is_trouble.then(|| EventSpec::warning(reason, attempt, message)));
     }
-    notices
+    events
 }

@@ -10,12 +10,12 @@ use rankwarden_protocol::{BundleId, Incident};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::clerk::Clerk;
-use super::tempo::Rest;
-use super::{Crew, Job, Profile, State, status};
+use super::recorder::IncidentRecorder;
+use super::requeue::RequeueDelay;
+use super::{Job, JobBackend, JobProfile, JobState, status};
 use crate::api::{JobStatus, time};
 use crate::context::Context;
-use crate::evidence::{Folder, Index};
+use crate::evidence::{BundleIndex, Folder};
 use crate::monitor::{JobMonitor, Sample};
 use crate::{CallError, Config, call, lock, now, watch};
 
@@ -26,13 +26,13 @@ const RETELL_SUSPICION: Duration = Duration::from_secs(30);
 /// After a failure.
 const RETRY: Duration = Duration::from_secs(2);
 
-struct Driver<C: Crew> {
-    job: Arc<Job<C>>,
+struct Driver<B: JobBackend> {
+    job: Arc<Job<B>>,
     context: Arc<Context>,
     name: String,
-    api: Api<C::Resource>,
+    api: Api<B::Resource>,
     written_at: Instant,
-    clerk: Clerk<C>,
+    recorder: IncidentRecorder<B>,
     monitor: JobMonitor,
 }
 
@@ -41,29 +41,29 @@ struct Proposal<R> {
     resource: R,
     record: Record,
     /// Of a new incident or dump, from before any rank was stopped.
-    evidence: Option<(BundleId, Index)>,
+    evidence: Option<(BundleId, BundleIndex)>,
 }
 
-impl<C: Crew> Job<C> {
+impl<B: JobBackend> Job<B> {
     /// Runs until it is aborted.
     pub async fn drive(self: Arc<Self>, context: Arc<Context>) {
         let resource = lock(&self.state).resource.clone();
         let namespace = resource.namespace().unwrap_or_default();
-        let is_new = C::status(&resource).is_none();
+        let is_new = B::status(&resource).is_none();
         let mut driver = Driver {
             job: self.clone(),
             name: resource.name_any(),
             api: Api::namespaced(context.client.clone(), &namespace),
             // What a new leader knows before every agent has reported is not worth a write.
             written_at: Instant::now() + if is_new { Duration::ZERO } else { REPORT_TTL },
-            clerk: Clerk::new(context.clone()),
+            recorder: IncidentRecorder::new(context.clone()),
             monitor: context.monitor.follow(resource.object_ref(&())),
             context,
         };
-        driver.clerk.take_over(&resource, &driver.profile()).await;
+        driver.recorder.take_over(&resource, &driver.profile()).await;
         loop {
             match driver.step().await {
-                Ok(cost) => self.rest(cost).await,
+                Ok(cost) => self.delay(cost).await,
                 Err(error) => {
                     tracing::warn!(
                         job = driver.name,
@@ -77,76 +77,81 @@ impl<C: Crew> Job<C> {
     }
 
     /// Waits until the next look is due.
-    async fn rest(&self, cost: Duration) {
+    async fn delay(&self, cost: Duration) {
         let is_over = lock(&self.state).coordinator.record().phase.is_final();
-        let (rest, began) = (Rest::after(cost, is_over), Instant::now());
+        let (delay, began) = (RequeueDelay::after(cost, is_over), Instant::now());
         let after = async |pause, cue: &Notify| {
             sleep_until(began + pause).await;
             cue.notified().await;
         };
         tokio::select! {
-            () = after(rest.with_news, &self.news) => {}
-            () = after(rest.with_reports, &self.reports) => {}
-            () = sleep_until(began + rest.with_nothing) => {}
+            () = after(delay.with_changes, &self.changes) => {}
+            () = after(delay.with_reports, &self.reports) => {}
+            () = sleep_until(began + delay.with_nothing) => {}
         }
     }
 }
 
-impl<C: Crew> Driver<C> {
+impl<B: JobBackend> Driver<B> {
     /// Returns for how long a look like this one keeps reports out.
     async fn step(&mut self) -> Result<Duration, CallError> {
-        let is_behind = |state: &State<C>| state.seen > watch::version(&state.resource);
+        let is_behind = |state: &JobState<B>| state.seen > watch::version(&state.resource);
         if is_behind(&lock(&self.job.state)) {
             self.refresh().await?;
         }
-        let ruled = self.accuse().await;
+        let decided_on_nodes = self.request_quarantine().await;
         let mut began = Instant::now();
-        let proposal = self.propose(ruled);
+        let proposal = self.propose(decided_on_nodes);
         self.sample();
         if let Some(proposal) = proposal {
             self.store(proposal).await?;
             // What follows from a decision does not wait for the diagnosis that led to it.
             began = Instant::now();
         }
-        let has_work = C::has_work(&mut lock(&self.job.state), &self.context);
+        let has_work = B::has_work(&mut lock(&self.job.state), &self.context);
         let cost = began.elapsed();
         // Leaders can overlap. One whose record is out of date must not touch a pod.
         if has_work && self.refresh().await? {
-            C::work(&self.job, &self.context).await?;
+            B::work(&self.job, &self.context).await?;
         }
         Ok(cost)
     }
 
-    fn profile(&self) -> Profile {
-        C::profile(&lock(&self.job.state), &self.context.config.settings)
+    fn profile(&self) -> JobProfile {
+        B::profile(&lock(&self.job.state), &self.context.config.settings)
     }
 
     fn sample(&mut self) {
         let state = &*lock(&self.job.state);
         self.monitor.observe(Sample {
             coordinator: &state.coordinator,
-            status: C::status(&state.resource),
-            profile: &|| C::profile(state, &self.context.config.settings),
+            status: B::status(&state.resource),
+            profile: &|| B::profile(state, &self.context.config.settings),
             now: now(),
         });
     }
 
     /// The record with the rulings on the nodes that the stored one accuses, if it accuses any.
-    async fn accuse(&self) -> Option<Record> {
+    async fn request_quarantine(&self) -> Option<Record> {
         let (resource, record) = {
             let state = lock(&self.job.state);
-            let record = Some(state.coordinator.record()).filter(|it| !it.accused.is_empty())?;
+            let record =
+                Some(state.coordinator.record()).filter(|it| !it.blamed_nodes.is_empty())?;
             (state.resource.clone(), record.clone())
         };
-        let rulings = self.clerk.accuse(&resource, &record.accused, &self.profile()).await?;
-        Some(record.ruled(&rulings, now()))
+        let decisions = self
+            .recorder
+            .request_quarantine(&resource, &record.blamed_nodes, &self.profile())
+            .await?;
+        Some(record.with_quarantine_decisions(&decisions, now()))
     }
 
-    fn propose(&self, ruled: Option<Record>) -> Option<Proposal<C::Resource>> {
+    fn propose(&self, decided_on_nodes: Option<Record>) -> Option<Proposal<B::Resource>> {
         let (context, state) = (&self.context, &mut *lock(&self.job.state));
         let wanted = state.coordinator.wanted_histories().to_vec();
-        let decided =
-            ruled.or_else(|| C::decide(state, &context.warden.nodes(), &context.config.settings));
+        let decided = decided_on_nodes.or_else(|| {
+            B::decide(state, &context.quarantine_controller.nodes(), &context.config.settings)
+        });
         if state.coordinator.wanted_histories() != wanted {
             self.job.orders.notify_waiters();
         }
@@ -161,7 +166,7 @@ impl<C: Crew> Driver<C> {
             }
         } else {
             let locate = |bundle| context.sink.locate(&Folder::of(&state.resource, bundle));
-            C::describe(state, status::of_record(&record, &old, locate), &record, context)
+            B::describe(state, status::of_record(&record, &old, locate), &record, context)
         };
         let gist = |it: &JobStatus| {
             it.suspicion.clone().map(|s| (s.cause, s.culprit_ranks, it.observed_generation))
@@ -172,15 +177,15 @@ impl<C: Crew> Driver<C> {
             return None;
         }
         let evidence = added(stored, &record).map(|(bundle, incident)| {
-            (bundle, Index::new(incident, &state.coordinator.evidence(now())))
+            (bundle, BundleIndex::new(incident, &state.coordinator.evidence(now())))
         });
         let evidence_key =
             new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));
-        let resource = C::with_status(&state.resource, JobStatus { evidence_key, ..new });
+        let resource = B::with_status(&state.resource, JobStatus { evidence_key, ..new });
         Some(Proposal { resource, record, evidence })
     }
 
-    async fn store(&mut self, proposal: Proposal<C::Resource>) -> Result<(), CallError> {
+    async fn store(&mut self, proposal: Proposal<B::Resource>) -> Result<(), CallError> {
         let Proposal { resource, record, evidence } = proposal;
         match call(self.api.replace_status(&self.name, &PostParams::default(), &resource)).await {
             Ok(written) => {
@@ -188,10 +193,10 @@ impl<C: Crew> Driver<C> {
                 self.adopt(written.clone(), record.clone());
                 let profile = self.profile();
                 if let Some((bundle, index)) = evidence {
-                    self.clerk.file(&written, bundle, index, &profile);
+                    self.recorder.file(&written, bundle, index, &profile);
                 }
-                self.monitor.stored(&record, C::status(&written), &profile);
-                self.clerk.announce(&written, &profile).await;
+                self.monitor.stored(&record, B::status(&written), &profile);
+                self.recorder.announce(&written, &profile).await;
                 Ok(())
             }
             Err(error) if error.code == Some(409) => self.refresh().await.map(drop),
@@ -210,21 +215,21 @@ impl<C: Crew> Driver<C> {
         if current.uid() != ours.uid() || current.meta().deletion_timestamp.is_some() {
             return Ok(false);
         }
-        let is_same = C::status(&current) == C::status(&ours);
-        let read = || C::status(&current).map(status::to_record).unwrap_or_default();
+        let is_same = B::status(&current) == B::status(&ours);
+        let read = || B::status(&current).map(status::to_record).unwrap_or_default();
         self.adopt(current.clone(), if is_same { record } else { read() });
         if !is_same {
-            self.clerk.take_over(&current, &self.profile()).await;
+            self.recorder.take_over(&current, &self.profile()).await;
         }
         Ok(is_same)
     }
 
-    fn adopt(&self, resource: C::Resource, record: Record) {
+    fn adopt(&self, resource: B::Resource, record: Record) {
         let mut state = lock(&self.job.state);
         state.coordinator.commit(record, now());
         state.resource = resource;
         state.configure();
-        self.job.news.notify_one();
+        self.job.changes.notify_one();
         self.job.orders.notify_waiters();
     }
 }

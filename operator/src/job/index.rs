@@ -9,46 +9,46 @@ use kube::runtime::watcher;
 use kube::{Api, Resource, ResourceExt};
 use tokio::task::JoinSet;
 
-use super::{Crew, Job};
+use super::{Job, JobBackend};
 use crate::context::Context;
 use crate::lock;
-use crate::watch::{Progress, follow};
+use crate::watch::{WatchProgress, follow};
 
 #[derive(Default)]
-pub struct JobIndex<C: Crew> {
-    pub jobs_seen: Progress,
-    entries: Mutex<Entries<C>>,
+pub struct JobIndex<B: JobBackend> {
+    pub jobs_seen: WatchProgress,
+    entries: Mutex<Entries<B>>,
 }
 
-struct Entries<C: Crew> {
+struct Entries<B: JobBackend> {
     /// By UID, each with its job's key.
-    pods: HashMap<String, (String, C::Pod)>,
-    jobs: HashMap<String, RunningJob<C>>,
+    pods: HashMap<String, (String, B::Pod)>,
+    jobs: HashMap<String, RunningJob<B>>,
 }
 
-struct RunningJob<C: Crew> {
+struct RunningJob<B: JobBackend> {
     uid: Option<String>,
-    job: Arc<Job<C>>,
+    job: Arc<Job<B>>,
     /// Dropping it ends the job's task.
     _task: JoinSet<()>,
 }
 
-impl<C: Crew> JobIndex<C> {
+impl<B: JobBackend> JobIndex<B> {
     /// Follows the cluster for ever. Jobs are listed after pods and nodes, or every job would seem to
     /// have lost its pods.
-    pub async fn run(&self, pods_seen: &Progress, context: &Arc<Context>) {
+    pub async fn run(&self, pods_seen: &WatchProgress, context: &Arc<Context>) {
         let (client, ours) =
-            (&context.client, watcher::Config::default().labels(&C::pod_selector()));
+            (&context.client, watcher::Config::default().labels(&B::pod_selector()));
         let uid = |pod: &Pod| pod.uid().unwrap_or_default();
         let pods = follow(Api::all(client.clone()), ours, pods_seen, uid, |uid, pod| {
-            let pod = pod.and_then(|pod| C::read_pod(&pod, &context.config.settings));
+            let pod = pod.and_then(|pod| B::read_pod(&pod, &context.config.settings));
             lock(&self.entries).set_pod(uid, pod);
         });
         let jobs = async {
-            tokio::join!(pods_seen.synced(), context.warden.nodes_seen.synced());
+            tokio::join!(pods_seen.synced(), context.quarantine_controller.nodes_seen.synced());
             // One job that cannot be read must not stop the watch for all the others.
-            let api = Api::<DeserializeGuard<C::Resource>>::all(client.clone());
-            let key = |job: &DeserializeGuard<C::Resource>| C::key(job.meta());
+            let api = Api::<DeserializeGuard<B::Resource>>::all(client.clone());
+            let key = |job: &DeserializeGuard<B::Resource>| B::key(job.meta());
             follow(api, watcher::Config::default(), &self.jobs_seen, key, |key, job| {
                 let job = job.and_then(|job| {
                     job.0
@@ -69,26 +69,26 @@ impl<C: Crew> JobIndex<C> {
     }
 
     /// The job of the pod with this UID.
-    pub fn job_of(&self, pod: &str) -> Option<Arc<Job<C>>> {
+    pub fn job_of(&self, pod: &str) -> Option<Arc<Job<B>>> {
         let entries = lock(&self.entries);
         Some(entries.jobs.get(&entries.pods.get(pod)?.0)?.job.clone())
     }
 
     /// The pods whose job does not exist, each with that job's key.
-    pub fn pods_without_job(&self) -> Vec<(String, C::Pod)> {
+    pub fn pods_without_job(&self) -> Vec<(String, B::Pod)> {
         let entries = lock(&self.entries);
         entries.pods.values().filter(|(key, _)| !entries.jobs.contains_key(key)).cloned().collect()
     }
 }
 
-impl<C: Crew> Default for Entries<C> {
+impl<B: JobBackend> Default for Entries<B> {
     fn default() -> Self {
         Self { pods: HashMap::new(), jobs: HashMap::new() }
     }
 }
 
-impl<C: Crew> Entries<C> {
-    fn set_pod(&mut self, uid: &str, new: Option<(String, C::Pod)>) {
+impl<B: JobBackend> Entries<B> {
+    fn set_pod(&mut self, uid: &str, new: Option<(String, B::Pod)>) {
         if let Some((old_key, _)) = self.pods.remove(uid)
             && new.as_ref().is_none_or(|(key, _)| *key != old_key)
             && let Some(running) = self.jobs.get(&old_key)
@@ -103,7 +103,7 @@ impl<C: Crew> Entries<C> {
         }
     }
 
-    fn set_job(&mut self, key: &str, resource: Option<C::Resource>, context: &Arc<Context>) {
+    fn set_job(&mut self, key: &str, resource: Option<B::Resource>, context: &Arc<Context>) {
         let Some(resource) = resource else { return drop(self.jobs.remove(key)) };
         let uid = resource.uid();
         if let Some(running) = self.jobs.get(key).filter(|running| running.uid == uid) {

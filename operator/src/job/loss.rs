@@ -3,7 +3,7 @@
 use rankwarden_coordinator::{Fate, Loss};
 use rankwarden_protocol::Cause;
 
-use crate::pod::Ending;
+use crate::pod::TrainerExit;
 
 /// What Kubernetes says of a pod.
 pub struct PodHealth<'a> {
@@ -16,7 +16,7 @@ pub struct PodHealth<'a> {
     /// The reason of its condition `DisruptionTarget`.
     pub disruption: Option<&'a String>,
     /// The end of that container, if the pod itself is to blame for it.
-    pub crash: Option<&'a Ending>,
+    pub crash: Option<&'a TrainerExit>,
 }
 
 impl PodHealth<'_> {
@@ -31,7 +31,7 @@ impl PodHealth<'_> {
         } else if self.is_deleted {
             Some(self.preempted(format!("pod {name} was deleted")))
         } else {
-            let Ending { how, code, out_of_memory } = self.crash?;
+            let TrainerExit { how, code, out_of_memory } = self.crash?;
             Some(Loss {
                 cause: if *out_of_memory { Cause::OutOfMemory } else { Cause::Crashed },
                 detail: format!("pod {name} failed: {how}"),

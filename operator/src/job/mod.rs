@@ -1,16 +1,16 @@
 //! One job: its coordinator and its pods, which watches and reports feed and a task acts on.
 //!
-//! What is done with the pods is up to the job's [`Crew`].
+//! What is done with the pods is up to the job's [`JobBackend`].
 
 pub mod attached;
-mod clerk;
 mod conditions;
 mod driver;
 mod index;
 mod loss;
 pub mod owned;
+mod recorder;
+mod requeue;
 mod status;
-mod tempo;
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -21,7 +21,9 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
-use rankwarden_coordinator::{Config, Coordinator, MAX_UPLOADS, Record, Rejected, Requests, Site};
+use rankwarden_coordinator::{
+    Config, Coordinator, MAX_UPLOADS, NodeInfo, Record, Rejected, Requests,
+};
 use rankwarden_protocol::{BundleId, BundleKind, Directive, Report, Slot, truncate};
 use rankwarden_transport::{Bytes, Refusal};
 use serde::Serialize;
@@ -31,9 +33,9 @@ use tokio::sync::Notify;
 pub use self::index::JobIndex;
 use crate::api::{DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
 use crate::context::Context;
-use crate::evidence::{Folder, Sink};
+use crate::evidence::{EvidenceSink, Folder};
 use crate::nodes::Nodes;
-use crate::profile::Profile;
+use crate::profile::JobProfile;
 use crate::{CallError, Settings, lock, now, watch};
 
 /// Of a request's id.
@@ -42,7 +44,7 @@ const MAX_ID: usize = 100;
 const PARALLEL_CALLS: usize = 16;
 
 /// The pods of one kind of job.
-pub trait Crew: Default + Send + Sized + 'static {
+pub trait JobBackend: Default + Send + Sized + 'static {
     /// What the job's state is stored in.
     type Resource: Resource<DynamicType = (), Scope = NamespaceResourceScope>
         + Clone
@@ -73,27 +75,31 @@ pub trait Crew: Default + Send + Sized + 'static {
 
     fn config(&self, resource: &Self::Resource) -> Config;
 
-    fn profile(state: &State<Self>, settings: &Settings) -> Profile;
+    fn profile(state: &JobState<Self>, settings: &Settings) -> JobProfile;
 
     /// The number in the name of the file that the pod with this UID uploads.
-    fn slot_of(state: &State<Self>, pod: &str) -> Option<Slot>;
+    fn slot_of(state: &JobState<Self>, pod: &str) -> Option<Slot>;
 
     /// Takes a report from the pod with this UID.
-    fn hear(state: &mut State<Self>, pod: &str, report: Report) -> Result<Directive, Refusal>;
+    fn handle_report(
+        state: &mut JobState<Self>,
+        pod: &str,
+        report: Report,
+    ) -> Result<Directive, Refusal>;
 
     /// Shows the coordinator the pods and their nodes, and returns the record that it proposes.
-    fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record>;
+    fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record>;
 
     /// Fills in the rest of the `status` that stores `record`.
     fn describe(
-        state: &State<Self>,
+        state: &JobState<Self>,
         status: JobStatus,
         record: &Record,
         context: &Context,
     ) -> JobStatus;
 
     /// Whether what is stored calls for a change in the cluster.
-    fn has_work(state: &mut State<Self>, context: &Context) -> bool;
+    fn has_work(state: &mut JobState<Self>, context: &Context) -> bool;
 
     /// Makes those changes.
     fn work(
@@ -102,10 +108,10 @@ pub trait Crew: Default + Send + Sized + 'static {
     ) -> impl Future<Output = Result<(), CallError>> + Send;
 }
 
-pub struct Job<C: Crew> {
-    state: Mutex<State<C>>,
+pub struct Job<B: JobBackend> {
+    state: Mutex<JobState<B>>,
     /// These two wake the task: for what may call for a decision now, and for any other report.
-    news: Notify,
+    changes: Notify,
     reports: Notify,
     /// Wakes the agents whose answers are held back.
     orders: Notify,
@@ -114,42 +120,42 @@ pub struct Job<C: Crew> {
     uploaded: tokio::sync::Mutex<BTreeSet<(BundleId, Slot)>>,
 }
 
-pub struct State<C: Crew> {
+pub struct JobState<B: JobBackend> {
     /// As last read or written.
-    resource: C::Resource,
+    resource: B::Resource,
     /// The latest version of it that the watch has shown.
     seen: u64,
     coordinator: Coordinator,
-    crew: C,
+    backend: B,
 }
 
-impl<C: Crew> Job<C> {
-    pub fn new(resource: C::Resource) -> Self {
-        let record = C::status(&resource).map(status::to_record).unwrap_or_default();
+impl<B: JobBackend> Job<B> {
+    pub fn new(resource: B::Resource) -> Self {
+        let record = B::status(&resource).map(status::to_record).unwrap_or_default();
         let coordinator = Coordinator::new(Config::default(), record, now());
-        let mut state = State { resource, seen: 0, coordinator, crew: C::default() };
+        let mut state = JobState { resource, seen: 0, coordinator, backend: B::default() };
         state.configure();
-        let (news, reports, orders, uploaded) = Default::default();
-        Self { state: Mutex::new(state), news, reports, orders, uploaded }
+        let (changes, reports, orders, uploaded) = Default::default();
+        Self { state: Mutex::new(state), changes, reports, orders, uploaded }
     }
 
     /// Notes that the job has changed. The watch may lag behind our own writes, so if the change is
     /// not one of those, the task reads the job itself.
-    pub fn update(&self, resource: &C::Resource) {
+    pub fn update(&self, resource: &B::Resource) {
         lock(&self.state).seen = watch::version(resource);
-        self.news.notify_one();
+        self.changes.notify_one();
     }
 
-    fn set_pod(&self, uid: &str, pod: Option<C::Pod>) {
-        lock(&self.state).crew.set_pod(uid, pod);
-        self.news.notify_one();
+    fn set_pod(&self, uid: &str, pod: Option<B::Pod>) {
+        lock(&self.state).backend.set_pod(uid, pod);
+        self.changes.notify_one();
     }
 
     /// Takes a report from the pod with this UID.
     pub fn report(&self, uid: &str, report: Report) -> Result<Directive, Refusal> {
         let state = &mut *lock(&self.state);
-        let directive = C::hear(state, uid, report)?;
-        if state.coordinator.take_news() { &self.news } else { &self.reports }.notify_one();
+        let directive = B::handle_report(state, uid, report)?;
+        if state.coordinator.take_changes() { &self.changes } else { &self.reports }.notify_one();
         Ok(directive)
     }
 
@@ -160,7 +166,7 @@ impl<C: Crew> Job<C> {
         uid: &str,
         bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>>,
-        sink: &Sink,
+        sink: &EvidenceSink,
     ) -> Result<(), Refusal> {
         let mut uploaded = self.uploaded.lock().await;
         let (slot, folder) = {
@@ -175,7 +181,7 @@ impl<C: Crew> Job<C> {
             uploaded.retain(|(bundle, _)| is_recent(*bundle));
             let has_room =
                 uploaded.iter().filter(|(other, _)| *other == bundle).count() < MAX_UPLOADS;
-            let slot = C::slot_of(&state, uid).filter(|_| is_recent(bundle) && has_room);
+            let slot = B::slot_of(&state, uid).filter(|_| is_recent(bundle) && has_room);
             (slot.ok_or(Refusal::Unwanted)?, Folder::of(&state.resource, bundle))
         };
         if uploaded.contains(&(bundle, slot)) {
@@ -187,15 +193,15 @@ impl<C: Crew> Job<C> {
     }
 }
 
-impl<C: Crew> State<C> {
+impl<B: JobBackend> JobState<B> {
     fn stored(&self) -> JobStatus {
-        C::status(&self.resource).cloned().unwrap_or_default()
+        B::status(&self.resource).cloned().unwrap_or_default()
     }
 
     fn configure(&mut self) {
         let id = |name| self.resource.annotations().get(name).map(|id| truncate(id, MAX_ID));
         let requests = Requests { restart: id(RESTART_ANNOTATION), dump: id(DUMP_ANNOTATION) };
-        self.coordinator.configure(Config { requests, ..self.crew.config(&self.resource) });
+        self.coordinator.configure(Config { requests, ..self.backend.config(&self.resource) });
     }
 }
 
@@ -203,9 +209,9 @@ impl<C: Crew> State<C> {
 fn sites<'a>(
     nodes: &'a Nodes,
     settings: &'a Settings,
-    profile: impl FnOnce() -> Profile + 'a,
+    profile: impl FnOnce() -> JobProfile + 'a,
     node_of: impl Fn(Slot) -> Option<&'a String> + 'a,
-) -> impl Fn(Slot) -> Option<Site> + 'a {
+) -> impl Fn(Slot) -> Option<NodeInfo> + 'a {
     let profile = LazyCell::new(profile);
     move |slot| {
         let jobs_to_blame = if profile.is_spread { settings.quarantine.jobs_to_blame } else { 0 };
@@ -219,7 +225,7 @@ fn is_spread<'a>(mut nodes: impl Iterator<Item = &'a String>) -> bool {
 }
 
 /// Puts the pod's node into its report. One that names another node is refused.
-fn place(report: &mut Report, node: Option<&String>) -> Result<(), Refusal> {
+fn fill_in_node(report: &mut Report, node: Option<&String>) -> Result<(), Refusal> {
     for rank in &mut report.ranks {
         if std::mem::replace(&mut rank.node, node.cloned()).is_some_and(|it| Some(&it) != node) {
             return Err(Refusal::Foreign);

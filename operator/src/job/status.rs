@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwarden_coordinator::{Avoided, Dump, History, Record};
+use rankwarden_coordinator::{Avoided, Dump, Record, RestartHistory};
 use rankwarden_protocol::{
     BundleId, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges, truncate,
 };
@@ -34,7 +34,7 @@ pub fn of_record(
                 number: incident.number as i32,
                 observed: incident.observed,
                 exit_code: incident.exit_code,
-                quarantine: record.ruling.as_ref().map(|it| truncate(it, MAX_TEXT)),
+                quarantine: record.quarantine_decision.as_ref().map(|it| truncate(it, MAX_TEXT)),
                 bundle: match before {
                     Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
                     _ => Some(locate(BundleId::of(incident))),
@@ -50,7 +50,7 @@ pub fn of_record(
     let history = &record.history;
     let avoided = |it: &Avoided| AvoidedNode {
         name: it.node.clone(),
-        required: it.firmly,
+        required: it.is_required,
         until: time(it.until),
     };
     JobStatus {
@@ -73,7 +73,7 @@ pub fn of_record(
         has_trained: history.has_trained,
         last_error: history.last_error.clone(),
         last_node: history.last_node.clone(),
-        accused_nodes: record.accused.clone(),
+        accused_nodes: record.blamed_nodes.clone(),
         moving_slots: Some(all_ranges(&record.moving)).filter(|it| !it.is_empty()),
         avoided_nodes: record.avoided.iter().map(avoided).collect(),
         restarted_for: record.restarted_for.clone(),
@@ -99,7 +99,7 @@ pub fn to_record(status: &JobStatus) -> Record {
     let incident = latest.map(IncidentStatus::to_incident);
     let avoided = |it: &AvoidedNode| Avoided {
         node: it.name.clone(),
-        firmly: it.required,
+        is_required: it.required,
         until: seconds(&it.until),
     };
     Record {
@@ -110,7 +110,7 @@ pub fn to_record(status: &JobStatus) -> Record {
         world_size: status.ranks.map(count),
         started_at: status.start_time.as_ref().map(seconds),
         active_since: status.active_since.as_ref().map(seconds),
-        history: History {
+        history: RestartHistory {
             sustained: status.sustained_progress,
             restarts: count(status.restarts),
             free_restarts: count(status.free_restarts),
@@ -126,8 +126,8 @@ pub fn to_record(status: &JobStatus) -> Record {
             ),
         },
         incident,
-        accused: status.accused_nodes.clone(),
-        ruling: latest.and_then(|incident| incident.quarantine.clone()),
+        blamed_nodes: status.accused_nodes.clone(),
+        quarantine_decision: latest.and_then(|incident| incident.quarantine.clone()),
         moving: status.moving_slots.as_deref().map(parse_rank_ranges).unwrap_or_default(),
         avoided: status.avoided_nodes.iter().map(avoided).collect(),
         restarted_for: status.restarted_for.clone(),
@@ -238,7 +238,7 @@ mod tests {
             world_size: Some(16),
             started_at: Some(1e9),
             active_since: Some(9e8),
-            history: History {
+            history: RestartHistory {
                 sustained: true,
                 restarts: 1,
                 free_restarts: 2,
@@ -258,10 +258,10 @@ mod tests {
                 detected_at: 2e9,
                 acted_at: 3e9,
             }),
-            accused: vec!["n1".into()],
-            ruling: Some("Quarantined n1.".into()),
+            blamed_nodes: vec!["n1".into()],
+            quarantine_decision: Some("Quarantined n1.".into()),
             moving: (0..100).step_by(2).chain(200..300).collect(),
-            avoided: vec![Avoided { node: "n2".into(), firmly: true, until: 4e9 }],
+            avoided: vec![Avoided { node: "n2".into(), is_required: true, until: 4e9 }],
             restarted_for: Some("a".into()),
             dump: Some(Dump {
                 id: "b".into(),

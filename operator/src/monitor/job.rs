@@ -4,16 +4,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use rankwarden_coordinator::{Coordinator, Now, Phase, Record, Vitals};
+use rankwarden_coordinator::{AttemptStats, Coordinator, Now, Phase, Record};
 use rankwarden_protocol::{BundleId, Cause, Verdict, rank_ranges};
 
-use super::ledger::Ledger;
-use super::sheet::{Gauges, Named, Sheet};
+use super::job_metrics::{Gauges, JobMetrics, VerdictGauge};
+use super::time_accounting::TimeAccounting;
 use super::webhook::{Outbox, message};
 use crate::api::{JobStatus, seconds};
 use crate::lock;
 use crate::meters::METERS;
-use crate::profile::Profile;
+use crate::profile::JobProfile;
 
 /// A profile takes a walk over the job's pods.
 const PROFILE_EVERY: Duration = Duration::from_secs(5);
@@ -23,13 +23,13 @@ const MAYBE_UNPOSTED: f64 = 30.;
 /// One job's part, for as long as this replica drives it.
 pub struct JobMonitor {
     job: ObjectReference,
-    sheet: Arc<Mutex<Sheet>>,
+    job_metrics: Arc<Mutex<JobMetrics>>,
     outbox: Outbox,
-    ledger: Ledger,
+    time_accounting: TimeAccounting,
     /// The job's GPUs, with when and for how many ranks they were counted.
     gpus: Option<(u32, Duration, u32)>,
     /// The latest incident that has been announced; `None` before the first sample.
-    told: Option<BundleId>,
+    announced: Option<BundleId>,
     trouble_since: Option<f64>,
 }
 
@@ -37,75 +37,80 @@ pub struct JobMonitor {
 pub struct Sample<'a> {
     pub coordinator: &'a Coordinator,
     pub status: Option<&'a JobStatus>,
-    pub profile: &'a dyn Fn() -> Profile,
+    pub profile: &'a dyn Fn() -> JobProfile,
     pub now: Now,
 }
 
 impl JobMonitor {
-    pub(super) fn new(job: ObjectReference, sheet: Arc<Mutex<Sheet>>, outbox: Outbox) -> Self {
-        let (ledger, gpus, told, trouble_since) = Default::default();
-        Self { job, sheet, outbox, ledger, gpus, told, trouble_since }
+    pub(super) fn new(
+        job: ObjectReference,
+        job_metrics: Arc<Mutex<JobMetrics>>,
+        outbox: Outbox,
+    ) -> Self {
+        let (time_accounting, gpus, announced, trouble_since) = Default::default();
+        Self { job, job_metrics, outbox, time_accounting, gpus, announced, trouble_since }
     }
 
     pub fn observe(&mut self, Sample { coordinator, status, profile, now }: Sample) {
-        let (record, vitals) = (coordinator.record(), coordinator.vitals());
+        let (record, stats) = (coordinator.record(), coordinator.stats());
         // A write that went through unanswered shows only here.
-        self.tell(record, status, profile, now.unix);
-        self.trouble_since = vitals.and_then(|it| it.trouble_since);
+        self.announce(record, status, profile, now.unix);
+        self.trouble_since = stats.and_then(|it| it.trouble_since);
         let ranks = coordinator.world_size();
         self.gpus.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
         let (gpus, ..) = *self.gpus.get_or_insert_with(|| (profile().gpus, now.monotonic, ranks));
 
-        let entry = self.ledger.follow(record, vitals, coordinator.suspicion().is_some(), now);
+        let entry =
+            self.time_accounting.follow(record, stats, coordinator.suspicion().is_some(), now);
         entry.recovered.into_iter().for_each(|(cause, took)| METERS.recovered(cause, took));
         let gauges = Gauges {
             gpus,
             ranks,
-            blind: blind(record.phase, status, vitals, ranks).map(String::from),
-            verdicts: verdicts(record, coordinator.suspicion(), coordinator.straggler(), vitals),
-            vitals: vitals.cloned(),
+            blind: blind(record.phase, status, stats, ranks).map(String::from),
+            verdicts: verdicts(record, coordinator.suspicion(), coordinator.straggler(), stats),
+            stats: stats.cloned(),
             ..of_record(record, status)
         };
-        let sheet = &mut *lock(&self.sheet);
-        sheet.gauges = Some(gauges);
-        sheet.touch(record.phase, now.monotonic);
-        sheet.counters.operations += entry.operations;
+        let job_metrics = &mut *lock(&self.job_metrics);
+        job_metrics.gauges = Some(gauges);
+        job_metrics.touch(record.phase, now.monotonic);
+        job_metrics.counters.operations += entry.operations;
         for (activity, seconds) in entry.seconds.into_iter().enumerate() {
-            sheet.counters.seconds[activity] += seconds;
-            sheet.counters.gpu_seconds[activity] += seconds * f64::from(gpus);
+            job_metrics.counters.seconds[activity] += seconds;
+            job_metrics.counters.gpu_seconds[activity] += seconds * f64::from(gpus);
         }
     }
 
     /// This replica has stored `record`, in `status`. A job that has ended may be deleted before it
     /// is looked at again.
-    pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &Profile) {
-        self.tell(record, status, &|| profile.clone(), crate::now().unix);
+    pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &JobProfile) {
+        self.announce(record, status, &|| profile.clone(), crate::now().unix);
         if record.phase.is_final() {
-            lock(&self.sheet).gauges = Some(of_record(record, status));
+            lock(&self.job_metrics).gauges = Some(of_record(record, status));
         }
     }
 
     /// Counts an incident once. It is posted again if it was held or observed and is now acted on.
-    fn tell(
+    fn announce(
         &mut self,
         record: &Record,
         status: Option<&JobStatus>,
-        profile: &dyn Fn() -> Profile,
+        profile: &dyn Fn() -> JobProfile,
         now: f64,
     ) {
         let latest = record.incident.as_ref().map(BundleId::of).unwrap_or_default();
-        let told = self.told.replace(latest);
-        let is_new = told.is_none_or(|told| told < latest);
+        let announced = self.announced.replace(latest);
+        let is_new = announced.is_none_or(|announced| announced < latest);
         let Some(incident) = record.incident.as_ref().filter(|_| is_new) else { return };
-        if told.is_some_and(|told| told.number < incident.number) {
+        if announced.is_some_and(|announced| announced.number < incident.number) {
             let cause = incident.verdict.cause;
-            *lock(&self.sheet).counters.incidents.entry(cause).or_default() += 1;
+            *lock(&self.job_metrics).counters.incidents.entry(cause).or_default() += 1;
             // The cluster tells of a lost pod, and its ranks show nothing to date that by.
             if let Some(since) = self.trouble_since.filter(|_| cause != Cause::Preempted) {
                 METERS.named(cause, (incident.detected_at - since).max(0.));
             }
         }
-        let is_news = told.is_some() || now - incident.acted_at < MAYBE_UNPOSTED;
+        let is_news = announced.is_some() || now - incident.acted_at < MAYBE_UNPOSTED;
         if let Some(stored) = status.and_then(|it| it.incidents.first()).filter(|_| is_news) {
             self.outbox.post(|| message(&self.job, profile().owner.as_ref(), stored));
         }
@@ -123,11 +128,11 @@ fn of_record(record: &Record, status: Option<&JobStatus>) -> Gauges {
 fn blind<'a>(
     phase: Phase,
     status: Option<&'a JobStatus>,
-    vitals: Option<&Vitals>,
+    stats: Option<&AttemptStats>,
     ranks: u32,
 ) -> Option<&'a str> {
     let mut conditions = status.into_iter().flat_map(|it| &it.conditions);
-    match (conditions.find(|it| it.type_ == "Watching" && it.status == "False"), vitals) {
+    match (conditions.find(|it| it.type_ == "Watching" && it.status == "False"), stats) {
         (Some(it), _) if matches!(phase, Phase::Starting | Phase::Running) => Some(&it.reason),
         (_, Some(it)) if it.reporting < ranks => Some("RanksSilent"),
         (_, Some(it)) if ranks > 1 && !it.sees_collectives => Some("NoCollectives"),
@@ -139,14 +144,14 @@ fn verdicts(
     record: &Record,
     suspicion: Option<&Verdict>,
     straggler: Option<&Verdict>,
-    vitals: Option<&Vitals>,
-) -> Vec<Named> {
-    let Some(vitals) = vitals else { return Vec::new() };
-    let fault = match record.standing() {
+    stats: Option<&AttemptStats>,
+) -> Vec<VerdictGauge> {
+    let Some(stats) = stats else { return Vec::new() };
+    let fault = match record.open_incident() {
         Some(it) => Some((&it.verdict, if it.observed { "observed" } else { "held" })),
-        None => suspicion.map(|it| (it, if vitals.is_in_phase { "expected" } else { "suspected" })),
+        None => suspicion.map(|it| (it, if stats.is_in_phase { "expected" } else { "suspected" })),
     };
-    let named = |(verdict, state): (&Verdict, _)| Named {
+    let named = |(verdict, state): (&Verdict, _)| VerdictGauge {
         cause: verdict.cause,
         state,
         ranks: rank_ranges(&verdict.culprit_ranks),
@@ -194,10 +199,14 @@ mod tests {
             ("taken over", vec![&enforced, &enforced], 2000., (0, 0)),
             ("taken over at once", vec![&enforced, &enforced], 1010., (0, 1)),
         ] {
-            let (sheet, (outbox, queue)) = (Arc::<Mutex<Sheet>>::default(), Outbox::open());
-            let mut monitor = JobMonitor::new(ObjectReference::default(), sheet.clone(), outbox);
-            records.iter().for_each(|it| monitor.tell(it, Some(&status), &Profile::default, now));
-            let counted: u32 = lock(&sheet).counters.incidents.values().sum();
+            let (job_metrics, (outbox, queue)) =
+                (Arc::<Mutex<JobMetrics>>::default(), Outbox::open());
+            let mut monitor =
+                JobMonitor::new(ObjectReference::default(), job_metrics.clone(), outbox);
+            records
+                .iter()
+                .for_each(|it| monitor.announce(it, Some(&status), &JobProfile::default, now));
+            let counted: u32 = lock(&job_metrics).counters.incidents.values().sum();
             assert_eq!((counted, queue.len()), want, "{case}");
         }
     }
@@ -207,9 +216,9 @@ mod tests {
         let unwatched = status(json!({"conditions": [{"type": "Watching", "status": "False",
             "reason": "NoAgent", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"}]}));
         let sees = |reporting, sees_collectives| {
-            Some(Vitals { reporting, sees_collectives, ..Vitals::default() })
+            Some(AttemptStats { reporting, sees_collectives, ..AttemptStats::default() })
         };
-        for (phase, status, vitals, ranks, want) in [
+        for (phase, status, stats, ranks, want) in [
             (Phase::Running, None, sees(4, true), 4, None),
             (Phase::Running, None, sees(3, true), 4, Some("RanksSilent")),
             (Phase::Running, None, sees(4, false), 4, Some("NoCollectives")),
@@ -219,7 +228,7 @@ mod tests {
             (Phase::Running, Some(&unwatched), sees(0, false), 0, Some("NoAgent")),
             (Phase::Suspended, Some(&unwatched), None, 0, None),
         ] {
-            assert_eq!(blind(phase, status, vitals.as_ref(), ranks), want, "{phase:?} {vitals:?}");
+            assert_eq!(blind(phase, status, stats.as_ref(), ranks), want, "{phase:?} {stats:?}");
         }
     }
 
@@ -233,10 +242,14 @@ mod tests {
             (Reason::Holding, false, false, "held"),
         ] {
             let record = record(1, observed).enter(Phase::Running, reason);
-            let vitals = Vitals { is_in_phase, ..Vitals::default() };
-            let want =
-                Named { cause: Cause::Absent, state, ranks: "2-3".into(), node: String::new() };
-            assert_eq!(verdicts(&record, Some(&wait), None, Some(&vitals)), [want]);
+            let stats = AttemptStats { is_in_phase, ..AttemptStats::default() };
+            let want = VerdictGauge {
+                cause: Cause::Absent,
+                state,
+                ranks: "2-3".into(),
+                node: String::new(),
+            };
+            assert_eq!(verdicts(&record, Some(&wait), None, Some(&stats)), [want]);
         }
     }
 }

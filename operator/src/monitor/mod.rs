@@ -11,8 +11,8 @@
 
 mod exposition;
 mod job;
-mod ledger;
-mod sheet;
+mod job_metrics;
+mod time_accounting;
 mod webhook;
 
 use std::collections::BTreeMap;
@@ -28,11 +28,11 @@ use rankwarden_protocol::Cause;
 
 use self::exposition::{Exposition, Family};
 pub use self::job::{JobMonitor, Sample};
-use self::sheet::{Debut, Key, Scrape, Sheet};
+use self::job_metrics::{FirstScrape, JobKey, JobMetrics, Scrape};
 use self::webhook::Outbox;
 use crate::api::word;
 use crate::meters::{METERS, Meters};
-use crate::quarantine::Warden;
+use crate::quarantine::QuarantineController;
 use crate::{Config, listen, lock, now};
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
@@ -50,18 +50,18 @@ const ALLOWED: Family = Family("rankwarden_quarantine_allowed", "Nodes that a li
 pub struct Monitor {
     listener: Option<TcpListener>,
     outbox: Outbox,
-    board: Arc<Board>,
+    store: Arc<MetricsStore>,
 }
 
 /// What a scrape reads.
 #[derive(Default)]
-struct Board {
-    term: Mutex<Weak<Warden>>,
+struct MetricsStore {
+    term: Mutex<Weak<QuarantineController>>,
     /// A sheet is shared with its job's monitor, for as long as there is one. A job that is made again
     /// under its name, or that comes back in a later term, goes on with the same counters.
-    sheets: Mutex<BTreeMap<Key, Arc<Mutex<Sheet>>>>,
+    jobs: Mutex<BTreeMap<JobKey, Arc<Mutex<JobMetrics>>>>,
     /// That of the meters.
-    debut: Mutex<Debut>,
+    first_scrape: Mutex<FirstScrape>,
 }
 
 impl Monitor {
@@ -79,7 +79,7 @@ impl Monitor {
             outbox
         });
         let listener = config.metrics_port.map(bind).transpose()?;
-        Ok(Self { listener, outbox: outbox.unwrap_or_default(), board: Arc::default() })
+        Ok(Self { listener, outbox: outbox.unwrap_or_default(), store: Arc::default() })
     }
 
     /// Serves metrics, until that fails.
@@ -87,20 +87,20 @@ impl Monitor {
         let tidy = async {
             loop {
                 tokio::time::sleep(TIDY_EVERY).await;
-                self.board.tidy(now().monotonic);
+                self.store.tidy(now().monotonic);
             }
         };
         let Some(listener) = &self.listener else { return tidy.await };
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener.try_clone()?)?;
-        let (board, turn) = (self.board.clone(), Arc::new(tokio::sync::Mutex::new(())));
+        let (store, turn) = (self.store.clone(), Arc::new(tokio::sync::Mutex::new(())));
         let metrics = async move |headers: HeaderMap| {
             let is_prometheus = headers.contains_key(SCRAPE_HEADER);
             // Anyone may ask, so scrapes take turns, and on no thread that a job needs.
             let turn = turn.lock_owned().await;
             let text = tokio::task::spawn_blocking(move || {
                 let _turn = turn;
-                board.text(Scrape { now: now().monotonic, is_prometheus })
+                store.text(Scrape { now: now().monotonic, is_prometheus })
             });
             let text = text.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
             ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
@@ -113,21 +113,21 @@ impl Monitor {
     }
 
     /// A term as leader has begun and has read the pods and nodes, or has ended.
-    pub fn lead(&self, warden: Option<&Arc<Warden>>) {
-        *lock(&self.board.term) = warden.map(Arc::downgrade).unwrap_or_default();
+    pub fn lead(&self, quarantine_controller: Option<&Arc<QuarantineController>>) {
+        *lock(&self.store.term) = quarantine_controller.map(Arc::downgrade).unwrap_or_default();
     }
 
     pub fn follow(&self, job: ObjectReference) -> JobMonitor {
         let key = [&job.kind, &job.namespace, &job.name].map(|it| it.clone().unwrap_or_default());
-        let sheet = lock(&self.board.sheets).entry(key).or_default().clone();
-        JobMonitor::new(job, sheet, self.outbox.clone())
+        let job_metrics = lock(&self.store.jobs).entry(key).or_default().clone();
+        JobMonitor::new(job, job_metrics, self.outbox.clone())
     }
 }
 
-impl Board {
+impl MetricsStore {
     fn text(&self, scrape: Scrape) -> String {
         let mut to = Exposition::default();
-        let is_first = lock(&self.debut).is_now(scrape);
+        let is_first = lock(&self.first_scrape).is_now(scrape);
         to.extend(if is_first { Meters::new().collect() } else { METERS.collect() });
         #[cfg(target_os = "linux")]
         to.extend(prometheus::core::Collector::collect(
@@ -137,37 +137,40 @@ impl Board {
 
         let term = lock(&self.term).upgrade();
         to.add(&LEADER, [], u8::from(term.is_some()).into());
-        if let Some(warden) = term {
-            quarantines(&warden, &mut to);
+        if let Some(quarantine_controller) = term {
+            quarantines(&quarantine_controller, &mut to);
         }
 
-        let sheets = lock(&self.sheets);
-        for (key, sheet) in sheets.iter() {
-            lock(sheet).write(key, is_followed(sheet), scrape, &mut to);
+        let jobs = lock(&self.jobs);
+        for (key, job_metrics) in jobs.iter() {
+            lock(job_metrics).write(key, is_followed(job_metrics), scrape, &mut to);
         }
-        drop(sheets);
+        drop(jobs);
         to.text()
     }
 
     fn tidy(&self, now: Duration) {
-        lock(&self.sheets).retain(|_, sheet| is_followed(sheet) || !lock(sheet).has_expired(now));
+        lock(&self.jobs).retain(|_, job_metrics| {
+            is_followed(job_metrics) || !lock(job_metrics).has_expired(now)
+        });
     }
 }
 
-fn is_followed(sheet: &Arc<Mutex<Sheet>>) -> bool {
-    Arc::strong_count(sheet) > 1
+fn is_followed(job_metrics: &Arc<Mutex<JobMetrics>>) -> bool {
+    Arc::strong_count(job_metrics) > 1
 }
 
-fn quarantines(warden: &Warden, to: &mut Exposition) {
-    let (all, limits) = warden.census();
+fn quarantines(quarantine_controller: &QuarantineController, to: &mut Exposition) {
+    let (all, limits) = quarantine_controller.usage();
     for (limit, usage) in [("maxNodes", limits.at_once), ("maxPerHour", limits.per_hour)] {
         to.add(&USED, [("limit", limit)], usage.used as f64);
         to.add(&ALLOWED, [("limit", limit)], usage.allowed as f64);
     }
     for quarantine in all {
         let Some(status) = &quarantine.status else { continue };
-        let charge = quarantine.spec.incident.as_ref();
-        let cause = charge.map_or("manual".into(), |it| word::<Cause>(&it.cause).to_string());
+        let source_incident = quarantine.spec.incident.as_ref();
+        let cause =
+            source_incident.map_or("manual".into(), |it| word::<Cause>(&it.cause).to_string());
         let node = quarantine.name_any();
         to.add(
             &QUARANTINE,
@@ -182,29 +185,29 @@ mod tests {
     use rankwarden_coordinator::{Coordinator, Now, Record};
 
     use super::*;
-    use crate::profile::Profile;
+    use crate::profile::JobProfile;
 
     #[test]
     fn a_job_that_is_made_again_has_one_set_of_series_and_a_deleted_one_soon_has_none() {
-        let monitor = Monitor { listener: None, outbox: Outbox::default(), board: Arc::default() };
+        let monitor = Monitor { listener: None, outbox: Outbox::default(), store: Arc::default() };
         let now = Now { monotonic: Duration::ZERO, unix: 0. };
         let coordinator = &Coordinator::new(Default::default(), Record::default(), now);
         let jobs = ["old", "new"].map(|uid| {
             let mut job =
                 monitor.follow(ObjectReference { uid: Some(uid.into()), ..Default::default() });
-            job.observe(Sample { coordinator, status: None, profile: &Profile::default, now });
+            job.observe(Sample { coordinator, status: None, profile: &JobProfile::default, now });
             job
         });
         let series = |seconds| {
             let now = Duration::from_secs(seconds);
-            monitor.board.tidy(now);
-            let text = monitor.board.text(Scrape { now, is_prometheus: false });
+            monitor.store.tidy(now);
+            let text = monitor.store.text(Scrape { now, is_prometheus: false });
             ["attempt{", "collectives_total{"]
                 .map(|it| text.matches(&format!("\nrankwarden_job_{it}")).count())
         };
         assert_eq!(series(1000), [1, 1]);
         drop(jobs);
         assert_eq!([series(100), series(121)], [[0, 1], [0, 0]]);
-        assert!(lock(&monitor.board.sheets).is_empty());
+        assert!(lock(&monitor.store.jobs).is_empty());
     }
 }

@@ -31,7 +31,7 @@ pub trait OwnerAdapter: Sync {
         true
     }
 
-    /// The labels and annotations that are kept in [`OwnedPod::metadata`].
+    /// The labels and annotations that are kept in [`PodOwnership::metadata`].
     fn pod_metadata(&self) -> &'static [&'static str] {
         &[]
     }
@@ -59,7 +59,7 @@ pub trait OwnerAdapter: Sync {
     }
 
     /// How to terminate the pod for a restart. The default is [`Termination::Fail`].
-    fn termination(&self, _: &OwnedPod) -> Option<Termination> {
+    fn termination(&self, _: &PodOwnership) -> Option<Termination> {
         None
     }
 
@@ -109,7 +109,7 @@ pub enum Termination {
 
 /// What adapters know of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct OwnedPod {
+pub struct PodOwnership {
     /// The owner that its labels name.
     pub labelled_owner: Option<Owner>,
     pub controller: Option<Owner>,
@@ -128,7 +128,7 @@ pub struct RestartQuery<'a> {
     /// The one that is asked.
     pub owner: &'a Owner,
     pub objects: &'a OwnerObjects,
-    pub pod: &'a OwnedPod,
+    pub pod: &'a PodOwnership,
     /// Whether ranks of the attempt run in that pod.
     pub has_ranks: bool,
     /// Whether any pod of the attempt has succeeded.

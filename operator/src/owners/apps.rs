@@ -1,6 +1,6 @@
 //! StatefulSet, ReplicaSet and DaemonSet, which recreate a pod whatever has become of it.
 
-use super::adapter::{OwnedPod, OwnerAdapter, OwnerKind, RestartQuery, Termination};
+use super::adapter::{OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, Termination};
 
 pub const STATEFUL_SET: RecreatesPods = RecreatesPods("StatefulSet", &["sts"]);
 pub const REPLICA_SET: RecreatesPods = RecreatesPods("ReplicaSet", &["rs"]);
@@ -22,7 +22,7 @@ impl OwnerAdapter for RecreatesPods {
         Some(Ok(()))
     }
 
-    fn termination(&self, _: &OwnedPod) -> Option<Termination> {
+    fn termination(&self, _: &PodOwnership) -> Option<Termination> {
         Some(Termination::Delete)
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::adapter::{
-    OwnedPod, OwnerAdapter, OwnerKind, RestartQuery, TERMINATED_WITH, list, true_conditions,
+    OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, TERMINATED_WITH, list, true_conditions,
 };
 
 const FAILURE_COUNT: &str = "batch.kubernetes.io/job-index-failure-count";
@@ -33,7 +33,7 @@ impl OwnerAdapter for BatchJob {
 }
 
 /// The reason with which the Job would fail, and why. Each pod that we terminate counts as a failure.
-pub fn failure(job: Option<&Value>, pod: &OwnedPod) -> Option<(&'static str, String)> {
+pub fn failure(job: Option<&Value>, pod: &PodOwnership) -> Option<(&'static str, String)> {
     let Some(job) = job else { return Some(("BackoffLimitExceeded", "it cannot be read".into())) };
     let (spec, count) = (&job["spec"], |name: &str| job["status"][name].as_i64().unwrap_or(0));
     let is_fatal = |rule: &&Value| {
@@ -77,8 +77,10 @@ mod tests {
             let codes = json!({"operator": operator, "values": [code]});
             json!({"podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": codes}]}})
         };
-        let pod =
-            OwnedPod { metadata: [(FAILURE_COUNT, "1".into())].into(), ..OwnedPod::default() };
+        let pod = PodOwnership {
+            metadata: [(FAILURE_COUNT, "1".into())].into(),
+            ..PodOwnership::default()
+        };
         for (spec, failed, want) in [
             (json!({}), 2, true),
             (json!({}), 3, false),

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use serde_json::Value;
 
 use super::adapter::{
-    LabelledJob, OwnedPod, OwnerAdapter, OwnerKind, RestartQuery, controller, label, list,
+    LabelledJob, OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, controller, label, list,
 };
 use super::job::{self, BatchJob};
 
@@ -43,7 +43,7 @@ impl OwnerAdapter for JobSet {
 }
 
 /// Whether a JobSet recreates its Jobs when the pod's Job fails for `reason`.
-fn restarts(set: &Value, pod: &OwnedPod, reason: &str) -> bool {
+fn restarts(set: &Value, pod: &PodOwnership, reason: &str) -> bool {
     let (policy, status) = (&set["spec"]["failurePolicy"], &set["status"]);
     let allows = |names: &Value, name: &str| {
         list(names).next().is_none() || list(names).any(|it| it == name)
@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn a_job_set_restarts_by_its_first_rule_that_applies() {
         let metadata = [(REPLICATED_JOB, "workers".into())].into();
-        let pod = OwnedPod { metadata, ..OwnedPod::default() };
+        let pod = PodOwnership { metadata, ..PodOwnership::default() };
         let fail = |target| json!([{"action": "FailJobSet", "targetReplicatedJobs": [target]}]);
         for (policy, want) in [
             (json!(null), false),

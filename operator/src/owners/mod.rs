@@ -18,7 +18,7 @@ use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use rankwarden_coordinator::Workload;
 
 use self::adapter::{LabelledJob, OwnerAdapter};
-pub use self::adapter::{OwnedPod, OwnerObjects, RestartQuery, Termination, controller, label};
+pub use self::adapter::{OwnerObjects, PodOwnership, RestartQuery, Termination, controller, label};
 use crate::api::Owner;
 use crate::{CallError, call};
 
@@ -56,7 +56,7 @@ pub fn find_by_labels(pod: &Pod, part: Option<&str>) -> Option<(Owner, Option<St
     })
 }
 
-impl OwnedPod {
+impl PodOwnership {
     pub fn of(pod: &Pod) -> Self {
         let value = |key| pod.labels().get(key).or_else(|| pod.annotations().get(key)).cloned();
         let keys = ADAPTERS.iter().flat_map(|adapter| adapter.pod_metadata());
@@ -160,10 +160,10 @@ mod tests {
     }
 
     /// A pod with these labels and this controller.
-    pub fn pod_of(controller: &Owner, labels: Value) -> OwnedPod {
+    pub fn pod_of(controller: &Owner, labels: Value) -> PodOwnership {
         let mut reference = json!(controller);
         (reference["uid"], reference["controller"]) = ("1".into(), true.into());
-        OwnedPod::of(&object(
+        PodOwnership::of(&object(
             json!({"metadata": {"labels": labels, "ownerReferences": [reference]}}),
         ))
     }
@@ -171,7 +171,7 @@ mod tests {
     /// What a `WatchedJob` of this owner finds about restarting the pod.
     pub fn restart(
         top: &(Owner, DynamicObject),
-        pod: &OwnedPod,
+        pod: &PodOwnership,
         has_ranks: bool,
     ) -> Result<(), String> {
         let (owner, objects) = (pod.controller.as_ref().unwrap(), &[top.clone()].into());

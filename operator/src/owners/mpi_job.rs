@@ -6,7 +6,7 @@ use rankwarden_coordinator::Workload;
 use serde_json::Value;
 
 use super::adapter::{
-    LabelledJob, OwnedPod, OwnerAdapter, OwnerKind, RestartQuery, Termination, label,
+    LabelledJob, OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, Termination, label,
 };
 use crate::api::{Owner, WATCH_LABEL};
 
@@ -60,7 +60,7 @@ impl OwnerAdapter for MpiJob {
     }
 
     /// The launcher is left to its Job.
-    fn termination(&self, pod: &OwnedPod) -> Option<Termination> {
+    fn termination(&self, pod: &PodOwnership) -> Option<Termination> {
         self.matches(pod.controller.as_ref()?).then_some(Termination::DeleteEvenIfEnded)
     }
 
@@ -77,7 +77,7 @@ mod tests {
     use crate::owners::job::BatchJob;
     use crate::owners::tests::{pod_of, restart, sample};
 
-    fn pod(controller: &dyn OwnerAdapter, operator: &str) -> OwnedPod {
+    fn pod(controller: &dyn OwnerAdapter, operator: &str) -> PodOwnership {
         let labels = json!({"training.kubeflow.org/operator-name": operator, "training.kubeflow.org/job-name": "it"});
         pod_of(&sample(controller, json!({})).0, labels)
     }

@@ -3,7 +3,7 @@
 use rankwarden_coordinator::Workload;
 use serde_json::Value;
 
-use super::adapter::{OwnedPod, OwnerAdapter, OwnerKind, RestartQuery, Termination};
+use super::adapter::{OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, Termination};
 use crate::api::Owner;
 
 const NODE_TYPE: &str = "ray.io/node-type";
@@ -73,12 +73,12 @@ impl OwnerAdapter for RayCluster {
     }
 
     /// The head holds the driver and the state of the job.
-    fn termination(&self, pod: &OwnedPod) -> Option<Termination> {
+    fn termination(&self, pod: &PodOwnership) -> Option<Termination> {
         Some(if is_head(pod) { Termination::Keep } else { Termination::Delete })
     }
 }
 
-fn is_head(pod: &OwnedPod) -> bool {
+fn is_head(pod: &PodOwnership) -> bool {
     pod.metadata.get(NODE_TYPE).is_some_and(|node_type| node_type == "head")
 }
 

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::sidecars::{
     AGENT, FILES, SHARED, Sidecars, agent, installer, set_variables, sidecar_user, volumes,
 };
-use super::{Terms, object, placement};
+use super::{PodOptions, object, placement};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
 
@@ -17,13 +17,13 @@ pub fn has_agent(spec: &PodSpec) -> bool {
     spec.init_containers.iter().flatten().any(|container| container.name == AGENT)
 }
 
-/// `trainer` is the index of the container with the ranks. With `terms`, the pod is also kept off
+/// `trainer` is the index of the container with the ranks. With `pod_options`, the pod is also kept off
 /// bad nodes. The error says why the pod is left as it is.
 pub fn inject(
     pod: &mut Pod,
     trainer: usize,
     sidecars: &Sidecars,
-    terms: Option<&Terms>,
+    pod_options: Option<&PodOptions>,
 ) -> Result<(), String> {
     let spec = pod.spec.as_mut().ok_or("it has no spec")?;
     objection(spec, trainer).map_or(Ok(()), Err)?;
@@ -50,7 +50,7 @@ pub fn inject(
         trainer,
         [(env::SHIM, Some(format!("{assets}/python"))), (env::SHARED, Some(SHARED.into()))],
     );
-    terms.into_iter().for_each(|terms| placement::steer(pod, None, terms));
+    pod_options.into_iter().for_each(|pod_options| placement::steer(pod, None, pod_options));
     Ok(())
 }
 

@@ -16,12 +16,12 @@ use serde_json::{Value, json};
 
 pub use self::inject::{has_agent, inject};
 pub use self::placement::wants_quarantined_nodes;
-pub use self::queue::{Group, is_queued};
+pub use self::queue::{KueueGroup, is_queued};
 use self::sidecars::{
     FILES, SHARED, agent, dns_policy, installer, mounts, set_variables, sidecar_user, volumes,
 };
 pub use self::sidecars::{NOBODY, Sidecars, TOKEN_AUDIENCE, TOKEN_LIFE, restricted};
-pub use self::view::{Ending, Obstacle, PodView, condition, obstacle};
+pub use self::view::{Obstacle, PodView, TrainerExit, condition, obstacle};
 use crate::api::NcclJob;
 
 pub const JOB_LABEL: &str = "rankwarden.dev/job";
@@ -42,7 +42,7 @@ const MESHES: [(&str, &str, bool); 4] = [
 
 /// What a new pod is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum PodRole {
     /// A slot, in this generation.
     Slot(Slot, u32),
     /// The spare with this number.
@@ -51,12 +51,12 @@ pub enum Role {
 
 /// What all of one round's new pods have in common.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Terms {
+pub struct PodOptions {
     pub attempt: u32,
     pub avoided: Vec<Avoided>,
     /// The value of the topology key to prefer.
     pub domain: Option<String>,
-    pub group: Option<Group>,
+    pub group: Option<KueueGroup>,
 }
 
 /// The container named "trainer", or else the first.
@@ -78,9 +78,9 @@ pub fn program(namespace: Option<&String>, trainer: Option<&Container>) -> Strin
     format!("{:?}", (namespace, trainer.map(|it| (&it.image, &it.command))))
 }
 
-pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> Pod {
+pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &PodOptions) -> Pod {
     let mut spec = job.spec.template.spec.clone().unwrap_or_default();
-    let mut metadata = metadata(job, role, terms.attempt);
+    let mut metadata = metadata(job, role, pod_options.attempt);
     mesh_opt_outs(&mut metadata);
     let index = trainer_index(&spec.containers);
     let user = sidecar_user(&spec, index);
@@ -110,8 +110,8 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: Role, terms: &Terms) -> P
     spec.restart_policy = Some("Never".into());
     sidecars.add_pull_secrets(&mut spec);
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
-    placement::steer(&mut pod, job.spec.topology_key.as_deref(), terms);
-    terms.group.iter().for_each(|group| group.enrol(&mut pod, job));
+    placement::steer(&mut pod, job.spec.topology_key.as_deref(), pod_options);
+    pod_options.group.iter().for_each(|group| group.enrol(&mut pod, job));
     pod
 }
 
@@ -131,14 +131,14 @@ pub fn past_deadline(uid: &str) -> Value {
 }
 
 /// A name follows from the job's state, so a pod that is asked for twice is still made once.
-fn metadata(job: &NcclJob, role: Role, attempt: u32) -> ObjectMeta {
+fn metadata(job: &NcclJob, role: PodRole, attempt: u32) -> ObjectMeta {
     let job_name = job.name_any();
     let (name, label, generation) = match role {
-        Role::Slot(slot, 0) => (format!("{job_name}-{slot}"), (SLOT_LABEL, slot.to_string()), 0),
-        Role::Slot(slot, n) => {
+        PodRole::Slot(slot, 0) => (format!("{job_name}-{slot}"), (SLOT_LABEL, slot.to_string()), 0),
+        PodRole::Slot(slot, n) => {
             (format!("{job_name}-{slot}-r{n}"), (SLOT_LABEL, slot.to_string()), n)
         }
-        Role::Spare(n) => (format!("{job_name}-s{n}"), (SPARE_LABEL, "true".into()), 0),
+        PodRole::Spare(n) => (format!("{job_name}-s{n}"), (SPARE_LABEL, "true".into()), 0),
     };
     let template = job.spec.template.metadata.clone().unwrap_or_default();
     let mut labels = template.labels.unwrap_or_default();

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::ResourceExt;
 
-use super::Terms;
+use super::PodOptions;
 use crate::nodes::QUARANTINED;
 
 /// When the first node that the pod must keep off is no longer avoided, in Unix seconds.
@@ -16,10 +16,10 @@ pub fn wants_quarantined_nodes(spec: &PodSpec) -> bool {
     spec.tolerations.iter().flatten().any(|it| it.key.as_deref() == Some(QUARANTINED))
 }
 
-pub fn steer(pod: &mut Pod, topology_key: Option<&str>, terms: &Terms) {
+pub fn steer(pod: &mut Pod, topology_key: Option<&str>, terms: &PodOptions) {
     let Some(spec) = pod.spec.as_mut().filter(|spec| spec.node_name.is_none()) else { return };
-    let off = |firmly| {
-        let nodes = terms.avoided.iter().filter(|avoided| avoided.firmly == firmly);
+    let off = |is_required| {
+        let nodes = terms.avoided.iter().filter(|avoided| avoided.is_required == is_required);
         nodes.map(|it| requirement("metadata.name", "NotIn", Some(&it.node))).collect::<Vec<_>>()
     };
     // GPU pods often tolerate every taint. A quarantined node has a label for them.
@@ -59,7 +59,8 @@ pub fn steer(pod: &mut Pod, topology_key: Option<&str>, terms: &Terms) {
             term.match_fields.get_or_insert_default().extend(fields.clone());
         }
     }
-    if let Some(until) = terms.avoided.iter().filter(|it| it.firmly).map(|it| it.until as i64).min()
+    if let Some(until) =
+        terms.avoided.iter().filter(|it| it.is_required).map(|it| it.until as i64).min()
     {
         pod.annotations_mut().insert(AVOIDS_UNTIL_ANNOTATION.into(), until.to_string());
     }

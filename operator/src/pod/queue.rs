@@ -15,7 +15,7 @@ const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
 const ROLE_ANNOTATION: &str = "kueue.x-k8s.io/role-hash";
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Group {
+pub struct KueueGroup {
     pub name: String,
     pub size: usize,
 }
@@ -27,7 +27,7 @@ pub fn is_queued(job: &NcclJob) -> bool {
     (job.labels().contains_key(QUEUE_LABEL) || has(QUEUE_LABEL)) && !has(GROUP_LABEL)
 }
 
-impl Group {
+impl KueueGroup {
     pub fn of(pod: &Pod) -> Option<Self> {
         let size = pod.annotations().get(SIZE_ANNOTATION)?.parse().ok()?;
         Some(Self { name: pod.labels().get(GROUP_LABEL)?.clone(), size })

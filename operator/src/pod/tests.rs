@@ -11,14 +11,14 @@ fn job(spec: Value) -> NcclJob {
     }))
 }
 
-fn built(spec: Value, terms: &Terms) -> Value {
+fn built(spec: Value, pod_options: &PodOptions) -> Value {
     let sidecars = Sidecars {
         image_pull_secrets: object(json!([{"name": "ours"}])),
         resources: object(json!({"limits": {"cpu": "1"}})),
         operator_address: Some([10, 96, 0, 9].into()),
         ..Sidecars::default()
     };
-    json!(build(&job(spec), &sidecars, Role::Slot(1, 2), terms))
+    json!(build(&job(spec), &sidecars, PodRole::Slot(1, 2), pod_options))
 }
 
 fn each<'a>(list: &'a Value, field: &str) -> Vec<&'a str> {
@@ -38,7 +38,7 @@ fn the_trainer_is_wrapped_and_the_rest_is_left_alone() {
         "initContainers": [{"name": "fetch"}],
         "containers": [other, {"name": "trainer", "command": ["python", "my train.py"], "env": variables}],
     });
-    let mut pod = built(template, &Terms { attempt: 3, ..Terms::default() });
+    let mut pod = built(template, &PodOptions { attempt: 3, ..PodOptions::default() });
     let (spec, trainer) = (&pod["spec"], &pod["spec"]["containers"][1]);
     assert_eq!((&spec["containers"][0], &spec["affinity"]), (&other, &Value::Null));
     assert!(trainer["command"].to_string().ends_with(r#""30s","--","python","my train.py"]"#));
@@ -70,7 +70,8 @@ fn standby_reaches_the_launcher_with_its_modules() {
     ] {
         let mut job = job(json!({"containers": [{"name": "trainer"}]}));
         (job.spec.standby, job.spec.watch.level) = (object(standby), None);
-        let pod = json!(build(&job, &Sidecars::default(), Role::Slot(0, 0), &Terms::default()));
+        let pod =
+            json!(build(&job, &Sidecars::default(), PodRole::Slot(0, 0), &PodOptions::default()));
         assert_eq!(each(&pod["spec"]["containers"][0]["env"], "value"), want);
     }
 }
@@ -101,7 +102,7 @@ fn shared_memory_dns_and_resources_follow_the_template() {
     ] {
         template["containers"] = json!([container]);
         template["containers"][0]["name"] = "trainer".into();
-        let spec = &built(template.clone(), &Terms::default())["spec"];
+        let spec = &built(template.clone(), &PodOptions::default())["spec"];
         let agent = &spec["initContainers"][1];
         let got = (
             each(&spec["volumes"], "name").iter().filter(|it| **it == "rankwarden-shm").count(),
@@ -123,9 +124,12 @@ fn every_alternative_of_the_templates_affinity_keeps_off_bad_nodes() {
         "tolerations": [{"operator": "Exists"}],
         "affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": [zone("a"), zone("b")]}}},
     });
-    let avoid = |node: &str, firmly| Avoided { node: node.into(), firmly, until: 99.0 };
+    let avoid = |node: &str, is_required| Avoided { node: node.into(), is_required, until: 99.0 };
     let avoided = vec![avoid("bad", true), avoid("odd", false)];
-    let pod = built(template, &Terms { avoided, domain: Some("r1".into()), ..Terms::default() });
+    let pod = built(
+        template,
+        &PodOptions { avoided, domain: Some("r1".into()), ..PodOptions::default() },
+    );
     let affinity = &pod["spec"]["affinity"]["nodeAffinity"];
     for term in [0, 1].map(|at| &affinity[required]["nodeSelectorTerms"][at]) {
         assert_eq!(each(&term["matchExpressions"], "key"), ["zone", "rankwarden.dev/quarantined"]);

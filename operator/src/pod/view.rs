@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use rankwarden_protocol::Slot;
 
 use super::placement::AVOIDS_UNTIL_ANNOTATION;
-use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, Group, SLOT_LABEL, trainer_index};
+use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, KueueGroup, SLOT_LABEL, trainer_index};
 use crate::api::seconds;
 use crate::quoting::quote;
 
@@ -29,14 +29,14 @@ pub struct PodView {
     pub created: f64,
     pub ip: Option<IpAddr>,
     pub node: Option<String>,
-    pub group: Option<Group>,
+    pub group: Option<KueueGroup>,
     pub avoids_until: Option<f64>,
     /// If it is being deleted, when it should be gone.
     pub gone_by: Option<f64>,
     /// Why Kubernetes is taking it away.
     pub disruption: Option<String>,
     /// How its trainer ended.
-    pub ended: Option<Ending>,
+    pub ended: Option<TrainerExit>,
     /// Whether all its containers have ended, so that it holds no resources.
     pub is_over: bool,
     /// Whether the kubelet has been given a deadline for that.
@@ -46,7 +46,7 @@ pub struct PodView {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ending {
+pub struct TrainerExit {
     pub how: String,
     pub code: Option<i32>,
     pub out_of_memory: bool,
@@ -77,19 +77,19 @@ impl PodView {
         let exit =
             trainer.and_then(|trainer| trainer.state.as_ref()?.terminated.as_ref()).map(|exit| {
                 let reason = exit.reason.as_deref().unwrap_or("no reason given");
-                Ending {
+                TrainerExit {
                     how: format!("its launcher ended with code {} ({reason})", exit.exit_code),
                     code: Some(exit.exit_code),
                     out_of_memory: reason == "OOMKilled",
                 }
             });
         let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
-        let failure = is_over.then(|| Ending {
+        let failure = is_over.then(|| TrainerExit {
             how: status
                 .message
                 .as_deref()
                 .map_or("it failed before its launcher started".into(), quote),
-            ..Ending::default()
+            ..TrainerExit::default()
         });
         let is_pending = matches!(status.phase.as_deref(), None | Some("Pending"));
         Some(Self {
@@ -104,7 +104,7 @@ impl PodView {
             created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
             ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
             node: spec.node_name.clone(),
-            group: Group::of(pod),
+            group: KueueGroup::of(pod),
             avoids_until: pod
                 .annotations()
                 .get(AVOIDS_UNTIL_ANNOTATION)

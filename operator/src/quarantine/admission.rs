@@ -12,14 +12,14 @@ const HOUR: f64 = 3600.0;
 
 /// How much of a limit is taken.
 #[derive(Clone, Copy, Debug)]
-pub struct Usage {
+pub struct LimitUsage {
     pub used: usize,
     pub allowed: usize,
 }
 
 pub struct Limits {
-    pub at_once: Usage,
-    pub per_hour: Usage,
+    pub at_once: LimitUsage,
+    pub per_hour: LimitUsage,
 }
 
 /// Why `node` must stay in service, if it must. `quarantines` are all that there are.
@@ -27,7 +27,7 @@ pub fn objection(
     node: &NodeView,
     quarantines: &[NodeQuarantine],
     nodes: &Nodes,
-    settings: &settings::Quarantine,
+    settings: &settings::QuarantineSettings,
     now: f64,
 ) -> Option<String> {
     let Limits { at_once, per_hour } = limits(quarantines, nodes, settings, now);
@@ -47,12 +47,12 @@ pub fn objection(
 pub fn limits(
     quarantines: &[NodeQuarantine],
     nodes: &Nodes,
-    settings: &settings::Quarantine,
+    settings: &settings::QuarantineSettings,
     now: f64,
 ) -> Limits {
     let all = || nodes.by_name.values().map(|node| &**node);
     let has_gpus =
-        |node: &&NodeView| node.gpus > 0 || node.mark.as_ref().is_some_and(|it| it.gpus > 0);
+        |node: &&NodeView| node.gpus > 0 || node.record.as_ref().is_some_and(|it| it.gpus > 0);
     // GPUs that are handed out by claims do not show on their nodes.
     let size =
         Some(all().filter(has_gpus).count()).filter(|count| *count > 0).unwrap_or(all().count());
@@ -61,13 +61,13 @@ pub fn limits(
     let begun = in_force()
         .filter(|it| it.spec.incident.as_ref().is_some_and(|it| is_recent(seconds(&it.time))));
     let marked = all().filter(|node| {
-        node.mark.as_ref().is_some_and(|it| it.by_incident && is_recent(it.since as f64))
+        node.record.as_ref().is_some_and(|it| it.by_incident && is_recent(it.since as f64))
     });
     let recent: BTreeSet<_> =
         begun.map(|it| it.name_any()).chain(marked.map(|it| it.name.clone())).collect();
     Limits {
-        at_once: Usage { used: in_force().count(), allowed: settings.max_nodes.of(size) },
-        per_hour: Usage { used: recent.len(), allowed: settings.max_per_hour },
+        at_once: LimitUsage { used: in_force().count(), allowed: settings.max_nodes.of(size) },
+        per_hour: LimitUsage { used: recent.len(), allowed: settings.max_per_hour },
     }
 }
 
@@ -76,22 +76,22 @@ mod tests {
     use super::*;
     use crate::Settings;
     use crate::api::NodeQuarantineSpec;
-    use crate::nodes::Mark;
+    use crate::nodes::QuarantineRecord;
 
     /// 100 nodes with GPUs and 900 without. Some are out, some reported, and some were let back in.
     fn objection_with(out: usize, reported: usize, released: (usize, i64), values: &str) -> String {
         let settings: Settings = format!(r#"{{"quarantine": {{{values}}}}}"#).parse().unwrap();
         let mut nodes = Nodes::default();
         for n in 0..1000 {
-            let mark = (n < released.0).then(|| Mark {
+            let record = (n < released.0).then(|| QuarantineRecord {
                 by_incident: true,
                 since: released.1,
-                ..Mark::default()
+                ..QuarantineRecord::default()
             });
             let node = NodeView {
                 name: n.to_string(),
                 gpus: if n < 100 { 8 } else { 0 },
-                mark,
+                record,
                 ..NodeView::default()
             };
             nodes.by_name.insert(n.to_string(), node.into());

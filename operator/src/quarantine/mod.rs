@@ -15,16 +15,16 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::runtime::watcher;
 use kube::{Resource, ResourceExt};
-use rankwarden_coordinator::Ruling;
+use rankwarden_coordinator::QuarantineDecision;
 use serde_json::{Value, json};
 
 use self::admission::Limits;
 use self::probe::ProbeView;
-use self::step::{Case, Step};
-use crate::api::{Charge, NodeQuarantine, NodeQuarantineSpec, seconds};
-use crate::events::Notice;
-use crate::nodes::{MARK_ANNOTATION, Mark, NodeView, Nodes, QUARANTINED};
-use crate::watch::{Progress, follow};
+use self::step::{NodeState, QuarantineStep};
+use crate::api::{NodeQuarantine, NodeQuarantineSpec, QuarantineIncident, seconds};
+use crate::events::EventSpec;
+use crate::nodes::{NodeView, Nodes, QUARANTINE_ANNOTATION, QUARANTINED, QuarantineRecord};
+use crate::watch::{WatchProgress, follow};
 use crate::{CallError, Config, call, lock, now, only};
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -32,17 +32,17 @@ const RETRY: Duration = Duration::from_secs(2);
 /// No case needs more steps at one time.
 const MAX_STEPS: usize = 6;
 
-pub struct Warden {
+pub struct QuarantineController {
     config: Arc<Config>,
     client: kube::Client,
     nodes: Mutex<Arc<Nodes>>,
-    pub nodes_seen: Progress,
+    pub nodes_seen: WatchProgress,
     quarantines: Mutex<HashMap<String, NodeQuarantine>>,
     probes: Mutex<HashMap<String, ProbeView>>,
     turn: tokio::sync::Mutex<()>,
 }
 
-impl Warden {
+impl QuarantineController {
     pub fn new(client: kube::Client, config: Arc<Config>) -> Self {
         let (nodes, nodes_seen, quarantines, probes, turn) = Default::default();
         Self { config, client, nodes, nodes_seen, quarantines, probes, turn }
@@ -57,7 +57,7 @@ impl Warden {
     }
 
     /// Every quarantine that the watch has shown, and how much of the limits they take.
-    pub fn census(&self) -> (Vec<NodeQuarantine>, Limits) {
+    pub fn usage(&self) -> (Vec<NodeQuarantine>, Limits) {
         let all: Vec<_> = lock(&self.quarantines).values().cloned().collect();
         let settings = &self.config.settings.quarantine;
         let limits = admission::limits(&all, &self.nodes(), settings, now().unix);
@@ -66,7 +66,7 @@ impl Warden {
 
     /// Never returns.
     pub async fn run(&self) {
-        let (all, unwatched) = (watcher::Config::default, Progress::default());
+        let (all, unwatched) = (watcher::Config::default, WatchProgress::default());
         let nodes =
             follow(self.node_api(), all(), &self.nodes_seen, Node::name_any, |name, node| {
                 let node = node.map(|node| Arc::new(self.view(&node)));
@@ -85,32 +85,32 @@ impl Warden {
                 set(&mut lock(&self.probes), name, pod.as_ref().and_then(ProbeView::of));
             },
         );
-        tokio::join!(nodes, quarantines, probes, self.patrol());
+        tokio::join!(nodes, quarantines, probes, self.reconcile_all());
     }
 
     /// Quarantines the node if that is allowed, and otherwise reports it. Returns once it is tainted.
     /// Asking again for the same incident changes nothing.
-    pub async fn accuse(
+    pub async fn request_quarantine(
         &self,
         name: &str,
         reason: &str,
-        mut charge: Charge,
-    ) -> Result<Ruling, CallError> {
+        mut source_incident: QuarantineIncident,
+    ) -> Result<QuarantineDecision, CallError> {
         let _turn = self.turn.lock().await;
         let Some(node) = call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node))
         else {
-            return Ok(Ruling::Spared("the node is gone".into()));
+            return Ok(QuarantineDecision::Declined("the node is gone".into()));
         };
         let all = call(self.api().list(&ListParams::default())).await?.items;
         let old = all.iter().find(|it| it.name_any() == name);
-        let released = node.mark.as_ref().and_then(|mark| mark.released);
-        let has_served = released.is_some_and(|at| at as f64 > seconds(&charge.time));
-        let mut ruling = Ruling::Quarantined;
+        let released = node.record.as_ref().and_then(|record| record.released);
+        let has_served = released.is_some_and(|at| at as f64 > seconds(&source_incident.time));
+        let mut quarantine_decision = QuarantineDecision::Quarantined;
         if !has_served && old.is_none_or(|old| old.spec.report_only) {
             let settings = &self.config.settings.quarantine;
             let objection = admission::objection(&node, &all, &self.nodes(), settings, now().unix);
-            charge.spared_because.clone_from(&objection);
-            let (report_only, incident) = (objection.is_some(), Some(charge));
+            source_incident.spared_because.clone_from(&objection);
+            let (report_only, incident) = (objection.is_some(), Some(source_incident));
             let spec = NodeQuarantineSpec {
                 reason: reason.into(),
                 release: settings.release,
@@ -125,22 +125,23 @@ impl Warden {
                 }
                 None => call(self.api().create(&params, &NodeQuarantine::new(name, spec))).await?,
             };
-            ruling = objection.map_or(ruling, Ruling::Spared);
+            quarantine_decision =
+                objection.map_or(quarantine_decision, QuarantineDecision::Declined);
         }
-        let case = self.read(name).await?;
-        if let Some(step @ Step::Mark(_)) = self.next(&case) {
-            self.take(step, &case).await?;
+        let state = self.read(name).await?;
+        if let Some(step @ QuarantineStep::WriteRecord(_)) = self.next(&state) {
+            self.take(step, &state).await?;
         }
-        Ok(ruling)
+        Ok(quarantine_decision)
     }
 
-    async fn patrol(&self) {
+    async fn reconcile_all(&self) {
         self.nodes_seen.synced().await;
         loop {
             let mut pause = LOOK_EVERY;
             for name in self.with_work() {
                 let _turn = self.turn.lock().await;
-                if let Err(error) = self.settle(&name).await {
+                if let Err(error) = self.reconcile(&name).await {
                     tracing::warn!(
                         node = name,
                         "a step of its quarantine failed, and will be tried again: {error}"
@@ -157,78 +158,82 @@ impl Warden {
         let (nodes, quarantines, probes) =
             (self.nodes(), lock(&self.quarantines), lock(&self.probes));
         let marked =
-            nodes.by_name.values().filter(|node| node.mark.is_some()).map(|node| &node.name);
+            nodes.by_name.values().filter(|node| node.record.is_some()).map(|node| &node.name);
         let has_work = |name: &&String| {
             let quarantine = quarantines.get(*name).cloned();
             let probe = quarantine.as_ref().and_then(|it| probes.get(&probe::name(it))).cloned();
-            self.next(&Case { node: nodes.get(Some(name)).cloned(), quarantine, probe }).is_some()
+            self.next(&NodeState { node: nodes.get(Some(name)).cloned(), quarantine, probe })
+                .is_some()
         };
         marked.chain(quarantines.keys()).filter(has_work).cloned().collect()
     }
 
-    async fn settle(&self, name: &str) -> Result<(), CallError> {
+    async fn reconcile(&self, name: &str) -> Result<(), CallError> {
         for _ in 0..MAX_STEPS {
-            let case = self.read(name).await?;
-            let Some(step) = self.next(&case) else { break };
-            self.take(step, &case).await?;
+            let state = self.read(name).await?;
+            let Some(step) = self.next(&state) else { break };
+            self.take(step, &state).await?;
         }
         Ok(())
     }
 
-    fn next(&self, case: &Case) -> Option<Step> {
-        case.next(&self.config.settings.quarantine, now().unix as i64)
+    fn next(&self, state: &NodeState) -> Option<QuarantineStep> {
+        state.next(&self.config.settings.quarantine, now().unix as i64)
     }
 
-    async fn read(&self, name: &str) -> Result<Case, CallError> {
+    async fn read(&self, name: &str) -> Result<NodeState, CallError> {
         let quarantine = call(self.api().get_opt(name)).await?;
         let node = call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node));
         let probe = match &quarantine {
             Some(it) => call(self.pod_api().get_opt(&probe::name(it))).await?,
             None => None,
         };
-        Ok(Case { node, quarantine, probe: probe.as_ref().and_then(ProbeView::of) })
+        Ok(NodeState { node, quarantine, probe: probe.as_ref().and_then(ProbeView::of) })
     }
 
-    async fn take(&self, step: Step, case: &Case) -> Result<(), CallError> {
-        match (step, &case.node, &case.quarantine) {
-            (Step::Mark(mark), Some(node), _) => {
-                let node = self.mark(node, Some(&mark)).await?;
-                self.announce(&node, case).await;
+    async fn take(&self, step: QuarantineStep, state: &NodeState) -> Result<(), CallError> {
+        match (step, &state.node, &state.quarantine) {
+            (QuarantineStep::WriteRecord(record), Some(node), _) => {
+                let node = self.write_record(node, Some(&record)).await?;
+                self.announce(&node, state).await;
             }
-            (Step::Forget, Some(node), _) => drop(self.mark(node, None).await?),
-            (Step::Delete, node, Some(quarantine)) => {
+            (QuarantineStep::RemoveRecord, Some(node), _) => {
+                drop(self.write_record(node, None).await?)
+            }
+            (QuarantineStep::Delete, node, Some(quarantine)) => {
                 // An operator that died just after its last step has left that untold.
                 if let Some(node) = node {
-                    self.announce(node, case).await;
+                    self.announce(node, state).await;
                 }
                 call(self.api().delete(&quarantine.name_any(), &only(quarantine.uid()))).await?;
             }
-            (Step::Tell(status), node, Some(quarantine)) => {
+            (QuarantineStep::UpdateStatus(status), node, Some(quarantine)) => {
                 if let Some(node) = node.as_ref().filter(|_| quarantine.status.is_none()) {
-                    self.announce(node, case).await;
+                    self.announce(node, state).await;
                 }
                 if ["Reported", "ProbeFailed"].contains(&status.phase.as_str()) {
-                    let notice = Notice::warning(&status.phase, &status.message, &status.message);
-                    notice.publish(self.client.clone(), quarantine.object_ref(&())).await;
+                    let event = EventSpec::warning(&status.phase, &status.message, &status.message);
+                    event.publish(self.client.clone(), quarantine.object_ref(&())).await;
                 }
                 let next = NodeQuarantine { status: Some(status), ..quarantine.clone() };
                 call(self.api().replace_status(&next.name_any(), &PostParams::default(), &next))
                     .await?;
             }
-            (Step::Probe(gpus), Some(node), Some(quarantine)) => {
+            (QuarantineStep::Probe(gpus), Some(node), Some(quarantine)) => {
                 let pod = probe::build(quarantine, node, gpus, &self.config);
                 if let Err(error) = call(self.pod_api().create(&PostParams::default(), &pod)).await
                 {
                     let message = format!("The probe cannot be started: {error}");
-                    if let Some(step) =
-                        case.tell("Quarantined", &message).filter(|_| error.code != Some(409))
+                    if let Some(step) = state
+                        .update_status("Quarantined", &message)
+                        .filter(|_| error.code != Some(409))
                     {
-                        Box::pin(self.take(step, case)).await?;
+                        Box::pin(self.take(step, state)).await?;
                     }
                     return Err(error);
                 }
             }
-            (Step::DeleteProbe, _, Some(quarantine)) => {
+            (QuarantineStep::DeleteProbe, _, Some(quarantine)) => {
                 call(self.pod_api().delete(&probe::name(quarantine), &DeleteParams::default()))
                     .await?;
             }
@@ -238,13 +243,17 @@ impl Warden {
     }
 
     /// The list of taints can only be written whole. The version keeps anyone else's from being lost.
-    async fn mark(&self, node: &NodeView, mark: Option<&Mark>) -> Result<NodeView, CallError> {
-        let annotation = mark.map(|mark| json!(mark).to_string());
-        let annotations = json!({MARK_ANNOTATION: annotation});
+    async fn write_record(
+        &self,
+        node: &NodeView,
+        record: Option<&QuarantineRecord>,
+    ) -> Result<NodeView, CallError> {
+        let annotation = record.map(|record| json!(record).to_string());
+        let annotations = json!({QUARANTINE_ANNOTATION: annotation});
         let mut patch =
             json!({"metadata": {"resourceVersion": node.version, "annotations": annotations}});
-        if let Some(mark) = mark {
-            let is_out = mark.released.is_none();
+        if let Some(record) = record {
+            let is_out = record.released.is_none();
             let ours =
                 Taint { key: QUARANTINED.into(), effect: "NoSchedule".into(), ..Taint::default() };
             let theirs = node.taints.iter().filter(|taint| taint.key != QUARANTINED);
@@ -263,13 +272,14 @@ impl Warden {
     }
 
     /// Tells of the node's latest quarantine or release, on the node.
-    async fn announce(&self, node: &NodeView, case: &Case) {
-        let Some(mark) = &node.mark else { return };
-        let key = (mark.since, mark.offence);
-        let has_passed = case.probe.as_ref().is_some_and(|it| it.outcome == probe::Outcome::Passed);
-        let notice = match (&case.quarantine, mark.released) {
+    async fn announce(&self, node: &NodeView, state: &NodeState) {
+        let Some(record) = &node.record else { return };
+        let key = (record.since, record.offence);
+        let has_passed =
+            state.probe.as_ref().is_some_and(|it| it.outcome == probe::ProbeOutcome::Passed);
+        let event = match (&state.quarantine, record.released) {
             (Some(it), None) => {
-                Notice::warning("NodeQuarantined", format!("{key:?}"), &it.spec.reason)
+                EventSpec::warning("NodeQuarantined", format!("{key:?}"), &it.spec.reason)
             }
             // Events are kept for an hour. An older release must not be told again.
             (_, Some(at)) if now().unix as i64 - at < 600 => {
@@ -278,7 +288,7 @@ impl Warden {
                 } else {
                     "The node was released by hand."
                 };
-                Notice::normal("NodeReleased", format!("{key:?}"), note)
+                EventSpec::normal("NodeReleased", format!("{key:?}"), note)
             }
             _ => return,
         };
@@ -288,7 +298,7 @@ impl Warden {
             metadata: kube::api::ObjectMeta { uid: name.clone(), name, ..Default::default() },
             ..Node::default()
         };
-        notice.publish(self.client.clone(), about.object_ref(&())).await;
+        event.publish(self.client.clone(), about.object_ref(&())).await;
     }
 
     fn view(&self, node: &Node) -> NodeView {

@@ -23,17 +23,17 @@ pub struct ProbeView {
     /// The boot of the node that it was made for.
     pub boot: String,
     pub created: i64,
-    pub outcome: Outcome,
+    pub outcome: ProbeOutcome,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum ProbeOutcome {
     /// With what keeps it from running, if anything does.
     Waiting(String),
     Passed,
     Failed(String),
     /// It ended without having tested anything.
-    Void,
+    Inconclusive,
 }
 
 pub fn name(quarantine: &NodeQuarantine) -> String {
@@ -54,22 +54,22 @@ impl ProbeView {
         let exit = exit.filter(|exit| exit.reason.as_deref() != Some("ContainerStatusUnknown"));
         let outcome = match (status.phase.as_deref(), exit) {
             (_, Some(_)) if status.reason.as_deref() == Some("DeadlineExceeded") => {
-                Outcome::Failed("it did not finish in time.".into())
+                ProbeOutcome::Failed("it did not finish in time.".into())
             }
-            _ if was_evicted => Outcome::Void,
-            (Some("Succeeded"), _) => Outcome::Passed,
+            _ if was_evicted => ProbeOutcome::Inconclusive,
+            (Some("Succeeded"), _) => ProbeOutcome::Passed,
             (Some("Failed"), Some(exit)) => {
                 let output = quote(exit.message.as_deref().unwrap_or_default());
                 let last_line = output.trim().lines().next_back();
                 let words = rankwarden_protocol::truncate(last_line.unwrap_or("no output"), 1000);
-                Outcome::Failed(format!(
+                ProbeOutcome::Failed(format!(
                     "{} (exit code {}).",
                     words.trim_end_matches('.'),
                     exit.exit_code
                 ))
             }
-            (Some("Failed"), None) => Outcome::Void,
-            _ => Outcome::Waiting(obstacle(spec, &status).message),
+            (Some("Failed"), None) => ProbeOutcome::Inconclusive,
+            _ => ProbeOutcome::Waiting(obstacle(spec, &status).message),
         };
         pod.metadata.deletion_timestamp.is_none().then(|| Self {
             name: pod.name_any(),
@@ -163,6 +163,6 @@ mod tests {
         let status = json!({"phase": "Failed", "containerStatuses": [container]});
         let pod = object(json!({"spec": {"containers": []}, "status": status}));
         let said = "cannot reach https://me:[redacted]@host (exit code 7).";
-        assert_eq!(ProbeView::of(&pod).unwrap().outcome, Outcome::Failed(said.into()));
+        assert_eq!(ProbeView::of(&pod).unwrap().outcome, ProbeOutcome::Failed(said.into()));
     }
 }

@@ -8,9 +8,9 @@
 
 use kube::ResourceExt;
 
-use super::probe::{Outcome, ProbeView};
+use super::probe::{ProbeOutcome, ProbeView};
 use crate::api::{NodeQuarantine, QuarantineStatus, Release, seconds, time};
-use crate::nodes::{Mark, NodeView};
+use crate::nodes::{NodeView, QuarantineRecord};
 use crate::settings;
 
 const DAY: i64 = 24 * 3600;
@@ -20,75 +20,89 @@ const REMEMBER_FOR: i64 = 7 * DAY;
 const RETRY_AFTER: i64 = 60;
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum QuarantineStep {
     /// Write this mark to the node, with the taint unless it says released.
-    Mark(Mark),
+    WriteRecord(QuarantineRecord),
     /// Take an old mark off the node.
-    Forget,
+    RemoveRecord,
     /// Delete the `NodeQuarantine`.
     Delete,
-    Tell(QuarantineStatus),
+    UpdateStatus(QuarantineStatus),
     /// Start a probe that must find this many GPUs.
     Probe(u32),
     DeleteProbe,
 }
 
 #[derive(Default)]
-pub struct Case {
+pub struct NodeState {
     pub node: Option<NodeView>,
     pub quarantine: Option<NodeQuarantine>,
     pub probe: Option<ProbeView>,
 }
 
-impl Case {
-    pub fn next(&self, settings: &settings::Quarantine, now: i64) -> Option<Step> {
+impl NodeState {
+    pub fn next(
+        &self,
+        settings: &settings::QuarantineSettings,
+        now: i64,
+    ) -> Option<QuarantineStep> {
         let quarantine =
             self.quarantine.as_ref().filter(|it| it.metadata.deletion_timestamp.is_none());
-        let charge = quarantine.and_then(|it| it.spec.incident.as_ref());
+        let source_incident = quarantine.and_then(|it| it.spec.incident.as_ref());
         let Some(node) = &self.node else {
-            return if charge.is_some() {
-                Some(Step::Delete)
+            return if source_incident.is_some() {
+                Some(QuarantineStep::Delete)
             } else {
-                self.tell("NoSuchNode", "There is no node with this name.")
+                self.update_status("NoSuchNode", "There is no node with this name.")
             };
         };
         let Some(quarantine) = quarantine.filter(|it| !it.spec.report_only) else {
-            return match (&node.mark, charge) {
-                (Some(mark), _) if mark.released.is_none() => Some(Step::Mark(Mark {
-                    uid: String::new(),
-                    released: Some(now),
-                    ..mark.clone()
-                })),
-                _ if self.probe.is_some() => Some(Step::DeleteProbe),
-                (Some(Mark { released: Some(at), .. }), _) if now - at > REMEMBER_FOR => {
-                    Some(Step::Forget)
+            return match (&node.record, source_incident) {
+                (Some(record), _) if record.released.is_none() => {
+                    Some(QuarantineStep::WriteRecord(QuarantineRecord {
+                        uid: String::new(),
+                        released: Some(now),
+                        ..record.clone()
+                    }))
                 }
-                (_, Some(charge)) if now - seconds(&charge.time) as i64 > DAY => Some(Step::Delete),
+                _ if self.probe.is_some() => Some(QuarantineStep::DeleteProbe),
+                (Some(QuarantineRecord { released: Some(at), .. }), _)
+                    if now - at > REMEMBER_FOR =>
+                {
+                    Some(QuarantineStep::RemoveRecord)
+                }
+                (_, Some(source_incident)) if now - seconds(&source_incident.time) as i64 > DAY => {
+                    Some(QuarantineStep::Delete)
+                }
                 _ => {
-                    let why = charge
+                    let why = source_incident
                         .and_then(|it| it.spared_because.as_deref())
                         .unwrap_or("reportOnly is set");
-                    self.tell("Reported", &format!("The node stays in service: {why}."))
+                    self.update_status("Reported", &format!("The node stays in service: {why}."))
                 }
             };
         };
         let uid = quarantine.uid().unwrap_or_default();
-        match &node.mark {
-            Some(mark) if mark.uid == uid && mark.released.is_some() => Some(Step::Delete),
+        match &node.record {
+            Some(record) if record.uid == uid && record.released.is_some() => {
+                Some(QuarantineStep::Delete)
+            }
             // Taking the taint off is a release too, and one that needs no operator.
-            Some(mark) if mark.uid == uid && !node.is_quarantined() => Some(release(mark, now)),
-            Some(mark) if mark.uid == uid => {
-                self.test(node, mark, quarantine.spec.release, settings, now)
+            Some(record) if record.uid == uid && !node.is_quarantined() => {
+                Some(release(record, now))
+            }
+            Some(record) if record.uid == uid => {
+                self.test(node, record, quarantine.spec.release, settings, now)
             }
             last => {
                 let last = last
                     .as_ref()
                     .filter(|it| it.released.is_none_or(|at| now - at <= REMEMBER_FOR));
-                Some(Step::Mark(Mark {
+                Some(QuarantineStep::WriteRecord(QuarantineRecord {
                     version: 1,
                     uid,
                     offence: last.map_or(0, |it| it.offence) + 1,
-                    by_incident: charge.is_some(),
+                    by_incident: source_incident.is_some(),
                     gpus: node.gpus,
                     since: now,
                     released: None,
@@ -100,20 +114,20 @@ impl Case {
     fn test(
         &self,
         node: &NodeView,
-        mark: &Mark,
+        record: &QuarantineRecord,
         how: Release,
-        settings: &settings::Quarantine,
+        settings: &settings::QuarantineSettings,
         now: i64,
-    ) -> Option<Step> {
-        let wait = settings.wait.saturating_mul(1 << mark.offence.saturating_sub(1).min(31));
-        let due = mark.since.saturating_add(wait.min(settings.max_wait).as_secs() as i64);
-        let hindrance = match &node.condition {
+    ) -> Option<QuarantineStep> {
+        let wait = settings.wait.saturating_mul(1 << record.offence.saturating_sub(1).min(31));
+        let due = record.since.saturating_add(wait.min(settings.max_wait).as_secs() as i64);
+        let obstacle = match &node.condition {
             _ if how == Release::Manual => Some("It stays out until this is deleted.".into()),
             _ if node.is_cordoned => {
                 Some("Someone else has cordoned it, and it is left to them.".into())
             }
             Some(condition) => Some(format!("It is not probed while {condition}.")),
-            _ if node.gpus.max(mark.gpus) == 0 && settings.probe.command.is_empty() => {
+            _ if node.gpus.max(record.gpus) == 0 && settings.probe.command.is_empty() => {
                 Some(format!(
                     "It has no {} to probe, and stays out until this is deleted.",
                     settings.gpu_resource
@@ -125,46 +139,49 @@ impl Case {
         let failed = |probe: &ProbeView, why: &str| {
             let again =
                 format!("Delete the pod {} or reboot the node to probe it again.", probe.name);
-            self.tell("ProbeFailed", &format!("The probe failed: {why} {again}"))
+            self.update_status("ProbeFailed", &format!("The probe failed: {why} {again}"))
         };
-        match (&self.probe, hindrance) {
-            (Some(probe), _) if probe.boot != node.boot => Some(Step::DeleteProbe),
-            (Some(probe @ ProbeView { outcome: Outcome::Failed(why), .. }), _) => {
+        match (&self.probe, obstacle) {
+            (Some(probe), _) if probe.boot != node.boot => Some(QuarantineStep::DeleteProbe),
+            (Some(probe @ ProbeView { outcome: ProbeOutcome::Failed(why), .. }), _) => {
                 failed(probe, why)
             }
             // What it has found, or will find, is from before whatever is going on now.
-            (Some(_), Some(_)) => Some(Step::DeleteProbe),
-            (None, Some(hindrance)) => self.tell("Quarantined", &hindrance),
-            (None, None) => Some(Step::Probe(node.gpus.max(mark.gpus))),
+            (Some(_), Some(_)) => Some(QuarantineStep::DeleteProbe),
+            (None, Some(obstacle)) => self.update_status("Quarantined", &obstacle),
+            (None, None) => Some(QuarantineStep::Probe(node.gpus.max(record.gpus))),
             (Some(probe), None) => match &probe.outcome {
-                Outcome::Passed => Some(release(mark, now)),
-                Outcome::Void if now - probe.created >= RETRY_AFTER => Some(Step::DeleteProbe),
-                Outcome::Waiting(why) if !why.is_empty() => {
-                    self.tell("Probing", &format!("The pod {} waits: {why}", probe.name))
+                ProbeOutcome::Passed => Some(release(record, now)),
+                ProbeOutcome::Inconclusive if now - probe.created >= RETRY_AFTER => {
+                    Some(QuarantineStep::DeleteProbe)
                 }
-                _ => self.tell("Probing", &format!("The pod {} tests it.", probe.name)),
+                ProbeOutcome::Waiting(why) if !why.is_empty() => {
+                    self.update_status("Probing", &format!("The pod {} waits: {why}", probe.name))
+                }
+                _ => self.update_status("Probing", &format!("The pod {} tests it.", probe.name)),
             },
         }
     }
 
     /// The step that brings the status up to date, unless it is.
-    pub fn tell(&self, phase: &str, message: &str) -> Option<Step> {
-        let mark = self
+    pub fn update_status(&self, phase: &str, message: &str) -> Option<QuarantineStep> {
+        let record = self
             .node
             .as_ref()
-            .and_then(|node| node.mark.as_ref())
+            .and_then(|node| node.record.as_ref())
             .filter(|it| it.released.is_none());
         let status = QuarantineStatus {
             phase: phase.into(),
             message: rankwarden_protocol::truncate(message, 1500),
-            offence: mark.map(|it| it.offence as i32),
+            offence: record.map(|it| it.offence as i32),
         };
-        (self.quarantine.as_ref()?.status.as_ref() != Some(&status)).then_some(Step::Tell(status))
+        (self.quarantine.as_ref()?.status.as_ref() != Some(&status))
+            .then_some(QuarantineStep::UpdateStatus(status))
     }
 }
 
-fn release(mark: &Mark, now: i64) -> Step {
-    Step::Mark(Mark { released: Some(now), ..mark.clone() })
+fn release(record: &QuarantineRecord, now: i64) -> QuarantineStep {
+    QuarantineStep::WriteRecord(QuarantineRecord { released: Some(now), ..record.clone() })
 }
 
 #[cfg(test)]
@@ -183,50 +200,54 @@ mod tests {
         Some(quarantine)
     }
 
-    impl Case {
+    impl NodeState {
         fn begun() -> Self {
             let node = Some(NodeView { gpus: 8, ..NodeView::default() });
-            let mut case = Self { node, quarantine: quarantine("first"), probe: None };
-            assert_eq!(case.settle(0), "taint Quarantined");
-            case
+            let mut state = Self { node, quarantine: quarantine("first"), probe: None };
+            assert_eq!(state.reconcile(0), "taint Quarantined");
+            state
         }
 
         fn node(&mut self) -> &mut NodeView {
             self.node.as_mut().unwrap()
         }
 
-        fn end_probe(&mut self, outcome: Outcome) {
+        fn end_probe(&mut self, outcome: ProbeOutcome) {
             self.probe.as_mut().unwrap().outcome = outcome;
         }
 
         /// Takes every step that is due, and names them.
-        fn settle(&mut self, now: i64) -> String {
+        fn reconcile(&mut self, now: i64) -> String {
             let (settings, mut steps) = ("{}".parse::<Settings>().unwrap().quarantine, Vec::new());
             while let Some(step) = self.next(&settings, now) {
                 steps.push(match step {
-                    Step::Mark(mark) => {
+                    QuarantineStep::WriteRecord(record) => {
                         let taint = Taint { key: QUARANTINED.into(), ..Taint::default() };
                         self.node().taints =
-                            mark.released.is_none().then_some(taint).into_iter().collect();
-                        self.node().mark = Some(mark);
+                            record.released.is_none().then_some(taint).into_iter().collect();
+                        self.node().record = Some(record);
                         if self.node().is_quarantined() { "taint" } else { "untaint" }.into()
                     }
-                    Step::Forget => self.node().mark.take().map(|_| "forget".into()).unwrap(),
-                    Step::Delete => {
+                    QuarantineStep::RemoveRecord => {
+                        self.node().record.take().map(|_| "forget".into()).unwrap()
+                    }
+                    QuarantineStep::Delete => {
                         (self.quarantine, self.probe) = (None, None);
                         "delete".into()
                     }
-                    Step::Tell(status) => {
+                    QuarantineStep::UpdateStatus(status) => {
                         self.quarantine.as_mut().unwrap().status.insert(status).phase.clone()
                     }
-                    Step::Probe(gpus) => {
+                    QuarantineStep::Probe(gpus) => {
                         let (boot, outcome) =
-                            (self.node().boot.clone(), Outcome::Waiting(String::new()));
+                            (self.node().boot.clone(), ProbeOutcome::Waiting(String::new()));
                         self.probe =
                             Some(ProbeView { name: "p".into(), boot, created: now, outcome });
                         format!("probe-{gpus}")
                     }
-                    Step::DeleteProbe => self.probe.take().map(|_| "unprobe".into()).unwrap(),
+                    QuarantineStep::DeleteProbe => {
+                        self.probe.take().map(|_| "unprobe".into()).unwrap()
+                    }
                 });
                 assert!(steps.len() < 10, "{steps:?}");
             }
@@ -236,64 +257,69 @@ mod tests {
 
     #[test]
     fn a_node_that_passes_comes_back_and_waits_twice_as_long_the_next_time() {
-        let mut case = Case::begun();
-        case.node().gpus = 7;
-        assert_eq!([299, 300].map(|now| case.settle(now)), ["", "probe-8 Probing"]);
-        case.end_probe(Outcome::Passed);
-        assert_eq!(case.settle(310), "untaint delete");
-        case.quarantine = quarantine("second");
+        let mut state = NodeState::begun();
+        state.node().gpus = 7;
+        assert_eq!([299, 300].map(|now| state.reconcile(now)), ["", "probe-8 Probing"]);
+        state.end_probe(ProbeOutcome::Passed);
+        assert_eq!(state.reconcile(310), "untaint delete");
+        state.quarantine = quarantine("second");
         assert_eq!(
-            [1000, 1599, 1600].map(|now| case.settle(now)),
+            [1000, 1599, 1600].map(|now| state.reconcile(now)),
             ["taint Quarantined", "", "probe-7 Probing"]
         );
-        case.end_probe(Outcome::Passed);
-        assert_eq!([2000, 8 * DAY].map(|now| case.settle(now)), ["untaint delete", "forget"]);
+        state.end_probe(ProbeOutcome::Passed);
+        assert_eq!([2000, 8 * DAY].map(|now| state.reconcile(now)), ["untaint delete", "forget"]);
     }
 
     #[test]
     fn a_node_that_fails_stays_out_until_it_is_rebooted_and_passes() {
-        let mut case = Case::begun();
-        case.settle(300);
-        case.end_probe(Outcome::Void);
-        assert_eq!([301, 360].map(|now| case.settle(now)), ["", "unprobe probe-8"]);
-        case.end_probe(Outcome::Failed("ECC.".into()));
-        assert_eq!([400, 30 * DAY].map(|now| case.settle(now)), ["ProbeFailed", ""]);
-        case.node().boot = "second".into();
-        assert_eq!(case.settle(30 * DAY), "unprobe probe-8 Probing");
+        let mut state = NodeState::begun();
+        state.reconcile(300);
+        state.end_probe(ProbeOutcome::Inconclusive);
+        assert_eq!([301, 360].map(|now| state.reconcile(now)), ["", "unprobe probe-8"]);
+        state.end_probe(ProbeOutcome::Failed("ECC.".into()));
+        assert_eq!([400, 30 * DAY].map(|now| state.reconcile(now)), ["ProbeFailed", ""]);
+        state.node().boot = "second".into();
+        assert_eq!(state.reconcile(30 * DAY), "unprobe probe-8 Probing");
     }
 
     #[test]
     fn nothing_is_released_against_an_administrator_or_a_monitor_and_release_by_hand_always_works()
     {
-        let hindrances: [fn(&mut Case); 4] = [
-            |case| case.node().is_cordoned = true,
-            |case| case.node().is_down = true,
-            |case| case.node().condition = Some("GpuMemWatch is true".into()),
-            |case| case.quarantine.as_mut().unwrap().spec.release = Release::Manual,
+        let hindrances: [fn(&mut NodeState); 4] = [
+            |state| state.node().is_cordoned = true,
+            |state| state.node().is_down = true,
+            |state| state.node().condition = Some("GpuMemWatch is true".into()),
+            |state| state.quarantine.as_mut().unwrap().spec.release = Release::Manual,
         ];
-        let releases: [(fn(&mut Case), _); 3] = [
-            (|case| case.quarantine = None, "untaint"),
-            (|case| case.node().taints.clear(), "untaint delete"),
-            (|case| case.quarantine.as_mut().unwrap().spec.report_only = true, "untaint Reported"),
+        let releases: [(fn(&mut NodeState), _); 3] = [
+            (|state| state.quarantine = None, "untaint"),
+            (|state| state.node().taints.clear(), "untaint delete"),
+            (
+                |state| state.quarantine.as_mut().unwrap().spec.report_only = true,
+                "untaint Reported",
+            ),
         ];
         for (hinder, (release, steps)) in
             hindrances.into_iter().flat_map(|it| releases.map(|way| (it, way)))
         {
-            let mut case = Case::begun();
-            case.settle(300);
-            case.end_probe(Outcome::Passed);
-            hinder(&mut case);
-            assert_eq!(case.settle(DAY), "unprobe Quarantined");
-            release(&mut case);
-            assert_eq!(case.settle(DAY), steps);
+            let mut state = NodeState::begun();
+            state.reconcile(300);
+            state.end_probe(ProbeOutcome::Passed);
+            hinder(&mut state);
+            assert_eq!(state.reconcile(DAY), "unprobe Quarantined");
+            release(&mut state);
+            assert_eq!(state.reconcile(DAY), steps);
         }
     }
 
     #[test]
     fn a_taint_that_we_did_not_set_is_left_even_under_our_key() {
         let taints = vec![Taint { key: QUARANTINED.into(), ..Taint::default() }];
-        let mut case =
-            Case { node: Some(NodeView { taints, ..NodeView::default() }), ..Case::default() };
-        assert_eq!(case.settle(0), "");
+        let mut state = NodeState {
+            node: Some(NodeView { taints, ..NodeView::default() }),
+            ..NodeState::default()
+        };
+        assert_eq!(state.reconcile(0), "");
     }
 }

@@ -162,7 +162,7 @@ fn a_slot_that_waits_for_a_checkpoint_is_not_given_up() {
     sim.empty(1, 1);
     for _ in 0..250 {
         sim.seconds += 1;
-        sim.hear(
+        sim.report(
             0,
             Launcher { attempt: 1, awaits_checkpoint: true, ..Launcher::default() },
             vec![],

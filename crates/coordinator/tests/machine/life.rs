@@ -62,11 +62,11 @@ fn only_a_slot_with_nothing_to_stop_save_or_start_may_be_kept_waiting() {
     assert!(!is_idle(&sim), "it has an attempt to start");
     sim.saved = BundleId::default();
     sim.train(1);
-    assert!(sim.coordinator.take_news() && !is_idle(&sim));
+    assert!(sim.coordinator.take_changes() && !is_idle(&sim));
     sim.train(1);
-    assert!(!sim.coordinator.take_news());
+    assert!(!sim.coordinator.take_changes());
     sim.crash();
-    assert!(sim.coordinator.take_news());
+    assert!(sim.coordinator.take_changes());
     sim.empty(0, 1);
     assert!(!is_idle(&sim), "it has evidence to save");
     sim.saved = ALL_SAVED;

@@ -13,8 +13,8 @@ mod versions;
 use std::time::Duration;
 
 use rankwarden_coordinator::{
-    Backoff, Config, Coordinator, Fate, Loss, Now, Phase, Placement, Policy, Reason, Record,
-    RecoveryMethod, Rule, Ruling, Site, Timeouts,
+    Backoff, Config, Coordinator, Fate, Loss, NodeInfo, Now, Phase, Placement, Policy,
+    QuarantineDecision, Reason, Record, RecoveryMethod, Rule, Timeouts,
 };
 use rankwarden_protocol::{
     Action, BundleId, BundleKind, Cause, Collective, CommState, Exit, Failure, Frame, GroupTimeout,
@@ -119,7 +119,7 @@ impl Sim {
     }
 
     /// Returns whether the report was taken.
-    fn hear(&mut self, slot: u32, launcher: Launcher, ranks: Vec<RankEvidence>) -> bool {
+    fn report(&mut self, slot: u32, launcher: Launcher, ranks: Vec<RankEvidence>) -> bool {
         self.send(slot, Report { launcher: Some(launcher), ranks, ..Report::default() })
     }
 
@@ -138,7 +138,7 @@ impl Sim {
         let (now, condition) = (self.now(), &self.condition);
         let site = |slot| {
             let condition = condition.clone().filter(|_| slot == 1);
-            Some(Site { node: format!("n{slot}"), condition, other_jobs: None })
+            Some(NodeInfo { node: format!("n{slot}"), condition, other_jobs: None })
         };
         self.coordinator.decide(&site, now)
     }
@@ -150,7 +150,7 @@ impl Sim {
     }
 
     fn empty(&mut self, slot: u32, attempt: u32) {
-        self.hear(
+        self.report(
             slot,
             Launcher {
                 attempt,
@@ -172,7 +172,7 @@ impl Sim {
     fn second(&mut self, ranks: impl IntoIterator<Item = RankEvidence>) {
         self.seconds += 1;
         let launcher = Launcher { attempt: self.state().1, ..Launcher::default() };
-        ranks.into_iter().for_each(|rank| assert!(self.hear(rank.rank, launcher, vec![rank])));
+        ranks.into_iter().for_each(|rank| assert!(self.report(rank.rank, launcher, vec![rank])));
         self.settle();
     }
 

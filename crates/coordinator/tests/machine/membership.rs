@@ -78,10 +78,10 @@ fn uneven_discovered_ranks_are_diagnosed_together_and_the_next_attempt_is_planne
     assert_eq!(sim.play(60, |second| stall(4 + second)), Some(16));
     assert_eq!(sim.blame(), (Cause::Absent, &[1][..], Some("n1")));
     let record = sim.record().clone();
-    assert_eq!((&record.accused[..], &record.moving[..]), (&["n1".to_owned()][..], &[1][..]));
+    assert_eq!((&record.blamed_nodes[..], &record.moving[..]), (&["n1".to_owned()][..], &[1][..]));
     sim.all_empty(1);
     assert_eq!(sim.coordinator.world_size(), 5);
-    sim.coordinator.commit(record.ruled(&[], sim.now()), sim.now());
+    sim.coordinator.commit(record.with_quarantine_decisions(&[], sim.now()), sim.now());
     sim.all_empty(1);
     assert_eq!((sim.state(), sim.coordinator.world_size()), ((Phase::Running, 2), 2));
 }

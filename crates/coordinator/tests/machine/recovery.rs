@@ -23,7 +23,7 @@ fn reports_of_an_old_attempt_or_about_another_slot_change_nothing() {
     sim.train(1);
     for (slot, attempt) in [(1, 1), (0, 2)] {
         let launcher = Launcher { attempt, ..Launcher::default() };
-        assert!(!sim.hear(slot, launcher, vec![exited(1, Exit::Signal(9))]));
+        assert!(!sim.report(slot, launcher, vec![exited(1, Exit::Signal(9))]));
     }
     sim.settle();
     assert_eq!(sim.state(), (Phase::Running, 2));
@@ -32,7 +32,7 @@ fn reports_of_an_old_attempt_or_about_another_slot_change_nothing() {
 #[test]
 fn a_decision_has_no_effect_until_it_is_stored_and_then_any_coordinator_finishes_it() {
     let mut sim = Sim::running();
-    sim.hear(1, Launcher { attempt: 1, ..Launcher::default() }, vec![exited(1, Exit::Signal(9))]);
+    sim.report(1, Launcher { attempt: 1, ..Launcher::default() }, vec![exited(1, Exit::Signal(9))]);
     let stored = sim.decide().unwrap();
     assert!(matches!(sim.coordinator.directive(0).order, Order::Run(_)));
     sim.coordinator = Coordinator::new(config(), stored, sim.now());
@@ -79,7 +79,7 @@ fn the_budget_runs_out_unless_progress_earns_it_back() {
 #[test]
 fn a_preemption_is_free_and_its_exit_0_is_no_success() {
     let mut sim = Sim::running();
-    sim.hear(
+    sim.report(
         0,
         Launcher { attempt: 1, terminating: true, ..Launcher::default() },
         vec![exited(0, Exit::SUCCESS)],
@@ -128,7 +128,7 @@ fn the_job_succeeds_when_the_last_rank_exits_with_0() {
 #[test]
 fn a_sigterm_that_no_eviction_explains_costs_a_restart() {
     let mut sim = Sim::running();
-    sim.hear(0, Launcher { attempt: 1, terminating: true, ..Launcher::default() }, vec![]);
+    sim.report(0, Launcher { attempt: 1, terminating: true, ..Launcher::default() }, vec![]);
     (0..3).for_each(|_| sim.second([]));
     assert_eq!(
         (sim.incident().verdict.cause, sim.record().history.restarts),
@@ -140,7 +140,7 @@ fn a_sigterm_that_no_eviction_explains_costs_a_restart() {
 fn a_launcher_that_is_ended_at_the_barrier_does_not_hold_it_for_ever() {
     let mut sim = Sim::running();
     sim.coordinator = Coordinator::new(config(), Record::default(), sim.now());
-    sim.hear(0, Launcher { empty: true, terminating: true, ..Launcher::default() }, vec![]);
+    sim.report(0, Launcher { empty: true, terminating: true, ..Launcher::default() }, vec![]);
     let died = Loss {
         cause: Cause::Crashed,
         detail: "code 143".into(),
@@ -210,12 +210,15 @@ fn the_same_error_at_the_same_place_fails_and_another_on_the_same_node_moves_the
         sim.all_empty(1);
         sim.raise(second, None);
         let record = sim.record();
-        assert_eq!((record.reason, &record.moving[..], record.accused.len()), (reason, moving, 0));
+        assert_eq!(
+            (record.reason, &record.moving[..], record.blamed_nodes.len()),
+            (reason, moving, 0)
+        );
         assert!(
             record
                 .avoided
                 .iter()
-                .map(|it| (&*it.node, it.firmly))
+                .map(|it| (&*it.node, it.is_required))
                 .eq(moving.iter().map(|_| ("n1", false)))
         );
     }
@@ -223,16 +226,21 @@ fn the_same_error_at_the_same_place_fails_and_another_on_the_same_node_moves_the
 
 #[test]
 fn no_slot_moves_before_there_is_a_ruling_on_its_node() {
-    for (ruling, avoided) in [(Ruling::Quarantined, 0), (Ruling::Spared("the cap".into()), 1)] {
+    for (quarantine_decision, avoided) in
+        [(QuarantineDecision::Quarantined, 0), (QuarantineDecision::Declined("the cap".into()), 1)]
+    {
         let mut sim = Sim::running();
         sim.raise("ECC", Some(Cause::GpuFault));
         sim.all_empty(1);
         let record = sim.record().clone();
         assert_eq!(
-            (sim.state(), &record.accused[..]),
+            (sim.state(), &record.blamed_nodes[..]),
             ((Phase::Stopping, 1), &["n1".to_owned()][..])
         );
-        sim.coordinator.commit(record.ruled(&[("n1".into(), ruling)], sim.now()), sim.now());
+        sim.coordinator.commit(
+            record.with_quarantine_decisions(&[("n1".into(), quarantine_decision)], sim.now()),
+            sim.now(),
+        );
         let next = sim.decide().unwrap();
         assert_eq!(
             (next.phase, next.moving, next.avoided.len()),

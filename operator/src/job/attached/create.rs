@@ -9,7 +9,7 @@ use kube::{Api, ResourceExt};
 
 use super::Attached;
 use crate::api::{Owner, WatchedJob};
-use crate::attach::Group;
+use crate::attach::PodGroup;
 use crate::job::JobIndex;
 use crate::{CallError, call, owners};
 
@@ -38,7 +38,7 @@ pub async fn create_missing_jobs(index: &JobIndex<Attached>, client: &kube::Clie
 }
 
 /// It belongs to the pods' owner, and is deleted with that. Returns whether that owner exists.
-async fn create_job(client: &kube::Client, group: &Group) -> Result<bool, CallError> {
+async fn create_job(client: &kube::Client, group: &PodGroup) -> Result<bool, CallError> {
     let mut job = WatchedJob::new(&group.name, group.spec.clone());
     if let Some(named) = &group.spec.owner {
         let (owner, uid) = match &group.owner_uid {

@@ -1,10 +1,10 @@
 //! The crew of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
 
-mod account;
 mod create;
+mod describe;
 mod owner_cache;
-mod place;
-mod roll;
+mod pod_state;
+mod pod_states;
 #[cfg(test)]
 mod tests;
 
@@ -23,10 +23,10 @@ use rankwarden_transport::Refusal;
 
 pub use self::create::create_missing_jobs;
 use self::owner_cache::{OwnerCache, READ_SLOWLY};
-use self::roll::Roll;
-use super::{Crew, Job, PARALLEL_CALLS, Profile, State, is_spread, sites};
+use self::pod_states::PodStates;
+use super::{Job, JobBackend, JobProfile, JobState, PARALLEL_CALLS, is_spread, sites};
 use crate::api::{JobStatus, Owner, Recovery, WATCH_LABEL, WatchedJob, seconds};
-use crate::attach::Member;
+use crate::attach::AttachedPod;
 use crate::context::Context;
 use crate::nodes::Nodes;
 use crate::owners::{self, RestartQuery, Termination};
@@ -42,7 +42,7 @@ const MAX_OWNERS: usize = 64;
 
 #[derive(Default)]
 pub struct Attached {
-    roll: Roll,
+    pod_states: PodStates,
     owners: OwnerCache,
     /// When the pods last changed.
     changed_at: Duration,
@@ -54,24 +54,26 @@ pub struct Attached {
 
 impl Attached {
     /// Its annotations are the job's.
-    fn newest_pod(&self) -> Option<&Member> {
-        self.roll.pods().max_by(|a, b| a.created.total_cmp(&b.created))
+    fn newest_pod(&self) -> Option<&AttachedPod> {
+        self.pod_states.pods().max_by(|a, b| a.created.total_cmp(&b.created))
     }
 
     fn wants_enforcing(&self) -> bool {
-        self.newest_pod().is_some_and(|pod| pod.wishes.enforce)
-            && self.roll.current().all(|pod| pod.wishes.enforce)
+        self.newest_pod().is_some_and(|pod| pod.options.enforce)
+            && self.pod_states.current().all(|pod| pod.options.enforce)
     }
 
     /// Whether the owners would bring the job back, or else why not.
     fn check_restart(&self, job: &WatchedJob, coordinator: &Coordinator) -> Result<(), String> {
-        let has_finished_pods = self.roll.joined(coordinator).any(|pod| pod.success == Some(true));
-        for Member { name, uid, owned: pod, .. } in self.roll.current() {
+        let has_finished_pods =
+            self.pod_states.joined(coordinator).any(|pod| pod.success == Some(true));
+        for AttachedPod { name, uid, ownership: pod, .. } in self.pod_states.current() {
             let owner = pod
                 .controller
                 .as_ref()
                 .ok_or_else(|| format!("no controller would recreate the pod {name}"))?;
-            let has_ranks = self.roll.slot_of(uid).is_some_and(|slot| coordinator.has_joined(slot));
+            let has_ranks =
+                self.pod_states.slot_of(uid).is_some_and(|slot| coordinator.has_joined(slot));
             let query = RestartQuery {
                 owner,
                 objects: &self.owners.known,
@@ -87,13 +89,13 @@ impl Attached {
     /// The owners to read.
     fn wanted_owners(&self, job: &WatchedJob) -> Vec<Owner> {
         // A Job's pods can all be gone before it says how it has ended.
-        if self.roll.pods().next().is_none() {
+        if self.pod_states.pods().next().is_none() {
             return self.owners.known.keys().cloned().collect();
         }
         let mut wanted: Vec<_> = job.spec.owner.iter().cloned().collect();
-        for pod in self.roll.pods() {
-            let inner = pod.owned.labelled_owner.iter().chain(&pod.owned.controller);
-            for owner in pod.group.spec.owner.iter().chain(inner.filter(|_| pod.wishes.enforce)) {
+        for pod in self.pod_states.pods() {
+            let inner = pod.ownership.labelled_owner.iter().chain(&pod.ownership.controller);
+            for owner in pod.group.spec.owner.iter().chain(inner.filter(|_| pod.options.enforce)) {
                 if wanted.len() < MAX_OWNERS && !wanted.contains(owner) {
                     wanted.push(owner.clone());
                 }
@@ -102,15 +104,17 @@ impl Attached {
         wanted
     }
 
-    fn complaint(&self) -> Option<&String> {
-        self.roll.current().find_map(|pod| pod.wishes.complaint.as_ref())
+    fn annotation_error(&self) -> Option<&String> {
+        self.pod_states.current().find_map(|pod| pod.options.annotation_error.as_ref())
     }
 
     /// What the owner says. One that is not read, or none, goes by its pods.
     fn owner_summary(&self, job: &WatchedJob) -> OwnerSummary {
         let owner = job.spec.owner.as_ref().and_then(|owner| self.owners.speaking_for(owner));
-        let ends =
-            self.roll.pods().map(|pod| pod.success.filter(|_| pod.owned.controller.is_none()));
+        let ends = self
+            .pod_states
+            .pods()
+            .map(|pod| pod.success.filter(|_| pod.ownership.controller.is_none()));
         let of_pods =
             || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
         let intent = if !self.owners.is_current(self.deleted_at) {
@@ -133,9 +137,9 @@ impl Attached {
     }
 }
 
-impl Crew for Attached {
+impl JobBackend for Attached {
     type Resource = WatchedJob;
-    type Pod = Arc<Member>;
+    type Pod = Arc<AttachedPod>;
 
     fn pod_selector() -> String {
         format!("{WATCH_LABEL} in (observe,enforce)")
@@ -145,15 +149,15 @@ impl Crew for Attached {
         [&job.namespace, &job.name].map(|it| it.as_deref().unwrap_or_default()).join("/")
     }
 
-    fn read_pod(pod: &Pod, settings: &Settings) -> Option<(String, Arc<Member>)> {
-        let pod = Member::of(pod, &settings.quarantine.gpu_resource)?;
+    fn read_pod(pod: &Pod, settings: &Settings) -> Option<(String, Arc<AttachedPod>)> {
+        let pod = AttachedPod::of(pod, &settings.quarantine.gpu_resource)?;
         Some((format!("{}/{}", pod.group.namespace, pod.group.name), Arc::new(pod)))
     }
 
-    fn set_pod(&mut self, uid: &str, pod: Option<Arc<Member>>) {
+    fn set_pod(&mut self, uid: &str, pod: Option<Arc<AttachedPod>>) {
         match pod {
-            Some(pod) => self.roll.set(pod),
-            None => self.roll.remove(uid),
+            Some(pod) => self.pod_states.set(pod),
+            None => self.pod_states.remove(uid),
         }
         self.changed_at = now().monotonic;
     }
@@ -168,76 +172,86 @@ impl Crew for Attached {
 
     fn config(&self, job: &WatchedJob) -> Config {
         let (newest, usual) = (self.newest_pod(), Recovery::default());
-        let wishes = newest.map(|pod| pod.wishes.clone()).unwrap_or_default();
+        let options = newest.map(|pod| pod.options.clone()).unwrap_or_default();
         let workload = newest.map(|pod| pod.workload(job.spec.owner.as_ref())).unwrap_or_default();
         Config {
             policy: Policy {
                 observe: !self.wants_enforcing()
-                    || self.complaint().is_some()
+                    || self.annotation_error().is_some()
                     || self.objection.is_some(),
-                max_restarts: wishes.max_restarts.unwrap_or(usual.max_restarts as u32),
+                max_restarts: options.max_restarts.unwrap_or(usual.max_restarts as u32),
                 max_free_restarts: usual.max_free_restarts as u32,
                 ..Policy::default()
             },
-            timeouts: wishes.timeouts,
-            preemption_grace: self.roll.pods().map(|pod| pod.grace).max().unwrap_or_default(),
+            timeouts: options.timeouts,
+            preemption_grace: self.pod_states.pods().map(|pod| pod.grace).max().unwrap_or_default(),
             recovery: RecoveryMethod::ByOwner(workload),
             ..Config::default()
         }
     }
 
-    fn profile(state: &State<Self>, _: &Settings) -> Profile {
-        profile(&state.resource, &state.crew.roll, &state.coordinator)
+    fn profile(state: &JobState<Self>, _: &Settings) -> JobProfile {
+        profile(&state.resource, &state.backend.pod_states, &state.coordinator)
     }
 
     /// Its first rank, which unlike its slot is the same under every leader.
-    fn slot_of(state: &State<Self>, pod: &str) -> Option<Slot> {
-        state.coordinator.ranks_of(state.crew.roll.slot_of(pod)?).first().copied()
+    fn slot_of(state: &JobState<Self>, pod: &str) -> Option<Slot> {
+        state.coordinator.ranks_of(state.backend.pod_states.slot_of(pod)?).first().copied()
     }
 
-    fn hear(state: &mut State<Self>, uid: &str, report: Report) -> Result<Directive, Refusal> {
-        state.crew.roll.hear(uid, report, &mut state.coordinator, now())
+    fn handle_report(
+        state: &mut JobState<Self>,
+        uid: &str,
+        report: Report,
+    ) -> Result<Directive, Refusal> {
+        state.backend.pod_states.handle_report(uid, report, &mut state.coordinator, now())
     }
 
-    fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
-        let State { resource, coordinator, crew, .. } = state;
-        let has_deleted = crew.roll.joined(coordinator).any(|pod| pod.is_deleted);
-        crew.deleted_at = has_deleted.then(|| crew.deleted_at.unwrap_or(now().monotonic));
-        crew.objection = if crew.wants_enforcing() {
-            crew.check_restart(resource, coordinator).err()
+    fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+        let JobState { resource, coordinator, backend, .. } = state;
+        let has_deleted = backend.pod_states.joined(coordinator).any(|pod| pod.is_deleted);
+        backend.deleted_at = has_deleted.then(|| backend.deleted_at.unwrap_or(now().monotonic));
+        backend.objection = if backend.wants_enforcing() {
+            backend.check_restart(resource, coordinator).err()
         } else {
             None
         };
         state.configure();
-        let (owner, cutoff) = (state.crew.owner_summary(&state.resource), state.cutoff());
-        let State { coordinator, crew, .. } = state;
-        crew.roll.brief(coordinator, nodes, cutoff, owner, now());
+        let (owner, cutoff) = (state.backend.owner_summary(&state.resource), state.cutoff());
+        let JobState { coordinator, backend, .. } = state;
+        backend.pod_states.update_coordinator(coordinator, nodes, cutoff, owner, now());
         // Until then it is not known what may be done.
-        if !crew.owners.is_read() {
+        if !backend.owners.is_read() {
             return None;
         }
-        let roll = &crew.roll;
-        let node_of = |slot| roll.pod(slot)?.node.as_ref();
-        coordinator.decide(&sites(nodes, settings, || footprint(roll), node_of), now())
+        let pod_states = &backend.pod_states;
+        let node_of = |slot| pod_states.pod(slot)?.node.as_ref();
+        coordinator.decide(&sites(nodes, settings, || footprint(pod_states), node_of), now())
     }
 
-    fn describe(state: &State<Self>, status: JobStatus, record: &Record, _: &Context) -> JobStatus {
-        account::complete(state, status, record, now().unix)
+    fn describe(
+        state: &JobState<Self>,
+        status: JobStatus,
+        record: &Record,
+        _: &Context,
+    ) -> JobStatus {
+        describe::complete(state, status, record, now().unix)
     }
 
-    fn has_work(state: &mut State<Self>, _: &Context) -> bool {
-        state.crew.is_time_to_read(now().monotonic)
+    fn has_work(state: &mut JobState<Self>, _: &Context) -> bool {
+        state.backend.is_time_to_read(now().monotonic)
             || state.has_expired()
-            || !state.doomed().is_empty()
+            || !state.pods_to_terminate().is_empty()
     }
 
     async fn work(job: &Job<Self>, context: &Context) -> Result<(), CallError> {
-        let (resource, doomed, has_expired, wanted) = {
+        let (resource, pods_to_terminate, has_expired, wanted) = {
             let state = lock(&job.state);
-            let crew = &state.crew;
-            let wanted =
-                crew.is_time_to_read(now().monotonic).then(|| crew.wanted_owners(&state.resource));
-            (state.resource.clone(), state.doomed(), state.has_expired(), wanted)
+            let backend = &state.backend;
+            let wanted = backend
+                .is_time_to_read(now().monotonic)
+                .then(|| backend.wanted_owners(&state.resource));
+            (state.resource.clone(), state.pods_to_terminate(), state.has_expired(), wanted)
         };
         let (client, namespace) = (&context.client, &resource.namespace().unwrap_or_default());
         if has_expired {
@@ -245,26 +259,27 @@ impl Crew for Attached {
             return call(jobs.delete(&resource.name_any(), &only(resource.uid()))).await.map(drop);
         }
         let api = &Api::<Pod>::namespaced(client.clone(), namespace);
-        let mut ended =
-            stream::iter(doomed).map(|pod| end(api, context, pod)).buffer_unordered(PARALLEL_CALLS);
+        let mut ended = stream::iter(pods_to_terminate)
+            .map(|pod| terminate(api, context, pod))
+            .buffer_unordered(PARALLEL_CALLS);
         while let Some(uid) = ended.next().await {
-            lock(&job.state).crew.roll.note_ended(&uid?);
+            lock(&job.state).backend.pod_states.note_terminated(&uid?);
         }
         let Some(wanted) = wanted else { return Ok(()) };
-        let (began, mut readings) = (now().monotonic, Vec::new());
+        let (began, mut reads) = (now().monotonic, Vec::new());
         for owner in wanted {
             let result = owners::read(client, namespace, &owner).await;
             if let Err(error) = &result {
                 tracing::warn!(namespace, "cannot read {} {}: {error}", owner.kind, owner.name);
             }
-            readings.push((owner, result));
+            reads.push((owner, result));
         }
-        lock(&job.state).crew.owners.update(began, readings);
+        lock(&job.state).backend.owners.update(began, reads);
         Ok(())
     }
 }
 
-impl State<Attached> {
+impl JobState<Attached> {
     /// Pods that were made up to this time are those that the present restart ends.
     fn cutoff(&self) -> Option<f64> {
         let is_stopping = self.coordinator.record().phase == Phase::Stopping;
@@ -272,14 +287,14 @@ impl State<Attached> {
     }
 
     /// The pods to end now.
-    fn doomed(&self) -> Vec<Arc<Member>> {
+    fn pods_to_terminate(&self) -> Vec<Arc<AttachedPod>> {
         let cutoff = self.cutoff().filter(|_| self.coordinator.may_end_pods(now()));
-        cutoff.map(|cutoff| self.crew.roll.to_end(cutoff)).unwrap_or_default()
+        cutoff.map(|cutoff| self.backend.pod_states.to_terminate(cutoff)).unwrap_or_default()
     }
 
     fn has_expired(&self) -> bool {
-        let Attached { roll, changed_at, owners, .. } = &self.crew;
-        let is_left = owners.is_read() && roll.pods().next().is_none();
+        let Attached { pod_states, changed_at, owners, .. } = &self.backend;
+        let is_left = owners.is_read() && pod_states.pods().next().is_none();
         let latest = self
             .resource
             .status
@@ -293,10 +308,18 @@ impl State<Attached> {
 }
 
 /// Returns the pod's UID.
-async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<String, CallError> {
-    let is_down = context.warden.nodes().get(pod.node.as_ref()).is_some_and(|node| node.is_down);
+async fn terminate(
+    api: &Api<Pod>,
+    context: &Context,
+    pod: Arc<AttachedPod>,
+) -> Result<String, CallError> {
+    let is_down = context
+        .quarantine_controller
+        .nodes()
+        .get(pod.node.as_ref())
+        .is_some_and(|node| node.is_down);
     // Only a kubelet enforces a deadline.
-    let ended = if pod.owned.termination() == Termination::Fail && !is_down {
+    let ended = if pod.ownership.termination() == Termination::Fail && !is_down {
         let patch = Patch::Merge(past_deadline(&pod.uid));
         call(api.patch(&pod.name, &PatchParams::default(), &patch)).await.map(drop)
     } else {
@@ -308,12 +331,13 @@ async fn end(api: &Api<Pod>, context: &Context, pod: Arc<Member>) -> Result<Stri
     }
 }
 
-fn profile(job: &WatchedJob, roll: &Roll, coordinator: &Coordinator) -> Profile {
-    let ranks =
-        |pod: &Member| roll.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len());
-    let gpus = |pod: &Member| pod.gpus.unwrap_or(ranks(pod) as u32);
-    let holders = roll.pods().filter(|pod| pod.is_live() || ranks(pod) > 0);
-    Profile {
+fn profile(job: &WatchedJob, pod_states: &PodStates, coordinator: &Coordinator) -> JobProfile {
+    let ranks = |pod: &AttachedPod| {
+        pod_states.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len())
+    };
+    let gpus = |pod: &AttachedPod| pod.gpus.unwrap_or(ranks(pod) as u32);
+    let holders = pod_states.pods().filter(|pod| pod.is_live() || ranks(pod) > 0);
+    JobProfile {
         gpus: holders.map(gpus).fold(0, u32::saturating_add),
         owner: job.owner_references().first().map(|owner| ObjectReference {
             api_version: Some(owner.api_version.clone()),
@@ -323,15 +347,15 @@ fn profile(job: &WatchedJob, roll: &Roll, coordinator: &Coordinator) -> Profile 
             uid: Some(owner.uid.clone()),
             ..ObjectReference::default()
         }),
-        ..footprint(roll)
+        ..footprint(pod_states)
     }
 }
 
 /// The part of the profile that the pods alone tell.
-fn footprint(roll: &Roll) -> Profile {
-    Profile {
-        program: roll.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
-        is_spread: is_spread(roll.pods().filter_map(|pod| pod.node.as_ref())),
-        ..Profile::default()
+fn footprint(pod_states: &PodStates) -> JobProfile {
+    JobProfile {
+        program: pod_states.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
+        is_spread: is_spread(pod_states.pods().filter_map(|pod| pod.node.as_ref())),
+        ..JobProfile::default()
     }
 }

@@ -19,7 +19,7 @@ pub const READ_SLOWLY: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The result of reading one owner; `None` if it is gone.
-pub type Reading = (Owner, Result<Option<DynamicObject>, CallError>);
+pub type OwnerRead = (Owner, Result<Option<DynamicObject>, CallError>);
 
 #[derive(Default)]
 pub struct OwnerCache {
@@ -32,10 +32,10 @@ pub struct OwnerCache {
 
 impl OwnerCache {
     /// Takes in a round of reads. An owner that could not be read keeps its old value.
-    pub fn update(&mut self, began: Duration, readings: Vec<Reading>) {
-        let has_failed = readings.iter().any(|(_, result)| result.is_err());
+    pub fn update(&mut self, began: Duration, reads: Vec<OwnerRead>) {
+        let has_failed = reads.iter().any(|(_, result)| result.is_err());
         let mut old = std::mem::take(&mut self.known);
-        for (owner, result) in readings {
+        for (owner, result) in reads {
             if let Some(object) = result.unwrap_or_else(|_| old.remove(&owner)) {
                 self.known.insert(owner, object);
             }
@@ -98,7 +98,7 @@ mod tests {
         Owner { api_version: "batch/v1".into(), kind: "Job".into(), name: name.into() }
     }
 
-    fn found(name: &str, suspend: bool) -> Reading {
+    fn found(name: &str, suspend: bool) -> OwnerRead {
         let job = json!({"metadata": {"name": name}, "spec": {"suspend": suspend}});
         (owner(name), Ok(Some(object(job))))
     }
@@ -107,7 +107,7 @@ mod tests {
         crate::owners::is_removing_pods(&owner(""), job)
     }
 
-    fn failed(name: &str) -> Reading {
+    fn failed(name: &str) -> OwnerRead {
         (owner(name), Err(CallError { code: Some(503), message: "unavailable".into() }))
     }
 

@@ -1,10 +1,10 @@
 //! The crew of an `NcclJob`: pods that we make, each with a launcher.
 
-mod account;
-mod pace;
+mod assignments;
+mod backoff;
+mod describe;
 mod plan;
 mod pods;
-mod roster;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,11 +17,13 @@ use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use self::account::News;
-use self::pace::Pace;
+use self::assignments::{JobSnapshot, SlotAssignments};
+use self::backoff::CreationBackoff;
+use self::describe::OwnedDetails;
 use self::plan::Changes;
-use self::roster::{Roster, Scene};
-use super::{Crew, Job, Profile, State, conditions, is_spread, place, refusal, sites};
+use super::{
+    Job, JobBackend, JobProfile, JobState, conditions, fill_in_node, is_spread, refusal, sites,
+};
 use crate::api::{JobStatus, NcclJob, seconds};
 use crate::context::Context;
 use crate::nodes::Nodes;
@@ -33,12 +35,12 @@ const SEEN_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Owned {
-    roster: Roster,
+    assignments: SlotAssignments,
     /// The UID of the pod that last spoke for each slot.
-    speakers: BTreeMap<Slot, String>,
-    pace: Pace,
+    reporters: BTreeMap<Slot, String>,
+    backoff: CreationBackoff,
     /// Why the last pod could not be made.
-    trouble: Option<CallError>,
+    creation_error: Option<CallError>,
 }
 
 impl Job<Owned> {
@@ -50,8 +52,8 @@ impl Job<Owned> {
         loop {
             let changed = self.orders.notified();
             {
-                let State { coordinator, crew, .. } = &*lock(&self.state);
-                let Some(slot) = crew.slot_spoken_for(uid) else { return answer };
+                let JobState { coordinator, backend, .. } = &*lock(&self.state);
+                let Some(slot) = backend.reported_slot(uid) else { return answer };
                 answer = coordinator.directive(slot);
                 if !coordinator.leaves_idle(slot, &answer) || Instant::now() >= deadline {
                     return answer;
@@ -64,13 +66,14 @@ impl Job<Owned> {
 
 impl Owned {
     /// The slot that the pod holds, if the coordinator has that slot's report from this pod.
-    fn slot_spoken_for(&self, uid: &str) -> Option<Slot> {
-        let slot = self.roster.get(uid)?.slot?;
-        (self.roster.holder(slot)?.uid == uid && self.speakers.get(&slot)? == uid).then_some(slot)
+    fn reported_slot(&self, uid: &str) -> Option<Slot> {
+        let slot = self.assignments.get(uid)?.slot?;
+        (self.assignments.holder(slot)?.uid == uid && self.reporters.get(&slot)? == uid)
+            .then_some(slot)
     }
 }
 
-impl Crew for Owned {
+impl JobBackend for Owned {
     type Resource = NcclJob;
     type Pod = PodView;
 
@@ -89,8 +92,8 @@ impl Crew for Owned {
 
     fn set_pod(&mut self, uid: &str, pod: Option<PodView>) {
         match pod {
-            Some(pod) => self.roster.insert(pod),
-            None => self.roster.remove(uid),
+            Some(pod) => self.assignments.insert(pod),
+            None => self.assignments.remove(uid),
         }
     }
 
@@ -106,56 +109,64 @@ impl Crew for Owned {
         resource.spec.config()
     }
 
-    fn profile(state: &State<Self>, settings: &Settings) -> Profile {
-        profile(&state.resource, &state.crew.roster, settings)
+    fn profile(state: &JobState<Self>, settings: &Settings) -> JobProfile {
+        profile(&state.resource, &state.backend.assignments, settings)
     }
 
-    fn slot_of(state: &State<Self>, pod: &str) -> Option<Slot> {
-        state.crew.roster.get(pod)?.slot
+    fn slot_of(state: &JobState<Self>, pod: &str) -> Option<Slot> {
+        state.backend.assignments.get(pod)?.slot
     }
 
-    fn hear(state: &mut State<Self>, uid: &str, mut report: Report) -> Result<Directive, Refusal> {
-        let State { coordinator, crew: Self { roster, speakers, .. }, .. } = state;
-        let pod = roster.get(uid).ok_or(Refusal::Forbidden)?;
+    fn handle_report(
+        state: &mut JobState<Self>,
+        uid: &str,
+        mut report: Report,
+    ) -> Result<Directive, Refusal> {
+        let JobState { coordinator, backend: Self { assignments, reporters, .. }, .. } = state;
+        let pod = assignments.get(uid).ok_or(Refusal::Forbidden)?;
         // A spare waits. So does a pod whose address the kubelet has yet to publish.
         let (Some(slot), Some(ip)) = (pod.slot, pod.ip) else {
             return Ok(Directive::default());
         };
-        roster.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
-        place(&mut report, pod.node.as_ref())?;
-        if speakers.insert(slot, uid.into()).is_none_or(|before| before != uid) {
+        assignments.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
+        fill_in_node(&mut report, pod.node.as_ref())?;
+        if reporters.insert(slot, uid.into()).is_none_or(|before| before != uid) {
             coordinator.forget(slot);
         }
         coordinator.handle_report(slot, Some(ip), report, now()).map_err(refusal)?;
         Ok(coordinator.directive(slot))
     }
 
-    fn decide(state: &mut State<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+    fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
         let record = Some(state.coordinator.record()).filter(|it| !it.phase.is_final())?;
         // What has been made before, or is only a spare, is refused by a policy and not for its shape.
-        let is_invalid = state.crew.trouble.as_ref().is_some_and(|it| it.code == Some(422))
-            && state.crew.roster.all().next().is_none();
+        let is_invalid =
+            state.backend.creation_error.as_ref().is_some_and(|it| it.code == Some(422))
+                && state.backend.assignments.all().next().is_none();
         if record.started_at.is_none() && is_invalid || state.too_many(settings).is_some() {
             return Some(record.enter(Phase::Failed, Reason::InvalidPod));
         }
-        let scene = state.scene(record, nodes);
-        let (losses, placement) = (scene.losses(), scene.placement());
-        let State { resource, coordinator, crew: Self { roster, speakers, .. }, .. } = state;
+        let snapshot = state.snapshot(record, nodes);
+        let (losses, placement) = (snapshot.losses(), snapshot.placement());
+        let JobState {
+            resource, coordinator, backend: Self { assignments, reporters, .. }, ..
+        } = state;
         if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
             // With every slot to fill, the order starts afresh.
-            roster.last_nodes.clear();
+            assignments.last_nodes.clear();
         }
-        let replaced = speakers
-            .extract_if(.., |slot, uid| roster.holder(*slot).is_some_and(|pod| pod.uid != *uid));
+        let replaced = reporters.extract_if(.., |slot, uid| {
+            assignments.holder(*slot).is_some_and(|pod| pod.uid != *uid)
+        });
         replaced.for_each(|(slot, _)| coordinator.forget(slot));
         coordinator.set_slot_status(losses, placement);
-        let node_of = |slot| roster.holder(slot)?.node.as_ref();
-        let sites = sites(nodes, settings, || profile(resource, roster, settings), node_of);
+        let node_of = |slot| assignments.holder(slot)?.node.as_ref();
+        let sites = sites(nodes, settings, || profile(resource, assignments, settings), node_of);
         coordinator.decide(&sites, now())
     }
 
     fn describe(
-        state: &State<Self>,
+        state: &JobState<Self>,
         status: JobStatus,
         record: &Record,
         context: &Context,
@@ -165,21 +176,29 @@ impl Crew for Owned {
             && coordinator.record().attempt == record.attempt;
         let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
         let too_many = state.too_many(&context.config.settings);
-        let pod_name = |slot| state.crew.roster.holder(slot).map(|pod| &pod.name);
+        let pod_name = |slot| state.backend.assignments.holder(slot).map(|pod| &pod.name);
         let remedy = format!("run `kubectl rankwarden restart {}`", state.resource.name_any());
-        let news = News {
+        let details = OwnedDetails {
             unwatched: conditions::incompatible_agents(coordinator, pod_name, &remedy),
             suspicion: conditions::suspicion(coordinator),
             running: conditions::running(coordinator),
             deadline: coordinator.deadline_text(),
             awaited: &awaited,
-            trouble: too_many.as_deref().or(state.crew.trouble.as_ref().map(|it| &*it.message)),
+            creation_error: too_many.as_deref().or(state
+                .backend
+                .creation_error
+                .as_ref()
+                .map(|it| &*it.message)),
         };
         let status = JobStatus { ranks: Some(coordinator.world_size() as i32), ..status };
-        account::complete(status, &state.scene(record, &context.warden.nodes()), &news)
+        describe::complete(
+            status,
+            &state.snapshot(record, &context.quarantine_controller.nodes()),
+            &details,
+        )
     }
 
-    fn has_work(state: &mut State<Self>, context: &Context) -> bool {
+    fn has_work(state: &mut JobState<Self>, context: &Context) -> bool {
         state.has_expired() || !state.plan(context).is_empty()
     }
 
@@ -198,10 +217,10 @@ impl Crew for Owned {
         let sidecars = Sidecars::new(&context.config, &context.credentials.borrow().authority);
         let outcome = pods::apply(changes, attempt, &resource, &api, &sidecars).await;
         if wanted > 0 {
-            let crew = &mut lock(&job.state).crew;
-            let made = outcome.trouble.is_none().then_some(wanted);
-            crew.pace.note(made, resource.spec.size(), now().monotonic);
-            crew.trouble = outcome.trouble;
+            let backend = &mut lock(&job.state).backend;
+            let made = outcome.creation_error.is_none().then_some(wanted);
+            backend.backoff.note(made, resource.spec.size(), now().monotonic);
+            backend.creation_error = outcome.creation_error;
         }
         // The next plan must be made on what this one did.
         let _ = timeout(SEEN_WITHIN, context.pods_seen.reached(outcome.version)).await;
@@ -209,15 +228,15 @@ impl Crew for Owned {
     }
 }
 
-impl State<Owned> {
-    fn scene<'a>(&'a self, record: &'a Record, nodes: &'a Nodes) -> Scene<'a> {
+impl JobState<Owned> {
+    fn snapshot<'a>(&'a self, record: &'a Record, nodes: &'a Nodes) -> JobSnapshot<'a> {
         let incompatible = self.coordinator.incompatible_slots().map(|(slot, _)| slot);
         let outdated = incompatible.filter(|slot| self.coordinator.needs_new_agent(*slot));
-        let outdated = outdated.filter_map(|slot| self.crew.speakers.get(&slot)).collect();
-        Scene {
+        let outdated = outdated.filter_map(|slot| self.backend.reporters.get(&slot)).collect();
+        JobSnapshot {
             job: &self.resource,
             record,
-            roster: &self.crew.roster,
+            assignments: &self.backend.assignments,
             nodes,
             outdated,
             now: now().unix,
@@ -227,9 +246,9 @@ impl State<Owned> {
     /// The changes that are due.
     fn plan(&mut self, context: &Context) -> Changes {
         let record = self.coordinator.record();
-        let mut changes = self.scene(record, &context.warden.nodes()).changes();
-        self.crew.trouble.take_if(|_| changes.create.is_empty());
-        if !self.crew.pace.allows(record, now().monotonic) {
+        let mut changes = self.snapshot(record, &context.quarantine_controller.nodes()).changes();
+        self.backend.creation_error.take_if(|_| changes.create.is_empty());
+        if !self.backend.backoff.allows(record, now().monotonic) {
             changes.create.clear();
         }
         changes
@@ -249,12 +268,12 @@ impl State<Owned> {
     }
 }
 
-fn profile(job: &NcclJob, roster: &Roster, settings: &Settings) -> Profile {
+fn profile(job: &NcclJob, assignments: &SlotAssignments, settings: &Settings) -> JobProfile {
     let spec = job.spec.template.spec.as_ref();
     let trainer = spec.and_then(|it| it.containers.get(pod::trainer_index(&it.containers)));
     let gpus = spec.and_then(|spec| pod::gpus(spec, &settings.quarantine.gpu_resource));
-    let holders = roster.all().filter(|pod| pod.slot.is_some());
-    Profile {
+    let holders = assignments.all().filter(|pod| pod.slot.is_some());
+    JobProfile {
         program: pod::program(job.metadata.namespace.as_ref(), trainer),
         is_spread: is_spread(holders.filter_map(|pod| pod.node.as_ref())),
         gpus: gpus.unwrap_or(job.spec.ranks_per_pod as u32).saturating_mul(job.spec.slots()),

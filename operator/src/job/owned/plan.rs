@@ -10,15 +10,15 @@ use kube::ResourceExt;
 use rankwarden_coordinator::{Phase, Placement};
 use rankwarden_protocol::{Cause, Slot};
 
-use super::roster::{PROBATION, Scene};
+use super::assignments::{JobSnapshot, PROBATION};
 use crate::api::seconds;
-use crate::pod::{self, Group, PodView, Role, Terms};
+use crate::pod::{self, KueueGroup, PodOptions, PodRole, PodView};
 
 /// What to do to a job's pods.
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
-    pub create: Vec<Role>,
-    pub terms: Terms,
+    pub create: Vec<PodRole>,
+    pub pod_options: PodOptions,
     /// Spares, each with its slot and generation.
     pub promote: Vec<(PodView, Slot, u32)>,
     /// Pods whose containers are to be stopped. They stay, for their logs.
@@ -35,14 +35,14 @@ impl Changes {
     }
 }
 
-impl<'a> Scene<'a> {
+impl<'a> JobSnapshot<'a> {
     pub fn changes(&self) -> Changes {
         match self.record.phase {
-            Phase::Succeeded | Phase::Failed => self.wind_up(),
+            Phase::Succeeded | Phase::Failed => self.clean_up(),
             Phase::Suspended => {
-                Changes { delete: self.roster.live().cloned().collect(), ..Changes::default() }
+                Changes { delete: self.assignments.live().cloned().collect(), ..Changes::default() }
             }
-            Phase::Starting | Phase::Running | Phase::Stopping => self.staff(),
+            Phase::Starting | Phase::Running | Phase::Stopping => self.fill_slots(),
         }
     }
 
@@ -59,14 +59,14 @@ impl<'a> Scene<'a> {
 
     /// The spares that could take a slot now.
     pub fn usable_spares(&self) -> impl Iterator<Item = &'a PodView> {
-        self.roster
+        self.assignments
             .spares()
-            .filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_spoilt(pod))
+            .filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_unusable(pod))
     }
 
     /// The pods of a finished job stay for their logs, but must let go of their GPUs. Their other
     /// containers get the pod's grace period to finish.
-    fn wind_up(&self) -> Changes {
+    fn clean_up(&self) -> Changes {
         let finished = self.job.status.as_ref().and_then(|status| status.completion_time.as_ref());
         let grace = self.job.spec.termination_grace().as_secs_f64();
         let is_due = finished.is_some_and(|at| self.now - seconds(at) > grace);
@@ -74,7 +74,7 @@ impl<'a> Scene<'a> {
         let has_logs = |pod: &PodView| {
             pod.slot.is_some() && (pod.pending.is_none() || self.record.master.is_some())
         };
-        let (kept, delete): (Vec<_>, Vec<_>) = self.roster.live().cloned().partition(has_logs);
+        let (kept, delete): (Vec<_>, Vec<_>) = self.assignments.live().cloned().partition(has_logs);
         let end =
             kept.into_iter().filter(|pod| is_due && !pod.is_over && !pod.has_deadline).collect();
         Changes { delete, end, ..Changes::default() }
@@ -88,22 +88,30 @@ impl<'a> Scene<'a> {
         let Some(slot) = pod.slot else {
             // A spare that has run holds GPUs which the node's probe needs, and is no sign of a loop.
             let has_run = pod.attempt < self.record.attempt && pod.ended.is_none();
-            return self.is_spoilt(pod) && (has_run || self.now - pod.created >= PROBATION);
+            return self.is_unusable(pod) && (has_run || self.now - pod.created >= PROBATION);
         };
-        let is_superseded = self.roster.holder(slot).is_some_and(|holder| holder.uid != pod.uid);
+        let is_superseded =
+            self.assignments.holder(slot).is_some_and(|holder| holder.uid != pod.uid);
         is_superseded || vacancies.binary_search(&slot).is_ok()
     }
 
-    fn staff(&self) -> Changes {
+    fn fill_slots(&self) -> Changes {
         let vacancies = self.vacancies();
         let promote = self.promotions(&vacancies);
-        let mut delete: Vec<_> =
-            self.roster.live().filter(|pod| self.is_unwanted(pod, &vacancies)).cloned().collect();
+        let mut delete: Vec<_> = self
+            .assignments
+            .live()
+            .filter(|pod| self.is_unwanted(pod, &vacancies))
+            .cloned()
+            .collect();
         if !promote.is_empty() {
             return Changes { promote, delete, ..Changes::default() };
         }
-        let mut pool: Vec<_> =
-            self.roster.spares().filter(|pod| !pod.is_deleted() && !delete.contains(pod)).collect();
+        let mut pool: Vec<_> = self
+            .assignments
+            .spares()
+            .filter(|pod| !pod.is_deleted() && !delete.contains(pod))
+            .collect();
         let spares = self.job.spec.spares.max(0) as usize;
         pool.sort_by_key(|pod| (pod.node.is_none(), pod.pending.is_some(), pod.spare_number()));
         delete.extend(pool.iter().skip(spares + vacancies.len()).map(|pod| (*pod).clone()));
@@ -114,22 +122,29 @@ impl<'a> Scene<'a> {
         let are_placed = vacancies.is_empty() && self.placement() == Placement::Placed;
         let wanted = if are_placed || is_queued { spares } else { 0 }
             + if is_pooled { vacancies.len() } else { 0 };
-        let first =
-            self.roster.all().filter_map(PodView::spare_number).max().map_or(0, |last| last + 1);
+        let first = self
+            .assignments
+            .all()
+            .filter_map(PodView::spare_number)
+            .max()
+            .map_or(0, |last| last + 1);
         let slots = vacancies
             .iter()
             .filter(|_| !is_pooled)
-            .map(|slot| Role::Slot(*slot, self.generation(*slot)));
-        let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(Role::Spare);
+            .map(|slot| PodRole::Slot(*slot, self.generation(*slot)));
+        let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(PodRole::Spare);
         let (group, room) = if is_queued { self.group() } else { (None, usize::MAX) };
         let blocks = |pod: &PodView| pod.group == group && self.is_stuck(pod);
-        if is_queued && room == 0 && !vacancies.is_empty() && self.roster.all().any(blocks) {
+        if is_queued && room == 0 && !vacancies.is_empty() && self.assignments.all().any(blocks) {
             // A pod that does not leave keeps its place in the group. Only a new group has room.
-            return Changes { delete: self.roster.live().cloned().collect(), ..Changes::default() };
+            return Changes {
+                delete: self.assignments.live().cloned().collect(),
+                ..Changes::default()
+            };
         }
         // While ranks are stopped the cluster may be taking the whole job away.
         let room = if self.record.phase == Phase::Stopping { 0 } else { room };
-        let terms = Terms {
+        let pod_options = PodOptions {
             attempt: self.record.attempt,
             avoided: self.record.avoided.iter().filter(|it| it.until > self.now).cloned().collect(),
             domain: vacancies.first().and_then(|slot| self.wanted_domain(*slot)).map(Into::into),
@@ -137,18 +152,18 @@ impl<'a> Scene<'a> {
         };
         Changes {
             create: slots.chain(new_spares).take(room).collect(),
-            terms,
+            pod_options,
             delete,
             ..Changes::default()
         }
     }
 
-    fn is_spoilt(&self, spare: &PodView) -> bool {
+    fn is_unusable(&self, spare: &PodView) -> bool {
         let is_avoided = |node: &String| {
             self.record
                 .avoided
                 .iter()
-                .any(|it| it.firmly && it.until > self.now && it.node == *node)
+                .any(|it| it.is_required && it.until > self.now && it.node == *node)
         };
         spare.ended.is_some() || self.is_on_bad_node(spare) || spare.node.iter().any(is_avoided)
     }
@@ -160,7 +175,7 @@ impl<'a> Scene<'a> {
             return Vec::new();
         }
         let waits = |slot: &Slot| {
-            self.roster.holder(*slot).is_some_and(|pod| pod.node.is_none() && !pod.is_gated())
+            self.assignments.holder(*slot).is_some_and(|pod| pod.node.is_none() && !pod.is_gated())
         };
         let mut open: Vec<_> = (0..self.job.spec.slots())
             .filter(|slot| vacancies.binary_search(slot).is_ok() || waits(slot))
@@ -186,7 +201,10 @@ impl<'a> Scene<'a> {
     }
 
     fn generation(&self, slot: Slot) -> u32 {
-        self.roster.holder(slot).map_or(0, |pod| pod.generation + 1).max(self.record.attempt - 1)
+        self.assignments
+            .holder(slot)
+            .map_or(0, |pod| pod.generation + 1)
+            .max(self.record.attempt - 1)
     }
 
     fn domain(&self, node: Option<&String>) -> Option<&'a str> {
@@ -194,15 +212,15 @@ impl<'a> Scene<'a> {
     }
 
     fn wanted_domain(&self, slot: Slot) -> Option<&'a str> {
-        self.domain(self.roster.last_nodes.get(&slot))
+        self.domain(self.assignments.last_nodes.get(&slot))
     }
 
     /// The Kueue group for new pods, and how many it has room for: Kueue deletes any beyond its size.
     /// When no pod of a group is left, as after an eviction, a new group joins the queue.
-    fn group(&self) -> (Option<Group>, usize) {
+    fn group(&self) -> (Option<KueueGroup>, usize) {
         let standing =
-            self.roster.live().filter(|pod| !pod.is_over).find_map(|pod| pod.group.clone());
-        let group = standing.unwrap_or_else(|| Group {
+            self.assignments.live().filter(|pod| !pod.is_over).find_map(|pod| pod.group.clone());
+        let group = standing.unwrap_or_else(|| KueueGroup {
             name: format!("{}-{:x}", self.job.name_any(), (self.now * 1000.0) as u64),
             size: self.job.spec.size(),
         });
@@ -210,7 +228,7 @@ impl<'a> Scene<'a> {
             let has_left = pod.is_deleted() && pod.node.is_none();
             pod.group.as_ref() == Some(&group) && !pod.is_over && !has_left
         };
-        let room = group.size.saturating_sub(self.roster.all().filter(counts).count());
+        let room = group.size.saturating_sub(self.assignments.all().filter(counts).count());
         (Some(group), room)
     }
 }

@@ -13,13 +13,13 @@ use crate::job::PARALLEL_CALLS;
 use crate::pod::{self, Sidecars};
 use crate::{CallError, call, only, watch};
 
-pub struct Outcome {
+pub struct ApplyOutcome {
     /// The version of the latest write.
     pub version: u64,
     /// Why a pod could not be changed.
     pub failure: Option<CallError>,
     /// Why a pod could not be made.
-    pub trouble: Option<CallError>,
+    pub creation_error: Option<CallError>,
 }
 
 pub async fn apply(
@@ -28,9 +28,9 @@ pub async fn apply(
     job: &NcclJob,
     api: &Api<Pod>,
     sidecars: &Sidecars,
-) -> Outcome {
-    let Changes { create, terms, promote, end, delete } = changes;
-    let (version, terms) = (&AtomicU64::new(0), &terms);
+) -> ApplyOutcome {
+    let Changes { create, pod_options, promote, end, delete } = changes;
+    let (version, pod_options) = (&AtomicU64::new(0), &pod_options);
     let note = |pod: &Pod| _ = version.fetch_max(watch::version(pod), Relaxed);
     let promotions = promote.into_iter().map(|(pod, slot, generation)| {
         (pod.name.clone(), Some(pod::promotion(&pod, slot, generation, attempt)), pod.uid)
@@ -57,9 +57,9 @@ pub async fn apply(
     // What stops one pod usually stops all, so the first failure ends the round.
     let creations =
         stream::iter(create).map(Ok).try_for_each_concurrent(PARALLEL_CALLS, |role| async move {
-            let pod = pod::build(job, sidecars, role, terms);
+            let pod = pod::build(job, sidecars, role, pod_options);
             call(api.create(&PostParams::default(), &pod)).await.map(|pod| note(&pod))
         });
-    let trouble = creations.await.err();
-    Outcome { version: version.load(Relaxed), failure, trouble }
+    let creation_error = creations.await.err();
+    ApplyOutcome { version: version.load(Relaxed), failure, creation_error }
 }

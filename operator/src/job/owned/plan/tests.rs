@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::api::NcclJob;
-use crate::job::owned::roster::Roster;
+use crate::job::owned::assignments::SlotAssignments;
 use crate::nodes::{NodeView, Nodes, QUARANTINED};
 use crate::pod::{Obstacle, object};
 
@@ -14,7 +14,7 @@ const NOW: f64 = 1000.0;
 struct World {
     job: NcclJob,
     record: Record,
-    roster: Roster,
+    assignments: SlotAssignments,
     nodes: Nodes,
 }
 
@@ -48,7 +48,7 @@ fn ended(pod: PodView) -> PodView {
 fn world<const N: usize>(mut spec: Value, phase: Phase, attempt: u32, pods: [PodView; N]) -> World {
     spec["template"] = json!({});
     let job = object(json!({"metadata": {"name": "job"}, "spec": spec}));
-    let (mut roster, mut nodes) = (Roster::default(), Nodes::default());
+    let (mut assignments, mut nodes) = (SlotAssignments::default(), Nodes::default());
     for name in pods.iter().filter_map(|pod| pod.node.clone()) {
         let taint = (name == "out").then(|| Taint { key: QUARANTINED.into(), ..Taint::default() });
         let (labels, taints) =
@@ -62,16 +62,16 @@ fn world<const N: usize>(mut spec: Value, phase: Phase, attempt: u32, pods: [Pod
         };
         nodes.by_name.insert(name, node.into());
     }
-    pods.into_iter().for_each(|pod| roster.insert(pod));
-    World { job, record: Record { phase, attempt, ..Record::default() }, roster, nodes }
+    pods.into_iter().for_each(|pod| assignments.insert(pod));
+    World { job, record: Record { phase, attempt, ..Record::default() }, assignments, nodes }
 }
 
 impl World {
-    fn scene(&self) -> Scene<'_> {
-        Scene {
+    fn snapshot(&self) -> JobSnapshot<'_> {
+        JobSnapshot {
             job: &self.job,
             record: &self.record,
-            roster: &self.roster,
+            assignments: &self.assignments,
             nodes: &self.nodes,
             outdated: Default::default(),
             now: NOW,
@@ -79,7 +79,7 @@ impl World {
     }
 
     fn plan(&self) -> String {
-        let Changes { create, promote, end, delete, .. } = self.scene().changes();
+        let Changes { create, promote, end, delete, .. } = self.snapshot().changes();
         let words = create.iter().map(|role| format!("{role:?}"));
         let words =
             words.chain(promote.iter().map(|(pod, slot, _)| format!("{}>{slot}", pod.name)));
@@ -102,13 +102,13 @@ fn a_lost_pod_is_replaced_only_at_the_barrier_and_under_one_name() {
         (pod(1, "b"), None, ""),
     ] {
         let running = two(Phase::Running, 1, second.clone());
-        assert_eq!(running.scene().losses().get(&1).map(|loss| loss.cause), cause);
-        assert_eq!(running.scene().changes().create, []);
+        assert_eq!(running.snapshot().losses().get(&1).map(|loss| loss.cause), cause);
+        assert_eq!(running.snapshot().changes().create, []);
         assert_eq!(two(Phase::Starting, 2, second).plan(), plan);
     }
     assert_eq!(two(Phase::Starting, 1, ended(pod(1, "b"))).plan(), "", "that is a crash first");
     let silent = two(Phase::Running, 1, deleted(pod(1, "down")));
-    assert_eq!(silent.scene().losses()[&1].fate, Fate::Unreachable { evicted: true });
+    assert_eq!(silent.snapshot().losses()[&1].fate, Fate::Unreachable { evicted: true });
 }
 
 #[test]
@@ -117,8 +117,8 @@ fn a_slot_is_moved_once_even_if_it_lands_on_the_same_bad_node() {
         world(json!({"replicas": 1}), Phase::Starting, 2, [pod(0, "a"), spare(0, "out")]);
     world.record.moving = vec![0];
     assert_eq!(world.plan(), "Slot(0, 1) -job-s0 -job-0");
-    world.roster.remove("job-s0");
-    world.roster.insert(PodView {
+    world.assignments.remove("job-s0");
+    world.assignments.insert(PodView {
         uid: "new".into(),
         generation: 1,
         attempt: 2,
@@ -157,7 +157,7 @@ fn slots_are_ordered_by_domain_and_a_near_spare_is_preferred() {
     assert_eq!((first("").as_str(), first("b0").as_str()), ("", "job-s1>0 job-s2>1 job-s0>2"));
     let pods = [pod(0, "a1"), pod(1, "b0"), pod(2, "b1"), spare(3, "a2"), spare(4, "b2")];
     let mut later = world(spec(), Phase::Starting, 2, pods);
-    later.roster.remove("job-1");
+    later.assignments.remove("job-1");
     assert_eq!(later.plan(), "job-s4>1");
 }
 
@@ -166,9 +166,9 @@ fn a_pod_stops_waiting_for_another_node_once_the_bad_one_is_no_longer_avoided() 
     for (until, plan, avoided) in [(NOW + 1.0, "", 1), (NOW - 1.0, "-job-0", 0)] {
         let waiting = PodView { avoids_until: Some(until), ..pod(0, "") };
         let mut world = world(json!({"replicas": 1}), Phase::Starting, 1, [waiting]);
-        world.record.avoided = vec![Avoided { node: "a".into(), firmly: true, until }];
+        world.record.avoided = vec![Avoided { node: "a".into(), is_required: true, until }];
         assert_eq!(
-            (world.plan().as_str(), world.scene().changes().terms.avoided.len()),
+            (world.plan().as_str(), world.snapshot().changes().pod_options.avoided.len()),
             (plan, avoided)
         );
     }
@@ -176,13 +176,13 @@ fn a_pod_stops_waiting_for_another_node_once_the_bad_one_is_no_longer_avoided() 
 
 #[test]
 fn a_queued_job_never_overfills_its_group_and_joins_the_queue_anew_once_that_is_gone() {
-    let group = Some(Group { name: "old".into(), size: 2 });
+    let group = Some(KueueGroup { name: "old".into(), size: 2 });
     let member = |pod| PodView { group: group.clone(), ..pod };
     let changes = |pods: [PodView; 2]| {
         let mut world = world(json!({"replicas": 2}), Phase::Starting, 2, pods.map(member));
         world.job.labels_mut().insert("kueue.x-k8s.io/queue-name".into(), "q".into());
-        let changes = world.scene().changes();
-        (changes.create.len(), changes.delete.len(), changes.terms.group == group)
+        let changes = world.snapshot().changes();
+        (changes.create.len(), changes.delete.len(), changes.pod_options.group == group)
     };
     assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))]), (0, 0, true));
     let stuck = PodView { gone_by: Some(NOW - 11.0), ..pod(1, "down") };

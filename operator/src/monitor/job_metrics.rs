@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rankwarden_coordinator::{Phase, Reason, Vitals};
+use rankwarden_coordinator::{AttemptStats, Phase, Reason};
 use rankwarden_protocol::Cause;
 
 use super::exposition::{Exposition, Family};
-use super::ledger::ACTIVITIES;
+use super::time_accounting::ACTIVITIES;
 use crate::api::name;
 use crate::meters::CAUSES;
 
@@ -55,22 +55,22 @@ const GPU_TIME: Family =
     Family("rankwarden_job_gpu_time_seconds_total", "The job's time multiplied by its GPUs.");
 
 /// A job's kind, namespace and name.
-pub type Key = [String; 3];
+pub type JobKey = [String; 3];
 
 #[derive(Default)]
-pub struct Sheet {
+pub struct JobMetrics {
     /// `None` until the job has been looked at.
     pub gauges: Option<Gauges>,
     pub counters: Counters,
     /// When the job was last looked at, and last seen not to be over.
     seen_at: Duration,
     active_at: Option<Duration>,
-    debut: Debut,
+    first_scrape: FirstScrape,
 }
 
 /// Knows which scrape is to get zeros.
 #[derive(Default)]
-pub struct Debut {
+pub struct FirstScrape {
     /// When the counters began to count.
     began: Duration,
     is_over: bool,
@@ -85,12 +85,12 @@ pub struct Gauges {
     pub gpus: u32,
     pub ranks: u32,
     pub blind: Option<String>,
-    pub verdicts: Vec<Named>,
-    pub vitals: Option<Vitals>,
+    pub verdicts: Vec<VerdictGauge>,
+    pub stats: Option<AttemptStats>,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Named {
+pub struct VerdictGauge {
     pub cause: Cause,
     pub state: &'static str,
     pub ranks: String,
@@ -111,19 +111,19 @@ pub struct Scrape {
     pub is_prometheus: bool,
 }
 
-impl Debut {
+impl FirstScrape {
     pub fn is_now(&mut self, scrape: Scrape) -> bool {
         let is_first = scrape.is_prometheus && !std::mem::replace(&mut self.is_over, true);
         is_first && scrape.now.saturating_sub(self.began) < YOUNG
     }
 }
 
-impl Sheet {
+impl JobMetrics {
     /// Notes that the job has been looked at.
     pub fn touch(&mut self, phase: Phase, now: Duration) {
         self.seen_at = now;
         if !phase.is_final() && self.active_at.replace(now).is_none() {
-            self.debut.began = now;
+            self.first_scrape.began = now;
         }
     }
 
@@ -133,7 +133,7 @@ impl Sheet {
     }
 
     /// `is_followed` is false once the job is deleted, or another replica has it.
-    pub fn write(&mut self, key: &Key, is_followed: bool, scrape: Scrape, to: &mut Exposition) {
+    pub fn write(&mut self, key: &JobKey, is_followed: bool, scrape: Scrape, to: &mut Exposition) {
         let Some(gauges) = &self.gauges else { return };
         // Prometheus has its own use for `job`, and most set-ups for `namespace`.
         let [kind, namespace, job] = key.each_ref().map(String::as_str);
@@ -153,7 +153,7 @@ impl Sheet {
         }
         let is_recent = self.active_at.is_some_and(|at| scrape.now.saturating_sub(at) <= LINGER);
         if is_recent || is_followed && !gauges.phase.is_final() {
-            let is_first = self.debut.is_now(scrape);
+            let is_first = self.first_scrape.is_now(scrape);
             is_first.then(Counters::default).as_ref().unwrap_or(&self.counters).write(&mut add);
         }
     }
@@ -165,7 +165,7 @@ impl Gauges {
         add(&GPUS, &[], self.gpus.into());
         add(&RANKS, &[], self.ranks.into());
         self.blind.iter().for_each(|reason| add(&BLIND, &[("reason", reason)], 1.));
-        for Named { cause, state, ranks, node } in &self.verdicts {
+        for VerdictGauge { cause, state, ranks, node } in &self.verdicts {
             let cause = &cause.to_string();
             add(
                 &VERDICT,
@@ -173,14 +173,14 @@ impl Gauges {
                 1.,
             );
         }
-        let Some(vitals) = &self.vitals else { return };
-        add(&REPORTING, &[], vitals.reporting.into());
-        add(&WAIT, &[], vitals.oldest_wait.as_secs_f64());
-        vitals.step.iter().for_each(|step| add(&STEP, &[], *step as f64));
-        for (op, duration) in &vitals.durations {
+        let Some(stats) = &self.stats else { return };
+        add(&REPORTING, &[], stats.reporting.into());
+        add(&WAIT, &[], stats.oldest_wait.as_secs_f64());
+        stats.step.iter().for_each(|step| add(&STEP, &[], *step as f64));
+        for (op, duration) in &stats.durations {
             add(&DURATION, &[("op", &op.to_string())], duration.as_secs_f64());
         }
-        for late in &vitals.late {
+        for late in &stats.late {
             let node = late.node.as_deref().unwrap_or_default();
             add(&LATENESS, &[("rank", &late.rank.to_string()), ("node_name", node)], late.share);
         }
@@ -208,22 +208,27 @@ mod tests {
 
     const CRASHES: &str = r#"rankwarden_job_incidents_total{job_kind="K",job_namespace="a",job_name="b",cause="crashed"}"#;
 
-    fn crashed(phase: Phase) -> Sheet {
+    fn crashed(phase: Phase) -> JobMetrics {
         let gauges =
             Gauges { phase, ended_at: phase.is_final().then_some(5.), ..Gauges::default() };
         let counters = Counters { incidents: [(Cause::Crashed, 1)].into(), ..Counters::default() };
-        Sheet {
+        JobMetrics {
             gauges: Some(gauges),
             counters,
             active_at: Some(Duration::ZERO),
-            ..Sheet::default()
+            ..JobMetrics::default()
         }
     }
 
-    fn text(sheet: &mut Sheet, is_followed: bool, seconds: u64, is_prometheus: bool) -> String {
+    fn text(
+        job_metrics: &mut JobMetrics,
+        is_followed: bool,
+        seconds: u64,
+        is_prometheus: bool,
+    ) -> String {
         let scrape = Scrape { now: Duration::from_secs(seconds), is_prometheus };
         let mut exposition = Exposition::default();
-        sheet.write(&["K", "a", "b"].map(String::from), is_followed, scrape, &mut exposition);
+        job_metrics.write(&["K", "a", "b"].map(String::from), is_followed, scrape, &mut exposition);
         exposition.text()
     }
 
@@ -235,10 +240,11 @@ mod tests {
 
     #[test]
     fn only_the_first_sample_that_prometheus_takes_is_zero() {
-        let mut sheet = crashed(Phase::Running);
+        let mut job_metrics = crashed(Phase::Running);
         for (is_prometheus, count) in [(false, 1), (true, 0), (true, 1), (false, 1)] {
             assert!(
-                text(&mut sheet, true, 0, is_prometheus).contains(&format!("{CRASHES} {count}\n"))
+                text(&mut job_metrics, true, 0, is_prometheus)
+                    .contains(&format!("{CRASHES} {count}\n"))
             );
         }
     }
@@ -246,12 +252,13 @@ mod tests {
     #[test]
     fn a_prometheus_that_comes_much_later_does_not_take_old_incidents_for_new() {
         for (scraped_at, count) in [(1010, 0), (2000, 1)] {
-            let mut sheet = Sheet { active_at: None, ..crashed(Phase::Running) };
+            let mut job_metrics = JobMetrics { active_at: None, ..crashed(Phase::Running) };
             for seconds in [1000, scraped_at] {
-                sheet.touch(Phase::Running, Duration::from_secs(seconds));
+                job_metrics.touch(Phase::Running, Duration::from_secs(seconds));
             }
             assert!(
-                text(&mut sheet, true, scraped_at, true).contains(&format!("{CRASHES} {count}\n"))
+                text(&mut job_metrics, true, scraped_at, true)
+                    .contains(&format!("{CRASHES} {count}\n"))
             );
         }
     }

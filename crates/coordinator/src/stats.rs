@@ -20,7 +20,7 @@ const LATE: f64 = 0.02;
 
 /// A running attempt, as last seen. Its size does not depend on the job's.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Vitals {
+pub struct AttemptStats {
     /// How many ranks have a report that counts.
     pub reporting: u32,
     /// Whether any of them shows a communicator or an operation.
@@ -42,12 +42,12 @@ pub struct Vitals {
     /// The mean time in one collective.
     pub durations: BTreeMap<Op, Duration>,
     /// The few latest ranks, the latest first.
-    pub late: Vec<Late>,
+    pub late: Vec<LateRank>,
 }
 
 /// A rank that comes to its collectives after the others.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Late {
+pub struct LateRank {
     /// The rank.
     pub rank: Rank,
     /// Its node.
@@ -57,8 +57,8 @@ pub struct Late {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Tally {
-    pub vitals: Vitals,
+pub(crate) struct StatsCollector {
+    pub stats: AttemptStats,
     /// By rank. Only differences count, so a rank that is heard late or again adds no jump.
     issued: Vec<Option<u64>>,
     /// Whether `trouble_since` is that of more than the gap between two collectives.
@@ -68,17 +68,17 @@ pub(crate) struct Tally {
     timed_round: u64,
 }
 
-impl Tally {
+impl StatsCollector {
     pub fn follow(&mut self, finding: &Finding, ranks: &[&RankEvidence], view: &View) {
-        let (world_size, vitals) = (view.membership.world_size(), &mut self.vitals);
-        vitals.reporting = ranks.len() as u32;
-        vitals.sees_collectives = ranks.iter().any(|it| it.operations > 0 || !it.comms.is_empty());
+        let (world_size, stats) = (view.membership.world_size(), &mut self.stats);
+        stats.reporting = ranks.len() as u32;
+        stats.sees_collectives = ranks.iter().any(|it| it.operations > 0 || !it.comms.is_empty());
         if let Some(rank) = ranks.iter().find(|it| it.operations > 0 && !it.comms.is_empty()) {
-            vitals.sources = rank.comms.iter().map(|comm| comm.source).collect();
+            stats.sources = rank.comms.iter().map(|comm| comm.source).collect();
         }
-        vitals.is_under_way = ranks.iter().any(|it| it.operations >= START_UP_OPERATIONS);
-        vitals.step = hints::step(ranks);
-        vitals.is_in_phase = hints::is_any_in_phase(ranks);
+        stats.is_under_way = ranks.iter().any(|it| it.operations >= START_UP_OPERATIONS);
+        stats.step = hints::step(ranks);
+        stats.is_in_phase = hints::is_any_in_phase(ranks);
         self.count(ranks, world_size);
         self.date(&finding.urgency, ranks, view.now.unix);
         self.time(ranks, world_size, view.age);
@@ -94,7 +94,7 @@ impl Tally {
             let last = self.issued.get_mut(rank.rank as usize);
             if let Some(before) = last.and_then(|it| it.replace(rank.operations)) {
                 let more = rank.operations.saturating_sub(before);
-                self.vitals.operations += more as f64 / f64::from(world_size);
+                self.stats.operations += more as f64 / f64::from(world_size);
             }
         }
     }
@@ -105,8 +105,8 @@ impl Tally {
             _ => None,
         };
         let ago = |age: Duration| now - age.as_secs_f64();
-        let earlier = self.vitals.trouble_since.filter(|_| self.is_troubled);
-        (self.vitals.trouble_since, self.is_troubled) = match urgency {
+        let earlier = self.stats.trouble_since.filter(|_| self.is_troubled);
+        (self.stats.trouble_since, self.is_troubled) = match urgency {
             Urgency::Healthy => (None, false),
             Urgency::Stalled(stall) => (Some(ago(stall.waited)), stall.waited >= REPORT_TTL),
             // A stall that ends in a timeout began with the stall.
@@ -115,7 +115,7 @@ impl Tally {
                 (Some(earlier.map_or(died, |it| it.min(died))), true)
             }
         };
-        self.vitals.oldest_wait = match urgency {
+        self.stats.oldest_wait = match urgency {
             Urgency::Stalled(stall) if stall.waiting => stall.waited,
             _ => Duration::ZERO,
         };
@@ -135,9 +135,9 @@ impl Tally {
         }
         let node = |rank| ranks.iter().find(|it| it.rank == rank)?.node.clone();
         let late = timing.lateness.into_iter().take(LATEST).filter(|(_, share)| *share >= LATE);
-        self.vitals.late =
-            late.map(|(rank, share)| Late { rank, node: node(rank), share }).collect();
-        self.vitals.durations = timing.durations;
+        self.stats.late =
+            late.map(|(rank, share)| LateRank { rank, node: node(rank), share }).collect();
+        self.stats.durations = timing.durations;
     }
 }
 
@@ -154,16 +154,17 @@ mod tests {
 
     #[test]
     fn a_rank_that_is_heard_late_or_starts_again_adds_no_jump_to_the_operations() {
-        let mut tally = Tally::default();
+        let mut collector = StatsCollector::default();
         let mut after = |counts: &[u64]| {
             let rank =
                 |(rank, &operations)| RankEvidence { rank, operations, ..Default::default() };
             let ranks: Vec<_> = (0..).zip(counts).map(rank).collect();
-            tally.count(&ranks.iter().collect::<Vec<_>>(), 2);
-            tally.vitals.operations
+            collector.count(&ranks.iter().collect::<Vec<_>>(), 2);
+            collector.stats.operations
         };
-        let seen = [&[1000][..], &[1010, 5000], &[], &[1020, 5010], &[0, 5010]].map(&mut after);
-        assert_eq!(seen, [0., 5., 5., 15., 15.]);
+        let assessment =
+            [&[1000][..], &[1010, 5000], &[], &[1020, 5010], &[0, 5010]].map(&mut after);
+        assert_eq!(assessment, [0., 5., 5., 15., 15.]);
     }
 
     #[test]
@@ -171,15 +172,15 @@ mod tests {
         let process = Process::Exited { exit: Exit::Code(1), since: s(1) };
         let dead = RankEvidence { process, ..RankEvidence::default() };
         for (waited, began) in [(s(2), 100.), (s(60), 40.)] {
-            let mut tally = Tally::default();
-            tally.date(
+            let mut collector = StatsCollector::default();
+            collector.date(
                 &Urgency::Stalled(Stall { waited, waiting: true, ..Stall::default() }),
                 &[],
                 100.,
             );
-            assert_eq!(tally.vitals.oldest_wait, waited);
-            tally.date(&Urgency::Fatal { patience: s(0) }, &[&dead], 101.);
-            assert_eq!(tally.vitals.trouble_since, Some(began));
+            assert_eq!(collector.stats.oldest_wait, waited);
+            collector.date(&Urgency::Fatal { patience: s(0) }, &[&dead], 101.);
+            assert_eq!(collector.stats.trouble_since, Some(began));
         }
     }
 
@@ -194,10 +195,11 @@ mod tests {
             let comms = vec![CommState { size, local_rank: rank, position, ..Default::default() }];
             RankEvidence { rank, comms, ..RankEvidence::default() }
         };
-        let (ranks, mut tally) = ((0..size).map(rank).collect::<Vec<_>>(), Tally::default());
+        let (ranks, mut collector) =
+            ((0..size).map(rank).collect::<Vec<_>>(), StatsCollector::default());
         let mut late = |ranks: &[RankEvidence], age| {
-            tally.time(&ranks.iter().collect::<Vec<_>>(), size, s(age));
-            tally.vitals.late.iter().map(|it| it.rank).collect::<Vec<_>>()
+            collector.time(&ranks.iter().collect::<Vec<_>>(), size, s(age));
+            collector.stats.late.iter().map(|it| it.rank).collect::<Vec<_>>()
         };
         assert!(late(&ranks, 119).is_empty());
         assert_eq!(late(&ranks, 120), [0, 1, 2, 3]);

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use rankwarden_coordinator::{Now, Phase, Reason, Record, Vitals};
+use rankwarden_coordinator::{AttemptStats, Now, Phase, Reason, Record};
 use rankwarden_protocol::Cause;
 
 /// An attempt that shows neither a collective nor a step after this many seconds is not starting
@@ -29,7 +29,7 @@ pub const ACTIVITIES: [&str; 7] =
 
 /// What has happened since the last look.
 #[derive(Debug, Default)]
-pub struct Entry {
+pub struct TimeDelta {
     /// By activity.
     pub seconds: [f64; ACTIVITIES.len()],
     pub operations: f64,
@@ -38,9 +38,9 @@ pub struct Entry {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct TimeAccounting {
     looked_at: Option<Duration>,
-    run: Option<Run>,
+    run: Option<AttemptTime>,
     /// The highest step of earlier attempts, until it is passed.
     reached: Option<u64>,
     /// The first restart since the job last trained.
@@ -49,7 +49,7 @@ pub struct Ledger {
 
 /// A running attempt.
 #[derive(Default)]
-struct Run {
+struct AttemptTime {
     attempt: u32,
     /// How long it has been starting, until it trains.
     starting_for: Option<f64>,
@@ -60,33 +60,37 @@ struct Run {
     step: Option<u64>,
 }
 
-impl Ledger {
+impl TimeAccounting {
     /// `is_named` says whether a wait or a fault is named at present.
     pub fn follow(
         &mut self,
         record: &Record,
-        vitals: Option<&Vitals>,
+        stats: Option<&AttemptStats>,
         is_named: bool,
         now: Now,
-    ) -> Entry {
+    ) -> TimeDelta {
         let before = self.looked_at.replace(now.monotonic);
         let passed = before.map_or(0., |it| now.monotonic.saturating_sub(it).as_secs_f64());
-        let mut entry = Entry::default();
-        if let Some(run) = self.run.take_if(|it| vitals.is_none() || it.attempt != record.attempt) {
+        let mut entry = TimeDelta::default();
+        if let Some(run) = self.run.take_if(|it| stats.is_none() || it.attempt != record.attempt) {
             use Reason::{DeadlineExceeded, Finished, RestartRequested, Suspended};
             let is_planned =
                 matches!(record.reason, Finished | Suspended | DeadlineExceeded | RestartRequested);
             entry.book(if is_planned { Activity::Training } else { Activity::Waiting }, run.held);
             self.reached = self.reached.max(run.step);
         }
-        match (vitals, record.phase, record.reason) {
-            (Some(vitals), ..) => {
+        match (stats, record.phase, record.reason) {
+            (Some(stats), ..) => {
                 // An attempt that was running when we took over began at some unknown time.
                 let starting_for = Some(if before.is_some() { 0. } else { START_UP });
-                let new = || Run { attempt: record.attempt, starting_for, ..Run::default() };
+                let new = || AttemptTime {
+                    attempt: record.attempt,
+                    starting_for,
+                    ..AttemptTime::default()
+                };
                 let mut run = self.run.take().unwrap_or_else(new);
-                let is_waiting = record.standing().is_some() || is_named && !vitals.is_in_phase;
-                self.advance(&mut run, vitals, is_waiting, passed, now, &mut entry);
+                let is_waiting = record.open_incident().is_some() || is_named && !stats.is_in_phase;
+                self.advance(&mut run, stats, is_waiting, passed, now, &mut entry);
                 self.run = Some(run);
             }
             (
@@ -110,28 +114,26 @@ impl Ledger {
 
     fn advance(
         &mut self,
-        run: &mut Run,
-        vitals: &Vitals,
+        run: &mut AttemptTime,
+        stats: &AttemptStats,
         is_waiting: bool,
         passed: f64,
         now: Now,
-        entry: &mut Entry,
+        entry: &mut TimeDelta,
     ) {
-        entry.operations = (vitals.operations - run.operations).max(0.);
+        entry.operations = (stats.operations - run.operations).max(0.);
         let step_before = run.step;
-        (run.operations, run.step) = (vitals.operations, vitals.step.or(run.step));
+        (run.operations, run.step) = (stats.operations, stats.step.or(run.step));
 
         let start_up = run.starting_for.map(|seconds| {
             // A job that has told steps before trains when it tells one again.
             let awaits_step = self.reached.is_some() && seconds < START_UP;
-            let trains = run.step.is_some() || vitals.is_under_way && !awaits_step;
+            let trains = run.step.is_some() || stats.is_under_way && !awaits_step;
             run.starting_for = (!trains).then_some(seconds + passed);
             let restart = self.restart.take_if(|_| trains);
             entry.recovered = restart.map(|(cause, at)| (cause, (now.unix - at).max(0.)));
             match run.attempt {
-                _ if seconds >= START_UP && (trains || !vitals.sees_collectives) => {
-                    Activity::Unseen
-                }
+                _ if seconds >= START_UP && (trains || !stats.sees_collectives) => Activity::Unseen,
                 1 => Activity::Starting,
                 _ => Activity::Restarting,
             }
@@ -139,16 +141,16 @@ impl Ledger {
         if is_waiting && !run.is_waiting {
             // It has stood still since before that was named.
             let still =
-                vitals.trouble_since.map_or(0., |it| now.unix - it - passed).clamp(0., run.held);
+                stats.trouble_since.map_or(0., |it| now.unix - it - passed).clamp(0., run.held);
             run.held -= still;
             entry.book(Activity::Waiting, still);
         }
         run.is_waiting = is_waiting;
         match start_up {
             _ if is_waiting => entry.book(Activity::Waiting, passed),
-            _ if vitals.is_in_phase => entry.book(Activity::Paused, passed),
+            _ if stats.is_in_phase => entry.book(Activity::Paused, passed),
             Some(activity) => entry.book(activity, passed),
-            None if vitals.reporting == 0 => entry.book(Activity::Unseen, passed),
+            None if stats.reporting == 0 => entry.book(Activity::Unseen, passed),
             None => run.held += passed,
         }
 
@@ -166,7 +168,7 @@ impl Ledger {
     }
 }
 
-impl Entry {
+impl TimeDelta {
     fn book(&mut self, activity: Activity, seconds: f64) {
         self.seconds[activity as usize] += seconds;
     }

@@ -6,32 +6,32 @@ use std::time::Duration;
 use rankwarden_coordinator::{Lifecycle, Loss, PodSummary};
 use rankwarden_protocol::{Exit, Failure, FailureOrigin, Launcher, Process, RankEvidence};
 
-use crate::attach::{Ending, Member};
+use crate::attach::{AttachedPod, ContainerExit};
 use crate::job::loss::PodHealth;
 use crate::nodes::Nodes;
 use crate::owners::Termination;
 use crate::pod;
 
-pub struct Place {
-    pub pod: Arc<Member>,
+pub struct PodState {
+    pub pod: Arc<AttachedPod>,
     /// Whether the watch no longer shows it. It stays until the attempt is over.
     pub is_gone: bool,
     /// Whether we have terminated it, which the watch may have yet to show.
-    pub is_ended: bool,
+    pub is_terminated: bool,
     /// The attempt in its latest report.
     attempt: Option<u32>,
     /// Its container's last exit from before the ranks of that attempt started.
-    earlier_ending: Option<Ending>,
+    earlier_exit: Option<ContainerExit>,
 }
 
-impl Place {
-    pub fn new(pod: Arc<Member>) -> Self {
-        Self { pod, is_gone: false, is_ended: false, attempt: None, earlier_ending: None }
+impl PodState {
+    pub fn new(pod: Arc<AttachedPod>) -> Self {
+        Self { pod, is_gone: false, is_terminated: false, attempt: None, earlier_exit: None }
     }
 
     pub fn note_report(&mut self, launcher: Launcher) {
         if self.attempt.replace(launcher.attempt) != Some(launcher.attempt) {
-            self.earlier_ending = self.pod.ending.clone().filter(|_| !launcher.empty);
+            self.earlier_exit = self.pod.last_exit.clone().filter(|_| !launcher.empty);
         }
     }
 
@@ -40,14 +40,14 @@ impl Place {
     }
 
     pub fn is_leaving(&self) -> bool {
-        self.is_gone || self.is_ended || self.pod.is_deleted || self.pod.is_ended
+        self.is_gone || self.is_terminated || self.pod.is_deleted || self.pod.is_terminated
     }
 
     /// Whether a restart with this `cutoff` concerns it. A pod without a node holds nothing up.
     pub fn is_old(&self, cutoff: f64) -> bool {
         self.pod.created <= cutoff
             && self.pod.node.is_some()
-            && match self.pod.owned.termination() {
+            && match self.pod.ownership.termination() {
                 Termination::Fail | Termination::Delete => !self.is_over(),
                 Termination::DeleteEvenIfEnded => !self.is_gone,
                 Termination::Keep => false,
@@ -77,20 +77,20 @@ impl Place {
     }
 
     /// How the container has ended since its ranks joined, if it has.
-    fn new_ending(&self) -> Option<&Ending> {
-        self.pod.ending.as_ref().filter(|it| Some(*it) != self.earlier_ending.as_ref())
+    fn new_exit(&self) -> Option<&ContainerExit> {
+        self.pod.last_exit.as_ref().filter(|it| Some(*it) != self.earlier_exit.as_ref())
     }
 
     /// No rank meets a lost peer with SIGBUS, SIGSEGV or SIGKILL, unless it then fails a probe.
-    fn is_own_fault(&self, ending: &Ending) -> bool {
-        ending.out_of_memory
-            || [135, 139].contains(&ending.code)
-            || ending.code == 137 && !self.pod.is_probed
+    fn is_own_fault(&self, last_exit: &ContainerExit) -> bool {
+        last_exit.out_of_memory
+            || [135, 139].contains(&last_exit.code)
+            || last_exit.code == 137 && !self.pod.is_probed
     }
 
     fn loss(&self, is_node_down: bool) -> Option<Loss> {
         let pod = &self.pod;
-        let crash = self.new_ending().filter(|it| self.is_own_fault(it)).map(|it| pod::Ending {
+        let crash = self.new_exit().filter(|it| self.is_own_fault(it)).map(|it| pod::TrainerExit {
             how: if it.out_of_memory {
                 "it ran out of memory".into()
             } else {
@@ -116,7 +116,7 @@ impl Place {
 
     /// What is known of a rank that has vanished with its container, where that is no loss.
     fn vanished_evidence(&self) -> Option<RankEvidence> {
-        let code = self.new_ending().filter(|it| !self.is_own_fault(it))?.code;
+        let code = self.new_exit().filter(|it| !self.is_own_fault(it))?.code;
         (!self.is_leaving() && self.pod.disruption.is_none()).then(|| RankEvidence {
             node: self.pod.node.clone(),
             process: Process::Exited { exit: Exit::Code(code), since: Duration::ZERO },

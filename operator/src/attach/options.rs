@@ -12,7 +12,7 @@ const PREFIX: &str = "rankwarden.dev/";
 const TRAINERS: [&str; 3] = ["trainer", "pytorch", "node"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct WatchOptions {
     pub enforce: bool,
     /// The index of the container with the ranks.
     pub trainer: usize,
@@ -24,17 +24,18 @@ pub struct Wishes {
     /// How many of the owner's pods, in the order of their indexes, make one job.
     pub pods_per_group: Option<u32>,
     /// The first annotation that is of no use, and why. Then nothing is enforced.
-    pub complaint: Option<String>,
+    pub annotation_error: Option<String>,
 }
 
-impl Wishes {
+impl WatchOptions {
     /// `None` if it does not ask to be watched.
     pub fn of(pod: &Pod, gpu_resource: &str) -> Option<Self> {
         let mode = pod
             .labels()
             .get(WATCH_LABEL)
             .filter(|it| ["observe", "enforce"].contains(&it.as_str()))?;
-        let (spec, mut reader) = (pod.spec.as_ref()?, Reader { pod, complaint: None });
+        let (spec, mut reader) =
+            (pod.spec.as_ref()?, AnnotationReader { pod, annotation_error: None });
         let named = |name: &str| spec.containers.iter().position(|it| it.name == name);
         let has_gpus = |it: &Container| {
             let limits = it.resources.as_ref().and_then(|it| it.limits.as_ref());
@@ -73,17 +74,17 @@ impl Wishes {
             pods_per_group: reader.read("pods-per-group", "a number from 1", |text| {
                 text.parse().ok().filter(|it| *it > 0)
             }),
-            complaint: reader.complaint,
+            annotation_error: reader.annotation_error,
         })
     }
 }
 
-struct Reader<'a> {
+struct AnnotationReader<'a> {
     pod: &'a Pod,
-    complaint: Option<String>,
+    annotation_error: Option<String>,
 }
 
-impl Reader<'_> {
+impl AnnotationReader<'_> {
     fn read<T>(
         &mut self,
         name: &str,
@@ -93,7 +94,7 @@ impl Reader<'_> {
         let text = self.pod.annotations().get(&format!("{PREFIX}{name}"))?;
         let value = parse(text.trim());
         if value.is_none() {
-            self.complaint.get_or_insert(format!(
+            self.annotation_error.get_or_insert(format!(
                 "The annotation {PREFIX}{name} must be {wanted}, not {text:.60?}."
             ));
         }
@@ -108,16 +109,16 @@ mod tests {
     use super::*;
     use crate::pod::object;
 
-    fn wishes(annotations: Value, spec: Value) -> Wishes {
+    fn options(annotations: Value, spec: Value) -> WatchOptions {
         let metadata = json!({"labels": {WATCH_LABEL: "enforce"}, "annotations": annotations});
-        Wishes::of(&object(json!({"metadata": metadata, "spec": spec})), "gpu").unwrap()
+        WatchOptions::of(&object(json!({"metadata": metadata, "spec": spec})), "gpu").unwrap()
     }
 
     #[test]
     fn the_ranks_are_looked_for_in_the_named_container_or_the_one_with_gpus() {
         let gpus = json!({"name": "b", "resources": {"limits": {"gpu": "8"}}});
         let trainer = |annotations, last: &str| {
-            wishes(annotations, json!({"containers": [{"name": "a"}, gpus, {"name": last}]}))
+            options(annotations, json!({"containers": [{"name": "a"}, gpus, {"name": last}]}))
                 .trainer
         };
         let named = json!({"rankwarden.dev/container": "a"});
@@ -140,8 +141,8 @@ mod tests {
             let annotations =
                 word.map_or(json!({}), |word| json!({"rankwarden.dev/workload": word}));
             let spec = json!({"restartPolicy": policy, "containers": [container]});
-            let wishes = wishes(annotations, spec);
-            assert_eq!(wishes.workload.unwrap_or(wishes.likely_workload), want);
+            let options = options(annotations, spec);
+            assert_eq!(options.workload.unwrap_or(options.likely_workload), want);
         }
     }
 
@@ -149,11 +150,11 @@ mod tests {
     fn a_bad_annotation_is_named() {
         let annotations =
             json!({"rankwarden.dev/stall-timeout": "20", "rankwarden.dev/max-restarts": " 3 "});
-        let wishes = wishes(annotations, json!({"containers": []}));
-        assert_eq!((wishes.timeouts.stall, wishes.max_restarts), (None, Some(3)));
+        let options = options(annotations, json!({"containers": []}));
+        assert_eq!((options.timeouts.stall, options.max_restarts), (None, Some(3)));
         assert!(
-            wishes
-                .complaint
+            options
+                .annotation_error
                 .unwrap()
                 .ends_with("stall-timeout must be a duration such as 90s or 2m, not \"20\".")
         );

@@ -4,24 +4,24 @@ use rankwarden_coordinator::{Phase, Reason, Record};
 
 use super::Attached;
 use crate::api::{JobStatus, time};
-use crate::job::State;
+use crate::job::JobState;
 use crate::job::conditions::{
-    self, Account, BAD_ANNOTATION, ENFORCING, NO_RANKS, OBSERVING, WATCHING, Why,
+    self, BAD_ANNOTATION, ENFORCING, NO_RANKS, OBSERVING, ReasonAndMessage, StatusDetails, WATCHING,
 };
 
 /// Fills in the rest of the `status` that stores `record`.
 pub fn complete(
-    state: &State<Attached>,
+    state: &JobState<Attached>,
     status: JobStatus,
     record: &Record,
     now: f64,
 ) -> JobStatus {
-    let (crew, suspicion) = (&state.crew, conditions::suspicion(&state.coordinator));
-    let blindness = blindness(state, record);
+    let (backend, suspicion) = (&state.backend, conditions::suspicion(&state.coordinator));
+    let why_unwatched = why_unwatched(state, record);
     let has_incident = record.incident.as_ref().is_some_and(|it| it.attempt == record.attempt);
-    let message = match (record.phase, record.reason, &blindness) {
+    let message = match (record.phase, record.reason, &why_unwatched) {
         (_, Reason::RestartRequested, _) => {
-            "Ending the pods, to have them restarted on request.".into()
+            "ContainerExit the pods, to have them restarted on request.".into()
         }
         (Phase::Succeeded, ..) => "The job has finished.".into(),
         (Phase::Running, Reason::AttemptStarted | Reason::Recovered, Some((_, why))) => why.clone(),
@@ -30,38 +30,46 @@ pub fn complete(
         }
         _ if has_incident => conditions::incident(record),
         (Phase::Failed, ..) => "The job has failed, and no rank was seen to be why.".into(),
-        (.., blindness) => blindness.clone().unwrap_or_default().1,
+        (.., why_unwatched) => why_unwatched.clone().unwrap_or_default().1,
     };
-    let holds = |type_: &'static str, fault: Option<Why>| {
+    let holds = |type_: &'static str, fault: Option<ReasonAndMessage>| {
         (type_, fault.is_none(), fault.unwrap_or((type_.to_string(), String::new())))
     };
-    let complaint = crew.complaint().map(|it| (BAD_ANNOTATION.into(), it.clone()));
-    let account = Account {
+    let annotation_error = backend.annotation_error().map(|it| (BAD_ANNOTATION.into(), it.clone()));
+    let status_details = StatusDetails {
         message,
         suspicion,
         deadline: state.coordinator.deadline_text(),
-        standing: vec![holds(WATCHING, blindness), holds(ENFORCING, restraint(crew))],
-        passing: vec![(BAD_ANNOTATION, complaint)],
+        standing: vec![
+            holds(WATCHING, why_unwatched),
+            holds(ENFORCING, why_not_enforcing(backend)),
+        ],
+        passing: vec![(BAD_ANNOTATION, annotation_error)],
         generation: state.resource.metadata.generation,
         now,
     };
-    let newest = crew.roll.pods().map(|pod| pod.created).reduce(f64::max).map(time);
+    let newest = backend.pod_states.pods().map(|pod| pod.created).reduce(f64::max).map(time);
     let ends_pods_up_to =
         status.ends_pods_up_to.clone().or(newest).filter(|_| record.phase == Phase::Stopping);
-    account.complete(JobStatus { ends_pods_up_to, ..status }, record)
+    status_details.complete(JobStatus { ends_pods_up_to, ..status }, record)
 }
 
 /// Why the job is not seen, or not all of it.
-fn blindness(state: &State<Attached>, record: &Record) -> Option<Why> {
-    let State { crew, coordinator, .. } = state;
-    let pod_name = |slot| crew.roll.pod(slot).filter(|pod| pod.is_live()).map(|pod| &pod.name);
+fn why_unwatched(state: &JobState<Attached>, record: &Record) -> Option<ReasonAndMessage> {
+    let JobState { backend, coordinator, .. } = state;
+    let pod_name =
+        |slot| backend.pod_states.pod(slot).filter(|pod| pod.is_live()).map(|pod| &pod.name);
     if let Some(why) =
         conditions::incompatible_agents(coordinator, pod_name, "recreate the job's pods")
     {
         return Some(why);
     }
     let runs = matches!(record.phase, Phase::Running | Phase::Stopping);
-    let (reason, message) = match crew.roll.current().find(|pod| pod.is_live() && !pod.has_agent) {
+    let (reason, message) = match backend
+        .pod_states
+        .current()
+        .find(|pod| pod.is_live() && !pod.has_agent)
+    {
         Some(pod) => (
             "NoAgent",
             format!(
@@ -83,16 +91,20 @@ fn blindness(state: &State<Attached>, record: &Record) -> Option<Why> {
 }
 
 /// Why nothing is done about a fault.
-fn restraint(crew: &Attached) -> Option<Why> {
-    if !crew.wants_enforcing() || !crew.owners.is_read() {
+fn why_not_enforcing(backend: &Attached) -> Option<ReasonAndMessage> {
+    if !backend.wants_enforcing() || !backend.owners.is_read() {
         return Some((
             OBSERVING.into(),
             "Only observing, unless every pod has the label rankwarden.dev/watch=enforce.".into(),
         ));
     }
-    let complaint =
-        crew.complaint().map(|it| (BAD_ANNOTATION.into(), format!("Only observing. {it}")));
-    complaint.or_else(|| {
-        Some(("NoRestart".into(), format!("Only observing, because {}.", crew.objection.as_ref()?)))
+    let annotation_error = backend
+        .annotation_error()
+        .map(|it| (BAD_ANNOTATION.into(), format!("Only observing. {it}")));
+    annotation_error.or_else(|| {
+        Some((
+            "NoRestart".into(),
+            format!("Only observing, because {}.", backend.objection.as_ref()?),
+        ))
     })
 }

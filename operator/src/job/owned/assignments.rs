@@ -18,22 +18,22 @@ pub const PROBATION: f64 = 60.0;
 const STUCK_AFTER: f64 = 10.0;
 
 /// By slot and generation. Spares come first.
-type Key = (Option<Slot>, u32, String);
+type PodOrder = (Option<Slot>, u32, String);
 
 /// A job's pods.
 #[derive(Debug, Default)]
-pub struct Roster {
-    pods: BTreeMap<Key, PodView>,
-    keys: BTreeMap<String, Key>,
+pub struct SlotAssignments {
+    pods: BTreeMap<PodOrder, PodView>,
+    keys: BTreeMap<String, PodOrder>,
     /// Where each slot last was.
     pub last_nodes: BTreeMap<Slot, String>,
 }
 
 /// A job and its pods, at one moment.
-pub struct Scene<'a> {
+pub struct JobSnapshot<'a> {
     pub job: &'a NcclJob,
     pub record: &'a Record,
-    pub roster: &'a Roster,
+    pub assignments: &'a SlotAssignments,
     pub nodes: &'a Nodes,
     /// The UIDs of the pods whose agents cannot start the attempt, because of their version.
     pub outdated: BTreeSet<&'a String>,
@@ -41,7 +41,7 @@ pub struct Scene<'a> {
     pub now: f64,
 }
 
-impl Roster {
+impl SlotAssignments {
     pub fn insert(&mut self, pod: PodView) {
         self.remove(&pod.uid);
         if let (Some(slot), Some(node), false) = (pod.slot, &pod.node, pod.is_deleted()) {
@@ -80,7 +80,7 @@ impl Roster {
     }
 }
 
-impl Scene<'_> {
+impl JobSnapshot<'_> {
     pub fn losses(&self) -> BTreeMap<Slot, Loss> {
         let vanished = |slot| Loss {
             cause: Cause::Preempted,
@@ -90,19 +90,19 @@ impl Scene<'_> {
             exit_code: None,
         };
         let loss = |slot| {
-            self.roster.holder(slot).map_or_else(|| Some(vanished(slot)), |pod| self.loss(pod))
+            self.assignments.holder(slot).map_or_else(|| Some(vanished(slot)), |pod| self.loss(pod))
         };
         (0..self.job.spec.slots()).filter_map(|slot| Some((slot, loss(slot)?))).collect()
     }
 
     pub fn placement(&self) -> Placement {
         let is_placed = |slot| {
-            self.roster.holder(slot).is_some_and(|pod| pod.node.is_some() && !pod.is_deleted())
+            self.assignments.holder(slot).is_some_and(|pod| pod.node.is_some() && !pod.is_deleted())
         };
         if (0..self.job.spec.slots()).all(is_placed) {
             Placement::Placed
-        } else if self.roster.live().all(PodView::is_gated)
-            && (pod::is_queued(self.job) || self.roster.live().next().is_some())
+        } else if self.assignments.live().all(PodView::is_gated)
+            && (pod::is_queued(self.job) || self.assignments.live().next().is_some())
         {
             Placement::Queued
         } else {

@@ -5,9 +5,9 @@ use super::*;
 /// A job that is looked at once a second.
 #[derive(Default)]
 struct Job {
-    ledger: Ledger,
+    time_accounting: TimeAccounting,
     record: Record,
-    vitals: Vitals,
+    stats: AttemptStats,
     is_named: bool,
     clock: u64,
     seconds: [f64; 7],
@@ -23,13 +23,13 @@ impl Job {
         job
     }
 
-    fn pass(&mut self, seconds: u64, mut each: impl FnMut(&mut Vitals)) {
+    fn pass(&mut self, seconds: u64, mut each: impl FnMut(&mut AttemptStats)) {
         for _ in 0..seconds {
             self.clock += 1;
-            each(&mut self.vitals);
+            each(&mut self.stats);
             let now = Now { monotonic: Duration::from_secs(self.clock), unix: self.clock as f64 };
-            let vitals = (self.record.phase == Phase::Running).then_some(&self.vitals);
-            let entry = self.ledger.follow(&self.record, vitals, self.is_named, now);
+            let stats = (self.record.phase == Phase::Running).then_some(&self.stats);
+            let entry = self.time_accounting.follow(&self.record, stats, self.is_named, now);
             self.seconds.iter_mut().zip(entry.seconds).for_each(|(sum, more)| *sum += more);
             self.recoveries.extend(entry.recovered);
         }
@@ -38,7 +38,7 @@ impl Job {
     fn start(&mut self, seconds: u64) {
         self.record = self.record.enter(Phase::Running, Reason::AttemptStarted);
         self.record.active_since = Some(0.);
-        self.vitals = Vitals { reporting: 2, ..Vitals::default() };
+        self.stats = AttemptStats { reporting: 2, ..AttemptStats::default() };
         self.pass(seconds, |_| {});
     }
 
@@ -54,7 +54,7 @@ impl Job {
 
     /// The wait is named after 5 s.
     fn stall(&mut self, seconds: u64) {
-        self.vitals.trouble_since = Some(self.clock as f64);
+        self.stats.trouble_since = Some(self.clock as f64);
         self.pass(5, |_| {});
         self.is_named = true;
         self.pass(seconds - 5, |_| {});
@@ -122,10 +122,10 @@ fn a_wait_is_booked_while_it_lasts_and_is_a_pause_if_the_trainer_has_declared_it
         let mut job = Job::started();
         job.train([Some(1)]);
         job.pass(20, |_| {});
-        job.vitals.is_in_phase = is_in_phase;
+        job.stats.is_in_phase = is_in_phase;
         job.stall(40);
         assert_eq!(job.spent(), [("starting", 11.), (activity, 40.)]);
-        job.vitals.is_in_phase = false;
+        job.stats.is_in_phase = false;
         job.train([Some(2)]);
         assert_eq!(job.spent()[0], ("training", 21.));
     }

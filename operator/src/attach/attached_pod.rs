@@ -6,19 +6,19 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use rankwarden_coordinator::Workload;
 
-use super::group::Group;
-use super::wishes::Wishes;
+use super::group::PodGroup;
+use super::options::WatchOptions;
 use crate::api::{Owner, seconds};
-use crate::owners::OwnedPod;
+use crate::owners::PodOwnership;
 use crate::pod::{self, JOB_LABEL};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Member {
+pub struct AttachedPod {
     pub name: String,
     pub uid: String,
-    pub group: Group,
-    pub wishes: Wishes,
-    pub owned: OwnedPod,
+    pub group: PodGroup,
+    pub options: WatchOptions,
+    pub ownership: PodOwnership,
     /// Whether the kubelet may kill the container with its ranks for a probe that fails.
     pub is_probed: bool,
     pub has_agent: bool,
@@ -33,43 +33,44 @@ pub struct Member {
     pub is_running: bool,
     pub is_deleted: bool,
     /// Whether it has been given a deadline that has passed.
-    pub is_ended: bool,
+    pub is_terminated: bool,
     /// Why Kubernetes is taking it away.
     pub disruption: Option<String>,
     /// Whether it has succeeded or failed, if it has.
     pub success: Option<bool>,
     /// The latest end of the container with its ranks.
-    pub ending: Option<Ending>,
+    pub last_exit: Option<ContainerExit>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ending {
+pub struct ContainerExit {
     /// Tells it from the container's other ends.
     pub id: Option<String>,
     pub code: i32,
     pub out_of_memory: bool,
 }
 
-impl Member {
+impl AttachedPod {
     pub fn of(pod: &Pod, gpu_resource: &str) -> Option<Self> {
-        let wishes =
-            Wishes::of(pod, gpu_resource).filter(|_| !pod.labels().contains_key(JOB_LABEL))?;
+        let options = WatchOptions::of(pod, gpu_resource)
+            .filter(|_| !pod.labels().contains_key(JOB_LABEL))?;
         let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
-        let trainer = spec.containers.get(wishes.trainer)?;
+        let trainer = spec.containers.get(options.trainer)?;
         let container =
             status.container_statuses.iter().flatten().find(|it| it.name == trainer.name);
         let states = container.into_iter().flat_map(|it| it.state.iter().chain(&it.last_state));
-        let ending = states.filter_map(|state| state.terminated.as_ref()).next().map(|it| Ending {
-            id: it.container_id.clone(),
-            code: it.exit_code,
-            out_of_memory: it.reason.as_deref() == Some("OOMKilled"),
-        });
+        let last_exit =
+            states.filter_map(|state| state.terminated.as_ref()).next().map(|it| ContainerExit {
+                id: it.container_id.clone(),
+                code: it.exit_code,
+                out_of_memory: it.reason.as_deref() == Some("OOMKilled"),
+            });
         let (phase, grace) = (status.phase.as_deref(), spec.termination_grace_period_seconds);
         Some(Self {
             name: pod.name_any(),
             uid: pod.uid()?,
-            group: Group::of(pod, wishes.pods_per_group),
-            owned: OwnedPod::of(pod),
+            group: PodGroup::of(pod, options.pods_per_group),
+            ownership: PodOwnership::of(pod),
             is_probed: trainer.liveness_probe.is_some() || trainer.startup_probe.is_some(),
             has_agent: pod::has_agent(spec),
             created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
@@ -79,26 +80,26 @@ impl Member {
             program: pod::program(pod.metadata.namespace.as_ref(), Some(trainer)),
             is_running: phase == Some("Running"),
             is_deleted: pod.metadata.deletion_timestamp.is_some(),
-            is_ended: spec.active_deadline_seconds == Some(1),
+            is_terminated: spec.active_deadline_seconds == Some(1),
             disruption: pod::condition(&status, "DisruptionTarget", "True")
                 .and_then(|it| it.reason.clone()),
             success: matches!(phase, Some("Succeeded" | "Failed"))
                 .then(|| phase == Some("Succeeded")),
-            ending,
-            wishes,
+            last_exit,
+            options,
         })
     }
 
     /// What it does. `top` is the owner of its `WatchedJob`.
     pub fn workload(&self, top: Option<&Owner>) -> Workload {
-        self.wishes
+        self.options
             .workload
-            .or_else(|| self.owned.workload(top))
-            .unwrap_or(self.wishes.likely_workload)
+            .or_else(|| self.ownership.workload(top))
+            .unwrap_or(self.options.likely_workload)
     }
 
     /// Whether it is neither over nor on its way out.
     pub fn is_live(&self) -> bool {
-        self.success.is_none() && !self.is_deleted && !self.is_ended
+        self.success.is_none() && !self.is_deleted && !self.is_terminated
     }
 }

@@ -11,14 +11,14 @@ const LONGEST: Duration = Duration::from_secs(600);
 
 /// Starts afresh with each phase.
 #[derive(Debug, Default)]
-pub struct Pace {
+pub struct CreationBackoff {
     stage: (Phase, u32),
     made: usize,
     setbacks: u32,
     not_before: Duration,
 }
 
-impl Pace {
+impl CreationBackoff {
     pub fn allows(&mut self, record: &Record, now: Duration) -> bool {
         if self.stage != (record.phase, record.attempt) {
             *self = Self { stage: (record.phase, record.attempt), ..Self::default() };
@@ -44,10 +44,10 @@ mod tests {
 
     #[test]
     fn pods_that_are_refused_or_keep_vanishing_are_asked_for_ever_more_rarely() {
-        let rounds = |pace: &mut Pace, phase, made| {
+        let rounds = |backoff: &mut CreationBackoff, phase, made| {
             let record = Record { phase, ..Record::default() };
             let tried = |now: &Duration| {
-                pace.allows(&record, *now).then(|| pace.note(made, 2, *now)).is_some()
+                backoff.allows(&record, *now).then(|| backoff.note(made, 2, *now)).is_some()
             };
             (0..100)
                 .map(Duration::from_secs)
@@ -55,8 +55,11 @@ mod tests {
                 .map(|it| it.as_secs())
                 .collect::<Vec<_>>()
         };
-        let mut pace = Pace::default();
-        assert_eq!(rounds(&mut pace, Phase::Running, None), [0, 1, 3, 7, 15, 31, 63]);
-        assert_eq!(rounds(&mut pace, Phase::Starting, Some(2)), [0, 1, 2, 3, 5, 9, 17, 33, 63, 93]);
+        let mut backoff = CreationBackoff::default();
+        assert_eq!(rounds(&mut backoff, Phase::Running, None), [0, 1, 3, 7, 15, 31, 63]);
+        assert_eq!(
+            rounds(&mut backoff, Phase::Starting, Some(2)),
+            [0, 1, 2, 3, 5, 9, 17, 33, 63, 93]
+        );
     }
 }

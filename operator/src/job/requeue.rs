@@ -11,19 +11,19 @@ const LATEST_WHEN_OVER: Duration = Duration::from_secs(2);
 
 /// How long after one look the next begins, by what has come in.
 #[derive(Debug, PartialEq)]
-pub struct Rest {
+pub struct RequeueDelay {
     /// A change of the job, a pod or a launcher, or a rank's death.
-    pub with_news: Duration,
+    pub with_changes: Duration,
     /// Reports with none of those.
     pub with_reports: Duration,
     pub with_nothing: Duration,
 }
 
-impl Rest {
+impl RequeueDelay {
     /// News may take a third of a core, and routine a tenth.
     pub fn after(cost: Duration, is_over: bool) -> Self {
         Self {
-            with_news: cost.saturating_mul(2).clamp(SOONEST, LATEST),
+            with_changes: cost.saturating_mul(2).clamp(SOONEST, LATEST),
             with_reports: cost.saturating_mul(9).clamp(SOONEST_FOR_ROUTINE, LATEST),
             with_nothing: if is_over { LATEST_WHEN_OVER } else { LATEST },
         }
@@ -37,8 +37,8 @@ mod tests {
     #[test]
     fn a_costly_job_is_looked_at_more_rarely_but_still_twice_a_second() {
         for (cost, want) in [(0, [10, 50, 500]), (20, [40, 180, 500]), (900, [500, 500, 500])] {
-            let rest = Rest::after(Duration::from_millis(cost), false);
-            let waits = [rest.with_news, rest.with_reports, rest.with_nothing];
+            let delay = RequeueDelay::after(Duration::from_millis(cost), false);
+            let waits = [delay.with_changes, delay.with_reports, delay.with_nothing];
             assert_eq!(waits.map(|it| it.as_millis()), want);
         }
     }

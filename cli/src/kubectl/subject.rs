@@ -108,7 +108,7 @@ impl<'a> Subject<'a> {
                 let said = when(it.number(), it.attempt, &it.acted_at);
                 facts.push(("incident", format!("{said} ({})", it.acted_at.0)));
                 facts.push(("decision", it.decision.clone()));
-                facts.extend(it.quarantine.clone().map(|ruling| ("quarantine", ruling)));
+                facts.extend(it.quarantine.clone().map(|decision| ("quarantine", decision)));
             }
             Self::Dump(it) => {
                 let said = when(it.number as u32, it.attempt, &it.time);
@@ -122,7 +122,7 @@ impl<'a> Subject<'a> {
         }
         // The message of a job that has stopped for this incident would say it all again.
         let is_told = self.verdict().is_some_and(|it| status.message.starts_with(&it.summary));
-        facts.push(("now", if is_told { job.standing().into() } else { job.state() }));
+        facts.push(("now", if is_told { job.display_phase().into() } else { job.state() }));
         facts.extend((status.attempt > 0).then(|| ("attempt", status.attempt.to_string())));
         for (name, when, label) in CAVEATS {
             let caveat = job.condition(name).filter(|(holds, _)| *holds == when);
@@ -153,8 +153,8 @@ impl<'a> Subject<'a> {
         if let Some(place) = self.place() {
             data["bundle"] = place.into();
         }
-        if let Self::Incident(IncidentStatus { quarantine: Some(ruling), .. }) = self {
-            data["quarantine"] = ruling.as_str().into();
+        if let Self::Incident(IncidentStatus { quarantine: Some(decision), .. }) = self {
+            data["quarantine"] = decision.as_str().into();
         }
         let JobStatus { phase, attempt, message, .. } = &job.status;
         data["job"] = json!({
@@ -186,7 +186,7 @@ pub fn age(seconds: f64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::jobs::Kind;
+    use super::super::jobs::JobKind;
     use super::*;
 
     #[test]
@@ -203,7 +203,7 @@ mod tests {
         ] {
             let status = json!({"phase": "Running", "reason": reason, "attempt": 2, "message": "",
                 "restarts": 1, "incidents": [incident], "suspicion": suspicion});
-            let job = Job::sample(Kind::Nccl, "job", json!({}), status);
+            let job = Job::sample(JobKind::Nccl, "job", json!({}), status);
             let subject = Subject::latest(&job.status);
             let live = subject.live(&job, 0.0);
             assert_eq!((subject.word(), live.needs_action), (source, needs_action), "{reason}");
