@@ -1,6 +1,6 @@
 //! The endpoint's certificate.
 //!
-//! A pod is told whom to trust once, when it is made, and may run for months. So the operator keeps
+//! A pod gets the authority to trust once, when it is created, and may run for months. So the operator keeps
 //! one lasting authority in its Secret, and each replica signs itself short-lived certificates with
 //! that. Or the Secret is someone else's, such as cert-manager's, and is served as it is.
 

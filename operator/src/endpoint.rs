@@ -1,4 +1,4 @@
-//! Takes the agents' requests. A token is bound to one pod, and speaks only for that pod's slot.
+//! Takes the agents' requests. A token is bound to one pod, and is valid only for that pod's slot.
 
 use std::collections::HashMap;
 use std::net::IpAddr;

@@ -1,4 +1,4 @@
-//! Events. Each has a name that follows from what it tells, so that it can be published again after
+//! Events. An Event's name is derived from its content, so that it can be published again after
 //! a change of leader and still appears once.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -22,7 +22,7 @@ const PAUSES: [Duration; 3] =
 pub struct EventSpec {
     pub is_warning: bool,
     pub reason: String,
-    /// Tells this notice from others with the same reason.
+    /// Distinguishes it from others with the same reason.
     pub key: String,
     pub note: String,
 }
@@ -40,7 +40,7 @@ impl EventSpec {
         hash((&self.reason, &self.key))
     }
 
-    /// Logs it and makes an Event of it. Returns after the first try; further ones go on beside.
+    /// Logs it and creates its Event. Returns after the first try, and retries in the background.
     pub async fn publish(self, client: kube::Client, about: ObjectReference) {
         let name = about.name.clone().unwrap_or_default();
         let namespace = about.namespace.clone();

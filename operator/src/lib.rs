@@ -2,11 +2,11 @@
 //!
 //! ```text
 //! API server ──watches──▶ registry ──▶ one task for each job ──▶ status, pods, Events, evidence
-//!                                         │ accuses       ▲
-//!                 taints, probes ◀── warden               └── endpoint ◀──reports── agents
+//!                                         │ blames        ▲
+//!                 taints, probes ◀── quarantine           └── endpoint ◀──reports── agents
 //! ```
 //!
-//! It blames nobody. It stores what the coordinator decides, and then carries it out.
+//! It diagnoses nothing. It stores what the coordinator decides, and then carries it out.
 
 pub mod api;
 mod attach;

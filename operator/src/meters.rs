@@ -127,13 +127,17 @@ impl Meters {
 fn histogram(name: &str, help: &str, label: (&str, &[&str]), buckets: &[f64]) -> HistogramVec {
     let options = HistogramOpts::new(name, help).buckets(buckets.into());
     let family = HistogramVec::new(options, &[label.0]).expect("the names are valid");
-    label.1.iter().for_each(|value| drop(family.with_label_values(&[value])));
+    for value in label.1 {
+        family.with_label_values(&[value]);
+    }
     family
 }
 
 fn counter(name: &str, help: &str, outcomes: &[&str]) -> IntCounterVec {
     let family =
         IntCounterVec::new(Opts::new(name, help), &["outcome"]).expect("the names are valid");
-    outcomes.iter().for_each(|outcome| drop(family.with_label_values(&[outcome])));
+    for outcome in outcomes {
+        family.with_label_values(&[outcome]);
+    }
     family
 }

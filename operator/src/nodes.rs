@@ -15,7 +15,7 @@ use crate::settings;
 /// The key of our taint, and of the label that goes with it.
 pub const QUARANTINED: &str = "rankwarden.dev/quarantined";
 pub const QUARANTINE_ANNOTATION: &str = "rankwarden.dev/quarantine";
-/// A job's fault is held against a node for this many seconds.
+/// A job's fault counts against a node for this many seconds.
 const FAULTS_COUNT_FOR: f64 = 24.0 * 3600.0;
 
 #[derive(Clone, Debug, Default, PartialEq)]

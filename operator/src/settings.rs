@@ -98,7 +98,7 @@ impl std::str::FromStr for Settings {
     fn from_str(json: &str) -> Result<Self, String> {
         let mut values: Value = serde_yaml::from_str(VALUES).expect("the chart's values are YAML");
         merge(&mut values, serde_json::from_str(json).map_err(|error| error.to_string())?);
-        // This reader says where a bad value stands.
+        // This reader says where a bad value is.
         let text = format!("{values:#}");
         let settings: Self = serde_yaml::from_str(&text).map_err(|error| {
             error.to_string().split(" at line ").next().unwrap_or_default().to_owned()

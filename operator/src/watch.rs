@@ -23,7 +23,7 @@ impl WatchProgress {
 
     /// Waits until the watch has shown the write that gave an object this version.
     pub async fn reached(&self, version: u64) {
-        let _ = self.0.subscribe().wait_for(|seen| *seen >= Some(version)).await;
+        let _ = self.0.subscribe().wait_for(|seen| seen.is_some_and(|seen| seen >= version)).await;
     }
 }
 
@@ -57,11 +57,15 @@ pub async fn follow<K>(
             }
             Ok(Event::Delete(object)) => {
                 latest = latest.max(version(&object));
-                known.take(&key(&object)).into_iter().for_each(|key| set(&key, None));
+                if let Some(key) = known.take(&key(&object)) {
+                    set(&key, None);
+                }
             }
             // These were deleted while the watch was down.
             Ok(Event::InitDone) => {
-                unconfirmed.drain().filter(|key| known.remove(key)).for_each(|key| set(&key, None));
+                for key in unconfirmed.drain().filter(|key| known.remove(key)) {
+                    set(&key, None);
+                }
             }
             Err(error) => tracing::warn!("a watch failed, and will be tried again: {error}"),
         }

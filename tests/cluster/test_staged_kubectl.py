@@ -139,7 +139,7 @@ class TestWithoutAnOperator:
         assert NOT_ENFORCED in member.refused("restart", "job/train") and not asked("a")
         assert "restart requested" in member("restart", "tune", "--wait=false").stdout
         first = asked("b")
-        assert "the request stands" in member.refused("restart", "tune", "--timeout=1ms")
+        assert "the request is still pending" in member.refused("restart", "tune", "--timeout=1ms")
         assert first and asked("b") != first
 
     def test_kubectl_and_bash_complete_commands_flags_and_names(self, member):

@@ -32,7 +32,7 @@ pub struct ApiError {
     pub message: String,
 }
 
-/// What one look at the cluster has shown.
+/// The result of one poll.
 pub enum WaitState<T> {
     Done(T),
     /// With what is waited for.
@@ -122,7 +122,7 @@ pub fn kubeconfig(flags: &Connection) -> anyhow::Result<Option<Kubeconfig>> {
     Ok(merged)
 }
 
-/// Looks again and again, which takes no right to watch, and outlasts an API server's restart.
+/// Polls, which needs no permission to watch and survives an API server's restart.
 pub async fn until<T>(
     limit: Duration,
     mut look: impl AsyncFnMut() -> anyhow::Result<WaitState<T>>,
@@ -140,7 +140,7 @@ pub async fn until<T>(
         let waited = began.elapsed();
         if waited >= limit {
             let limit = format_duration(limit);
-            bail!("gave up after {limit} of waiting for {awaited}; the request stands");
+            bail!("gave up after {limit} of waiting for {awaited}; the request is still pending");
         }
         if waited > LONG_WAIT && told != awaited {
             say(&format!("waiting for {awaited}"));

@@ -19,7 +19,7 @@ use crate::output::print;
 /// Cobra's directives.
 const FILES: &str = ":0\n";
 const NO_FILES: &str = ":4\n";
-/// A shell stands still meanwhile.
+/// The user's shell is blocked meanwhile.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the last word can be.

@@ -1,6 +1,6 @@
 //! Fetches a bundle from the operator, through the API server's proxy to its Service.
 //!
-//! The proxy draws a replica for each request, and by default each replica has only what it took in
+//! The proxy picks a random replica for each request, and by default each has only what it received
 //! while it led. So a miss proves nothing until there have been many. And the pods' parts of a new
 //! bundle are still on their way.
 

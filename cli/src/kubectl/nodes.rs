@@ -46,7 +46,7 @@ pub async fn release(args: args::ReleaseArgs) -> anyhow::Result<ExitCode> {
     .await
 }
 
-/// As in kubectl, one node's failure does not keep the others from their turn.
+/// As in kubectl, one node's failure does not stop the others.
 async fn each(
     names: &[String],
     act: impl AsyncFn(&str) -> anyhow::Result<&'static str>,

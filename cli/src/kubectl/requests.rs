@@ -12,7 +12,7 @@ use super::subject::Subject;
 use super::{args, evidence, why};
 use crate::output::print;
 
-const OPERATOR: &str = "the operator to take it up";
+const OPERATOR: &str = "the operator to handle the request";
 
 pub async fn dump(mut args: args::DumpArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;

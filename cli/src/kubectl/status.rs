@@ -21,7 +21,9 @@ pub async fn run(args: args::StatusArgs) -> anyhow::Result<()> {
     let mut found = Found::default();
     if args.jobs.is_empty() {
         found = jobs::list(&cluster, scope, args.selector.as_deref().unwrap_or_default()).await?;
-        found.refusals.iter().for_each(|refusal| say(&format!("warning: {refusal}")));
+        for refusal in &found.refusals {
+            say(&format!("warning: {refusal}"));
+        }
     }
     for target in &args.jobs {
         let more = jobs::find_all(&cluster, scope, target).await?;
@@ -40,7 +42,7 @@ pub async fn run(args: args::StatusArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns once nobody reads.
+/// Returns once the output is closed.
 async fn follow(
     cluster: &Cluster,
     args: &args::StatusArgs,

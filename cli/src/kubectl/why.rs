@@ -72,14 +72,18 @@ pub fn print_verdict(
         write(path, |file| export(download.folder.path(), file))?;
         say(&format!("evidence saved in {}", path.display()));
     }
-    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+    for warning in warnings {
+        say(&format!("warning: {warning}"));
+    }
     Ok(())
 }
 
 /// A status was redacted by those who wrote it, but not of the caller's own secrets.
 fn redacted(mut live: Live) -> Live {
     let texts = live.facts.iter_mut().map(|(_, text)| text).chain(&mut live.others);
-    texts.for_each(|text| *text = Secrets::own().redact(text));
+    for text in texts {
+        *text = Secrets::own().redact(text);
+    }
     live
 }
 

@@ -1,4 +1,4 @@
-//! Watches one running attempt: whether it has finished, made progress, or met a fault that is ripe.
+//! Watches one running attempt: whether it has finished, made progress, or met a fault to act on.
 
 use std::mem::take;
 use std::time::Duration;
@@ -20,9 +20,9 @@ use crate::suspicion::Suspicion;
 use crate::timing::{Now, REPORT_TTL, SLOWEST_RECONNECT};
 use crate::view::View;
 
-/// An attempt that made progress for this long earns the job its whole budget back.
+/// An attempt that made progress for this long resets the job's restart budget.
 const SUSTAINED: Duration = Duration::from_secs(600);
-/// A launcher can report SIGTERM before the shell has seen its pod's deletion. A signal that
+/// A launcher can report SIGTERM before the caller has seen its pod's deletion. A signal that
 /// nothing explains by then, as from a failing probe, would come again, and so costs a restart.
 const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 /// Evidence is saved this long before the job's own timeout expires, as ranks then abort.
@@ -52,7 +52,7 @@ pub struct AttemptMonitor {
     last_wait: Option<LastWait>,
     loss_seen_at: Option<Duration>,
     allowance: PhaseAllowance,
-    /// The highest step that a trainer has told, and when it rose to that.
+    /// The highest step that a trainer has reported, and when.
     step: Option<(u64, Duration)>,
     /// The first and the latest moment at which all ranks made progress.
     progress: Option<(Duration, Duration)>,
@@ -227,7 +227,7 @@ impl AttemptMonitor {
         if under_way || is_unwatched && stall.is_none() {
             let quiet = ranks.iter().map(|rank| rank.quiet).max().filter(|_| under_way);
             let first = self.progress.map_or(now, |(first, _)| first);
-            // Where steps are told, collectives alone are no progress.
+            // Where steps are reported, collectives alone are no progress.
             let moved = now.saturating_sub(quiet.unwrap_or_default());
             self.progress = Some((first, self.step.map_or(moved, |(_, at)| at)));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rankwarden_protocol::{Cause, RankEvidence, Slot};
 
-/// All of it, as last told.
+/// As last set by the caller.
 #[derive(Debug, Default)]
 pub struct ClusterState {
     pub lost: BTreeMap<Slot, Loss>,

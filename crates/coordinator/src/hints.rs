@@ -59,7 +59,7 @@ pub fn deadline(verdict: &mut Verdict, ranks: &[&RankEvidence], usual: Deadline)
     if is_theirs || own.after > usual.after { own } else { usual }
 }
 
-/// The job's step. Often only one rank tells it.
+/// The job's step. Often only one rank reports it.
 pub fn step(ranks: &[&RankEvidence]) -> Option<u64> {
     ranks.iter().filter_map(|rank| rank.step).max()
 }

@@ -1,4 +1,4 @@
-//! The last wait that was named with its culprits. It stands when the ranks that waited die.
+//! The last wait that was named with its culprits. It remains the verdict if the waiting ranks die.
 //!
 //! Their last evidence often no longer shows it: a rank that gives up aborts its communicators, which
 //! looks like progress, and dies only a while later.

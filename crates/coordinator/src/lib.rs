@@ -11,7 +11,7 @@
 //! none is left. `Succeeded` and `Failed` then last only until more ranks appear.
 //!
 //! All that must outlive the coordinator is in its [`Record`]. [`Coordinator::decide`] only
-//! proposes the next record; the shell stores it and then calls [`Coordinator::commit`]. Directives
+//! proposes the next record; the caller stores it and then calls [`Coordinator::commit`]. Directives
 //! follow from the committed record alone, so a decision is never carried out before it is stored,
 //! and a new coordinator finishes what an old one began.
 

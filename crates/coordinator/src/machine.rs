@@ -112,7 +112,7 @@ impl Coordinator {
         (self.cluster.lost, self.cluster.placement) = (lost, placement);
     }
 
-    /// For a job that is restarted by its owner: says how its pods and that owner stand. The reports
+    /// For a job that is restarted by its owner: sets the state of its pods and that owner. The reports
     /// of other slots are forgotten.
     pub fn set_pods(&mut self, pods: BTreeMap<Slot, PodSummary>, owner: OwnerSummary, now: Now) {
         let removed: Vec<_> =
@@ -169,7 +169,7 @@ impl Coordinator {
         Some(next)
     }
 
-    /// Makes a record, which the shell has stored, the one that directives follow.
+    /// Adopts a record that the caller has stored. Directives follow from it from now on.
     pub fn commit(&mut self, record: Record, now: Now) {
         if (record.phase, record.attempt) != (self.record.phase, self.record.attempt) {
             (self.phase_since, self.placed_since) = (now.monotonic, now.monotonic);

@@ -1,4 +1,4 @@
-//! Which nodes a fault is held against, and which the job keeps off.
+//! Which nodes are blamed for a fault, and which the job avoids.
 
 use std::collections::BTreeMap;
 
@@ -10,10 +10,10 @@ use crate::timing::Now;
 
 /// A node is avoided for this many seconds. A job that has no other node then tries it again.
 const AVOID_FOR: f64 = 3600.0;
-/// Of nodes that are accused at once, and of those that are avoided.
+/// The most nodes that are blamed at once, and the most that are avoided.
 const MAX_NODES: usize = 64;
 
-/// What the shell knows of the node that a slot is on.
+/// What the caller knows of the node that a slot is on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeInfo {
     /// Its name.
@@ -24,10 +24,10 @@ pub struct NodeInfo {
     pub other_jobs: Option<usize>,
 }
 
-/// Looks up a slot's site.
+/// Looks up a slot's node.
 pub type NodeLookup<'a> = &'a dyn Fn(Slot) -> Option<NodeInfo>;
 
-/// What became of an accused node.
+/// Whether a blamed node was quarantined.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum QuarantineDecision {
     /// It is out of service.
@@ -93,7 +93,7 @@ pub fn blame_nodes(
 }
 
 impl Record {
-    /// The record once there is a ruling on each accused node. One that is spared is avoided.
+    /// The record with the decision on each blamed node. One that is not quarantined is avoided.
     pub fn with_quarantine_decisions(
         &self,
         decisions: &[(String, QuarantineDecision)],

@@ -45,7 +45,7 @@ impl Pauses {
 /// before its next collective is seen, and must not meet a shorter deadline that has long passed.
 #[derive(Debug, Default)]
 pub struct PhaseAllowance {
-    /// The limit of the longest phase at the last look.
+    /// The limit of the longest phase at the last assessment.
     limit: Duration,
     /// When that last fell, and from what.
     ended: Option<(Duration, Duration)>,

@@ -66,7 +66,7 @@ pub struct FaultFacts {
 pub struct PolicyDecision {
     pub action: Action,
     pub reason: Reason,
-    /// Whether the fault is held against its node. A job that fails for it still says so.
+    /// Whether its node is blamed for the fault. A job that fails for it still says so.
     pub blames_node: bool,
     pub history: RestartHistory,
     pub decision: String,

@@ -32,9 +32,9 @@ pub enum Reason {
     Created,
     /// An attempt has begun.
     AttemptStarted,
-    /// The latest incident stands, and is only observed.
+    /// The latest incident is unresolved, and only observed.
     Observing,
-    /// The latest incident stands, and a rule holds the job.
+    /// The latest incident is unresolved, and a rule holds the job.
     Holding,
     /// It went on after an incident that was observed or held.
     Recovered,
@@ -66,7 +66,7 @@ pub enum Reason {
     RanksFailed,
     /// Its ranks have ended, and it is for their owner to start others.
     RanksEnded,
-    /// Its pods can never be made.
+    /// Its pods can never be created.
     InvalidPod,
 }
 
@@ -91,9 +91,9 @@ pub struct Record {
     pub history: RestartHistory,
     /// The latest incident.
     pub incident: Option<Incident>,
-    /// The nodes that it blames, until there is a [ruling](Record::with_quarantine_decisions) on them.
+    /// The nodes that it blames, until their quarantine is [decided](Record::with_quarantine_decisions).
     pub blamed_nodes: Vec<String>,
-    /// That ruling, in words.
+    /// That decision, in words.
     pub quarantine_decision: Option<String>,
     /// The slots that need another pod for the next attempt, sorted.
     pub moving: Vec<Slot>,
@@ -108,7 +108,7 @@ pub struct Record {
 /// What a job's past adds to the next decision.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RestartHistory {
-    /// Whether the current attempt has made sustained progress. That wipes the next four clean.
+    /// Whether the current attempt has made sustained progress. That resets the next four fields.
     pub sustained: bool,
     /// Restarts that count against the budget.
     pub restarts: u32,

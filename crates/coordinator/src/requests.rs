@@ -12,7 +12,7 @@ use crate::timing::Now;
 
 /// Ranks that stand still get this long to show their stacks, before a dump is taken.
 const GATHER: Duration = Duration::from_secs(3);
-/// An agent that has not heard of a dump by then would save another moment's evidence.
+/// An agent that learns of a dump any later would save the evidence of another moment.
 pub const DUMP_WITHIN: Duration = Duration::from_secs(10);
 
 impl Coordinator {

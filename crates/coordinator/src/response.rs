@@ -1,4 +1,4 @@
-//! From a ripe fault to the record that answers it.
+//! From a confirmed fault to the record that responds to it.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::retry;
 use crate::timing::Now;
 use crate::view::View;
 
-/// A fault that is ripe to act on.
+/// A fault that is certain enough, and old enough, to act on.
 pub struct ConfirmedFault {
     pub verdict: Verdict,
     pub detected_at: f64,
@@ -108,7 +108,8 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
         incident.decision += &format!(" Moving {slots}, as the error may be specific to a node.");
     } else if action == Action::Restart && node.is_some() && node == history.last_node {
         next.move_slots(&slots(), node_of, now);
-        incident.decision += &format!(" Moving off {}, where the last fault was too.", nodes[0]);
+        incident.decision +=
+            &format!(" Moving off {}, which also had the previous fault.", nodes[0]);
     }
     if config.recovery.is_by_owner() {
         // The owner recreates all pods, and those avoid the same nodes.
@@ -125,7 +126,7 @@ fn explain_inaction(view: &View, cause: Cause, action: Action, decision: &str) -
         RecoveryMethod::InPlace if cause == Cause::Preempted => None,
         _ if view.config.policy.observe => Some(format!("Only observing. Otherwise: {decision}")),
         RecoveryMethod::ByOwner(_) if action != Action::Hold && view.has_restarted() => {
-            Some("Not restarting, because the ranks have started again already.".into())
+            Some("Not restarting, because the ranks have already restarted.".into())
         }
         RecoveryMethod::ByOwner(_) if action == Action::Fail => {
             Some(format!("{decision} The job is left to its owner."))
@@ -143,7 +144,7 @@ pub fn stop_lingering_ranks(view: &View, verdict: Verdict) -> Record {
         observed: false,
         exit_code: None,
         attempt: record.attempt,
-        decision: "Ending them; the job counts as finished.".into(),
+        decision: "Stopping the remaining ranks; the job counts as finished.".into(),
         detected_at: now.unix,
         acted_at: now.unix,
     };

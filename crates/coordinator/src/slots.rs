@@ -162,7 +162,7 @@ fn discovered_ranks(
     Ok(ranks)
 }
 
-/// Sorts the evidence, and makes sure that it speaks only of the slot's `own` ranks and node.
+/// Sorts the evidence, and makes sure that it is only about the slot's `own` ranks and node.
 fn keep_to(own: &[Rank], ranks: &mut Vec<RankEvidence>) -> Result<(), Rejected> {
     let is_own = |rank: &Rank| own.binary_search(rank).is_ok();
     if ranks.len() > own.len() || !ranks.iter().all(|it| is_own(&it.rank)) {

@@ -31,7 +31,7 @@ pub struct AttemptStats {
     pub is_under_way: bool,
     /// The operations that were issued while this coordinator watched, in the mean over all ranks.
     pub operations: f64,
-    /// The step that the trainer has told.
+    /// The step that the trainer has reported.
     pub step: Option<u64>,
     /// Whether a trainer says that it is in a phase, such as a checkpoint.
     pub is_in_phase: bool,
@@ -59,7 +59,7 @@ pub struct LateRank {
 #[derive(Debug, Default)]
 pub(crate) struct StatsCollector {
     pub stats: AttemptStats,
-    /// By rank. Only differences count, so a rank that is heard late or again adds no jump.
+    /// By rank. Only differences count, so a rank that reports late or again adds no jump.
     issued: Vec<Option<u64>>,
     /// Whether `trouble_since` is that of more than the gap between two collectives.
     is_troubled: bool,

@@ -1,8 +1,8 @@
-//! Follows one attempt's findings over time: when a fault is named, and when it is ripe to act on.
+//! Follows one attempt's findings over time: when a fault is named, and when to act on it.
 //!
 //! Reports are not taken at one instant. When a long pause ends, some show the job before and some
 //! after, and the mixture can look like a different stall of the same great length. So a verdict on
-//! a stall counts only once it has stood for longer than reports lie apart.
+//! a stall counts only once it has lasted longer than the time between reports.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ type VerdictKey = (Cause, Vec<Rank>, bool);
 
 #[derive(Debug, Default)]
 pub struct Suspicion {
-    /// The verdict that stands, and when its culprits were first named.
+    /// The current verdict, and when its culprits were first named.
     pub named: Option<(Verdict, f64)>,
     pub wants: Wants,
     pub fatal_since: Option<Duration>,
@@ -59,7 +59,7 @@ impl Suspicion {
                 let informed =
                     stall.complete || asked_for.is_some_and(|t| t >= ASK_AHEAD + STACKS_OVERDUE);
                 if !stands && ask && self.named.is_some() {
-                    // What was named stays until its successor stands.
+                    // The old verdict stays until the new one has settled.
                     self.wants = finding.wants;
                     return false;
                 }

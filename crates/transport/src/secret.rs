@@ -2,6 +2,7 @@
 
 use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
 use ring::hmac;
+use subtle::ConstantTimeEq;
 
 use crate::Identity;
 
@@ -41,8 +42,7 @@ impl SharedSecret {
     }
 }
 
-/// Compares two tokens, and takes as long wherever they differ.
+/// Compares two tokens, in constant time.
 pub fn is_same_token(a: &str, b: &str) -> bool {
-    let differences = a.bytes().zip(b.bytes()).fold(0, |sum, (a, b)| sum | (a ^ b));
-    a.len() == b.len() && std::hint::black_box(differences) == 0
+    a.as_bytes().ct_eq(b.as_bytes()).into()
 }

@@ -87,7 +87,7 @@ pub struct Caller<'a> {
 
 /// What the server does with a request.
 pub trait Handler: Send + Sync + 'static {
-    /// Whom a token speaks for.
+    /// Whom a token identifies.
     type Sender: Send;
 
     /// Checks a caller. No body is read until this has passed.
@@ -228,7 +228,7 @@ impl IntoResponse for Refusal {
         };
         let mut response = (status, self.to_string()).into_response();
         if status == NOT_LEADER {
-            // The Service draws a replica for each new connection, so any agent ends up at the leader.
+            // The Service picks a replica for each new connection, so any agent ends up at the leader.
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         response

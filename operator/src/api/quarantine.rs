@@ -26,7 +26,7 @@ pub struct NodeQuarantineSpec {
     /// Why, in words.
     #[schemars(length(max = 1024))]
     pub reason: String,
-    /// manual: the node stays out until this is deleted. automatic: it is probed after a wait, and
+    /// manual: the node stays quarantined until this is deleted. automatic: it is probed after a wait, and
     /// released if it passes.
     #[serde(default)]
     pub release: Release,

@@ -91,7 +91,7 @@ pub struct JobStatus {
     /// Lets whoever can read this status fetch the job's evidence from the operator.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence_key: Option<String>,
-    /// While a WatchedJob is restarted: its pods that were made up to this time are ended.
+    /// While a WatchedJob is restarted: its pods that were created up to this time are terminated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ends_pods_up_to: Option<Time>,
 }

@@ -32,19 +32,19 @@ pub struct AttachedPod {
     pub program: String,
     pub is_running: bool,
     pub is_deleted: bool,
-    /// Whether it has been given a deadline that has passed.
+    /// Whether it has been terminated with a deadline that has passed.
     pub is_terminated: bool,
     /// Why Kubernetes is taking it away.
     pub disruption: Option<String>,
     /// Whether it has succeeded or failed, if it has.
     pub success: Option<bool>,
-    /// The latest end of the container with its ranks.
+    /// The latest exit of the container with its ranks.
     pub last_exit: Option<ContainerExit>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ContainerExit {
-    /// Tells it from the container's other ends.
+    /// Distinguishes it from the container's other exits.
     pub id: Option<String>,
     pub code: i32,
     pub out_of_memory: bool,

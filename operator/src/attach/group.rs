@@ -1,4 +1,4 @@
-//! Which pods make one job. Pure.
+//! Which pods form one job. Pure.
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -12,7 +12,7 @@ const INDEXES: [&str; 2] =
     ["apps.kubernetes.io/pod-index", "batch.kubernetes.io/job-completion-index"];
 const MAX_NAME: usize = 100;
 
-/// One job, as each of its pods can tell it.
+/// One job, as derived from any of its pods.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodGroup {
     pub namespace: String,

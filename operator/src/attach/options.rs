@@ -23,7 +23,7 @@ pub struct WatchOptions {
     pub likely_workload: Workload,
     /// How many of the owner's pods, in the order of their indexes, make one job.
     pub pods_per_group: Option<u32>,
-    /// The first annotation that is of no use, and why. Then nothing is enforced.
+    /// The first annotation that is invalid, and why. Then nothing is enforced.
     pub annotation_error: Option<String>,
 }
 

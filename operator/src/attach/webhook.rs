@@ -27,7 +27,7 @@ use crate::{CallError, Config, call, now};
 
 /// The API server's own limit on a request.
 const MAX_BYTES: usize = 3 << 20;
-/// A pod waits no longer than this to hear which nodes its job avoids.
+/// A pod waits no longer than this for the list of nodes that its job avoids.
 const LOOK_UP_WITHIN: Duration = Duration::from_secs(1);
 /// Anyone in the cluster can call the webhook, and must not get to keep the API server busy.
 const PARALLEL_LOOK_UPS: usize = 8;
@@ -94,7 +94,7 @@ impl Webhook {
         Ok(())
     }
 
-    /// The pod with its agent, if it is to get one, and a warning for whoever makes it.
+    /// The pod with its agent, if it is to get one, and a warning for whoever creates it.
     async fn admit(&self, mut pod: Pod) -> Result<Option<(Pod, Option<String>)>, String> {
         let (settings, label) = (&self.config.settings, pod.labels().get(WATCH_LABEL));
         let has_agent =

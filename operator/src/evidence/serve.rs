@@ -107,7 +107,7 @@ async fn download(
         (header::CONTENT_TYPE, "application/octet-stream".into()),
         (header::CACHE_CONTROL, "no-store".into()),
     ];
-    // In a task, since a body that nobody reads is not polled, and would keep its turn for ever.
+    // In a task, since a body that nobody reads is not polled, and would keep its permit for ever.
     let (sender, chunks) = mpsc::channel(0);
     tokio::spawn(async move {
         let copy = file.into_stream().map_err(io::Error::other).map(Ok).forward(sender);
@@ -146,7 +146,7 @@ impl Address {
     }
 }
 
-/// The namespace of each download that runs, so that no tenant takes every turn.
+/// The namespace of each download that runs, so that no tenant takes every permit.
 #[derive(Clone, Default)]
 struct Downloads(Arc<Mutex<Vec<String>>>);
 

@@ -156,7 +156,7 @@ pub fn events(status: &JobStatus) -> Vec<EventSpec> {
             events.push(EventSpec::normal(
                 "Recovered",
                 incident.number(),
-                "The job has gone on by itself.",
+                "The job has recovered without a restart.",
             ));
         }
     }

@@ -1,4 +1,6 @@
 //! A job's task: decide, store the decision in status, and only then carry it out.
+//!
+//! This is not a kube `Controller`, because agents' reports drive it more than changes of objects do.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +22,7 @@ use crate::monitor::{JobMonitor, Sample};
 use crate::{CallError, Config, call, lock, now, watch};
 
 /// Changes of status that store no decision are written at most this often. The details of a
-/// suspicion that stands change all the time, and are refreshed more rarely still.
+/// lasting suspicion change all the time, and are refreshed more rarely still.
 const RETELL: Duration = Duration::from_secs(1);
 const RETELL_SUSPICION: Duration = Duration::from_secs(30);
 /// After a failure.
@@ -76,7 +78,7 @@ impl<B: JobBackend> Job<B> {
         }
     }
 
-    /// Waits until the next look is due.
+    /// Waits until the next reconcile is due.
     async fn delay(&self, cost: Duration) {
         let is_over = lock(&self.state).coordinator.record().phase.is_final();
         let (delay, began) = (RequeueDelay::after(cost, is_over), Instant::now());
@@ -93,7 +95,7 @@ impl<B: JobBackend> Job<B> {
 }
 
 impl<B: JobBackend> Driver<B> {
-    /// Returns for how long a look like this one keeps reports out.
+    /// Reconciles once. Returns how long that held the lock that reports need.
     async fn step(&mut self) -> Result<Duration, CallError> {
         let is_behind = |state: &JobState<B>| state.seen > watch::version(&state.resource);
         if is_behind(&lock(&self.job.state)) {
@@ -131,7 +133,7 @@ impl<B: JobBackend> Driver<B> {
         });
     }
 
-    /// The record with the rulings on the nodes that the stored one accuses, if it accuses any.
+    /// The record with the quarantine decisions, if the stored one blames any nodes.
     async fn request_quarantine(&self) -> Option<Record> {
         let (resource, record) = {
             let state = lock(&self.job.state);
@@ -158,7 +160,7 @@ impl<B: JobBackend> Driver<B> {
         let stored = state.coordinator.record();
         let (record, old) = (decided.unwrap_or_else(|| stored.clone()), state.stored());
         let new = if record == *stored && record.phase.is_final() {
-            // A finished job's status stands, but for what an edit or a lifetime needs.
+            // A finished job's status is final, apart from its generation and completion time.
             JobStatus {
                 observed_generation: state.resource.meta().generation,
                 completion_time: old.completion_time.clone().or(Some(time(now().unix))),
@@ -205,7 +207,7 @@ impl<B: JobBackend> Driver<B> {
     }
 
     /// Reads the job, and returns whether we had its status already. If not, another operator has
-    /// written one, or a write of ours went through unanswered, and that decision stands.
+    /// written one, or a write of ours went through unanswered, and that decision is adopted.
     async fn refresh(&mut self) -> Result<bool, CallError> {
         let current = call(self.api.get(&self.name)).await?;
         let (ours, record) = {
@@ -243,7 +245,7 @@ fn added<'a>(before: &Record, record: &'a Record) -> Option<(BundleId, &'a Incid
         .or(incident.map(|it| (BundleId::of(it), it)))
 }
 
-/// It begins with the place to show it at, which a tenant has no right to look up.
+/// A key begins with the operator's namespace and Service, which a tenant may not look up.
 fn new_key(config: &Config) -> Option<String> {
     let bytes = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new()).ok()?;
     Some(format!(

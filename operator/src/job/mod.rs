@@ -205,7 +205,7 @@ impl<B: JobBackend> JobState<B> {
     }
 }
 
-/// Looks up the site of a slot, whose node `node_of` knows. That is done only for a fault.
+/// Looks up what is known of a slot's node, which `node_of` names. That is done only for a fault.
 fn sites<'a>(
     nodes: &'a Nodes,
     settings: &'a Settings,

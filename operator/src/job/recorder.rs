@@ -1,4 +1,4 @@
-//! What follows from a stored status for all but the job's pods: Events, bundles and accusations.
+//! Records a stored decision outside the job: Events, bundles and requests for a quarantine.
 
 use std::collections::HashSet;
 use std::marker::PhantomData;
@@ -21,12 +21,12 @@ use crate::now;
 const EVENTS_WITHIN: Duration = Duration::from_secs(1);
 const RULING_WITHIN: Duration = Duration::from_secs(30);
 const ASK_AGAIN: Duration = Duration::from_millis(500);
-/// What was decided this many seconds before we took over may not have been told, or saved.
+/// What was decided this many seconds before we took over may lack its Events or bundle.
 const RECENT: f64 = 600.0;
 
 pub struct IncidentRecorder<B> {
     context: Arc<Context>,
-    /// The ids of the notices of the stored status.
+    /// The ids of the Events of the stored status.
     published: HashSet<u64>,
     backend: PhantomData<fn(B)>,
 }
@@ -36,7 +36,7 @@ impl<B: JobBackend> IncidentRecorder<B> {
         Self { context, published: HashSet::new(), backend: PhantomData }
     }
 
-    /// Finishes the telling and the saving that another operator may have died in.
+    /// Publishes and saves what an earlier leader may have left unfinished.
     pub async fn take_over(&mut self, job: &B::Resource, profile: &JobProfile) {
         let status = B::status(job).cloned().unwrap_or_default();
         let is_recent = |time| now().unix - seconds(time) < RECENT;
@@ -85,7 +85,7 @@ impl<B: JobBackend> IncidentRecorder<B> {
         let _ = timeout(EVENTS_WITHIN, tokio::spawn(publish)).await;
     }
 
-    /// The warden's rulings on the nodes that the latest incident blames.
+    /// Asks for a quarantine of each node that the latest incident blames, and returns the decisions.
     pub async fn request_quarantine(
         &self,
         job: &B::Resource,
@@ -149,15 +149,16 @@ impl<B: JobBackend> IncidentRecorder<B> {
         }
     }
 
-    /// Saves it beside the job's task.
+    /// Saves it in the background.
     fn archive(&self, job: &B::Resource, bundle: BundleId, index: BundleIndex) {
         let (context, about) = (self.context.clone(), job.object_ref(&()));
         let folder = Folder::of(job, bundle);
         let (what, number) = (bundle.kind.name(), bundle.number);
         tokio::spawn(async move {
             if let Err(error) = context.sink.put_index(&folder, index).await {
-                let note =
-                    format!("The evidence of {what} {number} stays only in the pods: {error}");
+                let note = format!(
+                    "The evidence of {what} {number} could not be stored, and remains only in the pods: {error}"
+                );
                 EventSpec::warning("EvidenceNotSaved", format!("{what} {number}"), note)
                     .publish(context.client.clone(), about)
                     .await;

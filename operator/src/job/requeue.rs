@@ -1,5 +1,5 @@
-//! How often a job is looked at. A look holds the lock that the job's reports need, and takes longer
-//! the larger the job is, so the rest after it follows from what it cost. Pure.
+//! When a job is reconciled next. Reconciling blocks the job's reports, and takes longer the larger
+//! the job is, so the next reconcile is delayed in proportion to the duration of the last. Pure.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ const SOONEST_FOR_ROUTINE: Duration = Duration::from_millis(50);
 const LATEST: Duration = Duration::from_millis(500);
 const LATEST_WHEN_OVER: Duration = Duration::from_secs(2);
 
-/// How long after one look the next begins, by what has come in.
+/// The delay of the next reconcile, by what has arrived meanwhile.
 #[derive(Debug, PartialEq)]
 pub struct RequeueDelay {
     /// A change of the job, a pod or a launcher, or a rank's death.
@@ -20,7 +20,7 @@ pub struct RequeueDelay {
 }
 
 impl RequeueDelay {
-    /// News may take a third of a core, and routine a tenth.
+    /// Changes may take a third of a core, and routine reports a tenth.
     pub fn after(cost: Duration, is_over: bool) -> Self {
         Self {
             with_changes: cost.saturating_mul(2).clamp(SOONEST, LATEST),

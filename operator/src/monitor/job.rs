@@ -1,4 +1,4 @@
-//! Follows one job: writes its sheet, and tells of its incidents.
+//! Follows one job: updates its metrics, and announces its incidents.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub struct JobMonitor {
     trouble_since: Option<f64>,
 }
 
-/// A job at one moment. It is taken under the job's lock, at every look.
+/// A job at one moment. It is taken under the job's lock, at every reconcile.
 pub struct Sample<'a> {
     pub coordinator: &'a Coordinator,
     pub status: Option<&'a JobStatus>,
@@ -62,7 +62,9 @@ impl JobMonitor {
 
         let entry =
             self.time_accounting.follow(record, stats, coordinator.suspicion().is_some(), now);
-        entry.recovered.into_iter().for_each(|(cause, took)| METERS.recovered(cause, took));
+        if let Some((cause, took)) = entry.recovered {
+            METERS.recovered(cause, took);
+        }
         let gauges = Gauges {
             gpus,
             ranks,
@@ -82,7 +84,7 @@ impl JobMonitor {
     }
 
     /// This replica has stored `record`, in `status`. A job that has ended may be deleted before it
-    /// is looked at again.
+    /// is sampled again.
     pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &JobProfile) {
         self.announce(record, status, &|| profile.clone(), crate::now().unix);
         if record.phase.is_final() {
@@ -105,7 +107,7 @@ impl JobMonitor {
         if announced.is_some_and(|announced| announced.number < incident.number) {
             let cause = incident.verdict.cause;
             *lock(&self.job_metrics).counters.incidents.entry(cause).or_default() += 1;
-            // The cluster tells of a lost pod, and its ranks show nothing to date that by.
+            // A lost pod is reported by the cluster, so its ranks do not show when it was lost.
             if let Some(since) = self.trouble_since.filter(|_| cause != Cause::Preempted) {
                 METERS.named(cause, (incident.detected_at - since).max(0.));
             }

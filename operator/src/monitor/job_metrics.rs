@@ -16,7 +16,7 @@ use crate::meters::CAUSES;
 
 /// Time for a last scrape at any usual interval.
 const LINGER: Duration = Duration::from_secs(120);
-/// Counters that nobody has scraped for this long had no Prometheus. What they hold is no news.
+/// Counters that nobody has scraped for this long had no Prometheus, so they do not start at zero.
 const YOUNG: Duration = Duration::from_secs(300);
 
 const PHASE: Family = Family("rankwarden_job_phase", "1 for the phase that the job is in.");
@@ -30,7 +30,7 @@ const REPORTING: Family =
 const BLIND: Family = Family("rankwarden_job_blind", "1 while a hang could go unnamed.");
 const VERDICT: Family =
     Family("rankwarden_job_verdict", "1 while a wait, a fault or a straggler is named.");
-const STEP: Family = Family("rankwarden_job_step", "The step that the trainer has told.");
+const STEP: Family = Family("rankwarden_job_step", "The step that the trainer has reported.");
 const WAIT: Family = Family(
     "rankwarden_job_oldest_wait_seconds",
     "How long ranks have waited for one that does not move.",
@@ -59,10 +59,10 @@ pub type JobKey = [String; 3];
 
 #[derive(Default)]
 pub struct JobMetrics {
-    /// `None` until the job has been looked at.
+    /// `None` until the job has been sampled.
     pub gauges: Option<Gauges>,
     pub counters: Counters,
-    /// When the job was last looked at, and last seen not to be over.
+    /// When the job was last sampled, and last seen not to be over.
     seen_at: Duration,
     active_at: Option<Duration>,
     first_scrape: FirstScrape,
@@ -119,7 +119,7 @@ impl FirstScrape {
 }
 
 impl JobMetrics {
-    /// Notes that the job has been looked at.
+    /// Notes that the job has been sampled.
     pub fn touch(&mut self, phase: Phase, now: Duration) {
         self.seen_at = now;
         if !phase.is_final() && self.active_at.replace(now).is_none() {
@@ -127,7 +127,7 @@ impl JobMetrics {
         }
     }
 
-    /// Whether a sheet that nobody writes any more has had its last scrape.
+    /// Whether metrics that are no longer updated have had their last scrape.
     pub fn has_expired(&self, now: Duration) -> bool {
         now.saturating_sub(self.seen_at) > LINGER
     }
@@ -164,7 +164,9 @@ impl Gauges {
         add(&ATTEMPT, &[], self.attempt.into());
         add(&GPUS, &[], self.gpus.into());
         add(&RANKS, &[], self.ranks.into());
-        self.blind.iter().for_each(|reason| add(&BLIND, &[("reason", reason)], 1.));
+        if let Some(reason) = &self.blind {
+            add(&BLIND, &[("reason", reason)], 1.);
+        }
         for VerdictGauge { cause, state, ranks, node } in &self.verdicts {
             let cause = &cause.to_string();
             add(
@@ -176,7 +178,9 @@ impl Gauges {
         let Some(stats) = &self.stats else { return };
         add(&REPORTING, &[], stats.reporting.into());
         add(&WAIT, &[], stats.oldest_wait.as_secs_f64());
-        stats.step.iter().for_each(|step| add(&STEP, &[], *step as f64));
+        if let Some(step) = stats.step {
+            add(&STEP, &[], step as f64);
+        }
         for (op, duration) in &stats.durations {
             add(&DURATION, &[("op", &op.to_string())], duration.as_secs_f64());
         }

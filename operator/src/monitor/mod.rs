@@ -1,9 +1,9 @@
-//! Metrics, and the webhook that hears of incidents.
+//! Metrics, and the webhook to which incidents are posted.
 //!
 //! ```text
-//! a job's task ─sample─▶ job ─▶ ledger ─▶ sheet ─┐
+//! a job's task ─sample─▶ job ─▶ job_metrics ─────┐
 //!                         │         meters ──────┼─▶ exposition ─▶ /metrics
-//!                         ▼         warden ──────┘
+//!                         ▼         quarantine ──┘
 //!                      webhook
 //! ```
 //!
@@ -36,7 +36,7 @@ use crate::quarantine::QuarantineController;
 use crate::{Config, listen, lock, now};
 
 const TIDY_EVERY: Duration = Duration::from_secs(10);
-/// Prometheus sends this, and a person who takes a look does not.
+/// Prometheus sends this, and a person with curl does not.
 const SCRAPE_HEADER: &str = "x-prometheus-scrape-timeout-seconds";
 
 const BUILD: Family = Family("rankwarden_build_info", "1, with the operator's version.");
@@ -57,7 +57,7 @@ pub struct Monitor {
 #[derive(Default)]
 struct MetricsStore {
     term: Mutex<Weak<QuarantineController>>,
-    /// A sheet is shared with its job's monitor, for as long as there is one. A job that is made again
+    /// Each is shared with its job's monitor, for as long as there is one. A job that is recreated
     /// under its name, or that comes back in a later term, goes on with the same counters.
     jobs: Mutex<BTreeMap<JobKey, Arc<Mutex<JobMetrics>>>>,
     /// That of the meters.

@@ -27,7 +27,7 @@ pub enum Activity {
 pub const ACTIVITIES: [&str; 7] =
     ["training", "starting", "paused", "waiting", "restarting", "redoing", "unseen"];
 
-/// What has happened since the last look.
+/// What has happened since the last sample.
 #[derive(Debug, Default)]
 pub struct TimeDelta {
     /// By activity.
@@ -126,7 +126,7 @@ impl TimeAccounting {
         (run.operations, run.step) = (stats.operations, stats.step.or(run.step));
 
         let start_up = run.starting_for.map(|seconds| {
-            // A job that has told steps before trains when it tells one again.
+            // A job that has reported steps before trains when it reports one again.
             let awaits_step = self.reached.is_some() && seconds < START_UP;
             let trains = run.step.is_some() || stats.is_under_way && !awaits_step;
             run.starting_for = (!trains).then_some(seconds + passed);
@@ -161,7 +161,7 @@ impl TimeAccounting {
             (None, _) if entry.operations > 0. => 0.,
             _ => return,
         };
-        self.reached.take_if(|reached| run.step >= Some(*reached));
+        self.reached.take_if(|reached| run.step.is_some_and(|step| step >= *reached));
         let held = std::mem::take(&mut run.held);
         entry.book(Activity::Redoing, held * redone);
         entry.book(Activity::Training, held * (1. - redone));

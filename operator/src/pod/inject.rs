@@ -50,7 +50,9 @@ pub fn inject(
         trainer,
         [(env::SHIM, Some(format!("{assets}/python"))), (env::SHARED, Some(SHARED.into()))],
     );
-    pod_options.into_iter().for_each(|pod_options| placement::steer(pod, None, pod_options));
+    if let Some(options) = pod_options {
+        placement::steer(pod, None, options);
+    }
     Ok(())
 }
 

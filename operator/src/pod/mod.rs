@@ -111,7 +111,9 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &Po
     sidecars.add_pull_secrets(&mut spec);
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
     placement::steer(&mut pod, job.spec.topology_key.as_deref(), pod_options);
-    pod_options.group.iter().for_each(|group| group.enrol(&mut pod, job));
+    if let Some(group) = &pod_options.group {
+        group.enrol(&mut pod, job);
+    }
     pod
 }
 
@@ -130,7 +132,7 @@ pub fn past_deadline(uid: &str) -> Value {
     json!({"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}})
 }
 
-/// A name follows from the job's state, so a pod that is asked for twice is still made once.
+/// A name follows from the job's state, so a pod that is asked for twice is still created once.
 fn metadata(job: &NcclJob, role: PodRole, attempt: u32) -> ObjectMeta {
     let job_name = job.name_any();
     let (name, label, generation) = match role {

@@ -24,7 +24,7 @@ pub struct PodView {
     pub slot: Option<Slot>,
     /// Of a slot's pods, the one with the highest generation holds it.
     pub generation: u32,
-    /// The attempt for which it was made, or got its slot.
+    /// The attempt for which it was created, or got its slot.
     pub attempt: u32,
     pub created: f64,
     pub ip: Option<IpAddr>,

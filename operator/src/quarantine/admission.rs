@@ -1,4 +1,4 @@
-//! Whether an accused node may be quarantined. Pure.
+//! Whether a blamed node may be quarantined. Pure.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! The warden: takes accusations from jobs, and carries out every `NodeQuarantine`.
+//! The quarantine controller: takes requests from jobs, and carries out every `NodeQuarantine`.
 //!
 //! Its watches only show where there may be work. Each step is decided on objects that were just
 //! read, and one node is dealt with at a time, so the cap cannot be raced.
@@ -201,7 +201,7 @@ impl QuarantineController {
                 drop(self.write_record(node, None).await?)
             }
             (QuarantineStep::Delete, node, Some(quarantine)) => {
-                // An operator that died just after its last step has left that untold.
+                // An operator that died just after its last step has not published its Event.
                 if let Some(node) = node {
                     self.announce(node, state).await;
                 }
@@ -271,7 +271,7 @@ impl QuarantineController {
         Ok(self.view(&written))
     }
 
-    /// Tells of the node's latest quarantine or release, on the node.
+    /// Publishes an Event on the node about its latest quarantine or release.
     async fn announce(&self, node: &NodeView, state: &NodeState) {
         let Some(record) = &node.record else { return };
         let key = (record.since, record.offence);
@@ -281,7 +281,7 @@ impl QuarantineController {
             (Some(it), None) => {
                 EventSpec::warning("NodeQuarantined", format!("{key:?}"), &it.spec.reason)
             }
-            // Events are kept for an hour. An older release must not be told again.
+            // Events are kept for an hour. An older release must not be published again.
             (_, Some(at)) if now().unix as i64 - at < 600 => {
                 let note = if has_passed {
                     "The node has passed its probe."

@@ -21,9 +21,9 @@ const RETRY_AFTER: i64 = 60;
 
 #[derive(Debug, PartialEq)]
 pub enum QuarantineStep {
-    /// Write this mark to the node, with the taint unless it says released.
+    /// Write this record to the node, with the taint unless it says released.
     WriteRecord(QuarantineRecord),
-    /// Take an old mark off the node.
+    /// Remove an old record from the node.
     RemoveRecord,
     /// Delete the `NodeQuarantine`.
     Delete,
@@ -122,19 +122,21 @@ impl NodeState {
         let wait = settings.wait.saturating_mul(1 << record.offence.saturating_sub(1).min(31));
         let due = record.since.saturating_add(wait.min(settings.max_wait).as_secs() as i64);
         let obstacle = match &node.condition {
-            _ if how == Release::Manual => Some("It stays out until this is deleted.".into()),
-            _ if node.is_cordoned => {
-                Some("Someone else has cordoned it, and it is left to them.".into())
+            _ if how == Release::Manual => {
+                Some("The node stays quarantined until this NodeQuarantine is deleted.".into())
             }
-            Some(condition) => Some(format!("It is not probed while {condition}.")),
+            _ if node.is_cordoned => {
+                Some("The node is not probed or released while it is cordoned.".into())
+            }
+            Some(condition) => Some(format!("The node is not probed while {condition}.")),
             _ if node.gpus.max(record.gpus) == 0 && settings.probe.command.is_empty() => {
                 Some(format!(
-                    "It has no {} to probe, and stays out until this is deleted.",
+                    "The node has no {} to probe, and stays quarantined until this NodeQuarantine is deleted.",
                     settings.gpu_resource
                 ))
             }
-            _ if node.is_down => Some("It is not probed while it is not ready.".into()),
-            _ => (now < due).then(|| format!("It will be probed at {}.", time(due as f64).0)),
+            _ if node.is_down => Some("The node is not probed while it is not ready.".into()),
+            _ => (now < due).then(|| format!("The node will be probed at {}.", time(due as f64).0)),
         };
         let failed = |probe: &ProbeView, why: &str| {
             let again =
@@ -158,7 +160,10 @@ impl NodeState {
                 ProbeOutcome::Waiting(why) if !why.is_empty() => {
                     self.update_status("Probing", &format!("The pod {} waits: {why}", probe.name))
                 }
-                _ => self.update_status("Probing", &format!("The pod {} tests it.", probe.name)),
+                _ => self.update_status(
+                    "Probing",
+                    &format!("The pod {} is testing the node.", probe.name),
+                ),
             },
         }
     }

@@ -21,7 +21,7 @@ pub fn complete(
     let has_incident = record.incident.as_ref().is_some_and(|it| it.attempt == record.attempt);
     let message = match (record.phase, record.reason, &why_unwatched) {
         (_, Reason::RestartRequested, _) => {
-            "ContainerExit the pods, to have them restarted on request.".into()
+            "Terminating the pods for the requested restart.".into()
         }
         (Phase::Succeeded, ..) => "The job has finished.".into(),
         (Phase::Running, Reason::AttemptStarted | Reason::Recovered, Some((_, why))) => why.clone(),
@@ -29,7 +29,7 @@ pub fn complete(
             conditions::running(&state.coordinator)
         }
         _ if has_incident => conditions::incident(record),
-        (Phase::Failed, ..) => "The job has failed, and no rank was seen to be why.".into(),
+        (Phase::Failed, ..) => "The job failed; no failing rank was identified.".into(),
         (.., why_unwatched) => why_unwatched.clone().unwrap_or_default().1,
     };
     let holds = |type_: &'static str, fault: Option<ReasonAndMessage>| {
@@ -73,14 +73,14 @@ fn why_unwatched(state: &JobState<Attached>, record: &Record) -> Option<ReasonAn
         Some(pod) => (
             "NoAgent",
             format!(
-                "Pod {} has no agent: the webhook was off, down or had to leave it alone when it \
-                 was made.",
+                "Pod {} has no agent: the webhook was disabled, unavailable or could not modify \
+                 the pod.",
                 pod.name
             ),
         ),
         None if runs && coordinator.holds_several_jobs() => (
             "RanksOverlap",
-            "The pods hold the ranks of several jobs. Part them with the annotation \
+            "The pods hold the ranks of several jobs. Separate them with the annotation \
              rankwarden.dev/pods-per-group or the label rankwarden.dev/group."
                 .into(),
         ),
@@ -95,7 +95,8 @@ fn why_not_enforcing(backend: &Attached) -> Option<ReasonAndMessage> {
     if !backend.wants_enforcing() || !backend.owners.is_read() {
         return Some((
             OBSERVING.into(),
-            "Only observing, unless every pod has the label rankwarden.dev/watch=enforce.".into(),
+            "Only observing. To enforce, give every pod the label rankwarden.dev/watch=enforce."
+                .into(),
         ));
     }
     let annotation_error = backend

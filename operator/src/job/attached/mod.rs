@@ -1,4 +1,4 @@
-//! The crew of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
+//! The backend of a `WatchedJob`: pods of another owner, whose own command starts the ranks.
 
 mod create;
 mod describe;
@@ -280,13 +280,13 @@ impl JobBackend for Attached {
 }
 
 impl JobState<Attached> {
-    /// Pods that were made up to this time are those that the present restart ends.
+    /// The restart under way terminates the pods that were created up to this time.
     fn cutoff(&self) -> Option<f64> {
         let is_stopping = self.coordinator.record().phase == Phase::Stopping;
         self.resource.status.as_ref()?.ends_pods_up_to.as_ref().map(seconds).filter(|_| is_stopping)
     }
 
-    /// The pods to end now.
+    /// The pods to terminate now.
     fn pods_to_terminate(&self) -> Vec<Arc<AttachedPod>> {
         let cutoff = self.cutoff().filter(|_| self.coordinator.may_end_pods(now()));
         cutoff.map(|cutoff| self.backend.pod_states.to_terminate(cutoff)).unwrap_or_default()

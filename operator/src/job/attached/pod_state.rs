@@ -76,7 +76,7 @@ impl PodState {
         }
     }
 
-    /// How the container has ended since its ranks joined, if it has.
+    /// How the container has exited since its ranks joined, if it has.
     fn new_exit(&self) -> Option<&ContainerExit> {
         self.pod.last_exit.as_ref().filter(|it| Some(*it) != self.earlier_exit.as_ref())
     }

@@ -96,7 +96,7 @@ impl PodStates {
         Ok(coordinator.directive(slot))
     }
 
-    /// Tells the coordinator how the pods stand. `cutoff` is that of a restart under way.
+    /// Gives the coordinator the state of the pods. `cutoff` is that of a restart under way.
     pub fn update_coordinator(
         &mut self,
         coordinator: &mut Coordinator,

@@ -1,4 +1,4 @@
-//! Two pods with two ranks each, the roll and the coordinator, on a virtual clock.
+//! Two pods with two ranks each, their states and the coordinator, on a virtual clock.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -11,7 +11,7 @@ use crate::nodes::Nodes;
 use crate::pod::{self, PodView};
 
 /// A pod that is of no use from its start is kept for this many seconds. Its successor may fare no
-/// better, and must not be made in a tight loop.
+/// better, and must not be created in a tight loop.
 pub const PROBATION: f64 = 60.0;
 
 /// A deleted pod that is still there this many seconds after its grace period is stuck.

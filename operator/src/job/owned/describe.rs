@@ -22,7 +22,7 @@ pub struct OwnedDetails<'a> {
     pub deadline: Option<String>,
     /// The slots that the barrier waits for.
     pub awaited: &'a [Slot],
-    /// Why pods cannot be made.
+    /// Why pods cannot be created.
     pub creation_error: Option<&'a str>,
 }
 

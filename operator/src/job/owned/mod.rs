@@ -1,4 +1,4 @@
-//! The crew of an `NcclJob`: pods that we make, each with a launcher.
+//! The backend of an `NcclJob`: pods that we create, each with a launcher.
 
 mod assignments;
 mod backoff;
@@ -39,13 +39,13 @@ pub struct Owned {
     /// The UID of the pod that last spoke for each slot.
     reporters: BTreeMap<Slot, String>,
     backoff: CreationBackoff,
-    /// Why the last pod could not be made.
+    /// Why the last pod could not be created.
     creation_error: Option<CallError>,
 }
 
 impl Job<Owned> {
     /// Holds back the `answer` to a pod that can only wait for its next order, until there is one.
-    /// A restart takes two such orders, and an agent that asked again would hear of each up to a
+    /// A restart takes two such orders, and an agent that asked again would get each up to a
     /// second late.
     pub async fn next_order(&self, uid: &str, mut answer: Directive) -> Directive {
         let deadline = Instant::now() + HOLD_ANSWER;
@@ -139,7 +139,7 @@ impl JobBackend for Owned {
 
     fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
         let record = Some(state.coordinator.record()).filter(|it| !it.phase.is_final())?;
-        // What has been made before, or is only a spare, is refused by a policy and not for its shape.
+        // If a pod has been created before, a refusal comes from a policy and not from the template.
         let is_invalid =
             state.backend.creation_error.as_ref().is_some_and(|it| it.code == Some(422))
                 && state.backend.assignments.all().next().is_none();
@@ -158,7 +158,9 @@ impl JobBackend for Owned {
         let replaced = reporters.extract_if(.., |slot, uid| {
             assignments.holder(*slot).is_some_and(|pod| pod.uid != *uid)
         });
-        replaced.for_each(|(slot, _)| coordinator.forget(slot));
+        for (slot, _) in replaced {
+            coordinator.forget(slot);
+        }
         coordinator.set_slot_status(losses, placement);
         let node_of = |slot| assignments.holder(slot)?.node.as_ref();
         let sites = sites(nodes, settings, || profile(resource, assignments, settings), node_of);
@@ -222,7 +224,7 @@ impl JobBackend for Owned {
             backend.backoff.note(made, resource.spec.size(), now().monotonic);
             backend.creation_error = outcome.creation_error;
         }
-        // The next plan must be made on what this one did.
+        // The next plan must see the changes of this one.
         let _ = timeout(SEEN_WITHIN, context.pods_seen.reached(outcome.version)).await;
         outcome.failure.map_or(Ok(()), Err)
     }

@@ -1,4 +1,4 @@
-//! Which pods to make, promote, end and delete. Pure.
+//! Which pods to create, promote, terminate and delete. Pure.
 //!
 //! Slots change hands only at the barrier, so a running attempt never changes its members. With a
 //! topology key every pod begins as a spare, and gets its slot once the nodes of all are known.

@@ -18,7 +18,7 @@ pub struct ApplyOutcome {
     pub version: u64,
     /// Why a pod could not be changed.
     pub failure: Option<CallError>,
-    /// Why a pod could not be made.
+    /// Why a pod could not be created.
     pub creation_error: Option<CallError>,
 }
 
@@ -46,11 +46,11 @@ pub async fn apply(
                 .map(Some),
             None => call(api.delete(&name, &only(Some(uid)))).await.map(|answer| answer.left()),
         };
+        if let Ok(Some(pod)) = &written {
+            note(pod);
+        }
         // A pod that has changed or gone since it was seen is planned for again.
-        written
-            .map(|pod| pod.iter().for_each(note))
-            .err()
-            .filter(|it| !matches!(it.code, Some(404 | 409)))
+        written.err().filter(|it| !matches!(it.code, Some(404 | 409)))
     });
     let failure =
         edits.buffer_unordered(PARALLEL_CALLS).fold(None, async |first, this| first.or(this)).await;

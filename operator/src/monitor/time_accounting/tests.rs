@@ -2,7 +2,7 @@ use rankwarden_protocol::{Incident, Verdict};
 
 use super::*;
 
-/// A job that is looked at once a second.
+/// A job that is sampled once a second.
 #[derive(Default)]
 struct Job {
     time_accounting: TimeAccounting,
