@@ -84,7 +84,7 @@ spec:
               release:
                 default: manual
                 description: |-
-                  manual: the node stays out until this is deleted. automatic: it is probed after a wait, and
+                  manual: the node stays quarantined until this is deleted. automatic: it is probed after a wait, and
                   released if it passes.
                 enum:
                 - manual

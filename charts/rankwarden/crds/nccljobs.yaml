@@ -3756,7 +3756,8 @@ spec:
               conditions:
                 description: |-
                   Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
-                  SparesRefused and Suspended, and a WatchedJob has Watching, Enforcing and BadAnnotation.
+                  SparesRefused, Suspended and, while that is false, Watching. A WatchedJob has
+                  Watching, Enforcing and BadAnnotation.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -3859,7 +3860,7 @@ spec:
                 - time
                 type: object
               endsPodsUpTo:
-                description: 'While a WatchedJob is restarted: its pods that were made up to this time are ended.'
+                description: 'While a WatchedJob is restarted: its pods that were created up to this time are terminated.'
                 format: date-time
                 nullable: true
                 type: string
@@ -3934,7 +3935,6 @@ spec:
                     number:
                       description: Its place among the job's incidents, from 1.
                       format: int32
-                      nullable: true
                       type: integer
                     observed:
                       description: Whether the action was only named, because recovery.mode is observe.
@@ -3957,6 +3957,7 @@ spec:
                   - cause
                   - decision
                   - detectedAt
+                  - number
                   - summary
                   type: object
                 type: array
