@@ -28,7 +28,7 @@ enum Wanted {
     /// Each with its help.
     Words(Vec<(String, String)>),
     Files,
-    NameKind(NameKind),
+    Names(NameKind),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,7 +67,7 @@ pub async fn run(grammar: clap::Command, words: &[String]) -> anyhow::Result<()>
     let candidates = match line.wanted {
         Wanted::Files => return Ok(print(FILES).map(drop)?),
         Wanted::Words(ref words) => words.clone(),
-        Wanted::NameKind(names) => {
+        Wanted::Names(names) => {
             let found = tokio::time::timeout(PATIENCE, look_up(names, &line, words)).await;
             let found = found.ok().and_then(Result::ok).unwrap_or_default();
             // Others choose these names, and a shell would run what it is given.
@@ -140,7 +140,7 @@ fn operand(command: &clap::Command, before: usize) -> Wanted {
 
 fn values(command: &clap::Command, argument: Option<&Arg>) -> Wanted {
     let Some(argument) = argument else { return Wanted::Words(Vec::new()) };
-    Wanted::NameKind(match (command.get_name(), argument.get_id().as_str()) {
+    Wanted::Names(match (command.get_name(), argument.get_id().as_str()) {
         ("status", "jobs") | ("why" | "dump" | "restart", "job") => NameKind::Jobs,
         ("quarantine", "nodes") => NameKind::Nodes,
         ("release", "nodes") => NameKind::Quarantines,
