@@ -50,7 +50,7 @@ pub struct Target {
     pub measure: bool,
     /// Its stack is read from the first of these processes that is in its tree.
     pub stack: Option<Vec<u32>>,
-    /// The threads that have made its process groups.
+    /// The threads that train. Their stack is read in place of the main thread's.
     pub trainers: Vec<u32>,
     /// Its own processes, if their writes are to be counted.
     pub writers: Option<Vec<u32>>,

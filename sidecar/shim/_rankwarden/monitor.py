@@ -17,7 +17,7 @@ import os
 import sys
 from time import sleep
 
-from . import ending, errors, flight_recorder, gloo_p2p, gpu, markers
+from . import ending, errors, flight_recorder, gloo_p2p, gpu, markers, training_thread
 from .files import RANK_DIR, name_thread, replace
 from .hooks import quietly
 from .main_thread import MainThreadProbe
@@ -158,6 +158,7 @@ class Monitor:
         if self._ticks % TICKS_BETWEEN_CHECKS == 0:
             quietly(markers.note_writes)
             self._state.update(self.timeouts.read())
+            quietly(self._find_training_thread)
         try:
             os.utime(self._stem + ".python")
         except FileNotFoundError:  # a cleaner of temporary files has removed it, and the dumps
@@ -165,6 +166,9 @@ class Monitor:
             for each in self._recorders.values():
                 each.is_dumped = False
         self._save()
+
+    def _find_training_thread(self) -> None:
+        self._state["thread"] = training_thread.find() or self._state["thread"]
 
     def _poll_recorders(self, *, is_last: bool = False) -> None:
         for kind, live in self._live_recorders().items():

@@ -54,7 +54,7 @@ impl Rates {
 pub struct Context<'a> {
     /// The processes that communicate, and the one that was started.
     pub own: &'a [u32],
-    /// The threads that have made process groups, where the Python shim tells them.
+    /// The threads that train, where the Python shim tells them.
     pub trainers: &'a [u32],
     /// Time since its last collective; `None` if it has run none.
     pub quiet: Option<Duration>,

@@ -39,7 +39,7 @@ pub struct State {
     timeouts: Vec<Timeout>,
     /// In milliseconds, also of groups that are still being built.
     pub longest_timeout: Option<u64>,
-    /// The thread that has made its process groups.
+    /// The thread that trains: as a rule, the one that has made its process groups.
     pub thread: Option<u32>,
     /// Whether it uses CUDA, and its main thread has run no Python for over a second.
     in_one_call: bool,

@@ -171,7 +171,7 @@ impl RankWatch {
         }
     }
 
-    /// The threads that have made its process groups.
+    /// The threads that train, where the shim tells them.
     pub fn trainers(&self) -> Vec<u32> {
         self.pythons().filter_map(|python| python.state.thread).collect()
     }
