@@ -1,6 +1,7 @@
 //! `rankwarden analyze`: a verdict from whatever files a job left behind.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -8,15 +9,34 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rankwarden_analysis::{Options, analyze};
 use rankwarden_render::Answer;
 
-use crate::args;
 use crate::output::{print, say, wants_colour, write};
 
 /// A shorter read shows no progress bar.
 const LONG_READ: Duration = Duration::from_millis(500);
 const MAX_WARNINGS: usize = 20;
 
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Flight recorder dumps, logs, kernel logs, pod lists or incidents: files, folders, archives,
+    /// or - for standard input.
+    #[arg(value_name = "PATH", required = true)]
+    pub paths: Vec<PathBuf>,
+    /// Print the verdict as JSON.
+    #[arg(long)]
+    pub json: bool,
+    /// Also write a self-contained page.
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Also write a trace that Perfetto opens.
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    /// Log rules and Xid classes that extend or override the built-in ones.
+    #[arg(long, value_name = "FILE", env = rankwarden_protocol::env::RULES)]
+    pub rules: Option<PathBuf>,
+}
+
 /// Exits with 0 whatever the verdict, and with 2 if there is none.
-pub fn run(args: &args::Analyze) -> ExitCode {
+pub fn run(args: &Args) -> ExitCode {
     answer(args).map_or_else(
         |error| {
             say(&format!("Error: {error:#}"));
@@ -26,7 +46,7 @@ pub fn run(args: &args::Analyze) -> ExitCode {
     )
 }
 
-fn answer(args: &args::Analyze) -> anyhow::Result<()> {
+fn answer(args: &Args) -> anyhow::Result<()> {
     let style =
         ProgressStyle::with_template("reading {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
     let bar = ProgressBar::hidden().with_style(style);

@@ -5,12 +5,33 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args;
+use crate::signals::terminated;
 
-pub async fn operator(args: args::Operator) -> anyhow::Result<()> {
-    let args::Operator {
+#[derive(Debug, clap::Args)]
+pub struct OperatorArgs {
+    #[arg(long)]
+    pub namespace: String,
+    #[arg(long)]
+    pub name: String,
+    #[arg(long)]
+    pub port: u16,
+    #[arg(long)]
+    pub metrics_port: Option<u16>,
+    #[arg(long)]
+    pub image: String,
+    #[arg(long)]
+    pub image_pull_policy: String,
+    #[arg(long, env = "RANKWARDEN_POD")]
+    pub pod: String,
+    #[arg(long, default_value = "/evidence")]
+    pub volume: PathBuf,
+    #[arg(long, env = "RANKWARDEN_SETTINGS", default_value = "{}")]
+    pub settings: String,
+}
+
+pub async fn operator(args: OperatorArgs) -> anyhow::Result<()> {
+    let OperatorArgs {
         namespace,
         name,
         port,
@@ -63,10 +84,4 @@ pub fn crds(folders: &[PathBuf]) -> anyhow::Result<()> {
 pub fn bundle(folder: &Path) -> anyhow::Result<()> {
     let exported = rankwarden_operator::export(folder, std::io::stdout().lock());
     exported.with_context(|| format!("cannot read the bundle in {}", folder.display()))
-}
-
-/// A container's first process gets no default action for SIGTERM.
-pub fn terminated() -> std::io::Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move { _ = terminate.recv().await })
 }

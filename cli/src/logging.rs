@@ -28,8 +28,8 @@ pub fn start(command: &Command) {
             logger.with_writer(io::stderr).init()
         }
         Command::Demo(_) | Command::Run(_) | Command::Watch(_) | Command::Launch(_) => {
-            let outlet = Outlet::open();
-            logger.event_format(Prefixed).with_writer(move || outlet.clone()).init();
+            let queue = StderrQueue::open();
+            logger.event_format(Prefixed).with_writer(move || queue.clone()).init();
         }
         // Without a subscriber comm-lib would print its settings, which the demo's user did not choose.
         Command::DemoTrainer(_) => logger.with_writer(io::sink).init(),
@@ -58,9 +58,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 /// Standard error, written by a thread of its own. If nobody reads it, the launcher must still
 /// forward signals and end its ranks.
 #[derive(Clone)]
-struct Outlet(SyncSender<(Vec<u8>, SyncSender<()>)>);
+struct StderrQueue(SyncSender<(Vec<u8>, SyncSender<()>)>);
 
-impl Outlet {
+impl StderrQueue {
     fn open() -> Self {
         let (messages, queue) = sync_channel::<(Vec<u8>, SyncSender<()>)>(256);
         std::thread::spawn(move || {
@@ -72,7 +72,7 @@ impl Outlet {
     }
 }
 
-impl Write for Outlet {
+impl Write for StderrQueue {
     fn write(&mut self, message: &[u8]) -> io::Result<usize> {
         let (written, wait) = sync_channel(0);
         if self.0.try_send((message.to_vec(), written)).is_ok() {

@@ -13,6 +13,7 @@ mod pod;
 mod program;
 mod run;
 mod scheduler;
+mod signals;
 mod watch;
 
 use std::io::Write;

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -9,14 +10,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use rankwarden_protocol::parse_duration;
 use rankwarden_sidecar::{SharedDir, agent, attach, launcher};
 use rankwarden_transport::{Client, ClientError, MAX_EVIDENCE_BYTES};
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::args;
-use crate::cluster::terminated;
+use crate::signals::terminated;
 
 /// An agent that is told to end sends what evidence it has left for this long.
 const LAST_UPLOADS: Duration = Duration::from_secs(20);
@@ -24,6 +25,39 @@ const LAST_UPLOADS: Duration = Duration::from_secs(20);
 const LAST_REPORT: Duration = Duration::from_millis(1500);
 const LAST_VERDICT: Duration = Duration::from_secs(10);
 const START_AGAIN: Duration = Duration::from_secs(2);
+
+#[derive(Debug, clap::Args)]
+pub struct LaunchArgs {
+    #[arg(long)]
+    pub shared: PathBuf,
+    #[arg(long)]
+    pub assets: PathBuf,
+    #[arg(long, value_parser = parse_duration)]
+    pub grace: Duration,
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct AgentArgs {
+    #[arg(long)]
+    pub shared: PathBuf,
+    #[arg(long)]
+    pub incidents: PathBuf,
+    #[arg(long)]
+    pub operator: String,
+    #[arg(long)]
+    pub address: Option<IpAddr>,
+    #[arg(long)]
+    pub token: PathBuf,
+    #[arg(long, env = "RANKWARDEN_AUTHORITY", allow_hyphen_values = true)]
+    pub authority: String,
+    #[arg(long, env = "RANKWARDEN_NODE")]
+    pub node: Option<String>,
+    /// The pod has no launcher of ours.
+    #[arg(long)]
+    pub attached: bool,
+}
 
 pub fn install(path: &Path, assets: Option<&Path>) -> anyhow::Result<()> {
     let copy = || {
@@ -38,8 +72,8 @@ pub fn install(path: &Path, assets: Option<&Path>) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
-    let args::Launch { shared, assets, grace, command } = args;
+pub async fn launch(args: LaunchArgs) -> anyhow::Result<ExitCode> {
+    let LaunchArgs { shared, assets, grace, command } = args;
     let shared = SharedDir(shared);
     let options = launcher::Options { rules: launcher::SiteRules::of_pod(), ..Default::default() };
     let config = launcher::Config { command, shared, assets, grace, temporary: false, options };
@@ -49,7 +83,7 @@ pub async fn launch(args: args::Launch) -> anyhow::Result<ExitCode> {
     Ok(outcome.exit_code().into())
 }
 
-pub async fn agent(args: args::Agent) -> anyhow::Result<()> {
+pub async fn agent(args: AgentArgs) -> anyhow::Result<()> {
     let client = Client::new(&args.operator, args.address, args.authority.as_bytes(), args.token)?;
     let (uploads, queue) = tokio::sync::mpsc::channel(8);
     let config = agent::Config {

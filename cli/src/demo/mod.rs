@@ -11,18 +11,32 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rankwarden_coordinator::{Policy, Timeouts};
+use rankwarden_protocol::MAX_RANKS_PER_SLOT;
 use rankwarden_sidecar::launcher::Outcome;
 
 use self::fault::{Fault, Kind};
 use self::trainer::Checkpoint;
+use crate::local;
 use crate::output::print;
-use crate::{args, local};
 
 /// Long enough to show that a hang is named first and acted on later.
 const STALL_TIMEOUT: Duration = Duration::from_secs(7);
 
-pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
-    let args::Demo { fault, ranks, report } = args;
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The fault to plant (crashed, absent, frozen, mismatch, nan, gpu-fault or none), and in which rank.
+    #[arg(long, value_name = "KIND[:RANK]", default_value = "absent")]
+    pub fault: Fault,
+    /// How many processes to train on.
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u32).range(2..=i64::from(MAX_RANKS_PER_SLOT)))]
+    pub ranks: u32,
+    /// Write the outcome and the incidents to this file, as JSON.
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let Args { fault, ranks, report } = args;
     let rank = fault.rank(ranks)?;
     let dir = local::private_dir(&std::env::temp_dir())?;
     let (clean, faulty) = (dir.path().join("clean"), dir.path().join("faulty"));
@@ -40,7 +54,7 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
         kind => format!("Training again, and this time rank {rank} will {}.\n\n", kind.deed()),
     })?;
 
-    let (outcome, story) = train(&faulty, ranks, fault, false, report).await?;
+    let (outcome, history) = train(&faulty, ranks, fault, false, report).await?;
     if outcome == Outcome::Succeeded {
         for rank in 0..ranks {
             let last = Checkpoint::load(&faulty, rank)?.context("a rank left no checkpoint")?;
@@ -50,7 +64,7 @@ pub async fn run(args: args::Demo) -> anyhow::Result<ExitCode> {
                 last.fingerprint()
             );
         }
-        let attempt = story.attempts;
+        let attempt = history.attempts;
         print(&format!("\nFinished in attempt {attempt} with the same weights: {weights}.\n"))?;
     }
     Ok(outcome.exit_code().into())
@@ -62,7 +76,7 @@ async fn train(
     fault: Fault,
     quiet: bool,
     report: Option<PathBuf>,
-) -> anyhow::Result<(Outcome, local::Story)> {
+) -> anyhow::Result<(Outcome, local::JobHistory)> {
     let mut command: Vec<OsString> = vec![std::env::current_exe()?.into(), "demo-trainer".into()];
     command.extend(["--checkpoints".into(), checkpoints.into(), format!("--fault={fault}").into()]);
     command.extend(quiet.then(|| "--quiet".into()));

@@ -1,17 +1,18 @@
 //! One rank of the demo: data-parallel training on comm-lib, with checkpoints.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::Context;
 use rankwarden_comm::{Communicator, Config, ReduceOp};
+use rankwarden_protocol::parse_duration;
 use rustix::process::{Signal, getpid, kill_process};
 use serde::{Deserialize, Serialize};
 use tracing::subscriber::{NoSubscriber, set_default};
 
-use super::fault::Kind;
+use super::fault::{Fault, Kind};
 use super::model::{self, LEARNING_RATE, WEIGHTS};
-use crate::args;
 
 const CHECKPOINT_EVERY: u64 = 50;
 
@@ -22,7 +23,24 @@ pub struct Checkpoint {
     weights: Vec<u32>,
 }
 
-pub fn run(args: &args::Trainer) -> anyhow::Result<()> {
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Where this rank keeps its checkpoint.
+    #[arg(long, value_name = "DIR")]
+    pub checkpoints: PathBuf,
+    #[arg(long, default_value_t = 200)]
+    pub steps: u64,
+    /// A pause after each step.
+    #[arg(long, value_parser = parse_duration)]
+    pub step_time: Option<Duration>,
+    /// A fault for the first attempt.
+    #[arg(long, default_value = "none")]
+    pub fault: Fault,
+    #[arg(long)]
+    pub quiet: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut config = Config::from_env()?;
     config.nan_check = true;
     // Without a subscriber comm-lib prints its messages, and so tells of each fault that it injects.

@@ -1,16 +1,16 @@
 //! A job outside Kubernetes: launcher, agent and, on node 0, coordinator in one process.
 
 mod clock;
+mod coordinator;
 mod flags;
 mod folders;
-mod guest;
-mod guests;
-mod hook;
-mod host;
+mod follower;
+mod followers;
 mod key;
+mod leader;
+mod on_incident;
 mod policy;
 mod rendezvous;
-mod shell;
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -30,22 +30,22 @@ use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
 
+use self::coordinator::LocalCoordinator;
 pub use self::flags::{Supervision, or_variable, seconds};
 pub use self::folders::private_dir;
-use self::guest::Guest;
-use self::hook::Hook;
-use self::host::Host;
-use self::rendezvous::Meeting;
+use self::follower::Follower;
+use self::leader::Leader;
+use self::on_incident::OnIncident;
+use self::rendezvous::Endpoint;
 pub use self::rendezvous::{Rendezvous, endpoint};
-use self::shell::Shell;
-use crate::cluster::terminated;
+use crate::signals::terminated;
 
 /// From SIGTERM to SIGKILL, as under torchrun.
 const GRACE: Duration = Duration::from_secs(30);
 /// A machine whose connection has been gone for this long is given up.
 const LOST_AFTER: Duration = Duration::from_secs(30);
 /// Without node 0, ranks that stand still are given up after this long, or after the busy timeout.
-const STILL_WITHOUT_HOST: Duration = Duration::from_secs(30 * 60);
+const STILL_WITHOUT_LEADER: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Default)]
 pub struct Job {
@@ -64,32 +64,32 @@ pub struct Job {
     /// This machine's address for the ranks, in place of the one at which others reach it.
     pub local_addr: Option<String>,
     pub on_incident: Option<OsString>,
-    /// Where to write the outcome and the [`Story`].
+    /// Where to write the outcome and the [`JobHistory`].
     pub report: Option<PathBuf>,
 }
 
 /// What has happened, as far as this machine knows.
 #[derive(Default)]
-pub struct Story {
+pub struct JobHistory {
     pub attempts: u32,
     pub incidents: Vec<Incident>,
     pub stragglers: Vec<Verdict>,
 }
 
 pub async fn run_to_exit_code(job: Job) -> anyhow::Result<ExitCode> {
-    let (outcome, story) = run(job).await?;
+    let (outcome, history) = run(job).await?;
     if outcome == Outcome::Succeeded && launcher::has_lost_output() {
         bail!("the job has finished, but some of its output could not be written");
     }
-    let last = story
+    let last = history
         .incidents
         .last()
-        .filter(|it| outcome == Outcome::Failed && it.attempt == story.attempts);
+        .filter(|it| outcome == Outcome::Failed && it.attempt == history.attempts);
     let code = last.and_then(|incident| u8::try_from(incident.exit_code?).ok());
     Ok(code.unwrap_or(outcome.exit_code()).into())
 }
 
-pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
+pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
     // Node 0 has two connections from each other machine.
     launcher::check_open_files(job.ranks, 2 * job.config().slots).map_err(anyhow::Error::msg)?;
     // Opened first, so that a wrong path is found before the training and not after it.
@@ -101,8 +101,8 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
     let is_later_task =
         job.rendezvous.as_ref().is_some_and(|it| it.by_scheduler && it.node_rank != Some(0));
     let report = job.report.as_ref().filter(|_| !is_later_task).map(open).transpose()?;
-    let meeting = match &job.rendezvous {
-        Some(rendezvous) => Some((rendezvous, rendezvous.meet().await?)),
+    let endpoint = match &job.rendezvous {
+        Some(rendezvous) => Some((rendezvous, rendezvous.prepare().await?)),
         None => None,
     };
     if let Some(it @ Rendezvous { by_scheduler: true, node_rank: Some(0), .. }) = &job.rendezvous {
@@ -114,17 +114,20 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, Story)> {
         );
     }
     let node =
-        meeting.as_ref().map(|_| rustix::system::uname().nodename().to_string_lossy().into());
+        endpoint.as_ref().map(|_| rustix::system::uname().nodename().to_string_lossy().into());
     let machine = Machine { job: &job, incidents: folders::for_incidents(node.as_ref()), node };
-    let (outcome, story) = match meeting {
-        None => machine.coordinate().await?,
-        Some((rendezvous, Meeting { address, secret, listener: Some(listener) })) => {
-            machine.host(rendezvous, address.ip(), listener, secret).await?
+    let (outcome, history) = match endpoint {
+        None => machine.run_alone().await?,
+        Some((rendezvous, Endpoint { address, secret, listener: Some(listener) })) => {
+            machine.lead_several(rendezvous, address.ip(), listener, secret).await?
         }
-        Some((rendezvous, meeting)) => machine.visit(rendezvous, &meeting).await?,
+        Some((rendezvous, endpoint)) => machine.follow(rendezvous, &endpoint).await?,
     };
-    report.map(|file| story.write(outcome, file)).transpose().context("cannot write the report")?;
-    Ok((outcome, story))
+    report
+        .map(|file| history.write(outcome, file))
+        .transpose()
+        .context("cannot write the report")?;
+    Ok((outcome, history))
 }
 
 impl Job {
@@ -156,53 +159,60 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
-    async fn coordinate(&self) -> anyhow::Result<(Outcome, Story)> {
+    async fn run_alone(&self) -> anyhow::Result<(Outcome, JobHistory)> {
         let address = self.job.local_addr().await?.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let shell = Mutex::new(Shell::new(self.job.config(), address, Duration::MAX));
-        self.lead(&shell, address, async {}).await
+        let coordinator =
+            Mutex::new(LocalCoordinator::new(self.job.config(), address, Duration::MAX));
+        self.lead(&coordinator, address, async {}).await
     }
 
-    async fn host(
+    async fn lead_several(
         &self,
         rendezvous: &Rendezvous,
         address: IpAddr,
         listener: TcpListener,
         secret: SharedSecret,
-    ) -> anyhow::Result<(Outcome, Story)> {
+    ) -> anyhow::Result<(Outcome, JobHistory)> {
         let offered = self.job.local_addr().await?.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let shell =
-            Arc::new(Mutex::new(Shell::new(self.job.config(), offered, rendezvous.join_timeout)));
-        let host =
-            Arc::new(Host::new(shell.clone(), secret.password, (rendezvous.nodes, self.job.ranks)));
+        let coordinator = Arc::new(Mutex::new(LocalCoordinator::new(
+            self.job.config(),
+            offered,
+            rendezvous.join_timeout,
+        )));
+        let leader = Arc::new(Leader::new(
+            coordinator.clone(),
+            secret.password,
+            (rendezvous.nodes, self.job.ranks),
+        ));
         let identity = tokio::sync::watch::channel(secret.identity).1;
         tokio::spawn(rankwarden_transport::serve(
             listener,
             identity,
-            host.clone(),
+            leader.clone(),
             Default::default(),
         ));
-        self.lead(&shell, address, host.see_off(rendezvous.exit_timeout)).await
+        self.lead(&coordinator, address, leader.wait_for_followers(rendezvous.exit_timeout)).await
     }
 
     /// Runs the coordinator's machine, and `afterwards` once its own ranks are gone.
     async fn lead(
         &self,
-        shell: &Mutex<Shell>,
+        coordinator: &Mutex<LocalCoordinator>,
         address: IpAddr,
         afterwards: impl Future<Output = ()>,
-    ) -> anyhow::Result<(Outcome, Story)> {
-        let mut hook = Hook::new(self.job.on_incident.clone(), self.incidents.clone());
+    ) -> anyhow::Result<(Outcome, JobHistory)> {
+        let mut hook = OnIncident::new(self.job.on_incident.clone(), self.incidents.clone());
         let exchange = async |report: Report| {
-            let (mut shell, saved) = (lock(shell), report.saved_bundle);
-            hook.tell(&shell.story.incidents, saved);
-            let mut directive = shell.exchange(report);
+            let (mut coordinator, saved) = (lock(coordinator), report.saved_bundle);
+            hook.run_for(&coordinator.history.incidents, saved);
+            let mut directive = coordinator.exchange(report);
             direct_to(&mut directive, address);
             Ok::<_, Infallible>(directive)
         };
         let outcome = self.launch(Duration::ZERO, exchange).await?;
         let wind_up = async {
             afterwards.await;
-            let incidents = lock(shell).story.incidents.clone();
+            let incidents = lock(coordinator).history.incidents.clone();
             hook.finish(&incidents).await;
         };
         tokio::select! {
@@ -210,18 +220,18 @@ impl Machine<'_> {
             () = terminated()? => {}
             _ = tokio::signal::ctrl_c() => {}
         }
-        Ok((outcome, std::mem::take(&mut lock(shell).story)))
+        Ok((outcome, std::mem::take(&mut lock(coordinator).history)))
     }
 
-    async fn visit(
+    async fn follow(
         &self,
         rendezvous: &Rendezvous,
-        meeting: &Meeting,
-    ) -> anyhow::Result<(Outcome, Story)> {
-        let patience = self.job.timeouts.busy.unwrap_or(STILL_WITHOUT_HOST);
-        let mut guest = Guest::new(rendezvous, meeting, self.job.ranks, patience)?;
-        let exchange = async |report| guest.exchange(report).await;
-        Ok((self.launch(Duration::from_secs(1), exchange).await?, guest.story))
+        endpoint: &Endpoint,
+    ) -> anyhow::Result<(Outcome, JobHistory)> {
+        let patience = self.job.timeouts.busy.unwrap_or(STILL_WITHOUT_LEADER);
+        let mut follower = Follower::new(rendezvous, endpoint, self.job.ranks, patience)?;
+        let exchange = async |report| follower.exchange(report).await;
+        Ok((self.launch(Duration::from_secs(1), exchange).await?, follower.history))
     }
 
     /// Runs this machine's launcher and agent, until the launcher ends.
@@ -277,7 +287,7 @@ fn version_mismatch(of_node_0: Version, of_other: Version) -> String {
     )
 }
 
-impl Story {
+impl JobHistory {
     fn note(&mut self, incident: &Incident) {
         self.incidents.pop_if(|last| last.number == incident.number);
         self.incidents.push(incident.clone());

@@ -1,5 +1,5 @@
 //! How the machines of one job find and trust each other. Node 0 runs the coordinator, and is the
-//! host. The others are its guests.
+//! leader. The others are its followers.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
@@ -17,24 +17,24 @@ const KEEPALIVE: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub struct Rendezvous {
     pub nodes: u32,
-    /// `None` if the host is to deal it out.
+    /// `None` if the leader is to assign it.
     pub node_rank: Option<u32>,
-    /// The host's name or address.
+    /// The leader's name or address.
     pub host: String,
     pub port: u16,
     pub job: String,
     pub join_timeout: Duration,
-    /// How long the host waits to tell a suspended guest that the job is over.
+    /// How long the leader waits to tell a suspended follower that the job is over.
     pub exit_timeout: Duration,
     /// Whether Slurm or mpirun has given this machine its place.
     pub by_scheduler: bool,
 }
 
-/// What this machine has found out before it starts anything.
-pub struct Meeting {
+/// Where the leader listens, and the secret that it takes.
+pub struct Endpoint {
     pub address: SocketAddr,
     pub secret: SharedSecret,
-    /// `None` for a guest.
+    /// `None` for a follower.
     pub listener: Option<TcpListener>,
 }
 
@@ -66,12 +66,14 @@ impl Rendezvous {
         })
     }
 
-    pub async fn meet(&self) -> anyhow::Result<Meeting> {
+    pub async fn prepare(&self) -> anyhow::Result<Endpoint> {
         let secret = SharedSecret::new(&key::find()?, &self.job)?;
         let address = self.look_up().await?;
         let listener = self.listen(address)?;
-        listener.iter().try_for_each(probe_silent_peers)?;
-        Ok(Meeting { address, secret, listener })
+        if let Some(listener) = &listener {
+            probe_silent_peers(listener)?;
+        }
+        Ok(Endpoint { address, secret, listener })
     }
 
     /// A pod's or a cloud machine's name can appear some time after its peers have started.
@@ -139,24 +141,24 @@ fn probe_silent_peers(listener: &TcpListener) -> rustix::io::Result<()> {
     sockopt::set_tcp_keepcnt(listener, 4)
 }
 
-/// What a guest says of itself, in the token of each request.
+/// What a follower says about itself with each request.
 #[derive(Debug, PartialEq)]
-pub struct Card {
+pub struct JoinToken {
     pub password: String,
     /// Drawn at random.
     pub id: u64,
     pub node_rank: Option<u32>,
-    /// The nodes and the ranks on each, as the guest was told them.
-    pub shape: (u32, u32),
+    /// The nodes and the ranks on each, as the follower was told them.
+    pub size: (u32, u32),
 }
 
-impl Card {
-    pub fn token(&self) -> String {
-        let Self { password, id, node_rank, shape: (nodes, ranks) } = self;
+impl JoinToken {
+    pub fn encode(&self) -> String {
+        let Self { password, id, node_rank, size: (nodes, ranks) } = self;
         format!("{password}.{id}.{}.{nodes}.{ranks}", node_rank.unwrap_or(0))
     }
 
-    pub fn read(token: &str) -> Option<Self> {
+    pub fn decode(token: &str) -> Option<Self> {
         let [password, id, node_rank, nodes, ranks, ..] = token.split('.').collect::<Vec<_>>()[..]
         else {
             return None;
@@ -165,7 +167,7 @@ impl Card {
             password: password.into(),
             id: id.parse().ok()?,
             node_rank: Some(node_rank.parse().ok()?).filter(|rank| *rank > 0),
-            shape: (nodes.parse().ok()?, ranks.parse().ok()?),
+            size: (nodes.parse().ok()?, ranks.parse().ok()?),
         })
     }
 }

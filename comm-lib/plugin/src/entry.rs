@@ -13,7 +13,7 @@ use crate::chain::Chained;
 use crate::handle::Handle;
 use crate::level::Nccl;
 use crate::pairs::{self, Pair};
-use crate::recorder::{Launch, Recorder, signature, step_of};
+use crate::recorder::{KernelLaunch, Recorder, signature, step_of};
 
 const fn profiler<Init, const VERSION: u8>(init: Init) -> Profiler<Init> {
     let name = NAME.to_bytes_with_nul().first();
@@ -163,7 +163,8 @@ unsafe fn record(
                     (*coll).count,
                     (*coll).root,
                 );
-                let launch = Launch::of_collective(bytes((*coll).algorithm), (*coll).channels);
+                let launch =
+                    KernelLaunch::of_collective(bytes((*coll).algorithm), (*coll).channels);
                 recorder.enqueue(context, own_parent(), (*coll).seq, signature, launch)
             }
             event::P2P => {
@@ -174,7 +175,7 @@ unsafe fn record(
                     (*p2p).count,
                     (*p2p).peer,
                 );
-                let launch = Launch { channels: (*p2p).channels, ends_early: false };
+                let launch = KernelLaunch { channels: (*p2p).channels, ends_early: false };
                 recorder.enqueue(context, own_parent(), 0, signature, launch)
             }
             event::KERNEL_CHANNEL => recorder.start_kernel(own_parent()),

@@ -5,7 +5,7 @@
 
 use rankwarden_page::Token;
 
-/// A `void *` that holds a [`Kind`] above a number. Ours are never null, because NCCL drops the
+/// A `void *` that holds a [`HandleKind`] above a number. Ours are never null, because NCCL drops the
 /// children of an event with a null handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -14,7 +14,7 @@ pub struct Handle(pub u64);
 const _: () = assert!(size_of::<Handle>() == size_of::<usize>());
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum HandleKind {
     /// The chained plugin's own pointer, as it is.
     Foreign,
     Ignored,
@@ -35,15 +35,15 @@ pub enum Kind {
 
 impl Handle {
     pub const NULL: Self = Self(0);
-    pub const IGNORED: Self = Self::new(Kind::Ignored, 0);
+    pub const IGNORED: Self = Self::new(HandleKind::Ignored, 0);
 
     #[inline]
-    pub const fn new(kind: Kind, number: u64) -> Self {
+    pub const fn new(kind: HandleKind, number: u64) -> Self {
         Self((kind as u64) << Token::BITS | number)
     }
 
     #[inline]
-    pub fn number(self, kind: Kind) -> Option<u64> {
+    pub fn number(self, kind: HandleKind) -> Option<u64> {
         (self.0 >> Token::BITS == kind as u64).then_some(self.0 % (1 << Token::BITS))
     }
 }

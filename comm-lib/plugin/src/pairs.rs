@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use crate::handle::{Handle, Kind};
+use crate::handle::{Handle, HandleKind};
 
 /// NCCL never says when it is done with an event's handle, so the oldest is forgotten. This is
 /// several times the events of a full CUDA launch queue.
@@ -61,7 +61,7 @@ pub fn join_event(pair: Pair) -> Handle {
     if pair.theirs == Handle::NULL {
         return pair.ours;
     }
-    if pair.ours == Handle::IGNORED && pair.theirs.number(Kind::Foreign).is_some() {
+    if pair.ours == Handle::IGNORED && pair.theirs.number(HandleKind::Foreign).is_some() {
         return pair.theirs;
     }
     let key = NEXT_KEY.fetch_add(1, Relaxed);
@@ -69,7 +69,7 @@ pub fn join_event(pair: Pair) -> Handle {
     cell.key.store(0, Relaxed);
     fence(Release);
     cell.fill(key, pair);
-    Handle::new(Kind::PairedEvent, key)
+    Handle::new(HandleKind::PairedEvent, key)
 }
 
 /// One handle for a communicator, until it is [`release`]d. `None` if too many are open.
@@ -80,11 +80,11 @@ pub fn join_context(pair: Pair) -> Option<Handle> {
     });
     let key = claimed.next()?;
     Cell::of(&CONTEXT_CELLS, key).fill(key, pair);
-    Some(Handle::new(Kind::PairedContext, key))
+    Some(Handle::new(HandleKind::PairedContext, key))
 }
 
 pub fn release(context: Handle) {
-    if let Some(key) = context.number(Kind::PairedContext) {
+    if let Some(key) = context.number(HandleKind::PairedContext) {
         let _ = Cell::of(&CONTEXT_CELLS, key).key.compare_exchange(key, 0, Release, Relaxed);
     }
 }
@@ -92,16 +92,19 @@ pub fn release(context: Handle) {
 /// The two sides of a context, if the chained plugin has one. Its own may be null.
 #[inline]
 pub fn split_context(context: Handle) -> Option<Pair> {
-    context.number(Kind::PairedContext).and_then(|key| Cell::of(&CONTEXT_CELLS, key).read(key))
+    context
+        .number(HandleKind::PairedContext)
+        .and_then(|key| Cell::of(&CONTEXT_CELLS, key).read(key))
 }
 
 /// The two sides of any event's handle.
 #[inline]
 pub fn split_event(handle: Handle) -> Pair {
-    if handle.number(Kind::Foreign).is_some() {
+    if handle.number(HandleKind::Foreign).is_some() {
         return Pair { ours: Handle::IGNORED, theirs: handle };
     }
-    let paired =
-        handle.number(Kind::PairedEvent).and_then(|key| Cell::of(&EVENT_CELLS, key).read(key));
+    let paired = handle
+        .number(HandleKind::PairedEvent)
+        .and_then(|key| Cell::of(&EVENT_CELLS, key).read(key));
     paired.unwrap_or(Pair { ours: handle, theirs: Handle::NULL })
 }

@@ -6,7 +6,7 @@ use rankwarden_page::{CommInfo, Page, Token};
 use rankwarden_protocol::{DataType, Op, Route, Signature, Source, Stage, env, split_tag};
 
 use crate::abi::{ProxyOp, event, state};
-use crate::handle::{Handle, Kind};
+use crate::handle::{Handle, HandleKind};
 use crate::level::Nccl;
 use crate::mock::Mock;
 use crate::registration;
@@ -25,14 +25,14 @@ pub struct Recorder {
 
 /// How an operation runs on the GPU.
 #[derive(Clone, Copy)]
-pub struct Launch {
+pub struct KernelLaunch {
     /// How many kernel events will start and stop.
     pub channels: u8,
     /// NCCL reports the end of a kernel's first thread. Outside a ring, others can go on after it.
     pub ends_early: bool,
 }
 
-impl Launch {
+impl KernelLaunch {
     #[inline]
     pub fn of_collective(algorithm: &[u8], channels: u8) -> Self {
         // Up to NCCL 2.30, CollNet and NVLS across nodes claim no channels, though kernel events
@@ -92,11 +92,11 @@ impl Recorder {
         let name = if name.starts_with("undefined:") { "" } else { name };
         let comm = self.page.open(CommInfo { name, ..info }).ok();
         comm.zip(tag).inspect(|(comm, tag)| self.page.tag(*comm, *tag));
-        handle(Kind::Comm, comm)
+        handle(HandleKind::Comm, comm)
     }
 
     pub fn close(&self, context: Handle) {
-        if let Some(comm) = token(context, Kind::Comm) {
+        if let Some(comm) = token(context, HandleKind::Comm) {
             self.page.close(comm);
         }
     }
@@ -106,7 +106,7 @@ impl Recorder {
     pub fn call(&self, is_captured: bool) -> Handle {
         // Without kernel events, NCCL reports a graph's replays only on ranks that use the network.
         match is_captured && !self.kernels {
-            true => Handle::new(Kind::CapturedCall, 0),
+            true => Handle::new(HandleKind::CapturedCall, 0),
             false => Handle::IGNORED,
         }
     }
@@ -121,7 +121,8 @@ impl Recorder {
     ) -> Handle {
         if self.hides_broadcasts && !is_captured {
             let signature = signature();
-            if let Some(comm) = token(context, Kind::Comm).filter(|_| signature.op == Op::Broadcast)
+            if let Some(comm) =
+                token(context, HandleKind::Comm).filter(|_| signature.op == Op::Broadcast)
             {
                 self.page.issue_next(comm, in_bytes(signature));
             }
@@ -137,12 +138,12 @@ impl Recorder {
         call: Handle,
         seq: u64,
         signature: Signature,
-        launch: Launch,
+        launch: KernelLaunch,
     ) -> Handle {
-        let Some(comm) = token(context, Kind::Comm) else { return Handle::IGNORED };
+        let Some(comm) = token(context, HandleKind::Comm) else { return Handle::IGNORED };
         let is_recorded = self.hides_broadcasts && signature.op == Op::Broadcast;
-        if is_recorded || call.number(Kind::CapturedCall).is_some() {
-            return handle(Kind::Uncounted, self.page.issue_uncounted(comm));
+        if is_recorded || call.number(HandleKind::CapturedCall).is_some() {
+            return handle(HandleKind::Uncounted, self.page.issue_uncounted(comm));
         }
         let parts = if self.kernels { launch.channels.into() } else { 0 };
         let op = match signature.op {
@@ -154,20 +155,23 @@ impl Recorder {
         if let Some(op) = op.filter(|_| launch.ends_early) {
             self.page.doubt_end(op);
         }
-        handle(Kind::Operation, op)
+        handle(HandleKind::Operation, op)
     }
 
     /// The GPU began one channel of `parent`.
     #[inline]
     pub fn start_kernel(&self, parent: Handle) -> Handle {
-        handle(Kind::Kernel, token(parent, Kind::Operation).inspect(|op| self.page.start(*op)))
+        handle(
+            HandleKind::Kernel,
+            token(parent, HandleKind::Operation).inspect(|op| self.page.start(*op)),
+        )
     }
 
     /// The proxy thread began to move one channel of `parent` to or from a peer.
     #[inline]
     pub fn begin_transfer(&self, parent: Handle, op: ProxyOp) -> Handle {
         let begin = |parent| self.page.begin_transfer(parent, route(op)?, 0, op.steps as u32);
-        handle(Kind::Transfer, operation(parent).and_then(begin))
+        handle(HandleKind::Transfer, operation(parent).and_then(begin))
     }
 
     /// Whether this process only passes on another's data, as with PXN.
@@ -180,17 +184,17 @@ impl Recorder {
     #[inline]
     pub fn begin_relay(&self, context: Handle, parent: Handle, origin: i32, op: ProxyOp) -> Handle {
         let begin = || {
-            let comm = self.page.same_comm(token(context, Kind::Comm)?)?;
+            let comm = self.page.same_comm(token(context, HandleKind::Comm)?)?;
             let origin = (u32::try_from(origin).ok()?, operation(parent)?);
             self.page.begin_relay(comm, origin, route(op)?, op.steps as u32)
         };
-        handle(Kind::Transfer, begin())
+        handle(HandleKind::Transfer, begin())
     }
 
     /// An event changed its state. Only those of network steps matter.
     #[inline]
     pub fn enter_state(&self, handle: Handle, state: i32, bytes: impl FnOnce() -> u64) {
-        let Some(step) = token(handle, Kind::Step) else { return };
+        let Some(step) = token(handle, HandleKind::Step) else { return };
         let stage = match state {
             state::SEND_GPU_WAIT | state::RECV_GPU_WAIT => Stage::Gpu,
             state::SEND_PEER_WAIT | state::RECV_WAIT => Stage::Peer,
@@ -214,11 +218,11 @@ impl Recorder {
     /// An event stopped. An operation's stop means "enqueued"; only its kernels' mean "finished".
     #[inline]
     pub fn stop(&self, handle: Handle) {
-        if let Some(op) = token(handle, Kind::Kernel) {
+        if let Some(op) = token(handle, HandleKind::Kernel) {
             self.page.finish_part(op);
-        } else if let Some(step) = token(handle, Kind::Step) {
+        } else if let Some(step) = token(handle, HandleKind::Step) {
             self.page.finish_step(step);
-        } else if let Some(transfer) = token(handle, Kind::Transfer) {
+        } else if let Some(transfer) = token(handle, HandleKind::Transfer) {
             self.page.end_transfer(transfer);
         }
     }
@@ -227,22 +231,25 @@ impl Recorder {
 /// The handle of one step of the transfer `parent`.
 #[inline]
 pub fn step_of(parent: Handle, step: i32) -> Handle {
-    handle(Kind::Step, token(parent, Kind::Transfer).map(|transfer| transfer.step(step as u32)))
+    handle(
+        HandleKind::Step,
+        token(parent, HandleKind::Transfer).map(|transfer| transfer.step(step as u32)),
+    )
 }
 
 #[inline]
-fn handle(kind: Kind, token: Option<Token>) -> Handle {
+fn handle(kind: HandleKind, token: Option<Token>) -> Handle {
     token.map_or(Handle::IGNORED, |token| Handle::new(kind, token.0))
 }
 
 #[inline]
-fn token(handle: Handle, kind: Kind) -> Option<Token> {
+fn token(handle: Handle, kind: HandleKind) -> Option<Token> {
     handle.number(kind).map(Token)
 }
 
 #[inline]
 fn operation(handle: Handle) -> Option<Token> {
-    token(handle, Kind::Operation).or(token(handle, Kind::Uncounted))
+    token(handle, HandleKind::Operation).or(token(handle, HandleKind::Uncounted))
 }
 
 #[inline]

@@ -79,7 +79,9 @@ impl Bundle {
         make_private_dir(&dir)?;
         let index = Index { version: VERSION, incident: &self.incident, ranks: &self.evidence };
         write(&dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
-        self.ras.iter().try_for_each(|report| write(&dir.join("ras.json"), report))?;
+        if let Some(report) = &self.ras {
+            write(&dir.join("ras.json"), report)?;
+        }
         for RankFiles { rank, dir: source, output } in &self.ranks {
             let target = dir.join(format!("rank-{rank}"));
             make_private_dir(&target)?;

@@ -5,6 +5,7 @@
 //! phase   checkpoint 20m      the timeout may be left out; no file, or an empty one, is no phase
 //! ```
 
+use std::io::Read;
 use std::path::Path;
 
 use rankwarden_protocol::{TrainerPhase, parse_duration};
@@ -31,7 +32,7 @@ impl Hints {
         if let Some(complaint) = self.take(&step, &phase)
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            tracing::warn!("a hint in {} is of no use: {complaint}", dir.display());
+            tracing::warn!("invalid hint in {}: {complaint}", dir.display());
         }
         self.step != before
     }
@@ -49,15 +50,18 @@ impl Hints {
             timeout: timeout.map(|it| it.as_millis().try_into().unwrap_or(u64::MAX)),
         });
         if is_timeout && timeout.is_none() {
-            return Some("a phase's timeout is written like 90s or 20m; it gets a busy rank's");
+            return Some("the phase timeout must look like 90s or 20m; using the busy timeout");
         }
-        (!step.is_empty() && step.parse::<u64>().is_err()).then_some("a step is a whole number")
+        (!step.is_empty() && step.parse::<u64>().is_err())
+            .then_some("the step must be a whole number")
     }
 }
 
 fn text(path: &Path) -> String {
     let bytes = rank_files::read(path, MAX_BYTES).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().into()
+    let mut decoded = Vec::new();
+    let _ = rankwarden_evidence::decode(&*bytes).read_to_end(&mut decoded);
+    String::from_utf8_lossy(&decoded).trim().into()
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use rankwarden_protocol::{CommState, Failure, Frame, GpuState, GroupTimeout, Leaving};
 use serde::Deserialize;
 
-use super::recorder::{self, Kind, Recorder};
+use super::recorder::{self, Backend, Recorder};
 use super::scanning::Scanning;
 use crate::rank_files;
 
@@ -21,7 +21,7 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct State {
+pub struct ShimState {
     pub pid: u32,
     exiting: bool,
     /// When its program ended, in seconds of the monotonic clock.
@@ -30,7 +30,7 @@ pub struct State {
     /// How many times the process has called `init_process_group`.
     world: u32,
     /// Those that are read while it runs.
-    recorders: BTreeMap<Kind, recorder::State>,
+    recorders: BTreeMap<Backend, recorder::RecorderState>,
     /// Whether it has any, and whether it has written them on request.
     has_recorder: bool,
     pub has_served_request: bool,
@@ -66,8 +66,8 @@ struct Exception {
 
 pub struct PythonWatch {
     path: PathBuf,
-    pub state: State,
-    recorders: BTreeMap<Kind, Recorder>,
+    pub state: ShimState,
+    recorders: BTreeMap<Backend, Recorder>,
     beat: Option<SystemTime>,
     since_beat: Duration,
 }
@@ -85,11 +85,12 @@ impl PythonWatch {
         // Two writes can fall within one tick of the file system's clock, so a time that has not
         // moved does not prove that the file is the same.
         let json = rank_files::read(&self.path, MAX_STATE_BYTES);
-        let Some(state) = json.and_then(|json| serde_json::from_slice::<State>(&json).ok()) else {
+        let Some(state) = json.and_then(|json| serde_json::from_slice::<ShimState>(&json).ok())
+        else {
             return;
         };
         self.state = state;
-        let context = recorder::Context {
+        let context = recorder::ShimStatus {
             world: self.state.world,
             waits_in_exchange: self.state.waits_in_exchange,
             // Without its heartbeat, the rank may have moved on since the dump.

@@ -14,12 +14,12 @@ pub const MAX_DUMP_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum Backend {
     Gloo,
     Nccl,
 }
 
-impl Kind {
+impl Backend {
     fn name(self) -> &'static str {
         match self {
             Self::Gloo => "gloo",
@@ -30,7 +30,7 @@ impl Kind {
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct State {
+pub struct RecorderState {
     /// Grows when an operation begins or ends.
     changes: u64,
     operations: u64,
@@ -55,7 +55,7 @@ struct Group {
 
 /// What the rest of the shim's state says.
 #[derive(Clone, Copy, Default)]
-pub struct Context {
+pub struct ShimStatus {
     /// How many times the process has called `init_process_group`.
     pub world: u32,
     pub waits_in_exchange: bool,
@@ -64,19 +64,19 @@ pub struct Context {
 }
 
 pub struct Recorder {
-    kind: Kind,
-    state: State,
-    context: Context,
+    kind: Backend,
+    state: RecorderState,
+    context: ShimStatus,
     dump: Option<Dump>,
 }
 
 impl Recorder {
-    pub fn new(kind: Kind) -> Self {
-        Self { kind, state: State::default(), context: Context::default(), dump: None }
+    pub fn new(kind: Backend) -> Self {
+        Self { kind, state: RecorderState::default(), context: ShimStatus::default(), dump: None }
     }
 
     /// `path` is that of the shim's state.
-    pub fn update(&mut self, state: State, context: Context, path: &Path) {
+    pub fn update(&mut self, state: RecorderState, context: ShimStatus, path: &Path) {
         if !state.is_dumped || !context.is_current {
             self.dump = None;
         } else if self.dump.is_none() || self.state.changes != state.changes {
@@ -85,7 +85,7 @@ impl Recorder {
                 .and_then(|json| Dump::from_json(&json).ok())
                 .map(|dump| dump.since(state.first_record));
         }
-        if let Some(dump) = self.dump.as_mut().filter(|_| self.kind == Kind::Gloo) {
+        if let Some(dump) = self.dump.as_mut().filter(|_| self.kind == Backend::Gloo) {
             dump.retire_timed_out(SystemTime::now());
         }
         (self.state, self.context) = (state, context);
@@ -103,7 +103,7 @@ impl Recorder {
 
     fn position(&self, group: &Group) -> Option<Position> {
         let mut position = self.dump.as_ref()?.position(&group.name)?;
-        if self.kind == Kind::Gloo {
+        if self.kind == Backend::Gloo {
             // A send on Gloo lasts until its receive is posted, so the counts tell all.
             let counts = |&(peer, sends, receives): &(u32, u64, u64)| PeerCounts {
                 peer,
@@ -123,8 +123,8 @@ impl Recorder {
 impl CollectiveSource for Recorder {
     fn source(&self) -> Source {
         match self.kind {
-            Kind::Gloo => Source::GlooRecorder,
-            Kind::Nccl => Source::NcclRecorder,
+            Backend::Gloo => Source::GlooRecorder,
+            Backend::Nccl => Source::NcclRecorder,
         }
     }
 

@@ -26,9 +26,10 @@ use std::time::Duration;
 use rankwarden_comm::cudarc::driver::DriverError;
 
 use self::inventory::Gpu;
+use self::report::Failure;
 use self::report::Test;
 pub use self::report::{Report, Step};
-use self::worker::{Failure, Task, Workers};
+use self::worker::{Task, Workers};
 pub use self::worker::{WORKER_FLAG, work};
 
 /// What the machine must have to pass.

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::time::Duration;
 
-use rankwarden_protocol::{rank_ranges, truncate};
+use rankwarden_protocol::{format_duration, rank_ranges, truncate};
 use serde::{Serialize, Serializer};
 
 use super::inventory::Gpu;
-use super::worker::Failure;
 
 const VERSION: u32 = 1;
 /// For one step in the verdict. Kubernetes keeps a log's last 2,048 bytes, and all steps must fit.
@@ -58,6 +58,15 @@ pub enum Status {
     Passed,
     Failed,
     Skipped,
+}
+
+/// Why a worker gave no result.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Error(String),
+    #[error("still running at the timeout of {}", format_duration(*.0))]
+    Timeout(Duration),
 }
 
 /// How a step went, and why.

@@ -8,12 +8,12 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use rankwarden_protocol::format_duration;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::inventory::Gpu;
+use super::report::Failure;
 use super::{Error, bandwidth, collective, inventory, memory, nvml};
 
 /// The hidden flag of `check` that makes it a worker.
@@ -31,14 +31,6 @@ pub enum Task {
     /// These two name the GPU by its PCI address.
     Ecc(String),
     Repairs(String),
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("{0}")]
-    Error(String),
-    #[error("still running at the timeout of {}", format_duration(*.0))]
-    Timeout(Duration),
 }
 
 /// Is a worker: takes one reading, and answers.

@@ -42,16 +42,16 @@ impl Child {
         Self { rank, pid, exit, start_error, output, reaper, stage: Stage::Running }
     }
 
-    /// Takes its new reaper, whose notices go to `heard` under `index`.
+    /// Takes its new reaper, whose notices go to `events` under `index`.
     pub fn connect(
         &mut self,
         reaper: u32,
         link: Lines,
         index: usize,
-        heard: UnboundedSender<ReaperEvent>,
+        events: UnboundedSender<ReaperEvent>,
     ) {
         let (instruct, instructions) = unbounded_channel();
-        tokio::spawn(relay(index, link, instructions, heard, self.output.clone()));
+        tokio::spawn(relay(index, link, instructions, events, self.output.clone()));
         self.reaper = Some((reaper, instruct));
     }
 
@@ -140,7 +140,7 @@ async fn relay(
     index: usize,
     mut reaper: Lines,
     mut instructions: UnboundedReceiver<Instruction>,
-    heard: UnboundedSender<ReaperEvent>,
+    events: UnboundedSender<ReaperEvent>,
     output: Output,
 ) {
     loop {
@@ -152,7 +152,7 @@ async fn relay(
                     output.catch_up(Instant::now() + CATCH_UP).await;
                 }
                 let last = matches!(notice, None | Some(Notice::Empty));
-                if heard.send((index, notice)).is_err() || last {
+                if events.send((index, notice)).is_err() || last {
                     return;
                 }
             }

@@ -7,7 +7,7 @@ use rankwarden_protocol::{Plan, env};
 
 /// What stands between the reaper and the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum LauncherKind {
     Torchrun,
     /// Its own flags begin at this word of the command.
     Accelerate(usize),
@@ -18,7 +18,7 @@ pub enum Kind {
 }
 
 /// The launcher that `command` is, if any.
-pub fn kind(command: &[OsString]) -> Option<Kind> {
+pub fn kind(command: &[OsString]) -> Option<LauncherKind> {
     recognise(command, users_choice())
 }
 
@@ -43,11 +43,11 @@ fn users_choice() -> Option<bool> {
     said
 }
 
-fn recognise(command: &[OsString], said: Option<bool>) -> Option<Kind> {
+fn recognise(command: &[OsString], said: Option<bool>) -> Option<LauncherKind> {
     match said {
         Some(false) => None,
-        Some(true) => by_name(command).or(Some(Kind::Wrapper)),
-        None => by_name(command).or(in_shell(command).then_some(Kind::Wrapper)),
+        Some(true) => by_name(command).or(Some(LauncherKind::Wrapper)),
+        None => by_name(command).or(in_shell(command).then_some(LauncherKind::Wrapper)),
     }
 }
 
@@ -75,16 +75,18 @@ fn in_shell(command: &[OsString]) -> bool {
         })
 }
 
-fn by_name(command: &[OsString]) -> Option<Kind> {
+fn by_name(command: &[OsString]) -> Option<LauncherKind> {
     let (name, next) = program(command)?;
     let launches = command.get(next).is_some_and(|word| word == "launch");
     match name {
-        "torchrun" | "torch.distributed.run" | "torch.distributed.launch" => Some(Kind::Torchrun),
-        "accelerate" | "accelerate.commands.accelerate_cli" if launches => {
-            Some(Kind::Accelerate(next + 1))
+        "torchrun" | "torch.distributed.run" | "torch.distributed.launch" => {
+            Some(LauncherKind::Torchrun)
         }
-        "accelerate-launch" | "accelerate.commands.launch" => Some(Kind::Accelerate(next)),
-        "deepspeed" | "deepspeed.launcher.runner" => Some(Kind::DeepSpeed(next)),
+        "accelerate" | "accelerate.commands.accelerate_cli" if launches => {
+            Some(LauncherKind::Accelerate(next + 1))
+        }
+        "accelerate-launch" | "accelerate.commands.launch" => Some(LauncherKind::Accelerate(next)),
+        "deepspeed" | "deepspeed.launcher.runner" => Some(LauncherKind::DeepSpeed(next)),
         _ => None,
     }
 }
@@ -143,7 +145,7 @@ pub fn variables(command: &[OsString], plan: &Plan) -> Vec<(&'static str, OsStri
 /// own default. `picks_gpus` says that the environment does, which `--num_gpus` would undo.
 pub fn with_flags(
     command: &[OsString],
-    kind: Kind,
+    kind: LauncherKind,
     plan: &Plan,
     hostfile: &Path,
     picks_gpus: bool,
@@ -151,8 +153,8 @@ pub fn with_flags(
     let Plan { slot, slots, local_world_size, master, .. } = *plan;
     let mut flags = Vec::new();
     let at = match kind {
-        Kind::Torchrun | Kind::Wrapper => 0,
-        Kind::Accelerate(at) => {
+        LauncherKind::Torchrun | LauncherKind::Wrapper => 0,
+        LauncherKind::Accelerate(at) => {
             flags.push(format!("--main_process_port={}", master.port()));
             if plan.world_size() > 1 {
                 flags.extend([
@@ -168,7 +170,7 @@ pub fn with_flags(
             }
             at
         }
-        Kind::DeepSpeed(at) => {
+        LauncherKind::DeepSpeed(at) => {
             flags.push(format!("--master_port={}", master.port()));
             let filters = ["-i", "--include", "-e", "--exclude"];
             // The script's flags may have the same names.
@@ -235,20 +237,24 @@ mod tests {
     #[test]
     fn a_launcher_is_known_by_its_name_unless_the_user_says_otherwise() {
         for (command, said, want) in [
-            ("/opt/bin/torchrun t.py", None, Some(Kind::Torchrun)),
-            ("python3.12 -u -W ignore -m torch.distributed.run t.py", None, Some(Kind::Torchrun)),
-            ("python -umtorch.distributed.launch t.py", None, Some(Kind::Torchrun)),
-            ("python -u /opt/bin/torchrun t.py", None, Some(Kind::Torchrun)),
-            ("accelerate launch t.py", None, Some(Kind::Accelerate(2))),
-            ("python -m accelerate.commands.launch t.py", None, Some(Kind::Accelerate(3))),
-            ("deepspeed t.py", None, Some(Kind::DeepSpeed(1))),
+            ("/opt/bin/torchrun t.py", None, Some(LauncherKind::Torchrun)),
+            (
+                "python3.12 -u -W ignore -m torch.distributed.run t.py",
+                None,
+                Some(LauncherKind::Torchrun),
+            ),
+            ("python -umtorch.distributed.launch t.py", None, Some(LauncherKind::Torchrun)),
+            ("python -u /opt/bin/torchrun t.py", None, Some(LauncherKind::Torchrun)),
+            ("accelerate launch t.py", None, Some(LauncherKind::Accelerate(2))),
+            ("python -m accelerate.commands.launch t.py", None, Some(LauncherKind::Accelerate(3))),
+            ("deepspeed t.py", None, Some(LauncherKind::DeepSpeed(1))),
             ("accelerate test", None, None),
             ("python t.py -m torch.distributed.run", None, None),
             ("python -c torchrun", None, None),
             ("python -m", None, None),
             ("bash train.sh", None, None),
-            ("bash train.sh", Some(true), Some(Kind::Wrapper)),
-            ("torchrun t.py", Some(true), Some(Kind::Torchrun)),
+            ("bash train.sh", Some(true), Some(LauncherKind::Wrapper)),
+            ("torchrun t.py", Some(true), Some(LauncherKind::Torchrun)),
             ("torchrun t.py", Some(false), None),
         ] {
             assert_eq!(recognise(&words(command), said), want, "{command}");
@@ -266,7 +272,11 @@ mod tests {
             ("python t.py; if [ $RANK = 0 ]; then\n torchrun eval.py\nfi", false),
         ] {
             let command = ["/bin/bash", "-euc", script].map(OsString::from);
-            assert_eq!(recognise(&command, None), want.then_some(Kind::Wrapper), "{script}");
+            assert_eq!(
+                recognise(&command, None),
+                want.then_some(LauncherKind::Wrapper),
+                "{script}"
+            );
         }
     }
 

@@ -26,7 +26,7 @@ type StackReading = oneshot::Receiver<Option<Vec<ThreadStack>>>;
 
 /// Stacks that are still being read, and that come with a later status.
 #[derive(Default)]
-pub struct Readings {
+pub struct PendingStacks {
     /// On a busy machine, one can take longer than the deadline.
     ranks: BTreeMap<Rank, StackReading>,
     /// Those of data loaders' workers, of which a rank can have many.
@@ -37,7 +37,7 @@ pub struct Readings {
 pub async fn observe(
     trees: Trees,
     request: Request,
-    readings: &mut Readings,
+    readings: &mut PendingStacks,
 ) -> BTreeMap<Rank, Observation> {
     let Request { mut targets, all_threads, .. } = request;
     targets.retain(|rank, _| trees.ranks.contains_key(rank));
@@ -85,7 +85,7 @@ pub async fn observe(
     found
 }
 
-impl Readings {
+impl PendingStacks {
     fn start(&mut self, trees: &Arc<Trees>, rank: Rank, target: Target) -> StackReading {
         let trees = trees.clone();
         let (tell_workers, workers) = oneshot::channel();

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use rankwarden_protocol::{Plan, env};
 
-use super::command::{self, Kind};
+use super::command::{self, LauncherKind};
 use super::environment::{self, Variables};
 use super::options::Config;
 use crate::SharedDir;
@@ -57,8 +57,11 @@ impl<'a> Launch<'a> {
         };
         let (hostfile, picks_gpus) =
             (hostfile(&launch.shared), inherited("CUDA_VISIBLE_DEVICES").is_some());
-        launch.role =
-            if kind == Kind::Wrapper { CommandRole::Wrapper } else { CommandRole::Launcher };
+        launch.role = if kind == LauncherKind::Wrapper {
+            CommandRole::Wrapper
+        } else {
+            CommandRole::Launcher
+        };
         launch.command = command::with_flags(&config.command, kind, &plan, &hostfile, picks_gpus);
         launch.of_launcher = command::variables(&config.command, &plan);
         launch.of_launcher.retain(|(name, _)| inherited(name).is_none());

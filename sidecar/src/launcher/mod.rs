@@ -108,7 +108,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     let (calls_in, mut calls) = mpsc::channel(1);
     let _server = server::start(&config.shared, config.options.rules.clone(), calls_in)?;
     let port = PORTS.start + (RandomState::new().hash_one(()) % PORTS.len() as u64) as u16;
-    let mut state = State {
+    let mut supervisor = Supervisor {
         standby: Standby::new(&config, modules.as_deref()),
         config,
         attempt: Attempt::none(0),
@@ -123,36 +123,38 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     let mut check_folders = interval(CHECK_FOLDERS);
     check_folders.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let news = state.news();
+        let news = supervisor.news();
         if let Some((call, _)) =
             held.take_if(|(_, until)| told != Some(news) || *until <= Instant::now())
         {
             told = Some(news);
-            state.answer(call);
+            supervisor.answer(call);
         }
-        if let Some(outcome) = state.outcome() {
-            state.flush(&mut signals).await;
+        if let Some(outcome) = supervisor.outcome() {
+            supervisor.flush(&mut signals).await;
             return Ok(outcome);
         }
-        let wake_at =
-            [held.as_ref().map(|(_, until)| *until), state.leave_at].into_iter().flatten().min();
-        let (of_ranks, of_standby) = (state.attempt.reapers(), state.standby.reapers());
+        let wake_at = [held.as_ref().map(|(_, until)| *until), supervisor.leave_at]
+            .into_iter()
+            .flatten()
+            .min();
+        let (of_ranks, of_standby) = (supervisor.attempt.reapers(), supervisor.standby.reapers());
         tokio::select! {
             Some(call) = calls.recv() => {
-                state.obey(&call.request)?;
+                supervisor.apply(&call.request)?;
                 let until = Instant::now() + call.request.patience;
                 held = Some((call, until));
             }
-            _ = check_folders.tick() => drop(state.restore_folders()),
-            signal = signals.next() => state.on_signal(signal),
-            () = state.attempt.advance(&of_standby) => {}
-            () = state.standby.advance(&state.config, &of_ranks) => {}
+            _ = check_folders.tick() => drop(supervisor.restore_folders()),
+            signal = signals.next() => supervisor.on_signal(signal),
+            () = supervisor.attempt.advance(&of_standby) => {}
+            () = supervisor.standby.advance(&supervisor.config, &of_ranks) => {}
             () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
         }
     }
 }
 
-struct State {
+struct Supervisor {
     config: Config,
     attempt: Attempt,
     standby: Standby,
@@ -166,8 +168,8 @@ struct State {
     leave_at: Option<Instant>,
 }
 
-impl State {
-    fn obey(&mut self, request: &Request) -> io::Result<()> {
+impl Supervisor {
+    fn apply(&mut self, request: &Request) -> io::Result<()> {
         let may_start =
             self.attempt.is_empty() && self.signalled.is_none() && self.outcome.is_none();
         match request.order {
@@ -199,7 +201,7 @@ impl State {
                 if !success {
                     self.attempt.stop(Signal::TERM, self.config.grace);
                 } else if since.elapsed() >= EXIT_GRACE && !self.attempt.is_stopping() {
-                    self.tell_of_leftovers();
+                    self.log_leftovers();
                     self.leave_finished();
                 }
                 self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
@@ -231,7 +233,7 @@ impl State {
         }
     }
 
-    fn tell_of_leftovers(&self) {
+    fn log_leftovers(&self) {
         let table = procfs::Table::under(self.attempt.reapers());
         let left = self.attempt.reapers().into_iter().flat_map(|reaper| table.below(reaper));
         let pids: Vec<_> = left.map(|pid| pid.to_string()).collect();
@@ -300,7 +302,7 @@ impl State {
     fn outcome(&mut self) -> Option<Outcome> {
         let (now, empty) = (Instant::now(), self.attempt.is_empty() && self.standby.is_empty());
         if empty && self.signalled.is_some() {
-            self.leave_at = self.leave_at.min(Some(now + LINGER));
+            self.leave_at = self.leave_at.map(|at| at.min(now + LINGER));
         }
         let leave = (empty && self.outcome.is_some()) || self.leave_at.is_some_and(|at| at <= now);
         let outcome = self.outcome.map(|(outcome, _)| outcome);

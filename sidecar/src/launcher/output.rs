@@ -67,7 +67,9 @@ impl Streams {
 
     pub fn attach(self, command: &mut Command) {
         command.stderr(self.errors);
-        self.output.map(|output| command.stdout(output));
+        if let Some(output) = self.output {
+            command.stdout(output);
+        }
     }
 }
 
@@ -79,7 +81,9 @@ impl Output {
 
     /// Passes held output on from now, or drops it.
     pub fn let_go(&self, is_wanted: bool) {
-        self.captured().gate.iter().for_each(|gate| _ = gate.set(is_wanted));
+        if let Some(gate) = &self.captured().gate {
+            let _ = gate.set(is_wanted);
+        }
     }
 
     /// The rank's standard output and error, passed through as they are.

@@ -45,7 +45,7 @@ async fn serve(
     hardware: &mut Hardware,
     settings: Settings,
 ) -> Option<()> {
-    let (mut readings, mut settings) = (inspect::Readings::default(), Some(settings));
+    let (mut readings, mut settings) = (inspect::PendingStacks::default(), Some(settings));
     loop {
         let request: Request = agent.receive().await.ok()?;
         let (answer, answered) = oneshot::channel();

@@ -96,7 +96,9 @@ impl Standby {
         if was_expected {
             tracing::info!("no standby is ready for attempt {}", plan.attempt);
         }
-        self.pool.iter_mut().for_each(StandbyPool::dismiss);
+        if let Some(pool) = &mut self.pool {
+            pool.dismiss();
+        }
         let _ = fs::remove_dir_all(&journals.folder);
         let _ = fs::create_dir_all(&journals.folder);
         Attempt::start(config, plan, started_before, Output::default, |rank, reaper| {
@@ -108,7 +110,9 @@ impl Standby {
     /// Ends the pool, and starts none before the next attempt.
     pub fn dismiss(&mut self) {
         self.expected = None;
-        self.pool.iter_mut().for_each(StandbyPool::dismiss);
+        if let Some(pool) = &mut self.pool {
+            pool.dismiss();
+        }
     }
 
     /// Whether no process of a pool is left.

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 /// Once the job is over, commands get this long before `run` exits and leaves them running.
 const LAST_WAIT: Duration = Duration::from_secs(60);
 
-pub struct Hook {
+pub struct OnIncident {
     command: Option<OsString>,
     /// Where this machine saves evidence.
     incidents: PathBuf,
@@ -22,13 +22,13 @@ pub struct Hook {
     running: JoinSet<()>,
 }
 
-impl Hook {
+impl OnIncident {
     pub fn new(command: Option<OsString>, incidents: PathBuf) -> Self {
         Self { command, incidents, told: BundleId::default(), running: JoinSet::new() }
     }
 
     /// Runs it for those new incidents whose evidence is saved, which are those up to `saved`.
-    pub fn tell(&mut self, incidents: &[Incident], saved: BundleId) {
+    pub fn run_for(&mut self, incidents: &[Incident], saved: BundleId) {
         let Some(command) = &self.command else { return };
         for incident in incidents.iter().filter(|it| BundleId::of(it) <= saved) {
             if BundleId::of(incident) <= self.told {
@@ -52,23 +52,23 @@ impl Hook {
     }
 
     pub async fn finish(mut self, incidents: &[Incident]) {
-        self.tell(incidents, incidents.last().map(BundleId::of).unwrap_or_default());
+        self.run_for(incidents, incidents.last().map(BundleId::of).unwrap_or_default());
         if tokio::time::timeout(LAST_WAIT, self.running.join_all()).await.is_err() {
             tracing::warn!("the --on-incident command has not ended, and is left running");
         }
     }
 }
 
-/// Returns its exit code. The launcher reaps every child of this process, so a shell passes that on.
+/// Returns its exit code. The launcher reaps every child of this process, so a coordinator passes that on.
 fn run(command: &OsString, input: &str) -> io::Result<String> {
     let mut file = tempfile::tempfile()?;
     file.write_all(input.as_bytes())?;
     file.rewind()?;
     let (code, code_writer) = io::pipe()?;
-    let mut shell = Command::new("sh");
-    shell.args(["-c", r#"sh -c "$1" >&2; echo $?"#, "sh"]).arg(command).process_group(0);
-    let mut child = shell.stdin(file).stdout(Stdio::from(code_writer)).spawn()?;
-    drop(shell);
+    let mut coordinator = Command::new("sh");
+    coordinator.args(["-c", r#"sh -c "$1" >&2; echo $?"#, "sh"]).arg(command).process_group(0);
+    let mut child = coordinator.stdin(file).stdout(Stdio::from(code_writer)).spawn()?;
+    drop(coordinator);
     let line = BufReader::new(code).lines().next().transpose()?;
     let _ = child.try_wait();
     Ok(line.unwrap_or_default())

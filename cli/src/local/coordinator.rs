@@ -1,4 +1,4 @@
-//! The thin shell round the coordinator, outside Kubernetes. There is nowhere to store a record but memory.
+//! Drives the coordinator outside Kubernetes, where its record is kept only in memory.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -12,10 +12,10 @@ use rankwarden_protocol::{
 };
 
 use super::clock::AwakeClock;
-use super::guests::Guests;
-use super::{Story, key};
+use super::followers::Followers;
+use super::{JobHistory, key};
 
-pub struct Shell {
+pub struct LocalCoordinator {
     coordinator: Coordinator,
     /// That of node 0, or unspecified for the one at which each machine reaches it.
     address: IpAddr,
@@ -23,13 +23,13 @@ pub struct Shell {
     began: Instant,
     clock: AwakeClock,
     phase_since: Duration,
-    guests: Guests,
+    followers: Followers,
     /// The suspicion that the user has been told of, and its deadline.
     told: Option<(Cause, Vec<Rank>, String)>,
-    pub story: Story,
+    pub history: JobHistory,
 }
 
-impl Shell {
+impl LocalCoordinator {
     pub fn new(config: Config, address: IpAddr, join_timeout: Duration) -> Self {
         let began = Instant::now();
         let coordinator = Coordinator::new(config, Record::default(), now(began));
@@ -40,44 +40,44 @@ impl Shell {
             began,
             clock: AwakeClock::start(),
             phase_since: Duration::ZERO,
-            guests: Guests::default(),
+            followers: Followers::default(),
             told: None,
-            story: Story::default(),
+            history: JobHistory::default(),
         }
     }
 
     /// Takes a report of this machine's own. Decisions are made at that pace.
     pub fn exchange(&mut self, report: Report) -> Directive {
-        let _ = self.hear(0, report);
+        let _ = self.handle_report(0, report);
         self.advance();
         self.coordinator.directive(0)
     }
 
-    pub fn hear(&mut self, slot: Slot, report: Report) -> Result<Directive, Rejected> {
+    pub fn handle_report(&mut self, slot: Slot, report: Report) -> Result<Directive, Rejected> {
         if slot > 0 {
-            self.guests.see(slot, 0, self.clock.read());
+            self.followers.note_contact(slot, 0, self.clock.read());
         }
         self.coordinator.handle_report(slot, Some(self.address), report, now(self.began))?;
         Ok(self.coordinator.directive(slot))
     }
 
     pub fn connect(&mut self, slot: Slot) {
-        self.guests.see(slot, 1, self.clock.read());
+        self.followers.note_contact(slot, 1, self.clock.read());
     }
 
     pub fn disconnect(&mut self, slot: Slot) {
-        self.guests.see(slot, -1, self.clock.read());
+        self.followers.note_contact(slot, -1, self.clock.read());
     }
 
     /// The other machines that are still there.
     pub fn present(&mut self) -> BTreeSet<Slot> {
-        self.guests.present(self.clock.read())
+        self.followers.present(self.clock.read())
     }
 
     /// Makes every decision that is due.
     pub fn advance(&mut self) -> Phase {
         let (now, awake) = (now(self.began), self.clock.read());
-        self.coordinator.set_slot_status(self.guests.losses(awake), Placement::Placed);
+        self.coordinator.set_slot_status(self.followers.losses(awake), Placement::Placed);
         while let Some(record) =
             self.give_up(now, awake).or_else(|| self.coordinator.decide(&|_| None, now))
         {
@@ -87,19 +87,21 @@ impl Shell {
                     tracing::info!("starting attempt {}", record.attempt);
                 }
             }
-            self.story.attempts = record.attempt;
-            record.incident.iter().for_each(|incident| self.story.note(incident));
+            self.history.attempts = record.attempt;
+            if let Some(incident) = &record.incident {
+                self.history.note(incident);
+            }
             self.coordinator.commit(record, now);
         }
-        self.tell_suspicion();
-        self.tell_straggler();
+        self.log_suspicion();
+        self.log_straggler();
         self.coordinator.record().phase
     }
 
     /// No machine is replaced, so a barrier that waits for a lost one would wait for ever.
     fn give_up(&self, now: Now, awake: Duration) -> Option<Record> {
         let record = Some(self.coordinator.record()).filter(|it| it.phase == Phase::Starting)?;
-        let mut losses = self.guests.losses(awake).into_values();
+        let mut losses = self.followers.losses(awake).into_values();
         let missing = self.coordinator.awaited_slots(now);
         if let Some(loss) = losses.find(|it| it.fate == Fate::Unreachable { evicted: true }) {
             tracing::error!("giving up: {}", loss.detail);
@@ -118,17 +120,17 @@ impl Shell {
     }
 
     /// Each set of ranks is told of once.
-    fn tell_straggler(&mut self) {
+    fn log_straggler(&mut self) {
         let is_new = |new: &&Verdict| {
-            self.story.stragglers.iter().all(|old| old.culprit_ranks != new.culprit_ranks)
+            self.history.stragglers.iter().all(|old| old.culprit_ranks != new.culprit_ranks)
         };
         if let Some(verdict) = self.coordinator.straggler().filter(is_new) {
             tracing::warn!("{}", rankwarden_render::headline(verdict));
-            self.story.stragglers.push(verdict.clone());
+            self.history.stragglers.push(verdict.clone());
         }
     }
 
-    fn tell_suspicion(&mut self) {
+    fn log_suspicion(&mut self) {
         // A crash or a mismatch is acted on in a moment, and told of then.
         let is_wait = self.coordinator.is_stalled();
         let suspicion = self.coordinator.suspicion();

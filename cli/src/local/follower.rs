@@ -12,13 +12,13 @@ use rankwarden_transport::{Client, ClientError, SharedSecret};
 use tokio::task::JoinHandle;
 
 use super::clock::AwakeClock;
-use super::rendezvous::{Card, Meeting, Rendezvous};
-use super::{LOST_AFTER, Story, key};
+use super::rendezvous::{Endpoint, JoinToken, Rendezvous};
+use super::{JobHistory, LOST_AFTER, key};
 
 /// The last job on that port may take a moment to leave it.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
+const OTHER_KEY_PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Guest {
+pub struct Follower {
     client: Arc<Client>,
     /// It has no name, so no cleaner can remove it.
     _token: File,
@@ -29,28 +29,28 @@ pub struct Guest {
     /// Ends when node 0 is gone, and goes on while that is only suspended.
     presence: Option<JoinHandle<()>>,
     /// Since when the machine at node 0's address has had another key.
-    stranger_since: Option<Duration>,
+    other_key_since: Option<Duration>,
     /// Whether it has had one at any time since node 0 last answered.
-    has_met_stranger: bool,
+    has_seen_other_key: bool,
     patience: Duration,
     busy_timeout: Duration,
     has_given_up: bool,
-    pub story: Story,
+    pub history: JobHistory,
 }
 
-impl Guest {
+impl Follower {
     pub fn new(
         rendezvous: &Rendezvous,
-        meeting: &Meeting,
+        endpoint: &Endpoint,
         ranks: u32,
         busy_timeout: Duration,
     ) -> anyhow::Result<Self> {
-        let Meeting { address, secret, .. } = meeting;
-        let (node_rank, shape) = (rendezvous.node_rank, (rendezvous.nodes, ranks));
-        let card =
-            Card { password: secret.password.clone(), id: fastrand::u64(..), node_rank, shape };
+        let Endpoint { address, secret, .. } = endpoint;
+        let (node_rank, size) = (rendezvous.node_rank, (rendezvous.nodes, ranks));
+        let join =
+            JoinToken { password: secret.password.clone(), id: fastrand::u64(..), node_rank, size };
         let mut token = tempfile::tempfile()?;
-        token.write_all(card.token().as_bytes())?;
+        token.write_all(join.encode().as_bytes())?;
         let url = format!("https://{}:{}", SharedSecret::HOST, address.port());
         let path = format!("/proc/self/fd/{}", token.as_raw_fd()).into();
         Ok(Self {
@@ -65,12 +65,12 @@ impl Guest {
             clock: AwakeClock::start(),
             seen_at: Duration::ZERO,
             presence: None,
-            stranger_since: None,
-            has_met_stranger: false,
+            other_key_since: None,
+            has_seen_other_key: false,
             patience: rendezvous.join_timeout,
             busy_timeout,
             has_given_up: false,
-            story: Story::default(),
+            history: JobHistory::default(),
         })
     }
 
@@ -103,13 +103,13 @@ impl Guest {
         if self.is_connected() {
             self.seen_at = now;
         }
-        self.stranger_since = error.is_untrusted().then(|| self.stranger_since.unwrap_or(now));
+        self.other_key_since = error.is_untrusted().then(|| self.other_key_since.unwrap_or(now));
         let is_late = now - self.seen_at >= self.patience;
-        self.has_met_stranger |= error.is_untrusted();
-        let stranger_stays = self.stranger_since.is_some_and(|it| now - it >= STRANGER_PATIENCE);
+        self.has_seen_other_key |= error.is_untrusted();
+        let other_key_stays = self.other_key_since.is_some_and(|it| now - it >= OTHER_KEY_PATIENCE);
         if self.is_training(report) {
             None
-        } else if stranger_stays || is_late && self.has_met_stranger {
+        } else if other_key_stays || is_late && self.has_seen_other_key {
             Some(format!(
                 "node 0 at {host} has another key: it belongs to another user or job, or has \
                  another --rdzv-id. {}",
@@ -126,17 +126,19 @@ impl Guest {
     }
 
     fn take(&mut self, mut directive: Directive) -> Directive {
-        (self.seen_at, self.patience, self.stranger_since) = (self.clock.read(), LOST_AFTER, None);
-        self.has_met_stranger = false;
+        (self.seen_at, self.patience, self.other_key_since) = (self.clock.read(), LOST_AFTER, None);
+        self.has_seen_other_key = false;
         if !self.is_connected() {
             let client = self.client.clone();
             self.presence = Some(tokio::spawn(async move { client.stay_present().await }));
         }
         super::direct_to(&mut directive, self.host.ip());
         if let Order::Run(plan) = &directive.order {
-            self.story.attempts = plan.attempt;
+            self.history.attempts = plan.attempt;
         }
-        directive.save.iter().for_each(|save| self.story.note(&save.incident));
+        if let Some(save) = &directive.save {
+            self.history.note(&save.incident);
+        }
         directive
     }
 
