@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from . import flight_recorder, monitor
+from . import flight_recorder, joining, monitor
 from .hooks import before, quietly
 
 TYPE_CHECKING = False
@@ -24,6 +24,7 @@ def watch_groups(c10d: Any) -> None:
 
     def note_destroying(caller: Any, group: Any = None) -> None:
         if group is None or group is c10d.GroupMember.WORLD:
+            joining.note_membership(False)
             monitor.existing().note_destroying(caller)
 
     @functools.wraps(destroy)

@@ -58,6 +58,12 @@ def watch_jax(distributed: Any) -> None:
     distributed.State.initialize = initialize_and_join
 
 
+def note_membership(is_in_job: bool) -> None:
+    """A rank that has destroyed its process groups harms no other, however it then ends."""
+    if _own is not None and _own[0] == os.getpid():
+        _own[2].note("joined" if is_in_job else "destroying")
+
+
 def _join(number: int, world_size: int) -> None:
     global _own
     if _own is not None and _own[0] == os.getpid():
@@ -65,6 +71,7 @@ def _join(number: int, world_size: int) -> None:
         if _own[1] != (number, world_size):
             _own[2].note("left")
             _own[2].release()
+        note_membership(True)
         return
     if world_size < 2 or not registry.accepts(world_size):
         if RANK_DIR in os.environ:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import exit_status, launcher, launcher_guard, rank, registry
+from . import children, exit_status, joining, launcher, launcher_guard, rank, registry
 from .files import RANK_DIR, SHIM
 from .groups import watch_groups
 from .hooks import C10D, after_import
@@ -45,8 +45,6 @@ def _follow_if_launched() -> None:
 
 
 def _find_ranks() -> None:
-    from . import children, joining
-
     after_import(C10D, joining.watch_pytorch)
     after_import("jax._src.distributed", joining.watch_jax)
     after_import("subprocess", launcher.watch_popen)

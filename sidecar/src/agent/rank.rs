@@ -440,8 +440,10 @@ impl RankWatch {
         // What a rank printed says nothing about a signal that struck it.
         let by_itself =
             exit != Exit::Unknown && exit.signal().is_none_or(|it| it == Signal::ABORT.as_raw());
+        // An end whose status is not known may be a victim's abort.
+        let is_relevant = |it: &Failure| by_itself || exit == Exit::Unknown && it.symptom.is_some();
         let raised = self.pythons().find_map(|python| python.failure(scanning));
-        let failure = raised.or(printed.filter(|_| by_itself));
+        let failure = raised.or(printed.filter(is_relevant));
         let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
             Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
             Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),

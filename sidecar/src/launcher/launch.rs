@@ -97,7 +97,10 @@ impl<'a> Launch<'a> {
         } else if plan.slots == 1 {
             // Ranks that do not register share this folder, which shows a stall. Beside other slots
             // they would be blamed under a number that is not theirs.
-            process.envs(environment::of_folder(&dir, inherited));
+            // The command of `watch` may start ranks where the folder does not exist, and PyTorch
+            // fails if it cannot make its dump pipe.
+            let is_safe = |(name, _): &(&str, _)| *role != CommandRole::Any || *name == env::RANK_DIR;
+            process.envs(environment::of_folder(&dir, inherited).into_iter().filter(is_safe));
         }
         if role.is_launcher() {
             process.envs(self.of_launcher.iter().cloned()).envs(environment::of_launcher(plan));

@@ -27,6 +27,10 @@ pub enum Event {
     Signalled { signal: i32, at: f64 },
     /// Told by the rank as it ends, and by its parent afterwards.
     Exited { exit: Exit, at: f64, output: Option<String> },
+    /// It has begun to destroy its process groups.
+    Destroying,
+    /// It has joined a job again, under the same numbers.
+    Joined,
     /// The process runs on, but no longer as this rank.
     Left,
 }
@@ -58,6 +62,7 @@ pub struct Life {
     /// With the time at which its end was first told.
     pub exit: Option<(Exit, f64)>,
     pub has_left: bool,
+    pub has_destroyed_groups: bool,
     /// Those that it was sent before that.
     signals: Vec<(i32, f64)>,
     output: Option<String>,
@@ -91,6 +96,8 @@ impl Registration {
                     None => Some((exit, at)),
                 };
             }
+            Event::Destroying => life.has_destroyed_groups = true,
+            Event::Joined => life.has_destroyed_groups = false,
             Event::Left => life.has_left = true,
             Event::Started(_) | Event::Signalled { .. } => {}
         }

@@ -125,9 +125,15 @@ fn registered(
     let others =
         || members.values().filter(|other| other.rank != rank.rank && !other.life.has_left);
     if rank.has_vanished() {
-        // A parent that tells nothing, such as mpirun, ends all ranks once the first has died.
-        if others().all(|other| has_died_before(rank, other)) {
-            process.exit = Some((Exit::Unknown, rank.dead_for(now)));
+        // A parent that tells nothing, such as mpirun, ends all ranks once the first has died. The
+        // only rank in sight may have been ended for one on another machine.
+        let has_witness = others().next().is_some() || supervised.ranks.len() < supervised.world_size as usize;
+        let was_first = has_witness && others().all(|other| has_died_before(rank, other));
+        if was_first && !rank.life.has_destroyed_groups {
+            // mpirun and shells pass an abort on, which is how a watchdog ends a victim.
+            let is_abort = |exit: &Exit| exit.signal() == Some(Signal::ABORT.as_raw());
+            let abort = supervised.exit().map(|(exit, _)| exit).filter(is_abort);
+            process.exit = Some((abort.unwrap_or(Exit::Unknown), rank.dead_for(now)));
         } else {
             process.terminated_at = Some(rank.life.alive_at);
         }
