@@ -7,7 +7,7 @@ use std::path::Path;
 
 use rankwarden_protocol::{CallSite, Rank};
 
-use super::recorder::MAX_DUMP_BYTES;
+use super::sources::flight_recorder::MAX_DUMP_BYTES;
 use crate::{DUMP_PREFIX, rank_files};
 
 const REQUEST: &str = "dump-request";

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use rankwarden_protocol::{CommState, Failure, Frame, GpuState, GroupTimeout, Leaving};
 use serde::Deserialize;
 
-use super::recorder::{self, Backend, Recorder};
+use super::sources::flight_recorder::{self, Backend, Recorder};
 use super::scanning::Scanning;
 use crate::rank_files;
 
@@ -30,7 +30,7 @@ pub struct ShimState {
     /// How many times the process has called `init_process_group`.
     world: u32,
     /// Those that are read while it runs.
-    recorders: BTreeMap<Backend, recorder::RecorderState>,
+    recorders: BTreeMap<Backend, flight_recorder::RecorderState>,
     /// Whether it has any, and whether it has written them on request.
     has_recorder: bool,
     pub has_served_request: bool,
@@ -90,7 +90,7 @@ impl PythonWatch {
             return;
         };
         self.state = state;
-        let context = recorder::ShimStatus {
+        let context = flight_recorder::ShimStatus {
             world: self.state.world,
             waits_in_exchange: self.state.waits_in_exchange,
             // Without its heartbeat, the rank may have moved on since the dump.

@@ -1,24 +1,21 @@
-//! All that the agent knows of one rank: its pages, its Python shim and its process.
+//! All that the agent knows of one rank: its sources of collectives, its Python shim and its process.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rankwarden_evidence::logs::launcher_failure;
-use rankwarden_page::{PageReader, ReadError, Trouble};
 use rankwarden_protocol::{
-    CallSite, Cause, Clue, Exit, Failure, FailureOrigin, Frame, GpuState, Leaving, Process,
+    CallSite, Clue, Failure, Frame, GpuState, Leaving, Process,
     RankEvidence, Source, ThreadStack,
 };
-use rustix::process::Signal;
 
 use super::activity::{self, Activity};
-use super::dump_request;
+use super::{dump_request, failure};
 use super::hints::Hints;
 use super::python::{self, PythonWatch};
 use super::recovery::Condition;
 use super::scanning::Scanning;
-use super::source::CollectiveSource;
+use super::sources::{CollectiveSource, FileSources};
 use super::stopping::StopState;
 use super::writing::Writing;
 use crate::files_in;
@@ -35,8 +32,7 @@ const WROTE_FILES: &str = "wrote";
 
 pub struct RankWatch {
     process: RankProcess,
-    /// `None` for a page that this release cannot read.
-    pages: BTreeMap<PathBuf, Option<PageReader>>,
+    files: FileSources,
     /// `None` for a process that another has followed.
     pythons: BTreeMap<PathBuf, Option<PythonWatch>>,
     failure: Option<Failure>,
@@ -58,11 +54,11 @@ pub struct RankWatch {
 
 impl RankWatch {
     pub fn new(process: RankProcess) -> Self {
-        let (pages, pythons, progress, quiet, activity) = Default::default();
+        let (files, pythons, progress, quiet, activity) = Default::default();
         Self {
             // Its exit is news to the first update.
             process: RankProcess { exit: None, ..process },
-            pages,
+            files,
             pythons,
             failure: None,
             clues: Default::default(),
@@ -253,7 +249,7 @@ impl RankWatch {
             .failure
             .as_ref()
             .map_or(self.leaving() == Some(Leaving::Exiting), |it| it.symptom.is_none());
-        let has_trouble = self.readers().any(|page| page.trouble().is_some());
+        let has_trouble = self.sources().any(|source| source.trouble().is_some());
         let is_since_collective = |since: &Duration| *since < self.quiet + PROGRESS_LAG;
         StopState {
             has_exited: self.process.exit.is_some() && !self.process.is_placeholder,
@@ -357,19 +353,8 @@ impl RankWatch {
             self.wrote_files |= extension == WROTE_FILES;
             if extension == python::EXTENSION {
                 self.pythons.entry(path.clone()).or_insert_with(|| Some(PythonWatch::new(path)));
-            } else if extension == rankwarden_page::EXTENSION && !self.pages.contains_key(&path) {
-                match PageReader::open(&path) {
-                    Ok(reader) => _ = self.pages.insert(path, Some(reader)),
-                    // It is still being made.
-                    Err(ReadError::NotAPage) => {}
-                    Err(error) => {
-                        tracing::warn!(
-                            "cannot read {}, so this rank is not watched: {error}",
-                            path.display()
-                        );
-                        self.pages.insert(path, None);
-                    }
-                }
+            } else {
+                self.files.add(path);
             }
         }
     }
@@ -389,21 +374,16 @@ impl RankWatch {
         self.pythons.values().flatten()
     }
 
-    fn readers(&self) -> impl Iterator<Item = &PageReader> {
-        self.pages.values().flatten()
-    }
-
     /// The processes that communicate, then the one that was started, which may be a wrapper.
     pub fn own_processes(&self) -> impl Iterator<Item = u32> {
         let pythons = self.pythons().map(|python| python.state.pid);
-        let all = self.readers().map(PageReader::pid).chain(pythons).chain(self.process.pid);
+        let all = self.sources().filter_map(CollectiveSource::pid).chain(pythons).chain(self.process.pid);
         all.filter(|_| !self.process.is_placeholder)
     }
 
     fn sources(&self) -> impl Iterator<Item = &dyn CollectiveSource> {
         let recorders = self.pythons().flat_map(PythonWatch::recorders);
-        let pages = self.readers().map(|page| page as &dyn CollectiveSource);
-        pages.chain(recorders.map(|recorder| recorder as &dyn CollectiveSource))
+        self.files.iter().chain(recorders.map(|recorder| recorder as &dyn CollectiveSource))
     }
 
     fn read_progress(&self) -> (u64, u64) {
@@ -418,43 +398,17 @@ impl RankWatch {
         printed: Option<Failure>,
         scanning: &Scanning,
     ) -> Option<Failure> {
-        let RankProcess { pid, terminated_at, known_until, has_own_output, .. } = self.process;
-        let Some((exit, _)) = self.process.exit else {
+        let RankProcess { pid, terminated_at, known_until, .. } = self.process;
+        if self.process.exit.is_none() {
             // The failure of a child is its parent's to deal with.
             let python = self.pythons().find(|python| Some(python.state.pid) == pid)?;
             // Its parent may have begun to end it since that was last looked at.
             let is_own = terminated_at.or(known_until).is_none_or(|at| python.ended_before(at));
             return is_own.then(|| python.failure(scanning))?;
-        };
-        if exit == Exit::SUCCESS {
-            return None;
         }
-        let not_its_own =
-            |message| Failure { message, origin: FailureOrigin::Launcher, ..Failure::default() };
-        if let Some(error) = &self.process.start_error {
-            return Some(not_its_own(error.clone()));
-        }
-        if self.process.exit_origin == FailureOrigin::Launcher {
-            return Some(launcher_failure(output));
-        }
-        // What a rank printed says nothing about a signal that struck it.
-        let by_itself =
-            exit != Exit::Unknown && exit.signal().is_none_or(|it| it == Signal::ABORT.as_raw());
-        // An end whose status is not known may be a victim's abort.
-        let is_relevant = |it: &Failure| by_itself || exit == Exit::Unknown && it.symptom.is_some();
-        let raised = self.pythons().find_map(|python| python.failure(scanning));
-        let failure = raised.or(printed.filter(is_relevant));
-        let (symptom, cause, unnamed) = match self.readers().find_map(PageReader::trouble) {
-            Some(Trouble::Nan) if by_itself => (None, Some(Cause::Nan), "NaN in a send buffer"),
-            Some(Trouble::Symptom(it)) if by_itself => (Some(it), None, "a communication error"),
-            // Only its output would tell a watchdog's victim from a rank that broke by itself.
-            _ if by_itself && !has_own_output && failure.is_none() => {
-                return Some(not_its_own(String::new()));
-            }
-            _ => return failure,
-        };
-        let unnamed = || Failure { message: unnamed.into(), ..Failure::default() };
-        Some(Failure { symptom, cause, ..failure.unwrap_or_else(unnamed) })
+        let raised = || self.pythons().find_map(|python| python.failure(scanning));
+        let trouble = self.sources().find_map(CollectiveSource::trouble);
+        failure::of_exit(&self.process, output, raised, printed, trouble)
     }
 }
 

@@ -7,7 +7,7 @@ use rankwarden_evidence::Dump;
 use rankwarden_protocol::{CommState, PeerCounts, Position, Source};
 use serde::Deserialize;
 
-use super::source::CollectiveSource;
+use super::CollectiveSource;
 use crate::rank_files;
 
 pub const MAX_DUMP_BYTES: u64 = 64 << 20;
