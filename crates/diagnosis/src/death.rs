@@ -60,9 +60,7 @@ pub fn has_failed(rank: &RankEvidence) -> bool {
 
 /// Whether its exit is only that of the launcher which started it.
 pub fn is_launchers(rank: &RankEvidence) -> bool {
-    rank.failure.as_ref().is_some_and(|failure| {
-        failure.origin == FailureOrigin::Launcher || failure.cause == Some(Cause::Unknown)
-    })
+    rank.failure.as_ref().is_some_and(|failure| failure.origin == FailureOrigin::Launcher)
 }
 
 /// An abort is how a watchdog ends a rank that has waited too long.

@@ -1,6 +1,5 @@
 //! Turns what programs leave behind into evidence. It states facts and blames nobody.
 
-mod builtin;
 mod bundle;
 mod flight_recorder;
 pub mod logs;
@@ -9,7 +8,6 @@ mod secrets;
 
 use std::io::Read;
 
-pub use builtin::{failure, last_error};
 pub use bundle::{Bundle, BundleError};
 pub use flight_recorder::{
     Dump, DumpError, DumpReader, Joined, LogFacts, MAX_DUMP_BYTES, Summary, call_sites, join,

@@ -37,8 +37,6 @@ pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue};
 pub use rule::RulesError;
 pub use rules::Rules;
 
-pub use crate::builtin::{scan_tail, xid_clue};
-
 use line::JsonLine;
 use pods::PodList;
 use scanner::{ScannedText, Scanner};

@@ -17,14 +17,13 @@ pub const FORMAT: Format = Format {
 };
 
 fn parse(line: &Line) -> Option<Parsed> {
+    let fatal = regex!(
+        r"what\(\): |thread terminated with exception|following async exception|thread '.*' panicked at |Terminating process because"
+    );
     // Two watchdogs that abort at once cut each other's `what()` off, but each has logged its error.
-    let abort = regex!(r"what\(\): |thread terminated with exception");
-    let fatal =
-        regex!(r"following async exception|thread '.*' panicked at |Terminating process because");
-    if abort.is_match(line.text) {
-        return Some(Parsed::fatal(line, ErrorKind::Abort));
-    }
-    fatal.is_match(line.text).then(|| Parsed::fatal(line, ErrorKind::Exception))
+    let is_abort = || regex!(r"what\(\): |thread terminated with exception").is_match(line.text);
+    let kind = || if is_abort() { ErrorKind::Abort } else { ErrorKind::Exception };
+    fatal.is_match(line.text).then(|| Parsed::fatal(line, kind()))
 }
 
 /// The error itself, without the text that PyTorch's watchdog puts before it.

@@ -12,8 +12,8 @@ pub const FORMAT: Format = Format {
 
 fn parse(line: &Line) -> Option<Parsed> {
     let failure = regex!(
-        r"\[TC\]\S* (?:(Aborting process on rank )|Operation timed out after |nccl hit async error|CUDA error during \w+ event query: )"
+        r"\[TC\]\S* (?:Aborting process on rank |Operation timed out after |nccl hit async error|CUDA error during \w+ event query: )"
     );
-    let aborts = failure.captures(line.text)?.get(1).is_some();
+    let aborts = failure.find(line.text)?.as_str().contains("Aborting");
     Some(Parsed::fatal(line, if aborts { ErrorKind::DelayedAbort } else { ErrorKind::Operation }))
 }
