@@ -57,3 +57,8 @@ pub fn is_dump_or_incident(head: &[u8]) -> bool {
             .is_some_and(|rest| rest.split_once('"').is_some_and(|(key, _)| KEYS.contains(&key))),
     }
 }
+
+/// Whether JSON has the key of an `incident.json`, even if it cannot be read as one.
+pub fn is_incident(json: &[u8]) -> bool {
+    String::from_utf8_lossy(json).contains("\"incident\":")
+}

@@ -7,7 +7,7 @@ use flate2::read::MultiGzDecoder;
 use rankwarden_evidence::logs::{self, Log, Rules};
 use rankwarden_evidence::{Bundle, DumpReader, MAX_DUMP_BYTES, Summary, decode};
 
-use crate::kind::{FileKind, HEAD, is_dump_or_incident};
+use crate::kind::{FileKind, HEAD, is_dump_or_incident, is_incident};
 use crate::streams::{Lenient, Metered, peek};
 
 /// How many layers of gzip and tar a file may have around it.
@@ -152,6 +152,7 @@ impl<'a> Reader<'a> {
             Err(error) if kind == FileKind::Text && error.is_foreign() => {
                 match Bundle::from_json(bytes) {
                     Ok(bundle) => FileContent::Bundle(Box::new(bundle)),
+                    Err(error) if is_incident(bytes) => FileContent::Unused(error.to_string()),
                     Err(_) => self.text(name, bytes.chain(input)),
                 }
             }

@@ -176,6 +176,15 @@ fn a_mismatch_that_completed_long_ago_is_found() {
 }
 
 #[test]
+fn a_size_that_cannot_be_read_is_no_mismatch() {
+    let analysis = job(|rank| {
+        let ring = Ring::new(4).steps("0", 3);
+        if rank == 1 { ring.with("input_sizes", json!([[null]])) } else { ring }
+    });
+    assert_eq!(blame(&analysis), HEALTHY);
+}
+
+#[test]
 fn a_batch_is_one_collective_wherever_the_ring_cuts_it() {
     let analysis = job(|rank| {
         let ring = Ring::new(4).steps("0", 2).batch("0", &["all_reduce", "broadcast"], true);

@@ -218,6 +218,24 @@ fn an_earlier_bundles_launcher_failure_blames_no_rank() {
 }
 
 #[test]
+fn a_damaged_incident_says_what_is_wrong() {
+    let bundle = json!({"incident": {"attempt": "one"}, "ranks": []}).to_string();
+    let error = analyze_stream("incident.json", bundle.as_bytes()).unwrap_err().to_string();
+    assert!(error.contains("it is not a whole incident: invalid type"), "{error}");
+}
+
+#[test]
+fn a_pods_exit_code_may_have_been_rewritten_as_text_or_a_float() {
+    for code in [json!(139), json!("139"), json!(139.0)] {
+        let container = json!({"state": {"terminated": {"exitCode": code}}});
+        let status = json!({"phase": "Failed", "containerStatuses": [container]});
+        let pod = json!({"kind": "Pod", "metadata": {"name": "job-worker-0"}, "status": status});
+        let analysis = analyze_stream("pod.json", pod.to_string().as_bytes()).unwrap();
+        assert_ne!(analysis.verdict.cause, Cause::None, "{code}");
+    }
+}
+
+#[test]
 fn json_may_have_a_byte_order_mark_and_be_utf_16() {
     let encodings: [fn(&str) -> Vec<u8>; 2] =
         [|text| text.into(), |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect()];

@@ -156,9 +156,10 @@ impl<'a> DumpParser<'a> {
     }
 }
 
+/// 0, which fits any size, if a dimension cannot be read.
 fn elements(shapes: Node) -> u64 {
-    let of = |shape: Node| shape.items().filter_map(Node::number).fold(1, u64::saturating_mul);
-    shapes.items().map(of).fold(0, u64::saturating_add)
+    let of = |shape: Node| shape.items().try_fold(1, |all, it| it.number()?.checked_mul(all));
+    shapes.items().try_fold(0, |sum, shape| of(shape)?.checked_add(sum)).unwrap_or(0)
 }
 
 pub fn frame(node: Node) -> Frame {

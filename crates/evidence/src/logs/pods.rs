@@ -86,7 +86,8 @@ impl Pod {
         let stuck = waits
             .map(|it| &it["state"]["waiting"])
             .find(|it| STUCK.iter().any(|reason| it["reason"] == *reason));
-        let code = end["exitCode"].as_i64().and_then(|code| i32::try_from(code).ok());
+        let code =
+            end["exitCode"].to_string().trim_matches('"').parse::<f64>().ok().map(|it| it as i32);
         let mut at = time(&end["finishedAt"]);
 
         let (state, why) = if let Some(disruption) = condition("DisruptionTarget", "True") {
