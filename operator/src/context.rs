@@ -8,6 +8,7 @@ use crate::certificate::Credentials;
 use crate::config::Config;
 use crate::evidence::EvidenceSink;
 use crate::monitor::Monitor;
+use crate::nodes::Nodes;
 use crate::quarantine::QuarantineController;
 use crate::watch::WatchProgress;
 
@@ -17,7 +18,13 @@ pub struct Context {
     pub credentials: watch::Receiver<Credentials>,
     pub sink: Arc<EvidenceSink>,
     pub monitor: Arc<Monitor>,
-    pub quarantine_controller: Arc<QuarantineController>,
+    pub quarantines: Arc<QuarantineController>,
     /// Of the watch on the pods of `NcclJob`s.
     pub pods_seen: WatchProgress,
+}
+
+impl Context {
+    pub fn nodes(&self) -> Arc<Nodes> {
+        self.quarantines.nodes()
+    }
 }

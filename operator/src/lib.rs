@@ -102,7 +102,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         credentials: credentials.clone(),
         sink: sink.clone(),
         monitor: monitor.clone(),
-        quarantine_controller: Arc::new(QuarantineController::new(client.clone(), config.clone())),
+        quarantines: Arc::new(QuarantineController::new(client.clone(), config.clone())),
         pods_seen: Default::default(),
     };
     let (set_leads, leads) = channel(false);
@@ -130,10 +130,10 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
 async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn() -> Context) {
     while leads.wait_for(|leads| *leads).await.is_ok() {
         let registry = Arc::new(Registry::new(context()));
-        let Context { monitor, quarantine_controller, pods_seen, .. } = &*registry.context;
+        let Context { monitor, quarantines, pods_seen, .. } = &*registry.context;
         let answer = async {
-            tokio::join!(pods_seen.synced(), quarantine_controller.nodes_seen.synced());
-            monitor.lead(Some(quarantine_controller));
+            tokio::join!(pods_seen.synced(), quarantines.nodes_seen.synced());
+            monitor.lead(Some(quarantines));
             // Until the jobs are known, an agent would be told that it belongs to none.
             registry.owned.jobs_seen.synced().await;
             *lock(&endpoint.registry) = Some(registry.clone());

@@ -207,7 +207,7 @@ def processes(pod):
 
 
 def rank_process(pod, rank):
-    """A rank is its keeper's child."""
+    """A rank is its reaper's child."""
     pids = {pid for pid, env in processes(pod).items() if env.get("RANK") == str(rank)}
     (pid,) = (pid for pid in pids if parent(pid) in pids)
     return pid

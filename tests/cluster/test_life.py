@@ -77,15 +77,15 @@ def test_a_rank_that_cannot_be_killed_and_a_dead_launcher_each_lose_their_pod():
     job = Job.of(demo("stuck", *FOREVER, recovery={"stopTimeout": "2s", "backoff": "1ms"}))
     job.until("Running", 1)
     job.trains_on()
-    # Nothing ends a rank whose keeper is stopped, as nothing ends one that is stuck in a driver.
-    keeper = parent(rank_process("stuck-1", 1))
-    os.kill(keeper, signal.SIGSTOP)
+    # Nothing ends a rank whose reaper is stopped, as nothing ends one that is stuck in a driver.
+    reaper = parent(rank_process("stuck-1", 1))
+    os.kill(reaper, signal.SIGSTOP)
     kill_rank("stuck-0", 0)
     status = job.until("Running", 2)
     assert "slots 1, which did not confirm" in status["incidents"][0]["decision"]
     assert [job.holder(slot)[0] for slot in range(2)] == ["stuck-0", "stuck-1-r1"]
     job.trains_on()
-    os.kill(keeper, signal.SIGCONT)
+    os.kill(reaper, signal.SIGCONT)
 
     os.kill(container_process("stuck-1-r1", "launch"), signal.SIGKILL)
     assert causes(job.until("Running", 3))[0] == ("crashed", "1")

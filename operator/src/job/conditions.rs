@@ -5,7 +5,7 @@ use rankwarden_coordinator::{Coordinator, Phase, Reason, Record};
 use rankwarden_protocol::{Cause, PROTOCOL_VERSION, Slot, Source, Verdict, truncate};
 
 use super::status::{MAX_TEXT, of_verdict};
-use crate::api::{JobStatus, name, time, word};
+use crate::api::{IncidentStatus, JobStatus, name, time, word};
 use crate::events::EventSpec;
 use crate::pod::Obstacle;
 
@@ -20,25 +20,19 @@ pub const NO_RANKS: &str = "NoRanks";
 pub const OBSERVING: &str = "Observing";
 
 /// A condition's reason and message.
-pub type ReasonAndMessage = (String, String);
+pub type Explanation = (String, String);
 
-/// What a kind of job adds to the status that stores its record.
-pub struct StatusDetails<'a> {
+/// What a kind of job says about itself.
+pub struct Description {
     pub message: String,
-    pub suspicion: Option<&'a Verdict>,
-    /// When that will be acted on.
-    pub deadline: Option<String>,
-    /// Conditions that are always there, with whether each holds.
-    pub standing: Vec<(&'static str, bool, ReasonAndMessage)>,
-    /// Conditions that appear only once they have held.
-    pub passing: Vec<(&'static str, Option<ReasonAndMessage>)>,
-    pub generation: Option<i64>,
-    /// In Unix seconds.
-    pub now: f64,
+    /// Conditions that are set as they are, each with whether it is true.
+    pub fixed: Vec<(&'static str, bool, Explanation)>,
+    /// Conditions that appear only once they have been true.
+    pub optional: Vec<(&'static str, Option<Explanation>)>,
 }
 
 /// A wait or a straggler.
-pub fn suspicion(coordinator: &Coordinator) -> Option<&Verdict> {
+fn suspicion(coordinator: &Coordinator) -> Option<&Verdict> {
     coordinator.suspicion().filter(|_| coordinator.is_stalled()).or(coordinator.straggler())
 }
 
@@ -57,7 +51,7 @@ pub fn incompatible_agents<'a>(
     coordinator: &Coordinator,
     pod_name: impl Fn(Slot) -> Option<&'a String>,
     remedy: &str,
-) -> Option<ReasonAndMessage> {
+) -> Option<Explanation> {
     let agents = coordinator.incompatible_slots();
     let (pod, version) =
         agents.filter_map(|(slot, version)| Some((pod_name(slot)?, version))).min()?;
@@ -76,19 +70,26 @@ pub fn incident(record: &Record) -> String {
     said.chain(&record.quarantine_decision).cloned().collect::<Vec<_>>().join(" ")
 }
 
-impl StatusDetails<'_> {
+impl Description {
     /// Fills in all of `status` that stores no decision.
-    pub fn complete(self, status: JobStatus, record: &Record) -> JobStatus {
+    pub fn complete(
+        self,
+        status: JobStatus,
+        record: &Record,
+        coordinator: &Coordinator,
+        now: f64,
+    ) -> JobStatus {
         let (phase, reason) = (record.phase, name(record.reason));
-        let with_deadline =
-            |text: &str| match self.deadline.as_ref().filter(|_| phase == Phase::Running) {
-                Some(deadline) if record.open_incident().is_none() => {
-                    format!("{} {deadline}", truncate(text, MAX_TEXT - deadline.len() - 1))
-                }
-                _ => truncate(text, MAX_TEXT),
-            };
+        let deadline = coordinator.deadline_text();
+        let with_deadline = |text: &str| match deadline.as_ref().filter(|_| phase == Phase::Running)
+        {
+            Some(deadline) if record.open_incident().is_none() => {
+                format!("{} {deadline}", truncate(text, MAX_TEXT - deadline.len() - 1))
+            }
+            _ => truncate(text, MAX_TEXT),
+        };
         let message = with_deadline(&self.message);
-        let suspicion = self.suspicion.filter(|_| phase == Phase::Running);
+        let suspicion = suspicion(coordinator).filter(|_| phase == Phase::Running);
         let stall = suspicion.filter(|verdict| verdict.cause != Cause::Straggler);
         let is = |wanted| (phase == wanted).then(|| (reason.clone(), message.clone()));
         let old = |type_: &str| status.conditions.iter().find(|it| it.type_ == type_);
@@ -98,13 +99,13 @@ impl StatusDetails<'_> {
             ("Complete", is(Phase::Succeeded)),
             ("Failed", is(Phase::Failed)),
         ];
-        let passing = [stalled].into_iter().chain(self.passing).chain(ends);
-        let passing = passing.filter_map(|(type_, why)| match why {
+        let optional = [stalled].into_iter().chain(self.optional).chain(ends);
+        let optional = optional.filter_map(|(type_, why)| match why {
             Some(why) => Some((type_, true, why)),
             None => old(type_).map(|_| (type_, false, ("Over".into(), String::new()))),
         });
         let running = ("Running", phase == Phase::Running, (reason.clone(), String::new()));
-        let condition = |(type_, holds, (reason, message)): (&str, bool, ReasonAndMessage)| {
+        let condition = |(type_, holds, (reason, message)): (&str, bool, Explanation)| {
             let state = if holds { "True" } else { "False" };
             let unchanged = old(type_).filter(|it| it.status == state);
             Condition {
@@ -113,20 +114,19 @@ impl StatusDetails<'_> {
                 reason,
                 message: truncate(&message, MAX_TEXT),
                 last_transition_time: unchanged
-                    .map_or(time(self.now), |it| it.last_transition_time.clone()),
-                observed_generation: self.generation,
+                    .map_or(time(now), |it| it.last_transition_time.clone()),
+                observed_generation: status.observed_generation,
             }
         };
-        let finished = status.completion_time.clone().unwrap_or(time(self.now));
+        let finished = status.completion_time.clone().unwrap_or(time(now));
         JobStatus {
             conditions: [running]
                 .into_iter()
-                .chain(self.standing)
-                .chain(passing)
+                .chain(self.fixed)
+                .chain(optional)
                 .map(condition)
                 .collect(),
             message,
-            observed_generation: self.generation,
             suspicion: suspicion.map(of_verdict),
             completion_time: phase.is_final().then_some(finished),
             ..status
@@ -139,44 +139,32 @@ pub fn events(status: &JobStatus) -> Vec<EventSpec> {
     let (attempt, message) = (status.attempt, &status.message);
     let reason: Reason = word(status.reason.as_deref().unwrap_or_default());
     let mut events = Vec::new();
-    if let Some(incident) = status.incidents.first() {
-        let key = format!("{} {}", incident.number(), incident.decision);
-        events.push(EventSpec::warning(
-            "Incident",
-            &key,
-            format!("{} {}", incident.verdict.summary, incident.decision),
-        ));
-        events.extend(
-            incident
-                .quarantine
-                .iter()
-                .map(|it| EventSpec::warning("NodeBlamed", incident.number(), it)),
-        );
+    if let Some(IncidentStatus { number, verdict, decision, quarantine, .. }) =
+        status.incidents.first()
+    {
+        let note = format!("{} {decision}", verdict.summary);
+        events.push(EventSpec::warning("Incident", format!("{number} {decision}"), note));
+        if let Some(note) = quarantine {
+            events.push(EventSpec::warning("NodeBlamed", number, note));
+        }
         if reason == Reason::Recovered {
             events.push(EventSpec::normal(
                 "Recovered",
-                incident.number(),
-                "The job has recovered without a restart.",
+                number,
+                "The job recovered without a restart.",
             ));
         }
     }
+    let normal = |reason, note: &str| Some(EventSpec::normal(reason, attempt, note));
     events.extend(match (word(&status.phase), reason) {
-        (Phase::Running, _) => Some(EventSpec::normal(
-            "AttemptStarted",
-            attempt,
-            format!("Attempt {attempt} started."),
-        )),
+        (Phase::Running, _) => normal("AttemptStarted", &format!("Attempt {attempt} started.")),
         (Phase::Stopping, Reason::DeadlineExceeded) => {
             Some(EventSpec::warning("DeadlineExceeded", "", message))
         }
-        (Phase::Stopping, Reason::RestartRequested) => {
-            Some(EventSpec::normal("RestartRequested", attempt, message))
-        }
-        (Phase::Suspended, _) => Some(EventSpec::normal("Suspended", attempt, message)),
-        (Phase::Starting, Reason::Resumed) => {
-            Some(EventSpec::normal("Resumed", attempt, "The job is resumed."))
-        }
-        (Phase::Succeeded, _) => Some(EventSpec::normal("Succeeded", attempt, message)),
+        (Phase::Stopping, Reason::RestartRequested) => normal("RestartRequested", message),
+        (Phase::Suspended, _) => normal("Suspended", message),
+        (Phase::Starting, Reason::Resumed) => normal("Resumed", "The job is resumed."),
+        (Phase::Succeeded, _) => normal("Succeeded", message),
         (Phase::Failed, _) => Some(EventSpec::warning("Failed", attempt, message)),
         _ => None,
     });

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, PostParams};
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::{REPORT_TTL, Record};
@@ -19,12 +20,12 @@ use crate::api::{JobStatus, time};
 use crate::context::Context;
 use crate::evidence::{BundleIndex, Folder};
 use crate::monitor::{JobMonitor, Sample};
-use crate::{CallError, Config, call, lock, now, watch};
+use crate::{CallError, Config, call, lock, now, only, watch};
 
 /// Changes of status that store no decision are written at most this often. The details of a
 /// lasting suspicion change all the time, and are refreshed more rarely still.
-const RETELL: Duration = Duration::from_secs(1);
-const RETELL_SUSPICION: Duration = Duration::from_secs(30);
+const WRITE_INTERVAL: Duration = Duration::from_secs(1);
+const SUSPICION_WRITE_INTERVAL: Duration = Duration::from_secs(30);
 /// After a failure.
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -33,6 +34,7 @@ struct Driver<B: JobBackend> {
     context: Arc<Context>,
     name: String,
     api: Api<B::Resource>,
+    pods: Api<Pod>,
     written_at: Instant,
     recorder: IncidentRecorder<B>,
     monitor: JobMonitor,
@@ -56,6 +58,7 @@ impl<B: JobBackend> Job<B> {
             job: self.clone(),
             name: resource.name_any(),
             api: Api::namespaced(context.client.clone(), &namespace),
+            pods: Api::namespaced(context.client.clone(), &namespace),
             // What a new leader knows before every agent has reported is not worth a write.
             written_at: Instant::now() + if is_new { Duration::ZERO } else { REPORT_TTL },
             recorder: IncidentRecorder::new(context.clone()),
@@ -101,20 +104,28 @@ impl<B: JobBackend> Driver<B> {
         if is_behind(&lock(&self.job.state)) {
             self.refresh().await?;
         }
-        let decided_on_nodes = self.request_quarantine().await;
+        let quarantined = self.request_quarantine().await;
         let mut began = Instant::now();
-        let proposal = self.propose(decided_on_nodes);
+        let proposal = self.propose(quarantined);
         self.sample();
         if let Some(proposal) = proposal {
             self.store(proposal).await?;
             // What follows from a decision does not wait for the diagnosis that led to it.
             began = Instant::now();
         }
-        let has_work = B::has_work(&mut lock(&self.job.state), &self.context);
+        let has_expired = B::has_expired(&lock(&self.job.state));
+        let has_work = has_expired || B::has_work(&mut lock(&self.job.state), &self.context);
         let cost = began.elapsed();
         // Leaders can overlap. One whose record is out of date must not touch a pod.
-        if has_work && self.refresh().await? {
-            B::work(&self.job, &self.context).await?;
+        if !has_work || !self.refresh().await? {
+            return Ok(cost);
+        }
+        // The refresh may have brought an edit of its lifetime.
+        if B::has_expired(&lock(&self.job.state)) {
+            let uid = lock(&self.job.state).resource.uid();
+            call(self.api.delete(&self.name, &only(uid))).await?;
+        } else {
+            B::work(&self.job, &self.pods, &self.context).await?;
         }
         Ok(cost)
     }
@@ -148,12 +159,11 @@ impl<B: JobBackend> Driver<B> {
         Some(record.with_quarantine_decisions(&decisions, now()))
     }
 
-    fn propose(&self, decided_on_nodes: Option<Record>) -> Option<Proposal<B::Resource>> {
+    fn propose(&self, quarantined: Option<Record>) -> Option<Proposal<B::Resource>> {
         let (context, state) = (&self.context, &mut *lock(&self.job.state));
         let wanted = state.coordinator.wanted_histories().to_vec();
-        let decided = decided_on_nodes.or_else(|| {
-            B::decide(state, &context.quarantine_controller.nodes(), &context.config.settings)
-        });
+        let decided =
+            quarantined.or_else(|| B::decide(state, &context.nodes(), &context.config.settings));
         if state.coordinator.wanted_histories() != wanted {
             self.job.orders.notify_waiters();
         }
@@ -168,13 +178,16 @@ impl<B: JobBackend> Driver<B> {
             }
         } else {
             let locate = |bundle| context.sink.locate(&Folder::of(&state.resource, bundle));
-            B::describe(state, status::of_record(&record, &old, locate), &record, context)
+            let mut status = status::of_record(&record, &old, locate);
+            status.observed_generation = state.resource.meta().generation;
+            let description = B::describe(state, &mut status, &record, context);
+            description.complete(status, &record, &state.coordinator, now().unix)
         };
         let gist = |it: &JobStatus| {
             it.suspicion.clone().map(|s| (s.cause, s.culprit_ranks, it.observed_generation))
         };
         let stands = gist(&new).is_some() && gist(&new) == gist(&old);
-        let gap = if stands { RETELL_SUSPICION } else { RETELL };
+        let gap = if stands { SUSPICION_WRITE_INTERVAL } else { WRITE_INTERVAL };
         if record == *stored && (new == old || self.written_at.elapsed() < gap) {
             return None;
         }

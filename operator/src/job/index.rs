@@ -45,7 +45,7 @@ impl<B: JobBackend> JobIndex<B> {
             lock(&self.entries).set_pod(uid, pod);
         });
         let jobs = async {
-            tokio::join!(pods_seen.synced(), context.quarantine_controller.nodes_seen.synced());
+            tokio::join!(pods_seen.synced(), context.quarantines.nodes_seen.synced());
             // One job that cannot be read must not stop the watch for all the others.
             let api = Api::<DeserializeGuard<B::Resource>>::all(client.clone());
             let key = |job: &DeserializeGuard<B::Resource>| B::key(job.meta());

@@ -20,7 +20,7 @@ use std::sync::Mutex;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
-use kube::{Resource, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use rankwarden_coordinator::{
     Config, Coordinator, MAX_UPLOADS, NodeInfo, Record, Rejected, Requests,
 };
@@ -30,6 +30,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
+use self::conditions::Description;
 pub use self::index::JobIndex;
 use crate::api::{DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
 use crate::context::Context;
@@ -90,20 +91,24 @@ pub trait JobBackend: Default + Send + Sized + 'static {
     /// Shows the coordinator the pods and their nodes, and returns the record that it proposes.
     fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record>;
 
-    /// Fills in the rest of the `status` that stores `record`.
+    /// The message and the conditions for `record`. Sets the fields of `status` that only this kind has.
     fn describe(
         state: &JobState<Self>,
-        status: JobStatus,
+        status: &mut JobStatus,
         record: &Record,
         context: &Context,
-    ) -> JobStatus;
+    ) -> Description;
+
+    /// Whether the job is to be deleted.
+    fn has_expired(state: &JobState<Self>) -> bool;
 
     /// Whether what is stored calls for a change in the cluster.
     fn has_work(state: &mut JobState<Self>, context: &Context) -> bool;
 
-    /// Makes those changes.
+    /// Makes those changes. `pods` are those of the job's namespace.
     fn work(
         job: &Job<Self>,
+        pods: &Api<Pod>,
         context: &Context,
     ) -> impl Future<Output = Result<(), CallError>> + Send;
 }

@@ -108,14 +108,13 @@ impl<B: JobBackend> IncidentRecorder<B> {
             bundle: incident.bundle,
             spared_because: None,
         };
-        let (quarantine_controller, summary) =
-            (&self.context.quarantine_controller, &incident.verdict.summary);
+        let (quarantines, summary) = (&self.context.quarantines, &incident.verdict.summary);
         let (deadline, mut decisions) = (Instant::now() + RULING_WITHIN, Vec::new());
         for node in nodes {
             let mut why = "that took too long".to_owned();
             let ask = async {
                 loop {
-                    match quarantine_controller
+                    match quarantines
                         .request_quarantine(node, summary, source_incident.clone())
                         .await
                     {
@@ -142,8 +141,8 @@ impl<B: JobBackend> IncidentRecorder<B> {
             if let Some(node) =
                 verdict.node.as_ref().filter(|_| may_be_the_nodes_fault(word(&verdict.cause)))
             {
-                let quarantine_controller = &self.context.quarantine_controller;
-                quarantine_controller
+                let quarantines = &self.context.quarantines;
+                quarantines
                     .edit_nodes(|it| it.note_fault(node, &profile.program, seconds(acted_at)));
             }
         }

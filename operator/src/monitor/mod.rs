@@ -113,8 +113,8 @@ impl Monitor {
     }
 
     /// A term as leader has begun and has read the pods and nodes, or has ended.
-    pub fn lead(&self, quarantine_controller: Option<&Arc<QuarantineController>>) {
-        *lock(&self.store.term) = quarantine_controller.map(Arc::downgrade).unwrap_or_default();
+    pub fn lead(&self, quarantines: Option<&Arc<QuarantineController>>) {
+        *lock(&self.store.term) = quarantines.map(Arc::downgrade).unwrap_or_default();
     }
 
     pub fn follow(&self, job: ObjectReference) -> JobMonitor {
@@ -137,8 +137,8 @@ impl MetricsStore {
 
         let term = lock(&self.term).upgrade();
         to.add(&LEADER, [], u8::from(term.is_some()).into());
-        if let Some(quarantine_controller) = term {
-            quarantines(&quarantine_controller, &mut to);
+        if let Some(quarantines) = term {
+            write_quarantines(&quarantines, &mut to);
         }
 
         let jobs = lock(&self.jobs);
@@ -160,8 +160,8 @@ fn is_followed(job_metrics: &Arc<Mutex<JobMetrics>>) -> bool {
     Arc::strong_count(job_metrics) > 1
 }
 
-fn quarantines(quarantine_controller: &QuarantineController, to: &mut Exposition) {
-    let (all, limits) = quarantine_controller.usage();
+fn write_quarantines(quarantines: &QuarantineController, to: &mut Exposition) {
+    let (all, limits) = quarantines.usage();
     for (limit, usage) in [("maxNodes", limits.at_once), ("maxPerHour", limits.per_hour)] {
         to.add(&USED, [("limit", limit)], usage.used as f64);
         to.add(&ALLOWED, [("limit", limit)], usage.allowed as f64);

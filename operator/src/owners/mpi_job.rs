@@ -44,8 +44,8 @@ impl OwnerAdapter for MpiJob {
         let limit = job["spec"]["runPolicy"]["backoffLimit"].as_i64().unwrap_or(6);
         let failed = job["status"]["replicaStatuses"]["Launcher"]["failed"].as_i64().unwrap_or(0);
         let name = &query.owner.name;
-        Some(if self.success(job).is_some() {
-            Err(format!("MPIJob {name} has ended"))
+        Some(if self.success(job) == Some(false) {
+            Err(format!("MPIJob {name} has failed"))
         } else if !is_watched {
             Err(format!(
                 "the launcher of MPIJob {name} lacks the label {WATCH_LABEL}, and would not be restarted"

@@ -1,111 +1,67 @@
-//! What a `WatchedJob` tells its user: whether it is seen, and whether it may be restarted. Pure.
+//! What a `WatchedJob` tells its user: whether it is watched, and whether it may be restarted. Pure.
 
-use rankwarden_coordinator::{Phase, Reason, Record};
+use rankwarden_coordinator::{Coordinator, Phase, Reason, Record};
 
 use super::Attached;
-use crate::api::{JobStatus, time};
-use crate::job::JobState;
 use crate::job::conditions::{
-    self, BAD_ANNOTATION, ENFORCING, NO_RANKS, OBSERVING, ReasonAndMessage, StatusDetails, WATCHING,
+    self, BAD_ANNOTATION, Description, ENFORCING, Explanation, NO_RANKS, OBSERVING, WATCHING,
 };
 
-/// Fills in the rest of the `status` that stores `record`.
-pub fn complete(
-    state: &JobState<Attached>,
-    status: JobStatus,
-    record: &Record,
-    now: f64,
-) -> JobStatus {
-    let (backend, suspicion) = (&state.backend, conditions::suspicion(&state.coordinator));
-    let why_unwatched = why_unwatched(state, record);
+pub fn describe(job: &Attached, coordinator: &Coordinator, record: &Record) -> Description {
+    let unwatched = why_unwatched(job, coordinator, record);
+    let why = unwatched.as_ref().map(|(_, why)| why.clone());
     let has_incident = record.incident.as_ref().is_some_and(|it| it.attempt == record.attempt);
-    let message = match (record.phase, record.reason, &why_unwatched) {
-        (_, Reason::RestartRequested, _) => {
-            "Terminating the pods for the requested restart.".into()
-        }
-        (Phase::Succeeded, ..) => "The job has finished.".into(),
-        (Phase::Running, Reason::AttemptStarted | Reason::Recovered, Some((_, why))) => why.clone(),
-        (Phase::Running, Reason::AttemptStarted | Reason::Recovered, None) => {
-            conditions::running(&state.coordinator)
+    let message = match (record.phase, record.reason) {
+        (_, Reason::RestartRequested) => "Terminating the pods for the requested restart.".into(),
+        (Phase::Succeeded, _) => "The job has finished.".into(),
+        (Phase::Running, Reason::AttemptStarted | Reason::Recovered) => {
+            why.unwrap_or_else(|| conditions::running(coordinator))
         }
         _ if has_incident => conditions::incident(record),
-        (Phase::Failed, ..) => "The job failed; no failing rank was identified.".into(),
-        (.., why_unwatched) => why_unwatched.clone().unwrap_or_default().1,
+        (Phase::Failed, _) => "The job failed; no failing rank was identified.".into(),
+        _ => why.unwrap_or_default(),
     };
-    let holds = |type_: &'static str, fault: Option<ReasonAndMessage>| {
+    let unless = |type_: &'static str, fault: Option<Explanation>| {
         (type_, fault.is_none(), fault.unwrap_or((type_.to_string(), String::new())))
     };
-    let annotation_error = backend.annotation_error().map(|it| (BAD_ANNOTATION.into(), it.clone()));
-    let status_details = StatusDetails {
+    let invalid = job.annotation_error().map(|it| (BAD_ANNOTATION.into(), it.clone()));
+    Description {
         message,
-        suspicion,
-        deadline: state.coordinator.deadline_text(),
-        standing: vec![
-            holds(WATCHING, why_unwatched),
-            holds(ENFORCING, why_not_enforcing(backend)),
-        ],
-        passing: vec![(BAD_ANNOTATION, annotation_error)],
-        generation: state.resource.metadata.generation,
-        now,
-    };
-    let newest = backend.pod_states.pods().map(|pod| pod.created).reduce(f64::max).map(time);
-    let ends_pods_up_to =
-        status.ends_pods_up_to.clone().or(newest).filter(|_| record.phase == Phase::Stopping);
-    status_details.complete(JobStatus { ends_pods_up_to, ..status }, record)
+        fixed: vec![unless(WATCHING, unwatched), unless(ENFORCING, why_not_enforcing(job))],
+        optional: vec![(BAD_ANNOTATION, invalid)],
+    }
 }
 
-/// Why the job is not seen, or not all of it.
-fn why_unwatched(state: &JobState<Attached>, record: &Record) -> Option<ReasonAndMessage> {
-    let JobState { backend, coordinator, .. } = state;
-    let pod_name =
-        |slot| backend.pod_states.pod(slot).filter(|pod| pod.is_live()).map(|pod| &pod.name);
+fn why_unwatched(
+    job: &Attached,
+    coordinator: &Coordinator,
+    record: &Record,
+) -> Option<Explanation> {
+    let pod_name = |slot| job.pods.pod(slot).filter(|pod| pod.is_live()).map(|pod| &pod.name);
     if let Some(why) =
         conditions::incompatible_agents(coordinator, pod_name, "recreate the job's pods")
     {
         return Some(why);
     }
-    let runs = matches!(record.phase, Phase::Running | Phase::Stopping);
-    let (reason, message) = match backend
-        .pod_states
-        .current()
-        .find(|pod| pod.is_live() && !pod.has_agent)
-    {
-        Some(pod) => (
-            "NoAgent",
-            format!(
-                "Pod {} has no agent: the webhook was disabled, unavailable or could not modify \
-                 the pod.",
-                pod.name
-            ),
-        ),
-        None if runs && coordinator.holds_several_jobs() => (
-            "RanksOverlap",
-            "The pods hold the ranks of several jobs. Separate them with the annotation \
-             rankwarden.dev/pods-per-group or the label rankwarden.dev/group."
-                .into(),
-        ),
-        None if runs => return None,
-        None => (NO_RANKS, "Waiting for ranks to start.".into()),
-    };
-    Some((reason.into(), message))
+    if let Some(pod) = job.pods.current().find(|pod| pod.is_live() && !pod.has_agent) {
+        let why = "the webhook was disabled, unavailable or could not modify the pod";
+        return Some(("NoAgent".into(), format!("Pod {} has no agent: {why}.", pod.name)));
+    }
+    if !matches!(record.phase, Phase::Running | Phase::Stopping) {
+        return Some((NO_RANKS.into(), "Waiting for ranks to start.".into()));
+    }
+    let advice = "The pods hold the ranks of several jobs. Separate them with the annotation \
+                  rankwarden.dev/pods-per-group or the label rankwarden.dev/group.";
+    coordinator.holds_several_jobs().then(|| ("RanksOverlap".into(), advice.into()))
 }
 
-/// Why nothing is done about a fault.
-fn why_not_enforcing(backend: &Attached) -> Option<ReasonAndMessage> {
-    if !backend.wants_enforcing() || !backend.owners.is_read() {
-        return Some((
-            OBSERVING.into(),
-            "Only observing. To enforce, give every pod the label rankwarden.dev/watch=enforce."
-                .into(),
-        ));
+fn why_not_enforcing(job: &Attached) -> Option<Explanation> {
+    if !job.wants_enforcing() || !job.owners.is_read() {
+        let advice = "To enforce, give every pod the label rankwarden.dev/watch=enforce.";
+        Some((OBSERVING.into(), format!("Only observing. {advice}")))
+    } else if let Some(error) = job.annotation_error() {
+        Some((BAD_ANNOTATION.into(), format!("Only observing. {error}")))
+    } else {
+        Some(("NoRestart".into(), format!("Only observing, because {}.", job.objection.as_ref()?)))
     }
-    let annotation_error = backend
-        .annotation_error()
-        .map(|it| (BAD_ANNOTATION.into(), format!("Only observing. {it}")));
-    annotation_error.or_else(|| {
-        Some((
-            "NoRestart".into(),
-            format!("Only observing, because {}.", backend.objection.as_ref()?),
-        ))
-    })
 }

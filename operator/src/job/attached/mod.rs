@@ -24,8 +24,9 @@ use rankwarden_transport::Refusal;
 pub use self::create::create_missing_jobs;
 use self::owner_cache::{OwnerCache, READ_SLOWLY};
 use self::pod_states::PodStates;
+use super::conditions::Description;
 use super::{Job, JobBackend, JobProfile, JobState, PARALLEL_CALLS, is_spread, sites};
-use crate::api::{JobStatus, Owner, Recovery, WATCH_LABEL, WatchedJob, seconds};
+use crate::api::{JobStatus, Owner, Recovery, WATCH_LABEL, WatchedJob, seconds, time};
 use crate::attach::AttachedPod;
 use crate::context::Context;
 use crate::nodes::Nodes;
@@ -42,7 +43,7 @@ const MAX_OWNERS: usize = 64;
 
 #[derive(Default)]
 pub struct Attached {
-    pod_states: PodStates,
+    pods: PodStates,
     owners: OwnerCache,
     /// When the pods last changed.
     changed_at: Duration,
@@ -55,32 +56,24 @@ pub struct Attached {
 impl Attached {
     /// Its annotations are the job's.
     fn newest_pod(&self) -> Option<&AttachedPod> {
-        self.pod_states.pods().max_by(|a, b| a.created.total_cmp(&b.created))
+        self.pods.iter().max_by(|a, b| a.created.total_cmp(&b.created))
     }
 
     fn wants_enforcing(&self) -> bool {
         self.newest_pod().is_some_and(|pod| pod.options.enforce)
-            && self.pod_states.current().all(|pod| pod.options.enforce)
+            && self.pods.current().all(|pod| pod.options.enforce)
     }
 
     /// Whether the owners would bring the job back, or else why not.
     fn check_restart(&self, job: &WatchedJob, coordinator: &Coordinator) -> Result<(), String> {
-        let has_finished_pods =
-            self.pod_states.joined(coordinator).any(|pod| pod.success == Some(true));
-        for AttachedPod { name, uid, ownership: pod, .. } in self.pod_states.current() {
-            let owner = pod
-                .controller
-                .as_ref()
-                .ok_or_else(|| format!("no controller would recreate the pod {name}"))?;
-            let has_ranks =
-                self.pod_states.slot_of(uid).is_some_and(|slot| coordinator.has_joined(slot));
-            let query = RestartQuery {
-                owner,
-                objects: &self.owners.known,
-                pod,
-                has_ranks,
-                has_finished_pods,
+        let has_finished_pods = self.pods.joined(coordinator).any(|pod| pod.success == Some(true));
+        let objects = &self.owners.known;
+        for AttachedPod { name, uid, ownership: pod, .. } in self.pods.current() {
+            let Some(owner) = &pod.controller else {
+                return Err(format!("no controller would recreate the pod {name}"));
             };
+            let has_ranks = self.pods.slot_of(uid).is_some_and(|slot| coordinator.has_joined(slot));
+            let query = RestartQuery { owner, objects, pod, has_ranks, has_finished_pods };
             owners::check_restart(&query, job.spec.owner.as_ref())?;
         }
         Ok(())
@@ -89,11 +82,11 @@ impl Attached {
     /// The owners to read.
     fn wanted_owners(&self, job: &WatchedJob) -> Vec<Owner> {
         // A Job's pods can all be gone before it says how it has ended.
-        if self.pod_states.pods().next().is_none() {
+        if self.pods.iter().next().is_none() {
             return self.owners.known.keys().cloned().collect();
         }
         let mut wanted: Vec<_> = job.spec.owner.iter().cloned().collect();
-        for pod in self.pod_states.pods() {
+        for pod in self.pods.iter() {
             let inner = pod.ownership.labelled_owner.iter().chain(&pod.ownership.controller);
             for owner in pod.group.spec.owner.iter().chain(inner.filter(|_| pod.options.enforce)) {
                 if wanted.len() < MAX_OWNERS && !wanted.contains(owner) {
@@ -105,16 +98,14 @@ impl Attached {
     }
 
     fn annotation_error(&self) -> Option<&String> {
-        self.pod_states.current().find_map(|pod| pod.options.annotation_error.as_ref())
+        self.pods.current().find_map(|pod| pod.options.annotation_error.as_ref())
     }
 
     /// What the owner says. One that is not read, or none, goes by its pods.
     fn owner_summary(&self, job: &WatchedJob) -> OwnerSummary {
         let owner = job.spec.owner.as_ref().and_then(|owner| self.owners.speaking_for(owner));
-        let ends = self
-            .pod_states
-            .pods()
-            .map(|pod| pod.success.filter(|_| pod.ownership.controller.is_none()));
+        let ends =
+            self.pods.iter().map(|pod| pod.success.filter(|_| pod.ownership.controller.is_none()));
         let of_pods =
             || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
         let intent = if !self.owners.is_current(self.deleted_at) {
@@ -132,8 +123,9 @@ impl Attached {
         }
     }
 
-    fn is_time_to_read(&self, now: Duration) -> bool {
-        self.owners.is_due(now, self.changed_at, self.deleted_at, self.objection.is_some())
+    fn is_time_to_read(&self) -> bool {
+        let objects = self.objection.is_some();
+        self.owners.is_due(now().monotonic, self.changed_at, self.deleted_at, objects)
     }
 }
 
@@ -156,8 +148,8 @@ impl JobBackend for Attached {
 
     fn set_pod(&mut self, uid: &str, pod: Option<Arc<AttachedPod>>) {
         match pod {
-            Some(pod) => self.pod_states.set(pod),
-            None => self.pod_states.remove(uid),
+            Some(pod) => self.pods.set(pod),
+            None => self.pods.remove(uid),
         }
         self.changed_at = now().monotonic;
     }
@@ -184,19 +176,19 @@ impl JobBackend for Attached {
                 ..Policy::default()
             },
             timeouts: options.timeouts,
-            preemption_grace: self.pod_states.pods().map(|pod| pod.grace).max().unwrap_or_default(),
+            preemption_grace: self.pods.iter().map(|pod| pod.grace).max().unwrap_or_default(),
             recovery: RecoveryMethod::ByOwner(workload),
             ..Config::default()
         }
     }
 
     fn profile(state: &JobState<Self>, _: &Settings) -> JobProfile {
-        profile(&state.resource, &state.backend.pod_states, &state.coordinator)
+        profile(&state.resource, &state.backend.pods, &state.coordinator)
     }
 
     /// Its first rank, which unlike its slot is the same under every leader.
     fn slot_of(state: &JobState<Self>, pod: &str) -> Option<Slot> {
-        state.coordinator.ranks_of(state.backend.pod_states.slot_of(pod)?).first().copied()
+        state.coordinator.ranks_of(state.backend.pods.slot_of(pod)?).first().copied()
     }
 
     fn handle_report(
@@ -204,71 +196,68 @@ impl JobBackend for Attached {
         uid: &str,
         report: Report,
     ) -> Result<Directive, Refusal> {
-        state.backend.pod_states.handle_report(uid, report, &mut state.coordinator, now())
+        state.backend.pods.handle_report(uid, report, &mut state.coordinator, now())
     }
 
     fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
         let JobState { resource, coordinator, backend, .. } = state;
-        let has_deleted = backend.pod_states.joined(coordinator).any(|pod| pod.is_deleted);
+        let has_deleted = backend.pods.joined(coordinator).any(|pod| pod.is_deleted);
         backend.deleted_at = has_deleted.then(|| backend.deleted_at.unwrap_or(now().monotonic));
-        backend.objection = if backend.wants_enforcing() {
-            backend.check_restart(resource, coordinator).err()
-        } else {
-            None
-        };
+        let check = backend.wants_enforcing().then(|| backend.check_restart(resource, coordinator));
+        backend.objection = check.and_then(Result::err);
         state.configure();
         let (owner, cutoff) = (state.backend.owner_summary(&state.resource), state.cutoff());
         let JobState { coordinator, backend, .. } = state;
-        backend.pod_states.update_coordinator(coordinator, nodes, cutoff, owner, now());
+        backend.pods.update_coordinator(coordinator, nodes, cutoff, owner, now());
         // Until then it is not known what may be done.
         if !backend.owners.is_read() {
             return None;
         }
-        let pod_states = &backend.pod_states;
-        let node_of = |slot| pod_states.pod(slot)?.node.as_ref();
-        coordinator.decide(&sites(nodes, settings, || footprint(pod_states), node_of), now())
+        let pods = &backend.pods;
+        let node_of = |slot| pods.pod(slot)?.node.as_ref();
+        coordinator.decide(&sites(nodes, settings, || footprint(pods), node_of), now())
     }
 
     fn describe(
         state: &JobState<Self>,
-        status: JobStatus,
+        status: &mut JobStatus,
         record: &Record,
         _: &Context,
-    ) -> JobStatus {
-        describe::complete(state, status, record, now().unix)
+    ) -> Description {
+        let newest = state.backend.newest_pod().map(|pod| time(pod.created));
+        let cutoff = status.ends_pods_up_to.take().or(newest);
+        status.ends_pods_up_to = cutoff.filter(|_| record.phase == Phase::Stopping);
+        describe::describe(&state.backend, &state.coordinator, record)
+    }
+
+    fn has_expired(JobState { resource, backend, .. }: &JobState<Self>) -> bool {
+        let is_left = backend.owners.is_read() && backend.pods.iter().next().is_none();
+        let conditions = resource.status.iter().flat_map(|it| &it.conditions);
+        let latest = conditions.map(|it| seconds(&it.last_transition_time)).reduce(f64::max);
+        let is_old = latest.is_some_and(|at| now().unix - at > KEEP.as_secs_f64());
+        let is_settled = now().monotonic > backend.changed_at + READ_SLOWLY;
+        resource.spec.group.is_some() && is_left && is_old && is_settled
     }
 
     fn has_work(state: &mut JobState<Self>, _: &Context) -> bool {
-        state.backend.is_time_to_read(now().monotonic)
-            || state.has_expired()
-            || !state.pods_to_terminate().is_empty()
+        state.backend.is_time_to_read() || !state.pods_to_terminate().is_empty()
     }
 
-    async fn work(job: &Job<Self>, context: &Context) -> Result<(), CallError> {
-        let (resource, pods_to_terminate, has_expired, wanted) = {
-            let state = lock(&job.state);
-            let backend = &state.backend;
-            let wanted = backend
-                .is_time_to_read(now().monotonic)
-                .then(|| backend.wanted_owners(&state.resource));
-            (state.resource.clone(), state.pods_to_terminate(), state.has_expired(), wanted)
+    async fn work(job: &Job<Self>, api: &Api<Pod>, context: &Context) -> Result<(), CallError> {
+        let (namespace, pods, wanted) = {
+            let state @ JobState { resource, backend, .. } = &*lock(&job.state);
+            let wanted = backend.is_time_to_read().then(|| backend.wanted_owners(resource));
+            (resource.namespace().unwrap_or_default(), state.pods_to_terminate(), wanted)
         };
-        let (client, namespace) = (&context.client, &resource.namespace().unwrap_or_default());
-        if has_expired {
-            let jobs = Api::<WatchedJob>::namespaced(client.clone(), namespace);
-            return call(jobs.delete(&resource.name_any(), &only(resource.uid()))).await.map(drop);
-        }
-        let api = &Api::<Pod>::namespaced(client.clone(), namespace);
-        let mut ended = stream::iter(pods_to_terminate)
-            .map(|pod| terminate(api, context, pod))
-            .buffer_unordered(PARALLEL_CALLS);
-        while let Some(uid) = ended.next().await {
-            lock(&job.state).backend.pod_states.note_terminated(&uid?);
+        let calls = stream::iter(pods).map(|pod| terminate(api, context, pod));
+        let mut terminated = calls.buffer_unordered(PARALLEL_CALLS);
+        while let Some(uid) = terminated.next().await {
+            lock(&job.state).backend.pods.note_terminated(&uid?);
         }
         let Some(wanted) = wanted else { return Ok(()) };
         let (began, mut reads) = (now().monotonic, Vec::new());
         for owner in wanted {
-            let result = owners::read(client, namespace, &owner).await;
+            let result = owners::read(&context.client, &namespace, &owner).await;
             if let Err(error) = &result {
                 tracing::warn!(namespace, "cannot read {} {}: {error}", owner.kind, owner.name);
             }
@@ -289,21 +278,7 @@ impl JobState<Attached> {
     /// The pods to terminate now.
     fn pods_to_terminate(&self) -> Vec<Arc<AttachedPod>> {
         let cutoff = self.cutoff().filter(|_| self.coordinator.may_end_pods(now()));
-        cutoff.map(|cutoff| self.backend.pod_states.to_terminate(cutoff)).unwrap_or_default()
-    }
-
-    fn has_expired(&self) -> bool {
-        let Attached { pod_states, changed_at, owners, .. } = &self.backend;
-        let is_left = owners.is_read() && pod_states.pods().next().is_none();
-        let latest = self
-            .resource
-            .status
-            .iter()
-            .flat_map(|it| &it.conditions)
-            .map(|it| seconds(&it.last_transition_time));
-        let is_old = latest.reduce(f64::max).is_some_and(|at| now().unix - at > KEEP.as_secs_f64());
-        let is_settled = now().monotonic > *changed_at + READ_SLOWLY;
-        self.resource.spec.group.is_some() && is_left && is_old && is_settled
+        cutoff.map(|cutoff| self.backend.pods.to_terminate(cutoff)).unwrap_or_default()
     }
 }
 
@@ -313,11 +288,7 @@ async fn terminate(
     context: &Context,
     pod: Arc<AttachedPod>,
 ) -> Result<String, CallError> {
-    let is_down = context
-        .quarantine_controller
-        .nodes()
-        .get(pod.node.as_ref())
-        .is_some_and(|node| node.is_down);
+    let is_down = context.nodes().get(pod.node.as_ref()).is_some_and(|node| node.is_down);
     // Only a kubelet enforces a deadline.
     let ended = if pod.ownership.termination() == Termination::Fail && !is_down {
         let patch = Patch::Merge(past_deadline(&pod.uid));
@@ -331,12 +302,11 @@ async fn terminate(
     }
 }
 
-fn profile(job: &WatchedJob, pod_states: &PodStates, coordinator: &Coordinator) -> JobProfile {
-    let ranks = |pod: &AttachedPod| {
-        pod_states.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len())
-    };
+fn profile(job: &WatchedJob, pods: &PodStates, coordinator: &Coordinator) -> JobProfile {
+    let ranks =
+        |pod: &AttachedPod| pods.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len());
     let gpus = |pod: &AttachedPod| pod.gpus.unwrap_or(ranks(pod) as u32);
-    let holders = pod_states.pods().filter(|pod| pod.is_live() || ranks(pod) > 0);
+    let holders = pods.iter().filter(|pod| pod.is_live() || ranks(pod) > 0);
     JobProfile {
         gpus: holders.map(gpus).fold(0, u32::saturating_add),
         owner: job.owner_references().first().map(|owner| ObjectReference {
@@ -347,15 +317,15 @@ fn profile(job: &WatchedJob, pod_states: &PodStates, coordinator: &Coordinator) 
             uid: Some(owner.uid.clone()),
             ..ObjectReference::default()
         }),
-        ..footprint(pod_states)
+        ..footprint(pods)
     }
 }
 
 /// The part of the profile that the pods alone tell.
-fn footprint(pod_states: &PodStates) -> JobProfile {
+fn footprint(pods: &PodStates) -> JobProfile {
     JobProfile {
-        program: pod_states.pods().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
-        is_spread: is_spread(pod_states.pods().filter_map(|pod| pod.node.as_ref())),
+        program: pods.iter().map(|pod| &pod.program).min().cloned().unwrap_or_default(),
+        is_spread: is_spread(pods.iter().filter_map(|pod| pod.node.as_ref())),
         ..JobProfile::default()
     }
 }

@@ -55,15 +55,15 @@ impl PodStates {
         self.states.get(&slot).map(|pod_state| &*pod_state.pod)
     }
 
-    pub fn pods(&self) -> impl Iterator<Item = &AttachedPod> {
+    pub fn iter(&self) -> impl Iterator<Item = &AttachedPod> {
         self.states.values().filter(|pod_state| !pod_state.is_gone).map(|pod_state| &*pod_state.pod)
     }
 
     /// The live pods or, once there are none, the others. Sorted by name, so that a message about
     /// the first of them does not change.
     pub fn current(&self) -> impl Iterator<Item = &AttachedPod> {
-        let has_live = self.pods().any(AttachedPod::is_live);
-        let mut current: Vec<_> = self.pods().filter(|pod| pod.is_live() == has_live).collect();
+        let has_live = self.iter().any(AttachedPod::is_live);
+        let mut current: Vec<_> = self.iter().filter(|pod| pod.is_live() == has_live).collect();
         current.sort_unstable_by_key(|pod| &pod.name);
         current.into_iter()
     }

@@ -30,7 +30,7 @@ struct FakePod {
 }
 
 struct Sim {
-    pod_states: PodStates,
+    states: PodStates,
     coordinator: Coordinator,
     config: Config,
     pods: Vec<FakePod>,
@@ -87,8 +87,7 @@ impl Sim {
         };
         let now = Now { monotonic: Duration::ZERO, unix: 0.0 };
         let coordinator = Coordinator::new(config.clone(), Record::default(), now);
-        let mut sim =
-            Self { pod_states: PodStates::default(), coordinator, config, pods, seconds: 0 };
+        let mut sim = Self { states: PodStates::default(), coordinator, config, pods, seconds: 0 };
         sim.pass(20);
         assert_eq!(sim.state(), (Phase::Running, 1));
         sim
@@ -124,7 +123,7 @@ impl Sim {
         let report = json!({"version": it.version, "launcher": {"attempt": it.attempt, "empty": empty}, "ranks": it.ranks,
             "sequence": self.seconds, "saved_bundle": {"number": 99}, "discovered": discovered});
         let order = self
-            .pod_states
+            .states
             .handle_report(&it.pod.uid, object(report), &mut self.coordinator, now)?
             .order;
         if let Order::Watch { attempt } = order
@@ -140,7 +139,7 @@ impl Sim {
     fn pass(&mut self, seconds: u64) {
         for _ in 0..seconds {
             self.seconds += 1;
-            self.pods.iter().for_each(|it| self.pod_states.set(Arc::new(it.pod.clone())));
+            self.pods.iter().for_each(|it| self.states.set(Arc::new(it.pod.clone())));
             for index in 0..self.pods.len() {
                 if !self.pods[index].is_silent {
                     self.report(index).unwrap();
@@ -149,7 +148,7 @@ impl Sim {
             let (now, record) = (self.now(), self.coordinator.record());
             let cutoff = (record.phase == Phase::Stopping).then_some(0.0);
             self.coordinator.configure(self.config.clone());
-            self.pod_states.update_coordinator(
+            self.states.update_coordinator(
                 &mut self.coordinator,
                 &Nodes::default(),
                 cutoff,
@@ -175,7 +174,7 @@ impl Sim {
     fn hand_over(&mut self) {
         let record = self.coordinator.record().clone();
         let config = self.config.clone();
-        (self.pod_states, self.coordinator) =
+        (self.states, self.coordinator) =
             (PodStates::default(), Coordinator::new(config, record, self.now()));
     }
 }
@@ -190,7 +189,7 @@ fn a_stall_ends_all_old_pods_once_and_their_successors_are_the_next_attempt() {
     );
     sim.hand_over();
     sim.pass(1);
-    assert!(sim.coordinator.may_end_pods(sim.now()) && sim.pod_states.to_terminate(0.0).len() == 2);
+    assert!(sim.coordinator.may_end_pods(sim.now()) && sim.states.to_terminate(0.0).len() == 2);
     let new = |name, ranks| FakePod {
         pod: AttachedPod { created: 50.0, ..fake_pod(name, ranks).pod },
         ..fake_pod(name, ranks)
@@ -198,14 +197,14 @@ fn a_stall_ends_all_old_pods_once_and_their_successors_are_the_next_attempt() {
     sim.pods[0].pod.success = Some(false);
     sim.pods.push(new("c", [0, 1]));
     sim.pass(5);
-    assert_eq!((sim.state(), sim.pod_states.to_terminate(0.0).len()), ((Phase::Stopping, 1), 1));
+    assert_eq!((sim.state(), sim.states.to_terminate(0.0).len()), ((Phase::Stopping, 1), 1));
     sim.pods[1].pod.success = Some(false);
     sim.pods.push(new("d", [2, 3]));
     sim.pass(30);
     assert_eq!((sim.state(), sim.latest_incident().unwrap().0), ((Phase::Running, 2), 1));
     assert_eq!(
         (
-            sim.coordinator.ranks_of(sim.pod_states.slot_of("d").unwrap()),
+            sim.coordinator.ranks_of(sim.states.slot_of("d").unwrap()),
             sim.coordinator.holds_several_jobs()
         ),
         (&[2, 3][..], false)
@@ -292,7 +291,7 @@ fn victims_that_a_watchdog_aborts_unheard_do_not_hide_whom_they_waited_for() {
 fn a_deleted_pod_is_a_loss_and_one_that_only_lost_its_label_is_none() {
     let mut sim = Sim::running(false);
     sim.pods.pop();
-    sim.pod_states.remove("b");
+    sim.states.remove("b");
     sim.pass(300);
     assert_eq!((sim.state(), sim.latest_incident()), ((Phase::Running, 1), None));
     let mut sim = Sim::running(false);
@@ -399,7 +398,7 @@ fn a_pod_is_heard_again_after_its_node_has_rebooted() {
     let mut handle_report = |boot: u64, sequence: u64| {
         let report = json!({"version": 2, "launcher": {}, "discovered": {}, "boot": boot, "sequence": sequence});
         let now = sim.now();
-        sim.pod_states
+        sim.states
             .handle_report(&sim.pods[0].pod.uid, object(report), &mut sim.coordinator, now)
             .is_ok()
     };

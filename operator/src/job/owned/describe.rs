@@ -1,58 +1,38 @@
-//! What an `NcclJob` tells its user of its pods: the message and the conditions in its status. Pure.
+//! What an `NcclJob` tells its user of its pods: the message and the conditions in its status.
 
-use rankwarden_coordinator::{Phase, Reason};
-use rankwarden_protocol::{Slot, Verdict, rank_ranges};
+use kube::ResourceExt;
+use rankwarden_coordinator::{Coordinator, Phase, Reason};
+use rankwarden_protocol::rank_ranges;
 
 use super::assignments::JobSnapshot;
-use crate::api::{JobStatus, name};
-use crate::job::conditions::{
-    self, PODS_READY, PODS_STUCK, ReasonAndMessage, SPARES_REFUSED, StatusDetails, WATCHING,
-};
+use crate::api::name;
+use crate::job::conditions::{self, Description, PODS_READY, PODS_STUCK, SPARES_REFUSED, WATCHING};
 use crate::pod::Obstacle;
 
-/// What is known of a job besides its record and its pods.
-pub struct OwnedDetails<'a> {
-    /// A wait or a straggler.
-    pub suspicion: Option<&'a Verdict>,
-    /// The message while the ranks run.
-    pub running: String,
-    /// Why those ranks are not watched.
-    pub unwatched: Option<ReasonAndMessage>,
-    /// When a wait will be acted on.
-    pub deadline: Option<String>,
-    /// The slots that the barrier waits for.
-    pub awaited: &'a [Slot],
-    /// Why pods cannot be created.
-    pub creation_error: Option<&'a str>,
-}
-
-/// Fills in all of `status` that stores no decision.
-pub fn complete(status: JobStatus, snapshot: &JobSnapshot, details: &OwnedDetails) -> JobStatus {
-    let (record, obstacle) = (snapshot.record, obstacle(snapshot, details));
-    let unwatched = details.unwatched.clone().filter(|_| record.phase == Phase::Running);
-    let running = unwatched.as_ref().map_or(&details.running, |(_, message)| message);
-    let message = message(snapshot, running, obstacle.as_ref());
-    let why = |it: Obstacle| (it.reason.into(), it.message);
-    let are_ready = matches!(record.phase, Phase::Running | Phase::Stopping);
-    let pods = obstacle.map_or((name(record.reason), String::new()), why);
-    let spares = details.creation_error.filter(|_| record.phase == Phase::Running).map(refusal);
-    let mut standing = vec![(PODS_READY, are_ready, pods)];
-    standing.extend(unwatched.map(|why| (WATCHING, false, why)));
-    let status_details = StatusDetails {
-        message,
-        suspicion: details.suspicion,
-        deadline: details.deadline.clone(),
-        standing,
-        passing: vec![
-            (PODS_STUCK, stuck(snapshot).map(|message| ("Terminating".into(), message))),
-            (SPARES_REFUSED, spares.map(why)),
-        ],
-        generation: snapshot.job.metadata.generation,
-        now: snapshot.now,
-    };
-    let ready =
-        snapshot.usable_spares().filter(|it| it.pending.is_none() && !record.phase.is_final());
-    status_details.complete(JobStatus { ready_spares: ready.count() as i32, ..status }, record)
+/// `refused` says why pods cannot be created.
+pub fn describe(
+    snapshot: &JobSnapshot,
+    coordinator: &Coordinator,
+    refused: Option<&str>,
+) -> Description {
+    let (record, obstacle) = (snapshot.record, obstacle(snapshot, coordinator, refused));
+    let pod_name = |slot| snapshot.assignments.holder(slot).map(|pod| &pod.name);
+    let remedy = format!("run `kubectl rankwarden restart {}`", snapshot.job.name_any());
+    let is_running = record.phase == Phase::Running;
+    let unwatched =
+        conditions::incompatible_agents(coordinator, pod_name, &remedy).filter(|_| is_running);
+    let running =
+        unwatched.clone().map_or_else(|| conditions::running(coordinator), |(_, why)| why);
+    let message = message(snapshot, &running, obstacle.as_ref());
+    let explain = |it: Obstacle| (it.reason.into(), it.message);
+    let pods = obstacle.map_or((name(record.reason), String::new()), explain);
+    let mut fixed = vec![(PODS_READY, is_running || record.phase == Phase::Stopping, pods)];
+    fixed.extend(unwatched.map(|why| (WATCHING, false, why)));
+    let optional = vec![
+        (PODS_STUCK, stuck(snapshot).map(|message| ("Terminating".into(), message))),
+        (SPARES_REFUSED, refused.filter(|_| is_running).map(refusal).map(explain)),
+    ];
+    Description { message, fixed, optional }
 }
 
 fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -> String {
@@ -78,32 +58,36 @@ fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -
 }
 
 /// What the barrier waits for.
-fn obstacle(snapshot: &JobSnapshot, details: &OwnedDetails) -> Option<Obstacle> {
+fn obstacle(
+    snapshot: &JobSnapshot,
+    coordinator: &Coordinator,
+    refused: Option<&str>,
+) -> Option<Obstacle> {
     let record = snapshot.record;
     if record.phase != Phase::Starting && record.reason != Reason::InvalidPod {
         return None;
     }
-    if details.creation_error.is_some()
-        && (record.phase != Phase::Starting || !snapshot.vacancies().is_empty())
-    {
-        return details.creation_error.map(refusal);
+    if refused.is_some() && (record.phase != Phase::Starting || !snapshot.vacancies().is_empty()) {
+        return refused.map(refusal);
     }
-    let holders = details.awaited.iter().filter_map(|slot| snapshot.assignments.holder(*slot));
+    let stored = coordinator.record();
+    let was_starting = stored.phase == Phase::Starting && stored.attempt == record.attempt;
+    let awaited = if was_starting { coordinator.awaited_slots(crate::now()) } else { Vec::new() };
+    let holders = awaited.iter().filter_map(|slot| snapshot.assignments.holder(*slot));
     let pooled = snapshot.assignments.spares().filter(|_| snapshot.job.spec.topology_key.is_some());
     let worst = holders.chain(pooled).filter(|pod| !pod.is_deleted()).find_map(|pod| {
         pod.pending.as_ref().filter(|it| !it.message.is_empty()).map(|it| (&pod.name, it))
     });
     let detail = worst.map(|(name, it)| format!(" {name}: {}", it.message)).unwrap_or_default();
-    (!details.awaited.is_empty()).then(|| Obstacle {
+    (!awaited.is_empty()).then(|| Obstacle {
         reason: worst.map_or(Obstacle::STARTING, |(_, it)| it.reason),
-        message: format!("Waiting for the pods of slots {}.{detail}", rank_ranges(details.awaited)),
+        message: format!("Waiting for the pods of slots {}.{detail}", rank_ranges(&awaited)),
     })
 }
 
-fn refusal(creation_error: &str) -> Obstacle {
-    let reason =
-        if creation_error.contains("exceeded quota") { "OverQuota" } else { "CannotCreate" };
-    Obstacle { reason, message: format!("Cannot create pods: {creation_error}") }
+fn refusal(error: &str) -> Obstacle {
+    let reason = if error.contains("exceeded quota") { "OverQuota" } else { "CannotCreate" };
+    Obstacle { reason, message: format!("Cannot create pods: {error}") }
 }
 
 /// Forcing such a pod's deletion would hide a rank that may still run, so that is left to a person.

@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
 use kube::api::ObjectMeta;
-use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{Config, HOLD_ANSWER, Phase, Reason, Record};
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
@@ -19,16 +19,14 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use self::assignments::{JobSnapshot, SlotAssignments};
 use self::backoff::CreationBackoff;
-use self::describe::OwnedDetails;
 use self::plan::Changes;
-use super::{
-    Job, JobBackend, JobProfile, JobState, conditions, fill_in_node, is_spread, refusal, sites,
-};
+use super::conditions::Description;
+use super::{Job, JobBackend, JobProfile, JobState, fill_in_node, is_spread, refusal, sites};
 use crate::api::{JobStatus, NcclJob, seconds};
 use crate::context::Context;
 use crate::nodes::Nodes;
 use crate::pod::{self, PodView, Sidecars};
-use crate::{CallError, Settings, call, lock, now, only};
+use crate::{CallError, Settings, lock, now};
 
 /// How long the watch may take to show our own changes to pods.
 const SEEN_WITHIN: Duration = Duration::from_secs(10);
@@ -148,9 +146,8 @@ impl JobBackend for Owned {
         }
         let snapshot = state.snapshot(record, nodes);
         let (losses, placement) = (snapshot.losses(), snapshot.placement());
-        let JobState {
-            resource, coordinator, backend: Self { assignments, reporters, .. }, ..
-        } = state;
+        let JobState { resource, coordinator, backend, .. } = state;
+        let Self { assignments, reporters, .. } = backend;
         if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
             // With every slot to fill, the order starts afresh.
             assignments.last_nodes.clear();
@@ -169,55 +166,38 @@ impl JobBackend for Owned {
 
     fn describe(
         state: &JobState<Self>,
-        status: JobStatus,
+        status: &mut JobStatus,
         record: &Record,
         context: &Context,
-    ) -> JobStatus {
-        let coordinator = &state.coordinator;
-        let was_starting = coordinator.record().phase == Phase::Starting
-            && coordinator.record().attempt == record.attempt;
-        let awaited = if was_starting { coordinator.awaited_slots(now()) } else { Vec::new() };
+    ) -> Description {
+        let nodes = context.nodes();
+        let snapshot = state.snapshot(record, &nodes);
+        let ready = snapshot.usable_spares().filter(|it| it.pending.is_none());
+        status.ready_spares = if record.phase.is_final() { 0 } else { ready.count() as i32 };
+        status.ranks = Some(state.coordinator.world_size() as i32);
         let too_many = state.too_many(&context.config.settings);
-        let pod_name = |slot| state.backend.assignments.holder(slot).map(|pod| &pod.name);
-        let remedy = format!("run `kubectl rankwarden restart {}`", state.resource.name_any());
-        let details = OwnedDetails {
-            unwatched: conditions::incompatible_agents(coordinator, pod_name, &remedy),
-            suspicion: conditions::suspicion(coordinator),
-            running: conditions::running(coordinator),
-            deadline: coordinator.deadline_text(),
-            awaited: &awaited,
-            creation_error: too_many.as_deref().or(state
-                .backend
-                .creation_error
-                .as_ref()
-                .map(|it| &*it.message)),
-        };
-        let status = JobStatus { ranks: Some(coordinator.world_size() as i32), ..status };
-        describe::complete(
-            status,
-            &state.snapshot(record, &context.quarantine_controller.nodes()),
-            &details,
-        )
+        let refused = state.backend.creation_error.as_ref().map(|it| it.message.as_str());
+        describe::describe(&snapshot, &state.coordinator, too_many.as_deref().or(refused))
+    }
+
+    fn has_expired(JobState { resource, .. }: &JobState<Self>) -> bool {
+        let finished = resource.status.as_ref().and_then(|it| it.completion_time.as_ref());
+        let life = finished.zip(resource.spec.ttl_seconds_after_finished);
+        life.is_some_and(|(finished, life)| now().unix - seconds(finished) >= life as f64)
     }
 
     fn has_work(state: &mut JobState<Self>, context: &Context) -> bool {
-        state.has_expired() || !state.plan(context).is_empty()
+        !state.plan(context).is_empty()
     }
 
-    async fn work(job: &Job<Self>, context: &Context) -> Result<(), CallError> {
-        let (resource, changes, attempt, has_expired) = {
+    async fn work(job: &Job<Self>, api: &Api<Pod>, context: &Context) -> Result<(), CallError> {
+        let (resource, changes, attempt) = {
             let mut state = lock(&job.state);
-            let attempt = state.coordinator.record().attempt;
-            (state.resource.clone(), state.plan(context), attempt, state.has_expired())
+            (state.resource.clone(), state.plan(context), state.coordinator.record().attempt)
         };
-        let (client, namespace) = (&context.client, &resource.namespace().unwrap_or_default());
-        if has_expired {
-            let jobs = Api::<NcclJob>::namespaced(client.clone(), namespace);
-            return call(jobs.delete(&resource.name_any(), &only(resource.uid()))).await.map(drop);
-        }
-        let (wanted, api) = (changes.create.len(), Api::namespaced(client.clone(), namespace));
+        let wanted = changes.create.len();
         let sidecars = Sidecars::new(&context.config, &context.credentials.borrow().authority);
-        let outcome = pods::apply(changes, attempt, &resource, &api, &sidecars).await;
+        let outcome = pods::apply(changes, attempt, &resource, api, &sidecars).await;
         if wanted > 0 {
             let backend = &mut lock(&job.state).backend;
             let made = outcome.creation_error.is_none().then_some(wanted);
@@ -248,7 +228,7 @@ impl JobState<Owned> {
     /// The changes that are due.
     fn plan(&mut self, context: &Context) -> Changes {
         let record = self.coordinator.record();
-        let mut changes = self.snapshot(record, &context.quarantine_controller.nodes()).changes();
+        let mut changes = self.snapshot(record, &context.nodes()).changes();
         self.backend.creation_error.take_if(|_| changes.create.is_empty());
         if !self.backend.backoff.allows(record, now().monotonic) {
             changes.create.clear();
@@ -261,12 +241,6 @@ impl JobState<Owned> {
         let is_new = self.coordinator.record().started_at.is_none();
         (is_new && self.resource.spec.slots() > settings.max_replicas)
             .then(|| format!("this cluster allows a job {} replicas", settings.max_replicas))
-    }
-
-    fn has_expired(&self) -> bool {
-        let finished = self.resource.status.as_ref().and_then(|it| it.completion_time.as_ref());
-        let life = finished.zip(self.resource.spec.ttl_seconds_after_finished);
-        life.is_some_and(|(finished, life)| now().unix - seconds(finished) >= life as f64)
     }
 }
 
