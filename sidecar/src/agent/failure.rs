@@ -17,7 +17,8 @@ pub fn of_exit(
     trouble: Option<Trouble>,
 ) -> Option<Failure> {
     let (exit, _) = process.exit.filter(|_| process.has_failed())?;
-    let not_its_own = |message| Failure { message, origin: FailureOrigin::Launcher, ..Failure::default() };
+    let not_its_own =
+        |message| Failure { message, origin: FailureOrigin::Launcher, ..Failure::default() };
     if let Some(error) = &process.start_error {
         return Some(not_its_own(error.clone()));
     }
@@ -25,7 +26,8 @@ pub fn of_exit(
         return Some(launcher_failure(output));
     }
     // What a rank printed says nothing about a signal that killed it.
-    let by_itself = exit != Exit::Unknown && exit.signal().is_none_or(|it| it == Signal::ABORT.as_raw());
+    let by_itself =
+        exit != Exit::Unknown && exit.signal().is_none_or(|it| it == Signal::ABORT.as_raw());
     // An end whose status is not known may be a victim's abort.
     let is_relevant = |it: &Failure| by_itself || exit == Exit::Unknown && it.symptom.is_some();
     let failure = raised().or(printed.filter(is_relevant));

@@ -231,7 +231,8 @@ impl Agent {
         let is_new_attempt = status.launcher.attempt != earlier_attempt;
         if is_new_attempt {
             self.stopping = Stopping::default();
-            self.expects_ranks_by = self.expects_ranks_by.map(|_| Instant::now() + EXPECT_RANKS_WITHIN);
+            self.expects_ranks_by =
+                self.expects_ranks_by.map(|_| Instant::now() + EXPECT_RANKS_WITHIN);
         }
         let mut earlier = std::mem::take(&mut self.ranks);
         for process in &view.ranks {

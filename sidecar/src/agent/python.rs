@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 use rankwarden_protocol::{CommState, Failure, Frame, GpuState, GroupTimeout, Leaving};
 use serde::Deserialize;
 
-use super::sources::flight_recorder::{self, Backend, Recorder};
 use super::scanning::Scanning;
+use super::sources::flight_recorder::{self, Backend, Recorder};
 use crate::rank_files;
 
 pub const EXTENSION: &str = "python";

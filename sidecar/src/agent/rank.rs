@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    CallSite, Clue, Failure, Frame, GpuState, Leaving, Process,
-    RankEvidence, Source, ThreadStack,
+    CallSite, Clue, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Source, ThreadStack,
 };
 
 use super::activity::{self, Activity};
-use super::{dump_request, failure};
 use super::hints::Hints;
 use super::python::{self, PythonWatch};
 use super::recovery::Condition;
@@ -18,6 +16,7 @@ use super::scanning::Scanning;
 use super::sources::{CollectiveSource, FileSources};
 use super::stopping::StopState;
 use super::writing::Writing;
+use super::{dump_request, failure};
 use crate::files_in;
 use crate::link::Observation;
 use crate::registry::RankProcess;
@@ -377,7 +376,8 @@ impl RankWatch {
     /// The processes that communicate, then the one that was started, which may be a wrapper.
     pub fn own_processes(&self) -> impl Iterator<Item = u32> {
         let pythons = self.pythons().map(|python| python.state.pid);
-        let all = self.sources().filter_map(CollectiveSource::pid).chain(pythons).chain(self.process.pid);
+        let all =
+            self.sources().filter_map(CollectiveSource::pid).chain(pythons).chain(self.process.pid);
         all.filter(|_| !self.process.is_placeholder)
     }
 

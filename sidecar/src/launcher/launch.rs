@@ -99,7 +99,8 @@ impl<'a> Launch<'a> {
             // they would be blamed under a number that is not theirs.
             // The command of `watch` may start ranks where the folder does not exist, and PyTorch
             // fails if it cannot make its dump pipe.
-            let is_safe = |(name, _): &(&str, _)| *role != CommandRole::Any || *name == env::RANK_DIR;
+            let is_safe =
+                |(name, _): &(&str, _)| *role != CommandRole::Any || *name == env::RANK_DIR;
             process.envs(environment::of_folder(&dir, inherited).into_iter().filter(is_safe));
         }
         if role.is_launcher() {

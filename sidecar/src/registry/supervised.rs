@@ -127,7 +127,8 @@ fn registered(
     if rank.has_vanished() {
         // A parent that tells nothing, such as mpirun, ends all ranks once the first has died. The
         // only rank in sight may have been ended for one on another machine.
-        let has_witness = others().next().is_some() || supervised.ranks.len() < supervised.world_size as usize;
+        let has_witness =
+            others().next().is_some() || supervised.ranks.len() < supervised.world_size as usize;
         let was_first = has_witness && others().all(|other| has_died_before(rank, other));
         if was_first && !rank.life.has_destroyed_groups {
             // mpirun and shells pass an abort on, which is how a watchdog ends a victim.

@@ -55,7 +55,10 @@ impl FileSources {
             Ok(None) => {}
             Ok(source) => _ = self.0.insert(path, source),
             Err(error) => {
-                tracing::warn!("cannot read {}, so this rank is not watched: {error}", path.display());
+                tracing::warn!(
+                    "cannot read {}, so this rank is not watched: {error}",
+                    path.display()
+                );
                 self.0.insert(path, None);
             }
         }
@@ -65,4 +68,3 @@ impl FileSources {
         self.0.values().flatten().map(|source| &**source as &dyn CollectiveSource)
     }
 }
-

@@ -173,7 +173,8 @@ fn a_rank_that_vanishes_is_not_blamed_where_it_may_have_been_ended_for_another()
     let gone = || rank(2, &[], None).gone(4.8, 5.);
     let mut finished = gone();
     finished.life.has_destroyed_groups = true;
-    let view = view_after(vec![vec![finished, rank(3, &[], None)]], &command(CommandRole::Any, None), 9.);
+    let view =
+        view_after(vec![vec![finished, rank(3, &[], None)]], &command(CommandRole::Any, None), 9.);
     assert_eq!(seen(&view), [Terminated, Own(None)]);
 
     let only_slot = Supervised { ranks: 0..1, world_size: 1, ..command(CommandRole::Any, ONE) };
