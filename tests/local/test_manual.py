@@ -15,7 +15,7 @@ from support.manual import FENCE, PAGES, PIECES, WAYS, Parsed, Reader, pieces
 from support.paths import CORPUS, ROOT
 
 # Stands for the reader's own script.
-TRAINER = "import os\nopen('ran-' + os.environ['RANK'], 'w').close()\n"
+TRAINER = "import os\nopen('ran-' + os.environ.get('RANK', '0'), 'w').close()\n"
 
 
 def prose(path):

@@ -10,7 +10,11 @@ def found(pattern, *paths):
 
 
 def test_every_metric_is_listed():
-    exported = found(r'"(rankwarden_[a-z_]+)",', *ROOT.glob("operator/src/monitor/*.rs"))
+    exported = found(
+        r'"(rankwarden_[a-z_]+)",',
+        ROOT / "operator/src/meters.rs",
+        *ROOT.glob("operator/src/monitor/*.rs"),
+    )
     assert exported and found(r"^\| `(rankwarden_\w+)`", ROOT / "docs/metrics.md") == exported
 
 

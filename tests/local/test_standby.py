@@ -107,8 +107,8 @@ def test_a_program_cannot_tell_that_it_starts_from_standby(describe, program):
     assert warm["same"]["seen by heavy"] == "rank 1"
     assert warm["variables"].keys() - cold["variables"].keys() == {"SET_BY_HEAVY"}
     moved = {name for name, value in cold["variables"].items() if warm["variables"][name] != value}
-    moved = {name for name in moved if "/attempt-2/" not in warm["variables"][name]}
-    assert moved == {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"}
+    moved = {name for name in moved if "/attempt-2/" not in warm["variables"][name] + "/"}
+    assert moved == {"MASTER_PORT", "RANKWARDEN_ATTEMPT", "TORCHELASTIC_RESTART_COUNT"}
     end(run, 1, "succeed")
     assert run.finish().out.count("heavy is imported") == 8
 

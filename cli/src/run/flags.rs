@@ -84,7 +84,8 @@ pub enum Ranks {
 /// Flags of torchrun's that change nothing here, or that are taken only to be refused with a reason.
 #[derive(Debug, clap::Args)]
 pub struct Unsupported {
-    #[arg(long, hide = true, alias = "run_path", env = "PET_RUN_PATH", value_parser = FalseyValueParser::new())]
+    // `ru` is an abbreviation that --rules would make ambiguous.
+    #[arg(long, hide = true, aliases = ["run_path", "ru"], env = "PET_RUN_PATH", value_parser = FalseyValueParser::new())]
     run_path: bool,
     #[arg(long, hide = true, alias = "logs_specs")]
     logs_specs: Option<String>,
