@@ -8,14 +8,15 @@ use rankwarden_evidence::{Bundle, LogFacts, Secrets, Summary, join};
 use rankwarden_protocol::{Case, Cause, Rank, Verdict, sorted_ranks};
 
 use crate::read::FileContent;
-use crate::{Analysis, Error};
+use crate::unused::{Unused, withhold_none};
+use crate::{Analysis, Error, stale};
 
 /// Files that are left out are named one by one, up to this many.
 const MAX_WARNINGS: usize = 50;
 
 pub fn conclude(
     mut found: Vec<(String, FileContent)>,
-    mut warnings: Vec<String>,
+    mut unused: Vec<(String, Unused)>,
 ) -> Result<Analysis, Error> {
     // A bundle already holds the evidence of the rank folders beside it, so those are skipped.
     let is_bundle = |content: &FileContent| matches!(content, FileContent::Bundle(_));
@@ -33,9 +34,13 @@ pub fn conclude(
             FileContent::Dump(summary) => dumps.push((name, *summary)),
             FileContent::Log(log) => texts.push(*log),
             FileContent::Bundle(bundle) => bundles.push(*bundle),
-            FileContent::Unused(why) => warnings.push(format!("{name}: left out: {why}")),
+            FileContent::Unused(why) => unused.push((name, why)),
         }
     }
+    // Files that may have mattered are named first.
+    unused.sort_by_key(|(_, why)| matches!(why, Unused::Unrelated(_)));
+    let mut warnings: Vec<_> =
+        unused.iter().map(|(name, why)| format!("{name}: left out: {why}")).collect();
     if warnings.len() > MAX_WARNINGS {
         let more = warnings.split_off(MAX_WARNINGS).len();
         warnings.push(format!("{more} more files were left out"));
@@ -55,7 +60,11 @@ pub fn conclude(
             Secrets::own().redact_all(&mut warnings);
             return Err(Error::Nothing { warnings });
         }
-        None => of_files(dumps, texts, warnings),
+        None => {
+            warnings.extend(stale::remove(&mut dumps, &texts));
+            let analysis = of_files(dumps, texts, warnings);
+            Analysis { verdict: withhold_none(analysis.verdict, &unused), ..analysis }
+        }
     };
     Ok(analysis.redacted())
 }

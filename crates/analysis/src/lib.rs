@@ -4,10 +4,13 @@
 //! is for, and `conclude` joins what they found and asks the rules. Only the result is redacted,
 //! which costs nothing for each line of a log.
 
+mod compression;
 mod conclude;
 mod kind;
 mod read;
+mod stale;
 mod streams;
+mod unused;
 mod walk;
 
 use std::fs::File;
@@ -76,20 +79,25 @@ pub enum Error {
     #[error(transparent)]
     Rules(#[from] RulesError),
     /// No file held evidence.
-    #[error(
-        "nothing to read: found no flight recorder dump, log or incident{}",
-        warnings.iter().map(|warning| format!("\n  {}", warning.escape_debug())).collect::<String>()
-    )]
+    #[error("nothing to read: found no flight recorder dump, log or incident{}", list(warnings))]
     Nothing {
         /// What was found instead.
         warnings: Vec<String>,
     },
 }
 
+/// The first few warnings, on one line.
+fn list(warnings: &[String]) -> String {
+    const MAX_LISTED: usize = 5;
+    let listed = warnings.iter().take(MAX_LISTED);
+    let listed: String = listed.map(|warning| format!("; {}", warning.escape_debug())).collect();
+    if warnings.len() > MAX_LISTED { listed + "; and more" } else { listed }
+}
+
 /// Diagnoses the job that left these files, folders and archives. `-` is standard input.
 pub fn analyze(paths: &[PathBuf], options: &Options) -> Result<Analysis, Error> {
     let rules = Rules::load(options.rules.as_deref())?;
-    let Walk { sources, warnings, .. } = Walk::of(paths)?;
+    let Walk { sources, unread, .. } = Walk::of(paths)?;
     let total = sources.iter().map(|source| source.bytes).sum::<u64>();
     let done = AtomicU64::new(0);
     let advance = |count| {
@@ -97,7 +105,7 @@ pub fn analyze(paths: &[PathBuf], options: &Options) -> Result<Analysis, Error> 
         options.progress.iter().for_each(|progress| progress(done, total.max(done)));
     };
     let found = sources.par_iter().map_init(|| Reader::new(&rules), |r, s| read(r, s, &advance));
-    conclude::conclude(found.flatten_iter().collect(), warnings)
+    conclude::conclude(found.flatten_iter().collect(), unread)
 }
 
 /// Diagnoses the job that left this one file or archive, by the built-in rules.
@@ -122,7 +130,7 @@ fn read(
     };
     let found = match input {
         Ok(input) => reader.read(&source.name, Metered::new(input, meter)),
-        Err(error) => vec![(source.name.clone(), FileContent::Unused(error.to_string()))],
+        Err(error) => vec![(source.name.clone(), FileContent::Unused(error.into()))],
     };
     advance(left);
     found

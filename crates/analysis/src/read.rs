@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::io::{self, Read};
 
-use flate2::read::MultiGzDecoder;
-use rankwarden_evidence::logs::{self, Log, Rules};
+use rankwarden_evidence::logs::{self, Log, LogError, Rules};
 use rankwarden_evidence::{Bundle, DumpReader, MAX_DUMP_BYTES, Summary, decode};
 
 use crate::kind::{FileKind, HEAD, is_dump_or_incident, is_incident};
 use crate::streams::{Lenient, Metered, peek};
+use crate::unused::Unused;
 
-/// How many layers of gzip and tar a file may have around it.
+/// How many layers of compression and archives a file may have around it.
 const MAX_LAYERS: usize = 6;
 /// The most bytes that one file that was given may inflate to, over all its layers.
 const MAX_INFLATED: u64 = 64 << 30;
@@ -21,6 +21,8 @@ const MAX_RATIO: u64 = 500;
 /// The most files in one archive, and the most bytes for the name and attributes of each.
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_HEADER: u64 = 1 << 20;
+/// A larger zip file is copied to a temporary file, and not into memory.
+const MAX_ZIP_IN_MEMORY: usize = 64 << 20;
 
 /// What one file turned out to be.
 pub enum FileContent {
@@ -28,7 +30,7 @@ pub enum FileContent {
     Log(Box<Log>),
     Bundle(Box<Bundle>),
     /// It was not used, for this reason.
-    Unused(String),
+    Unused(Unused),
 }
 
 /// Reads streams one after another, in the same memory.
@@ -64,7 +66,7 @@ impl<'a> Reader<'a> {
 
     fn file(&mut self, name: &str, input: &mut dyn Read, budget: &Budget, layers: usize) {
         let content = self.content(name, input, budget, layers);
-        let content = content.unwrap_or_else(|error| Some(FileContent::Unused(explain(&error))));
+        let content = content.unwrap_or_else(|error| Some(FileContent::Unused(error.into())));
         self.found.extend(content.map(|content| (name.to_owned(), content)));
     }
 
@@ -79,20 +81,25 @@ impl<'a> Reader<'a> {
         let (kind, mut input) = peek(input, FileKind::of);
         Ok(Some(match kind {
             FileKind::Empty => {
-                input.read(&mut [0]).map(|_| FileContent::Unused("it is empty".into()))?
+                input.read(&mut [0]).map(|_| FileContent::Unused(LogError::Empty.into()))?
+            }
+            FileKind::Checkpoint => {
+                FileContent::Unused(Unused::Unrelated("it is a checkpoint".into()))
             }
             FileKind::Packed(format) => {
-                FileContent::Unused(format!("it is packed with {format}; unpack it"))
+                return Err(io::Error::other(format!("it is packed by {format}; save it as text")));
             }
-            FileKind::Gzip | FileKind::Tar if layers >= MAX_LAYERS => FileContent::Unused(format!(
-                "it is packed in more than the limit of {MAX_LAYERS} layers"
-            )),
-            FileKind::Gzip => {
-                let mut inflated = Metered::new(MultiGzDecoder::new(input), |n| budget.spend(n));
+            FileKind::Compressed(_) | FileKind::Tar | FileKind::Zip if layers >= MAX_LAYERS => {
+                let reason = format!("it is packed in more than the limit of {MAX_LAYERS} layers");
+                return Err(io::Error::other(reason));
+            }
+            FileKind::Compressed(compression) => {
+                let mut inflated = Metered::new(compression.decoder(input), |n| budget.spend(n));
                 self.file(name, &mut inflated, budget, layers + 1);
                 return Ok(None);
             }
-            FileKind::Tar => return self.archive(name, input, budget, layers + 1).map(|()| None),
+            FileKind::Tar => return self.tar(name, input, budget, layers + 1).map(|()| None),
+            FileKind::Zip => return self.zip(name, input, budget, layers + 1).map(|()| None),
             FileKind::Pickle => self.data(name, input, kind)?,
             FileKind::Text => match peek(decode(input), is_dump_or_incident) {
                 (true, json) => self.data(name, json, kind)?,
@@ -101,7 +108,7 @@ impl<'a> Reader<'a> {
         }))
     }
 
-    fn archive(
+    fn tar(
         &mut self,
         name: &str,
         input: impl Read,
@@ -115,23 +122,50 @@ impl<'a> Reader<'a> {
             left.map(|left| allowed.set(left)).ok_or(io::Error::other("a header in it is too long"))
         }));
         for (count, entry) in archive.entries()?.enumerate() {
-            if count >= MAX_ENTRIES {
-                let reason = format!("it has more files than the limit of {MAX_ENTRIES}");
-                return Err(io::Error::other(reason));
-            }
+            check_count(count + 1)?;
             let mut entry = entry?;
             allowed.set(u64::MAX);
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-            // macOS adds a file of attributes for each file.
-            let is_attributes = path.rsplit('/').next().is_some_and(|file| file.starts_with("._"));
-            if entry.header().entry_type().is_file() && !is_attributes {
-                let name = format!("{name}/{}", path.trim_start_matches("./"));
+            if let Some(name) = inner_name(name, &path)
+                && entry.header().entry_type().is_file()
+            {
                 self.file(&name, &mut entry, budget, layers);
             }
             if !entry.header().entry_type().is_gnu_sparse() {
                 io::copy(&mut entry, &mut io::sink())?;
                 allowed.set(MAX_HEADER);
             }
+        }
+        Ok(())
+    }
+
+    /// A zip file has its index at its end, so it is copied before it is read.
+    fn zip(
+        &mut self,
+        name: &str,
+        mut input: impl Read,
+        budget: &Budget,
+        layers: usize,
+    ) -> io::Result<()> {
+        let mut copy = tempfile::spooled_tempfile(MAX_ZIP_IN_MEMORY);
+        io::copy(&mut input, &mut copy)?;
+        let mut archive = zip::ZipArchive::new(io::BufReader::new(copy))
+            .map_err(|error| io::Error::other(format!("it is truncated or damaged: {error}")))?;
+        check_count(archive.len())?;
+        for index in 0..archive.len() {
+            let path = archive.name_for_index(index).and_then(Result::ok).unwrap_or_default();
+            let Some(name) = inner_name(name, &path) else { continue };
+            match archive.by_index(index) {
+                Ok(entry) if entry.is_file() => {
+                    self.file(&name, &mut Metered::new(entry, |n| budget.spend(n)), budget, layers);
+                }
+                Ok(_) => {}
+                Err(error) => {
+                    self.found.push((name, FileContent::Unused(Unused::Unread(error.to_string()))));
+                }
+            }
+            // Once a limit is reached, no later file is begun.
+            budget.spend(0)?;
         }
         Ok(())
     }
@@ -152,11 +186,13 @@ impl<'a> Reader<'a> {
             Err(error) if kind == FileKind::Text && error.is_foreign() => {
                 match Bundle::from_json(bytes) {
                     Ok(bundle) => FileContent::Bundle(Box::new(bundle)),
-                    Err(error) if is_incident(bytes) => FileContent::Unused(error.to_string()),
+                    Err(error) if is_incident(bytes) => {
+                        FileContent::Unused(Unused::Unread(error.to_string()))
+                    }
                     Err(_) => self.text(name, bytes.chain(input)),
                 }
             }
-            Err(error) => read.map(|_| FileContent::Unused(error.to_string()))?,
+            Err(error) => read.map(|_| FileContent::Unused(error.into()))?,
         };
         self.bytes = buffer;
         Ok(content)
@@ -168,23 +204,28 @@ impl<'a> Reader<'a> {
         let log = logs::read(name, &mut input, self.rules);
         // Read on a little: a truncated file should be reported as that, and not as foreign.
         let _ = io::copy(&mut (&mut input).take(2 * HEAD as u64), &mut io::sink());
-        match (log, input.error) {
-            (Ok(log), error) => {
-                let rest = error.map(|e| format!("the rest, because {}", explain(&e)));
-                self.found.extend(rest.map(|rest| (name.to_owned(), FileContent::Unused(rest))));
+        match (log, input.error.map(LogError::Io)) {
+            (Ok(mut log), error) => {
+                let part = error.or(log.omission.take()).map(Unused::in_part);
+                self.found.extend(part.map(|part| (name.to_owned(), FileContent::Unused(part))));
                 FileContent::Log(Box::new(log))
             }
-            (Err(_), Some(error)) => FileContent::Unused(explain(&error)),
-            (Err(error), None) => FileContent::Unused(error.to_string()),
+            (Err(error), cause) => FileContent::Unused(cause.unwrap_or(error).into()),
         }
     }
 }
 
-fn explain(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => "it is truncated".into(),
-        _ => error.to_string(),
+/// The name of a file in an archive. `None` for the attributes that macOS adds for each file.
+fn inner_name(archive: &str, path: &str) -> Option<String> {
+    let is_attributes = path.rsplit('/').next().is_some_and(|file| file.starts_with("._"));
+    (!is_attributes).then(|| format!("{archive}/{}", path.trim_start_matches("./")))
+}
+
+fn check_count(files: usize) -> io::Result<()> {
+    if files > MAX_ENTRIES {
+        return Err(io::Error::other(format!("it has more files than the limit of {MAX_ENTRIES}")));
     }
+    Ok(())
 }
 
 impl Budget {

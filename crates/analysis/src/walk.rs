@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::Error;
+use crate::unused::Unused;
 
 /// A file to read.
 pub struct InputFile {
@@ -19,7 +20,8 @@ pub struct InputFile {
 #[derive(Default)]
 pub struct Walk {
     pub sources: Vec<InputFile>,
-    pub warnings: Vec<String>,
+    /// What could not be listed or opened.
+    pub unread: Vec<(String, Unused)>,
     /// Links are followed, but to each file and folder only once.
     seen: HashSet<(u64, u64)>,
 }
@@ -64,7 +66,7 @@ impl Walk {
                 }
                 Ok(())
             });
-            self.warnings.extend(visited.err().map(|error| format!("{name}: left out: {error}")));
+            self.unread.extend(visited.err().map(|error| (name, error.into())));
         }
     }
 

@@ -107,7 +107,7 @@ fn a_bad_file_is_named_and_the_rest_is_used() {
         (b"\x80\x02}q\x00(X\x07\x00".to_vec(), "it is truncated"),
         (b"\x80\x02ctorch\nSize\n)R.".to_vec(), "it has the pickle opcode 0x63"),
         (b"\x80\x02K\x07.".to_vec(), "it is not a flight recorder dump"),
-        (b"PK\x03\x04".to_vec(), "it is packed with zip"),
+        (b"PK\x03\x04".to_vec(), "it is truncated or damaged"),
         (layers, "it is packed in more than the limit"),
         (b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0".to_vec(), ""),
     ] {

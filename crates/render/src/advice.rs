@@ -1,18 +1,70 @@
 //! What to do next, and what to switch on where the files did not suffice.
 
-use rankwarden_protocol::{Action, Case, Cause, MAX_RANKS, Rank, Verdict};
+use std::collections::BTreeSet;
 
-use crate::Live;
+use rankwarden_protocol::{Action, Case, Cause, Clue, Fact, MAX_RANKS, Rank, Verdict};
+
 use crate::text::{self, LINE, NAME, clean};
+use crate::{Answer, Live};
 
 const MAX_CITED: usize = 6;
+/// Two pieces of advice that share this many of their longer words say the same.
+const MIN_SHARED_WORDS: usize = 2;
+/// Words are compared by this many letters, so that `shard` is `sharding`.
+const STEM: usize = 5;
 
 /// The verdict's own advice, then that for its cause and for its action.
-pub fn next_steps(verdict: &Verdict, live: Option<&Live>) -> Vec<String> {
+pub fn next_steps(answer: &Answer, live: Option<&Live>) -> Vec<String> {
+    let verdict = answer.verdict;
     let cited = verdict.evidence.iter().filter(|citation| citation.is_advice());
-    let cited = cited.take(MAX_CITED).map(|citation| sentence(&clean(&citation.detail, LINE)));
-    let action = for_action(verdict).filter(|_| live.is_none_or(|live| live.needs_action));
-    cited.chain(for_cause(verdict).map(String::from)).chain(action).collect()
+    let mut steps: Vec<String> = Vec::new();
+    for step in cited.take(MAX_CITED).map(|citation| sentence(&clean(&citation.detail, LINE))) {
+        if !steps.contains(&step) {
+            steps.push(step);
+        }
+    }
+    let applies = match verdict.cause {
+        Cause::Crashed => has_communication_errors(answer.case),
+        Cause::Config => steps.is_empty(),
+        _ => true,
+    };
+    let is_new = |general: &&str| !steps.iter().any(|step| overlaps(step, general));
+    let general = for_cause(verdict).filter(|_| applies).filter(is_new);
+    steps.extend(general.map(String::from));
+    steps.extend(for_action(verdict).filter(|_| live.is_none_or(|live| live.needs_action)));
+    steps
+}
+
+fn overlaps(a: &str, b: &str) -> bool {
+    let stems = |text: &str| -> BTreeSet<String> {
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric());
+        words.filter_map(|word| Some(word.get(..STEM)?.to_ascii_lowercase())).collect()
+    };
+    stems(a).intersection(&stems(b)).count() >= MIN_SHARED_WORDS
+}
+
+fn clues(case: &Case) -> impl Iterator<Item = &Clue> {
+    case.clues.iter().chain(case.ranks.iter().flat_map(|rank| &rank.clues))
+}
+
+/// Whether a rank timed out or lost a peer.
+fn has_communication_errors(case: &Case) -> bool {
+    case.ranks.iter().any(|rank| rank.failure.as_ref().is_some_and(|it| it.symptom.is_some()))
+        || clues(case).any(|clue| matches!(clue.fact, Fact::Victim { .. } | Fact::TimedOut(_)))
+}
+
+/// Whether anything suggests a hang or a failed collective, and no exception explains the end.
+fn points_to_communication(answer: &Answer) -> bool {
+    const WORDS: [&str; 7] = ["nccl", "gloo", "collective", "watchdog", "hung", "hang", "hangs"];
+    let Answer { verdict, case, waits, .. } = answer;
+    let cited = verdict.evidence.iter().filter(|it| !it.is_advice()).map(|it| &it.detail);
+    let mut words =
+        cited.chain([&verdict.summary]).flat_map(|it| it.split(|c: char| !c.is_alphabetic()));
+    let is_suggested = words.any(|word| WORDS.iter().any(|it| word.eq_ignore_ascii_case(it)))
+        || !waits.is_empty()
+        || case.ranks.iter().any(|rank| !rank.comms.is_empty());
+    let mut failures = case.ranks.iter().filter_map(|rank| rank.failure.as_ref());
+    has_communication_errors(case) || (is_suggested && failures.all(|it| it.frames.is_empty()))
 }
 
 fn sentence(text: &str) -> String {
@@ -107,17 +159,19 @@ fn for_action(verdict: &Verdict) -> Option<String> {
     })
 }
 
-/// For a verdict of `unknown`: what the files lack, and how to have it next time.
-pub fn next_time(verdict: &Verdict, case: &Case, live: Option<&Live>) -> Vec<String> {
-    if verdict.cause != Cause::Unknown || live.is_some() {
+/// For a verdict of `unknown` that points to communication: what the files lack, and how to have it
+/// next time.
+pub fn next_time(answer: &Answer, live: Option<&Live>) -> Vec<String> {
+    let Answer { verdict, case, .. } = answer;
+    if verdict.cause != Cause::Unknown || live.is_some() || !points_to_communication(answer) {
         return Vec::new();
     }
     let positions = || case.ranks.iter().flat_map(|rank| &rank.comms).flat_map(|c| &c.position);
     let timed = positions().any(|position| position.started.is_some())
         || case.timelines.iter().flat_map(|line| &line.moments).any(|m| m.started_at.is_some());
     let mentions = |words: &[&str]| {
-        let mut clues = case.clues.iter().chain(case.ranks.iter().flat_map(|rank| &rank.clues));
-        clues.any(|clue| words.iter().any(|w| clue.text.contains(w) || clue.source.contains(w)))
+        clues(case)
+            .any(|clue| words.iter().any(|w| clue.text.contains(w) || clue.source.contains(w)))
     };
     let unrecorded = unrecorded(case);
     let dumped = unrecorded.len() < world_size(case) as usize && positions().next().is_some();

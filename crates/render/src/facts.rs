@@ -6,7 +6,7 @@ use rankwarden_protocol::{
 
 use crate::names::Names;
 use crate::text::{self, Excerpt, LINE, NAME, clean};
-use crate::{Answer, Live};
+use crate::{Answer, Live, citations};
 
 /// What the verdict says of a rank. The order is that in which ranks are shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -78,16 +78,30 @@ impl<'a> Answer<'a> {
         ])
     }
 
-    /// The first few culprits, or else suspects, of which anything is known.
+    /// The first few culprits, or else suspects, of which anything is known. Those of which the same
+    /// is known share a section.
     pub(crate) fn sections(&self, limit: usize) -> Vec<Section> {
         let (culprits, suspects) = (&self.verdict.culprit_ranks, &self.verdict.suspect_ranks);
         let named = if culprits.is_empty() { suspects } else { culprits };
         let names = Names::of(self.case);
-        let sections = named.iter().filter_map(|rank| self.rank(*rank)).map(|rank| Section {
-            title: format!("Rank {} ({})", rank.rank, self.blame(rank.rank).word()),
-            facts: self.rank_facts(rank, &names),
-        });
-        sections.filter(|section| !section.facts.is_empty()).take(limit).collect()
+        let mut alike: Vec<(Vec<Rank>, Vec<Field>)> = Vec::new();
+        for rank in named.iter().filter_map(|rank| self.rank(*rank)) {
+            let facts = self.rank_facts(rank, &names);
+            match alike.iter().position(|(_, known)| *known == facts) {
+                Some(at) => alike[at].0.push(rank.rank),
+                None if alike.len() < limit && !facts.is_empty() => {
+                    alike.push((vec![rank.rank], facts));
+                }
+                None => {}
+            }
+        }
+        let section = |(ranks, facts): (Vec<Rank>, _)| {
+            let who = text::ranks(&ranks);
+            let who = who.strip_prefix('r').map_or(who.clone(), |rest| format!("R{rest}"));
+            let plural = if ranks.len() > 1 { "s" } else { "" };
+            Section { title: format!("{who} ({}{plural})", self.blame(ranks[0]).word()), facts }
+        };
+        alike.into_iter().map(section).collect()
     }
 
     fn rank_facts(&self, rank: &RankEvidence, names: &Names) -> Vec<Field> {
@@ -123,9 +137,14 @@ impl<'a> Answer<'a> {
         ])
     }
 
-    /// The evidence, and a note on what of it is left out.
-    pub(crate) fn quotes(&self, limit: usize, lines: usize) -> Excerpt<Quote> {
-        let mut cited = self.verdict.evidence.iter().filter(|citation| !citation.is_advice());
+    /// The evidence that adds to these sections, and a note on what of it is left out.
+    pub(crate) fn quotes(
+        &self,
+        sections: &[Section],
+        limit: usize,
+        lines: usize,
+    ) -> Excerpt<Quote> {
+        let mut cited = citations::beyond(self, sections).into_iter();
         let quotes = cited.by_ref().take(limit).map(|citation| Quote {
             source: clean(&citation.source, 2 * NAME),
             lines: text::lines(&citation.detail, lines),

@@ -4,6 +4,7 @@
 //! the cursor, set a title or imitate our own output.
 
 mod advice;
+mod citations;
 mod facts;
 mod names;
 mod page;
@@ -91,7 +92,10 @@ pub fn incident(incident: &Incident) -> String {
     if let Some(node) = &verdict.node {
         row("node", node);
     }
-    verdict.evidence.iter().for_each(|citation| row(&citation.source, &citation.detail));
+    let advice = verdict.evidence.iter().filter(|citation| citation.is_advice());
+    for citation in citations::shared_once(verdict).iter().chain(advice) {
+        row(&citation.source, &citation.detail);
+    }
     row("decision", &incident.decision);
     text
 }

@@ -49,6 +49,7 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
     let parts = waits::parts(answer);
     let size = advice::world_size(case) as usize;
     let mut sections = answer.sections(MAX_SECTIONS);
+    let evidence = answer.quotes(&sections, MAX_QUOTES, MAX_QUOTED_LINES);
     sections.extend(live.map(Live::section));
     let page = HtmlPage {
         cause: verdict.cause,
@@ -62,17 +63,14 @@ pub fn write(answer: &Answer, live: Option<&Live>) -> String {
         key_facts: answer.key_facts(),
         sections,
         advice: [
-            ("What to do next", advice::next_steps(verdict, live)),
-            ("To learn more next time", advice::next_time(verdict, case, live)),
+            ("What to do next", advice::next_steps(answer, live)),
+            ("To learn more next time", advice::next_time(answer, live)),
         ],
         grid: grid::Grid::of(answer),
         graph: graph::Graph::of(answer, &parts),
         waits: waits::sentences(answer, &parts, MAX_WAITS),
         stacks: stacks::grouped(answer),
-        quotes: [
-            ("Evidence", answer.quotes(MAX_QUOTES, MAX_QUOTED_LINES)),
-            ("Log lines", clues(case)),
-        ],
+        quotes: [("Evidence", evidence), ("Log lines", clues(case))],
         others: live.map(Live::history).unwrap_or_default(),
         warnings: text::at_most(warnings, MAX_WARNINGS, "warning", |text| clean(text, LINE)),
     };

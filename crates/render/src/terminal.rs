@@ -3,16 +3,44 @@
 use anstyle::{AnsiColor, Style};
 use rankwarden_protocol::Cause;
 
+use crate::citations::says;
 use crate::facts::Field;
 use crate::text::{LINE, clean};
 use crate::{Answer, Live, advice, waits};
 
-const MAX_SECTIONS: usize = 3;
-const MAX_WAITS: usize = 8;
-const MAX_QUOTES: usize = 16;
-const MAX_QUOTED_LINES: usize = 12;
+/// The size of the screen that an answer should fit.
+const ROWS: usize = 30;
+const COLUMNS: usize = 120;
 
+/// How much of each part is shown.
+struct Limits {
+    sections: usize,
+    waits: usize,
+    quotes: usize,
+    quoted_lines: usize,
+}
+
+/// From the longest answer to the shortest.
+const LIMITS: [Limits; 3] = [
+    Limits { sections: 3, waits: 8, quotes: 16, quoted_lines: 12 },
+    Limits { sections: 2, waits: 4, quotes: 6, quoted_lines: 6 },
+    Limits { sections: 1, waits: 3, quotes: 3, quoted_lines: 4 },
+];
+
+/// The longest answer that fits the screen, or else the shortest. That on a job in a cluster is not
+/// shortened, because its reader has no files to turn to.
 pub fn write(answer: &Answer, live: Option<&Live>, colour: bool) -> String {
+    let fits =
+        |limits: &&Limits| live.is_some() || rows(&within(limits, answer, None, false)) <= ROWS;
+    let [longer @ .., shortest] = &LIMITS;
+    within(longer.iter().find(fits).unwrap_or(shortest), answer, live, colour)
+}
+
+fn rows(text: &str) -> usize {
+    text.lines().map(|line| line.chars().count().div_ceil(COLUMNS).max(1)).sum()
+}
+
+fn within(limits: &Limits, answer: &Answer, live: Option<&Live>, colour: bool) -> String {
     let verdict = answer.verdict;
     let mut out = Screen { text: String::new(), colour };
     let tone = match verdict.cause {
@@ -25,12 +53,19 @@ pub fn write(answer: &Answer, live: Option<&Live>, colour: bool) -> String {
     out.text = format!("{cause} {summary}\n");
     out.text.extend(out.facts(&answer.key_facts()).iter().map(|line| format!("  {line}\n")));
 
-    for section in live.map(Live::section).into_iter().chain(answer.sections(MAX_SECTIONS)) {
+    let mut sections = answer.sections(limits.sections);
+    for section in &mut sections {
+        section.facts.retain(|(label, text)| *label != "error" || !says(&verdict.summary, text));
+    }
+    for section in live.map(Live::section).iter().chain(&sections) {
         out.section(&section.title, out.facts(&section.facts));
     }
-    out.section("Who waits for whom", waits::sentences(answer, &waits::parts(answer), MAX_WAITS));
+    out.section(
+        "Who waits for whom",
+        waits::sentences(answer, &waits::parts(answer), limits.waits),
+    );
 
-    let (quotes, rest) = answer.quotes(MAX_QUOTES, MAX_QUOTED_LINES);
+    let (quotes, rest) = answer.quotes(&sections, limits.quotes, limits.quoted_lines);
     let mut evidence = Vec::new();
     for quote in quotes {
         let source = out.label(&format!("{}:", quote.source));
@@ -45,8 +80,8 @@ pub fn write(answer: &Answer, live: Option<&Live>, colour: bool) -> String {
     out.section("Evidence", evidence);
 
     let list = |steps: Vec<String>| steps.iter().map(|step| format!("- {step}")).collect();
-    out.section("What to do next", list(advice::next_steps(verdict, live)));
-    out.section("To learn more next time", list(advice::next_time(verdict, answer.case, live)));
+    out.section("What to do next", list(advice::next_steps(answer, live)));
+    out.section("To learn more next time", list(advice::next_time(answer, live)));
     out.section("Other incidents", live.map(Live::history).unwrap_or_default());
     out.text
 }

@@ -90,6 +90,11 @@ impl DumpError {
     pub fn is_foreign(&self) -> bool {
         matches!(self.0, Reason::Foreign)
     }
+
+    /// Whether the file is a pickle of a program's objects, such as a checkpoint.
+    pub fn holds_objects(&self) -> bool {
+        matches!(self.0, Reason::Format(pickle::Error::Opcode(_)))
+    }
 }
 
 /// Reads dumps one after another, in the same memory.

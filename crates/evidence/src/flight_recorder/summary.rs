@@ -106,6 +106,18 @@ impl From<Dump> for Summary {
 }
 
 impl Summary {
+    /// When its first and its last entry were made, in nanoseconds since 1970.
+    pub fn span(&self) -> Option<(u64, u64)> {
+        self.span
+    }
+
+    /// The size of its job, if it lists the members of the default group.
+    pub fn exact_world_size(&self) -> Option<u32> {
+        let worlds = self.groups.iter().filter(|group| group.name.is_some() && group.is_world());
+        let mut sizes = worlds.filter_map(|group| Some(group.members.as_ref()?.size()));
+        sizes.find(|size| *size == self.world_size)
+    }
+
     pub(super) fn has_unfinished(&self) -> bool {
         self.moments.iter().any(|moment| !moment.finished)
     }

@@ -1,10 +1,16 @@
-//! What `kubectl get pods -o json` says.
+//! What kubectl says of pods: as JSON, as YAML, or in the text of `describe`.
 
-use serde_json::Value;
+mod describe;
+mod documents;
+mod object;
 
+use self::object::{ContainerStatus, Detail, Object, State};
 use super::clock::Timestamp;
+use super::input::lenient::Text;
 use super::pattern::{count, regex};
 
+/// The most pods in one file. The largest clusters have 150,000.
+const MAX_PODS: usize = 1 << 18;
 /// Reasons for a waiting container that do not go away by themselves.
 const STUCK: [&str; 5] = [
     "ErrImagePull",
@@ -51,78 +57,76 @@ pub enum PodStatus {
 }
 
 impl PodList {
-    /// `None` if the document holds no pod.
-    pub fn parse(file: &str, document: &Value) -> Option<Self> {
-        let items =
-            document["items"].as_array().map_or(std::slice::from_ref(document), Vec::as_slice);
-        let pods: Vec<_> = items.iter().filter_map(Pod::parse).collect();
+    /// `None` if there is no pod.
+    fn new(file: &str, pods: Vec<Pod>) -> Option<Self> {
         (!pods.is_empty()).then(|| Self { file: file.into(), pods })
     }
 }
 
 impl Pod {
-    fn parse(pod: &Value) -> Option<Self> {
-        let (status, spec) = (&pod["status"], &pod["spec"]);
-        if pod["kind"].as_str().map_or(!status["phase"].is_string(), |kind| kind != "Pod") {
+    /// `None` for another kind of object, and for a pod that is only a specification.
+    fn of(object: Object) -> Option<Self> {
+        let (metadata, spec, status) = (object.metadata.0?, object.spec.0, object.status.0?);
+        if object.kind.get().map_or(status.phase.get().is_none(), |kind| kind != "Pod") {
             return None;
         }
-        let time = |value: &Value| Timestamp::opening(value.as_str()?);
-        let words = |value: &Value| {
-            let parts = ["reason", "message"].map(|key| value[key].as_str());
-            parts.into_iter().flatten().collect::<Vec<_>>().join(": ")
+        let time = |text: &Text| Timestamp::opening(text.get()?);
+        let words = |reason: &Text, message: &Text| {
+            [reason, message].into_iter().filter_map(Text::get).collect::<Vec<_>>().join(": ")
         };
         let condition = |kind: &str, is: &str| {
-            list(&status["conditions"]).find(|it| it["type"] == kind && it["status"] == is)
+            status.conditions.iter().find(|it| it.kind.is(kind) && it.status.is(is))
         };
-        let ends = |key: &'static str| {
-            let ends = list(&status["containerStatuses"]).map(move |it| &it[key]["terminated"]);
-            ends.filter(|end| end.is_object())
-                .max_by_key(|end| (end["reason"] == "OOMKilled", end["exitCode"] != 0))
+        let code = |end: &Detail| Some(end.exit_code.get()?.parse::<f64>().ok()? as i32);
+        let ends = |state: fn(&ContainerStatus) -> Option<&State>| {
+            let ends = status.container_statuses.iter().filter_map(state);
+            ends.filter_map(|state| state.terminated.get())
+                .max_by_key(|end| (end.reason.is("OOMKilled"), code(end) != Some(0)))
         };
-        let is_earlier = ends("state").is_none() && ends("lastState").is_some();
-        let end = ends("state").or(ends("lastState")).unwrap_or(&Value::Null);
-        let waits =
-            list(&status["containerStatuses"]).chain(list(&status["initContainerStatuses"]));
-        let stuck = waits
-            .map(|it| &it["state"]["waiting"])
-            .find(|it| STUCK.iter().any(|reason| it["reason"] == *reason));
-        let code =
-            end["exitCode"].to_string().trim_matches('"').parse::<f64>().ok().map(|it| it as i32);
-        let mut at = time(&end["finishedAt"]);
+        let (current, earlier) = (ends(|it| it.state.get()), ends(|it| it.last_state.get()));
+        let (is_earlier, end) = (current.is_none() && earlier.is_some(), current.or(earlier));
+        let containers =
+            status.container_statuses.iter().chain(status.init_container_statuses.iter());
+        let stuck = containers
+            .filter_map(|it| it.state.get()?.waiting.get())
+            .find(|it| STUCK.iter().any(|reason| it.reason.is(reason)));
+        let mut at = end.and_then(|end| time(&end.finished_at));
 
         let (state, why) = if let Some(disruption) = condition("DisruptionTarget", "True") {
-            at = time(&disruption["lastTransitionTime"]).or(at);
-            (PodStatus::Evicted, words(disruption))
-        } else if TAKEN_AWAY.iter().any(|reason| status["reason"] == *reason) {
-            (PodStatus::Evicted, words(status))
-        } else if status["phase"] == "Succeeded" {
+            at = time(&disruption.last_transition_time).or(at);
+            (PodStatus::Evicted, words(&disruption.reason, &disruption.message))
+        } else if TAKEN_AWAY.iter().any(|reason| status.reason.is(reason)) {
+            (PodStatus::Evicted, words(&status.reason, &status.message))
+        } else if status.phase.is("Succeeded") {
             (PodStatus::Succeeded, "Succeeded".into())
-        } else if end["reason"] == "OOMKilled" {
+        } else if end.is_some_and(|end| end.reason.is("OOMKilled")) {
             (PodStatus::OutOfMemory, "OOMKilled".into())
-        } else if let Some(deadline) = time(&pod["metadata"]["deletionTimestamp"]) {
-            at = at.or(Some(deadline));
+        } else if metadata.deletion_timestamp.get().is_some() {
+            at = at.or(time(&metadata.deletion_timestamp));
             (PodStatus::Deleted, "being deleted".into())
-        } else if let Some(code) = code.filter(|code| *code != 0) {
+        } else if let Some(code) = end.and_then(code).filter(|code| *code != 0) {
             (PodStatus::Failed(code), format!("exited with code {code}"))
-        } else if status["phase"] == "Pending" {
-            let why = condition("PodScheduled", "False").or(stuck);
-            (PodStatus::NeverStarted, why.map_or("Pending".into(), words))
+        } else if status.phase.is("Pending") {
+            let unscheduled = condition("PodScheduled", "False");
+            let why = unscheduled.map(|it| words(&it.reason, &it.message));
+            let why = why.or(stuck.map(|it| words(&it.reason, &it.message)));
+            (PodStatus::NeverStarted, why.unwrap_or("Pending".into()))
         } else {
             (PodStatus::Running, String::new())
         };
-        let gpus = list(&spec["containers"]).find_map(|container| {
-            count(regex!(r"(\d+)"), &container["resources"]["limits"]["nvidia.com/gpu"].to_string())
+        let gpus = spec.iter().flat_map(|spec| spec.containers.iter()).find_map(|container| {
+            count(regex!(r"(\d+)"), container.resources.get()?.limits.get()?.gpus.get()?)
         });
         Some(Self {
-            name: pod["metadata"]["name"].as_str()?.into(),
-            node: spec["nodeName"].as_str().map(Into::into),
-            address: status["podIP"].as_str().map(Into::into),
+            name: metadata.name.0?,
+            node: spec.and_then(|spec| spec.node_name.0),
             gpus: gpus.filter(|gpus| *gpus > 0),
             state,
             why: crate::secrets::truncate(&why, 300),
-            started: time(&end["startedAt"]).or(time(&status["startTime"])),
+            started: end.and_then(|end| time(&end.started_at)).or(time(&status.start_time)),
             at,
             is_earlier,
+            address: status.pod_ip.0,
         })
     }
 
@@ -134,8 +138,4 @@ impl Pod {
             (&self.name[..found[1].len()], is_worker, found[3].parse().unwrap_or(0))
         })
     }
-}
-
-fn list(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
 }

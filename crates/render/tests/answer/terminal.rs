@@ -1,4 +1,4 @@
-use rankwarden_protocol::{Case, Cause, Op, Verdict};
+use rankwarden_protocol::{Case, Cause, Failure, Frame, Op, RankEvidence, Symptom, Verdict};
 
 use crate::jobs::{Job, clue, mesh, wait};
 
@@ -76,7 +76,7 @@ fn an_unknown_cause_asks_for_what_the_case_lacks() {
     let wishes =
         ["BUFFER_SIZE", "no dump of rank 3", "TIMING", "dmesg", "NCCL_DEBUG=", "rankwarden run"];
     let asked = |case: &Case| {
-        let verdict = Verdict::new(Cause::Unknown, "Nobody can be named.");
+        let verdict = Verdict::new(Cause::Unknown, "The job hung.");
         let text = Job { verdict, case: case.clone(), ..Job::default() }.answer().terminal(false);
         wishes.map(|wish| text.contains(wish))
     };
@@ -110,4 +110,84 @@ fn waits_for_nobody_come_after_the_chain_to_the_culprit() {
     let mut job = mesh(2, 2, 1);
     job.waits.insert(0, wait("other", Op::Barrier, 1, vec![2, 3], vec![]));
     assert!(job.answer().terminal(false).contains("that reported has joined\n\nEvidence"));
+}
+
+/// Four ranks that raised the same error on the same line.
+fn raised(cause: Cause, depth: u32) -> Job {
+    let frame = |line| Frame { file: "a.py".into(), line, function: "f".into(), code: None };
+    let frames: Vec<_> = (1..=depth).map(frame).collect();
+    let stack: Vec<_> = frames.iter().map(Frame::to_string).collect();
+    let failure = Failure { message: "KeyError: 'lr'".into(), frames, ..Failure::default() };
+    let verdict = Verdict::new(cause, "Rank 0 raised KeyError: 'lr'.");
+    let mut job = Job { verdict, ..Job::default() };
+    for rank in 0..4 {
+        let failure = Some(failure.clone());
+        job.case.ranks.push(RankEvidence { rank, failure, ..RankEvidence::default() });
+        job.verdict.culprit_ranks.push(rank);
+        job.verdict.cite(format!("train.log:{}", 10 + rank), "KeyError: 'lr'");
+        job.verdict.cite(format!("process of rank {rank}"), "raised KeyError: 'lr'");
+        job.verdict.cite(format!("stack of rank {rank}"), stack.join("\n"));
+    }
+    job
+}
+
+#[test]
+fn a_shared_error_and_its_stack_are_shown_once() {
+    let expected = "\
+crashed: Rank 0 raised KeyError: 'lr'.
+  culprit  ranks 0-3
+  action   restart
+
+Ranks 0-3 (culprits)
+  raised at  a.py:1 in f
+
+Evidence
+  train.log:10, 11, 12, 13: quoted above
+  stack of ranks 0-3:
+    a.py:1 in f
+    a.py:2 in f
+
+What to do next
+  - Restart the job from its last checkpoint.
+";
+    assert_eq!(raised(Cause::Crashed, 2).answer().terminal(false), expected);
+}
+
+#[test]
+fn a_wait_is_not_repeated_as_evidence() {
+    let mut job = mesh(2, 2, 1);
+    job.verdict.cite("collectives of group tp_0", "rank 0 waits in all-reduce #48 for rank 1");
+    job.verdict.cite("collectives of group tp_0", "rank 0 issued a broadcast");
+    let text = job.answer().terminal(false);
+    assert!(!text.contains("waits in") && text.contains("issued a broadcast"), "{text}");
+}
+
+#[test]
+fn advice_on_communication_needs_a_sign_of_it() {
+    let mut job = raised(Cause::Unknown, 2);
+    assert!(!job.answer().terminal(false).contains("next time"));
+    job.case.ranks[3].failure.as_mut().unwrap().symptom = Some(Symptom::Timeout);
+    assert!(job.answer().terminal(false).contains("NCCL_DEBUG="));
+    job.verdict.cause = Cause::Crashed;
+    assert!(job.answer().terminal(false).contains("Start from the first error"));
+
+    let verdict = Verdict::new(Cause::Unknown, "No known failure was recognised.");
+    assert!(!Job { verdict, ..Job::default() }.answer().terminal(false).contains("next time"));
+}
+
+#[test]
+fn no_advice_is_given_twice() {
+    let mut job = raised(Cause::CudaError, 2);
+    for _ in 0..2 {
+        job.verdict.advise("an index is out of range; CUDA_LAUNCH_BLOCKING=1 shows the line");
+    }
+    assert_eq!(job.answer().terminal(false).matches("CUDA_LAUNCH_BLOCKING").count(), 1);
+}
+
+#[test]
+fn a_long_answer_is_cut_to_one_screen() {
+    let mut job = raised(Cause::Crashed, 12);
+    (0..9).for_each(|line| job.verdict.cite(format!("a.log:{line}"), format!("{line:>200}")));
+    let text = job.answer().terminal(false);
+    assert!(text.lines().count() <= 30 && text.contains("more citations"), "{text}");
 }
