@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use rankwarden_evidence::{LogFacts, DumpReader, join};
+use rankwarden_evidence::{DumpReader, LogFacts, join};
 
 const SOUND: &[u8] = include_bytes!("../../tests/data/corpus/nccl/p2p-absent/nccl_trace_rank_0");
 

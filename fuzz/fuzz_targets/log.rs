@@ -1,4 +1,4 @@
-//! Any text: logs, pod lists and RAS replies.
+//! Any text: logs, their exports, pod lists and RAS replies.
 
 #![no_main]
 

@@ -69,6 +69,18 @@ fn an_export_may_have_been_saved_on_windows() {
 }
 
 #[test]
+fn an_export_may_have_been_pasted_or_edited() {
+    let text = |name| String::from_utf8(sample("logs", name)).unwrap();
+    for edited in [
+        format!("```json\n$ gcloud logging read\n{}```\n", text("cloud-logging.json")),
+        format!("sep=;\n{}", text("cloud-logging.csv").replace(',', ";")),
+        text("cloud-logging.csv").replace(", ", " ").replace(',', ", "),
+    ] {
+        assert_eq!(blame(&judge(&edited)), (Cause::OutOfMemory, vec![1]), "{edited}");
+    }
+}
+
+#[test]
 fn citations_give_the_place_in_the_export() {
     for (name, source) in [
         ("docker.jsonl", "file:6"),
@@ -129,7 +141,8 @@ fn pods_are_read_in_every_form() {
     let items = list.replace("apiVersion: v1\nitems:", "").replace("kind: List\n", "");
     let documents = items.replace("\n- ", "\n---\n").replace("\n  ", "\n");
     let with_a_job = format!("apiVersion: batch/v1\nkind: Job\nstatus: {{failed: 1}}{documents}");
-    for text in [list.into_bytes(), with_a_job.into_bytes(), sample("pods", "describe.txt")] {
+    for text in samples("pods").into_iter().map(|(_, bytes)| bytes).chain([with_a_job.into_bytes()])
+    {
         let verdict = judge(text).verdict;
         assert_eq!((verdict.cause, verdict.node.as_deref()), (Cause::OutOfMemory, Some("gpu-1")));
     }

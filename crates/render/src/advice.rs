@@ -208,6 +208,12 @@ pub fn next_time(answer: &Answer, live: Option<&Live>) -> Vec<String> {
         "Start the job with `rankwarden run` in place of torchrun. It sees stacks, stopped \
          processes, GPU kernels and network transfers while the job hangs.",
     );
+    // The verdict's own advice may have named a step's setting or program already.
+    let advice = || verdict.evidence.iter().filter(|citation| citation.is_advice());
+    steps.retain(|step| {
+        let name = step.split('`').nth(1).and_then(|code| code.split([' ', '=']).next());
+        name.is_none_or(|name| !advice().any(|citation| citation.detail.contains(name)))
+    });
     steps
 }
 

@@ -43,11 +43,16 @@ pub fn beyond(answer: &Answer, sections: &[Section]) -> Vec<Citation> {
     let shown: Vec<_> = facts.chain([answer.verdict.summary.as_str()]).collect();
     let mut added: Vec<Citation> = Vec::new();
     let mut first_with: HashMap<String, usize> = HashMap::new();
-    for citation in shared_once(answer.verdict) {
+    let citations = shared_once(answer.verdict);
+    let lines = citations.iter().filter(|it| is_place_in_file(&it.source));
+    let lines: Vec<_> = lines.map(|it| it.detail.trim_end_matches('.')).collect();
+    for citation in citations.iter().cloned() {
         let is_shown = shown.iter().any(|text| says(text, &citation.detail));
         if !is_place_in_file(&citation.source) {
             let is_wait = answer.waits.iter().any(|wait| tells_of(&citation, wait));
-            added.extend((!is_shown && !is_wait).then_some(citation));
+            let error = citation.detail.strip_prefix("failed after ");
+            let is_quoted = error.is_some_and(|it| lines.iter().any(|line| says(it, line)));
+            added.extend((!is_shown && !is_wait && !is_quoted).then_some(citation));
             continue;
         }
         let detail = if is_shown { SHOWN.into() } else { citation.detail };

@@ -182,6 +182,11 @@ fn no_advice_is_given_twice() {
         job.verdict.advise("an index is out of range; CUDA_LAUNCH_BLOCKING=1 shows the line");
     }
     assert_eq!(job.answer().terminal(false).matches("CUDA_LAUNCH_BLOCKING").count(), 1);
+
+    let mut verdict = Verdict::new(Cause::Unknown, "The job hung.");
+    verdict.advise("next time set NCCL_DEBUG=WARN");
+    let text = Job { verdict, ..Job::default() }.answer().terminal(false);
+    assert_eq!((text.matches("NCCL_DEBUG=").count(), text.matches("dmesg").count()), (1, 1));
 }
 
 #[test]

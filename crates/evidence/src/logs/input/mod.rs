@@ -76,7 +76,7 @@ impl File<'_> {
         }
         if let Some(list) = regex!(r#"(?m)^\{\s*"(?:apiVersion|items|kind)""#).find(opening) {
             let text = whole(input)?;
-            let json = text[list.start()..].trim_end().trim_end_matches('`');
+            let json = unwrapped(&text[list.start()..]);
             return self.pods(PodList::from_json(self.name, json)?);
         }
         if let Some(list) = regex!(r"(?m)^(?:- )?(?:apiVersion|items|kind):").find(opening)
@@ -84,13 +84,13 @@ impl File<'_> {
             && regex!(r#"(?m)^[ -]{0,4}kind: ["']?Pod(?:List)?\b"#).is_match(self.head)
         {
             let text = whole(input)?;
-            let yaml = text[list.start()..].trim_end().trim_end_matches('`');
+            let yaml = unwrapped(&text[list.start()..]);
             return self.pods(PodList::from_yaml(self.name, yaml)?);
         }
         if PodList::is_described(self.head) {
             return self.descriptions(input);
         }
-        if Document::begins(self.head) {
+        if Document::begins(unwrapped(self.head)) {
             return self.document(input);
         }
         self.plain(input)
@@ -111,16 +111,17 @@ impl File<'_> {
 
     fn document(&self, input: &mut dyn Read) -> Result<Log, LogError> {
         let text = whole(input)?;
-        if let Some(stack) = torchrun_stack(&text) {
+        let json = unwrapped(&text);
+        if let Some(stack) = torchrun_stack(json) {
             return self.scan(&mut stack.as_bytes());
         }
-        let Document { records, error } = Document::parse(&text);
+        let Document { records, error } = Document::parse(json);
         if !records.is_empty() {
             drop(text);
             return self.export(records.into_iter().map(Ok).chain(error.map(Err)), Unit::Record);
         }
         match error {
-            None => match PodList::from_json(self.name, &text) {
+            None => match PodList::from_json(self.name, json) {
                 Ok(None) | Err(_) => Err(LogError::of_unknown(&text)),
                 Ok(pods) => self.pods(pods),
             },
@@ -190,6 +191,12 @@ fn whole(input: &mut dyn Read) -> Result<String, LogError> {
         return Err(LogError::TooLarge);
     }
     Ok(String::from_utf8(bytes).unwrap_or_else(|e| String::from_utf8_lossy(e.as_bytes()).into()))
+}
+
+/// A document without the prompt, comment or Markdown fence that was saved with it.
+fn unwrapped(text: &str) -> &str {
+    let start = regex!(r"^(?:\s*(?:```|\$ |#|//).*\n){0,4}").find(text).map_or(0, |it| it.end());
+    text[start..].trim_end().trim_end_matches('`')
 }
 
 /// The traceback in torchrun's `error.json`.

@@ -19,6 +19,8 @@ pub struct Table {
     preamble: (u64, u64),
     delimiter: u8,
     has_crlf: bool,
+    /// Whether a space follows each delimiter.
+    is_spaced: bool,
     columns: Vec<Option<Field>>,
 }
 
@@ -60,8 +62,14 @@ impl Table {
         let is_name = |name| regex!(r#"^(?:[A-Za-z_@][^:=]{0,120})?$"#).is_match(name);
         let columns = names.clone().map(|name| is_name(name).then(|| Field::at_path(name)));
         let has_crlf = line.ends_with("\r\n");
-        let table =
-            Self { preamble, delimiter, has_crlf, columns: columns.collect::<Option<_>>()? };
+        let is_spaced = header.iter().skip(1).all(|name| name.starts_with(' '));
+        let table = Self {
+            preamble,
+            delimiter,
+            has_crlf,
+            is_spaced,
+            columns: columns.collect::<Option<_>>()?,
+        };
         let has_time = table.has(|field| matches!(field, Field::Time(_)));
         (has_time || names.clone().any(is_message)).then_some(table)
     }
@@ -114,9 +122,14 @@ impl Table {
 
     fn record(&self, row: &ByteRecord, place: u64) -> Result<Option<Record>, LogError> {
         let mut fields = Fields::default();
-        for (field, cell) in self.columns.iter().zip(row) {
-            if let Some(field) = field {
-                fields.set(*field, &String::from_utf8_lossy(cell));
+        for (at, (field, cell)) in self.columns.iter().zip(row).enumerate() {
+            let Some(field) = *field else { continue };
+            let cell = String::from_utf8_lossy(cell);
+            let bare = cell.strip_prefix(' ').filter(|_| self.is_spaced && at > 0);
+            // The reader takes a quote after a space for text.
+            match bare.and_then(|it| it.strip_prefix('"')?.strip_suffix('"')) {
+                Some(quoted) => fields.set(field, &quoted.replace("\"\"", "\"")),
+                None => fields.set(field, bare.unwrap_or(&cell)),
             }
         }
         let has_text = |cell: &[u8]| !cell.trim_ascii().is_empty();
