@@ -164,7 +164,8 @@ fn yaml_cannot_expand_or_nest_without_bound() {
     let opening = "apiVersion: v1\nkind: Pod\n";
     let level = |n: usize| format!("a{}: &a{0} [{}]\n", n + 1, format!("*a{n}, ").repeat(9));
     let aliases = format!("{opening}a0: &a0 [x]\n{}", (0..12).map(level).collect::<String>());
-    for text in [aliases, format!("{opening}a: {}", "[".repeat(9999))] {
+    let others = [format!("a: {}", "[".repeat(9999)), "? [0]\n: 1".into(), "<<: {a: 1}".into()];
+    for text in others.map(|text| [opening, &text].concat()).into_iter().chain([aliases]) {
         assert!(refusal(text).contains("damaged YAML, or past a limit"));
     }
 }
