@@ -26,6 +26,12 @@ pub fn collective(collective: &Collective) -> String {
     format!("{} #{}", collective.signature.op, collective.seq.saturating_add(1))
 }
 
+/// The start of an error's message. PyTorch's errors are several sentences long.
+pub fn first_sentence(message: &str) -> &str {
+    let end = message.match_indices(". ").map(|(at, _)| at).find(|at| *at > 60);
+    message[..end.unwrap_or(message.len())].trim_end_matches('.')
+}
+
 /// Cites where each of the first few `ranks` is now.
 pub fn stacks<'a>(verdict: &mut Verdict, ranks: impl IntoIterator<Item = &'a RankEvidence>) {
     for rank in ranks.into_iter().take(MAX_CITED) {

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
+    Action, Cause, Exit, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
 };
 
 use crate::cite::{self, MAX_CITED};
@@ -48,8 +48,9 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
         let Some(at) = times.get(&rank.rank) else { return false };
         let is_late = at.zip(began).is_some_and(|(at, began)| at > began + LATE_MS);
         // A watchdog aborts a victim, and its message may be in a missing file.
-        let may_be_victim =
-            may_have_aborted(rank) && (timed_out || with_output.binary_search(&rank.rank).is_err());
+        let is_abort = rank.process.exit() != Some(Exit::Unknown);
+        let lacks_output = is_abort && with_output.binary_search(&rank.rank).is_err();
+        let may_be_victim = may_have_aborted(rank) && (timed_out || lacks_output);
         // Or no rule knows its message. A real culprit would have died before the timeouts.
         let is_with_timeouts =
             at.zip(first_timeout).is_some_and(|(at, first)| at + SECOND_MS >= first);
@@ -62,6 +63,20 @@ fn own_failures<'a>(job: &Job<'a>, times: &HashMap<Rank, Option<i64>>) -> Vec<&'
     };
     let failed = job.ranks.iter().copied().filter(|it| has_failed(it) && !is_launchers(it));
     failed.filter(|it| symptom(it).is_none() && !follows(it)).collect()
+}
+
+/// The first of `failed` by the order of lines, if all are in one log and not all have times. A launcher
+/// reports a rank that was killed only after the others have noticed.
+fn first_in_log<'a>(job: &Job<'a>, failed: &[&'a RankEvidence]) -> Option<&'a RankEvidence> {
+    let failed: HashMap<_, _> = failed.iter().map(|it| (it.rank, *it)).collect();
+    let lines = job.clues_with(|fact| *fact == Fact::Failed).into_iter();
+    let lines: Vec<_> =
+        lines.filter_map(|it| Some((it, *failed.get(it.ranks.first()?)?))).collect();
+    let is_one_log = lines.iter().all(|(clue, _)| clue.is_above(lines[0].0).is_some());
+    let lacks_times = lines.iter().any(|(clue, _)| clue.at.is_none());
+    let first =
+        lines.iter().min_by_key(|(clue, rank)| (!was_killed(rank), clue.line.map(|it| it.number)));
+    first.filter(|_| is_one_log && lacks_times).map(|(_, rank)| *rank)
 }
 
 /// Ranks that failed by themselves.
@@ -79,8 +94,9 @@ pub fn crash(job: &Job) -> Option<Finding> {
     let second = |rank: &RankEvidence| time(rank).map_or(i64::MAX, |at| at.div_euclid(SECOND_MS));
     // Among log lines of the same second, prefer one that gives a cause.
     let is_vague = |rank: &RankEvidence| times.contains_key(&rank.rank) && cause(rank).is_none();
-    let first =
-        *failed.iter().min_by_key(|it| (second(it), Reverse(age(it)), is_vague(it), time(it)))?;
+    let by_time =
+        failed.iter().min_by_key(|it| (second(it), Reverse(age(it)), is_vague(it), time(it)));
+    let first = first_in_log(job, &failed).or(by_time.copied())?;
     let (culprits, later): (Vec<_>, Vec<_>) = failed.into_iter().partition(|rank| {
         let same_error = message(first).is_some() && message(rank) == message(first);
         let same_cause = cause(first).is_some() && cause(rank) == cause(first);
@@ -249,10 +265,7 @@ fn death(rank: &RankEvidence) -> String {
     };
     let place =
         Frame::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
-    // PyTorch's errors are several sentences long; only the first is quoted.
-    let end = failure.message.match_indices(". ").map(|(at, _)| at).find(|at| *at > 60);
-    let message = &failure.message[..end.unwrap_or(failure.message.len())];
-    format!("{exit} after {}{place}", message.trim_end_matches('.'))
+    format!("{exit} after {}{place}", cite::first_sentence(&failure.message))
 }
 
 fn cite_death(verdict: &mut Verdict, rank: &RankEvidence) {

@@ -12,6 +12,8 @@ pub const STILL: Duration = Duration::from_secs(1);
 
 pub struct Job<'a> {
     pub world_size: u32,
+    /// Whether the job has no more ranks than that.
+    pub is_size_known: bool,
     /// Sorted by rank.
     pub ranks: Vec<&'a RankEvidence>,
     pub comms: Vec<Comm<'a>>,
@@ -71,13 +73,22 @@ impl<'a> Job<'a> {
         let comms = by_id.into_iter().filter_map(|(id, members)| Comm::new(id, members)).collect();
         let clues = ranks.iter().flat_map(|rank| &rank.clues).collect();
         let positions = Positions::Measured;
-        Self { world_size, ranks, comms, clues, positions, presumes_timeouts: false }
+        Self {
+            world_size,
+            is_size_known: true,
+            ranks,
+            comms,
+            clues,
+            positions,
+            presumes_timeouts: false,
+        }
     }
 
     pub fn of_case(case: &'a Case) -> Self {
         let job = Self::new(case.world_size, &case.ranks);
         let clues = case.clues.iter().chain(job.clues).collect();
-        Self { clues, positions: Positions::Dumped, ..job }
+        let is_size_known = case.is_size_known || !job.comms.is_empty();
+        Self { clues, is_size_known, positions: Positions::Dumped, ..job }
     }
 
     /// Whether a rank has stayed in its position for long enough to be judged by it.

@@ -115,9 +115,12 @@ pub fn diagnose_files(attempts: &[Case]) -> Finding {
     let nothing = Case::default();
     let (last, earlier) = attempts.split_last().unwrap_or((&nothing, &[]));
     let mut finding = rules::FINISHED.apply(Job::of_case(last));
-    if let Some(verdict) = clues::repeat::find(&finding.verdict, last, earlier) {
-        finding.verdict = verdict;
-        finding.rules.push("repeated-error");
+    for (name, rule) in rules::FINAL {
+        if let Some(verdict) = rule(&finding.verdict, last, earlier) {
+            finding.verdict = verdict;
+            finding.rules.push(name);
+            break;
+        }
     }
     finding
 }

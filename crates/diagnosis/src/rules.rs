@@ -3,10 +3,12 @@
 //! A list has five stages. In each, the first rule that fires wins, and revises what the earlier
 //! stages found.
 
-use rankwarden_protocol::{Cause, Fact, Verdict};
+use rankwarden_protocol::{Case, Cause, Fact, Verdict};
 
 use self::When::*;
-use crate::clues::{self, hardware, network, pods, ras, recency, watchdog};
+use crate::clues::{
+    self, everyone, hardware, health, network, pods, ras, recency, repeat, watchdog,
+};
 use crate::job::Job;
 use crate::stall::{self, straggler};
 use crate::waits::Waits;
@@ -62,11 +64,13 @@ pub const FINISHED: RuleList = RuleList {
         ("vanished", Always, |job, _| watchdog::vanished(job)),
         ("broken-path", Always, |job, _| network::broken_path(job)),
         ("watchdog-mismatch", NoCulprit, |job, _| watchdog::mismatch(job)),
+        ("awaited", Is(OPEN), |job, _| watchdog::awaited(job)),
         ("rendezvous", Is(OPEN), |job, _| pods::rendezvous(job)),
         ("ras-unresponsive", Is(OPEN), |job, _| ras::unresponsive(job)),
         ("watchdog-absent", Is(OPEN), |job, _| watchdog::absent(job)),
         ("watchdog-silent", Is(OPEN), |job, _| watchdog::silent(job)),
         ("ras-behind", Is(OPEN), |job, _| ras::behind(job)),
+        ("hung-until-limit", Is(OPEN), |job, _| health::hung_until_limit(job)),
         ("terminated", Is(OPEN), |job, _| pods::evicted(job)),
         ("unexplained", Is(OPEN), clues::unexplained),
     ],
@@ -81,6 +85,13 @@ pub const FINISHED: RuleList = RuleList {
         ("lesser-xid", Fault, hardware::lesser_xids),
     ],
 };
+
+/// What revises the verdict on files, given the last attempt and the earlier ones. The first that fires wins.
+pub const FINAL: [FinalRule; 3] = [
+    ("every-rank", |known, last, _| everyone::same_error(known, last)),
+    ("repeated-error", repeat::find),
+    ("health", |known, last, _| health::prove(known, last)),
+];
 
 const UNKNOWN: &[Cause] = &[Cause::Unknown];
 const OPEN: &[Cause] = &[Cause::Unknown, Cause::None];
@@ -103,6 +114,7 @@ type Name = &'static str;
 type FailureRule = (Name, fn(&Job) -> Option<Finding>);
 type StallRule = (Name, fn(&Job, &Waits) -> Option<Finding>);
 type RevisionRule = (Name, fn(&Job, Option<&Finding>) -> Option<Finding>);
+type FinalRule = (Name, fn(&Verdict, &Case, &[Case]) -> Option<Verdict>);
 /// Given the verdict so far, it returns a better one. The time to act stays the same.
 type ClueRule = (Name, When, fn(&Job, &Verdict) -> Option<Verdict>);
 

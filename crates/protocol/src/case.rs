@@ -9,6 +9,12 @@ use crate::{Clue, Rank, RankEvidence, Signature};
 pub struct Case {
     /// How many ranks the job has, as far as the files show.
     pub world_size: u32,
+    /// Whether the logs give that size. Otherwise the job may have ranks that they do not show.
+    pub is_size_known: bool,
+    /// Whether the logs show a training step.
+    pub has_stepped: bool,
+    /// The names of its logs, sorted.
+    pub files: Vec<String>,
     /// The ranks of which anything is known, sorted.
     pub ranks: Vec<RankEvidence>,
     /// What logs, kernels, pods and RAS say.

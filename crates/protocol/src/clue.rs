@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::millis;
-use crate::{Cause, Op, Rank, Symptom};
+use crate::{Cause, Failure, Op, Rank, Symptom};
 
 /// One such fact. It is already tied to its attempt, and as far as possible to its ranks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,24 @@ pub struct Clue {
     /// What to do, if this turns out to be the cause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub advice: Option<String>,
+    /// Its place in a log, which orders clues that have no times.
+    #[serde(skip)]
+    pub line: Option<LogLine>,
+    /// For an error in a file whose rank is not known: its kind and its stack.
+    #[serde(skip)]
+    pub failure: Option<Box<Failure>>,
+    /// Whether that error is known to have ended its program.
+    #[serde(skip)]
+    pub is_uncaught: bool,
+}
+
+/// A line of one of an attempt's logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogLine {
+    /// Which log. Only lines of the same log can be compared.
+    pub log: usize,
+    /// From 1.
+    pub number: u64,
 }
 
 /// How long ago an event happened. Repeats that are at most [`Age::MAX_GAP`] apart are one event.
@@ -57,6 +75,12 @@ impl Age {
 }
 
 impl Clue {
+    /// Whether it stands above `other`, if both are in one log.
+    pub fn is_above(&self, other: &Self) -> Option<bool> {
+        let (own, other) = self.line.zip(other.line).filter(|(a, b)| a.log == b.log)?;
+        Some(own.number < other.number)
+    }
+
     /// Keeps the age of a stored clue true as `time` passes.
     pub fn grow_older(&mut self, time: Duration) {
         if let Some(Age { first, latest }) = &mut self.age {
@@ -75,6 +99,21 @@ pub enum Fact {
     EndedByLauncher,
     /// Every pod of the job exited with code 0.
     Succeeded,
+    /// A launcher or a framework says that the job has done its work.
+    Finished,
+    /// The last line that shows the job at work.
+    Working,
+    /// A line that looks like an error, after which the job was not seen to continue.
+    ErrorLine,
+    /// A process that is not known has died, and this line does not say of what.
+    Ended,
+    /// The last output of a job that then ran into its time limit.
+    Silent {
+        /// How long it wrote nothing.
+        millis: i64,
+    },
+    /// Other ranks say that they wait for these.
+    Awaited,
     /// The line on which a rank's failure or exit is known.
     Failed,
     /// An error that names a cause, after which the program was not seen to continue.

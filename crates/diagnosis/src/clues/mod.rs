@@ -1,6 +1,8 @@
 //! Rules on what logs, kernels, pods and RAS say.
 
+pub mod everyone;
 pub mod hardware;
+pub mod health;
 pub mod network;
 pub mod pods;
 pub mod ras;
@@ -8,9 +10,9 @@ pub mod recency;
 pub mod repeat;
 pub mod watchdog;
 
-use rankwarden_protocol::{Cause, Clue, Fact, Rank, Verdict, sorted_ranks};
+use rankwarden_protocol::{Cause, Clue, Fact, Frame, Rank, Verdict, sorted_ranks};
 
-use crate::cite::MAX_CITED;
+use crate::cite::{self, MAX_CITED};
 use crate::job::Job;
 
 /// Adds the lines behind the culprits' failures, and the advice that goes with them.
@@ -32,29 +34,31 @@ pub fn error_without_rank(job: &Job) -> Option<Verdict> {
     });
     let first = earliest(errors.into_iter().filter(|clue| clue.ranks.is_empty()))?;
     let Fact::Error { cause } = first.fact else { return None };
-    let mut verdict = failure_without_rank(cause, first);
+    let mut verdict = failure_without_rank(job, cause, first);
     verdict.node = first.node.clone();
     verdict.suspect_ranks = on_node(job, first.node.as_deref());
-    cite(&mut verdict, [first]);
     Some(verdict)
 }
 
 /// The job failed, and no other rule has identified a culprit.
 pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
     let first = earliest(job.clues.iter().copied().filter(|clue| is_trouble(clue)))?;
-    let crash = job.clues.iter().find(|clue| clue.fact == Fact::Error { cause: Cause::Crashed });
+    let crash = root_crash(job.clues.iter().copied());
     let mut verdict = match crash {
-        Some(crash) => failure_without_rank(Cause::Crashed, crash),
+        Some(crash) => failure_without_rank(job, Cause::Crashed, crash),
         None if known.cause != Cause::None => known.clone(),
+        None if job.clues.iter().all(|clue| clue.fact == Fact::Ended || !is_trouble(clue)) => {
+            return Some(death_without_rank(job, first));
+        }
         None => Verdict::new(Cause::Unknown, "The job failed; no failing rank was identified."),
     };
-    if verdict.suspect_ranks.is_empty() && job.comms.is_empty() {
+    if verdict.suspect_ranks.is_empty() && job.comms.is_empty() && crash.is_none() {
         let quiet = watchdog::without_complaint(job);
         verdict.suspect_ranks =
             if quiet.len() < job.world_size as usize { quiet } else { Vec::new() };
     }
-    cite(&mut verdict, [crash.copied().unwrap_or(first)]);
-    if job.comms.is_empty() {
+    cite(&mut verdict, [crash.unwrap_or(first)]);
+    if job.comms.is_empty() && crash.is_none() {
         let advice = "collect the output of every rank and each node's dmesg; next time set NCCL_DEBUG=WARN, \
                       TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, or run under rankwarden";
         verdict.advise(advice);
@@ -62,16 +66,40 @@ pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
     Some(verdict)
 }
 
-fn failure_without_rank(cause: Cause, error: &Clue) -> Verdict {
-    Verdict::new(
-        cause,
-        format!("A rank that the logs do not name failed with {}.", sentence(error)),
-    )
+/// Of the errors without a rank or a known cause, the first that ended its program, or else the first.
+fn root_crash<'a>(clues: impl Iterator<Item = &'a Clue>) -> Option<&'a Clue> {
+    let crashes: Vec<_> =
+        clues.filter(|it| it.fact == Fact::Error { cause: Cause::Crashed }).collect();
+    earliest(crashes.iter().copied().filter(|clue| clue.is_uncaught)).or(earliest(crashes))
+}
+
+fn failure_without_rank(job: &Job, cause: Cause, error: &Clue) -> Verdict {
+    let frames = error.failure.as_ref().map_or(&[][..], |failure| &failure.frames);
+    let place = Frame::place(frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
+    let who = if job.world_size > 1 { "A rank that the logs do not name" } else { "The job" };
+    let summary = format!("{who} failed with {}{place}.", cite::first_sentence(&error.text));
+    let mut verdict = Verdict::new(cause, summary);
+    cite(&mut verdict, [error]);
+    cite::frames(&mut verdict, "stack".into(), frames);
+    verdict
+}
+
+/// Only a launcher's or a shell's word shows that a process has died.
+fn death_without_rank(job: &Job, report: &Clue) -> Verdict {
+    let summary =
+        format!("A process of the job died, and the logs do not say which: {}.", sentence(report));
+    let mut verdict = Verdict::new(Cause::Crashed, summary);
+    cite(&mut verdict, [report]);
+    cite(&mut verdict, job.clues_with(|fact| *fact == Fact::ErrorLine));
+    verdict
 }
 
 fn is_trouble(clue: &Clue) -> bool {
-    use Fact::{Error, Failed, Joined, TimedOut, Victim};
-    matches!(clue.fact, Failed | Error { .. } | Victim { .. } | TimedOut(_) | Joined { .. })
+    use Fact::{Awaited, Ended, Error, Failed, Joined, TimedOut, Victim};
+    matches!(
+        clue.fact,
+        Failed | Ended | Awaited | Error { .. } | Victim { .. } | TimedOut(_) | Joined { .. }
+    )
 }
 
 /// The ranks that the clues with this fact are about.
@@ -91,9 +119,15 @@ fn is_about(clue: &Clue, ranks: &[Rank]) -> bool {
     clue.ranks.iter().any(|rank| has(ranks, *rank))
 }
 
-/// A clue with no time comes after those that have one.
-fn earliest<'a>(clues: impl IntoIterator<Item = &'a Clue>) -> Option<&'a Clue> {
-    clues.into_iter().min_by_key(|clue| clue.at.unwrap_or(i64::MAX))
+/// By their times, or else by their order in a log. Otherwise a clue with a time comes first.
+pub fn earliest<'a>(clues: impl IntoIterator<Item = &'a Clue>) -> Option<&'a Clue> {
+    clues.into_iter().reduce(|first, clue| {
+        let is_earlier = match (clue.at, first.at) {
+            (Some(at), Some(first)) => at < first,
+            (at, _) => clue.is_above(first).unwrap_or(at.is_some()),
+        };
+        if is_earlier { clue } else { first }
+    })
 }
 
 fn node_of<'a>(job: &Job<'a>, clue: &'a Clue) -> Option<&'a str> {

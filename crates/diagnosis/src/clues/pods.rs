@@ -21,6 +21,9 @@ pub fn preemption(job: &Job) -> Option<Finding> {
 /// An eviction or a signal came before any failure. If it hit the whole job, a stall in the dumps
 /// is the better answer: somebody may have ended the job because of it.
 pub fn evicted(job: &Job) -> Option<Verdict> {
+    if job.clues.iter().any(|clue| matches!(clue.fact, Fact::Silent { .. })) {
+        return None;
+    }
     let evictions = job.clues_with(|fact| *fact == Fact::Evicted);
     let mut signals = job.clues_with(|fact| *fact == Fact::Terminated);
     let is_certain = !evictions.is_empty();
@@ -34,7 +37,8 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
         signals.retain(|clue| clue.at.zip(first).is_none_or(|(at, first)| at <= first + SLACK));
         signals
     };
-    let (ranks, at) = (union(clues.iter().copied()), earliest(clues.iter().copied())?.at);
+    let first = earliest(clues.iter().copied())?;
+    let (ranks, at) = (union(clues.iter().copied()), first.at);
     let is_earlier = |trouble: &Clue| {
         let symptom = match &trouble.fact {
             Fact::Victim { symptom } => Some(*symptom),
@@ -50,6 +54,13 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
                 trouble < at + SLACK * i64::from(!is_inside)
             }
             (Some((trouble, at)), false) => trouble + SLACK * i64::from(symptom.is_some()) < at,
+            // What follows a signal to the whole job is its effect. So is the failure of a launcher's own ranks.
+            (None, _)
+                if (is_inside || ranks.is_empty())
+                    && let Some(is_above) = trouble.is_above(first) =>
+            {
+                is_above
+            }
             (None, true) => symptom.is_none() && !is_inside,
             (None, false) => symptom != Some(Symptom::LostPeer) || is_inside || ranks.is_empty(),
         }
@@ -58,7 +69,10 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
     if troubles.any(|clue| is_earlier(clue)) {
         return None;
     }
-    let is_everyone = ranks.is_empty() || (!is_certain && ranks.len() >= job.world_size as usize);
+    // A signal singles out its ranks only if others went without one.
+    let has_others = job.clues.iter().any(|it| is_trouble(it) && !is_about(it, &ranks));
+    let is_everyone = ranks.is_empty()
+        || (!is_certain && (!has_others || ranks.len() >= job.world_size as usize));
     let who = if is_everyone { "The job was".into() } else { subject_verb(&ranks, "was", "were") };
     let summary = match is_certain {
         true => format!("{who} stopped by the scheduler: {}.", sentence(clues[0])),

@@ -153,7 +153,7 @@ fn only_silent_rank<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
         |clue: &&Clue| matches!(clue.fact, Fact::Victim { symptom: Symptom::Timeout });
     let is_seen = !job.comms.is_empty() || has(&ranks_with(job, &Fact::HasOutput), rank);
     let aborted = job.rank(rank).is_some_and(|rank| rank.process.exit().is_some());
-    let is_proven = is_seen && !aborted && !job.clues.iter().any(has_no_rank);
+    let is_proven = job.is_size_known && is_seen && !aborted && !job.clues.iter().any(has_no_rank);
     is_proven.then_some((rank, first, symptom(first)?))
 }
 
@@ -177,6 +177,23 @@ pub fn vanished(job: &Job) -> Option<Verdict> {
         "a signal leaves no trace in a rank's own output; look in its launcher's log and its \
          node's dmesg",
     );
+    Some(verdict)
+}
+
+/// Ranks that the others name as late, and that were not waiting themselves.
+pub fn awaited(job: &Job) -> Option<Verdict> {
+    let clues = job.clues_with(|fact| *fact == Fact::Awaited);
+    let waiters = union(job.clues_with(|fact| matches!(fact, Fact::TimedOut(_))));
+    let has_timed_out = |rank: &Rank| {
+        has(&waiters, *rank) || job.rank(*rank).and_then(death::symptom) == Some(Symptom::Timeout)
+    };
+    let named = union(clues.iter().copied());
+    let culprit_ranks: Vec<_> = named.into_iter().filter(|rank| !has_timed_out(rank)).collect();
+    culprit_ranks.first()?;
+    let who = subject(&culprit_ranks);
+    let summary = format!("{who} never joined an operation that other ranks waited for.");
+    let mut verdict = Verdict { culprit_ranks, ..Verdict::new(Cause::Absent, summary) };
+    cite(&mut verdict, clues);
     Some(verdict)
 }
 

@@ -4,15 +4,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Case, Cause, Clue, Fact, Process, Rank, RankEvidence, TimedOut};
+use rankwarden_protocol::{
+    Case, Cause, Clue, Fact, LogLine, Process, Rank, RankEvidence, TimedOut, sorted_ranks,
+};
 
 use super::attempts::Attempt;
 use super::clock::Timestamp;
 use super::deaths::{Deaths, StreamEvent, is_about_node};
 use super::event::{EventKind, Severity};
+use super::failure;
 use super::formats::{slurm, watchdog};
+use super::outcome;
 use super::pattern::{capture, count, regex, short_host};
-use super::rank_map::{RankMap, events};
+use super::rank_map::{RankMap, events, is_in_subgroup};
 use super::rule::{Meaning, Rule, driver_fact};
 use super::view::{AttemptView, add_pods};
 
@@ -41,6 +45,8 @@ pub fn build(attempt: &Attempt) -> Case {
         view.rank_map.rank(id, event).or(view.rank_map.likely_rank(id, event))
     };
     clues.extend(view.statements(rank_of));
+    clues.extend(view.awaited());
+    clues.extend(outcome::clues(attempt));
 
     let output = with_output(&view.rank_map);
     for (fact, ranks) in [(Fact::HasOutput, &output), (Fact::EndedByLauncher, &deaths.terminated)] {
@@ -56,8 +62,16 @@ pub fn build(attempt: &Attempt) -> Case {
     }
     let world_size =
         view.rank_map.world_size.max(ranks.last_key_value().map_or(0, |(rank, _)| rank + 1));
-    let mut case =
-        Case { world_size, ranks: ranks.into_values().collect(), clues, ..Case::default() };
+    let files: BTreeSet<_> = attempt.all_segments().map(|segment| &segment.file).collect();
+    let mut case = Case {
+        world_size,
+        is_size_known: view.rank_map.is_size_known || !view.pod_map.pods.is_empty(),
+        has_stepped: attempt.all_segments().any(|segment| segment.activity.has_stepped),
+        files: files.into_iter().cloned().collect(),
+        ranks: ranks.into_values().collect(),
+        clues,
+        ..Case::default()
+    };
     add_pods(&view, &mut case);
     super::hardware::tie(&view, &deaths, &mut case);
     case
@@ -112,6 +126,7 @@ impl AttemptView<'_> {
             node: by_rank.or_else(by_host),
             gpu: only_rank.and_then(|rank| self.rank_map.locations.get(rank)?.bus.clone()),
             at: self.time(event.at),
+            line: Some(LogLine { log: id.0, number: event.line }),
             advice: rule.and_then(|rule| rule.advice.clone()),
             ranks,
             ..Clue::default()
@@ -123,11 +138,45 @@ impl AttemptView<'_> {
         let is_serious = |(_, event): &&StreamEvent| {
             event.error().is_none_or(|it| it.severity > Severity::Mention)
         };
-        let clue = |placed: &StreamEvent| {
-            let crash = || self.clue(*placed, Fact::Error { cause: Cause::Crashed }, Vec::new());
-            self.error(*placed, Vec::new()).unwrap_or_else(crash)
+        let clue = |&placed @ (_, event): &StreamEvent| {
+            let fact = match event.error() {
+                Some(error) if error.means() != Meaning::Wrapper => {
+                    Fact::Error { cause: Cause::Crashed }
+                }
+                _ => Fact::Ended,
+            };
+            let clue = self.error(placed, Vec::new());
+            let clue = clue.unwrap_or_else(|| self.clue(placed, fact, Vec::new()));
+            let failure = event.error().map(|error| {
+                failure::of_meaning(error.means(), String::new(), &event.text, error.frames.clone())
+            });
+            let is_uncaught = event.error().is_some_and(|error| error.is_uncaught);
+            Clue { failure: failure.map(Box::new), is_uncaught, ..clue }
         };
-        deaths.unattributed.iter().filter(is_serious).take(MAX_UNATTRIBUTED).map(clue).collect()
+        let mut serious: Vec<_> = deaths.unattributed.iter().filter(is_serious).collect();
+        serious.sort_by_key(|(id, event)| (event.error().is_none(), id.0, event.line));
+        serious.into_iter().take(MAX_UNATTRIBUTED).map(clue).collect()
+    }
+
+    /// The ranks that others say they wait for.
+    fn awaited(&self) -> Vec<Clue> {
+        let all = events(self.attempt);
+        // A rank's number in a group is its global one, as far as all lines that give both agree.
+        let differs = |(id, event): StreamEvent| {
+            let is_wait = matches!(event.kind, EventKind::Late { .. } | EventKind::TimedOut { .. });
+            let both = event.who.member.zip(self.rank_map.rank(id, event));
+            is_wait && (is_in_subgroup(event) || both.is_some_and(|(member, rank)| member != rank))
+        };
+        let has_subgroups = all.clone().any(differs);
+        let mut seen = HashSet::new();
+        let clue = |placed @ (_, event): StreamEvent| match &event.kind {
+            EventKind::Late { ranks, in_group } if !(*in_group && has_subgroups) => {
+                let ranks = sorted_ranks(ranks.iter().copied());
+                seen.insert(ranks.clone()).then(|| self.clue(placed, Fact::Awaited, ranks))
+            }
+            _ => None,
+        };
+        all.filter_map(clue).take(MAX_UNATTRIBUTED).collect()
     }
 
     /// The clue for an error, if a rule matches it.
@@ -163,7 +212,8 @@ impl AttemptView<'_> {
                 groups.entry((rank_of(placed), placed.1.who.member, *seq)).or_insert(group);
             }
         }
-        let mut seen = HashSet::new();
+        let has_death = events(self.attempt).any(|(_, event)| event.is_death());
+        let (mut seen, mut is_terminated) = (HashSet::new(), false);
         let mut clues = Vec::new();
         for placed @ (id, event) in events(self.attempt) {
             let rank = rank_of(placed);
@@ -183,15 +233,24 @@ impl AttemptView<'_> {
                 EventKind::Error(error) if error.means() == Meaning::Port && !error.outlived => {
                     Fact::PortDown { times: 1 }
                 }
-                EventKind::Error(error) if error.is_termination() => {
+                EventKind::Cleanup if !has_death && !is_terminated => {
+                    (ranks, is_terminated) = (Vec::new(), true);
+                    Fact::Terminated
+                }
+                EventKind::Error(error) if error.is_termination() && !error.outlived => {
                     // Slurm's line is about the whole job, and a launcher's about its own ranks.
                     let cancelled_at = slurm::cancelled_at(&event.text);
                     at = at.or(cancelled_at.and_then(Timestamp::opening));
                     ranks = match cancelled_at {
-                        Some(_) => Vec::new(),
-                        None => self.pod_map.of_launcher(id, self.attempt, &self.rank_map),
+                        None if error.means() == Meaning::Terminated => {
+                            self.pod_map.of_launcher(id, self.attempt, &self.rank_map)
+                        }
+                        _ => Vec::new(),
                     };
-                    if error.means() == Meaning::Evicted { Fact::Evicted } else { Fact::Terminated }
+                    match error.means() {
+                        Meaning::Evicted | Meaning::TimeLimit => Fact::Evicted,
+                        _ => Fact::Terminated,
+                    }
                 }
                 _ => continue,
             };

@@ -8,7 +8,8 @@ use super::pattern::{number, regex};
 
 pub const SECOND: i64 = 1000;
 pub const MINUTE: i64 = 60 * SECOND;
-const DAY: i64 = 24 * 60 * MINUTE;
+pub const HOUR: i64 = 60 * MINUTE;
+const DAY: i64 = 24 * HOUR;
 const YEAR: i64 = 366 * DAY;
 const DAYS_BEFORE: [i64; 12] = [0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335];
 const MONTHS: &str = "JanFebMarAprMayJunJulAugSepOctNovDec";

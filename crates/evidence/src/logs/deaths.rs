@@ -38,6 +38,31 @@ pub struct Deaths<'a> {
     pub unattributed: Vec<StreamEvent<'a>>,
 }
 
+/// Programs catch errors and log them, so an error is a fault only if something shows that the job died.
+#[derive(Clone, Copy)]
+struct Ending {
+    has_died: bool,
+    has_finished: bool,
+}
+
+impl Ending {
+    fn of(attempt: &Attempt) -> Self {
+        Self {
+            has_died: events(attempt).any(|(_, event)| event.is_death()),
+            has_finished: attempt.all_segments().any(|it| it.activity.finish.is_some()),
+        }
+    }
+
+    /// Without a death, the job must not have finished, and the error must name a cause or be printed as
+    /// Python prints an uncaught one.
+    fn may_be_of(self, error: &LoggedError) -> bool {
+        let is_known = error.means().cause().is_some()
+            || error.means().symptom().is_some()
+            || error.means() == Meaning::HostMemory;
+        self.has_died || (!self.has_finished && (is_known || !error.is_logged))
+    }
+}
+
 /// Whether an error is about a node or a launcher, and not the end of one rank.
 pub fn is_about_node(error: &LoggedError) -> bool {
     error.is_termination() || error.is_oom_kill() || error.means() == Meaning::Port
@@ -84,6 +109,12 @@ impl<'a> Deaths<'a> {
                         || (*exit == SIGKILL && !out_of_memory && torn_down.contains(&id.0));
                     tasks.iter().for_each(|task| note(*task, *exit, is_cleanup));
                 }
+                EventKind::Tasks { .. } if event.is_death() && !torn_down.contains(&id.0) => {
+                    self.unattributed.push((id, event));
+                }
+                EventKind::Cleanup => {
+                    rank_map.rank(id, event).into_iter().for_each(|rank| note(rank, SIGTERM, true));
+                }
                 EventKind::Teardown => drop(torn_down.insert(id.0)),
                 EventKind::Error(error) if error.is_termination() => drop(torn_down.insert(id.0)),
                 _ => {}
@@ -104,10 +135,13 @@ impl<'a> Deaths<'a> {
         by_line.sort_by_key(|((_, event), _)| event.line);
         by_line.into_iter().for_each(|((id, _), rank)| exited.entry(id).or_default().push(rank));
 
+        let ending = Ending::of(attempt);
         for (id, event) in events(attempt) {
-            let Some(error) = event.error().filter(|error| !is_about_node(error)) else { continue };
-            if error.by_launcher {
-                self.unattributed.extend(Some((id, event)).filter(|_| error.rule.is_some()));
+            let is_fault = |error: &&LoggedError| !is_about_node(error) && ending.may_be_of(error);
+            let Some(error) = event.error().filter(is_fault) else { continue };
+            if error.by_launcher || error.means() == Meaning::Wrapper {
+                let is_news = error.rule.is_some() || (error.is_uncaught && !error.chained);
+                self.unattributed.extend(Some((id, event)).filter(|_| is_news && !error.outlived));
                 continue;
             }
             // Take a rank within a group as the global rank, unless the launcher says others failed.

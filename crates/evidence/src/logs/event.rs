@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use rankwarden_protocol::{Exit, Frame, TimedOut};
+use rankwarden_protocol::{Exit, Frame, Rank, TimedOut};
 
+use super::activity::Activity;
 use super::clock::Timestamp;
 use super::line::{Line, Writer};
 use super::rule::{Meaning, Rule};
@@ -36,9 +37,40 @@ pub struct Segment {
     pub origin: Option<String>,
     /// How many attempts follow it in the same file.
     pub followers: usize,
+    /// Whether another comes before it there.
+    pub follows: bool,
     pub first: Option<Timestamp>,
     pub last: Option<Timestamp>,
     pub events: Vec<Event>,
+    pub activity: Activity,
+}
+
+impl Segment {
+    /// An empty segment from the same place.
+    pub fn next(&self) -> Self {
+        Self { file: self.file.clone(), origin: self.origin.clone(), ..Self::default() }
+    }
+
+    /// Whether it shows nothing but that a program starts.
+    pub fn only_starts(&self) -> bool {
+        let Activity { work, done, finish, error_lines, .. } = &self.activity;
+        let is_start = |it: &Event| it.is_start() || matches!(it.kind, EventKind::Output);
+        let is_idle = work.is_none() && done.is_none() && finish.is_none();
+        is_idle && error_lines.is_empty() && self.events.iter().all(is_start)
+    }
+}
+
+/// How far a job had come at some line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    pub steps: u64,
+}
+
+impl Mark {
+    /// Two new steps show that the job went on; one may have been in a buffer.
+    pub fn is_outlived(self, later: Self) -> bool {
+        later.steps >= self.steps + 2
+    }
 }
 
 #[derive(Debug)]
@@ -48,6 +80,7 @@ pub struct Event {
     pub at: Option<Timestamp>,
     pub who: Writer,
     pub kind: EventKind,
+    pub mark: Mark,
 }
 
 #[derive(Debug)]
@@ -62,12 +95,24 @@ pub enum EventKind {
     Address(String),
     /// A launcher's command line.
     Launch { nodes: Option<u32>, per_node: u32, node: Option<u32> },
-    /// A launcher starts its ranks again.
+    /// A launcher or a server starts, or starts its ranks again.
     Restart,
     /// A launcher ends the process `who.pid`.
     Signalled,
     /// A launcher reports that a rank failed.
     Exit(Exit),
+    /// The same from a report of the rules file. It becomes `Exit` or `Cleanup` when the run is settled.
+    Reported(Exit),
+    /// A launcher reports a rank that was ended from outside, or for another's failure.
+    Cleanup,
+    /// A launcher's last report on a failed run.
+    FinalReport,
+    /// The job has done its work.
+    Finished,
+    /// A server begins an orderly stop.
+    Shutdown,
+    /// These ranks are waited for. With `in_group`, they are numbered within a process group.
+    Late { ranks: Vec<Rank>, in_group: bool },
     /// Slurm reports how tasks ended.
     Tasks { tasks: Vec<u32>, exit: Exit, out_of_memory: bool },
     /// Slurm begins to end all tasks.
@@ -93,6 +138,14 @@ pub struct LoggedError {
     pub by_launcher: bool,
     /// Whether it was raised while the one before it was being handled.
     pub chained: bool,
+    /// Whether its traceback begins in the program's main module, so that nothing can have caught it.
+    pub is_uncaught: bool,
+    /// Whether a logger or a parent process has put its prefix on it.
+    pub is_logged: bool,
+    /// Whether healthy jobs print it too, as a warning or while they exit.
+    pub is_noise: bool,
+    /// Whether a launcher's report repeats it.
+    pub is_quoted: bool,
 }
 
 /// How sure it is that an error ended its process.
@@ -128,7 +181,8 @@ pub enum ErrorKind {
 impl LoggedError {
     /// Whether a scheduler or a signal has ended the job from outside.
     pub fn is_termination(&self) -> bool {
-        matches!(self.means(), Meaning::Evicted | Meaning::Terminated)
+        use Meaning::{Evicted, Interrupted, Terminated, TimeLimit};
+        matches!(self.means(), Evicted | TimeLimit | Terminated | Interrupted)
     }
 
     /// Whether a scheduler reports that the OOM killer has acted.
@@ -151,8 +205,23 @@ impl Event {
 
     /// Whether a launcher or a scheduler reports the end of ranks.
     pub fn is_ending(&self) -> bool {
-        matches!(self.kind, EventKind::Exit(_) | EventKind::Tasks { .. })
+        use EventKind::{Cleanup, Exit, Reported, Tasks};
+        matches!(self.kind, Exit(_) | Reported(_) | Cleanup | Tasks { .. })
             || self.error().is_some_and(LoggedError::is_termination)
+    }
+
+    /// Whether it shows that a process has died of a failure.
+    pub fn is_death(&self) -> bool {
+        match &self.kind {
+            EventKind::Exit(exit) | EventKind::Reported(exit) | EventKind::Tasks { exit, .. } => {
+                exit.signal() != Some(15)
+            }
+            EventKind::Error(error) => {
+                let is_fatal = error.is_uncaught || error.severity == Severity::Fatal;
+                is_fatal && !error.outlived && !error.is_termination()
+            }
+            _ => false,
+        }
     }
 
     pub fn is_fatal(&self) -> bool {

@@ -14,6 +14,9 @@ use crate::secrets::truncate;
 pub const TRIGGER: &str = "NVRM: ";
 /// The latest events of a file that are kept.
 const MAX_EVENTS: usize = 1 << 14;
+/// The driver loads within this many seconds and lines.
+const LOADING: f64 = 30.0;
+const LOADING_LINES: u64 = 50;
 
 #[derive(Debug, Default)]
 pub struct KernelLog {
@@ -36,10 +39,10 @@ pub struct KernelEvent {
     pub advice: Option<String>,
 }
 
-/// Whether a line is the kernel's, or that of some service in the system's log.
-pub fn system_prefix(text: &str) -> bool {
+/// Whether a line is the kernel's.
+pub fn has_prefix(text: &str) -> bool {
     regex!(
-        r"^(?:(?:<\d>|kern *: *\w+ *: )?\[ *(?:\+?\d+\.\d{6}|\w{3} \w{3} +\d+ [\d:]{8} \d{4}|\w{3} ?\d+ \d\d:\d\d)\] |[\d-]{10}T[\d:]{8},\d{6}[+-]|(?:\w{3} +\d+ [\d:.]+ |[\d-]{10}T\S+ )?[\w.-]+ (?:kernel|[\w.-]+\[\d+\]): )"
+        r"^(?:(?:<\d>|kern *: *\w+ *: )?\[ *(?:\+?\d+\.\d{6}|\w{3} \w{3} +\d+ [\d:]{8} \d{4}|\w{3} ?\d+ \d\d:\d\d)\] |[\d-]{10}T[\d:]{8},\d{6}[+-]|(?:\w{3} +\d+ [\d:.]+ |[\d-]{10}T\S+ )?[\w.-]+ kernel: )"
     )
     .is_match(text)
 }
@@ -54,8 +57,17 @@ impl KernelLog {
         let text = line.text;
         let uptime = || capture(regex!(r"^(?:<\d>)?\[ *(\d+\.\d+)\]"), text)?.parse().ok();
         if text.contains("NVRM: loading NVIDIA") {
-            // Without dates, a reload of the driver is the only sign that earlier faults are over.
-            self.events.retain(|event| event.at.is_some());
+            // Without dates, a reload of the driver is the only sign that earlier faults are over. The
+            // line comes last, after the faults that the driver found while it loaded.
+            let is_of_this_load = |event: &KernelEvent| {
+                let is_soon =
+                    event.uptime.zip(uptime()).is_none_or(|(at, now): (_, f64)| now - at < LOADING);
+                is_soon
+                    && event.fact == (Fact::Gpu { xid: None, class: XidClass::NodeFault })
+                    && line.number - event.line <= LOADING_LINES
+                    && !event.text.contains("GPU has fallen")
+            };
+            self.events.retain(|event| event.at.is_some() || is_of_this_load(event));
             return true;
         }
         let xid =

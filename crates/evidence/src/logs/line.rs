@@ -37,6 +37,10 @@ pub struct Line<'a> {
     /// Whether the whole text is known to be the output of one rank.
     pub is_of_one_rank: bool,
     pub at: Option<Timestamp>,
+    /// The whole line, without colours.
+    pub raw: &'a str,
+    /// The part before `text` that a logger or a parent process has added.
+    pub prefix: &'a str,
     pub text: &'a str,
 }
 
@@ -51,18 +55,21 @@ pub fn without_colours(line: &str) -> Cow<'_, str> {
 impl<'a> Line<'a> {
     /// Strips the prefixes of kubectl, container runtimes, pdsh, Slurm and MPI, in any order.
     pub fn collected(text: &'a str) -> Self {
-        let mut line = Self { text, ..Self::default() };
+        let mut line = Self { raw: text, text, ..Self::default() };
         let prefix = regex!(
-            r"^(?:\[pod/[^\]]+\] ?|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)(?: std(?:out|err) [FP])?(?: |$)| *\d+:(?: |$)|\[\d+,\d+\]<std(?:out|err)>:|[a-z][a-z.-]*\d[a-z\d.-]*:(?: |$))"
+            r"^(?:\[pod/[^\]]+\] ?|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)(?: std(?:out|err) [FP])?(?: |$)| *\d+:(?: |$)|(?:\[?\w{3} \w{3} [ \d:]{16}\]?)?\[(?:[\w.@-]+,)?\d+\](?:\[[\w.:-]+\])?<std(?:out|err)>:|[a-z][a-z.-]*\d[a-z\d.-]*:(?: |$))"
         );
         for _ in 0..4 {
             let Some(found) = prefix.find(line.text) else { break };
             let word = found.as_str().trim().trim_end_matches(':');
             if let Some(pod) = word.strip_prefix("[pod/") {
                 line.origin = pod.split(['/', ']']).next();
-            } else if word.starts_with('[') {
-                line.who.label = count(regex!(r",(\d+)"), word);
+            } else if word.ends_with('>') {
+                line.who.label = count(regex!(r"[\[,](\d+)\]"), word);
             } else if let Ok(label) = word.parse::<u32>() {
+                if line.who.label.is_some() {
+                    break;
+                }
                 line.who.label = Some(label).filter(|label| *label < MAX_RANKS);
             } else if word.starts_with(|c: char| c.is_ascii_digit()) {
                 line.at = line.at.or(Timestamp::opening(word));
@@ -107,7 +114,7 @@ impl<'a> Line<'a> {
             return;
         }
         let tag = regex!(
-            r"\[(?:rank ?|RANK ?|r)(\d+)(?:/\d+)?\]|\| (?:r|rank[ =]?)(\d+) \||^rank[ =]?(\d+)\b"
+            r"\[(?:rank ?|RANK ?|r)(\d+)(?:/\d+)?\]|\| (?:r|rank[ =]?)(\d+) \||^rank[ =]?(\d+)\b|^\[[\d :.-]+ TP(\d+)(?: EP\d+)?\]|^\(\w*Worker(?:_TP| TP| rank=)(\d+)(?:_EP\d+)? pid="
         );
         self.who.rank = self.who.rank.or_else(|| count(tag, head));
         if self.who.member.is_none() {

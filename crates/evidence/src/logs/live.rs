@@ -54,7 +54,7 @@ impl Rules {
         for clue in &mut clues {
             // One rank's output says nothing reliable about peers, nodes or the time.
             (clue.source, clue.ranks, clue.peers) = (source.clone(), vec![rank], Vec::new());
-            (clue.node, clue.gpu, clue.at) = (None, None, None);
+            (clue.node, clue.gpu, clue.at, clue.line) = (None, None, None, None);
         }
         OutputScan { failure, clues }
     }

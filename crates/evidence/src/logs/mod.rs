@@ -4,6 +4,7 @@
 //! over a file, and [`Rules::scan_output`] over the output of a running rank. [`assemble`] sorts all
 //! files' events into attempts, and ties each event to its ranks. Blame is left to the diagnosis.
 
+mod activity;
 mod attempts;
 mod blocks;
 mod case;
@@ -11,6 +12,7 @@ mod clock;
 mod deaths;
 mod event;
 mod failure;
+mod flood;
 mod formats;
 mod hardware;
 mod input;
@@ -19,14 +21,20 @@ mod line;
 mod live;
 mod nodes;
 mod origin;
+mod outcome;
 mod pattern;
 mod pods;
+mod prefix;
 mod rank_map;
 mod ras;
+mod report;
 mod rule;
 mod rules;
+mod runs;
 mod scanner;
 mod scope;
+mod settle;
+mod syslog;
 mod traps;
 mod view;
 
@@ -86,7 +94,8 @@ pub fn assemble(mut logs: Vec<Log>) -> Vec<Case> {
     let reply = replies.into_iter().max_by_key(|it| it.is_complete);
     if let Some((case, reply)) = cases.last_mut().zip(reply) {
         case.world_size = case.world_size.max(reply.world_size);
-        case.clues.extend(reply.clues);
+        case.is_size_known |= reply.world_size > 0;
+        case.clues.extend(reply.into_clues());
     }
     Numbering::correct_sources(&numberings, &mut cases);
     cases

@@ -9,17 +9,22 @@ use regex::Captures;
 macro_rules! regex {
     ($pattern:expr) => {{
         static REGEX: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
-            // Unicode's classes and word boundaries are slow, and no format here needs them.
-            let ascii = $pattern
-                .replace(r"\b", r"(?-u:\b)")
-                .replace(r"\d", "[0-9]")
-                .replace(r"\w", "[0-9A-Za-z_]");
-            regex::Regex::new(&ascii).expect("a valid expression")
+            $crate::logs::pattern::compile($pattern).expect("a valid expression")
         });
         &*REGEX
     }};
 }
 pub(crate) use regex;
+
+/// The most bytes of a compiled expression.
+const MAX_SIZE: usize = 1 << 20;
+
+/// Unicode's classes and word boundaries are slow, and no format here needs them.
+pub fn compile(pattern: &str) -> Result<regex::Regex, regex::Error> {
+    let ascii =
+        pattern.replace(r"\b", r"(?-u:\b)").replace(r"\d", "[0-9]").replace(r"\w", "[0-9A-Za-z_]");
+    regex::RegexBuilder::new(&ascii).size_limit(MAX_SIZE).build()
+}
 
 pub fn number<T: FromStr>(found: &Captures, group: usize) -> Option<T> {
     found.get(group)?.as_str().parse().ok()
@@ -57,7 +62,8 @@ pub fn longest_named_in<'a>(
 
 /// A signal by its short name or by its description.
 pub fn signal(name: &str) -> Option<Exit> {
-    const NAMES: [(&str, &str, i32); 8] = [
+    const NAMES: [(&str, &str, i32); 9] = [
+        ("INT", "Interrupt", 2),
         ("ILL", "Illegal instruction", 4),
         ("ABRT", "Aborted", 6),
         ("BUS", "Bus error", 7),

@@ -45,6 +45,11 @@ pub struct Stream {
 #[derive(Debug, Default)]
 pub struct RankMap {
     pub world_size: u32,
+    /// Whether a line gives that size, or launchers account for every rank. Otherwise it is only the
+    /// highest rank that was seen.
+    pub is_size_known: bool,
+    /// The largest size that a line gives.
+    declared_size: u32,
     pub locations: BTreeMap<Rank, Location>,
     pub streams: BTreeMap<StreamId, Stream>,
     /// Ranks on each host, where all have the same number.
@@ -90,6 +95,8 @@ impl RankMap {
         map.fill_hosts(attempt);
         let highest = map.locations.keys().next_back();
         map.world_size = map.world_size.max(highest.map_or(0, |rank| rank + 1));
+        map.is_size_known = map.declared_size == map.world_size
+            || (map.per_host.is_some() && map.hosts().count() == map.world_size as usize);
         map
     }
 
@@ -101,21 +108,32 @@ impl RankMap {
             let local =
                 who.local.or(who.device.filter(|it| !shares_gpus && *it < MAX_RANKS_PER_SLOT))?;
             let host = who.host.as_ref().or(only(&stream.hosts));
-            let base = host.and_then(|host| self.bases.get(host)).or(only(&stream.bases))?;
+            let base = host.and_then(|host| self.bases.get(host)).or(only(&stream.bases));
+            let base = base.or_else(|| self.lowest_on_one_host(stream, event))?;
             base.checked_add(local).filter(|rank| *rank < self.world_size)
         };
         who.rank.or_else(|| self.by_process(id, event)).or(stream.sole).or_else(by_local)
     }
 
+    /// The first rank of a launcher that reports only local ranks, if its log has one host's ranks.
+    fn lowest_on_one_host<'a>(&self, stream: &'a Stream, event: &Event) -> Option<&'a Rank> {
+        const GPUS_PER_HOST: u32 = 8;
+        let count = stream.ranks.len() as u32;
+        let is_one_host =
+            stream.bases.is_empty() && stream.hosts.len() < 2 && count <= GPUS_PER_HOST;
+        let lowest = stream.ranks.first()?;
+        let is_whole = stream.ranks.last() == Some(&(lowest + count - 1)) && lowest % count == 0;
+        let fits = event.who.local.is_some_and(|local| local < count);
+        (is_one_host && is_whole && fits).then_some(lowest)
+    }
+
     /// nccl2, and PyTorch before 2.3, give the rank within a group, which most often is the whole job.
     pub fn likely_rank(&self, id: StreamId, event: &Event) -> Option<Rank> {
         let stream = &self.streams[&id];
-        let is_subgroup =
-            regex!(r"\[PG (?:ID )?[1-9]|\]\[name=(?:[^0]|0[^\]])").is_match(&event.text);
         let is_one_launcher = stream.has_launcher && stream.hosts.len() < 2;
         let launched = self.launched(stream).filter(|_| is_one_launcher);
         let rank = event.who.member.filter(|rank| launched.is_none_or(|it| it.contains(rank)))?;
-        (!stream.has_prefixes && !is_subgroup && event.who.pid.is_none()).then_some(rank)
+        (!stream.has_prefixes && !is_in_subgroup(event) && event.who.pid.is_none()).then_some(rank)
     }
 
     /// The ranks that the launcher of a stream has started, if that is known.
@@ -146,9 +164,9 @@ impl RankMap {
         let mut devices = HashMap::new();
         for (id, event) in events(attempt) {
             let (who, stream) = (&event.who, self.streams.entry(id).or_default());
-            stream.hosts.extend(
-                who.host.clone().filter(|_| !matches!(event.kind, EventKind::Tasks { .. })),
-            );
+            let is_of_any_host =
+                matches!(event.kind, EventKind::Tasks { .. } | EventKind::FinalReport);
+            stream.hosts.extend(who.host.clone().filter(|_| !is_of_any_host));
             let size = match &event.kind {
                 EventKind::WorldSize { world: size } | EventKind::Comm { size, .. } => *size,
                 EventKind::Launch { nodes, per_node, node } => {
@@ -164,12 +182,19 @@ impl RankMap {
                 }
                 _ => 0,
             };
-            let size = size.max(who.rank.map_or(0, |rank| rank + 1));
+            self.declared_size = self.declared_size.max(size);
+            let late =
+                if let EventKind::Late { ranks, .. } = &event.kind { &ranks[..] } else { &[] };
+            let size = late.iter().chain(&who.rank).fold(size, |size, rank| size.max(rank + 1));
             self.world_size = self.world_size.max(if size <= MAX_RANKS { size } else { 0 });
             stream.has_launcher |=
                 matches!(event.kind, EventKind::Signalled | EventKind::Launch { .. })
                     || (matches!(event.kind, EventKind::Exit(_)) && who.local.is_some());
-            stream.has_output |= !event.is_ending() && !matches!(event.kind, EventKind::Signalled);
+            let is_report = matches!(
+                event.kind,
+                EventKind::Signalled | EventKind::FinalReport | EventKind::Restart
+            );
+            stream.has_output |= !event.is_ending() && !is_report;
             stream.has_prefixes |= who.rank.is_some() && who.member.is_some() && event.is_fatal();
             if let (Some(host), Some(device), Some(pid)) = (&who.host, who.device, who.pid)
                 && *devices.entry((host, device)).or_insert(pid) != pid
@@ -203,7 +228,8 @@ impl RankMap {
         let mut labelled =
             self.streams.iter().filter_map(|((_, label), stream)| Some((stream, (*label)?)));
         self.tasks_are_ranks = labelled.all(|(stream, label)| fits(stream, label))
-            && !self.streams.values().any(|it| it.has_launcher);
+            && !self.streams.values().any(|it| it.has_launcher)
+            && !has_ranks_beyond_tasks(attempt);
         let alone: HashSet<_> =
             self.streams.values().filter_map(|stream| only(&stream.ranks).copied()).collect();
         let has_sibling =
@@ -259,6 +285,23 @@ impl RankMap {
             }
         }
     }
+}
+
+/// Whether a line names another process group than the default one.
+pub fn is_in_subgroup(event: &Event) -> bool {
+    regex!(r"\[PG (?:ID )?[1-9]|\]\[name=(?:[^0]|0[^\]])|keys: /default_pg/+[1-9]")
+        .is_match(&event.text)
+}
+
+/// Whether a rank has failed whose number is higher than that of any task that srun reports.
+fn has_ranks_beyond_tasks(attempt: &Attempt) -> bool {
+    let tasks = events(attempt).filter_map(|(_, event)| match &event.kind {
+        EventKind::Tasks { tasks, .. } => tasks.iter().max(),
+        _ => None,
+    });
+    let failed = events(attempt)
+        .filter(|(_, it)| it.who.label.is_none() && it.error().is_some_and(|it| it.is_uncaught));
+    tasks.max().is_some_and(|task| failed.filter_map(|(_, it)| it.who.rank).any(|it| it > *task))
 }
 
 pub fn only<T: Ord>(set: &BTreeSet<T>) -> Option<&T> {

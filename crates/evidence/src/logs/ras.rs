@@ -12,10 +12,20 @@ use super::pattern::{count, number, regex};
 
 #[derive(Debug, Default)]
 pub struct Reply {
+    source: String,
     pub world_size: u32,
     pub clues: Vec<Clue>,
     /// Text names only the ranks that stand out.
     pub is_complete: bool,
+}
+
+impl Reply {
+    /// A reply in which no rank stands out shows a job that runs.
+    pub fn into_clues(self) -> Vec<Clue> {
+        let (source, text) = (self.source, "RAS reports no rank that is missing or behind".into());
+        let healthy = Clue { source, text, fact: Fact::Working, ..Clue::default() };
+        if self.clues.is_empty() && self.world_size > 0 { vec![healthy] } else { self.clues }
+    }
 }
 
 #[derive(Deserialize)]
@@ -61,7 +71,7 @@ pub fn parse(source: &str, reply: &str) -> Result<Reply, serde_json::Error> {
         _ => text(reply),
     };
     parsed.clues.iter_mut().for_each(|clue| clue.source = source.into());
-    Ok(parsed)
+    Ok(Reply { source: source.into(), ..parsed })
 }
 
 fn json(reply: &str) -> Result<Reply, serde_json::Error> {
@@ -101,7 +111,7 @@ fn json(reply: &str) -> Result<Reply, serde_json::Error> {
         }
     }
     let world_size = largest.filter(|_| !global.is_empty()).map_or(0, |comm| comm.size);
-    Ok(Reply { world_size, clues, is_complete: true })
+    Ok(Reply { world_size, clues, is_complete: true, ..Reply::default() })
 }
 
 /// One paragraph of counts: each count with the ranks that are named for it.
@@ -141,7 +151,7 @@ fn text(reply: &str) -> Reply {
             clues.push(unresponsive(rank.into_iter().collect(), pid, &found[3], dead));
         }
     }
-    Reply { world_size, clues, is_complete: false }
+    Reply { world_size, clues, is_complete: false, ..Reply::default() }
 }
 
 impl Counts {

@@ -1,11 +1,15 @@
 //! Log rules, which give a line its meaning, and the tables in which they are looked up.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aho_corasick::AhoCorasick;
 use rankwarden_protocol::{Cause, Fact, Symptom, XidClass};
+use regex::Regex;
 use serde::Deserialize;
+
+use super::pattern::compile;
+use super::report::{CAPTURES, MAX_LINES};
 
 /// A shorter fragment would be found in most lines.
 const MIN_FRAGMENT: usize = 4;
@@ -40,6 +44,18 @@ pub(crate) struct Rule {
     #[serde(default)]
     pub traps: bool,
     pub advice: Option<String>,
+    /// Regular expressions whose named groups give ranks, hosts and exit codes. Only a report has them.
+    #[serde(default)]
+    pub captures: Vec<String>,
+    /// On how many of the following lines they are tried too.
+    #[serde(default)]
+    pub lines: u32,
+    /// Whether the captured ranks are numbered within a process group.
+    #[serde(default, rename = "in-group")]
+    pub in_group: bool,
+    /// Most reports never occur in a job, so their expressions are compiled on first use.
+    #[serde(skip)]
+    expressions: OnceLock<Vec<Regex>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -62,8 +78,17 @@ pub(crate) enum Meaning {
     Timeout,
     LostPeer,
     Evicted,
+    TimeLimit,
     Terminated,
+    Interrupted,
+    Wrapper,
     Harmless,
+    Exited,
+    Late,
+    Started,
+    RunEnded,
+    Finished,
+    Shutdown,
 }
 
 /// What a line that means [`Meaning::Driver`] says.
@@ -72,6 +97,12 @@ pub fn driver_fact(text: &str) -> Fact {
 }
 
 impl Meaning {
+    /// Whether it is for the list of reports.
+    pub fn is_of_report(self) -> bool {
+        use Meaning::{Exited, Finished, Late, RunEnded, Shutdown, Started};
+        matches!(self, Exited | Late | Started | RunEnded | Finished | Shutdown)
+    }
+
     /// What it says of a process that ends with it, beyond that it crashed.
     pub fn cause(self) -> Option<Cause> {
         Some(match self {
@@ -150,21 +181,49 @@ impl RuleTable {
 
     /// The first rule that fits `text`.
     pub fn find(&self, text: &str) -> Option<&Arc<Rule>> {
+        self.find_all(text).next()
+    }
+
+    /// Every rule that fits `text`, in order.
+    pub fn find_all(&self, text: &str) -> impl Iterator<Item = &Arc<Rule>> + use<'_> {
         let found = self.search.find_overlapping_iter(text);
         let mut candidates: Vec<_> = found.map(|it| self.owners[it.pattern()]).collect();
-        candidates.first()?;
         candidates.sort_unstable();
         candidates.dedup();
-        let lower = text.to_ascii_lowercase();
-        let has = |fragment: &String| lower.contains(fragment);
-        let mut rules = candidates.into_iter().map(|at| &self.rules[at]);
-        rules.find(|rule| rule.with.iter().all(has) && !rule.unless.iter().any(has))
+        let lower = if candidates.is_empty() { String::new() } else { text.to_ascii_lowercase() };
+        candidates.into_iter().map(|at| &self.rules[at]).filter(move |rule| {
+            let has = |fragment: &String| lower.contains(fragment);
+            rule.with.iter().all(has) && !rule.unless.iter().any(has)
+        })
     }
 }
 
 impl Rule {
-    pub fn error(&self, problem: &'static str) -> RulesError {
+    pub fn error(&self, problem: impl std::fmt::Display) -> RulesError {
         RulesError(format!("rule `{}`: {problem}", self.name))
+    }
+
+    /// Its `captures`, which `check_captures` has accepted.
+    pub fn expressions(&self) -> &[Regex] {
+        self.expressions.get_or_init(|| self.captures.iter().flat_map(|it| compile(it)).collect())
+    }
+
+    pub fn check_captures(&self) -> Result<(), RulesError> {
+        if self.lines > MAX_LINES {
+            return Err(self.error(format!("`lines` is more than the limit of {MAX_LINES}")));
+        }
+        for pattern in &self.captures {
+            let expression = compile(pattern).map_err(|error| self.error(error))?;
+            if let Some(name) =
+                expression.capture_names().flatten().find(|it| !CAPTURES.contains(it))
+            {
+                let known = CAPTURES.join(", ");
+                return Err(
+                    self.error(format!("unknown capture `{name}`, expected one of {known}"))
+                );
+            }
+        }
+        Ok(())
     }
 }
 

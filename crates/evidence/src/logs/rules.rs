@@ -15,11 +15,13 @@ use super::rule::{Meaning, Rule, RuleTable, RulesError, XidTable};
 use crate::decode;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_CAPTURES: usize = 256;
 
 /// Log rules and the Xid table.
 #[derive(Debug)]
 pub struct Rules {
     pub(super) job: RuleTable,
+    pub(super) reports: RuleTable,
     pub(super) kernel: RuleTable,
     pub(super) xids: XidTable,
     /// Finds every line that a rule or a format could match.
@@ -30,6 +32,7 @@ pub struct Rules {
 #[serde(default, deny_unknown_fields)]
 struct RulesFile {
     rules: Vec<Rule>,
+    reports: Vec<Rule>,
     kernel: Vec<Rule>,
     xids: BTreeMap<String, Vec<u32>>,
 }
@@ -53,16 +56,10 @@ impl Rules {
 
     /// The built-in rules, extended and overridden by a site's.
     pub fn with_site(yaml: &str) -> Result<Self, RulesError> {
-        use Meaning::{Driver, GpuFault, Harmless, HostMemory, Nvlink, Port};
         let builtin = parse(include_str!("rules.yaml"))?;
         let site = parse(yaml)?;
-        for rule in &site.kernel {
-            if !matches!(rule.means, GpuFault | Nvlink | Driver | HostMemory | Port | Harmless) {
-                return Err(rule.error(
-                    "a kernel line means gpu-fault, nvlink, driver, host-memory, port or harmless",
-                ));
-            }
-        }
+        site.check()?;
+        let reports = RuleTable::new(builtin.reports, site.reports)?;
         let job = RuleTable::new(builtin.rules, site.rules)?;
         let kernel = RuleTable::new(builtin.kernel, site.kernel)?;
         let mut xids = XidTable::default();
@@ -73,9 +70,47 @@ impl Rules {
         let triggers = AhoCorasick::builder()
             .ascii_case_insensitive(true)
             .kind(Some(AhoCorasickKind::DFA))
-            .build(job.triggers().chain(kernel.triggers()).chain(of_formats.copied()))
+            .build(
+                [&job, &reports, &kernel]
+                    .into_iter()
+                    .flat_map(RuleTable::triggers)
+                    .chain(of_formats.copied()),
+            )
             .map_err(RulesError::new)?;
-        Ok(Self { job, kernel, xids, triggers })
+        Ok(Self { job, reports, kernel, xids, triggers })
+    }
+}
+
+impl RulesFile {
+    /// Whether each rule is in the right list.
+    fn check(&self) -> Result<(), RulesError> {
+        use Meaning::{Driver, GpuFault, Harmless, HostMemory, Nvlink, Port};
+        for rule in &self.kernel {
+            if !matches!(rule.means, GpuFault | Nvlink | Driver | HostMemory | Port | Harmless) {
+                return Err(rule.error(
+                    "a kernel line means gpu-fault, nvlink, driver, host-memory, port or harmless",
+                ));
+            }
+        }
+        for rule in self.rules.iter().chain(&self.kernel) {
+            if rule.means.is_of_report() || !rule.captures.is_empty() || rule.lines > 0 {
+                return Err(rule.error(
+                    "with this meaning, `captures` or `lines`, it belongs under `reports`",
+                ));
+            }
+        }
+        if self.reports.iter().map(|rule| rule.captures.len()).sum::<usize>() > MAX_CAPTURES {
+            return Err(RulesError(format!("there are more than {MAX_CAPTURES} captures in all")));
+        }
+        for rule in &self.reports {
+            if !rule.means.is_of_report() {
+                return Err(rule.error(
+                    "a report means exited, late, started, run-ended, finished or shutdown",
+                ));
+            }
+            rule.check_captures()?;
+        }
+        Ok(())
     }
 }
 
@@ -88,4 +123,12 @@ fn read(path: &Path) -> io::Result<String> {
 
 fn parse(yaml: &str) -> Result<RulesFile, RulesError> {
     Ok(serde_yaml::from_str::<Option<_>>(yaml).map_err(RulesError::new)?.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_built_in_rules_pass_the_checks_of_a_site() {
+        super::parse(include_str!("rules.yaml")).unwrap().check().unwrap();
+    }
 }

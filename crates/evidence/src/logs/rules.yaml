@@ -7,17 +7,27 @@ rules:
     any: [DUE TO PREEMPTION, DUE TO NODE FAILURE, DUE TO JOB REQUEUE]
     with: [CANCELLED AT]
   - name: slurm-time-limit
-    means: evicted
-    any: [DUE TO TIME LIMIT]
+    means: time-limit
+    any: [DUE TO TIME LIMIT, "PBS: job killed: walltime", "TERM_RUNLIMIT: job killed"]
     advice: the job reached its time limit; ask for more time, or checkpoint before it
-  - {name: slurm-cancelled, means: terminated, any: [CANCELLED AT], with: [slurmstepd]}
+  - {name: slurm-cancelled, means: terminated, any: [CANCELLED AT], with: ["*** "]}
+  - {name: lsf-preemption, means: evicted, any: ["TERM_PREEMPT: job killed"]}
+  - {name: lsf-cancelled, means: terminated, any: ["TERM_OWNER: job killed", "TERM_ADMIN: job killed"]}
   - name: launcher-signalled
     means: terminated
-    any: ["death signal, shutting down workers", "SignalException: Process"]
+    any: ["death signal, shutting down workers", "SignalException: Process", Main process received SIG]
+  - {name: lightning-signalled, means: terminated, any: [Detected KeyboardInterrupt, "] Received SIGTERM: 15"]}
+  - {name: interrupted, means: interrupted, any: [KeyboardInterrupt]}
   - name: slurm-oom
     means: host-memory
     fatal: true
-    any: [oom_kill event, oom-kill event]
+    any:
+      - oom_kill event
+      - oom-kill event
+      - Exceeded job memory limit
+      - "PBS: job killed: mem "
+      - "PBS: job killed: vmem "
+      - "TERM_MEMLIMIT: job killed"
 
   # Hardware
   - name: nvlink-error
@@ -26,6 +36,7 @@ rules:
   - name: ecc-error
     means: gpu-fault
     any: [uncorrectable ECC error, cudaErrorECCUncorrectable, CUDA_ERROR_ECC_UNCORRECTABLE]
+  - {name: rocm-ecc, means: gpu-fault, fatal: true, any: [RAM ECC failure], with: [by GPU node]}
   - {name: gpu-lost, means: gpu-fault, any: [GPU is lost, GPU requires reset]}
   # Only the CUDA error of this message says whose fault it is.
   - name: sharp-slots
@@ -88,7 +99,7 @@ rules:
     advice: more ranks were started on a node than it has visible GPUs
   - name: wrong-build
     means: config
-    any: [no kernel image is available, Mismatched NCCL version, doesn't have NCCL built in]
+    any: [no kernel image is available, Mismatched NCCL version, doesn't have NCCL built in, device kernel image is invalid]
     advice: run the same image on every node, built for their GPUs
   - name: no-interface
     means: config
@@ -97,7 +108,18 @@ rules:
       - "NET/Socket : no interface found"
       - Failed to initialize any NET
       - "Unable to find address for:"
+      - is neither AF_INET
     advice: set NCCL_SOCKET_IFNAME (GLOO_SOCKET_IFNAME for Gloo) to an interface that exists where the ranks run
+  - name: no-mpi-transport
+    means: config
+    fatal: true
+    any: [MPI processes are unable to reach each other]
+    advice: check the btl and pml settings of mpirun, and that each node has the interfaces that they name
+  - name: no-mpi-slots
+    means: config
+    fatal: true
+    any: [There are not enough slots available]
+    advice: start fewer ranks, or give the hosts more slots
   - name: wrong-ranks
     means: config
     any: [has already checked in, mismatch in info from procs, mismatch in rank count from procs]
@@ -123,9 +145,12 @@ rules:
     advice: NCCL 2.27 fails with kernel events; use the watch level light
 
   # The program
+  - name: ray-memory-monitor
+    means: host-memory
+    any: [due to the node running low on memory, killed due to memory pressure, RayOutOfMemoryError]
   - name: host-allocation
     means: host-memory
-    any: ["DefaultCPUAllocator:", "std::bad_alloc", MemoryError, "[Errno 12]"]
+    any: ["DefaultCPUAllocator:", "std::bad_alloc", MemoryError, "[Errno 12]", UR_RESULT_ERROR_OUT_OF_HOST_MEMORY]
     unless: [OutOfMemoryError]
   - name: gpu-memory
     means: out-of-memory
@@ -141,7 +166,30 @@ rules:
       - "RESOURCE_EXHAUSTED: Out of memory"
       - Failed to CUDA calloc
       - "'out of memory'"
+      - "HIP error: out of memory"
+      - NPU out of memory
+      - XPU out of memory
+      - MPS backend out of memory
+      - UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY
+      - HSA_STATUS_ERROR_OUT_OF_RESOURCES
+      - Ran out of memory in memory space
+      - "RESOURCE_EXHAUSTED: Error allocating"
+      - "RESOURCE_EXHAUSTED: Error loading program"
+      - "RESOURCE_EXHAUSTED: Failed to allocate"
+      - "Resource exhausted: Out of memory"
+      - OOM when allocating tensor
     advice: lower the batch size or the sequence length, or shard or recompute more
+  - name: kv-cache-memory
+    means: out-of-memory
+    any:
+      - No available memory for the cache blocks
+      - larger than the maximum number of tokens that can be stored in KV cache
+      - larger than the available KV cache
+      - on startup is less than
+      - Not enough memory. Please try to increase
+      - leave no GPU memory for the KV cache
+      - out of memory. Try to lower your batch size
+    advice: change the share of GPU memory that the server may use, or lower its context length
   - name: not-a-number
     means: nan
     any:
@@ -164,6 +212,22 @@ rules:
     means: cuda-error
     any: [device-side assert triggered]
     advice: an index is probably out of range; CUDA_LAUNCH_BLOCKING=1 shows the line
+  - name: rocm-fault
+    means: cuda-error
+    fatal: true
+    any: [Memory access fault by GPU, "aborting with error : HSA_STATUS_ERROR"]
+    advice: a kernel used a bad address or instruction; AMD_SERIALIZE_KERNEL=3 shows the line that started it
+  - {name: rocm-hang, means: gpu-stuck, fatal: true, any: [HW Exception by GPU]}
+  - name: npu-kernel-error
+    means: cuda-error
+    any:
+      - aicore error exception
+      - aivec error exception
+      - Aicore kernel execute failed
+      - error code is 507011
+      - error code is 507015
+      - error code is 507035
+    advice: the NPU reports errors late; ASCEND_LAUNCH_BLOCKING=1 shows the line that caused this one
   - name: cuda-error
     means: cuda-error
     any:
@@ -175,6 +239,7 @@ rules:
       - CUDA_ERROR_ILLEGAL
       - CUDA_ERROR_LAUNCH_FAILED
       - CUDNN_STATUS_EXECUTION_FAILED
+      - UR_RESULT_ERROR_DEVICE_LOST
     advice: CUDA reports errors late; CUDA_LAUNCH_BLOCKING=1 shows the line that caused this one
   - {name: nccl2-cuda, means: cuda-error, any: [unhandled cuda error], with: [nccl hit async error]}
   - name: watchdog-stuck
@@ -245,6 +310,13 @@ rules:
     means: timeout
     any: [Timed out waiting, Application timeout caused pair closure]
     with: [gloo]
+  - {name: hccl-timeout, means: timeout, any: [Notify register times out, error code is 507048]}
+  - {name: sglang-watchdog, means: timeout, fatal: true, any: [watchdog timeout (self.watchdog_timeout], unless: [soft=True]}
+  - name: vllm-timeout
+    means: timeout
+    any: ["TimeoutError: RPC call to", Engine iteration timed out, No heartbeat received from MQLLMEngine]
+  - {name: xla-rendezvous, means: timeout, fatal: true, any: [Exiting to ensure a consistent program state]}
+  - {name: jax-barrier, means: timeout, any: ["DEADLINE_EXCEEDED: Barrier timed out"]}
   - {name: monitored-barrier, means: timeout, any: [monitoredBarrier]}
   - {name: late-peer, means: timeout, any: [is setting up NCCL communicator], with: [timeout]}
   - {name: lost-store, means: lost-peer, any: [is setting up NCCL communicator]}
@@ -278,13 +350,196 @@ rules:
       - DistNetworkError
       - RendezvousConnectionError
       - JAX distributed service detected fatal errors
+      - Horovod has been shut down
+      - MPI communication peer process has unexpectedly disconnected
 
   # Deaths with no more to say
   - {name: worker-killed, means: crashed, any: ["is killed by signal"]}
   - name: native-crash
     means: crashed
     fatal: true
-    any: ["Fatal Python error: Seg", "Fatal Python error: Bus", double free or corruption, "free(): invalid", "Caught signal 11"]
+    any: ["Fatal Python error: Seg", "Fatal Python error: Bus", double free or corruption, "free(): invalid", "Caught signal 11", "*** Process received signal ***"]
+  - {name: syntax-error, means: crashed, any: ["SyntaxError: ", "IndentationError: "]}
+  - name: bad-command-line
+    means: crashed
+    fatal: true
+    any:
+      - ": error: unrecognized arguments"
+      - ": error: the following arguments are required"
+      - ": error: argument "
+      - ": can't open file '"
+
+  # Errors that only pass another one on. They come last, as they may quote it.
+  - name: job-failed
+    means: wrapper
+    fatal: true
+    any:
+      - EngineDeadError
+      - EngineCore failed to start
+      - EngineCore encountered a fatal error
+      - Engine core initialization failed
+      - Engine process failed to start
+      - WorkerProc initialization failed
+      - Engine loop has died
+      - "is already dead, terminating server process"
+      - Received sigquit from a child
+      - It usually means one child failed
+      - "HYDRA_FULL_ERROR=1 for a complete stack trace"
+      - Job entrypoint command failed
+      - "*** MPI_ERRORS_ARE_FATAL"
+      - has lost communication with a remote daemon
+      - unable to reliably start one or more daemons
+      - Horovod detected that one or more processes exited
+  - name: passed-on
+    means: wrapper
+    any:
+      - RayTaskError
+      - ActorDiedError
+      - RayActorError
+      - WorkerCrashedError
+      - TrainingFailedError
+      - ProcessExitedException
+      - "RuntimeError: Executor failed"
+      - Worker failed with error
+      - " in DataLoader worker process "
+      - " in replica "
+    with: [error]
+  - {name: child-failed, means: wrapper, any: [CalledProcessError], with: [python]}
+
+  # Lines that look like errors, and that healthy jobs print
+  - name: known-noise
+    means: harmless
+    any:
+      - "Unable to register cu"
+      - "pip's dependency resolver"
+      - Failed to load image Python extension
+
+# What launchers and frameworks say about the job and its ranks. Every report that fits a line applies.
+reports:
+  # DeepSpeed's line shows the command of its last rank, not of the one that died.
+  - {name: deepspeed-exit, means: exited, any: [exits with return code], captures: ['return code = (?<code>-?\d+)']}
+  - {name: deepspeed-start, means: started, any: ["WORLD INFO DICT: "]}
+  - {name: deepspeed-size, means: started, any: [dist_world_size=], captures: ['dist_world_size=(?<world>\d+)']}
+  - {name: torchrun-start, means: started, any: [Setting OMP_NUM_THREADS environment variable for each, Starting elastic_operator]}
+  - name: torchrun-report
+    means: run-ended
+    any: [Root Cause (first observed failure)]
+    lines: 5
+    captures: ['host +: (?<host>[\w.-]+)', 'exitcode +: -?\d+ \(pid: (?<pid>\d+)']
+  - name: spawn-exit
+    means: exited
+    any: ["terminated with "]
+    captures: ['process (?<local>\d+) terminated with (?:signal SIG(?<signal>\w+)|exit code (?<code>\d+))']
+  - name: lightning-exit
+    means: exited
+    any: [Child process with PID]
+    captures: ['(?:\[rank: (?<local>\d+)\] )?Child process with PID \d+ terminated with code (?<code>-?\d+)']
+  # Open MPI and horovodrun
+  - name: mpirun-exit
+    means: exited
+    any: [The first process to do so was]
+    lines: 4
+    captures: ['Process name: +(?:\[\S+,(?<rank>\d+)\]|(?<ranks>\d+)\s*$)', 'Exit code: +(?<code>\d+)']
+  - name: mpirun-signal
+    means: exited
+    any: [noticed that process rank, exited due to process rank]
+    lines: 1
+    captures: ['process rank (?<rank>\d+)', 'node (?<host>[\w.-]+) (?:exit|call)', 'signal (?<signal>\d+)']
+  - name: mpirun-report
+    means: run-ended
+    any: [noticed that process rank, exited due to process rank, The first process to do so was]
+  - name: mpi-abort
+    means: exited
+    any: [MPI_ABORT was invoked on rank]
+    lines: 2
+    captures: ['on rank (?<rank>\d+) in communicator MPI_COMM_WORLD', '[Ee]rrorcode:? (?<code>\d+)']
+  # MPICH calls a rank a node.
+  - {name: mpich-abort, means: exited, any: [") on node "], captures: ['Abort\((?<code>\d+)\) on node (?<rank>\d+).*called MPI_Abort']}
+  - name: hydra-exit
+    means: exited
+    any: [BAD TERMINATION OF ONE OF YOUR]
+    lines: 2
+    captures:
+      - '(?:RANK (?<rank>\d+) )?PID (?<pid>\d+) RUNNING AT (?<host>[\w.-]+)'
+      - 'KILLED BY SIGNAL: (?<signal>\d+)|EXIT (?:CODE|STATUS): (?<code>1|\d{3})\b'
+      - 'EXIT CODE: (?<signal>\d{1,2})\b'
+  - name: pals-exit
+    means: exited
+    any: [died from signal, exited with code]
+    captures: ['(?<host>[\w.-]+): rank (?<rank>\d+) (?:died from signal (?<signal>\d+)|exited with code (?<code>\d+))']
+  - name: shell-signal
+    means: exited
+    any: [Killed, Segmentation fault, Aborted, Bus error, Illegal instruction, Floating point exception]
+    captures:
+      - '(?:^|line \d+: +\d+ |it/s[^\]]*\]|s/it[^\]]*\])(?<signal>Killed|Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point)(?: exception)?(?: +\(core dumped\)|  |\s*$)'
+  - {name: lsf-exit, means: exited, any: [Exited with exit code], captures: ['^Exited with exit code (?<code>\d+)\.']}
+  # vLLM and SGLang number workers within one engine, so a second engine's are not ranks of the job.
+  - name: vllm-worker-died
+    means: exited
+    any: [died unexpectedly]
+    unless: [EngineCore_DP1, EngineCore_DP2, EngineCore_DP3, EngineCore_DP4, EngineCore_DP5, EngineCore_DP6, EngineCore_DP7, EngineCore_DP8, EngineCore_DP9]
+    captures: ['(?:VllmWorker-(?<rank>\d+)|RayWorkerProc rank=\[(?<ranks>\d+)\]) died unexpectedly(?: \(exit code: (?<code>-?\d+))?']
+  - {name: vllm-v0-worker-died, means: exited, any: ["died, exit code: "], captures: ['pid \d+ died, exit code: (?<code>-?\d+)']}
+  - {name: vllm-start, means: started, any: [vLLM API server version]}
+  - {name: sglang-start, means: started, any: ["server_args=ServerArgs("]}
+  - name: sglang-exit
+    means: exited
+    any: [crashed with exit code, Child process unexpectedly failed, scheduler is dead, scheduler died during]
+    lines: 1
+    captures: ['(?i:exit ?code):?[ =](?<code>-?\d+)']
+  - {name: ray-start, means: started, any: [Started a local Ray instance]}
+  - name: jax-heartbeat
+    means: exited
+    any: [stopped sending heartbeats, heartbeat timeout. This indicates]
+    lines: 16
+    captures: ['task:(?<ranks>\d+)(?:\s*$| heartbeat timeout)']
+
+  - name: jax-barrier
+    means: late
+    any: [Barrier timed out]
+    unless: [shutdown]
+    lines: 20
+    captures: ['(?:^|: ?|\] )/job:\w+/replica:\d+/task:(?<ranks>\d+)\s*$']
+  - name: horovod-stall
+    means: late
+    any: ["Missing ranks:", "Stalled ranks:"]
+    lines: 32
+    captures: ['(?:^|: ?)(?<ranks>\d+)!?: \[[^\]]+\]\s*$', '\[missing ranks: (?<ranks>[\d, ]+)\]']
+  - name: desync-report
+    means: late
+    in-group: true
+    any: ["but didn't join collective", are the lagging ranks that caused]
+    captures: ['\[(?<ranks>[\d, ]+)\] (?:finished collective|are the lagging ranks)']
+  - name: monitored-barrier
+    means: late
+    in-group: true
+    any: [failed to pass monitoredBarrier]
+    captures: ['(?:\[Rank (?<member>\d+)\]: )?Ranks? (?<ranks>[\d, ]+) failed to pass']
+  - name: unique-id
+    means: late
+    in-group: true
+    any: [is setting up NCCL communicator]
+    with: [timeout]
+    captures: ['\[(?<member>\d+)\] is setting up NCCL communicator and retr\w+ ncclUniqueId from \[(?<ranks>\d+)\]']
+
+  - name: finished
+    means: finished
+    any:
+      - training finished
+      - training complete
+      - training done
+      - finished training
+      - training is done
+      - train_runtime
+      - "`Trainer.fit` stopped: `max_"
+      - Signaling Trainer to stop
+      - exits successfully.
+      - worker group successfully finished
+  - {name: ray-job-succeeded, means: finished, any: ["' succeeded"], with: ["Job '"]}
+  - {name: lsf-succeeded, means: finished, any: [Successfully completed.], captures: ['^Successfully completed\.']}
+  - name: server-shutdown
+    means: shutdown
+    any: [Shutting down FastAPI HTTP server, "INFO:     Shutting down", Draining requests and shutting down]
 
 # Lines of the kernel, other than Xids.
 kernel:

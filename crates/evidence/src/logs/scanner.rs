@@ -8,9 +8,12 @@ use super::line::{JsonLine, Line, without_colours};
 use super::origin::OriginScanner;
 use super::pattern::{regex, short_host};
 use super::rules::Rules;
+use super::syslog::{self, Service};
 
 /// The rest of a longer line is not read.
 const MAX_LINE: usize = 16 << 10;
+/// Of a progress bar's line, this many bytes at the end are always read.
+const LAST_REDRAWS: usize = 300;
 const MAX_ORIGINS: usize = 1 << 16;
 const MAX_EVENTS: usize = 1 << 20;
 /// The first lines are always read, for the log's start time and writer.
@@ -25,6 +28,8 @@ pub struct Scanner<'a> {
     lookahead: u32,
     events: usize,
     is_log: bool,
+    /// The services of a system log, by the origin that their lines are given.
+    services: BTreeMap<String, String>,
     /// Whether the text is known to be the output of one rank.
     pub is_of_one_rank: bool,
 }
@@ -40,25 +45,35 @@ pub struct ScannedText {
 
 impl<'a> Scanner<'a> {
     pub fn new(name: &'a str, rules: &'a Rules) -> Self {
-        let (sources, events, is_log, is_of_one_rank) = Default::default();
+        let (sources, events, is_log, services, is_of_one_rank) = Default::default();
         let (kernel, lookahead) = (KernelLog::new(name), OPENING_LINES);
-        Self { name, rules, sources, kernel, lookahead, events, is_log, is_of_one_rank }
+        Self { name, rules, sources, kernel, lookahead, events, is_log, services, is_of_one_rank }
     }
 
     pub fn finish(self) -> ScannedText {
-        let segments: Vec<_> = self.sources.into_values().flat_map(OriginScanner::finish).collect();
+        let mut segments: Vec<_> =
+            self.sources.into_values().flat_map(OriginScanner::finish).collect();
+        syslog::keep_jobs(&mut segments, &self.services);
         let is_log = self.is_log
             || !self.kernel.events.is_empty()
-            || segments.iter().any(|it| !it.events.is_empty());
+            || segments.iter().any(|it| {
+                let activity = &it.activity;
+                !it.events.is_empty()
+                    || activity.work.is_some()
+                    || activity.finish.is_some()
+                    || !activity.error_lines.is_empty()
+            });
         ScannedText { segments, kernel: self.kernel, is_log }
     }
 
-    fn piece(&mut self, mut line: Line) {
-        let system = kernel::system_prefix(line.text);
-        if self.kernel.take(&line, &self.rules.kernel, &self.rules.xids) || system {
+    /// Returns whether it told anything new.
+    fn piece(&mut self, mut line: Line) -> bool {
+        let is_event = self.kernel.take(&line, &self.rules.kernel, &self.rules.xids);
+        if is_event || kernel::has_prefix(line.text) {
             self.is_log = true;
-            return;
+            return is_event;
         }
+        let service = syslog::strip_prefix(&mut line);
         line.identify();
         self.is_log = self.is_log
             || line.at.is_some()
@@ -66,28 +81,32 @@ impl<'a> Scanner<'a> {
                 r"\bNCCL (?:INFO|version)|\d\d:\d\d:\d\d|\d%\||(?i:\b(?:step|epoch|loss|iter\w*)[ =:]+\d)"
             )
             .is_match(line.text);
-        let origin = line.origin.map(short_host);
+        let origin = service.as_ref().map(Service::origin).or(line.origin.map(short_host));
         if self.sources.len() == MAX_ORIGINS && !self.sources.contains_key(&origin) {
-            return;
+            return false;
         }
+        self.services.extend(service.map(|it| (it.origin(), it.host)));
         let source = self.sources.entry(origin.clone());
-        let source =
-            source.or_insert_with(|| OriginScanner::new(self.name, origin, &self.rules.job));
+        let source = source.or_insert_with(|| OriginScanner::new(self.name, origin, self.rules));
         self.events -= source.len();
-        let lookahead = source.take(line, self.events + source.len() >= MAX_EVENTS);
+        let outcome = source.take(line, self.events + source.len() >= MAX_EVENTS);
         self.events += source.len();
-        self.lookahead = self.lookahead.max(lookahead);
+        self.lookahead = self.lookahead.max(outcome.lookahead);
+        outcome.is_new
     }
 
-    /// Takes a line, with its number from 1.
-    pub fn take(&mut self, number: u64, text: &str) {
+    /// Takes a line, with its number from 1. Returns whether it told anything new.
+    pub fn take(&mut self, number: u64, text: &str) -> bool {
         // Progress bars redraw one line, and only its start has the collector's prefix.
         let opening = without_colours(&text[..text.floor_char_boundary(300)]);
         let is_redrawn = text.trim_end_matches('\r').contains('\r');
         let start = is_redrawn.then(|| Line::collected(&opening));
+        let (mut left, mut is_new) = (text.len(), false);
         for piece in text.trim_end_matches('\r').split('\r') {
+            left = left.saturating_sub(piece.len() + 1);
             let piece = &piece[..piece.floor_char_boundary(MAX_LINE)];
-            if is_redrawn && self.lookahead == 0 && !self.rules.triggers.is_match(piece) {
+            let is_needed = left < LAST_REDRAWS || self.lookahead > 0;
+            if !is_needed && !self.rules.triggers.is_match(piece) {
                 continue;
             }
             self.lookahead = self.lookahead.saturating_sub(1);
@@ -99,14 +118,15 @@ impl<'a> Scanner<'a> {
                 line.who.label = line.who.label.or(start.who.label);
             }
             let Some(record) = JsonLine::parse(line.text) else {
-                self.piece(line);
+                is_new |= self.piece(line);
                 continue;
             };
             (line.who.rank, line.at) = (record.rank, line.at.or(record.at));
             for text in record.message.lines() {
-                self.piece(Line { text, who: line.who.clone(), ..line });
+                is_new |= self.piece(Line { raw: text, text, who: line.who.clone(), ..line });
             }
         }
+        is_new
     }
 
     /// Whether the next line is read even without a trigger.

@@ -51,6 +51,12 @@ impl<T: Texts> Texts for Option<T> {
     }
 }
 
+impl<T: Texts> Texts for Box<T> {
+    fn each_text(&mut self, visit: &mut dyn FnMut(&mut String)) {
+        T::each_text(self, visit);
+    }
+}
+
 impl<T: Texts> Texts for Vec<T> {
     fn each_text(&mut self, visit: &mut dyn FnMut(&mut String)) {
         self.iter_mut().for_each(|it| it.each_text(visit));
@@ -83,8 +89,8 @@ texts! {
     Verdict { summary, evidence, node, group, gpu; cause, culprit_ranks, suspect_ranks, action }
     Citation { source, detail; }
     Wait { group; op, seq, waiters, awaited }
-    Case { ranks, clues; world_size, timelines }
-    Clue { source, text, fact, node, gpu, advice; ranks, peers, at, age }
+    Case { ranks, clues, files; world_size, is_size_known, has_stepped, timelines }
+    Clue { source, text, fact, node, gpu, advice, failure; ranks, peers, at, age, line, is_uncaught }
     TimedOut { group, op; member, seq, elements }
     RankEvidence {
         node, failure, comms, stack, threads, workers, call_sites, last_call, clues, phase;

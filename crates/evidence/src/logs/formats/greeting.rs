@@ -9,7 +9,9 @@ pub const FORMAT: Format =
     Format { triggers: &["world_size", "world size", "MEMBER: "], parser: || Box::new(parse) };
 
 fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
-    let world = regex!(r#"(?i)(?:^|[^\w-])world[_ ]size["']?[ .:=]+(\d+)|MEMBER: \d+/(\d+)"#);
+    let world = regex!(
+        r#"(?i)(?:^|[^\w-])world[_ ]size["']?[ .:=]+(\d+)|MEMBER: \d+/(\d+)|(?:^|\s)rank \d+ of (\d+)"#
+    );
     let world = count(world, text).filter(|world| *world > 0)?;
     if regex!(r"(?i)(?:local|group|parallel|node|tp|dp|pp) world[_ ]size").is_match(text) {
         return None;

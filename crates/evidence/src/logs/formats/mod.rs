@@ -5,12 +5,10 @@
 
 pub mod abort;
 mod greeting;
-mod mpirun;
 pub mod nccl;
 mod nccl2;
 pub mod python;
 pub mod slurm;
-mod spawn;
 mod torchrun;
 pub mod watchdog;
 
@@ -24,8 +22,6 @@ pub const FORMATS: &[Format] = &[
     nccl::FORMAT,
     watchdog::FORMAT,
     torchrun::FORMAT,
-    spawn::FORMAT,
-    mpirun::FORMAT,
     slurm::FORMAT,
     greeting::FORMAT,
     abort::FORMAT,

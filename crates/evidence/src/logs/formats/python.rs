@@ -7,105 +7,266 @@ use rankwarden_protocol::{Frame, Rank};
 use super::{Format, Parser};
 use crate::logs::event::{ErrorKind, LoggedError, Parsed, Severity};
 use crate::logs::line::{Line, Writer};
-use crate::logs::pattern::{capture, number, regex};
+use crate::logs::pattern::{count, number, regex};
+use crate::logs::prefix;
 use crate::secrets::truncate;
 
+pub const HEADER: &str = "Traceback (most recent call last)";
+
 const MAX_FRAMES: usize = 64;
-const MAX_WRITERS: usize = 1 << 16;
+const MAX_TASKS: usize = 1 << 16;
+const MAX_OPEN: usize = 64;
 /// A traceback that goes on for this many lines without a frame has lost its end.
 const MAX_GAP: u64 = 200;
+/// Lines this close together can be one traceback's, even if their prefixes differ.
+const NEAR: u64 = 4;
 const INSIDE: Option<Parsed> = Some(Parsed::Part { lookahead: 40 });
 
 pub const FORMAT: Format = Format {
     triggers: &[
         "Traceback (most recent",
         "Exception ignored",
-        "Exception in thread",
+        "Exception in ",
+        "was never retrieved",
+        "Error in atexit",
+        "--- Logging error",
         "above exception",
         "terminated with the following",
+        " Error Snippet]",
     ],
     parser: || Box::<Tracebacks>::default(),
 };
 
 /// A task, a rank and a local rank.
-type WriterKey = (Option<u32>, Option<Rank>, Option<u32>);
+type TaskKey = (Option<u32>, Option<Rank>, Option<u32>);
 
 #[derive(Default)]
-struct Tracebacks(HashMap<WriterKey, Traceback>);
+struct Tracebacks(HashMap<TaskKey, Task>);
+
+#[derive(Default)]
+struct Task {
+    /// One for each writer, the latest last.
+    open: Vec<Traceback>,
+    /// What the lines before the next traceback say of it.
+    heading: Heading,
+    /// The line of the last exception, and what was said of its traceback.
+    last_end: Option<(u64, Heading)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Heading {
+    line: u64,
+    /// Whether it belongs to a thread, a request or a finaliser, and so ends no process.
+    is_ignored: bool,
+    /// Whether healthy jobs print it too, as a warning or while they exit.
+    is_noise: bool,
+    is_chained: bool,
+    /// The rank that a launcher says it is from.
+    rank: Option<Rank>,
+    /// The same as a local rank.
+    local: Option<u32>,
+}
 
 #[derive(Default)]
 struct Traceback {
+    /// Its prefix, without times.
+    writer: String,
+    heading: Heading,
     /// How many have begun and not ended: ranks with no prefix write into each other's.
-    open: u32,
+    depth: u32,
     last_line: u64,
     /// Outermost first.
     frames: Vec<Frame>,
-    /// Whether it belongs to a thread or a finaliser, and so ends no process.
-    is_ignored: bool,
-    is_chained: bool,
-    /// The local rank that `multiprocessing.spawn` says it is from.
-    local: Option<u32>,
+    /// Whether it begins in the program's main module.
+    is_from_main: bool,
+    /// Whether it had no first line. Ray prints a task's frames below the exception that wraps them.
+    is_implied: bool,
 }
 
 impl Parser for Tracebacks {
     fn parse(&mut self, line: &mut Line) -> Option<Parsed> {
-        if self.0.len() > MAX_WRITERS {
+        let heading = read_heading(line);
+        let is_header = line.text.contains(HEADER);
+        if self.0.is_empty() && heading.is_none() && !is_header {
+            return None;
+        }
+        if self.0.len() > MAX_TASKS {
             self.0.clear();
         }
         let who = if line.is_of_one_rank { &Writer::default() } else { &line.who };
-        self.0.entry((who.label, who.rank, who.local)).or_default().parse(line)
+        let key = (who.label, who.rank, who.local);
+        if heading.is_none() && !is_header {
+            // A logger names the rank only on the first line of its message.
+            let is_ranked = self.0.contains_key(&key) && !self.0[&key].open.is_empty();
+            let key = if is_ranked || line.is_from_hook { key } else { (key.0, None, key.2) };
+            return self.0.get_mut(&key)?.continue_with(line);
+        }
+        let is_logged = !line.prefix.is_empty() && !line.is_from_hook;
+        let task = self.0.entry(if is_logged { (key.0, None, key.2) } else { key }).or_default();
+        if let Some(heading) = heading {
+            task.heading = task.heading_at(line.number).merge(heading);
+        }
+        if is_header {
+            task.begin(line);
+        }
+        INSIDE
     }
 }
 
-impl Traceback {
-    fn parse(&mut self, line @ &Line { text, .. }: &Line) -> Option<Parsed> {
-        if line.number.saturating_sub(self.last_line) > MAX_GAP {
-            *self = Self::default();
+/// What a line says of the traceback that follows it.
+fn read_heading(line @ &Line { text, .. }: &Line) -> Option<Heading> {
+    let any = regex!(
+        r"Exception (?:ignored|in )|never retrieved|Error in atexit|--- Logging error|above exception|terminated with the following|\[Rank [\d,]+ Error"
+    );
+    if !any.is_match(text) {
+        return None;
+    }
+    let is_noise = regex!(r"Exception ignored|Error in atexit|--- Logging error").is_match(text);
+    let elsewhere = regex!(r"Exception in (?:thread|ASGI|callback)|never retrieved");
+    let heading = Heading {
+        line: line.number,
+        is_ignored: is_noise || elsewhere.is_match(text),
+        is_noise,
+        is_chained: text.contains("above exception"),
+        rank: count(regex!(r"\[Rank (\d+)[\d,]* Error"), text),
+        local: count(regex!(r"-- Process (\d{1,3}) terminated with the following"), text),
+    };
+    let names_rank = heading.rank.or(heading.local).is_some();
+    (heading.is_ignored || heading.is_chained || names_rank).then_some(heading)
+}
+
+impl Heading {
+    fn merge(self, later: Self) -> Self {
+        Self {
+            line: later.line,
+            is_ignored: self.is_ignored || later.is_ignored,
+            is_noise: self.is_noise || later.is_noise,
+            is_chained: self.is_chained || later.is_chained,
+            rank: later.rank.or(self.rank),
+            local: later.local.or(self.local),
         }
-        let spawned = regex!(r"-- Process (\d{1,3}) terminated with the following");
-        let frame = regex!(r#"^[ |]*File "([^"]+)", line (\d+), in (.*)"#);
-        if text.contains("Traceback (most recent call last)") {
-            self.open = self.open.saturating_add(1);
-            self.is_chained |= text.contains("Original Traceback");
-            self.frames.clear();
-        } else if text.starts_with("Exception ignored") || text.starts_with("Exception in thread") {
-            self.is_ignored = true;
-        } else if text.contains("above exception") {
-            self.is_chained = true;
-        } else if let Some(local) = capture(spawned, text) {
-            self.local = local.parse().ok();
-        } else if self.open == 0 {
+    }
+}
+
+impl Task {
+    fn heading_at(&self, line: u64) -> Heading {
+        let is_recent = line.saturating_sub(self.heading.line) <= MAX_GAP;
+        if is_recent { self.heading } else { Heading::default() }
+    }
+
+    fn begin(&mut self, line: &Line) {
+        let mut heading = self.heading_at(line.number);
+        self.heading = Heading::default();
+        heading.is_chained |= line.text.contains("Original Traceback");
+        if let Some((_, earlier)) = self.last_end.filter(|_| heading.is_chained) {
+            heading = earlier.merge(heading);
+        }
+        let is_warning = regex!(r"WARN|DEBUG|\bW\d{3,4} ").is_match(line.prefix);
+        heading.is_ignored |= is_warning;
+        heading.is_noise |= is_warning;
+        heading.rank = heading.rank.or(line.who.rank.filter(|_| !line.prefix.is_empty()));
+
+        let writer = prefix::writer(line.prefix);
+        self.forget_old(line.number);
+        let same =
+            self.open.iter().position(|it| it.writer == writer).map(|at| self.open.remove(at));
+        let same = same.filter(|it| !it.is_implied).unwrap_or_default();
+        self.open.push(Traceback {
+            writer,
+            heading: same.heading.merge(heading),
+            depth: same.depth.saturating_add(1),
+            last_line: line.number,
+            is_from_main: same.is_from_main,
+            ..Traceback::default()
+        });
+    }
+
+    fn forget_old(&mut self, line: u64) {
+        self.open.retain(|it| line.saturating_sub(it.last_line) <= MAX_GAP);
+        self.open.drain(..self.open.len().saturating_sub(MAX_OPEN));
+    }
+
+    fn continue_with(&mut self, line @ &Line { text, .. }: &Line) -> Option<Parsed> {
+        let is_near = |other: u64| line.number.saturating_sub(other) <= NEAR;
+        let after_end = self.last_end.filter(|(end, _)| is_near(*end));
+        if self.open.is_empty() && after_end.is_none() {
             return None;
-        } else if let Some(found) = frame.captures(text) {
-            if self.frames.len() == MAX_FRAMES {
-                self.frames.remove(MAX_FRAMES / 4);
+        }
+        self.forget_old(line.number);
+        let (frame, writer) = (read_frame(text), prefix::writer(line.prefix));
+        let own = self.open.iter().position(|it| it.writer == writer);
+        let latest = self.open.iter().rposition(|it| is_near(it.last_line));
+        let at = match own.or(latest) {
+            Some(at) => at,
+            None => {
+                let (_, earlier) = after_end.filter(|_| frame.is_some())?;
+                let heading = Heading { is_chained: true, ..earlier };
+                self.open.push(Traceback {
+                    writer,
+                    heading,
+                    is_implied: true,
+                    ..Default::default()
+                });
+                self.open.len() - 1
             }
-            self.frames.push(Frame {
-                file: truncate(&found[1], 300),
-                line: number(&found, 2).unwrap_or(0),
-                function: truncate(found[3].trim_end(), 100),
-                code: None,
-            });
-        } else if is_exception(text) {
-            let next = Self { open: self.open - 1, last_line: self.last_line, ..Self::default() };
-            return Some(std::mem::replace(self, next).end(line));
+        };
+        let traceback = &mut self.open[at];
+        if let Some(frame) = frame {
+            traceback.add(frame, line);
+        } else if if traceback.is_implied { names_error(text) } else { is_exception(text) } {
+            self.last_end = Some((line.number, traceback.heading));
+            let parsed = traceback.end(line);
+            if traceback.depth == 0 {
+                self.open.remove(at);
+            }
+            return Some(parsed);
         } else if text.starts_with("  ") {
-            if let Some(frame) = self.frames.last_mut() {
+            if let Some(frame) = traceback.frames.last_mut() {
                 frame.code.get_or_insert_with(|| truncate(text.trim(), 200));
             }
-            return INSIDE;
         } else {
             return None;
         }
-        self.last_line = line.number;
         INSIDE
+    }
+}
+
+fn read_frame(text: &str) -> Option<Frame> {
+    let found = regex!(r#"^[ |]*File "([^"]+)", line (\d+)(?:, in (.*)|$)"#).captures(text)?;
+    let function = found.get(3).map_or("<module>", |it| it.as_str());
+    let function = function.split(" [repeated ").next().unwrap_or_default();
+    Some(Frame {
+        file: truncate(&found[1], 300),
+        line: number(&found, 2).unwrap_or(0),
+        function: truncate(function.trim_end(), 100),
+        code: None,
+    })
+}
+
+impl Traceback {
+    fn add(&mut self, frame: Frame, line: &Line) {
+        // A library prints what it catches while it is imported, and so does a worker for its tasks.
+        let is_script = frame.function == "<module>" && !frame.is_library();
+        let is_main = is_script || frame.function == "_run_module_as_main";
+        let is_outermost = self.frames.is_empty() && !self.is_implied;
+        self.is_from_main |= is_outermost && is_main && !line.prefix.contains("pid=");
+        if self.frames.len() == MAX_FRAMES {
+            self.frames.remove(MAX_FRAMES / 4);
+        }
+        self.frames.push(frame);
+        self.last_line = line.number;
     }
 
     /// `line` is the exception.
-    fn end(self, line: &Line) -> Parsed {
-        let severity = if self.is_ignored || line.text.starts_with("KeyboardInterrupt") {
+    fn end(&mut self, line: &Line) -> Parsed {
+        let (heading, frames) =
+            (std::mem::take(&mut self.heading), std::mem::take(&mut self.frames));
+        self.depth = self.depth.saturating_sub(1);
+        let is_logged = !line.prefix.is_empty();
+        let is_ignored = heading.is_ignored || line.text.starts_with("KeyboardInterrupt");
+        let severity = if is_ignored {
             Severity::Mention
-        } else if line.is_from_hook || line.quoted_rank.is_some() {
+        } else if (line.is_from_hook && !is_logged) || line.quoted_rank.is_some() {
             Severity::Fatal
         } else {
             Severity::Raised
@@ -116,20 +277,25 @@ impl Traceback {
         let error = LoggedError {
             severity,
             kind: ErrorKind::Exception,
-            by_launcher: self.frames.iter().any(|frame| launcher.is_match(&frame.file)),
-            chained: self.is_chained,
-            frames: self.frames.into_iter().rev().collect(),
+            by_launcher: frames.iter().any(|frame| launcher.is_match(&frame.file)),
+            chained: heading.is_chained,
+            is_uncaught: self.is_from_main && !is_ignored,
+            is_logged,
+            is_noise: heading.is_noise,
+            is_quoted: line.quoted_rank.is_some(),
+            frames: frames.into_iter().rev().collect(),
             ..LoggedError::default()
         };
-        let (rank, local) = (line.who.rank.or(line.quoted_rank), self.local.or(line.who.local));
+        let rank = line.who.rank.or(line.quoted_rank).or(heading.rank);
+        let local = heading.local.or(line.who.local);
         Parsed::Error(Writer { rank, local, ..line.who.clone() }, error)
     }
 }
 
 /// The last line of a traceback: `ValueError: ...`, or an unindented class of any name.
-fn is_exception(text: &str) -> bool {
+pub fn is_exception(text: &str) -> bool {
     regex!(
-        r"^(?: {0,2}(?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit|StopIteration)|(?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){2,}|socket\.\w+)(?:: |:?\s*$)"
+        r"^(?: {0,2}(?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit|StopIteration)(?:\(\w+\))?|(?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){2,}|socket\.\w+)(?:: |:?\s*$)"
     )
     .is_match(text)
 }

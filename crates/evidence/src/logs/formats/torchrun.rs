@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 
-use rankwarden_protocol::Exit;
-
 use super::{Format, Parser};
 use crate::logs::clock::Timestamp;
 use crate::logs::event::{EventKind, Parsed};
 use crate::logs::line::{Line, Writer};
 use crate::logs::pattern::{capture, count, number, regex, short_host};
+use crate::logs::report::exit_of_code;
 
 const MAX_TABLES: usize = 1 << 16;
 
@@ -35,7 +34,7 @@ fn parse(line @ &Line { text, .. }: &Line) -> Option<Parsed> {
         EventKind::Signalled
     } else if let Some(found) = failed.captures(text) {
         (who.local, who.pid) = (number(&found, 2), number(&found, 3));
-        EventKind::Exit(exit(number(&found, 1)?))
+        EventKind::Exit(exit_of_code(number(&found, 1)?))
     } else if regex!(r"will restart worker group|Restarting worker group").is_match(text) {
         EventKind::Restart
     } else {
@@ -47,11 +46,6 @@ fn parse(line @ &Line { text, .. }: &Line) -> Option<Parsed> {
         }
     };
     Some(Parsed::Statement(who, kind))
-}
-
-/// Python gives a signal as a negative code.
-fn exit(code: i32) -> Exit {
-    if code < 0 { Exit::Signal(-code) } else { Exit::Code(code) }
 }
 
 /// For each task, the time and the rank of the table entry that is being read.
@@ -84,7 +78,7 @@ impl Parser for Tables {
                 who.pid = capture(regex!(r"pid: (\d+)"), value).and_then(|it| it.parse().ok());
                 let code = capture(regex!(r"^(-?\d{1,3})"), value)?.parse().ok()?;
                 line.at = line.at.or(*at);
-                return Some(Parsed::Statement(who.clone(), EventKind::Exit(exit(code))));
+                return Some(Parsed::Statement(who.clone(), EventKind::Exit(exit_of_code(code))));
             }
         }
         Some(Parsed::Part { lookahead: 20 })

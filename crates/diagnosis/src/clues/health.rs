@@ -1,0 +1,59 @@
+//! A job counts as healthy only on evidence: dumps, a clean end, or work after its last error.
+
+use std::time::Duration;
+
+use rankwarden_protocol::{Case, Cause, Clue, Fact, Verdict, format_duration};
+
+use super::cite;
+use crate::job::Job;
+
+/// Gives the verdict `none` its evidence, or else makes it `unknown`.
+pub fn prove(known: &Verdict, case: &Case) -> Option<Verdict> {
+    if known.cause != Cause::None {
+        return None;
+    }
+    let with = |fact: Fact| case.clues.iter().filter(move |clue| clue.fact == fact);
+    let (mut verdict, clues): (_, Vec<&Clue>) = if let Some(end) =
+        with(Fact::Succeeded).chain(with(Fact::Finished)).next()
+    {
+        (Verdict::new(Cause::None, "No fault was found, and the job finished."), vec![end])
+    } else if with(Fact::ErrorLine).next().is_some() {
+        let summary = "No known failure was recognised, but the logs end with errors.";
+        (Verdict::new(Cause::Unknown, summary), with(Fact::ErrorLine).rev().collect())
+    } else if let Some(work) = with(Fact::Working).next() {
+        let summary = "No fault was found: the job was at work where its logs end.";
+        (Verdict::new(Cause::None, summary), vec![work])
+    } else if case.ranks.iter().any(|rank| !rank.comms.is_empty()) {
+        return None;
+    } else {
+        let summary =
+            "No known failure was recognised, and nothing shows that the job worked or finished.";
+        let mut verdict = Verdict::new(Cause::Unknown, summary);
+        verdict.advise("add the job's whole output, both standard output and standard error");
+        (verdict, Vec::new())
+    };
+    let mut clues = Vec::from_iter(clues.into_iter().take(crate::cite::MAX_CITED));
+    clues.reverse();
+    cite(&mut verdict, clues);
+    Some(verdict)
+}
+
+/// The job reached its time limit long after its last output.
+pub fn hung_until_limit(job: &Job) -> Option<Verdict> {
+    let (last, millis) = job.clues.iter().find_map(|clue| match clue.fact {
+        Fact::Silent { millis } => Some((*clue, millis)),
+        _ => None,
+    })?;
+    if job.clues.iter().any(|clue| super::is_trouble(clue)) {
+        return None;
+    }
+    let silence = format_duration(Duration::from_secs(millis.unsigned_abs() / 60_000 * 60));
+    let summary =
+        format!("The job hung: it wrote nothing for {silence}, and then reached its time limit.");
+    let mut verdict = Verdict::new(Cause::Unknown, summary);
+    cite(&mut verdict, [last]);
+    let limit = job.clues_with(|fact| *fact == Fact::Evicted).into_iter().take(1);
+    limit.for_each(|clue| verdict.cite(&clue.source, &clue.text));
+    verdict.advise("more time will not help, unless the last output was only held in a buffer (set PYTHONUNBUFFERED=1)");
+    Some(verdict)
+}

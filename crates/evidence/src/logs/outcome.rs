@@ -1,0 +1,90 @@
+//! The clues that show whether an attempt was healthy: its last work, its finish, lines that look like
+//! errors, and a long silence before its time limit.
+
+use rankwarden_protocol::{Clue, Fact};
+
+use super::activity::Quote;
+use super::attempts::Attempt;
+use super::clock::{HOUR, MINUTE, Timestamp};
+use super::event::Segment;
+use super::formats::slurm;
+use super::rule::Meaning;
+
+/// A file that shows no work cannot show that the job went on, so only its last lines count.
+const LAST_LINES: u64 = 5;
+const MAX_ERROR_LINES: usize = 6;
+/// A shorter silence may be a checkpoint or an evaluation.
+const MIN_SILENCE: i64 = 30 * MINUTE;
+
+pub fn clues(attempt: &Attempt) -> Vec<Clue> {
+    let last_of = |get: fn(&Segment) -> Option<&Quote>| {
+        attempt.all_segments().filter_map(|segment| Some((segment, get(segment)?))).last()
+    };
+    let finish = last_of(|it| it.activity.finish.as_ref());
+    let work = last_of(|it| it.activity.work.as_ref());
+    let done = last_of(|it| it.activity.done.as_ref());
+    let mut clues = Vec::new();
+    if let Some((segment, quote)) = finish {
+        clues.push(clue(segment, quote, Fact::Finished));
+    } else {
+        clues.extend(work.or(done).map(|(segment, quote)| clue(segment, quote, Fact::Working)));
+        let worked_at = work.and_then(|(_, quote)| quote.at);
+        let lines =
+            attempt.all_segments().flat_map(|it| error_lines(it, work.is_some(), worked_at));
+        let mut lines: Vec<_> = lines.collect();
+        clues.extend(lines.drain(lines.len().saturating_sub(MAX_ERROR_LINES)..));
+    }
+    clues.extend(silence(attempt));
+    clues
+}
+
+fn error_lines(
+    segment: &Segment,
+    has_worked: bool,
+    worked_at: Option<Timestamp>,
+) -> impl Iterator<Item = Clue> {
+    let activity = &segment.activity;
+    let stands = move |quote: &&Quote| match (&activity.work, quote.at.zip(worked_at)) {
+        (Some(work), _) => quote.line > work.line || quote.line + LAST_LINES > activity.last_line,
+        (None, Some((at, worked_at))) => at.since(worked_at) > -MINUTE,
+        (None, None) => !has_worked || quote.line + LAST_LINES > activity.last_line,
+    };
+    let quotes = activity.error_lines.iter().map(|(quote, _)| quote);
+    quotes.filter(stands).map(|quote| clue(segment, quote, Fact::ErrorLine))
+}
+
+/// The last output of a job that then wrote nothing for a long time, until its time limit.
+fn silence(attempt: &Attempt) -> Option<Clue> {
+    let mut events = attempt.segments.iter().flat_map(|segment| &segment.events);
+    let limit = events.find(|it| it.error().is_some_and(|it| it.means() == Meaning::TimeLimit))?;
+    let ended = slurm::cancelled_at(&limit.text).and_then(Timestamp::opening)?;
+    let (mut last, mut longest_pause) = (None::<(&Segment, &Quote, i64)>, 0);
+    for segment in attempt.all_segments() {
+        let activity = &segment.activity;
+        let dated = activity.last_dated.as_ref();
+        // Output without a time may have gone on until the end.
+        let is_undated = match (dated, &activity.work) {
+            (Some(dated), Some(work)) if work.line > dated.line => true,
+            (Some(dated), _) => activity.last_undated > dated.line + LAST_LINES,
+            (None, work) => work.is_some() || activity.mark.steps > 0,
+        };
+        if is_undated {
+            return None;
+        }
+        let Some((quote, at)) = dated.and_then(|it| Some((it, it.at?))) else { continue };
+        if last.is_none_or(|(.., silent)| ended.since(at) < silent) {
+            last = Some((segment, quote, ended.since(at)));
+        }
+        longest_pause = longest_pause.max(activity.longest_pause);
+    }
+    let (segment, quote, silent) = last?;
+    // The scheduler and the program may be in different time zones.
+    let may_be_zone = silent <= 14 * HOUR + MINUTE && silent % HOUR <= longest_pause + 2 * MINUTE;
+    let is_long = silent > MIN_SILENCE.max(3 * longest_pause) && !may_be_zone;
+    is_long.then(|| clue(segment, quote, Fact::Silent { millis: silent }))
+}
+
+fn clue(segment: &Segment, quote: &Quote, fact: Fact) -> Clue {
+    let source = format!("{}:{}", segment.file, quote.line);
+    Clue { source, text: quote.text(), fact, ..Clue::default() }
+}

@@ -1,0 +1,97 @@
+//! Tells apart the runs that were appended to one file.
+
+use std::collections::{HashMap, HashSet};
+
+use super::event::{Event, EventKind, Segment};
+use super::flood::shape;
+
+const OPENING_LINES: usize = 3;
+const MIN_LENGTH: usize = 16;
+
+/// The first lines of a file. If one of them comes again after a death, the program has started again.
+#[derive(Default)]
+pub struct Opening(Vec<(u64, bool)>);
+
+impl Opening {
+    /// Whether `text` begins a new run. A line that is repeated within a run, as by each rank, does not.
+    pub fn comes_again(&mut self, text: &str, has_died: bool) -> bool {
+        if text.bytes().filter(u8::is_ascii_alphabetic).count() < MIN_LENGTH {
+            return false;
+        }
+        let shape = shape(text.as_bytes());
+        let count = self.0.len();
+        match self.0.iter_mut().find(|(known, _)| *known == shape) {
+            Some((_, is_unique)) if has_died => return *is_unique,
+            Some((_, is_unique)) => *is_unique = false,
+            None if count < OPENING_LINES && !has_died => self.0.push((shape, true)),
+            None => {}
+        }
+        false
+    }
+}
+
+/// A launcher makes its final report once. Where one makes a second, the run ended with the report before.
+pub fn split_at_reports(mut segment: Segment) -> Vec<Segment> {
+    segment.events.sort_by_key(|event| event.line);
+    let (mut reporters, mut cuts, mut end_of_report) = (HashMap::new(), Vec::new(), 0);
+    for (at, event) in segment.events.iter().enumerate() {
+        if matches!(event.kind, EventKind::FinalReport) {
+            let (reporter, pid) = ((event.who.label, &event.who.host), event.who.pid);
+            if reporters.get(&reporter).is_some_and(|old| pid.is_none() || *old != pid) {
+                reporters.clear();
+                cuts.push(end_of_report);
+            }
+            reporters.insert(reporter, pid);
+            end_of_report = at + 1;
+        } else if at == end_of_report && at > 0 && is_part_of_report(event) {
+            end_of_report += 1;
+        }
+    }
+    let mut events = std::mem::take(&mut segment.events).into_iter();
+    let (mut runs, mut start) = (Vec::new(), 0);
+    for cut in cuts {
+        let events: Vec<_> = events.by_ref().take(cut - start).collect();
+        let last = events.iter().rev().find_map(|event| event.at);
+        let first = segment.first.take().or(events.iter().find_map(|event| event.at));
+        runs.push(Segment { events, first, last, ..segment.next() });
+        start = cut;
+    }
+    segment.events = events.collect();
+    segment.first = segment.first.or(segment.events.iter().find_map(|event| event.at));
+    runs.push(segment);
+    runs
+}
+
+fn is_part_of_report(event: &Event) -> bool {
+    event.is_ending() || event.error().is_some_and(|error| error.is_quoted)
+}
+
+/// Sets how many attempts follow each segment. Where other ranks start or other hosts fail after a
+/// failure, the file is several nodes' logs, concatenated.
+pub fn count_followers(segments: &mut [Segment]) {
+    let mut followers = 0;
+    let mut later = None::<(HashSet<_>, HashSet<_>)>;
+    for (at, segment) in segments.iter_mut().enumerate().rev() {
+        let starters: HashSet<_> = segment.events.iter().filter_map(Event::starter).collect();
+        let reports = segment.events.iter().filter(|it| matches!(it.kind, EventKind::FinalReport));
+        let hosts: HashSet<_> = reports.filter_map(|event| event.who.host.clone()).collect();
+        match &mut later {
+            Some(later) if is_other_node((&starters, &hosts), (&later.0, &later.1)) => {
+                later.0.extend(starters);
+                later.1.extend(hosts);
+            }
+            _ => followers += usize::from(later.replace((starters, hosts)).is_some()),
+        }
+        (segment.followers, segment.follows) = (followers, at > 0);
+    }
+}
+
+type Members<'a> = (&'a HashSet<(u32, bool)>, &'a HashSet<String>);
+
+fn is_other_node((starters, hosts): Members, (later_starters, later_hosts): Members) -> bool {
+    if starters.is_empty() || later_starters.is_empty() {
+        !hosts.is_empty() && !later_hosts.is_empty() && hosts.is_disjoint(later_hosts)
+    } else {
+        starters.is_disjoint(later_starters)
+    }
+}

@@ -1,0 +1,120 @@
+//! Decides, once a run's lines are all read, which of its errors the job outlived and which exits were
+//! only the launcher's clean-up.
+
+use rankwarden_protocol::Exit;
+
+use super::activity::{Quote, looks_like_error};
+use super::event::{Event, EventKind, LoggedError, MAX_TEXT, Mark, Segment, Severity};
+use super::rule::Meaning;
+use crate::secrets::truncate;
+
+const SIGKILL: i32 = 9;
+const SIGTERM: i32 = 15;
+
+pub fn settle(segment: &mut Segment) {
+    segment.events.sort_by_key(|event| event.line);
+    segment.events.iter_mut().for_each(|it| it.text = truncate(&it.text, MAX_TEXT));
+    let end = segment.activity.mark;
+    drop_teardown(&mut segment.events, end);
+    sort_out_exits(&mut segment.events);
+    let finish = take_finish(&mut segment.events, end);
+    mark_outlived(&mut segment.events, end, finish.as_ref().map(|it| it.line));
+    revive_last_uncaught(&mut segment.events);
+    segment
+        .events
+        .retain(|it| !(matches!(it.kind, EventKind::Late { .. }) && it.mark.is_outlived(end)));
+    segment.activity.error_lines.retain(|(_, mark)| !mark.is_outlived(end));
+    segment.activity.finish = finish;
+}
+
+/// A server that was asked to stop reports its own workers as dead, and may kill itself.
+fn drop_teardown(events: &mut Vec<Event>, end: Mark) {
+    let is_shutdown =
+        |it: &Event| matches!(it.kind, EventKind::Shutdown) && !it.mark.is_outlived(end);
+    let Some(at) = events.iter().position(is_shutdown) else { return };
+    if events[..at].iter().any(|it| it.is_death() && !it.mark.is_outlived(end)) {
+        return;
+    }
+    let line = events[at].line;
+    events.retain(|event| match &event.kind {
+        EventKind::Error(error) if error.means() == Meaning::Interrupted => false,
+        EventKind::Error(error) => event.line < line || error.is_uncaught || error.is_termination(),
+        EventKind::Reported(_) => event.line < line,
+        _ => true,
+    });
+}
+
+/// Once a rank has died, its launcher ends the others with SIGTERM or SIGKILL, and some report those too.
+fn sort_out_exits(events: &mut [Event]) {
+    let signal = |event: &Event| match event.kind {
+        EventKind::Reported(exit) if event.who.rank.is_some() => Some(exit.signal()),
+        _ => None,
+    };
+    let signals: Vec<_> = events.iter().filter_map(signal).collect();
+    let has_own_death = signals.iter().any(|it| !matches!(it, Some(SIGKILL | SIGTERM)));
+    let has_several_kills = signals.iter().filter(|it| **it == Some(SIGKILL)).count() > 1;
+    for event in events {
+        let EventKind::Reported(exit) = event.kind else { continue };
+        event.kind = match exit.signal() {
+            Some(SIGTERM) => EventKind::Cleanup,
+            Some(SIGKILL) if has_own_death && event.who.rank.is_some() => EventKind::Cleanup,
+            Some(SIGKILL) if has_several_kills => {
+                (event.who.rank, event.who.host, event.who.pid) = (None, None, None);
+                EventKind::Exit(exit)
+            }
+            _ => EventKind::Exit(exit),
+        };
+    }
+}
+
+/// The last word that the job has finished, unless more work followed.
+fn take_finish(events: &mut Vec<Event>, end: Mark) -> Option<Quote> {
+    let is_finish = |it: &mut Event| matches!(it.kind, EventKind::Finished | EventKind::Shutdown);
+    let last = events.extract_if(.., is_finish).last()?;
+    let is_denied = last.mark.is_outlived(end) || looks_like_error(&last.text);
+    (!is_denied).then(|| Quote::new(last.line, last.at, &last.text))
+}
+
+/// A batch script prints "finished" after a crash too, so that word does not excuse a death.
+fn mark_outlived(events: &mut [Event], end: Mark, finish: Option<u64>) {
+    let has_died = events.iter().any(|it| it.is_death() && !it.mark.is_outlived(end));
+    for event in events {
+        let has_gone_on = event.mark.is_outlived(end);
+        let has_finished = !has_died && finish.is_some_and(|line| line > event.line);
+        let EventKind::Error(error) = &mut event.kind else { continue };
+        error.outlived = match error.means() {
+            _ if error.severity == Severity::Fatal => false,
+            Meaning::Interrupted => has_gone_on,
+            // A program may take a few more steps on a signal, and then save and say that it is done.
+            _ if error.is_termination() => has_gone_on && has_finished,
+            _ => has_gone_on || has_finished,
+        };
+    }
+}
+
+/// Other ranks' buffered output can make the last error look outlived. If a rank has exited with an error
+/// code, and no other error explains that, it stands.
+fn revive_last_uncaught(events: &mut [Event]) {
+    let is_own = |error: &LoggedError| {
+        error.severity >= Severity::Raised
+            && error.means() != Meaning::Wrapper
+            && error.means().symptom().is_none()
+            && !error.by_launcher
+    };
+    let has_exit = events.iter().any(|event| match &event.kind {
+        EventKind::Exit(exit) | EventKind::Tasks { exit, .. } => {
+            matches!(exit, Exit::Code(_)) && exit.signal().is_none()
+        }
+        _ => false,
+    });
+    if !has_exit || events.iter().filter_map(Event::error).any(|it| is_own(it) && !it.outlived) {
+        return;
+    }
+    let last = events.iter().rfind(|it| it.error().is_some_and(|it| it.is_uncaught && is_own(it)));
+    let Some(mark) = last.map(|it| it.mark) else { return };
+    for event in events.iter_mut().filter(|it| it.mark == mark) {
+        if let EventKind::Error(error) = &mut event.kind {
+            error.outlived = false;
+        }
+    }
+}
