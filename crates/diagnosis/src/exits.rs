@@ -15,7 +15,7 @@ use crate::cite::{self, MAX_CITED};
 use crate::death::{
     has_failed, has_own_fault, is_launchers, may_have_aborted, symptom, was_killed,
 };
-use crate::job::{Job, ranks_of};
+use crate::job::{Job, Positions, ranks_of};
 use crate::{Finding, Urgency, clues};
 
 /// Time for a rank that has raised to run its exit handlers, or for a culprit to show itself.
@@ -159,7 +159,9 @@ fn adjust_blame(job: &Job, verdict: &mut Verdict) {
     let named = verdict.culprit_ranks.len();
     let is_common = named > 1 && named * 2 >= job.world_size as usize;
     match verdict.cause {
-        Cause::Config => verdict.culprit_ranks.clear(),
+        Cause::Config if !is_one_node_of_many(job, &verdict.culprit_ranks) => {
+            verdict.culprit_ranks.clear()
+        }
         Cause::Nan if is_common => verdict.culprit_ranks.clear(),
         Cause::GpuStuck if is_common => {
             verdict.cause = Cause::Unknown;
@@ -182,6 +184,16 @@ fn adjust_blame(job: &Job, verdict: &mut Verdict) {
         verdict.gpu =
             job.clues.iter().filter(|it| it.ranks == [*rank]).find_map(|it| it.gpu.clone());
     }
+}
+
+/// Whether a job that is over has many nodes, and these are all the ranks of one. A setting that was
+/// wrong for the whole job would have shown on others too.
+fn is_one_node_of_many(job: &Job, ranks: &[Rank]) -> bool {
+    const MANY: usize = 8;
+    let Some(node) = job.shared_node(ranks) else { return false };
+    let here = job.ranks.iter().filter(|rank| rank.node.as_ref() == Some(&node)).count();
+    let is_whole_node = ranks.len() > 1 && ranks.len() == here;
+    job.positions == Positions::Dumped && is_whole_node && here * MANY <= job.world_size as usize
 }
 
 /// Only victims have failed. Takes the verdict of the `stall` if that explains their errors, and

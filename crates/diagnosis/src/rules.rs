@@ -64,6 +64,7 @@ pub const FINISHED: RuleList = RuleList {
         ("vanished", Always, |job, _| watchdog::vanished(job)),
         ("broken-path", Always, |job, _| network::broken_path(job)),
         ("watchdog-mismatch", NoCulprit, |job, _| watchdog::mismatch(job)),
+        ("other-model", NoCulprit, |job, _| watchdog::other_model(job)),
         ("awaited", Is(OPEN), |job, _| watchdog::awaited(job)),
         ("rendezvous", Is(OPEN), |job, _| pods::rendezvous(job)),
         ("ras-unresponsive", Is(OPEN), |job, _| ras::unresponsive(job)),
@@ -90,7 +91,7 @@ pub const FINISHED: RuleList = RuleList {
 pub const FINAL: [FinalRule; 3] = [
     ("every-rank", |known, last, _| everyone::same_error(known, last)),
     ("repeated-error", repeat::find),
-    ("health", |known, last, _| health::prove(known, last)),
+    ("health", health::prove),
 ];
 
 const UNKNOWN: &[Cause] = &[Cause::Unknown];

@@ -112,6 +112,11 @@ pub enum Fact {
         /// How long it wrote nothing.
         millis: i64,
     },
+    /// DDP has found that the ranks' models differ.
+    Parameters {
+        /// How many parameters this rank's has.
+        count: u64,
+    },
     /// Other ranks say that they wait for these.
     Awaited,
     /// The line on which a rank's failure or exit is known.
@@ -203,6 +208,8 @@ pub struct TimedOut {
     pub op: String,
     /// Its input and output elements, from PyTorch 2.1.
     pub elements: Option<(u64, u64)>,
+    /// For how many milliseconds it had run; 0 if the log does not say.
+    pub waited: i64,
 }
 
 /// What an Xid means for a job.

@@ -1,6 +1,6 @@
 //! An error that every rank raises is no rank's fault. Before the first step, a restart repeats it.
 
-use rankwarden_protocol::{Action, Case, Cause, Fact, Failure, Frame, Verdict};
+use rankwarden_protocol::{Action, Case, Cause, Fact, Failure, Frame, Symptom, Verdict};
 
 use super::root_crash;
 use crate::cite::first_sentence;
@@ -13,8 +13,13 @@ pub fn same_error(known: &Verdict, case: &Case) -> Option<Verdict> {
         shared_error(known, case).filter(|_| known.cause == Cause::Crashed)?;
     // A launcher ends the other ranks before all of them have printed their error.
     let ranks_here = case.ranks.len().max(1);
-    let is_alone = case.world_size <= 1;
-    if !is_alone && (count < 2 || count * 2 < ranks_here) {
+    let is_alone = case.world_size <= 1 && (case.is_size_known || known.culprit_ranks.is_empty());
+    let has_waiters = case
+        .ranks
+        .iter()
+        .filter_map(|it| it.failure.as_ref())
+        .any(|it| it.symptom == Some(Symptom::Timeout));
+    if has_waiters || (!is_alone && (count < 2 || count * 2 < ranks_here)) {
         return None;
     }
     let ran_long = case.clues.iter().any(|clue| clue.at.is_some_and(|at| at > START_UP));

@@ -8,7 +8,7 @@ use super::cite;
 use crate::job::Job;
 
 /// Gives the verdict `none` its evidence, or else makes it `unknown`.
-pub fn prove(known: &Verdict, case: &Case) -> Option<Verdict> {
+pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> {
     if known.cause != Cause::None {
         return None;
     }
@@ -35,6 +35,11 @@ pub fn prove(known: &Verdict, case: &Case) -> Option<Verdict> {
     let mut clues = Vec::from_iter(clues.into_iter().take(crate::cite::MAX_CITED));
     clues.reverse();
     cite(&mut verdict, clues);
+    let mut failures = earlier.iter().rev().flat_map(|it| &it.clues);
+    if let Some(failure) = failures.find(|clue| super::is_trouble(clue)) {
+        verdict.summary += " An earlier run failed.";
+        verdict.cite(&failure.source, &failure.text);
+    }
     Some(verdict)
 }
 

@@ -10,7 +10,7 @@ pub mod recency;
 pub mod repeat;
 pub mod watchdog;
 
-use rankwarden_protocol::{Cause, Clue, Fact, Frame, Rank, Verdict, sorted_ranks};
+use rankwarden_protocol::{Cause, Clue, Fact, Frame, Rank, Symptom, Verdict, sorted_ranks};
 
 use crate::cite::{self, MAX_CITED};
 use crate::job::Job;
@@ -37,6 +37,12 @@ pub fn error_without_rank(job: &Job) -> Option<Verdict> {
     let mut verdict = failure_without_rank(job, cause, first);
     verdict.node = first.node.clone();
     verdict.suspect_ranks = on_node(job, first.node.as_deref());
+    if let Some(rank) = watchdog::only_one_without_complaint(job).filter(|_| cause != Config) {
+        let error = cite::first_sentence(&first.text);
+        verdict.summary =
+            format!("Rank {rank}, the only one that did not wait for a peer, failed with {error}.");
+        (verdict.culprit_ranks, verdict.suspect_ranks) = (vec![rank], Vec::new());
+    }
     Some(verdict)
 }
 
@@ -50,6 +56,20 @@ pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
         None if job.clues.iter().all(|clue| clue.fact == Fact::Ended || !is_trouble(clue)) => {
             return Some(death_without_rank(job, first));
         }
+        None if job
+            .clues
+            .iter()
+            .any(|it| it.fact == Fact::Victim { symptom: Symptom::Disagreement }) =>
+        {
+            Verdict::new(
+                Cause::Mismatch,
+                "Ranks disagree on a collective, and the logs do not say which.",
+            )
+        }
+        None if first.fact == (Fact::Victim { symptom: Symptom::Timeout }) => Verdict::new(
+            Cause::Unknown,
+            "The job hung until a timeout ended it; no faulty rank was identified.",
+        ),
         None => Verdict::new(Cause::Unknown, "The job failed; no failing rank was identified."),
     };
     if verdict.suspect_ranks.is_empty() && job.comms.is_empty() && crash.is_none() {

@@ -14,6 +14,8 @@ use crate::job::{Job, Member, ranks_of};
 
 /// PyTorch's name for the default group.
 const DEFAULT: &str = "0";
+/// Its timeout for a group of NCCL. After so long, a wait in another group would have ended too.
+const DEFAULT_TIMEOUT_MS: i64 = 600_000;
 
 type Timeouts<'a> = Vec<(&'a Clue, &'a TimedOut)>;
 
@@ -87,6 +89,31 @@ pub fn mismatch(job: &Job) -> Option<Verdict> {
     })
 }
 
+/// The ranks' models differ. Those with another number of parameters than most are named.
+pub fn other_model(job: &Job) -> Option<Verdict> {
+    let mut sides: BTreeMap<u64, Vec<&Clue>> = BTreeMap::new();
+    for clue in &job.clues {
+        if let Fact::Parameters { count } = clue.fact {
+            sides.entry(count).or_default().push(clue);
+        }
+    }
+    let mut sides: Vec<_> =
+        sides.into_values().map(|it| (union(it.iter().copied()), it[0])).collect();
+    sides.sort_by_key(|(ranks, _)| Reverse(ranks.len()));
+    let [(usual, example), odd @ ..] = &sides[..] else { return None };
+    let (_, first_odd) = odd.first()?;
+    let others = sorted_ranks(odd.iter().flat_map(|(ranks, _)| ranks).copied());
+    let summary = "The ranks have built models with different numbers of parameters.";
+    let mut verdict = Verdict::new(Cause::Mismatch, summary);
+    if usual.len() * 2 > job.world_size as usize {
+        verdict.summary =
+            format!("The model of {} differs from that of the other ranks.", name_ranks(&others));
+        verdict.culprit_ranks = others;
+    }
+    cite(&mut verdict, [*first_odd, *example]);
+    Some(verdict)
+}
+
 fn name(group: &str) -> String {
     if group == DEFAULT { "default_pg" } else { group }.into()
 }
@@ -110,8 +137,9 @@ pub fn absent<'a>(job: &Job<'a>) -> Option<Verdict> {
     let (_, waiting) = late.first()?;
     let culprits = union(late.iter().map(|(clue, _)| *clue));
     // Several may be waiting for one of them, in a group that has not timed out yet.
+    let share = if waiting[0].1.waited >= DEFAULT_TIMEOUT_MS { 1 } else { 2 };
     let is_alone =
-        culprits.len() == 1 || (culprits.len() * 2 <= waiters.len() && places.len() == 1);
+        culprits.len() == 1 || (culprits.len() * share <= waiters.len() && places.len() == 1);
     let mut verdict = never_joined(&culprits, waiting).filter(|_| is_alone)?;
     cite(&mut verdict, late.iter().map(|(clue, _)| *clue));
     Some(verdict)
@@ -155,6 +183,11 @@ fn only_silent_rank<'a>(job: &Job<'a>) -> Option<(Rank, &'a Clue, Symptom)> {
     let aborted = job.rank(rank).is_some_and(|rank| rank.process.exit().is_some());
     let is_proven = job.is_size_known && is_seen && !aborted && !job.clues.iter().any(has_no_rank);
     is_proven.then_some((rank, first, symptom(first)?))
+}
+
+/// The rank that must have written an error without a rank, because all others lost it or timed out.
+pub fn only_one_without_complaint(job: &Job) -> Option<Rank> {
+    only_silent_rank(job).map(|(rank, ..)| rank)
 }
 
 /// A rank's connections closed before anything timed out, and it logged no error.

@@ -1,14 +1,19 @@
 //! What a log's ordinary lines show: that the job works, that it is done, or that something failed.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::sync::LazyLock;
 
 use super::clock::Timestamp;
 use super::event::{MAX_TEXT, Mark};
+use super::flood::shape;
 use super::line::Line;
 use super::pattern::{capture, regex};
 use crate::secrets::{MARGIN, truncate};
 
 const MAX_ERROR_LINES: usize = 4;
+/// Error lines are of one kind if they agree in this many bytes, numbers aside.
+const KIND_LENGTH: usize = 48;
+const MAX_KINDS: usize = 256;
 
 /// A line that may be shown.
 #[derive(Clone, Debug)]
@@ -30,8 +35,6 @@ pub struct Activity {
     pub finish: Option<Quote>,
     /// The last lines that look like errors.
     pub error_lines: VecDeque<(Quote, Mark)>,
-    /// Whether a step has been made since the program last started.
-    pub has_stepped: bool,
     /// The last line that is not blank.
     pub last_line: u64,
     /// The last line of ordinary output that has a time.
@@ -44,13 +47,13 @@ pub struct Activity {
     read_since: u64,
     last_read: u64,
     step: String,
+    /// Where each kind of error line was first seen.
+    first_errors: HashMap<u64, Mark>,
 }
 
 enum Sign<'a> {
     /// A training step, by its number.
     Step(&'a str),
-    /// A progress bar of something else, such as loading weights.
-    Preparation(&'a str),
     Request,
     Metric,
     Done,
@@ -101,7 +104,6 @@ impl Activity {
             {
                 self.note_work(line)
             }
-            Some(Sign::Preparation(step)) => _ = self.advance(step),
             Some(Sign::Request) => {
                 self.mark.steps += 1;
                 self.note_work(line);
@@ -113,7 +115,16 @@ impl Activity {
         }
     }
 
+    /// An error that the job has outlived before says nothing of its end.
     pub fn note_error_line(&mut self, line: &Line) {
+        let start = line.text.bytes().filter(|byte| !byte.is_ascii_digit()).take(KIND_LENGTH);
+        let kind = shape(&start.collect::<Vec<_>>());
+        if self.first_errors.get(&kind).is_some_and(|first| first.is_outlived(self.mark)) {
+            return;
+        }
+        if self.first_errors.len() < MAX_KINDS {
+            self.first_errors.entry(kind).or_insert(self.mark);
+        }
         self.error_lines.retain(|(old, _)| old.text != line.text.trim());
         if self.error_lines.len() == MAX_ERROR_LINES {
             self.error_lines.pop_front();
@@ -121,13 +132,8 @@ impl Activity {
         self.error_lines.push_back((Quote::of(line), self.mark));
     }
 
-    /// Forgets the work of an earlier program in the same file.
-    pub fn note_start(&mut self) {
-        self.has_stepped = false;
-    }
-
     fn note_work(&mut self, line: &Line) {
-        (self.work, self.has_stepped) = (Some(Quote::of(line)), true);
+        self.work = Some(Quote::of(line));
     }
 
     /// Returns whether this is another step than the last.
@@ -139,6 +145,15 @@ impl Activity {
         }
         is_new
     }
+}
+
+/// The place of the first word in `text` that may be part of a sign of work.
+pub fn find_work(text: &[u8]) -> Option<usize> {
+    static WORDS: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
+        let words = r#"(?-u)(?:[Ss]tep|[Ii]ter|ration|[Ee]poch|[Ll]oss)["']?[ =:#\[]+\d|it/s|s/it|"POST |code batch"#;
+        regex::bytes::Regex::new(words).expect("a valid expression")
+    });
+    WORDS.find(text).map(|found| found.start())
 }
 
 fn sign(text: &str) -> Option<Sign<'_>> {
@@ -156,12 +171,12 @@ fn sign(text: &str) -> Option<Sign<'_>> {
         r#"(?i)(?:loss|\bacc|accuracy|reward|\bppl|perplexity|throughput|bandwidth)["']? *[=: ] *-?\d*\.\d*[1-9]|\d (?:tokens|tok|samples|img|images)/s"#
     );
     let done = regex!(
-        r"(?i)^\W*(?:all )?(?:done|finished|completed?|success)\b|\b(?:job|run|script|experiment|benchmark|evaluation|inference|test)s? (?:is |has )?(?:done|finished|completed?)\b|(?:finished|completed) successfully"
+        r"(?i)^[\W\d]*(?:all )?(?:done|finished|completed?|success|pass|passed)\b|not called before program exit|Destroy COMPLETE|wandb: Run summary|\b(?:job|run|script|experiment|benchmark|evaluation|inference|test)s? (?:is |has )?(?:done|finished|completed?)\b|(?:finished|completed) successfully"
     );
     if looks_like_error(text) {
         Some(Sign::Error)
     } else if let Some(count) = capture(regex!(r"(\d+)/\d+ \[\d"), text) {
-        Some(if preparation.is_match(text) { Sign::Preparation(count) } else { Sign::Step(count) })
+        (!preparation.is_match(text)).then_some(Sign::Step(count))
     } else if let Some(number) = capture(step, text).or_else(|| capture(epoch, text)) {
         Some(Sign::Step(number))
     } else if request.is_match(text) {

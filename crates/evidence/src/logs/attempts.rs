@@ -105,8 +105,10 @@ pub fn sort<'a>(
             drafts.insert(0, PartialAttempt::default());
         }
         let at = place(&drafts, &segment, time(segment.first));
-        drafts[at].directories.insert(directory(&segment.file).into());
         drafts[at].segments.push(segment);
+    }
+    for draft in &mut drafts {
+        draft.directories.extend(draft.segments.iter().map(|it| directory(&it.file).into()));
     }
     for segment in quiet {
         let number = folder(&segment.file);

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 
 use memchr::{memchr, memchr_iter, memrchr};
 
+use super::activity::find_work;
 use super::flood::Floods;
 use super::scanner::Scanner;
 
@@ -12,6 +13,8 @@ const BLOCK: u64 = 1 << 20;
 const SAMPLE: usize = 1 << 10;
 /// So is the end of the text, which shows how the job ended.
 const TAIL: usize = 16 << 10;
+/// The most lines of one block that are read only because they may show work.
+const MAX_WORK_LINES: u32 = 64;
 
 pub fn scan(mut input: impl Read, to: &mut Scanner) -> io::Result<()> {
     let (mut block, mut number) = (Vec::new(), 1);
@@ -34,19 +37,28 @@ pub fn scan(mut input: impl Read, to: &mut Scanner) -> io::Result<()> {
 fn scan_block(block: &[u8], mut number: u64, sampled: usize, to: &mut Scanner) -> u64 {
     let sample = block.len().saturating_sub(sampled);
     let (mut start, mut floods) = (0, Floods::default());
+    let (mut trigger, mut work_lines) = (None, 0);
     while start < block.len() {
         let is_searched = !to.reads_ahead() && start < sample;
+        let mut work = None;
         if is_searched {
             let rest = &block[start..sample];
-            let hit = to.rules.triggers.find(rest).map_or(rest.len(), |hit| hit.start());
-            let skipped = memrchr(b'\n', &rest[..hit]).map_or(0, |at| at + 1);
+            let next = || to.rules.triggers.find(rest).map_or(sample, |hit| start + hit.start());
+            let at = trigger.filter(|at| *at >= start).unwrap_or_else(next);
+            trigger = Some(at);
+            if to.wants_work() && work_lines < MAX_WORK_LINES {
+                work = find_work(&block[start..at]);
+                work_lines += u32::from(work.is_some());
+            }
+            let skipped =
+                memrchr(b'\n', &rest[..work.unwrap_or(at - start)]).map_or(0, |at| at + 1);
             number += memchr_iter(b'\n', &rest[..skipped]).count() as u64;
             start += skipped;
         }
         let end = memchr(b'\n', &block[start..]).map_or(block.len(), |at| start + at);
         let line = &block[start..end];
         let mut read = || to.take(number, &String::from_utf8_lossy(line));
-        if is_searched {
+        if is_searched && work.is_none() {
             floods.filter(line, read);
         } else {
             read();

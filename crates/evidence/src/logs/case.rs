@@ -66,7 +66,7 @@ pub fn build(attempt: &Attempt) -> Case {
     let mut case = Case {
         world_size,
         is_size_known: view.rank_map.is_size_known || !view.pod_map.pods.is_empty(),
-        has_stepped: attempt.all_segments().any(|segment| segment.activity.has_stepped),
+        has_stepped: attempt.all_segments().any(|segment| segment.activity.work.is_some()),
         files: files.into_iter().cloned().collect(),
         ranks: ranks.into_values().collect(),
         clues,
@@ -163,7 +163,7 @@ impl AttemptView<'_> {
         let all = events(self.attempt);
         // A rank's number in a group is its global one, as far as all lines that give both agree.
         let differs = |(id, event): StreamEvent| {
-            let is_wait = matches!(event.kind, EventKind::Late { .. } | EventKind::TimedOut { .. });
+            let is_wait = matches!(event.kind, EventKind::Late { .. } | EventKind::TimedOut(_));
             let both = event.who.member.zip(self.rank_map.rank(id, event));
             is_wait && (is_in_subgroup(event) || both.is_some_and(|(member, rank)| member != rank))
         };
@@ -206,8 +206,7 @@ impl AttemptView<'_> {
         let mut groups = HashMap::new();
         for placed in events(self.attempt) {
             if let EventKind::Progress { group, failed: Some(seq), .. }
-            | EventKind::TimedOut { work: TimedOut { group: Some(group), seq, .. }, .. } =
-                &placed.1.kind
+            | EventKind::TimedOut(TimedOut { group: Some(group), seq, .. }) = &placed.1.kind
             {
                 groups.entry((rank_of(placed), placed.1.who.member, *seq)).or_insert(group);
             }
@@ -219,7 +218,7 @@ impl AttemptView<'_> {
             let rank = rank_of(placed);
             let (mut ranks, mut at) = (Vec::from_iter(rank), event.at);
             let fact = match &event.kind {
-                EventKind::TimedOut { work, .. }
+                EventKind::TimedOut(work)
                     if rank.is_some() && seen.insert((rank, work.seq, &work.op, work.elements)) =>
                 {
                     let group = groups.get(&(rank, work.member, work.seq)).map(|it| it.to_string());
@@ -229,6 +228,12 @@ impl AttemptView<'_> {
                     if rank.is_some() =>
                 {
                     Fact::Progress { group: group.clone(), enqueued, completed }
+                }
+                &EventKind::Parameters(count) => {
+                    ranks = Vec::from_iter(
+                        event.who.member.filter(|it| rank.is_none_or(|rank| rank == *it)),
+                    );
+                    Fact::Parameters { count }
                 }
                 EventKind::Error(error) if error.means() == Meaning::Port && !error.outlived => {
                     Fact::PortDown { times: 1 }

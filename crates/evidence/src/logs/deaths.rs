@@ -139,7 +139,7 @@ impl<'a> Deaths<'a> {
         for (id, event) in events(attempt) {
             let is_fault = |error: &&LoggedError| !is_about_node(error) && ending.may_be_of(error);
             let Some(error) = event.error().filter(is_fault) else { continue };
-            if error.by_launcher || error.means() == Meaning::Wrapper {
+            if error.by_launcher || matches!(error.means(), Meaning::Wrapper | Meaning::Hang) {
                 let is_news = error.rule.is_some() || (error.is_uncaught && !error.chained);
                 self.unattributed.extend(Some((id, event)).filter(|_| is_news && !error.outlived));
                 continue;

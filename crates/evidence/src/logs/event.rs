@@ -117,10 +117,12 @@ pub enum EventKind {
     Tasks { tasks: Vec<u32>, exit: Exit, out_of_memory: bool },
     /// Slurm begins to end all tasks.
     Teardown,
-    /// A collective had run for `waited` milliseconds.
-    TimedOut { work: TimedOut, waited: i64 },
+    /// A watchdog has given up on a collective.
+    TimedOut(TimedOut),
     /// A group's counters, and the collective that failed in it.
     Progress { group: String, failed: Option<u64>, enqueued: i64, completed: i64 },
+    /// How many parameters the rank's model has.
+    Parameters(u64),
     /// An error message.
     Error(LoggedError),
 }

@@ -51,7 +51,7 @@ pub fn tie(view: &AttemptView, deaths: &Deaths, case: &mut Case) {
         |clue: &&Clue| matches!(clue.fact, Fact::Failed | Fact::Error { .. } | Fact::Victim { .. });
     let first = case.clues.iter().filter(is_trouble).filter_map(|clue| clue.at).min();
     let waits = events(view.attempt).filter_map(|(_, event)| match event.kind {
-        EventKind::TimedOut { waited, .. } => Some(waited),
+        EventKind::TimedOut(ref work) => Some(work.waited),
         EventKind::Error(ref error) if error.means() == Meaning::Timeout && !error.outlived => {
             timed_out_after(&event.text)
         }

@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem::{Discriminant, discriminant};
+use std::sync::Arc;
 
 use super::activity::looks_like_error;
 use super::event::{
@@ -14,7 +15,7 @@ use super::line::{Line, Writer};
 use super::pattern::regex;
 use super::prefix::Prefixes;
 use super::report::Reports;
-use super::rule::Meaning;
+use super::rule::{Meaning, Rule};
 use super::rules::Rules;
 use super::runs::{self, Opening};
 use super::settle::settle;
@@ -25,8 +26,10 @@ const MAX_ALIKE: usize = 8;
 const MAX_ATTEMPTS: usize = 16;
 /// The most lines that are read after an error, to see whether the job goes on.
 const AFTER_ERROR: u32 = 60;
-/// The same after a line that only mentions an error, or repeats a warning.
-const AFTER_MENTION: u32 = 8;
+/// The same after a warning, or a line that only mentions an error.
+const AFTER_WARNING: u32 = 8;
+/// An exception's message goes on for at most this many lines.
+const MAX_MESSAGE_LINES: u64 = 100;
 
 pub struct OriginScanner<'a> {
     rules: &'a Rules,
@@ -38,12 +41,13 @@ pub struct OriginScanner<'a> {
 }
 
 /// What a line has led to.
-#[derive(Default)]
 pub struct Outcome {
     /// How many of the next lines to read, with or without a trigger.
     pub lookahead: u32,
     /// Whether it told anything that was not known.
     pub is_new: bool,
+    /// Whether a sign of work would tell anything: none has been seen yet, or none since an error.
+    pub wants_work: bool,
 }
 
 /// What is forgotten when a new attempt begins.
@@ -56,8 +60,10 @@ struct AttemptState {
     known: HashSet<(Writer, Discriminant<EventKind>)>,
     alike: HashMap<(Writer, Meaning, Severity), Vec<usize>>,
     open_errors: OpenErrors,
+    /// The latest exception whose message goes on in later lines.
+    open_message: Option<usize>,
     /// The latest error, and how many more lines to read to see whether the job outlives it.
-    watched: (Mark, u32),
+    watched: (Option<Mark>, u32),
     ended: HashSet<Option<u32>>,
     has_failed: bool,
     /// The latest exception that ended a program.
@@ -78,32 +84,37 @@ impl<'a> OriginScanner<'a> {
     pub fn finish(mut self) -> Vec<Segment> {
         self.end_attempt();
         // A slow node's first line after the job has failed is not another attempt.
-        if self.earlier.len() > 1 && self.earlier.back().is_some_and(Segment::only_starts) {
-            self.earlier.pop_back();
-        }
         let mut segments = Vec::from(self.earlier);
+        if let [.., failed, last] = &segments[..]
+            && last.only_starts()
+            && failed.events.iter().any(Event::is_fatal)
+        {
+            segments.pop();
+        }
         runs::count_followers(&mut segments);
         segments
     }
 
     pub fn take(&mut self, mut line: Line, is_full: bool) -> Outcome {
-        let mut outcome = Outcome::default();
-        if !is_full {
-            self.prefixes.strip(&mut line);
-            outcome = self.read(&mut line);
-        }
+        self.prefixes.strip(&mut line);
+        let (lookahead, is_new) = if is_full { (0, false) } else { self.read(&mut line) };
         self.segment.activity.note_line(&line);
         self.segment.first = self.segment.first.or(line.at);
         self.segment.last = line.at.or(self.segment.last);
 
         let (mark, lines) = &mut self.state.watched;
-        let has_gone_on = mark.is_outlived(self.segment.activity.mark);
-        *lines = if has_gone_on { 0 } else { lines.saturating_sub(1) };
-        let is_waiting = u32::from(*lines > 0).max(self.state.reports.lookahead());
-        Outcome { lookahead: outcome.lookahead.max(is_waiting), ..outcome }
+        let is_pending = mark.is_some_and(|it| !it.is_outlived(self.segment.activity.mark));
+        *lines = if is_pending { lines.saturating_sub(1) } else { 0 };
+        let lookahead = lookahead.max(u32::from(*lines > 0)).max(self.state.reports.lookahead());
+        Outcome {
+            lookahead,
+            is_new,
+            wants_work: is_pending || self.segment.activity.work.is_none(),
+        }
     }
 
-    fn read(&mut self, line: &mut Line) -> Outcome {
+    /// Returns how many more lines the formats need, and whether the line told anything new.
+    fn read(&mut self, line: &mut Line) -> (u32, bool) {
         let before = self.segment.events.len();
         self.state.reports.extend(line);
         let (mut statement, mut error) = (None, None);
@@ -112,7 +123,7 @@ impl<'a> OriginScanner<'a> {
                 None => {}
                 Some(Parsed::Statement(who, kind)) => statement = statement.or(Some((who, kind))),
                 Some(Parsed::Part { .. }) if statement.is_some() => break,
-                Some(Parsed::Part { lookahead }) => return Outcome { lookahead, is_new: true },
+                Some(Parsed::Part { lookahead }) => return (lookahead, true),
                 Some(Parsed::Error(who, found)) => {
                     error = Some((who, found));
                     break;
@@ -120,8 +131,11 @@ impl<'a> OriginScanner<'a> {
             }
         }
         let rule = self.rules.job.find(line.text).cloned();
+        if error.is_none() && !line.text.contains(" NCCL ") {
+            self.explain_open_message(line, &rule);
+        }
         let is_plain = error.is_none() && rule.is_none() && !line.is_of_one_rank;
-        if is_plain && self.opening.comes_again(line.raw, self.has_died(line.who.label)) {
+        if is_plain && self.opening.comes_again(line.raw, self.may_start_again(line.who.label)) {
             self.begin_attempt();
         }
         self.state.reports.begin(line, &self.rules.reports, self.segment.activity.mark);
@@ -150,7 +164,7 @@ impl<'a> OriginScanner<'a> {
             self.segment.activity.note_output(line);
         }
         let is_new = self.segment.events.len() != before || self.state.reports.lookahead() > 0;
-        Outcome { lookahead, is_new }
+        (lookahead, is_new)
     }
 
     fn push_error(&mut self, line: &Line, who: Writer, error: LoggedError) {
@@ -177,10 +191,12 @@ impl<'a> OriginScanner<'a> {
             events.len() - 1
         };
         alike.push(at);
+        if is_exception && line.text.trim_end().ends_with(':') {
+            self.state.open_message = Some(at);
+        }
         self.state.open_errors.note(at, &events[at], line);
-        let is_weak = severity == Severity::Mention || (is_repeat && severity == Severity::Warning);
-        let lines = if is_weak { AFTER_MENTION } else { AFTER_ERROR };
-        self.state.watched = (mark, lines.max(self.state.watched.1));
+        let lines = if severity < Severity::Raised { AFTER_WARNING } else { AFTER_ERROR };
+        self.state.watched = (Some(mark), lines.max(self.state.watched.1));
     }
 
     fn push(&mut self, event: Event) {
@@ -192,10 +208,11 @@ impl<'a> OriginScanner<'a> {
             // A rank or a launcher logs its start once, so a second time after a failure is a restart.
             let is_again = key.as_ref().is_some_and(|it| self.state.known.contains(it))
                 && (event.who.rank.is_some() || matches!(event.kind, Restart));
-            if self.state.ended.contains(&event.who.label) || (is_again && self.has_died(None)) {
+            let has_died = self.state.has_failed || self.has_uncaught_error();
+            let activity = &self.segment.activity;
+            let has_run = matches!(event.kind, Restart) && activity.work.is_some();
+            if self.state.ended.contains(&event.who.label) || (is_again && (has_died || has_run)) {
                 self.begin_attempt();
-            } else if matches!(event.kind, Restart) {
-                self.segment.activity.note_start();
             }
         }
         if key.is_none_or(|key| self.state.known.insert(key)) {
@@ -204,12 +221,37 @@ impl<'a> OriginScanner<'a> {
         }
     }
 
-    /// Whether this task has ended, or else any process. Tasks do not start together.
-    fn has_died(&self, task: Option<u32>) -> bool {
-        let stands = |mark: Mark| !mark.is_outlived(self.segment.activity.mark);
-        match task {
-            Some(_) => self.state.ended.contains(&task),
-            None => self.state.has_failed || self.state.uncaught.is_some_and(stands),
+    /// Under a launcher, a slow rank may only be starting when another has died.
+    fn may_start_again(&self, task: Option<u32>) -> bool {
+        let launcher = (Writer::default(), discriminant(&EventKind::Restart));
+        let is_alone = task.is_none() && !self.state.known.contains(&launcher);
+        self.state.ended.contains(&task) || (is_alone && self.has_uncaught_error())
+    }
+
+    fn has_uncaught_error(&self) -> bool {
+        self.state.uncaught.is_some_and(|mark| !mark.is_outlived(self.segment.activity.mark))
+    }
+
+    /// Gives `rule` to an exception whose message ends with a colon, and goes on in this line.
+    fn explain_open_message(&mut self, line: &Line, rule: &Option<Arc<Rule>>) {
+        let Some(event) = self.state.open_message.and_then(|at| self.segment.events.get_mut(at))
+        else {
+            return;
+        };
+        let is_same_writer = event.who.label == line.who.label
+            && line.who.rank.is_none_or(|it| Some(it) == event.who.rank);
+        let is_near = line.number.saturating_sub(event.line) <= MAX_MESSAGE_LINES;
+        let tells_more = rule
+            .as_ref()
+            .is_some_and(|it| it.means.cause().is_some() || it.means.symptom().is_some());
+        if let EventKind::Error(error) = &mut event.kind
+            && error.rule.is_none()
+            && is_same_writer
+            && is_near
+            && tells_more
+        {
+            error.rule.clone_from(rule);
+            event.text = format!("{} {}", event.text, line.text.trim());
         }
     }
 
@@ -222,7 +264,7 @@ impl<'a> OriginScanner<'a> {
             self.state.ended.insert(event.who.label);
         }
         if event.is_ending() || matches!(event.kind, EventKind::Late { .. }) {
-            self.state.watched = (event.mark, AFTER_ERROR);
+            self.state.watched = (Some(event.mark), AFTER_ERROR);
         }
     }
 

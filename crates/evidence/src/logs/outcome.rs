@@ -12,6 +12,10 @@ use super::rule::Meaning;
 
 /// A file that shows no work cannot show that the job went on, so only its last lines count.
 const LAST_LINES: u64 = 5;
+/// "Done" speaks of the whole job only within this many lines of the end.
+const CLOSING_LINES: u64 = 30;
+/// An error that is this many lines before it did not end the job.
+const STALE_LINES: u64 = 15;
 const MAX_ERROR_LINES: usize = 6;
 /// A shorter silence may be a checkpoint or an evaluation.
 const MIN_SILENCE: i64 = 30 * MINUTE;
@@ -22,7 +26,9 @@ pub fn clues(attempt: &Attempt) -> Vec<Clue> {
     };
     let finish = last_of(|it| it.activity.finish.as_ref());
     let work = last_of(|it| it.activity.work.as_ref());
-    let done = last_of(|it| it.activity.done.as_ref());
+    let done = last_of(|it| {
+        it.activity.done.as_ref().filter(|done| done.line + CLOSING_LINES > it.activity.last_line)
+    });
     let mut clues = Vec::new();
     if let Some((segment, quote)) = finish {
         clues.push(clue(segment, quote, Fact::Finished));
@@ -49,8 +55,14 @@ fn error_lines(
         (None, Some((at, worked_at))) => at.since(worked_at) > -MINUTE,
         (None, None) => !has_worked || quote.line + LAST_LINES > activity.last_line,
     };
+    let is_stale = |quote: &&Quote| {
+        activity.done.as_ref().is_some_and(|done| done.line > quote.line + STALE_LINES)
+    };
     let quotes = activity.error_lines.iter().map(|(quote, _)| quote);
-    quotes.filter(stands).map(|quote| clue(segment, quote, Fact::ErrorLine))
+    quotes
+        .filter(stands)
+        .filter(move |it| !is_stale(it))
+        .map(|quote| clue(segment, quote, Fact::ErrorLine))
 }
 
 /// The last output of a job that then wrote nothing for a long time, until its time limit.

@@ -261,6 +261,13 @@ impl RankMap {
                 location.host = location.host.take().or_else(|| host.cloned());
             }
         }
+        for (_, event) in events(attempt).filter(|_| self.tasks_are_ranks) {
+            let EventKind::Tasks { tasks, .. } = &event.kind else { continue };
+            for task in tasks {
+                let location = self.locations.entry(*task).or_default();
+                location.host = location.host.take().or_else(|| event.who.host.clone());
+            }
+        }
         for (rank, location) in &self.locations {
             let base = location.local.and_then(|local| rank.checked_sub(local));
             self.bases.extend(location.host.clone().zip(base));

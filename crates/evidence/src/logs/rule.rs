@@ -76,6 +76,7 @@ pub(crate) enum Meaning {
     Rendezvous,
     Mismatch,
     Timeout,
+    Hang,
     LostPeer,
     Evicted,
     TimeLimit,
@@ -121,7 +122,7 @@ impl Meaning {
     /// A dead peer also causes a path error or a store timeout, so these are symptoms too.
     pub fn symptom(self) -> Option<Symptom> {
         match self {
-            Self::Timeout | Self::Rendezvous => Some(Symptom::Timeout),
+            Self::Timeout | Self::Hang | Self::Rendezvous => Some(Symptom::Timeout),
             Self::LostPeer | Self::Link | Self::Port => Some(Symptom::LostPeer),
             Self::Mismatch => Some(Symptom::Disagreement),
             _ => None,

@@ -120,6 +120,17 @@ rules:
     fatal: true
     any: [There are not enough slots available]
     advice: start fewer ranks, or give the hosts more slots
+  - name: bad-command-line
+    means: config
+    fatal: true
+    any:
+      - ": error: unrecognized arguments"
+      - ": error: the following arguments are required"
+      - ": error: argument "
+  - name: no-gpus
+    means: config
+    any: [no GPU resources available, Torch not compiled with CUDA]
+    advice: ask the scheduler for GPUs, and use a build of PyTorch that is made for them
   - name: wrong-ranks
     means: config
     any: [has already checked in, mismatch in info from procs, mismatch in rank count from procs]
@@ -311,9 +322,9 @@ rules:
     any: [Timed out waiting, Application timeout caused pair closure]
     with: [gloo]
   - {name: hccl-timeout, means: timeout, any: [Notify register times out, error code is 507048]}
-  - {name: sglang-watchdog, means: timeout, fatal: true, any: [watchdog timeout (self.watchdog_timeout], unless: [soft=True]}
+  - {name: sglang-watchdog, means: hang, fatal: true, any: [watchdog timeout (self.watchdog_timeout], unless: [soft=True]}
   - name: vllm-timeout
-    means: timeout
+    means: hang
     any: ["TimeoutError: RPC call to", Engine iteration timed out, No heartbeat received from MQLLMEngine]
   - {name: xla-rendezvous, means: timeout, fatal: true, any: [Exiting to ensure a consistent program state]}
   - {name: jax-barrier, means: timeout, any: ["DEADLINE_EXCEEDED: Barrier timed out"]}
@@ -360,14 +371,8 @@ rules:
     fatal: true
     any: ["Fatal Python error: Seg", "Fatal Python error: Bus", double free or corruption, "free(): invalid", "Caught signal 11", "*** Process received signal ***"]
   - {name: syntax-error, means: crashed, any: ["SyntaxError: ", "IndentationError: "]}
-  - name: bad-command-line
-    means: crashed
-    fatal: true
-    any:
-      - ": error: unrecognized arguments"
-      - ": error: the following arguments are required"
-      - ": error: argument "
-      - ": can't open file '"
+  - {name: no-script, means: crashed, fatal: true, any: [": can't open file '"]}
+  - {name: server-port, means: crashed, fatal: true, any: [error while attempting to bind on address]}
 
   # Errors that only pass another one on. They come last, as they may quote it.
   - name: job-failed
@@ -482,6 +487,11 @@ reports:
   - {name: vllm-v0-worker-died, means: exited, any: ["died, exit code: "], captures: ['pid \d+ died, exit code: (?<code>-?\d+)']}
   - {name: vllm-start, means: started, any: [vLLM API server version]}
   - {name: sglang-start, means: started, any: ["server_args=ServerArgs("]}
+  - name: sglang-size
+    means: started
+    any: ["server_args=ServerArgs("]
+    with: ["pp_size=1,", "dp_size=1,"]
+    captures: [' tp_size=(?<world>\d+)']
   - name: sglang-exit
     means: exited
     any: [crashed with exit code, Child process unexpectedly failed, scheduler is dead, scheduler died during]
@@ -539,7 +549,7 @@ reports:
   - {name: lsf-succeeded, means: finished, any: [Successfully completed.], captures: ['^Successfully completed\.']}
   - name: server-shutdown
     means: shutdown
-    any: [Shutting down FastAPI HTTP server, "INFO:     Shutting down", Draining requests and shutting down]
+    any: ["API server: shutdown triggered", Shutting down FastAPI HTTP server, "INFO:     Shutting down", Draining requests and shutting down]
 
 # Lines of the kernel, other than Xids.
 kernel:

@@ -26,6 +26,7 @@ pub struct Scanner<'a> {
     kernel: KernelLog,
     /// How many more lines are read whatever they hold.
     lookahead: u32,
+    wants_work: bool,
     events: usize,
     is_log: bool,
     /// The services of a system log, by the origin that their lines are given.
@@ -47,7 +48,19 @@ impl<'a> Scanner<'a> {
     pub fn new(name: &'a str, rules: &'a Rules) -> Self {
         let (sources, events, is_log, services, is_of_one_rank) = Default::default();
         let (kernel, lookahead) = (KernelLog::new(name), OPENING_LINES);
-        Self { name, rules, sources, kernel, lookahead, events, is_log, services, is_of_one_rank }
+        let wants_work = true;
+        Self {
+            name,
+            rules,
+            sources,
+            kernel,
+            lookahead,
+            wants_work,
+            events,
+            is_log,
+            services,
+            is_of_one_rank,
+        }
     }
 
     pub fn finish(self) -> ScannedText {
@@ -56,13 +69,7 @@ impl<'a> Scanner<'a> {
         syslog::keep_jobs(&mut segments, &self.services);
         let is_log = self.is_log
             || !self.kernel.events.is_empty()
-            || segments.iter().any(|it| {
-                let activity = &it.activity;
-                !it.events.is_empty()
-                    || activity.work.is_some()
-                    || activity.finish.is_some()
-                    || !activity.error_lines.is_empty()
-            });
+            || segments.iter().any(|it| !it.events.is_empty() || !it.only_starts());
         ScannedText { segments, kernel: self.kernel, is_log }
     }
 
@@ -92,6 +99,7 @@ impl<'a> Scanner<'a> {
         let outcome = source.take(line, self.events + source.len() >= MAX_EVENTS);
         self.events += source.len();
         self.lookahead = self.lookahead.max(outcome.lookahead);
+        self.wants_work = outcome.wants_work;
         outcome.is_new
     }
 
@@ -127,6 +135,11 @@ impl<'a> Scanner<'a> {
             }
         }
         is_new
+    }
+
+    /// Whether lines that may show work are worth reading.
+    pub fn wants_work(&self) -> bool {
+        self.wants_work
     }
 
     /// Whether the next line is read even without a trigger.

@@ -91,7 +91,7 @@ texts! {
     Wait { group; op, seq, waiters, awaited }
     Case { ranks, clues, files; world_size, is_size_known, has_stepped, timelines }
     Clue { source, text, fact, node, gpu, advice, failure; ranks, peers, at, age, line, is_uncaught }
-    TimedOut { group, op; member, seq, elements }
+    TimedOut { group, op; member, seq, elements, waited }
     RankEvidence {
         node, failure, comms, stack, threads, workers, call_sites, last_call, clues, phase;
         rank, process, quiet, idle, silent, inactive, operations, in_debugger, wrote_files,

@@ -4,6 +4,7 @@
 //! instead.
 
 pub mod abort;
+mod ddp;
 mod greeting;
 pub mod nccl;
 mod nccl2;
@@ -18,6 +19,7 @@ use super::line::Line;
 /// Every format, in the order in which they see a line.
 pub const FORMATS: &[Format] = &[
     torchrun::TABLE,
+    ddp::FORMAT,
     python::FORMAT,
     nccl::FORMAT,
     watchdog::FORMAT,

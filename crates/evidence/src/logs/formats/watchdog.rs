@@ -19,15 +19,15 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     let counters =
         regex!(r"ast enqueued (?:NCCL )?work: (-?\d+), last completed (?:NCCL )?work: (-?\d+)");
     let kind = if let Some(found) = timeout.captures(text) {
-        let work = TimedOut {
+        let waited = capture(regex!(r"ran for (\d{1,10}) milli"), text);
+        EventKind::TimedOut(TimedOut {
             group: group(),
             member: who.member,
             seq: number(&found, 1)?,
             op: found[2].into(),
             elements: number(&found, 3).zip(number(&found, 4)),
-        };
-        let waited = capture(regex!(r"ran for (\d{1,10}) milli"), text);
-        EventKind::TimedOut { work, waited: waited.and_then(|it| it.parse().ok()).unwrap_or(0) }
+            waited: waited.and_then(|it| it.parse().ok()).unwrap_or(0),
+        })
     } else {
         let found = counters.captures(text)?;
         let failed = capture(regex!(r"at (?:NCCL )?work(?: sequence id)?: (\d+)"), text);
