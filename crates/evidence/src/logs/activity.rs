@@ -176,7 +176,8 @@ fn sign(text: &str) -> Option<Sign<'_>> {
     if looks_like_error(text) {
         Some(Sign::Error)
     } else if let Some(count) = capture(regex!(r"(\d+)/\d+ \[\d"), text) {
-        (!preparation.is_match(text)).then_some(Sign::Step(count))
+        // A bar that is through within a second is not that of a training loop.
+        (!preparation.is_match(text) && !text.contains(" [00:00<")).then_some(Sign::Step(count))
     } else if let Some(number) = capture(step, text).or_else(|| capture(epoch, text)) {
         Some(Sign::Step(number))
     } else if request.is_match(text) {

@@ -114,7 +114,7 @@ impl<'a> Line<'a> {
             return;
         }
         let tag = regex!(
-            r"\[(?:rank ?|RANK ?|r)(\d+)(?:/\d+)?\]|\| (?:r|rank[ =]?)(\d+) \||^rank[ =]?(\d+)\b|^\[[\d :.-]+ TP(\d+)(?: EP\d+)?\]|^\(\w*Worker(?:_TP| TP| rank=)(\d+)(?:_EP\d+)? pid="
+            r"\[(?:rank ?|RANK ?|r)(\d+)(?:/\d+)?\]|\| (?:r|rank[ =]?)(\d+) \||^rank[ =]?(\d+)\b|init \(rank (\d+)\)|^\[[\d :.-]+ TP(\d+)(?: EP\d+)?\]|^\(\w*Worker(?:_TP| TP| rank=)(\d+)(?:_EP\d+)? pid="
         );
         self.who.rank = self.who.rank.or_else(|| count(tag, head));
         if self.who.member.is_none() {

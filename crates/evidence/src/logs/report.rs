@@ -12,8 +12,10 @@ use super::rule::{Meaning, Rule, RuleTable};
 use crate::secrets::truncate;
 
 /// The names that a rule's `captures` can have.
-pub const CAPTURES: [&str; 9] =
-    ["rank", "ranks", "local", "member", "host", "pid", "code", "signal", "world"];
+pub const CAPTURES: [&str; 12] = [
+    "rank", "ranks", "local", "member", "host", "pid", "code", "signal", "world", "nodes",
+    "per_node", "node",
+];
 /// A report continues within this many lines of the file, other tasks' lines included.
 pub const MAX_LINES: u32 = 100;
 const MAX_OPEN: usize = 64;
@@ -38,6 +40,9 @@ struct Report {
     ranks: Vec<Rank>,
     exit: Option<Exit>,
     world: Option<u32>,
+    nodes: Option<u32>,
+    per_node: Option<u32>,
+    node: Option<u32>,
 }
 
 impl Reports {
@@ -80,6 +85,9 @@ impl Reports {
                 ranks: Vec::new(),
                 exit: None,
                 world: None,
+                nodes: None,
+                per_node: None,
+                node: None,
             };
             report.capture(line.raw);
             self.0.push(report);
@@ -134,6 +142,9 @@ impl Report {
             "signal" => {
                 self.exit = self.exit.or(value.parse().ok().map(Exit::Signal)).or(signal(value))
             }
+            "nodes" => self.nodes = below(MAX_RANKS),
+            "per_node" => self.per_node = below(MAX_RANKS_PER_SLOT + 1).filter(|count| *count > 0),
+            "node" => self.node = below(MAX_RANKS),
             _ => self.world = below(MAX_RANKS + 1).filter(|world| *world > 0),
         }
     }
@@ -163,6 +174,9 @@ impl Report {
                 let kind =
                     EventKind::Late { ranks: self.ranks.clone(), in_group: self.rule.in_group };
                 return vec![event(Writer { rank: self.writer, ..who }, kind)];
+            }
+            Meaning::Started if let Some(per_node) = self.per_node => {
+                EventKind::Launch { nodes: self.nodes, per_node, node: self.node }
             }
             Meaning::Started => {
                 self.world.map_or(EventKind::Restart, |world| EventKind::WorldSize { world })

@@ -25,6 +25,7 @@ rules:
       - oom_kill event
       - oom-kill event
       - Exceeded job memory limit
+      - has exceeded memory allocation on node
       - "PBS: job killed: mem "
       - "PBS: job killed: vmem "
       - "TERM_MEMLIMIT: job killed"
@@ -353,6 +354,7 @@ rules:
     means: lost-peer
     any: [reset by peer, communicator was aborted, exceeded error retry count, Connection refused]
     with: [nccl]
+  - {name: nccl-system-error, means: lost-peer, any: [unhandled system error], with: [NCCL error]}
   - name: lost-peer
     means: lost-peer
     any:
@@ -403,12 +405,13 @@ rules:
       - RayActorError
       - WorkerCrashedError
       - TrainingFailedError
-      - ProcessExitedException
       - "RuntimeError: Executor failed"
       - Worker failed with error
       - " in DataLoader worker process "
       - " in replica "
     with: [error]
+  - {name: gave-up-waiting, means: wrapper, any: [CancelledError, queue.Empty]}
+  - {name: spawned-rank-died, means: wrapper, any: [ProcessExitedException]}
   - {name: child-failed, means: wrapper, any: [CalledProcessError], with: [python]}
 
   # Lines that look like errors, and that healthy jobs print
@@ -424,7 +427,10 @@ reports:
   # DeepSpeed's line shows the command of its last rank, not of the one that died.
   - {name: deepspeed-exit, means: exited, any: [exits with return code], captures: ['return code = (?<code>-?\d+)']}
   - {name: deepspeed-start, means: started, any: ["WORLD INFO DICT: "]}
-  - {name: deepspeed-size, means: started, any: [dist_world_size=], captures: ['dist_world_size=(?<world>\d+)']}
+  - name: deepspeed-node
+    means: started
+    any: [num_local_procs=]
+    captures: ['nnodes=(?<nodes>\d+), num_local_procs=(?<per_node>\d+), node_rank=(?<node>\d+)']
   - {name: torchrun-start, means: started, any: [Setting OMP_NUM_THREADS environment variable for each, Starting elastic_operator]}
   - name: torchrun-report
     means: run-ended

@@ -18,6 +18,9 @@ pub fn settle(segment: &mut Segment) {
     drop_teardown(&mut segment.events, end);
     sort_out_exits(&mut segment.events);
     let finish = take_finish(&mut segment.events, end);
+    if let Some(finish) = &finish {
+        drop_broken_connections(&mut segment.events, finish.line);
+    }
     mark_outlived(&mut segment.events, end, finish.as_ref().map(|it| it.line));
     revive_last_uncaught(&mut segment.events);
     segment
@@ -73,6 +76,14 @@ fn take_finish(events: &mut Vec<Event>, end: Mark) -> Option<Quote> {
     let last = events.extract_if(.., is_finish).last()?;
     let is_denied = last.mark.is_outlived(end) || looks_like_error(&last.text);
     (!is_denied).then(|| Quote::new(last.line, last.at, &last.text))
+}
+
+/// Ranks that have finished close their connections at different times. That is no failure, unless a rank
+/// died of it.
+fn drop_broken_connections(events: &mut Vec<Event>, finish: u64) {
+    let has_exit = events.iter().any(|it| it.is_death() && it.error().is_none());
+    let is_closing = |error: &LoggedError| error.means() == Meaning::LostPeer && !error.is_uncaught;
+    events.retain(|it| has_exit || it.line < finish || !it.error().is_some_and(is_closing));
 }
 
 /// A batch script prints "finished" after a crash too, so that word does not excuse a death.

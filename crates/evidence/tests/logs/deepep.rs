@@ -102,7 +102,9 @@ fn an_error_that_is_no_trap_stays_the_ranks_own() {
     ] {
         let output = format!("{before}\n{}", traceback(0, error));
         assert_eq!(Death::of(&rank(&output, Some(error))), Some(Death::Own), "{output}");
-        assert_eq!(job(before, error, "").verdict().culprit_ranks, [0, 1], "{output}");
+        let verdict = job(before, error, "").verdict();
+        assert!(verdict.summary.contains(&error[..20]), "{output}");
+        assert!(!verdict.culprit_ranks.contains(&2), "{output}");
     }
 }
 

@@ -5,8 +5,10 @@ use crate::logs::event::{EventKind, Parsed};
 use crate::logs::line::Line;
 use crate::logs::pattern::{capture, count, regex, short_host};
 
-pub const FORMAT: Format =
-    Format { triggers: &["world_size", "world size", "MEMBER: "], parser: || Box::new(parse) };
+pub const FORMAT: Format = Format {
+    triggers: &["world_size", "world size", "MEMBER: ", "init (rank "],
+    parser: || Box::new(parse),
+};
 
 fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     let world = regex!(

@@ -188,7 +188,8 @@ impl Task {
 
     fn continue_with(&mut self, line @ &Line { text, .. }: &Line) -> Option<Parsed> {
         let is_near = |other: u64| line.number.saturating_sub(other) <= NEAR;
-        let after_end = self.last_end.filter(|(end, _)| is_near(*end));
+        let is_continued = self.heading.is_chained && is_near(self.heading.line);
+        let after_end = self.last_end.filter(|(end, _)| is_near(*end) || is_continued);
         if self.open.is_empty() && after_end.is_none() {
             return None;
         }
