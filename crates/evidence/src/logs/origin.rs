@@ -134,7 +134,9 @@ impl<'a> OriginScanner<'a> {
         if error.is_none() && !line.text.contains(" NCCL ") {
             self.explain_open_message(line, &rule);
         }
-        let is_plain = error.is_none() && rule.is_none() && !line.is_of_one_rank;
+        let is_plain = (error.is_none() && statement.is_none() && rule.is_none())
+            && !line.is_of_one_rank
+            && !self.state.reports.is_about(line, &self.rules.reports);
         if is_plain && self.opening.comes_again(line.raw, self.may_start_again(line.who.label)) {
             self.begin_attempt();
         }
@@ -270,7 +272,7 @@ impl<'a> OriginScanner<'a> {
 
     fn begin_attempt(&mut self) {
         self.end_attempt();
-        (self.state, self.opening) = (AttemptState::new(), Opening::default());
+        self.state = AttemptState::new();
     }
 
     fn end_attempt(&mut self) {

@@ -94,6 +94,11 @@ impl Reports {
         }
     }
 
+    /// Whether `line` begins a report, or may continue one.
+    pub fn is_about(&self, line: &Line, rules: &RuleTable) -> bool {
+        !self.0.is_empty() || rules.find(line.raw).is_some()
+    }
+
     /// How many more lines the open reports need.
     pub fn lookahead(&self) -> u32 {
         self.0.iter().map(|report| report.lines_left).max().unwrap_or(0)

@@ -5,25 +5,30 @@ use std::collections::{HashMap, HashSet};
 use super::event::{Event, EventKind, Segment};
 use super::flood::shape;
 
-const OPENING_LINES: usize = 3;
+const OPENING_LINES: usize = 5;
 const MIN_LENGTH: usize = 16;
 
 /// The first lines of a file. If one of them comes again after a death, the program has started again.
 #[derive(Default)]
-pub struct Opening(Vec<(u64, bool)>);
+pub struct Opening {
+    /// Each line's shape, and whether it occurs only once in a run.
+    lines: Vec<(u64, bool)>,
+    seen: usize,
+}
 
 impl Opening {
     /// Whether `text` begins a new run. A line that is repeated within a run, as by each rank, does not.
     pub fn comes_again(&mut self, text: &str, has_died: bool) -> bool {
+        let is_opening = self.seen < OPENING_LINES && !has_died;
+        self.seen += 1;
         if text.bytes().filter(u8::is_ascii_alphabetic).count() < MIN_LENGTH {
             return false;
         }
         let shape = shape(text.as_bytes());
-        let count = self.0.len();
-        match self.0.iter_mut().find(|(known, _)| *known == shape) {
+        match self.lines.iter_mut().find(|(known, _)| *known == shape) {
             Some((_, is_unique)) if has_died => return *is_unique,
             Some((_, is_unique)) => *is_unique = false,
-            None if count < OPENING_LINES && !has_died => self.0.push((shape, true)),
+            None if is_opening => self.lines.push((shape, true)),
             None => {}
         }
         false

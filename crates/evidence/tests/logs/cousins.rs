@@ -1,20 +1,6 @@
 //! The corpus's cases with one thing changed, and failures that it lacks.
 
-use crate::support::{Answer, Files, answer};
-
-fn hold<const N: usize>(table: [(&str, Files, Answer); N]) {
-    let wrong = table.into_iter().filter(|(_, files, want)| files.answer() != *want);
-    let wrong: Vec<_> = wrong
-        .map(|(what, files, want)| {
-            format!("{what}: {:?}, not {want:?}: {}", files.answer(), files.verdict().summary)
-        })
-        .collect();
-    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-}
-
-fn log(text: &str) -> Files {
-    Files::default().with("job.log", text)
-}
+use crate::support::{Files, answer, hold, log};
 
 #[test]
 fn a_kernel_line_counts_only_for_its_time_its_node_and_its_gpu() {

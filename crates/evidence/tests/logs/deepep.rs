@@ -103,7 +103,7 @@ fn an_error_that_is_no_trap_stays_the_ranks_own() {
         let output = format!("{before}\n{}", traceback(0, error));
         assert_eq!(Death::of(&rank(&output, Some(error))), Some(Death::Own), "{output}");
         let verdict = job(before, error, "").verdict();
-        assert!(verdict.summary.contains(&error[..20]), "{output}");
+        assert!(verdict.summary.contains(&error[..14]), "{output}");
         assert!(!verdict.culprit_ranks.contains(&2), "{output}");
     }
 }

@@ -3,10 +3,14 @@
 mod corpus;
 mod cousins;
 mod deepep;
+mod health;
 mod input;
 mod last_error;
 mod live;
 mod nccl2;
+mod prefixes;
+mod reports;
+mod runs;
 mod sharp;
 mod site;
 mod support;

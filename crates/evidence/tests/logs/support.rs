@@ -61,6 +61,33 @@ pub fn answer_of(verdict: &Verdict) -> Answer {
     answer(&verdict.cause.to_string(), &verdict.culprit_ranks, &verdict.action.to_string())
 }
 
+/// Checks the answer for each row.
+pub fn hold<const N: usize>(table: [(&str, Files, Answer); N]) {
+    let wrong = table.into_iter().filter(|(_, files, want)| files.answer() != *want);
+    let wrong: Vec<_> = wrong
+        .map(|(what, files, want)| {
+            format!("{what}: {:?}, not {want:?}: {}", files.answer(), files.verdict().summary)
+        })
+        .collect();
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+pub fn log(text: &str) -> Files {
+    Files::default().with("job.log", text)
+}
+
+/// A traceback from the main module, with `prefix` on each line.
+pub fn traceback(prefix: &str, error: &str) -> String {
+    let frame = "  File \"/app/train.py\", line 9, in <module>";
+    let lines = ["Traceback (most recent call last):", frame, "    main()", error];
+    lines.map(|line| format!("{prefix}{line}\n")).concat()
+}
+
+/// The same from inside a function, as a program logs an error that it has caught.
+pub fn caught(prefix: &str, error: &str) -> String {
+    traceback(prefix, error).replace("<module>", "fetch")
+}
+
 impl Files {
     pub fn of(case: &str) -> Self {
         let root = corpus().join("logs").join(case);

@@ -1,0 +1,144 @@
+//! `none` needs evidence, and a fault needs a death.
+
+use crate::support::{Files, answer, caught, hold, log, traceback};
+
+const STEPS: &str = "step 1 loss 2.5\nstep 2 loss 2.4\nstep 3 loss 2.3\n";
+const LATER_STEPS: &str = "step 4 loss 2.2\nstep 5 loss 2.1\n";
+
+fn both(out: &str, err: &str) -> Files {
+    Files::default().with("job.out", out).with("job.err", err)
+}
+
+#[test]
+fn a_job_is_healthy_only_if_it_worked_or_finished_after_its_last_error() {
+    let (none, unknown) = (answer("none", &[], "none"), answer("unknown", &[], "restart"));
+    let error = "FATAL: the shard index is corrupt\n";
+    let start = "2026-01-05 10:00:00 INFO loading the model\n";
+    hold([
+        ("steps", log(STEPS), none.clone()),
+        ("a progress bar", log(" 40%|##  | 40/100 [01:10<01:45,  1.7s/it]\n"), none.clone()),
+        ("requests", log("INFO: 10.0.0.1:5 - \"POST /v1/chat HTTP/1.1\" 200 OK\n"), none.clone()),
+        ("a finish", log(&format!("{start}Training complete.\n")), none.clone()),
+        ("a last word", log(&format!("{start}Done.\n")), none.clone()),
+        ("an error and steps", log(&format!("{STEPS}{error}{LATER_STEPS}")), none.clone()),
+        ("a metric named error", log(&format!("{STEPS}test error: 0.03\n")), none.clone()),
+        ("a warning", both(STEPS, "WARNING: failed to import apex\n"), none),
+        ("only a start", log(start), unknown.clone()),
+        ("only settings", log(&format!("{start}max_steps: 500\nsave_steps=9\n")), unknown.clone()),
+        ("loading", log("Loading shards: 40%|## | 4/10 [01:10<01:45]\n"), unknown.clone()),
+        ("an unknown error", log(&format!("{STEPS}{error}")), unknown.clone()),
+        ("the same in another file", both(STEPS, error), unknown.clone()),
+        ("a kernel alone", log("[Tue Jan 14 05:54:13 2025] eth0: link is ready\n"), unknown),
+    ]);
+}
+
+#[test]
+fn an_unknown_failure_shows_its_last_errors() {
+    let verdict = log(&format!("{STEPS}ERROR: the lease has expired\nclosing files\n")).verdict();
+    assert!(verdict.summary.starts_with("No known failure was recognised"), "{verdict:?}");
+    let cited = &verdict.evidence[0];
+    assert_eq!((&*cited.source, &*cited.detail), ("job.log:4", "ERROR: the lease has expired"));
+}
+
+#[test]
+fn a_logged_error_is_a_fault_only_with_a_death() {
+    let worker = caught("(Reward pid=41) ", "ValueError: no answer in the text");
+    let death = "run.sh: line 3: 77 Killed                  python train.py\n";
+    let none = answer("none", &[], "none");
+    hold([
+        ("steps follow", log(&format!("{STEPS}{worker}{LATER_STEPS}")), none.clone()),
+        ("a finish follows", log(&format!("{STEPS}{worker}Job 'j1' succeeded\n")), none.clone()),
+        ("outlived before", log(&format!("{worker}{STEPS}{worker}")), none.clone()),
+        (
+            "at exit",
+            log(&format!("{STEPS}Exception ignored in: <f>\n{}", caught("", "OSError: closed"))),
+            none,
+        ),
+        ("nothing follows", log(&format!("{STEPS}{worker}")), answer("unknown", &[], "restart")),
+        ("a death", log(&format!("{STEPS}{worker}{death}")), answer("crashed", &[], "restart")),
+    ]);
+}
+
+#[test]
+fn neither_a_scripts_last_word_nor_buffered_output_hides_a_crash() {
+    let memory = traceback("", "RuntimeError: CUDA out of memory.");
+    let exit = "[ERROR] ['python', '--local_rank=3'] exits with return code = 1\n";
+    let crash = answer("out-of-memory", &[], "fail");
+    hold([
+        ("an echo", log(&format!("{STEPS}{memory}Training finished\n")), crash.clone()),
+        ("in another file", both(&format!("{STEPS}Training finished\n"), &memory), crash.clone()),
+        ("other ranks' steps", log(&format!("{STEPS}{memory}{LATER_STEPS}{exit}")), crash),
+    ]);
+}
+
+#[test]
+fn what_an_orderly_stop_prints_is_no_fault() {
+    let served = "INFO: 10.0.0.1:5 - \"POST /v1/chat HTTP/1.1\" 200 OK\n";
+    let stop = "INFO:     Shutting down\n";
+    let dead = caught("(APIServer pid=9) ERROR ", "EngineDeadError: See the stack trace above");
+    let closed = "[Rank 1] Collective raised the following async exception: NCCL error: unhandled system error\n";
+    let none = answer("none", &[], "none");
+    hold([
+        ("after the stop", log(&format!("{served}{stop}{dead}Killed\n")), none.clone()),
+        ("before it", log(&format!("{served}{dead}{stop}")), answer("crashed", &[], "restart")),
+        ("after training", log(&format!("{STEPS}Training completed\n{closed}")), none),
+        ("during it", log(&format!("{STEPS}{closed}")), answer("unknown", &[], "restart")),
+    ]);
+}
+
+#[test]
+fn an_error_of_every_rank_names_none_and_fails_only_if_it_would_repeat() {
+    let on = |ranks: &[u32], error: &str| -> String {
+        let errors = ranks.iter().map(|rank| traceback(&format!("[rank{rank}]: "), error));
+        (0..4).map(|rank| format!("rank {rank} world_size=4\n")).chain(errors).collect()
+    };
+    let (bug, all) = ("TypeError: f() takes no argument", [0, 1, 2, 3]);
+    let noise = "x = 1\n".repeat(10_000);
+    let (fail, restart) = (answer("crashed", &[], "fail"), answer("crashed", &[], "restart"));
+    hold([
+        ("at the start", log(&on(&all, bug)), fail.clone()),
+        ("the only process", log(&traceback("", bug)), fail),
+        ("after steps", log(&format!("{STEPS}{}", on(&all, bug))), restart.clone()),
+        (
+            "after steps in the middle of a long log",
+            log(&format!("{noise}{STEPS}{noise}{}", on(&all, bug))),
+            restart.clone(),
+        ),
+        ("of the network", log(&on(&all, "ConnectionError: hub.invalid")), restart),
+        ("on one rank", log(&on(&[2], bug)), answer("crashed", &[2], "restart")),
+    ]);
+}
+
+#[test]
+fn a_time_limit_long_after_the_last_output_is_a_hang() {
+    let job = |times: &[&str], rest: &str, end: &str| {
+        let steps = times.iter().enumerate().map(|(n, at)| format!("2026-01-05 {at} step 1{n}\n"));
+        let limit = format!(
+            "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-05T{end} DUE TO TIME LIMIT ***\n"
+        );
+        both(&(steps.collect::<String>() + rest), &limit)
+    };
+    let (often, preempted) = (["10:00:00", "10:00:30"], answer("preempted", &[], "restart"));
+    let hung = job(&often, "", "13:20:30");
+    let summary = "The job hung: it wrote nothing for 3h 20m, and then reached its time limit.";
+    assert_eq!(hung.verdict().summary, summary);
+    hold([
+        ("silent", hung, answer("unknown", &[], "restart")),
+        ("at work", job(&often, "", "10:00:50"), preempted.clone()),
+        ("another time zone", job(&often, "", "12:00:50"), preempted.clone()),
+        ("long epochs", job(&["06:00:00", "08:30:00"], "", "10:50:00"), preempted.clone()),
+        ("steps without times", job(&often, LATER_STEPS, "13:20:30"), preempted),
+    ]);
+}
+
+#[test]
+fn a_flood_of_warnings_hides_neither_the_work_nor_the_failure() {
+    let warning = "n1:71:90 [0] NCCL WARN Connection closed by remote peer n2<1>\n";
+    let flood: String = (0..20_000).map(|n| format!("{warning}step {n}\n")).collect();
+    let end = "step 20000\nstep 20001\n";
+    let crash = traceback("[rank3]: ", "KeyError: 'lr'");
+    hold([
+        ("healthy", log(&format!("{flood}{end}")), answer("none", &[], "none")),
+        ("crashed", log(&format!("{flood}{crash}{flood}")), answer("crashed", &[3], "restart")),
+    ]);
+}

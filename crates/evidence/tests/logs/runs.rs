@@ -1,0 +1,83 @@
+//! The order of lines, where a run ends, and how much of a job the files show.
+
+use crate::support::{Files, answer, hold, log, traceback};
+
+const MEMORY: &str = "RuntimeError: CUDA out of memory.";
+
+/// A rank's error, and torchrun's report of it.
+fn failed_run(rank: u32, host: &str, pid: u32, error: &str) -> String {
+    let error = traceback(&format!("[rank{rank}]: "), error);
+    format!(
+        "{error}Root Cause (first observed failure):\n[0]:\n  time      : 2026-03-03_09:13:35\n  host      : {host}\n  \
+         rank      : {rank} (local_rank: {})\n  exitcode  : 1 (pid: {pid})\n",
+        rank % 4
+    )
+}
+
+#[test]
+fn a_launchers_second_report_is_that_of_another_run() {
+    let first = failed_run(1, "n1", 31, MEMORY);
+    let memory = answer("out-of-memory", &[1], "fail");
+    let lost = "RuntimeError: gloo: Connection closed by peer";
+    hold([
+        (
+            "the same host",
+            log(&(first.clone() + &failed_run(2, "n1", 52, "OSError: x"))),
+            answer("crashed", &[2], "restart"),
+        ),
+        (
+            "another node of the run",
+            log(&(first.clone() + &failed_run(6, "n2", 52, lost))),
+            memory.clone(),
+        ),
+        ("the same report twice", log(&first.repeat(2)), memory),
+    ]);
+}
+
+#[test]
+fn a_program_that_starts_again_after_a_crash_is_another_run() {
+    let first = format!("Reading the settings from base.yaml\n{}", traceback("", MEMORY));
+    let again = log(&format!("{first}{first}Reading the settings from base.yaml\nstep 1\n"));
+    assert_eq!(again.answer(), answer("none", &[], "none"));
+    assert!(again.verdict().summary.ends_with("An earlier run failed."));
+    let late_node = "Setting OMP_NUM_THREADS environment variable for each process\n";
+    let text = failed_run(1, "n1", 31, MEMORY) + late_node;
+    assert_eq!(log(&text).answer(), answer("out-of-memory", &[1], "fail"));
+}
+
+#[test]
+fn without_times_the_order_of_lines_tells_cause_from_effect() {
+    let (own, later) =
+        (traceback("[rank3]: ", "KeyError: 'lr'"), traceback("[rank0]: ", "OSError: x"));
+    let signal = "Received 15 death signal, shutting down workers\n";
+    let crashed = answer("crashed", &[3], "restart");
+    hold([
+        ("two errors", log(&format!("{own}{later}")), crashed.clone()),
+        ("a signal after an error", log(&format!("{own}{signal}")), crashed),
+        (
+            "an error after a signal",
+            log(&format!("{signal}{later}")),
+            answer("preempted", &[], "restart"),
+        ),
+    ]);
+}
+
+#[test]
+fn a_silent_rank_is_blamed_only_if_the_jobs_size_is_known() {
+    let timeouts: String = [0, 1, 3].map(|rank| format!("[rank{rank}]:[E] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=BROADCAST\n")).concat();
+    let with = |line: &str| log(&format!("[rank 2] is up\n{line}\n{timeouts}"));
+    let absent = answer("absent", &[2], "restart");
+    hold([
+        ("unknown", with(""), answer("unknown", &[], "restart")),
+        ("given", with("world_size=4"), absent.clone()),
+        ("by DeepSpeed", with("nnodes=1, num_local_procs=4, node_rank=0"), absent),
+    ]);
+}
+
+#[test]
+fn of_two_jobs_the_later_is_judged() {
+    let files = Files::default()
+        .with("slurm-99.out", &traceback("[rank1]: ", MEMORY))
+        .with("slurm-100.out", &traceback("[rank2]: ", "OSError: x"));
+    assert_eq!(files.answer(), answer("crashed", &[2], "restart"));
+}
