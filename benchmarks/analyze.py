@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """`rankwarden analyze` beside PyTorch's torchfrtrace, in one run. See docs/performance.md.
 
-    benchmarks/analyze.py BINARY GENERATOR [peer] [scale] [logs]
+    benchmarks/analyze.py BINARY GENERATOR [peer] [scale] [logs] [growth]
 
 GENERATOR is called as `GENERATOR FOLDER RANKS ENTRIES CULPRIT`, and writes the dumps of a job from
 which CULPRIT is absent. torchfrtrace is taken from beside this Python, or else from PATH. Our times
@@ -21,6 +21,7 @@ from statistics import median
 TURNS = int(os.environ.get("TURNS", 3))
 ENTRIES, CULPRIT, PREFIX = 2000, 77, "nccl_trace_rank_"
 LOG_BYTES = 1 << 30
+PARTS = ("peer", "scale", "logs", "growth")
 
 
 def measure(command, cores=None):
@@ -92,8 +93,51 @@ def logs(binary, file):
     )
 
 
+def many_logs(folder, count):
+    """A log without dates for each rank, in which all but rank 5 lose their peer."""
+    folder.mkdir()
+    steps = "".join(f"step {n} loss {9 / n:.4f}\n" for n in range(1, 50))
+    for rank in range(count):
+        error = "KeyError: 'lr'" if rank == 5 else "RuntimeError: gloo: Connection closed by peer"
+        lines = ["Traceback (most recent call last):", '  File "t.py", line 7, in <module>', error]
+        text = steps + "".join(f"[rank{rank}]: {line}\n" for line in lines)
+        (folder / f"rank{rank}.log").write_text(text)
+
+
+def many_pods(folder, count):
+    """One log, and a list of pods of which that of rank 5 ran out of memory."""
+    folder.mkdir()
+    (folder / "job.log").write_text(f"world_size={count}\nstep 1\n")
+
+    def pod(rank):
+        ended = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}
+        state = ended if rank == 5 else {"running": {}}
+        variables = [{"name": f"NAME_{n}", "value": "x" * 20} for n in range(80)]
+        return {
+            "kind": "Pod",
+            "metadata": {"name": f"job-worker-{rank}"},
+            "spec": {"nodeName": f"node-{rank}", "containers": [{"env": variables}]},
+            "status": {"phase": "Running", "containerStatuses": [{"state": state}]},
+        }
+
+    pods = {"apiVersion": "v1", "items": [pod(rank) for rank in range(count)]}
+    (folder / "pods.json").write_text(json.dumps(pods))
+
+
+def growth(binary, scratch):
+    """The cost of ten times the usual input."""
+    for name, write in {"logs": many_logs, "pods": many_pods}.items():
+        for count in (1_000, 10_000):
+            folder = scratch / f"{name}-{count}"
+            write(folder, count)
+            took, memory, verdict = analyze(binary, folder)
+            if verdict["culprit_ranks"] != [5]:
+                sys.exit(f"wrong verdict on {count} {name}: {verdict['summary']}")
+            print(f"analyze, {count} {name}: {took:.2f} s, {memory:.0f} MB", flush=True)
+
+
 def main(binary, generator, *parts):
-    parts = parts or ("peer", "scale", "logs")
+    parts = parts or PARTS
     with tempfile.TemporaryDirectory() as scratch:
         scratch = Path(scratch)
         if {"peer", "scale"} & set(parts):
@@ -106,9 +150,11 @@ def main(binary, generator, *parts):
             shutil.rmtree(scratch / "large")
         if "logs" in parts:
             logs(binary, scratch / "train.log")
+        if "growth" in parts:
+            growth(binary, scratch)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or set(sys.argv[3:]) - {"peer", "scale", "logs"}:
+    if len(sys.argv) < 3 or set(sys.argv[3:]) - set(PARTS):
         sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -14,7 +14,16 @@ fn main() {
             n % 9973
         )
     };
-    let kinds: [(&str, &dyn Fn(usize) -> String); 5] = [
+    let warning = |n: usize| {
+        let (pid, port) = (70 + n % 7, n % 9973);
+        format!(
+            "node-1:{pid}:90 [0] misc/socket.cc:50 NCCL WARN Connection closed by remote peer n2<{port}>\n"
+        )
+    };
+    let caught = "(Reward pid=41) Traceback (most recent call last):\n\
+                  (Reward pid=41)   File \"/app/reward.py\", line 9, in score\n\
+                  (Reward pid=41) ValueError: no answer in the text\n";
+    let kinds: [(&str, &dyn Fn(usize) -> String); 7] = [
         ("training steps", &step),
         ("kubectl prefixes", &|n| {
             format!("[pod/job-worker-{}/pytorch] 2025-01-14T05:59:06.058000000Z {}", n % 4, step(n))
@@ -30,12 +39,9 @@ fn main() {
                 "\x1b[32mtrain\x1b[0m:  23%|██        | {n}/9000000 [1:41:47<5:31:32,  1.30s/it]{end}"
             )
         }),
-        ("a warning in 1,000 lines", &|n| {
-            match n % 1000 {
-            0 => "node-1:71:90 [0] misc/socket.cc:50 NCCL WARN Connection closed by remote peer n2<1>\n".into(),
-            _ => step(n),
-        }
-        }),
+        ("a warning in 1,000 lines", &|n| if n % 1000 == 0 { warning(n) } else { step(n) }),
+        ("a warning in 10 lines", &|n| if n % 10 == 0 { warning(n) } else { step(n) }),
+        ("a traceback in 1,000 lines", &|n| if n % 1000 == 0 { caught.into() } else { step(n) }),
     ];
     for (kind, line) in kinds {
         let mut text = String::new();
@@ -51,6 +57,6 @@ fn main() {
             start.elapsed()
         };
         let best = once().min(once()).min(once());
-        println!("{kind:26} {:6.0} MB/s", text.len() as f64 / 1e6 / best.as_secs_f64());
+        println!("{kind:28} {:6.0} MB/s", text.len() as f64 / 1e6 / best.as_secs_f64());
     }
 }
