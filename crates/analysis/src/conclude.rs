@@ -99,6 +99,7 @@ fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
 fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<String>) -> Analysis {
     let mut attempts = logs::assemble(texts);
     let mut last = attempts.pop().unwrap_or_default();
+    warnings.append(&mut last.warnings);
     let mut guessed = Vec::new();
     if !dumps.is_empty() {
         let failed =

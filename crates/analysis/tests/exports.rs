@@ -256,3 +256,12 @@ fn the_error_for_nothing_to_read_is_one_line() {
         refusal("junk").ends_with("; file: left out: it is not a log, a pod list or a RAS reply")
     );
 }
+
+#[test]
+fn a_script_beside_the_log_is_not_the_jobs_output() {
+    let log = ("job.out".into(), b"step 1\nFATAL: the lease has expired\n".to_vec());
+    let script = ("job.sh".into(), b"python train.py\necho Training complete\n".to_vec());
+    let analysis = folder(&vec![log, script]).unwrap();
+    assert_warns(&analysis, "job.sh: left out");
+    assert_eq!(analysis.verdict.cause, Cause::Unknown);
+}

@@ -13,8 +13,8 @@ pub struct Case {
     pub is_size_known: bool,
     /// Whether the logs show a training step.
     pub has_stepped: bool,
-    /// The names of its logs, sorted.
-    pub files: Vec<String>,
+    /// Doubts about whether the logs belong together.
+    pub warnings: Vec<String>,
     /// The ranks of which anything is known, sorted.
     pub ranks: Vec<RankEvidence>,
     /// What logs, kernels, pods and RAS say.

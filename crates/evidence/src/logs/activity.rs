@@ -132,6 +132,18 @@ impl Activity {
         self.error_lines.push_back((Quote::of(line), self.mark));
     }
 
+    /// Whether this is a program's output. Prose speaks of errors too, but not in their format.
+    pub fn shows_a_program(&self) -> bool {
+        let formatted = regex!(
+            r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:rror|ception): |^[^ ]*: .*: |^[^.]*$"
+        );
+        let mut errors = self.error_lines.iter().map(|(quote, _)| &quote.text);
+        self.work.is_some()
+            || self.done.is_some()
+            || self.finish.is_some()
+            || errors.any(|it| formatted.is_match(it))
+    }
+
     fn note_work(&mut self, line: &Line) {
         self.work = Some(Quote::of(line));
     }

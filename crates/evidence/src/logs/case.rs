@@ -62,12 +62,10 @@ pub fn build(attempt: &Attempt) -> Case {
     }
     let world_size =
         view.rank_map.world_size.max(ranks.last_key_value().map_or(0, |(rank, _)| rank + 1));
-    let files: BTreeSet<_> = attempt.all_segments().map(|segment| &segment.file).collect();
     let mut case = Case {
         world_size,
         is_size_known: view.rank_map.is_size_known || !view.pod_map.pods.is_empty(),
         has_stepped: attempt.all_segments().any(|segment| segment.activity.work.is_some()),
-        files: files.into_iter().cloned().collect(),
         ranks: ranks.into_values().collect(),
         clues,
         ..Case::default()

@@ -19,6 +19,7 @@ mod input;
 mod kernel;
 mod line;
 mod live;
+mod mixed;
 mod nodes;
 mod origin;
 mod outcome;
@@ -90,6 +91,9 @@ pub fn assemble(mut logs: Vec<Log>) -> Vec<Case> {
     let mut attempts = attempts::sort(segments, &kernels, &lists);
     attempts.iter_mut().for_each(traps::explain);
     let mut cases: Vec<_> = attempts.iter().map(case::build).collect();
+    if let Some(last) = cases.last_mut() {
+        last.warnings.extend(mixed::warning(&attempts));
+    }
     // Two replies of different moments would contradict each other.
     let reply = replies.into_iter().max_by_key(|it| it.is_complete);
     if let Some((case, reply)) = cases.last_mut().zip(reply) {

@@ -551,6 +551,7 @@ reports:
       - Signaling Trainer to stop
       - exits successfully.
       - worker group successfully finished
+    unless: ["echo ", "print(", "not "]
   - {name: ray-job-succeeded, means: finished, any: ["' succeeded"], with: ["Job '"]}
   - {name: lsf-succeeded, means: finished, any: [Successfully completed.], captures: ['^Successfully completed\.']}
   - name: server-shutdown

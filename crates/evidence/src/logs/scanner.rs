@@ -69,7 +69,7 @@ impl<'a> Scanner<'a> {
         syslog::keep_jobs(&mut segments, &self.services);
         let is_log = self.is_log
             || !self.kernel.events.is_empty()
-            || segments.iter().any(|it| !it.events.is_empty() || !it.only_starts());
+            || segments.iter().any(|it| !it.events.is_empty() || it.activity.shows_a_program());
         ScannedText { segments, kernel: self.kernel, is_log }
     }
 

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::clock::{MINUTE, Timestamp};
+use rankwarden_protocol::TimedOut;
+
+use super::clock::{HOUR, Timestamp};
 use super::event::{Event, EventKind, Segment};
 use super::{Log, LogContent};
 
-const HOUR: i64 = 60 * MINUTE;
 /// Most logs give local time without its zone, which is at most 14 hours from UTC.
 const ZONE_MARGIN: i64 = 15 * HOUR;
 /// A log's only dated lines may be those that end a long hang.
@@ -46,7 +47,7 @@ impl JobScope {
             scope.last = later(scope.last, segment.last);
             segment.events.iter().for_each(|event| scope.add(event));
             let is_failure =
-                |it: &&Event| it.is_fatal() || matches!(it.kind, EventKind::TimedOut { .. });
+                |it: &&Event| it.is_fatal() || matches!(it.kind, EventKind::TimedOut(_));
             let mut failures = segment.events.iter().filter(is_failure).peekable();
             let has_failures = failures.peek().is_some();
             let latest = failures.map(|event| event.at).fold(None, later);
@@ -64,7 +65,7 @@ impl JobScope {
         match event.kind {
             EventKind::WorldSize { world } if size > 0 => drop(self.stated.insert(world)),
             EventKind::Comm { size, .. } => drop(self.communicators.insert(size)),
-            EventKind::TimedOut { waited, .. } => {
+            EventKind::TimedOut(TimedOut { waited, .. }) => {
                 self.timed_out = self.timed_out.max(size);
                 // The margin has an hour to spare for the wait.
                 self.working = earlier(self.working, event.at.filter(|_| waited <= HOUR));

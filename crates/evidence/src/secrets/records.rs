@@ -89,7 +89,7 @@ texts! {
     Verdict { summary, evidence, node, group, gpu; cause, culprit_ranks, suspect_ranks, action }
     Citation { source, detail; }
     Wait { group; op, seq, waiters, awaited }
-    Case { ranks, clues, files; world_size, is_size_known, has_stepped, timelines }
+    Case { ranks, clues, warnings; world_size, is_size_known, has_stepped, timelines }
     Clue { source, text, fact, node, gpu, advice, failure; ranks, peers, at, age, line, is_uncaught }
     TimedOut { group, op; member, seq, elements, waited }
     RankEvidence {

@@ -1,6 +1,8 @@
 //! The order of lines, where a run ends, and how much of a job the files show.
 
-use crate::support::{Files, answer, hold, log, traceback};
+use rankwarden_evidence::logs::{Rules, assemble, read};
+
+use crate::support::{Files, answer, cases, hold, log, traceback};
 
 const MEMORY: &str = "RuntimeError: CUDA out of memory.";
 
@@ -80,4 +82,34 @@ fn of_two_jobs_the_later_is_judged() {
         .with("slurm-99.out", &traceback("[rank1]: ", MEMORY))
         .with("slurm-100.out", &traceback("[rank2]: ", "OSError: x"));
     assert_eq!(files.answer(), answer("crashed", &[2], "restart"));
+}
+
+#[test]
+fn files_of_two_jobs_get_a_warning() {
+    let warnings = |files: &[(&str, &str)]| {
+        let logs =
+            files.iter().map(|(name, text)| read(name, text.as_bytes(), Rules::builtin()).unwrap());
+        assemble(logs.collect()).pop().unwrap().warnings.concat()
+    };
+    let (first, second) = (failed_run(1, "n1", 31, MEMORY), failed_run(1, "n1", 52, MEMORY));
+    for (files, reason) in [
+        ([("slurm-99.out", &*first), ("slurm-100.out", &*second)], "without slurm-99.out"),
+        ([("slurm-99.out", "step 1"), ("slurm-100.out", &*second)], "different job ids"),
+        ([("a", "rank 0 world_size=2"), ("b", "rank 1 world_size=8")], "different world sizes"),
+        (
+            [("a", "2026-01-05 10:00:00 step 1"), ("b", "2026-01-09 10:00:00 step 1")],
+            "days lie between",
+        ),
+        ([("a", &*first), ("b", &*second)], "one rank ends in both"),
+    ] {
+        assert!(warnings(&files).contains(reason), "{reason}: {}", warnings(&files));
+    }
+    for case in cases("logs") {
+        let files = Files::of(&case).0;
+        assert_eq!(
+            warnings(&files.iter().map(|(a, b)| (&**a, &**b)).collect::<Vec<_>>()),
+            "",
+            "{case}"
+        );
+    }
 }

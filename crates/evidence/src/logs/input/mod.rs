@@ -146,6 +146,10 @@ impl File<'_> {
     }
 
     fn plain(&self, input: &mut dyn Read) -> Result<Log, LogError> {
+        // A program's source holds the very messages that it may print.
+        if regex!(r"\.(?:py|sh|sbatch|ipynb)$|(?:^|/)README(?:\.\w+)?$").is_match(self.name) {
+            return Err(LogError::Foreign);
+        }
         if !order::is_newest_first(self.head.lines()) {
             return self.scan(input);
         }
