@@ -32,7 +32,10 @@ def incident(number, cause, summary):
 def team(control_plane):
     """A namespace with jobs of both kinds, and no operator."""
     api, job = control_plane, Job.of(demo("train"), api=control_plane)
-    owner = lambda kind, name: {"owner": {"apiVersion": "v1", "kind": kind, "name": name}}
+    groups = {"Job": "batch", "StatefulSet": "apps", "LeaderWorkerSet": "leaderworkerset.x-k8s.io"}
+    owner = lambda kind, name: {
+        "owner": {"apiVersion": f"{groups[kind]}/v1", "kind": kind, "name": name}
+    }
     specs = {
         "a": owner("Job", "train"),
         "b": owner("StatefulSet", "tune"),
