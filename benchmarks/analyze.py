@@ -120,8 +120,11 @@ def many_pods(folder, count):
             "status": {"phase": "Running", "containerStatuses": [{"state": state}]},
         }
 
-    pods = {"apiVersion": "v1", "items": [pod(rank) for rank in range(count)]}
-    (folder / "pods.json").write_text(json.dumps(pods))
+    # One by one, because a child's peak memory includes that of this process.
+    with (folder / "pods.json").open("w") as file:
+        file.write('{"apiVersion": "v1", "items": [')
+        file.writelines(("," if rank else "") + json.dumps(pod(rank)) for rank in range(count))
+        file.write("]}")
 
 
 def growth(binary, scratch):

@@ -37,15 +37,14 @@ pub fn scan(mut input: impl Read, to: &mut Scanner) -> io::Result<()> {
 fn scan_block(block: &[u8], mut number: u64, sampled: usize, to: &mut Scanner) -> u64 {
     let sample = block.len().saturating_sub(sampled);
     let (mut start, mut floods) = (0, Floods::default());
-    let (mut trigger, mut work_lines) = (None, 0);
+    let (triggers, mut work_lines) = (to.rules.triggers.find_all(&block[..sample]), 0);
     while start < block.len() {
         let is_searched = !to.reads_ahead() && start < sample;
         let mut work = None;
         if is_searched {
             let rest = &block[start..sample];
-            let next = || to.rules.triggers.find(rest).map_or(sample, |hit| start + hit.start());
-            let at = trigger.filter(|at| *at >= start).unwrap_or_else(next);
-            trigger = Some(at);
+            let next = triggers.get(triggers.partition_point(|at| *at < start));
+            let at = next.copied().unwrap_or(sample);
             if to.wants_work() && work_lines < MAX_WORK_LINES {
                 work = find_work(&block[start..at]);
                 work_lines += u32::from(work.is_some());

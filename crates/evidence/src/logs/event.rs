@@ -53,9 +53,9 @@ impl Segment {
 
     /// Whether it shows nothing but that a program starts.
     pub fn only_starts(&self) -> bool {
-        let Activity { work, done, finish, error_lines, .. } = &self.activity;
+        let Activity { work, finish, error_lines, .. } = &self.activity;
         let is_start = |it: &Event| it.is_start() || matches!(it.kind, EventKind::Output);
-        let is_idle = work.is_none() && done.is_none() && finish.is_none();
+        let is_idle = work.is_none() && finish.is_none();
         is_idle && error_lines.is_empty() && self.events.iter().all(is_start)
     }
 }

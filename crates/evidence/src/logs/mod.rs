@@ -37,6 +37,7 @@ mod scope;
 mod settle;
 mod syslog;
 mod traps;
+mod triggers;
 mod view;
 
 use rankwarden_protocol::Case;

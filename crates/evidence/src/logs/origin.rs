@@ -223,11 +223,13 @@ impl<'a> OriginScanner<'a> {
         }
     }
 
-    /// Under a launcher, a slow rank may only be starting when another has died.
+    /// Whether the file's first lines would show a new run. A launcher announces its own, and under one a
+    /// slow rank may only be starting when another has died.
     fn may_start_again(&self, task: Option<u32>) -> bool {
         let launcher = (Writer::default(), discriminant(&EventKind::Restart));
-        let is_alone = task.is_none() && !self.state.known.contains(&launcher);
-        self.state.ended.contains(&task) || (is_alone && self.has_uncaught_error())
+        let has_died =
+            self.state.ended.contains(&task) || (task.is_none() && self.has_uncaught_error());
+        has_died && !self.state.known.contains(&launcher)
     }
 
     fn has_uncaught_error(&self) -> bool {

@@ -6,12 +6,12 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use serde::Deserialize;
 
 use super::formats::FORMATS;
 use super::kernel;
 use super::rule::{Meaning, Rule, RuleTable, RulesError, XidTable};
+use super::triggers::Triggers;
 use crate::decode;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -24,8 +24,7 @@ pub struct Rules {
     pub(super) reports: RuleTable,
     pub(super) kernel: RuleTable,
     pub(super) xids: XidTable,
-    /// Finds every line that a rule or a format could match.
-    pub(super) triggers: AhoCorasick,
+    pub(super) triggers: Triggers,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -67,16 +66,9 @@ impl Rules {
         xids.add(site.xids)?;
         let of_formats =
             FORMATS.iter().flat_map(|format| format.triggers).chain([&kernel::TRIGGER]);
-        let triggers = AhoCorasick::builder()
-            .ascii_case_insensitive(true)
-            .kind(Some(AhoCorasickKind::DFA))
-            .build(
-                [&job, &reports, &kernel]
-                    .into_iter()
-                    .flat_map(RuleTable::triggers)
-                    .chain(of_formats.copied()),
-            )
-            .map_err(RulesError::new)?;
+        let of_rules = [&job, &reports, &kernel].into_iter().flat_map(RuleTable::triggers);
+        let triggers =
+            Triggers::new(of_rules.chain(of_formats.copied())).map_err(RulesError::new)?;
         Ok(Self { job, reports, kernel, xids, triggers })
     }
 }
