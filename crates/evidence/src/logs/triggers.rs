@@ -31,17 +31,28 @@ impl Triggers {
         let shortest = lanes.iter().map(|lane| lane.len()).min().unwrap_or(0);
 
         let (mut states, mut found) = ([start; LANES], Vec::new());
-        let mut step = |lane: usize, at: usize| {
-            states[lane] = self.0.next_state(Anchored::No, states[lane], lanes[lane][at]);
-            if self.0.is_special(states[lane]) && self.0.is_match(states[lane]) {
-                found.push(bounds[lane] + at);
+        let next = |state, byte| self.0.next_state(Anchored::No, state, byte);
+        let [a, b, c, d] = lanes;
+        for (at, (((a, b), c), d)) in a.iter().zip(b).zip(c).zip(d).enumerate() {
+            states = [
+                next(states[0], *a),
+                next(states[1], *b),
+                next(states[2], *c),
+                next(states[3], *d),
+            ];
+            if states.iter().any(|state| self.0.is_special(*state)) {
+                let hits =
+                    states.into_iter().zip(bounds).filter(|(state, _)| self.0.is_match(*state));
+                found.extend(hits.map(|(_, start)| start + at));
             }
-        };
-        for at in 0..shortest {
-            (0..LANES).for_each(|lane| step(lane, at));
         }
-        for (lane, bytes) in lanes.iter().enumerate() {
-            (shortest..bytes.len()).for_each(|at| step(lane, at));
+        for (lane, mut state) in states.into_iter().enumerate() {
+            for (at, byte) in lanes[lane].iter().enumerate().skip(shortest) {
+                state = next(state, *byte);
+                if self.0.is_match(state) {
+                    found.push(bounds[lane] + at);
+                }
+            }
         }
         found.sort_unstable();
         found
