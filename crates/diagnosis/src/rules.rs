@@ -7,7 +7,7 @@ use rankwarden_protocol::{Case, Cause, Fact, Verdict};
 
 use self::When::*;
 use crate::clues::{
-    self, everyone, hardware, health, network, pods, ras, recency, repeat, watchdog,
+    everyone, hardware, health, network, pods, ras, recency, repeat, unnamed, watchdog,
 };
 use crate::job::Job;
 use crate::stall::{self, straggler};
@@ -60,7 +60,7 @@ pub const FINISHED: RuleList = RuleList {
     ],
     clues: &[
         // A rank that lost its peer stops issuing collectives, so these three overrule positions.
-        ("error-without-rank", Always, |job, _| clues::error_without_rank(job)),
+        ("error-without-rank", Always, |job, _| unnamed::error_without_rank(job)),
         ("vanished", Always, |job, _| watchdog::vanished(job)),
         ("broken-path", Always, |job, _| network::broken_path(job)),
         ("watchdog-mismatch", NoCulprit, |job, _| watchdog::mismatch(job)),
@@ -73,7 +73,7 @@ pub const FINISHED: RuleList = RuleList {
         ("ras-behind", Is(OPEN), |job, _| ras::behind(job)),
         ("hung-until-limit", Is(OPEN), |job, _| health::hung_until_limit(job)),
         ("terminated", Is(OPEN), |job, _| pods::evicted(job)),
-        ("unexplained", Is(OPEN), clues::unexplained),
+        ("unexplained", Is(OPEN), unnamed::unexplained),
     ],
     hardware: &[
         ("fatal-gpu", Immediately, hardware::fatal_gpu),

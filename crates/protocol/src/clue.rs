@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::millis;
-use crate::{Cause, Failure, Op, Rank, Symptom};
+use crate::{Cause, Exit, Failure, Op, Rank, Symptom};
 
 /// One such fact. It is already tied to its attempt, and as far as possible to its ranks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -106,7 +106,10 @@ pub enum Fact {
     /// A line that looks like an error, after which the job was not seen to continue.
     ErrorLine,
     /// A process that is not known has died, and this line does not say of what.
-    Ended,
+    Ended {
+        /// How it ended, if the line says.
+        exit: Option<Exit>,
+    },
     /// The last output of a job that then ran into its time limit.
     Silent {
         /// How long it wrote nothing.

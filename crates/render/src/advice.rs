@@ -144,13 +144,14 @@ fn for_cause(verdict: &Verdict) -> Option<&'static str> {
 
 fn for_action(verdict: &Verdict) -> Option<String> {
     let node = verdict.node.as_ref().map(|node| format!("node {}", clean(node, NAME)));
+    let is_of_every_rank = verdict.cause == Cause::Crashed && verdict.culprit_ranks.is_empty();
     Some(match verdict.action {
         Action::Restart => "Restart the job from its last checkpoint.".into(),
         Action::Quarantine => format!(
             "Keep jobs off {} until it passes a test, and restart elsewhere.",
             node.as_deref().unwrap_or("the faulty node")
         ),
-        Action::Fail if verdict.cause.action() == Action::Fail => {
+        Action::Fail if verdict.cause.action() == Action::Fail || is_of_every_rank => {
             "Fix this before restarting: the job would fail the same way.".into()
         }
         // The job may simply have used up its restarts.

@@ -2,7 +2,7 @@
 
 use rankwarden_protocol::{Action, Case, Cause, Fact, Failure, Frame, Symptom, Verdict};
 
-use super::root_crash;
+use super::unnamed::root_crash;
 use crate::cite::first_sentence;
 
 /// A job that ran for this many milliseconds was at work, even if its logs show no step.

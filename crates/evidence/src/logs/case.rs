@@ -125,7 +125,7 @@ impl AttemptView<'_> {
             gpu: only_rank.and_then(|rank| self.rank_map.locations.get(rank)?.bus.clone()),
             at: self.time(event.at),
             line: Some(LogLine { log: id.0, number: event.line }),
-            advice: rule.and_then(|rule| rule.advice.clone()),
+            advice: rule.map_or(&event.advice, |rule| &rule.advice).clone(),
             ranks,
             ..Clue::default()
         }
@@ -141,7 +141,12 @@ impl AttemptView<'_> {
                 Some(error) if error.means() != Meaning::Wrapper => {
                     Fact::Error { cause: Cause::Crashed }
                 }
-                _ => Fact::Ended,
+                _ => match event.kind {
+                    EventKind::Exit(exit) | EventKind::Tasks { exit, .. } => {
+                        Fact::Ended { exit: Some(exit) }
+                    }
+                    _ => Fact::Ended { exit: None },
+                },
             };
             let clue = self.error(placed, Vec::new());
             let clue = clue.unwrap_or_else(|| self.clue(placed, fact, Vec::new()));

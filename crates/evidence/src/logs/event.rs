@@ -81,6 +81,8 @@ pub struct Event {
     pub who: Writer,
     pub kind: EventKind,
     pub mark: Mark,
+    /// That of the report which it comes from.
+    pub advice: Option<String>,
 }
 
 #[derive(Debug)]

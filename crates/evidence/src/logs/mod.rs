@@ -10,6 +10,7 @@ mod blocks;
 mod case;
 mod clock;
 mod deaths;
+mod errors;
 mod event;
 mod failure;
 mod flood;

@@ -1,35 +1,30 @@
 //! The lines of one pod or host in one file: runs the formats and rules over them, and finds where
 //! attempts begin.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::mem::{Discriminant, discriminant};
-use std::sync::Arc;
 
 use super::activity::looks_like_error;
+use super::errors::{self, Errors};
 use super::event::{
     ErrorKind, Event, EventKind, LoggedError, MAX_TEXT, Mark, Parsed, Segment, Severity,
 };
-use super::formats::nccl::OpenErrors;
-use super::formats::{FORMATS, Parser, python};
+use super::formats::{FORMATS, Parser};
 use super::line::{Line, Writer};
 use super::pattern::regex;
 use super::prefix::Prefixes;
 use super::report::Reports;
-use super::rule::{Meaning, Rule};
+use super::rule::Meaning;
 use super::rules::Rules;
 use super::runs::{self, Opening};
 use super::settle::settle;
 use crate::secrets::{MARGIN, truncate};
 
-/// Of each writer's errors of one kind, only the first and the latest few are kept.
-const MAX_ALIKE: usize = 8;
 const MAX_ATTEMPTS: usize = 16;
 /// The most lines that are read after an error, to see whether the job goes on.
 const AFTER_ERROR: u32 = 60;
 /// The same after a warning, or a line that only mentions an error.
 const AFTER_WARNING: u32 = 8;
-/// An exception's message goes on for at most this many lines.
-const MAX_MESSAGE_LINES: u64 = 100;
 
 pub struct OriginScanner<'a> {
     rules: &'a Rules,
@@ -58,10 +53,7 @@ struct AttemptState {
     reports: Reports,
     /// Events that identify a writer are kept only once.
     known: HashSet<(Writer, Discriminant<EventKind>)>,
-    alike: HashMap<(Writer, Meaning, Severity), Vec<usize>>,
-    open_errors: OpenErrors,
-    /// The latest exception whose message goes on in later lines.
-    open_message: Option<usize>,
+    errors: Errors,
     /// The latest error, and how many more lines to read to see whether the job outlives it.
     watched: (Option<Mark>, u32),
     ended: HashSet<Option<u32>>,
@@ -83,8 +75,8 @@ impl<'a> OriginScanner<'a> {
 
     pub fn finish(mut self) -> Vec<Segment> {
         self.end_attempt();
-        // A slow node's first line after the job has failed is not another attempt.
         let mut segments = Vec::from(self.earlier);
+        // A slow node's first line after the job has failed is not another attempt.
         if let [.., failed, last] = &segments[..]
             && last.only_starts()
             && failed.events.iter().any(Event::is_fatal)
@@ -131,8 +123,8 @@ impl<'a> OriginScanner<'a> {
             }
         }
         let rule = self.rules.job.find(line.text).cloned();
-        if error.is_none() && !line.text.contains(" NCCL ") {
-            self.explain_open_message(line, &rule);
+        if let (None, Some(rule)) = (&error, &rule) {
+            self.state.errors.explain_message(line, rule, &mut self.segment.events);
         }
         let is_plain = (error.is_none() && statement.is_none() && rule.is_none())
             && !line.is_of_one_rank
@@ -154,13 +146,10 @@ impl<'a> OriginScanner<'a> {
         }
         let mut lookahead = 0;
         if let Some((who, error)) = error {
-            let is_fatal = rule.as_ref().is_some_and(|it| it.fatal) && !error.is_noise;
-            let severity = if is_fatal { Severity::Fatal } else { error.severity };
-            self.push_error(line, who, LoggedError { rule, severity, ..error });
-        } else if self.state.open_errors.extend(line, &mut self.segment.events, &self.rules.job) {
+            self.push_error(line, who, errors::with_rule(error, rule));
+        } else if self.state.errors.extend_nccls(line, &mut self.segment.events, &self.rules.job) {
             lookahead = 4;
-        } else if let Some(error) = without_format(line, LoggedError { rule, ..Default::default() })
-        {
+        } else if let Some(error) = errors::without_format(line, rule) {
             self.push_error(line, line.who.clone(), error);
         } else if !is_statement {
             self.segment.activity.note_output(line);
@@ -180,23 +169,7 @@ impl<'a> OriginScanner<'a> {
         }
         let event = self.event(line, who, EventKind::Error(error));
         self.note_ending(&event);
-        let alike = self.state.alike.entry((event.who.clone(), means, severity)).or_default();
-        let (events, is_repeat) = (&mut self.segment.events, alike.len() == MAX_ALIKE);
-        let at = if is_repeat {
-            let is_first_over =
-                severity < Severity::Fatal && events[alike[0]].mark.is_outlived(mark);
-            let at = alike.remove(usize::from(!is_first_over));
-            events[at] = event;
-            at
-        } else {
-            events.push(event);
-            events.len() - 1
-        };
-        alike.push(at);
-        if is_exception && line.text.trim_end().ends_with(':') {
-            self.state.open_message = Some(at);
-        }
-        self.state.open_errors.note(at, &events[at], line);
+        self.state.errors.keep(event, line, &mut self.segment.events);
         let lines = if severity < Severity::Raised { AFTER_WARNING } else { AFTER_ERROR };
         self.state.watched = (Some(mark), lines.max(self.state.watched.1));
     }
@@ -236,29 +209,6 @@ impl<'a> OriginScanner<'a> {
         self.state.uncaught.is_some_and(|mark| !mark.is_outlived(self.segment.activity.mark))
     }
 
-    /// Gives `rule` to an exception whose message ends with a colon, and goes on in this line.
-    fn explain_open_message(&mut self, line: &Line, rule: &Option<Arc<Rule>>) {
-        let Some(event) = self.state.open_message.and_then(|at| self.segment.events.get_mut(at))
-        else {
-            return;
-        };
-        let is_same_writer = event.who.label == line.who.label
-            && line.who.rank.is_none_or(|it| Some(it) == event.who.rank);
-        let is_near = line.number.saturating_sub(event.line) <= MAX_MESSAGE_LINES;
-        let tells_more = rule
-            .as_ref()
-            .is_some_and(|it| it.means.cause().is_some() || it.means.symptom().is_some());
-        if let EventKind::Error(error) = &mut event.kind
-            && error.rule.is_none()
-            && is_same_writer
-            && is_near
-            && tells_more
-        {
-            error.rule.clone_from(rule);
-            event.text = format!("{} {}", event.text, line.text.trim());
-        }
-    }
-
     fn note_ending(&mut self, event: &Event) {
         self.state.has_failed |= event.is_fatal();
         if event.error().is_some_and(|error| error.is_uncaught) {
@@ -294,7 +244,8 @@ impl<'a> OriginScanner<'a> {
         let text = lead.replace(line.text, "");
         // The exact cut needs a search for secrets, so it waits until the event is known to be kept.
         let text = text[..text.floor_char_boundary(MAX_TEXT + MARGIN)].trim_end().into();
-        Event { line: line.number, text, at: line.at, who, kind, mark: self.segment.activity.mark }
+        let mark = self.segment.activity.mark;
+        Event { line: line.number, text, at: line.at, who, kind, mark, advice: None }
     }
 }
 
@@ -303,24 +254,4 @@ impl AttemptState {
         let parsers = FORMATS.iter().map(|format| (format.parser)()).collect();
         Self { parsers, ..Self::default() }
     }
-}
-
-/// The error on a line that no format has recognised as one, given the rule that fits it.
-fn without_format(line @ &Line { text, .. }: &Line, error: LoggedError) -> Option<LoggedError> {
-    // In a shared log, an exception with no traceback and no rule is too weak a sign.
-    let is_exception = (error.rule.is_some() || line.is_of_one_rank) && python::names_error(text);
-    let severity = match &error.rule {
-        None if is_exception => Severity::Mention,
-        None => return None,
-        Some(rule) if rule.fatal => Severity::Fatal,
-        Some(rule) if rule.traps || text.contains("NCCL WARN") => Severity::Warning,
-        Some(_) if text.contains("NCCL INFO") => return None,
-        Some(rule) if rule.means == Meaning::Interrupted && !python::is_exception(text) => {
-            return None;
-        }
-        Some(_) if regex!(r"^[\w.]+(?:Error|Exception): ").is_match(text) => Severity::Raised,
-        Some(_) => Severity::Mention,
-    };
-    let kind = if is_exception { ErrorKind::Exception } else { ErrorKind::Message };
-    Some(LoggedError { severity, kind, is_logged: !line.prefix.is_empty(), ..error })
 }

@@ -157,7 +157,7 @@ impl Report {
     fn events(mut self) -> Vec<Event> {
         let event = |who, kind| {
             let (line, at, mark, text) = (self.line, self.at, self.mark, self.text.clone());
-            Event { line, text, at, who, kind, mark }
+            Event { line, text, at, who, kind, mark, advice: self.rule.advice.clone() }
         };
         let who = self.who.clone();
         let exit = self.exit.unwrap_or(Exit::Unknown);

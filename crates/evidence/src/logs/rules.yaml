@@ -424,8 +424,11 @@ rules:
 
 # What launchers and frameworks say about the job and its ranks. Every report that fits a line applies.
 reports:
-  # DeepSpeed's line shows the command of its last rank, not of the one that died.
-  - {name: deepspeed-exit, means: exited, any: [exits with return code], captures: ['return code = (?<code>-?\d+)']}
+  - name: deepspeed-exit
+    means: exited
+    any: [exits with return code]
+    captures: ['return code = (?<code>-?\d+)']
+    advice: ignore the rank in DeepSpeed's line, which is its last rank and not the one that died
   - {name: deepspeed-start, means: started, any: ["WORLD INFO DICT: "]}
   - name: deepspeed-node
     means: started

@@ -15,11 +15,11 @@ pub fn settle(segment: &mut Segment) {
     segment.events.sort_by_key(|event| event.line);
     segment.events.iter_mut().for_each(|it| it.text = truncate(&it.text, MAX_TEXT));
     let end = segment.activity.mark;
-    drop_teardown(&mut segment.events, end);
+    excuse_teardown(&mut segment.events, end);
     sort_out_exits(&mut segment.events);
     let finish = take_finish(&mut segment.events, end);
     if let Some(finish) = &finish {
-        drop_broken_connections(&mut segment.events, finish.line);
+        excuse_broken_connections(&mut segment.events, finish.line);
     }
     mark_outlived(&mut segment.events, end, finish.as_ref().map(|it| it.line));
     revive_last_uncaught(&mut segment.events);
@@ -31,7 +31,7 @@ pub fn settle(segment: &mut Segment) {
 }
 
 /// A server that was asked to stop reports its own workers as dead, and may kill itself.
-fn drop_teardown(events: &mut Vec<Event>, end: Mark) {
+fn excuse_teardown(events: &mut Vec<Event>, end: Mark) {
     let is_shutdown =
         |it: &Event| matches!(it.kind, EventKind::Shutdown) && !it.mark.is_outlived(end);
     let Some(at) = events.iter().position(is_shutdown) else { return };
@@ -39,12 +39,13 @@ fn drop_teardown(events: &mut Vec<Event>, end: Mark) {
         return;
     }
     let line = events[at].line;
-    events.retain(|event| match &event.kind {
-        EventKind::Error(error) if error.means() == Meaning::Interrupted => false,
-        EventKind::Error(error) => event.line < line || error.is_uncaught || error.is_termination(),
-        EventKind::Reported(_) => event.line < line,
-        _ => true,
-    });
+    events.retain(|it| it.line < line || !matches!(it.kind, EventKind::Reported(_)));
+    for event in events {
+        if let EventKind::Error(error) = &mut event.kind {
+            let is_teardown = event.line >= line && !error.is_uncaught && !error.is_termination();
+            error.outlived = is_teardown || error.means() == Meaning::Interrupted;
+        }
+    }
 }
 
 /// Once a rank has died, its launcher ends the others with SIGTERM or SIGKILL, and some report those too.
@@ -80,10 +81,13 @@ fn take_finish(events: &mut Vec<Event>, end: Mark) -> Option<Quote> {
 
 /// Ranks that have finished close their connections at different times. That is no failure, unless a rank
 /// died of it.
-fn drop_broken_connections(events: &mut Vec<Event>, finish: u64) {
+fn excuse_broken_connections(events: &mut [Event], finish: u64) {
     let has_exit = events.iter().any(|it| it.is_death() && it.error().is_none());
-    let is_closing = |error: &LoggedError| error.means() == Meaning::LostPeer && !error.is_uncaught;
-    events.retain(|it| has_exit || it.line < finish || !it.error().is_some_and(is_closing));
+    for event in events.iter_mut().filter(|it| !has_exit && it.line > finish) {
+        if let EventKind::Error(error) = &mut event.kind {
+            error.outlived |= error.means() == Meaning::LostPeer && !error.is_uncaught;
+        }
+    }
 }
 
 /// A batch script prints "finished" after a crash too, so that word does not excuse a death.
@@ -93,7 +97,7 @@ fn mark_outlived(events: &mut [Event], end: Mark, finish: Option<u64>) {
         let has_gone_on = event.mark.is_outlived(end);
         let has_finished = !has_died && finish.is_some_and(|line| line > event.line);
         let EventKind::Error(error) = &mut event.kind else { continue };
-        error.outlived = match error.means() {
+        error.outlived |= match error.means() {
             _ if error.severity == Severity::Fatal => false,
             Meaning::Interrupted => has_gone_on,
             // A program may take a few more steps on a signal, and then save and say that it is done.

@@ -122,3 +122,12 @@ fn a_reply_with_a_missing_comma_is_read_and_a_cut_one_is_not() {
     assert_eq!(facts, [(Fact::Unresponsive { dead: false }, vec![3])]);
     assert_eq!(ras_clues(&reply[..reply.len() / 2]), []);
 }
+
+#[test]
+fn a_rank_that_loses_a_peer_after_its_last_step_is_still_a_victim() {
+    let error = "what():  NCCL error: remote process exited or there was a network error";
+    for last_word in ["Training completed", "INFO:     Shutting down"] {
+        let failure = crate::support::last_error(&format!("{last_word}\n{error}\n"));
+        assert!(failure.unwrap().symptom.is_some(), "{last_word}");
+    }
+}
