@@ -88,8 +88,9 @@ pub const FINISHED: RuleList = RuleList {
 };
 
 /// What revises the verdict on files, given the last attempt and the earlier ones. The first that fires wins.
-pub const FINAL: [FinalRule; 3] = [
+pub const FINAL: [FinalRule; 4] = [
     ("every-rank", |known, last, _| everyone::same_error(known, last)),
+    ("same-exit", |known, last, _| everyone::same_exit(known, last)),
     ("repeated-error", repeat::find),
     ("health", health::prove),
 ];

@@ -103,6 +103,8 @@ pub enum Fact {
     Finished,
     /// The last line that shows the job at work.
     Working,
+    /// One of the last lines says in general words that something is done.
+    Done,
     /// A line that looks like an error, after which the job was not seen to continue.
     ErrorLine,
     /// A process that is not known has died, and this line does not say of what.

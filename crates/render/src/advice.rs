@@ -25,7 +25,7 @@ pub fn next_steps(answer: &Answer, live: Option<&Live>) -> Vec<String> {
     }
     let applies = match verdict.cause {
         Cause::Crashed => has_communication_errors(answer.case),
-        Cause::Config => steps.is_empty(),
+        Cause::Config | Cause::Preempted => steps.is_empty(),
         _ => true,
     };
     let is_new = |general: &&str| !steps.iter().any(|step| overlaps(step, general));

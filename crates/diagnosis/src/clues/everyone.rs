@@ -1,9 +1,11 @@
 //! An error that every rank raises is no rank's fault. Before the first step, a restart repeats it.
 
-use rankwarden_protocol::{Action, Case, Cause, Fact, Failure, Frame, Symptom, Verdict};
+use rankwarden_protocol::{
+    Action, Case, Cause, Fact, Failure, Frame, RankEvidence, Symptom, Verdict,
+};
 
 use super::unnamed::root_crash;
-use crate::cite::first_sentence;
+use crate::cite::{first_sentence, subject};
 
 /// A job that ran for this many milliseconds was at work, even if its logs show no step.
 const START_UP: i64 = 30 * 60 * 1000;
@@ -11,20 +13,16 @@ const START_UP: i64 = 30 * 60 * 1000;
 pub fn same_error(known: &Verdict, case: &Case) -> Option<Verdict> {
     let (message, failure, count) =
         shared_error(known, case).filter(|_| known.cause == Cause::Crashed)?;
-    // A launcher ends the other ranks before all of them have printed their error.
-    let ranks_here = case.ranks.len().max(1);
     let is_alone = case.world_size <= 1 && (case.is_size_known || known.culprit_ranks.is_empty());
-    let has_waiters = case
-        .ranks
-        .iter()
-        .filter_map(|it| it.failure.as_ref())
-        .any(|it| it.symptom == Some(Symptom::Timeout));
-    if has_waiters || (!is_alone && (count < 2 || count * 2 < ranks_here)) {
-        return None;
-    }
     let ran_long = case.clues.iter().any(|clue| clue.at.is_some_and(|at| at > START_UP));
     let will_repeat = !case.has_stepped && !ran_long && is_programming_error(message, failure);
-    if is_alone && !will_repeat {
+    // Launchers end the other ranks, and the other nodes, before all have printed their error.
+    let is_witness =
+        |rank: &&RankEvidence| !will_repeat || known.node.is_none() || rank.node == known.node;
+    let is_shared = count >= 2 && count * 2 >= case.ranks.iter().filter(is_witness).count();
+    let mut failures = case.ranks.iter().filter_map(|rank| rank.failure.as_ref());
+    let has_waiters = failures.any(|failure| failure.symptom == Some(Symptom::Timeout));
+    if has_waiters || !(is_shared || (is_alone && will_repeat)) {
         return None;
     }
     let place =
@@ -35,6 +33,27 @@ pub fn same_error(known: &Verdict, case: &Case) -> Option<Verdict> {
     let action = if will_repeat { Action::Fail } else { known.action };
     let (culprit_ranks, suspect_ranks, node) = Default::default();
     Some(Verdict { summary, action, culprit_ranks, suspect_ranks, node, ..known.clone() })
+}
+
+/// Most ranks exit with one code, and the files lack their errors. The first to be reported is any of them.
+pub fn same_exit(known: &Verdict, case: &Case) -> Option<Verdict> {
+    let first = case.ranks.iter().find(|rank| known.culprit_ranks == [rank.rank])?;
+    let exit =
+        first.process.exit().filter(|exit| exit.signal().is_none() && first.failure.is_none())?;
+    let alike = case.ranks.iter().filter(|rank| rank.process.exit() == Some(exit));
+    let suspect_ranks: Vec<_> = alike
+        .filter(|it| it.failure.as_ref().is_none_or(|failure| failure.symptom.is_none()))
+        .map(|rank| rank.rank)
+        .collect();
+    if known.cause != Cause::Crashed
+        || suspect_ranks.len() < 2
+        || suspect_ranks.len() * 2 < case.world_size as usize
+    {
+        return None;
+    }
+    let summary =
+        format!("{} {exit}; the logs do not say which failed first.", subject(&suspect_ranks));
+    Some(Verdict { summary, culprit_ranks: Vec::new(), suspect_ranks, node: None, ..known.clone() })
 }
 
 /// The error of the verdict, and how many ranks raised it.

@@ -25,6 +25,12 @@ pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> 
         (Verdict::new(Cause::None, summary), vec![work])
     } else if case.ranks.iter().any(|rank| !rank.comms.is_empty()) {
         return None;
+    } else if let Some(done) = with(Fact::Done).next() {
+        let summary =
+            "No fault was found, though only a closing line shows that the job ran to its end.";
+        let mut verdict = Verdict::new(Cause::None, summary);
+        verdict.advise("a script prints such a line after a crash too, so add the job's standard error if it is missing");
+        (verdict, vec![done])
     } else {
         let summary =
             "No known failure was recognised, and nothing shows that the job worked or finished.";

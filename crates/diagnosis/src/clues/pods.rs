@@ -46,7 +46,11 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
             _ => trouble.ranks.first().and_then(|rank| death::symptom(job.rank(*rank)?)),
         };
         let is_inside = is_about(trouble, &ranks);
-        match (trouble.at.zip(at), is_certain) {
+        let times = trouble
+            .at
+            .zip(at)
+            .filter(|(trouble_at, at)| trouble_at != at || trouble.is_above(first).is_none());
+        match (times, is_certain) {
             // A lost node is marked minutes after its peers miss it.
             _ if is_certain && symptom.is_some() && !is_inside && !ranks.is_empty() => false,
             (Some((trouble, at)), true) => trouble + if is_inside { GRACE } else { SLACK } < at,

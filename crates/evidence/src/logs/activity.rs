@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use super::clock::Timestamp;
 use super::event::{MAX_TEXT, Mark};
 use super::flood::shape;
+use super::formats::python::HEADER;
 use super::line::Line;
 use super::pattern::{capture, regex};
 use crate::secrets::{MARGIN, truncate};
@@ -47,6 +48,8 @@ pub struct Activity {
     read_since: u64,
     last_read: u64,
     step: String,
+    /// The last frame of a traceback whose exception has not come yet.
+    pub open_traceback: Option<(Quote, Mark)>,
     /// Where each kind of error line was first seen.
     first_errors: HashMap<u64, Mark>,
 }
@@ -69,6 +72,10 @@ impl Quote {
 
     pub fn new(line: u64, at: Option<Timestamp>, text: &str) -> Self {
         Self { line, at, text: text.into() }
+    }
+
+    pub fn is_progress_bar(&self) -> bool {
+        regex!(r"\d/\d+ \[\d").is_match(&self.text)
     }
 
     pub fn text(&self) -> String {
@@ -135,13 +142,22 @@ impl Activity {
     /// Whether this is a program's output. Prose speaks of errors too, but not in their format.
     pub fn shows_a_program(&self) -> bool {
         let formatted = regex!(
-            r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:rror|ception): |^[^ ]*: .*: |^[^.]*$"
+            r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|[A-Z]_[A-Z]|^[EF]\d{4} |(?:rror|ception): |^[^ ]*: .*: |^[^.]*$"
         );
         let mut errors = self.error_lines.iter().map(|(quote, _)| &quote.text);
         self.work.is_some()
             || self.done.is_some()
             || self.finish.is_some()
             || errors.any(|it| formatted.is_match(it))
+    }
+
+    /// Notes a line of a traceback. If the text ends before its exception, that is an error too.
+    pub fn note_traceback(&mut self, line: &Line) {
+        if line.text.contains(HEADER)
+            || (self.open_traceback.is_some() && line.text.contains("File \""))
+        {
+            self.open_traceback = Some((Quote::of(line), self.mark));
+        }
     }
 
     fn note_work(&mut self, line: &Line) {
@@ -183,10 +199,13 @@ fn sign(text: &str) -> Option<Sign<'_>> {
         r#"(?i)(?:loss|\bacc|accuracy|reward|\bppl|perplexity|throughput|bandwidth)["']? *[=: ] *-?\d*\.\d*[1-9]|\d (?:tokens|tok|samples|img|images)/s"#
     );
     let done = regex!(
-        r"(?i)^[\W\d]*(?:all )?(?:done|finished|completed?|success|pass|passed)\b|not called before program exit|Destroy COMPLETE|wandb: Run summary|\b(?:job|run|script|experiment|benchmark|evaluation|inference|test)s? (?:is |has )?(?:done|finished|completed?)\b|(?:finished|completed) successfully"
+        r"(?i)^[\W\d]*(?:all )?(?:done|finished|completed?|success|pass|passed)\b|not called before program exit|Destroy COMPLETE|\b(?:job|run|script|experiment|benchmark|evaluation|inference|test)s? (?:is |has )?(?:done|finished|completed?)\b|(?:finished|completed) successfully"
     );
     if looks_like_error(text) {
         Some(Sign::Error)
+    } else if text.starts_with("wandb: ") {
+        // It repeats the last step and its metrics as the program exits, also after a crash.
+        None
     } else if let Some(count) = capture(regex!(r"(\d+)/\d+ \[\d"), text) {
         // A bar that is through within a second is not that of a training loop.
         (!preparation.is_match(text) && !text.contains(" [00:00<")).then_some(Sign::Step(count))
@@ -204,8 +223,12 @@ fn sign(text: &str) -> Option<Sign<'_>> {
 /// Whether a line reads as an error, and not as a warning, a setting or a metric named `error`.
 pub fn looks_like_error(text: &str) -> bool {
     let error = regex!(
-        r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:[Ee]rror|Exception)(?:: +[^\d\s]|:$)|(?i:\b(?:fatal|aborted|aborting|core dumped|segmentation fault|bus error|out of memory|command not found|no such file or directory|permission denied|no space left|quota exceeded|failed (?:with|to)|(?:job|run|training|process) failed|timed out|killed|giving up|terminate called|assertion .* failed|exit (?:code|status):? *-?[1-9])\b)"
+        r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:[Ee]rror|Exception)(?:: +[^\d\s]|:$)|(?i:\b(?:fatal|aborted|aborting|core dumped|segmentation fault|bus error|out of memory|command not found|no such file or directory|permission denied|no space left|quota exceeded|failed (?:with|to)|(?:job|run|training|process) failed|timed out|killed|giving up|terminate called|assertion .* failed|exit(?:ed with)? (?:code|status):? *-?[1-9]\d*|closed by remote host)\b)|' failed$|\(failed \d|^Terminated$|\]\+? +Exit \d|\] Error \d|\b(?:OUT_OF_ME|NODE_FAIL|CANCELLED|TIMEOUT  )|(?i:(?:^|[ '\x22])loss['\x22]? *[=: ] *nan\b)"
     );
-    let lesser = regex!(r"(?i:warn)|\b(?:INFO|DEBUG|NOTE)\b|^[WI]\d{3,4} |\[[WI]\d* ");
-    error.is_match(text) && !lesser.is_match(text)
+    error.is_match(text) && !is_below_error(text)
+}
+
+/// Whether a line has the level of a warning or a lower one.
+pub fn is_below_error(text: &str) -> bool {
+    regex!(r"(?i:warn)|\b(?:INFO|DEBUG|NOTE)\b|^[WI]\d{3,4} |\[[WI]\d* ").is_match(text)
 }

@@ -53,15 +53,15 @@ pub fn without_colours(line: &str) -> Cow<'_, str> {
 }
 
 impl<'a> Line<'a> {
-    /// Strips the prefixes of kubectl, container runtimes, pdsh, Slurm and MPI, in any order.
+    /// Strips the prefixes of kubectl, container runtimes, Docker Compose, pdsh, Slurm and MPI, in any order.
     pub fn collected(text: &'a str) -> Self {
         let mut line = Self { raw: text, text, ..Self::default() };
         let prefix = regex!(
-            r"^(?:\[pod/[^\]]+\] ?|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)(?: std(?:out|err) [FP])?(?: |$)| *\d+:(?: |$)|(?:\[?\w{3} \w{3} [ \d:]{16}\]?)?\[(?:[\w.@-]+,)?\d+\](?:\[[\w.:-]+\])?<std(?:out|err)>:|[a-z][a-z.-]*\d[a-z\d.-]*:(?: |$))"
+            r"^(?:\[pod/[^\]]+\] ?|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)(?: std(?:out|err) [FP])?(?: |$)| *\d+:(?: |$)|(?:\[?\w{3} \w{3} [ \d:]{16}\]?)?\[(?:[\w.@-]+,)?\d+\](?:\[[\w.:-]+\])?<std(?:out|err)>:|[a-z][a-z.-]*\d[a-z\d.-]*:(?: |$)|[a-z][\w.-]*[-_]\d+ +\|(?: |$))"
         );
         for _ in 0..4 {
             let Some(found) = prefix.find(line.text) else { break };
-            let word = found.as_str().trim().trim_end_matches(':');
+            let word = found.as_str().trim().trim_end_matches([':', '|', ' ']);
             if let Some(pod) = word.strip_prefix("[pod/") {
                 line.origin = pod.split(['/', ']']).next();
             } else if word.ends_with('>') {

@@ -4,7 +4,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::mem::{Discriminant, discriminant};
 
-use super::activity::looks_like_error;
+use super::activity::{is_below_error, looks_like_error};
 use super::errors::{self, Errors};
 use super::event::{
     ErrorKind, Event, EventKind, LoggedError, MAX_TEXT, Mark, Parsed, Segment, Severity,
@@ -115,9 +115,12 @@ impl<'a> OriginScanner<'a> {
                 None => {}
                 Some(Parsed::Statement(who, kind)) => statement = statement.or(Some((who, kind))),
                 Some(Parsed::Part { .. }) if statement.is_some() => break,
-                Some(Parsed::Part { lookahead }) => return (lookahead, true),
+                Some(Parsed::Part { lookahead }) => {
+                    self.segment.activity.note_traceback(line);
+                    return (lookahead, true);
+                }
                 Some(Parsed::Error(who, found)) => {
-                    error = Some((who, found));
+                    (error, self.segment.activity.open_traceback) = (Some((who, found)), None);
                     break;
                 }
             }
@@ -164,7 +167,9 @@ impl<'a> OriginScanner<'a> {
             return;
         }
         let is_exception = error.kind == ErrorKind::Exception && !error.is_noise;
-        if is_exception || (error.kind == ErrorKind::Message && looks_like_error(line.text)) {
+        let is_message = error.kind == ErrorKind::Message && !is_below_error(line.text);
+        if is_exception || (is_message && (means.cause().is_some() || looks_like_error(line.text)))
+        {
             self.segment.activity.note_error_line(line);
         }
         let event = self.event(line, who, EventKind::Error(error));

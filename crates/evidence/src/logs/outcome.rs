@@ -33,7 +33,8 @@ pub fn clues(attempt: &Attempt) -> Vec<Clue> {
     if let Some((segment, quote)) = finish {
         clues.push(clue(segment, quote, Fact::Finished));
     } else {
-        clues.extend(work.or(done).map(|(segment, quote)| clue(segment, quote, Fact::Working)));
+        clues.extend(work.map(|(segment, quote)| clue(segment, quote, Fact::Working)));
+        clues.extend(done.map(|(segment, quote)| clue(segment, quote, Fact::Done)));
         let worked_at = work.and_then(|(_, quote)| quote.at);
         let lines =
             attempt.all_segments().flat_map(|it| error_lines(it, work.is_some(), worked_at));

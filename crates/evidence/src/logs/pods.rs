@@ -104,8 +104,12 @@ impl Pod {
         } else if metadata.deletion_timestamp.get().is_some() {
             at = at.or(time(&metadata.deletion_timestamp));
             (PodStatus::Deleted, "being deleted".into())
+        } else if status.reason.is("DeadlineExceeded") {
+            (PodStatus::Evicted, words(&status.reason, &status.message))
         } else if let Some(code) = end.and_then(code).filter(|code| *code != 0) {
             (PodStatus::Failed(code), format!("exited with code {code}"))
+        } else if status.phase.is("Failed") {
+            (PodStatus::Failed(1), words(&status.reason, &status.message))
         } else if status.phase.is("Pending") {
             let unscheduled = condition("PodScheduled", "False");
             let why = unscheduled.map(|it| words(&it.reason, &it.message));

@@ -13,11 +13,15 @@ rules:
   - {name: slurm-cancelled, means: terminated, any: [CANCELLED AT], with: ["*** "]}
   - {name: lsf-preemption, means: evicted, any: ["TERM_PREEMPT: job killed"]}
   - {name: lsf-cancelled, means: terminated, any: ["TERM_OWNER: job killed", "TERM_ADMIN: job killed"]}
+  - name: launcher-interrupted
+    means: terminated
+    any: [Received 2 death signal, SIGINT death signal, Main process received SIGINT]
+    advice: the job got SIGINT, as from Ctrl-C
   - name: launcher-signalled
     means: terminated
     any: ["death signal, shutting down workers", "SignalException: Process", Main process received SIG]
   - {name: lightning-signalled, means: terminated, any: [Detected KeyboardInterrupt, "] Received SIGTERM: 15"]}
-  - {name: interrupted, means: interrupted, any: [KeyboardInterrupt]}
+  - {name: interrupted, means: interrupted, any: [KeyboardInterrupt], advice: "the job got SIGINT, as from Ctrl-C"}
   - name: slurm-oom
     means: host-memory
     fatal: true
@@ -25,6 +29,8 @@ rules:
       - oom_kill event
       - oom-kill event
       - Exceeded job memory limit
+      - "State: OUT_OF_MEMORY"
+      - has been killed by the OOM killer
       - has exceeded memory allocation on node
       - "PBS: job killed: mem "
       - "PBS: job killed: vmem "
@@ -202,6 +208,7 @@ rules:
       - leave no GPU memory for the KV cache
       - out of memory. Try to lower your batch size
     advice: change the share of GPU memory that the server may use, or lower its context length
+  - {name: stopped-on-nan, means: nan, fatal: true, any: ["Loss is nan, stopping training"]}
   - name: not-a-number
     means: nan
     any:
@@ -372,9 +379,13 @@ rules:
     means: crashed
     fatal: true
     any: ["Fatal Python error: Seg", "Fatal Python error: Bus", double free or corruption, "free(): invalid", "Caught signal 11", "*** Process received signal ***"]
+  - name: disk-full
+    means: crashed
+    any: [No space left on device, Disk quota exceeded]
+    advice: free some space, or write elsewhere, before you restart
   - {name: syntax-error, means: crashed, any: ["SyntaxError: ", "IndentationError: "]}
   - {name: no-script, means: crashed, fatal: true, any: [": can't open file '"]}
-  - {name: server-port, means: crashed, fatal: true, any: [error while attempting to bind on address]}
+  - {name: server-port, means: crashed, fatal: true, any: [error while attempting to bind on address], advice: "end the process that holds the port, or choose another"}
 
   # Errors that only pass another one on. They come last, as they may quote it.
   - name: job-failed
@@ -486,6 +497,10 @@ reports:
     any: [Killed, Segmentation fault, Aborted, Bus error, Illegal instruction, Floating point exception]
     captures:
       - '(?:^|line \d+: +\d+ |it/s[^\]]*\]|s/it[^\]]*\])(?<signal>Killed|Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point)(?: exception)?(?: +\(core dumped\)|  |\s*$)'
+  - name: systemd-exit
+    means: exited
+    any: [Main process exited]
+    captures: ['code=exited, status=(?<code>\d+)|code=(?:killed|dumped), status=(?<signal>\d+)']
   - {name: lsf-exit, means: exited, any: [Exited with exit code], captures: ['^Exited with exit code (?<code>\d+)\.']}
   # vLLM and SGLang number workers within one engine, so a second engine's are not ranks of the job.
   - name: vllm-worker-died

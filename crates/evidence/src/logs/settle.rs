@@ -3,11 +3,15 @@
 
 use rankwarden_protocol::Exit;
 
-use super::activity::{Quote, looks_like_error};
+use super::activity::{Activity, Quote, looks_like_error};
 use super::event::{Event, EventKind, LoggedError, MAX_TEXT, Mark, Segment, Severity};
 use super::rule::Meaning;
 use crate::secrets::truncate;
 
+/// Standard output that was buffered when a program died can follow its traceback for this many lines.
+const BUFFERED_LINES: u64 = 200;
+/// A frame of a traceback has at most this many lines.
+const FRAME_LINES: u64 = 3;
 const SIGKILL: i32 = 9;
 const SIGTERM: i32 = 15;
 
@@ -21,11 +25,14 @@ pub fn settle(segment: &mut Segment) {
     if let Some(finish) = &finish {
         excuse_broken_connections(&mut segment.events, finish.line);
     }
-    mark_outlived(&mut segment.events, end, finish.as_ref().map(|it| it.line));
+    mark_outlived(&mut segment.events, &segment.activity, finish.as_ref().map(|it| it.line));
     revive_last_uncaught(&mut segment.events);
     segment
         .events
         .retain(|it| !(matches!(it.kind, EventKind::Late { .. }) && it.mark.is_outlived(end)));
+    let activity = &mut segment.activity;
+    let is_cut_off = |(frame, _): &(Quote, Mark)| frame.line + FRAME_LINES > activity.last_line;
+    activity.error_lines.extend(activity.open_traceback.take().filter(is_cut_off));
     segment.activity.error_lines.retain(|(_, mark)| !mark.is_outlived(end));
     segment.activity.finish = finish;
 }
@@ -91,10 +98,15 @@ fn excuse_broken_connections(events: &mut [Event], finish: u64) {
 }
 
 /// A batch script prints "finished" after a crash too, so that word does not excuse a death.
-fn mark_outlived(events: &mut [Event], end: Mark, finish: Option<u64>) {
-    let has_died = events.iter().any(|it| it.is_death() && !it.mark.is_outlived(end));
+fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>) {
+    let has_gone_on = |event: &Event| {
+        let is_uncaught = event.error().is_some_and(|error| error.is_uncaught);
+        event.mark.is_outlived(activity.mark)
+            && (!is_uncaught || finish > Some(event.line) || is_past_buffers(activity, event.line))
+    };
+    let has_died = events.iter().any(|it| it.is_death() && !has_gone_on(it));
     for event in events {
-        let has_gone_on = event.mark.is_outlived(end);
+        let has_gone_on = has_gone_on(event);
         let has_finished = !has_died && finish.is_some_and(|line| line > event.line);
         let EventKind::Error(error) = &mut event.kind else { continue };
         error.outlived |= match error.means() {
@@ -105,6 +117,14 @@ fn mark_outlived(events: &mut [Event], end: Mark, finish: Option<u64>) {
             _ => has_gone_on || has_finished,
         };
     }
+}
+
+/// Whether the last work cannot have been done before `line`. Progress bars are not buffered.
+fn is_past_buffers(activity: &Activity, line: u64) -> bool {
+    activity
+        .work
+        .as_ref()
+        .is_some_and(|work| work.line > line + BUFFERED_LINES || work.is_progress_bar())
 }
 
 /// Other ranks' buffered output can make the last error look outlived. If a rank has exited with an error

@@ -31,7 +31,8 @@ pub fn strip_prefix(line: &mut Line) -> Option<Service> {
 }
 
 /// Drops the segments of other services, and gives the rest their host as origin. A service is the job if
-/// it shows ranks, a launcher or an error that a rule knows, or if it is the only one.
+/// it shows ranks, a launcher or an error that a rule knows, or if it is the only one. Only then are
+/// the lines of systemd about it too.
 pub fn keep_jobs(segments: &mut Vec<Segment>, hosts: &BTreeMap<String, String>) {
     let programs = hosts.keys().filter_map(|origin| Some(origin.split_once(' ')?.1));
     let programs: BTreeSet<_> = programs.filter(|program| *program != "systemd").collect();
@@ -42,6 +43,6 @@ pub fn keep_jobs(segments: &mut Vec<Segment>, hosts: &BTreeMap<String, String>) 
             EventKind::Error(error) => event.who.rank.is_some() || error.means().cause().is_some(),
             _ => true,
         });
-        shows_job || (programs.len() == 1 && !origin.ends_with(" systemd"))
+        programs.len() == 1 || (shows_job && !origin.ends_with(" systemd"))
     });
 }

@@ -33,6 +33,31 @@ fn a_job_is_healthy_only_if_it_worked_or_finished_after_its_last_error() {
 }
 
 #[test]
+fn a_last_line_that_tells_of_a_failure_rules_out_none() {
+    for end in [
+        "Terminated",
+        "command terminated with exit code 137",
+        "trainer-1 exited with code 137",
+        "Job 'raysubmit_x' failed",
+        "wandb: Waiting for W&B process to finish... (failed 1)",
+        "Loss is nan, stopping training",
+        "step 4 loss=nan",
+        "[1]+  Exit 1    nohup python train.py",
+        "make: *** [Makefile:3: train] Error 1",
+        "State: OUT_OF_MEMORY (exit code 0)",
+        "Connection to gpu-02 closed by remote host.",
+        "Traceback (most recent call last):\n  File \"t.py\", line 3, in <module>",
+    ] {
+        assert_ne!(log(&format!("{STEPS}{end}\n")).answer().0, "none", "{end}");
+    }
+    let journal = "Jan 14 08:00:50 n1 python[5]: step 1\n\
+                   Jan 14 08:00:53 n1 systemd[1]: t.service: Main process exited, code=killed, status=9/KILL\n";
+    assert_eq!(log(journal).answer(), answer("crashed", &[], "restart"));
+    let pod = r#"{"kind": "Pod", "metadata": {"name": "w"}, "status": {"phase": "Failed"}}"#;
+    assert_eq!(log(STEPS).with("pod.json", pod).answer(), answer("unknown", &[], "restart"));
+}
+
+#[test]
 fn an_unknown_failure_shows_its_last_errors() {
     let verdict = log(&format!("{STEPS}ERROR: the lease has expired\nclosing files\n")).verdict();
     assert!(verdict.summary.starts_with("No known failure was recognised"), "{verdict:?}");
@@ -65,6 +90,15 @@ fn neither_a_scripts_last_word_nor_buffered_output_hides_a_crash() {
     let exit = "[ERROR] ['python', '--local_rank=3'] exits with return code = 1\n";
     let crash = answer("out-of-memory", &[], "fail");
     hold([
+        ("buffered steps", log(&format!("{STEPS}{memory}{LATER_STEPS}")), crash.clone()),
+        (
+            "wandb's summary",
+            log(&format!(
+                "{STEPS}{}wandb: epoch 3\nwandb: global_step 9\n",
+                memory.replace("<module>", "main")
+            )),
+            crash.clone(),
+        ),
         ("an echo", log(&format!("{STEPS}{memory}Training finished\n")), crash.clone()),
         ("in another file", both(&format!("{STEPS}Training finished\n"), &memory), crash.clone()),
         ("other ranks' steps", log(&format!("{STEPS}{memory}{LATER_STEPS}{exit}")), crash),

@@ -74,6 +74,13 @@ fn a_launcher_names_the_rank_that_died_first() {
             ),
             crashed(&[]),
         ),
+        (
+            "all tasks alike",
+            after_steps(
+                "srun: error: n1: task 1: Exited with exit code 1\nsrun: error: n1: tasks 0,2-3: Exited with exit code 1",
+            ),
+            crashed(&[]),
+        ),
         ("the shell", after_steps("Segmentation fault (core dumped)"), crashed(&[])),
         (
             "only signals",

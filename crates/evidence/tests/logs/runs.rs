@@ -54,6 +54,14 @@ fn without_times_the_order_of_lines_tells_cause_from_effect() {
     let signal = "Received 15 death signal, shutting down workers\n";
     let crashed = answer("crashed", &[3], "restart");
     hold([
+        (
+            "in one second",
+            log(&format!("{own}{signal}")
+                .lines()
+                .map(|it| format!("2026-01-05T10:00:00Z {it}\n"))
+                .collect::<String>()),
+            crashed.clone(),
+        ),
         ("two errors", log(&format!("{own}{later}")), crashed.clone()),
         ("a signal after an error", log(&format!("{own}{signal}")), crashed),
         (
