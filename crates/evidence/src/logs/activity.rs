@@ -57,6 +57,8 @@ pub struct Activity {
 enum Sign<'a> {
     /// A training step, by its number.
     Step(&'a str),
+    /// The same in a progress bar.
+    Bar(&'a str),
     Request,
     Metric,
     Done,
@@ -72,10 +74,6 @@ impl Quote {
 
     pub fn new(line: u64, at: Option<Timestamp>, text: &str) -> Self {
         Self { line, at, text: text.into() }
-    }
-
-    pub fn is_progress_bar(&self) -> bool {
-        regex!(r"\d/\d+ \[\d").is_match(&self.text)
     }
 
     pub fn text(&self) -> String {
@@ -106,11 +104,8 @@ impl Activity {
             self.last_undated = line.number;
         }
         match sign(line.text) {
-            Some(Sign::Step(step))
-                if self.advance(step) && step.contains(|c| ('1'..='9').contains(&c)) =>
-            {
-                self.note_work(line)
-            }
+            Some(Sign::Step(step)) => self.note_step(line, step, false),
+            Some(Sign::Bar(step)) => self.note_step(line, step, true),
             Some(Sign::Request) => {
                 self.mark.steps += 1;
                 self.note_work(line);
@@ -118,7 +113,7 @@ impl Activity {
             Some(Sign::Metric) => self.note_work(line),
             Some(Sign::Done) => self.done = Some(Quote::of(line)),
             Some(Sign::Error) => self.note_error_line(line),
-            Some(Sign::Step(_)) | None => {}
+            None => {}
         }
     }
 
@@ -164,14 +159,16 @@ impl Activity {
         self.work = Some(Quote::of(line));
     }
 
-    /// Returns whether this is another step than the last.
-    fn advance(&mut self, step: &str) -> bool {
-        let is_new = step != self.step;
-        if is_new {
-            self.mark.steps += 1;
-            step.clone_into(&mut self.step);
+    fn note_step(&mut self, line: &Line, step: &str, is_bar: bool) {
+        if step == self.step {
+            return;
         }
-        is_new
+        step.clone_into(&mut self.step);
+        self.mark.steps += 1;
+        self.mark.bar_steps += u64::from(is_bar);
+        if step.contains(|digit| ('1'..='9').contains(&digit)) {
+            self.note_work(line);
+        }
     }
 }
 
@@ -208,7 +205,7 @@ fn sign(text: &str) -> Option<Sign<'_>> {
         None
     } else if let Some(count) = capture(regex!(r"(\d+)/\d+ \[\d"), text) {
         // A bar that is through within a second is not that of a training loop.
-        (!preparation.is_match(text) && !text.contains(" [00:00<")).then_some(Sign::Step(count))
+        (!preparation.is_match(text) && !text.contains(" [00:00<")).then_some(Sign::Bar(count))
     } else if let Some(number) = capture(step, text).or_else(|| capture(epoch, text)) {
         Some(Sign::Step(number))
     } else if request.is_match(text) {
@@ -223,9 +220,10 @@ fn sign(text: &str) -> Option<Sign<'_>> {
 /// Whether a line reads as an error, and not as a warning, a setting or a metric named `error`.
 pub fn looks_like_error(text: &str) -> bool {
     let error = regex!(
-        r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:[Ee]rror|Exception)(?:: +[^\d\s]|:$)|(?i:\b(?:fatal|aborted|aborting|core dumped|segmentation fault|bus error|out of memory|command not found|no such file or directory|permission denied|no space left|quota exceeded|failed (?:with|to)|(?:job|run|training|process) failed|timed out|killed|giving up|terminate called|assertion .* failed|exit(?:ed with)? (?:code|status):? *-?[1-9]\d*|closed by remote host)\b)|' failed$|\(failed \d|^Terminated$|\]\+? +Exit \d|\] Error \d|\b(?:OUT_OF_ME|NODE_FAIL|CANCELLED|TIMEOUT  )|(?i:(?:^|[ '\x22])loss['\x22]? *[=: ] *nan\b)"
+        r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:[Ee]rror|Exception)(?:: +[^\d\s]|:$)|(?i:\b(?:fatal|aborted|aborting|core dumped|segmentation fault|bus error|out of memory|command not found|no such file or directory|permission denied|no space left|quota exceeded|failed (?:with|to)|(?:job|run|training|process) failed|timed out|killed|giving up|terminate called|assertion .* failed|exit(?:ed with)? (?:code|status):? *-?[1-9]\d*|closed by remote host)\b)|' failed$|\(failed \d|^Terminated$|\]\+? +Exit \d|\] Error \d|\b(?:OUT_OF_ME|NODE_FAIL|CANCELLED|TIMEOUT  )"
     );
-    error.is_match(text) && !is_below_error(text)
+    let diverged = regex!(r#"(?i)(?:^|[ '"])loss['"]? *[=: ] *nan\b"#);
+    (error.is_match(text) && !is_below_error(text)) || diverged.is_match(text)
 }
 
 /// Whether a line has the level of a warning or a lower one.

@@ -64,6 +64,8 @@ impl Segment {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark {
     pub steps: u64,
+    /// Those of them that a progress bar showed.
+    pub bar_steps: u64,
 }
 
 impl Mark {

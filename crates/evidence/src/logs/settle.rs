@@ -102,7 +102,7 @@ fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>)
     let has_gone_on = |event: &Event| {
         let is_uncaught = event.error().is_some_and(|error| error.is_uncaught);
         event.mark.is_outlived(activity.mark)
-            && (!is_uncaught || finish > Some(event.line) || is_past_buffers(activity, event.line))
+            && (!is_uncaught || finish > Some(event.line) || is_past_buffers(activity, event))
     };
     let has_died = events.iter().any(|it| it.is_death() && !has_gone_on(it));
     for event in events {
@@ -119,12 +119,10 @@ fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>)
     }
 }
 
-/// Whether the last work cannot have been done before `line`. Progress bars are not buffered.
-fn is_past_buffers(activity: &Activity, line: u64) -> bool {
-    activity
-        .work
-        .as_ref()
-        .is_some_and(|work| work.line > line + BUFFERED_LINES || work.is_progress_bar())
+/// Whether some work cannot have been done before `event`. Progress bars are not buffered.
+fn is_past_buffers(activity: &Activity, event: &Event) -> bool {
+    activity.mark.bar_steps >= event.mark.bar_steps + 2
+        || activity.work.as_ref().is_some_and(|work| work.line > event.line + BUFFERED_LINES)
 }
 
 /// Other ranks' buffered output can make the last error look outlived. If a rank has exited with an error

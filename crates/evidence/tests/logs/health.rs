@@ -41,7 +41,7 @@ fn a_last_line_that_tells_of_a_failure_rules_out_none() {
         "Job 'raysubmit_x' failed",
         "wandb: Waiting for W&B process to finish... (failed 1)",
         "Loss is nan, stopping training",
-        "step 4 loss=nan",
+        "INFO step 4 loss=nan",
         "[1]+  Exit 1    nohup python train.py",
         "make: *** [Makefile:3: train] Error 1",
         "State: OUT_OF_MEMORY (exit code 0)",
@@ -90,6 +90,11 @@ fn neither_a_scripts_last_word_nor_buffered_output_hides_a_crash() {
     let exit = "[ERROR] ['python', '--local_rank=3'] exits with return code = 1\n";
     let crash = answer("out-of-memory", &[], "fail");
     hold([
+        (
+            "and a last redraw",
+            log(&format!("{memory}{STEPS} 2%|# | 20/999 [01:01<49:00]\n")),
+            crash.clone(),
+        ),
         ("buffered steps", log(&format!("{STEPS}{memory}{LATER_STEPS}")), crash.clone()),
         (
             "wandb's summary",
