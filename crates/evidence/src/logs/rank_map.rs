@@ -10,7 +10,7 @@ use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT, Rank};
 
 use super::attempts::Attempt;
 use super::event::{Event, EventKind};
-use super::pattern::{count, regex};
+use super::pattern::{capture, count, regex};
 
 /// A segment's place in its attempt, and a task within it.
 pub type StreamId = (usize, Option<u32>);
@@ -273,13 +273,15 @@ impl RankMap {
             self.bases.extend(location.host.clone().zip(base));
         }
         let bases: BTreeSet<_> = self.bases.values().copied().collect();
-        let mut terminated: HashMap<StreamId, HashSet<u32>> = HashMap::new();
+        let mut terminated: HashMap<_, HashSet<u32>> = HashMap::new();
         for (id, event) in events(attempt)
             .filter(|(_, it)| matches!(it.kind, EventKind::Signalled | EventKind::Exit(_)))
         {
-            terminated.entry(id).or_default().extend(event.who.pid);
+            // Several launchers may share a file. Each puts its own process number on its lines.
+            let launcher = capture(regex!(r"^[WE]\d{4} [\d:.]+ (\d+) "), &event.text);
+            terminated.entry((id, launcher)).or_default().extend(event.who.pid);
         }
-        let alone = terminated.iter().filter(|(id, _)| self.streams[id].hosts.len() < 2);
+        let alone = terminated.iter().filter(|((id, _), _)| self.streams[id].hosts.len() < 2);
         let processes = alone.map(|(_, pids)| pids.len() as u32).max();
         let locals = self.locations.values().filter_map(|location| Some(location.local? + 1)).max();
         let size = processes.max(locals).filter(|size| (1..=MAX_RANKS_PER_SLOT).contains(size));

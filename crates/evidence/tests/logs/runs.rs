@@ -121,3 +121,13 @@ fn files_of_two_jobs_get_a_warning() {
         );
     }
 }
+
+#[test]
+fn two_launchers_in_one_file_do_not_share_a_node() {
+    let signals = |launcher: u32, pids: std::ops::Range<u32>| -> String {
+        pids.map(|pid| format!("W0303 09:13:35.0 {launcher} api.py:1] Sending process {pid} closing signal SIGTERM\n")).collect()
+    };
+    let text = signals(7, 32..36) + &failed_run(1, "n1", 32, MEMORY) + &signals(9, 50..54);
+    let cases = assemble(vec![read("job.log", text.as_bytes(), Rules::builtin()).unwrap()]);
+    assert_eq!(cases[0].ranks.iter().filter(|rank| rank.node.is_some()).count(), 4);
+}
