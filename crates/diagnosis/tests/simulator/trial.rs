@@ -67,6 +67,8 @@ impl Trial {
         let is_named =
             |fault: &Fault| fault.cause == verdict.cause && named.contains(&fault.rank());
         match (&faults[..], self.is_alarm()) {
+            // Without any dump, nothing shows that the job was healthy.
+            ([], true) if self.evidence.is_empty() && named.is_empty() => Outcome::Right,
             ([], true) => Outcome::FalseAlarm,
             ([], false) => Outcome::Right,
             (_, true) if named.iter().any(|rank| !guilty.contains(rank)) => Outcome::InnocentNamed,
