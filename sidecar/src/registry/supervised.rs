@@ -19,6 +19,9 @@ const FORGET_AFTER: f64 = 60.;
 /// Of several ranks that vanish, one was the first only if it went this many seconds before the
 /// others. Processes that are killed together take different times to end.
 const CLEARLY_EARLIER: f64 = 0.5;
+/// A killed process closes its sockets first, so it may still look alive for this many seconds after a
+/// peer has failed of that.
+const DYING: f64 = 0.25;
 
 /// Lets the next start of ranks take the members' place, once it is time to.
 pub fn advance(groups: &mut Groups, supervised: &Supervised, now: f64) {
@@ -151,7 +154,7 @@ fn registered(
 fn has_died_before(vanished: &Registration, other: &Registration) -> bool {
     match other.life.exit {
         Some((Exit::SUCCESS, _)) => true,
-        Some((_, failed_at)) => vanished.life.alive_at < failed_at,
+        Some((_, failed_at)) => vanished.life.alive_at < failed_at + DYING,
         None if other.runs() => true,
         None => vanished.life.gone_at.is_some_and(|at| at + CLEARLY_EARLIER <= other.life.alive_at),
     }

@@ -145,6 +145,7 @@ fn a_rank_that_vanishes_is_blamed_only_if_it_was_the_first_to_die() {
         ("its peer waits", [gone(2, 5.), rank(3, &[], None)], [Own(UNKNOWN), Own(None)]),
         ("its peer is ended later", [gone(2, 5.), gone(3, 6.)], [Own(UNKNOWN), Terminated]),
         ("its peer fails of it", [gone(2, 8.1), rank(3, &[], ONE)], [Own(UNKNOWN), Own(ONE)]),
+        ("before its lock is free", [gone(2, 8.3), rank(3, &[], ONE)], [Own(UNKNOWN), Own(ONE)]),
         ("it is ended after a failure", [gone(2, 9.), rank(3, &[], ONE)], [Terminated, Own(ONE)]),
         ("all are ended together", [gone(2, 5.), gone(3, 5.4)], [Command(ONE); 2]),
     ] {
