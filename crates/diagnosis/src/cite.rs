@@ -32,6 +32,12 @@ pub fn first_sentence(message: &str) -> &str {
     message[..end.unwrap_or(message.len())].trim_end_matches('.')
 }
 
+/// The start of an error's message, and where it was raised if `stack` tells.
+pub fn error_at(message: &str, stack: &[Frame]) -> String {
+    let place = Frame::place(stack).map(|frame| format!(" at {frame}")).unwrap_or_default();
+    format!("{}{place}", first_sentence(message))
+}
+
 /// Cites where each of the first few `ranks` is now.
 pub fn stacks<'a>(verdict: &mut Verdict, ranks: impl IntoIterator<Item = &'a RankEvidence>) {
     for rank in ranks.into_iter().take(MAX_CITED) {

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, Cause, Exit, Fact, Frame, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
+    Action, Cause, Exit, Fact, Process, Rank, RankEvidence, Symptom, Verdict, name_ranks,
 };
 
 use crate::cite::{self, MAX_CITED};
@@ -275,9 +275,7 @@ fn death(rank: &RankEvidence) -> String {
     let Some(failure) = rank.failure.as_ref().filter(|it| !it.message.is_empty()) else {
         return exit;
     };
-    let place =
-        Frame::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
-    format!("{exit} after {}{place}", cite::first_sentence(&failure.message))
+    format!("{exit} after {}", cite::error_at(&failure.message, &failure.frames))
 }
 
 fn cite_death(verdict: &mut Verdict, rank: &RankEvidence) {

@@ -1,11 +1,9 @@
 //! An error that every rank raises is no rank's fault. Before the first step, a restart repeats it.
 
-use rankwarden_protocol::{
-    Action, Case, Cause, Fact, Failure, Frame, RankEvidence, Symptom, Verdict,
-};
+use rankwarden_protocol::{Action, Case, Cause, Fact, Failure, RankEvidence, Symptom, Verdict};
 
 use super::unnamed::root_crash;
-use crate::cite::{first_sentence, subject};
+use crate::cite::{error_at, subject};
 
 /// A job that ran for this many milliseconds was at work, even if its logs show no step.
 const START_UP: i64 = 30 * 60 * 1000;
@@ -25,11 +23,9 @@ pub fn same_error(known: &Verdict, case: &Case) -> Option<Verdict> {
     if has_waiters || !(is_shared || (is_alone && will_repeat)) {
         return None;
     }
-    let place =
-        Frame::place(&failure.frames).map(|frame| format!(" at {frame}")).unwrap_or_default();
     let who = if is_alone { "The job" } else { "Every rank" };
     let when = if will_repeat { " before the first step" } else { "" };
-    let summary = format!("{who} failed{when} with {}{place}.", first_sentence(message));
+    let summary = format!("{who} failed{when} with {}.", error_at(message, &failure.frames));
     let action = if will_repeat { Action::Fail } else { known.action };
     let (culprit_ranks, suspect_ranks, node) = Default::default();
     Some(Verdict { summary, action, culprit_ranks, suspect_ranks, node, ..known.clone() })

@@ -1,9 +1,9 @@
 //! Failures in logs that do not say on which rank they happened.
 
-use rankwarden_protocol::{Cause, Clue, Exit, Fact, Frame, Symptom, Verdict};
+use rankwarden_protocol::{Cause, Clue, Exit, Fact, Symptom, Verdict};
 
 use super::{cite, earliest, is_trouble, on_node, watchdog};
-use crate::cite::{first_sentence, frames};
+use crate::cite::{error_at, first_sentence, frames};
 use crate::job::Job;
 
 /// An error that says what went wrong, in a log that does not say on which rank.
@@ -75,9 +75,8 @@ pub fn root_crash<'a>(clues: impl Iterator<Item = &'a Clue>) -> Option<&'a Clue>
 
 fn failure_without_rank(job: &Job, cause: Cause, error: &Clue) -> Verdict {
     let stack = error.failure.as_ref().map_or(&[][..], |failure| &failure.frames);
-    let place = Frame::place(stack).map(|frame| format!(" at {frame}")).unwrap_or_default();
     let who = if job.world_size > 1 { "A rank that the logs do not name" } else { "The job" };
-    let summary = format!("{who} failed with {}{place}.", first_sentence(&error.text));
+    let summary = format!("{who} failed with {}.", error_at(&error.text, stack));
     let mut verdict = Verdict::new(cause, summary);
     cite(&mut verdict, [error]);
     frames(&mut verdict, "stack".into(), stack);

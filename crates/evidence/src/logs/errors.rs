@@ -47,7 +47,12 @@ impl Errors {
     }
 
     /// Adds `line` to the error of NCCL's that it continues. Returns whether there was one.
-    pub fn extend_nccls(&mut self, line: &Line, events: &mut [Event], rules: &RuleTable) -> bool {
+    pub fn extend_nccl_error(
+        &mut self,
+        line: &Line,
+        events: &mut [Event],
+        rules: &RuleTable,
+    ) -> bool {
         self.of_nccl.extend(line, events, rules)
     }
 

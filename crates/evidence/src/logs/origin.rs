@@ -150,7 +150,11 @@ impl<'a> OriginScanner<'a> {
         let mut lookahead = 0;
         if let Some((who, error)) = error {
             self.push_error(line, who, errors::with_rule(error, rule));
-        } else if self.state.errors.extend_nccls(line, &mut self.segment.events, &self.rules.job) {
+        } else if self.state.errors.extend_nccl_error(
+            line,
+            &mut self.segment.events,
+            &self.rules.job,
+        ) {
             lookahead = 4;
         } else if let Some(error) = errors::without_format(line, rule) {
             self.push_error(line, line.who.clone(), error);

@@ -83,7 +83,17 @@ impl<'de> DeserializeSeed<'de> for Node<'_> {
 }
 
 /// Defines a visitor's methods for the scalars that it has no use for.
-macro_rules! ignore {
+macro_rules! ignore_scalars {
+    () => {
+        ignore_scalars!(
+            visit_unit(),
+            visit_bool(bool),
+            visit_i64(i64),
+            visit_u64(u64),
+            visit_f64(f64),
+            visit_str(&str)
+        );
+    };
     ($($method:ident($($value:ty)?)),*) => {
         fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
             f.write_str("any value")
@@ -98,14 +108,7 @@ macro_rules! ignore {
 impl<'de> Visitor<'de> for Node<'_> {
     type Value = ();
 
-    ignore!(
-        visit_unit(),
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str)
-    );
+    ignore_scalars!();
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         let mut row = Fields::default();
@@ -159,14 +162,7 @@ impl<'de> DeserializeSeed<'de> for Values<'_> {
 impl<'de> Visitor<'de> for Values<'_> {
     type Value = ();
 
-    ignore!(
-        visit_unit(),
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str)
-    );
+    ignore_scalars!();
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<(), A::Error> {
         IgnoredAny.visit_map(map).map(drop)
