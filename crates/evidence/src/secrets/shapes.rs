@@ -13,7 +13,7 @@ const GAP: &str = r#"(?:\\*['"])?(?:,\s+| +)(?:\\*['"])?|['"],['"]"#;
 const WORD: &str = r#"[^\s'"]*[^\s'"\\]"#;
 
 /// The secret is in a shape's groups.
-const SHAPES: [&str; 9] = [
+const SHAPES: [&str; 12] = [
     // Either end of a key may have been cut off.
     r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:(?s:.*?)-----END [A-Z ]*-----|(?:\s|\\n)*(?:[\w+/=]{16,}(?:\s|\\n)*)*))",
     r"((?:[\w+/=]+\r?\n)+-----END [A-Z ]*PRIVATE KEY[A-Z ]*-----)",
@@ -23,7 +23,11 @@ const SHAPES: [&str; 9] = [
     r"hooks\.slack\.com/\w+/([\w/-]+)|discord(?:app)?\.com/api/webhooks/([\w/-]+)|api\.telegram\.org/bot([\w:-]+)",
     // Short flags mean a password only to some programs.
     r"\b(?:(?:docker|podman|skopeo|oras|registry|az|oc)<gap>login)(?:<gap><word>)*?<gap>-p(?:<gap>|=)?(<word>)|\bmysql[a-z]*(?:<gap><word>)*?<gap>-p(<word>)|\bsshpass<gap>-p(?:<gap>)?(<word>)|\bredis-cli(?:<gap><word>)*?<gap>-a<gap>(<word>)",
-    r"\bwandb<gap>login(?:<gap>--<word>)*<gap>([\w-]{20,})|\bconfigure<gap>set<gap>[\w.]*(?:secret_access_key|session_token)<gap>(<word>)",
+    r"\b(?:(?:mongo(?:sh|dump|restore|import|export)?|cqlsh)(?:<gap><word>)*?<gap>-p|(?:(?:un)?zip|ipmitool)(?:<gap><word>)*?<gap>-P|(?:ossutil|obsutil|swanlab)(?:64)?(?:<gap><word>)*?<gap>-k|ldap[a-z]+(?:<gap><word>)*?<gap>-w)(?:<gap>|=)(<word>)|\b(?:7z[ar]?|(?:un)?rar)(?:<gap><word>)*?<gap>-p(<word>)",
+    r"\b(?:smbclient(?:<gap><word>)*?<gap>-U(?:<gap>)?[\w\\/.@-]+%|lftp(?:<gap><word>)*?<gap>-u<gap>[\w.@-]+,)(<word>)",
+    // Others take it by its position.
+    r"\b(?:wandb|vault)<gap>login(?:<gap>--<word>)*<gap>([\w.-]{20,})|\b(?:mc|mcli)(?:<gap>-<word>)*<gap>(?:(?:alias<gap>set|config<gap>host<gap>add)(?:<gap><word>)*?<gap>https?://<word>|admin<gap>user<gap>add<gap><word>)<gap><word><gap>(<word>)|\bhtpasswd<gap>-[a-zA-Z]*b[a-zA-Z]*<gap><word><gap><word><gap>(<word>)",
+    r"(?:\bconfig(?:ure)?(?:<gap>--?<word>)*<gap>set|\bgit<gap>config(?:<gap>--<word>)*)<gap>[\w./:-]*(?i:secret_access_key|token|password|api_?key)<gap>(<word>)|\brclone<gap>config<gap>(?:create|update|password)(?:<gap><word>)*?<gap>(?:pass|password|secret_access_key|client_secret)<gap>(<word>)",
     // A .netrc, and Python's requests.
     r#"\bmachine\s+\S+\s+login\s+\S+\s+password\s+(<word>)|(?:Basic|Digest)Auth\([^,()]+, *['"]([^'"\n]+)"#,
 ];
