@@ -8,12 +8,15 @@ use rankwarden_coordinator::{
     Config, Coordinator, Fate, Now, Phase, Placement, Reason, Record, Rejected,
 };
 use rankwarden_protocol::{
-    Cause, Directive, Rank, Report, Slot, Verdict, format_duration, rank_ranges,
+    Action, Cause, Directive, Incident, Rank, Report, Slot, Verdict, format_duration, rank_ranges,
 };
 
 use super::clock::AwakeClock;
 use super::followers::Followers;
 use super::{JobHistory, key};
+
+/// Node 0 says which machines it waits for after this long.
+const TELL_OF_MISSING: Duration = Duration::from_secs(10);
 
 pub struct LocalCoordinator {
     coordinator: Coordinator,
@@ -26,6 +29,7 @@ pub struct LocalCoordinator {
     followers: Followers,
     /// The suspicion that the user has been told of, and its deadline.
     told: Option<(Cause, Vec<Rank>, String)>,
+    told_of_missing: bool,
     pub history: JobHistory,
 }
 
@@ -42,6 +46,7 @@ impl LocalCoordinator {
             phase_since: Duration::ZERO,
             followers: Followers::default(),
             told: None,
+            told_of_missing: false,
             history: JobHistory::default(),
         }
     }
@@ -99,23 +104,44 @@ impl LocalCoordinator {
     }
 
     /// No machine is replaced, so a barrier that waits for a lost one would wait for ever.
-    fn give_up(&self, now: Now, awake: Duration) -> Option<Record> {
+    fn give_up(&mut self, now: Now, awake: Duration) -> Option<Record> {
         let record = Some(self.coordinator.record()).filter(|it| it.phase == Phase::Starting)?;
         let mut losses = self.followers.losses(awake).into_values();
+        let lost = losses.find(|it| it.fate == Fate::Unreachable { evicted: true });
         let missing = self.coordinator.awaited_slots(now);
-        if let Some(loss) = losses.find(|it| it.fate == Fate::Unreachable { evicted: true }) {
+        let waited = if missing.is_empty() { Duration::ZERO } else { awake - self.phase_since };
+        let time = || format_duration(self.join_timeout);
+        let (cause, why) = if let Some(loss) = lost {
             tracing::error!("giving up: {}", loss.detail);
-        } else if awake - self.phase_since > self.join_timeout && !missing.is_empty() {
-            let (nodes, time) = (rank_ranges(&missing), format_duration(self.join_timeout));
-            let noun = if missing.len() == 1 { "node" } else { "nodes" };
+            (loss.cause, loss.detail)
+        } else if waited > self.join_timeout {
+            let why = format!("{} did not join in {}", name_nodes(&missing), time());
             tracing::error!(
-                "giving up: {noun} {nodes} did not join in {time}. A machine that was refused \
-                 says why in its own output. {}",
+                "giving up: {why}. A machine that was refused says why in its own output. {}",
                 key::ADVICE
             );
+            (Cause::Rendezvous, why)
         } else {
+            if waited > TELL_OF_MISSING && !std::mem::replace(&mut self.told_of_missing, true) {
+                tracing::info!(
+                    "waiting for {} to join, for {} at most (--rdzv-conf join_timeout)",
+                    name_nodes(&missing),
+                    time()
+                );
+            }
             return None;
-        }
+        };
+        let verdict = Verdict::new(cause, format!("The job could not start: {why}."));
+        self.history.note(&Incident {
+            verdict: Verdict { action: Action::Fail, ..verdict },
+            number: self.history.incidents.last().map_or(1, |last| last.number + 1),
+            observed: false,
+            attempt: record.attempt,
+            exit_code: None,
+            decision: "Not restarting, because a missing machine cannot be replaced.".into(),
+            detected_at: now.unix,
+            acted_at: now.unix,
+        });
         Some(record.enter(Phase::Failed, Reason::NotRecoverable))
     }
 
@@ -146,6 +172,10 @@ impl LocalCoordinator {
             _ => {}
         }
     }
+}
+
+fn name_nodes(slots: &[Slot]) -> String {
+    format!("{} {}", if slots.len() == 1 { "node" } else { "nodes" }, rank_ranges(slots))
 }
 
 fn now(began: Instant) -> Now {

@@ -289,8 +289,10 @@ fn version_mismatch(of_node_0: Version, of_other: Version) -> String {
 
 impl JobHistory {
     fn note(&mut self, incident: &Incident) {
-        self.incidents.pop_if(|last| last.number == incident.number);
-        self.incidents.push(incident.clone());
+        match self.incidents.iter_mut().rfind(|it| it.number == incident.number) {
+            Some(known) => known.clone_from(incident),
+            None => self.incidents.push(incident.clone()),
+        }
     }
 
     fn write(&self, outcome: Outcome, mut file: File) -> std::io::Result<()> {
