@@ -1,6 +1,7 @@
 """The cases of run.py. Each takes a function that starts `rankwarden` with further variables."""
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -37,8 +38,12 @@ def start_ddp(start, fault, rank, **env):
 
 
 def train(start, fault, rank, acts_within=35, **env):
-    """Runs DDP to its end, which must have the weights of every other such run."""
     run = finish(start_ddp(start, fault, rank, **env), acts_within=acts_within)
+    return with_the_usual_weights(run)
+
+
+def with_the_usual_weights(run):
+    """DDP must end with the weights of every other such run."""
     (weights,) = re.findall(r"weights (\w+)", run.out)
     assert weights == first_weights.setdefault("ddp", weights), (weights, first_weights)
     return run
@@ -65,6 +70,20 @@ def stalled_link(start):
         preload = preloading(compile_library(f"{folder}/stall.so", "stall_link.c"))
         run = train(start, "cannot-send", 1, LD_PRELOAD=preload)
     return named(run, "link", [0, 1], "Rank 1")
+
+
+def watched(fault, rank, cause, start, *, has_shim=True):
+    """A shell starts the ranks. Without the shim, the plugin has to register them."""
+    shell = """
+        export WORLD_SIZE=4 MASTER_ADDR=127.0.0.1 MASTER_PORT=$((RAS_PORT + 4 + RANKWARDEN_ATTEMPT))
+        export TORCHELASTIC_RESTART_COUNT=$((RANKWARDEN_ATTEMPT - 1))
+        for rank in 0 1 2 3; do RANK=$rank "$@" & done
+        for rank in 0 1 2 3; do wait -n || exit; done
+    """
+    path = [] if has_shim else ["env", f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}"]
+    job = ["bash", "-c", shell, "-", *path, sys.executable, JOBS / "ddp.py", "nccl", fault, rank]
+    run = finish(start("watch", "--max-restarts", 1, *FLAGS, "--", *job, SHORT="1"))
+    return named(with_the_usual_weights(run), cause, rank)
 
 
 def straggler(start):
@@ -175,10 +194,10 @@ def numa_binding(start):
 
 
 def at_level(level, cases):
-    def watched(case, start):
+    def at_that_level(case, start):
         return case(partial(start, RANKWARDEN_WATCH_LEVEL=level))
 
-    return {f"{name}-{level}": partial(watched, case) for name, case in cases.items()}
+    return {f"{name}-{level}": partial(at_that_level, case) for name, case in cases.items()}
 
 
 # Each has its package, its ranks, its job, and the ranks that sleep and whose GPU sticks.
@@ -235,6 +254,9 @@ CASES = {
     "chained-v4": partial(chained, 4),
     "chained-v5": partial(chained, 5),
     "listed": listed,
+    "watch-sleeps": partial(watched, "sleeps", 2, "absent"),
+    "watch-killed": partial(watched, "killed", 1, "crashed"),
+    "watch-without-shim": partial(watched, "sleeps", 2, "absent", has_shim=False),
     "jax": jax,
     # Six steps have 6 all-gathers each: one for each layer, forward and backward.
     "fsdp": partial(other_use, "fsdp", "all-gather #37"),
