@@ -21,9 +21,11 @@ mod rank_files;
 mod registry;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rankwarden_protocol::Rank;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 pub use self::private::make_private_dir;
 
@@ -66,6 +68,19 @@ fn detached<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> ones
     let (done, result) = oneshot::channel();
     let _ = std::thread::Builder::new().spawn(move || done.send(job()).is_ok());
     result
+}
+
+/// Locks, even after a panic elsewhere.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Sleeps until `time`, or for ever if there is none.
+async fn sleep_until(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
 }
 
 /// The files in `dir`, if it can be read.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Exit, Plan, Rank};
 use rustix::process::Signal;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::child::{Child, ReaperEvent};
 use super::launch::Launch;
@@ -19,8 +19,8 @@ use super::reaper::{self, Instruction, Notice, Setup};
 use super::registrar::{self, Registrar};
 use super::trees::{Tree, Trees};
 use super::{limits, procfs};
-use crate::SharedDir;
 use crate::link::{CommandRole, Location, Request, Supervised};
+use crate::{SharedDir, sleep_until};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
 
@@ -234,18 +234,12 @@ impl Attempt {
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
     /// `other_reapers` are the launcher's, but not of this attempt.
     pub async fn advance(&mut self, other_reapers: &[u32]) {
-        let at = |time: Option<Instant>| async move {
-            match time {
-                Some(time) => sleep_until(time).await,
-                None => std::future::pending().await,
-            }
-        };
         tokio::select! {
             Some((index, notice)) = self.notices.recv() => self.on_notice(index, notice),
-            () = at(self.children.iter().filter_map(Child::next_step_at).min()) => {
+            () = sleep_until(self.children.iter().filter_map(Child::next_step_at).min()) => {
                 self.children.iter_mut().for_each(Child::take_due_step);
             }
-            () = at(self.sweep_at) => self.sweep(other_reapers),
+            () = sleep_until(self.sweep_at) => self.sweep(other_reapers),
         }
     }
 

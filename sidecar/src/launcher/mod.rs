@@ -33,7 +33,6 @@ mod standby;
 mod terminal;
 mod trees;
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
@@ -51,7 +50,7 @@ use rustix::process::Signal;
 pub use sink::has_lost_output;
 pub use site_rules::SiteRules;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use self::attempt::Attempt;
 use self::output::Output;
@@ -59,7 +58,7 @@ use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
 use crate::link::{Request, Status};
-use crate::make_private_dir;
+use crate::{make_private_dir, sleep_until};
 
 /// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
 const LINGER: Duration = Duration::from_secs(2);
@@ -107,12 +106,11 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (calls_in, mut calls) = mpsc::channel(1);
     let _server = server::start(&config.shared, config.options.rules.clone(), calls_in)?;
-    let port = PORTS.start + (RandomState::new().hash_one(()) % PORTS.len() as u64) as u16;
     let mut supervisor = Supervisor {
         standby: Standby::new(&config, modules.as_deref()),
         config,
         attempt: Attempt::none(0),
-        port,
+        port: fastrand::u16(PORTS),
         outputs: Vec::new(),
         outcome: None,
         signalled: None,
@@ -134,10 +132,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
             supervisor.flush(&mut signals).await;
             return Ok(outcome);
         }
-        let wake_at = [held.as_ref().map(|(_, until)| *until), supervisor.leave_at]
-            .into_iter()
-            .flatten()
-            .min();
+        let answer_at = held.as_ref().map(|(_, until)| *until);
         let (of_ranks, of_standby) = (supervisor.attempt.reapers(), supervisor.standby.reapers());
         tokio::select! {
             Some(call) = calls.recv() => {
@@ -149,7 +144,8 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
             signal = signals.next() => supervisor.on_signal(signal),
             () = supervisor.attempt.advance(&of_standby) => {}
             () = supervisor.standby.advance(&supervisor.config, &of_ranks) => {}
-            () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
+            () = sleep_until(answer_at) => {}
+            () = sleep_until(supervisor.leave_at) => {}
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::logs::{Route, Stream};
 use super::sink::{self, Sink};
 use super::terminal;
+use crate::lock;
 
 const TAIL_BYTES: usize = 64 << 10;
 /// How long an exit is held back so that the rank's last output is read first.
@@ -81,7 +82,7 @@ impl Output {
 
     /// Passes held output on from now, or drops it.
     pub fn let_go(&self, is_wanted: bool) {
-        if let Some(gate) = &self.captured().gate {
+        if let Some(gate) = &lock(&self.0).gate {
             let _ = gate.set(is_wanted);
         }
     }
@@ -107,16 +108,16 @@ impl Output {
 
     /// Whether some of it is waiting for the reader of ours.
     pub fn is_writing(&self) -> bool {
-        self.captured().writing > 0
+        lock(&self.0).writing > 0
     }
 
     /// Whether a pipe is still open, or not all of its contents are passed on.
     pub fn is_open(&self) -> bool {
-        self.captured().pipes.iter().any(|pipe| pipe.strong_count() > 0)
+        lock(&self.0).pipes.iter().any(|pipe| pipe.strong_count() > 0)
     }
 
     pub fn tail(&self) -> String {
-        let mut captured = self.captured();
+        let mut captured = lock(&self.0);
         let is_cut = captured.total > captured.tail.len() as u64;
         let tail = captured.tail.make_contiguous();
         // Half a secret would not be recognised.
@@ -125,7 +126,7 @@ impl Output {
     }
 
     pub fn total(&self) -> u64 {
-        self.captured().total
+        lock(&self.0).total
     }
 
     /// Whether the rank has written something that is not yet in the tail.
@@ -135,7 +136,7 @@ impl Output {
 
     /// Waits until what the rank has written so far is in the tail.
     pub async fn catch_up(&self, deadline: Instant) {
-        let is_held = self.captured().gate.as_ref().is_some_and(|gate| gate.get().is_none());
+        let is_held = lock(&self.0).gate.as_ref().is_some_and(|gate| gate.get().is_none());
         while !is_held && self.has_unread() && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
@@ -154,7 +155,7 @@ impl Output {
     /// Has `cat` pass on what such a process writes after we have exited. It would get SIGPIPE otherwise.
     pub async fn hand_over(&self) {
         let pipes = self.pipes();
-        if std::mem::replace(&mut self.captured().is_handed_over, true) {
+        if std::mem::replace(&mut lock(&self.0).is_handed_over, true) {
             return;
         }
         while self.is_writing() {
@@ -175,7 +176,7 @@ impl Output {
     }
 
     fn pipes(&self) -> Vec<Arc<Pipe>> {
-        self.captured().pipes.iter().filter_map(Weak::upgrade).collect()
+        lock(&self.0).pipes.iter().filter_map(Weak::upgrade).collect()
     }
 
     fn pipe_to(&self, route: Route, is_terminal: bool) -> io::Result<OwnedFd> {
@@ -184,14 +185,14 @@ impl Output {
             _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         let (pipe, output) = (Arc::new(Pipe { reader, route }), self.clone());
-        self.captured().pipes.push(Arc::downgrade(&pipe));
+        lock(&self.0).pipes.push(Arc::downgrade(&pipe));
         let pump = move || output.pump(&pipe, is_terminal);
         std::thread::Builder::new().name("output".into()).spawn(pump)?;
         Ok(writer)
     }
 
     fn pump(&self, pipe: &Pipe, is_terminal: bool) {
-        let gate = self.captured().gate.clone();
+        let gate = lock(&self.0).gate.clone();
         if gate.is_some_and(|gate| !gate.wait()) {
             return;
         }
@@ -204,7 +205,7 @@ impl Output {
             if poll(&mut [PollFd::new(&pipe.reader, PollFlags::IN)], None).is_err() {
                 continue;
             }
-            let mut captured = self.captured();
+            let mut captured = lock(&self.0);
             buffer.clear();
             let mut read = || rustix::io::read(&pipe.reader, spare_capacity(&mut buffer));
             let Some(Ok(length @ 1..)) = (!captured.is_handed_over).then(&mut read) else {
@@ -221,11 +222,7 @@ impl Output {
             if is_terminal {
                 terminal::copy_size(&pipe.reader);
             }
-            self.captured().writing -= 1;
+            lock(&self.0).writing -= 1;
         }
-    }
-
-    fn captured(&self) -> MutexGuard<'_, Captured> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -6,13 +6,14 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use super::logs::{Console, Route, Stream};
+use crate::lock;
 
 /// A longer line is passed on in pieces.
 const MAX_LINE: usize = 1 << 20;
@@ -148,7 +149,7 @@ pub fn is_console_one_file() -> bool {
 fn report(place: &str, error: &io::Error, holds_results: bool) {
     static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     HAS_LOST_OUTPUT.fetch_or(holds_results, Ordering::Relaxed);
-    if REPORTED.lock().unwrap_or_else(PoisonError::into_inner).insert(place.into()) {
+    if lock(&REPORTED).insert(place.into()) {
         tracing::error!("cannot write to {place}, so some of the job's output is lost: {error}");
     }
 }

@@ -1,24 +1,24 @@
 //! Turns what NVML has said into clues about the ranks of the present attempt.
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rankwarden_evidence::logs::{Rules, lost_gpu_clue};
 use rankwarden_protocol::{Clue, Rank};
 
 use super::history::History;
-use super::nvml::{self, Readings, Shared};
+use super::nvml::{self, Readings};
 use super::owners::{GpuOwners, GpuVisibility};
-use crate::detached;
 use crate::launcher::procfs::Table;
 use crate::launcher::trees::Trees;
+use crate::{detached, lock};
 
 /// The inode of the host's process namespace, which the kernel calls `PROC_PID_INIT_INO`.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub struct Gpus {
-    shared: Shared,
+    shared: Arc<Mutex<Readings>>,
     rules: Option<Arc<Rules>>,
     visibility: GpuVisibility,
     /// When the attempt began.
@@ -30,7 +30,7 @@ pub struct Gpus {
 
 impl Gpus {
     pub fn watch(rules: Option<Arc<Rules>>) -> Self {
-        let shared = Shared::default();
+        let shared = Arc::<Mutex<Readings>>::default();
         let (theirs, began) = (shared.clone(), Instant::now());
         drop(detached(move || nvml::listen(&theirs, began)));
         let namespace = std::fs::metadata("/proc/self/ns/pid");
@@ -42,13 +42,13 @@ impl Gpus {
     }
 
     pub fn begin_attempt(&mut self) {
-        self.shared.lock().xids = History::default();
+        lock(&self.shared).xids = History::default();
         (self.began, self.owners, self.version) = (Instant::now(), GpuOwners::default(), None);
     }
 
     /// `has_failed` tells whether a rank has.
     pub fn clues(&mut self, trees: &Trees, has_failed: bool) -> Vec<Clue> {
-        let readings = self.shared.lock().clone();
+        let readings = lock(&self.shared).clone();
         if self.version.replace(readings.version) != Some(readings.version)
             && readings.gpus.iter().any(|gpu| !gpu.users.is_empty())
         {

@@ -1,6 +1,6 @@
 //! The thread that listens to NVML. Any call may hang on a broken GPU, so none is made under the lock.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::bitmasks::event::EventTypes;
@@ -10,6 +10,7 @@ use nvml_wrapper::struct_wrappers::event::EventData;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
 use super::history::History;
+use crate::lock;
 
 /// A GPU that is lost cannot say who used it, so each is asked this often while it can.
 const POLL_EVERY: Duration = Duration::from_secs(5);
@@ -37,24 +38,15 @@ pub struct Gpu {
     pub lost_at: Option<Instant>,
 }
 
-#[derive(Clone, Default)]
-pub struct Shared(Arc<Mutex<Readings>>);
-
-impl Shared {
-    pub fn lock(&self) -> MutexGuard<'_, Readings> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 struct Listener<'a> {
     nvml: &'a Nvml,
-    shared: &'a Shared,
+    shared: &'a Mutex<Readings>,
     /// `None` for a GPU that is lost, or that we may not ask.
     devices: Vec<Option<Device<'a>>>,
 }
 
 /// Returns only if there is no GPU to listen to. One that is already lost gets the time `started`.
-pub fn listen(shared: &Shared, started: Instant) -> Result<(), NvmlError> {
+pub fn listen(shared: &Mutex<Readings>, started: Instant) -> Result<(), NvmlError> {
     let nvml = Nvml::init()?;
     let mut listener = Listener::new(&nvml, shared, started)?;
     listener.poll_all(started);
@@ -68,7 +60,11 @@ pub fn listen(shared: &Shared, started: Instant) -> Result<(), NvmlError> {
 }
 
 impl<'a> Listener<'a> {
-    fn new(nvml: &'a Nvml, shared: &'a Shared, started: Instant) -> Result<Self, NvmlError> {
+    fn new(
+        nvml: &'a Nvml,
+        shared: &'a Mutex<Readings>,
+        started: Instant,
+    ) -> Result<Self, NvmlError> {
         let (mut devices, mut gpus) = (Vec::new(), Vec::new());
         for index in 0..nvml.device_count()? {
             let device = nvml.device_by_index(index);
@@ -80,7 +76,7 @@ impl<'a> Listener<'a> {
             });
             devices.push(device.ok());
         }
-        let mut readings = shared.lock();
+        let mut readings = lock(shared);
         (readings.gpus, readings.version) = (gpus, readings.version + 1);
         Ok(Self { nvml, shared, devices })
     }
@@ -138,7 +134,7 @@ impl<'a> Listener<'a> {
         let is_it =
             |gpu: &Option<Device>| gpu.as_ref().is_some_and(|it| is_same(it, &event.device));
         let index = self.devices.iter().position(is_it)?;
-        let mut readings = self.shared.lock();
+        let mut readings = lock(self.shared);
         readings.xids.record((index, xid), Instant::now(), 1);
         readings.version += 1;
         Some(index)
@@ -156,7 +152,7 @@ impl<'a> Listener<'a> {
         let processes = device.running_compute_processes();
         let is_lost = matches!(processes, Err(NvmlError::GpuLost))
             || (processes.is_err() && matches!(device.memory_info(), Err(NvmlError::GpuLost)));
-        let mut readings = self.shared.lock();
+        let mut readings = lock(self.shared);
         let mut gpu = readings.gpus[index].clone();
         if is_lost {
             (self.devices[index], gpu.lost_at) = (None, Some(now));

@@ -17,12 +17,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rankwarden_protocol::{Plan, Rank};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use self::pool::StandbyPool;
 use super::attempt::Attempt;
 use super::output::Output;
 use super::{Config, assets, command};
+use crate::sleep_until;
 
 /// Tells the shim its part. The rank's children do not inherit it.
 const ROLE: &str = "RANKWARDEN_STANDBY_ROLE";
@@ -126,7 +127,6 @@ impl Standby {
 
     /// Waits for one thing to happen, and deals with it. Safe to cancel.
     pub async fn advance(&mut self, config: &Config, other_reapers: &[u32]) {
-        let look_at = self.expected.map(|(_, at)| at);
         let news = async {
             match &mut self.pool {
                 Some(pool) => pool.advance(other_reapers).await,
@@ -135,7 +135,7 @@ impl Standby {
         };
         let news = tokio::select! {
             news = news => news,
-            () = sleep_until(look_at.unwrap_or_else(Instant::now)), if look_at.is_some() => Ok(()),
+            () = sleep_until(self.expected.map(|(_, look_at)| look_at)) => Ok(()),
         };
         self.pool.take_if(|pool| pool.is_dismissed() && pool.attempt.is_empty());
         if let Err(why) = news.and_then(|()| self.prepare(config)) {
