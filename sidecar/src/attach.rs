@@ -18,7 +18,7 @@ use std::process::{Command, Stdio};
 use rankwarden_protocol::{Directive, Exit, Order, Report};
 
 use crate::SharedDir;
-use crate::launcher::{INSPECTOR_COMMAND, assets, registration};
+use crate::launcher::{INSPECTOR_COMMAND, assets, registrar};
 
 const PRELOAD: &[u8] = include_bytes!(env!("RANKWARDEN_PRELOAD"));
 
@@ -36,7 +36,7 @@ pub fn install(assets: &Path) -> io::Result<()> {
 /// Answers the shim's `request` to register a rank, in the trainer's container.
 pub fn register(shared: &SharedDir, assets: &Path, request: impl io::Read) -> io::Result<String> {
     let request = serde_json::from_reader(request)?;
-    let mut reply = registration::create(shared, Some(assets), &request)?;
+    let mut reply = registrar::register(shared, Some(assets), &request)?;
     reply.inspector = start_inspector(shared).ok();
     Ok(serde_json::to_string(&reply)?)
 }

@@ -44,6 +44,11 @@ impl SharedDir {
         self.0.join("launcher.sock")
     }
 
+    /// In an attempt's folder, where its ranks ask to register.
+    fn registrar_socket(&self) -> PathBuf {
+        self.0.join("register.sock")
+    }
+
     fn registrations(&self) -> PathBuf {
         self.0.join("ranks")
     }

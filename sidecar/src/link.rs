@@ -3,9 +3,11 @@
 //! Both ends are always the same binary, copied into the pod when it starts.
 
 use std::collections::BTreeMap;
+use std::fs::Permissions;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,9 +16,12 @@ use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, ThreadStack}
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
 
 use crate::SharedDir;
+
+const CHECK_SOCKET_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
@@ -249,6 +254,38 @@ impl Caller {
         let status = lines.receive().await.ok()?;
         self.lines = Some(lines);
         Some(status)
+    }
+}
+
+/// A Unix socket in the shared folder.
+pub struct Listener {
+    path: PathBuf,
+    socket: UnixListener,
+}
+
+impl Listener {
+    pub fn bind(path: PathBuf) -> io::Result<Self> {
+        let _ = std::fs::remove_file(&path);
+        let socket = UnixListener::bind(&path)?;
+        // In a pod the agent may be another user. On a shared machine the folder keeps others out.
+        std::fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+        Ok(Self { path, socket })
+    }
+
+    pub async fn accept(&mut self) -> Lines {
+        loop {
+            match timeout(CHECK_SOCKET_EVERY, self.socket.accept()).await {
+                Ok(Ok((stream, _))) => return Lines::new(stream),
+                Ok(Err(_)) => sleep(Duration::from_millis(100)).await,
+                // A cleaner of temporary files may have removed it.
+                Err(_) if !self.path.exists() => {
+                    if let Ok(again) = Self::bind(self.path.clone()) {
+                        *self = again;
+                    }
+                }
+                Err(_) => {}
+            }
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Exit, Plan, Rank};
 use rustix::process::Signal;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::child::{Child, ReaperEvent};
@@ -15,19 +16,17 @@ use super::launch::Launch;
 use super::logs::{Route, Stream};
 use super::options::Config;
 use super::output::Output;
+use super::procfs;
 use super::reaper::{self, Instruction, Notice, Setup};
 use super::registrar::{self, Registrar};
 use super::trees::{Tree, Trees};
-use super::{limits, procfs};
-use crate::link::{CommandRole, Location, Request, Supervised};
-use crate::{SharedDir, sleep_until};
+use crate::link::{CommandRole, Listener, Location, Request, Supervised};
+use crate::{SharedDir, lock, sleep_until};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(20);
 
 pub struct Attempt {
     pub number: u32,
-    /// Whether this launcher has started ranks before.
-    pub started_any: bool,
     pub master_port: u16,
     /// The first exit of a child before the attempt was stopped.
     pub own_exit: Option<Exit>,
@@ -35,7 +34,9 @@ pub struct Attempt {
     planned: Supervised,
     /// One for each rank, or the only one of a command that runs once.
     children: Vec<Child>,
-    registrar: Registrar,
+    registered: registrar::Outputs,
+    /// The registrar answers until this is dropped.
+    registrar: JoinSet<()>,
     notices: UnboundedReceiver<ReaperEvent>,
     stopping: bool,
     /// Set while the processes of a dead reaper, which fall to the launcher, are being killed.
@@ -49,12 +50,12 @@ impl Attempt {
     pub fn none(number: u32) -> Self {
         Self {
             number,
-            started_any: false,
             master_port: 0,
             own_exit: None,
             planned: Supervised::default(),
             children: Vec::new(),
-            registrar: Registrar::default(),
+            registered: Default::default(),
+            registrar: JoinSet::new(),
             notices: unbounded_channel().1,
             stopping: false,
             sweep_at: None,
@@ -67,81 +68,61 @@ impl Attempt {
     pub fn start(
         config: &Config,
         plan: Plan,
-        started_before: bool,
         new_output: fn() -> Output,
         mut adjust: impl FnMut(Rank, &mut Command) -> io::Result<()>,
     ) -> Self {
+        let mut attempt = Self::none(plan.attempt);
         // Once a reaper runs, it can be killed, and its children then become the launcher's.
-        let inherited_children = procfs::Table::read().children(std::process::id()).to_vec();
+        attempt.inherited_children = procfs::Table::read().children(std::process::id()).to_vec();
         let (launch, options) = (Launch::new(config, plan), &config.options);
-        if !started_before {
-            launch.log();
-        }
         launch.write_files();
-        let listener = Registrar::listen(&launch.shared);
+        // Before any process starts, so that none finds the socket missing.
+        let listener = Listener::bind(launch.shared.registrar_socket());
         let (events, notices) = unbounded_channel();
-        let temporary =
-            config.temporary.then(|| vec![config.shared.0.clone(), config.assets.clone()]);
-        let setup = Setup {
-            temporary: temporary.unwrap_or_default(),
-            open_files: limits::raise_open_files(),
-            cpus: Vec::new(),
-            signals: options.stop_signals.clone(),
-        };
-        let (mut children, mut pipes) = (Vec::new(), BTreeMap::new());
+        let (role, ranks, world_size) = (launch.role, plan.ranks(), plan.world_size());
+        attempt.planned = Supervised { role, ranks, world_size, processes: Vec::new() };
+        (attempt.master_port, attempt.notices) = (plan.master.port(), notices);
+        let (mut pipes, mut reapers) = (BTreeMap::new(), BTreeMap::new());
         for local_rank in 0..launch.count() {
             let rank = plan.ranks().start + local_rank;
             let mut child = Child::new(rank, new_output());
-            let cpus = options.cpus.get(local_rank as usize).cloned().unwrap_or_default();
             let spawned =
-                reaper::spawn(&launch.command, &Setup { cpus, ..setup.clone() }, |reaper| {
+                reaper::spawn(&launch.command, &Setup::of(config, local_rank), |reaper| {
                     let routes = options.logs.routes(&plan, local_rank, options.role());
                     let can_be_split = routes.iter().all(Route::is_unchanged);
-                    let streams = child.output.streams_to(routes)?;
-                    for stream in [Stream::Out, Stream::Err] {
-                        if let Some(pipe) = streams.pipe(stream).filter(|_| can_be_split) {
-                            pipes.insert(rustix::fs::fstat(pipe)?.st_ino, stream);
+                    for (stream, pipe) in child.output.streams(routes)? {
+                        if can_be_split {
+                            pipes.insert(rustix::fs::fstat(&pipe)?.st_ino, stream);
                         }
+                        match stream {
+                            Stream::Out => reaper.stdout(pipe),
+                            Stream::Err => reaper.stderr(pipe),
+                        };
                     }
-                    launch.set_variables(reaper, local_rank);
-                    streams.attach(reaper);
+                    launch.set_variables(reaper, options, local_rank);
                     adjust(rank, reaper)
                 });
             match spawned {
-                Ok((pid, link)) => child.connect(pid, link, local_rank as usize, events.clone()),
+                Ok((pid, link)) => {
+                    child.connect(pid, link, local_rank as usize, events.clone());
+                    reapers.insert(pid, child.output.clone());
+                }
                 Err(error) => child.on_notice(Some(Notice::CannotStart(error.to_string()))),
             }
-            children.push(child);
+            attempt.children.push(child);
         }
-        let Launch { shared, role, of_launcher, .. } = launch;
-        let mut attempt = Self {
-            started_any: true,
-            master_port: plan.master.port(),
-            planned: Supervised {
-                role,
-                ranks: plan.ranks(),
-                world_size: plan.world_size(),
-                processes: Vec::new(),
-            },
-            children,
-            notices,
-            inherited_children,
-            ..Self::none(plan.attempt)
-        };
-        let launcher_variables = of_launcher.iter().map(|it| it.0).collect();
-        let reapers = attempt
-            .children
-            .iter()
-            .filter_map(|it| Some((it.reaper()?, it.output.clone())))
-            .collect();
-        let context = registrar::Context { shared, plan, role, launcher_variables, pipes, reapers };
+        let registrar = Registrar { launch, pipes, reapers, outputs: attempt.registered.clone() };
         match listener {
-            Ok(listener) => attempt.registrar.serve(listener, context),
+            Ok(listener) => _ = attempt.registrar.spawn(registrar.serve(listener)),
             Err(error) => {
                 tracing::warn!("ranks that the command starts will not be watched: {error}")
             }
         }
         attempt
+    }
+
+    pub fn was_started(&self) -> bool {
+        !self.children.is_empty()
     }
 
     /// Whether no process of the attempt is left.
@@ -166,20 +147,10 @@ impl Attempt {
         self.children.iter().filter(|child| child.exit.is_some()).count()
     }
 
-    /// Says that the launcher has got this signal, before it is passed on.
-    pub fn expect(&self, signal: Signal) {
-        self.instruct_all(Instruction::Expect(signal.as_raw()));
-    }
-
-    fn instruct_all(&self, instruction: Instruction) {
+    pub fn instruct_all(&self, instruction: Instruction) {
         for child in &self.children {
             child.instruct(instruction.clone());
         }
-    }
-
-    /// Passes a signal on that does not ask for the end.
-    pub fn notify(&self, signal: Signal) {
-        self.instruct_all(Instruction::Notify(signal.as_raw()));
     }
 
     /// Signals the ranks, once, and kills them after `grace`. A later call can only shorten that.
@@ -224,7 +195,9 @@ impl Attempt {
         let mut folders: Vec<_> =
             self.planned.ranks.clone().map(|rank| shared.rank(rank)).collect();
         if !shared.registrations().exists() {
-            folders.extend(self.registrar.folders());
+            // Those of the registered ranks that may still be running.
+            let outputs = lock(&self.registered);
+            folders.extend(outputs.keys().filter(|dir| outputs[*dir].is_open()).cloned());
         }
         for folder in folders.iter().filter(|folder| !folder.exists()) {
             let _ = std::fs::create_dir_all(folder);
@@ -275,7 +248,7 @@ impl Attempt {
                 (self.reapers(), failed.unwrap_or(first).output.clone(), None)
             }
             Location::Registered { dir, .. } => {
-                let own = self.registrar.output(dir).unwrap_or_default();
+                let own = lock(&self.registered).get(dir).cloned().unwrap_or_default();
                 (self.reapers(), own, Some(first.output.clone()))
             }
         };
@@ -283,7 +256,8 @@ impl Attempt {
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = Output> {
-        self.children.iter().map(|child| child.output.clone()).chain(self.registrar.outputs())
+        let registered: Vec<_> = lock(&self.registered).values().cloned().collect();
+        self.children.iter().map(|child| child.output.clone()).chain(registered)
     }
 
     fn on_notice(&mut self, index: usize, notice: Option<Notice>) {

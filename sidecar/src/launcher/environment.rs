@@ -65,17 +65,11 @@ fn of_place(plan: &Plan, local_rank: u32) -> Variables {
         ("ROLE_WORLD_SIZE", world_size),
         (env::RESTART_COUNT, plan.attempt.saturating_sub(1)),
     ];
-    let others = [
-        ("ROLE_NAME", "default".into()),
-        // Rank 0 starts the store, so each attempt has a new one, free of the last one's keys.
-        ("TORCHELASTIC_USE_AGENT_STORE", "False".into()),
-    ];
-    numbers
-        .into_iter()
-        .map(|(name, number)| (name, number.to_string().into()))
-        .chain(of_release(plan).into_iter().map(|(name, value)| (name, value.into())))
-        .chain(others)
-        .collect()
+    let mut variables: Variables = numbers.map(|(name, it)| (name, it.to_string().into())).into();
+    variables.extend(of_release(plan).into_iter().map(|(name, value)| (name, value.into())));
+    // Rank 0 starts the store, so each attempt has a new one, free of the last one's keys.
+    variables.push(("TORCHELASTIC_USE_AGENT_STORE", "False".into()));
+    variables
 }
 
 /// Those of a rank's place that cannot be foreseen, and which a standby gets at its release.

@@ -8,13 +8,12 @@ use rankwarden_protocol::{Plan, env};
 
 use super::command::{self, LauncherKind};
 use super::environment::{self, Variables};
-use super::options::Config;
+use super::options::{Config, Options};
 use crate::SharedDir;
 use crate::link::{CommandRole, Secrets};
 
-pub struct Launch<'a> {
-    config: &'a Config,
-    plan: Plan,
+pub struct Launch {
+    pub plan: Plan,
     /// The attempt's folder.
     pub shared: SharedDir,
     pub role: CommandRole,
@@ -30,14 +29,9 @@ fn inherited(name: &str) -> Option<OsString> {
     std::env::var_os(name)
 }
 
-fn hostfile(shared: &SharedDir) -> PathBuf {
-    shared.0.join("hostfile")
-}
-
-impl<'a> Launch<'a> {
-    pub fn new(config: &'a Config, plan: Plan) -> Self {
+impl Launch {
+    pub fn new(config: &Config, plan: Plan) -> Self {
         let mut launch = Self {
-            config,
             plan,
             shared: config.shared.attempt(plan.attempt),
             role: CommandRole::Any,
@@ -45,27 +39,29 @@ impl<'a> Launch<'a> {
             common: environment::of_command(&config.assets, inherited),
             of_launcher: Vec::new(),
         };
-        if config.options.only_watches {
+        let Options { only_watches, variables: from_flags, .. } = &config.options;
+        if *only_watches {
             return launch;
         }
         launch.common.extend(environment::of_job(&plan, inherited));
-        launch
-            .common
-            .retain(|(name, _)| config.options.variables.iter().all(|(set, _)| set != name));
+        launch.common.retain(|(name, _)| from_flags.iter().all(|(set, _)| set != name));
         let Some(kind) = command::kind(&config.command) else {
             return Self { role: CommandRole::Rank, ..launch };
         };
-        let (hostfile, picks_gpus) =
-            (hostfile(&launch.shared), inherited("CUDA_VISIBLE_DEVICES").is_some());
-        launch.role = if kind == LauncherKind::Wrapper {
-            CommandRole::Wrapper
-        } else {
-            CommandRole::Launcher
+        launch.role = match kind {
+            LauncherKind::Wrapper => CommandRole::Wrapper,
+            _ => CommandRole::Launcher,
         };
+        let (hostfile, picks_gpus) =
+            (launch.hostfile(), inherited("CUDA_VISIBLE_DEVICES").is_some());
         launch.command = command::with_flags(&config.command, kind, &plan, &hostfile, picks_gpus);
         launch.of_launcher = command::variables(&config.command, &plan);
         launch.of_launcher.retain(|(name, _)| inherited(name).is_none());
         launch
+    }
+
+    fn hostfile(&self) -> PathBuf {
+        self.shared.0.join("hostfile")
     }
 
     /// How many processes to start.
@@ -79,12 +75,12 @@ impl<'a> Launch<'a> {
             let _ = std::fs::create_dir_all(self.shared.rank(rank));
         }
         if self.role.is_launcher() {
-            let _ = std::fs::write(hostfile(&self.shared), command::hostfile(&self.plan));
+            let _ = std::fs::write(self.hostfile(), command::hostfile(&self.plan));
         }
     }
 
-    pub fn set_variables(&self, process: &mut Command, local_rank: u32) {
-        let Self { config, plan, shared, role, .. } = self;
+    pub fn set_variables(&self, process: &mut Command, options: &Options, local_rank: u32) {
+        let Self { plan, shared, role, .. } = self;
         let dir = shared.rank(plan.ranks().start + local_rank);
         process.envs(self.common.iter().cloned());
         process.env(env::SHARED, &shared.0).env(env::ATTEMPT, plan.attempt.to_string());
@@ -107,7 +103,7 @@ impl<'a> Launch<'a> {
             process.envs(self.of_launcher.iter().cloned()).envs(environment::of_launcher(plan));
         }
         if *role != CommandRole::Any {
-            process.envs(environment::of_options(&config.options, plan, local_rank));
+            process.envs(environment::of_options(options, plan, local_rank));
         }
     }
 

@@ -29,7 +29,7 @@ pub struct Logs {
 }
 
 /// One of a rank's two streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stream {
     Out,
     Err,

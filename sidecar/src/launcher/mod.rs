@@ -14,15 +14,13 @@ mod inspect;
 mod inspector;
 mod launch;
 mod limits;
-mod listener;
 mod logs;
 mod options;
 mod output;
 mod procfs;
 #[allow(unsafe_code)]
 mod reaper;
-mod registrar;
-pub(crate) mod registration;
+pub(crate) mod registrar;
 mod server;
 mod signals;
 mod sink;
@@ -53,7 +51,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use self::attempt::Attempt;
+use self::launch::Launch;
 use self::output::Output;
+use self::reaper::Instruction;
 use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
@@ -173,7 +173,10 @@ impl Supervisor {
                 self.restore_folders()?;
                 self.restore_assets()?;
                 self.leave_attempt();
-                self.attempt = self.standby.start(&self.config, plan, self.attempt.started_any);
+                if !self.attempt.was_started() {
+                    Launch::new(&self.config, plan).log();
+                }
+                self.attempt = self.standby.start(&self.config, plan);
             }
             Order::Stop { attempt, grace, how, .. } if attempt >= self.attempt.number => {
                 match how {
@@ -281,9 +284,10 @@ impl Supervisor {
             procfs::reap(|_, _| {});
             return;
         }
-        self.attempt.expect(signal);
+        let number = signal.as_raw();
+        self.attempt.instruct_all(Instruction::Expect(number));
         match signal {
-            _ if !self.ends_job(signal) => self.attempt.notify(signal),
+            _ if !self.ends_job(signal) => self.attempt.instruct_all(Instruction::Notify(number)),
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
                 self.signalled.get_or_insert(signal);

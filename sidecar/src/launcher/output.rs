@@ -1,6 +1,6 @@
 //! Passes a rank's output through as it comes, byte for byte, and remembers its end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -51,28 +51,8 @@ impl Pipe {
     }
 }
 
-/// The ends that a rank writes to.
-pub struct Streams {
-    /// `None` where it writes straight to our terminal.
-    output: Option<OwnedFd>,
-    errors: OwnedFd,
-}
-
-impl Streams {
-    pub fn pipe(&self, stream: Stream) -> Option<&OwnedFd> {
-        match stream {
-            Stream::Out => self.output.as_ref(),
-            Stream::Err => Some(&self.errors),
-        }
-    }
-
-    pub fn attach(self, command: &mut Command) {
-        command.stderr(self.errors);
-        if let Some(output) = self.output {
-            command.stdout(output);
-        }
-    }
-}
+/// The ends that a rank writes to. A stream that goes straight to our terminal has none.
+pub type Streams = BTreeMap<Stream, OwnedFd>;
 
 impl Output {
     /// Output that stays in its pipes until [`Output::let_go`].
@@ -87,23 +67,19 @@ impl Output {
         }
     }
 
-    /// The rank's standard output and error, passed through as they are.
-    pub fn streams(&self) -> io::Result<Streams> {
-        self.streams_to([Stream::Out, Stream::Err].map(Route::unchanged))
-    }
-
-    pub fn streams_to(&self, [of_output, of_errors]: [Route; 2]) -> io::Result<Streams> {
+    /// Makes the pipes of the rank's standard output and error, which lead where the routes say.
+    pub fn streams(&self, [of_output, of_errors]: [Route; 2]) -> io::Result<Streams> {
         let is_shared = of_errors.is_unchanged() && sink::is_console_one_file();
         let is_terminal = of_errors.is_unchanged() && io::stderr().is_terminal();
         let errors = self.pipe_to(of_errors, is_terminal)?;
         let output = match of_output.is_unchanged() {
             // For a pipe, the rank would buffer.
-            true if io::stdout().is_terminal() => None,
+            true if io::stdout().is_terminal() => return Ok([(Stream::Err, errors)].into()),
             // One pipe keeps the order of the two.
-            true if is_shared => Some(errors.try_clone()?),
-            _ => Some(self.pipe_to(of_output, false)?),
+            true if is_shared => errors.try_clone()?,
+            _ => self.pipe_to(of_output, false)?,
         };
-        Ok(Streams { output, errors })
+        Ok([(Stream::Out, output), (Stream::Err, errors)].into())
     }
 
     /// Whether some of it is waiting for the reader of ours.

@@ -21,24 +21,36 @@ use rustix::stdio::{dup2_stderr, dup2_stdout};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use super::procfs;
 use super::signals::{Duplicates, Signals};
+use super::{Config, limits, procfs};
 use crate::link::Lines;
 
 /// A reaper's command line is `reap FD -- COMMAND...`.
 const REAPER_COMMAND: &str = "reap";
 
 /// The first line that a reaper reads.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Setup {
     /// Folders to remove if the launcher dies.
-    pub temporary: Vec<PathBuf>,
+    temporary: Vec<PathBuf>,
     /// The rank's soft limit on open files, as the launcher has raised its own.
-    pub open_files: Option<u64>,
+    open_files: Option<u64>,
     /// The CPUs that the rank may use; empty for all.
-    pub cpus: Vec<usize>,
+    cpus: Vec<usize>,
     /// Further signals that a scheduler may send to every process of the job.
-    pub signals: Vec<i32>,
+    signals: Vec<i32>,
+}
+
+impl Setup {
+    pub fn of(config: &Config, local_rank: u32) -> Self {
+        let folders = vec![config.shared.0.clone(), config.assets.clone()];
+        Self {
+            temporary: if config.temporary { folders } else { Vec::new() },
+            open_files: limits::raise_open_files(),
+            cpus: config.options.cpus.get(local_rank as usize).cloned().unwrap_or_default(),
+            signals: config.options.stop_signals.clone(),
+        }
+    }
 }
 
 /// From the launcher to a reaper.
@@ -136,16 +148,15 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
     let _ = std::fs::write("/proc/self/comm", "rankwarden-reap");
     let rank = match start_rank(command, &setup) {
         Ok(rank) => rank,
-        Err(error) if is_shortage(&error) => {
-            launcher.send(&Notice::CannotStart(error.to_string())).await?;
-            return launcher.send(&Notice::Empty).await;
-        }
         Err(error) => {
-            eprintln!(
-                "Error: cannot run {}: {error}",
-                command.first().cloned().unwrap_or_default().display()
-            );
-            launcher.send(&Notice::Exited(Exit::Code(127))).await?;
+            let notice = if is_shortage(&error) {
+                Notice::CannotStart(error.to_string())
+            } else {
+                let program = command.first().cloned().unwrap_or_default();
+                eprintln!("Error: cannot run {}: {error}", program.display());
+                Notice::Exited(Exit::Code(127))
+            };
+            launcher.send(&notice).await?;
             return launcher.send(&Notice::Empty).await;
         }
     };

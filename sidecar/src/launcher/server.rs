@@ -8,11 +8,10 @@ use tokio::task::JoinSet;
 
 use super::hardware::Hardware;
 use super::inspect;
-use super::listener::Listener;
 use super::site_rules::SiteRules;
 use super::trees::Trees;
 use crate::SharedDir;
-use crate::link::{Lines, Request, Secrets, Settings, Status};
+use crate::link::{Lines, Listener, Request, Secrets, Settings, Status};
 
 /// A request for the launcher, and the way back.
 pub struct Call {

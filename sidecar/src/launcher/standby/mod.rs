@@ -79,9 +79,9 @@ impl Standby {
     }
 
     /// Starts an attempt: with the pool if that is fit for it, and otherwise with new processes.
-    pub fn start(&mut self, config: &Config, plan: Plan, started_before: bool) -> Attempt {
+    pub fn start(&mut self, config: &Config, plan: Plan) -> Attempt {
         let Some(journals) = &self.journals else {
-            return Attempt::start(config, plan, started_before, Output::default, |_, _| Ok(()));
+            return Attempt::start(config, plan, Output::default, |_, _| Ok(()));
         };
         let was_expected = self.expected.take().is_some();
         if plan.max_restarts > 0 {
@@ -102,7 +102,7 @@ impl Standby {
         }
         let _ = fs::remove_dir_all(&journals.folder);
         let _ = fs::create_dir_all(&journals.folder);
-        Attempt::start(config, plan, started_before, Output::default, |rank, reaper| {
+        Attempt::start(config, plan, Output::default, |rank, reaper| {
             reaper.env(ROLE, journals.role(rank, None));
             Ok(())
         })

@@ -56,7 +56,7 @@ impl StandbyPool {
             });
             Ok(())
         };
-        let attempt = Attempt::start(config, plan, true, Output::held, hold_back);
+        let attempt = Attempt::start(config, plan, Output::held, hold_back);
         Self { attempt, plan, interpreters, warming: None, has_said_ready: false }
     }
 
