@@ -18,7 +18,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rankwarden_page::PageReader;
-use rankwarden_protocol::{Incident, Rank, RankEvidence};
+use rankwarden_protocol::{BundleId, BundleKind, Incident, Rank, RankEvidence};
 use rustix::fs::CWD;
 use serde::Serialize;
 
@@ -37,8 +37,7 @@ const TEXT: [&str; 4] = [python::EXTENSION, "json", "log", "txt"];
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 pub struct Bundle {
-    /// The start of its folder's name, and the number that follows.
-    pub name: (&'static str, u32),
+    pub id: BundleId,
     pub incident: Incident,
     pub evidence: Vec<RankEvidence>,
     /// NCCL's RAS report.
@@ -70,7 +69,10 @@ impl Bundle {
     }
 
     fn write(&self, root: &Path) -> io::Result<PathBuf> {
-        let (stem, number) = self.name;
+        let (stem, number) = match self.id.kind {
+            BundleKind::Incident => ("attempt", self.incident.attempt),
+            BundleKind::Dump => ("dump", self.id.number),
+        };
         let dir_of = |number: u32| root.join(format!("{stem}-{number}"));
         if let Some(old) = number.checked_sub(KEEP) {
             let _ = fs::remove_dir_all(dir_of(old));

@@ -6,9 +6,8 @@
 mod activity;
 mod backoff;
 mod bundle;
-mod dump_request;
+mod dumps;
 mod failure;
-mod final_dump;
 mod hints;
 mod observer;
 mod python;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::rank::RankWatch;
 use super::scanning::Scanning;
 use super::stopping::Stopping;
-use super::{Config, dump_request, recovery};
+use super::{Config, dumps, recovery};
 use crate::link::{Caller, CommandRole, Location, Request, Settings, Status, Target};
 use crate::registry::{Registry, View};
 use crate::{boot_id, node_clock};
@@ -131,7 +131,7 @@ impl Agent {
         // Histories are wanted when ranks disagree, and then so are the lines that made the calls.
         if !self.directive.wants.histories.is_empty() {
             for (rank, watch) in self.ranks.iter().filter(|(_, watch)| watch.can_dump()) {
-                let _ = dump_request::send(watch.dir(), *rank);
+                let _ = dumps::ask_shim(watch.dir(), *rank);
             }
         }
         Some(news || before != (self.status.launcher, self.discovered()))

@@ -16,7 +16,7 @@ use super::scanning::Scanning;
 use super::sources::{CollectiveSource, FileSources};
 use super::stopping::StopState;
 use super::writing::Writing;
-use super::{dump_request, failure};
+use super::{dumps, failure};
 use crate::files_in;
 use crate::link::Observation;
 use crate::registry::RankProcess;
@@ -109,7 +109,7 @@ impl RankWatch {
             self.workers = secrets.redacted(workers);
         }
         if self.call_sites.is_none() && self.pythons().any(|it| it.state.has_served_request) {
-            let sites = dump_request::call_sites(&process.dir, process.rank);
+            let sites = dumps::call_sites(&process.dir, process.rank);
             self.call_sites = Some(secrets.redacted(&sites));
         }
         if self.hints.read(&process.dir, secrets) || self.leaving() != was_leaving {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    BundleId, BundleKind, Cause, Process, Rank, RankEvidence, Save, Source, ThreadStack,
+    BundleId, Cause, Process, Rank, RankEvidence, Save, Source, ThreadStack,
 };
 use rankwarden_render::plain;
 
 use super::bundle::{Bundle, RankFiles};
-use super::final_dump;
+use super::dumps;
 use super::observer::{Agent, Depth};
 use super::rank::RankWatch;
 
@@ -42,13 +42,12 @@ impl Agent {
         }
         let may_run = |process| matches!(process, Process::Running | Process::Unknown);
         let running = evidence.iter().filter(|rank| is_stall && may_run(rank.process));
-        let stalled = |it: &RankEvidence| {
+        let ask = |it: &RankEvidence| {
             let watch = &self.ranks[&it.rank];
             let uses_nccl = watch.sources_in_use().any(|it| !it.capabilities().is_on_host);
-            let can_dump = uses_nccl && watch.can_dump();
-            final_dump::Stalled { rank: it.rank, dir: watch.dir().to_owned(), can_dump }
+            dumps::ask(watch.dir(), it.rank, uses_nccl && watch.can_dump())
         };
-        let stalled: Vec<_> = running.map(stalled).collect();
+        let files: Vec<_> = running.filter_map(ask).collect();
         // One report covers the whole job. RAS must not be asked while a communicator is being built,
         // which only a collective in flight on a page rules out.
         let comms = evidence.iter().flat_map(|rank| &rank.comms);
@@ -56,8 +55,8 @@ impl Agent {
         let mut positions = paged.filter_map(|comm| comm.position.as_ref());
         let is_built = positions.any(|position| position.oldest().is_some());
         let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
-        let ras = async { final_dump::ras(ras?).await };
-        let ((), ras) = tokio::join!(final_dump::dumps(&stalled), ras);
+        let ras = async { dumps::ras(ras?).await };
+        let ((), ras) = tokio::join!(dumps::wait_for(&files), ras);
         self.file(save, BundleId::of(incident), evidence, ras).await;
     }
 
@@ -105,21 +104,14 @@ impl Agent {
         evidence: Vec<RankEvidence>,
         ras: Option<String>,
     ) {
-        let name = match id.kind {
-            BundleKind::Incident => ("attempt", incident.attempt),
-            BundleKind::Dump => ("dump", id.number),
-        };
         let files = |(rank, watch): (&Rank, &RankWatch)| {
             let output = self.status.observations.get(rank).and_then(|it| watch.output(it));
-            RankFiles {
-                rank: *rank,
-                dir: watch.dir().to_owned(),
-                output: output.unwrap_or_default().into(),
-            }
+            let (dir, output) = (watch.dir().to_owned(), output.unwrap_or_default().to_owned());
+            RankFiles { rank: *rank, dir, output }
         };
         let (ranks, secrets) =
             (self.ranks.iter().map(files).collect(), self.scanning.secrets.clone());
-        let bundle = Bundle { name, incident: incident.clone(), evidence, ras, ranks, secrets };
+        let bundle = Bundle { id, incident: incident.clone(), evidence, ras, ranks, secrets };
         match bundle.save(&self.config.incidents).await {
             Ok(dir) => {
                 tracing::info!("evidence saved in {}", dir.display());

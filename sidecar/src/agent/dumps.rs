@@ -1,45 +1,57 @@
-//! What is asked of stalled ranks just before they are stopped: their flight records, and NCCL's RAS
-//! report. Both questions have crashed healthy jobs, so neither is put any earlier.
+//! What is asked of ranks only once their attempt is lost: their flight records, and NCCL's RAS report.
+//! Both questions have crashed healthy jobs, and a record with stacks holds the GIL for a while.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rankwarden_protocol::Rank;
+use rankwarden_protocol::{CallSite, Rank};
 use rustix::fs::{Mode, OFlags};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
-use super::dump_request;
-use crate::DUMP_PIPE;
+use super::sources::flight_recorder::MAX_DUMP_BYTES;
+use crate::{DUMP_PIPE, DUMP_PREFIX, rank_files};
 
 /// PyTorch polls its pipe once a second, and its first dump takes as long again.
 const DEADLINE: Duration = Duration::from_secs(3);
 const MAX_REPORT_BYTES: u64 = 32 << 20;
+const REQUEST: &str = "dump-request";
 
-/// A stalled rank.
-pub struct Stalled {
-    pub rank: Rank,
-    pub dir: PathBuf,
-    /// Whether its shim can dump a record of NCCL.
-    pub can_dump: bool,
+/// The name under which PyTorch itself would write the rank's record of NCCL.
+fn file_name(rank: Rank) -> String {
+    format!("{DUMP_PREFIX}{rank}")
 }
 
-/// Asks each rank for a dump, and waits until the files stop growing. PyTorch's first NCCL backend
-/// and comm-lib listen on a pipe. Its second has none, so there the shim is asked.
-pub async fn dumps(ranks: &[Stalled]) {
-    let ask = |Stalled { rank, dir, can_dump }: &Stalled| {
-        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        match rustix::fs::open(dir.join(format!("{DUMP_PIPE}{rank}.pipe")), flags, Mode::empty()) {
-            Ok(pipe) => std::fs::File::from(pipe).write_all(b"1").ok()?,
-            Err(_) if *can_dump => dump_request::send(dir, *rank).ok()?,
-            Err(_) => return None,
-        }
-        Some(dir.join(dump_request::file_name(*rank)))
-    };
-    let files: Vec<_> = ranks.iter().filter_map(ask).collect();
+/// Asks the shim for the records with their stacks. Does nothing a second time.
+pub fn ask_shim(dir: &Path, rank: Rank) -> io::Result<()> {
+    File::create_new(dir.join(REQUEST))?.write_all(file_name(rank).as_bytes())
+}
+
+/// Those in the records that the shim has written.
+pub fn call_sites(dir: &Path, rank: Rank) -> Vec<CallSite> {
+    let names = [file_name(rank), format!("gloo_{}", file_name(rank))];
+    let dumps = names.iter().filter_map(|name| rank_files::read(&dir.join(name), MAX_DUMP_BYTES));
+    dumps.flat_map(|dump| rankwarden_evidence::call_sites(&dump)).collect()
+}
+
+/// Asks a stalled rank for its record of NCCL, and returns the file to expect. PyTorch's first NCCL
+/// backend and comm-lib listen on a pipe. Its second has none, so there the shim is asked.
+pub fn ask(dir: &Path, rank: Rank, shim_can_dump: bool) -> Option<PathBuf> {
+    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+    match rustix::fs::open(dir.join(format!("{DUMP_PIPE}{rank}.pipe")), flags, Mode::empty()) {
+        Ok(pipe) => File::from(pipe).write_all(b"1").ok()?,
+        Err(_) if shim_can_dump => ask_shim(dir, rank).ok()?,
+        Err(_) => return None,
+    }
+    Some(dir.join(file_name(rank)))
+}
+
+/// Waits until the files stop growing.
+pub async fn wait_for(files: &[PathBuf]) {
     let lengths = || {
         files.iter().map(|file| Path::metadata(file).map_or(0, |it| it.len())).collect::<Vec<_>>()
     };
