@@ -15,12 +15,17 @@ pub fn open(dir: impl AsFd, name: &OsStr) -> Option<OwnedFd> {
     openat(dir, name, flags, Mode::empty()).ok()
 }
 
-/// The first `limit` bytes of a regular file.
-pub fn read(path: &Path, limit: u64) -> Option<Vec<u8>> {
+/// Opens a regular file.
+pub fn open_file(path: &Path) -> Option<File> {
     // Opening a pipe would be felt at its other end.
     path.symlink_metadata().ok().filter(|entry| entry.is_file())?;
+    open(CWD, path.as_os_str()).map(File::from)
+}
+
+/// The first `limit` bytes of a regular file.
+pub fn read(path: &Path, limit: u64) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::from(open(CWD, path.as_os_str())?).take(limit).read_to_end(&mut bytes).ok()?;
+    open_file(path)?.take(limit).read_to_end(&mut bytes).ok()?;
     Some(bytes)
 }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    BundleId, Directive, DiscoveredRanks, Exit, Launcher, Order, PROTOCOL_VERSION, Rank,
-    RankEvidence, Report, Source, StopKind, Wants, env, name_ranks,
+    BundleId, Directive, DiscoveredRanks, Exit, Order, PROTOCOL_VERSION, Rank, RankEvidence,
+    Report, Source, StopKind, Wants, env, name_ranks,
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -218,9 +218,8 @@ impl Agent {
         }
         let earlier_attempt = self.status.launcher.attempt;
         let view = if self.config.is_attached {
-            let view = self.registry.read_attached(&self.directive.order);
-            status.launcher =
-                Launcher { attempt: view.attempt, empty: !view.any_runs, ..Launcher::default() };
+            let (launcher, view) = self.registry.read_attached(&self.directive.order);
+            status.launcher = launcher;
             view
         } else {
             if status.launcher.attempt != earlier_attempt {

@@ -64,6 +64,7 @@ struct Exception {
     frames: Vec<Frame>,
 }
 
+#[derive(Default)]
 pub struct PythonWatch {
     path: PathBuf,
     pub state: ShimState,
@@ -74,8 +75,7 @@ pub struct PythonWatch {
 
 impl PythonWatch {
     pub fn new(path: PathBuf) -> Self {
-        let (state, recorders) = Default::default();
-        Self { path, state, recorders, beat: None, since_beat: Duration::ZERO }
+        Self { path, ..Self::default() }
     }
 
     pub fn update(&mut self, step: Duration, has_exited: bool) {

@@ -29,6 +29,7 @@ const PROGRESS_LAG: Duration = Duration::from_millis(600);
 const IN_DEBUGGER: &str = "debugger";
 const WROTE_FILES: &str = "wrote";
 
+#[derive(Default)]
 pub struct RankWatch {
     process: RankProcess,
     files: FileSources,
@@ -53,25 +54,8 @@ pub struct RankWatch {
 
 impl RankWatch {
     pub fn new(process: RankProcess) -> Self {
-        let (files, pythons, progress, quiet, activity) = Default::default();
-        Self {
-            // Its exit is news to the first update.
-            process: RankProcess { exit: None, ..process },
-            files,
-            pythons,
-            failure: None,
-            clues: Default::default(),
-            progress,
-            quiet,
-            activity,
-            writing: Writing::default(),
-            in_debugger: false,
-            wrote_files: false,
-            hints: Hints::default(),
-            stack: None,
-            workers: Vec::new(),
-            call_sites: None,
-        }
+        // Its exit is news to the first update.
+        Self { process: RankProcess { exit: None, ..process }, ..Self::default() }
     }
 
     /// Takes in what happened in the last `step`, and returns whether it is worth a report now.

@@ -48,18 +48,14 @@ pub async fn observe(
     let mut earlier = std::mem::take(&mut readings.ranks);
     let mut stacks = BTreeMap::new();
     for (rank, target) in targets.iter().filter(|(_, target)| target.stack.is_some()) {
-        let reading = earlier.remove(rank);
-        stacks.insert(
-            *rank,
-            reading.unwrap_or_else(|| readings.start(&trees, *rank, target.clone())),
-        );
+        let start = || readings.start(&trees, *rank, target.clone());
+        stacks.insert(*rank, earlier.remove(rank).unwrap_or_else(start));
     }
-    let mut measured = BTreeMap::new();
     if targets.values().any(|target| target.measure || target.writers.is_some()) {
         let (trees, targets) = (trees.clone(), targets.clone());
-        if let Ok(Ok(all)) = timeout_at(deadline, detached(move || measure(&trees, &targets))).await
-        {
-            measured = all;
+        let measuring = detached(move || measure(&trees, &targets));
+        if let Ok(Ok(measured)) = timeout_at(deadline, measuring).await {
+            found = measured;
         }
     }
     let caught_up_at = Instant::now() + CATCH_UP;
@@ -69,7 +65,6 @@ pub async fn observe(
             output.catch_up(caught_up_at).await;
         }
         observation.output = target.output.then(|| output.tail());
-        (observation.work, observation.writes) = measured.remove(rank).unwrap_or_default();
         observation.workers = readings.take_workers(*rank);
         let Some(mut reading) = stacks.remove(rank) else { continue };
         let Ok(threads) = timeout_at(deadline, &mut reading).await else {
@@ -132,10 +127,7 @@ pub async fn ras(trees: Trees) -> Option<SocketAddr> {
     timeout_at(Instant::now() + DEADLINE, detached(find)).await.ok()?.ok()?
 }
 
-fn measure(
-    trees: &Trees,
-    targets: &BTreeMap<Rank, Target>,
-) -> BTreeMap<Rank, (Option<Work>, Option<Writes>)> {
+fn measure(trees: &Trees, targets: &BTreeMap<Rank, Target>) -> BTreeMap<Rank, Observation> {
     let table = LazyCell::new(|| trees.table());
     let traffic = LazyCell::new(|| sockets::traffic(trees.master_port));
     let mut all = BTreeMap::new();
@@ -143,7 +135,8 @@ fn measure(
         let tree = &trees.ranks[rank];
         let pids = if target.measure { trees.working_for(tree, &table) } else { None };
         let work = pids.map(|pids| work(tree, &pids, &traffic));
-        all.insert(*rank, (work, target.writers.as_ref().map(|pids| writes(tree, pids))));
+        let writes = target.writers.as_ref().map(|pids| writes(tree, pids));
+        all.insert(*rank, Observation { work, writes, ..Observation::default() });
     }
     all
 }

@@ -259,11 +259,10 @@ impl Supervisor {
         if self.config.temporary {
             restore(&self.config.assets)?;
         }
-        if assets::is_whole(&self.config.assets) {
-            Ok(())
-        } else {
-            assets::write(&self.config.assets)
+        if !assets::is_whole(&self.config.assets) {
+            assets::write(&self.config.assets)?;
         }
+        Ok(())
     }
 
     /// Gives up the attempt's port, and its folder, of which the agent has saved what is worth keeping.

@@ -8,7 +8,7 @@ use super::groups::{self, Groups};
 use super::registration::Registration;
 use super::view::View;
 
-pub fn view(Groups { attempt, members, pending, .. }: &Groups, now: f64) -> View {
+pub fn view(Groups { members, pending, .. }: &Groups, now: f64) -> View {
     let any_failed = members.values().any(Registration::has_failed);
     let has_vanished = |rank: &&Registration| {
         // A failure explains why a launcher ends the other ranks.
@@ -16,8 +16,6 @@ pub fn view(Groups { attempt, members, pending, .. }: &Groups, now: f64) -> View
         !rank.runs() && rank.own_exit().is_none() && !is_explained
     };
     View {
-        attempt: *attempt,
-        any_runs: groups::any_runs(members),
         ranks: members.values().map(|rank| rank.process(now)).collect(),
         discovered: Some(DiscoveredRanks {
             world_size: groups::world_size(members).unwrap_or(0),

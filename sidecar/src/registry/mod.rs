@@ -21,8 +21,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use rankwarden_protocol::Order;
-use rustix::fs::{CWD, FlockOperation, fcntl_lock};
+use rankwarden_protocol::{Launcher, Order};
+use rustix::fs::{FlockOperation, fcntl_lock};
 
 use self::groups::Groups;
 use self::registration::{Event, Registration};
@@ -58,13 +58,15 @@ impl Registry {
     }
 
     /// The ranks of a pod that has no launcher of ours. `order` says which attempt they belong to.
-    pub fn read_attached(&mut self, order: &Order) -> View {
+    /// Also returns the state that a launcher would have told.
+    pub fn read_attached(&mut self, order: &Order) -> (Launcher, View) {
         let now = node_clock().as_secs_f64();
         self.read(now, &[]);
         self.groups.apply(order);
         self.mark_attempt();
         self.remove_unused();
-        attached::view(&self.groups, now)
+        let (attempt, empty) = (self.groups.attempt, !groups::any_runs(&self.groups.members));
+        (Launcher { attempt, empty, ..Launcher::default() }, attached::view(&self.groups, now))
     }
 
     /// The ranks below the processes that our launcher has started for one attempt.
@@ -150,8 +152,7 @@ impl Registry {
 
 impl Record {
     fn open(path: &Path) -> Option<Self> {
-        path.symlink_metadata().ok().filter(|entry| entry.is_file())?;
-        let file = File::from(rank_files::open(CWD, path.as_os_str())?);
+        let file = rank_files::open_file(path)?;
         Some(Self { file, world_size: 0, bytes: Vec::new(), parsed: 0, has_attempt_marker: false })
     }
 

@@ -90,7 +90,6 @@ pub fn view(
             .then(|| DiscoveredRanks { world_size, ..DiscoveredRanks::default() }),
         command_handles_failures: !is_launcher && end.is_none(),
         master_port: groups::master_port(members),
-        ..View::default()
     }
 }
 

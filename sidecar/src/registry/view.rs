@@ -10,10 +10,6 @@ use crate::link::Location;
 /// The ranks of this slot.
 #[derive(Clone, Debug, Default)]
 pub struct View {
-    /// The attempt of an attached pod, which has no launcher to tell it.
-    pub attempt: u32,
-    /// Whether any process of an attached pod's ranks is left.
-    pub any_runs: bool,
     pub ranks: Vec<RankProcess>,
     /// `None` if they are the ranks of the plan.
     pub discovered: Option<DiscoveredRanks>,

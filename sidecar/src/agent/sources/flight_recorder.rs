@@ -1,4 +1,4 @@
-//! One of PyTorch's flight recorders in a running rank, as `shim/_rankwarden_recorder.py` shows it.
+//! One of PyTorch's flight recorders in a running rank, as `shim/_rankwarden/monitor.py` shows it.
 
 use std::path::Path;
 use std::time::SystemTime;

@@ -18,6 +18,7 @@ const DEADLINE: Duration = Duration::from_millis(300);
 /// How often each port, such as `mlx5_0/1`, has gone down.
 type Counts = BTreeMap<String, u32>;
 
+#[derive(Default)]
 pub struct Ports {
     root: PathBuf,
     /// When the latest read began.
@@ -31,8 +32,7 @@ pub struct Ports {
 
 impl Ports {
     pub fn new(root: PathBuf) -> Self {
-        let (counts, downs) = Default::default();
-        Self { root, read_at: None, reading: None, counts, downs }
+        Self { root, ..Self::default() }
     }
 
     pub fn begin_attempt(&mut self) {
