@@ -49,39 +49,45 @@ pub struct Header<W = AtomicU64> {
 
 #[repr(C)]
 pub struct CommSlot {
-    /// Odd while the slot is being given to a communicator, 0 before the first time.
-    pub generation: AtomicU64,
-    pub id: AtomicU64,
-    pub size: AtomicU64,
-    pub rank: AtomicU64,
-    pub name: [AtomicU64; 8],
-    pub closed: AtomicU64,
-    /// Set if there were more than [`PEERS`] peers.
-    pub peers_overflowed: AtomicU64,
-    /// comm-lib's id for the communicator, where the plugin records one of comm-lib's.
-    pub tag: AtomicU64,
-    pub spare: [AtomicU64; 9],
-    /// Operations issued. Operation `i` is at `ring[i % RING]`.
-    pub issued: AtomicU64,
-    /// One past the latest collective issued, counted like `issued`.
-    pub collectives_upto: AtomicU64,
-    /// Set if the end of that collective will not be reported.
-    pub unseen: AtomicU64,
-    /// Set once a send or a receive is issued whose end will be reported.
-    pub sees_exchanges: AtomicU64,
-    pub spare_issuing: [AtomicU64; 4],
-    /// Grows whenever a part of an operation finishes. Another thread writes this cache line.
-    pub finishes: AtomicU64,
-    /// One past the latest finished collective. Events get lost, so it clears all earlier ones.
-    pub finished_upto: AtomicU64,
-    /// The next transfer's number. Transfer `i` is at `transfers[i % TRANSFERS]`.
-    pub transfers_begun: AtomicU64,
-    pub spare_finishing: [AtomicU64; 5],
+    pub head: SlotHead,
     pub lanes: [LaneRecord; LANES],
     pub peers: [Peer; PEERS],
     pub ring: [Entry; RING],
     pub transfers: [TransferRecord; TRANSFERS],
     pub traffic: [TrafficRecord; PEERS],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct SlotHead<W = AtomicU64> {
+    /// Odd while the slot is being given to a communicator, 0 before the first time.
+    pub generation: W,
+    pub id: W,
+    pub size: W,
+    pub rank: W,
+    pub name: [W; 8],
+    pub closed: W,
+    /// Set if there were more than [`PEERS`] peers.
+    pub peers_overflowed: W,
+    /// comm-lib's id for the communicator, where the plugin records one of comm-lib's.
+    pub tag: W,
+    pub spare: [W; 9],
+    /// Operations issued. Operation `i` is at `ring[i % RING]`.
+    pub issued: W,
+    /// One past the latest collective issued, counted like `issued`.
+    pub collectives_upto: W,
+    /// Set if the end of that collective will not be reported.
+    pub unseen: W,
+    /// Set once a send or a receive is issued whose end will be reported.
+    pub sees_exchanges: W,
+    pub spare_issuing: [W; 4],
+    /// Grows whenever a part of an operation finishes. Another thread writes this cache line.
+    pub finishes: W,
+    /// One past the latest finished collective. Events get lost, so it clears all earlier ones.
+    pub finished_upto: W,
+    /// The next transfer's number. Transfer `i` is at `transfers[i % TRANSFERS]`.
+    pub transfers_begun: W,
+    pub spare_finishing: [W; 5],
 }
 
 #[derive(Clone, Copy)]

@@ -10,9 +10,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::layout::{
-    CommSlot, Entry, Header, LaneRecord, MAX_SLOTS, Peer, TrafficRecord, TransferRecord, file_len,
-};
+use crate::layout::{self, CommSlot, Header, MAX_SLOTS, file_len};
 
 /// A mapping with room for every slot, of a file that grows one slot at a time.
 pub struct Mapping {
@@ -71,13 +69,13 @@ macro_rules! plain_words {
     ($($record:ident),*) => {$(
         // SAFETY: the record is `repr(C)` and made of nothing but `u64`, so it has no padding and
         // any bytes are valid.
-        unsafe impl Pod for $record<u64> {}
+        unsafe impl Pod for layout::$record<u64> {}
         // SAFETY: likewise.
-        unsafe impl Zeroable for $record<u64> {}
+        unsafe impl Zeroable for layout::$record<u64> {}
     )*};
 }
 
-plain_words!(Header, LaneRecord, Peer, Entry, TransferRecord, TrafficRecord);
+plain_words!(Header, SlotHead, LaneRecord, Peer, Entry, TransferRecord, TrafficRecord);
 
 /// Reserves the memory now, so that a full file system is an error here and not a SIGBUS later.
 fn allocate(file: &File, slots: usize) -> io::Result<()> {

@@ -41,15 +41,18 @@ impl Page {
     #[inline]
     fn begin(&self, op: Token, route: Route, steps: [u32; 2], relayed_for: u64) -> Option<Token> {
         let (slot, [from, steps]) = (self.slot(op)?, steps);
-        let first = slot.transfers_begun.load(Relaxed);
+        let first = slot.head.transfers_begun.load(Relaxed);
         let find = |is_free: &dyn Fn(&TransferRecord) -> bool| {
             (first..first + PROBES).find(|number| is_free(place(slot, *number)))
         };
         // If a later collective has finished, the transfer's end was lost.
-        let is_stale =
-            |old: &TransferRecord| old.operation.load(Relaxed) < slot.finished_upto.load(Relaxed);
+        let is_stale = |old: &TransferRecord| {
+            old.operation.load(Relaxed) < slot.head.finished_upto.load(Relaxed)
+        };
         let number = find(&|old| old.tag.load(Relaxed) == 0).or_else(|| find(&is_stale));
-        slot.transfers_begun.store(number.map_or(first + PROBES, |number| number + 1), Relaxed);
+        slot.head
+            .transfers_begun
+            .store(number.map_or(first + PROBES, |number| number + 1), Relaxed);
         let number = number? % NUMBERS;
         let transfer = place(slot, number);
         transfer.tag.store(0, Relaxed);

@@ -48,17 +48,17 @@ pub fn of_all(
         starts: with_times.then(|| times::Starts::of(slots)),
     };
     let positions: Vec<_> =
-        slots.iter().map(|slot| position(slot, &all, wants_history(&slot.id))).collect();
+        slots.iter().map(|slot| position(slot, &all, wants_history(&slot.id()))).collect();
     let mut states = Vec::new();
     for (slot, position) in slots.iter().zip(positions) {
         if slot.is_unchanged()? {
             states.push(CommState {
-                id: slot.id.clone(),
-                name: Some(slot.name.clone()).filter(|name| !name.is_empty()),
+                id: slot.id(),
+                name: Some(slot.name()).filter(|name| !name.is_empty()),
                 source,
-                size: slot.size,
-                local_rank: slot.rank,
-                closed: slot.closed,
+                size: slot.head.size as u32,
+                local_rank: slot.head.rank as u32,
+                closed: slot.head.closed != 0,
                 position: Some(position).filter(|it| !has_drifted(source, slot, it)),
                 timeout: None,
             });
@@ -95,7 +95,7 @@ fn position(slot: &SlotView, all: &Overview, with_history: bool) -> Position {
     if oldest.is_some() {
         // Each lane has finished all before its own first unfinished collective.
         let mut firsts = BTreeMap::new();
-        for it in collectives_from(slot, slot.finished_upto).map(Entry::collective) {
+        for it in collectives_from(slot, slot.head.finished_upto).map(Entry::collective) {
             firsts.entry(Some(it.signature.op)).or_insert(it.seq);
         }
         for lane in &mut position.lanes {
@@ -130,11 +130,13 @@ fn lane(op: Op, lane: &layout::LaneRecord<u64>, is_whole: bool) -> Option<Lane> 
 
 /// The slot's state, and the oldest unfinished collective's times.
 fn unfinished(slot: &SlotView, overtaken: u64) -> (Unfinished, Option<TracedOperation>) {
-    let (issued, finished) = (slot.collectives_upto, slot.finished_upto);
+    let (issued, finished) = (slot.head.collectives_upto, slot.head.finished_upto);
     if issued <= finished {
         return (Unfinished::Nothing, None);
     }
-    if slot.unseen || slot.entry(issued - 1).is_some_and(|last| last.issued_at < overtaken) {
+    if slot.head.unseen != 0
+        || slot.entry(issued - 1).is_some_and(|last| last.issued_at < overtaken)
+    {
         return (Unfinished::Unseen, None);
     }
     let Some(oldest) = collectives_from(slot, finished).find(|it| !it.is_unseen()) else {
@@ -147,11 +149,11 @@ fn unfinished(slot: &SlotView, overtaken: u64) -> (Unfinished, Option<TracedOper
 
 /// Whether a collective with no reported end comes before the oldest one that is seen unfinished.
 fn may_be_behind_unseen(slot: &SlotView) -> bool {
-    collectives_from(slot, slot.finished_upto).next().is_some_and(Entry::is_unseen)
+    collectives_from(slot, slot.head.finished_upto).next().is_some_and(Entry::is_unseen)
 }
 
 fn last_finished<'a>(slot: &'a SlotView) -> Option<&'a Entry<u64>> {
-    slot.entry(slot.finished_upto.checked_sub(1)?)
+    slot.entry(slot.head.finished_upto.checked_sub(1)?)
 }
 
 fn doubtful(slot: &SlotView, overtaken: u64) -> Option<(Collective, u64)> {
@@ -171,7 +173,7 @@ fn collectives_from<'a>(slot: &'a SlotView, first: u64) -> impl Iterator<Item = 
 }
 
 fn peers(slot: &SlotView, front: Option<u64>) -> Option<Vec<PeerCounts>> {
-    if slot.peers_overflowed {
+    if slot.head.peers_overflowed != 0 {
         return None;
     }
     let table = slot.peers();
@@ -180,7 +182,7 @@ fn peers(slot: &SlotView, front: Option<u64>) -> Option<Vec<PeerCounts>> {
         sends: peer.sends,
         receives: peer.receives,
         sending: peer.sends_finished < peer.sends,
-        sent: slot.sees_exchanges.then_some(peer.sends_finished),
+        sent: (slot.head.sees_exchanges != 0).then_some(peer.sends_finished),
         queued: [0; 2],
     });
     let mut counts: Vec<_> = counts.collect();

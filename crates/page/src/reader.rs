@@ -113,7 +113,7 @@ impl PageReader {
         let header = read_header(&self.file)?;
         let mut finishes = 0u64;
         for index in 0..slot_count(&header) {
-            let offset = file_len(index) + offset_of!(CommSlot, finishes);
+            let offset = file_len(index) + offset_of!(CommSlot, head.finishes);
             finishes = finishes.wrapping_add(copy::once(&self.file, offset)?);
         }
         Ok(Progress { issued: header.issued, finishes })

@@ -17,7 +17,9 @@ impl PageReader {
 
     /// The trace of the communicator to which this rank's plugin gave this [tag](Page::tag).
     pub fn tagged_trace(&self, tag: u64, rank: u32) -> Option<Trace> {
-        let mut tagged = self.readable_slots().filter(|slot| slot.tag == tag && slot.rank == rank);
+        let mut tagged = self
+            .readable_slots()
+            .filter(|slot| slot.head.tag == tag && slot.head.rank as u32 == rank);
         tagged.find_map(|slot| read(&slot))
     }
 }
@@ -35,9 +37,9 @@ fn read(slot: &SlotView) -> Option<Trace> {
     let mut transfers: Vec<_> = whole.map(|(transfer, _)| transfer).collect();
     transfers.sort_by_key(|t| (t.operation, t.route.peer, t.route.channel, t.route.sending));
     let mut trace = Trace {
-        id: slot.id.clone(),
-        name: slot.name.clone(),
-        rank: slot.rank,
+        id: slot.id(),
+        name: slot.name(),
+        rank: slot.head.rank as u32,
         read_at: now(),
         peers: traffic(slot, &transfers),
         transfers,
@@ -45,7 +47,7 @@ fn read(slot: &SlotView) -> Option<Trace> {
     };
     for entry in slot.entries() {
         let op = entry.operation();
-        let overtaken = entry.index() < slot.finished_upto && entry.is_collective();
+        let overtaken = entry.index() < slot.head.finished_upto && entry.is_collective();
         match op {
             _ if op.finished_at.is_some() || overtaken => trace.past.push(op),
             TracedOperation { started_at: Some(_), .. } => trace.current.push(op),

@@ -11,32 +11,19 @@ use bytemuck::Pod;
 use rankwarden_protocol::{Collective, Stage, TracedOperation, Transfer};
 
 use crate::copy::{self, Table};
-use crate::layout::{self, CommSlot, Entry, LANES, PEERS, RING, STEPS, TRANSFERS, file_len};
+use crate::layout::{
+    self, CommSlot, Entry, LANES, PEERS, RING, STEPS, SlotHead, TRANSFERS, file_len,
+};
 
 /// Entries of the ring that are copied together.
 const PART: usize = 32;
-const WORD: usize = size_of::<u64>();
-/// The words before a slot's tables.
-type Head = [u64; offset_of!(CommSlot, lanes) / WORD];
 
-/// The fields are those of [`CommSlot`].
 pub struct SlotView<'a> {
     file: &'a File,
     offset: usize,
+    /// From before anything else was read.
     generation: u64,
-    pub id: String,
-    pub name: String,
-    pub size: u32,
-    pub rank: u32,
-    pub tag: u64,
-    pub closed: bool,
-    pub peers_overflowed: bool,
-    pub unseen: bool,
-    pub sees_exchanges: bool,
-    pub issued: u64,
-    pub collectives_upto: u64,
-    pub finished_upto: u64,
-    has_transfers: bool,
+    pub head: SlotHead<u64>,
     ring_parts: [OnceCell<Table<Entry<u64>>>; RING / PART],
     /// Why a table could not be copied, and was taken as empty.
     error: Cell<Option<io::Error>>,
@@ -51,31 +38,20 @@ impl<'a> SlotView<'a> {
             return Ok(None);
         }
         // A very busy rank's counters change between any two copies; the latest copy is then used.
-        let head = Table::<Head>::read(file, offset, 1)?;
-        let Some((_, head)) = head.used().next() else { return Ok(None) };
-        let word = |offset: usize| head[offset / WORD];
-        let name = &head[offset_of!(CommSlot, name) / WORD..offset_of!(CommSlot, closed) / WORD];
-        let name = name.iter().flat_map(|word| word.to_le_bytes()).take_while(|byte| *byte != 0);
-        Ok(Some(Self {
-            file,
-            offset,
-            generation,
-            id: format!("{:016x}", word(offset_of!(CommSlot, id))),
-            name: String::from_utf8_lossy(&name.collect::<Vec<_>>()).into_owned(),
-            size: word(offset_of!(CommSlot, size)) as u32,
-            rank: word(offset_of!(CommSlot, rank)) as u32,
-            tag: word(offset_of!(CommSlot, tag)),
-            closed: word(offset_of!(CommSlot, closed)) != 0,
-            peers_overflowed: word(offset_of!(CommSlot, peers_overflowed)) != 0,
-            unseen: word(offset_of!(CommSlot, unseen)) != 0,
-            sees_exchanges: word(offset_of!(CommSlot, sees_exchanges)) != 0,
-            issued: word(offset_of!(CommSlot, issued)),
-            collectives_upto: word(offset_of!(CommSlot, collectives_upto)),
-            finished_upto: word(offset_of!(CommSlot, finished_upto)),
-            has_transfers: word(offset_of!(CommSlot, transfers_begun)) != 0,
-            ring_parts: Default::default(),
-            error: Cell::default(),
-        }))
+        let head = Table::<SlotHead<u64>>::read(file, offset, 1)?;
+        let Some((_, &head)) = head.used().next() else { return Ok(None) };
+        let (ring_parts, error) = Default::default();
+        Ok(Some(Self { file, offset, generation, head, ring_parts, error }))
+    }
+
+    pub fn id(&self) -> String {
+        format!("{:016x}", self.head.id)
+    }
+
+    pub fn name(&self) -> String {
+        let bytes = self.head.name.iter().flat_map(|word| word.to_le_bytes());
+        let name: Vec<_> = bytes.take_while(|byte| *byte != 0).collect();
+        String::from_utf8_lossy(&name).into_owned()
     }
 
     /// Call this last: whether all that was read is of one communicator. It fails if any part could not
@@ -103,7 +79,7 @@ impl<'a> SlotView<'a> {
 
     /// The unfinished transfers, and whether each is whole. One that is not is moving.
     pub fn transfers(&self) -> Vec<(Transfer, bool)> {
-        if !self.has_transfers {
+        if self.head.transfers_begun == 0 {
             return Vec::new();
         }
         let table =
@@ -113,7 +89,7 @@ impl<'a> SlotView<'a> {
 
     /// All of the ring's entries, oldest first. They are copied at once, and not kept.
     pub fn entries(&self) -> impl Iterator<Item = Entry<u64>> {
-        let used = self.issued.min(RING as u64) as usize;
+        let used = self.head.issued.min(RING as u64) as usize;
         let ring = self.table::<Entry<u64>>(offset_of!(CommSlot, ring), used);
         self.kept().filter_map(move |index| {
             ring.whole(index as usize % RING).filter(|entry| entry.index() == index).copied()
@@ -122,7 +98,7 @@ impl<'a> SlotView<'a> {
 
     /// The indices of the operations that the ring still holds.
     pub fn kept(&self) -> Range<u64> {
-        self.issued.saturating_sub(RING as u64)..self.issued
+        self.head.issued.saturating_sub(RING as u64)..self.head.issued
     }
 
     /// The entry of an operation, unless it is being written or the ring has moved past it.

@@ -129,18 +129,18 @@ impl Page {
         };
         let slots = self.mapping.slots();
         let slot = slots.get(index).ok_or(io::ErrorKind::UnexpectedEof)?;
-        let generation = slot.generation.fetch_add(1, Relaxed) + 2;
+        let generation = slot.head.generation.fetch_add(1, Relaxed) + 2;
         fence(Release);
         slot.body().iter().for_each(|word| word.store(0, Relaxed));
-        slot.id.store(info.id, Relaxed);
-        slot.size.store(info.size.into(), Relaxed);
-        slot.rank.store(info.rank.into(), Relaxed);
-        for (word, bytes) in slot.name.iter().zip(info.name.as_bytes().chunks(8)) {
+        slot.head.id.store(info.id, Relaxed);
+        slot.head.size.store(info.size.into(), Relaxed);
+        slot.head.rank.store(info.rank.into(), Relaxed);
+        for (word, bytes) in slot.head.name.iter().zip(info.name.as_bytes().chunks(8)) {
             let mut padded = [0; 8];
             padded[..bytes.len()].copy_from_slice(bytes);
             word.store(u64::from_le_bytes(padded), Relaxed);
         }
-        slot.generation.store(generation, Release);
+        slot.head.generation.store(generation, Release);
         self.mapping.header().slots.store(slots.len() as u64, Release);
         Ok(Token::new(index, generation).with_index(info.id))
     }
@@ -149,22 +149,22 @@ impl Page {
     #[inline]
     pub fn same_comm(&self, theirs: Token) -> Option<Token> {
         self.mapping.slots().iter().enumerate().find_map(|(index, slot)| {
-            let ours = Token::new(index, slot.generation.load(Acquire));
-            let ours = ours.with_index(slot.id.load(Relaxed));
-            (ours.index() == theirs.index() && slot.closed.load(Relaxed) == 0).then_some(ours)
+            let ours = Token::new(index, slot.head.generation.load(Acquire));
+            let ours = ours.with_index(slot.head.id.load(Relaxed));
+            (ours.index() == theirs.index() && slot.head.closed.load(Relaxed) == 0).then_some(ours)
         })
     }
 
     /// Marks the communicator, so that [`PageReader::tagged_trace`](crate::PageReader::tagged_trace)
     /// finds it.
     pub fn tag(&self, comm: Token, tag: u64) {
-        self.slot(comm).inspect(|slot| slot.tag.store(tag, Release));
+        self.slot(comm).inspect(|slot| slot.head.tag.store(tag, Release));
     }
 
     /// Records that the communicator was destroyed or aborted.
     pub fn close(&self, comm: Token) {
         let mut closed = self.closed.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.slot(comm).is_some_and(|slot| slot.closed.swap(1, Release) == 0) {
+        if self.slot(comm).is_some_and(|slot| slot.head.closed.swap(1, Release) == 0) {
             closed.push_back(comm.slot());
         }
     }
@@ -182,8 +182,8 @@ impl Page {
     pub fn issue(&self, comm: Token, seq: u64, signature: Signature, parts: u32) -> Option<Token> {
         let slot = self.slot(comm)?;
         let index = self.push(slot, seq, &signature, parts);
-        slot.unseen.store((parts == 0).into(), Relaxed);
-        slot.collectives_upto.store(index + 1, Release);
+        slot.head.unseen.store((parts == 0).into(), Relaxed);
+        slot.head.collectives_upto.store(index + 1, Release);
         extend_lane(&slot.lanes[signature.op as usize], seq, &signature);
         Some(comm.with_index(index))
     }
@@ -201,7 +201,7 @@ impl Page {
     pub fn issue_uncounted(&self, comm: Token) -> Option<Token> {
         let slot = self.slot(comm)?;
         self.mapping.header().issued.fetch_add(1, Relaxed);
-        Some(comm.with_index(slot.issued.load(Relaxed)))
+        Some(comm.with_index(slot.head.issued.load(Relaxed)))
     }
 
     /// Records a send or a receive, whose peer is the signature's `root`.
@@ -210,7 +210,7 @@ impl Page {
         let slot = self.slot(comm)?;
         let mut seq = 0;
         if parts > 0 {
-            slot.sees_exchanges.store(1, Relaxed);
+            slot.head.sees_exchanges.store(1, Relaxed);
         }
         match find_peer(slot, signature.root?) {
             Some(peer) if signature.op == Op::Send => {
@@ -221,7 +221,7 @@ impl Page {
                 peer.sends.fetch_add(1, Release);
             }
             Some(peer) => seq = peer.receives.fetch_add(1, Release) + 1,
-            None => slot.peers_overflowed.store(1, Release),
+            None => slot.head.peers_overflowed.store(1, Release),
         }
         Some(comm.with_index(self.push(slot, seq, &signature, parts)))
     }
@@ -248,7 +248,7 @@ impl Page {
     #[inline]
     pub fn finish_part(&self, op: Token) {
         let Some(slot) = self.slot(op) else { return };
-        slot.finishes.fetch_add(1, Relaxed);
+        slot.head.finishes.fetch_add(1, Relaxed);
         let Some(entry) = entry(slot, op) else { return };
         if entry.parts.fetch_sub(1, Relaxed) != 1 {
             return;
@@ -256,7 +256,7 @@ impl Page {
         entry.finished_at.store(now(), Relaxed);
         let signature = layout::unpack(entry.kind.load(Relaxed), 0);
         if !signature.op.is_point_to_point() {
-            slot.finished_upto.fetch_max(op.index() + 1, Release);
+            slot.head.finished_upto.fetch_max(op.index() + 1, Release);
         } else if signature.op == Op::Send
             && let Some(peer) = signature.root.and_then(|peer| find_peer(slot, peer))
         {
@@ -267,14 +267,14 @@ impl Page {
     #[inline]
     pub(crate) fn slot(&self, token: Token) -> Option<&CommSlot> {
         let slot = self.mapping.slots().get(token.slot())?;
-        (Token::new(token.slot(), slot.generation.load(Acquire)) == token.with_index(0))
+        (Token::new(token.slot(), slot.head.generation.load(Acquire)) == token.with_index(0))
             .then_some(slot)
     }
 
     #[inline]
     fn push(&self, slot: &CommSlot, seq: u64, signature: &Signature, parts: u32) -> u64 {
         self.mapping.header().issued.fetch_add(1, Relaxed);
-        let index = slot.issued.fetch_add(1, Relaxed);
+        let index = slot.head.issued.fetch_add(1, Relaxed);
         let entry = &slot.ring[index as usize % RING];
         entry.tag.store(0, Relaxed);
         fence(Release);
