@@ -7,11 +7,11 @@ import sys
 
 from . import ending, monitor
 from .errors import describe, uncaught_exception
-from .hooks import quietly
+from .hooks import before, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any
 
     from .registry import Registration
 
@@ -24,7 +24,7 @@ def follow(registration: Registration | None) -> None:
     import atexit
 
     global _pid
-    _pid, leave, leave_at_once = os.getpid(), sys.exit, os._exit
+    _pid = os.getpid()
     rank = monitor.current()
     # The code of the latest call of sys.exit, which the program may yet catch.
     requested: int | None = None
@@ -33,7 +33,7 @@ def follow(registration: Registration | None) -> None:
         if registration and code is not None and os.getpid() == _pid:
             registration.note("exited", exit={"code": code})
 
-    def note_request(status: object) -> None:
+    def note_request(status: object = None, /) -> None:
         nonlocal requested
         if os.getpid() == _pid and ending.is_main_thread():
             requested = 0 if status is None else status & 255 if isinstance(status, int) else 1
@@ -43,22 +43,13 @@ def follow(registration: Registration | None) -> None:
             elif isinstance(error, Exception):
                 rank.last_error = describe(error)
 
-    def exit(status: Any = None, /) -> NoReturn:
-        quietly(lambda: note_request(status))
-        leave(status)
-
-    def exit_at_once(status: int) -> NoReturn:
-        quietly(lambda: record(status & 255))
-        leave_at_once(status)
-
     def record_end() -> None:
         record(1 if uncaught_exception() is not None else 0 if rank.has_ended_well else requested)
 
-    exit.__doc__, exit.__module__, exit.__qualname__ = leave.__doc__, "sys", "exit"
-    sys.exit = exit
+    before(sys, "exit", note_request)
     if registration:
         # A process that multiprocessing has forked ends this way.
-        os._exit = exit_at_once
+        before(os, "_exit", lambda status: record(status & 255))
         atexit.register(quietly, record_end)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from . import flight_recorder, joining, monitor
-from .hooks import before, quietly
+from .hooks import after, before, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,17 +15,15 @@ if TYPE_CHECKING:
 def watch_groups(c10d: Any) -> None:
     import functools
 
-    register, destroy = c10d._register_process_group, c10d.destroy_process_group
-
-    def register_and_watch(name: str, group: Any, *args: Any, **kwargs: Any) -> Any:
-        result = register(name, group, *args, **kwargs)
-        quietly(lambda: monitor.current().add(name, group))
-        return result
+    destroy = c10d.destroy_process_group
 
     def note_destroying(caller: Any, group: Any = None) -> None:
         if group is None or group is c10d.GroupMember.WORLD:
             joining.note_membership(False)
             monitor.existing().note_destroying(caller)
+
+    def distrust(group: Any = None, *_: Any, **__: Any) -> None:
+        monitor.current().distrust(group or c10d.GroupMember.WORLD)
 
     @functools.wraps(destroy)
     def destroy_and_tell(*args: Any, **kwargs: Any) -> Any:
@@ -37,25 +35,23 @@ def watch_groups(c10d: Any) -> None:
         finally:
             quietly(lambda: note_destroying(None))
 
-    c10d._register_process_group = register_and_watch
+    after(c10d, "_register_process_group", _note_group)
     c10d.destroy_process_group = destroy_and_tell
-    before(
-        c10d,
-        "_new_process_group_helper",
-        lambda *_, **it: monitor.current().note_timeout(it["timeout"]),
-    )
-    before(
-        c10d,
-        "_add_ephemeral_timeout_for_all_pgs",
-        lambda timeout: monitor.current().timeouts.extend(timeout),
-    )
+    before(c10d, "_new_process_group_helper", _note_timeout)
+    before(c10d, "_add_ephemeral_timeout_for_all_pgs", _note_extension)
     before(c10d, "_abort_process_group", lambda *_, **__: monitor.current().note_group_ending())
     # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.
     if flight_recorder.torch_is_before(2, 6):
-        before(
-            c10d,
-            "_coalescing_manager",
-            lambda group=None, *_, **__: monitor.current().distrust(
-                group or c10d.GroupMember.WORLD
-            ),
-        )
+        before(c10d, "_coalescing_manager", distrust)
+
+
+def _note_group(name: str, group: Any, *_: Any, **__: Any) -> None:
+    monitor.current().add(name, group)
+
+
+def _note_timeout(*_: Any, timeout: Any, **__: Any) -> None:
+    monitor.current().note_timeout(timeout)
+
+
+def _note_extension(timeout: Any) -> None:
+    monitor.current().timeouts.extend(timeout)

@@ -71,3 +71,17 @@ def before(module: Any, name: str, action: Callable[..., None]) -> None:
 
     if function:
         setattr(module, name, functools.wraps(function)(act_and_call))
+
+
+def after(module: Any, name: str, action: Callable[..., None]) -> None:
+    """Has each call of a function that returns call `action` next, with the same arguments."""
+    import functools
+
+    function = getattr(module, name)
+
+    def call_and_act(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        quietly(lambda: action(*args, **kwargs))
+        return result
+
+    setattr(module, name, functools.wraps(function)(call_and_act))

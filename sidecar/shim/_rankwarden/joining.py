@@ -7,7 +7,7 @@ import sys
 
 from . import exit_status, monitor, rank, registry
 from .files import RANK_DIR
-from .hooks import before, quietly
+from .hooks import after, before, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,17 +45,11 @@ def _before_group(world_size: int, rank: int, _: Any, backend: str, *__: Any, **
 
 
 def watch_jax(distributed: Any) -> None:
-    import functools
+    after(distributed.State, "initialize", _after_initialize)
 
-    initialize = distributed.State.initialize
 
-    @functools.wraps(initialize)
-    def initialize_and_join(state: Any, *args: Any, **kwargs: Any) -> Any:
-        result = initialize(state, *args, **kwargs)
-        quietly(lambda: _join(state.process_id, state.num_processes))
-        return result
-
-    distributed.State.initialize = initialize_and_join
+def _after_initialize(state: Any, *_: Any, **__: Any) -> None:
+    _join(state.process_id, state.num_processes)
 
 
 def note_membership(is_in_job: bool) -> None:

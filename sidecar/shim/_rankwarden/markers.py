@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 
+from .hooks import after, before
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -35,18 +37,8 @@ def note_debugger(is_inside: bool) -> None:
 
 def watch_pdb(pdb: Any) -> None:
     """pdb, and those built on it, call `setup` before a prompt and `forget` after it."""
-    setup, forget = pdb.Pdb.setup, pdb.Pdb.forget
-
-    def setup_and_tell(*args: Any, **kwargs: Any) -> Any:
-        result = setup(*args, **kwargs)
-        note_debugger(True)
-        return result
-
-    def forget_and_tell(*args: Any, **kwargs: Any) -> Any:
-        note_debugger(False)
-        return forget(*args, **kwargs)
-
-    pdb.Pdb.setup, pdb.Pdb.forget = setup_and_tell, forget_and_tell
+    after(pdb.Pdb, "setup", lambda *_, **__: note_debugger(True))
+    before(pdb.Pdb, "forget", lambda *_, **__: note_debugger(False))
 
 
 def count_writes_from_now() -> None:
