@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import ending, monitor
-from .errors import describe, uncaught_exception
+from .ending import describe, uncaught_exception
 from .hooks import before, quietly
 
 TYPE_CHECKING = False

@@ -61,7 +61,7 @@ def find(backend: Any) -> tuple[str, Callable[..., bytes], Callable[[], bytes]] 
 
 class Recorder:
     def __init__(self, as_json: Callable[..., bytes], as_pickle: Callable[[], bytes]) -> None:
-        self._as_json, self.as_pickle = as_json, as_pickle
+        self.as_json, self.as_pickle = as_json, as_pickle
         # By name.
         self.groups: dict[str, dict[str, Any]] = {}
         self.changes = self.operations = self.first_record = 0
@@ -86,7 +86,7 @@ class Recorder:
         import json
 
         entries = (
-            json.loads(self._as_json()).get("entries") if self.groups and self.may_dump else None
+            json.loads(self.as_json()).get("entries") if self.groups and self.may_dump else None
         )
         if entries:
             self.first_record = entries[-1]["record_id"] + 1
@@ -95,7 +95,7 @@ class Recorder:
 
     def poll(self, exchanges: int) -> bool:
         """Whether a dump is due. `exchanges` counts the sends and receives that it does not."""
-        status = self._as_json(False, False)
+        status = self.as_json(False, False)
         if (status, exchanges) == self._status:
             self._still_ticks += 1
         else:
@@ -104,9 +104,6 @@ class Recorder:
             enqueued = sum(max(0, last) for last, _ in _counters(status))
             self.operations = enqueued + exchanges
         return self._still_ticks >= TICKS_BEFORE_DUMP and not self.is_dumped
-
-    def dump(self) -> bytes:
-        return self._as_json()
 
     def note_destroying(self, *, is_live: bool) -> None:
         """A dump queries the CUDA events of unfinished operations, which go with their group."""
@@ -118,7 +115,7 @@ class Recorder:
         self.may_dump &= has_finished
 
     def has_finished_all(self) -> bool:
-        return all(last == done for last, done in _counters(self._as_json(False, False)))
+        return all(last == done for last, done in _counters(self.as_json(False, False)))
 
 
 def _counters(status: bytes) -> list[tuple[int, int]]:

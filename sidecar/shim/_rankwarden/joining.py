@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 # Where PyTorch's MPI backend gets its numbers from.
 MPI_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 
-# This process's id, its rank and world size, and its registration. A forked child has its parent's.
-_own: tuple[int, tuple[int, int], registry.Registration] | None = None
+# A forked child has its parent's.
+_own: registry.Registration | None = None
 
 
 def watch_pytorch(c10d: Any) -> None:
@@ -54,28 +54,27 @@ def _after_initialize(state: Any, *_: Any, **__: Any) -> None:
 
 def note_membership(is_in_job: bool) -> None:
     """A rank that has destroyed its process groups harms no other, however it then ends."""
-    if _own is not None and _own[0] == os.getpid():
-        _own[2].note("joined" if is_in_job else "destroying")
+    if _own is not None and _own.pid == os.getpid():
+        _own.note("joined" if is_in_job else "destroying")
 
 
 def _join(number: int, world_size: int) -> None:
     global _own
-    if _own is not None and _own[0] == os.getpid():
+    if _own is not None and _own.pid == os.getpid():
         # Under other numbers than it has registered with, it would be named wrongly.
-        if _own[1] != (number, world_size):
-            _own[2].note("left")
-            _own[2].release()
+        if _own.numbers != (number, world_size):
+            _own.note("left")
+            _own.release()
         note_membership(True)
         return
     if world_size < 2 or not registry.accepts(world_size):
         if RANK_DIR in os.environ:
             registry.close()
         return
-    registration = registry.Registration(os.environ, os.getpid())
-    _own = os.getpid(), (number, world_size), registration
+    _own = registration = registry.Registration(os.environ, number, world_size, os.getpid())
     has_own_output = registration.pipe_for(2) is not None
     quietly(lambda: _use_own_pipes(registration))
-    registration.note_start(number, world_size, os.getpid(), has_own_output)
+    registration.note_start(os.getpid(), has_own_output)
     registration.apply_to(os.environ)
     registry.close()
     rank.watch_process()

@@ -73,9 +73,9 @@ class _Rank:
         self.process = process
         self.options = dict(options, env=env)
         self.signals: set[int] = set()
-        self._numbers = int(env["RANK"]), int(env["WORLD_SIZE"])
         self._log: str | None = None
-        self.registration = registry.Registration(env, 0, by_torchrun=_is_called_by(TORCHRUN))
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        self.registration = registry.Registration(env, rank, world_size, 0, _is_called_by(TORCHRUN))
         self.registration.apply_to(env)
         env[registry.SHARED] = ""
         env[REGISTERED_BY] = f"{os.getpid()} {self.registration.inspector}"
@@ -95,7 +95,7 @@ class _Rank:
             self._has_own_output = True
 
     def note_start(self) -> None:
-        self.registration.note_start(*self._numbers, self.process.pid, self._has_own_output)
+        self.registration.note_start(self.process.pid, self._has_own_output)
 
     def note_exit(self) -> bool:
         """Returns whether it has ended. One that is being reaped has its code the next time."""

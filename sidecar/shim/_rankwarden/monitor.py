@@ -17,7 +17,7 @@ import os
 import sys
 from time import sleep
 
-from . import ending, errors, flight_recorder, gloo_p2p, gpu, markers, training_thread
+from . import ending, flight_recorder, gloo_p2p, gpu, markers, training_thread
 from .files import RANK_DIR, name_thread, replace
 from .hooks import quietly
 from .main_thread import MainThreadProbe
@@ -174,7 +174,7 @@ class Monitor:
         for kind, live in self._live_recorders().items():
             is_due = live.poll(gloo_p2p.total() if kind == "gloo" else 0)
             if (is_due or is_last) and self._may_dump(kind):
-                replace(f"{self._stem}.{kind}.flight", live.dump())
+                replace(f"{self._stem}.{kind}.flight", live.as_json())
                 live.is_dumped = True
         self._state["waits_in_exchange"] = gloo_p2p.is_waiting()
 
@@ -267,8 +267,8 @@ class Monitor:
                 self._save()
 
     def _exception(self) -> dict[str, Any] | None:
-        error = errors.uncaught_exception()
-        return self.last_error if error is None else errors.describe(error)
+        error = ending.uncaught_exception()
+        return self.last_error if error is None else ending.describe(error)
 
     def _exit(self) -> None:
         if os.getpid() != self._pid:

@@ -47,23 +47,29 @@ def close() -> None:
 class Registration:
     """`pid` is 0 for a rank that is about to be started by this process."""
 
-    def __init__(self, env: Mapping[str, str], pid: int, *, by_torchrun: bool = False) -> None:
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        rank: int,
+        world_size: int,
+        pid: int,
+        by_torchrun: bool = False,
+    ) -> None:
         import fcntl
 
-        self._parent = os.getppid() if pid else os.getpid()
-        self._by_launcher = not pid
-        port = env.get("MASTER_PORT", "")
-        self._master_port = int(port) if port.isdigit() and int(port) < 1 << 16 else 0
+        self.pid, self.numbers = pid, (rank, world_size)
+        parent, port = os.getppid() if pid else os.getpid(), env.get("MASTER_PORT", "")
+        self._start = dict(rank=rank, world_size=world_size, parent=parent, by_launcher=not pid)
+        self._start["master_port"] = int(port) if port.isdigit() and int(port) < 1 << 16 else 0
         # The rank's own output pipes, by the inode of the shared pipe that each replaces.
         self._pipes: dict[int, int] = {}
-        request = {"variables": dict(env), "pid": pid, "parent": self._parent}
-        reply = self._ask(dict(request, by_torchrun=by_torchrun))
+        reply = self._ask(variables=dict(env), pid=pid, parent=parent, by_torchrun=by_torchrun)
         self.inspector: int = reply["inspector"] or 0
         self._variables: dict[str, str | None] = reply["variables"]
         self._record: int | None = os.open(reply["record"], os.O_WRONLY | os.O_APPEND)
         fcntl.lockf(self._record, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def _ask(self, request: dict[str, Any]) -> Any:
+    def _ask(self, **request: Any) -> Any:
         import json
         import socket
         import subprocess
@@ -104,17 +110,8 @@ class Registration:
         while self._pipes:
             os.close(self._pipes.popitem()[1])
 
-    def note_start(self, rank: int, world_size: int, pid: int, has_own_output: bool) -> None:
-        self.note(
-            "started",
-            rank=rank,
-            world_size=world_size,
-            pid=pid,
-            parent=self._parent,
-            master_port=self._master_port,
-            by_launcher=self._by_launcher,
-            has_own_output=has_own_output,
-        )
+    def note_start(self, pid: int, has_own_output: bool) -> None:
+        self.note("started", pid=pid, has_own_output=has_own_output, **self._start)
 
     def note(self, event: str, **fields: Any) -> None:
         if self._record is not None:
@@ -161,6 +158,5 @@ def _append(record: int, event: str, fields: dict[str, Any]) -> None:
     import json
     import time
 
-    os.write(
-        record, json.dumps({"event": event, "at": time.monotonic(), **fields}).encode() + b"\n"
-    )
+    line = json.dumps({"event": event, "at": time.monotonic(), **fields}) + "\n"
+    os.write(record, line.encode())
