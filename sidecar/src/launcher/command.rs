@@ -100,23 +100,31 @@ pub fn is_python(program: &OsStr) -> bool {
 /// The name of the program, or of the script or module that Python is to run, and where its
 /// arguments begin.
 fn program(command: &[OsString]) -> Option<(&str, usize)> {
-    let name = |at: usize| Path::new(command.get(at)?).file_name()?.to_str();
-    if !is_python(command.first()?) {
-        return Some((name(0)?, 1));
-    }
-    let mut at = 1;
-    while let Some(letters) = command.get(at)?.to_str()?.strip_prefix('-') {
+    if is_python(command.first()?) { python_options(command).1 } else { name_at(command, 0) }
+}
+
+/// For a command that begins with Python: the letters of its switches, and its [`program`].
+pub fn python_options(command: &[OsString]) -> (String, Option<(&str, usize)>) {
+    let (mut switches, mut at) = (String::new(), 1);
+    while let Some(letters) = command.get(at).and_then(|word| word.to_str()?.strip_prefix('-')) {
         at += 1;
         // Of Python's options these take a value, in the same word or in the next.
-        let Some(found) = letters.find(['c', 'm', 'W', 'X']) else { continue };
-        match letters[found..].split_at(1) {
-            ("c", _) => return None,
-            ("m", "") => break,
-            ("m", module) => return Some((module, at)),
-            (_, value) => at += usize::from(value.is_empty()),
+        let (plain, valued) =
+            letters.split_at(letters.find(['c', 'm', 'W', 'X']).unwrap_or(letters.len()));
+        switches += plain;
+        match valued.split_at_checked(1) {
+            Some(("c", _)) => return (switches, None),
+            Some(("m", "")) => break,
+            Some(("m", module)) => return (switches, Some((module, at))),
+            Some((_, "")) => at += 1,
+            _ => {}
         }
     }
-    Some((name(at)?, at + 1))
+    (switches, name_at(command, at))
+}
+
+fn name_at(command: &[OsString], at: usize) -> Option<(&str, usize)> {
+    Some((Path::new(command.get(at)?).file_name()?.to_str()?, at + 1))
 }
 
 /// The defaults of torchrun's flags, which every kind of launcher may come to use.

@@ -4,32 +4,19 @@ use std::ffi::OsString;
 
 use rankwarden_protocol::Plan;
 
-use crate::launcher::command::is_python;
+use crate::launcher::command::{is_python, python_options};
 
 /// Why `command` cannot be started ahead of time, if so.
 pub fn refusal(command: &[OsString], is_launcher: bool) -> Option<&'static str> {
     if is_launcher {
         return Some("the command is a launcher, which starts the ranks itself");
     }
-    let Some((_, arguments)) = command.split_first().filter(|(program, _)| is_python(program))
-    else {
+    if !command.first().is_some_and(|program| is_python(program)) {
         return Some("the command does not begin with python");
-    };
-    let mut words = arguments.iter().map(|word| word.to_string_lossy());
-    while let Some(word) = words.next().filter(|word| word.starts_with('-')) {
-        // Of Python's options these take a value, in the same word or in the next.
-        let (switches, valued) =
-            word.split_at(word.find(['c', 'm', 'W', 'X']).unwrap_or(word.len()));
-        if switches.contains(['E', 'I', 'S']) {
-            return Some("with -E, -I or -S, Python does not run rankwarden's shim");
-        }
-        match valued {
-            "W" | "X" => _ = words.next(),
-            _ if valued.starts_with(['c', 'm']) => break,
-            _ => {}
-        }
     }
-    None
+    let (switches, _) = python_options(command);
+    let skips_shim = switches.contains(['E', 'I', 'S']);
+    skips_shim.then_some("with -E, -I or -S, Python does not run rankwarden's shim")
 }
 
 /// PyTorch and `modules`, as the shim takes them.
