@@ -95,8 +95,7 @@ fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// The node's monotonic clock, which all its containers share and which outlasts their restarts.
 fn node_clock() -> std::time::Duration {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    std::time::Duration::from_nanos(rankwarden_page::now())
 }
 
 /// A number for this boot of the node, with which that clock began.

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use rankwarden_page::CommInfo;
+use rankwarden_page::{CommInfo, now};
 use rankwarden_protocol::env;
 
 /// The variables in which MPI launchers give a process its rank and the job's size.
@@ -40,7 +40,7 @@ pub fn register(first: &CommInfo) -> Option<PathBuf> {
         return None;
     }
     let (pid, parent) = (std::process::id(), std::os::unix::process::parent_id());
-    let dir = Path::new(&shared).join(format!("ranks/{:020}-{pid}", now().as_nanos()));
+    let dir = Path::new(&shared).join(format!("ranks/{:020}-{pid}", now()));
     fs::create_dir_all(&dir).ok()?;
     let file =
         File::options().append(true).create(true).open(dir.with_added_extension("jsonl")).ok()?;
@@ -74,7 +74,8 @@ extern "C" fn note_exit(status: c_int, _: *mut c_void) {
 /// `fields` are JSON members, each after a comma. A forked child writes nothing.
 fn note(event: &str, fields: &str) {
     if let Some(record) = RECORD.get().filter(|record| record.pid == std::process::id()) {
-        let line = format!("{{\"event\":\"{event}\",\"at\":{}{fields}}}\n", now().as_secs_f64());
+        let at = Duration::from_nanos(now()).as_secs_f64();
+        let line = format!("{{\"event\":\"{event}\",\"at\":{at}{fields}}}\n");
         let _ = (&record.file).write_all(line.as_bytes());
     }
 }
@@ -82,12 +83,4 @@ fn note(event: &str, fields: &str) {
 fn place_in_mpi() -> Option<(u32, u32)> {
     let number = |name| std::env::var(name).ok()?.parse().ok();
     MPI.into_iter().find_map(|(rank, size)| number(rank).zip(number(size)))
-}
-
-/// The node's monotonic clock.
-fn now() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: it writes only to `time`.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

@@ -17,7 +17,7 @@ mod view;
 mod writer;
 
 pub use reader::{PageReader, Progress, ReadError};
-pub use writer::{CommInfo, Page, Token, Trouble};
+pub use writer::{CommInfo, Page, Token, Trouble, now};
 
 /// The file extension of pages.
 pub const EXTENSION: &str = "page";

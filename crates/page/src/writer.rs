@@ -339,7 +339,7 @@ pub fn find_place<T>(table: &[T; PEERS], peer: u32, key_of: fn(&T) -> &AtomicU64
     })
 }
 
-/// `CLOCK_MONOTONIC`, which the vDSO serves without a system call.
+/// `CLOCK_MONOTONIC` in nanoseconds, which the vDSO serves without a system call.
 #[inline]
 pub fn now() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
