@@ -21,9 +21,11 @@ mod rank_files;
 mod registry;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rankwarden_protocol::Rank;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 pub use self::private::make_private_dir;
 
@@ -40,6 +42,11 @@ pub struct SharedDir(pub PathBuf);
 impl SharedDir {
     fn socket(&self) -> PathBuf {
         self.0.join("launcher.sock")
+    }
+
+    /// In an attempt's folder, where its ranks ask to register.
+    fn registrar_socket(&self) -> PathBuf {
+        self.0.join("register.sock")
     }
 
     fn registrations(&self) -> PathBuf {
@@ -68,6 +75,19 @@ fn detached<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> ones
     result
 }
 
+/// Locks, even after a panic elsewhere.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Sleeps until `time`, or for ever if there is none.
+async fn sleep_until(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time).await,
+        None => std::future::pending().await,
+    }
+}
+
 /// The files in `dir`, if it can be read.
 fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
@@ -75,8 +95,7 @@ fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// The node's monotonic clock, which all its containers share and which outlasts their restarts.
 fn node_clock() -> std::time::Duration {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    std::time::Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    std::time::Duration::from_nanos(rankwarden_page::now())
 }
 
 /// A number for this boot of the node, with which that clock began.

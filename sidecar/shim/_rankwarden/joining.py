@@ -7,7 +7,7 @@ import sys
 
 from . import exit_status, monitor, rank, registry
 from .files import RANK_DIR
-from .hooks import before, quietly
+from .hooks import after, before, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 # Where PyTorch's MPI backend gets its numbers from.
 MPI_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 
-# This process's id, its rank and world size, and its registration. A forked child has its parent's.
-_own: tuple[int, tuple[int, int], registry.Registration] | None = None
+# A forked child has its parent's.
+_own: registry.Registration | None = None
 
 
 def watch_pytorch(c10d: Any) -> None:
@@ -45,43 +45,36 @@ def _before_group(world_size: int, rank: int, _: Any, backend: str, *__: Any, **
 
 
 def watch_jax(distributed: Any) -> None:
-    import functools
+    after(distributed.State, "initialize", _after_initialize)
 
-    initialize = distributed.State.initialize
 
-    @functools.wraps(initialize)
-    def initialize_and_join(state: Any, *args: Any, **kwargs: Any) -> Any:
-        result = initialize(state, *args, **kwargs)
-        quietly(lambda: _join(state.process_id, state.num_processes))
-        return result
-
-    distributed.State.initialize = initialize_and_join
+def _after_initialize(state: Any, *_: Any, **__: Any) -> None:
+    _join(state.process_id, state.num_processes)
 
 
 def note_membership(is_in_job: bool) -> None:
     """A rank that has destroyed its process groups harms no other, however it then ends."""
-    if _own is not None and _own[0] == os.getpid():
-        _own[2].note("joined" if is_in_job else "destroying")
+    if _own is not None and _own.pid == os.getpid():
+        _own.note("joined" if is_in_job else "destroying")
 
 
 def _join(number: int, world_size: int) -> None:
     global _own
-    if _own is not None and _own[0] == os.getpid():
+    if _own is not None and _own.pid == os.getpid():
         # Under other numbers than it has registered with, it would be named wrongly.
-        if _own[1] != (number, world_size):
-            _own[2].note("left")
-            _own[2].release()
+        if _own.numbers != (number, world_size):
+            _own.note("left")
+            _own.release()
         note_membership(True)
         return
     if world_size < 2 or not registry.accepts(world_size):
         if RANK_DIR in os.environ:
             registry.close()
         return
-    registration = registry.Registration(os.environ, os.getpid())
-    _own = os.getpid(), (number, world_size), registration
+    _own = registration = registry.Registration(os.environ, number, world_size, os.getpid())
     has_own_output = registration.pipe_for(2) is not None
     quietly(lambda: _use_own_pipes(registration))
-    registration.note_start(number, world_size, os.getpid(), has_own_output)
+    registration.note_start(os.getpid(), has_own_output)
     registration.apply_to(os.environ)
     registry.close()
     rank.watch_process()

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    BundleId, Directive, DiscoveredRanks, Exit, Launcher, Order, PROTOCOL_VERSION, Rank,
-    RankEvidence, Report, Source, StopKind, Wants, env, name_ranks,
+    BundleId, Directive, DiscoveredRanks, Exit, Order, PROTOCOL_VERSION, Rank, RankEvidence,
+    Report, Source, StopKind, Wants, env, name_ranks,
 };
 use tokio::time::{Instant, sleep, timeout};
 
 use super::rank::RankWatch;
 use super::scanning::Scanning;
 use super::stopping::Stopping;
-use super::{Config, dump_request, recovery};
+use super::{Config, dumps, recovery};
 use crate::link::{Caller, CommandRole, Location, Request, Settings, Status, Target};
 use crate::registry::{Registry, View};
 use crate::{boot_id, node_clock};
@@ -131,7 +131,7 @@ impl Agent {
         // Histories are wanted when ranks disagree, and then so are the lines that made the calls.
         if !self.directive.wants.histories.is_empty() {
             for (rank, watch) in self.ranks.iter().filter(|(_, watch)| watch.can_dump()) {
-                let _ = dump_request::send(watch.dir(), *rank);
+                let _ = dumps::ask_shim(watch.dir(), *rank);
             }
         }
         Some(news || before != (self.status.launcher, self.discovered()))
@@ -218,9 +218,8 @@ impl Agent {
         }
         let earlier_attempt = self.status.launcher.attempt;
         let view = if self.config.is_attached {
-            let view = self.registry.read_attached(&self.directive.order);
-            status.launcher =
-                Launcher { attempt: view.attempt, empty: !view.any_runs, ..Launcher::default() };
+            let (launcher, view) = self.registry.read_attached(&self.directive.order);
+            status.launcher = launcher;
             view
         } else {
             if status.launcher.attempt != earlier_attempt {

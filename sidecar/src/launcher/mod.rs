@@ -14,15 +14,13 @@ mod inspect;
 mod inspector;
 mod launch;
 mod limits;
-mod listener;
 mod logs;
 mod options;
 mod output;
 mod procfs;
 #[allow(unsafe_code)]
 mod reaper;
-mod registrar;
-pub(crate) mod registration;
+pub(crate) mod registrar;
 mod server;
 mod signals;
 mod sink;
@@ -33,7 +31,6 @@ mod standby;
 mod terminal;
 mod trees;
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
@@ -51,15 +48,17 @@ use rustix::process::Signal;
 pub use sink::has_lost_output;
 pub use site_rules::SiteRules;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use self::attempt::Attempt;
+use self::launch::Launch;
 use self::output::Output;
+use self::reaper::Instruction;
 use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
 use crate::link::{Request, Status};
-use crate::make_private_dir;
+use crate::{make_private_dir, sleep_until};
 
 /// After its ranks have ended on a signal, the launcher stays this long for the agent to see it.
 const LINGER: Duration = Duration::from_secs(2);
@@ -107,12 +106,11 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (calls_in, mut calls) = mpsc::channel(1);
     let _server = server::start(&config.shared, config.options.rules.clone(), calls_in)?;
-    let port = PORTS.start + (RandomState::new().hash_one(()) % PORTS.len() as u64) as u16;
     let mut supervisor = Supervisor {
         standby: Standby::new(&config, modules.as_deref()),
         config,
         attempt: Attempt::none(0),
-        port,
+        port: fastrand::u16(PORTS),
         outputs: Vec::new(),
         outcome: None,
         signalled: None,
@@ -134,10 +132,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
             supervisor.flush(&mut signals).await;
             return Ok(outcome);
         }
-        let wake_at = [held.as_ref().map(|(_, until)| *until), supervisor.leave_at]
-            .into_iter()
-            .flatten()
-            .min();
+        let answer_at = held.as_ref().map(|(_, until)| *until);
         let (of_ranks, of_standby) = (supervisor.attempt.reapers(), supervisor.standby.reapers());
         tokio::select! {
             Some(call) = calls.recv() => {
@@ -149,7 +144,8 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
             signal = signals.next() => supervisor.on_signal(signal),
             () = supervisor.attempt.advance(&of_standby) => {}
             () = supervisor.standby.advance(&supervisor.config, &of_ranks) => {}
-            () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
+            () = sleep_until(answer_at) => {}
+            () = sleep_until(supervisor.leave_at) => {}
         }
     }
 }
@@ -177,7 +173,10 @@ impl Supervisor {
                 self.restore_folders()?;
                 self.restore_assets()?;
                 self.leave_attempt();
-                self.attempt = self.standby.start(&self.config, plan, self.attempt.started_any);
+                if !self.attempt.was_started() {
+                    Launch::new(&self.config, plan).log();
+                }
+                self.attempt = self.standby.start(&self.config, plan);
             }
             Order::Stop { attempt, grace, how, .. } if attempt >= self.attempt.number => {
                 match how {
@@ -260,11 +259,10 @@ impl Supervisor {
         if self.config.temporary {
             restore(&self.config.assets)?;
         }
-        if assets::is_whole(&self.config.assets) {
-            Ok(())
-        } else {
-            assets::write(&self.config.assets)
+        if !assets::is_whole(&self.config.assets) {
+            assets::write(&self.config.assets)?;
         }
+        Ok(())
     }
 
     /// Gives up the attempt's port, and its folder, of which the agent has saved what is worth keeping.
@@ -285,9 +283,10 @@ impl Supervisor {
             procfs::reap(|_, _| {});
             return;
         }
-        self.attempt.expect(signal);
+        let number = signal.as_raw();
+        self.attempt.instruct_all(Instruction::Expect(number));
         match signal {
-            _ if !self.ends_job(signal) => self.attempt.notify(signal),
+            _ if !self.ends_job(signal) => self.attempt.instruct_all(Instruction::Notify(number)),
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
                 self.signalled.get_or_insert(signal);

@@ -1,11 +1,11 @@
 //! Passes a rank's output through as it comes, byte for byte, and remembers its end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::logs::{Route, Stream};
 use super::sink::{self, Sink};
 use super::terminal;
+use crate::lock;
 
 const TAIL_BYTES: usize = 64 << 10;
 /// How long an exit is held back so that the rank's last output is read first.
@@ -50,28 +51,8 @@ impl Pipe {
     }
 }
 
-/// The ends that a rank writes to.
-pub struct Streams {
-    /// `None` where it writes straight to our terminal.
-    output: Option<OwnedFd>,
-    errors: OwnedFd,
-}
-
-impl Streams {
-    pub fn pipe(&self, stream: Stream) -> Option<&OwnedFd> {
-        match stream {
-            Stream::Out => self.output.as_ref(),
-            Stream::Err => Some(&self.errors),
-        }
-    }
-
-    pub fn attach(self, command: &mut Command) {
-        command.stderr(self.errors);
-        if let Some(output) = self.output {
-            command.stdout(output);
-        }
-    }
-}
+/// The ends that a rank writes to. A stream that goes straight to our terminal has none.
+pub type Streams = BTreeMap<Stream, OwnedFd>;
 
 impl Output {
     /// Output that stays in its pipes until [`Output::let_go`].
@@ -81,42 +62,38 @@ impl Output {
 
     /// Passes held output on from now, or drops it.
     pub fn let_go(&self, is_wanted: bool) {
-        if let Some(gate) = &self.captured().gate {
+        if let Some(gate) = &lock(&self.0).gate {
             let _ = gate.set(is_wanted);
         }
     }
 
-    /// The rank's standard output and error, passed through as they are.
-    pub fn streams(&self) -> io::Result<Streams> {
-        self.streams_to([Stream::Out, Stream::Err].map(Route::unchanged))
-    }
-
-    pub fn streams_to(&self, [of_output, of_errors]: [Route; 2]) -> io::Result<Streams> {
+    /// Makes the pipes of the rank's standard output and error, which lead where the routes say.
+    pub fn streams(&self, [of_output, of_errors]: [Route; 2]) -> io::Result<Streams> {
         let is_shared = of_errors.is_unchanged() && sink::is_console_one_file();
         let is_terminal = of_errors.is_unchanged() && io::stderr().is_terminal();
         let errors = self.pipe_to(of_errors, is_terminal)?;
         let output = match of_output.is_unchanged() {
             // For a pipe, the rank would buffer.
-            true if io::stdout().is_terminal() => None,
+            true if io::stdout().is_terminal() => return Ok([(Stream::Err, errors)].into()),
             // One pipe keeps the order of the two.
-            true if is_shared => Some(errors.try_clone()?),
-            _ => Some(self.pipe_to(of_output, false)?),
+            true if is_shared => errors.try_clone()?,
+            _ => self.pipe_to(of_output, false)?,
         };
-        Ok(Streams { output, errors })
+        Ok([(Stream::Out, output), (Stream::Err, errors)].into())
     }
 
     /// Whether some of it is waiting for the reader of ours.
     pub fn is_writing(&self) -> bool {
-        self.captured().writing > 0
+        lock(&self.0).writing > 0
     }
 
     /// Whether a pipe is still open, or not all of its contents are passed on.
     pub fn is_open(&self) -> bool {
-        self.captured().pipes.iter().any(|pipe| pipe.strong_count() > 0)
+        lock(&self.0).pipes.iter().any(|pipe| pipe.strong_count() > 0)
     }
 
     pub fn tail(&self) -> String {
-        let mut captured = self.captured();
+        let mut captured = lock(&self.0);
         let is_cut = captured.total > captured.tail.len() as u64;
         let tail = captured.tail.make_contiguous();
         // Half a secret would not be recognised.
@@ -125,7 +102,7 @@ impl Output {
     }
 
     pub fn total(&self) -> u64 {
-        self.captured().total
+        lock(&self.0).total
     }
 
     /// Whether the rank has written something that is not yet in the tail.
@@ -135,7 +112,7 @@ impl Output {
 
     /// Waits until what the rank has written so far is in the tail.
     pub async fn catch_up(&self, deadline: Instant) {
-        let is_held = self.captured().gate.as_ref().is_some_and(|gate| gate.get().is_none());
+        let is_held = lock(&self.0).gate.as_ref().is_some_and(|gate| gate.get().is_none());
         while !is_held && self.has_unread() && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
@@ -154,7 +131,7 @@ impl Output {
     /// Has `cat` pass on what such a process writes after we have exited. It would get SIGPIPE otherwise.
     pub async fn hand_over(&self) {
         let pipes = self.pipes();
-        if std::mem::replace(&mut self.captured().is_handed_over, true) {
+        if std::mem::replace(&mut lock(&self.0).is_handed_over, true) {
             return;
         }
         while self.is_writing() {
@@ -175,7 +152,7 @@ impl Output {
     }
 
     fn pipes(&self) -> Vec<Arc<Pipe>> {
-        self.captured().pipes.iter().filter_map(Weak::upgrade).collect()
+        lock(&self.0).pipes.iter().filter_map(Weak::upgrade).collect()
     }
 
     fn pipe_to(&self, route: Route, is_terminal: bool) -> io::Result<OwnedFd> {
@@ -184,14 +161,14 @@ impl Output {
             _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
         };
         let (pipe, output) = (Arc::new(Pipe { reader, route }), self.clone());
-        self.captured().pipes.push(Arc::downgrade(&pipe));
+        lock(&self.0).pipes.push(Arc::downgrade(&pipe));
         let pump = move || output.pump(&pipe, is_terminal);
         std::thread::Builder::new().name("output".into()).spawn(pump)?;
         Ok(writer)
     }
 
     fn pump(&self, pipe: &Pipe, is_terminal: bool) {
-        let gate = self.captured().gate.clone();
+        let gate = lock(&self.0).gate.clone();
         if gate.is_some_and(|gate| !gate.wait()) {
             return;
         }
@@ -204,7 +181,7 @@ impl Output {
             if poll(&mut [PollFd::new(&pipe.reader, PollFlags::IN)], None).is_err() {
                 continue;
             }
-            let mut captured = self.captured();
+            let mut captured = lock(&self.0);
             buffer.clear();
             let mut read = || rustix::io::read(&pipe.reader, spare_capacity(&mut buffer));
             let Some(Ok(length @ 1..)) = (!captured.is_handed_over).then(&mut read) else {
@@ -221,11 +198,7 @@ impl Output {
             if is_terminal {
                 terminal::copy_size(&pipe.reader);
             }
-            self.captured().writing -= 1;
+            lock(&self.0).writing -= 1;
         }
-    }
-
-    fn captured(&self) -> MutexGuard<'_, Captured> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
