@@ -209,6 +209,9 @@ pub fn next_time(answer: &Answer, live: Option<&Live>) -> Vec<String> {
         "Start the job with `rankwarden run` in place of torchrun. It sees stacks, stopped \
          processes, GPU kernels and network transfers while the job hangs.",
     );
+    if mentions(&["tensorflow", "jax", "xla::", "XlaRuntime"]) && !mentions(&["torch", "c10"]) {
+        steps.retain(|step| !step.to_ascii_lowercase().contains("torch"));
+    }
     // The verdict's own advice may have named a step's setting or program already.
     let advice = || verdict.evidence.iter().filter(|citation| citation.is_advice());
     steps.retain(|step| {

@@ -59,9 +59,7 @@ pub fn unexplained(job: &Job, known: &Verdict) -> Option<Verdict> {
     }
     cite(&mut verdict, [first]);
     if job.comms.is_empty() {
-        let advice = "collect the output of every rank and each node's dmesg; next time set NCCL_DEBUG=WARN, \
-                      TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, or run under rankwarden";
-        verdict.advise(advice);
+        verdict.advise("collect the output of every rank and each node's dmesg");
     }
     Some(verdict)
 }

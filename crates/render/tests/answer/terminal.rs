@@ -176,6 +176,18 @@ fn advice_on_communication_needs_a_sign_of_it() {
 }
 
 #[test]
+fn another_framework_gets_no_advice_on_pytorch() {
+    let text =
+        "tensorflow.python.framework.errors_impl.UnknownError: Horovod has been shut down".into();
+    let fact = rankwarden_protocol::Fact::Victim { symptom: Symptom::LostPeer };
+    let mut job =
+        Job { verdict: Verdict::new(Cause::Unknown, "The job failed."), ..Job::default() };
+    job.case.clues.push(rankwarden_protocol::Clue { text, fact, ..Default::default() });
+    let text = job.answer().terminal(false);
+    assert!(text.contains("NCCL_DEBUG=") && !text.to_lowercase().contains("torch"), "{text}");
+}
+
+#[test]
 fn no_advice_is_given_twice() {
     let mut job = raised(Cause::CudaError, 2);
     for _ in 0..2 {
