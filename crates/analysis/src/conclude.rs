@@ -61,7 +61,6 @@ pub fn conclude(
             return Err(Error::Nothing { warnings });
         }
         None => {
-            warnings.extend(stale::remove(&mut dumps, &texts));
             let analysis = of_files(dumps, texts, warnings);
             Analysis { verdict: withhold_none(analysis.verdict, &unused), ..analysis }
         }
@@ -96,25 +95,33 @@ fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
     Analysis { verdict, waits: finding.waits, case, warnings }
 }
 
-fn of_files(dumps: Vec<(String, Summary)>, texts: Vec<Log>, mut warnings: Vec<String>) -> Analysis {
-    let mut attempts = logs::assemble(texts);
-    let mut last = attempts.pop().unwrap_or_default();
-    warnings.append(&mut last.warnings);
-    let mut guessed = Vec::new();
-    if !dumps.is_empty() {
-        let failed =
-            last.ranks.iter().filter_map(|it| it.failure.as_ref()?.symptom.and(Some(it.rank)));
-        let failed: Vec<_> = failed.collect();
-        let joined = join(dumps, LogFacts { world_size: last.world_size, failed: &failed });
-        warnings.extend(joined.warnings);
-        guessed = joined.guessed;
-        last = merge(last, joined.case);
+fn of_files(
+    mut dumps: Vec<(String, Summary)>,
+    texts: Vec<Log>,
+    mut warnings: Vec<String>,
+) -> Analysis {
+    let (mut attempts, scope) = logs::assemble_with_scope(texts);
+    warnings.extend(stale::remove(&mut dumps, &scope));
+    let alone = diagnose_files(&attempts);
+    let mut logs = attempts.pop().unwrap_or_default();
+    warnings.append(&mut logs.warnings);
+    if dumps.is_empty() {
+        return Analysis { verdict: alone.verdict, waits: alone.waits, case: logs, warnings };
     }
-    attempts.push(last);
+    let failed = logs.ranks.iter().filter_map(|it| it.failure.as_ref()?.symptom.and(Some(it.rank)));
+    let failed: Vec<_> = failed.collect();
+    let joined = join(dumps, LogFacts { world_size: logs.world_size, failed: &failed });
+    let tie = scope.ties.with(&joined.case);
+    attempts.push(merge(logs.clone(), joined.case));
     let finding = diagnose_files(&attempts);
-    let case = attempts.pop().unwrap_or_default();
-    let verdict = withhold_guesses(finding.verdict, &guessed);
-    Analysis { verdict, waits: finding.waits, case, warnings }
+    if stale::are_doubtful(tie, &logs, &alone.verdict, &finding.verdict) {
+        warnings.push(stale::DOUBT.into());
+        let verdict = stale::without_dumps(&logs, alone.verdict);
+        return Analysis { verdict, waits: alone.waits, case: logs, warnings };
+    }
+    warnings.extend(joined.warnings);
+    let verdict = withhold_guesses(finding.verdict, &joined.guessed);
+    Analysis { verdict, waits: finding.waits, case: attempts.pop().unwrap_or_default(), warnings }
 }
 
 /// Adds what the dumps say of each rank's collectives to what the logs say of its end.

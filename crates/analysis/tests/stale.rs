@@ -3,20 +3,26 @@
 mod common;
 
 use common::*;
+use rankwarden_analysis::Analysis;
+use rankwarden_protocol::Cause;
 use serde_json::json;
 
 const START: &str = "2025-01-14 08:00:00 [rank 0] starting, world_size=4\n";
-const TIMEOUT: &str = "[rank1]:[E114 08:20:00.0 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught \
+const TIMEOUT: &str = "[rank1]:[E114 08:10:00.0 ProcessGroupNCCL.cpp:616] [Rank 1] Watchdog caught \
     collective operation timeout: WorkNCCL(SeqNum=6, OpType=ALLREDUCE, NumelIn=32, NumelOut=32, \
     Timeout(ms)=600000) ran for 600012 milliseconds before timing out.\n";
 
-/// The warnings for a log, and for four dumps from this many hours after 08:00 UTC on its day.
-fn warnings(log: &str, hours: i64) -> String {
-    let time = (1_736_841_600 + hours * 3600) * 1_000_000_000;
+/// A log, and four dumps from this many minutes after 08:00 UTC on its day, in which rank 2 is absent.
+fn with_dumps(log: &str, minutes: i64) -> Analysis {
+    let time = (1_736_841_600 + minutes * 60) * 1_000_000_000;
     let mut files =
         dumps(usual, |rank| without(2)(rank).each(|e| e["time_created_ns"] = json!(time)));
     files.push(("train.log".into(), log.into()));
-    let analysis = folder(&files).unwrap();
+    folder(&files).unwrap()
+}
+
+fn warnings(log: &str, hours: i64) -> String {
+    let analysis = with_dumps(log, hours * 60);
     assert_eq!(analysis.case.timelines.is_empty(), !analysis.warnings.is_empty());
     analysis.warnings.concat()
 }
@@ -29,6 +35,34 @@ fn dumps_of_another_day_are_left_out() {
     assert_eq!(warnings(&log, -24), expected);
     assert_eq!(warnings(TIMEOUT, -24), expected);
     assert!(warnings(&log, 24).contains("from after the job"));
+}
+
+const STEPS: &str = "2025-01-14 07:59:30 step 1 loss 2.5\n2025-01-14 07:59:50 step 2 loss 2.4\n";
+
+#[test]
+fn dumps_of_the_same_day_blame_nobody_against_the_logs() {
+    let crash =
+        "Traceback (most recent call last):\n  File \"t.py\", line 1, in <module>\nKeyError: 1\n";
+    for (log, minutes, cause) in [
+        (TIMEOUT.into(), -67, Cause::Unknown),
+        (TIMEOUT.replace("SeqNum=6", "SeqNum=40212"), 0, Cause::Unknown),
+        (STEPS.into(), -67, Cause::Unknown),
+        (format!("{STEPS}Process 7 exits successfully.\n"), -60, Cause::None),
+        (format!("{START}{crash}"), -60, Cause::Crashed),
+    ] {
+        let analysis = with_dumps(&log, minutes);
+        assert_eq!(blame(&analysis), (cause, vec![]), "{log}");
+        assert_warns(&analysis, "may be of another job");
+    }
+}
+
+#[test]
+fn dumps_that_fit_the_logs_in_some_zone_are_used() {
+    for log in [TIMEOUT, STEPS, "step 1 loss 2.5\n"] {
+        for minutes in [0, -345, 480] {
+            assert_eq!(blame(&with_dumps(log, minutes)), (Cause::Absent, vec![2]), "{log}");
+        }
+    }
 }
 
 #[test]

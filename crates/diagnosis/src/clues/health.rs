@@ -13,6 +13,7 @@ pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> 
         return None;
     }
     let with = |fact: Fact| case.clues.iter().filter(move |clue| clue.fact == fact);
+    let work = with(Fact::Working).next();
     let (mut verdict, clues): (_, Vec<&Clue>) = if let Some(end) =
         with(Fact::Succeeded).chain(with(Fact::Finished)).next()
     {
@@ -20,23 +21,22 @@ pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> 
     } else if with(Fact::ErrorLine).next().is_some() {
         let summary = "No known failure was recognised, but the logs end with errors.";
         (Verdict::new(Cause::Unknown, summary), with(Fact::ErrorLine).rev().collect())
-    } else if let Some(work) = with(Fact::Working).next() {
-        let summary = "No fault was found: the job was at work where its logs end.";
-        (Verdict::new(Cause::None, summary), vec![work])
+    } else if let Some((work, done)) = work.zip(with(Fact::Done).next()) {
+        let summary =
+            "No known failure was recognised, but the job is over and its work is unfinished.";
+        (unproven(summary), vec![done, work])
+    } else if let Some(work) = work {
+        let summary = "No fault was found. The logs show progress up to their end, and do not show that \
+                       the job finished.";
+        let mut verdict = Verdict::new(Cause::None, summary);
+        verdict.advise("if the job is no longer running, add its standard error and its state from the scheduler");
+        (verdict, vec![work])
     } else if case.ranks.iter().any(|rank| !rank.comms.is_empty()) {
         return None;
-    } else if let Some(done) = with(Fact::Done).next() {
-        let summary =
-            "No fault was found, though only a closing line shows that the job ran to its end.";
-        let mut verdict = Verdict::new(Cause::None, summary);
-        verdict.advise("a script prints such a line after a crash too, so add the job's standard error if it is missing");
-        (verdict, vec![done])
     } else {
         let summary =
             "No known failure was recognised, and nothing shows that the job worked or finished.";
-        let mut verdict = Verdict::new(Cause::Unknown, summary);
-        verdict.advise("add the job's whole output, both standard output and standard error");
-        (verdict, Vec::new())
+        (unproven(summary), with(Fact::Done).collect())
     };
     let mut clues = Vec::from_iter(clues.into_iter().take(crate::cite::MAX_CITED));
     clues.reverse();
@@ -47,6 +47,12 @@ pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> 
         verdict.cite(&failure.source, &failure.text);
     }
     Some(verdict)
+}
+
+fn unproven(summary: &str) -> Verdict {
+    let mut verdict = Verdict::new(Cause::Unknown, summary);
+    verdict.advise("add the job's whole output, both standard output and standard error");
+    verdict
 }
 
 /// The job reached its time limit long after its last output.

@@ -1,14 +1,15 @@
 //! What a log's ordinary lines show: that the job works, that it is done, or that something failed.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::LazyLock;
 
 use super::clock::Timestamp;
 use super::event::{MAX_TEXT, Mark};
 use super::flood::shape;
 use super::formats::python::HEADER;
 use super::line::Line;
-use super::pattern::{capture, regex};
+use super::pattern::regex;
+use super::totals::Totals;
+use super::wording::{Sign, sign};
 use crate::secrets::{MARGIN, truncate};
 
 const MAX_ERROR_LINES: usize = 4;
@@ -30,8 +31,12 @@ pub struct Activity {
     pub mark: Mark,
     /// The last line that shows work: a step, a metric or a request that was served.
     pub work: Option<Quote>,
-    /// The last line that says in general words that something is done.
-    pub done: Option<Quote>,
+    pub totals: Totals,
+    /// A line after the last work which shows that the program is over. A script prints one after a
+    /// crash too.
+    pub over: Option<Quote>,
+    /// A rank's word after the last work that it is done, or a test's that it has passed.
+    pub success: Option<Quote>,
     /// The launcher's or framework's word that the job has finished.
     pub finish: Option<Quote>,
     /// The last lines that look like errors.
@@ -52,17 +57,6 @@ pub struct Activity {
     pub open_traceback: Option<(Quote, Mark)>,
     /// Where each kind of error line was first seen.
     first_errors: HashMap<u64, Mark>,
-}
-
-enum Sign<'a> {
-    /// A training step, by its number.
-    Step(&'a str),
-    /// The same in a progress bar.
-    Bar(&'a str),
-    Request,
-    Metric,
-    Done,
-    Error,
 }
 
 impl Quote {
@@ -103,7 +97,9 @@ impl Activity {
         } else if !line.text.trim().is_empty() {
             self.last_undated = line.number;
         }
-        match sign(line.text) {
+        let sign = sign(line.text);
+        self.totals.note(line.text, matches!(sign, Some(Sign::Bar(_))));
+        match sign {
             Some(Sign::Step(step)) => self.note_step(line, step, false),
             Some(Sign::Bar(step)) => self.note_step(line, step, true),
             Some(Sign::Request) => {
@@ -111,7 +107,8 @@ impl Activity {
                 self.note_work(line);
             }
             Some(Sign::Metric) => self.note_work(line),
-            Some(Sign::Done) => self.done = Some(Quote::of(line)),
+            Some(Sign::Over) => self.over = Some(Quote::of(line)),
+            Some(Sign::Success) => self.success = Some(Quote::of(line)),
             Some(Sign::Error) => self.note_error_line(line),
             None => {}
         }
@@ -141,9 +138,16 @@ impl Activity {
         );
         let mut errors = self.error_lines.iter().map(|(quote, _)| &quote.text);
         self.work.is_some()
-            || self.done.is_some()
+            || self.over.is_some()
+            || self.success.is_some()
             || self.finish.is_some()
             || errors.any(|it| formatted.is_match(it))
+    }
+
+    /// Whether its last work is that of a training loop, and not of a server.
+    pub fn trains(&self) -> bool {
+        let has_loss = |work: &Quote| regex!(r"(?i)loss\W+\d").is_match(&work.text);
+        self.work.as_ref().is_some_and(|work| self.totals.is_short() || has_loss(work))
     }
 
     /// Notes a line of a traceback. If the text ends before its exception, that is an error too.
@@ -156,7 +160,7 @@ impl Activity {
     }
 
     fn note_work(&mut self, line: &Line) {
-        self.work = Some(Quote::of(line));
+        (self.work, self.over, self.success) = (Some(Quote::of(line)), None, None);
     }
 
     fn note_step(&mut self, line: &Line, step: &str, is_bar: bool) {
@@ -170,63 +174,4 @@ impl Activity {
             self.note_work(line);
         }
     }
-}
-
-/// The place of the first word in `text` that may be part of a sign of work.
-pub fn find_work(text: &[u8]) -> Option<usize> {
-    static WORDS: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
-        let words = r#"(?-u)(?:[Ss]tep|[Ii]ter|ration|[Ee]poch|[Ll]oss)["']?[ =:#\[]+\d|it/s|s/it|"POST |code batch"#;
-        regex::bytes::Regex::new(words).expect("a valid expression")
-    });
-    WORDS.find(text).map(|found| found.start())
-}
-
-fn sign(text: &str) -> Option<Sign<'_>> {
-    let text = &text[..text.floor_char_boundary(2000)];
-    let step = regex!(
-        r#"(?i)(?:\b|global_|train_|training_)(?:step|iter|iteration)["']?[ =:#\[]+(\d+)|\bsteps[ =:]+(\d+).*loss"#
-    );
-    let epoch = regex!(r#"(?i)\b(?:epoch|episode|batch)["']?[ =:#\[]+([\d.]+)"#);
-    let preparation = regex!(
-        r"(?i)load|fetch|\bmap\b|filter|token[a-z]z|tokenis|captur|compil|resolv|extract|generating \w+ split|warm|B/s"
-    );
-    let request =
-        regex!(r#""POST [^"]*" 200|eneration throughput: 0*[1-9]|(?:Decode|Prefill) batch"#);
-    let metric = regex!(
-        r#"(?i)(?:loss|\bacc|accuracy|reward|\bppl|perplexity|throughput|bandwidth)["']? *[=: ] *-?\d*\.\d*[1-9]|\d (?:tokens|tok|samples|img|images)/s"#
-    );
-    let done = regex!(
-        r"(?i)^[\W\d]*(?:all )?(?:done|finished|completed?|success|pass|passed)\b|not called before program exit|Destroy COMPLETE|\b(?:job|run|script|experiment|benchmark|evaluation|inference|test)s? (?:is |has )?(?:done|finished|completed?)\b|(?:finished|completed) successfully"
-    );
-    if looks_like_error(text) {
-        Some(Sign::Error)
-    } else if text.starts_with("wandb: ") {
-        // It repeats the last step and its metrics as the program exits, also after a crash.
-        None
-    } else if let Some(count) = capture(regex!(r"(\d+)/\d+ \[\d"), text) {
-        // A bar that is through within a second is not that of a training loop.
-        (!preparation.is_match(text) && !text.contains(" [00:00<")).then_some(Sign::Bar(count))
-    } else if let Some(number) = capture(step, text).or_else(|| capture(epoch, text)) {
-        Some(Sign::Step(number))
-    } else if request.is_match(text) {
-        Some(Sign::Request)
-    } else if metric.is_match(text) {
-        Some(Sign::Metric)
-    } else {
-        done.is_match(text).then_some(Sign::Done)
-    }
-}
-
-/// Whether a line reads as an error, and not as a warning, a setting or a metric named `error`.
-pub fn looks_like_error(text: &str) -> bool {
-    let error = regex!(
-        r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:[Ee]rror|Exception)(?:: +[^\d\s]|:$)|(?i:\b(?:fatal|aborted|aborting|core dumped|segmentation fault|bus error|out of memory|command not found|no such file or directory|permission denied|no space left|quota exceeded|failed (?:with|to)|(?:job|run|training|process) failed|timed out|killed|giving up|terminate called|assertion .* failed|exit(?:ed with)? (?:code|status):? *-?[1-9]\d*|closed by remote host)\b)|' failed$|\(failed \d|^Terminated$|\]\+? +Exit \d|\] Error \d|\b(?:OUT_OF_ME|NODE_FAIL|CANCELLED|TIMEOUT  )"
-    );
-    let diverged = regex!(r#"(?i)(?:^|[ '"])loss['"]? *[=: ] *nan\b"#);
-    (error.is_match(text) && !is_below_error(text)) || diverged.is_match(text)
-}
-
-/// Whether a line has the level of a warning or a lower one.
-pub fn is_below_error(text: &str) -> bool {
-    regex!(r"(?i:warn)|\b(?:INFO|DEBUG|NOTE)\b|^[WI]\d{3,4} |\[[WI]\d* ").is_match(text)
 }

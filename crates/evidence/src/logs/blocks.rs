@@ -2,11 +2,11 @@
 
 use std::io::{self, Read};
 
-use memchr::{memchr, memchr_iter, memrchr};
+use memchr::{memchr, memchr_iter, memmem, memrchr};
 
-use super::activity::find_work;
 use super::flood::Floods;
 use super::scanner::Scanner;
+use super::wording::find_work;
 
 const BLOCK: u64 = 1 << 20;
 /// The end of each block is always read, for its times and its signs of progress.
@@ -20,7 +20,9 @@ pub fn scan(mut input: impl Read, to: &mut Scanner) -> io::Result<()> {
     let (mut block, mut number) = (Vec::new(), 1);
     loop {
         let read = input.by_ref().take(BLOCK).read_to_end(&mut block);
-        if !matches!(read, Ok(length) if length as u64 == BLOCK) {
+        let is_last = !matches!(read, Ok(length) if length as u64 == BLOCK);
+        replace_no_break_spaces(&mut block);
+        if is_last {
             scan_block(&block, number, TAIL, to);
             return read.map(drop);
         }
@@ -30,6 +32,17 @@ pub fn scan(mut input: impl Read, to: &mut Scanner) -> io::Result<()> {
         let end = end.map_or(front.len(), |at| at + 1);
         number = scan_block(&block[..end], number, SAMPLE, to);
         block.drain(..end);
+    }
+}
+
+/// A log that was copied from a web page has them in place of spaces.
+fn replace_no_break_spaces(block: &mut Vec<u8>) {
+    if memmem::find(block, "\u{a0}".as_bytes()).is_some() {
+        block.dedup_by(|second, first| {
+            let is_space = (*first, *second) == (0xc2, 0xa0);
+            *first = if is_space { b' ' } else { *first };
+            is_space
+        });
     }
 }
 

@@ -1,8 +1,8 @@
 //! Times in logs.
 //!
 //! PyTorch and syslog write no year, so a time is an offset into a year, and differences wrap around. A
-//! time with no zone is UTC. Every year is read as a leap year, which can make a span a day too long.
-//! That may separate two events, but never links them wrongly.
+//! time with no zone is UTC. Every year is read as a leap year, so a span over the end of February can be a
+//! day too long. [`Timestamp::since_in_common_year`] corrects that.
 
 use super::pattern::{number, regex};
 
@@ -12,6 +12,7 @@ pub const HOUR: i64 = 60 * MINUTE;
 const DAY: i64 = 24 * HOUR;
 const YEAR: i64 = 366 * DAY;
 const DAYS_BEFORE: [i64; 12] = [0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335];
+const LEAP_DAY: Timestamp = Timestamp(59 * DAY);
 const MONTHS: &str = "JanFebMarAprMayJunJulAugSepOctNovDec";
 /// A time that ends later in its line than this is part of the message.
 const REACH: usize = 72;
@@ -24,6 +25,33 @@ impl Timestamp {
     /// Milliseconds from `other` to this.
     pub fn since(self, other: Self) -> i64 {
         (self.0 - other.0 + YEAR / 2).rem_euclid(YEAR) - YEAR / 2
+    }
+
+    /// The same in a year without 29 February.
+    pub fn since_in_common_year(self, other: Self) -> i64 {
+        let (span, leap_day) = (self.since(other), LEAP_DAY.since(other));
+        let is_crossed = (span.min(0) + 1..=span.max(0)).contains(&leap_day);
+        if is_crossed { span - span.signum() * DAY } else { span }
+    }
+
+    pub fn is_on_leap_day(self) -> bool {
+        (0..DAY).contains(&self.since(LEAP_DAY))
+    }
+
+    pub fn earlier(self, other: Self) -> Self {
+        if other.since(self) < 0 { other } else { self }
+    }
+
+    pub fn later(self, other: Self) -> Self {
+        if other.since(self) > 0 { other } else { self }
+    }
+
+    /// The time `shift` milliseconds after one in nanoseconds since 1970. `None` if the clock was not set,
+    /// or counts from boot.
+    pub fn of_dump(nanoseconds: u64, shift: i64) -> Option<Self> {
+        const YEAR_2020: i64 = 1_577_836_800_000;
+        let milliseconds = Some((nanoseconds / 1_000_000) as i64).filter(|it| *it > YEAR_2020)?;
+        Self::opening(&jiff::Timestamp::from_millisecond(milliseconds + shift).ok()?.to_string())
     }
 
     /// The time at the start of a line: ISO 8601 or similar, glog's, syslog's or `dmesg -T`'s.
@@ -82,6 +110,15 @@ mod tests {
             assert_eq!(Timestamp::opening(line).map(|it| it.since(base)), Some(later), "{line}");
         }
         assert_eq!(Timestamp::opening("14:13:45 | INFO"), None);
+    }
+
+    #[test]
+    fn march_can_follow_the_28th_of_february() {
+        let [old, new] =
+            ["E228 23:59:59", "E301 00:00:01"].map(|it| Timestamp::opening(it).unwrap());
+        assert_eq!(new.since_in_common_year(old), 2 * SECOND);
+        assert_eq!(old.since_in_common_year(new), -2 * SECOND);
+        assert!(!old.is_on_leap_day() && !new.is_on_leap_day());
     }
 
     #[test]

@@ -3,10 +3,9 @@
 use std::borrow::Cow;
 
 use rankwarden_protocol::{MAX_RANKS, Rank};
-use serde_json::Value;
 
 use super::clock::Timestamp;
-use super::pattern::{capture, count, number, regex, short_host};
+use super::pattern::{count, number, regex, short_host};
 
 /// Who wrote a line, as far as the line says.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -120,30 +119,5 @@ impl<'a> Line<'a> {
         if self.who.member.is_none() {
             self.who.member = count(regex!(r"\b[Rr]ank[ =](\d+)[\]:]"), head);
         }
-    }
-}
-
-/// A line of a structured log.
-pub struct JsonLine {
-    pub rank: Option<Rank>,
-    pub at: Option<Timestamp>,
-    /// It may have several lines.
-    pub message: String,
-}
-
-impl JsonLine {
-    pub fn parse(text: &str) -> Option<Self> {
-        if !text.starts_with("{\"") {
-            return None;
-        }
-        let record: Value = serde_json::from_str(text).ok()?;
-        let texts = |keys: &'static [&str]| keys.iter().filter_map(|key| record[key].as_str());
-        let parts = texts(&["msg", "message", "log", "event", "MESSAGE", "exc_info", "exception"]);
-        let rank = ["rank", "global_rank"].iter().find_map(|key| {
-            capture(regex!(r#"^"?(\d{1,6})"?$"#), &record[key].to_string())?.parse().ok()
-        });
-        let at = texts(&["ts", "time", "timestamp", "asctime", "@timestamp"])
-            .find_map(Timestamp::opening);
-        Some(Self { rank, at, message: parts.collect::<Vec<_>>().join("\n") })
     }
 }

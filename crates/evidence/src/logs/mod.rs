@@ -37,9 +37,12 @@ mod scanner;
 mod scope;
 mod settle;
 mod syslog;
+mod ties;
+mod totals;
 mod traps;
 mod triggers;
 mod view;
+mod wording;
 
 use rankwarden_protocol::Case;
 
@@ -48,6 +51,7 @@ pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue};
 pub use rule::RulesError;
 pub use rules::Rules;
 pub use scope::JobScope;
+pub use ties::{Tie, Ties};
 
 use input::Numbering;
 use pods::PodList;
@@ -70,9 +74,14 @@ enum LogContent {
 }
 
 /// Joins files into the job's attempts, oldest first.
-pub fn assemble(mut logs: Vec<Log>) -> Vec<Case> {
+pub fn assemble(logs: Vec<Log>) -> Vec<Case> {
+    assemble_with_scope(logs).0
+}
+
+/// The same, with what a dump must fit to be of the last attempt.
+pub fn assemble_with_scope(mut logs: Vec<Log>) -> (Vec<Case>, JobScope) {
     if logs.is_empty() {
-        return Vec::new();
+        return Default::default();
     }
     let (mut segments, mut kernels, mut lists, mut replies) = (vec![], vec![], vec![], vec![]);
     let numberings: Vec<_> = logs.iter_mut().filter_map(|log| log.numbering.take()).collect();
@@ -104,5 +113,5 @@ pub fn assemble(mut logs: Vec<Log>) -> Vec<Case> {
         case.clues.extend(reply.into_clues());
     }
     Numbering::correct_sources(&numberings, &mut cases);
-    cases
+    (cases, attempts.last().map(JobScope::of).unwrap_or_default())
 }

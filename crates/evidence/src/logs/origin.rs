@@ -4,7 +4,6 @@
 use std::collections::{HashSet, VecDeque};
 use std::mem::{Discriminant, discriminant};
 
-use super::activity::{is_below_error, looks_like_error};
 use super::errors::{self, Errors};
 use super::event::{
     ErrorKind, Event, EventKind, LoggedError, MAX_TEXT, Mark, Parsed, Segment, Severity,
@@ -18,6 +17,7 @@ use super::rule::Meaning;
 use super::rules::Rules;
 use super::runs::{self, Opening};
 use super::settle::settle;
+use super::wording::{is_below_error, looks_like_error};
 use crate::secrets::{MARGIN, truncate};
 
 const MAX_ATTEMPTS: usize = 16;
@@ -33,6 +33,8 @@ pub struct OriginScanner<'a> {
     earlier: VecDeque<Segment>,
     segment: Segment,
     state: AttemptState,
+    /// Whether the text is the output of a running rank.
+    is_live: bool,
 }
 
 /// What a line has led to.
@@ -43,6 +45,8 @@ pub struct Outcome {
     pub is_new: bool,
     /// Whether a sign of work would tell anything: none has been seen yet, or none since an error.
     pub wants_work: bool,
+    /// Whether the job has just outlived its last error, and no message is left open.
+    pub has_recovered: bool,
 }
 
 /// What is forgotten when a new attempt begins.
@@ -63,10 +67,10 @@ struct AttemptState {
 }
 
 impl<'a> OriginScanner<'a> {
-    pub fn new(file: &str, origin: Option<String>, rules: &'a Rules) -> Self {
+    pub fn new(file: &str, origin: Option<String>, rules: &'a Rules, is_live: bool) -> Self {
         let segment = Segment { file: file.into(), origin, ..Segment::default() };
         let (prefixes, opening, earlier) = Default::default();
-        Self { rules, prefixes, opening, earlier, segment, state: AttemptState::new() }
+        Self { rules, prefixes, opening, earlier, segment, state: AttemptState::new(), is_live }
     }
 
     pub fn len(&self) -> usize {
@@ -96,11 +100,15 @@ impl<'a> OriginScanner<'a> {
 
         let (mark, lines) = &mut self.state.watched;
         let is_pending = mark.is_some_and(|it| !it.is_outlived(self.segment.activity.mark));
+        let has_recovered = !is_pending
+            && mark.take().is_some()
+            && !self.state.parsers.iter().any(|it| it.is_open());
         *lines = if is_pending { lines.saturating_sub(1) } else { 0 };
         let lookahead = lookahead.max(u32::from(*lines > 0)).max(self.state.reports.lookahead());
         Outcome {
             lookahead,
             is_new,
+            has_recovered,
             wants_work: is_pending || self.segment.activity.work.is_none(),
         }
     }
@@ -129,13 +137,15 @@ impl<'a> OriginScanner<'a> {
         if let (None, Some(rule)) = (&error, &rule) {
             self.state.errors.explain_message(line, rule, &mut self.segment.events);
         }
+        let reports: Vec<_> = self.rules.reports.find_all(line.raw).collect();
         let is_plain = (error.is_none() && statement.is_none() && rule.is_none())
             && !line.is_of_one_rank
-            && !self.state.reports.is_about(line, &self.rules.reports);
+            && reports.is_empty()
+            && !self.state.reports.is_open();
         if is_plain && self.opening.comes_again(line.raw, self.may_start_again(line.who.label)) {
             self.begin_attempt();
         }
-        self.state.reports.begin(line, &self.rules.reports, self.segment.activity.mark);
+        self.state.reports.begin(line, &reports, self.segment.activity.mark);
         self.state.reports.take_complete().into_iter().for_each(|event| self.push(event));
 
         let is_statement = statement.is_some();
@@ -240,7 +250,7 @@ impl<'a> OriginScanner<'a> {
         self.segment.events.extend(self.state.reports.take_all());
         let next = self.segment.next();
         for mut run in runs::split_at_reports(std::mem::replace(&mut self.segment, next)) {
-            settle(&mut run);
+            settle(&mut run, self.is_live);
             if self.earlier.len() == MAX_ATTEMPTS {
                 self.earlier.pop_front();
             }

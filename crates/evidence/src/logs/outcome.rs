@@ -12,37 +12,64 @@ use super::rule::Meaning;
 
 /// A file that shows no work cannot show that the job went on, so only its last lines count.
 const LAST_LINES: u64 = 5;
-/// "Done" speaks of the whole job only within this many lines of the end.
+/// In a file that shows no work, "Done" speaks of the whole job only within this many lines of the end.
 const CLOSING_LINES: u64 = 30;
-/// An error that is this many lines before it did not end the job.
+/// An error that is this many lines before a rank's own word of success did not end the job.
 const STALE_LINES: u64 = 15;
 const MAX_ERROR_LINES: usize = 6;
 /// A shorter silence may be a checkpoint or an evaluation.
 const MIN_SILENCE: i64 = 30 * MINUTE;
 
 pub fn clues(attempt: &Attempt) -> Vec<Clue> {
-    let last_of = |get: fn(&Segment) -> Option<&Quote>| {
-        attempt.all_segments().filter_map(|segment| Some((segment, get(segment)?))).last()
-    };
-    let finish = last_of(|it| it.activity.finish.as_ref());
-    let work = last_of(|it| it.activity.work.as_ref());
-    let done = last_of(|it| {
-        it.activity.done.as_ref().filter(|done| done.line + CLOSING_LINES > it.activity.last_line)
-    });
+    let finish = last_of(attempt, |it| it.activity.finish.as_ref());
+    let work = last_of(attempt, |it| it.activity.work.as_ref());
     let mut clues = Vec::new();
     if let Some((segment, quote)) = finish {
         clues.push(clue(segment, quote, Fact::Finished));
     } else {
-        clues.extend(work.map(|(segment, quote)| clue(segment, quote, Fact::Working)));
-        clues.extend(done.map(|(segment, quote)| clue(segment, quote, Fact::Done)));
         let worked_at = work.and_then(|(_, quote)| quote.at);
         let lines =
             attempt.all_segments().flat_map(|it| error_lines(it, work.is_some(), worked_at));
-        let mut lines: Vec<_> = lines.collect();
-        clues.extend(lines.drain(lines.len().saturating_sub(MAX_ERROR_LINES)..));
+        clues.extend(lines);
+        clues.drain(..clues.len().saturating_sub(MAX_ERROR_LINES));
+        if clues.is_empty() {
+            clues.extend(closing(attempt, work.is_some()));
+        }
+        clues.extend(work.map(|(segment, quote)| clue(segment, quote, Fact::Working)));
     }
     clues.extend(silence(attempt));
     clues
+}
+
+fn last_of<'a>(
+    attempt: &'a Attempt,
+    get: fn(&Segment) -> Option<&Quote>,
+) -> Option<(&'a Segment, &'a Quote)> {
+    attempt.all_segments().filter_map(|segment| Some((segment, get(segment)?))).last()
+}
+
+fn success(Segment { activity, .. }: &Segment) -> Option<&Quote> {
+    activity.success.as_ref().filter(|it| it.line + LAST_LINES > activity.last_line)
+}
+
+/// What a closing line shows: `Finished` if more than a script's word says so, and `Done` if the job is
+/// over although its work is unfinished or was never seen.
+fn closing(attempt: &Attempt, has_worked: bool) -> Option<Clue> {
+    let success = last_of(attempt, success);
+    let over = last_of(attempt, |Segment { activity, .. }| {
+        let is_last = |it: &&Quote| it.line + CLOSING_LINES > activity.last_line;
+        activity.over.as_ref().filter(|it| activity.work.is_some() || is_last(it))
+    });
+    let (segment, quote) = success.or(over)?;
+    let is_reached = attempt.all_segments().any(|it| it.activity.totals.is_reached());
+    // A program that says it is done may have stopped early on purpose.
+    let mut unexplained = attempt.all_segments().filter(|it| self::success(it).is_none());
+    let is_short = !is_reached && unexplained.any(|it| it.activity.totals.is_short());
+    if is_reached || (success.is_some() && !is_short) {
+        Some(clue(segment, quote, Fact::Finished))
+    } else {
+        (is_short || !has_worked).then(|| clue(segment, quote, Fact::Done))
+    }
 }
 
 fn error_lines(
@@ -56,9 +83,8 @@ fn error_lines(
         (None, Some((at, worked_at))) => at.since(worked_at) > -MINUTE,
         (None, None) => !has_worked || quote.line + LAST_LINES > activity.last_line,
     };
-    let is_stale = |quote: &&Quote| {
-        activity.done.as_ref().is_some_and(|done| done.line > quote.line + STALE_LINES)
-    };
+    let is_stale =
+        |quote: &&Quote| success(segment).is_some_and(|it| it.line > quote.line + STALE_LINES);
     let quotes = activity.error_lines.iter().map(|(quote, _)| quote);
     quotes
         .filter(stands)

@@ -8,7 +8,8 @@ use super::clock::Timestamp;
 use super::event::{Event, EventKind, MAX_TEXT, Mark};
 use super::line::{Line, Writer};
 use super::pattern::{regex, short_host, signal};
-use super::rule::{Meaning, Rule, RuleTable};
+use super::rule::{Meaning, Rule};
+use super::wording::is_programs_own;
 use crate::secrets::truncate;
 
 /// The names that a rule's `captures` can have.
@@ -63,9 +64,10 @@ impl Reports {
         }
     }
 
-    /// Begins a report for each rule that fits `line`.
-    pub fn begin(&mut self, line: &Line, rules: &RuleTable, mark: Mark) {
-        for rule in rules.find_all(line.raw) {
+    /// Begins a report for each of the `rules` that fit `line`.
+    pub fn begin(&mut self, line: &Line, rules: &[&Arc<Rule>], mark: Mark) {
+        for &rule in rules.iter().filter(|it| it.means != Meaning::Closing || is_programs_own(line))
+        {
             let is_crowded = self.0.len() >= MAX_OPEN;
             for old in &mut self.0 {
                 if is_crowded || (Arc::ptr_eq(&old.rule, rule) && old.who.label == line.who.label) {
@@ -94,9 +96,9 @@ impl Reports {
         }
     }
 
-    /// Whether `line` begins a report, or may continue one.
-    pub fn is_about(&self, line: &Line, rules: &RuleTable) -> bool {
-        !self.0.is_empty() || rules.find(line.raw).is_some()
+    /// Whether the next line may continue a report.
+    pub fn is_open(&self) -> bool {
+        !self.0.is_empty()
     }
 
     /// How many more lines the open reports need.

@@ -89,6 +89,7 @@ pub(crate) enum Meaning {
     Started,
     RunEnded,
     Finished,
+    Closing,
     Shutdown,
 }
 
@@ -100,8 +101,8 @@ pub fn driver_fact(text: &str) -> Fact {
 impl Meaning {
     /// Whether it is for the list of reports.
     pub fn is_of_report(self) -> bool {
-        use Meaning::{Exited, Finished, Late, RunEnded, Shutdown, Started};
-        matches!(self, Exited | Late | Started | RunEnded | Finished | Shutdown)
+        use Meaning::{Closing, Exited, Finished, Late, RunEnded, Shutdown, Started};
+        matches!(self, Exited | Late | Started | RunEnded | Finished | Closing | Shutdown)
     }
 
     /// What it says of a process that ends with it, beyond that it crashed.

@@ -97,7 +97,7 @@ impl RulesFile {
         for rule in &self.reports {
             if !rule.means.is_of_report() {
                 return Err(rule.error(
-                    "a report means exited, late, started, run-ended, finished or shutdown",
+                    "a report means exited, late, started, run-ended, finished, closing or shutdown",
                 ));
             }
             rule.check_captures()?;

@@ -556,14 +556,13 @@ reports:
     with: [timeout]
     captures: ['\[(?<member>\d+)\] is setting up NCCL communicator and retr\w+ ncclUniqueId from \[(?<ranks>\d+)\]']
 
+  - name: training-finished
+    means: closing
+    any: [training finished, training complete, training done, finished training, training is done]
+    unless: ["echo ", "print(", "not "]
   - name: finished
     means: finished
     any:
-      - training finished
-      - training complete
-      - training done
-      - finished training
-      - training is done
       - train_runtime
       - "`Trainer.fit` stopped: `max_"
       - Signaling Trainer to stop

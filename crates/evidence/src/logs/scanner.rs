@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::event::Segment;
+use super::input::JsonLine;
 use super::kernel::{self, KernelLog};
-use super::line::{JsonLine, Line, without_colours};
+use super::line::{Line, without_colours};
 use super::origin::OriginScanner;
 use super::pattern::{regex, short_host};
 use super::rules::Rules;
@@ -33,6 +34,8 @@ pub struct Scanner<'a> {
     services: BTreeMap<String, String>,
     /// Whether the text is known to be the output of one rank.
     pub is_of_one_rank: bool,
+    /// Whether lines were dropped, for a limit on events or on pods.
+    pub is_full: bool,
 }
 
 /// The events of one text.
@@ -46,7 +49,7 @@ pub struct ScannedText {
 
 impl<'a> Scanner<'a> {
     pub fn new(name: &'a str, rules: &'a Rules) -> Self {
-        let (sources, events, is_log, services, is_of_one_rank) = Default::default();
+        let (sources, events, is_log, services, is_of_one_rank, is_full) = Default::default();
         let (kernel, lookahead) = (KernelLog::new(name), OPENING_LINES);
         let wants_work = true;
         Self {
@@ -60,6 +63,7 @@ impl<'a> Scanner<'a> {
             is_log,
             services,
             is_of_one_rank,
+            is_full,
         }
     }
 
@@ -90,14 +94,24 @@ impl<'a> Scanner<'a> {
             .is_match(line.text);
         let origin = service.as_ref().map(Service::origin).or(line.origin.map(short_host));
         if self.sources.len() == MAX_ORIGINS && !self.sources.contains_key(&origin) {
+            self.is_full = true;
             return false;
         }
         self.services.extend(service.map(|it| (it.origin(), it.host)));
         let source = self.sources.entry(origin.clone());
-        let source = source.or_insert_with(|| OriginScanner::new(self.name, origin, self.rules));
+        let source = source.or_insert_with(|| {
+            OriginScanner::new(self.name, origin, self.rules, self.is_of_one_rank)
+        });
         self.events -= source.len();
-        let outcome = source.take(line, self.events + source.len() >= MAX_EVENTS);
+        let (is_full, number) = (self.events + source.len() >= MAX_EVENTS, line.number);
+        let outcome = source.take(line, is_full);
         self.events += source.len();
+        self.is_full |= is_full;
+        // With several pods, another one may have asked for the next lines.
+        let is_only_reader = self.sources.len() == 1 && number > u64::from(OPENING_LINES);
+        if outcome.has_recovered && is_only_reader && !self.is_of_one_rank {
+            self.lookahead = 0;
+        }
         self.lookahead = self.lookahead.max(outcome.lookahead);
         self.wants_work = outcome.wants_work;
         outcome.is_new

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use rankwarden_protocol::TimedOut;
 
+use super::attempts::Attempt;
 use super::clock::{HOUR, Timestamp};
-use super::event::{Event, EventKind, Segment};
-use super::{Log, LogContent};
+use super::event::{Event, EventKind};
+use super::ties::Ties;
 
 /// Most logs give local time without its zone, which is at most 14 hours from UTC.
 const ZONE_MARGIN: i64 = 15 * HOUR;
@@ -31,18 +32,16 @@ pub struct JobScope {
     /// One more than the highest rank that is named at all, and than the highest that timed out.
     named: u32,
     timed_out: u32,
+    /// What shows that a dump which may be of the job is.
+    pub ties: Ties,
 }
 
 impl JobScope {
-    /// Only the last attempt in each file counts, and only files that say something about a job.
-    pub fn of(logs: &[Log]) -> Self {
-        let texts = logs.iter().flat_map(|log| &log.contents).filter_map(|content| match content {
-            LogContent::Text(scanned) => Some(&scanned.segments),
-            _ => None,
-        });
-        let is_last = |segment: &&Segment| segment.followers == 0 && !segment.events.is_empty();
-        let (mut scope, mut failure, mut has_undated_failure) = (Self::default(), None, false);
-        for segment in texts.flatten().filter(is_last) {
+    /// Only files that say something about a job give its span.
+    pub(super) fn of(attempt: &Attempt) -> Self {
+        let mut scope = Self { ties: Ties::of(attempt), ..Self::default() };
+        let (mut failure, mut has_undated_failure) = (None, false);
+        for segment in attempt.segments.iter().filter(|it| !it.events.is_empty()) {
             scope.first = earlier(scope.first, segment.first);
             scope.last = later(scope.last, segment.last);
             segment.events.iter().for_each(|event| scope.add(event));
@@ -83,7 +82,7 @@ impl JobScope {
             Some(working) => (Some(working), ZONE_MARGIN),
             None => (self.first, HANG_MARGIN),
         };
-        let age = |mark: Option<Timestamp>| Some(mark?.since(in_log_time(time, margin)?));
+        let age = |mark: Option<Timestamp>| Some(mark?.since(Timestamp::of_dump(time, margin)?));
         let max_age = if self.has_dated_end { i64::MAX } else { MAX_AGE };
         [start, self.last]
             .into_iter()
@@ -92,7 +91,7 @@ impl JobScope {
 
     /// Whether a time, in nanoseconds since 1970, is from after the job.
     pub fn is_after(&self, time: u64) -> bool {
-        let times = in_log_time(time, -ZONE_MARGIN).zip(self.last);
+        let times = Timestamp::of_dump(time, -ZONE_MARGIN).zip(self.last);
         self.has_dated_end && times.is_some_and(|(time, last)| time.since(last) > 0)
     }
 
@@ -109,16 +108,9 @@ impl JobScope {
 }
 
 fn earlier(a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
-    a.into_iter().chain(b).reduce(|a, b| if b.since(a) < 0 { b } else { a })
+    a.into_iter().chain(b).reduce(Timestamp::earlier)
 }
 
 fn later(a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
-    a.into_iter().chain(b).reduce(|a, b| if b.since(a) > 0 { b } else { a })
-}
-
-/// The time that is `shift` milliseconds later. `None` if the clock was not set, or counts from boot.
-fn in_log_time(nanoseconds: u64, shift: i64) -> Option<Timestamp> {
-    const YEAR_2020: i64 = 1_577_836_800_000;
-    let milliseconds = Some((nanoseconds / 1_000_000) as i64).filter(|it| *it > YEAR_2020)?;
-    Timestamp::opening(&jiff::Timestamp::from_millisecond(milliseconds + shift).ok()?.to_string())
+    a.into_iter().chain(b).reduce(Timestamp::later)
 }

@@ -3,30 +3,39 @@
 
 use rankwarden_protocol::Exit;
 
-use super::activity::{Activity, Quote, looks_like_error};
-use super::event::{Event, EventKind, LoggedError, MAX_TEXT, Mark, Segment, Severity};
+use super::activity::{Activity, Quote};
+use super::event::{ErrorKind, Event, EventKind, LoggedError, MAX_TEXT, Mark, Segment, Severity};
 use super::rule::Meaning;
+use super::wording::looks_like_error;
 use crate::secrets::truncate;
 
 /// Standard output that was buffered when a program died can follow its traceback for this many lines.
 const BUFFERED_LINES: u64 = 200;
 /// A frame of a traceback has at most this many lines.
 const FRAME_LINES: u64 = 3;
+const SIGINT: i32 = 2;
+const SIGQUIT: i32 = 3;
 const SIGKILL: i32 = 9;
 const SIGTERM: i32 = 15;
 
-pub fn settle(segment: &mut Segment) {
-    segment.events.sort_by_key(|event| event.line);
+/// The events must be in the order of their lines. `is_live` says whether they are a running rank's, whose
+/// launcher tells how it ended.
+pub fn settle(segment: &mut Segment, is_live: bool) {
     segment.events.iter_mut().for_each(|it| it.text = truncate(&it.text, MAX_TEXT));
     let end = segment.activity.mark;
+    if !is_live && !is_orderly(&segment.events, &segment.activity) {
+        segment.events.retain(|it| !matches!(it.kind, EventKind::Shutdown));
+    }
     excuse_teardown(&mut segment.events, end);
     sort_out_exits(&mut segment.events);
     let finish = take_finish(&mut segment.events, end);
-    if let Some(finish) = &finish {
-        excuse_broken_connections(&mut segment.events, finish.line);
+    let activity = &mut segment.activity;
+    let over = activity.over.as_ref().filter(|_| !is_live && !activity.totals.is_short());
+    if let Some(last) = finish.as_ref().or(over) {
+        let excused = excuse_broken_connections(&mut segment.events, last.line);
+        activity.error_lines.retain(|(quote, _)| !excused.contains(&quote.line));
     }
     mark_outlived(&mut segment.events, &segment.activity, finish.as_ref().map(|it| it.line));
-    revive_last_uncaught(&mut segment.events);
     segment
         .events
         .retain(|it| !(matches!(it.kind, EventKind::Late { .. }) && it.mark.is_outlived(end)));
@@ -35,6 +44,25 @@ pub fn settle(segment: &mut Segment) {
     activity.error_lines.extend(activity.open_traceback.take().filter(is_cut_off));
     segment.activity.error_lines.retain(|(_, mark)| !mark.is_outlived(end));
     segment.activity.finish = finish;
+}
+
+/// Whether a server's shutdown can be the job's orderly end. A server also shuts down when its engine has
+/// failed, and one that runs beside a training loop says nothing of that.
+fn is_orderly(events: &[Event], activity: &Activity) -> bool {
+    let is_fault = |event: &Event| match &event.kind {
+        EventKind::Reported(exit) => {
+            *exit != Exit::Unknown
+                && !matches!(exit.signal(), Some(SIGINT | SIGQUIT | SIGKILL | SIGTERM))
+        }
+        EventKind::Error(error) if error.severity >= Severity::Raised => {
+            let is_ranks_end = error.kind == ErrorKind::Exception
+                && (error.severity, error.means()) == (Severity::Fatal, Meaning::Crashed);
+            is_ranks_end || error.is_oom_kill() || error.means().cause().is_some()
+        }
+        _ => false,
+    };
+    !activity.trains()
+        && !events.iter().any(|it| is_fault(it) && !it.mark.is_outlived(activity.mark))
 }
 
 /// A server that was asked to stop reports its own workers as dead, and may kill itself.
@@ -87,14 +115,20 @@ fn take_finish(events: &mut Vec<Event>, end: Mark) -> Option<Quote> {
 }
 
 /// Ranks that have finished close their connections at different times. That is no failure, unless a rank
-/// died of it.
-fn excuse_broken_connections(events: &mut [Event], finish: u64) {
+/// died of it. Returns the lines that are excused.
+fn excuse_broken_connections(events: &mut [Event], finish: u64) -> Vec<u64> {
     let has_exit = events.iter().any(|it| it.is_death() && it.error().is_none());
+    let mut excused = Vec::new();
     for event in events.iter_mut().filter(|it| !has_exit && it.line > finish) {
-        if let EventKind::Error(error) = &mut event.kind {
-            error.outlived |= error.means() == Meaning::LostPeer && !error.is_uncaught;
+        if let EventKind::Error(error) = &mut event.kind
+            && error.means() == Meaning::LostPeer
+            && !error.is_uncaught
+        {
+            error.outlived = true;
+            excused.push(event.line);
         }
     }
+    excused
 }
 
 /// A batch script prints "finished" after a crash too, so that word does not excuse a death.
@@ -105,17 +139,29 @@ fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>)
             && (!is_uncaught || finish > Some(event.line) || is_past_buffers(activity, event))
     };
     let has_died = events.iter().any(|it| it.is_death() && !has_gone_on(it));
-    for event in events {
-        let has_gone_on = has_gone_on(event);
+    let is_outlived = |event: &Event, error: &LoggedError| {
         let has_finished = !has_died && finish.is_some_and(|line| line > event.line);
-        let EventKind::Error(error) = &mut event.kind else { continue };
-        error.outlived |= match error.means() {
-            _ if error.severity == Severity::Fatal => false,
-            Meaning::Interrupted => has_gone_on,
-            // A program may take a few more steps on a signal, and then save and say that it is done.
-            _ if error.is_termination() => has_gone_on && has_finished,
-            _ => has_gone_on || has_finished,
-        };
+        error.outlived
+            || match error.means() {
+                _ if error.severity == Severity::Fatal => false,
+                Meaning::Interrupted => has_gone_on(event),
+                // A program may take a few more steps on a signal, and then save and say that it is done.
+                _ if error.is_termination() => has_gone_on(event) && has_finished,
+                _ => has_gone_on(event) || has_finished,
+            }
+    };
+    // Other ranks' buffered output can make the last uncaught error look outlived. It stands if a rank has
+    // exited with an error code, and no other error explains that.
+    let own = events.iter().filter_map(|it| Some((it, it.error().filter(|it| is_own(it))?)));
+    let is_unexplained =
+        events.iter().any(has_error_code) && own.clone().all(|(it, error)| is_outlived(it, error));
+    let standing = own.rev().find(|(_, it)| is_unexplained && it.is_uncaught).map(|it| it.0.mark);
+    for event in events {
+        let outlived =
+            standing != Some(event.mark) && event.error().is_some_and(|it| is_outlived(event, it));
+        if let EventKind::Error(error) = &mut event.kind {
+            error.outlived = outlived;
+        }
     }
 }
 
@@ -125,29 +171,13 @@ fn is_past_buffers(activity: &Activity, event: &Event) -> bool {
         || activity.work.as_ref().is_some_and(|work| work.line > event.line + BUFFERED_LINES)
 }
 
-/// Other ranks' buffered output can make the last error look outlived. If a rank has exited with an error
-/// code, and no other error explains that, it stands.
-fn revive_last_uncaught(events: &mut [Event]) {
-    let is_own = |error: &LoggedError| {
-        error.severity >= Severity::Raised
-            && error.means() != Meaning::Wrapper
-            && error.means().symptom().is_none()
-            && !error.by_launcher
-    };
-    let has_exit = events.iter().any(|event| match &event.kind {
-        EventKind::Exit(exit) | EventKind::Tasks { exit, .. } => {
-            matches!(exit, Exit::Code(_)) && exit.signal().is_none()
-        }
-        _ => false,
-    });
-    if !has_exit || events.iter().filter_map(Event::error).any(|it| is_own(it) && !it.outlived) {
-        return;
-    }
-    let last = events.iter().rfind(|it| it.error().is_some_and(|it| it.is_uncaught && is_own(it)));
-    let Some(mark) = last.map(|it| it.mark) else { return };
-    for event in events.iter_mut().filter(|it| it.mark == mark) {
-        if let EventKind::Error(error) = &mut event.kind {
-            error.outlived = false;
-        }
-    }
+fn is_own(error: &LoggedError) -> bool {
+    error.severity >= Severity::Raised
+        && error.means() != Meaning::Wrapper
+        && error.means().symptom().is_none()
+        && !error.by_launcher
+}
+
+fn has_error_code(event: &Event) -> bool {
+    matches!(event.kind, EventKind::Exit(exit @ Exit::Code(_)) | EventKind::Tasks { exit: exit @ Exit::Code(_), .. } if exit.signal().is_none())
 }

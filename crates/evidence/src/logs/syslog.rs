@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::activity::Quote;
 use super::clock::Timestamp;
 use super::event::{EventKind, Segment};
 use super::line::Line;
@@ -30,12 +31,14 @@ pub fn strip_prefix(line: &mut Line) -> Option<Service> {
     Some(Service { host: short_host(&found[1]), program: found[2].into() })
 }
 
-/// Drops the segments of other services, and gives the rest their host as origin. A service is the job if
-/// it shows ranks, a launcher or an error that a rule knows, or if it is the only one. Only then are
-/// the lines of systemd about it too.
+/// Gives the job's segments their host as origin. A service is the job if it shows steps, ranks, a launcher
+/// or an error that a rule knows, or if it is the only one. Only then are the lines of systemd about it too.
+///
+/// Of other services only the deaths are kept, as lines that look like errors: one may be the job's.
 pub fn keep_jobs(segments: &mut Vec<Segment>, hosts: &BTreeMap<String, String>) {
     let programs = hosts.keys().filter_map(|origin| Some(origin.split_once(' ')?.1));
     let programs: BTreeSet<_> = programs.filter(|program| *program != "systemd").collect();
+    let worked = segments.iter().filter_map(|it| Some(it.activity.work.as_ref()?.line)).max();
     segments.retain_mut(|segment| {
         let Some(origin) = segment.origin.take_if(|it| hosts.contains_key(it)) else { return true };
         segment.origin = hosts.get(&origin).cloned();
@@ -43,6 +46,19 @@ pub fn keep_jobs(segments: &mut Vec<Segment>, hosts: &BTreeMap<String, String>) 
             EventKind::Error(error) => event.who.rank.is_some() || error.means().cause().is_some(),
             _ => true,
         });
-        programs.len() == 1 || (shows_job && !origin.ends_with(" systemd"))
+        let shows_job = shows_job || segment.activity.trains();
+        if programs.len() == 1 || (shows_job && !origin.ends_with(" systemd")) {
+            return true;
+        }
+        // A log without the job's output says nothing of which programs it ran.
+        if worked.is_none() && !origin.ends_with(" systemd") {
+            return false;
+        }
+        let deaths = segment.events.iter().filter(|it| it.is_death() && Some(it.line) > worked);
+        let Some(death) = deaths.last() else { return false };
+        let line = (Quote::new(death.line, death.at, &death.text), death.mark);
+        *segment = segment.next();
+        segment.activity.error_lines.push_back(line);
+        true
     });
 }

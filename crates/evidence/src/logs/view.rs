@@ -17,16 +17,24 @@ pub struct AttemptView<'a> {
     pub pod_map: PodMap<'a>,
     /// The attempt's first time.
     zero: Option<Timestamp>,
+    /// Whether any of its times is on 29 February.
+    has_leap_day: bool,
 }
 
 impl<'a> AttemptView<'a> {
     pub fn new(attempt: &'a Attempt) -> Self {
         let rank_map = RankMap::of(attempt);
         let starts = attempt.segments.iter().filter_map(|segment| segment.first);
-        let zero = starts.reduce(|a, b| if b.since(a) < 0 { b } else { a });
+        let zero = starts.reduce(Timestamp::earlier);
         let zero = zero.or(events(attempt).find_map(|(_, event)| event.at));
         let zero = zero.or(attempt.pods.iter().find_map(|(_, pod)| pod.started));
-        Self { pod_map: PodMap::of(attempt, &rank_map), attempt, rank_map, zero }
+        let kernels = attempt.kernels.iter().flat_map(|log| &log.events).map(|event| event.at);
+        let has_leap_day = (attempt.segments.iter().flat_map(|it| [it.first, it.last]))
+            .chain(events(attempt).map(|(_, event)| event.at))
+            .chain(kernels)
+            .chain(attempt.pods.iter().flat_map(|(_, pod)| [pod.started, pod.at]))
+            .any(|at| at.is_some_and(Timestamp::is_on_leap_day));
+        Self { pod_map: PodMap::of(attempt, &rank_map), attempt, rank_map, zero, has_leap_day }
     }
 
     /// The time of the logs' last dated line.
@@ -35,7 +43,9 @@ impl<'a> AttemptView<'a> {
     }
 
     pub fn time(&self, at: Option<Timestamp>) -> Option<i64> {
-        Some(at?.since(self.zero?))
+        let since =
+            if self.has_leap_day { Timestamp::since } else { Timestamp::since_in_common_year };
+        Some(since(at?, self.zero?))
     }
 }
 

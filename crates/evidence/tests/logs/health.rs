@@ -1,5 +1,7 @@
 //! `none` needs evidence, and a fault needs a death.
 
+use rankwarden_protocol::Cause;
+
 use crate::support::{Files, answer, caught, hold, log, traceback};
 
 const STEPS: &str = "step 1 loss 2.5\nstep 2 loss 2.4\nstep 3 loss 2.3\n";
@@ -18,8 +20,7 @@ fn a_job_is_healthy_only_if_it_worked_or_finished_after_its_last_error() {
         ("steps", log(STEPS), none.clone()),
         ("a progress bar", log(" 40%|##  | 40/100 [01:10<01:45,  1.7s/it]\n"), none.clone()),
         ("requests", log("INFO: 10.0.0.1:5 - \"POST /v1/chat HTTP/1.1\" 200 OK\n"), none.clone()),
-        ("a finish", log(&format!("{start}Training complete.\n")), none.clone()),
-        ("a last word", log(&format!("{start}Done.\n")), none.clone()),
+        ("a finish", log("2026-01-05 10:00:00,120 INFO Training complete.\n"), none.clone()),
         ("an error and steps", log(&format!("{STEPS}{error}{LATER_STEPS}")), none.clone()),
         ("a metric named error", log(&format!("{STEPS}test error: 0.03\n")), none.clone()),
         ("a warning", both(STEPS, "WARNING: failed to import apex\n"), none),
@@ -29,6 +30,118 @@ fn a_job_is_healthy_only_if_it_worked_or_finished_after_its_last_error() {
         ("an unknown error", log(&format!("{STEPS}{error}")), unknown.clone()),
         ("the same in another file", both(STEPS, error), unknown.clone()),
         ("a kernel alone", log("[Tue Jan 14 05:54:13 2025] eth0: link is ready\n"), unknown),
+    ]);
+}
+
+#[test]
+fn a_word_that_a_script_prints_after_any_job_is_no_evidence() {
+    let start = "2026-01-05 10:00:00 INFO loading the model\n";
+    let unfinished = [
+        "step 18/1000 loss 2.5\nstep 19/1000 loss 2.4\n",
+        " iteration 10/ 500 | lm loss: 2.5\n iteration 20/ 500 | lm loss: 2.4\n",
+        "Epoch [3/10], Step [100/100], Loss: 2.5\n",
+        " 40%|##  | 40/100 [01:10<01:45,  1.7s/it]\n",
+    ];
+    let error = format!("{STEPS}FATAL: the index is corrupt\n{}", "closing\n".repeat(20));
+    for word in [
+        "Done",
+        "# All done",
+        "0: Done. Results in /out",
+        "Training finished at Mon Jan  5 10:20:00 UTC 2026",
+        "Job completed successfully",
+        "[rank0]:[W105 10:20:00.1 ProcessGroupNCCL.cpp:1] Warning: destroy_process_group() was not called before program exit",
+    ] {
+        for before in [start, &error].into_iter().chain(unfinished) {
+            assert_eq!(log(&format!("{before}{word}\n")).answer().0, "unknown", "{before}{word}");
+        }
+        assert_eq!(both(word, unfinished[3]).answer().0, "unknown", "{word}");
+        assert_eq!(both(&format!("{STEPS}{word}"), "FATAL: no index\n").answer().0, "unknown");
+    }
+}
+
+#[test]
+fn the_summary_says_whether_the_job_is_known_to_have_finished() {
+    let (finished, open) = ("and the job finished.", "do not show that the job finished.");
+    for (text, end) in [
+        ("step 9/10 loss 2.5\nstep 10/10 loss 2.4\nDone\n", finished),
+        ("step 3/10 loss 2.5\nTraining complete after step 4\n", finished),
+        ("[0]: Done.\n[1]: Done.\n", finished),
+        ("Epoch 53/100\nloss: 0.28\nAll done for rank 0\n", finished),
+        ("PASS: 2 requests\n", finished),
+        ("step 18/1000 loss 2.5\nstep 19/1000 loss 2.4\n", open),
+        ("step 18/1000 loss 2.5\nDone\nstep 19/1000 loss 2.4\nEvaluation done\n", open),
+        ("step 800/1000 loss 2.5\nstep 900/1000 loss 2.4\nDone\n", open),
+        ("epoch 3/50 loss 2.5\nEarly stopping\nDone\n", open),
+        ("step 1 loss 2.5\nTraining finished\n", open),
+    ] {
+        let verdict = log(text).verdict();
+        assert!(
+            verdict.cause == Cause::None && verdict.summary.ends_with(end),
+            "{text}{verdict:?}"
+        );
+    }
+}
+
+#[test]
+fn a_servers_shutdown_hides_no_fault() {
+    let served = "INFO: 10.0.0.1:5 - \"POST /v1/chat HTTP/1.1\" 200 OK\n";
+    let stop = "INFO:     Shutting down\n";
+    let memory = caught("ERROR engine.py:9] ", "RuntimeError: CUDA out of memory.");
+    for text in [
+        format!("{served}{stop}Segmentation fault (core dumped)\n"),
+        format!("{served}{stop}Worker proc VllmWorker-1 died unexpectedly (exit code: 1)\n"),
+        format!("{served}{stop}{memory}"),
+        format!("{served}{memory}{stop}"),
+        format!("{served}{stop}{}", caught("[rank1]: ", "KeyError: 'x'")),
+        format!("{STEPS}{stop}Killed\n"),
+    ] {
+        assert_ne!(log(&text).answer().0, "none", "{text}");
+    }
+}
+
+#[test]
+fn other_services_in_a_system_log_hide_no_death() {
+    let by = |service: &str, text: &str| -> String {
+        text.lines().map(|line| format!("Jan 14 08:00:50 n1 {service}[5]: {line}\n")).collect()
+    };
+    let (steps, login) = (by("python", STEPS), by("sshd", "Accepted publickey for root"));
+    let killed = by("systemd", "t.service: Main process exited, code=killed, status=9/KILL");
+    let crash = traceback("", "KeyError: 'x'");
+    let (none, unknown) = (answer("none", &[], "none"), answer("unknown", &[], "restart"));
+    hold([
+        ("at work", log(&format!("{killed}{login}{steps}")), none),
+        ("killed", log(&format!("{login}{steps}{killed}")), unknown.clone()),
+        ("in a plain log", log(&format!("{STEPS}{killed}")), unknown.clone()),
+        ("under another name", log(&format!("{login}{steps}{}", by("sh", &crash))), unknown),
+        (
+            "crashed",
+            log(&format!("{login}{steps}{}", by("python", &crash))),
+            answer("crashed", &[], "restart"),
+        ),
+    ]);
+}
+
+#[test]
+fn a_kernel_line_of_28_february_explains_a_failure_on_1_march() {
+    let job = "2025-02-28 23:00:00 [rank 0] starting on n1, local_rank=0, world_size=1\n\
+               2025-03-01 00:00:10 [rank 0] RuntimeError: CUDA error: unspecified launch failure\n";
+    let job = job.to_owned()
+        + &traceback("[rank0]: ", "RuntimeError: CUDA error: unspecified launch failure");
+    let xid = "Feb 28 23:59:50 n1 kernel: NVRM: Xid (PCI:0000:3a:00): 79, pid=1\n";
+    assert_eq!(log(&job).with("syslog", xid).answer().0, "gpu-fault");
+}
+
+#[test]
+fn the_way_a_log_was_copied_changes_nothing() {
+    let crash = format!("{STEPS}{}", traceback("[rank2]: ", "KeyError: 'x'"));
+    let reversed: String = format!("{STEPS}FATAL: no index\n{}", "x\n".repeat(9))
+        .lines()
+        .rev()
+        .map(|it| format!("{it}\n"))
+        .collect();
+    hold([
+        ("no-break spaces", log(&crash.replace(' ', "\u{a0}")), answer("crashed", &[2], "restart")),
+        ("newest first", log(&reversed), answer("unknown", &[], "restart")),
     ]);
 }
 
@@ -180,4 +293,14 @@ fn a_flood_of_warnings_hides_neither_the_work_nor_the_failure() {
         ("healthy", log(&format!("{flood}{end}")), answer("none", &[], "none")),
         ("crashed", log(&format!("{flood}{crash}{flood}")), answer("crashed", &[3], "restart")),
     ]);
+}
+
+#[test]
+fn an_error_that_was_caught_does_not_cut_off_another_ranks_traceback() {
+    let noise = "x = 1\n".repeat(10_000);
+    let crash = traceback("[rank3]: ", "KeyError: 'lr'");
+    let (frames, error) = crash.trim_end().rsplit_once('\n').unwrap();
+    let worker = caught("(Reward pid=41) ", "ValueError: no answer in the text");
+    let text = format!("{STEPS}{noise}{frames}\n{worker}{LATER_STEPS}x\n{error}\n{noise}");
+    assert_eq!(log(&text).answer(), answer("crashed", &[3], "restart"));
 }

@@ -41,6 +41,11 @@ pub struct Format {
 pub trait Parser {
     /// `None` if the line is not of this format.
     fn parse(&mut self, line: &mut Line) -> Option<Parsed>;
+
+    /// Whether it waits for the end of a message that other output may interrupt.
+    fn is_open(&self) -> bool {
+        false
+    }
 }
 
 impl<F: Fn(&Line) -> Option<Parsed>> Parser for F {

@@ -111,6 +111,10 @@ impl Parser for Tracebacks {
         }
         INSIDE
     }
+
+    fn is_open(&self) -> bool {
+        self.0.values().any(|task| !task.open.is_empty())
+    }
 }
 
 /// What a line says of the traceback that follows it.

@@ -4,6 +4,7 @@ use std::io;
 
 use super::MAX_HELD;
 use crate::logs::pattern::regex;
+use crate::logs::wording::quotes_error;
 
 /// Why a file, or a part of it, was not used.
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +36,9 @@ pub enum LogError {
     /// It describes more pods than this limit.
     #[error("it has more pods than the limit of {0}")]
     TooManyPods(usize),
+    /// It has more events or pods than are kept of one file.
+    #[error("it has more events or pods than are kept of one file")]
+    TooManyEvents,
     /// It is newest first, and past the limit.
     #[error("it is newest first, and only its newest {} MiB can be turned round", MAX_HELD >> 20)]
     TooLongToReverse,
@@ -57,16 +61,12 @@ impl LogError {
 
     /// The reason for a text in which no reader found anything.
     pub(super) fn of_unknown(text: &str) -> Self {
-        // Whole phrases, because settings and vocabularies have the single words.
-        let error = regex!(
-            r"Traceback \(most recent|\w(?:Error|Exception): \S|NCCL WARN|(?:CUDA|NCCL) error|Segmentation fault|core dumped|out of memory|OOMKilled|terminate called"
-        );
         let is_structured = text.trim_start().starts_with(['{', '[']);
         // Prose, such as a README, quotes errors within its sentences and code blocks.
         let is_prose = !is_structured && regex!(r"(?m)^(?:#{1,3} \w|```)").is_match(text);
         let time = regex!(r#"(?i)"[\w@]*(?:time|date|ts)\w*"\s*:\s*"?(?:\d{10}|\d{4}-\d\d-\d\d)"#);
         let words = regex!(r#":\s*"[^"\n]*\w [^"\n]*\w [^"\n]*\w"#);
-        if error.is_match(text) && !is_prose {
+        if quotes_error(text) && !is_prose {
             Self::UnknownError
         } else if is_structured && [time, words].iter().all(|it| it.find_iter(text).count() > 2) {
             Self::UnknownRecords

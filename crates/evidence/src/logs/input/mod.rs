@@ -14,6 +14,7 @@ use std::io::Read;
 use serde::Deserialize;
 
 pub use self::error::LogError;
+pub use self::exports::JsonLine;
 use self::exports::{Document, Layout, Lines, Record};
 pub use self::numbering::Numbering;
 use self::numbering::Unit;
@@ -175,6 +176,7 @@ impl File<'_> {
     fn scan(&self, input: &mut dyn Read) -> Result<Log, LogError> {
         let mut scanner = Scanner::new(self.name, self.rules);
         let omission = blocks::scan(input, &mut scanner).err().map(LogError::Io);
+        let omission = omission.or(scanner.is_full.then_some(LogError::TooManyEvents));
         match scanner.finish() {
             scanned if scanned.is_log => Ok(Log { omission, ..Log::of(LogContent::Text(scanned)) }),
             _ => Err(omission.unwrap_or_else(|| LogError::of_unknown(self.head))),

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use rankwarden_protocol::{MAX_RANKS, Rank};
 
 use super::{Record, json, time};
+use crate::logs::clock;
 use crate::logs::pattern::{capture, regex};
 
 /// The longest name of a pod.
@@ -106,6 +107,23 @@ pub struct Fields {
     is_kernel: bool,
     /// Whether it has a field that only a collector adds.
     pub is_collected: bool,
+}
+
+/// A line of a program's own structured log.
+pub struct JsonLine {
+    pub rank: Option<Rank>,
+    pub at: Option<clock::Timestamp>,
+    /// It may have several lines.
+    pub message: String,
+}
+
+impl JsonLine {
+    pub fn parse(text: &str) -> Option<Self> {
+        let fields = text.starts_with("{\"").then(|| json::fields(text))??;
+        let at = fields.time().and_then(|time| clock::Timestamp::opening(&time.to_string()));
+        let parts = fields.message.map(|(_, text)| text).into_iter().chain(fields.exception);
+        Some(Self { rank: fields.rank, at, message: Vec::from_iter(parts).join("\n") })
+    }
 }
 
 impl Fields {

@@ -16,11 +16,6 @@ pub fn fields(text: &str) -> Option<Fields> {
     read_into(&mut fields, text, Level::Top).then_some(fields)
 }
 
-/// The time of a line that is one JSON object.
-pub fn time_of_json(line: &str) -> Option<jiff::Timestamp> {
-    fields(line)?.time()
-}
-
 /// Returns whether the text is one whole JSON object.
 pub fn read_into(fields: &mut Fields, text: &str, level: Level) -> bool {
     let mut json = serde_json::Deserializer::from_str(text);

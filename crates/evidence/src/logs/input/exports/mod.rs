@@ -18,7 +18,7 @@ use std::io::Read;
 use std::rc::Rc;
 
 pub use self::document::Document;
-pub use self::json::time_of_json;
+pub use self::fields::JsonLine;
 pub use self::lines::Lines;
 use self::rows::RowFormat;
 use self::table::Table;
