@@ -54,8 +54,8 @@ pub fn keep_jobs(segments: &mut Vec<Segment>, hosts: &BTreeMap<String, String>) 
         if worked.is_none() && !origin.ends_with(" systemd") {
             return false;
         }
-        let deaths = segment.events.iter().filter(|it| it.is_death() && Some(it.line) > worked);
-        let Some(death) = deaths.last() else { return false };
+        let mut deaths = segment.events.iter().filter(|it| it.is_death() && Some(it.line) > worked);
+        let Some(death) = deaths.next_back() else { return false };
         let line = (Quote::new(death.line, death.at, &death.text), death.mark);
         *segment = segment.next();
         segment.activity.error_lines.push_back(line);
