@@ -103,7 +103,7 @@ pub enum Fact {
     Finished,
     /// The last line that shows the job at work.
     Working,
-    /// One of the last lines says in general words that something is done.
+    /// The job is over, and its work is unfinished or was never seen.
     Done,
     /// A line that looks like an error, after which the job was not seen to continue.
     ErrorLine,
