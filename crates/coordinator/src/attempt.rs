@@ -99,12 +99,10 @@ impl AttemptMonitor {
         if let Some(verdict) = view.loss().filter(|_| !all_finished) {
             let first_seen = *self.loss_seen_at.get_or_insert(now.monotonic);
             let unexplained = config.recovery.replaces_lost_slots() && view.cluster.lost.is_empty();
-            let wait = unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN;
-            return if wait {
-                Assessment::Unclear
-            } else {
-                Assessment::Fault(ConfirmedFault::sudden(verdict, now))
-            };
+            if unexplained && now.monotonic.saturating_sub(first_seen) < EXPLAIN_WITHIN {
+                return Assessment::Unclear;
+            }
+            return Assessment::Fault(ConfirmedFault::sudden(verdict, now));
         }
 
         let stall = match &finding.urgency {
@@ -135,9 +133,8 @@ impl AttemptMonitor {
         let standing = self.last_wait.as_ref().filter(|_| is_fatal);
         let named_at = standing
             .and_then(|it| it.explain(&mut finding.verdict, &ranks, config.recovery.is_by_owner()));
-        let latest = stall
-            .as_ref()
-            .map(|_| (finding.verdict.culprit_ranks.clone(), take(&mut finding.waits)));
+        let latest =
+            waited.map(|_| (finding.verdict.culprit_ranks.clone(), take(&mut finding.waits)));
         let may_lack_culprit = finding.verdict.culprit_ranks.is_empty()
             && view.age < SLOWEST_RECONNECT
             && view.is_any_unreported();
@@ -148,22 +145,15 @@ impl AttemptMonitor {
             self.remember_wait(latest, &ranks, now);
         }
         let is_finished = stall.as_ref().is_some_and(|stall| stall.is_finished);
+        let is_moving = all_report && !is_fatal && waited.is_none_or(|waited| waited < REPORT_TTL);
         match self.suspicion.named.clone() {
             Some((verdict, _)) if is_actionable && is_finished => Assessment::Lingering(verdict),
             Some((verdict, detected_at)) if is_actionable => {
+                let detected_at = named_at.unwrap_or(detected_at);
                 let stall = place.map(|place| (place, past.repeats + 1));
-                Assessment::Fault(ConfirmedFault {
-                    verdict,
-                    detected_at: named_at.unwrap_or(detected_at),
-                    stall,
-                })
+                Assessment::Fault(ConfirmedFault { verdict, detected_at, stall })
             }
-            None if all_report
-                && !is_fatal
-                && stall.is_none_or(|stall| stall.waited < REPORT_TTL) =>
-            {
-                Assessment::Moving
-            }
+            None if is_moving => Assessment::Moving,
             _ => Assessment::Unclear,
         }
     }

@@ -14,23 +14,15 @@ use crate::timing::Now;
 
 /// What the barrier finds.
 enum Readiness {
-    Ready(AttemptStart),
+    /// With the record of the attempt that begins.
+    Ready(Box<Record>),
     Waiting,
     /// These slots have nodes, and have not become ready within the start timeout.
     TimedOut(Vec<Slot>),
     /// A slot is lost, and waiting would not bring it back.
     Lost(Verdict),
     /// The job's owner will start no more ranks.
-    Ended {
-        success: bool,
-    },
-}
-
-/// What is fixed when an attempt begins. See [`Record`].
-struct AttemptStart {
-    attempt: u32,
-    master: Option<SocketAddr>,
-    world_size: Option<u32>,
+    Ended(Phase, Reason),
 }
 
 impl Coordinator {
@@ -40,44 +32,44 @@ impl Coordinator {
     }
 
     pub(crate) fn pass_barrier(&self, node_of: NodeLookup, now: Now) -> Option<Record> {
-        let record = &self.record;
         let readiness = match self.config.recovery {
             RecoveryMethod::ByOwner(_) => self.readiness_of_pending_ranks(now),
             _ => self.readiness_of_launchers(now),
         };
         match readiness {
-            Readiness::Ready(AttemptStart { attempt, master, world_size }) => Some(Record {
-                attempt,
-                master,
-                world_size,
-                started_at: record.started_at.or(Some(now.unix)),
-                active_since: record.active_since.or(Some(now.unix)),
-                moving: Vec::new(),
-                history: record.history.carried_over(),
-                ..record.enter(Phase::Running, Reason::AttemptStarted)
-            }),
+            Readiness::Ready(record) => Some(*record),
             Readiness::Waiting => None,
             Readiness::TimedOut(slots) => self.give_up_on(&slots, node_of, now),
             Readiness::Lost(verdict) => {
                 response::respond(&self.view(now), ConfirmedFault::sudden(verdict, now), node_of)
             }
-            Readiness::Ended { success } => {
-                let (phase, reason) = if success {
-                    (Phase::Succeeded, Reason::Finished)
-                } else {
-                    (Phase::Failed, Reason::RanksFailed)
-                };
-                (phase != record.phase).then(|| record.enter(phase, reason))
+            Readiness::Ended(phase, reason) => {
+                (phase != self.record.phase).then(|| self.record.enter(phase, reason))
             }
+        }
+    }
+
+    /// The record of an attempt that begins now, apart from its members.
+    fn begin(&self, now: Now) -> Record {
+        let record = &self.record;
+        Record {
+            started_at: record.started_at.or(Some(now.unix)),
+            active_since: record.active_since.or(Some(now.unix)),
+            moving: Vec::new(),
+            history: record.history.carried_over(),
+            ..record.enter(Phase::Running, Reason::AttemptStarted)
         }
     }
 
     fn readiness_of_pending_ranks(&self, now: Now) -> Readiness {
         match (self.view(now).next_attempt(), self.cluster.owner.success) {
             (Some((attempt, size)), _) => {
-                Readiness::Ready(AttemptStart { attempt, master: None, world_size: Some(size) })
+                let record =
+                    Record { attempt, master: None, world_size: Some(size), ..self.begin(now) };
+                Readiness::Ready(record.into())
             }
-            (None, Some(success)) => Readiness::Ended { success },
+            (None, Some(true)) => Readiness::Ended(Phase::Succeeded, Reason::Finished),
+            (None, Some(false)) => Readiness::Ended(Phase::Failed, Reason::RanksFailed),
             (None, None) => Readiness::Waiting,
         }
     }
@@ -96,10 +88,9 @@ impl Coordinator {
             let gives_up = is_late && replaces && !self.config.policy.observe;
             return if gives_up { Readiness::TimedOut(awaited) } else { Readiness::Waiting };
         }
-        let Record { attempt, world_size, .. } = self.record;
         match self.offered_master() {
             master @ Some(_) if view.age >= self.backoff() => {
-                Readiness::Ready(AttemptStart { attempt, master, world_size })
+                Readiness::Ready(Record { master, ..self.begin(now) }.into())
             }
             _ => Readiness::Waiting,
         }

@@ -5,34 +5,25 @@ use rankwarden_protocol::format_duration;
 use crate::config::{Config, RecoveryMethod};
 use crate::deadline::{Deadline, Limit, StallLimit};
 
-/// What the settings are called where the user writes them.
-struct SettingNames {
-    stall: &'static str,
-    busy: &'static str,
-    start: &'static str,
-}
-
-impl Config {
-    fn names(&self) -> SettingNames {
-        let [stall, busy, start] = match self.recovery {
-            RecoveryMethod::ByOwner(_) => [
-                "the annotation rankwarden.dev/stall-timeout",
-                "the annotation rankwarden.dev/busy-timeout",
-                "the annotation rankwarden.dev/start-timeout",
-            ],
-            RecoveryMethod::InPlaceOrReplace => {
-                ["watch.stallTimeout", "watch.busyTimeout", "watch.startTimeout"]
-            }
-            RecoveryMethod::InPlace => ["--stall-timeout", "--busy-timeout", "--busy-timeout"],
-        };
-        SettingNames { stall, busy, start }
+/// What the stall, busy and start timeouts are called where the user writes them.
+fn setting_names(recovery: RecoveryMethod) -> [&'static str; 3] {
+    match recovery {
+        RecoveryMethod::ByOwner(_) => [
+            "the annotation rankwarden.dev/stall-timeout",
+            "the annotation rankwarden.dev/busy-timeout",
+            "the annotation rankwarden.dev/start-timeout",
+        ],
+        RecoveryMethod::InPlaceOrReplace => {
+            ["watch.stallTimeout", "watch.busyTimeout", "watch.startTimeout"]
+        }
+        RecoveryMethod::InPlace => ["--stall-timeout", "--busy-timeout", "--busy-timeout"],
     }
 }
 
 impl Deadline {
     /// One or two sentences, which stay the same for as long as the wait does.
     pub(crate) fn describe(&self, config: &Config) -> String {
-        let SettingNames { stall, busy, start } = config.names();
+        let [stall, busy, start] = setting_names(config.recovery);
         let acts = if config.policy.observe { "records an incident" } else { "acts" };
         let after = |length| format!("after a wait of {}", format_duration(length));
         let setting = if self.stall_limit == StallLimit::Unset { stall } else { busy };

@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use rankwarden_diagnosis::Death;
-use rankwarden_protocol::{Cause, Rank, RankEvidence, Symptom, Verdict, Wait, name_ranks};
+use rankwarden_protocol::{
+    Cause, Rank, RankEvidence, Symptom, Verdict, Wait, name_ranks, sorted_ranks,
+};
 
 use crate::timing::Now;
 
@@ -36,14 +38,11 @@ impl LastWait {
         is_due: bool,
         now: Now,
     ) -> Self {
-        let mut waiters: Vec<_> = waits.iter().flat_map(|wait| &wait.waiters).copied().collect();
-        waiters.sort_unstable();
-        waiters.dedup();
         Self {
             verdict: verdict.clone(),
             detected_at: *detected_at,
             seen_at: now.monotonic,
-            waiters,
+            waiters: sorted_ranks(waits.iter().flat_map(|wait| &wait.waiters).copied()),
             quiet: quiet_of_culprits(verdict, ranks).unwrap_or_default(),
             is_due,
             has_ended: false,
@@ -71,9 +70,8 @@ impl LastWait {
         if !is_same || self.has_ended {
             self.explains(verdict.cause, ranks, is_attached).then_some(())?;
             let replaced = std::mem::replace(verdict, self.verdict.clone());
-            let dead = ranks.iter().filter(|it| Death::of(it).is_some());
-            let mut dead: Vec<_> = dead.map(|it| it.rank).collect();
-            dead.sort_unstable();
+            let dead =
+                sorted_ranks(ranks.iter().filter(|it| Death::of(it).is_some()).map(|it| it.rank));
             // A summary that names another cause would mislead.
             let exits = match replaced.cause {
                 Cause::Unknown | Cause::Crashed => replaced.summary,

@@ -16,7 +16,7 @@ use crate::membership::Membership;
 use crate::nodes::NodeInfo;
 use crate::pauses::Pauses;
 use crate::record::{Phase, Reason, Record};
-use crate::slots::{Rejected, Slots};
+use crate::slots::{Rejected, SlotReport, Slots};
 use crate::stats::AttemptStats;
 use crate::timing::{Now, REPORT_TTL};
 use crate::view::View;
@@ -148,11 +148,8 @@ impl Coordinator {
         if self.cluster.placement != Placement::Placed {
             self.placed_since = now.monotonic;
         }
-        if self
-            .slots
-            .iter()
-            .any(|(_, it)| it.launcher.awaits_checkpoint && it.is_fresh(now.monotonic))
-        {
+        let awaits = |it: &SlotReport| it.launcher.awaits_checkpoint && it.is_fresh(now.monotonic);
+        if self.slots.iter().any(|(_, it)| awaits(it)) {
             self.checkpoint_awaited_at = now.monotonic;
         }
         self.update_membership(now);
@@ -247,9 +244,8 @@ impl Coordinator {
 
     /// Whether the slot needs another pod, because its agent cannot start the current attempt.
     pub fn needs_new_agent(&self, slot: Slot) -> bool {
-        self.slots
-            .get(slot)
-            .is_some_and(|it| it.is_incompatible() && it.launcher.attempt < self.record.attempt)
+        let report = self.slots.get(slot);
+        report.is_some_and(|it| it.is_incompatible() && it.launcher.attempt < self.record.attempt)
     }
 
     pub(crate) fn view(&self, now: Now) -> View<'_> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwarden_protocol::{MAX_RANKS_PER_SLOT, Rank, Slot};
+use rankwarden_protocol::{MAX_RANKS_PER_SLOT, Rank, Slot, sorted_ranks};
 
 /// The ranks that a slot says its own command has started.
 #[derive(Debug)]
@@ -108,9 +108,7 @@ impl Membership {
 
     /// The ranks of these slots, sorted.
     pub fn ranks_of_all(&self, slots: &[Slot]) -> Vec<Rank> {
-        let mut ranks: Vec<_> = slots.iter().flat_map(|it| self.ranks_of(*it)).copied().collect();
-        ranks.sort_unstable();
-        ranks
+        sorted_ranks(slots.iter().flat_map(|it| self.ranks_of(*it)).copied())
     }
 
     pub fn slot_of(&self, rank: Rank) -> Option<Slot> {

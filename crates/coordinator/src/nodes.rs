@@ -52,29 +52,22 @@ pub fn blame_nodes(
     let by_node = |slots: &mut dyn Iterator<Item = Slot>| -> BTreeMap<String, NodeInfo> {
         slots.filter_map(node_of).map(|info| (info.node.clone(), info)).collect()
     };
-    let named = if verdict.culprit_ranks.is_empty() {
-        &verdict.suspect_ranks
-    } else {
-        &verdict.culprit_ranks
-    };
+    let Verdict { culprit_ranks, suspect_ranks, .. } = &*verdict;
+    let named = if culprit_ranks.is_empty() { suspect_ranks } else { culprit_ranks };
     let involved = match named.is_empty() {
         true => by_node(&mut membership.members()),
         false => by_node(&mut named.iter().filter_map(|rank| membership.slot_of(*rank))),
     };
-    let mut unhealthy = Vec::new();
-    if verdict.action == Action::Restart {
-        for (node, info) in &involved {
-            if let Some(condition) = info.condition.as_ref().filter(|_| unhealthy.len() < MAX_NODES)
-            {
-                verdict.cite(format!("node {node}"), condition);
-                unhealthy.push(node.clone());
-            }
+    let conditions = involved.iter().filter_map(|(node, it)| Some((node, it.condition.as_ref()?)));
+    let unhealthy: BTreeMap<_, _> = conditions.take(MAX_NODES).collect();
+    if verdict.action == Action::Restart && !unhealthy.is_empty() {
+        for (node, condition) in &unhealthy {
+            verdict.cite(format!("node {node}"), *condition);
         }
-    }
-    if !unhealthy.is_empty() {
+        let nodes: Vec<_> = unhealthy.into_keys().cloned().collect();
         verdict.action = Action::Quarantine;
-        verdict.node = unhealthy.first().filter(|_| unhealthy.len() == 1).cloned();
-        return unhealthy;
+        verdict.node = nodes.first().filter(|_| nodes.len() == 1).cloned();
+        return nodes;
     }
     let Some(info) = verdict.node.as_ref().and_then(|node| involved.get(node)) else {
         // Each of these ranks has seen its own GPU fail. Other causes on several nodes prove nothing.
@@ -83,10 +76,8 @@ pub fn blame_nodes(
     };
     let is_pattern = verdict.action == Action::Restart && may_be_the_nodes_fault(verdict.cause);
     if let Some(jobs) = info.other_jobs.filter(|_| is_pattern) {
-        verdict.cite(
-            format!("node {}", info.node),
-            format!("other jobs that failed on it in the last day: {jobs}"),
-        );
+        let detail = format!("other jobs that failed on it in the last day: {jobs}");
+        verdict.cite(format!("node {}", info.node), detail);
         verdict.action = Action::Quarantine;
     }
     vec![info.node.clone()]
@@ -125,12 +116,8 @@ impl Record {
         let was_required =
             self.avoided.extract_if(.., |old| old.node == node).any(|old| old.is_required);
         self.avoided.drain(..self.avoided.len().saturating_sub(MAX_NODES - 1));
-        let until = (now.unix + AVOID_FOR).floor();
-        self.avoided.push(Avoided {
-            node: node.into(),
-            is_required: is_required || was_required,
-            until,
-        });
+        let (until, is_required) = ((now.unix + AVOID_FOR).floor(), is_required || was_required);
+        self.avoided.push(Avoided { node: node.into(), is_required, until });
     }
 
     /// Has these slots moved, if possible to other nodes.

@@ -20,9 +20,8 @@ impl Coordinator {
     /// What the slot should be doing.
     pub fn directive(&self, slot: Slot) -> Directive {
         let (order, report) = (self.order(slot), self.slots.get(slot));
-        let Some(report) = report.filter(|_| self.gives_evidence(slot)) else {
-            return Directive { order, ..Directive::default() };
-        };
+        let directive = Directive { order, ..Directive::default() };
+        let Some(report) = report.filter(|_| self.gives_evidence(slot)) else { return directive };
         let save = |incident: &Incident| {
             Box::new(Save { incident: incident.clone(), upload: self.uploads(slot, incident) })
         };
@@ -43,13 +42,7 @@ impl Coordinator {
             output: *output,
             times: self.attempt.stragglers.wants_times,
         };
-        Directive {
-            order,
-            wants,
-            save: incident.map(save),
-            dump: dump.map(save),
-            ..Directive::default()
-        }
+        Directive { wants, save: incident.map(save), dump: dump.map(save), ..directive }
     }
 
     /// Whether the slot's agent understands requests for evidence, and its ranks are the job's.
@@ -136,14 +129,13 @@ impl Coordinator {
 
     fn stop_kind(&self) -> StopKind {
         let Record { reason, incident, .. } = &self.record;
+        let is_preempted = incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted);
         match reason {
             Reason::HungInShutdown => StopKind::Finished,
             Reason::Suspended | Reason::DeadlineExceeded | Reason::RestartRequested => {
                 StopKind::Planned
             }
-            _ if incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted) => {
-                StopKind::Planned
-            }
+            _ if is_preempted => StopKind::Planned,
             _ => StopKind::Fault,
         }
     }

@@ -122,13 +122,11 @@ impl Policy {
         let is_eviction = facts.cause == Cause::Preempted && facts.evicted;
         let is_repeat = facts.error.is_some() && facts.error == before.carried_over().last_error;
         match (rule, wanted) {
+            _ if is_eviction && !replaces_slots => {
+                return fail(Reason::NotRecoverable, "a lost machine cannot be replaced");
+            }
             _ if facts.cause == Cause::Preempted && !replaces_slots => {
-                let why = if facts.evicted {
-                    "a lost machine cannot be replaced"
-                } else {
-                    "the job was told to end"
-                };
-                return fail(Reason::NotRecoverable, why);
+                return fail(Reason::NotRecoverable, "the job was told to end");
             }
             (Some((number, rule)), Action::Hold) => {
                 let time = format_duration(rule.hold_for);
@@ -163,17 +161,14 @@ impl Policy {
             false => (&mut history.restarts, self.max_restarts, "restart"),
         };
         if *used >= max {
-            return match is_free {
-                true => fail(
-                    Reason::ReachedMaxFreeRestarts,
-                    &format!("{max} free restarts brought no lasting progress"),
-                ),
-                false if max == 0 => fail(Reason::ReachedMaxRestarts, "no restarts are allowed"),
-                false => fail(
-                    Reason::ReachedMaxRestarts,
-                    &format!("the restart budget of {max} is spent"),
-                ),
+            let why = match is_free {
+                true => format!("{max} free restarts brought no lasting progress"),
+                false if max == 0 => "no restarts are allowed".into(),
+                false => format!("the restart budget of {max} is spent"),
             };
+            let reason =
+                if is_free { Reason::ReachedMaxFreeRestarts } else { Reason::ReachedMaxRestarts };
+            return fail(reason, &why);
         }
         *used += 1;
         let mut decision = format!("({kind} {used} of {max})");

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use educe::Educe;
 use rankwarden_protocol::{Incident, Slot};
 use serde::{Deserialize, Serialize};
 
@@ -71,13 +72,15 @@ pub enum Reason {
 }
 
 /// A job's decisions so far.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Educe, PartialEq)]
+#[educe(Default)]
 pub struct Record {
     /// See [`Phase`].
     pub phase: Phase,
     /// See [`Reason`].
     pub reason: Reason,
     /// The current attempt, from 1.
+    #[educe(Default = 1)]
     pub attempt: u32,
     /// Where the attempt's rank 0 listens, once it has begun. Each attempt has a new port.
     pub master: Option<SocketAddr>,
@@ -160,28 +163,6 @@ impl Dump {
     }
 }
 
-impl Default for Record {
-    fn default() -> Self {
-        Self {
-            phase: Phase::Starting,
-            reason: Reason::Created,
-            attempt: 1,
-            master: None,
-            world_size: None,
-            started_at: None,
-            active_since: None,
-            history: RestartHistory::default(),
-            incident: None,
-            blamed_nodes: Vec::new(),
-            quarantine_decision: None,
-            moving: Vec::new(),
-            avoided: Vec::new(),
-            restarted_for: None,
-            dump: None,
-        }
-    }
-}
-
 impl Record {
     /// The same, in another phase.
     pub fn enter(&self, phase: Phase, reason: Reason) -> Self {
@@ -200,9 +181,8 @@ impl Record {
 
     /// The incident for which the ranks are left as they are.
     pub fn open_incident(&self) -> Option<&Incident> {
-        self.incident
-            .as_ref()
-            .filter(|_| matches!(self.reason, Reason::Observing | Reason::Holding))
+        let is_open = matches!(self.reason, Reason::Observing | Reason::Holding);
+        self.incident.as_ref().filter(|_| is_open)
     }
 }
 

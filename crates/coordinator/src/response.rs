@@ -52,11 +52,9 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     if on_nodes.is_some() || verdict.cause == Cause::OutOfMemory && verdict.action == Action::Fail {
         verdict.action = Action::Restart;
     }
-    let mut facts = FaultFacts {
-        has_node: !nodes.is_empty(),
-        held: if is_running { held } else { Duration::MAX },
-        ..facts(view, &verdict, &ranks)
-    };
+    let held = if is_running { held } else { Duration::MAX };
+    let mut facts =
+        FaultFacts { has_node: !nodes.is_empty(), held, ..facts(view, &verdict, &ranks) };
     if let Some(error) = &on_nodes {
         facts.error = Some(error.description.clone());
     }
@@ -77,11 +75,8 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
         detected_at: fault.detected_at,
         acted_at: now.unix,
     };
-    let mut next = Record {
-        quarantine_decision: None,
-        moving: Vec::new(),
-        ..record.enter(Phase::Stopping, reason)
-    };
+    let mut next = record.enter(Phase::Stopping, reason);
+    (next.quarantine_decision, next.moving) = (None, Vec::new());
     if !incident.stops_ranks() {
         (next.phase, next.reason) = match (observed, is_running) {
             (true, true) => (Phase::Running, Reason::Observing),

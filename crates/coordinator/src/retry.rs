@@ -1,5 +1,7 @@
 //! Whether a restart can help. The user has allowed the restarts, so in doubt they are used.
 
+use std::collections::BTreeSet;
+
 use rankwarden_protocol::{Cause, Frame, RankEvidence, Slot, Verdict, truncate};
 
 use crate::hints;
@@ -60,15 +62,9 @@ pub fn node_config_error(
     let has_error = |rank: &&&RankEvidence| {
         rank.failure.as_ref().is_some_and(|failure| failure.cause == Some(Cause::Config))
     };
-    let mut nodes: Vec<_> = all
-        .iter()
-        .filter(has_error)
-        .filter_map(|it| membership.slot_of(it.rank))
-        .map(place)
-        .collect();
-    nodes.sort();
-    nodes.dedup();
-    let is_failed = |slot: &Slot| nodes.binary_search(&place(*slot)).is_ok();
+    let failed = all.iter().filter(has_error).filter_map(|it| membership.slot_of(it.rank));
+    let nodes: BTreeSet<_> = failed.map(place).collect();
+    let is_failed = |slot: &Slot| nodes.contains(&place(*slot));
     let all_slots = view.all_slots();
     let slots: Vec<_> = all_slots.iter().copied().filter(is_failed).collect();
     let is_one_of_several = nodes.len() == 1 && slots.len() < all_slots.len();
@@ -76,6 +72,7 @@ pub fn node_config_error(
     let has_trained =
         record.history.has_trained || all.iter().all(|it| it.operations >= START_UP_OPERATIONS);
     let may_be_theirs = has_trained || is_one_of_several && is_first;
-    let description = truncate(&format!("a config error on {}", nodes.join(", ")), 500);
+    let description =
+        truncate(&format!("a config error on {}", Vec::from_iter(nodes).join(", ")), 500);
     (may_be_theirs && !slots.is_empty()).then_some(NodeConfigError { slots, description })
 }

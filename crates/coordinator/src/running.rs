@@ -130,10 +130,8 @@ impl Coordinator {
     /// An observed job with launchers ends as it would without us: when no rank is left.
     fn end_observed(&self, now: Now) -> Option<Record> {
         let (view, config) = (self.view(now), &self.config);
-        if !config.policy.observe
-            || config.recovery.is_by_owner()
-            || self.record.open_incident().is_none()
-        {
+        let is_observed = config.policy.observe && self.record.open_incident().is_some();
+        if !is_observed || config.recovery.is_by_owner() {
             return None;
         }
         if view.has_finished() {
@@ -141,8 +139,7 @@ impl Coordinator {
         }
         let is_over =
             |slot| view.has_exited(slot, |_| true) || self.cluster.lost.contains_key(&slot);
-        (0..config.slots)
-            .all(is_over)
-            .then(|| self.record.enter(Phase::Failed, Reason::RanksFailed))
+        let are_all_over = (0..config.slots).all(is_over);
+        are_all_over.then(|| self.record.enter(Phase::Failed, Reason::RanksFailed))
     }
 }

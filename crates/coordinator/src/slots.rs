@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{
     BundleId, DiscoveredRanks, Exit, Launcher, MAX_RANKS, MAX_RANKS_PER_SLOT, PROTOCOL_VERSION,
-    Process, Rank, RankEvidence, Report, Slot, Version,
+    Process, Rank, RankEvidence, Report, Slot, Version, sorted_ranks,
 };
 
 use crate::membership::Claim;
@@ -70,11 +70,8 @@ impl Slots {
         }
         let Some(launcher) = launcher else { return Ok(()) };
         // A launcher never goes back to an earlier attempt.
-        let is_same_launcher = |old: &SlotReport| address.is_some() && old.address == address;
-        if old
-            .as_ref()
-            .is_some_and(|it| is_same_launcher(it) && it.launcher.attempt > launcher.attempt)
-        {
+        let same = old.as_ref().filter(|old| address.is_some() && old.address == address);
+        if same.is_some_and(|old| old.launcher.attempt > launcher.attempt) {
             return Err(Rejected::Repeated);
         }
         let old_progress = old.as_ref().map(|old| old.progress());
@@ -150,16 +147,11 @@ fn discovered_ranks(
     discovered: &DiscoveredRanks,
 ) -> Result<Vec<Rank>, Rejected> {
     let vanished = discovered.vanished.iter().copied();
-    let mut ranks: Vec<_> = reported.iter().map(|it| it.rank).chain(vanished).collect();
+    let ranks: Vec<_> = reported.iter().map(|it| it.rank).chain(vanished).collect();
     let fits = ranks.len() <= MAX_RANKS_PER_SLOT as usize
         && discovered.world_size <= MAX_RANKS
         && ranks.iter().all(|rank| *rank < discovered.world_size);
-    if !fits {
-        return Err(Rejected::Foreign);
-    }
-    ranks.sort_unstable();
-    ranks.dedup();
-    Ok(ranks)
+    if fits { Ok(sorted_ranks(ranks)) } else { Err(Rejected::Foreign) }
 }
 
 /// Sorts the evidence, and makes sure that it is only about the slot's `own` ranks and node.
@@ -197,10 +189,9 @@ impl SlotReport {
     }
 
     pub fn has_failed_rank(&self) -> bool {
-        let has_failed = |exit| exit != Exit::SUCCESS;
-        self.ranks
-            .iter()
-            .any(|it| it.failure.is_some() || it.process.exit().is_some_and(has_failed))
+        let has_failed =
+            |it: &RankEvidence| it.process.exit().is_some_and(|it| it != Exit::SUCCESS);
+        self.ranks.iter().any(|it| it.failure.is_some() || has_failed(it))
     }
 
     /// Whether its command may yet deal with a failure of its ranks.

@@ -82,22 +82,17 @@ impl Suspicion {
         let verdict = finding.verdict;
         let earlier = self.named.take().filter(|(old, _)| {
             let sharpened = old.cause == verdict.cause && old.culprit_ranks.is_empty();
-            sharpened
-                || verdict
-                    .culprit_ranks
-                    .iter()
-                    .any(|rank| old.culprit_ranks.binary_search(rank).is_ok())
+            let was_named = |rank| old.culprit_ranks.binary_search(rank).is_ok();
+            sharpened || verdict.culprit_ranks.iter().any(was_named)
         });
         self.named = name.then(|| (verdict, earlier.map_or(now.unix, |(_, at)| at)));
         act
     }
 
     fn seen_for(&mut self, culprits: &[Rank], Now { monotonic: now, .. }: Now) -> Duration {
-        let same = self
-            .undated
-            .take()
-            .filter(|(old, _, last)| old == culprits && now.saturating_sub(*last) < UNSEEN);
-        let first = same.map_or(now, |(_, first, _)| first);
+        self.undated
+            .take_if(|(old, _, last)| old != culprits || now.saturating_sub(*last) >= UNSEEN);
+        let first = self.undated.as_ref().map_or(now, |(_, first, _)| *first);
         self.undated = Some((culprits.into(), first, now));
         now.saturating_sub(first)
     }
