@@ -20,28 +20,17 @@ mod verdict;
 
 pub mod env;
 
-pub use case::{Case, Moment, Timeline};
+pub use case::*;
 pub use clue::*;
-pub use collective::{Collective, DataType, Op, Signature};
-pub use evidence::{
-    CallSite, Exit, Failure, FailureOrigin, Frame, GpuState, Leaving, Process, RankEvidence,
-    Symptom, ThreadStack, TrainerPhase,
-};
-pub use fault::{Fault, FaultKind, Injector, parse_faults};
-pub use message::{
-    BundleId, BundleKind, Directive, DiscoveredRanks, Launcher, Order, PROTOCOL_VERSION, Plan,
-    Report, Save, StopKind, Version, Wants,
-};
-pub use position::{
-    CommState, Digest, GroupTimeout, Lane, PeerCounts, Position, Unfinished, Waited,
-};
-pub use source::{Capabilities, Source};
-pub use text::{
-    format_duration, name_ranks, parse_duration, parse_rank_ranges, rank_ranges, sorted_ranks,
-    truncate,
-};
-pub use trace::{Route, Stage, Trace, TracedOperation, Traffic, Transfer, split_tag, tag_name};
-pub use verdict::{Action, Cause, Citation, Incident, Verdict, Wait};
+pub use collective::*;
+pub use evidence::*;
+pub use fault::*;
+pub use message::*;
+pub use position::*;
+pub use source::*;
+pub use text::*;
+pub use trace::*;
+pub use verdict::*;
 
 /// A process's global rank in its job.
 pub type Rank = u32;

@@ -52,9 +52,8 @@ impl ClientError {
             Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
             None => (*error).source(),
         });
-        causes
-            .filter_map(|it| it.downcast_ref())
-            .any(|it| matches!(it, rustls::Error::InvalidCertificate(_)))
+        let mut of_tls = causes.filter_map(|it| it.downcast_ref());
+        of_tls.any(|it| matches!(it, rustls::Error::InvalidCertificate(_)))
     }
 
     /// Whether the same request would be refused again.

@@ -28,17 +28,10 @@ impl SharedSecret {
         let key = [KEY_PREFIX, derive("key").as_ref()].concat();
         let key = KeyPair::from_pkcs8_der_and_sign_algo(&key.into(), &PKCS_ED25519)?;
         let certificate = CertificateParams::new([Self::HOST.into()])?.self_signed(&key)?;
-        Ok(Self {
-            identity: Identity {
-                certificate: certificate.pem().into(),
-                key: key.serialize_pem().into(),
-            },
-            password: derive("password")
-                .as_ref()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        })
+        let (certificate, key) = (certificate.pem().into(), key.serialize_pem().into());
+        let password =
+            derive("password").as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(Self { identity: Identity { certificate, key }, password })
     }
 }
 
