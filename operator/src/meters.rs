@@ -10,27 +10,7 @@ use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
 use rankwarden_protocol::Cause;
 use rankwarden_transport::Refusal;
 
-/// The causes that an incident can have.
-pub const CAUSES: [Cause; 15] = {
-    use Cause::*;
-    [
-        Absent,
-        Config,
-        Crashed,
-        CudaError,
-        Deadlock,
-        Frozen,
-        GpuFault,
-        GpuStuck,
-        Link,
-        Mismatch,
-        Nan,
-        OutOfMemory,
-        Preempted,
-        Rendezvous,
-        Unknown,
-    ]
-};
+use crate::api::CAUSES;
 
 pub static METERS: LazyLock<Meters> = LazyLock::new(Meters::new);
 
@@ -45,19 +25,17 @@ pub struct Meters {
 
 impl Meters {
     pub fn new() -> Self {
-        let causes = CAUSES.map(|cause| cause.to_string());
-        let causes = ("cause", &causes.each_ref().map(String::as_str)[..]);
         Self {
             naming: histogram(
                 "rankwarden_time_to_name_seconds",
                 "Time from a fault until it was named, for each incident.",
-                causes,
+                ("cause", &CAUSES),
                 &[0.5, 1., 2.5, 5., 7.5, 10., 30., 120., 600., 1800.],
             ),
             recovery: histogram(
                 "rankwarden_time_to_recover_seconds",
                 "Time from the decision to restart a job until it trained again.",
-                causes,
+                ("cause", &CAUSES),
                 &[2.5, 5., 10., 20., 40., 80., 160., 320., 640., 1800., 3600.],
             ),
             calls: histogram(

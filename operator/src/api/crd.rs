@@ -4,8 +4,7 @@ use kube::CustomResourceExt;
 use rankwarden_protocol::MAX_RANKS;
 use serde_json::{Value, json};
 
-use super::recovery::CAUSES;
-use super::{NcclJob, NodeQuarantine, WatchedJob};
+use super::{CAUSES, NcclJob, NodeQuarantine, WatchedJob};
 
 const ROOT: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const DURATION: &str = "^([0-9]{1,5}(ms|s|m|h)){1,4}$";
@@ -27,11 +26,7 @@ fn yaml(crd: &Value) -> String {
 
 fn job() -> Value {
     let mut crd = json!(NcclJob::crd());
-    for (path, rule, message) in rules() {
-        let rules = &mut schema(&mut crd, path)["x-kubernetes-validations"];
-        let added = json!({"rule": rule, "message": message});
-        *rules = rules.as_array().into_iter().flatten().cloned().chain([added]).collect();
-    }
+    add_rules(&mut crd);
     // The cost of a rule is reckoned from the sizes that the schema allows.
     for list in ["containers", "initContainers", "volumes"] {
         let list = schema(&mut crd, &format!("spec.template.spec.{list}"));
@@ -44,7 +39,7 @@ fn job() -> Value {
     crd
 }
 
-fn rules() -> Vec<(&'static str, String, String)> {
+fn add_rules(crd: &mut Value) {
     let trainer = "self.containers.exists(c, c.name == 'trainer') ? self.containers.filter(c, c.name == 'trainer') : [self.containers[0]]";
     let unreserved = |list: &str| {
         format!("(!has(self.{list}) || self.{list}.all(x, !x.name.startsWith('rankwarden')))")
@@ -134,10 +129,11 @@ fn rules() -> Vec<(&'static str, String, String)> {
             "names of containers and volumes that start with 'rankwarden' are reserved",
         ),
     ];
-    rules
-        .into_iter()
-        .map(|(path, rule, message)| (path, rule.to_owned(), message.to_owned()))
-        .collect()
+    for (path, rule, message) in rules {
+        let rules = &mut schema(crd, path)["x-kubernetes-validations"];
+        let added = json!({"rule": rule, "message": message});
+        *rules = rules.as_array().into_iter().flatten().cloned().chain([added]).collect();
+    }
 }
 
 /// The schema of the field at a dotted path, in which `*` is a list's items.

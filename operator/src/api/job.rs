@@ -23,24 +23,18 @@ const TERMINATION_GRACE_SECONDS: i64 = 30;
     version = "v1alpha1",
     kind = "NcclJob",
     namespaced,
-    status = "JobStatus"
-)]
-#[kube(
-    doc = "A distributed training job that is watched, and restarted in place when a rank fails."
-)]
-#[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
-#[kube(printcolumn = r#"{"name": "Attempt", "type": "integer", "jsonPath": ".status.attempt"}"#)]
-#[kube(
-    printcolumn = r#"{"name": "Last cause", "type": "string", "jsonPath": ".status.incidents[0].cause"}"#
-)]
-#[kube(
-    printcolumn = r#"{"name": "Culprit", "type": "string", "jsonPath": ".status.incidents[0].culpritRanks"}"#
-)]
-#[kube(
-    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
-)]
-#[kube(
-    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1}"#
+    status = "JobStatus",
+    doc = "A distributed training job that is watched, and restarted in place when a rank fails.",
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Attempt", type_ = "integer", json_path = ".status.attempt"),
+    printcolumn(name = "Last cause", type_ = "string", json_path = ".status.incidents[0].cause"),
+    printcolumn(
+        name = "Culprit",
+        type_ = "string",
+        json_path = ".status.incidents[0].culpritRanks"
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.message", priority = 1)
 )]
 pub struct NcclJobSpec {
     /// How many pods the job has.
@@ -133,6 +127,7 @@ impl NcclJobSpec {
     /// The coordinator's settings. The CRD's rules have checked the values.
     pub fn config(&self) -> Config {
         let Self { watch, recovery, .. } = self;
+        let seconds = |count: i64| Duration::from_secs(count.max(0) as u64);
         Config {
             slots: self.slots(),
             ranks_per_slot: self.ranks_per_pod.max(1) as u32,
@@ -146,9 +141,7 @@ impl NcclJobSpec {
             preemption_grace: self.termination_grace(),
             recovery: RecoveryMethod::InPlaceOrReplace,
             suspend: self.suspend,
-            active_deadline: self
-                .active_deadline_seconds
-                .map(|it| Duration::from_secs(it.max(0) as u64)),
+            active_deadline: self.active_deadline_seconds.map(seconds),
             ..Config::default()
         }
     }
@@ -163,10 +156,9 @@ impl NcclJobSpec {
     }
 
     pub fn termination_grace(&self) -> Duration {
-        let seconds =
-            self.template.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
-        Duration::from_secs(
-            seconds.unwrap_or(TERMINATION_GRACE_SECONDS).clamp(1, i32::MAX.into()) as u64
-        )
+        let spec = self.template.spec.as_ref();
+        let seconds = spec.and_then(|spec| spec.termination_grace_period_seconds);
+        let seconds = seconds.unwrap_or(TERMINATION_GRACE_SECONDS).clamp(1, i32::MAX.into());
+        Duration::from_secs(seconds as u64)
     }
 }

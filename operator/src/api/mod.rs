@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 pub use self::crd::crds;
 pub use self::job::NcclJob;
 pub use self::quarantine::*;
+pub(crate) use self::recovery::CAUSES;
 pub use self::recovery::Recovery;
 pub use self::status::*;
 pub use self::watched::*;

@@ -12,16 +12,14 @@ use serde::{Deserialize, Serialize};
     group = "rankwarden.dev",
     version = "v1alpha1",
     kind = "NodeQuarantine",
-    status = "QuarantineStatus"
+    status = "QuarantineStatus",
+    doc = "Keeps new pods off the node with the same name. Deleting it releases the node.",
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Cause", type_ = "string", json_path = ".spec.incident.cause"),
+    printcolumn(name = "Job", type_ = "string", json_path = ".spec.incident.job"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.message")
 )]
-#[kube(doc = "Keeps new pods off the node with the same name. Deleting it releases the node.")]
-#[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
-#[kube(printcolumn = r#"{"name": "Cause", "type": "string", "jsonPath": ".spec.incident.cause"}"#)]
-#[kube(printcolumn = r#"{"name": "Job", "type": "string", "jsonPath": ".spec.incident.job"}"#)]
-#[kube(
-    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
-)]
-#[kube(printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message"}"#)]
 pub struct NodeQuarantineSpec {
     /// Why, in words.
     #[schemars(length(max = 1024))]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use educe::Educe;
 use rankwarden_coordinator::{self as coordinator, Policy};
 use rankwarden_protocol::parse_duration;
 use schemars::JsonSchema;
@@ -14,7 +15,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const HOLD: Duration = Duration::from_secs(3600);
 const MODES: [&str; 2] = ["enforce", "observe"];
 const ACTIONS: [&str; 4] = ["restart", "quarantine", "fail", "hold"];
-/// Those that can be acted on.
+/// Those that an incident can have, and a rule can name.
 pub const CAUSES: [&str; 15] = [
     "crashed",
     "preempted",
@@ -33,18 +34,22 @@ pub const CAUSES: [&str; 15] = [
     "unknown",
 ];
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Educe, Serialize, Deserialize, JsonSchema)]
+#[educe(Default)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Recovery {
     /// enforce, or observe: name faults and say what would be done, but leave the ranks alone.
     #[schemars(extend("enum" = MODES))]
+    #[educe(Default = "enforce")]
     pub mode: String,
     /// How many restarts are allowed without ten minutes of progress between them. Free restarts
     /// are not counted.
     #[schemars(range(min = 0))]
+    #[educe(Default = 10)]
     pub max_restarts: i32,
     /// The same for free restarts: those after a preemption or a hardware fault.
     #[schemars(range(min = 0))]
+    #[educe(Default = 50)]
     pub max_free_restarts: i32,
     /// The wait before the second restart in a row, which then doubles. By default 5s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -88,20 +93,6 @@ pub struct Rule {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub hold_for: Option<String>,
-}
-
-impl Default for Recovery {
-    fn default() -> Self {
-        Self {
-            mode: "enforce".into(),
-            max_restarts: 10,
-            max_free_restarts: 50,
-            backoff: None,
-            max_backoff: None,
-            stop_timeout: None,
-            rules: Vec::new(),
-        }
-    }
 }
 
 impl Recovery {

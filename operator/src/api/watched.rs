@@ -14,25 +14,19 @@ use super::JobStatus;
     version = "v1alpha1",
     kind = "WatchedJob",
     namespaced,
-    status = "JobStatus"
-)]
-#[kube(
-    doc = "What is known of a group of pods with the label rankwarden.dev/watch. The operator makes it."
-)]
-#[kube(printcolumn = r#"{"name": "Owner", "type": "string", "jsonPath": ".spec.owner.kind"}"#)]
-#[kube(printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#)]
-#[kube(printcolumn = r#"{"name": "Attempt", "type": "integer", "jsonPath": ".status.attempt"}"#)]
-#[kube(
-    printcolumn = r#"{"name": "Last cause", "type": "string", "jsonPath": ".status.incidents[0].cause"}"#
-)]
-#[kube(
-    printcolumn = r#"{"name": "Culprit", "type": "string", "jsonPath": ".status.incidents[0].culpritRanks"}"#
-)]
-#[kube(
-    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
-)]
-#[kube(
-    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1}"#
+    status = "JobStatus",
+    doc = "What is known of a group of pods with the label rankwarden.dev/watch. The operator makes it.",
+    printcolumn(name = "Owner", type_ = "string", json_path = ".spec.owner.kind"),
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Attempt", type_ = "integer", json_path = ".status.attempt"),
+    printcolumn(name = "Last cause", type_ = "string", json_path = ".status.incidents[0].cause"),
+    printcolumn(
+        name = "Culprit",
+        type_ = "string",
+        json_path = ".status.incidents[0].culpritRanks"
+    ),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Message", type_ = "string", json_path = ".status.message", priority = 1)
 )]
 pub struct WatchedJobSpec {
     /// Whose pods they are. Left out for pods that only the label rankwarden.dev/group joins.

@@ -11,8 +11,7 @@ use rankwarden_protocol::Cause;
 
 use super::exposition::{Exposition, Family};
 use super::time_accounting::ACTIVITIES;
-use crate::api::name;
-use crate::meters::CAUSES;
+use crate::api::{CAUSES, name, word};
 
 /// Time for a last scrape at any usual interval.
 const LINGER: Duration = Duration::from_secs(120);
@@ -168,12 +167,10 @@ impl Gauges {
             add(&BLIND, &[("reason", reason)], 1.);
         }
         for VerdictGauge { cause, state, ranks, node } in &self.verdicts {
-            let cause = &cause.to_string();
-            add(
-                &VERDICT,
-                &[("cause", cause), ("state", state), ("ranks", ranks), ("node_name", node)],
-                1.,
-            );
+            let cause = &*cause.to_string();
+            let labels =
+                [("cause", cause), ("state", state), ("ranks", ranks), ("node_name", node)];
+            add(&VERDICT, &labels, 1.);
         }
         let Some(stats) = &self.stats else { return };
         add(&REPORTING, &[], stats.reporting.into());
@@ -194,8 +191,9 @@ impl Gauges {
 impl Counters {
     fn write(&self, add: &mut impl FnMut(&Family, &[(&str, &str)], f64)) {
         add(&COLLECTIVES, &[], self.operations);
-        let others = self.incidents.keys().copied().filter(|it| !CAUSES.contains(it));
-        for cause in CAUSES.into_iter().chain(others) {
+        let usual = CAUSES.map(word::<Cause>);
+        let others = self.incidents.keys().copied().filter(|it| !usual.contains(it));
+        for cause in usual.into_iter().chain(others) {
             let count = self.incidents.get(&cause).copied().unwrap_or(0);
             add(&INCIDENTS, &[("cause", &cause.to_string())], count.into());
         }

@@ -141,18 +141,14 @@ impl MetricsStore {
             write_quarantines(&quarantines, &mut to);
         }
 
-        let jobs = lock(&self.jobs);
-        for (key, job_metrics) in jobs.iter() {
+        for (key, job_metrics) in lock(&self.jobs).iter() {
             lock(job_metrics).write(key, is_followed(job_metrics), scrape, &mut to);
         }
-        drop(jobs);
         to.text()
     }
 
     fn tidy(&self, now: Duration) {
-        lock(&self.jobs).retain(|_, job_metrics| {
-            is_followed(job_metrics) || !lock(job_metrics).has_expired(now)
-        });
+        lock(&self.jobs).retain(|_, job| is_followed(job) || !lock(job).has_expired(now));
     }
 }
 
@@ -168,9 +164,8 @@ fn write_quarantines(quarantines: &QuarantineController, to: &mut Exposition) {
     }
     for quarantine in all {
         let Some(status) = &quarantine.status else { continue };
-        let source_incident = quarantine.spec.incident.as_ref();
-        let cause =
-            source_incident.map_or("manual".into(), |it| word::<Cause>(&it.cause).to_string());
+        let incident = quarantine.spec.incident.as_ref();
+        let cause = incident.map_or("manual".into(), |it| word::<Cause>(&it.cause).to_string());
         let node = quarantine.name_any();
         to.add(
             &QUARANTINE,

@@ -79,25 +79,19 @@ impl TimeAccounting {
             entry.book(if is_planned { Activity::Training } else { Activity::Waiting }, run.held);
             self.reached = self.reached.max(run.step);
         }
-        match (stats, record.phase, record.reason) {
-            (Some(stats), ..) => {
+        let is_restart = matches!(record.reason, Reason::Restarting | Reason::RestartRequested);
+        match (stats, record.phase) {
+            (Some(stats), _) => {
                 // An attempt that was running when we took over began at some unknown time.
                 let starting_for = Some(if before.is_some() { 0. } else { START_UP });
-                let new = || AttemptTime {
-                    attempt: record.attempt,
-                    starting_for,
-                    ..AttemptTime::default()
-                };
-                let mut run = self.run.take().unwrap_or_else(new);
+                let new =
+                    AttemptTime { attempt: record.attempt, starting_for, ..Default::default() };
+                let mut run = self.run.take().unwrap_or(new);
                 let is_waiting = record.open_incident().is_some() || is_named && !stats.is_in_phase;
                 self.advance(&mut run, stats, is_waiting, passed, now, &mut entry);
                 self.run = Some(run);
             }
-            (
-                _,
-                Phase::Stopping | Phase::Starting,
-                Reason::Restarting | Reason::RestartRequested,
-            ) => {
+            (_, Phase::Stopping | Phase::Starting) if is_restart => {
                 let incident =
                     record.incident.as_ref().filter(|_| record.reason == Reason::Restarting);
                 self.restart = self.restart.or(incident.map(|it| (it.verdict.cause, it.acted_at)));
@@ -105,8 +99,8 @@ impl TimeAccounting {
                 entry.book(Activity::Restarting, record.active_since.map_or(0., |_| passed));
             }
             // Pods of another owner can run again, and then do other work.
-            (_, Phase::Succeeded, _) => (self.reached, self.restart) = (None, None),
-            (_, Phase::Suspended | Phase::Failed, _) => self.restart = None,
+            (_, Phase::Succeeded) => (self.reached, self.restart) = (None, None),
+            (_, Phase::Suspended | Phase::Failed) => self.restart = None,
             _ => {}
         }
         entry

@@ -125,10 +125,8 @@ async fn post(client: &Client, url: &Url, message: &Value) -> Result<(), String>
                 if !may_pass(answer.status()) {
                     return Err(why);
                 }
-                (
-                    why,
-                    answer.headers().get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok()),
-                )
+                let asked = answer.headers().get(RETRY_AFTER);
+                (why, asked.and_then(|it| it.to_str().ok()?.parse().ok()))
             }
             Err(error) if error.is_timeout() => ("the receiver did not answer".into(), None),
             Err(_) => {
