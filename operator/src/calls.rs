@@ -15,7 +15,25 @@ const API_TIMEOUT: Duration = Duration::from_secs(15);
 pub struct CallError {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
+    /// The API server's own words name the user, the verb and the resource.
     pub message: String,
+}
+
+impl CallError {
+    /// Whether the object, or its kind, does not exist.
+    pub fn is_missing(&self) -> bool {
+        self.code == Some(404)
+    }
+
+    /// Whether the caller lacks the right.
+    pub fn is_forbidden(&self) -> bool {
+        self.code == Some(403)
+    }
+
+    /// Whether the same call may succeed later.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.code, None | Some(429 | 500..))
+    }
 }
 
 /// Makes a call to the API server, with a deadline.

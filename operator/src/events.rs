@@ -45,11 +45,9 @@ impl EventSpec {
         let name = about.name.clone().unwrap_or_default();
         let namespace = about.namespace.clone();
         let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
+        let event_name = format!("{stem}.{:x}", hash((self.id(), &about.uid)));
         let event = Event {
-            metadata: ObjectMeta {
-                name: Some(format!("{stem}.{:x}", hash((self.id(), &about.uid)))),
-                ..ObjectMeta::default()
-            },
+            metadata: ObjectMeta { name: Some(event_name), ..ObjectMeta::default() },
             type_: Some(if self.is_warning { "Warning" } else { "Normal" }.into()),
             reason: Some(self.reason.clone()),
             note: Some(truncate(&self.note, MAX_NOTE)),
@@ -84,7 +82,7 @@ async fn persist<F: Future<Output = Result<(), CallError>>>(
     mut again: impl FnMut() -> F,
 ) -> Result<(), CallError> {
     for pause in pauses {
-        if !matches!(outcome, Err(CallError { code: None | Some(429 | 500..), .. })) {
+        if !outcome.as_ref().is_err_and(CallError::may_pass) {
             break;
         }
         tokio::time::sleep(*pause).await;

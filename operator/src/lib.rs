@@ -42,7 +42,8 @@ use tokio::sync::watch::{Receiver, channel};
 
 pub use crate::api::crds;
 use crate::attach::webhook::Webhook;
-use crate::calls::{CallError, call, only};
+pub use crate::calls::CallError;
+use crate::calls::{call, only};
 pub use crate::config::Config;
 use crate::context::Context;
 use crate::endpoint::Endpoint;

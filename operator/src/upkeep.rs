@@ -153,7 +153,7 @@ fn without_ours(node: &Node) -> Option<Value> {
 
 fn unless_gone<T>(result: Result<T, CallError>) -> Result<(), CallError> {
     match result {
-        Err(error) if error.code != Some(404) => Err(error),
+        Err(error) if !error.is_missing() => Err(error),
         _ => Ok(()),
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use rankwarden_operator::CallError;
 use rankwarden_protocol::format_duration;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -22,14 +23,6 @@ pub struct Cluster {
     pub namespace: String,
     pub request_timeout: Duration,
     url: String,
-}
-
-/// Why a request failed. The API server's own words name the user, the verb and the resource.
-#[derive(Debug)]
-pub struct ApiError {
-    /// The HTTP status, if there was an answer.
-    pub code: Option<u16>,
-    pub message: String,
 }
 
 /// The result of one poll.
@@ -80,26 +73,26 @@ impl Cluster {
     pub async fn call<T>(
         &self,
         request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, ApiError> {
+    ) -> Result<T, CallError> {
         let Ok(result) = timeout(self.request_timeout, request).await else {
             let limit = format_duration(self.request_timeout);
             let message = format!("{} did not answer within {limit}", self.url);
-            return Err(ApiError { code: None, message });
+            return Err(CallError { code: None, message });
         };
         result.map_err(|error| self.explain(&error))
     }
 
-    pub fn explain(&self, error: &kube::Error) -> ApiError {
+    pub fn explain(&self, error: &kube::Error) -> CallError {
         let kube::Error::Api(status) = error else {
             let causes = std::iter::successors(Some(error as &dyn Error), |&it| it.source());
             let root = causes.last().unwrap_or(error);
-            return ApiError { code: None, message: format!("cannot reach {}: {root}", self.url) };
+            return CallError { code: None, message: format!("cannot reach {}: {root}", self.url) };
         };
         let message = match status.code {
             401 => format!("{} does not accept your credentials; log in again", self.url),
             _ => status.message.clone(),
         };
-        ApiError { code: Some(status.code), message }
+        CallError { code: Some(status.code), message }
     }
 }
 
@@ -132,7 +125,7 @@ pub async fn until<T>(
         let awaited = match look().await {
             Ok(WaitState::Done(result)) => return Ok(result),
             Ok(WaitState::Pending(awaited)) => awaited,
-            Err(error) if error.downcast_ref().is_some_and(ApiError::may_pass) => {
+            Err(error) if error.downcast_ref().is_some_and(CallError::may_pass) => {
                 format!("the API server ({error})")
             }
             Err(error) => return Err(error),
@@ -149,25 +142,3 @@ pub async fn until<T>(
         sleep(Duration::from_millis(if waited > LONG_WAIT { 1000 } else { 200 })).await;
     }
 }
-
-impl ApiError {
-    pub fn is_missing(&self) -> bool {
-        self.code == Some(404)
-    }
-
-    pub fn is_forbidden(&self) -> bool {
-        self.code == Some(403)
-    }
-
-    pub fn may_pass(&self) -> bool {
-        matches!(self.code, None | Some(429 | 500..))
-    }
-}
-
-impl std::fmt::Display for ApiError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl Error for ApiError {}

@@ -14,11 +14,12 @@ use futures::AsyncReadExt;
 use jiff::Timestamp;
 use kube::api::GetParams;
 use kube::core::Request;
+use rankwarden_operator::CallError;
 use rankwarden_operator::wire::{self, INDEX, Listing};
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::{ApiError, Cluster};
+use super::cluster::Cluster;
 use super::jobs::Job;
 use super::subject::Subject;
 
@@ -193,7 +194,7 @@ impl BundleClient<'_> {
 }
 
 fn code(error: &anyhow::Error) -> Option<u16> {
-    error.downcast_ref::<ApiError>()?.code
+    error.downcast_ref::<CallError>()?.code
 }
 
 #[cfg(test)]

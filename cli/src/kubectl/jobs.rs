@@ -4,11 +4,11 @@ use anyhow::{Context, bail};
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
 use rankwarden_coordinator::Phase;
 use rankwarden_operator::api::{JobStatus, NcclJob, WatchedJob, WatchedJobSpec, word};
-use rankwarden_operator::short_names;
 use rankwarden_operator::wire::is_name;
+use rankwarden_operator::{CallError, short_names};
 use serde::Deserialize;
 
-use super::cluster::{ApiError, Cluster, NOT_INSTALLED};
+use super::cluster::{Cluster, NOT_INSTALLED};
 use super::target::Target;
 
 const MAX_CHOICES: usize = 12;
@@ -39,7 +39,7 @@ pub struct Found {
     /// The kinds that were read.
     pub kinds: Vec<JobKind>,
     /// Why there may be more.
-    pub refusals: Vec<ApiError>,
+    pub refusals: Vec<CallError>,
 }
 
 impl JobKind {
@@ -250,7 +250,7 @@ async fn get(
     kind: JobKind,
     scope: Option<&str>,
     name: &str,
-) -> Result<Vec<Job>, ApiError> {
+) -> Result<Vec<Job>, CallError> {
     match cluster.call(kind.api(cluster, scope).get(name)).await {
         Err(it) if it.is_missing() && it.message.contains(&format!("{name:?}")) => Ok(Vec::new()),
         object => Ok(vec![Job::new(kind, object?)]),
@@ -262,7 +262,7 @@ async fn list_kind(
     kind: JobKind,
     scope: Option<&str>,
     labels: &str,
-) -> Result<Vec<Job>, ApiError> {
+) -> Result<Vec<Job>, CallError> {
     let (api, mut jobs) = (kind.api(cluster, scope), Vec::new());
     let mut params = ListParams::default().labels(labels).limit(PAGE);
     loop {
@@ -285,7 +285,7 @@ impl Found {
         self.kinds.dedup();
     }
 
-    fn add(&mut self, kind: JobKind, jobs: Result<Vec<Job>, ApiError>) -> Result<(), ApiError> {
+    fn add(&mut self, kind: JobKind, jobs: Result<Vec<Job>, CallError>) -> Result<(), CallError> {
         match jobs {
             Ok(jobs) => {
                 self.jobs.extend(jobs);

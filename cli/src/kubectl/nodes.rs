@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{Api, DeleteParams, Patch, PatchParams, PostParams};
 use rankwarden_operator::QUARANTINED;
@@ -104,11 +104,11 @@ impl NodeApi<'_> {
             }
             None => {
                 let params = PostParams { field_manager: manager, ..Default::default() };
-                let made =
-                    self.0.call(self.api().create(&params, &NodeQuarantine::new(name, spec))).await;
-                made.map_err(
-                    |it| if it.is_missing() { anyhow!(NOT_INSTALLED) } else { it.into() },
-                )?;
+                let new = NodeQuarantine::new(name, spec);
+                match self.0.call(self.api().create(&params, &new)).await {
+                    Err(failure) if failure.is_missing() => bail!(NOT_INSTALLED),
+                    created => _ = created?,
+                }
             }
         }
         Ok(old.is_none_or(|old| old.spec.report_only))

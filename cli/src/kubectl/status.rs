@@ -7,10 +7,11 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
+use rankwarden_operator::CallError;
 use serde_json::json;
 
 use super::args::{self, DataFormat, Layout};
-use super::cluster::{ApiError, Cluster};
+use super::cluster::Cluster;
 use super::jobs::{self, Found, Job, JobKind};
 use super::table::Table;
 use crate::output::{print, say};
@@ -94,7 +95,7 @@ async fn follow(
 }
 
 /// Nothing for a watch that has only expired, and begins again with a list.
-fn explain(cluster: &Cluster, error: watcher::Error) -> Option<ApiError> {
+fn explain(cluster: &Cluster, error: watcher::Error) -> Option<CallError> {
     use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
     let error = match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error,
