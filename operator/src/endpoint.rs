@@ -44,7 +44,6 @@ pub struct Endpoint {
 pub struct Sender {
     pod: String,
     job: AnyJob,
-    registry: Arc<Registry>,
 }
 
 impl Endpoint {
@@ -75,6 +74,8 @@ impl Endpoint {
         // What does not even claim to be one of our pods costs the API server nothing.
         let pod = claimed_pod(caller.token).ok_or(Refusal::Unauthenticated)?;
         let job = registry.job_of(&pod)?;
+        // A review takes time, and must not keep the jobs' tasks running after the term has ended.
+        drop(registry);
         let is_known = |(token, at): &(String, Instant)| {
             is_same_token(token, caller.token) && at.elapsed() < TOKEN_LIFE
         };
@@ -83,18 +84,9 @@ impl Endpoint {
         }
         let cost = count(1 + (caller.report_bytes / UNIT) as u32);
         match self.request_rate.check_key_n(&pod, cost) {
-            Ok(Ok(())) => Ok(Sender { pod, job, registry }),
+            Ok(Ok(())) => Ok(Sender { pod, job }),
             _ => Err(Refusal::TooOften),
         }
-    }
-
-    fn handle_report(&self, sender: &Sender, report: Report) -> Result<Directive, Refusal> {
-        let answer = match &sender.job {
-            AnyJob::Owned(job) => job.report(&sender.pod, report),
-            AnyJob::Attached(job) => job.report(&sender.pod, report),
-        };
-        METERS.count_report(answer.as_ref().err());
-        answer
     }
 
     async fn review(&self, caller: &Caller<'_>, pod: &str) -> Result<(), Refusal> {
@@ -129,11 +121,16 @@ impl Handler for Endpoint {
     }
 
     async fn report(&self, sender: Sender, report: Report) -> Result<Directive, Refusal> {
-        let answer = self.handle_report(&sender, report)?;
-        Ok(match &sender.job {
-            AnyJob::Owned(job) => job.next_order(&sender.pod, answer).await,
+        let Sender { pod, job } = sender;
+        let answer = match &job {
+            AnyJob::Owned(job) => job.report(&pod, report),
+            AnyJob::Attached(job) => job.report(&pod, report),
+        };
+        METERS.count_report(answer.as_ref().err());
+        match job {
+            AnyJob::Owned(job) => Ok(job.next_order(&pod, answer?).await),
             AnyJob::Attached(_) => answer,
-        })
+        }
     }
 
     async fn evidence(
@@ -142,10 +139,9 @@ impl Handler for Endpoint {
         bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>> + Send,
     ) -> Result<(), Refusal> {
-        let (pod, sink) = (&sender.pod, &sender.registry.context.sink);
         match sender.job {
-            AnyJob::Owned(job) => job.upload(pod, bundle, archive, sink).await,
-            AnyJob::Attached(job) => job.upload(pod, bundle, archive, sink).await,
+            AnyJob::Owned(job) => job.upload(&sender.pod, bundle, archive).await,
+            AnyJob::Attached(job) => job.upload(&sender.pod, bundle, archive).await,
         }
     }
 }

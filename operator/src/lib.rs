@@ -130,8 +130,8 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
 /// Runs the jobs in each term as leader. Every term starts from what is stored.
 async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn() -> Context) {
     while leads.wait_for(|leads| *leads).await.is_ok() {
-        let registry = Arc::new(Registry::new(context()));
-        let Context { monitor, quarantines, pods_seen, .. } = &*registry.context;
+        let (registry, context) = (Arc::new(Registry::default()), Arc::new(context()));
+        let Context { monitor, quarantines, pods_seen, .. } = &*context;
         let answer = async {
             tokio::join!(pods_seen.synced(), quarantines.nodes_seen.synced());
             monitor.lead(Some(quarantines));
@@ -140,11 +140,11 @@ async fn lead(mut leads: Receiver<bool>, endpoint: &Endpoint, context: impl Fn()
             *lock(&endpoint.registry) = Some(registry.clone());
         };
         tokio::select! {
-            _ = async { tokio::join!(registry.run(), answer) } => {}
+            _ = async { tokio::join!(registry.run(&context), answer) } => {}
             _ = leads.wait_for(|leads| !leads) => {}
         }
         *lock(&endpoint.registry) = None;
-        registry.close();
+        drop(registry);
         monitor.lead(None);
     }
 }

@@ -10,8 +10,9 @@ use crate::job::owned::Owned;
 use crate::job::{Job, JobIndex};
 use crate::watch::WatchProgress;
 
+/// Dropping it ends every job's task.
+#[derive(Default)]
 pub struct Registry {
-    pub context: Arc<Context>,
     pub owned: JobIndex<Owned>,
     attached: JobIndex<Attached>,
 }
@@ -23,29 +24,15 @@ pub enum AnyJob {
 }
 
 impl Registry {
-    pub fn new(context: Context) -> Self {
-        Self {
-            context: Arc::new(context),
-            owned: JobIndex::default(),
-            attached: JobIndex::default(),
-        }
-    }
-
     /// Follows the cluster for ever.
-    pub async fn run(&self) {
-        let (context, attached_pods_seen) = (&self.context, WatchProgress::default());
+    pub async fn run(&self, context: &Arc<Context>) {
+        let attached_pods_seen = WatchProgress::default();
         tokio::join!(
             self.owned.run(&context.pods_seen, context),
             self.attached.run(&attached_pods_seen, context),
             create_missing_jobs(&self.attached, &context.client),
             context.quarantines.run()
         );
-    }
-
-    /// Ends every job's task, though a request may still hold on to the registry.
-    pub fn close(&self) {
-        self.owned.close();
-        self.attached.close();
     }
 
     /// The job of the pod with this UID.

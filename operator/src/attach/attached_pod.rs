@@ -92,10 +92,8 @@ impl AttachedPod {
 
     /// What it does. `top` is the owner of its `WatchedJob`.
     pub fn workload(&self, top: Option<&Owner>) -> Workload {
-        self.options
-            .workload
-            .or_else(|| self.ownership.workload(top))
-            .unwrap_or(self.options.likely_workload)
+        let stated = self.options.workload.or_else(|| self.ownership.workload(top));
+        stated.unwrap_or(self.options.likely_workload)
     }
 
     /// Whether it is neither over nor on its way out.

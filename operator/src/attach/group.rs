@@ -65,10 +65,8 @@ fn legal(name: &str) -> String {
         return name.into();
     }
     let stem = name.to_lowercase().replace(|it| !is_legal(it), "-");
-    let hash: String = digest(&SHA256, name.as_bytes()).as_ref()[..4]
-        .iter()
-        .map(|it| format!("{it:02x}"))
-        .collect();
+    let hash = digest(&SHA256, name.as_bytes());
+    let hash: String = hash.as_ref()[..4].iter().map(|it| format!("{it:02x}")).collect();
     format!("{:.MAX_NAME$}-{hash}", stem.trim_matches('-'))
 }
 

@@ -30,12 +30,12 @@ pub struct WatchOptions {
 impl WatchOptions {
     /// `None` if it does not ask to be watched.
     pub fn of(pod: &Pod, gpu_resource: &str) -> Option<Self> {
-        let mode = pod
-            .labels()
-            .get(WATCH_LABEL)
-            .filter(|it| ["observe", "enforce"].contains(&it.as_str()))?;
-        let (spec, mut reader) =
-            (pod.spec.as_ref()?, AnnotationReader { pod, annotation_error: None });
+        let enforce = match pod.labels().get(WATCH_LABEL)?.as_str() {
+            "observe" => false,
+            "enforce" => true,
+            _ => return None,
+        };
+        let (spec, mut reader) = (pod.spec.as_ref()?, AnnotationReader { pod, error: None });
         let named = |name: &str| spec.containers.iter().position(|it| it.name == name);
         let has_gpus = |it: &Container| {
             let limits = it.resources.as_ref().and_then(|it| it.limits.as_ref());
@@ -57,15 +57,11 @@ impl WatchOptions {
             None | Some("Always") => Workload::Endless,
             Some(_) => Workload::Training,
         };
-        let mut duration = |name| {
-            reader.read(name, "a duration such as 90s or 2m", |text| {
-                parse_duration(text).ok().filter(|it| !it.is_zero())
-            })
-        };
-        let [stall, busy, start] =
-            ["stall-timeout", "busy-timeout", "start-timeout"].map(&mut duration);
+        let [stall, busy, start] = ["stall-timeout", "busy-timeout", "start-timeout"].map(|name| {
+            reader.read(name, "a duration such as 90s or 2m", |text| parse_duration(text).ok())
+        });
         Some(Self {
-            enforce: mode == "enforce",
+            enforce,
             trainer,
             timeouts: Timeouts { stall, busy, start, stop: None },
             max_restarts: reader.read("max-restarts", "a whole number", |text| text.parse().ok()),
@@ -74,14 +70,14 @@ impl WatchOptions {
             pods_per_group: reader.read("pods-per-group", "a number from 1", |text| {
                 text.parse().ok().filter(|it| *it > 0)
             }),
-            annotation_error: reader.annotation_error,
+            annotation_error: reader.error,
         })
     }
 }
 
 struct AnnotationReader<'a> {
     pod: &'a Pod,
-    annotation_error: Option<String>,
+    error: Option<String>,
 }
 
 impl AnnotationReader<'_> {
@@ -94,9 +90,8 @@ impl AnnotationReader<'_> {
         let text = self.pod.annotations().get(&format!("{PREFIX}{name}"))?;
         let value = parse(text.trim());
         if value.is_none() {
-            self.annotation_error.get_or_insert(format!(
-                "The annotation {PREFIX}{name} must be {wanted}, not {text:.60?}."
-            ));
+            let error = format!("The annotation {PREFIX}{name} must be {wanted}, not {text:.60?}.");
+            self.error.get_or_insert(error);
         }
         value
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{DefaultBodyLimit, State};
+use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use base64::Engine;
@@ -14,12 +15,12 @@ use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use rankwarden_coordinator::Avoided;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::{PodGroup, WatchOptions};
-use crate::api::{WATCH_LABEL, WatchedJob, seconds};
+use crate::api::{WATCH_LABEL, WatchedJob};
 use crate::certificate::Credentials;
 use crate::meters::METERS;
 use crate::pod::{self, JOB_LABEL, PodOptions, Sidecars};
@@ -109,7 +110,8 @@ impl Webhook {
             true => Some(self.pod_options(&PodGroup::of(&pod, options.pods_per_group)).await),
             false => None,
         };
-        let sidecars = Sidecars::new(&self.config, &self.credentials.borrow().authority);
+        let authority = self.credentials.borrow().authority.clone();
+        let sidecars = Sidecars { config: &self.config, authority };
         pod::inject(&mut pod, options.trainer, &sidecars, pod_options.as_ref())?;
         Ok(Some((pod, options.annotation_error)))
     }
@@ -122,42 +124,30 @@ impl Webhook {
             call(api.get_opt(&group.name)).await.ok()??.status
         };
         let status = timeout(LOOK_UP_WITHIN, look_up).await.ok().flatten().unwrap_or_default();
-        let avoided = status.avoided_nodes.into_iter().map(|it| Avoided {
-            node: it.name,
-            is_required: false,
-            until: seconds(&it.until),
-        });
-        PodOptions {
-            avoided: avoided.filter(|it| it.until > now().unix).collect(),
-            ..PodOptions::default()
-        }
+        let avoided =
+            status.avoided_nodes.iter().map(|it| Avoided { is_required: false, ..it.into() });
+        let avoided = avoided.filter(|it| it.until > now().unix).collect();
+        PodOptions { avoided, ..PodOptions::default() }
     }
 }
 
 async fn review(
     State(webhook): State<Arc<Webhook>>,
     Json(review): Json<AdmissionReview<Pod>>,
-) -> Result<Json<AdmissionReview<DynamicObject>>, axum::http::StatusCode> {
-    let request: AdmissionRequest<Pod> =
-        review.try_into().map_err(|_| axum::http::StatusCode::BAD_REQUEST)?;
-    let (unchanged, mut pod) =
-        (AdmissionResponse::from(&request), request.object.unwrap_or_default());
+) -> Result<Json<AdmissionReview<DynamicObject>>, StatusCode> {
+    let request: AdmissionRequest<Pod> = review.try_into().map_err(|_| StatusCode::BAD_REQUEST)?;
+    let mut response = AdmissionResponse::from(&request);
+    let mut pod = request.object.unwrap_or_default();
     pod.metadata.namespace = request.namespace;
     let before = json!(pod);
-    let (outcome, mut response, warning) = match webhook.admit(pod).await {
-        Ok(None) => ("skipped", unchanged, None),
+    let (outcome, warning) = match webhook.admit(pod).await {
+        Ok(None) => ("skipped", None),
         Ok(Some((pod, warning))) => {
-            let after: Value = json!(pod);
-            (
-                "injected",
-                unchanged
-                    .clone()
-                    .with_patch(json_patch::diff(&before, &after))
-                    .unwrap_or(unchanged),
-                warning,
-            )
+            let patch = json_patch::diff(&before, &json!(pod));
+            response = response.clone().with_patch(patch).unwrap_or(response);
+            ("injected", warning)
         }
-        Err(why) => ("failed", unchanged, Some(format!("This pod will not be watched: {why}."))),
+        Err(why) => ("failed", Some(format!("This pod will not be watched: {why}."))),
     };
     METERS.admitted(outcome);
     response.warnings = warning.map(|warning| vec![format!("rankwarden: {warning}")]);

@@ -80,13 +80,11 @@ impl Description {
         now: f64,
     ) -> JobStatus {
         let (phase, reason) = (record.phase, name(record.reason));
-        let deadline = coordinator.deadline_text();
-        let with_deadline = |text: &str| match deadline.as_ref().filter(|_| phase == Phase::Running)
-        {
-            Some(deadline) if record.open_incident().is_none() => {
-                format!("{} {deadline}", truncate(text, MAX_TEXT - deadline.len() - 1))
-            }
-            _ => truncate(text, MAX_TEXT),
+        let is_pending = phase == Phase::Running && record.open_incident().is_none();
+        let deadline = coordinator.deadline_text().filter(|_| is_pending);
+        let with_deadline = |text: &str| match &deadline {
+            Some(it) => format!("{} {it}", truncate(text, MAX_TEXT - it.len() - 1)),
+            None => truncate(text, MAX_TEXT),
         };
         let message = with_deadline(&self.message);
         let suspicion = suspicion(coordinator).filter(|_| phase == Phase::Running);
@@ -119,13 +117,9 @@ impl Description {
             }
         };
         let finished = status.completion_time.clone().unwrap_or(time(now));
+        let all = [running].into_iter().chain(self.fixed).chain(optional);
         JobStatus {
-            conditions: [running]
-                .into_iter()
-                .chain(self.fixed)
-                .chain(optional)
-                .map(condition)
-                .collect(),
+            conditions: all.map(condition).collect(),
             message,
             suspicion: suspicion.map(of_verdict),
             completion_time: phase.is_final().then_some(finished),
@@ -148,11 +142,8 @@ pub fn events(status: &JobStatus) -> Vec<EventSpec> {
             events.push(EventSpec::warning("NodeBlamed", number, note));
         }
         if reason == Reason::Recovered {
-            events.push(EventSpec::normal(
-                "Recovered",
-                number,
-                "The job recovered without a restart.",
-            ));
+            let note = "The job recovered without a restart.";
+            events.push(EventSpec::normal("Recovered", number, note));
         }
     }
     let normal = |reason, note: &str| Some(EventSpec::normal(reason, attempt, note));

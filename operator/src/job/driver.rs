@@ -2,18 +2,19 @@
 //!
 //! This is not a kube `Controller`, because agents' reports drive it more than changes of objects do.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::api::{Api, PostParams};
+use kube::core::object::HasStatus;
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::{REPORT_TTL, Record};
-use rankwarden_protocol::{BundleId, Incident};
+use rankwarden_protocol::{BundleId, BundleKind, Incident};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::recorder::IncidentRecorder;
 use super::requeue::RequeueDelay;
 use super::{Job, JobBackend, JobProfile, JobState, status};
 use crate::api::{JobStatus, time};
@@ -29,14 +30,17 @@ const SUSPICION_WRITE_INTERVAL: Duration = Duration::from_secs(30);
 /// After a failure.
 const RETRY: Duration = Duration::from_secs(2);
 
-struct Driver<B: JobBackend> {
-    job: Arc<Job<B>>,
-    context: Arc<Context>,
+/// The task's own state. What it records outside the job is in `recorder.rs`.
+pub struct Driver<B: JobBackend> {
+    pub job: Arc<Job<B>>,
+    pub context: Arc<Context>,
+    pub reference: ObjectReference,
+    /// The ids of the Events of the stored status.
+    pub published: HashSet<u64>,
     name: String,
     api: Api<B::Resource>,
     pods: Api<Pod>,
     written_at: Instant,
-    recorder: IncidentRecorder<B>,
     monitor: JobMonitor,
 }
 
@@ -50,28 +54,30 @@ struct Proposal<R> {
 
 impl<B: JobBackend> Job<B> {
     /// Runs until it is aborted.
-    pub async fn drive(self: Arc<Self>, context: Arc<Context>) {
+    pub async fn drive(self: Arc<Self>) {
         let resource = lock(&self.state).resource.clone();
-        let namespace = resource.namespace().unwrap_or_default();
-        let is_new = B::status(&resource).is_none();
+        let context = lock(&self.state).context.clone();
+        let (job, namespace) = (resource.name_any(), resource.namespace().unwrap_or_default());
+        let is_new = resource.status().is_none();
         let mut driver = Driver {
             job: self.clone(),
-            name: resource.name_any(),
+            reference: resource.object_ref(&()),
+            published: HashSet::new(),
+            name: job.clone(),
             api: Api::namespaced(context.client.clone(), &namespace),
             pods: Api::namespaced(context.client.clone(), &namespace),
             // What a new leader knows before every agent has reported is not worth a write.
             written_at: Instant::now() + if is_new { Duration::ZERO } else { REPORT_TTL },
-            recorder: IncidentRecorder::new(context.clone()),
             monitor: context.monitor.follow(resource.object_ref(&())),
             context,
         };
-        driver.recorder.take_over(&resource, &driver.profile()).await;
+        driver.take_over().await;
         loop {
             match driver.step().await {
                 Ok(cost) => self.delay(cost).await,
                 Err(error) => {
                     tracing::warn!(
-                        job = driver.name,
+                        job,
                         namespace,
                         "a step failed, and will be tried again: {error}"
                     );
@@ -114,7 +120,7 @@ impl<B: JobBackend> Driver<B> {
             began = Instant::now();
         }
         let has_expired = B::has_expired(&lock(&self.job.state));
-        let has_work = has_expired || B::has_work(&mut lock(&self.job.state), &self.context);
+        let has_work = has_expired || B::has_work(&mut lock(&self.job.state));
         let cost = began.elapsed();
         // Leaders can overlap. One whose record is out of date must not touch a pod.
         if !has_work || !self.refresh().await? {
@@ -122,48 +128,31 @@ impl<B: JobBackend> Driver<B> {
         }
         // The refresh may have brought an edit of its lifetime.
         if B::has_expired(&lock(&self.job.state)) {
-            let uid = lock(&self.job.state).resource.uid();
-            call(self.api.delete(&self.name, &only(uid))).await?;
+            call(self.api.delete(&self.name, &only(self.reference.uid.clone()))).await?;
         } else {
             B::work(&self.job, &self.pods, &self.context).await?;
         }
         Ok(cost)
     }
 
-    fn profile(&self) -> JobProfile {
-        B::profile(&lock(&self.job.state), &self.context.config.settings)
+    pub fn profile(&self) -> JobProfile {
+        B::profile(&lock(&self.job.state))
     }
 
     fn sample(&mut self) {
         let state = &*lock(&self.job.state);
         self.monitor.observe(Sample {
             coordinator: &state.coordinator,
-            status: B::status(&state.resource),
-            profile: &|| B::profile(state, &self.context.config.settings),
+            status: state.resource.status(),
+            profile: &|| B::profile(state),
             now: now(),
         });
-    }
-
-    /// The record with the quarantine decisions, if the stored one blames any nodes.
-    async fn request_quarantine(&self) -> Option<Record> {
-        let (resource, record) = {
-            let state = lock(&self.job.state);
-            let record =
-                Some(state.coordinator.record()).filter(|it| !it.blamed_nodes.is_empty())?;
-            (state.resource.clone(), record.clone())
-        };
-        let decisions = self
-            .recorder
-            .request_quarantine(&resource, &record.blamed_nodes, &self.profile())
-            .await?;
-        Some(record.with_quarantine_decisions(&decisions, now()))
     }
 
     fn propose(&self, quarantined: Option<Record>) -> Option<Proposal<B::Resource>> {
         let (context, state) = (&self.context, &mut *lock(&self.job.state));
         let wanted = state.coordinator.wanted_histories().to_vec();
-        let decided =
-            quarantined.or_else(|| B::decide(state, &context.nodes(), &context.config.settings));
+        let decided = quarantined.or_else(|| B::decide(state, &context.nodes()));
         if state.coordinator.wanted_histories() != wanted {
             self.job.orders.notify_waiters();
         }
@@ -180,7 +169,7 @@ impl<B: JobBackend> Driver<B> {
             let locate = |bundle| context.sink.locate(&Folder::of(&state.resource, bundle));
             let mut status = status::of_record(&record, &old, locate);
             status.observed_generation = state.resource.meta().generation;
-            let description = B::describe(state, &mut status, &record, context);
+            let description = B::describe(state, &mut status, &record);
             description.complete(status, &record, &state.coordinator, now().unix)
         };
         let gist = |it: &JobStatus| {
@@ -196,45 +185,48 @@ impl<B: JobBackend> Driver<B> {
         });
         let evidence_key =
             new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));
-        let resource = B::with_status(&state.resource, JobStatus { evidence_key, ..new });
+        let mut resource = state.resource.clone();
+        *resource.status_mut() = Some(JobStatus { evidence_key, ..new });
         Some(Proposal { resource, record, evidence })
     }
 
     async fn store(&mut self, proposal: Proposal<B::Resource>) -> Result<(), CallError> {
         let Proposal { resource, record, evidence } = proposal;
-        match call(self.api.replace_status(&self.name, &PostParams::default(), &resource)).await {
-            Ok(written) => {
-                self.written_at = self.written_at.max(Instant::now());
-                self.adopt(written.clone(), record.clone());
-                let profile = self.profile();
-                if let Some((bundle, index)) = evidence {
-                    self.recorder.file(&written, bundle, index, &profile);
-                }
-                self.monitor.stored(&record, B::status(&written), &profile);
-                self.recorder.announce(&written, &profile).await;
-                Ok(())
+        let params = PostParams::default();
+        let written = match call(self.api.replace_status(&self.name, &params, &resource)).await {
+            Err(error) if error.code == Some(409) => return self.refresh().await.map(drop),
+            written => written?,
+        };
+        self.written_at = self.written_at.max(Instant::now());
+        let status = written.status().cloned().unwrap_or_default();
+        self.adopt(written, record.clone());
+        let profile = self.profile();
+        if let Some((bundle, index)) = evidence {
+            if bundle.kind == BundleKind::Incident {
+                self.note_faults(&status, &profile);
             }
-            Err(error) if error.code == Some(409) => self.refresh().await.map(drop),
-            Err(error) => Err(error),
+            self.archive(bundle, index);
         }
+        self.monitor.stored(&record, Some(&status), &profile);
+        self.announce(&status, &profile).await;
+        Ok(())
     }
 
     /// Reads the job, and returns whether we had its status already. If not, another operator has
     /// written one, or a write of ours went through unanswered, and that decision is adopted.
     async fn refresh(&mut self) -> Result<bool, CallError> {
         let current = call(self.api.get(&self.name)).await?;
-        let (ours, record) = {
-            let state = lock(&self.job.state);
-            (state.resource.clone(), state.coordinator.record().clone())
-        };
-        if current.uid() != ours.uid() || current.meta().deletion_timestamp.is_some() {
+        if current.uid() != self.reference.uid || current.meta().deletion_timestamp.is_some() {
             return Ok(false);
         }
-        let is_same = B::status(&current) == B::status(&ours);
-        let read = || B::status(&current).map(status::to_record).unwrap_or_default();
-        self.adopt(current.clone(), if is_same { record } else { read() });
-        if !is_same {
-            self.recorder.take_over(&current, &self.profile()).await;
+        let is_same = current.status() == lock(&self.job.state).resource.status();
+        if is_same {
+            let record = lock(&self.job.state).coordinator.record().clone();
+            self.adopt(current, record);
+        } else {
+            let record = current.status().map(status::to_record).unwrap_or_default();
+            self.adopt(current, record);
+            self.take_over().await;
         }
         Ok(is_same)
     }
@@ -261,10 +253,6 @@ fn added<'a>(before: &Record, record: &'a Record) -> Option<(BundleId, &'a Incid
 /// A key begins with the operator's namespace and Service, which a tenant may not look up.
 fn new_key(config: &Config) -> Option<String> {
     let bytes = ring::rand::generate::<[u8; 16]>(&ring::rand::SystemRandom::new()).ok()?;
-    Some(format!(
-        "{}/{}/{:032x}",
-        config.namespace,
-        config.name,
-        u128::from_le_bytes(bytes.expose())
-    ))
+    let random = u128::from_le_bytes(bytes.expose());
+    Some(format!("{}/{}/{random:032x}", config.namespace, config.name))
 }

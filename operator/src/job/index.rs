@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use educe::Educe;
 use k8s_openapi::api::core::v1::Pod;
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher;
@@ -14,12 +15,15 @@ use crate::context::Context;
 use crate::lock;
 use crate::watch::{WatchProgress, follow};
 
+/// Dropping it ends every job's task.
 #[derive(Default)]
 pub struct JobIndex<B: JobBackend> {
     pub jobs_seen: WatchProgress,
     entries: Mutex<Entries<B>>,
 }
 
+#[derive(Educe)]
+#[educe(Default)]
 struct Entries<B: JobBackend> {
     /// By UID, each with its job's key.
     pods: HashMap<String, (String, B::Pod)>,
@@ -50,22 +54,14 @@ impl<B: JobBackend> JobIndex<B> {
             let api = Api::<DeserializeGuard<B::Resource>>::all(client.clone());
             let key = |job: &DeserializeGuard<B::Resource>| B::key(job.meta());
             follow(api, watcher::Config::default(), &self.jobs_seen, key, |key, job| {
-                let job = job.and_then(|job| {
-                    job.0
-                        .inspect_err(|error| tracing::error!("cannot read job {key}: {error}"))
-                        .ok()
-                });
+                let log = |error: &_| tracing::error!("cannot read job {key}: {error}");
+                let job = job.and_then(|job| job.0.inspect_err(log).ok());
                 let job = job.filter(|job| job.meta().deletion_timestamp.is_none());
                 lock(&self.entries).set_job(key, job, context);
             })
             .await;
         };
         tokio::join!(pods, jobs);
-    }
-
-    /// Ends every job's task.
-    pub fn close(&self) {
-        *lock(&self.entries) = Entries::default();
     }
 
     /// The job of the pod with this UID.
@@ -78,12 +74,6 @@ impl<B: JobBackend> JobIndex<B> {
     pub fn pods_without_job(&self) -> Vec<(String, B::Pod)> {
         let entries = lock(&self.entries);
         entries.pods.values().filter(|(key, _)| !entries.jobs.contains_key(key)).cloned().collect()
-    }
-}
-
-impl<B: JobBackend> Default for Entries<B> {
-    fn default() -> Self {
-        Self { pods: HashMap::new(), jobs: HashMap::new() }
     }
 }
 
@@ -109,11 +99,11 @@ impl<B: JobBackend> Entries<B> {
         if let Some(running) = self.jobs.get(key).filter(|running| running.uid == uid) {
             return running.job.update(&resource);
         }
-        let (job, mut task) = (Arc::new(Job::new(resource)), JoinSet::new());
+        let (job, mut task) = (Arc::new(Job::new(resource, context.clone())), JoinSet::new());
         for (uid, (_, pod)) in self.pods.iter().filter(|(_, (own, _))| own == key) {
             job.set_pod(uid, Some(pod.clone()));
         }
-        task.spawn(job.clone().drive(context.clone()));
+        task.spawn(job.clone().drive());
         self.jobs.insert(key.into(), RunningJob { uid, job, _task: task });
     }
 }

@@ -15,11 +15,12 @@ mod status;
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::fmt::Debug;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
+use kube::core::object::HasStatus;
 use kube::{Api, Resource, ResourceExt};
 use rankwarden_coordinator::{
     Config, Coordinator, MAX_UPLOADS, NodeInfo, Record, Rejected, Requests,
@@ -34,7 +35,7 @@ use self::conditions::Description;
 pub use self::index::JobIndex;
 use crate::api::{DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
 use crate::context::Context;
-use crate::evidence::{EvidenceSink, Folder};
+use crate::evidence::Folder;
 use crate::nodes::Nodes;
 use crate::profile::JobProfile;
 use crate::{CallError, Settings, lock, now, watch};
@@ -48,6 +49,7 @@ const PARALLEL_CALLS: usize = 16;
 pub trait JobBackend: Default + Send + Sized + 'static {
     /// What the job's state is stored in.
     type Resource: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + HasStatus<Status = JobStatus>
         + Clone
         + Debug
         + Serialize
@@ -70,13 +72,9 @@ pub trait JobBackend: Default + Send + Sized + 'static {
     /// Notes the new state of the pod with this UID, or that it is gone.
     fn set_pod(&mut self, uid: &str, pod: Option<Self::Pod>);
 
-    fn status(resource: &Self::Resource) -> Option<&JobStatus>;
-
-    fn with_status(resource: &Self::Resource, status: JobStatus) -> Self::Resource;
-
     fn config(&self, resource: &Self::Resource) -> Config;
 
-    fn profile(state: &JobState<Self>, settings: &Settings) -> JobProfile;
+    fn profile(state: &JobState<Self>) -> JobProfile;
 
     /// The number in the name of the file that the pod with this UID uploads.
     fn slot_of(state: &JobState<Self>, pod: &str) -> Option<Slot>;
@@ -89,21 +87,16 @@ pub trait JobBackend: Default + Send + Sized + 'static {
     ) -> Result<Directive, Refusal>;
 
     /// Shows the coordinator the pods and their nodes, and returns the record that it proposes.
-    fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record>;
+    fn decide(state: &mut JobState<Self>, nodes: &Nodes) -> Option<Record>;
 
     /// The message and the conditions for `record`. Sets the fields of `status` that only this kind has.
-    fn describe(
-        state: &JobState<Self>,
-        status: &mut JobStatus,
-        record: &Record,
-        context: &Context,
-    ) -> Description;
+    fn describe(state: &JobState<Self>, status: &mut JobStatus, record: &Record) -> Description;
 
     /// Whether the job is to be deleted.
     fn has_expired(state: &JobState<Self>) -> bool;
 
     /// Whether what is stored calls for a change in the cluster.
-    fn has_work(state: &mut JobState<Self>, context: &Context) -> bool;
+    fn has_work(state: &mut JobState<Self>) -> bool;
 
     /// Makes those changes. `pods` are those of the job's namespace.
     fn work(
@@ -126,6 +119,7 @@ pub struct Job<B: JobBackend> {
 }
 
 pub struct JobState<B: JobBackend> {
+    context: Arc<Context>,
     /// As last read or written.
     resource: B::Resource,
     /// The latest version of it that the watch has shown.
@@ -135,10 +129,10 @@ pub struct JobState<B: JobBackend> {
 }
 
 impl<B: JobBackend> Job<B> {
-    pub fn new(resource: B::Resource) -> Self {
-        let record = B::status(&resource).map(status::to_record).unwrap_or_default();
+    pub fn new(resource: B::Resource, context: Arc<Context>) -> Self {
+        let record = resource.status().map(status::to_record).unwrap_or_default();
         let coordinator = Coordinator::new(Config::default(), record, now());
-        let mut state = JobState { resource, seen: 0, coordinator, backend: B::default() };
+        let mut state = JobState { context, resource, seen: 0, coordinator, backend: B::default() };
         state.configure();
         let (changes, reports, orders, uploaded) = Default::default();
         Self { state: Mutex::new(state), changes, reports, orders, uploaded }
@@ -171,23 +165,21 @@ impl<B: JobBackend> Job<B> {
         uid: &str,
         bundle: BundleId,
         archive: impl Future<Output = Result<Bytes, Refusal>>,
-        sink: &EvidenceSink,
     ) -> Result<(), Refusal> {
         let mut uploaded = self.uploaded.lock().await;
-        let (slot, folder) = {
+        let (slot, folder, sink) = {
             let state = lock(&self.state);
             let JobStatus { incidents, dump, .. } = state.stored();
-            let is_recent = |bundle: BundleId| match bundle.kind {
-                BundleKind::Incident => incidents.iter().any(|it| it.number() == bundle.number),
-                BundleKind::Dump => {
-                    dump.as_ref().is_some_and(|it| it.number as u32 == bundle.number)
-                }
+            let is_recent = |BundleId { kind, number, .. }| match kind {
+                BundleKind::Incident => incidents.iter().any(|it| it.number() == number),
+                BundleKind::Dump => dump.as_ref().is_some_and(|it| it.number as u32 == number),
             };
             uploaded.retain(|(bundle, _)| is_recent(*bundle));
             let has_room =
                 uploaded.iter().filter(|(other, _)| *other == bundle).count() < MAX_UPLOADS;
             let slot = B::slot_of(&state, uid).filter(|_| is_recent(bundle) && has_room);
-            (slot.ok_or(Refusal::Unwanted)?, Folder::of(&state.resource, bundle))
+            let folder = Folder::of(&state.resource, bundle);
+            (slot.ok_or(Refusal::Unwanted)?, folder, state.context.sink.clone())
         };
         if uploaded.contains(&(bundle, slot)) {
             return Err(Refusal::Repeated);
@@ -200,7 +192,7 @@ impl<B: JobBackend> Job<B> {
 
 impl<B: JobBackend> JobState<B> {
     fn stored(&self) -> JobStatus {
-        B::status(&self.resource).cloned().unwrap_or_default()
+        self.resource.status().cloned().unwrap_or_default()
     }
 
     fn configure(&mut self) {

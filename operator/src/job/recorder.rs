@@ -1,21 +1,18 @@
 //! Records a stored decision outside the job: Events, bundles and requests for a quarantine.
 
-use std::collections::HashSet;
-use std::marker::PhantomData;
-use std::sync::Arc;
 use std::time::Duration;
 
-use kube::{Resource, ResourceExt};
-use rankwarden_coordinator::{QuarantineDecision, may_be_the_nodes_fault};
-use rankwarden_protocol::{BundleId, BundleKind};
+use kube::ResourceExt;
+use rankwarden_coordinator::{QuarantineDecision, Record, may_be_the_nodes_fault};
+use rankwarden_protocol::BundleId;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::driver::Driver;
 use super::{JobBackend, JobProfile, conditions};
-use crate::api::{IncidentStatus, QuarantineIncident, seconds, word};
-use crate::context::Context;
+use crate::api::{IncidentStatus, JobStatus, QuarantineIncident, seconds, word};
 use crate::events::EventSpec;
 use crate::evidence::{BundleIndex, Folder};
-use crate::now;
+use crate::{lock, now};
 
 /// Recovery waits no longer than this for its Events, or for a quarantine.
 const EVENTS_WITHIN: Duration = Duration::from_secs(1);
@@ -24,55 +21,31 @@ const ASK_AGAIN: Duration = Duration::from_millis(500);
 /// What was decided this many seconds before we took over may lack its Events or bundle.
 const RECENT: f64 = 600.0;
 
-pub struct IncidentRecorder<B> {
-    context: Arc<Context>,
-    /// The ids of the Events of the stored status.
-    published: HashSet<u64>,
-    backend: PhantomData<fn(B)>,
-}
-
-impl<B: JobBackend> IncidentRecorder<B> {
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, published: HashSet::new(), backend: PhantomData }
-    }
-
+impl<B: JobBackend> Driver<B> {
     /// Publishes and saves what an earlier leader may have left unfinished.
-    pub async fn take_over(&mut self, job: &B::Resource, profile: &JobProfile) {
-        let status = B::status(job).cloned().unwrap_or_default();
+    pub async fn take_over(&mut self) {
+        let status = lock(&self.job.state).stored();
+        let profile = self.profile();
         let is_recent = |time| now().unix - seconds(time) < RECENT;
-        self.note_faults(job, profile);
+        self.note_faults(&status, &profile);
         let latest = status.incidents.first();
         if let Some(latest) = latest.filter(|it| is_recent(&it.acted_at) && it.bundle.is_some()) {
             let incident = latest.to_incident();
-            self.archive(job, BundleId::of(&incident), BundleIndex::new(&incident, &[]));
+            self.archive(BundleId::of(&incident), BundleIndex::new(&incident, &[]));
         }
         if !status.conditions.iter().any(|it| is_recent(&it.last_transition_time)) {
             self.published = conditions::events(&status).iter().map(EventSpec::id).collect();
         }
-        self.announce(job, profile).await;
-    }
-
-    /// Saves the evidence of a new incident or dump.
-    pub fn file(
-        &self,
-        job: &B::Resource,
-        bundle: BundleId,
-        index: BundleIndex,
-        profile: &JobProfile,
-    ) {
-        if bundle.kind == BundleKind::Incident {
-            self.note_faults(job, profile);
-        }
-        self.archive(job, bundle, index);
+        self.announce(&status, &profile).await;
     }
 
     /// Publishes the stored status's Events before the next decision can hide them.
-    pub async fn announce(&mut self, job: &B::Resource, profile: &JobProfile) {
-        let events = B::status(job).map(conditions::events).unwrap_or_default();
+    pub async fn announce(&mut self, status: &JobStatus, profile: &JobProfile) {
+        let events = conditions::events(status);
         let published =
             std::mem::replace(&mut self.published, events.iter().map(EventSpec::id).collect());
         let (client, own, owner) =
-            (self.context.client.clone(), job.object_ref(&()), profile.owner.clone());
+            (self.context.client.clone(), self.reference.clone(), profile.owner.clone());
         let publish = async move {
             for mut event in events.into_iter().filter(|it| !published.contains(&it.id())) {
                 // An owner can have several groups of pods.
@@ -85,21 +58,18 @@ impl<B: JobBackend> IncidentRecorder<B> {
         let _ = timeout(EVENTS_WITHIN, tokio::spawn(publish)).await;
     }
 
-    /// Asks for a quarantine of each node that the latest incident blames, and returns the decisions.
-    pub async fn request_quarantine(
-        &self,
-        job: &B::Resource,
-        nodes: &[String],
-        profile: &JobProfile,
-    ) -> Option<Vec<(String, QuarantineDecision)>> {
-        let incident = B::status(job)?.incidents.first()?.clone();
-        if profile.gpus == 0 {
-            // Otherwise a tenant with no share of the GPUs could take any node out.
-            let spared = QuarantineDecision::Declined("the job holds no GPUs".into());
-            return Some(nodes.iter().map(|node| (node.clone(), spared.clone())).collect());
-        }
-        let source_incident = QuarantineIncident {
-            job: format!("{}/{}", job.namespace().unwrap_or_default(), job.name_any()),
+    /// Asks for a quarantine of each node that the stored record blames, if there are any, and returns
+    /// the record with the decisions.
+    pub async fn request_quarantine(&self) -> Option<Record> {
+        let (job, record, incident) = {
+            let state = lock(&self.job.state);
+            let record =
+                Some(state.coordinator.record()).filter(|it| !it.blamed_nodes.is_empty())?;
+            let job = format!("{}/{}", state.resource.namespace()?, state.resource.name_any());
+            (job, record.clone(), state.stored().incidents.into_iter().next()?)
+        };
+        let source = QuarantineIncident {
+            job,
             number: incident.number() as i32,
             time: incident.acted_at,
             cause: incident.verdict.cause,
@@ -109,58 +79,53 @@ impl<B: JobBackend> IncidentRecorder<B> {
             spared_because: None,
         };
         let (quarantines, summary) = (&self.context.quarantines, &incident.verdict.summary);
-        let (deadline, mut decisions) = (Instant::now() + RULING_WITHIN, Vec::new());
-        for node in nodes {
+        let (deadline, has_gpus) = (Instant::now() + RULING_WITHIN, self.profile().gpus > 0);
+        let mut decisions = Vec::new();
+        for node in &record.blamed_nodes {
             let mut why = "that took too long".to_owned();
             let ask = async {
+                if !has_gpus {
+                    // Otherwise a tenant with no share of the GPUs could take any node out.
+                    return QuarantineDecision::Declined("the job holds no GPUs".into());
+                }
                 loop {
-                    match quarantines
-                        .request_quarantine(node, summary, source_incident.clone())
-                        .await
-                    {
-                        Ok(quarantine_decision) => return quarantine_decision,
+                    match quarantines.request_quarantine(node, summary, source.clone()).await {
+                        Ok(decision) => return decision,
                         Err(error) => why = format!("that failed ({error})"),
                     }
                     sleep(ASK_AGAIN).await;
                 }
             };
-            let quarantine_decision = timeout_at(deadline, ask).await;
-            decisions.push((
-                node.clone(),
-                quarantine_decision.unwrap_or(QuarantineDecision::Declined(why)),
-            ));
+            let decision = timeout_at(deadline, ask).await;
+            decisions.push((node.clone(), decision.unwrap_or(QuarantineDecision::Declined(why))));
         }
-        Some(decisions)
+        Some(record.with_quarantine_decisions(&decisions, now()))
     }
 
-    fn note_faults(&self, job: &B::Resource, profile: &JobProfile) {
-        let incidents = B::status(job).into_iter().flat_map(|status| &status.incidents);
-        for IncidentStatus { verdict, acted_at, .. } in
-            incidents.filter(|it| profile.is_spread && !it.observed)
-        {
-            if let Some(node) =
-                verdict.node.as_ref().filter(|_| may_be_the_nodes_fault(word(&verdict.cause)))
-            {
-                let quarantines = &self.context.quarantines;
-                quarantines
-                    .edit_nodes(|it| it.note_fault(node, &profile.program, seconds(acted_at)));
+    /// Counts the stored incidents against their nodes.
+    pub fn note_faults(&self, status: &JobStatus, profile: &JobProfile) {
+        for IncidentStatus { verdict, observed, acted_at, .. } in &status.incidents {
+            let counts =
+                profile.is_spread && !observed && may_be_the_nodes_fault(word(&verdict.cause));
+            if let Some(node) = verdict.node.as_ref().filter(|_| counts) {
+                let (program, at) = (&profile.program, seconds(acted_at));
+                self.context.quarantines.edit_nodes(|it| it.note_fault(node, program, at));
             }
         }
     }
 
-    /// Saves it in the background.
-    fn archive(&self, job: &B::Resource, bundle: BundleId, index: BundleIndex) {
-        let (context, about) = (self.context.clone(), job.object_ref(&()));
-        let folder = Folder::of(job, bundle);
-        let (what, number) = (bundle.kind.name(), bundle.number);
+    /// Saves the evidence of an incident or a dump, in the background.
+    pub fn archive(&self, bundle: BundleId, index: BundleIndex) {
+        let (context, about) = (self.context.clone(), self.reference.clone());
+        let folder = Folder::of(&lock(&self.job.state).resource, bundle);
+        let what = format!("{} {}", bundle.kind.name(), bundle.number);
         tokio::spawn(async move {
             if let Err(error) = context.sink.put_index(&folder, index).await {
                 let note = format!(
-                    "The evidence of {what} {number} could not be stored, and remains only in the pods: {error}"
+                    "The evidence of {what} could not be stored, and remains only in the pods: {error}"
                 );
-                EventSpec::warning("EvidenceNotSaved", format!("{what} {number}"), note)
-                    .publish(context.client.clone(), about)
-                    .await;
+                let event = EventSpec::warning("EvidenceNotSaved", what, note);
+                event.publish(context.client.clone(), about).await;
             }
         });
     }

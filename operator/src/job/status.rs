@@ -27,26 +27,36 @@ pub fn of_record(
     let mut incidents = old.incidents.clone();
     if let Some(incident) = &record.incident {
         let before = incidents.extract_if(.., |it| it.number() == incident.number).next();
-        incidents.insert(
-            0,
-            IncidentStatus {
-                verdict: of_verdict(&incident.verdict),
-                number: incident.number as i32,
-                observed: incident.observed,
-                exit_code: incident.exit_code,
-                quarantine: record.quarantine_decision.as_ref().map(|it| truncate(it, MAX_TEXT)),
-                bundle: match before {
-                    Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
-                    _ => Some(locate(BundleId::of(incident))),
-                },
-                attempt: incident.attempt as i32,
-                decision: incident.decision.clone(),
-                detected_at: time(incident.detected_at),
-                acted_at: time(incident.acted_at),
-            },
-        );
+        let bundle = match before {
+            Some(before) if before.acted_at == time(incident.acted_at) => before.bundle,
+            _ => Some(locate(BundleId::of(incident))),
+        };
+        let latest = IncidentStatus {
+            verdict: of_verdict(&incident.verdict),
+            number: incident.number as i32,
+            observed: incident.observed,
+            exit_code: incident.exit_code,
+            quarantine: record.quarantine_decision.as_ref().map(|it| truncate(it, MAX_TEXT)),
+            bundle,
+            attempt: incident.attempt as i32,
+            decision: incident.decision.clone(),
+            detected_at: time(incident.detected_at),
+            acted_at: time(incident.acted_at),
+        };
+        incidents.insert(0, latest);
         incidents.truncate(MAX_INCIDENTS);
     }
+    let dump = record.dump.as_ref().map(|Dump { id, incident }| match &old.dump {
+        Some(old) if count(old.number) == incident.number => old.clone(),
+        _ => DumpStatus {
+            verdict: of_verdict(&incident.verdict),
+            id: id.clone(),
+            number: incident.number as i32,
+            attempt: incident.attempt as i32,
+            time: time(incident.acted_at),
+            bundle: locate(BundleId::dump(incident.number)),
+        },
+    });
     let history = &record.history;
     let avoided = |it: &Avoided| AvoidedNode {
         name: it.node.clone(),
@@ -77,18 +87,7 @@ pub fn of_record(
         moving_slots: Some(all_ranges(&record.moving)).filter(|it| !it.is_empty()),
         avoided_nodes: record.avoided.iter().map(avoided).collect(),
         restarted_for: record.restarted_for.clone(),
-        dump: record.dump.as_ref().map(|Dump { id, incident }| {
-            old.dump.clone().filter(|old| count(old.number) == incident.number).unwrap_or_else(
-                || DumpStatus {
-                    verdict: of_verdict(&incident.verdict),
-                    id: id.clone(),
-                    number: incident.number as i32,
-                    attempt: incident.attempt as i32,
-                    time: time(incident.acted_at),
-                    bundle: locate(BundleId::dump(incident.number)),
-                },
-            )
-        }),
+        dump,
         ..old.clone()
     }
 }
@@ -96,12 +95,8 @@ pub fn of_record(
 /// The record that a status stores.
 pub fn to_record(status: &JobStatus) -> Record {
     let (phase, latest) = (word(&status.phase), status.incidents.first());
-    let incident = latest.map(IncidentStatus::to_incident);
-    let avoided = |it: &AvoidedNode| Avoided {
-        node: it.name.clone(),
-        is_required: it.required,
-        until: seconds(&it.until),
-    };
+    let (stall, dump) = (status.repeated_stall.as_ref(), status.dump.as_ref());
+    let longest_pause = status.longest_pause_seconds.unwrap_or(0).max(0) as u64;
     Record {
         phase,
         reason: status.reason.as_deref().map(word).unwrap_or_default(),
@@ -117,24 +112,22 @@ pub fn to_record(status: &JobStatus) -> Record {
             has_trained: status.has_trained,
             last_error: status.last_error.clone(),
             last_node: status.last_node.clone(),
-            repeated_stall: status
-                .repeated_stall
-                .as_ref()
-                .map(|it| (it.place.clone(), count(it.count))),
-            longest_pause: Duration::from_secs(
-                status.longest_pause_seconds.unwrap_or(0).max(0) as u64
-            ),
+            repeated_stall: stall.map(|it| (it.place.clone(), count(it.count))),
+            longest_pause: Duration::from_secs(longest_pause),
         },
-        incident,
+        incident: latest.map(IncidentStatus::to_incident),
         blamed_nodes: status.accused_nodes.clone(),
         quarantine_decision: latest.and_then(|incident| incident.quarantine.clone()),
         moving: status.moving_slots.as_deref().map(parse_rank_ranges).unwrap_or_default(),
-        avoided: status.avoided_nodes.iter().map(avoided).collect(),
+        avoided: status.avoided_nodes.iter().map(Avoided::from).collect(),
         restarted_for: status.restarted_for.clone(),
-        dump: status
-            .dump
-            .as_ref()
-            .map(|dump| Dump { id: dump.id.clone(), incident: dump.to_incident() }),
+        dump: dump.map(|dump| Dump { id: dump.id.clone(), incident: dump.to_incident() }),
+    }
+}
+
+impl From<&AvoidedNode> for Avoided {
+    fn from(it: &AvoidedNode) -> Self {
+        Self { node: it.name.clone(), is_required: it.required, until: seconds(&it.until) }
     }
 }
 
@@ -199,15 +192,14 @@ impl VerdictStatus {
         let ranks =
             |ranges: &Option<String>| ranges.as_deref().map(parse_rank_ranges).unwrap_or_default();
         let cited = self.evidence.iter().filter_map(|text| text.split_once(": "));
+        let cited = cited.map(|(from, fact)| Citation { source: from.into(), detail: fact.into() });
         Verdict {
             cause: word(&self.cause),
             culprit_ranks: ranks(&self.culprit_ranks),
             suspect_ranks: ranks(&self.suspect_ranks),
             action: word(&self.action),
             summary: self.summary.clone(),
-            evidence: cited
-                .map(|(source, detail)| Citation { source: source.into(), detail: detail.into() })
-                .collect(),
+            evidence: cited.collect(),
             node: self.node.clone(),
             group: self.group.clone(),
             gpu: self.gpu.clone(),

@@ -6,9 +6,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use rankwarden_protocol::env;
 use serde_json::json;
 
-use super::sidecars::{
-    AGENT, FILES, SHARED, Sidecars, agent, installer, set_variables, sidecar_user, volumes,
-};
+use super::sidecars::{AGENT, FILES, SHARED, Sidecars, set_variables};
 use super::{PodOptions, object, placement};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
@@ -27,17 +25,14 @@ pub fn inject(
 ) -> Result<(), String> {
     let spec = pod.spec.as_mut().ok_or("it has no spec")?;
     objection(spec, trainer).map_or(Ok(()), Err)?;
-    let (sidecars, user) = (sidecars.fitted_to(spec), sidecar_user(spec, trainer));
     let assets = format!("{FILES}/assets");
-    let (mut installer, mut agent) =
-        (installer(&sidecars, user), agent(&sidecars, user, spec.containers.get(trainer)));
+    let [mut installer, mut agent] = sidecars.containers(spec, trainer);
     installer.args.get_or_insert_default().push(format!("--assets={assets}"));
     let arguments = agent.args.get_or_insert_default();
     arguments.splice(..0, ["attend", "--"].map(String::from));
     arguments.push("--attached".into());
     spec.init_containers.get_or_insert_default().extend([installer, agent]);
-    spec.volumes.get_or_insert_default().extend(volumes());
-    sidecars.add_pull_secrets(spec);
+    sidecars.supply(spec);
 
     let trainer = &mut spec.containers[trainer];
     // Setuid programs load the library too, so nobody in the container may replace it.
@@ -46,10 +41,8 @@ pub fn inject(
         {"name": "rankwarden-files", "mountPath": PRELOAD_LIST, "subPath": "assets/ld.so.preload", "readOnly": true},
         {"name": "rankwarden-shared", "mountPath": SHARED},
     ])));
-    set_variables(
-        trainer,
-        [(env::SHIM, Some(format!("{assets}/python"))), (env::SHARED, Some(SHARED.into()))],
-    );
+    let shim = format!("{assets}/python");
+    set_variables(trainer, [(env::SHIM, Some(shim)), (env::SHARED, Some(SHARED.into()))]);
     if let Some(options) = pod_options {
         placement::steer(pod, None, options);
     }

@@ -17,9 +17,7 @@ use serde_json::{Value, json};
 pub use self::inject::{has_agent, inject};
 pub use self::placement::wants_quarantined_nodes;
 pub use self::queue::{KueueGroup, is_queued};
-use self::sidecars::{
-    FILES, SHARED, agent, dns_policy, installer, mounts, set_variables, sidecar_user, volumes,
-};
+use self::sidecars::{FILES, SHARED, dns_policy, mounts, set_variables};
 pub use self::sidecars::{NOBODY, Sidecars, TOKEN_AUDIENCE, TOKEN_LIFE, restricted};
 pub use self::view::{Obstacle, PodView, TrainerExit, condition, obstacle};
 use crate::api::NcclJob;
@@ -83,32 +81,28 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &Po
     let mut metadata = metadata(job, role, pod_options.attempt);
     mesh_opt_outs(&mut metadata);
     let index = trainer_index(&spec.containers);
-    let user = sidecar_user(&spec, index);
-    let mut added = volumes();
+    sidecars.supply(&mut spec);
     if let Some(trainer) = spec.containers.get_mut(index) {
         wrap(trainer, job);
         let default = "kubectl.kubernetes.io/default-container".into();
         metadata.annotations.get_or_insert_default().entry(default).or_insert(trainer.name.clone());
         let mounts = trainer.volume_mounts.get_or_insert_default();
-        let has_shm = mounts
-            .iter()
-            .any(|mount| [SHM, "/dev"].contains(&mount.mount_path.trim_end_matches('/')));
+        let is_shm = |path: &str| [SHM, "/dev"].contains(&path.trim_end_matches('/'));
+        let has_shm = mounts.iter().any(|mount| is_shm(&mount.mount_path));
         // A container's own 64 MiB are too few for NCCL and for data loaders.
         if !has_shm && spec.host_ipc != Some(true) {
             mounts.push(object(json!({"name": "rankwarden-shm", "mountPath": SHM})));
-            added.push(object(json!({"name": "rankwarden-shm", "emptyDir": {"medium": "Memory"}})));
+            let volume = json!({"name": "rankwarden-shm", "emptyDir": {"medium": "Memory"}});
+            spec.volumes.get_or_insert_default().push(object(volume));
         }
     }
     if spec.host_network == Some(true) && dns_policy(&spec) == "ClusterFirst" {
         spec.dns_policy = Some("ClusterFirstWithHostNet".into());
     }
-    let sidecars = sidecars.fitted_to(&spec);
+    let [installer, agent] = sidecars.containers(&spec, index);
     let theirs = spec.init_containers.take().unwrap_or_default();
-    let agent = agent(&sidecars, user, spec.containers.get(index));
-    spec.init_containers = Some([vec![installer(&sidecars, user)], theirs, vec![agent]].concat());
-    spec.volumes.get_or_insert_default().extend(added);
+    spec.init_containers = Some([vec![installer], theirs, vec![agent]].concat());
     spec.restart_policy = Some("Never".into());
-    sidecars.add_pull_secrets(&mut spec);
     let mut pod = Pod { metadata, spec: Some(spec), status: None };
     placement::steer(&mut pod, job.spec.topology_key.as_deref(), pod_options);
     if let Some(group) = &pod_options.group {
@@ -178,18 +172,14 @@ fn wrap(trainer: &mut Container, job: &NcclJob) {
     );
     trainer.command.get_or_insert_default().splice(..0, launcher.split(' ').map(String::from));
     trainer.volume_mounts.get_or_insert_default().extend(mounts());
-    let is_launcher = job.spec.command_is_launcher.map(|it| it.to_string());
-    let standby = job.spec.standby.as_ref().map(|standby| {
-        standby.modules.iter().fold("torch".to_owned(), |all, module| all + "," + module)
-    });
-    set_variables(
-        trainer,
-        [
-            (env::WATCH_LEVEL, job.spec.watch.level.clone()),
-            (env::COMMAND_IS_LAUNCHER, is_launcher),
-            (env::STANDBY, standby),
-        ],
-    );
+    let with_torch =
+        |modules: &[String]| modules.iter().fold("torch".to_owned(), |all, it| all + "," + it);
+    let variables = [
+        (env::WATCH_LEVEL, job.spec.watch.level.clone()),
+        (env::COMMAND_IS_LAUNCHER, job.spec.command_is_launcher.map(|it| it.to_string())),
+        (env::STANDBY, job.spec.standby.as_ref().map(|it| with_torch(&it.modules))),
+    ];
+    set_variables(trainer, variables);
 }
 
 pub fn object<T: DeserializeOwned>(literal: Value) -> T {

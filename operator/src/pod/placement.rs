@@ -28,25 +28,13 @@ pub fn steer(pod: &mut Pod, topology_key: Option<&str>, terms: &PodOptions) {
     let label = (tolerates_all && !wants_quarantined_nodes(spec))
         .then(|| requirement(QUARANTINED, "DoesNotExist", None));
     let (fields, rather_not) = (off(true), off(false));
-    let near =
-        topology_key.zip(terms.domain.as_deref()).map(|(key, it)| requirement(key, "In", Some(it)));
-    let preferred = [
-        (
-            100,
-            NodeSelectorTerm {
-                match_expressions: None,
-                match_fields: Some(rather_not).filter(|it| !it.is_empty()),
-            },
-        ),
-        (50, NodeSelectorTerm { match_expressions: near.map(|it| vec![it]), match_fields: None }),
-    ];
-    for (weight, preference) in
-        preferred.into_iter().filter(|(_, it)| *it != NodeSelectorTerm::default())
-    {
-        let affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
-        let list =
-            affinity.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
-        list.push(PreferredSchedulingTerm { weight, preference });
+    if !rather_not.is_empty() {
+        let term = NodeSelectorTerm { match_expressions: None, match_fields: Some(rather_not) };
+        prefer(spec, 100, term);
+    }
+    if let Some((key, domain)) = topology_key.zip(terms.domain.as_deref()) {
+        let near = vec![requirement(key, "In", Some(domain))];
+        prefer(spec, 50, NodeSelectorTerm { match_expressions: Some(near), match_fields: None });
     }
     if label.is_some() || !fields.is_empty() {
         let affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
@@ -59,11 +47,16 @@ pub fn steer(pod: &mut Pod, topology_key: Option<&str>, terms: &PodOptions) {
             term.match_fields.get_or_insert_default().extend(fields.clone());
         }
     }
-    if let Some(until) =
-        terms.avoided.iter().filter(|it| it.is_required).map(|it| it.until as i64).min()
-    {
+    let required = terms.avoided.iter().filter(|it| it.is_required);
+    if let Some(until) = required.map(|it| it.until as i64).min() {
         pod.annotations_mut().insert(AVOIDS_UNTIL_ANNOTATION.into(), until.to_string());
     }
+}
+
+fn prefer(spec: &mut PodSpec, weight: i32, preference: NodeSelectorTerm) {
+    let affinity = spec.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+    let terms = &mut affinity.preferred_during_scheduling_ignored_during_execution;
+    terms.get_or_insert_default().push(PreferredSchedulingTerm { weight, preference });
 }
 
 fn requirement(key: &str, operator: &str, value: Option<&str>) -> NodeSelectorRequirement {

@@ -34,11 +34,9 @@ impl KueueGroup {
     }
 
     pub fn enrol(&self, pod: &mut Pod, job: &NcclJob) {
-        let inherited = job
-            .labels()
-            .iter()
-            .filter(|(key, _)| [QUEUE_LABEL, PRIORITY_LABEL].contains(&key.as_str()));
-        pod.labels_mut().extend(inherited.map(|(key, value)| (key.clone(), value.clone())));
+        for key in [QUEUE_LABEL, PRIORITY_LABEL] {
+            pod.labels_mut().extend(job.labels().get(key).map(|value| (key.into(), value.clone())));
+        }
         pod.labels_mut().insert(GROUP_LABEL.into(), self.name.clone());
         pod.annotations_mut().extend([
             (SIZE_ANNOTATION.into(), self.size.to_string()),

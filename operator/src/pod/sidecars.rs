@@ -1,12 +1,8 @@
 //! The containers, volumes and variables that are added to a pod, whoever owns it.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{
-    Container, EnvFromSource, EnvVar, LocalObjectReference, PodSpec, ResourceRequirements, Volume,
-    VolumeMount,
-};
+use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVar, PodSpec, VolumeMount};
 use rankwarden_protocol::env;
 use serde_json::{Value, json};
 
@@ -25,54 +21,72 @@ pub const AGENT: &str = "rankwarden-agent";
 /// The user in our image.
 pub const NOBODY: i64 = 65_532;
 
-/// What the added containers need to know.
-#[derive(Clone, Debug, Default)]
-pub struct Sidecars {
-    pub image: String,
-    pub image_pull_policy: String,
-    pub image_pull_secrets: Vec<LocalObjectReference>,
-    pub resources: ResourceRequirements,
-    pub operator_url: String,
-    /// Its Service's address, for pods that do without the cluster's DNS.
-    pub operator_address: Option<IpAddr>,
+/// What is added to every pod.
+pub struct Sidecars<'a> {
+    pub config: &'a Config,
     /// What the operator's certificate is signed by, in PEM.
     pub authority: String,
 }
 
-impl Sidecars {
-    pub fn new(config: &Config, authority: &str) -> Self {
-        Self {
-            image: config.image.clone(),
-            image_pull_policy: config.image_pull_policy.clone(),
-            image_pull_secrets: config.settings.sidecars.image_pull_secrets.clone(),
-            resources: config.settings.sidecars.resources.clone(),
-            operator_url: format!("https://{}", config.host()),
-            operator_address: config.service_address,
-            authority: authority.into(),
+impl Sidecars<'_> {
+    /// The installer and the agent. `trainer` is the index of the container with the ranks.
+    pub fn containers(&self, spec: &PodSpec, trainer: usize) -> [Container; 2] {
+        let (config, trainer) = (self.config, spec.containers.get(trainer));
+        let resources = sizes_containers(spec).then(|| config.settings.sidecars.resources.clone());
+        let installer: Container = object(json!({
+            "name": "rankwarden-install",
+            "image": config.image,
+            "imagePullPolicy": config.image_pull_policy,
+            "args": ["install", format!("{FILES}/rankwarden")],
+            "volumeMounts": mounts(),
+            "resources": resources.unwrap_or_default(),
+            "securityContext": restricted(sidecar_user(spec, trainer)),
+        }));
+        let token = json!({"name": "rankwarden-token", "mountPath": TOKEN, "readOnly": true});
+        let agent = Container {
+            name: AGENT.into(),
+            args: Some(self.agent_arguments(spec)),
+            // This makes it a native sidecar.
+            restart_policy: Some("Always".into()),
+            env: object(json!([
+                {"name": "RANKWARDEN_AUTHORITY", "value": self.authority},
+                {"name": "RANKWARDEN_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+            ])),
+            env_from: trainer.and_then(whole_secrets),
+            volume_mounts: Some([mounts(), vec![object(token)]].concat()),
+            ..installer.clone()
+        };
+        [installer, agent]
+    }
+
+    /// Adds the volumes and the pull secrets that those containers need.
+    pub fn supply(&self, spec: &mut PodSpec) {
+        let token = json!({"audience": TOKEN_AUDIENCE, "expirationSeconds": TOKEN_LIFE.as_secs(), "path": "token"});
+        spec.volumes.get_or_insert_default().extend(object::<Vec<_>>(json!([
+            {"name": "rankwarden-files", "emptyDir": {}},
+            {"name": "rankwarden-shared", "emptyDir": {"medium": "Memory"}},
+            {"name": "rankwarden-token", "projected": {"sources": [{"serviceAccountToken": token}]}},
+        ])));
+        for secret in &self.config.settings.sidecars.image_pull_secrets {
+            let secrets = spec.image_pull_secrets.get_or_insert_default();
+            secrets.extend((!secrets.contains(secret)).then(|| secret.clone()));
         }
     }
 
-    pub fn fitted_to(&self, spec: &PodSpec) -> Self {
+    /// A pod that does without the cluster's DNS is also given the address of the operator's Service.
+    fn agent_arguments(&self, spec: &PodSpec) -> Vec<String> {
         let has_cluster_dns = match dns_policy(spec) {
             "ClusterFirst" => spec.host_network != Some(true),
             policy => policy == "ClusterFirstWithHostNet",
         };
-        Self {
-            resources: if sizes_containers(spec) {
-                self.resources.clone()
-            } else {
-                Default::default()
-            },
-            operator_address: self.operator_address.filter(|_| !has_cluster_dns),
-            ..self.clone()
+        let mut line = format!(
+            "agent --shared {SHARED} --incidents {FILES}/incidents --operator https://{} --token {TOKEN}/token",
+            self.config.host()
+        );
+        if let Some(address) = self.config.service_address.filter(|_| !has_cluster_dns) {
+            line += &format!(" --address={address}");
         }
-    }
-
-    pub fn add_pull_secrets(&self, spec: &mut PodSpec) {
-        for secret in &self.image_pull_secrets {
-            let secrets = spec.image_pull_secrets.get_or_insert_default();
-            secrets.extend((!secrets.contains(secret)).then(|| secret.clone()));
-        }
+        line.split(' ').map(String::from).collect()
     }
 }
 
@@ -104,46 +118,10 @@ fn sizes_containers(spec: &PodSpec) -> bool {
 }
 
 /// The trainer's user where that is known, so that its umask cannot hide its pages; never root.
-pub fn sidecar_user(spec: &PodSpec, trainer: usize) -> i64 {
-    let trainer = spec.containers.get(trainer);
+fn sidecar_user(spec: &PodSpec, trainer: Option<&Container>) -> i64 {
     let of_trainer = trainer.and_then(|trainer| trainer.security_context.as_ref()?.run_as_user);
     let of_pod = || spec.security_context.as_ref()?.run_as_user;
     of_trainer.or_else(of_pod).filter(|user| *user != 0).unwrap_or(NOBODY)
-}
-
-pub fn installer(sidecars: &Sidecars, user: i64) -> Container {
-    container("rankwarden-install", &["install", &format!("{FILES}/rankwarden")], sidecars, user)
-}
-
-pub fn agent(sidecars: &Sidecars, user: i64, trainer: Option<&Container>) -> Container {
-    let (incidents, token) = (format!("{FILES}/incidents"), format!("{TOKEN}/token"));
-    let url = &sidecars.operator_url;
-    let mut arguments = vec![
-        "agent",
-        "--shared",
-        SHARED,
-        "--incidents",
-        &incidents,
-        "--operator",
-        url,
-        "--token",
-        &token,
-    ];
-    let address = sidecars.operator_address.map(|address| format!("--address={address}"));
-    arguments.extend(address.as_deref());
-    let token: VolumeMount =
-        object(json!({"name": "rankwarden-token", "mountPath": TOKEN, "readOnly": true}));
-    Container {
-        // This makes it a native sidecar.
-        restart_policy: Some("Always".into()),
-        env: object(json!([
-            {"name": "RANKWARDEN_AUTHORITY", "value": sidecars.authority},
-            {"name": "RANKWARDEN_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
-        ])),
-        env_from: trainer.and_then(whole_secrets),
-        volume_mounts: Some([mounts(), vec![token]].concat()),
-        ..container(AGENT, &arguments, sidecars, user)
-    }
 }
 
 /// The names in a Secret that the trainer takes whole are not known here, so the agent gets the same
@@ -155,18 +133,6 @@ fn whole_secrets(trainer: &Container) -> Option<Vec<EnvFromSource>> {
         object(json!({"prefix": prefix, "secretRef": {"name": secret.name, "optional": true}}))
     });
     Some(marked.collect::<Vec<_>>()).filter(|all| !all.is_empty())
-}
-
-fn container(name: &str, arguments: &[&str], sidecars: &Sidecars, user: i64) -> Container {
-    object(json!({
-        "name": name,
-        "image": sidecars.image,
-        "imagePullPolicy": sidecars.image_pull_policy,
-        "args": arguments,
-        "volumeMounts": mounts(),
-        "resources": sidecars.resources,
-        "securityContext": restricted(user),
-    }))
 }
 
 /// A container's security context that passes Pod Security `restricted`.
@@ -185,14 +151,5 @@ pub fn mounts() -> Vec<VolumeMount> {
     object(json!([
         {"name": "rankwarden-files", "mountPath": FILES},
         {"name": "rankwarden-shared", "mountPath": SHARED},
-    ]))
-}
-
-pub fn volumes() -> Vec<Volume> {
-    let token = json!({"audience": TOKEN_AUDIENCE, "expirationSeconds": TOKEN_LIFE.as_secs(), "path": "token"});
-    object(json!([
-        {"name": "rankwarden-files", "emptyDir": {}},
-        {"name": "rankwarden-shared", "emptyDir": {"medium": "Memory"}},
-        {"name": "rankwarden-token", "projected": {"sources": [{"serviceAccountToken": token}]}},
     ]))
 }

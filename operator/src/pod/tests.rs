@@ -11,14 +11,29 @@ fn job(spec: Value) -> NcclJob {
     }))
 }
 
+fn config() -> crate::Config {
+    let sidecars =
+        json!({"imagePullSecrets": [{"name": "ours"}], "resources": {"limits": {"cpu": "1"}}});
+    crate::Config {
+        namespace: "system".into(),
+        name: "operator".into(),
+        pod: "operator-0".into(),
+        service_address: Some([10, 96, 0, 9].into()),
+        port: 8443,
+        metrics_port: None,
+        image: "rankwarden".into(),
+        image_pull_policy: "Never".into(),
+        volume: "/evidence".into(),
+        settings: json!({"sidecars": sidecars}).to_string().parse().unwrap(),
+    }
+}
+
+fn build_pod(job: &NcclJob, role: PodRole, pod_options: &PodOptions) -> Value {
+    json!(build(job, &Sidecars { config: &config(), authority: "PEM".into() }, role, pod_options))
+}
+
 fn built(spec: Value, pod_options: &PodOptions) -> Value {
-    let sidecars = Sidecars {
-        image_pull_secrets: object(json!([{"name": "ours"}])),
-        resources: object(json!({"limits": {"cpu": "1"}})),
-        operator_address: Some([10, 96, 0, 9].into()),
-        ..Sidecars::default()
-    };
-    json!(build(&job(spec), &sidecars, PodRole::Slot(1, 2), pod_options))
+    build_pod(&job(spec), PodRole::Slot(1, 2), pod_options)
 }
 
 fn each<'a>(list: &'a Value, field: &str) -> Vec<&'a str> {
@@ -70,8 +85,7 @@ fn standby_reaches_the_launcher_with_its_modules() {
     ] {
         let mut job = job(json!({"containers": [{"name": "trainer"}]}));
         (job.spec.standby, job.spec.watch.level) = (object(standby), None);
-        let pod =
-            json!(build(&job, &Sidecars::default(), PodRole::Slot(0, 0), &PodOptions::default()));
+        let pod = build_pod(&job, PodRole::Slot(0, 0), &PodOptions::default());
         assert_eq!(each(&pod["spec"]["containers"][0]["env"], "value"), want);
     }
 }
@@ -141,4 +155,36 @@ fn every_alternative_of_the_templates_affinity_keeps_off_bad_nodes() {
     let preferred = &affinity["preferredDuringSchedulingIgnoredDuringExecution"];
     assert_eq!(preferred[0]["preference"]["matchFields"][0]["values"], json!(["odd"]));
     assert_eq!(preferred[1]["preference"]["matchExpressions"][0]["values"], json!(["r1"]));
+}
+
+#[test]
+fn a_pod_of_another_owner_gets_an_installer_and_an_agent_after_its_own() {
+    let mut pod = object(json!({"spec": {
+        "hostNetwork": true,
+        "initContainers": [{"name": "fetch"}],
+        "containers": [{"name": "a", "securityContext": {"runAsUser": 1000}}],
+    }}));
+    inject(&mut pod, 0, &Sidecars { config: &config(), authority: "PEM".into() }, None).unwrap();
+    let spec = &json!(pod)["spec"];
+    let (installer, agent) = (&spec["initContainers"][1], &spec["initContainers"][2]);
+    let arguments = |it: &Value| object::<Vec<String>>(it["args"].clone()).join(" ");
+    assert_eq!(
+        arguments(installer),
+        "install /rankwarden/files/rankwarden --assets=/rankwarden/files/assets"
+    );
+    assert_eq!(
+        arguments(agent),
+        "attend -- agent --shared /rankwarden/shared --incidents /rankwarden/files/incidents \
+         --operator https://operator.system.svc --token /rankwarden/token/token \
+         --address=10.96.0.9 --attached"
+    );
+    let volumes = ["rankwarden-files", "rankwarden-shared", "rankwarden-token"];
+    assert_eq!(each(&spec["volumes"], "name"), volumes);
+    assert_eq!(each(&agent["volumeMounts"], "name"), volumes);
+    assert_eq!(each(&installer["volumeMounts"], "name"), volumes[..2]);
+    assert_eq!(each(&spec["imagePullSecrets"], "name"), ["ours"]);
+    for container in [installer, agent] {
+        assert_eq!(container["securityContext"]["runAsUser"], 1000);
+        assert_eq!(container["resources"], json!({}));
+    }
 }

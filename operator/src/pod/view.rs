@@ -74,23 +74,21 @@ impl PodView {
         let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
         let trainer = &spec.containers.get(trainer_index(&spec.containers))?.name;
         let trainer = status.container_statuses.iter().flatten().find(|it| it.name == *trainer);
-        let exit =
-            trainer.and_then(|trainer| trainer.state.as_ref()?.terminated.as_ref()).map(|exit| {
-                let reason = exit.reason.as_deref().unwrap_or("no reason given");
-                TrainerExit {
-                    how: format!("its launcher ended with code {} ({reason})", exit.exit_code),
-                    code: Some(exit.exit_code),
-                    out_of_memory: reason == "OOMKilled",
-                }
-            });
+        let exit = trainer.and_then(|trainer| trainer.state.as_ref()?.terminated.as_ref());
         let is_over = matches!(status.phase.as_deref(), Some("Failed" | "Succeeded"));
-        let failure = is_over.then(|| TrainerExit {
-            how: status
-                .message
-                .as_deref()
-                .map_or("it failed before its launcher started".into(), quote),
-            ..TrainerExit::default()
-        });
+        let ended = if let Some(exit) = exit {
+            let (code, reason) =
+                (exit.exit_code, exit.reason.as_deref().unwrap_or("no reason given"));
+            let how = format!("its launcher ended with code {code} ({reason})");
+            Some(TrainerExit { how, code: Some(code), out_of_memory: reason == "OOMKilled" })
+        } else if is_over {
+            let message = status.message.as_deref();
+            let how = message.map_or("it failed before its launcher started".into(), quote);
+            Some(TrainerExit { how, ..TrainerExit::default() })
+        } else {
+            None
+        };
+        let annotation = |name| pod.annotations().get(name);
         let is_pending = matches!(status.phase.as_deref(), None | Some("Pending"));
         Some(Self {
             name: pod.name_any(),
@@ -99,20 +97,17 @@ impl PodView {
             version: pod.resource_version().unwrap_or_default(),
             owner: owner.uid.clone(),
             slot: pod.labels().get(SLOT_LABEL).map(|slot| slot.parse()).transpose().ok()?,
-            generation: pod.annotations().get(GENERATION_ANNOTATION)?.parse().ok()?,
-            attempt: pod.annotations().get(ATTEMPT_ANNOTATION)?.parse().ok()?,
+            generation: annotation(GENERATION_ANNOTATION)?.parse().ok()?,
+            attempt: annotation(ATTEMPT_ANNOTATION)?.parse().ok()?,
             created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
             ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
             node: spec.node_name.clone(),
             group: KueueGroup::of(pod),
-            avoids_until: pod
-                .annotations()
-                .get(AVOIDS_UNTIL_ANNOTATION)
-                .and_then(|it| it.parse().ok()),
+            avoids_until: annotation(AVOIDS_UNTIL_ANNOTATION).and_then(|it| it.parse().ok()),
             gone_by: pod.metadata.deletion_timestamp.as_ref().map(seconds),
             disruption: condition(&status, "DisruptionTarget", "True")
                 .and_then(|it| it.reason.clone()),
-            ended: exit.or(failure),
+            ended,
             is_over,
             has_deadline: spec.active_deadline_seconds.is_some(),
             pending: is_pending.then(|| obstacle(spec, &status)),
@@ -142,10 +137,8 @@ pub fn obstacle(spec: &PodSpec, status: &PodStatus) -> Obstacle {
         return Obstacle { reason: Obstacle::QUEUED, message: format!("waits for {}", gate.name) };
     }
     if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
-        return Obstacle {
-            reason: "Unschedulable",
-            message: unscheduled.message.as_deref().map(quote).unwrap_or_default(),
-        };
+        let message = unscheduled.message.as_deref().map(quote).unwrap_or_default();
+        return Obstacle { reason: "Unschedulable", message };
     }
     let containers =
         status.init_container_statuses.iter().chain(&status.container_statuses).flatten();

@@ -154,14 +154,6 @@ impl JobBackend for Attached {
         self.changed_at = now().monotonic;
     }
 
-    fn status(resource: &WatchedJob) -> Option<&JobStatus> {
-        resource.status.as_ref()
-    }
-
-    fn with_status(resource: &WatchedJob, status: JobStatus) -> WatchedJob {
-        WatchedJob { status: Some(status), ..resource.clone() }
-    }
-
     fn config(&self, job: &WatchedJob) -> Config {
         let (newest, usual) = (self.newest_pod(), Recovery::default());
         let options = newest.map(|pod| pod.options.clone()).unwrap_or_default();
@@ -182,8 +174,25 @@ impl JobBackend for Attached {
         }
     }
 
-    fn profile(state: &JobState<Self>, _: &Settings) -> JobProfile {
-        profile(&state.resource, &state.backend.pods, &state.coordinator)
+    fn profile(state: &JobState<Self>) -> JobProfile {
+        let (job, coordinator, pods) = (&state.resource, &state.coordinator, &state.backend.pods);
+        let ranks = |pod: &AttachedPod| {
+            pods.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len())
+        };
+        let gpus = |pod: &AttachedPod| pod.gpus.unwrap_or(ranks(pod) as u32);
+        let holders = pods.iter().filter(|pod| pod.is_live() || ranks(pod) > 0);
+        JobProfile {
+            gpus: holders.map(gpus).fold(0, u32::saturating_add),
+            owner: job.owner_references().first().map(|owner| ObjectReference {
+                api_version: Some(owner.api_version.clone()),
+                kind: Some(owner.kind.clone()),
+                name: Some(owner.name.clone()),
+                namespace: job.namespace(),
+                uid: Some(owner.uid.clone()),
+                ..ObjectReference::default()
+            }),
+            ..footprint(pods)
+        }
     }
 
     /// Its first rank, which unlike its slot is the same under every leader.
@@ -199,7 +208,7 @@ impl JobBackend for Attached {
         state.backend.pods.handle_report(uid, report, &mut state.coordinator, now())
     }
 
-    fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+    fn decide(state: &mut JobState<Self>, nodes: &Nodes) -> Option<Record> {
         let JobState { resource, coordinator, backend, .. } = state;
         let has_deleted = backend.pods.joined(coordinator).any(|pod| pod.is_deleted);
         backend.deleted_at = has_deleted.then(|| backend.deleted_at.unwrap_or(now().monotonic));
@@ -207,23 +216,18 @@ impl JobBackend for Attached {
         backend.objection = check.and_then(Result::err);
         state.configure();
         let (owner, cutoff) = (state.backend.owner_summary(&state.resource), state.cutoff());
-        let JobState { coordinator, backend, .. } = state;
+        let JobState { context, coordinator, backend, .. } = state;
         backend.pods.update_coordinator(coordinator, nodes, cutoff, owner, now());
         // Until then it is not known what may be done.
         if !backend.owners.is_read() {
             return None;
         }
-        let pods = &backend.pods;
+        let (pods, settings) = (&backend.pods, &context.config.settings);
         let node_of = |slot| pods.pod(slot)?.node.as_ref();
         coordinator.decide(&sites(nodes, settings, || footprint(pods), node_of), now())
     }
 
-    fn describe(
-        state: &JobState<Self>,
-        status: &mut JobStatus,
-        record: &Record,
-        _: &Context,
-    ) -> Description {
+    fn describe(state: &JobState<Self>, status: &mut JobStatus, record: &Record) -> Description {
         let newest = state.backend.newest_pod().map(|pod| time(pod.created));
         let cutoff = status.ends_pods_up_to.take().or(newest);
         status.ends_pods_up_to = cutoff.filter(|_| record.phase == Phase::Stopping);
@@ -239,7 +243,7 @@ impl JobBackend for Attached {
         resource.spec.group.is_some() && is_left && is_old && is_settled
     }
 
-    fn has_work(state: &mut JobState<Self>, _: &Context) -> bool {
+    fn has_work(state: &mut JobState<Self>) -> bool {
         state.backend.is_time_to_read() || !state.pods_to_terminate().is_empty()
     }
 
@@ -299,25 +303,6 @@ async fn terminate(
     match ended {
         Err(error) if !matches!(error.code, Some(404 | 409)) => Err(error),
         _ => Ok(pod.uid.clone()),
-    }
-}
-
-fn profile(job: &WatchedJob, pods: &PodStates, coordinator: &Coordinator) -> JobProfile {
-    let ranks =
-        |pod: &AttachedPod| pods.slot_of(&pod.uid).map_or(0, |it| coordinator.ranks_of(it).len());
-    let gpus = |pod: &AttachedPod| pod.gpus.unwrap_or(ranks(pod) as u32);
-    let holders = pods.iter().filter(|pod| pod.is_live() || ranks(pod) > 0);
-    JobProfile {
-        gpus: holders.map(gpus).fold(0, u32::saturating_add),
-        owner: job.owner_references().first().map(|owner| ObjectReference {
-            api_version: Some(owner.api_version.clone()),
-            kind: Some(owner.kind.clone()),
-            name: Some(owner.name.clone()),
-            namespace: job.namespace(),
-            uid: Some(owner.uid.clone()),
-            ..ObjectReference::default()
-        }),
-        ..footprint(pods)
     }
 }
 

@@ -22,8 +22,8 @@ pub struct PodStates {
 
 impl PodStates {
     pub fn set(&mut self, pod: Arc<AttachedPod>) {
-        if let Some(pod_state) = self.get_mut(&pod.uid) {
-            (pod_state.pod, pod_state.is_gone) = (pod, false);
+        if let Some(state) = self.get_mut(&pod.uid) {
+            (state.pod, state.is_gone) = (pod, false);
             return;
         }
         self.slots.insert(pod.uid.clone(), self.next_slot);
@@ -32,14 +32,14 @@ impl PodStates {
     }
 
     pub fn remove(&mut self, uid: &str) {
-        if let Some(pod_state) = self.get_mut(uid) {
-            pod_state.is_gone = true;
+        if let Some(state) = self.get_mut(uid) {
+            state.is_gone = true;
         }
     }
 
     pub fn note_terminated(&mut self, uid: &str) {
-        if let Some(pod_state) = self.get_mut(uid) {
-            pod_state.is_terminated = true;
+        if let Some(state) = self.get_mut(uid) {
+            state.is_terminated = true;
         }
     }
 
@@ -52,11 +52,11 @@ impl PodStates {
     }
 
     pub fn pod(&self, slot: Slot) -> Option<&AttachedPod> {
-        self.states.get(&slot).map(|pod_state| &*pod_state.pod)
+        self.states.get(&slot).map(|state| &*state.pod)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &AttachedPod> {
-        self.states.values().filter(|pod_state| !pod_state.is_gone).map(|pod_state| &*pod_state.pod)
+        self.states.values().filter(|state| !state.is_gone).map(|state| &*state.pod)
     }
 
     /// The live pods or, once there are none, the others. Sorted by name, so that a message about
@@ -71,7 +71,7 @@ impl PodStates {
     /// The pods that have taken part in the attempt.
     pub fn joined(&self, coordinator: &Coordinator) -> impl Iterator<Item = &AttachedPod> {
         let joined = self.states.iter().filter(|(slot, _)| coordinator.has_joined(**slot));
-        joined.map(|(_, pod_state)| &*pod_state.pod)
+        joined.map(|(_, state)| &*state.pod)
     }
 
     /// The pods that a restart has yet to terminate.
@@ -107,12 +107,10 @@ impl PodStates {
     ) {
         let runs = matches!(coordinator.record().phase, Phase::Running | Phase::Stopping);
         let is_needed = |slot| runs && coordinator.has_joined(slot);
-        for (_, pod_state) in self.states.extract_if(.., |slot, it| it.is_gone && !is_needed(*slot))
-        {
-            self.slots.remove(&pod_state.pod.uid);
+        for (_, state) in self.states.extract_if(.., |slot, it| it.is_gone && !is_needed(*slot)) {
+            self.slots.remove(&state.pod.uid);
         }
-        let pods =
-            self.states.iter().map(|(slot, pod_state)| (*slot, pod_state.summary(nodes, cutoff)));
+        let pods = self.states.iter().map(|(slot, state)| (*slot, state.summary(nodes, cutoff)));
         coordinator.set_pods(pods.collect(), owner, now);
     }
 }

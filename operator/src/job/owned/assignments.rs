@@ -7,7 +7,7 @@ use rankwarden_protocol::{Cause, Slot};
 
 use crate::api::NcclJob;
 use crate::job::loss::PodHealth;
-use crate::nodes::Nodes;
+use crate::nodes::{NodeView, Nodes};
 use crate::pod::{self, PodView};
 
 /// A pod that is of no use from its start is kept for this many seconds. Its successor may fare no
@@ -117,7 +117,7 @@ impl JobSnapshot<'_> {
     /// Whether the job should not begin anything on the pod's node.
     pub fn is_on_bad_node(&self, pod: &PodView) -> bool {
         let template = self.job.spec.template.spec.as_ref();
-        let is_out = |node: &crate::nodes::NodeView| {
+        let is_out = |node: &NodeView| {
             node.is_quarantined() && !template.is_some_and(pod::wants_quarantined_nodes)
         };
         self.nodes.get(pod.node.as_ref()).is_some_and(|node| node.is_down || is_out(node))

@@ -100,8 +100,6 @@ fn stuck(snapshot: &JobSnapshot) -> Option<String> {
         None => "it has no node".into(),
     };
     let more = if more > 0 { format!(" So are {more} more.") } else { String::new() };
-    Some(format!(
-        "Pod {} is still terminating: {why}.{more} The job goes on without it.",
-        first.name
-    ))
+    let name = &first.name;
+    Some(format!("Pod {name} is still terminating: {why}.{more} The job goes on without it."))
 }

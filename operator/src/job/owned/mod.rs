@@ -95,20 +95,12 @@ impl JobBackend for Owned {
         }
     }
 
-    fn status(resource: &NcclJob) -> Option<&JobStatus> {
-        resource.status.as_ref()
-    }
-
-    fn with_status(resource: &NcclJob, status: JobStatus) -> NcclJob {
-        NcclJob { status: Some(status), ..resource.clone() }
-    }
-
     fn config(&self, resource: &NcclJob) -> Config {
         resource.spec.config()
     }
 
-    fn profile(state: &JobState<Self>, settings: &Settings) -> JobProfile {
-        profile(&state.resource, &state.backend.assignments, settings)
+    fn profile(state: &JobState<Self>) -> JobProfile {
+        profile(&state.resource, &state.backend.assignments, &state.context.config.settings)
     }
 
     fn slot_of(state: &JobState<Self>, pod: &str) -> Option<Slot> {
@@ -135,19 +127,19 @@ impl JobBackend for Owned {
         Ok(coordinator.directive(slot))
     }
 
-    fn decide(state: &mut JobState<Self>, nodes: &Nodes, settings: &Settings) -> Option<Record> {
+    fn decide(state: &mut JobState<Self>, nodes: &Nodes) -> Option<Record> {
         let record = Some(state.coordinator.record()).filter(|it| !it.phase.is_final())?;
         // If a pod has been created before, a refusal comes from a policy and not from the template.
-        let is_invalid =
-            state.backend.creation_error.as_ref().is_some_and(|it| it.code == Some(422))
-                && state.backend.assignments.all().next().is_none();
-        if record.started_at.is_none() && is_invalid || state.too_many(settings).is_some() {
+        let Self { creation_error, assignments, .. } = &state.backend;
+        let is_invalid = creation_error.as_ref().is_some_and(|it| it.code == Some(422))
+            && assignments.all().next().is_none();
+        if record.started_at.is_none() && is_invalid || state.too_many().is_some() {
             return Some(record.enter(Phase::Failed, Reason::InvalidPod));
         }
         let snapshot = state.snapshot(record, nodes);
         let (losses, placement) = (snapshot.losses(), snapshot.placement());
-        let JobState { resource, coordinator, backend, .. } = state;
-        let Self { assignments, reporters, .. } = backend;
+        let JobState { context, resource, coordinator, backend, .. } = state;
+        let (Self { assignments, reporters, .. }, settings) = (backend, &context.config.settings);
         if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
             // With every slot to fill, the order starts afresh.
             assignments.last_nodes.clear();
@@ -164,18 +156,13 @@ impl JobBackend for Owned {
         coordinator.decide(&sites, now())
     }
 
-    fn describe(
-        state: &JobState<Self>,
-        status: &mut JobStatus,
-        record: &Record,
-        context: &Context,
-    ) -> Description {
-        let nodes = context.nodes();
+    fn describe(state: &JobState<Self>, status: &mut JobStatus, record: &Record) -> Description {
+        let nodes = state.context.nodes();
         let snapshot = state.snapshot(record, &nodes);
         let ready = snapshot.usable_spares().filter(|it| it.pending.is_none());
         status.ready_spares = if record.phase.is_final() { 0 } else { ready.count() as i32 };
         status.ranks = Some(state.coordinator.world_size() as i32);
-        let too_many = state.too_many(&context.config.settings);
+        let too_many = state.too_many();
         let refused = state.backend.creation_error.as_ref().map(|it| it.message.as_str());
         describe::describe(&snapshot, &state.coordinator, too_many.as_deref().or(refused))
     }
@@ -186,17 +173,18 @@ impl JobBackend for Owned {
         life.is_some_and(|(finished, life)| now().unix - seconds(finished) >= life as f64)
     }
 
-    fn has_work(state: &mut JobState<Self>, context: &Context) -> bool {
-        !state.plan(context).is_empty()
+    fn has_work(state: &mut JobState<Self>) -> bool {
+        !state.plan().is_empty()
     }
 
     async fn work(job: &Job<Self>, api: &Api<Pod>, context: &Context) -> Result<(), CallError> {
         let (resource, changes, attempt) = {
             let mut state = lock(&job.state);
-            (state.resource.clone(), state.plan(context), state.coordinator.record().attempt)
+            (state.resource.clone(), state.plan(), state.coordinator.record().attempt)
         };
         let wanted = changes.create.len();
-        let sidecars = Sidecars::new(&context.config, &context.credentials.borrow().authority);
+        let authority = context.credentials.borrow().authority.clone();
+        let sidecars = Sidecars { config: &context.config, authority };
         let outcome = pods::apply(changes, attempt, &resource, api, &sidecars).await;
         if wanted > 0 {
             let backend = &mut lock(&job.state).backend;
@@ -215,20 +203,14 @@ impl JobState<Owned> {
         let incompatible = self.coordinator.incompatible_slots().map(|(slot, _)| slot);
         let outdated = incompatible.filter(|slot| self.coordinator.needs_new_agent(*slot));
         let outdated = outdated.filter_map(|slot| self.backend.reporters.get(&slot)).collect();
-        JobSnapshot {
-            job: &self.resource,
-            record,
-            assignments: &self.backend.assignments,
-            nodes,
-            outdated,
-            now: now().unix,
-        }
+        let (job, assignments) = (&self.resource, &self.backend.assignments);
+        JobSnapshot { job, record, assignments, nodes, outdated, now: now().unix }
     }
 
     /// The changes that are due.
-    fn plan(&mut self, context: &Context) -> Changes {
+    fn plan(&mut self) -> Changes {
         let record = self.coordinator.record();
-        let mut changes = self.snapshot(record, &context.nodes()).changes();
+        let mut changes = self.snapshot(record, &self.context.nodes()).changes();
         self.backend.creation_error.take_if(|_| changes.create.is_empty());
         if !self.backend.backoff.allows(record, now().monotonic) {
             changes.create.clear();
@@ -237,10 +219,11 @@ impl JobState<Owned> {
     }
 
     /// Why a job that has yet to start is refused, if it is too large.
-    fn too_many(&self, settings: &Settings) -> Option<String> {
+    fn too_many(&self) -> Option<String> {
+        let max = self.context.config.settings.max_replicas;
         let is_new = self.coordinator.record().started_at.is_none();
-        (is_new && self.resource.spec.slots() > settings.max_replicas)
-            .then(|| format!("this cluster allows a job {} replicas", settings.max_replicas))
+        (is_new && self.resource.spec.slots() > max)
+            .then(|| format!("this cluster allows a job {max} replicas"))
     }
 }
 

@@ -39,29 +39,28 @@ impl<'a> JobSnapshot<'a> {
     pub fn changes(&self) -> Changes {
         match self.record.phase {
             Phase::Succeeded | Phase::Failed => self.clean_up(),
-            Phase::Suspended => {
-                Changes { delete: self.assignments.live().cloned().collect(), ..Changes::default() }
-            }
+            Phase::Suspended => self.delete_all(),
             Phase::Starting | Phase::Running | Phase::Stopping => self.fill_slots(),
         }
     }
 
     /// The slots that need another pod now.
     pub fn vacancies(&self) -> Vec<Slot> {
-        let losses =
-            if self.record.phase == Phase::Starting { self.losses() } else { Default::default() };
-        losses
-            .into_iter()
-            .filter(|(_, loss)| loss.cause == Cause::Preempted)
-            .map(|(slot, _)| slot)
-            .collect()
+        if self.record.phase != Phase::Starting {
+            return Vec::new();
+        }
+        let losses = self.losses().into_iter();
+        losses.filter(|(_, loss)| loss.cause == Cause::Preempted).map(|(slot, _)| slot).collect()
     }
 
     /// The spares that could take a slot now.
     pub fn usable_spares(&self) -> impl Iterator<Item = &'a PodView> {
-        self.assignments
-            .spares()
-            .filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_unusable(pod))
+        let spares = self.assignments.spares();
+        spares.filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_unusable(pod))
+    }
+
+    fn delete_all(&self) -> Changes {
+        Changes { delete: self.assignments.live().cloned().collect(), ..Changes::default() }
     }
 
     /// The pods of a finished job stay for their logs, but must let go of their GPUs. Their other
@@ -96,22 +95,15 @@ impl<'a> JobSnapshot<'a> {
     }
 
     fn fill_slots(&self) -> Changes {
-        let vacancies = self.vacancies();
+        let (pods, vacancies) = (self.assignments, self.vacancies());
         let promote = self.promotions(&vacancies);
-        let mut delete: Vec<_> = self
-            .assignments
-            .live()
-            .filter(|pod| self.is_unwanted(pod, &vacancies))
-            .cloned()
-            .collect();
+        let unwanted = pods.live().filter(|pod| self.is_unwanted(pod, &vacancies));
+        let mut delete: Vec<_> = unwanted.cloned().collect();
         if !promote.is_empty() {
             return Changes { promote, delete, ..Changes::default() };
         }
-        let mut pool: Vec<_> = self
-            .assignments
-            .spares()
-            .filter(|pod| !pod.is_deleted() && !delete.contains(pod))
-            .collect();
+        let mut pool: Vec<_> =
+            pods.spares().filter(|pod| !pod.is_deleted() && !delete.contains(pod)).collect();
         let spares = self.job.spec.spares.max(0) as usize;
         pool.sort_by_key(|pod| (pod.node.is_none(), pod.pending.is_some(), pod.spare_number()));
         delete.extend(pool.iter().skip(spares + vacancies.len()).map(|pod| (*pod).clone()));
@@ -122,25 +114,15 @@ impl<'a> JobSnapshot<'a> {
         let are_placed = vacancies.is_empty() && self.placement() == Placement::Placed;
         let wanted = if are_placed || is_queued { spares } else { 0 }
             + if is_pooled { vacancies.len() } else { 0 };
-        let first = self
-            .assignments
-            .all()
-            .filter_map(PodView::spare_number)
-            .max()
-            .map_or(0, |last| last + 1);
-        let slots = vacancies
-            .iter()
-            .filter(|_| !is_pooled)
-            .map(|slot| PodRole::Slot(*slot, self.generation(*slot)));
+        let first = pods.all().filter_map(PodView::spare_number).max().map_or(0, |last| last + 1);
+        let slots = if is_pooled { &[][..] } else { &vacancies };
+        let slots = slots.iter().map(|slot| PodRole::Slot(*slot, self.generation(*slot)));
         let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(PodRole::Spare);
         let (group, room) = if is_queued { self.group() } else { (None, usize::MAX) };
         let blocks = |pod: &PodView| pod.group == group && self.is_stuck(pod);
-        if is_queued && room == 0 && !vacancies.is_empty() && self.assignments.all().any(blocks) {
+        if is_queued && room == 0 && !vacancies.is_empty() && pods.all().any(blocks) {
             // A pod that does not leave keeps its place in the group. Only a new group has room.
-            return Changes {
-                delete: self.assignments.live().cloned().collect(),
-                ..Changes::default()
-            };
+            return self.delete_all();
         }
         // While ranks are stopped the cluster may be taking the whole job away.
         let room = if self.record.phase == Phase::Stopping { 0 } else { room };
@@ -150,22 +132,15 @@ impl<'a> JobSnapshot<'a> {
             domain: vacancies.first().and_then(|slot| self.wanted_domain(*slot)).map(Into::into),
             group,
         };
-        Changes {
-            create: slots.chain(new_spares).take(room).collect(),
-            pod_options,
-            delete,
-            ..Changes::default()
-        }
+        let create = slots.chain(new_spares).take(room).collect();
+        Changes { create, pod_options, delete, ..Changes::default() }
     }
 
     fn is_unusable(&self, spare: &PodView) -> bool {
-        let is_avoided = |node: &String| {
-            self.record
-                .avoided
-                .iter()
-                .any(|it| it.is_required && it.until > self.now && it.node == *node)
-        };
-        spare.ended.is_some() || self.is_on_bad_node(spare) || spare.node.iter().any(is_avoided)
+        let mut avoided =
+            self.record.avoided.iter().filter(|it| it.is_required && it.until > self.now);
+        let is_avoided = avoided.any(|it| spare.node.as_ref() == Some(&it.node));
+        spare.ended.is_some() || self.is_on_bad_node(spare) || is_avoided
     }
 
     fn promotions(&self, vacancies: &[Slot]) -> Vec<(PodView, Slot, u32)> {
@@ -189,10 +164,9 @@ impl<'a> JobSnapshot<'a> {
             let near = |domain| {
                 spares.iter().position(|pod| self.domain(pod.node.as_ref()) == Some(domain))
             };
-            self.wanted_domain(*slot)
-                .and_then(near)
-                .map(|at| pairs.push((spares.remove(at), *slot)))
-                .is_none()
+            let at = self.wanted_domain(*slot).and_then(near);
+            pairs.extend(at.map(|at| (spares.remove(at), *slot)));
+            at.is_none()
         });
         spares.truncate(open.len());
         spares.sort_by_key(|pod| (self.domain(pod.node.as_ref()), &pod.node));
@@ -201,10 +175,8 @@ impl<'a> JobSnapshot<'a> {
     }
 
     fn generation(&self, slot: Slot) -> u32 {
-        self.assignments
-            .holder(slot)
-            .map_or(0, |pod| pod.generation + 1)
-            .max(self.record.attempt - 1)
+        let next = self.assignments.holder(slot).map_or(0, |pod| pod.generation + 1);
+        next.max(self.record.attempt - 1)
     }
 
     fn domain(&self, node: Option<&String>) -> Option<&'a str> {

@@ -27,7 +27,7 @@ pub async fn apply(
     attempt: u32,
     job: &NcclJob,
     api: &Api<Pod>,
-    sidecars: &Sidecars,
+    sidecars: &Sidecars<'_>,
 ) -> ApplyOutcome {
     let Changes { create, pod_options, promote, end, delete } = changes;
     let (version, pod_options) = (&AtomicU64::new(0), &pod_options);
