@@ -10,7 +10,7 @@ use rankwarden_protocol::truncate;
 use serde::{Deserialize, Serialize};
 
 use crate::quoting::quote;
-use crate::settings;
+use crate::settings::QuarantineSettings;
 
 /// The key of our taint, and of the label that goes with it.
 pub const QUARANTINED: &str = "rankwarden.dev/quarantined";
@@ -51,7 +51,7 @@ pub struct QuarantineRecord {
 }
 
 impl NodeView {
-    pub fn of(node: &Node, settings: &settings::QuarantineSettings) -> Self {
+    pub fn of(node: &Node, settings: &QuarantineSettings) -> Self {
         let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.as_ref());
         let conditions = || status.into_iter().flat_map(|it| it.conditions.iter().flatten());
         let is_fatal = |it: &&NodeCondition| {
@@ -59,6 +59,8 @@ impl NodeView {
         };
         let gpus =
             status.and_then(|it| it.capacity.as_ref()?.get(&settings.gpu_resource)?.0.parse().ok());
+        let info = status.and_then(|it| it.node_info.as_ref());
+        let record = node.annotations().get(QUARANTINE_ANNOTATION);
         Self {
             name: node.name_any(),
             version: node.resource_version().unwrap_or_default(),
@@ -67,18 +69,13 @@ impl NodeView {
             is_down: conditions().any(|it| it.type_ == "Ready" && it.status != "True"),
             is_cordoned: spec.unschedulable == Some(true),
             gpus: gpus.unwrap_or(0),
-            boot: status
-                .and_then(|it| Some(it.node_info.as_ref()?.boot_id.clone()))
-                .unwrap_or_default(),
+            boot: info.map(|it| it.boot_id.clone()).unwrap_or_default(),
             condition: conditions().find(is_fatal).map(|it| {
                 let message =
                     it.message.as_deref().or(it.reason.as_deref()).unwrap_or("no message");
                 truncate(&format!("{} is true ({})", it.type_, quote(message)), 300)
             }),
-            record: node
-                .annotations()
-                .get(QUARANTINE_ANNOTATION)
-                .and_then(|it| serde_json::from_str(it).ok()),
+            record: record.and_then(|it| serde_json::from_str(it).ok()),
         }
     }
 

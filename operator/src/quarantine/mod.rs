@@ -11,20 +11,21 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Node, Pod, Taint};
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Pod, Taint};
 use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::runtime::watcher;
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::QuarantineDecision;
-use serde_json::{Value, json};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
 
 use self::admission::Limits;
-use self::probe::ProbeView;
+use self::probe::{ProbeOutcome, ProbeView};
 use self::step::{NodeState, QuarantineStep};
 use crate::api::{NodeQuarantine, NodeQuarantineSpec, QuarantineIncident, seconds};
 use crate::events::EventSpec;
 use crate::nodes::{NodeView, Nodes, QUARANTINE_ANNOTATION, QUARANTINED, QuarantineRecord};
-use crate::watch::{WatchProgress, follow};
+use crate::watch::{WatchProgress, follow, version};
 use crate::{CallError, Config, call, lock, now, only};
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -76,15 +77,10 @@ impl QuarantineController {
             follow(self.api(), all(), &unwatched, NodeQuarantine::name_any, |name, it| {
                 set(&mut lock(&self.quarantines), name, it);
             });
-        let probes = follow(
-            self.pod_api(),
-            all().labels(probe::LABEL),
-            &unwatched,
-            Pod::name_any,
-            |name, pod| {
-                set(&mut lock(&self.probes), name, pod.as_ref().and_then(ProbeView::of));
-            },
-        );
+        let ours = all().labels(probe::LABEL);
+        let probes = follow(self.pod_api(), ours, &unwatched, Pod::name_any, |name, pod| {
+            set(&mut lock(&self.probes), name, pod.as_ref().and_then(ProbeView::of));
+        });
         tokio::join!(nodes, quarantines, probes, self.reconcile_all());
     }
 
@@ -94,62 +90,57 @@ impl QuarantineController {
         &self,
         name: &str,
         reason: &str,
-        mut source_incident: QuarantineIncident,
+        mut incident: QuarantineIncident,
     ) -> Result<QuarantineDecision, CallError> {
         let _turn = self.turn.lock().await;
-        let Some(node) = call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node))
-        else {
+        let Some(node) = self.read_node(name).await? else {
             return Ok(QuarantineDecision::Declined("the node is gone".into()));
         };
         let all = call(self.api().list(&ListParams::default())).await?.items;
         let old = all.iter().find(|it| it.name_any() == name);
         let released = node.record.as_ref().and_then(|record| record.released);
-        let has_served = released.is_some_and(|at| at as f64 > seconds(&source_incident.time));
-        let mut quarantine_decision = QuarantineDecision::Quarantined;
+        let has_served = released.is_some_and(|at| at as f64 > seconds(&incident.time));
+        let mut objection = None;
         if !has_served && old.is_none_or(|old| old.spec.report_only) {
             let settings = &self.config.settings.quarantine;
-            let objection = admission::objection(&node, &all, &self.nodes(), settings, now().unix);
-            source_incident.spared_because.clone_from(&objection);
-            let (report_only, incident) = (objection.is_some(), Some(source_incident));
+            objection = admission::objection(&node, &all, &self.nodes(), settings, now().unix);
+            incident.spared_because.clone_from(&objection);
             let spec = NodeQuarantineSpec {
                 reason: reason.into(),
                 release: settings.release,
-                report_only,
-                incident,
+                report_only: objection.is_some(),
+                incident: Some(incident),
             };
-            let params = PostParams::default();
-            match old {
+            let (api, params) = (self.api(), PostParams::default());
+            match old.cloned() {
                 Some(old) => {
-                    call(self.api().replace(name, &params, &NodeQuarantine { spec, ..old.clone() }))
-                        .await?
+                    call(api.replace(name, &params, &NodeQuarantine { spec, ..old })).await?
                 }
-                None => call(self.api().create(&params, &NodeQuarantine::new(name, spec))).await?,
+                None => call(api.create(&params, &NodeQuarantine::new(name, spec))).await?,
             };
-            quarantine_decision =
-                objection.map_or(quarantine_decision, QuarantineDecision::Declined);
         }
         let state = self.read(name).await?;
         if let Some(step @ QuarantineStep::WriteRecord(_)) = self.next(&state) {
             self.take(step, &state).await?;
         }
-        Ok(quarantine_decision)
+        Ok(objection.map_or(QuarantineDecision::Quarantined, QuarantineDecision::Declined))
     }
 
     async fn reconcile_all(&self) {
         self.nodes_seen.synced().await;
         loop {
             let mut pause = LOOK_EVERY;
-            for name in self.with_work() {
+            for node in self.with_work() {
                 let _turn = self.turn.lock().await;
-                if let Err(error) = self.reconcile(&name).await {
+                if let Err(error) = self.reconcile(&node).await {
                     tracing::warn!(
-                        node = name,
+                        node,
                         "a step of its quarantine failed, and will be tried again: {error}"
                     );
                     pause = RETRY;
                 }
             }
-            tokio::time::sleep(pause).await;
+            sleep(pause).await;
         }
     }
 
@@ -183,7 +174,7 @@ impl QuarantineController {
 
     async fn read(&self, name: &str) -> Result<NodeState, CallError> {
         let quarantine = call(self.api().get_opt(name)).await?;
-        let node = call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node));
+        let node = self.read_node(name).await?;
         let probe = match &quarantine {
             Some(it) => call(self.pod_api().get_opt(&probe::name(it))).await?,
             None => None,
@@ -191,7 +182,12 @@ impl QuarantineController {
         Ok(NodeState { node, quarantine, probe: probe.as_ref().and_then(ProbeView::of) })
     }
 
+    async fn read_node(&self, name: &str) -> Result<Option<NodeView>, CallError> {
+        Ok(call(self.node_api().get_opt(name)).await?.map(|node| self.view(&node)))
+    }
+
     async fn take(&self, step: QuarantineStep, state: &NodeState) -> Result<(), CallError> {
+        let params = PostParams::default();
         match (step, &state.node, &state.quarantine) {
             (QuarantineStep::WriteRecord(record), Some(node), _) => {
                 let node = self.write_record(node, Some(&record)).await?;
@@ -216,18 +212,14 @@ impl QuarantineController {
                     event.publish(self.client.clone(), quarantine.object_ref(&())).await;
                 }
                 let next = NodeQuarantine { status: Some(status), ..quarantine.clone() };
-                call(self.api().replace_status(&next.name_any(), &PostParams::default(), &next))
-                    .await?;
+                call(self.api().replace_status(&next.name_any(), &params, &next)).await?;
             }
             (QuarantineStep::Probe(gpus), Some(node), Some(quarantine)) => {
                 let pod = probe::build(quarantine, node, gpus, &self.config);
-                if let Err(error) = call(self.pod_api().create(&PostParams::default(), &pod)).await
-                {
+                if let Err(error) = call(self.pod_api().create(&params, &pod)).await {
                     let message = format!("The probe cannot be started: {error}");
-                    if let Some(step) = state
-                        .update_status("Quarantined", &message)
-                        .filter(|_| error.code != Some(409))
-                    {
+                    let step = state.update_status("Quarantined", &message);
+                    if let Some(step) = step.filter(|_| error.code != Some(409)) {
                         Box::pin(self.take(step, state)).await?;
                     }
                     return Err(error);
@@ -261,44 +253,33 @@ impl QuarantineController {
                 json!({"taints": theirs.chain(is_out.then_some(&ours)).collect::<Vec<_>>()});
             patch["metadata"]["labels"] = json!({QUARANTINED: is_out.then_some("true")});
         }
-        let patch = Patch::<Value>::Merge(patch);
-        let written =
-            call(self.node_api().patch(&node.name, &PatchParams::default(), &patch)).await?;
+        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        let written = call(self.node_api().patch(&node.name, &params, &patch)).await?;
         // Jobs choose their spares by what the watch has shown.
-        let _ =
-            tokio::time::timeout(RETRY, self.nodes_seen.reached(crate::watch::version(&written)))
-                .await;
+        let _ = timeout(RETRY, self.nodes_seen.reached(version(&written))).await;
         Ok(self.view(&written))
     }
 
     /// Publishes an Event on the node about its latest quarantine or release.
     async fn announce(&self, node: &NodeView, state: &NodeState) {
         let Some(record) = &node.record else { return };
-        let key = (record.since, record.offence);
-        let has_passed =
-            state.probe.as_ref().is_some_and(|it| it.outcome == probe::ProbeOutcome::Passed);
+        let key = format!("{:?}", (record.since, record.offence));
+        let note = match state.probe.as_ref().map(|it| &it.outcome) {
+            Some(ProbeOutcome::Passed) => "The node has passed its probe.",
+            _ => "The node was released by hand.",
+        };
         let event = match (&state.quarantine, record.released) {
-            (Some(it), None) => {
-                EventSpec::warning("NodeQuarantined", format!("{key:?}"), &it.spec.reason)
-            }
+            (Some(it), None) => EventSpec::warning("NodeQuarantined", key, &it.spec.reason),
             // Events are kept for an hour. An older release must not be published again.
             (_, Some(at)) if now().unix as i64 - at < 600 => {
-                let note = if has_passed {
-                    "The node has passed its probe."
-                } else {
-                    "The node was released by hand."
-                };
-                EventSpec::normal("NodeReleased", format!("{key:?}"), note)
+                EventSpec::normal("NodeReleased", key, note)
             }
             _ => return,
         };
         // `kubectl describe node` looks for Events that have the node's name as their UID.
         let name = Some(node.name.clone());
-        let about = Node {
-            metadata: kube::api::ObjectMeta { uid: name.clone(), name, ..Default::default() },
-            ..Node::default()
-        };
-        event.publish(self.client.clone(), about.object_ref(&())).await;
+        let about = ObjectReference { uid: name.clone(), name, ..Node::default().object_ref(&()) };
+        event.publish(self.client.clone(), about).await;
     }
 
     fn view(&self, node: &Node) -> NodeView {

@@ -44,11 +44,8 @@ impl ProbeView {
     /// `None` once it is being deleted.
     pub fn of(pod: &Pod) -> Option<Self> {
         let (spec, status) = (pod.spec.as_ref()?, pod.status.clone().unwrap_or_default());
-        let exit = status
-            .container_statuses
-            .iter()
-            .flatten()
-            .find_map(|it| it.state.as_ref()?.terminated.as_ref());
+        let mut containers = status.container_statuses.iter().flatten();
+        let exit = containers.find_map(|it| it.state.as_ref()?.terminated.as_ref());
         let was_evicted = crate::pod::condition(&status, "DisruptionTarget", "True").is_some();
         // The kubelet gives a container that it never started an exit all the same.
         let exit = exit.filter(|exit| exit.reason.as_deref() != Some("ContainerStatusUnknown"));
@@ -62,11 +59,8 @@ impl ProbeView {
                 let output = quote(exit.message.as_deref().unwrap_or_default());
                 let last_line = output.trim().lines().next_back();
                 let words = rankwarden_protocol::truncate(last_line.unwrap_or("no output"), 1000);
-                ProbeOutcome::Failed(format!(
-                    "{} (exit code {}).",
-                    words.trim_end_matches('.'),
-                    exit.exit_code
-                ))
+                let words = words.trim_end_matches('.');
+                ProbeOutcome::Failed(format!("{words} (exit code {}).", exit.exit_code))
             }
             (Some("Failed"), None) => ProbeOutcome::Inconclusive,
             _ => ProbeOutcome::Waiting(obstacle(spec, &status).message),
@@ -89,10 +83,8 @@ pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &C
         [BINARY.into(), "check".into(), format!("--gpus={}", gpus), format!("--timeout={timeout}")];
     let mut resources = probe.resources.clone();
     if gpus > 0 {
-        resources
-            .limits
-            .get_or_insert_default()
-            .insert(settings.gpu_resource.clone(), Quantity(gpus.to_string()));
+        let limits = resources.limits.get_or_insert_default();
+        limits.insert(settings.gpu_resource.clone(), Quantity(gpus.to_string()));
     }
     let mounts = json!([
         {"name": "binary", "mountPath": "/rankwarden"},

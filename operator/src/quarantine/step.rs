@@ -8,10 +8,11 @@
 
 use kube::ResourceExt;
 
+use self::QuarantineStep::{Delete, DeleteProbe, Probe, RemoveRecord, UpdateStatus, WriteRecord};
 use super::probe::{ProbeOutcome, ProbeView};
-use crate::api::{NodeQuarantine, QuarantineStatus, Release, seconds, time};
+use crate::api::{NodeQuarantine, QuarantineIncident, QuarantineStatus, Release, seconds, time};
 use crate::nodes::{NodeView, QuarantineRecord};
-use crate::settings;
+use crate::settings::QuarantineSettings;
 
 const DAY: i64 = 24 * 3600;
 /// A quarantine this soon after a release is a repeat.
@@ -41,68 +42,33 @@ pub struct NodeState {
 }
 
 impl NodeState {
-    pub fn next(
-        &self,
-        settings: &settings::QuarantineSettings,
-        now: i64,
-    ) -> Option<QuarantineStep> {
+    pub fn next(&self, settings: &QuarantineSettings, now: i64) -> Option<QuarantineStep> {
         let quarantine =
             self.quarantine.as_ref().filter(|it| it.metadata.deletion_timestamp.is_none());
-        let source_incident = quarantine.and_then(|it| it.spec.incident.as_ref());
+        let incident = quarantine.and_then(|it| it.spec.incident.as_ref());
         let Some(node) = &self.node else {
-            return if source_incident.is_some() {
-                Some(QuarantineStep::Delete)
-            } else {
-                self.update_status("NoSuchNode", "There is no node with this name.")
+            return match incident {
+                Some(_) => Some(Delete),
+                None => self.update_status("NoSuchNode", "There is no node with this name."),
             };
         };
         let Some(quarantine) = quarantine.filter(|it| !it.spec.report_only) else {
-            return match (&node.record, source_incident) {
-                (Some(record), _) if record.released.is_none() => {
-                    Some(QuarantineStep::WriteRecord(QuarantineRecord {
-                        uid: String::new(),
-                        released: Some(now),
-                        ..record.clone()
-                    }))
-                }
-                _ if self.probe.is_some() => Some(QuarantineStep::DeleteProbe),
-                (Some(QuarantineRecord { released: Some(at), .. }), _)
-                    if now - at > REMEMBER_FOR =>
-                {
-                    Some(QuarantineStep::RemoveRecord)
-                }
-                (_, Some(source_incident)) if now - seconds(&source_incident.time) as i64 > DAY => {
-                    Some(QuarantineStep::Delete)
-                }
-                _ => {
-                    let why = source_incident
-                        .and_then(|it| it.spared_because.as_deref())
-                        .unwrap_or("reportOnly is set");
-                    self.update_status("Reported", &format!("The node stays in service: {why}."))
-                }
-            };
+            return self.keep_in_service(node, incident, now);
         };
         let uid = quarantine.uid().unwrap_or_default();
-        match &node.record {
-            Some(record) if record.uid == uid && record.released.is_some() => {
-                Some(QuarantineStep::Delete)
-            }
+        match node.record.as_ref().filter(|record| record.uid == uid) {
+            Some(record) if record.released.is_some() => Some(Delete),
             // Taking the taint off is a release too, and one that needs no operator.
-            Some(record) if record.uid == uid && !node.is_quarantined() => {
-                Some(release(record, now))
-            }
-            Some(record) if record.uid == uid => {
-                self.test(node, record, quarantine.spec.release, settings, now)
-            }
-            last => {
-                let last = last
-                    .as_ref()
-                    .filter(|it| it.released.is_none_or(|at| now - at <= REMEMBER_FOR));
-                Some(QuarantineStep::WriteRecord(QuarantineRecord {
+            Some(record) if !node.is_quarantined() => Some(release(record, now)),
+            Some(record) => self.test(node, record, quarantine.spec.release, settings, now),
+            None => {
+                let last = node.record.as_ref();
+                let last = last.filter(|it| it.released.is_none_or(|at| now - at <= REMEMBER_FOR));
+                Some(WriteRecord(QuarantineRecord {
                     version: 1,
                     uid,
                     offence: last.map_or(0, |it| it.offence) + 1,
-                    by_incident: source_incident.is_some(),
+                    by_incident: incident.is_some(),
                     gpus: node.gpus,
                     since: now,
                     released: None,
@@ -111,12 +77,35 @@ impl NodeState {
         }
     }
 
+    /// For a node with no quarantine, or one that is only reported.
+    fn keep_in_service(
+        &self,
+        node: &NodeView,
+        incident: Option<&QuarantineIncident>,
+        now: i64,
+    ) -> Option<QuarantineStep> {
+        let released = node.record.as_ref().and_then(|record| record.released);
+        if let Some(record) = node.record.clone().filter(|_| released.is_none()) {
+            Some(release(&QuarantineRecord { uid: String::new(), ..record }, now))
+        } else if self.probe.is_some() {
+            Some(DeleteProbe)
+        } else if released.is_some_and(|at| now - at > REMEMBER_FOR) {
+            Some(RemoveRecord)
+        } else if incident.is_some_and(|it| now - seconds(&it.time) as i64 > DAY) {
+            Some(Delete)
+        } else {
+            let why = incident.and_then(|it| it.spared_because.as_deref());
+            let why = why.unwrap_or("reportOnly is set");
+            self.update_status("Reported", &format!("The node stays in service: {why}."))
+        }
+    }
+
     fn test(
         &self,
         node: &NodeView,
         record: &QuarantineRecord,
         how: Release,
-        settings: &settings::QuarantineSettings,
+        settings: &QuarantineSettings,
         now: i64,
     ) -> Option<QuarantineStep> {
         let wait = settings.wait.saturating_mul(1 << record.offence.saturating_sub(1).min(31));
@@ -138,55 +127,44 @@ impl NodeState {
             _ if node.is_down => Some("The node is not probed while it is not ready.".into()),
             _ => (now < due).then(|| format!("The node will be probed at {}.", time(due as f64).0)),
         };
-        let failed = |probe: &ProbeView, why: &str| {
-            let again =
-                format!("Delete the pod {} or reboot the node to probe it again.", probe.name);
-            self.update_status("ProbeFailed", &format!("The probe failed: {why} {again}"))
+        let Some(ProbeView { name, boot, created, outcome }) = &self.probe else {
+            return match obstacle {
+                Some(obstacle) => self.update_status("Quarantined", &obstacle),
+                None => Some(Probe(node.gpus.max(record.gpus))),
+            };
         };
-        match (&self.probe, obstacle) {
-            (Some(probe), _) if probe.boot != node.boot => Some(QuarantineStep::DeleteProbe),
-            (Some(probe @ ProbeView { outcome: ProbeOutcome::Failed(why), .. }), _) => {
-                failed(probe, why)
+        match outcome {
+            _ if *boot != node.boot => Some(DeleteProbe),
+            ProbeOutcome::Failed(why) => {
+                let again = format!("Delete the pod {name} or reboot the node to probe it again.");
+                self.update_status("ProbeFailed", &format!("The probe failed: {why} {again}"))
             }
             // What it has found, or will find, is from before whatever is going on now.
-            (Some(_), Some(_)) => Some(QuarantineStep::DeleteProbe),
-            (None, Some(obstacle)) => self.update_status("Quarantined", &obstacle),
-            (None, None) => Some(QuarantineStep::Probe(node.gpus.max(record.gpus))),
-            (Some(probe), None) => match &probe.outcome {
-                ProbeOutcome::Passed => Some(release(record, now)),
-                ProbeOutcome::Inconclusive if now - probe.created >= RETRY_AFTER => {
-                    Some(QuarantineStep::DeleteProbe)
-                }
-                ProbeOutcome::Waiting(why) if !why.is_empty() => {
-                    self.update_status("Probing", &format!("The pod {} waits: {why}", probe.name))
-                }
-                _ => self.update_status(
-                    "Probing",
-                    &format!("The pod {} is testing the node.", probe.name),
-                ),
-            },
+            _ if obstacle.is_some() => Some(DeleteProbe),
+            ProbeOutcome::Passed => Some(release(record, now)),
+            ProbeOutcome::Inconclusive if now - created >= RETRY_AFTER => Some(DeleteProbe),
+            ProbeOutcome::Waiting(why) if !why.is_empty() => {
+                self.update_status("Probing", &format!("The pod {name} waits: {why}"))
+            }
+            _ => self.update_status("Probing", &format!("The pod {name} is testing the node.")),
         }
     }
 
     /// The step that brings the status up to date, unless it is.
     pub fn update_status(&self, phase: &str, message: &str) -> Option<QuarantineStep> {
-        let record = self
-            .node
-            .as_ref()
-            .and_then(|node| node.record.as_ref())
-            .filter(|it| it.released.is_none());
+        let record = self.node.as_ref().and_then(|node| node.record.as_ref());
+        let record = record.filter(|it| it.released.is_none());
         let status = QuarantineStatus {
             phase: phase.into(),
             message: rankwarden_protocol::truncate(message, 1500),
             offence: record.map(|it| it.offence as i32),
         };
-        (self.quarantine.as_ref()?.status.as_ref() != Some(&status))
-            .then_some(QuarantineStep::UpdateStatus(status))
+        (self.quarantine.as_ref()?.status.as_ref() != Some(&status)).then_some(UpdateStatus(status))
     }
 }
 
 fn release(record: &QuarantineRecord, now: i64) -> QuarantineStep {
-    QuarantineStep::WriteRecord(QuarantineRecord { released: Some(now), ..record.clone() })
+    WriteRecord(QuarantineRecord { released: Some(now), ..record.clone() })
 }
 
 #[cfg(test)]
