@@ -14,7 +14,7 @@ use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use crate::{CallError, Config, call};
+use crate::{Config, call};
 
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
@@ -31,19 +31,8 @@ pub struct Credentials {
     pub authority: String,
 }
 
-/// Why there is no certificate.
-#[derive(Debug, thiserror::Error)]
-pub enum CertificateError {
-    /// The Secret could not be read or written.
-    #[error(transparent)]
-    Secret(#[from] CallError),
-    /// It lacks a key.
-    #[error("it has no {0}")]
-    Missing(&'static str),
-    /// No certificate could be made.
-    #[error(transparent)]
-    Sign(#[from] rcgen::Error),
-}
+/// Why there is no certificate. It is only logged.
+type CertificateError = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct CertificateSource<'a> {
     secrets: Api<Secret>,
@@ -65,12 +54,8 @@ impl<'a> CertificateSource<'a> {
                 Ok(None) => {}
                 Err(error) => tracing::warn!("cannot use the Secret {}: {error}", self.name()),
             }
-            sleep(Duration::from_secs(if self.served.is_some() {
-                self.config.settings.lease_seconds
-            } else {
-                1
-            }))
-            .await;
+            let pause = if self.served.is_some() { self.config.settings.lease_seconds } else { 1 };
+            sleep(Duration::from_secs(pause)).await;
         }
     }
 
@@ -88,9 +73,8 @@ impl<'a> CertificateSource<'a> {
     }
 
     fn name(&self) -> &str {
-        Some(&self.config.settings.tls.secret_name)
-            .filter(|name| !name.is_empty())
-            .unwrap_or(&self.config.name)
+        let theirs = &self.config.settings.tls.secret_name;
+        if theirs.is_empty() { &self.config.name } else { theirs }
     }
 
     async fn load(&mut self) -> Result<Option<Credentials>, CertificateError> {
@@ -111,11 +95,8 @@ impl<'a> CertificateSource<'a> {
                 call(self.secrets.replace(self.name(), &PostParams::default(), &secret)).await?;
         }
         let version = secret.metadata.resource_version.clone();
-        if self
-            .served
-            .as_ref()
-            .is_some_and(|(served, since)| *served == version && since.elapsed() < DAY)
-        {
+        let served = self.served.as_ref();
+        if served.is_some_and(|(served, since)| *served == version && since.elapsed() < DAY) {
             return Ok(None);
         }
         let (certificate, key) = (text(&secret, CERTIFICATE)?, text(&secret, KEY)?);
@@ -134,12 +115,11 @@ impl<'a> CertificateSource<'a> {
     }
 }
 
-fn text(secret: &Secret, key: &'static str) -> Result<String, CertificateError> {
-    let value =
-        secret.data.as_ref().and_then(|data| data.get(key)).filter(|value| !value.0.is_empty());
-    value
-        .map(|value| String::from_utf8_lossy(&value.0).into())
-        .ok_or(CertificateError::Missing(key))
+fn text(secret: &Secret, key: &str) -> Result<String, String> {
+    match secret.data.as_ref().and_then(|data| data.get(key)) {
+        Some(value) if !value.0.is_empty() => Ok(String::from_utf8_lossy(&value.0).into()),
+        _ => Err(format!("it has no {key}")),
+    }
 }
 
 /// rcgen's default, P-384, makes a handshake many times as costly, and a new leader has one with

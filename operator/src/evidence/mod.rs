@@ -163,10 +163,8 @@ impl EvidenceSink {
     }
 
     async fn put(&self, path: &Path, bytes: PutPayload) -> Result<(), SinkError> {
-        let room = self
-            .max_bytes()
-            .checked_sub(bytes.content_length() as u64)
-            .ok_or(SinkError::TooLarge)?;
+        let room = self.max_bytes().checked_sub(bytes.content_length() as u64);
+        let room = room.ok_or(SinkError::TooLarge)?;
         let put = async {
             let _turn = self.writing.lock().await;
             self.make_room(room).await;

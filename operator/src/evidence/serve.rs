@@ -5,7 +5,7 @@
 
 use std::io;
 use std::num::NonZeroU32;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -69,12 +69,8 @@ enum BundleError {
 }
 
 pub fn routes(client: kube::Client, sink: Arc<EvidenceSink>) -> Router {
-    let server = BundleServer {
-        client,
-        sink,
-        rate: RateLimiter::direct(RATE),
-        downloads: Default::default(),
-    };
+    let (rate, downloads) = (RateLimiter::direct(RATE), Downloads::default());
+    let server = BundleServer { client, sink, rate, downloads };
     let folder = format!("{}/{{resource}}/{{namespace}}/{{job}}/{{folder}}", wire::PATH);
     Router::new()
         .route(&folder, get(list))
@@ -147,28 +143,21 @@ impl Address {
 }
 
 /// The namespace of each download that runs, so that no tenant takes every permit.
-#[derive(Clone, Default)]
-struct Downloads(Arc<Mutex<Vec<String>>>);
-
-struct DownloadPermit(Downloads, String);
+#[derive(Default)]
+struct Downloads(Mutex<Vec<Weak<str>>>);
 
 impl Downloads {
-    fn begin(&self, namespace: &str) -> Option<DownloadPermit> {
+    /// A permit, if there is room. The download counts until that is dropped.
+    fn begin(&self, namespace: &str) -> Option<Arc<str>> {
         let mut running = lock(&self.0);
-        let own = running.iter().filter(|other| *other == namespace).count();
-        (running.len() < DOWNLOADS && own < DOWNLOADS_PER_NAMESPACE).then(|| {
-            running.push(namespace.into());
-            DownloadPermit(self.clone(), namespace.into())
-        })
-    }
-}
-
-impl Drop for DownloadPermit {
-    fn drop(&mut self) {
-        let mut running = lock(&self.0.0);
-        if let Some(at) = running.iter().position(|namespace| *namespace == self.1) {
-            running.swap_remove(at);
+        running.retain(|permit| permit.strong_count() > 0);
+        let own = running.iter().filter_map(Weak::upgrade).filter(|it| **it == *namespace).count();
+        if running.len() >= DOWNLOADS || own >= DOWNLOADS_PER_NAMESPACE {
+            return None;
         }
+        let permit = Arc::from(namespace);
+        running.push(Arc::downgrade(&permit));
+        Some(permit)
     }
 }
 

@@ -46,10 +46,8 @@ pub fn failure(job: Option<&Value>, pod: &PodOwnership) -> Option<(&'static str,
     };
     if let Some(rule) = list(&spec["podFailurePolicy"]["rules"]).find(is_fatal) {
         let reason = if rule["action"] == "FailJob" { "PodFailurePolicy" } else { "FailedIndexes" };
-        return Some((
-            reason,
-            "its podFailurePolicy fails it for the exit code of a terminated pod".into(),
-        ));
+        let why = "its podFailurePolicy fails it for the exit code of a terminated pod";
+        return Some((reason, why.into()));
     }
     let failures_of_index =
         pod.metadata.get(FAILURE_COUNT).and_then(|it| it.parse().ok()).unwrap_or(0);

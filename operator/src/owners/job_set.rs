@@ -48,12 +48,9 @@ fn restarts(set: &Value, pod: &PodOwnership, reason: &str) -> bool {
     let allows = |names: &Value, name: &str| {
         list(names).next().is_none() || list(names).any(|it| it == name)
     };
+    let job = pod.metadata.get(REPLICATED_JOB).map_or("", String::as_str);
     let rule = list(&policy["rules"]).find(|rule| {
-        allows(&rule["onJobFailureReasons"], reason)
-            && allows(
-                &rule["targetReplicatedJobs"],
-                pod.metadata.get(REPLICATED_JOB).map_or("", String::as_str),
-            )
+        allows(&rule["onJobFailureReasons"], reason) && allows(&rule["targetReplicatedJobs"], job)
     });
     let of_jobs = list(&status["replicatedJobsStatus"])
         .flat_map(|it| list(&it["jobRestartsCountTowardsMax"]));

@@ -83,9 +83,8 @@ impl PodOwnership {
     }
 
     pub fn termination(&self) -> Termination {
-        self.owners(None)
-            .find_map(|(_, adapter)| adapter.termination(self))
-            .unwrap_or(Termination::Fail)
+        let chosen = self.owners(None).find_map(|(_, adapter)| adapter.termination(self));
+        chosen.unwrap_or(Termination::Fail)
     }
 }
 
