@@ -8,6 +8,7 @@ use rankwarden_coordinator::{Config, RecoveryMethod, Timeouts};
 use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::recovery::duration;
 use super::{JobStatus, Recovery};
@@ -16,6 +17,7 @@ use super::{JobStatus, Recovery};
 const TERMINATION_GRACE_SECONDS: i64 = 30;
 
 /// A distributed training job that is watched, and restarted in place when a rank fails.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[kube(
@@ -46,7 +48,6 @@ pub struct NcclJobSpec {
     pub ranks_per_pod: i32,
     /// Whether the trainer's command starts the pod's ranks itself, and so runs once in each pod.
     /// By default true for torchrun, accelerate and deepspeed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command_is_launcher: Option<bool>,
     /// How many more pods stand by, scheduled and idle, to take the slot of one that is lost.
     #[serde(default)]
@@ -54,7 +55,6 @@ pub struct NcclJobSpec {
     pub spares: i32,
     /// A node label, such as that of a rack. Slots are ordered by it, and a spare from the domain
     /// of a lost pod is preferred.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 317))]
     pub topology_key: Option<String>,
     /// Stops the ranks, with time for a checkpoint, and deletes the pods. Setting it to false
@@ -62,11 +62,9 @@ pub struct NcclJobSpec {
     #[serde(default)]
     pub suspend: bool,
     /// Fails the job once it has been active for this long. A suspension or a queue resets the clock.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub active_deadline_seconds: Option<i64>,
     /// Deletes the job and its pods this long after it has succeeded or failed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub ttl_seconds_after_finished: Option<i64>,
     /// When a stall is acted on. Can be edited while the job runs.
@@ -77,35 +75,31 @@ pub struct NcclJobSpec {
     pub recovery: Recovery,
     /// Keeps the next attempt's Python interpreters ready in each pod, with PyTorch imported, so
     /// that a restart skips the imports. {} switches it on. It costs memory. Applies to new pods.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub standby: Option<Standby>,
     /// The pods. The trainer is the container named "trainer", or else the first. Its command runs
     /// once for each rank, with the variables that torchrun sets, unless it is itself a launcher.
     pub template: PodTemplateSpec,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Watch {
     /// How long ranks may wait for one that is not working, such as 90s or 2m. By default a late rank
     /// gets the job's own collective timeout, and a wait that cannot end gets 2m. It grows with the
     /// pauses that the job survives.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub stall_timeout: Option<String>,
     /// How long ranks may wait for one that is working, say on a checkpoint. By default the job's
     /// own collective timeout.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub busy_timeout: Option<String>,
     /// How long pods that have nodes may take to start, and ranks to find each other. By default 30m,
     /// or for ranks the job's own timeout if that is longer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub start_timeout: Option<String>,
     /// Which NCCL events are recorded: none, what is enqueued (light), or also what runs (full).
     /// By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("enum" = ["off", "light", "full"]))]
     pub level: Option<String>,
 }

@@ -4,8 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 /// Keeps new pods off the node with the same name. Deleting it releases the node.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[kube(
@@ -32,7 +34,6 @@ pub struct NodeQuarantineSpec {
     #[serde(default)]
     pub report_only: bool,
     /// The incident behind it. The operator sets this.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incident: Option<QuarantineIncident>,
 }
 
@@ -44,6 +45,7 @@ pub enum Release {
     Automatic,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct QuarantineIncident {
@@ -56,20 +58,18 @@ pub struct QuarantineIncident {
     /// Such as gpu-fault or link.
     pub cause: String,
     /// The GPU, where it is known.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu: Option<String>,
     /// The facts behind it, each after its source.
     #[serde(default)]
     pub evidence: Vec<String>,
     /// Where its full evidence goes.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bundle: Option<String>,
     /// Why the operator only reported it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spared_because: Option<String>,
 }
 
 /// How far the quarantine has come.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct QuarantineStatus {
@@ -78,6 +78,5 @@ pub struct QuarantineStatus {
     /// What it waits for.
     pub message: String,
     /// How many quarantines of this node have followed each other within a week, this one included.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offence: Option<i32>,
 }

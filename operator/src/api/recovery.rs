@@ -7,6 +7,7 @@ use rankwarden_coordinator::{self as coordinator, Policy};
 use rankwarden_protocol::parse_duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::word;
 
@@ -34,6 +35,7 @@ pub const CAUSES: [&str; 15] = [
     "unknown",
 ];
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Educe, Serialize, Deserialize, JsonSchema)]
 #[educe(Default)]
 #[serde(default, rename_all = "camelCase")]
@@ -52,16 +54,13 @@ pub struct Recovery {
     #[educe(Default = 50)]
     pub max_free_restarts: i32,
     /// The wait before the second restart in a row, which then doubles. By default 5s.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub backoff: Option<String>,
     /// The longest such wait. By default 5m.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub max_backoff: Option<String>,
     /// How long after SIGKILL a pod may take to confirm that its ranks are gone. Then it is
     /// replaced. By default 1m.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub stop_timeout: Option<String>,
     /// The first rule that matches a fault overrides what its cause calls for.
@@ -70,6 +69,7 @@ pub struct Recovery {
     pub rules: Vec<Rule>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Rule {
@@ -87,10 +87,8 @@ pub struct Rule {
     pub action: String,
     /// Whether the restart counts against maxFreeRestarts, and not maxRestarts. By default the
     /// cause decides.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub free: Option<bool>,
     /// How long a hold lasts, before the later rules decide. By default 1h.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub hold_for: Option<String>,
 }

@@ -3,18 +3,18 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 /// The job's state. The operator takes a job up again from this alone.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct JobStatus {
     /// Starting, Running, Stopping, Suspended, Succeeded or Failed.
     pub phase: String,
     /// Why it is in that phase, such as Restarting, Holding or ReachedMaxRestarts.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// The generation of the spec that this follows.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// Running, Stalled, Complete and Failed. An NcclJob also has PodsReady, PodsStuck,
     /// SparesRefused, Suspended and, while that is false, Watching. A WatchedJob has
@@ -25,7 +25,6 @@ pub struct JobStatus {
     /// The current attempt, from 1.
     pub attempt: i32,
     /// How many ranks the job has, once that is known.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ranks: Option<i32>,
     /// What the job is doing or waiting for.
     pub message: String,
@@ -38,61 +37,47 @@ pub struct JobStatus {
     #[serde(default)]
     pub ready_spares: i32,
     /// Since when activeDeadlineSeconds is counted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub active_since: Option<Time>,
     /// When the job succeeded or failed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
     /// When the first attempt began.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
     /// Where rank 0 of the current attempt listens.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub master: Option<String>,
     /// A wait that is named but not yet acted on, or a straggler. If the job goes on, it was no incident.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub suspicion: Option<VerdictStatus>,
     /// The latest incidents, newest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub incidents: Vec<IncidentStatus>,
     /// Where the last stall was. Each further stall there doubles the deadline.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub repeated_stall: Option<RepeatedStall>,
     /// Whether this attempt has made progress for ten minutes, which earns both budgets back.
     #[serde(default)]
     pub sustained_progress: bool,
     /// The longest recent pause that the job came back from, if that lengthens the stall deadline.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub longest_pause_seconds: Option<i64>,
     /// Whether an attempt has come past its start-up. A config error then moves its node's ranks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_trained: bool,
     /// The error that ended the last attempt, and how far that had come. The same again fails the job.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_error: Option<String>,
     /// The node of the last fault. Another there moves the job off it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub last_node: Option<String>,
     /// The nodes that the latest incident blames, until they are quarantined or avoided.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub accused_nodes: Vec<String>,
     /// The slots that get another pod for the next attempt, as ranges.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub moving_slots: Option<String>,
     /// The nodes that new pods keep off, though they are not quarantined.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub avoided_nodes: Vec<AvoidedNode>,
     /// The value of the annotation rankwarden.dev/restart that was last served.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub restarted_for: Option<String>,
     /// The evidence that was last saved on request, or just before the job's own timeout expired.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dump: Option<DumpStatus>,
     /// Lets whoever can read this status fetch the job's evidence from the operator.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence_key: Option<String>,
     /// While a WatchedJob is restarted: its pods that were created up to this time are terminated.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ends_pods_up_to: Option<Time>,
 }
 
@@ -123,16 +108,15 @@ pub struct AvoidedNode {
     pub until: Time,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct VerdictStatus {
     /// Such as crashed, absent, frozen, mismatch, preempted or unknown.
     pub cause: String,
     /// The ranks at fault, as ranges.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub culprit_ranks: Option<String>,
     /// Where evidence only narrows it down, the ranks that may be at fault, as ranges.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub suspect_ranks: Option<String>,
     /// restart, quarantine, fail, hold or none.
     pub action: String,
@@ -142,16 +126,14 @@ pub struct VerdictStatus {
     #[serde(default)]
     pub evidence: Vec<String>,
     /// The culprits' node.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// The communicator in which it showed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
     /// The culprit's GPU.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu: Option<String>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct IncidentStatus {
@@ -163,13 +145,10 @@ pub struct IncidentStatus {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub observed: bool,
     /// The code with which the culprit ended, if it died. A signal counts as 128 plus its number.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
     /// What became of the nodes that it blames.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub quarantine: Option<String>,
     /// Where its evidence goes: a URL, or an operator's pod and a folder in it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub bundle: Option<String>,
     /// The attempt in which it happened.
     pub attempt: i32,

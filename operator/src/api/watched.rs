@@ -3,10 +3,12 @@
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::JobStatus;
 
 /// What is known of a group of pods with the label rankwarden.dev/watch. The operator makes it.
+#[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[kube(
@@ -30,10 +32,8 @@ use super::JobStatus;
 )]
 pub struct WatchedJobSpec {
     /// Whose pods they are. Left out for pods that only the label rankwarden.dev/group joins.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<Owner>,
     /// Which of the owner's groups they are, or the value of that label.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
 }
 
