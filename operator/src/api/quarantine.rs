@@ -16,11 +16,11 @@ use serde_with::skip_serializing_none;
     kind = "NodeQuarantine",
     status = "QuarantineStatus",
     doc = "Keeps new pods off the node with the same name. Deleting it releases the node.",
-    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
-    printcolumn(name = "Cause", type_ = "string", json_path = ".spec.incident.cause"),
-    printcolumn(name = "Job", type_ = "string", json_path = ".spec.incident.job"),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
-    printcolumn(name = "Message", type_ = "string", json_path = ".status.message")
+    printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#,
+    printcolumn = r#"{"name": "Cause", "type": "string", "jsonPath": ".spec.incident.cause"}"#,
+    printcolumn = r#"{"name": "Job", "type": "string", "jsonPath": ".spec.incident.job"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message"}"#
 )]
 pub struct NodeQuarantineSpec {
     /// Why, in words.

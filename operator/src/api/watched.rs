@@ -18,17 +18,13 @@ use super::JobStatus;
     namespaced,
     status = "JobStatus",
     doc = "What is known of a group of pods with the label rankwarden.dev/watch. The operator makes it.",
-    printcolumn(name = "Owner", type_ = "string", json_path = ".spec.owner.kind"),
-    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
-    printcolumn(name = "Attempt", type_ = "integer", json_path = ".status.attempt"),
-    printcolumn(name = "Last cause", type_ = "string", json_path = ".status.incidents[0].cause"),
-    printcolumn(
-        name = "Culprit",
-        type_ = "string",
-        json_path = ".status.incidents[0].culpritRanks"
-    ),
-    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
-    printcolumn(name = "Message", type_ = "string", json_path = ".status.message", priority = 1)
+    printcolumn = r#"{"name": "Owner", "type": "string", "jsonPath": ".spec.owner.kind"}"#,
+    printcolumn = r#"{"name": "Phase", "type": "string", "jsonPath": ".status.phase"}"#,
+    printcolumn = r#"{"name": "Attempt", "type": "integer", "jsonPath": ".status.attempt"}"#,
+    printcolumn = r#"{"name": "Last cause", "type": "string", "jsonPath": ".status.incidents[0].cause"}"#,
+    printcolumn = r#"{"name": "Culprit", "type": "string", "jsonPath": ".status.incidents[0].culpritRanks"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1}"#
 )]
 pub struct WatchedJobSpec {
     /// Whose pods they are. Left out for pods that only the label rankwarden.dev/group joins.
