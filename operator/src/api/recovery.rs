@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use educe::Educe;
 use rankwarden_coordinator::{self as coordinator, Policy};
 use rankwarden_protocol::parse_duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 use super::word;
 
@@ -14,7 +16,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const HOLD: Duration = Duration::from_secs(3600);
 const MODES: [&str; 2] = ["enforce", "observe"];
 const ACTIONS: [&str; 4] = ["restart", "quarantine", "fail", "hold"];
-/// Those that can be acted on.
+/// Those that an incident can have, and a rule can name.
 pub const CAUSES: [&str; 15] = [
     "crashed",
     "preempted",
@@ -33,30 +35,32 @@ pub const CAUSES: [&str; 15] = [
     "unknown",
 ];
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[skip_serializing_none]
+#[derive(Clone, Debug, Educe, Serialize, Deserialize, JsonSchema)]
+#[educe(Default)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Recovery {
     /// enforce, or observe: name faults and say what would be done, but leave the ranks alone.
     #[schemars(extend("enum" = MODES))]
+    #[educe(Default = "enforce")]
     pub mode: String,
     /// How many restarts are allowed without ten minutes of progress between them. Free restarts
     /// are not counted.
     #[schemars(range(min = 0))]
+    #[educe(Default = 10)]
     pub max_restarts: i32,
     /// The same for free restarts: those after a preemption or a hardware fault.
     #[schemars(range(min = 0))]
+    #[educe(Default = 50)]
     pub max_free_restarts: i32,
     /// The wait before the second restart in a row, which then doubles. By default 5s.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub backoff: Option<String>,
     /// The longest such wait. By default 5m.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub max_backoff: Option<String>,
     /// How long after SIGKILL a pod may take to confirm that its ranks are gone. Then it is
     /// replaced. By default 1m.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub stop_timeout: Option<String>,
     /// The first rule that matches a fault overrides what its cause calls for.
@@ -65,6 +69,7 @@ pub struct Recovery {
     pub rules: Vec<Rule>,
 }
 
+#[skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Rule {
@@ -82,26 +87,10 @@ pub struct Rule {
     pub action: String,
     /// Whether the restart counts against maxFreeRestarts, and not maxRestarts. By default the
     /// cause decides.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub free: Option<bool>,
     /// How long a hold lasts, before the later rules decide. By default 1h.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 32))]
     pub hold_for: Option<String>,
-}
-
-impl Default for Recovery {
-    fn default() -> Self {
-        Self {
-            mode: "enforce".into(),
-            max_restarts: 10,
-            max_free_restarts: 50,
-            backoff: None,
-            max_backoff: None,
-            stop_timeout: None,
-            rules: Vec::new(),
-        }
-    }
 }
 
 impl Recovery {
