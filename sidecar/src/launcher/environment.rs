@@ -147,14 +147,18 @@ pub fn of_watching(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) 
 /// Adds our plugin to the user's. Under another launcher, that has been done once already.
 fn of_plugins(ours: OsString, theirs: Option<OsString>, is_nested: bool) -> Variables {
     match theirs {
-        // Only NCCL 2.32.6 and later take a list, and run its plugins by themselves. Ours comes
-        // last, because NCCL leaves out the end of a list that is too long.
+        // NCCL 2.32.6 and later take a list, but load only two plugins. So ours takes the second's
+        // place, and runs it.
         Some(list) if list.as_bytes().contains(&b',') => {
             let mut names: Vec<_> = list.as_bytes().split(|byte| *byte == b',').collect();
-            names.truncate(names.len() - usize::from(is_nested));
-            names.push(ours.as_bytes());
-            let list = OsString::from_vec(names.join(&b','));
-            vec![(PLUGIN, list), (env::NEXT_PLUGIN, "none".into())]
+            let second = std::mem::replace(&mut names[1], ours.as_bytes());
+            let mut variables = vec![(PLUGIN, OsString::from_vec(names.join(&b',')))];
+            if !is_nested {
+                // NCCL would run a plugin that is listed twice only once.
+                let next = if second.is_empty() || second == names[0] { b"none" } else { second };
+                variables.push((env::NEXT_PLUGIN, OsString::from_vec(next.into())));
+            }
+            variables
         }
         Some(theirs) if !is_nested => vec![(PLUGIN, ours), (env::NEXT_PLUGIN, theirs)],
         _ => vec![(PLUGIN, ours)],
@@ -216,11 +220,17 @@ mod tests {
     }
 
     #[test]
-    fn our_plugin_joins_a_list_of_plugins_once() {
-        for (theirs, is_nested) in [("a,b", false), ("a,b,/outer.so", true)] {
+    fn our_plugin_is_second_in_a_list_and_runs_the_one_that_it_displaces() {
+        for (theirs, is_nested, list, next) in [
+            ("a,b", false, "a,/ours.so", Some("b")),
+            ("a,b,c", false, "a,/ours.so,c", Some("b")),
+            ("a,a", false, "a,/ours.so", Some("none")),
+            ("a,", false, "a,/ours.so", Some("none")),
+            ("a,/outer.so", true, "a,/ours.so", None),
+        ] {
             let variables = of_plugins("/ours.so".into(), Some(theirs.into()), is_nested);
-            assert_eq!(get(&variables, PLUGIN).unwrap(), "a,b,/ours.so");
-            assert_eq!(get(&variables, env::NEXT_PLUGIN).unwrap(), "none");
+            assert_eq!(get(&variables, PLUGIN).unwrap(), list);
+            assert_eq!(get(&variables, env::NEXT_PLUGIN).as_deref(), next, "{theirs}");
         }
     }
 
