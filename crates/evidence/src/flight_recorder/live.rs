@@ -6,7 +6,7 @@ use rankwarden_protocol::{
     Collective, DataType, Lane, Op, PeerCounts, Position, Signature, Unfinished,
 };
 
-use super::entry::Backend;
+use super::entry::{Backend, EntryState};
 use super::ring::{Ring, Track};
 use super::{Dump, DumpError, DumpReader, Entry};
 
@@ -14,9 +14,24 @@ use super::{Dump, DumpError, DumpReader, Entry};
 const HISTORY: usize = 128;
 
 impl Dump {
-    /// Reads a dump.
+    /// Reads the dump of a rank that stands still.
     pub fn from_json(json: &[u8]) -> Result<Self, DumpError> {
-        DumpReader::default().read(json)
+        let mut dump = DumpReader::default().read(json)?;
+        dump.reopen_launching();
+        Ok(dump)
+    }
+
+    /// An entry is recorded before NCCL is called, and reads as completed until that call returns. A
+    /// group's first collective blocks there, to connect its ranks. PyTorch's watchdog, if it runs,
+    /// retires what has really completed within a moment.
+    fn reopen_launching(&mut self) {
+        if let [earlier @ .., last] = &mut self.entries[..]
+            && last.name.backend == Some(Backend::Nccl)
+            && (last.state, last.retired, last.is_p2p) == (EntryState::Completed, false, false)
+            && earlier.iter().any(|entry| entry.retired)
+        {
+            last.state = EntryState::Scheduled;
+        }
     }
 
     /// Leaves out the records before this one, which are of groups that have been destroyed.
@@ -211,6 +226,21 @@ mod tests {
         assert_eq!(position.oldest().map(|it| it.seq), Some(1));
         let counts = position.with_peer(2).unwrap();
         assert_eq!((counts.sends, counts.receives, position.is_outside_exchanges), (0, 1, false));
+    }
+
+    #[test]
+    fn a_collective_that_blocks_in_its_launch_is_unfinished() {
+        let oldest = |retired: [bool; 2]| {
+            let mut entries = [(0, 1), (1, 2)].map(|(record, seq)| {
+                entry(record, "0", seq, "nccl:all_reduce", retired[record as usize])
+            });
+            entries.iter_mut().for_each(|entry| entry["state"] = "completed".into());
+            dump(&entries).position("0").unwrap().oldest().map(|it| it.seq)
+        };
+        assert_eq!(oldest([true, false]), Some(1));
+        assert_eq!(oldest([true, true]), None);
+        // With TORCH_NCCL_BLOCKING_WAIT there is no watchdog.
+        assert_eq!(oldest([false, false]), None);
     }
 
     #[test]
