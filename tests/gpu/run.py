@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from cases import CASES, GROUPS
+from cases import ALONE, CASES, GROUPS
 from runner import run_cases, versions
 
 
@@ -38,7 +38,7 @@ def main():
     expand = lambda names: {case for name in names for case in GROUPS.get(name, [name])}
     wanted = expand(args.names or CASES) - expand(args.without)
     chosen = [(name, partial(with_this_python, CASES[name])) for name in CASES if name in wanted]
-    return run_cases(chosen, args.side_by_side, args.keep)
+    return run_cases(chosen, args.side_by_side, args.keep, ALONE)
 
 
 if __name__ == "__main__":

@@ -104,13 +104,19 @@ def outcome(number, name, case, kept_in):
                 run.close()
 
 
-def run_cases(cases, side_by_side=1, kept_in=None):
-    """Returns whether some passed and none failed. `kept_in` gets the files of those that fail."""
-    with ThreadPoolExecutor(side_by_side) as pool:
-        started = {
-            name: pool.submit(outcome, number, name, case, kept_in)
-            for number, (name, case) in enumerate(cases)
-        }
+def run_cases(cases, side_by_side=1, kept_in=None, alone=()):
+    """Returns whether some passed and none failed. `kept_in` gets the files of those that fail.
+
+    The cases named in `alone` run first, one at a time.
+    """
+    numbered, started = list(enumerate(cases)), {}
+    for is_alone, at_once in [(True, 1), (False, side_by_side)]:
+        with ThreadPoolExecutor(at_once) as pool:
+            started |= {
+                name: pool.submit(outcome, number, name, case, kept_in)
+                for number, (name, case) in numbered
+                if (name in alone) == is_alone
+            }
     passed, failed, skipped = (
         [name for name, it in started.items() if it.result() == word]
         for word in ("passed", "failed", "skipped")
