@@ -72,3 +72,14 @@ def test_a_sites_rules_apply_to_a_running_job(start, tmp_path):
     rules.write_text("rule: []")
     refused = start("watch", "--rules", rules, "--", "echo", "started").finish(1)
     assert "unknown field `rule`" in refused.err and refused.out == ""
+
+
+@pytest.mark.parametrize("subcommand", [["watch"], ["run", "--nproc-per-node=1"]])
+def test_a_launchers_rank_begins_without_pytorch(start, subcommand):
+    """A script may set variables and its path before it imports PyTorch."""
+    rank = "import os, sys; print('RANKWARDEN_REGISTERED_BY' in os.environ, 'torch' in sys.modules)"
+    launcher = f"""if True:
+        import os, subprocess, sys
+        subprocess.run([sys.executable, "-c", {rank!r}], env=dict(os.environ, RANK="1", WORLD_SIZE="2"))
+    """
+    assert start(*subcommand, "--", "python", "-c", launcher).finish().out == "True False\n"

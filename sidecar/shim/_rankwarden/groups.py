@@ -38,6 +38,7 @@ def watch_groups(c10d: Any) -> None:
     after(c10d, "_register_process_group", _note_group)
     c10d.destroy_process_group = destroy_and_tell
     before(c10d, "_new_process_group_helper", _note_timeout)
+    before(c10d, "_new_process_group_helper", lambda *_, **__: flight_recorder.switch_on())
     before(c10d, "_add_ephemeral_timeout_for_all_pgs", _note_extension)
     before(c10d, "_abort_process_group", lambda *_, **__: monitor.current().note_group_ending())
     # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.

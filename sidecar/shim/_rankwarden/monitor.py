@@ -54,7 +54,6 @@ class Monitor:
         import atexit
         import threading
 
-        quietly(flight_recorder.switch_on)
         self._pid = os.getpid()
         self._stem = os.path.join(folder, str(self._pid))
         self._folder = folder
