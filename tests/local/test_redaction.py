@@ -153,3 +153,10 @@ def test_no_output_of_why_has_a_secret(why, tmp_path):
         assert "git.example/r.git refuses [redacted]" in output and "Leak" not in output
     with tarfile.open(bundle) as archive:
         assert [mode(page), mode(bundle), archive.getmember("incident.json").mode] == [0o600] * 3
+
+
+def test_a_secret_argument_is_redacted_where_the_job_repeats_it(start):
+    script = "import sys; raise PermissionError(sys.argv[2] + ' was rejected')"
+    run = start("run", "--", "python", "-c", script, "--api-key", "plain-words").finish(1)
+    assert "[redacted] was rejected" in run.report["incidents"][0]["summary"]
+    assert "plain-words" not in (run.evidence(0) / "output.log").read_text()

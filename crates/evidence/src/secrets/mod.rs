@@ -56,11 +56,21 @@ impl fmt::Debug for Secrets {
 }
 
 impl Secrets {
-    /// Those of this process's environment.
+    /// Those of this process's variables and arguments, which hold the job's command.
     pub fn of_environment() -> Self {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
         let all: Vec<_> = std::env::vars_os().map(|(n, v)| (text(n), text(v))).collect();
-        Self(variables::secret_values(&all, |path| std::path::Path::new(path).exists()))
+        let mut secrets =
+            Self(variables::secret_values(&all, |path| std::path::Path::new(path).exists()));
+        secrets.extend(&Self::of_arguments(&Vec::from_iter(std::env::args_os().map(text))));
+        secrets
+    }
+
+    /// A job may print such a value again without the flag that shows it to be secret.
+    fn of_arguments(arguments: &[String]) -> Self {
+        let line = arguments.join(" ");
+        let spans = Self::default().find(&line).into_iter();
+        Self(variables::searched_forms(spans.filter_map(|span| line.get(span))))
     }
 
     /// The same, read only once.

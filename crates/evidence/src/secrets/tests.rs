@@ -35,6 +35,13 @@ fn check(secrets: &Secrets, rows: &[&str]) {
 }
 
 #[test]
+fn a_secret_argument_is_known_without_its_flag() {
+    let command = "train.py --api-key first-value --db=redis://:second-value@db --model some-model";
+    let secrets = Secrets::of_arguments(&Vec::from_iter(command.split(' ').map(String::from)));
+    check(&secrets, &["401: «first-value» and «second-value» are not for some-model in train.py"]);
+}
+
+#[test]
 fn a_variable_is_secret_by_its_name_or_by_the_list() {
     for (name, value, want) in [
         ("HF_TOKEN", "12345678", true),

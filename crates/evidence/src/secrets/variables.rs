@@ -18,8 +18,13 @@ pub fn secret_values(variables: &[(String, String)], exists: impl Fn(&str) -> bo
             || name.starts_with(env::SECRET_VALUE_PREFIX)
             || (names::is_secret_variable(name) && !(value.contains('/') && exists(value)))
     };
+    searched_forms(variables.iter().filter(is_secret).map(|(_, value)| value.trim()))
+}
+
+/// The texts to look for, given the secrets.
+pub fn searched_forms<'a>(secrets: impl Iterator<Item = &'a str>) -> Vec<String> {
     let mut values = Vec::new();
-    for value in variables.iter().filter(is_secret).map(|(_, value)| value.trim()) {
+    for value in secrets {
         // Output may put a prefix before each line.
         let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
         values.extend(lines.chain([value]).filter(|it| it.len() >= SHORTEST).flat_map(spellings));
