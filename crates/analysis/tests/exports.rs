@@ -81,6 +81,15 @@ fn an_export_may_have_been_pasted_or_edited() {
 }
 
 #[test]
+fn splunk_and_datadog_have_their_own_names_for_the_line() {
+    let cell = TRACEBACK.replace('"', "\"\"");
+    for header in ["_time,host,_raw", "Date,Host,Content"] {
+        let table = format!("{header}\n2025-01-14T08:00:00.000+0000,n1,\"{cell}\"\n");
+        assert_eq!(blame(&judge(table)), blame(&judge(TRACEBACK)), "{header}");
+    }
+}
+
+#[test]
 fn citations_give_the_place_in_the_export() {
     for (name, source) in [
         ("docker.jsonl", "file:6"),

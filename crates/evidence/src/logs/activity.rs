@@ -70,6 +70,11 @@ impl Quote {
         Self { line, at, text: text.into() }
     }
 
+    /// In bytes, with its line end.
+    pub fn length(&self) -> u64 {
+        self.text.len() as u64 + 1
+    }
+
     pub fn text(&self) -> String {
         truncate(&self.text, MAX_TEXT)
     }

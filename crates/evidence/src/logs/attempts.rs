@@ -101,6 +101,14 @@ pub fn sort<'a>(
     }
     drafts.drain(..drafts.len().saturating_sub(MAX_ATTEMPTS));
     for segment in undated {
+        // A run without times may follow one with times in the same file.
+        let source = (segment.file.clone(), segment.origin.clone());
+        if drafts[drafts.len() - 1].sources.get(&source).is_some_and(|it| *it > segment.followers) {
+            let mut draft = PartialAttempt::default();
+            draft.add(segment, time);
+            drafts.push(draft);
+            continue;
+        }
         while drafts.len() <= segment.followers {
             drafts.insert(0, PartialAttempt::default());
         }

@@ -43,11 +43,16 @@ pub struct Deaths<'a> {
 struct Ending {
     has_died: bool,
     has_finished: bool,
+    /// Whether the scheduler has sent SIGTERM to all processes, data loaders included, while none waited.
+    is_evicted: bool,
 }
 
 impl Ending {
     fn of(attempt: &Attempt) -> Self {
+        let means = || events(attempt).filter_map(|(_, event)| Some(event.error()?.means()));
         Self {
+            is_evicted: means().any(|it| matches!(it, Meaning::Evicted | Meaning::TimeLimit))
+                && !means().any(|it| it == Meaning::Timeout),
             has_died: events(attempt).any(|(_, event)| event.is_death()),
             has_finished: attempt.all_segments().any(|it| it.activity.finish.is_some()),
         }
@@ -139,6 +144,9 @@ impl<'a> Deaths<'a> {
         for (id, event) in events(attempt) {
             let is_fault = |error: &&LoggedError| !is_about_node(error) && ending.may_be_of(error);
             let Some(error) = event.error().filter(is_fault) else { continue };
+            if ending.is_evicted && event.text.contains("is killed by signal: Terminated") {
+                continue;
+            }
             if error.by_launcher || matches!(error.means(), Meaning::Wrapper | Meaning::Hang) {
                 let is_news = error.rule.is_some() || (error.is_uncaught && !error.chained);
                 self.unattributed.extend(Some((id, event)).filter(|_| is_news && !error.outlived));

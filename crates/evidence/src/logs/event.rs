@@ -152,6 +152,8 @@ pub struct LoggedError {
     pub is_noise: bool,
     /// Whether a launcher's report repeats it.
     pub is_quoted: bool,
+    /// Whether another rank has printed it for the one that raised it.
+    pub is_relayed: bool,
 }
 
 /// How sure it is that an error ended its process.

@@ -249,7 +249,9 @@ impl<'a> OriginScanner<'a> {
     fn end_attempt(&mut self) {
         self.segment.events.extend(self.state.reports.take_all());
         let next = self.segment.next();
-        for mut run in runs::split_at_reports(std::mem::replace(&mut self.segment, next)) {
+        for mut run in
+            runs::split_at_reports(std::mem::replace(&mut self.segment, next), self.is_live)
+        {
             settle(&mut run, self.is_live);
             if self.earlier.len() == MAX_ATTEMPTS {
                 self.earlier.pop_front();

@@ -9,6 +9,7 @@ use super::clock::{HOUR, MINUTE, Timestamp};
 use super::event::Segment;
 use super::formats::slurm;
 use super::rule::Meaning;
+use super::wording::states_death;
 
 /// A file that shows no work cannot show that the job went on, so only its last lines count.
 const LAST_LINES: u64 = 5;
@@ -25,7 +26,11 @@ pub fn clues(attempt: &Attempt) -> Vec<Clue> {
     let work = last_of(attempt, |it| it.activity.work.as_ref());
     let mut clues = Vec::new();
     if let Some((segment, quote)) = finish {
-        clues.push(clue(segment, quote, Fact::Finished));
+        clues.extend(attempt.all_segments().flat_map(|it| errors_after(it, segment, quote)));
+        clues.drain(..clues.len().saturating_sub(MAX_ERROR_LINES));
+        if clues.is_empty() {
+            clues.push(clue(segment, quote, Fact::Finished));
+        }
     } else {
         let worked_at = work.and_then(|(_, quote)| quote.at);
         let lines =
@@ -90,6 +95,22 @@ fn error_lines(
         .filter(stands)
         .filter(move |it| !is_stale(it))
         .map(|quote| clue(segment, quote, Fact::ErrorLine))
+}
+
+/// A job can still fail after its `finish`, as when it saves the model. That line is in `finisher`.
+fn errors_after<'a>(
+    segment: &'a Segment,
+    finisher: &'a Segment,
+    finish: &'a Quote,
+) -> impl Iterator<Item = Clue> {
+    let is_later = move |quote: &&Quote| match quote.at.zip(finish.at) {
+        _ if std::ptr::eq(segment, finisher) => quote.line > finish.line,
+        _ if segment.activity.finish.as_ref().is_some_and(|it| it.line > quote.line) => false,
+        Some((at, finished_at)) => at.since(finished_at) > 0,
+        None => quote.line + LAST_LINES > segment.activity.last_line && states_death(&quote.text()),
+    };
+    let quotes = segment.activity.error_lines.iter().map(|(quote, _)| quote);
+    quotes.filter(is_later).map(|quote| clue(segment, quote, Fact::ErrorLine))
 }
 
 /// The last output of a job that then wrote nothing for a long time, until its time limit.

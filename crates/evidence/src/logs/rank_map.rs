@@ -82,7 +82,8 @@ impl RankMap {
             let process = who.host.clone().zip(who.pid);
             let is_new = process.is_none_or(|it| !map.processes.contains_key(&it));
             let in_world = who.member.filter(|it| is_world && is_new && *it < map.world_size);
-            if let Some(rank) = who.rank.or(in_world) {
+            let is_relayed = event.error().is_some_and(|error| error.is_relayed);
+            if let Some(rank) = who.rank.or(in_world).filter(|_| !is_relayed) {
                 map.locate(rank, id, event);
             }
         }
@@ -229,6 +230,7 @@ impl RankMap {
             self.streams.iter().filter_map(|((_, label), stream)| Some((stream, (*label)?)));
         self.tasks_are_ranks = labelled.all(|(stream, label)| fits(stream, label))
             && !self.streams.values().any(|it| it.has_launcher)
+            && !events(attempt).any(|(_, it)| matches!(it.kind, EventKind::Restart))
             && !has_ranks_beyond_tasks(attempt);
         let alone: HashSet<_> =
             self.streams.values().filter_map(|stream| only(&stream.ranks).copied()).collect();

@@ -424,6 +424,7 @@ rules:
   - {name: gave-up-waiting, means: wrapper, any: [CancelledError, queue.Empty]}
   - {name: spawned-rank-died, means: wrapper, any: [ProcessExitedException]}
   - {name: child-failed, means: wrapper, any: [CalledProcessError], with: [python]}
+  - {name: checkpoint-failed, means: wrapper, any: ["CheckpointException ranks:"]}
 
   # Lines that look like errors, and that healthy jobs print
   - name: known-noise
@@ -432,6 +433,8 @@ rules:
       - "Unable to register cu"
       - "pip's dependency resolver"
       - Failed to load image Python extension
+      - going to /tmp instead
+  - {name: monitor-killed, means: harmless, any: ["  tensorboard ", "  nvidia-smi "], with: [": line "]}
 
 # What launchers and frameworks say about the job and its ranks. Every report that fits a line applies.
 reports:
@@ -495,6 +498,7 @@ reports:
   - name: shell-signal
     means: exited
     any: [Killed, Segmentation fault, Aborted, Bus error, Illegal instruction, Floating point exception]
+    unless: ["  tensorboard ", "  nvidia-smi "]
     captures:
       - '(?:^|line \d+: +\d+ |it/s[^\]]*\]|s/it[^\]]*\])(?<signal>Killed|Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point)(?: exception)?(?: +\(core dumped\)|  |\s*$)'
   - name: systemd-exit
@@ -566,9 +570,9 @@ reports:
       - train_runtime
       - "`Trainer.fit` stopped: `max_"
       - Signaling Trainer to stop
-      - exits successfully.
       - worker group successfully finished
     unless: ["echo ", "print(", "not "]
+  - {name: deepspeed-finished, means: finished, any: [exits successfully.], captures: ['Process (?<pid>\d+) exits']}
   - {name: ray-job-succeeded, means: finished, any: ["' succeeded"], with: ["Job '"]}
   - {name: lsf-succeeded, means: finished, any: [Successfully completed.], captures: ['^Successfully completed\.']}
   - name: server-shutdown

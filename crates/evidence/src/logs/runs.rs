@@ -2,8 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::activity::Activity;
 use super::event::{Event, EventKind, Segment};
 use super::flood::shape;
+use super::pattern::regex;
+use super::rule::Meaning;
 
 const OPENING_LINES: usize = 5;
 const MIN_LENGTH: usize = 16;
@@ -36,7 +39,8 @@ impl Opening {
 }
 
 /// A launcher makes its final report once. Where one makes a second, the run ended with the report before.
-pub fn split_at_reports(mut segment: Segment) -> Vec<Segment> {
+/// `is_live` says whether the text is a running rank's.
+pub fn split_at_reports(mut segment: Segment, is_live: bool) -> Vec<Segment> {
     segment.events.sort_by_key(|event| event.line);
     let (mut reporters, mut cuts, mut end_of_report) = (HashMap::new(), Vec::new(), 0);
     for (at, event) in segment.events.iter().enumerate() {
@@ -52,6 +56,9 @@ pub fn split_at_reports(mut segment: Segment) -> Vec<Segment> {
             end_of_report += 1;
         }
     }
+    let start = cuts.last().copied().unwrap_or(0);
+    let rerun = rerun(&segment.events[start..], &segment.activity).filter(|_| !is_live);
+    cuts.extend(rerun.map(|at| start + at));
     let mut events = std::mem::take(&mut segment.events).into_iter();
     let (mut runs, mut start) = (Vec::new(), 0);
     for cut in cuts {
@@ -65,6 +72,27 @@ pub fn split_at_reports(mut segment: Segment) -> Vec<Segment> {
     segment.first = segment.first.or(segment.events.iter().find_map(|event| event.at));
     runs.push(segment);
     runs
+}
+
+/// Where a run begins that only its work announces. Steps after a final report may also be another node's,
+/// or standard output that was joined to standard error, so they need a second sign.
+fn rerun(events: &[Event], activity: &Activity) -> Option<usize> {
+    let cannot_start = |event: &Event| {
+        let rule = event.error().and_then(|error| error.rule.as_ref());
+        event.mark.steps == 0 && rule.is_some_and(|it| it.fatal && it.means == Meaning::Config)
+    };
+    let is_end = |it: &&Event| matches!(it.kind, EventKind::FinalReport) || cannot_start(it);
+    let end = events.iter().rfind(is_end).filter(|it| it.mark.is_outlived(activity.mark))?;
+    let is_last = |it: &Event| it.mark == end.mark && (it.is_fatal() || it.line == end.line);
+    let (before, after) = events.split_at(events.iter().rposition(is_last)? + 1);
+    let times =
+        activity.work.as_ref().and_then(|it| it.at).zip(before.iter().rev().find_map(|it| it.at));
+    let is_later = times.map_or(end.mark.steps == 0, |(work, end)| work.since(end) > 0);
+    let has_finished = is_later && after.iter().any(|it| matches!(it.kind, EventKind::Finished));
+    // What is left of a failed run is ended with SIGTERM, and not with SIGHUP or SIGINT.
+    let by_user = regex!(r"Received (?:1|2|Signals\.SIG(?:HUP|INT)) death signal");
+    let is_stopped = after.iter().any(|it| by_user.is_match(&it.text));
+    (before.iter().any(cannot_start) || has_finished || is_stopped).then_some(before.len())
 }
 
 fn is_part_of_report(event: &Event) -> bool {

@@ -89,7 +89,7 @@ impl<'a> Scanner<'a> {
         self.is_log = self.is_log
             || line.at.is_some()
             || regex!(
-                r"\bNCCL (?:INFO|version)|\d\d:\d\d:\d\d|\d%\||(?i:\b(?:step|epoch|loss|iter\w*)[ =:]+\d)"
+                r"^slurmstepd|\bNCCL (?:INFO|version)|\d\d:\d\d:\d\d|\d%\||(?i:\b(?:step|epoch|loss|iter\w*)[ =:]+\d)"
             )
             .is_match(line.text);
         let origin = service.as_ref().map(Service::origin).or(line.origin.map(short_host));

@@ -9,8 +9,12 @@ use super::rule::Meaning;
 use super::wording::looks_like_error;
 use crate::secrets::truncate;
 
-/// Standard output that was buffered when a program died can follow its traceback for this many lines.
+/// Standard output that was buffered when a program died can follow its traceback for this many lines,
 const BUFFERED_LINES: u64 = 200;
+/// or for this many bytes from each process that shares the file,
+const BUFFER: u64 = 8 << 10;
+/// of which there may be a node's worth even if no line says so.
+const MIN_PROCESSES: u32 = 8;
 /// A frame of a traceback has at most this many lines.
 const FRAME_LINES: u64 = 3;
 const SIGINT: i32 = 2;
@@ -28,14 +32,23 @@ pub fn settle(segment: &mut Segment, is_live: bool) {
     }
     excuse_teardown(&mut segment.events, end);
     sort_out_exits(&mut segment.events);
-    let finish = take_finish(&mut segment.events, end);
     let activity = &mut segment.activity;
+    discount_early_exits(&mut segment.events, activity);
+    let stop = segment.events.iter().find(|it| matches!(it.kind, EventKind::Shutdown));
+    let stop = stop.filter(|it| !it.mark.is_outlived(end)).map(|it| it.line);
+    let finish = take_finish(&mut segment.events, end);
+    if let Some(stop) = stop.filter(|_| finish.is_some()) {
+        activity.error_lines.retain(|(quote, _)| quote.line < stop);
+    }
     let over = activity.over.as_ref().filter(|_| !is_live && !activity.totals.is_short());
     if let Some(last) = finish.as_ref().or(over) {
         let excused = excuse_broken_connections(&mut segment.events, last.line);
         activity.error_lines.retain(|(quote, _)| !excused.contains(&quote.line));
     }
-    mark_outlived(&mut segment.events, &segment.activity, finish.as_ref().map(|it| it.line));
+    let processes = world_size(&segment.events).unwrap_or(0).max(MIN_PROCESSES);
+    let buffered = if is_live { 0 } else { BUFFER * u64::from(processes) };
+    let finish_line = finish.as_ref().map(|it| it.line);
+    mark_outlived(&mut segment.events, &segment.activity, finish_line, buffered);
     segment
         .events
         .retain(|it| !(matches!(it.kind, EventKind::Late { .. }) && it.mark.is_outlived(end)));
@@ -106,6 +119,30 @@ fn sort_out_exits(events: &mut [Event]) {
     }
 }
 
+/// A launcher's word that one process has finished speaks of the job only if the others follow.
+fn discount_early_exits(events: &mut Vec<Event>, activity: &mut Activity) {
+    let is_exit = |it: &Event| matches!(it.kind, EventKind::Finished) && it.who.pid.is_some();
+    let launched = events.iter().find_map(|event| match event.kind {
+        EventKind::Launch { per_node, .. } => Some(per_node),
+        _ => None,
+    });
+    let assumed = || if activity.totals.is_short() { world_size(events).unwrap_or(2) } else { 0 };
+    if events.iter().filter(|it| is_exit(it)).count() < launched.unwrap_or_else(assumed) as usize
+        && let Some(last) = events.extract_if(.., |it| is_exit(it)).last()
+        && !last.mark.is_outlived(activity.mark)
+    {
+        activity.over = Some(Quote::new(last.line, last.at, &last.text));
+    }
+}
+
+fn world_size(events: &[Event]) -> Option<u32> {
+    let sizes = events.iter().filter_map(|event| match event.kind {
+        EventKind::WorldSize { world: size } | EventKind::Comm { size, .. } => Some(size),
+        _ => None,
+    });
+    sizes.max()
+}
+
 /// The last word that the job has finished, unless more work followed.
 fn take_finish(events: &mut Vec<Event>, end: Mark) -> Option<Quote> {
     let is_finish = |it: &mut Event| matches!(it.kind, EventKind::Finished | EventKind::Shutdown);
@@ -132,11 +169,13 @@ fn excuse_broken_connections(events: &mut [Event], finish: u64) -> Vec<u64> {
 }
 
 /// A batch script prints "finished" after a crash too, so that word does not excuse a death.
-fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>) {
+fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>, buffered: u64) {
     let has_gone_on = |event: &Event| {
         let is_uncaught = event.error().is_some_and(|error| error.is_uncaught);
         event.mark.is_outlived(activity.mark)
-            && (!is_uncaught || finish > Some(event.line) || is_past_buffers(activity, event))
+            && (!is_uncaught
+                || finish > Some(event.line)
+                || is_past_buffers(activity, event, buffered))
     };
     let has_died = events.iter().any(|it| it.is_death() && !has_gone_on(it));
     let is_outlived = |event: &Event, error: &LoggedError| {
@@ -165,10 +204,16 @@ fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>)
     }
 }
 
-/// Whether some work cannot have been done before `event`. Progress bars are not buffered.
-fn is_past_buffers(activity: &Activity, event: &Event) -> bool {
+/// Whether some work cannot have been done before `event`. Progress bars are not buffered, and other output
+/// for up to `buffered` bytes. Most lines are never read, so each is taken to be as long as the last work.
+fn is_past_buffers(activity: &Activity, event: &Event, buffered: u64) -> bool {
+    let is_logged = event.error().is_some_and(|error| error.is_logged);
+    let is_far = |work: &Quote| {
+        let lines = work.line.saturating_sub(event.line);
+        lines > BUFFERED_LINES && (is_logged || lines * work.length() > buffered)
+    };
     activity.mark.bar_steps >= event.mark.bar_steps + 2
-        || activity.work.as_ref().is_some_and(|work| work.line > event.line + BUFFERED_LINES)
+        || activity.work.as_ref().is_some_and(is_far)
 }
 
 fn is_own(error: &LoggedError) -> bool {

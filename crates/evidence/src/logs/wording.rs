@@ -9,6 +9,17 @@ use super::pattern::{capture, regex};
 const ERROR_PHRASES: &str = r"Traceback \(most recent|\w(?:Error|Exception): +[^\d\s]|KeyError: |NCCL WARN|(?:CUDA|NCCL) error|OOMKilled|(?i:segmentation fault|core dumped|out of memory|terminate called)";
 /// What else tells of an error in a program's output.
 const ERROR_WORDS: &str = r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b|^[EF]\d{4} |(?:[Ee]rror|Exception)(?:: +[^\d\s]|:$)|(?i:\b(?:fatal|aborted|aborting|bus error|command not found|no such file or directory|permission denied|no space left|quota exceeded|failed (?:with|to)|(?:job|run|training|process) failed|timed out|killed|giving up|assertion .* failed|exit(?:ed with)? (?:code|status):? *-?[1-9]\d*|closed by remote host)\b)|' failed$|\(failed \d|^Terminated$|\]\+? +Exit \d|\] Error \d|\b(?:OUT_OF_ME|NODE_FAIL|CANCELLED|TIMEOUT  )";
+/// How schedulers, scripts and shells say that a job has died.
+const DEATHS: &str = concat!(
+    r"\bState[:=] ?(?:FAILED|TIMEOUT|DEADLINE|PREEMPTED|BOOT_FAIL|NODE_FAIL|CANCELLED)\b",
+    r"|(?i:\bexit(?:ed with)?[ _]?(?:code|status) ?[:=]? *-?[1-9])",
+    r"|\bJob was (?:held|evicted)|\bAbnormal termination|Normal termination \(return value [1-9]",
+    r"|(?:^|\] ?)(?:Hangup|Terminated|Quit|Alarm clock|User defined signal \d|(?:CPU time|File size) limit exceeded)\s*$",
+    // In any language, bash gives the script, its line, the process, the signal and the command.
+    r"|^\S+(?::|：) ?[^\s\d]+ \d+(?: 行)?(?::|：) *\d+ [^\s\d].*  \S",
+    // A job in the foreground leaves only the signal's name.
+    r"|(?:^|\][+-]? *)(?:已杀死|已终止|已放弃|段错误|总线错误|強制終了|죽었음|Getötet|Speicherzugriffsfehler|Processus arrêté|Erreur de segmentation|Убито|Ошибка сегментирования)(?:\s*$| ?\(|  )",
+);
 
 pub enum Sign<'a> {
     /// A training step, by its number.
@@ -90,9 +101,14 @@ pub fn is_programs_own(line: &Line) -> bool {
 
 /// Whether a line reads as an error, and not as a warning, a setting or a metric named `error`.
 pub fn looks_like_error(text: &str) -> bool {
-    let error = regex!(&format!("{ERROR_PHRASES}|{ERROR_WORDS}"));
+    let error = regex!(&format!("{ERROR_PHRASES}|{ERROR_WORDS}|{DEATHS}"));
     let diverged = regex!(r#"(?i)(?:^|[ '"])loss['"]? *[=: ] *nan\b"#);
     (error.is_match(text) && !is_below_error(text)) || diverged.is_match(text)
+}
+
+/// Whether a line says that the job has died, and not only that something went wrong.
+pub fn states_death(text: &str) -> bool {
+    regex!(DEATHS).is_match(text)
 }
 
 /// Whether a text of an unknown kind quotes a program's error.

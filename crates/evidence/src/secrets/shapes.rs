@@ -19,7 +19,7 @@ const SHAPES: [&str; 12] = [
     r"((?:[\w+/=]+\r?\n)+-----END [A-Z ]*PRIVATE KEY[A-Z ]*-----)",
     r"(?i)\bBearer(?: +|%20)([\w.~+/=-]{16,})",
     r"(eyJ[\w-]{8,}\.[\w-]{8,}(?:\.[\w-]*)?)",
-    r#"(?i)[?&;](?:x-amz-|x-goog-)?(?:sig|signature)=([^\s&'"]+)|[?&](?:key|code|jwt)=([^\s&'"]+)"#,
+    r#"(?i)(?:[?&;]|x-amz-|x-goog-)(?:sig|signature)=([^\s&'"]+)|[?&](?:key|code|jwt)=([^\s&'"]+)"#,
     r"hooks\.slack\.com/\w+/([\w/-]+)|discord(?:app)?\.com/api/webhooks/([\w/-]+)|api\.telegram\.org/bot([\w:-]+)",
     // Short flags mean a password only to some programs.
     r"\b(?:(?:docker|podman|skopeo|oras|registry|az|oc)<gap>login)(?:<gap><word>)*?<gap>-p(?:<gap>|=)?(<word>)|\bmysql[a-z]*(?:<gap><word>)*?<gap>-p(<word>)|\bsshpass<gap>-p(?:<gap>)?(<word>)|\bredis-cli(?:<gap><word>)*?<gap>-a<gap>(<word>)",

@@ -129,6 +129,7 @@ fn urls() {
         "https://h/a?token=«x»&b=1&api_key=«y»&access_token=«z» HTTP/1.1",
         "url: /v1/m?key=«x»&alt=json",
         "https://s/k?X-Amz-Credential=«a%2Fb»&X-Amz-Signature=«abc»&part=1",
+        "denied: X-Amz-Signature=«0f1e2d» has expired",
         "https://s/k?sv=1&sig=«a%2Bc»'",
         "https://h/?next=%2Fa%3Faccess_token%3D«x»",
         "https://hooks.slack.com/services/«T0/B0/x»",

@@ -3,6 +3,7 @@
 mod corpus;
 mod cousins;
 mod deepep;
+mod endings;
 mod health;
 mod input;
 mod last_error;

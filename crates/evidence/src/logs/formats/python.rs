@@ -65,6 +65,8 @@ struct Heading {
     rank: Option<Rank>,
     /// The same as a local rank.
     local: Option<u32>,
+    /// The rank that its writer says it is from, as in a distributed checkpoint's error.
+    relayed: Option<Rank>,
 }
 
 #[derive(Default)]
@@ -81,12 +83,17 @@ struct Traceback {
     is_from_main: bool,
     /// Whether it had no first line. Ray prints a task's frames below the exception that wraps them.
     is_implied: bool,
+    /// Whether its first line is lost, so that it may also be a stack that was only printed.
+    is_headless: bool,
 }
 
 impl Parser for Tracebacks {
     fn parse(&mut self, line: &mut Line) -> Option<Parsed> {
         let heading = read_heading(line);
         let is_header = line.text.contains(HEADER);
+        if line.text.starts_with("  File \"") && line.prefix.is_empty() && !line.is_of_one_rank {
+            self.begin_headless(line);
+        }
         if self.0.is_empty() && heading.is_none() && !is_header {
             return None;
         }
@@ -117,6 +124,21 @@ impl Parser for Tracebacks {
     }
 }
 
+impl Tracebacks {
+    /// A progress bar can overwrite the first line of a traceback. Its first frame then begins it.
+    fn begin_headless(&mut self, line: &Line) {
+        let is_script = |it: Frame| it.function == "<module>" && !it.is_library();
+        if !read_frame(line.text).is_some_and(is_script) || self.is_open() {
+            return;
+        }
+        let task = self.0.entry((line.who.label, line.who.rank, line.who.local)).or_default();
+        if task.last_end.is_none_or(|(end, _)| line.number.saturating_sub(end) > MAX_GAP) {
+            task.begin(line);
+            task.open.iter_mut().for_each(|it| it.is_headless = true);
+        }
+    }
+}
+
 /// What a line says of the traceback that follows it.
 fn read_heading(line @ &Line { text, .. }: &Line) -> Option<Heading> {
     let any = regex!(
@@ -134,6 +156,7 @@ fn read_heading(line @ &Line { text, .. }: &Line) -> Option<Heading> {
         is_chained: text.contains("above exception"),
         rank: count(regex!(r"\[Rank (\d+)[\d,]* Error"), text),
         local: count(regex!(r"-- Process (\d{1,3}) terminated with the following"), text),
+        relayed: None,
     };
     let names_rank = heading.rank.or(heading.local).is_some();
     (heading.is_ignored || heading.is_chained || names_rank).then_some(heading)
@@ -148,6 +171,7 @@ impl Heading {
             is_chained: self.is_chained || later.is_chained,
             rank: later.rank.or(self.rank),
             local: later.local.or(self.local),
+            relayed: later.relayed,
         }
     }
 }
@@ -169,12 +193,13 @@ impl Task {
         heading.is_ignored |= is_warning;
         heading.is_noise |= is_warning;
         heading.rank = heading.rank.or(line.who.rank.filter(|_| !line.prefix.is_empty()));
+        heading.relayed = count(regex!(r"last\): \(RANK (\d+)\)"), line.text);
 
         let writer = prefix::writer(line.prefix);
         self.forget_old(line.number);
         let same =
             self.open.iter().position(|it| it.writer == writer).map(|at| self.open.remove(at));
-        let same = same.filter(|it| !it.is_implied).unwrap_or_default();
+        let same = same.filter(|it| !it.is_implied && !it.is_headless).unwrap_or_default();
         self.open.push(Traceback {
             writer,
             heading: same.heading.merge(heading),
@@ -230,6 +255,9 @@ impl Task {
                 frame.code.get_or_insert_with(|| truncate(text.trim(), 200));
             }
         } else {
+            if traceback.is_headless && !text.trim().is_empty() {
+                self.open.remove(at);
+            }
             return None;
         }
         INSIDE
@@ -288,9 +316,13 @@ impl Traceback {
             is_logged,
             is_noise: heading.is_noise,
             is_quoted: line.quoted_rank.is_some(),
+            is_relayed: heading.relayed.is_some(),
             frames: frames.into_iter().rev().collect(),
             ..LoggedError::default()
         };
+        if heading.relayed.is_some() {
+            return Parsed::Error(Writer { rank: heading.relayed, ..line.task() }, error);
+        }
         let rank = line.who.rank.or(line.quoted_rank).or(heading.rank);
         let local = heading.local.or(line.who.local);
         Parsed::Error(Writer { rank, local, ..line.who.clone() }, error)

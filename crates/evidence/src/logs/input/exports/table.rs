@@ -60,7 +60,10 @@ impl Table {
         // Some exports note a unit or a zone, as in `Timestamp (UTC)`.
         let names = header.iter().map(|name| name.split('(').next().unwrap_or(name).trim());
         let is_name = |name| regex!(r#"^(?:[A-Za-z_@][^:=]{0,120})?$"#).is_match(name);
-        let columns = names.clone().map(|name| is_name(name).then(|| Field::at_path(name)));
+        // Splunk's and Datadog's names count only here: in JSON, `content` is mostly a model's text.
+        let field =
+            |name| Field::at_path(if matches!(name, "_raw" | "Content") { "body" } else { name });
+        let columns = names.clone().map(|name| is_name(name).then(|| field(name)));
         let has_crlf = line.ends_with("\r\n");
         let is_spaced = header.iter().skip(1).all(|name| name.starts_with(' '));
         let table = Self {
