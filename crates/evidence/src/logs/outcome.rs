@@ -8,6 +8,7 @@ use super::attempts::Attempt;
 use super::clock::{HOUR, MINUTE, Timestamp};
 use super::event::Segment;
 use super::formats::slurm;
+use super::pattern::regex;
 use super::rule::Meaning;
 use super::wording::states_death;
 
@@ -110,7 +111,12 @@ fn errors_after<'a>(
         None => quote.line + LAST_LINES > segment.activity.last_line && states_death(&quote.text()),
     };
     let quotes = segment.activity.error_lines.iter().map(|(quote, _)| quote);
-    quotes.filter(is_later).map(|quote| clue(segment, quote, Fact::ErrorLine))
+    // After a broken line continuation, the shell tries to run the program's remaining flags.
+    let is_stray = |it: &Quote| regex!(r": --[^ ]+: command not found").is_match(&it.text());
+    quotes
+        .filter(is_later)
+        .filter(move |it| !is_stray(it))
+        .map(|quote| clue(segment, quote, Fact::ErrorLine))
 }
 
 /// The last output of a job that then wrote nothing for a long time, until its time limit.

@@ -19,6 +19,11 @@ fn a_finish_excuses_no_later_failure() {
         ("an exit code", log(&format!("{done}Job ended with exit code 2\n")), unknown.clone()),
         ("in another file", log(&done).with("job.err", "State: FAILED (exit code 2)\n"), unknown),
         ("an error before it", log(&format!("{}{error}{FINISH}", steps(3))), none.clone()),
+        (
+            "a stray flag",
+            log(&format!("{done}sh: line 4: --lr: command not found\n")),
+            none.clone(),
+        ),
         ("an error at any time", log(&done).with("job.err", error), none),
     ]);
 }
