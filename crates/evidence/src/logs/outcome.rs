@@ -8,7 +8,9 @@ use super::attempts::Attempt;
 use super::clock::{HOUR, MINUTE, Timestamp};
 use super::event::Segment;
 use super::formats::slurm;
+use super::pattern::regex;
 use super::rule::Meaning;
+use super::wording::states_death;
 
 /// A file that shows no work cannot show that the job went on, so only its last lines count.
 const LAST_LINES: u64 = 5;
@@ -25,7 +27,11 @@ pub fn clues(attempt: &Attempt) -> Vec<Clue> {
     let work = last_of(attempt, |it| it.activity.work.as_ref());
     let mut clues = Vec::new();
     if let Some((segment, quote)) = finish {
-        clues.push(clue(segment, quote, Fact::Finished));
+        clues.extend(attempt.all_segments().flat_map(|it| errors_after(it, segment, quote)));
+        clues.drain(..clues.len().saturating_sub(MAX_ERROR_LINES));
+        if clues.is_empty() {
+            clues.push(clue(segment, quote, Fact::Finished));
+        }
     } else {
         let worked_at = work.and_then(|(_, quote)| quote.at);
         let lines =
@@ -89,6 +95,27 @@ fn error_lines(
     quotes
         .filter(stands)
         .filter(move |it| !is_stale(it))
+        .map(|quote| clue(segment, quote, Fact::ErrorLine))
+}
+
+/// A job can still fail after its `finish`, as when it saves the model. That line is in `finisher`.
+fn errors_after<'a>(
+    segment: &'a Segment,
+    finisher: &'a Segment,
+    finish: &'a Quote,
+) -> impl Iterator<Item = Clue> {
+    let is_later = move |quote: &&Quote| match quote.at.zip(finish.at) {
+        _ if std::ptr::eq(segment, finisher) => quote.line > finish.line,
+        _ if segment.activity.finish.as_ref().is_some_and(|it| it.line > quote.line) => false,
+        Some((at, finished_at)) => at.since(finished_at) > 0,
+        None => quote.line + LAST_LINES > segment.activity.last_line && states_death(&quote.text()),
+    };
+    let quotes = segment.activity.error_lines.iter().map(|(quote, _)| quote);
+    // After a broken line continuation, the shell tries to run the program's remaining flags.
+    let is_stray = |it: &Quote| regex!(r": --[^ ]+: command not found").is_match(&it.text());
+    quotes
+        .filter(is_later)
+        .filter(move |it| !is_stray(it))
         .map(|quote| clue(segment, quote, Fact::ErrorLine))
 }
 
