@@ -434,6 +434,7 @@ rules:
       - "pip's dependency resolver"
       - Failed to load image Python extension
       - going to /tmp instead
+      - "resource busy: '.nfs"
   - {name: monitor-killed, means: harmless, any: ["  tensorboard ", "  nvidia-smi "], with: [": line "]}
 
 # What launchers and frameworks say about the job and its ranks. Every report that fits a line applies.

@@ -55,7 +55,7 @@ pub fn sign(text: &str) -> Option<Sign<'_>> {
         r"(?i:^(?:\[(?:rank ?)?\d+\]|rank \d+):? *(?:all )?(?:done|finished)[.!]?\s*$|^(?:all )?(?:done|finished) (?:for|on) rank +\d+\s*$)|^PASS(?:ED)?\b"
     );
     let over = regex!(
-        r"(?i)^(?:[\W\d]|info)*(?:all )?(?:done|finished|completed?|success)(?:\W*$|[.!]| (?:at|on|successfully)\b)|\b(?:job|run|script|experiment|benchmark|training)s? (?:is |has )?(?:done|finished|completed?|ended)\b|finished training|task finished|^END TIME|not called before program exit|process group has NOT been destroyed"
+        r"(?i)^(?:[\W\d]|info)*(?:all )?(?:done|finished|completed?|success)(?:\W*$|[.!]| (?:at|on|successfully)\b)|\b(?:job|run|script|experiment|benchmark|training)s? (?:is |has )?(?:done|finished|completed?|ended)\b|finished training|task finished|^END TIME|not called before program exit|process group has NOT been destroyed|objects to clean up at shutdown"
     );
     if looks_like_error(text) {
         Some(Sign::Error)

@@ -14,6 +14,8 @@ fn steps(count: u32) -> String {
 fn a_finish_excuses_no_later_failure() {
     let (none, unknown) = (answer("none", &[], "none"), answer("unknown", &[], "restart"));
     let (done, error) = (steps(3) + FINISH, "ERROR cannot write the weights\n");
+    let cleanup = "Traceback (most recent call last):\n  File \"util.py\", line 3, in _run_finalizers\n\
+                   OSError: [Errno 16] Device or resource busy: '.nfs0042'\n";
     hold([
         ("an error", log(&format!("{done}{error}")), unknown.clone()),
         ("an exit code", log(&format!("{done}Job ended with exit code 2\n")), unknown.clone()),
@@ -24,6 +26,7 @@ fn a_finish_excuses_no_later_failure() {
             log(&format!("{done}sh: line 4: --lr: command not found\n")),
             none.clone(),
         ),
+        ("a temporary folder on NFS", log(&format!("{done}{cleanup}")), none.clone()),
         ("an error at any time", log(&done).with("job.err", error), none),
     ]);
 }
@@ -52,6 +55,7 @@ fn a_last_line_that_states_a_death_rules_out_none() {
     for end in [
         "State: TIMEOUT (exit code 0)",
         "Hangup",
+        "UserWarning: resource_tracker: There appear to be 2 leaked semaphore objects to clean up at shutdown",
         "exit_code=134",
         "Job was evicted.",
         "已终止",
