@@ -44,7 +44,7 @@ const EAGER: Duration = Duration::from_secs(5);
 const REST_FACTOR: u32 = 200;
 const LONGEST_REST: Duration = Duration::from_secs(1);
 const RECONNECT: Duration = Duration::from_millis(20);
-/// Until then, the CPU is better left to the ranks that are starting.
+/// Until then, or their first collective, the CPU is better left to the ranks that are starting.
 const PREPARE_AFTER: Duration = Duration::from_secs(10);
 
 /// Where the agent looks, and how often it speaks.
@@ -71,8 +71,7 @@ pub async fn run<E: Error>(
 ) -> ! {
     let mut agent = Agent::new(config);
     let (mut due_at, mut ordered_at, mut failures) = (Instant::now(), Instant::now(), 0);
-    let mut fresh_order = false;
-    tokio::spawn(prepare_for_output());
+    let (mut fresh_order, mut prepare_at) = (false, Some(Instant::now() + PREPARE_AFTER));
     loop {
         let tick = if agent.status.launcher.awaits_checkpoint { SHORT_TICK } else { TICK };
         let patience = if fresh_order { Duration::ZERO } else { tick };
@@ -90,6 +89,10 @@ pub async fn run<E: Error>(
         }
         let began = Instant::now();
         let report = agent.report();
+        let has_started = report.ranks.iter().any(|rank| rank.operations > 0);
+        if prepare_at.take_if(|at| has_started || *at <= began).is_some() {
+            prepare_for_output();
+        }
         let rest = if news { Duration::ZERO } else { began.elapsed() * REST_FACTOR };
         due_at = began + agent.config.interval.max(rest.min(LONGEST_REST));
         match exchange(report).await {
@@ -127,7 +130,6 @@ pub async fn run<E: Error>(
 }
 
 /// The patterns that output is searched for are compiled on first use, which a verdict would wait for.
-async fn prepare_for_output() {
-    sleep(PREPARE_AFTER).await;
+fn prepare_for_output() {
     drop(detached(|| Rules::builtin().scan_output(0, &Secrets::default().redact(""))));
 }
