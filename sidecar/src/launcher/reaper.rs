@@ -224,11 +224,10 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
             () = tokio::time::sleep(Duration::from_millis(20)), if stopping.is_some() || killing => {}
         }
     }
-    if orphaned {
+    // The rank may have ended before the launcher's death was seen, and have made its folder again.
+    if orphaned || launcher.send(&Notice::Empty).await.is_err() {
         setup.temporary.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
-        return Ok(());
     }
-    let _ = launcher.send(&Notice::Empty).await;
     Ok(())
 }
 
