@@ -58,7 +58,7 @@ def test_strangers_are_kept_out_and_a_signal_to_one_node_lets_all_save(node):
 
 
 def test_a_node_that_never_comes_is_named(node):
-    hook = "--on-incident=grep -o '\"cause\":\"[a-z]*'"
+    hook = '--on-incident=grep -o \'"cause":"[a-z]*\''
     host = node("true", "--rdzv-conf=join_timeout=1", hook).finish(1)
     assert "node 1 did not join" in host.err and '"cause":"rendezvous' in host.err
     assert host.incidents == [("rendezvous", [], "fail")]

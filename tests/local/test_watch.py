@@ -80,6 +80,7 @@ def test_a_launchers_rank_begins_without_pytorch(start, subcommand):
     rank = "import os, sys; print('RANKWARDEN_REGISTERED_BY' in os.environ, 'torch' in sys.modules)"
     launcher = f"""if True:
         import os, subprocess, sys
-        subprocess.run([sys.executable, "-c", {rank!r}], env=dict(os.environ, RANK="1", WORLD_SIZE="2"))
+        env = dict(os.environ, RANK="1", WORLD_SIZE="2")
+        subprocess.run([sys.executable, "-c", {rank!r}], env=env)
     """
     assert start(*subcommand, "--", "python", "-c", launcher).finish().out == "True False\n"
