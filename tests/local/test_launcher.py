@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.system import stat_fields
 from support.waiting import wait_for
 
 # A rank with a child, and a daemon in a session of its own that ignores SIGTERM.
@@ -75,6 +76,22 @@ def test_nothing_outlives_a_killed_launcher(start):
     run.process.kill()
     wait_for(lambda: not run.processes(), "the ranks to end")
     assert not folder.exists()
+
+
+def test_the_folder_goes_even_if_the_rank_ends_before_the_launchers_death_is_seen(start):
+    script = "echo $PPID $$ $RANKWARDEN_RANK_DIR ready; exec sleep 999"
+    # Which of the two the reaper sees first is a matter of chance.
+    for _ in range(6):
+        run = until_ready(shell(start, script, ranks=1), ranks=1)
+        reaper, rank, folder, _ = run.out.split()
+        os.kill(int(reaper), signal.SIGSTOP)
+        run.process.kill()
+        run.process.wait()
+        os.kill(int(rank), signal.SIGKILL)
+        wait_for(lambda pid=rank: stat_fields(pid)[0] == "Z", "the rank to end")
+        os.kill(int(reaper), signal.SIGCONT)
+        wait_for(lambda it=run: not it.processes(), "the reaper to end")
+        assert not Path(folder).parent.parent.exists()
 
 
 def test_nothing_outlives_a_killed_reaper(start):
