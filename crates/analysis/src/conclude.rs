@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use rankwarden_diagnosis::{diagnose, diagnose_files};
-use rankwarden_evidence::logs::{self, Log};
+use rankwarden_evidence::logs::{self, Fit, Log};
 use rankwarden_evidence::{Bundle, LogFacts, Secrets, Summary, join};
 use rankwarden_protocol::{Case, Cause, Rank, Verdict, sorted_ranks};
 
 use crate::read::FileContent;
+use crate::stale::FileTimes;
 use crate::unused::{Unused, withhold_none};
 use crate::{Analysis, Error, stale};
 
@@ -17,6 +18,7 @@ const MAX_WARNINGS: usize = 50;
 pub fn conclude(
     mut found: Vec<(String, FileContent)>,
     mut unused: Vec<(String, Unused)>,
+    times: &FileTimes,
 ) -> Result<Analysis, Error> {
     // A bundle already holds the evidence of the rank folders beside it, so those are skipped.
     let is_bundle = |content: &FileContent| matches!(content, FileContent::Bundle(_));
@@ -32,7 +34,7 @@ pub fn conclude(
     for (name, content) in found {
         match content {
             FileContent::Dump(summary) => dumps.push((name, *summary)),
-            FileContent::Log(log) => texts.push(*log),
+            FileContent::Log(log) => texts.push((name, *log)),
             FileContent::Bundle(bundle) => bundles.push(*bundle),
             FileContent::Unused(why) => unused.push((name, why)),
         }
@@ -61,7 +63,7 @@ pub fn conclude(
             return Err(Error::Nothing { warnings });
         }
         None => {
-            let analysis = of_files(dumps, texts, warnings);
+            let analysis = of_files(dumps, texts, times, warnings);
             Analysis { verdict: withhold_none(analysis.verdict, &unused), ..analysis }
         }
     };
@@ -97,11 +99,13 @@ fn of_bundle(bundle: Bundle, mut warnings: Vec<String>) -> Analysis {
 
 fn of_files(
     mut dumps: Vec<(String, Summary)>,
-    texts: Vec<Log>,
+    texts: Vec<(String, Log)>,
+    times: &FileTimes,
     mut warnings: Vec<String>,
 ) -> Analysis {
+    let (names, texts): (Vec<_>, Vec<_>) = texts.into_iter().unzip();
     let (mut attempts, scope) = logs::assemble_with_scope(texts);
-    warnings.extend(stale::remove(&mut dumps, &scope));
+    warnings.extend(stale::remove(&mut dumps, &scope, &names, times));
     let alone = diagnose_files(&attempts);
     let mut logs = attempts.pop().unwrap_or_default();
     warnings.append(&mut logs.warnings);
@@ -110,15 +114,19 @@ fn of_files(
     }
     let failed = logs.ranks.iter().filter_map(|it| it.failure.as_ref()?.symptom.and(Some(it.rank)));
     let failed: Vec<_> = failed.collect();
+    let is_unchecked = !names.is_empty() && !scope.is_dated;
+    let undated = stale::undated_warning(&dumps).filter(|_| is_unchecked);
     let joined = join(dumps, LogFacts { world_size: logs.world_size, failed: &failed });
-    let tie = scope.ties.with(&joined.case);
+    let fit = scope.events.fit(&joined.case);
     attempts.push(merge(logs.clone(), joined.case));
     let finding = diagnose_files(&attempts);
-    if stale::are_doubtful(tie, &logs, &alone.verdict, &finding.verdict) {
+    if stale::are_doubtful(fit, &logs, &alone.verdict, &finding.verdict) {
         warnings.push(stale::DOUBT.into());
         let verdict = stale::without_dumps(&logs, alone.verdict);
         return Analysis { verdict, waits: alone.waits, case: logs, warnings };
     }
+    warnings
+        .extend(undated.filter(|_| fit != Fit::Confirmed && finding.verdict.cause != Cause::None));
     warnings.extend(joined.warnings);
     let verdict = withhold_guesses(finding.verdict, &joined.guessed);
     Analysis { verdict, waits: finding.waits, case: attempts.pop().unwrap_or_default(), warnings }

@@ -105,12 +105,14 @@ pub fn analyze(paths: &[PathBuf], options: &Options) -> Result<Analysis, Error> 
         options.progress.iter().for_each(|progress| progress(done, total.max(done)));
     };
     let found = sources.par_iter().map_init(|| Reader::new(&rules), |r, s| read(r, s, &advance));
-    conclude::conclude(found.flatten_iter().collect(), unread)
+    let times = sources.iter().filter_map(|it| Some((&*it.name, it.modified?))).collect();
+    conclude::conclude(found.flatten_iter().collect(), unread, &times)
 }
 
 /// Diagnoses the job that left this one file or archive, by the built-in rules.
 pub fn analyze_stream(name: &str, input: impl Read) -> Result<Analysis, Error> {
-    conclude::conclude(Reader::new(Rules::builtin()).read(name, input), Vec::new())
+    let found = Reader::new(Rules::builtin()).read(name, input);
+    conclude::conclude(found, Vec::new(), &stale::FileTimes::new())
 }
 
 fn read(

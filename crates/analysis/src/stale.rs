@@ -2,17 +2,31 @@
 //!
 //! PyTorch writes every job's dumps to the same folder, so one may still hold those of an earlier job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rankwarden_evidence::Summary;
-use rankwarden_evidence::logs::{JobScope, Tie};
+use rankwarden_evidence::logs::{Fit, JobScope};
 use rankwarden_protocol::{Case, Cause, Clue, Fact, Verdict};
 
-/// Removes them, and returns one warning for each reason.
-pub fn remove(dumps: &mut Vec<(String, Summary)>, scope: &JobScope) -> Vec<String> {
+/// The modification times of the files that were given, by their names.
+pub type FileTimes<'a> = HashMap<&'a str, SystemTime>;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// Removes them, and returns one warning for each reason. `logs` are the names of the logs.
+pub fn remove(
+    dumps: &mut Vec<(String, Summary)>,
+    scope: &JobScope,
+    logs: &[String],
+    times: &FileTimes,
+) -> Vec<String> {
+    let log_times = logs.iter().filter(|_| !scope.is_dated).filter_map(|it| times.get(&**it));
+    let log_time = log_times.min();
     let mut removed: BTreeMap<String, (String, usize)> = BTreeMap::new();
     dumps.retain(|(name, dump)| {
-        let Some(reason) = misfit(dump, scope) else { return true };
+        let by_files = || older_file(dump, *times.get(&**name)?, *log_time?);
+        let Some(reason) = misfit(dump, scope).or_else(by_files) else { return true };
         removed.entry(reason).or_insert_with(|| (name.clone(), 0)).1 += 1;
         false
     });
@@ -24,11 +38,20 @@ pub fn remove(dumps: &mut Vec<(String, Summary)>, scope: &JobScope) -> Vec<Strin
 }
 
 /// The warning for dumps that [`are_doubtful`].
-pub const DOUBT: &str = "the dumps are left out: they tell another story than the logs, and may be of \
+pub const DOUBT: &str = "the dumps are left out: they do not agree with the logs, and may be of \
                          another job; if they are of this one, analyze them alone";
 
-/// Whether dumps change the verdict on the `logs` from `alone` to `joined` with too little to tie them.
-pub fn are_doubtful(tie: Tie, logs: &Case, alone: &Verdict, joined: &Verdict) -> bool {
+/// The warning for dumps that are used with logs which give no time. It has the date for the user to check.
+pub fn undated_warning(dumps: &[(String, Summary)]) -> Option<String> {
+    let last = dumps.iter().filter_map(|(_, dump)| Some(dump.span()?.1)).max()?;
+    let last = jiff::Timestamp::from_nanosecond(last.into()).ok()?.strftime("%F %R UTC");
+    Some(format!(
+        "the logs have no times, so check that the dumps are of this job: they end at {last}"
+    ))
+}
+
+/// Whether dumps change the verdict on the `logs` from `alone` to `joined` without fitting them well enough.
+pub fn are_doubtful(fit: Fit, logs: &Case, alone: &Verdict, joined: &Verdict) -> bool {
     let is_changed = (alone.cause, &alone.culprit_ranks) != (joined.cause, &joined.culprit_ranks);
     let is_victim = |clue: &Clue| matches!(clue.fact, Fact::Victim { .. } | Fact::TimedOut(_));
     let has_victims = logs.clues.iter().any(is_victim)
@@ -37,7 +60,7 @@ pub fn are_doubtful(tie: Tie, logs: &Case, alone: &Verdict, joined: &Verdict) ->
             .iter()
             .any(|rank| rank.failure.as_ref().is_some_and(|it| it.symptom.is_some()));
     // A hang leaves room for whatever the dumps show, and it may end with a signal or a time limit.
-    let is_whole_story = match alone.cause {
+    let logs_suffice = match alone.cause {
         _ if !alone.culprit_ranks.is_empty() => {
             !joined.culprit_ranks.iter().any(|rank| alone.culprit_ranks.contains(rank))
         }
@@ -45,7 +68,7 @@ pub fn are_doubtful(tie: Tie, logs: &Case, alone: &Verdict, joined: &Verdict) ->
         Cause::Unknown | Cause::Preempted => false,
         _ => !has_victims,
     };
-    is_changed && (tie == Tie::Broken || (tie == Tie::Open && is_whole_story))
+    is_changed && (fit == Fit::Contradicted || (fit == Fit::Possible && logs_suffice))
 }
 
 /// The verdict on the logs `alone`. Logs that only break off do not show that doubtful dumps are wrong.
@@ -60,6 +83,14 @@ pub fn without_dumps(logs: &Case, alone: Verdict) -> Verdict {
 
 fn has_finished(logs: &Case) -> bool {
     logs.clues.iter().any(|clue| matches!(clue.fact, Fact::Finished | Fact::Succeeded))
+}
+
+/// For logs without times. The files' own times count only if the dump's has not been reset by a copy.
+fn older_file(dump: &Summary, written: SystemTime, log_written: SystemTime) -> Option<String> {
+    let last_entry = UNIX_EPOCH + Duration::from_nanos(dump.span()?.1);
+    let is_original = written < last_entry + DAY;
+    let is_older = log_written.duration_since(written).is_ok_and(|by| by > DAY);
+    (is_original && is_older).then(|| "the dump was written over a day before the logs".into())
 }
 
 fn misfit(dump: &Summary, scope: &JobScope) -> Option<String> {

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::Error;
 use crate::unused::Unused;
@@ -15,6 +16,8 @@ pub struct InputFile {
     /// What it is called in warnings and citations.
     pub name: String,
     pub bytes: u64,
+    /// Its modification time.
+    pub modified: Option<SystemTime>,
 }
 
 #[derive(Default)]
@@ -32,7 +35,8 @@ impl Walk {
         for path in paths {
             if path == Path::new("-") {
                 let is_new = walk.sources.iter().all(|source| source.path.is_some());
-                let stdin = InputFile { path: None, name: "standard input".into(), bytes: 0 };
+                let name = "standard input".into();
+                let stdin = InputFile { path: None, name, bytes: 0, modified: None };
                 walk.sources.extend(is_new.then_some(stdin));
                 continue;
             }
@@ -75,6 +79,7 @@ impl Walk {
     }
 
     fn add(&mut self, path: &Path, name: String, metadata: &fs::Metadata) {
-        self.sources.push(InputFile { path: Some(path.to_owned()), name, bytes: metadata.len() });
+        let (bytes, modified) = (metadata.len(), metadata.modified().ok());
+        self.sources.push(InputFile { path: Some(path.to_owned()), name, bytes, modified });
     }
 }

@@ -2,8 +2,11 @@
 
 mod common;
 
+use std::fs::File;
+use std::time::{Duration, UNIX_EPOCH};
+
 use common::*;
-use rankwarden_analysis::Analysis;
+use rankwarden_analysis::{Analysis, Options, analyze};
 use rankwarden_protocol::Cause;
 use serde_json::json;
 
@@ -63,6 +66,35 @@ fn dumps_that_fit_the_logs_in_some_zone_are_used() {
             assert_eq!(blame(&with_dumps(log, minutes)), (Cause::Absent, vec![2]), "{log}");
         }
     }
+}
+
+#[test]
+fn with_logs_that_have_no_times_the_date_of_the_dumps_is_given() {
+    assert_warns(
+        &with_dumps("step 1 loss 2.5\n", -7 * 24 * 60),
+        "they end at 2025-01-07 08:00 UTC",
+    );
+}
+
+#[test]
+fn logs_without_times_are_dated_by_their_files() {
+    let dumped = UNIX_EPOCH + Duration::from_secs(1_736_841_600);
+    let time = json!(1_736_841_600_u64 * 1_000_000_000);
+    let mut files =
+        dumps(usual, |rank| without(2)(rank).each(|e| e["time_created_ns"] = time.clone()));
+    files.push(("train.log".into(), "step 1 loss 2.5\n".into()));
+    let folder = write(&files);
+    let with_log_after = |hours: u64| {
+        for (name, _) in &files {
+            let later = Duration::from_secs(if name == "train.log" { hours * 3600 } else { 600 });
+            File::open(folder.path().join(name)).unwrap().set_modified(dumped + later).unwrap();
+        }
+        analyze(&[folder.path().into()], &Options::default()).unwrap()
+    };
+    assert_eq!(blame(&with_log_after(2)), (Cause::Absent, vec![2]));
+    let week_old = with_log_after(7 * 24);
+    assert_eq!(blame(&week_old), (Cause::None, vec![]));
+    assert_warns(&week_old, "written over a day before the logs");
 }
 
 #[test]

@@ -104,7 +104,7 @@ pub enum Fact {
     /// The last line that shows the job at work.
     Working,
     /// The job is over, and its work is unfinished or was never seen.
-    Done,
+    Unfinished,
     /// A line that looks like an error, after which the job was not seen to continue.
     ErrorLine,
     /// A process that is not known has died, and this line does not say of what.

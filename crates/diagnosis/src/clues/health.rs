@@ -21,7 +21,7 @@ pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> 
     } else if with(Fact::ErrorLine).next().is_some() {
         let summary = "No known failure was recognised, but the logs end with errors.";
         (Verdict::new(Cause::Unknown, summary), with(Fact::ErrorLine).rev().collect())
-    } else if let Some((work, done)) = work.zip(with(Fact::Done).next()) {
+    } else if let Some((work, done)) = work.zip(with(Fact::Unfinished).next()) {
         let summary =
             "No known failure was recognised, but the job is over and its work is unfinished.";
         (unproven(summary), vec![done, work])
@@ -36,7 +36,7 @@ pub fn prove(known: &Verdict, case: &Case, earlier: &[Case]) -> Option<Verdict> 
     } else {
         let summary =
             "No known failure was recognised, and nothing shows that the job worked or finished.";
-        (unproven(summary), with(Fact::Done).collect())
+        (unproven(summary), with(Fact::Unfinished).collect())
     };
     let mut clues = Vec::from_iter(clues.into_iter().take(crate::cite::MAX_CITED));
     clues.reverse();

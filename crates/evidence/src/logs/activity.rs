@@ -1,6 +1,8 @@
 //! What a log's ordinary lines show: that the job works, that it is done, or that something failed.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+use rankwarden_protocol::{MAX_RANKS, Rank};
 
 use super::clock::Timestamp;
 use super::event::{MAX_TEXT, Mark};
@@ -35,8 +37,10 @@ pub struct Activity {
     /// A line after the last work which shows that the program is over. A script prints one after a
     /// crash too.
     pub over: Option<Quote>,
-    /// A rank's word after the last work that it is done, or a test's that it has passed.
-    pub success: Option<Quote>,
+    /// The last line after the last work in which a rank says that it is done.
+    pub rank_done: Option<Quote>,
+    /// All ranks that have said so.
+    pub done_ranks: BTreeSet<Rank>,
     /// The launcher's or framework's word that the job has finished.
     pub finish: Option<Quote>,
     /// The last lines that look like errors.
@@ -113,7 +117,10 @@ impl Activity {
             }
             Some(Sign::Metric) => self.note_work(line),
             Some(Sign::Over) => self.over = Some(Quote::of(line)),
-            Some(Sign::Success) => self.success = Some(Quote::of(line)),
+            Some(Sign::RankDone(rank)) => {
+                self.done_ranks.extend(rank.parse().ok().filter(|rank: &Rank| *rank < MAX_RANKS));
+                (self.over, self.rank_done) = (Some(Quote::of(line)), Some(Quote::of(line)));
+            }
             Some(Sign::Error) => self.note_error_line(line),
             None => {}
         }
@@ -144,7 +151,6 @@ impl Activity {
         let mut errors = self.error_lines.iter().map(|(quote, _)| &quote.text);
         self.work.is_some()
             || self.over.is_some()
-            || self.success.is_some()
             || self.finish.is_some()
             || errors.any(|it| formatted.is_match(it))
     }
@@ -165,7 +171,7 @@ impl Activity {
     }
 
     fn note_work(&mut self, line: &Line) {
-        (self.work, self.over, self.success) = (Some(Quote::of(line)), None, None);
+        (self.work, self.over, self.rank_done) = (Some(Quote::of(line)), None, None);
     }
 
     fn note_step(&mut self, line: &Line, step: &str, is_bar: bool) {

@@ -14,11 +14,11 @@ use super::deaths::{Deaths, StreamEvent, is_about_node};
 use super::event::{EventKind, Severity};
 use super::failure;
 use super::formats::{slurm, watchdog};
-use super::outcome;
 use super::pattern::{capture, count, regex, short_host};
 use super::rank_map::{RankMap, events, is_in_subgroup};
 use super::rule::{Meaning, Rule, driver_fact};
 use super::view::{AttemptView, add_pods};
+use super::{outcome, silence};
 
 /// How many errors without a known rank are kept.
 const MAX_UNATTRIBUTED: usize = 256;
@@ -46,7 +46,8 @@ pub fn build(attempt: &Attempt) -> Case {
     };
     clues.extend(view.statements(rank_of));
     clues.extend(view.awaited());
-    clues.extend(outcome::clues(attempt));
+    clues.extend(outcome::clues(attempt, view.rank_map.world_size));
+    silence::add_to(&mut clues, attempt);
 
     let output = with_output(&view.rank_map);
     for (fact, ranks) in [(Fact::HasOutput, &output), (Fact::EndedByLauncher, &deaths.terminated)] {
@@ -215,6 +216,7 @@ impl AttemptView<'_> {
             }
         }
         let has_death = events(self.attempt).any(|(_, event)| event.is_death());
+        let has_finished = self.attempt.all_segments().any(|it| it.activity.finish.is_some());
         let (mut seen, mut is_terminated) = (HashSet::new(), false);
         let mut clues = Vec::new();
         for placed @ (id, event) in events(self.attempt) {
@@ -244,6 +246,9 @@ impl AttemptView<'_> {
                 EventKind::Cleanup if !has_death && !is_terminated => {
                     (ranks, is_terminated) = (Vec::new(), true);
                     Fact::Terminated
+                }
+                EventKind::Error(_) if has_finished && slurm::only_ends_a_step(&event.text) => {
+                    continue;
                 }
                 EventKind::Error(error) if error.is_termination() && !error.outlived => {
                     // Slurm's line is about the whole job, and a launcher's about its own ranks.

@@ -73,6 +73,15 @@ impl Mark {
     pub fn is_outlived(self, later: Self) -> bool {
         later.steps >= self.steps + 2
     }
+
+    /// Whether steps of one kind come before and after it. Standard output that was appended to standard
+    /// error does not show that, as bars are on one and other steps on the other.
+    pub fn is_amid_steps(self, later: Self) -> bool {
+        match self.bar_steps {
+            0 => Self::default().is_outlived(self) && self.is_outlived(later),
+            bar_steps => later.bar_steps >= bar_steps + 2,
+        }
+    }
 }
 
 #[derive(Debug)]

@@ -13,6 +13,7 @@ mod deaths;
 mod errors;
 mod event;
 mod failure;
+mod fit;
 mod flood;
 mod formats;
 mod hardware;
@@ -36,8 +37,8 @@ mod runs;
 mod scanner;
 mod scope;
 mod settle;
+mod silence;
 mod syslog;
-mod ties;
 mod totals;
 mod traps;
 mod triggers;
@@ -46,12 +47,12 @@ mod wording;
 
 use rankwarden_protocol::Case;
 
+pub use fit::{Fit, LoggedEvents};
 pub use input::{LogError, read};
 pub use live::{OutputScan, launcher_failure, lost_gpu_clue, port_clue};
 pub use rule::RulesError;
 pub use rules::Rules;
 pub use scope::JobScope;
-pub use ties::{Tie, Ties};
 
 use input::Numbering;
 use pods::PodList;

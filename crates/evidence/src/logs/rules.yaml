@@ -435,7 +435,9 @@ rules:
       - Failed to load image Python extension
       - going to /tmp instead
       - "resource busy: '.nfs"
-  - {name: monitor-killed, means: harmless, any: ["  tensorboard ", "  nvidia-smi "], with: [": line "]}
+  # After a broken line continuation, the shell tries to run the program's remaining flags.
+  - {name: stray-flag, means: harmless, any: [": command not found"], with: [": --"]}
+  - {name: monitor-killed, means: harmless, any: &monitors ["  tensorboard ", "  nvidia-smi "], with: [": line "]}
 
 # What launchers and frameworks say about the job and its ranks. Every report that fits a line applies.
 reports:
@@ -499,7 +501,7 @@ reports:
   - name: shell-signal
     means: exited
     any: [Killed, Segmentation fault, Aborted, Bus error, Illegal instruction, Floating point exception]
-    unless: ["  tensorboard ", "  nvidia-smi "]
+    unless: *monitors
     captures:
       - '(?:^|line \d+: +\d+ |it/s[^\]]*\]|s/it[^\]]*\])(?<signal>Killed|Segmentation fault|Aborted|Bus error|Illegal instruction|Floating point)(?: exception)?(?: +\(core dumped\)|  |\s*$)'
   - name: systemd-exit

@@ -87,7 +87,7 @@ fn rerun(events: &[Event], activity: &Activity) -> Option<usize> {
     let (before, after) = events.split_at(events.iter().rposition(is_last)? + 1);
     let times =
         activity.work.as_ref().and_then(|it| it.at).zip(before.iter().rev().find_map(|it| it.at));
-    let is_later = times.map_or(end.mark.steps == 0, |(work, end)| work.since(end) > 0);
+    let is_later = times.is_some_and(|(work, end)| work.since(end) > 0);
     let has_finished = is_later && after.iter().any(|it| matches!(it.kind, EventKind::Finished));
     // What is left of a failed run is ended with SIGTERM, and not with SIGHUP or SIGINT.
     let by_user = regex!(r"Received (?:1|2|Signals\.SIG(?:HUP|INT)) death signal");

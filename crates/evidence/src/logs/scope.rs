@@ -7,7 +7,7 @@ use rankwarden_protocol::TimedOut;
 use super::attempts::Attempt;
 use super::clock::{HOUR, Timestamp};
 use super::event::{Event, EventKind};
-use super::ties::Ties;
+use super::fit::LoggedEvents;
 
 /// Most logs give local time without its zone, which is at most 14 hours from UTC.
 const ZONE_MARGIN: i64 = 15 * HOUR;
@@ -32,14 +32,17 @@ pub struct JobScope {
     /// One more than the highest rank that is named at all, and than the highest that timed out.
     named: u32,
     timed_out: u32,
-    /// What shows that a dump which may be of the job is.
-    pub ties: Ties,
+    /// Whether any line has a time.
+    pub is_dated: bool,
+    /// The events that the job's dumps must show too.
+    pub events: LoggedEvents,
 }
 
 impl JobScope {
     /// Only files that say something about a job give its span.
     pub(super) fn of(attempt: &Attempt) -> Self {
-        let mut scope = Self { ties: Ties::of(attempt), ..Self::default() };
+        let mut scope = Self { events: LoggedEvents::of(attempt), ..Self::default() };
+        scope.is_dated = attempt.all_segments().any(|it| it.first.is_some());
         let (mut failure, mut has_undated_failure) = (None, false);
         for segment in attempt.segments.iter().filter(|it| !it.events.is_empty()) {
             scope.first = earlier(scope.first, segment.first);

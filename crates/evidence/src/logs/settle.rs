@@ -31,6 +31,7 @@ pub fn settle(segment: &mut Segment, is_live: bool) {
         segment.events.retain(|it| !matches!(it.kind, EventKind::Shutdown));
     }
     excuse_teardown(&mut segment.events, end);
+    excuse_helpers(&mut segment.events);
     sort_out_exits(&mut segment.events);
     let activity = &mut segment.activity;
     discount_early_exits(&mut segment.events, activity);
@@ -94,6 +95,16 @@ fn excuse_teardown(events: &mut Vec<Event>, end: Mark) {
             error.outlived = is_teardown || error.means() == Meaning::Interrupted;
         }
     }
+}
+
+/// A process that is no known rank, and after whose death the training went on to its finish, did not train.
+fn excuse_helpers(events: &mut Vec<Event>) {
+    let is_finish = |it: &&Event| matches!(it.kind, EventKind::Finished) && it.who.pid.is_none();
+    let Some(finish) = events.iter().rfind(is_finish).map(|it| it.mark) else { return };
+    events.retain(|it| {
+        let is_rank = it.who.rank.is_some() || it.who.local.is_some();
+        !matches!(it.kind, EventKind::Reported(_)) || is_rank || !it.mark.is_amid_steps(finish)
+    });
 }
 
 /// Once a rank has died, its launcher ends the others with SIGTERM or SIGKILL, and some report those too.

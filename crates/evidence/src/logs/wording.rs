@@ -30,8 +30,8 @@ pub enum Sign<'a> {
     Metric,
     /// The program is over, whether it finished or died.
     Over,
-    /// A rank says that it is done, or a test that it has passed.
-    Success,
+    /// This rank says that it is done.
+    RankDone(&'a str),
     Error,
 }
 
@@ -51,11 +51,11 @@ pub fn sign(text: &str) -> Option<Sign<'_>> {
     let metric = regex!(
         r#"(?i)(?:loss|\bacc|accuracy|reward|\bppl|perplexity|throughput|bandwidth)["']? *[=: ] *-?\d*\.\d*[1-9]|\d (?:tokens|tok|samples|img|images)/s"#
     );
-    let success = regex!(
-        r"(?i:^(?:\[(?:rank ?)?\d+\]|rank \d+):? *(?:all )?(?:done|finished)[.!]?\s*$|^(?:all )?(?:done|finished) (?:for|on) rank +\d+\s*$)|^PASS(?:ED)?\b"
+    let rank_done = regex!(
+        r"(?i)^(?:\[(?:rank ?)?(\d+)\]|rank (\d+)):? *(?:all )?(?:done|finished)[.!]?\s*$|^(?:all )?(?:done|finished) (?:for|on) rank +(\d+)\s*$"
     );
     let over = regex!(
-        r"(?i)^(?:[\W\d]|info)*(?:all )?(?:done|finished|completed?|success)(?:\W*$|[.!]| (?:at|on|successfully)\b)|\b(?:job|run|script|experiment|benchmark|training)s? (?:is |has )?(?:done|finished|completed?|ended)\b|finished training|task finished|^END TIME|not called before program exit|process group has NOT been destroyed|objects to clean up at shutdown"
+        r"(?i)^(?:[\W\d]|info)*(?:all )?(?:done|finished|completed?|success)(?:\W*$|[.!]| (?:at|on|successfully)\b)|\b(?:job|run|script|experiment|benchmark|training)s? (?:is |has )?(?:done|finished|completed?|ended)\b|finished training|task finished|^END TIME|(?-i:^PASS(?:ED)?\b)|not called before program exit|process group has NOT been destroyed|objects to clean up at shutdown"
     );
     if looks_like_error(text) {
         Some(Sign::Error)
@@ -68,8 +68,8 @@ pub fn sign(text: &str) -> Option<Sign<'_>> {
         Some(Sign::Request)
     } else if metric.is_match(text) {
         Some(Sign::Metric)
-    } else if success.is_match(text) {
-        Some(Sign::Success)
+    } else if let Some(rank) = capture(rank_done, text) {
+        Some(Sign::RankDone(rank))
     } else {
         over.is_match(text).then_some(Sign::Over)
     }

@@ -57,7 +57,7 @@ impl fmt::Debug for Secrets {
 
 impl Secrets {
     /// Those of this process's variables and arguments, which hold the job's command.
-    pub fn of_environment() -> Self {
+    pub fn of_this_process() -> Self {
         let text = |os: std::ffi::OsString| os.to_string_lossy().into_owned();
         let all: Vec<_> = std::env::vars_os().map(|(n, v)| (text(n), text(v))).collect();
         let mut secrets =
@@ -75,7 +75,7 @@ impl Secrets {
 
     /// The same, read only once.
     pub fn own() -> &'static Self {
-        static OWN: LazyLock<Secrets> = LazyLock::new(Secrets::of_environment);
+        static OWN: LazyLock<Secrets> = LazyLock::new(Secrets::of_this_process);
         &OWN
     }
 

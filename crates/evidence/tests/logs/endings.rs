@@ -111,7 +111,8 @@ fn steps_after_a_failed_run_are_another_run_only_with_a_second_sign() {
     let (none, crashed) = (answer("none", &[], "none"), answer("crashed", &[0], "restart"));
     hold([
         ("it could not start", log(&format!("{usage}{}", steps(9))), none.clone()),
-        ("a finish", log(&format!("{failed}{FINISH}")), none),
+        ("a later finish", log(&format!("{failed}2026-03-03 09:40:00 step 10\n{FINISH}")), none),
+        ("a finish that may be earlier", log(&format!("{failed}{FINISH}")), crashed.clone()),
         ("a hangup", log(&signal(1)), answer("preempted", &[], "restart")),
         ("a clean-up", log(&signal(15)), crashed.clone()),
         ("only steps", log(&failed), crashed),
@@ -126,6 +127,34 @@ fn neither_a_change_of_folder_nor_a_monitors_end_is_a_failure() {
     assert_eq!(both.answer().0, "none");
     assert_eq!(killed("nvidia-smi -l 5").answer().0, "none");
     assert_eq!(killed("python a.py --report tensorboard -v").answer().0, "crashed");
+}
+
+#[test]
+fn a_process_that_the_training_outlives_to_its_finish_was_a_helper() {
+    let killed = "go.sh: line 9: 55 Killed     python upload.py\n";
+    let bars = " 1%| | 1/90 [00:01<01:00]\n 2%| | 2/90 [00:02<01:00]\n";
+    let later = "step 4/9000 loss 1.5\nstep 5/9000 loss 1.5\n";
+    let job = |before: &str, after: &str| log(&format!("{before}{killed}{after}")).answer().0;
+    assert_eq!(job(&steps(3), &format!("{later}{FINISH}")), "none");
+    assert_eq!(job(&steps(3), later), "crashed");
+    // Standard error, and then standard output.
+    assert_eq!(job(bars, &format!("{later}{FINISH}")), "crashed");
+    assert_eq!(job("", &format!("{later}{FINISH}")), "crashed");
+}
+
+#[test]
+fn a_step_that_slurm_ends_after_the_finish_is_no_failure() {
+    let cancelled = |what| {
+        format!("slurmstepd: error: *** {what} ON n1 CANCELLED AT 2026-01-05T10:00:00 ***\n")
+    };
+    let (step, done) = (cancelled("STEP 7.0"), steps(3) + FINISH);
+    let (none, preempted) = (answer("none", &[], "none"), answer("preempted", &[], "restart"));
+    hold([
+        ("in one file", log(&format!("{done}{step}")), none.clone()),
+        ("in two", log(&done).with("job.err", &step), none),
+        ("with no finish", log(&(steps(3) + &step)), preempted.clone()),
+        ("the job too", log(&format!("{done}{step}{}", cancelled("JOB 7"))), preempted),
+    ]);
 }
 
 #[test]

@@ -49,6 +49,9 @@ fn a_word_that_a_script_prints_after_any_job_is_no_evidence() {
         "0: Done. Results in /out",
         "Training finished at Mon Jan  5 10:20:00 UTC 2026",
         "Job completed successfully",
+        "PASS: 2 requests",
+        "All done for rank 0",
+        "[1]: Done.",
         "[rank0]:[W105 10:20:00.1 ProcessGroupNCCL.cpp:1] Warning: destroy_process_group() was not called before program exit",
     ] {
         for before in [start, &error].into_iter().chain(unfinished) {
@@ -66,8 +69,8 @@ fn the_summary_says_whether_the_job_is_known_to_have_finished() {
         ("step 9/10 loss 2.5\nstep 10/10 loss 2.4\nDone\n", finished),
         ("step 3/10 loss 2.5\nTraining complete after step 4\n", finished),
         ("[0]: Done.\n[1]: Done.\n", finished),
-        ("Epoch 53/100\nloss: 0.28\nAll done for rank 0\n", finished),
-        ("PASS: 2 requests\n", finished),
+        ("Epoch 53/100\nloss: 0.28\nAll done for rank 1\nAll done for rank 0\n", finished),
+        ("world_size=4\nloss: 0.28\nAll done for rank 1\nAll done for rank 0\n", open),
         ("step 18/1000 loss 2.5\nstep 19/1000 loss 2.4\n", open),
         ("step 18/1000 loss 2.5\nDone\nstep 19/1000 loss 2.4\nEvaluation done\n", open),
         ("step 800/1000 loss 2.5\nstep 900/1000 loss 2.4\nDone\n", open),
@@ -274,6 +277,10 @@ fn a_time_limit_long_after_the_last_output_is_a_hang() {
     let hung = job(&often, "", "13:20:30");
     let summary = "The job hung: it wrote nothing for 3h 20m, and then reached its time limit.";
     assert_eq!(hung.verdict().summary, summary);
+    let starting = job(&[], "2026-01-05 10:00:40 INFO joining the group\n", "14:00:50");
+    assert!(starting.verdict().summary.starts_with("The job hung: it wrote nothing for 4h"));
+    let in_doubt = job(&often, "", "12:00:50").verdict();
+    assert!(in_doubt.evidence.iter().any(|it| it.detail.contains("time zone")), "{in_doubt:?}");
     hold([
         ("silent", hung, answer("unknown", &[], "restart")),
         ("at work", job(&often, "", "10:00:50"), preempted.clone()),

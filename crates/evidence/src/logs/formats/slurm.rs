@@ -38,6 +38,12 @@ fn parse(&Line { text, ref who, .. }: &Line) -> Option<Parsed> {
     Some(Parsed::Statement(Writer { host: Some(short_host(&found[1])), ..who.clone() }, kind))
 }
 
+/// Whether slurmstepd cancels a step, and gives no reason. It does so to the steps that still run in the
+/// background when the batch script ends. A cancelled job gets a line of its own.
+pub fn only_ends_a_step(text: &str) -> bool {
+    regex!(r"\*\*\* STEP \S+ ON \S+ CANCELLED AT \S+ \*\*\*").is_match(text)
+}
+
 /// The time in slurmstepd's line about a cancelled job. `None` for any other line.
 pub fn cancelled_at(text: &str) -> Option<&str> {
     capture(regex!(r"CANCELLED AT ?(\S*)"), text)

@@ -26,18 +26,18 @@ const MAX_EVENTS: usize = 256;
 
 /// How well some dumps fit the logs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tie {
+pub enum Fit {
     /// They hold a collective that timed out in the logs.
-    Firm,
+    Confirmed,
     /// Nothing speaks against them.
-    Open,
+    Possible,
     /// They lack the collectives that timed out, or do not stop when the job did.
-    Broken,
+    Contradicted,
 }
 
 /// The events in an attempt's logs that its dumps must show too.
 #[derive(Debug, Default)]
-pub struct Ties {
+pub struct LoggedEvents {
     /// By sequence number, when the collectives that timed out were issued.
     numbered: BTreeMap<u64, Vec<Window>>,
     /// The same for timeouts that give no number.
@@ -64,19 +64,19 @@ impl Window {
     }
 }
 
-impl Ties {
+impl LoggedEvents {
     pub(super) fn of(attempt: &Attempt) -> Self {
-        let (mut ties, mut ends) = (Self::default(), Vec::new());
+        let (mut logged, mut ends) = (Self::default(), Vec::new());
         for (_, event) in events(attempt) {
             match &event.kind {
-                EventKind::TimedOut(work) if ties.numbered.len() < MAX_EVENTS => {
-                    let windows = ties.numbered.entry(work.seq).or_default();
+                EventKind::TimedOut(work) if logged.numbered.len() < MAX_EVENTS => {
+                    let windows = logged.numbered.entry(work.seq).or_default();
                     let at = event.at.filter(|_| work.waited > 0 && windows.len() < MAX_EVENTS);
                     windows.extend(at.map(|at| Window::before(at, work.waited)));
                 }
                 EventKind::Error(error) if !error.outlived => {
                     let wait = event.at.zip(timed_out_after(&event.text));
-                    ties.waits.extend(wait.map(|(at, waited)| Window::before(at, waited)));
+                    logged.waits.extend(wait.map(|(at, waited)| Window::before(at, waited)));
                 }
                 _ => {}
             }
@@ -85,18 +85,20 @@ impl Ties {
         for activity in attempt.all_segments().map(|segment| &segment.activity) {
             let Some(worked) = activity.work.as_ref().and_then(|work| work.at) else { continue };
             let times = activity.last_dated.iter().filter_map(|it| it.at).chain([worked]);
-            ties.stops.extend(times.map(|at| Window(at, -MINUTE..=activity.longest_pause + SLACK)));
+            logged
+                .stops
+                .extend(times.map(|at| Window(at, -MINUTE..=activity.longest_pause + SLACK)));
         }
-        ties.waits.truncate(MAX_EVENTS);
-        ties.stops.truncate(MAX_EVENTS);
-        if !ties.stops.is_empty() || !ties.waits.is_empty() {
-            ties.stops.extend(ends.into_iter().take(MAX_EVENTS));
+        logged.waits.truncate(MAX_EVENTS);
+        logged.stops.truncate(MAX_EVENTS);
+        if !logged.stops.is_empty() || !logged.waits.is_empty() {
+            logged.stops.extend(ends.into_iter().take(MAX_EVENTS));
         }
-        ties
+        logged
     }
 
     /// How well the joined dumps fit, taken together: a rank that is late has no part in any timeout.
-    pub fn with(&self, dumps: &Case) -> Tie {
+    pub fn fit(&self, dumps: &Case) -> Fit {
         let moments = dumps.timelines.iter().map(|timeline| &timeline.moments);
         let mut recent = moments.clone().flatten().map(|it| (it.seq + 1, it.issued_at));
         if !self.numbered.is_empty() {
@@ -110,18 +112,20 @@ impl Ties {
             // Sends and receives are numbered in several ways.
             let is_exchange = |it: &Moment| !it.finished && it.signature.op.is_point_to_point();
             return match same.clone().next() {
-                Some(_) if same.any(fits) => Tie::Firm,
-                None if positions.any(is_due) || moments.flatten().any(is_exchange) => Tie::Open,
-                _ => Tie::Broken,
+                Some(_) if same.any(fits) => Fit::Confirmed,
+                None if positions.any(is_due) || moments.flatten().any(is_exchange) => {
+                    Fit::Possible
+                }
+                _ => Fit::Contradicted,
             };
         }
         if recent.any(|(_, time)| self.waits.iter().any(|it| it.holds(time) == Some(true))) {
-            return Tie::Firm;
+            return Fit::Confirmed;
         }
         let ends = moments.filter_map(|moments| Some(moments.last()?.issued_at));
         let mut fits = ends.flat_map(|end| self.stops.iter().filter_map(move |it| it.holds(end)));
         let is_compared = fits.clone().next().is_some();
-        if is_compared && !fits.any(|it| it) { Tie::Broken } else { Tie::Open }
+        if is_compared && !fits.any(|it| it) { Fit::Contradicted } else { Fit::Possible }
     }
 }
 
