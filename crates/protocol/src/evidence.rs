@@ -44,7 +44,7 @@ pub struct RankEvidence {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu: Option<GpuState>,
     /// Whether PyTorch has seen all the rank's NCCL operations finish. Given while its GPU is
-    /// [`GpuState::Blocked`], for sources that see no ends.
+    /// [`GpuState::Blocked`], for sources that see no ends or see them too early.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nccl_is_finished: Option<bool>,
     /// Whether it is in a debugger, or traced.

@@ -32,6 +32,7 @@ pub(super) fn find(
     }
     match (&stuck[..], unstarted) {
         ([_], Some(verdict)) => Some(verdict),
+        ([rank], None) if may_be_in_tree(job.rank(*rank)?) => Some(in_tree(job.rank(*rank)?)),
         ([rank], None) => Some(one_is_blocked(job.rank(*rank)?, waits)),
         _ => Some(several(job, stuck)),
     }
@@ -80,6 +81,23 @@ fn may_be_late(state: &RankState, stuck: &[Rank], quiet: Duration) -> bool {
         && !role.stale
         && evidence.quiet >= quiet / 2
         && stuck.binary_search(&evidence.rank).is_err()
+}
+
+/// A tree reports its end once a rank has passed its data up. PyTorch sees the real end.
+fn may_be_in_tree(rank: &RankEvidence) -> bool {
+    let mut positions = rank.comms.iter().filter_map(|comm| comm.position.as_ref());
+    rank.nccl_is_finished == Some(false) && positions.any(|it| it.doubtful.is_some())
+}
+
+fn in_tree(rank: &RankEvidence) -> Verdict {
+    let summary = format!(
+        "The GPU of rank {} does not finish a collective that the other ranks have finished. It may be \
+         stuck, or wait for data that a peer or a link does not deliver.",
+        rank.rank
+    );
+    let mut verdict = Verdict::new(Cause::GpuStuck, summary);
+    cite::stacks(&mut verdict, [rank]);
+    Verdict { suspect_ranks: vec![rank.rank], ..verdict }
 }
 
 fn one_is_blocked(rank: &RankEvidence, waits: &[Wait]) -> Verdict {

@@ -137,6 +137,7 @@ fn condition(rank: &RankEvidence, waited: Duration) -> String {
     let state = match rank.process {
         Process::Exited { exit, .. } => exit.to_string(),
         Process::Stopped { .. } => "stopped by a signal or a debugger".into(),
+        Process::Unknown => "its process could not be inspected, and may be stopped".into(),
         _ if rank.idle < RECENTLY.min(waited / 2) => "alive and busy".into(),
         _ => "alive and idle".into(),
     };

@@ -80,7 +80,17 @@ fn of_several_blocked_gpus_none_is_named_as_some_may_wait_in_a_tree_or_outside_n
 }
 
 #[test]
-fn the_same_holds_when_their_hosts_have_run_ahead() {
+fn one_blocked_gpu_is_only_a_suspect_while_pytorch_sees_it_in_a_tree() {
+    let job = |is_finished| {
+        let job = Job::waiting_for_2().blocked(&[0, 1, 2, 3]).after_a_tree(&[2]);
+        job.with(2, |rank| rank.nccl_is_finished = Some(is_finished))
+    };
+    job(false).expect(Cause::GpuStuck, &[], &[2]);
+    job(true).expect(Cause::GpuStuck, &[2], &[]);
+}
+
+#[test]
+fn of_several_gpus_that_start_nothing_none_is_named() {
     let job = |started: [bool; 3]| {
         let job = Job::new(3).group("world", &[(0, 6, 5), (1, 6, 5), (2, 6, 5)]);
         (0..3).fold(job, |job, rank| job.at(rank, |it| it.started = Some(started[rank])))

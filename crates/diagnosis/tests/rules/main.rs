@@ -421,3 +421,11 @@ fn a_link_is_blamed_only_if_both_ends_are_known_to_run() {
     job.expect(Cause::Link, &[0, 1], &[]);
     job.with(1, |rank| rank.process = Process::Unknown).expect(Cause::Unknown, &[], &[]);
 }
+
+#[test]
+fn a_late_rank_that_cannot_be_inspected_is_not_said_to_be_alive() {
+    let job = Job::waiting_for_2().with(2, |rank| rank.process = Process::Unknown);
+    job.expect(Cause::Absent, &[2], &[]);
+    let evidence = job.finding().verdict.evidence;
+    assert!(evidence[0].detail.contains("may be stopped"), "{evidence:?}");
+}
