@@ -116,7 +116,9 @@ def listed(start):
 
 def other_use(name, operation, start):
     run = finish(launch(start, 4, "frameworks.py", name))
-    return named(run, "absent", 2, operation, place_of("sleeps", "frameworks.py"))
+    summary = run.report["incidents"][0]["summary"]
+    assert re.search(operation, summary), summary
+    return named(run, "absent", 2, place_of("sleeps", "frameworks.py"))
 
 
 def jax(start):
@@ -270,7 +272,8 @@ CASES = {
     **STUCK,
     "legal": legal,
     # Rank 1 runs ahead to the last barrier, so either that or the receive is named.
-    **at_level("off", {"legal": legal, "swaps": swaps, "ring": partial(other_use, "ring", "")}),
+    **at_level("off", {"ring": partial(other_use, "ring", "receive|barrier")}),
+    **at_level("off", {"legal": legal, "swaps": swaps}),
     "swaps": swaps,
     "other-root": partial(fails, "other-root", 3, "mismatch", 3),
     "saves": partial(dies, "dies_during_a_checkpoint", has_result=True),

@@ -37,8 +37,7 @@ def watch_groups(c10d: Any) -> None:
 
     after(c10d, "_register_process_group", _note_group)
     c10d.destroy_process_group = destroy_and_tell
-    before(c10d, "_new_process_group_helper", _note_timeout)
-    before(c10d, "_new_process_group_helper", lambda *_, **__: flight_recorder.switch_on())
+    before(c10d, "_new_process_group_helper", _prepare_group)
     before(c10d, "_add_ephemeral_timeout_for_all_pgs", _note_extension)
     before(c10d, "_abort_process_group", lambda *_, **__: monitor.current().note_group_ending())
     # There, a batch of sends uses up a number of the group's collectives, on its own ranks only.
@@ -50,8 +49,9 @@ def _note_group(name: str, group: Any, *_: Any, **__: Any) -> None:
     monitor.current().add(name, group)
 
 
-def _note_timeout(*_: Any, timeout: Any, **__: Any) -> None:
-    monitor.current().note_timeout(timeout)
+def _prepare_group(*_: Any, **options: Any) -> None:
+    quietly(flight_recorder.switch_on)
+    monitor.current().note_timeout(options["timeout"])
 
 
 def _note_extension(timeout: Any) -> None:
