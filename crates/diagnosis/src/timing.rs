@@ -33,9 +33,11 @@ pub fn timing<'a>(world_size: u32, ranks: impl IntoIterator<Item = &'a RankEvide
         for sample in samples(rank).filter(|it| it.at >= *horizon) {
             let (micros, count) = sums.entry(sample.op).or_default();
             *micros = micros.saturating_add(sample.micros);
-            *count += u64::from(sample.more) + 1;
+            *count +=
+                (u64::from(sample.more) + 1).saturating_sub(sample.untimed.count_ones().into());
         }
     }
+    sums.retain(|_, (_, count)| *count > 0);
     let mean = |(op, (micros, count)): (Op, (u64, u64))| {
         (op, Duration::from_nanos(micros.saturating_mul(1000) / count))
     };
@@ -66,8 +68,14 @@ mod tests {
 
     /// Ten samples, one a second, the first of which ends at `from` seconds.
     fn comm(rank: Rank, op: Op, from: u64, millis: u64, more: u32) -> CommState {
-        let sample =
-            |seq| Waited { op, seq, more, micros: millis * 1000, at: (from + seq) * 1_000_000 };
+        let sample = |seq| Waited {
+            op,
+            seq,
+            more,
+            micros: millis * 1000,
+            at: (from + seq) * 1_000_000,
+            ..Waited::default()
+        };
         let position =
             Some(Position { waited: (0..10).map(sample).collect(), ..Position::default() });
         CommState { id: op.to_string(), size: 3, local_rank: rank, position, ..Default::default() }

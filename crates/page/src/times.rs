@@ -38,49 +38,89 @@ impl<'a> Starts<'a> {
         })
     }
 
-    /// For an end that may have been reported early: the start of the next operation, unless the GPU
-    /// may have idled in between.
-    fn true_end(&self, issued_at: u64, began: u64) -> Option<u64> {
+    /// The start of the next operation, and whether the GPU was busy until then.
+    fn next_start(&self, issued_at: u64, began: u64) -> Option<(u64, bool)> {
         let all = self.in_order();
         let (issued, started) = *all.get(all.partition_point(|(at, _)| *at <= issued_at))?;
-        started.filter(|started| {
-            issued.saturating_sub(began) < QUEUED_NANOS
-                || started.saturating_sub(issued) > QUEUED_NANOS
-        })
+        let was_busy = issued.saturating_sub(began) < QUEUED_NANOS
+            || started?.saturating_sub(issued) > QUEUED_NANOS;
+        Some((started?, was_busy))
     }
 }
 
+/// One finished collective.
+struct Span {
+    op: Op,
+    seq: u64,
+    nanos: u64,
+    ended: u64,
+    /// Whether the GPU may have idled before `ended`, as when the host calls `loss.item()` next.
+    is_upper_bound: bool,
+}
+
 pub fn waited(slot: &SlotView, starts: &Starts) -> Vec<Waited> {
-    let timed = slot.entries().filter_map(|entry| {
+    let spans = slot.entries().filter_map(|entry| {
         let op = entry.operation();
-        let (began, mut ended) = (op.started_at.unwrap_or(op.issued_at), op.finished_at?);
-        if entry.ends_early() {
-            ended = starts.true_end(op.issued_at, began)?.max(ended);
-        }
-        Some((op.signature.op, entry.seq, ended.saturating_sub(began), ended))
+        let (began, reported) = (op.started_at.unwrap_or(op.issued_at), op.finished_at?);
+        // An end that may have been reported early has come when the next operation starts.
+        let (ended, is_exact) = match entry.ends_early() {
+            true => starts.next_start(op.issued_at, began)?,
+            false => (reported, true),
+        };
+        let (op, ended) = (op.signature.op, ended.max(reported));
+        let nanos = ended.saturating_sub(began);
+        Some(Span { op, seq: entry.seq, nanos, ended, is_upper_bound: !is_exact })
     });
-    let timed: Vec<_> = timed.filter(|(op, ..)| !op.is_point_to_point()).collect();
-    let newest = timed.last().map_or(0, |(.., ended)| *ended);
-    let recent =
-        timed.iter().filter(|(.., ended)| ended.saturating_add(COVER_NANOS) >= newest).count();
+    samples(&spans.filter(|span| !span.op.is_point_to_point()).collect::<Vec<_>>())
+}
+
+fn samples(spans: &[Span]) -> Vec<Waited> {
+    let newest = spans.last().map_or(0, |span| span.ended);
+    let recent = spans.iter().filter(|it| it.ended.saturating_add(COVER_NANOS) >= newest).count();
     let block = BLOCKS.into_iter().find(|block| recent <= SAMPLES * *block as usize);
     let block = block.unwrap_or(BLOCKS[BLOCKS.len() - 1]);
 
-    let mut blocks: BTreeMap<(Op, u64), (u64, u64, u64)> = BTreeMap::new();
-    for (op, seq, nanos, ended) in timed {
-        let (count, sum, last) = blocks.entry((op, seq - seq % block)).or_default();
-        (*count, *sum, *last) = (*count + 1, sum.saturating_add(nanos), ended);
+    let mut blocks: BTreeMap<(Op, u64), Vec<&Span>> = BTreeMap::new();
+    for span in spans {
+        blocks.entry((span.op, span.seq - span.seq % block)).or_default().push(span);
     }
-    let whole = blocks.into_iter().filter(|(_, (count, ..))| *count == block);
+    let whole = blocks.into_iter().filter(|(_, spans)| spans.len() as u64 == block);
     let mut samples: Vec<_> = whole
-        .map(|((op, seq), (_, sum, last))| Waited {
-            op,
-            seq,
-            more: block as u32 - 1,
-            micros: sum / 1000,
-            at: last / 1000,
+        .map(|((op, seq), spans)| {
+            let of_kind = |is_bound| spans.iter().filter(move |it| it.is_upper_bound == is_bound);
+            let micros =
+                |is_bound| of_kind(is_bound).map(|it| it.nanos).fold(0, u64::saturating_add) / 1000;
+            Waited {
+                op,
+                seq,
+                more: block as u32 - 1,
+                micros: micros(false),
+                at: spans.last().map_or(0, |span| span.ended) / 1000,
+                untimed: of_kind(true).fold(0, |bits, span| bits | 1 << (span.seq - seq)),
+                untimed_micros: micros(true).try_into().unwrap_or(u32::MAX),
+            }
         })
         .collect();
     samples.sort_by_key(|sample| sample.at);
     samples.split_off(samples.len().saturating_sub(SAMPLES))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_keeps_the_time_of_collectives_without_an_end_apart() {
+        // Steps of four buckets, of which the last is followed by a synchronisation.
+        let span = |seq| {
+            let is_upper_bound = seq % 4 == 3;
+            let nanos = if is_upper_bound { 50_000_000 } else { 2_000_000 };
+            Span { op: Op::AllReduce, seq, nanos, ended: seq * 20_000_000, is_upper_bound }
+        };
+        let samples = samples(&Vec::from_iter((0..60).map(span)));
+        let parts = |it: &Waited| (it.seq, it.more, it.micros, it.untimed, it.untimed_micros);
+        assert_eq!(samples.len(), 10);
+        assert_eq!(parts(&samples[0]), (0, 5, 10_000, 0b001000, 50_000));
+        assert_eq!(parts(&samples[1]), (6, 5, 8_000, 0b100010, 100_000));
+    }
 }

@@ -116,6 +116,16 @@ pub struct Waited {
     pub micros: u64,
     /// Microseconds of the rank's own clock at its end, from any origin.
     pub at: u64,
+    /// A bit for each of its collectives that `micros` leaves out, because the end was not seen.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub untimed: u32,
+    /// The most microseconds that those can have taken.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub untimed_micros: u32,
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 /// Whether a rank has a collective in flight on a communicator.

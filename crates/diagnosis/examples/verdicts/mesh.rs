@@ -211,9 +211,9 @@ impl Mesh {
         let sample = |seq: u64| Waited {
             op,
             seq,
-            more: 0,
             micros: 2000 + (seq + u64::from(rank)) % 500 + if is_kept { 50_000 } else { 0 },
             at: seq * 100_000,
+            ..Waited::default()
         };
         (self.step - SAMPLES..self.step).map(sample).collect()
     }

@@ -47,14 +47,43 @@ struct Lateness<'a> {
     ended: u64,
 }
 
+/// What is done with collectives whose end was not seen.
+#[derive(Clone, Copy)]
+enum Untimed {
+    LeftOut,
+    /// They last until the rank's next operation. That hides a rank which is slow just then. One that is
+    /// quick just then seems late, but also waits in its next collective, and so is not named.
+    AtTheirLongest,
+}
+
+impl Untimed {
+    fn apply(self, waited: &Waited) -> Waited {
+        match self {
+            Self::LeftOut => *waited,
+            Self::AtTheirLongest => {
+                let micros = waited.micros.saturating_add(waited.untimed_micros.into());
+                Waited { micros, untimed: 0, ..*waited }
+            }
+        }
+    }
+}
+
 pub fn find(job: &Job) -> Option<Finding> {
-    let has_times = job.comms.iter().flat_map(Comm::positions).any(|(_, it)| !it.waited.is_empty());
-    if !has_times || job.ranks.iter().any(|rank| rank.failure.is_some()) {
+    let samples = || job.comms.iter().flat_map(Comm::positions).flat_map(|(_, it)| &it.waited);
+    if samples().next().is_none() || job.ranks.iter().any(|rank| rank.failure.is_some()) {
         return None;
     }
+    find_with(job, Untimed::LeftOut).or_else(|| {
+        // A block of collectives spans whole steps, which take equally long on every rank.
+        let may_hide_waits = samples().any(|it| it.untimed != 0 && it.more == 0);
+        may_hide_waits.then(|| find_with(job, Untimed::AtTheirLongest))?
+    })
+}
+
+fn find_with(job: &Job, untimed: Untimed) -> Option<Finding> {
     let mut all: Vec<Vec<RankGroup>> = job.ranks.iter().map(|_| Vec::new()).collect();
     for comm in &job.comms {
-        for (member, tally) in comm.members.iter().zip(tally(comm)) {
+        for (member, tally) in comm.members.iter().zip(tally(comm, untimed)) {
             all[member.index].push(RankGroup { comm, state: member.state, tally });
         }
     }
@@ -66,7 +95,7 @@ pub fn find(job: &Job) -> Option<Finding> {
         let now = groups.iter().filter_map(|group| group.tally.span).map(|(_, ended)| ended).max();
         let late = late.filter(|late| Some(late.ended.saturating_add(3 * late.period)) >= now);
         let Some(worst) = late.max_by(|a, b| a.share.total_cmp(&b.share)) else { continue };
-        if share_kept(job.ranks[index], groups, worst.period)
+        if share_kept(job.ranks[index], groups, worst.period, untimed)
             .is_some_and(|kept| kept < worst.share / 3.)
         {
             found.push((job.ranks[index], worst));
@@ -103,7 +132,7 @@ pub fn find(job: &Job) -> Option<Finding> {
 /// For each member: the share of the time by which it came after the median rank, and when the
 /// last collective that was compared ended on its clock.
 pub fn shares_behind(comm: &Comm) -> Vec<Option<(f64, u64)>> {
-    let tallies = tally(comm);
+    let tallies = tally(comm, Untimed::LeftOut);
     // A late rank's own span leaves out the first wait for it.
     let length = tallies.iter().map(WaitTotals::length).max().unwrap_or(0).max(1);
     tallies.iter().map(|it| Some((it.behind as f64 / length as f64, it.span?.1))).collect()
@@ -111,14 +140,20 @@ pub fn shares_behind(comm: &Comm) -> Vec<Option<(f64, u64)>> {
 
 /// The share of its time that others have kept this rank waiting, measured over at least
 /// one `period` of its lateness. Where times cannot be compared, all of its own counts.
-fn share_kept(rank: &RankEvidence, groups: &[RankGroup], period: u64) -> Option<f64> {
+fn share_kept(
+    rank: &RankEvidence,
+    groups: &[RankGroup],
+    period: u64,
+    untimed: Untimed,
+) -> Option<f64> {
     let share = |state: &CommState| {
         let waited = &state.position.as_ref()?.waited;
         let (Some(first), Some(last)) = (waited.first(), waited.last()) else { return Some(0.) };
         let tally = groups.iter().find(|group| group.comm.id == state.id).map(|group| &group.tally);
         let compared = tally.filter(|tally| tally.span.is_some());
         let unmatched = waited.iter().filter(|it| compared.is_none() || !needs_all(it.op));
-        let long = unmatched.map(|it| it.micros).filter(|micros| *micros >= LATE_MICROS);
+        let long =
+            unmatched.map(|it| untimed.apply(it).micros).filter(|micros| *micros >= LATE_MICROS);
         let share = |micros: f64, length: u64| micros / length.max(period).max(1) as f64;
         let length = last.at.saturating_sub(first.at).saturating_add(first.micros);
         let kept = compared.map_or(0., |it| share(it.kept as f64, it.length()));
@@ -128,11 +163,11 @@ fn share_kept(rank: &RankEvidence, groups: &[RankGroup], period: u64) -> Option<
 }
 
 /// For each member, over the collectives that all of them have timed.
-fn tally(comm: &Comm) -> Vec<WaitTotals> {
+fn tally(comm: &Comm, untimed: Untimed) -> Vec<WaitTotals> {
     let mut tallies: Vec<_> = comm.members.iter().map(|_| WaitTotals::default()).collect();
     let is_whole = comm.members.len() == comm.size;
     let Some((_, first)) = comm.positions().next().filter(|_| is_whole) else { return tallies };
-    let key = |waited: &Waited| (waited.op, waited.seq, waited.more);
+    let key = |waited: &Waited| (waited.op, waited.seq, waited.more, untimed.apply(waited).untimed);
     let mut keys: Vec<_> = first.waited.iter().filter(|it| needs_all(it.op)).map(key).collect();
     keys.sort_unstable();
     keys.dedup();
@@ -147,7 +182,7 @@ fn tally(comm: &Comm) -> Vec<WaitTotals> {
     for (earlier, (_, position)) in comm.positions().enumerate() {
         for waited in &position.waited {
             if let Some(at) = find(waited).filter(|at| counts[*at] == earlier) {
-                times[at * comm.size + earlier] = waited.micros;
+                times[at * comm.size + earlier] = untimed.apply(waited).micros;
                 counts[at] += 1;
             }
         }
@@ -160,7 +195,8 @@ fn tally(comm: &Comm) -> Vec<WaitTotals> {
     for (tally, (_, position)) in tallies.iter_mut().zip(comm.positions()) {
         for waited in &position.waited {
             let norm = find(waited).and_then(|at| norms[at]);
-            norm.into_iter().for_each(|(least, usual)| tally.add(waited, least, usual));
+            norm.into_iter()
+                .for_each(|(least, usual)| tally.add(&untimed.apply(waited), least, usual));
         }
     }
     tallies

@@ -2,6 +2,7 @@
 
 mod gpus;
 mod places;
+mod stragglers;
 
 use std::time::Duration;
 

@@ -265,9 +265,9 @@ impl<'a> View<'a> {
         let waited = ended.take(WAITS_KEPT).map(|Entry { collective, times, .. }| Waited {
             op: collective.signature.op,
             seq: collective.seq,
-            more: 0,
             micros: times.finished - times.started,
             at: self.reporter.clock + times.finished,
+            ..Waited::default()
         });
         let mut waited: Vec<_> = waited.collect();
         waited.reverse();

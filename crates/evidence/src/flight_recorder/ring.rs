@@ -207,5 +207,11 @@ fn signature(batch: &[&Entry], is_cut: bool) -> Signature {
 fn waited(entry: &Entry, op: Op) -> Option<Waited> {
     let at = entry.completed.or_else(|| entry.created.checked_add(entry.duration?))?;
     let nanos = entry.duration.or(at.checked_sub(entry.created))?;
-    Some(Waited { op, seq: entry.seq - 1, more: 0, micros: nanos / 1000, at: at / 1000 })
+    Some(Waited {
+        op,
+        seq: entry.seq - 1,
+        micros: nanos / 1000,
+        at: at / 1000,
+        ..Waited::default()
+    })
 }
