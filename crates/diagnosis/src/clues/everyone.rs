@@ -23,7 +23,11 @@ pub fn same_error(known: &Verdict, case: &Case) -> Option<Verdict> {
     if has_waiters || !(is_shared || (is_alone && will_repeat)) {
         return None;
     }
-    let who = if is_alone { "The job" } else { "Every rank" };
+    let who = match count {
+        _ if is_alone => "The job".into(),
+        _ if count < case.world_size as usize => format!("{count} of {} ranks", case.world_size),
+        _ => "Every rank".into(),
+    };
     let when = if will_repeat { " before the first step" } else { "" };
     let summary = format!("{who} failed{when} with {}.", error_at(message, &failure.frames));
     let action = if will_repeat { Action::Fail } else { known.action };

@@ -170,6 +170,8 @@ rules:
     means: host-memory
     any: ["DefaultCPUAllocator:", "std::bad_alloc", MemoryError, "[Errno 12]", UR_RESULT_ERROR_OUT_OF_HOST_MEMORY]
     unless: [OutOfMemoryError]
+  # torch_npu logs the errors of its queue of operations with this file name, and then ends the process.
+  - {name: npu-queue-memory, means: out-of-memory, fatal: true, any: [NPU out of memory], with: [compiler_depend.ts]}
   - name: gpu-memory
     means: out-of-memory
     any:
@@ -420,6 +422,8 @@ rules:
       - Worker failed with error
       - " in DataLoader worker process "
       - " in replica "
+      - failed to import on the worker
+      - The Inner error is reported as above
     with: [error]
   - {name: gave-up-waiting, means: wrapper, any: [CancelledError, queue.Empty]}
   - {name: spawned-rank-died, means: wrapper, any: [ProcessExitedException]}

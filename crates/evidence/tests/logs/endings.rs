@@ -164,3 +164,12 @@ fn a_traceback_needs_no_first_line() {
     assert_eq!(after("KeyError: 'x'\n"), "crashed");
     assert_eq!(after("step 4\nKeyError: 'x'\n"), "unknown");
 }
+
+#[test]
+fn an_exception_that_points_to_an_earlier_error_is_not_the_answer() {
+    let queue =
+        "[rank2]:[E105 10:00:00.1 compiler_depend.ts:444] NPU out of memory. It needs 2 GiB\n";
+    let pointer = traceback("", "RuntimeError: The Inner error is reported as above.");
+    let text = format!("{}{queue}{pointer}", steps(3));
+    assert_eq!(log(&text).answer(), answer("out-of-memory", &[2], "fail"));
+}
