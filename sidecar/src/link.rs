@@ -99,6 +99,8 @@ pub struct Supervised {
     /// The planned ranks of this slot, and the planned size of the job.
     pub ranks: Range<Rank>,
     pub world_size: u32,
+    /// Whether as many attempts have gone before as the job may have restarts.
+    pub is_last_attempt: bool,
     /// One for each planned rank, or the only one of a command that runs once.
     pub processes: Vec<ProcessStatus>,
 }

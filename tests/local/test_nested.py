@@ -41,6 +41,21 @@ def test_another_number_of_ranks_than_planned_is_told_apart_too(start):
     assert run.out.count("1") == 2
 
 
+@pytest.mark.parametrize(
+    ("command", "code", "incidents"),
+    [
+        ("{0} --max-restarts 1 {1}", 0, []),
+        ("{0} {1} || {0} {1}", 0, []),
+        ("{0} {1}; echo cleaning up", 3, [("crashed", [1], [])]),
+    ],
+)
+def test_with_no_restart_left_a_launcher_may_try_again_itself(start, command, code, incidents):
+    fails_once = "--no-python sh -c '[ $RANK = 0 ] || ! mkdir failed 2>/dev/null || exit 3'"
+    command = command.format("torchrun", fails_once)
+    run = start("run", "--nproc-per-node", 2, "--", "bash", "-c", command).finish(code)
+    assert named(run) == incidents
+
+
 def test_a_wrapped_launcher_has_the_last_word_and_its_ranks_their_own_output(start):
     wrapper = """
         export ATTEMPT=$TORCHELASTIC_RESTART_COUNT

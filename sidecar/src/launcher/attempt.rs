@@ -80,7 +80,8 @@ impl Attempt {
         let listener = Listener::bind(launch.shared.registrar_socket());
         let (events, notices) = unbounded_channel();
         let (role, ranks, world_size) = (launch.role, plan.ranks(), plan.world_size());
-        attempt.planned = Supervised { role, ranks, world_size, processes: Vec::new() };
+        let (is_last_attempt, processes) = (plan.attempt > plan.max_restarts, Vec::new());
+        attempt.planned = Supervised { role, ranks, world_size, is_last_attempt, processes };
         (attempt.master_port, attempt.notices) = (plan.master.port(), notices);
         let (mut pipes, mut reapers) = (BTreeMap::new(), BTreeMap::new());
         for local_rank in 0..launch.count() {

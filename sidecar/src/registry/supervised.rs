@@ -34,7 +34,7 @@ pub fn advance(groups: &mut Groups, supervised: &Supervised, now: f64) {
         }
     }
     // Once the attempt is lost, the launcher's own restart must not hide why.
-    if is_lost(members, supervised) {
+    if is_lost(members, supervised) && !supervised.is_last_attempt {
         return;
     }
     let is_larger =
@@ -46,7 +46,8 @@ pub fn advance(groups: &mut Groups, supervised: &Supervised, now: f64) {
     }
     let is_long_gone =
         |rank: &Registration| rank.life.gone_at.is_some_and(|at| now - at > FORGET_AFTER);
-    if supervised.exit().is_none() && members.values().all(is_long_gone) {
+    let may_forget = supervised.exit().is_none() && !has_launched_failure(members, supervised);
+    if may_forget && members.values().all(is_long_gone) {
         members.clear();
     }
 }
@@ -88,14 +89,20 @@ pub fn view(
         ranks,
         discovered: (!is_as_planned)
             .then(|| DiscoveredRanks { world_size, ..DiscoveredRanks::default() }),
-        command_handles_failures: !is_launcher && end.is_none(),
+        command_handles_failures: (!is_launcher || supervised.is_last_attempt) && end.is_none(),
         master_port: groups::master_port(members),
     }
 }
 
-/// Whether a rank has failed under a launcher that `run` stands in for. That ends the attempt at once.
-fn is_lost(members: &Group, supervised: &Supervised) -> bool {
+/// Whether a rank has failed under a launcher that `run` stands in for.
+fn has_launched_failure(members: &Group, supervised: &Supervised) -> bool {
     supervised.role.is_launcher() && members.values().any(Registration::has_failed)
+}
+
+/// Such a failure ends the attempt at once. In the last one, the command may first try again itself.
+fn is_lost(members: &Group, supervised: &Supervised) -> bool {
+    let may_try_again = supervised.is_last_attempt && supervised.exit().is_none();
+    has_launched_failure(members, supervised) && !may_try_again
 }
 
 fn planned(rank: Rank, dir: PathBuf, supervised: &Supervised) -> RankProcess {

@@ -27,7 +27,13 @@ fn command(role: CommandRole, end: Option<Exit>) -> Supervised {
         exit: end.map(|it| (it, Duration::ZERO)),
         start_error: None,
     };
-    Supervised { role, ranks: 2..4, world_size: 4, processes: vec![process] }
+    Supervised {
+        role,
+        ranks: 2..4,
+        world_size: 4,
+        is_last_attempt: false,
+        processes: vec![process],
+    }
 }
 
 /// Each of `starts` is found in one look. The last is at second `now`.
