@@ -39,6 +39,13 @@ def test_a_script_gets_its_arguments_and_torchruns_variables(start, tmp_path):
     assert seen == [[rank, rank, "2", "127.0.0.1", "0", *arguments] for rank in "01"]
 
 
+def test_an_upload_that_a_failed_job_has_detached_may_finish(start):
+    upload = "for i in $(seq 40); do head -c 99999 /dev/zero >>sent; sleep 0.2; done; touch whole"
+    script = f"setsid sh -c '{upload}' & exit 3"
+    run = shell(start, script, "--shutdown-timeout", "2s", ranks=1).finish(3)
+    assert (run.folder / "whole").exists() and "an upload" in run.err
+
+
 def test_output_passes_byte_for_byte_and_before_the_line_ends(start):
     script = r"printf 'ready\r\377'; until [ -e go ]; do sleep 0.05; done; seq 200000; echo x >&2"
     run = until_ready(shell(start, script, ranks=1), ranks=1)

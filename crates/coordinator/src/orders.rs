@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use rankwarden_protocol::{
-    BundleId, Cause, Directive, Incident, Launcher, Order, Plan, Rank, Save, Slot, StopKind, Wants,
+    Action, BundleId, Cause, Directive, Incident, Launcher, Order, Plan, Rank, Save, Slot,
+    StopKind, Wants,
 };
 
 use crate::attached::Admission;
@@ -75,6 +76,10 @@ impl Coordinator {
                 attempt: attempt.saturating_sub((phase == Phase::Starting).into()),
                 grace: self.config.preemption_grace,
                 how: self.stop_kind(),
+                is_last: phase == Phase::Stopping
+                    && self.record.incident.as_ref().is_some_and(|it| {
+                        it.attempt == attempt && it.verdict.action == Action::Fail
+                    }),
             },
             Phase::Succeeded | Phase::Failed => Order::Exit { success: phase == Phase::Succeeded },
         }

@@ -190,7 +190,7 @@ pub struct Save {
 pub enum Order {
     /// Start this attempt, unless it or a later one was started before.
     Run(Plan),
-    /// End the ranks of this attempt or an earlier one. Stable, apart from `how`.
+    /// End the ranks of this attempt or an earlier one. Stable, apart from `how` and `is_last`.
     Stop {
         /// The attempt.
         attempt: u32,
@@ -200,6 +200,9 @@ pub enum Order {
         /// How to treat the ranks.
         #[serde(default)]
         how: StopKind,
+        /// Whether the job ends with it, so that no restart waits for the ranks to be gone.
+        #[serde(default)]
+        is_last: bool,
     },
     /// The job is over: end what is left and exit. Stable.
     Exit {

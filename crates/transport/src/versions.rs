@@ -66,9 +66,12 @@ pub fn read_directive(json: &str) -> serde_json::Result<Directive> {
     let StableDirective { version, order } = serde_json::from_str(json)?;
     let order = match order {
         _ if version == PROTOCOL_VERSION => return serde_json::from_str(json),
-        StableOrder::Stop { attempt, grace } => {
-            Order::Stop { attempt, grace: Duration::from_millis(grace), how: Default::default() }
-        }
+        StableOrder::Stop { attempt, grace } => Order::Stop {
+            attempt,
+            grace: Duration::from_millis(grace),
+            how: Default::default(),
+            is_last: false,
+        },
         StableOrder::Exit { success } => Order::Exit { success },
         StableOrder::Wait => Order::Wait,
     };
@@ -104,8 +107,12 @@ mod tests {
 
     #[test]
     fn another_version_can_stop_and_end_a_job_but_start_nothing() {
-        let stop =
-            Order::Stop { attempt: 4, grace: Duration::from_secs(30), how: StopKind::Planned };
+        let stop = Order::Stop {
+            attempt: 4,
+            grace: Duration::from_secs(30),
+            how: StopKind::Planned,
+            is_last: false,
+        };
         let exit = Order::Exit { success: true };
         for (order, want) in [
             (json!(stop), stop),

@@ -115,7 +115,9 @@ impl Agent {
             std::mem::replace(&mut self.polled_at, Instant::now()).elapsed().min(LONGEST_STEP);
         if self.fault_grace().is_some() && self.stopping.wait(step) {
             let ranks = name_ranks(&self.stopping.held);
-            tracing::info!("letting {ranks} finish what may be a checkpoint, before SIGTERM");
+            tracing::info!(
+                "letting {ranks} finish what may be a checkpoint or an upload, before SIGTERM"
+            );
         }
         for process in &self.view.ranks {
             let observation = self.status.observations.entry(process.rank).or_default();
@@ -190,6 +192,7 @@ impl Agent {
     /// The planned ranks whose SIGTERM is to wait, and those to kill now.
     fn holds_and_kills(&mut self) -> (Vec<Rank>, Vec<Rank>) {
         let Some(grace) = self.fault_grace() else { return Default::default() };
+        self.stopping.is_last = matches!(self.directive.order, Order::Stop { is_last: true, .. });
         let states = self.ranks.iter().map(|(rank, watch)| (*rank, watch.stop_state()));
         let (hold, kill) = self.stopping.decide(states, grace);
         if self.view.ranks.iter().all(|it| matches!(it.location, Location::Supervised(_))) {

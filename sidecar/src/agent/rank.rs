@@ -248,6 +248,7 @@ impl RankWatch {
                 .since_some
                 .filter(is_since_collective)
                 .filter(|_| self.progress.0 > 0),
+            since_any_write: self.writing.since_some,
             since_large_write: self.writing.since_much,
             idle: self.activity.idle,
             no_data: self.activity.no_data,

@@ -10,6 +10,8 @@ use rankwarden_protocol::Rank;
 
 /// A checkpoint may take this many grace periods, while the rank keeps writing.
 const LONGEST_CHECKPOINT: u32 = 10;
+/// What a rank goes on with after its own end, such as an upload, may take this many while data moves.
+const LONGEST_UPLOAD: u32 = 60;
 /// A rank that has been idle for this long is not between two files of a checkpoint.
 const IDLE_IN_CHECKPOINT: Duration = Duration::from_secs(10);
 /// A thread that saves in the background leaves no longer gap.
@@ -34,6 +36,8 @@ pub struct StopState {
     pub is_blocked: bool,
     /// Time since it wrote anything that may be a checkpoint, if that was after its last collective.
     pub since_write: Option<Duration>,
+    /// Time since it or its descendants wrote or sent anything.
+    pub since_any_write: Option<Duration>,
     /// Time since it wrote a lot, whatever its collectives were doing.
     pub since_large_write: Option<Duration>,
     pub idle: Duration,
@@ -46,8 +50,11 @@ pub struct StopState {
 pub struct Stopping {
     /// The ranks that the verdict says have hung.
     pub hung: Vec<Rank>,
-    /// Those whose signal waits.
+    /// Those whose signal waits because they seem to be saving.
     pub held: Vec<Rank>,
+    /// Whether no restart follows.
+    pub is_last: bool,
+    is_told: bool,
     age: Duration,
     /// At which age each rank was let have its signal.
     signalled: BTreeMap<Rank, Duration>,
@@ -57,7 +64,9 @@ impl Stopping {
     /// Returns whether it is time to tell the user why the stop is slow, which happens once.
     pub fn wait(&mut self, step: Duration) -> bool {
         self.age += step;
-        !self.held.is_empty() && (self.age - step..self.age).contains(&TELL_AFTER)
+        !self.held.is_empty()
+            && self.age > TELL_AFTER
+            && !std::mem::replace(&mut self.is_told, true)
     }
 
     /// The ranks whose signal is to wait, and those to kill now.
@@ -67,10 +76,13 @@ impl Stopping {
         grace: Duration,
     ) -> (Vec<Rank>, Vec<Rank>) {
         let (mut hold, mut kill) = (Vec::new(), Vec::new());
+        self.held.clear();
         for (rank, signs) in ranks {
             let has_hung = self.hung.contains(&rank);
-            if !self.signalled.contains_key(&rank) && signs.is_saving(has_hung, self.age, grace) {
+            let longest_hold = signs.longest_hold(has_hung, self.is_last, self.age, grace);
+            if !self.signalled.contains_key(&rank) && self.age < longest_hold {
                 hold.push(rank);
+                self.held.extend((!signs.has_exited || self.age >= LEAST_GRACE).then_some(rank));
                 continue;
             }
             let signalled = *self.signalled.entry(rank).or_insert(self.age);
@@ -78,25 +90,40 @@ impl Stopping {
                 kill.push(rank);
             }
         }
-        self.held.clone_from(&hold);
         (hold, kill)
     }
 }
 
 impl StopState {
-    fn is_saving(&self, has_hung: bool, held: Duration, grace: Duration) -> bool {
+    /// For how long its signal may wait, given what it seems to be saving.
+    fn longest_hold(
+        &self,
+        has_hung: bool,
+        is_last: bool,
+        age: Duration,
+        grace: Duration,
+    ) -> Duration {
         let in_background = self.since_large_write.is_some_and(|since| since < GAP_IN_BACKGROUND);
         let is_free = !has_hung && !self.is_in_collective && !self.is_blocked;
         let in_foreground = is_free
             && self.since_write.is_some_and(|since| since < grace)
             && self.idle < IDLE_IN_CHECKPOINT;
-        let limit = match () {
-            () if self.has_exited => Duration::ZERO,
-            () if in_foreground => grace.saturating_mul(LONGEST_CHECKPOINT),
-            () if in_background || self.is_in_exit_handlers && !has_hung => grace,
-            () => Duration::ZERO,
+        let is_exiting = self.is_in_exit_handlers && !has_hung;
+        let is_uploading = self.since_any_write.is_some_and(|since| since < IDLE_IN_CHECKPOINT);
+        // What it has left behind is measured only from now on.
+        let may_upload = age < LEAST_GRACE || is_uploading && self.no_data < STILL;
+        let periods = match () {
+            () if self.has_exited && is_last && may_upload => LONGEST_UPLOAD,
+            () if self.has_exited => 0,
+            () if is_exiting && is_uploading => LONGEST_UPLOAD,
+            () if in_background && is_last && self.is_blocked => LONGEST_UPLOAD,
+            () if in_foreground || is_exiting && self.idle < IDLE_IN_CHECKPOINT => {
+                LONGEST_CHECKPOINT
+            }
+            () if in_background || is_exiting => 1,
+            () => 0,
         };
-        held < limit
+        grace.saturating_mul(periods)
     }
 
     fn is_past_saving(&self, has_hung: bool) -> bool {
@@ -117,8 +144,11 @@ mod tests {
 
     /// The seconds at which a rank gets SIGTERM and, if that is before its grace has ended, SIGKILL.
     fn stop(has_hung: bool, signs: impl Fn(u64) -> StopState) -> (u64, Option<u64>) {
-        let mut stopping =
-            Stopping { hung: has_hung.then_some(0).into_iter().collect(), ..Stopping::default() };
+        let hung = has_hung.then_some(0).into_iter().collect();
+        run(Stopping { hung, ..Stopping::default() }, signs)
+    }
+
+    fn run(mut stopping: Stopping, signs: impl Fn(u64) -> StopState) -> (u64, Option<u64>) {
         let mut signalled = None;
         for second in 0.. {
             let (hold, kill) = stopping.decide([(0, signs(second))].into_iter(), s(30));
@@ -144,10 +174,36 @@ mod tests {
         let in_background =
             |at: u64| StopState { since_large_write: Some(s(at.saturating_sub(5))), ..blocked };
         assert_eq!(stop(false, in_background).0, 8);
-        assert_eq!(
-            stop(false, |_| StopState { is_in_exit_handlers: true, ..StopState::default() }).0,
-            30
-        );
+    }
+
+    /// It moves data until second `end`, and then does nothing.
+    fn uploads_until(end: u64, at: u64) -> StopState {
+        let since = s(at.saturating_sub(end));
+        StopState {
+            idle: since,
+            no_data: since,
+            since_any_write: Some(since),
+            ..StopState::default()
+        }
+    }
+
+    #[test]
+    fn exit_handlers_go_on_while_they_work() {
+        let exiting = |signs| StopState { is_in_exit_handlers: true, ..signs };
+        assert_eq!(stop(false, |at| exiting(uploads_until(0, at))).0, 30);
+        assert_eq!(stop(false, |at| exiting(uploads_until(900, at))).0, 910);
+        assert_eq!(stop(false, |at| exiting(uploads_until(9000, at))).0, 1800);
+        let computes = |at| StopState { idle: s(0), ..exiting(uploads_until(0, at)) };
+        assert_eq!(stop(false, computes).0, 300);
+    }
+
+    #[test]
+    fn what_a_dead_rank_has_left_may_finish_an_upload_unless_a_restart_waits() {
+        let left = |at| StopState { has_exited: true, ..uploads_until(600, at) };
+        assert_eq!(run(Stopping { is_last: true, ..Stopping::default() }, left).0, 602);
+        let unmeasured = |_| StopState { has_exited: true, ..StopState::default() };
+        assert_eq!(run(Stopping { is_last: true, ..Stopping::default() }, unmeasured).0, 3);
+        assert_eq!(stop(false, left).0, 0);
     }
 
     #[test]
