@@ -52,6 +52,8 @@ pub enum Limit {
     Own(Duration),
     /// The same where it cannot be read.
     OwnUnknown(Duration),
+    /// The same for a late rank, which must not have worked for this long.
+    Idleness(Duration),
     /// No rank does anything for this long.
     Inactivity(Duration),
     /// Nothing does: the job has switched its own timeout off.
@@ -126,7 +128,7 @@ impl Timeouts {
         }
         let latest = match self.busy {
             Some(busy) => Deadline::new(Limit::Busy(busy), busy),
-            None if stall.waiting => self.own_timeout(stall, past),
+            None if stall.waiting => self.own_timeout(cause, stall, past),
             None if may_act_early || stall.is_finished => self.inactivity(stall, past),
             None => Deadline::never(Limit::NoRestartLeft),
         };
@@ -156,9 +158,17 @@ impl Timeouts {
         LONG.max(self.stall.unwrap_or_default()).max(past.longest_pause.saturating_mul(3))
     }
 
-    fn own_timeout(&self, stall: &Stall, past: StallHistory) -> Deadline {
+    fn own_timeout(&self, cause: Cause, stall: &Stall, past: StallHistory) -> Deadline {
         let Some(own) = stall.timeout else {
-            return Deadline::new(Limit::OwnUnknown(self.long(past)), self.long(past));
+            let length = self.long(past);
+            // The job may have no timeout at all, so a rank that works is waited for.
+            return match cause {
+                Cause::Absent => {
+                    let worked_for = stall.waited.saturating_sub(stall.idle);
+                    Deadline::new(Limit::Idleness(length), length.saturating_add(worked_for))
+                }
+                _ => Deadline::new(Limit::OwnUnknown(length), length),
+            };
         };
         let (length, expired) =
             (own.setting.length, own.expires_at.saturating_add(AFTER_OWN_TIMEOUT));

@@ -44,6 +44,7 @@ impl Deadline {
                 (format!("when the job's own collective timeout of {length} expires"), sooner)
             }
             Limit::OwnUnknown(length) => (after(length), sooner),
+            Limit::Idleness(length) => (after(length) + " in which no late rank works", sooner),
             Limit::Inactivity(length) => {
                 (format!("once no rank has done anything for {}", format_duration(length)), sooner)
             }

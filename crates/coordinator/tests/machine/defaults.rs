@@ -56,6 +56,15 @@ fn a_late_rank_gets_the_jobs_own_timeout_however_idle_it_is() {
 }
 
 #[test]
+fn where_no_timeout_can_be_read_a_late_rank_is_waited_for_while_it_works() {
+    let stopped = job(3, None).stopped_at(|waited| {
+        let [waiter, late] = wait(None, waited);
+        [waiter, RankEvidence { idle: s(waited.saturating_sub(2 * HOUR)), ..late }]
+    });
+    assert_eq!(stopped, Some(2 * HOUR + 1800));
+}
+
+#[test]
 fn a_stall_timeout_applies_only_to_a_rank_that_does_not_work() {
     for (works, want) in [(false, 20), (true, 605)] {
         let stopped = job(0, Some(20)).stopped_at(|waited| {
