@@ -305,3 +305,9 @@ proptest! {
         secrets.redact_json(&json!([text, "-u", text, {&text: text}]).to_string());
     }
 }
+
+#[test]
+fn a_short_value_is_redacted_as_a_whole_word_unless_it_is_a_number_or_a_switch() {
+    let secrets = among(&[("DB_PASSWORD", "tiger7"), ("PIN_SECRET", "4096"), ("API_KEY", "None")]);
+    check(&secrets, &["login with «tiger7» failed", "tiger77 atiger7", "4096 bytes, got None"]);
+}

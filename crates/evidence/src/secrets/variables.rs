@@ -4,8 +4,12 @@ use rankwarden_protocol::env;
 
 use super::{Span, is_cut_before, names};
 
-/// Shorter values turn up in innocent text.
+/// Shorter values turn up inside innocent words,
 const SHORTEST: usize = 8;
+/// and still shorter ones as words of their own.
+const SHORTEST_WORD: usize = 4;
+/// What switches a secret on or off.
+const SWITCHES: [&str; 7] = ["true", "false", "none", "null", "empty", "auto", "default"];
 /// The same for one line of a value that has several.
 const SHORTEST_LINE: usize = 16;
 
@@ -27,11 +31,18 @@ pub fn searched_forms<'a>(secrets: impl Iterator<Item = &'a str>) -> Vec<String>
     for value in secrets {
         // Output may put a prefix before each line.
         let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
-        values.extend(lines.chain([value]).filter(|it| it.len() >= SHORTEST).flat_map(spellings));
+        values.extend(lines.chain([value]).filter(|it| is_searched(it)).flat_map(spellings));
     }
     values.sort();
     values.dedup();
     values
+}
+
+/// A short number would hide ports, process ids and steps.
+fn is_searched(value: &str) -> bool {
+    let is_switch = SWITCHES.iter().any(|it| it.eq_ignore_ascii_case(value));
+    let is_word = value.len() >= SHORTEST_WORD && value.parse::<f64>().is_err() && !is_switch;
+    value.len() >= SHORTEST || is_word
 }
 
 /// As it is, as Python and JSON quote it, and as it stands in a URL.
@@ -50,6 +61,13 @@ pub fn find(values: &[String], text: &str) -> Vec<Span> {
     let (text, mut spans) = (text.as_bytes(), Vec::new());
     for value in values.iter().map(String::as_bytes) {
         for start in memchr::memmem::find_iter(text, &value[..SHORTEST.min(value.len())]) {
+            let touches = |at: Option<usize>| {
+                at.and_then(|at| text.get(at)).is_some_and(u8::is_ascii_alphanumeric)
+            };
+            let is_in_word = touches(start.checked_sub(1)) || touches(Some(start + value.len()));
+            if value.len() < SHORTEST && is_in_word {
+                continue;
+            }
             let same = value.iter().zip(&text[start..]).take_while(|(a, b)| a == b).count();
             // The value itself may go on with a dot.
             let is_cut = |length: &usize| is_cut_before(&text[start + length..]);
