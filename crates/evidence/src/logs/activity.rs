@@ -45,6 +45,8 @@ pub struct Activity {
     pub finish: Option<Quote>,
     /// The last lines that look like errors.
     pub error_lines: VecDeque<(Quote, Mark)>,
+    /// An uncaught exception above all steps. Standard output may only have been appended to it.
+    pub crash_above_work: Option<Quote>,
     /// The last line that is not blank.
     pub last_line: u64,
     /// The last line of ordinary output that has a time.

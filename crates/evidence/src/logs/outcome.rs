@@ -37,6 +37,8 @@ pub fn clues(attempt: &Attempt, world_size: u32) -> Vec<Clue> {
             .all_segments()
             .flat_map(|it| error_lines(it, work.is_some(), worked_at, done.is_some()));
         clues.extend(lines);
+        let crash = last_of(attempt, |it| it.activity.crash_above_work.as_ref());
+        clues.extend(crash.map(|(segment, quote)| clue(segment, quote, Fact::ErrorLine)));
         clues.drain(..clues.len().saturating_sub(MAX_ERROR_LINES));
         if clues.is_empty() {
             let finished = done.map(|(segment, quote)| clue(segment, quote, Fact::Finished));

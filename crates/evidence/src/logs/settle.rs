@@ -50,6 +50,7 @@ pub fn settle(segment: &mut Segment, is_live: bool) {
     let buffered = if is_live { 0 } else { BUFFER * u64::from(processes) };
     let finish_line = finish.as_ref().map(|it| it.line);
     mark_outlived(&mut segment.events, &segment.activity, finish_line, buffered);
+    segment.activity.crash_above_work = crash_above_work(&segment.events, end);
     segment
         .events
         .retain(|it| !(matches!(it.kind, EventKind::Late { .. }) && it.mark.is_outlived(end)));
@@ -213,6 +214,17 @@ fn mark_outlived(events: &mut [Event], activity: &Activity, finish: Option<u64>,
             error.outlived = outlived;
         }
     }
+}
+
+/// The last uncaught exception that only the order of lines shows to be outlived. A progress bar or a
+/// logger's prefix would show that the lines are in the order in which they were written.
+fn crash_above_work(events: &[Event], end: Mark) -> Option<Quote> {
+    let is_in_doubt = |it: &&Event| {
+        it.error().is_some_and(|error| error.is_uncaught && error.outlived && !error.is_logged)
+            && !it.mark.is_amid_steps(end)
+            && end.bar_steps < it.mark.bar_steps + 2
+    };
+    events.iter().rfind(is_in_doubt).map(|it| Quote::new(it.line, it.at, &it.text))
 }
 
 /// Whether some work cannot have been done before `event`. Progress bars are not buffered, and other output

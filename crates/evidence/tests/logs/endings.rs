@@ -44,9 +44,17 @@ fn one_ranks_clean_exit_is_no_finish() {
 
 #[test]
 fn buffers_hold_bytes_and_not_lines() {
-    let after = |count| log(&(traceback("", "KeyError: 'x'") + &steps(count))).answer().0;
+    let crash = steps(3) + &traceback("", "KeyError: 'x'");
+    let after = |count| log(&(crash.clone() + &steps(count))).answer().0;
     assert_eq!(after(600), "crashed");
     assert_eq!(after(6000), "none");
+}
+
+#[test]
+fn steps_that_only_stand_below_a_crash_may_be_standard_output_after_standard_error() {
+    let verdict = log(&(traceback("", "KeyError: 'x'") + &steps(6000))).verdict();
+    assert_eq!(verdict.cause, rankwarden_protocol::Cause::Unknown);
+    assert_eq!(verdict.evidence[0].detail, "KeyError: 'x'");
 }
 
 #[test]
