@@ -58,14 +58,19 @@ fn read_or_create(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(key.trim_ascii().into())
 }
 
+/// A new key, in hexadecimal.
+pub fn random() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
 /// Several machines may try at once. The file appears whole, and the first one's stays.
 fn create(path: &Path) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     make_private_dir(folder)?;
-    let mut random = [0; 16];
-    File::open("/dev/urandom")?.read_exact(&mut random)?;
     let mut new = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(new, "{:032x}", u128::from_le_bytes(random))?;
+    writeln!(new, "{}", random()?)?;
     new.as_file().sync_all()?;
     match new.persist_noclobber(path) {
         Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => Err(failed.error),

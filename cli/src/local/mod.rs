@@ -115,7 +115,12 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
     }
     let node =
         endpoint.as_ref().map(|_| rustix::system::uname().nodename().to_string_lossy().into());
-    let machine = Machine { job: &job, incidents: folders::for_incidents(node.as_ref()), node };
+    let job_key = match &endpoint {
+        Some((_, endpoint)) => endpoint.secret.job_key.clone(),
+        None => key::random().context("cannot make a key for the job")?,
+    };
+    let incidents = folders::for_incidents(node.as_ref());
+    let machine = Machine { job: &job, incidents, node, job_key };
     let (outcome, history) = match endpoint {
         None => machine.run_alone().await?,
         Some((rendezvous, Endpoint { address, secret, listener: Some(listener) })) => {
@@ -156,6 +161,7 @@ struct Machine<'a> {
     /// Its name, if the job has several.
     node: Option<String>,
     incidents: PathBuf,
+    job_key: String,
 }
 
 impl Machine<'_> {
@@ -253,13 +259,15 @@ impl Machine<'_> {
             uploads: None,
             is_attached: false,
         };
+        let mut options = self.job.options.clone();
+        options.variables.push((rankwarden_protocol::env::JOB_KEY, self.job_key.clone()));
         let launcher = launcher::Config {
             command: self.job.command.clone(),
             shared,
             assets: assets.path().into(),
             grace: self.job.grace.unwrap_or(GRACE),
             temporary: true,
-            options: self.job.options.clone(),
+            options,
         };
         tokio::select! {
             outcome = launcher::run(launcher, self.job.standby.clone()) => {

@@ -6,7 +6,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use rankwarden_protocol::name_ranks;
+use rankwarden_protocol::{env, name_ranks};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,13 @@ struct JoinRequest {
     rank: u32,
     world_size: u32,
     address: SocketAddr,
+    #[serde(default)]
+    key: Option<String>,
+}
+
+/// What the job's launcher has given to its ranks alone.
+fn job_key() -> Option<String> {
+    std::env::var(env::JOB_KEY).ok()
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,8 +119,8 @@ fn gather(
     let mut came = vec![false; *world_size as usize];
     came[0] = true;
     for _ in 1..*world_size {
-        let (peer, JoinRequest { rank, world_size: theirs, address }) = accept(master, deadline)
-            .map_err(|source| {
+        let (peer, JoinRequest { rank, world_size: theirs, address, .. }) =
+            accept(master, deadline).map_err(|source| {
                 let missing: Vec<_> = (0..*world_size).filter(|r| !came[*r as usize]).collect();
                 Error::rendezvous(format!("waiting for {}", name_ranks(&missing)))(source)
             })?;
@@ -164,7 +171,11 @@ fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTabl
         let own = if ip.is_loopback() { listen(config, 0) } else { TcpListener::bind((ip, 0)) }?;
         let address = (ip, own.local_addr()?.port()).into();
         let master_ip = master.peer_addr()?.ip();
-        wire::send(&mut master, NO_JOB, &JoinRequest { rank, world_size, address })?;
+        wire::send(
+            &mut master,
+            NO_JOB,
+            &JoinRequest { rank, world_size, address, key: job_key() },
+        )?;
         let table: Result<AddressTable, String> =
             wire::receive(&mut master, NO_JOB, deadline.left()?)?;
         match table.map_err(io::Error::other)? {
@@ -200,7 +211,7 @@ fn dial(config: &Config, port: u16, deadline: Deadline) -> io::Result<TcpStream>
     Err(error)
 }
 
-/// The next connection that sends a valid request.
+/// The next connection that sends a valid request with the job's key.
 fn accept(master: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, JoinRequest)> {
     master.set_nonblocking(true)?;
     loop {
@@ -214,9 +225,14 @@ fn accept(master: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, Jo
             },
         };
         let patience = deadline.left()?.min(HANDSHAKE_TIMEOUT);
-        if let Ok(request) = wire::receive(&mut stream, NO_JOB, patience) {
+        let Ok(request) = wire::receive::<JoinRequest>(&mut stream, NO_JOB, patience) else {
+            continue;
+        };
+        if request.key == job_key() {
             return Ok((stream, request));
         }
+        let refusal = format!("rank 0 has another {}, so it is of another job", env::JOB_KEY);
+        let _ = wire::send(&mut stream, NO_JOB, &Err::<AddressTable, _>(refusal));
     }
 }
 

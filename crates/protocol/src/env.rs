@@ -36,6 +36,9 @@ pub const SHARED: &str = "RANKWARDEN_SHARED";
 /// In a rank that the launcher has started itself: the size of the job that it planned.
 pub const PLANNED_WORLD_SIZE: &str = "RANKWARDEN_PLANNED_WORLD_SIZE";
 
+/// A value that only the ranks of one job know. comm-lib lets no rank join without it.
+pub const JOB_KEY: &str = "RANKWARDEN_JOB_KEY";
+
 /// The attempt, from 1.
 pub const ATTEMPT: &str = "RANKWARDEN_ATTEMPT";
 

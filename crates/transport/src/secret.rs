@@ -15,6 +15,8 @@ pub struct SharedSecret {
     pub identity: Identity,
     /// For the client to show.
     pub password: String,
+    /// For the job's ranks. It gives away neither of the others.
+    pub job_key: String,
 }
 
 impl SharedSecret {
@@ -29,9 +31,9 @@ impl SharedSecret {
         let key = KeyPair::from_pkcs8_der_and_sign_algo(&key.into(), &PKCS_ED25519)?;
         let certificate = CertificateParams::new([Self::HOST.into()])?.self_signed(&key)?;
         let (certificate, key) = (certificate.pem().into(), key.serialize_pem().into());
-        let password =
-            derive("password").as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-        Ok(Self { identity: Identity { certificate, key }, password })
+        let [password, job_key] = ["password", "ranks"]
+            .map(|purpose| derive(purpose).as_ref().iter().map(|it| format!("{it:02x}")).collect());
+        Ok(Self { identity: Identity { certificate, key }, password, job_key })
     }
 }
 
