@@ -73,7 +73,14 @@ pub fn gpus(spec: &PodSpec, resource: &str) -> Option<u32> {
 /// What a job has in common with its resubmissions and with the other runs of a sweep. Their faults
 /// count against a node as those of one job.
 pub fn program(namespace: Option<&String>, trainer: Option<&Container>) -> String {
-    format!("{:?}", (namespace, trainer.map(|it| (&it.image, &it.command))))
+    // A command can hold the run's flags too, as in `bash -c "python train.py --lr 0.1"`.
+    let of_container = |container: &Container| {
+        let command = container.command.iter().flatten();
+        let words: Vec<_> = command.flat_map(|it| it.split_whitespace()).collect();
+        let script = words.iter().position(|it| it.ends_with(".py") || it.ends_with(".sh"));
+        (container.image.clone(), words[..script.map_or(words.len(), |at| at + 1)].join(" "))
+    };
+    format!("{:?}", (namespace, trainer.map(of_container)))
 }
 
 pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &PodOptions) -> Pod {
@@ -175,6 +182,7 @@ fn wrap(trainer: &mut Container, job: &NcclJob) {
     let with_torch =
         |modules: &[String]| modules.iter().fold("torch".to_owned(), |all, it| all + "," + it);
     let variables = [
+        (env::JOB_KEY, job.metadata.uid.clone()),
         (env::WATCH_LEVEL, job.spec.watch.level.clone()),
         (env::COMMAND_IS_LAUNCHER, job.spec.command_is_launcher.map(|it| it.to_string())),
         (env::STANDBY, job.spec.standby.as_ref().map(|it| with_torch(&it.modules))),

@@ -94,14 +94,18 @@ pub fn dns_policy(spec: &PodSpec) -> &str {
     spec.dns_policy.as_deref().unwrap_or("ClusterFirst")
 }
 
-/// Adds these and the names of its secrets, unless it has its own values.
+/// Adds these, unless it has its own values, and the names of its secrets.
 pub fn set_variables<const N: usize>(trainer: &mut Container, ours: [(&str, Option<String>); N]) {
     let variables = trainer.env.get_or_insert_default();
     let is_secret =
         |it: &&EnvVar| it.value_from.as_ref().is_some_and(|from| from.secret_key_ref.is_some());
     let secrets: Vec<_> = variables.iter().filter(is_secret).map(|it| it.name.as_str()).collect();
-    let secrets = (env::SECRETS, (!secrets.is_empty()).then(|| secrets.join(",")));
-    for (name, value) in [secrets].into_iter().chain(ours) {
+    let secrets = (!secrets.is_empty()).then(|| secrets.join(","));
+    let own_list = variables.iter_mut().find(|it| it.name == env::SECRETS);
+    if let Some((list, secrets)) = own_list.and_then(|it| it.value.as_mut()).zip(secrets.as_ref()) {
+        *list += &format!(",{secrets}");
+    }
+    for (name, value) in [(env::SECRETS, secrets)].into_iter().chain(ours) {
         if value.is_some() && variables.iter().all(|theirs| theirs.name != name) {
             variables.push(EnvVar { name: name.into(), value, value_from: None });
         }

@@ -57,7 +57,7 @@ fn the_trainer_is_wrapped_and_the_rest_is_left_alone() {
     let (spec, trainer) = (&pod["spec"], &pod["spec"]["containers"][1]);
     assert_eq!((&spec["containers"][0], &spec["affinity"]), (&other, &Value::Null));
     assert!(trainer["command"].to_string().ends_with(r#""30s","--","python","my train.py"]"#));
-    assert_eq!(each(&trainer["env"], "value"), ["off", "DB"]);
+    assert_eq!(each(&trainer["env"], "value"), ["off", "DB", "u1"]);
     assert_eq!(
         each(&spec["initContainers"], "name"),
         ["rankwarden-install", "fetch", "rankwarden-agent"]
@@ -79,9 +79,9 @@ fn the_trainer_is_wrapped_and_the_rest_is_left_alone() {
 #[test]
 fn standby_reaches_the_launcher_with_its_modules() {
     for (standby, want) in [
-        (json!(null), vec![]),
-        (json!({}), vec!["torch"]),
-        (json!({"modules": ["timm", "megatron.core"]}), vec!["torch,timm,megatron.core"]),
+        (json!(null), vec!["u1"]),
+        (json!({}), vec!["u1", "torch"]),
+        (json!({"modules": ["timm", "megatron.core"]}), vec!["u1", "torch,timm,megatron.core"]),
     ] {
         let mut job = job(json!({"containers": [{"name": "trainer"}]}));
         (job.spec.standby, job.spec.watch.level) = (object(standby), None);
@@ -187,4 +187,24 @@ fn a_pod_of_another_owner_gets_an_installer_and_an_agent_after_its_own() {
         assert_eq!(container["securityContext"]["runAsUser"], 1000);
         assert_eq!(container["resources"], json!({}));
     }
+}
+
+#[test]
+fn the_runs_of_a_sweep_are_one_program() {
+    let of = |line: &str| {
+        let trainer = object(json!({"name": "a", "image": "b", "command": ["bash", "-c", line]}));
+        program(None, Some(&trainer))
+    };
+    assert_eq!(of("python train.py --lr 0.1"), of("python train.py --lr 0.2"));
+    assert_ne!(of("python train.py --lr 0.1"), of("python distil.py --lr 0.1"));
+}
+
+#[test]
+fn a_trainers_own_list_of_secrets_is_added_to() {
+    let from_secret = json!({"secretKeyRef": {"name": "db", "key": "url"}});
+    let mut trainer = object(json!({"name": "a", "env": [
+        {"name": env::SECRETS, "value": "LICENCE"}, {"name": "DB", "valueFrom": from_secret},
+    ]}));
+    set_variables(&mut trainer, []);
+    assert_eq!(trainer.env.unwrap()[0].value.as_deref(), Some("LICENCE,DB"));
 }

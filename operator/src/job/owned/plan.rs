@@ -64,7 +64,8 @@ impl<'a> JobSnapshot<'a> {
     }
 
     /// The pods of a finished job stay for their logs, but must let go of their GPUs. Their other
-    /// containers get the pod's grace period to finish.
+    /// containers get the pod's grace period to finish. If the job has succeeded and sets none, they may be
+    /// uploading its result, and run to their end as in a Job.
     fn clean_up(&self) -> Changes {
         let finished = self.job.status.as_ref().and_then(|status| status.completion_time.as_ref());
         let grace = self.job.spec.termination_grace().as_secs_f64();
@@ -74,8 +75,12 @@ impl<'a> JobSnapshot<'a> {
             pod.slot.is_some() && (pod.pending.is_none() || self.record.master.is_some())
         };
         let (kept, delete): (Vec<_>, Vec<_>) = self.assignments.live().cloned().partition(has_logs);
-        let end =
-            kept.into_iter().filter(|pod| is_due && !pod.is_over && !pod.has_deadline).collect();
+        let template = self.job.spec.template.spec.as_ref();
+        let has_no_limit = self.record.phase == Phase::Succeeded
+            && template.is_none_or(|it| it.termination_grace_period_seconds.is_none());
+        let may_run_on = |pod: &PodView| has_no_limit && pod.ended.is_some();
+        let is_to_end = |pod: &PodView| !pod.is_over && !pod.has_deadline && !may_run_on(pod);
+        let end = kept.into_iter().filter(|pod| is_due && is_to_end(pod)).collect();
         Changes { delete, end, ..Changes::default() }
     }
 

@@ -203,3 +203,14 @@ fn a_finished_job_keeps_its_logs_and_nothing_else() {
     world.record.master = "10.0.0.1:20000".parse().ok();
     assert_eq!(world.plan(), "end:job-1 end:job-2 -job-s0");
 }
+
+#[test]
+fn after_a_success_other_containers_run_to_their_end_unless_a_grace_period_is_set() {
+    let uploading = PodView { is_over: false, ..ended(pod(0, "a")) };
+    let mut world = world(json!({"replicas": 2}), Phase::Succeeded, 1, [uploading, pod(1, "b")]);
+    world.job.status.get_or_insert_default().completion_time = Some(crate::api::time(NOW - 900.0));
+    assert_eq!(world.plan(), "end:job-1");
+    world.job.spec.template.spec.get_or_insert_default().termination_grace_period_seconds =
+        Some(60);
+    assert_eq!(world.plan(), "end:job-0 end:job-1");
+}
