@@ -49,7 +49,7 @@ def test_the_rank_is_named_and_the_job_ends_with_the_same_weights(
 def test_a_rank_that_writes_a_checkpoint_for_three_stall_timeouts_is_left_alone(start, weights):
     run = train(start, "checkpoints", 0, CHECKPOINT_SECONDS=str(3 * STALL)).finish()
     assert (run.incidents, run.out) == ([], f"resumed at 0 weights {weights}\n")
-    assert "waiting, absent: Rank 0" in run.err and "that was no incident" in run.err
+    assert "waiting, absent: Rank 0" in run.err and "the wait is over" in run.err
 
 
 def test_victims_that_time_out_first_are_not_blamed(start):

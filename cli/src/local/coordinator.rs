@@ -166,9 +166,7 @@ impl LocalCoordinator {
                 tracing::warn!("waiting, {} {}", rankwarden_render::headline(verdict), named.2);
                 self.told = Some(named);
             }
-            None if self.told.take().is_some() => {
-                tracing::info!("the wait is over; that was no incident")
-            }
+            None if self.told.take().is_some() => tracing::info!("the wait is over"),
             _ => {}
         }
     }

@@ -22,8 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_HISTORIES: usize = 512;
 /// A rank's counts are read one by one, so they only fit together once it stands still.
 const AT_REST: Duration = Duration::from_secs(1);
-const BARRIER_ADVICE: &str = "the rank at the barrier left its loop early: its data ran out, or it \
-    raised an error that a barrier in `finally` keeps from being printed";
+const BARRIER_ADVICE: &str = "if one side's call is a barrier, that rank left its loop early: its data \
+    ran out, or it raised an error that a barrier in `finally` keeps from being printed";
 
 /// Ranks, grouped by what they did.
 struct Split {
@@ -40,10 +40,12 @@ impl Split {
         Self { place, sides: sides.collect(), calls: BTreeMap::new(), has_barrier: false }
     }
 
-    fn of_calls(place: String, sides: BTreeMap<Signature, Vec<Rank>>) -> Self {
+    fn of_calls(comm: &Comm, place: String, sides: BTreeMap<Signature, Vec<Rank>>) -> Self {
         // On NCCL, PyTorch's barrier is an all-reduce of one element.
-        let is_barrier =
-            |it: &Signature| it.op == Op::Barrier || (it.op, it.count) == (Op::AllReduce, 1);
+        let is_gloo = comm.members.iter().all(|it| it.state.source.capabilities().is_on_host);
+        let is_barrier = |it: &Signature| {
+            it.op == Op::Barrier || (!is_gloo && (it.op, it.count) == (Op::AllReduce, 1))
+        };
         let has_barrier = sides.keys().any(is_barrier);
         let calls =
             sides.iter().filter_map(|(s, ranks)| Some((*ranks.iter().min()?, *s))).collect();
@@ -170,7 +172,7 @@ fn split_latest(comm: &Comm) -> Option<Split> {
     let differ = |all: &Vec<(Collective, Member)>| all.iter().any(|(it, _)| *it != all[0].0);
     let all = places.into_values().find(differ)?;
     let sides = group(all.iter().map(|(collective, member)| (collective.signature, *member)));
-    Some(Split::of_calls(format!("on {}", cite::collective(&all[0].0)), sides))
+    Some(Split::of_calls(comm, format!("on {}", cite::collective(&all[0].0)), sides))
 }
 
 /// Ranks that follow one program can be ordered by their progress. If each of two has issued an
@@ -218,7 +220,7 @@ fn split_histories(comm: &Comm) -> Option<Split> {
         format!("on collective #{}", number.saturating_add(1))
     };
     let sides = group(here().map(|(_, collective, member)| (collective.signature, member)));
-    Some(Split::of_calls(place, sides))
+    Some(Split::of_calls(comm, place, sides))
 }
 
 /// A history, with each collective's place among all those of its communicator.

@@ -141,6 +141,8 @@ impl fmt::Display for Signature {
         match (self.count, self.data_type) {
             (0, _) => {}
             (count, DataType::Other) => write!(f, " of {count} elements")?,
+            // PyTorch broadcasts any tensor as bytes.
+            (count, DataType::I8) if self.op == Op::Broadcast => write!(f, " of {count} bytes")?,
             (count, data_type) => write!(f, " of {count} {data_type}")?,
         }
         match self.root {
