@@ -45,7 +45,7 @@ def test_the_example_survives_each_injected_fault(start, healthy, fault):
 def test_a_rank_without_the_jobs_key_cannot_join(start):
     script = '[ $RANK = 0 ] || export RANKWARDEN_JOB_KEY=other; exec "$@"'
     run = start("run", "--nproc-per-node", 2, "--", "sh", "-c", script, "-", *TRAIN).finish(1)
-    assert "rank 0 has another RANKWARDEN_JOB_KEY" in run.err
+    assert "rendezvous failed" in run.err and not run.out
 
 
 def test_a_timeout_of_the_programs_own_leaves_its_dumps_in_the_evidence(start, healthy):

@@ -282,7 +282,10 @@ impl Agent {
         let ranks = self.ranks.values().map(RankWatch::condition);
         let command_may_recover =
             self.failing_for.is_some_and(|time| recovery::is_possible(time, ranks));
-        Some(DiscoveredRanks { command_may_recover, ..self.view.discovered.clone()? })
+        let world_size = self.status.supervised.world_size;
+        let as_planned = DiscoveredRanks { world_size, ..DiscoveredRanks::default() };
+        let ranks = self.view.discovered.clone().or(command_may_recover.then_some(as_planned))?;
+        Some(DiscoveredRanks { command_may_recover, ..ranks })
     }
 
     pub fn report(&self) -> Report {

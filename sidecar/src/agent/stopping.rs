@@ -109,13 +109,13 @@ impl StopState {
             && self.since_write.is_some_and(|since| since < grace)
             && self.idle < IDLE_IN_CHECKPOINT;
         let is_exiting = self.is_in_exit_handlers && !has_hung;
-        let is_uploading = self.since_any_write.is_some_and(|since| since < IDLE_IN_CHECKPOINT);
+        let has_written = |within| self.since_any_write.is_some_and(|since| since < within);
         // What it has left behind is measured only from now on.
-        let may_upload = age < LEAST_GRACE || is_uploading && self.no_data < STILL;
+        let may_upload = age < LEAST_GRACE || has_written(GAP_IN_BACKGROUND);
         let periods = match () {
             () if self.has_exited && is_last && may_upload => LONGEST_UPLOAD,
             () if self.has_exited => 0,
-            () if is_exiting && is_uploading => LONGEST_UPLOAD,
+            () if is_exiting && has_written(IDLE_IN_CHECKPOINT) => LONGEST_UPLOAD,
             () if in_background && is_last && self.is_blocked => LONGEST_UPLOAD,
             () if in_foreground || is_exiting && self.idle < IDLE_IN_CHECKPOINT => {
                 LONGEST_CHECKPOINT
@@ -200,7 +200,7 @@ mod tests {
     #[test]
     fn what_a_dead_rank_has_left_may_finish_an_upload_unless_a_restart_waits() {
         let left = |at| StopState { has_exited: true, ..uploads_until(600, at) };
-        assert_eq!(run(Stopping { is_last: true, ..Stopping::default() }, left).0, 602);
+        assert_eq!(run(Stopping { is_last: true, ..Stopping::default() }, left).0, 603);
         let unmeasured = |_| StopState { has_exited: true, ..StopState::default() };
         assert_eq!(run(Stopping { is_last: true, ..Stopping::default() }, unmeasured).0, 3);
         assert_eq!(stop(false, left).0, 0);
