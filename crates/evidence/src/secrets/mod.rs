@@ -70,7 +70,7 @@ impl Secrets {
     fn of_arguments(arguments: &[String]) -> Self {
         let line = arguments.join(" ");
         let spans = Self::default().find(&line).into_iter();
-        Self(variables::searched_forms(spans.filter_map(|span| line.get(span))))
+        Self(variables::searched_forms(spans.filter_map(|span| Some((line.get(span)?, None)))))
     }
 
     /// The same, read only once.

@@ -2,6 +2,7 @@
 
 use rankwarden_protocol::env;
 
+use super::names::Certainty;
 use super::{Span, is_cut_before, names};
 
 /// Shorter values turn up inside innocent words,
@@ -22,27 +23,37 @@ pub fn secret_values(variables: &[(String, String)], exists: impl Fn(&str) -> bo
             || name.starts_with(env::SECRET_VALUE_PREFIX)
             || (names::is_secret_variable(name) && !(value.contains('/') && exists(value)))
     };
-    searched_forms(variables.iter().filter(is_secret).map(|(_, value)| value.trim()))
+    let secrets = variables.iter().filter(is_secret);
+    searched_forms(secrets.map(|(name, value)| (value.trim(), names::certainty(name))))
 }
 
-/// The texts to look for, given the secrets.
-pub fn searched_forms<'a>(secrets: impl Iterator<Item = &'a str>) -> Vec<String> {
+/// The texts to look for, given the secrets and what their names say.
+pub fn searched_forms<'a>(
+    secrets: impl Iterator<Item = (&'a str, Option<Certainty>)>,
+) -> Vec<String> {
     let mut values = Vec::new();
-    for value in secrets {
+    for (value, certainty) in secrets {
         // Output may put a prefix before each line.
         let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
-        values.extend(lines.chain([value]).filter(|it| is_searched(it)).flat_map(spellings));
+        values.extend(
+            lines.chain([value]).filter(|it| is_searched(it, certainty)).flat_map(spellings),
+        );
     }
     values.sort();
     values.dedup();
     values
 }
 
-/// A short number would hide ports, process ids and steps.
-fn is_searched(value: &str) -> bool {
+/// A short number would hide ports and steps, and a plain word, as in `SPLIT_KEY=train`, a file's name.
+fn is_searched(value: &str, certainty: Option<Certainty>) -> bool {
     let is_switch = SWITCHES.iter().any(|it| it.eq_ignore_ascii_case(value));
-    let is_word = value.len() >= SHORTEST_WORD && value.parse::<f64>().is_err() && !is_switch;
-    value.len() >= SHORTEST || is_word
+    let is_plain = value.bytes().all(|it| it.is_ascii_alphabetic());
+    let is_telling = match certainty {
+        _ if value.parse::<f64>().is_ok() || is_switch => false,
+        Some(Certainty::Sure) => true,
+        _ => !is_plain,
+    };
+    value.len() >= SHORTEST || (value.len() >= SHORTEST_WORD && is_telling)
 }
 
 /// As it is, as Python and JSON quote it, and as it stands in a URL.
