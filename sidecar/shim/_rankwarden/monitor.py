@@ -151,6 +151,7 @@ class Monitor:
 
     def _tick(self) -> None:
         self._ticks += 1
+        quietly(self._keep_out_of_captures)
         quietly(self._poll_recorders)
         quietly(self._probe_main_thread)
         quietly(self._serve_dump_request)
@@ -165,6 +166,12 @@ class Monitor:
             for each in self._recorders.values():
                 each.is_dumped = False
         self._save()
+
+    def _keep_out_of_captures(self) -> None:
+        """This thread looks at other threads' frames, and so can be the last to hold their objects.
+        Freeing a CUDA graph here must not break a capture that has begun meanwhile."""
+        if sys.modules["torch"].cuda.is_initialized():
+            gpu.relax_capture_mode()
 
     def _find_training_thread(self) -> None:
         self._state["thread"] = training_thread.find() or self._state["thread"]
