@@ -38,10 +38,9 @@ def sees_who_is_late(start_ranks, ranks, job, _):
                 [it["position"] for it in rank["comms"]] for rank in (asleep, waiter)
             )
             states = [it["unfinished"]["state"] for it in (ours, theirs)]
-            assert (states, waiter["operations"] - asleep["operations"]) == (
-                ["nothing", "oldest"],
-                1,
-            )
+            sees_ends = asleep["comms"][0]["source"] == "plugin-full"
+            assert states == (["nothing", "oldest"] if sees_ends else ["unseen"] * 2), states
+            assert waiter["operations"] - asleep["operations"] == 1
             assert len(list(pod.folder.glob("shared/ranks/*/*.page"))) == ranks
         finally:
             pod.close()

@@ -43,6 +43,17 @@ def test_the_level_follows_the_version(start, tmp_path, nccl, interface, level):
     assert f"watching NCCL with the profiler plugin at level {level}" in run.err
 
 
+@pytest.mark.parametrize(
+    ("nccl", "interface", "level"), [("2.30.7", 6, "full"), ("2.32.3", 7, "light")]
+)
+def test_a_broadcast_that_nccl_fuses_is_recorded_from_its_call(
+    start, tmp_path, nccl, interface, level
+):
+    ranks = [[coll(0, "fused=1", "Broadcast", root)] for root in (0, 0, 1)]
+    run = play(start, tmp_path, ranks, nccl, interface, NCCL_ALLGATHERV_ENABLE="1")
+    assert run.incidents == [("mismatch", [2], "fail")] and f"at level {level}" in run.err
+
+
 def test_a_stalled_link_is_named_without_kernel_events(start):
     flags = ["--nproc-per-node", 4, "--stall-timeout", "2s"]
     job = [JOBS / "replay.py", RECORDINGS / "link-stall", 5]
@@ -69,12 +80,6 @@ def test_replays_that_only_some_ranks_report_are_not_counted_at_level_light(star
     ranks = [[coll(0), *graph(1, "Recv") * 3, coll(1)], [coll(0), *graph(0, "Send"), coll(1)]]
     ranks[0] += graph(1, "Recv")
     assert nobody_waits(play(start, tmp_path, ranks, RANKWARDEN_WATCH_LEVEL="light"))
-
-
-def test_a_broadcast_that_nccl_fuses_is_recorded_from_its_call(start, tmp_path):
-    ranks = [[coll(0, "fused=1", "Broadcast", root)] for root in (0, 0, 1)]
-    run = play(start, tmp_path, ranks, "2.30.7", 6, NCCL_ALLGATHERV_ENABLE="1")
-    assert run.incidents == [("mismatch", [2], "fail")]
 
 
 def test_a_stalled_send_that_another_rank_relays_is_named(start, tmp_path):

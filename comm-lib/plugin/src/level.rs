@@ -27,4 +27,10 @@ impl Nccl {
         let can_fuse = self.release.map_or(self.interface >= 6, |it| it >= FUSES_BROADCASTS);
         can_fuse && fusion.is_none_or(|value| value != "0")
     }
+
+    /// Whether a communicator reports no kernel's start or end once it has run a hidden broadcast, as
+    /// on 2.32.3. Its collectives would then all look unfinished.
+    pub fn loses_kernel_events(self, fusion: Option<&OsStr>) -> bool {
+        self.interface >= 7 && self.hides_broadcasts(fusion)
+    }
 }

@@ -52,14 +52,15 @@ impl Recorder {
     pub fn get_or_create(first: &CommInfo, nccl: impl FnOnce() -> Nccl) -> Option<&'static Self> {
         let create = || {
             let nccl = nccl();
+            let fusion = std::env::var_os(env::FUSE_BROADCASTS);
             let kernels = match std::env::var(env::WATCH_LEVEL).as_deref() {
                 Ok("off") => return None,
                 Ok("light") => false,
+                _ if nccl.loses_kernel_events(fusion.as_deref()) => false,
                 Ok("full") => true,
                 _ => nccl.suits_kernel_events(),
             };
-            let hides_broadcasts =
-                nccl.hides_broadcasts(std::env::var_os(env::FUSE_BROADCASTS).as_deref());
+            let hides_broadcasts = nccl.hides_broadcasts(fusion.as_deref());
             let dir = registration::register(first)
                 .or_else(|| Some(std::env::var_os(env::RANK_DIR)?.into()));
             let page = Page::create(&dir?).ok()?;
