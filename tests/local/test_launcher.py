@@ -46,6 +46,10 @@ def test_an_upload_that_a_failed_job_has_detached_may_finish(start):
     assert (run.folder / "whole").exists() and "an upload" in run.err
 
 
+def test_a_report_that_another_machine_has_written_meanwhile_is_replaced_whole(start):
+    assert shell(start, "seq 9999 >report.json", ranks=1).finish().report["outcome"] == "succeeded"
+
+
 def test_output_passes_byte_for_byte_and_before_the_line_ends(start):
     script = r"printf 'ready\r\377'; until [ -e go ]; do sleep 0.05; done; seq 200000; echo x >&2"
     run = until_ready(shell(start, script, ranks=1), ranks=1)

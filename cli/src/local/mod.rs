@@ -309,6 +309,8 @@ impl JobHistory {
             "version": 1, "outcome": outcome, "attempts": self.attempts,
             "incidents": self.incidents, "stragglers": self.stragglers,
         });
+        // Several machines may have been given one path. Neither call works on a pipe or a terminal.
+        let _ = (file.lock(), file.set_len(0));
         file.write_all(format!("{report:#}\n").as_bytes())
     }
 }
