@@ -128,6 +128,12 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
         }
         Some((rendezvous, endpoint)) => machine.follow(rendezvous, &endpoint).await?,
     };
+    // Several machines may have been given one path. A link such as /dev/stdout leads to other text too.
+    if let Some(file) =
+        report.as_ref().filter(|_| !job.report.as_deref().is_some_and(Path::is_symlink))
+    {
+        let _ = (file.lock(), file.set_len(0));
+    }
     report
         .map(|file| history.write(outcome, file))
         .transpose()
@@ -309,8 +315,6 @@ impl JobHistory {
             "version": 1, "outcome": outcome, "attempts": self.attempts,
             "incidents": self.incidents, "stragglers": self.stragglers,
         });
-        // Several machines may have been given one path. Neither call works on a pipe or a terminal.
-        let _ = (file.lock(), file.set_len(0));
         file.write_all(format!("{report:#}\n").as_bytes())
     }
 }
