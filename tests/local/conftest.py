@@ -1,4 +1,4 @@
-"""Tests run two at a time. Those in the group `heavy` need most of two cores, and run in turn."""
+"""Tests run three at a time. Those in the group `heavy` need most of two cores, and run in turn."""
 
 import pytest
 
