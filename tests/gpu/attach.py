@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from runner import run_cases
+from runner import run_cases, versions
 
 from support.attached_pod import Pod
 from support.paths import JOBS
@@ -38,7 +38,8 @@ def sees_who_is_late(start_ranks, ranks, job, _):
                 [it["position"] for it in rank["comms"]] for rank in (asleep, waiter)
             )
             states = [it["unfinished"]["state"] for it in (ours, theirs)]
-            sees_ends = asleep["comms"][0]["source"] == "plugin-full"
+            # An attached pod gets level `light` from NCCL 2.31 on.
+            sees_ends = tuple(map(int, versions()[1].split("."))) < (2, 31)
             assert states == (["nothing", "oldest"] if sees_ends else ["unseen"] * 2), states
             assert waiter["operations"] - asleep["operations"] == 1
             assert len(list(pod.folder.glob("shared/ranks/*/*.page"))) == ranks

@@ -117,7 +117,7 @@ def listed(start):
 def other_use(name, operation, start):
     run = finish(launch(start, 4, "frameworks.py", name))
     summary = run.report["incidents"][0]["summary"]
-    assert re.search(operation, summary), summary
+    assert re.search(rf"(?:{operation})(?!\d)", summary), summary
     return named(run, "absent", 2, place_of("sleeps", "frameworks.py"))
 
 
