@@ -118,6 +118,7 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
         recovery={"backoff": "1ms", "rules": [{"exitCodes": [130], "action": "quarantine"}]},
     )
     job.until("Running", 1)
+    job.trains_on(1)
     uids = wait_for(lambda: job.status()["readySpares"] and job.uids())
     _, node = job.holder(1)
     before = len(REAL.events(node))
