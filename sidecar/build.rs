@@ -19,8 +19,11 @@ fn main() {
     for input in INPUTS {
         println!("cargo::rerun-if-changed=../{input}");
     }
-    build("plugin", "unwind");
-    build("preload", "abort");
+    build("PLUGIN", "plugin", "unwind", &["--lib"], "librankwarden_plugin.so");
+    build("PRELOAD", "preload", "abort", &["--lib"], "librankwarden_preload.so");
+    let alone = ["-Crelocation-model=static", "-Clink-arg=-static", "-Clink-arg=-nostdlib"];
+    let program = [&["--bin=keep-preload", "--"], &alone[..]].concat();
+    build("KEEP_PRELOAD", "preload", "abort", &program, "keep-preload");
     list_modules().expect("the shim's modules can be listed");
 }
 
@@ -42,13 +45,15 @@ fn list_modules() -> io::Result<()> {
     fs::write(PathBuf::from(variable("OUT_DIR")).join("modules.rs"), list)
 }
 
-fn build(name: &str, panic: &str) {
+/// Builds `file` from the package `name`, and gives its path in `RANKWARDEN_{key}`.
+fn build(key: &str, name: &str, panic: &str, arguments: &[&str], file: &str) {
     let (target, target_dir) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join(name));
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--release", "--target", &target])
+        .args(["rustc", "--locked", "--release", "--target", &target])
         .arg(format!("--package=rankwarden-{name}"))
         .arg("--target-dir")
         .arg(&target_dir)
+        .args(arguments)
         // The outer build's flags and wrappers (clippy, coverage) are not for this one.
         .env_remove("RUSTFLAGS")
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
@@ -59,6 +64,6 @@ fn build(name: &str, panic: &str) {
         .status()
         .expect("cargo runs");
     assert!(status.success(), "rankwarden-{name} did not build");
-    let library = target_dir.join(target).join(format!("release/librankwarden_{name}.so"));
-    println!("cargo::rustc-env=RANKWARDEN_{}={}", name.to_uppercase(), library.display());
+    let path = target_dir.join(target).join("release").join(file);
+    println!("cargo::rustc-env=RANKWARDEN_{key}={}", path.display());
 }

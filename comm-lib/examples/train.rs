@@ -33,7 +33,10 @@ fn main() -> ExitCode {
         }
     };
     run()
-        .inspect_err(|error| eprintln!("Error: {error}"))
+        .inspect_err(|error| match error.source() {
+            Some(cause) => eprintln!("Error: {error}: {cause}"),
+            None => eprintln!("Error: {error}"),
+        })
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 

@@ -11,6 +11,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -21,6 +22,7 @@ use crate::SharedDir;
 use crate::launcher::{INSPECTOR_COMMAND, assets, registrar};
 
 const PRELOAD: &[u8] = include_bytes!(env!("RANKWARDEN_PRELOAD"));
+const KEEP_PRELOAD: &[u8] = include_bytes!(env!("RANKWARDEN_KEEP_PRELOAD"));
 
 /// Writes what the trainer's container loads, with its `ld.so.preload`. That file is there even on
 /// failure, and then empty, so that the container starts all the same.
@@ -28,6 +30,8 @@ pub fn install(assets: &Path) -> io::Result<()> {
     let (list, library) = (assets.join("ld.so.preload"), assets.join("librankwarden-preload.so"));
     std::fs::create_dir_all(assets)?;
     std::fs::write(&list, "")?;
+    std::fs::write(assets.join("keep-preload"), KEEP_PRELOAD)?;
+    std::fs::set_permissions(assets.join("keep-preload"), PermissionsExt::from_mode(0o755))?;
     assets::write(assets)?;
     std::fs::write(&library, PRELOAD)?;
     std::fs::write(list, format!("{}\n", library.display()))

@@ -16,7 +16,6 @@ pub mod attach;
 pub mod check;
 pub mod launcher;
 mod link;
-mod private;
 mod rank_files;
 mod registry;
 
@@ -27,7 +26,7 @@ use rankwarden_protocol::Rank;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-pub use self::private::make_private_dir;
+pub use rankwarden_private::make_private_dir;
 
 /// In a rank's folder and followed by the rank: its flight record, and the pipe that asks for one.
 const DUMP_PREFIX: &str = "comm_lib_trace_rank_";

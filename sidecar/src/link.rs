@@ -32,6 +32,8 @@ pub struct Request {
     pub hold: Vec<Rank>,
     /// and those whose grace period ends now.
     pub kill: Vec<Rank>,
+    /// The ranks' own processes, as opposed to those that they have started for other work.
+    pub rank_processes: Vec<u32>,
     /// The attempt that the targets are of.
     pub attempt: u32,
     /// The ranks to look at.

@@ -21,6 +21,7 @@ from support.training import place_of
 from support.waiting import wait_for
 
 LABEL = "rankwarden.dev/watch"
+OURS = ["rankwarden-install", "rankwarden-keep-preload", "rankwarden-agent"]
 
 
 def with_folder(resource, name, folder):
@@ -119,7 +120,7 @@ def test_a_stateful_set_is_diagnosed_and_then_restarted_by_its_controller(tmp_pa
     status = job.status()
     assert (len(status["incidents"]), condition(status, "Watching")["status"]) == (2, "True")
     for pod in job.pods().values():
-        assert [it["restartCount"] for it in pod["status"]["initContainerStatuses"]] == [0, 0]
+        assert [it["restartCount"] for it in pod["status"]["initContainerStatuses"]] == [0, 0, 0]
     job.kubectl("delete", "statefulset", "set", "--wait=false")
 
 
@@ -143,7 +144,7 @@ def test_the_webhook_changes_only_what_it_can_and_refuses_nothing():
         warning, brace, made = said.partition("{")
         return [it["name"] for it in json.loads(brace + made)["spec"]["initContainers"]], warning
 
-    assert admit("enforce") == (["own", "rankwarden-install", "rankwarden-agent"], "")
+    assert admit("enforce") == (["own", *OURS], "")
     assert admit("off") == (["own"], "")
     names, warning = admit("true")
     assert names == ["own"] and "must be observe, enforce or off" in warning

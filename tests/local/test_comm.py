@@ -16,6 +16,7 @@ TRAIN = [EXAMPLES / "train", "tcp"]
 
 def run(folder, *command, code=0, **env):
     env = os.environ | {"RANKWARDEN_DUMP_PREFIX": "dumps/rank_"} | env
+    env["XDG_CONFIG_HOME"] = str(Path(folder) / "config")
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": PATIENCE}
     ended = subprocess.run(command, cwd=folder, env=env, text=True, **options)
     assert ended.returncode == code, ended.stdout
@@ -46,6 +47,11 @@ def test_a_rank_without_the_jobs_key_cannot_join(start):
     script = '[ $RANK = 0 ] || export RANKWARDEN_JOB_KEY=other; exec "$@"'
     run = start("run", "--nproc-per-node", 2, "--", "sh", "-c", script, "-", *TRAIN).finish(1)
     assert "rendezvous failed" in run.err and not run.out
+
+
+def test_under_another_launcher_only_a_rank_with_the_users_key_file_can_join(tmp_path):
+    script = '[ $RANK != 3 ] || export XDG_CONFIG_HOME=$PWD/other-user; exec "$@"'
+    assert "another key" in torchrun(tmp_path, "sh", "-c", script, "-", *TRAIN, code=1)
 
 
 def test_a_timeout_of_the_programs_own_leaves_its_dumps_in_the_evidence(start, healthy):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.system import stat_fields
-from support.waiting import wait_for
+from support.waiting import PATIENCE, wait_for
 
 # A rank with a child, and a daemon in a session of its own that ignores SIGTERM.
 FAMILY = "sleep 999 & (trap '' TERM; setsid sleep 999 &); "
@@ -39,10 +39,26 @@ def test_a_script_gets_its_arguments_and_torchruns_variables(start, tmp_path):
     assert seen == [[rank, rank, "2", "127.0.0.1", "0", *arguments] for rank in "01"]
 
 
-def test_an_upload_that_a_failed_job_has_detached_may_finish(start):
+def test_what_torchrun_leaves_of_a_failed_job_runs_on(start):
+    idle = "sh -c 'touch $0.started; until [ -e go ]; do sleep 0.1; done; touch $0.done'"
+    script = f"""
+        setsid {idle} detached-$RANK & {idle} child-$RANK &
+        [ $RANK = 1 ] || wait
+        until [ $(ls *.started | wc -l) = 4 ]; do sleep 0.05; done 2>/dev/null; exit 3"""
+    run = shell(start, script)
+    assert run.process.wait(PATIENCE) == 3
+    assert "left processes running" in run.err
+    (run.folder / "go").touch()
+    wait_for(lambda: not run.processes(), "them to end")
+    done = {path.stem for path in run.folder.glob("*.done")}
+    assert done == {"detached-0", "detached-1", "child-1"}
+
+
+def test_in_a_container_an_upload_that_a_failed_job_has_detached_may_finish(start):
     upload = "for i in $(seq 40); do head -c 99999 /dev/zero >>sent; sleep 0.2; done; touch whole"
     script = f"setsid sh -c '{upload}' & exit 3"
-    run = shell(start, script, "--shutdown-timeout", "2s", ranks=1).finish(3)
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    run = shell(start, script, "--shutdown-timeout", "2s", ranks=1, under=container).finish(3)
     assert (run.folder / "whole").exists() and "an upload" in run.err
 
 
@@ -106,8 +122,10 @@ def test_the_folder_goes_even_if_the_rank_ends_before_the_launchers_death_is_see
 
 
 def test_nothing_outlives_a_killed_reaper(start):
-    script = FAMILY + "echo ready; [ $RANK = 0 ] || kill -KILL $PPID; wait"
-    assert shell(start, script).finish(137).incidents == [("crashed", [1], "fail")]
+    once = "[ $TORCHELASTIC_RESTART_COUNT = 0 ] || exit 0; "
+    script = once + FAMILY + "echo ready; [ $RANK = 0 ] || kill -KILL $PPID; wait"
+    run = shell(start, script, "--max-restarts", 1).finish()
+    assert run.incidents == [("crashed", [1], "restart")]
 
 
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP"])

@@ -166,7 +166,7 @@ def test_a_plugin_that_no_variable_names_runs_too(start, tmp_path, place):
     [
         (5, {}, ""),
         (5, {"COUNTING_FAILS": "1"}, ""),
-        (3, {}, "it has no interface of version 4 to 5"),
+        (3, {"RANKWARDEN_WATCH_LEVEL": "full"}, "it has no interface of version 4 to 5"),
         (5, {"NCCL_PROFILER_PLUGIN": "/nonexistent.so"}, "it cannot be loaded"),
     ],
 )
@@ -175,6 +175,13 @@ def test_we_watch_whatever_becomes_of_the_users_plugin(start, tmp_path, version,
     run = replay(start, "mesh-cascade", **theirs | env).finish(1)
     assert run.incidents == [("absent", [3], "fail")]
     assert message in run.err and ("does not run" in run.err) == bool(message)
+
+
+def test_ours_stays_out_for_a_plugin_that_it_cannot_run(start, tmp_path):
+    theirs = counting_plugin(tmp_path, 3)
+    show = ["--", "printenv", "NCCL_PROFILER_PLUGIN"]
+    run = start("run", *show, env={"NCCL_PROFILER_PLUGIN": theirs}).finish()
+    assert run.out == f"{theirs}\n" and "our profiler plugin stays out" in run.err
 
 
 def test_thousands_of_communicators_come_and_go(start, tmp_path):

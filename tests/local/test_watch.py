@@ -1,7 +1,10 @@
 """`watch` over commands of our own. tests/launchers has it under other people's launchers."""
 
+import fcntl
 import os
+import pty
 import signal
+import termios
 
 import pytest
 
@@ -84,3 +87,40 @@ def test_a_launchers_rank_begins_without_pytorch(start, subcommand):
         subprocess.run([sys.executable, "-c", {rank!r}], env=env)
     """
     assert start(*subcommand, "--", "python", "-c", launcher).finish().out == "True False\n"
+
+
+def in_terminal(start, script):
+    """`watch` in the foreground of a terminal, and the end at which the user types."""
+    keyboard, terminal = pty.openpty()
+    foreground = {
+        "start_new_session": True,
+        "stdin": terminal,
+        "preexec_fn": lambda: (
+            signal.signal(signal.SIGINT, signal.SIG_DFL),
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        ),
+    }
+    run = start("watch", "--", "python", "-c", script, **foreground)
+    wait_for(lambda: "ready" in run.out, "the command to start")
+    return run, keyboard
+
+
+def test_a_command_can_ask_for_a_password_on_the_terminal(start):
+    run, keyboard = in_terminal(start, "print('ready'); print(open('/dev/tty').readline())")
+    os.write(keyboard, b"sesame\n")
+    assert "sesame" in run.finish().out
+
+
+@pytest.mark.parametrize("sender", ["terminal", "kill"])
+def test_in_a_terminal_an_interrupt_arrives_once(start, sender):
+    script = """
+import os, signal, time
+signal.signal(signal.SIGINT, lambda *_: print("interrupted"))
+print("ready")
+while not os.path.exists("go"): time.sleep(0.01)
+time.sleep(0.5)"""
+    run, keyboard = in_terminal(start, script)
+    os.write(keyboard, b"\x03") if sender == "terminal" else run.process.send_signal(signal.SIGINT)
+    wait_for(lambda: "interrupted" in run.out, "the signal")
+    (run.folder / "go").touch()
+    assert run.finish(130).out.count("interrupted") == 1

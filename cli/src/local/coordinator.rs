@@ -7,13 +7,14 @@ use std::time::{Duration, Instant, SystemTime};
 use rankwarden_coordinator::{
     Config, Coordinator, Fate, Now, Phase, Placement, Reason, Record, Rejected,
 };
+use rankwarden_private::key;
 use rankwarden_protocol::{
     Action, Cause, Directive, Incident, Rank, Report, Slot, Verdict, format_duration, rank_ranges,
 };
 
+use super::JobHistory;
 use super::clock::AwakeClock;
 use super::followers::Followers;
-use super::{JobHistory, key};
 
 /// Node 0 says which machines it waits for after this long.
 const TELL_OF_MISSING: Duration = Duration::from_secs(10);

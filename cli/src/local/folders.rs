@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use rankwarden_sidecar::make_private_dir;
+use rankwarden_private::{make_private_dir, user_dir};
 use rustix::fs::{Access, access};
 use tempfile::TempDir;
 
@@ -14,12 +14,6 @@ pub fn private_dir(parent: &Path) -> anyhow::Result<TempDir> {
         .permissions(PermissionsExt::from_mode(0o700))
         .tempdir_in(parent);
     made.with_context(|| format!("cannot make a folder in {}", parent.display()))
-}
-
-/// Ours, in the folder that an XDG `variable` names, or else `in_home`.
-pub fn of_user(variable: &str, in_home: &str) -> Option<PathBuf> {
-    let named = std::env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(in_home)))?.join("rankwarden"))
 }
 
 /// A folder for this run's incidents, made when there is one. Machines often share a home, so its name
@@ -42,7 +36,8 @@ pub fn for_incidents(node: Option<&String>) -> PathBuf {
             false
         }
     };
-    let root = of_user("XDG_STATE_HOME", ".local/state").into_iter().chain([spare]).find(is_usable);
+    let root =
+        user_dir("XDG_STATE_HOME", ".local/state").into_iter().chain([spare]).find(is_usable);
     // Nobody can have taken this name beforehand.
     let unique =
         || std::env::temp_dir().join(format!("rankwarden.{user}.{:016x}", fastrand::u64(..)));

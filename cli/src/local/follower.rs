@@ -7,13 +7,14 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwarden_private::key;
 use rankwarden_protocol::{Directive, Exit, Order, PROTOCOL_VERSION, Report, format_duration};
 use rankwarden_transport::{Client, ClientError, SharedSecret};
 use tokio::task::JoinHandle;
 
 use super::clock::AwakeClock;
 use super::rendezvous::{Endpoint, JoinToken, Rendezvous};
-use super::{JobHistory, LOST_AFTER, key};
+use super::{JobHistory, LOST_AFTER};
 
 /// The last job on that port may take a moment to leave it.
 const OTHER_KEY_PATIENCE: Duration = Duration::from_secs(10);

@@ -6,7 +6,6 @@ mod flags;
 mod folders;
 mod follower;
 mod followers;
-mod key;
 mod leader;
 mod on_incident;
 mod policy;
@@ -25,6 +24,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rankwarden_coordinator::{Config, Policy, Timeouts};
+use rankwarden_private::key;
 use rankwarden_protocol::{Directive, Incident, Order, Report, Verdict, Version};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};

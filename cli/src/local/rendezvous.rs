@@ -6,10 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
+use rankwarden_private::key;
 use rankwarden_transport::SharedSecret;
 use rustix::net::sockopt;
-
-use super::key;
 
 /// The kernel gives a silent machine up after five such waits.
 const KEEPALIVE: Duration = Duration::from_secs(5);

@@ -4,11 +4,11 @@ use std::env::var_os;
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
 
 use libc::RTLD_NOLOAD;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use rankwarden_protocol::env;
+use rankwarden_protocol::nccl_plugins::{file_names, profiler_in_conf_files};
 
 pub struct Displaced {
     pub library: Library,
@@ -17,7 +17,8 @@ pub struct Displaced {
 }
 
 pub fn open() -> Option<Displaced> {
-    let named = var_os(env::NEXT_PLUGIN).filter(|name| !name.is_empty()).or_else(in_conf_files);
+    let named = var_os(env::NEXT_PLUGIN).filter(|name| !name.is_empty());
+    let named = named.or_else(|| profiler_in_conf_files(|name| var_os(name)));
     if named.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none")) {
         return None;
     }
@@ -46,29 +47,8 @@ pub fn warn(name: &OsString, why: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// NCCL takes a name as a file, or else as the suffix of its default name.
 fn open_by_name(kind: &str, name: Option<OsString>, flags: i32) -> Option<Library> {
-    let candidates = match name {
-        Some(name) => {
-            let parts = [format!("libnccl-{kind}-").into(), name.clone(), ".so".into()];
-            vec![name, OsString::from_iter(parts)]
-        }
-        None => vec![format!("libnccl-{kind}.so").into()],
-    };
     // SAFETY: NCCL would have loaded this library into this process itself.
     let open = |name| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL | flags) }.ok();
-    candidates.into_iter().find_map(open)
-}
-
-/// NCCL takes a setting from the first of its files that has it, unless the variable is set, as ours is.
-fn in_conf_files() -> Option<OsString> {
-    let given = var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let users = given.or_else(|| Some(Path::new(&var_os("HOME")?).join(".nccl.conf")));
-    let find = |path: PathBuf| {
-        let text = std::fs::read(path).ok()?;
-        let mut lines = text.split(|byte| *byte == b'\n');
-        let name = lines.find_map(|line| line.strip_prefix(b"NCCL_PROFILER_PLUGIN="))?;
-        Some(OsString::from_vec(name.trim_ascii_end().to_vec()))
-    };
-    users.into_iter().chain(["/etc/nccl.conf".into()]).find_map(find).filter(|it| !it.is_empty())
+    file_names(kind, name).into_iter().find_map(open)
 }

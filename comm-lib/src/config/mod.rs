@@ -27,6 +27,9 @@ pub struct Config {
     pub master_addr: String,
     /// The port on which rank 0 listens.
     pub master_port: u16,
+    /// Only a rank with rank 0's key can join. By default it is derived from `RANKWARDEN_SECRET`, or
+    /// from a key file in the user's home directory.
+    pub job_key: Option<String>,
     /// Whether torchrun's store holds that port. Rank 0 then publishes its own port in the store.
     pub agent_store: bool,
     /// How often the launcher has started the job, this time included. Faults can name it.
@@ -101,6 +104,7 @@ impl Config {
             world_size,
             master_addr: master_addr.into(),
             master_port,
+            job_key: None,
             agent_store: false,
             attempt: 1,
             rendezvous_timeout: TEN_MINUTES,

@@ -25,6 +25,7 @@ pub fn read(get: &dyn Fn(&str) -> Option<OsString>) -> Result<Config, Error> {
     vars.set(&mut config.agent_store, &["TORCHELASTIC_USE_AGENT_STORE"], switch)?;
     let attempt = |text: &str| Ok(plain::<u32>(text)?.saturating_add(1));
     vars.set(&mut config.attempt, &[env::RESTART_COUNT], attempt)?;
+    config.job_key = vars.path(&[env::JOB_KEY]).map(|key| key.display().to_string());
     config.page_dir = vars.path(&[env::RANK_DIR]);
     if let Some(dir) = &config.page_dir {
         (config.timeout, config.heartbeat_timeout) = (None, None);

@@ -6,10 +6,12 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use rankwarden_protocol::{env, name_ranks};
+use rankwarden_private::key;
+use rankwarden_protocol::name_ranks;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::wire::{self, HANDSHAKE_TIMEOUT};
 use super::{Endpoint, store};
@@ -25,13 +27,18 @@ struct JoinRequest {
     rank: u32,
     world_size: u32,
     address: SocketAddr,
-    #[serde(default)]
-    key: Option<String>,
+    key: String,
 }
 
-/// What the job's launcher has given to its ranks alone.
-fn job_key() -> Option<String> {
-    std::env::var(env::JOB_KEY).ok()
+/// The user's secret also protects `run`, so only a hash of it is sent.
+fn job_key(config: &Config) -> Result<String, Error> {
+    if let Some(given) = &config.job_key {
+        return Ok(given.clone());
+    }
+    let secret = key::find().map_err(|error| Error::Invalid(error.to_string()))?;
+    let purpose = format!("comm-lib {} ", config.master_port);
+    let hash = Sha256::new().chain_update(purpose).chain_update(secret).finalize();
+    Ok(hash.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -108,7 +115,7 @@ fn gather(
     peers: &mut Vec<TcpStream>,
 ) -> Result<(), Error> {
     let Config { master_addr, master_port, world_size, .. } = config;
-    let master = &master.0;
+    let (master, key) = (&master.0, job_key(config)?);
     if config.agent_store {
         let publish = || {
             store::publish_port(dial(config, *master_port, deadline)?, master.local_addr()?.port())
@@ -120,7 +127,7 @@ fn gather(
     came[0] = true;
     for _ in 1..*world_size {
         let (peer, JoinRequest { rank, world_size: theirs, address, .. }) =
-            accept(master, deadline).map_err(|source| {
+            accept(master, &key, deadline).map_err(|source| {
                 let missing: Vec<_> = (0..*world_size).filter(|r| !came[*r as usize]).collect();
                 Error::rendezvous(format!("waiting for {}", name_ranks(&missing)))(source)
             })?;
@@ -156,6 +163,7 @@ fn listen(config: &Config, port: u16) -> io::Result<TcpListener> {
 
 fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTable, IpAddr), Error> {
     let Config { ref master_addr, master_port, rank, world_size, .. } = *config;
+    let key = job_key(config)?;
     let reach = || {
         let master = dial(config, master_port, deadline)?;
         if config.agent_store {
@@ -174,7 +182,7 @@ fn join(config: &Config, deadline: Deadline) -> Result<(TcpListener, AddressTabl
         wire::send(
             &mut master,
             NO_JOB,
-            &JoinRequest { rank, world_size, address, key: job_key() },
+            &JoinRequest { rank, world_size, address, key: key.clone() },
         )?;
         let table: Result<AddressTable, String> =
             wire::receive(&mut master, NO_JOB, deadline.left()?)?;
@@ -212,7 +220,11 @@ fn dial(config: &Config, port: u16, deadline: Deadline) -> io::Result<TcpStream>
 }
 
 /// The next connection that sends a valid request with the job's key.
-fn accept(master: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, JoinRequest)> {
+fn accept(
+    master: &TcpListener,
+    key: &str,
+    deadline: Deadline,
+) -> io::Result<(TcpStream, JoinRequest)> {
     master.set_nonblocking(true)?;
     loop {
         let left = Timespec::try_from(deadline.left()?).ok();
@@ -228,10 +240,11 @@ fn accept(master: &TcpListener, deadline: Deadline) -> io::Result<(TcpStream, Jo
         let Ok(request) = wire::receive::<JoinRequest>(&mut stream, NO_JOB, patience) else {
             continue;
         };
-        if request.key == job_key() {
+        if request.key == key {
             return Ok((stream, request));
         }
-        let refusal = format!("rank 0 has another {}, so it is of another job", env::JOB_KEY);
+        let refusal =
+            format!("rank 0 has another key, so it may be of another job. {}", key::ADVICE);
         let _ = wire::send(&mut stream, NO_JOB, &Err::<AddressTable, _>(refusal));
     }
 }

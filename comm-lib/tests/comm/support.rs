@@ -108,6 +108,7 @@ pub fn configs(size: u32) -> Vec<Config> {
         let mut config = Config::new(rank, size, &*address, port);
         (config.timeout, config.rendezvous_timeout) = (Some(PATIENCE), PATIENCE);
         config.dump_writer = Arc::<Dumps>::default();
+        config.job_key = Some("test".into());
         config
     };
     (0..size).map(config).collect()

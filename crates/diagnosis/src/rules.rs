@@ -88,8 +88,9 @@ pub const FINISHED: RuleList = RuleList {
 };
 
 /// What revises the verdict on files, given the last attempt and the earlier ones. The first that fires wins.
-pub const FINAL: [FinalRule; 4] = [
+pub const FINAL: [FinalRule; 5] = [
     ("every-rank", |known, last, _| everyone::same_error(known, last)),
+    ("trap", |known, last, _| everyone::unexplained_trap(known, last)),
     ("same-exit", |known, last, _| everyone::same_exit(known, last)),
     ("repeated-error", repeat::find),
     ("health", health::prove),

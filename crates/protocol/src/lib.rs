@@ -19,6 +19,7 @@ mod trace;
 mod verdict;
 
 pub mod env;
+pub mod nccl_plugins;
 
 pub use case::*;
 pub use clue::*;

@@ -31,7 +31,19 @@ pub fn inject(
     let arguments = agent.args.get_or_insert_default();
     arguments.splice(..0, ["attend", "--"].map(String::from));
     arguments.push("--attached".into());
-    spec.init_containers.get_or_insert_default().extend([installer, agent]);
+    // Only the trainer's image has its own list of libraries to preload, which ours would hide.
+    let keeper = Container {
+        name: "rankwarden-keep-preload".into(),
+        image: spec.containers[trainer].image.clone(),
+        image_pull_policy: spec.containers[trainer].image_pull_policy.clone(),
+        command: Some(vec![format!("{assets}/keep-preload")]),
+        args: None,
+        working_dir: Some(assets.clone()),
+        // CUDA's images ask for every GPU of the node.
+        env: object(json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}])),
+        ..installer.clone()
+    };
+    spec.init_containers.get_or_insert_default().extend([installer, keeper, agent]);
     sidecars.supply(spec);
 
     let trainer = &mut spec.containers[trainer];

@@ -166,7 +166,7 @@ fn a_pod_of_another_owner_gets_an_installer_and_an_agent_after_its_own() {
     }}));
     inject(&mut pod, 0, &Sidecars { config: &config(), authority: "PEM".into() }, None).unwrap();
     let spec = &json!(pod)["spec"];
-    let (installer, agent) = (&spec["initContainers"][1], &spec["initContainers"][2]);
+    let (installer, agent) = (&spec["initContainers"][1], &spec["initContainers"][3]);
     let arguments = |it: &Value| object::<Vec<String>>(it["args"].clone()).join(" ");
     assert_eq!(
         arguments(installer),

@@ -181,6 +181,7 @@ impl Agent {
             patience,
             hold,
             kill,
+            rank_processes: self.ranks.values().flat_map(RankWatch::own_processes).collect(),
             attempt: self.status.launcher.attempt,
             targets,
             master_port: self.view.master_port,

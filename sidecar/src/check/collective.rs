@@ -27,6 +27,8 @@ pub struct Member {
     gpu: usize,
     shares_gpu: bool,
     port: u16,
+    /// A probe's pod has no home directory for a key file.
+    key: u64,
 }
 
 /// What one rank got.
@@ -42,7 +44,9 @@ pub fn members(gpus: &[Gpu]) -> Result<Vec<Member>, Error> {
     let port = free.map_err(Error::Listen)?.port();
     let shares_gpu = matches!(gpus, [gpu] if !gpu.exclusive && !gpu.partial);
     let size = if shares_gpu { 2 } else { gpus.len() as u32 };
-    let member = |(rank, gpu): (u32, &Gpu)| Member { rank, size, gpu: gpu.index, shares_gpu, port };
+    let key = fastrand::u64(..);
+    let member =
+        |(rank, gpu): (u32, &Gpu)| Member { rank, size, gpu: gpu.index, shares_gpu, port, key };
     Ok((0..size).zip(gpus.iter().cycle()).map(member).collect())
 }
 
@@ -55,8 +59,9 @@ impl Member {
 }
 
 pub fn reduce(member: &Member) -> Result<Sums, Error> {
-    let Member { rank, size, gpu, port, .. } = *member;
+    let Member { rank, size, gpu, port, key, .. } = *member;
     let mut config = Config::new(rank, size, Ipv4Addr::LOCALHOST.to_string(), port);
+    config.job_key = Some(key.to_string());
     let library = std::env::var_os("RANKWARDEN_NCCL_LIBRARY").filter(|path| !path.is_empty());
     (config.nccl_library, config.dump_on_failure) = (library.map(Into::into), false);
     let mut comm = match Communicator::connect_nccl(&config, Nccl::stream(gpu)?) {

@@ -79,6 +79,10 @@ impl Child {
                 self.exit = Some((Exit::Code(127), Instant::now()));
             }
             Some(Notice::Exited(exit)) => self.exit = Some((exit, Instant::now())),
+            Some(Notice::Leaves(pids)) => {
+                let pids: Vec<_> = pids.iter().map(u32::to_string).collect();
+                tracing::info!("the job has left processes running: {}", pids.join(" "));
+            }
             Some(Notice::Empty) => self.reaper = None,
             None => {
                 // The kernel kills a rank whose reaper has died.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rankwarden_protocol::{Plan, env};
 
-use super::{Options, assets};
+use super::{Options, assets, their_plugin};
 use crate::{DUMP_PIPE, DUMP_PREFIX};
 
 pub type Variables = Vec<(&'static str, OsString)>;
@@ -125,10 +125,10 @@ pub fn of_command(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) -
 
 /// What switches the plugin and the flight recorder on.
 pub fn of_watching(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) -> Variables {
-    let (mut variables, their_plugin): (Variables, _) = (Vec::new(), inherited(PLUGIN));
+    let (mut variables, theirs): (Variables, _) = (Vec::new(), inherited(PLUGIN));
     // NCCL reads `none` as an order to load no plugin at all.
     let watched = inherited(env::WATCH_LEVEL).is_none_or(|level| level != "off")
-        && !their_plugin.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none"));
+        && !theirs.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none"));
     if watched {
         // Tells NCCL's spinning threads from the rank's own work.
         variables.push(("NCCL_SET_THREAD_NAME", "1".into()));
@@ -137,11 +137,16 @@ pub fn of_watching(assets: &Path, inherited: impl Fn(&str) -> Option<OsString>) 
         variables.push(("TORCH_FR_BUFFER_SIZE", "2000".into()));
     }
     variables.retain(|(name, _)| inherited(name).is_none());
-    if watched {
+    if watched && plugin_to_keep(&inherited).is_none() {
         let is_nested = inherited(env::NEXT_PLUGIN).is_some();
-        variables.extend(of_plugins(assets::plugin(assets).into(), their_plugin, is_nested));
+        variables.extend(of_plugins(assets::plugin(assets).into(), theirs, is_nested));
     }
     variables
+}
+
+/// The user's plugin, if ours stays out so that it runs. Setting a level asks for ours all the same.
+pub fn plugin_to_keep(inherited: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
+    inherited(env::WATCH_LEVEL).is_none().then(|| their_plugin::with_old_interface(inherited))?
 }
 
 /// Adds our plugin to the user's. Under another launcher, that has been done once already.

@@ -117,6 +117,14 @@ impl Launch {
             false => "NCCL, like Gloo, with",
         };
         tracing::info!(target: "environment", "will watch {nccl} PyTorch's flight recorder");
+        if let Some(theirs) = environment::plugin_to_keep(inherited) {
+            tracing::warn!(
+                "our profiler plugin stays out, because {} may need an NCCL interface older than \
+                 version 4. To load ours, set {}=light or full",
+                theirs.display(),
+                env::WATCH_LEVEL
+            );
+        }
         if self.role == CommandRole::Any {
             tracing::info!(target: "environment", "the command gets {settings}");
         } else {

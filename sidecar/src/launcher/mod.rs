@@ -7,6 +7,7 @@ pub(crate) mod assets;
 mod attempt;
 mod child;
 mod command;
+mod descendants;
 mod environment;
 mod gpu_load;
 mod hardware;
@@ -29,6 +30,7 @@ mod sockets;
 mod stacks;
 mod standby;
 mod terminal;
+mod their_plugin;
 mod trees;
 
 use std::io;
@@ -51,6 +53,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use self::attempt::Attempt;
+use self::descendants::Spared;
 use self::launch::Launch;
 use self::output::Output;
 use self::reaper::Instruction;
@@ -178,9 +181,16 @@ impl Supervisor {
                 }
                 self.attempt = self.standby.start(&self.config, plan);
             }
-            Order::Stop { attempt, grace, how, .. } if attempt >= self.attempt.number => {
+            Order::Stop { attempt, grace, how, is_last } if attempt >= self.attempt.number => {
                 match how {
                     StopKind::Fault => {
+                        self.attempt.instruct_all(Instruction::Spare(match is_last {
+                            true if self.can_be_outlived() => {
+                                Spared::AllBut(request.rank_processes.clone())
+                            }
+                            true => Spared::Nothing,
+                            false => Spared::Store,
+                        }));
                         self.attempt.stop_after_fault(grace, &request.hold, &request.kill)
                     }
                     StopKind::Finished => self.leave_finished(),

@@ -120,6 +120,11 @@ pub fn state(pid: u32) -> Option<char> {
     Some(Stat::read(Path::new(&format!("/proc/{pid}")))?.state)
 }
 
+/// Its name, as `ps` shows it.
+pub fn name(pid: u32) -> Option<String> {
+    Some(Stat::read(Path::new(&format!("/proc/{pid}")))?.name)
+}
+
 /// Its resident bytes, less those of files, which it shares with others.
 pub fn own_memory(pid: u32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();

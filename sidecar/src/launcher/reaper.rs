@@ -1,8 +1,8 @@
 //! A reaper: the small process between the launcher and one rank.
 //!
 //! It is a subreaper, so whatever the rank starts stays below it, even a daemon in a session of
-//! its own. Unless it is released, it exits only when nothing is left below it. If the launcher dies, even of SIGKILL, the
-//! reaper sees its socket close and kills everything that it keeps.
+//! its own. It exits only when nothing is left below it but what it was told to spare. If the launcher
+//! dies, even of SIGKILL, the reaper sees its socket close and kills everything that it keeps.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -21,12 +21,15 @@ use rustix::stdio::{dup2_stderr, dup2_stdout};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
+use super::descendants::{Descendants, Spared};
 use super::signals::{Duplicates, Signals};
-use super::{Config, limits, procfs};
+use super::{Config, limits, procfs, terminal};
 use crate::link::Lines;
 
 /// A reaper's command line is `reap FD -- COMMAND...`.
 const REAPER_COMMAND: &str = "reap";
+/// For how long other ranks may go on saving, and using the store, after rank 0 has been stopped.
+const LONGEST_STORE_LIFE: Duration = Duration::from_secs(30 * 60);
 
 /// The first line that a reaper reads.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +42,8 @@ pub struct Setup {
     cpus: Vec<usize>,
     /// Further signals that a scheduler may send to every process of the job.
     signals: Vec<i32>,
+    /// Whether the command stays in the launcher's process group, so that it can use `/dev/tty`.
+    shares_terminal: bool,
 }
 
 impl Setup {
@@ -49,6 +54,7 @@ impl Setup {
             open_files: limits::raise_open_files(),
             cpus: config.options.cpus.get(local_rank as usize).cloned().unwrap_or_default(),
             signals: config.options.stop_signals.clone(),
+            shares_terminal: config.options.only_watches && terminal::is_in_foreground(),
         }
     }
 }
@@ -63,6 +69,8 @@ pub enum Instruction {
     /// Send this signal to the rank's process group and, once that is empty, to those left over.
     Stop(i32),
     Kill,
+    /// Leave these out of a stop.
+    Spare(Spared),
     /// Kill the rank's process group if the rank still runs, and leave all else running.
     Release,
 }
@@ -74,7 +82,9 @@ pub enum Notice {
     /// The machine lacks what it takes to start any program.
     CannotStart(String),
     Exited(Exit),
-    /// Nothing is left. No notice follows.
+    /// These processes run on without a reaper.
+    Leaves(Vec<u32>),
+    /// Nothing is left to wait for. No notice follows.
     Empty,
 }
 
@@ -87,7 +97,7 @@ pub fn spawn(
 ) -> io::Result<(u32, Lines)> {
     let (mut ours, theirs) = UnixStream::pair()?;
     writeln!(ours, "{}", serde_json::to_string(setup)?)?;
-    let fd = theirs.as_raw_fd();
+    let (fd, shares_terminal) = (theirs.as_raw_fd(), setup.shares_terminal);
     // This path holds even if the binary has been replaced since it started.
     let mut reaper = Command::new("/proc/self/exe");
     reaper.arg0("rankwarden").args([REAPER_COMMAND, &fd.to_string(), "--"]).args(command);
@@ -96,7 +106,9 @@ pub fn spawn(
     unsafe {
         reaper.pre_exec(move || {
             // Out of the launcher's process group, which a shell may kill as a whole.
-            process::setsid()?;
+            if !shares_terminal {
+                process::setsid()?;
+            }
             Ok(fcntl_setfd(BorrowedFd::borrow_raw(fd), FdFlags::empty())?)
         });
     }
@@ -166,11 +178,10 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
     }
     let _ = launcher.send(&Notice::Started(rank.as_raw_pid() as u32)).await;
 
-    let (mut running, mut has_group) = (true, true);
+    let mut descendants = Descendants::new(rank, setup.shares_terminal);
+    let (mut running, mut is_released) = (true, false);
     let (mut stopping, mut killing, mut orphaned) = (None, false, false);
-    let mut signalled = Vec::new();
-    let mut is_released = false;
-    let mut duplicates = Duplicates::default();
+    let mut duplicates = Duplicates::new(setup.shares_terminal);
     loop {
         let mut exit = None;
         let any_left =
@@ -182,23 +193,17 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
         if !any_left || is_released && !running && !killing {
             break;
         }
-        // Once the group has been empty, its number may be anyone's.
-        has_group = has_group && process::test_kill_process_group(rank).is_ok();
+        if !running && let Some(left) = descendants.if_all_spared() {
+            if descendants.spared != Spared::Store {
+                let _ = launcher.send(&Notice::Leaves(left)).await;
+            }
+            break;
+        }
+        descendants.refresh();
         if killing {
-            if has_group {
-                let _ = process::kill_process_group(rank, Signal::KILL);
-            }
-            procfs::kill_children(|_| false);
+            descendants.kill();
         } else if let Some(signal) = stopping {
-            // A wrapper such as timeout(1) puts the trainer into a group of its own.
-            for group in if has_group { vec![rank] } else { groups_of_children() } {
-                if !signalled.contains(&group) {
-                    signalled.push(group);
-                    // A stopped process takes no signal but SIGKILL until it is continued.
-                    let _ = [signal, Signal::CONT]
-                        .map(|signal| process::kill_process_group(group, signal));
-                }
-            }
+            descendants.stop(signal);
         }
         tokio::select! {
             instruction = launcher.receive(), if !orphaned => match instruction {
@@ -211,14 +216,15 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
                     }
                 }
                 Ok(Instruction::Stop(signal)) => stopping = Signal::from_named_raw(signal),
+                Ok(Instruction::Spare(spared)) => descendants.spared = spared,
                 Ok(Instruction::Kill) => killing = true,
                 Ok(Instruction::Release) => {
                     is_released = true;
                     if running {
-                        let _ = process::kill_process_group(rank, Signal::KILL);
+                        descendants.kill_ranks_group();
                     }
                 }
-                Err(_) => (killing, orphaned) = (true, true),
+                Err(_) => (killing, orphaned, descendants.spared) = (true, true, Spared::Nothing),
             },
             signal = signals.next() => duplicates.note(signal),
             () = tokio::time::sleep(Duration::from_millis(20)), if stopping.is_some() || killing => {}
@@ -228,15 +234,22 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
     if orphaned || launcher.send(&Notice::Empty).await.is_err() {
         setup.temporary.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
     }
+    if descendants.spared == Spared::Store {
+        outlive_store(&mut signals).await;
+    }
     Ok(())
 }
 
-/// The rank began a session of its own, so these groups hold none but its descendants.
-fn groups_of_children() -> Vec<Pid> {
-    let table = procfs::Table::read();
-    let children =
-        table.children(std::process::id()).iter().filter_map(|pid| Pid::from_raw(*pid as i32));
-    children.filter_map(|child| process::getpgid(Some(child)).ok()).collect()
+/// The store ends with its last client. One on a machine that has died never closes its connection.
+async fn outlive_store(signals: &mut Signals) {
+    let until_gone = async {
+        while procfs::reap(|_, _| {}) {
+            signals.next().await;
+        }
+    };
+    if tokio::time::timeout(LONGEST_STORE_LIFE, until_gone).await.is_err() {
+        procfs::kill_children(|_| false);
+    }
 }
 
 fn is_shortage(error: &io::Error) -> bool {
@@ -247,7 +260,7 @@ fn is_shortage(error: &io::Error) -> bool {
 fn start_rank(command: &[OsString], setup: &Setup) -> io::Result<Pid> {
     let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut rank = Command::new(program);
-    let reaper = process::getpid();
+    let (reaper, shares_terminal) = (process::getpid(), setup.shares_terminal);
     if !setup.cpus.is_empty() {
         let mut cpus = CpuSet::new();
         setup.cpus.iter().filter(|cpu| **cpu < CpuSet::MAX_CPU).for_each(|cpu| cpus.set(*cpu));
@@ -259,7 +272,9 @@ fn start_rank(command: &[OsString], setup: &Setup) -> io::Result<Pid> {
     // SAFETY: the closure makes only system calls.
     unsafe {
         rank.args(arguments).pre_exec(move || {
-            process::setsid()?;
+            if !shares_terminal {
+                process::setsid()?;
+            }
             process::setrlimit(Resource::Nofile, limit)?;
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             if process::getppid() == Some(reaper) {

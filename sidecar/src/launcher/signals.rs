@@ -59,14 +59,19 @@ const RECENT: Duration = Duration::from_secs(2);
 /// Keeps a reaper from passing on a signal that its rank has got already.
 ///
 /// Depending on its configuration, Slurm signals either a task's first process or all its
-/// descendants, and no variable tells which. In the second case the reaper gets the signal too.
-#[derive(Default)]
+/// descendants, and no variable tells which. In the second case the reaper gets the signal too, as it
+/// does from a terminal that it shares with the rank.
 pub struct Duplicates {
+    shares_terminal: bool,
     received: Option<(i32, Instant)>,
     delivered: Option<i32>,
 }
 
 impl Duplicates {
+    pub fn new(shares_terminal: bool) -> Self {
+        Self { shares_terminal, received: None, delivered: None }
+    }
+
     /// The reaper has got this signal itself.
     pub fn note(&mut self, signal: Signal) {
         if !matches!(signal, Signal::CHILD | Signal::CONT) {
@@ -78,7 +83,9 @@ impl Duplicates {
     pub async fn expect(&mut self, signal: i32, signals: &mut Signals) {
         self.delivered = None;
         // Elsewhere, a signal to a reaper is more likely from `pkill rankwarden`, which misses the rank.
-        if std::env::var_os("SLURM_STEP_ID").is_none() {
+        let of_terminal = [Signal::INT, Signal::QUIT, Signal::HUP].map(Signal::as_raw);
+        let is_terminals = self.shares_terminal && of_terminal.contains(&signal);
+        if !is_terminals && std::env::var_os("SLURM_STEP_ID").is_none() {
             return;
         }
         let deadline = Instant::now() + SAME_SENDING;

@@ -56,6 +56,33 @@ pub fn same_exit(known: &Verdict, case: &Case) -> Option<Verdict> {
     Some(Verdict { summary, culprit_ranks: Vec::new(), suspect_ranks, node: None, ..known.clone() })
 }
 
+/// A kernel that gives up waiting for a peer traps, and says so only on standard output. Without that
+/// line, a launch failure in several ranks, or in a library with such kernels, shows no culprit.
+pub fn unexplained_trap(known: &Verdict, case: &Case) -> Option<Verdict> {
+    fn trap(rank: &RankEvidence) -> Option<&Failure> {
+        let failure = rank.failure.as_ref().filter(|it| it.cause == Some(Cause::CudaError));
+        failure.filter(|it| it.message.contains("unspecified launch failure"))
+    }
+    let culprit = case.ranks.iter().find(|it| known.culprit_ranks.contains(&it.rank))?;
+    let failure = trap(culprit).filter(|_| known.cause == Cause::CudaError)?;
+    let suspect_ranks: Vec<_> =
+        case.ranks.iter().filter(|rank| trap(rank).is_some()).map(|it| it.rank).collect();
+    let is_in_deepep = failure.frames.iter().any(|frame| frame.file.contains("deep_ep"));
+    let has_gpu_event = case.clues.iter().any(|clue| matches!(clue.fact, Fact::Gpu { .. }));
+    if has_gpu_event && !is_in_deepep || suspect_ranks.len() < 2 && !is_in_deepep {
+        return None;
+    }
+    let summary = format!(
+        "{} failed with {}; a kernel that gives up waiting for another rank ends the same way.",
+        subject(&suspect_ranks),
+        error_at(&failure.message, &failure.frames)
+    );
+    let mut verdict =
+        Verdict { summary, culprit_ranks: Vec::new(), suspect_ranks, node: None, ..known.clone() };
+    verdict.advise("give the job's standard output too, where such a kernel prints its timeout");
+    Some(verdict)
+}
+
 /// The error of the verdict, and how many ranks raised it.
 fn shared_error<'a>(known: &Verdict, case: &'a Case) -> Option<(&'a str, &'a Failure, usize)> {
     let gist = |text: &str| text.replace(|c: char| c.is_ascii_digit(), "");

@@ -121,3 +121,16 @@ fn another_ranks_line_excuses_no_cuda_error() {
         assert_eq!(files.answer(), answer("cuda-error", &[2], "restart"), "{:?}", files.0);
     }
 }
+
+#[test]
+fn without_standard_output_no_rank_is_blamed_for_a_trap_that_it_may_share() {
+    let in_deepep = traceback(1, TRAP).replace("t.py", "site-packages/deep_ep/buffer.py");
+    let alone = |text: &str| Files::default().with("job.err", text).verdict();
+    for (verdict, suspects) in
+        [(job("", TRAP, "").verdict(), vec![0, 1]), (alone(&in_deepep), vec![1])]
+    {
+        assert_eq!((verdict.culprit_ranks, verdict.suspect_ranks), (vec![], suspects));
+        assert!(verdict.summary.contains("unspecified launch failure"));
+    }
+    assert_eq!(alone(&traceback(1, TRAP)).culprit_ranks, [1]);
+}

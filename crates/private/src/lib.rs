@@ -1,9 +1,17 @@
-//! Folders that only their owner can open.
+//! Folders that only their owner can open, and the key that is kept in one.
+
+pub mod key;
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+/// Our folder in the one that an XDG `variable` names, or else in `in_home`.
+pub fn user_dir(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let named = std::env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(in_home)))?.join("rankwarden"))
+}
 
 /// Makes the folder, with its parents, or closes it to others if it exists. One that belongs to
 /// another user is refused, and so is a link that does.

@@ -7,8 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use rankwarden_sidecar::make_private_dir;
 
+use crate::{make_private_dir, user_dir};
+
+/// The variable that takes the place of the key file.
 pub const SECRET: &str = "RANKWARDEN_SECRET";
 /// What to do where machines do not share a key file.
 pub const ADVICE: &str = "If the machines share no home directory, give them all the same \
@@ -28,7 +30,7 @@ pub fn find() -> anyhow::Result<Vec<u8>> {
         );
         return Ok(secret.into_vec());
     }
-    let folder = super::folders::of_user("XDG_CONFIG_HOME", ".config");
+    let folder = user_dir("XDG_CONFIG_HOME", ".config");
     let path: PathBuf = folder
         .with_context(|| format!("there is no home directory for a key file. {ADVICE}"))?
         .join("key");
