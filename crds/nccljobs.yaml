@@ -4083,6 +4083,10 @@ spec:
                 default: false
                 description: Whether this attempt has made progress for ten minutes, which earns both budgets back.
                 type: boolean
+              workload:
+                description: The name of its Workload, if it is queued by Kueue.
+                nullable: true
+                type: string
             required:
             - attempt
             - message

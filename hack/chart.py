@@ -46,6 +46,10 @@ SHAPES = {
     "quarantine.fatalConditions": of("array", items={"type": "string"}),
     "probe.command": of("array", items={"type": ["string", "number", "boolean"]}),
     "podMonitor.interval": of("string", pattern="^([0-9]+(ms|[smhdwy]))*$"),
+    "evidence.claimSize": of("string"),
+    "gangSchedulers": of(
+        "object", additionalProperties={"enum": ["volcano", "kai", "coscheduling", None]}
+    ),
     "incidentWebhook.url": of("string", pattern="^(https?://.+)?$"),
     **dict.fromkeys(["wait", "maxWait", "probe.timeout", "maxAge"], DURATION),
     **dict.fromkeys(["labels", "podLabels", "nodeSelector"], LABELS),

@@ -15,8 +15,9 @@ INTRODUCTION = """\
 
 <!-- Generated from crds/*.yaml by hack/reference.py. Do not edit. -->
 
-Every field of the three kinds. `kubectl explain` gives the same from your cluster. For their use,
-see [Jobs on Kubernetes](kubernetes.md), [Attaching](attach.md) and [Quarantine](quarantine.md).
+Every field of the four kinds. `kubectl explain` gives the same from your cluster. For their use,
+see [Jobs on Kubernetes](kubernetes.md), [Attaching](attach.md), [Incidents](incidents.md) and
+[Quarantine](quarantine.md).
 """
 # Kubernetes documents the fields of its own types.
 FOREIGN = {"spec.template": "PodTemplateSpec", "status.conditions[]": "Condition"}
@@ -165,6 +166,8 @@ def render() -> str:
         lines += [f"### {kind} spec", "", *fields(schema, "spec")]
         if refusals := rules(schema):
             lines += [f"### {kind} rules", "", *refusals]
+        if "status" not in schema["properties"]:
+            continue
         status = fields(schema, "status")
         first = statuses.setdefault("\n".join(status), kind)
         if first != kind:

@@ -89,12 +89,13 @@ hooks:
   # annotation off the nodes.
   releaseNodes: true
 
-# The two containers that are added to each pod of a job.
+# The containers that are added to each pod of a job.
 sidecars:
   # Added to each pod. Such a Secret must exist in the job's namespace. A pod that names any Secret
   # no longer gets those of its service account.
   imagePullSecrets: []
-  # Equal requests and limits keep a Guaranteed pod Guaranteed.
+  # Equal requests and limits keep a Guaranteed pod Guaranteed. Other attached pods get the least that
+  # their namespace allows.
   resources:
     requests: {cpu: 200m, memory: 256Mi}
     limits: {cpu: 200m, memory: 256Mi}
@@ -168,13 +169,30 @@ evidence:
   # A Secret whose keys become variables, such as `AWS_ACCESS_KEY_ID`, `AWS_ENDPOINT` or
   # `AZURE_STORAGE_ACCOUNT_NAME`.
   credentialsSecret: ""
-  # A PersistentVolumeClaim for the operator's volume: ReadWriteMany, unless `replicas` is 1. Without
-  # one, each replica has an emptyDir, which outlives the jobs' pods but not its own.
+  # A PersistentVolumeClaim for the operator's volume: ReadWriteMany, unless `replicas` is 1.
   existingClaim: ""
+  # Without `url` and `existingClaim`, gives each replica a claim of its own if there is a StorageClass
+  # for it. Otherwise each has an emptyDir, which outlives the jobs' pods but not its own.
+  persistent: true
+  # By default the cluster's default class. Name one where Helm cannot look that up, as under Argo CD.
+  storageClass: ""
+  # The size of each such claim, at the first install. Keep it above `maxMebibytes`.
+  claimSize: 4Gi
   # Bundles are deleted past this age.
   maxAge: 14d
   # Bundles are deleted to stay within this size.
   maxMebibytes: 2048
+
+# The `Incident` resources, which outlive their jobs.
+incidents:
+  # They are deleted past this age.
+  maxAge: 90d
+  # Past this number in the cluster, the namespace that has the most loses its oldest.
+  maxCount: 10000
+
+# An `NcclJob` whose template has one of these as its `schedulerName` gets a PodGroup of that kind:
+# `volcano`, `kai` or `coscheduling`.
+gangSchedulers: {volcano: volcano, kai-scheduler: kai, scheduler-plugins-scheduler: coscheduling}
 
 # For the Prometheus Operator and Grafana. The metrics themselves are always served, on port 8080.
 monitoring:

@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use crate::certificate::Credentials;
 use crate::config::Config;
 use crate::evidence::EvidenceSink;
+use crate::history::History;
 use crate::monitor::Monitor;
 use crate::nodes::Nodes;
 use crate::quarantine::QuarantineController;
@@ -19,6 +20,7 @@ pub struct Context {
     pub sink: Arc<EvidenceSink>,
     pub monitor: Arc<Monitor>,
     pub quarantines: Arc<QuarantineController>,
+    pub history: History,
     /// Of the watch on the pods of `NcclJob`s.
     pub pods_seen: WatchProgress,
 }

@@ -17,7 +17,9 @@ mod context;
 mod endpoint;
 mod events;
 mod evidence;
+mod history;
 mod job;
+mod kueue;
 mod leader;
 mod meters;
 mod monitor;
@@ -104,6 +106,7 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
         sink: sink.clone(),
         monitor: monitor.clone(),
         quarantines: Arc::new(QuarantineController::new(client.clone(), config.clone())),
+        history: Default::default(),
         pods_seen: Default::default(),
     };
     let (set_leads, leads) = channel(false);

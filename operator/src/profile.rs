@@ -11,6 +11,8 @@ pub struct JobProfile {
     pub is_spread: bool,
     /// How many GPUs they hold. With claims, each rank is taken to have one.
     pub gpus: u32,
+    /// How many GPUs those of them hold that have nodes, spares included.
+    pub held_gpus: u32,
     /// Whose pods they are, if not the job's own.
     pub owner: Option<ObjectReference>,
 }

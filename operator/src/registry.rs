@@ -31,6 +31,7 @@ impl Registry {
             self.owned.run(&context.pods_seen, context),
             self.attached.run(&attached_pods_seen, context),
             create_missing_jobs(&self.attached, &context.client),
+            context.history.run(context),
             context.quarantines.run()
         );
     }

@@ -1,6 +1,7 @@
 //! What an administrator can set. The chart passes these of its values as JSON, and documents them
 //! and their defaults in `values.yaml`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{LocalObjectReference, ResourceRequirements};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::api::Release;
+use crate::pod::GangScheduler;
 
 const VALUES: &str = include_str!("../../charts/rankwarden/values.yaml");
 
@@ -24,7 +26,17 @@ pub struct Settings {
     pub(crate) sidecars: SidecarSettings,
     pub(crate) quarantine: QuarantineSettings,
     pub(crate) evidence: EvidenceSettings,
+    pub(crate) incidents: IncidentSettings,
     pub(crate) attach: Attach,
+    pub(crate) gang_schedulers: BTreeMap<String, GangScheduler>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct IncidentSettings {
+    #[serde(deserialize_with = "duration")]
+    pub max_age: Duration,
+    pub max_count: usize,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -125,8 +137,12 @@ fn merge(base: &mut Value, over: Value) {
         (Value::Object(base), Value::Object(over)) => {
             for (key, value) in over {
                 let old = base.entry(&key).or_insert(Value::Null);
-                // Helm has merged these already, and a limit that is gone was taken out on purpose.
-                if key == "resources" { *old = value } else { merge(old, value) }
+                // Helm has merged these already, and an entry that is gone was taken out on purpose.
+                if key == "resources" || key == "gangSchedulers" {
+                    *old = value
+                } else {
+                    merge(old, value)
+                }
             }
         }
         (base, over) => *base = over,

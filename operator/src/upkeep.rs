@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::apps::v1::{Deployment, StatefulSet};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{Api, DeleteParams, ListParams, Patch, PatchParams};
@@ -18,7 +18,7 @@ use crate::{CallError, call};
 
 type UpkeepError = Box<dyn std::error::Error + Send + Sync>;
 
-/// The label of the operator's Deployment and pods, in every release.
+/// The label of the operator's Deployment or StatefulSet and its pods, in every release.
 const OPERATOR: &str = "app.kubernetes.io/name=rankwarden";
 const PATIENCE: Duration = Duration::from_secs(60);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -62,8 +62,11 @@ async fn release_nodes(client: Client) -> Result<(), UpkeepError> {
     let ours = ListParams::default().labels(OPERATOR);
     // It may be another release's. And `helm template | kubectl apply` runs every hook at once.
     let deployments = call(Api::<Deployment>::all(client.clone()).list(&ours)).await?;
-    if let Some(it) = deployments.iter().find(|it| it.metadata.deletion_timestamp.is_none()) {
-        let (namespace, name) = (it.namespace().unwrap_or_default(), it.name_any());
+    let sets = call(Api::<StatefulSet>::all(client.clone()).list(&ours)).await?;
+    let mut all =
+        deployments.into_iter().map(|it| it.metadata).chain(sets.into_iter().map(|it| it.metadata));
+    if let Some(it) = all.find(|it| it.deletion_timestamp.is_none()) {
+        let (namespace, name) = (it.namespace.unwrap_or_default(), it.name.unwrap_or_default());
         tracing::warn!("nothing is released, since the operator {namespace}/{name} is installed");
         return Ok(());
     }

@@ -82,7 +82,7 @@ tests:
   - name: a failure is told for an hour, also of a job that is deleted at once
     interval: 1m
     input_series:
-      - series: rankwarden_job_end_timestamp_seconds{job_kind="NcclJob", job_namespace="a", job_name="kept", phase="Failed", reason="ReachedMaxRestarts"}
+      - series: rankwarden_job_end_timestamp_seconds{job_kind="NcclJob", job_namespace="a", job_name="kept", phase="Failed", reason="ReachedMaxRestarts", cause="gpu-fault", node_name="n1"}
         values: _x10 600x90
       - series: rankwarden_job_end_timestamp_seconds{job_kind="NcclJob", job_namespace="a", job_name="gone", phase="Failed", reason="NotRecoverable"}
         values: 0 stale
@@ -99,11 +99,35 @@ tests:
       - eval_time: 69m
         alertname: RankwardenJobFailed
         exp_alerts:
-          - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: kept, reason: ReachedMaxRestarts}
+          - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: kept, reason: ReachedMaxRestarts, cause: gpu-fault, node_name: n1}
             exp_annotations:
               summary: A training job has failed.
-              description: "NcclJob a/kept has failed: ReachedMaxRestarts."
+              description: "NcclJob a/kept has failed: ReachedMaxRestarts, after the fault gpu-fault on n1."
       - {eval_time: 71m, alertname: RankwardenJobFailed}
+
+  - name: a job that does not start is told of only if it holds GPUs
+    interval: 30s
+    input_series:
+      - series: rankwarden_job_phase{job_kind="NcclJob", job_namespace="a", job_name="stuck", phase="Starting"}
+        values: 1x40 stale
+      - series: rankwarden_job_phase{job_kind="NcclJob", job_namespace="a", job_name="stuck", phase="Running"}
+        values: _x41 1x9
+      - series: rankwarden_job_held_gpus{job_kind="NcclJob", job_namespace="a", job_name="stuck"}
+        values: 56x50
+      - series: rankwarden_job_phase{job_kind="NcclJob", job_namespace="a", job_name="queued", phase="Starting"}
+        values: 1x50
+      - series: rankwarden_job_held_gpus{job_kind="NcclJob", job_namespace="a", job_name="queued"}
+        values: 0x50
+    alert_rule_test:
+      - {eval_time: 14m, alertname: RankwardenJobStuckStarting}
+      - eval_time: 15m
+        alertname: RankwardenJobStuckStarting
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: stuck}
+            exp_annotations:
+              summary: A training job holds GPUs and does not start.
+              description: NcclJob a/stuck holds 56 GPUs, and has not started for 15 minutes.
+      - {eval_time: 22m, alertname: RankwardenJobStuckStarting}
 
   - name: a slow start is not blindness
     interval: 1m

@@ -10,9 +10,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 GROUPS = {
+    "incidents": "apis/rankwarden.dev/v1alpha1",
     "nccljobs": "apis/rankwarden.dev/v1alpha1",
     "nodequarantines": "apis/rankwarden.dev/v1alpha1",
     "watchedjobs": "apis/rankwarden.dev/v1alpha1",
+    "storageclasses": "apis/storage.k8s.io/v1",
     "jobs": "apis/batch/v1",
     "statefulsets": "apis/apps/v1",
     "customresourcedefinitions": "apis/apiextensions.k8s.io/v1",

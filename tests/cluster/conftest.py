@@ -14,6 +14,8 @@ import pytest
 
 assert "IMAGES" in os.environ, "run these tests with `tests/run cluster`"
 
+import controllers  # noqa: E402
+
 from api import Api  # noqa: E402
 from jobs import REAL, Job  # noqa: E402
 from operators import install  # noqa: E402
@@ -40,6 +42,13 @@ def values():
                 )
             install(REAL, VALUES, "--wait")
     return VALUES
+
+
+@pytest.fixture(scope="session")
+def real_controllers(values):
+    with (REAL.folder / "install.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        controllers.start_all()
 
 
 @contextlib.contextmanager

@@ -70,6 +70,10 @@ def with_python(resource):
     return resource
 
 
+def leader():
+    return REAL.get("leases", "rankwarden", NAMESPACE)["spec"].get("holderIdentity")
+
+
 def causes(status):
     return [(it["cause"], it.get("culpritRanks")) for it in status.get("incidents", [])]
 
@@ -94,6 +98,13 @@ class Job:
     def of(cls, resource, *args, **options):
         job = cls(resource["metadata"]["name"], *args, **options)
         job.api.create("nccljobs", resource, job.namespace)
+        return job
+
+    @classmethod
+    def beside(cls, other, name):
+        """Another job in the same namespace."""
+        job = cls.__new__(cls)
+        job.name, job.namespace, job.api, job.wait = name, other.namespace, other.api, other.wait
         return job
 
     def kubectl(self, *args, **options):

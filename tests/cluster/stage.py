@@ -5,7 +5,7 @@ import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
-from jobs import Job, demo, trainer
+from jobs import Job, demo, pod_spec, trainer
 from operators import NAMESPACE, Operator, trust
 from support.waiting import wait_for
 
@@ -117,9 +117,10 @@ class Stage:
             self.api.patch("nodes", f"n{number}", {"spec": {"taints": None}})
         self.operator = Operator(self.api, self.folder, settings, server, env).start()
 
-    def job(self, name="job", labels=None, image="trainer:1", gpus="1", **spec):
+    def job(self, name="job", labels=None, image="trainer:1", gpus="1", scheduler=None, **spec):
         resource = demo(name, **spec)
         resource["metadata"]["labels"] = labels
+        pod_spec(resource)["schedulerName"] = scheduler
         trainer(resource).update(image=image, resources={"limits": {GPU: gpus}})
         return Job.of(resource, api=self.api, wait=self.until)
 
@@ -181,7 +182,8 @@ class Stage:
         self.operator.kill()
         print(self.operator.log)
         assert "forbidden: User" not in self.operator.log
-        for kind in "nccljobs jobs statefulsets nodequarantines pods watchedjobs nodes".split():
+        kinds = "nccljobs jobs statefulsets nodequarantines pods watchedjobs nodes incidents"
+        for kind in kinds.split():
             for item in self.api.call("GET", kind)["items"]:
                 metadata = item["metadata"]
                 self.api.delete(

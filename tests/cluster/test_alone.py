@@ -9,6 +9,7 @@ import pytest
 
 from api import TAINT, node_quarantine
 from jobs import (
+    leader,
     FOREVER,
     REAL,
     Job,
@@ -32,10 +33,6 @@ def on_gpus(name, *flags, **spec):
     resource = demo(name, *flags, **spec)
     trainer(resource)["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
     return Job.of(resource)
-
-
-def leader():
-    return REAL.get("leases", "rankwarden", NAMESPACE)["spec"].get("holderIdentity")
 
 
 def test_a_gpu_fault_quarantines_its_node_a_spare_takes_over_and_the_node_comes_back(tmp_path):
@@ -171,7 +168,10 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
     pods = f"/api/v1/namespaces/{job.namespace}/pods"
     quarantines = "/apis/rankwarden.dev/v1alpha1/nodequarantines"
     probes = f"/api/v1/namespaces/{NAMESPACE}/pods"
-    steps = [it for it in saboteur.writes if not it[1].endswith(("/status", "/events"))]
+    is_record = lambda path: path.endswith(("/status", "/events")) or "/incidents" in path
+    steps = [it for it in saboteur.writes if not is_record(it[1])]
+    records = REAL.list("incidents", job.namespace).values()
+    assert sorted(it["spec"]["number"] for it in records) == [1, 2]
     taint = ("PATCH", f"/api/v1/nodes/{node}")
     assert steps[:2] == [("POST", quarantines), taint]
     moves = [("PATCH", f"{pods}/killed-s0"), ("DELETE", f"{pods}/killed-1"), ("POST", pods)]

@@ -159,11 +159,11 @@ def test_no_hook_runs_before_an_upgrade_that_changes_no_crd():
 
 
 def test_users_roles_allow_what_they_should_and_no_more():
-    kinds = ["nccljobs", "watchedjobs", "nodequarantines", "nodes"]
+    kinds = ["nccljobs", "watchedjobs", "incidents", "nodequarantines", "nodes"]
     read, write = {"get", "list", "watch"}, {"create", "update", "patch", "delete"}
-    edit = {"nccljobs": read | write, "watchedjobs": read | {"patch"}}
+    edit = {"nccljobs": read | write, "watchedjobs": read | {"patch"}, "incidents": read}
     expected = {
-        "view": {"nccljobs": read, "watchedjobs": read},
+        "view": {"nccljobs": read, "watchedjobs": read, "incidents": read},
         "edit": edit,
         "admin": edit,
         "rankwarden-quarantine": {"nodequarantines": read | write, "nodes": {"get", "list"}},

@@ -9,7 +9,6 @@ from saboteur import Saboteur
 from stage import FINISHED, GPU, KILLED, exited
 
 pytestmark = pytest.mark.xdist_group("stage")
-KUEUE = "kueue.x-k8s.io/"
 
 
 def test_rules_decide_in_order_and_each_decision_says_why(stage):
@@ -86,39 +85,6 @@ def test_status_and_events_say_why_pods_do_not_run(stage):
     assert "job-0: Back-off pulling image" in job.until_event("CannotPullImage")
     job.edit(watch={"startTimeout": "1s"})
     assert causes(job.until("Failed")) == [("rendezvous", None)]
-
-
-def test_a_kueue_eviction_requeues_the_job_and_costs_no_budget(stage):
-    """The test plays Kueue. All pods must be made before any has a node."""
-    stage.start(0)
-    job = stage.job(labels={f"{KUEUE}queue-name": "team"}, spares=1, recovery={"maxRestarts": 0})
-
-    def group():
-        stage.until(lambda: len(job.pods()) == 3)
-        pods = [pod["metadata"] for pod in job.pods().values()]
-        assert {pod["labels"][f"{KUEUE}queue-name"] for pod in pods} == {"team"}
-        assert {pod["annotations"][f"{KUEUE}pod-group-total-count"] for pod in pods} == {"3"}
-        (name,) = {pod["labels"][f"{KUEUE}pod-group-name"] for pod in pods}
-        return name
-
-    first = group()
-    stage.operator.kill()
-    stage.start(3)
-    job.until("Running", 1)
-    stage.until(lambda: job.status()["readySpares"])
-    (spare,) = job.pods("rankwarden.dev/spare")
-    stage.api.delete("pods", job.holder(1)[0], job.namespace)
-    job.until("Running", 2)
-    assert (group(), job.holder(1)[0]) == (first, spare)
-    for slot in range(2):
-        stage.sidecar(job, slot)
-    stage.api.call("DELETE", "pods", namespace=job.namespace)
-    status = job.until("Running", 3)
-    assert group() != first
-    assert (status["restarts"], status["freeRestarts"]) == (0, 2)
-    for slot in range(2):
-        stage.fail(job, slot, FINISHED)
-    assert condition(job.until("Succeeded"), "Complete")["status"] == "True"
 
 
 def test_a_healthy_job_causes_no_writes_and_its_status_does_not_grow_with_it(stage):

@@ -4,6 +4,7 @@ import pytest
 
 from api import TAINT
 from jobs import Watched, causes, condition
+from kinds import define, resource
 from operators import NAMESPACE
 from stage import ECC, FINISHED, GPU, KILLED
 from support.paths import ROOT
@@ -14,31 +15,8 @@ JOB_SET = "jobset.x-k8s.io/v1alpha2/JobSet"
 TRAIN_JOB = "trainer.kubeflow.org/v1alpha1/TrainJob"
 PYTORCH_JOB = "kubeflow.org/v1/PyTorchJob"
 LEADER_WORKER_SET = "leaderworkerset.x-k8s.io/v1/LeaderWorkerSet"
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 HOOKS = "mutatingwebhookconfigurations"
-
-
-def resource(kind):
-    """The API's name for a kind, which is written after its apiVersion."""
-    version, _, name = kind.rpartition("/")
-    return f"{version}/{name.lower()}s".removeprefix("v1/")
-
-
-def define(api, kind):
-    """Installs a CRD that takes any object, unless the kind is known."""
-    if api.call("GET", resource(kind)):
-        return
-    (group, version, plural), name = resource(kind).split("/"), kind.rpartition("/")[2]
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": group,
-        "scope": "Namespaced",
-        "names": {"kind": name, "plural": plural},
-        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-    }
-    api.create(
-        "customresourcedefinitions", {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
-    )
-    wait_for(lambda: api.call("GET", resource(kind)))
 
 
 @pytest.fixture
@@ -114,13 +92,14 @@ def test_a_train_job_has_its_job_failed_for_its_job_set_and_the_bad_node_quarant
     assert (causes(job.status()), job.api.taints(node)) == ([("gpu-fault", "1")], [TAINT])
     assert job.api.get("nodequarantines", node)["spec"]["incident"]["job"].endswith("/set-jobset")
     assert "uncorrectable ECC" in job.until_event("Incident")
+    assert "RanksOverlap" not in dict(job.events())
     events = job.api.list("events", job.namespace).values()
     assert {it["involvedObject"]["kind"] for it in events if it["reason"] == "Incident"} == {
         "TrainJob"
     }
 
 
-def test_a_job_set_that_would_not_restart_and_bare_pods_are_only_observed(hooked):
+def test_a_job_set_that_would_not_restart_and_bare_pods_are_left_to_fail(hooked):
     options = {"api": hooked.api, "wait": hooked.until}
     in_set, bare = (
         Watched("set-jobset", "set", "privileged", **options),
@@ -148,7 +127,37 @@ def test_a_job_that_is_suspended_has_had_no_incident(hooked):
     make(job, JOB, "it", spec={"completions": 2, "parallelism": 2, "template": template()})
     train(hooked, job)
     job.api.patch("jobs", "it", {"spec": {"suspend": True}}, job.namespace)
+    assert causes(job.until("Suspended", 1, "is suspended")) == []
+
+
+def test_a_job_that_its_job_set_deletes_was_not_preempted(hooked):
+    """The JobSet restarts for another of its Jobs, and says nothing of that."""
+    job = Watched("set-jobset", "set", "privileged", api=hooked.api, wait=hooked.until)
+    job_set(job, None, failurePolicy={"maxRestarts": 3})
+    train(hooked, job)
+    job.api.delete("jobs", "set-node-0", job.namespace, "propagationPolicy=Foreground")
     assert causes(job.until("Starting", 1)) == []
+
+
+def test_an_exact_quota_holds_the_job_and_what_would_be_refused_runs_unwatched(hooked):
+    options = {"api": hooked.api, "wait": hooked.until}
+    job = Watched("it-job", "it", "privileged", **options)
+    hard = {"requests.cpu": "1", "requests.memory": "2Gi", "limits.memory": "2Gi"}
+    make(job, "v1/ResourceQuota", "exact", spec={"hard": hard})
+    usual = {"type": "Container", "default": {"cpu": "1", "memory": "1Gi"}}
+    make(job, "v1/LimitRange", "it", spec={"limits": [usual | {"defaultRequest": {"cpu": "500m"}}]})
+    wait_for(lambda: job.api.get("resourcequotas", "exact", job.namespace)["status"].get("used"))
+    make(job, JOB, "it", spec={"completions": 2, "parallelism": 2, "template": template()})
+    names, _ = train(hooked, job)
+    annotations = job.pods()[names[0]]["metadata"]["annotations"]
+    assert "rankwarden-files" in annotations[SAFE_TO_EVICT].split(",")
+
+    job = Watched("run-group", "run-group", "privileged", **options)
+    limits = [usual | {"min": {"cpu": "100m"}}, {"type": "Pod", "max": {"cpu": "1"}}]
+    make(job, "v1/LimitRange", "it", spec={"limits": limits})
+    make(job, POD, "a", **template({"rankwarden.dev/group": "run"}))
+    assert "initContainers" not in job.pods()["a"]["spec"]
+    assert "maximum cpu usage per Pod" in job.until_event("NoAgent")
 
 
 def test_a_job_whose_agents_are_too_old_says_so_and_ends_with_its_ranks(hooked):

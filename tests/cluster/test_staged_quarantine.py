@@ -7,6 +7,8 @@ import pytest
 from api import TAINT, node_quarantine
 from operators import NAMESPACE
 from stage import ECC, FINISHED, KILLED, exited
+from support.waiting import wait_for
+from users import READ, User, rule
 
 pytestmark = pytest.mark.xdist_group("stage")
 THEIRS = {"key": "theirs", "effect": "PreferNoSchedule"}
@@ -116,7 +118,7 @@ def test_a_monitors_condition_is_evidence_and_a_failed_probe_keeps_the_node_out(
     stage.until(lambda: not tainted(stage) and not stage.api.list("nodequarantines"))
 
 
-def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_jobs(stage):
+def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_jobs(stage, tmp_path):
     stage.start(2, quarantine={"jobsToBlame": 2, "release": "manual"})
     for faults, action in [(2, "restart"), (1, "quarantine")]:
         job = stage.job(recovery={"backoff": "1ms"})
@@ -128,7 +130,21 @@ def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_
         assert [it["action"] for it in job.status()["incidents"]] == [action] * faults
         assert [it["name"] for it in job.status().get("avoidedNodes", [])] == ["n1"] * (faults - 1)
         job.delete()
+        # A new leader has only the record to go by.
+        stage.operator.kill()
+        stage.operator.start()
     assert tainted(stage) == {"n1"}
+
+    admin = User(stage.api, tmp_path, "admin", "default", rule(["incidents"], *READ), everywhere=True)
+    rows = lambda *flags: [it["action"] for it in admin.json("incidents", "-o=json", *flags)]
+    assert rows("-A", "--node=n1", "--cause=cuda-error") == ["restart", "restart", "quarantine"]
+    assert rows("-n", job.namespace, "job", "--since=1h") == ["quarantine"]
+    assert rows("-A", "--node=n0") == rows("-A", "other") == rows("-A", "--until=1h") == []
+    _, row = admin("nodes").stdout.splitlines()
+    assert row.split()[:3] + row.split()[-1:] == ["n1", "3", "2", "cuda-error=3"]
+    stage.operator.kill()
+    stage.start(0, incidents={"maxCount": 2})
+    wait_for(lambda: rows("-A") == ["restart", "quarantine"], "the oldest record to go")
 
 
 def test_slots_follow_the_racks_and_the_nearest_spare_takes_over(stage):

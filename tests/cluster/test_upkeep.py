@@ -6,10 +6,11 @@ import tarfile
 import pytest
 
 from api import objects
-from jobs import FOREVER, REAL, Job, demo, kubectl, trainer
-from operators import NAMESPACE, RELEASED, install, marked, quarantine
+from jobs import FOREVER, REAL, Job, demo, example, kubectl, leader, trainer, with_python
+from operators import NAMESPACE, RELEASED, analyze, install, marked, quarantine
 from support.paths import ROOT
 from support.waiting import wait_for
+from users import JOBS, READ, User, rule
 
 pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("reinstalled")]
 THEIRS = {"key": "example.com/theirs", "value": "kept", "effect": "PreferNoSchedule"}
@@ -55,7 +56,38 @@ def test_an_uninstall_leaves_users_jobs_and_nothing_else():
     REAL.patch("nodes", node, {"spec": {"taints": None}})
 
 
-def test_an_upgrade_from_the_released_chart_brings_the_crds(values):
+def restore_released_resources(namespace):
+    """Stores jobs and a quarantine as the released operator left them, and returns their statuses."""
+    statuses = {}
+    for it in json.loads((ROOT / "tests/data/released/resources.json").read_text()):
+        kind, name = it["kind"].lower() + "s", it["metadata"]["name"]
+        scope = None if kind == "nodequarantines" else namespace
+        REAL.create(kind, it, scope)
+        REAL.patch(kind, f"{name}/status", {"status": it["status"]}, scope)
+        statuses[kind, name, scope] = it["spec"], it["status"]
+    return statuses
+
+
+@pytest.fixture
+def default_class(values, tmp_path):
+    """A default StorageClass, with a volume for each replica."""
+    is_default = {"storageclass.kubernetes.io/is-default-class": "true"}
+    metadata = {"name": "usual", "annotations": is_default}
+    REAL.create("storageclasses", {"metadata": metadata, "provisioner": "example.com/none"})
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(0o777)
+        spec = {"capacity": {"storage": "4Gi"}, "accessModes": ["ReadWriteOnce"]}
+        spec |= {"storageClassName": "usual", "hostPath": {"path": str(tmp_path / name)}}
+        REAL.create("persistentvolumes", {"metadata": {"name": name}, "spec": spec})
+    yield
+    REAL.delete("storageclasses", "usual")
+    install(REAL, values | {"evidence": {"persistent": False}}, "--wait")
+
+
+def test_an_upgrade_from_the_released_chart_keeps_resources_and_then_evidence(
+    values, default_class, tmp_path
+):
     def crds(*source):
         items = objects(kubectl(*source, "-f", ROOT / "crds", "-o=json"))
         return {it["metadata"]["name"]: it["spec"]["versions"] for it in items}
@@ -66,14 +98,49 @@ def test_an_upgrade_from_the_released_chart_brings_the_crds(values):
     with tarfile.open(RELEASED) as chart:
         old = chart.extractfile("rankwarden/crds/nccljobs.yaml").read().decode()
     kubectl("apply", "--server-side", "--field-manager=helm", "-f", "-", input=old)
-    install(REAL, values, chart=RELEASED)
+    kubectl("delete", "crd", "incidents.rankwarden.dev")
+    install(REAL, values | {"replicas": 0}, chart=RELEASED)
     job = Job.of(demo("older", suspend=True))
+    stored = restore_released_resources(job.namespace)
     before, current = crds("get", "--ignore-not-found"), crds("create", "--dry-run=client")
     assert before["nccljobs.rankwarden.dev"] != current["nccljobs.rankwarden.dev"]
 
-    install(REAL, {}, "--reuse-values", "--wait")
+    install(REAL, {"replicas": 2}, "--reuse-values", "--wait")
     assert crds("get") == current
-    assert json.loads(REAL.run("helm", "get", "values", *RELEASE, "-o=json")) == values
+    assert json.loads(REAL.run("helm", "get", "values", *RELEASE, "-o=json")) == values | {"replicas": 2}
     assert not [it for it in leftovers() if "upgrade-crds" in it and not it.startswith("pod/")]
     job.until("Suspended")
     job.delete()
+    user = User(REAL, tmp_path, "user", job.namespace, rule([*JOBS, "incidents"], *READ))
+    for (kind, name, scope), (spec, status) in stored.items():
+        now = REAL.get(kind, name, scope)
+        assert (now["spec"], now["status"].get("incidents")) == (spec, status.get("incidents"))
+        if scope:
+            assert user.json("why", name, "--json")["summary"] == status["incidents"][0]["summary"]
+        REAL.delete(kind, name, scope)
+
+    resource, script = example("pytorch.yaml")
+    resource["spec"] |= {"replicas": 1, "ranksPerPod": 1, "ttlSecondsAfterFinished": 0}
+    resource["spec"] |= {"recovery": {"maxRestarts": 0}}
+    code = "def load_batch():\n    raise KeyError('label')\nload_batch()"
+    trainer(resource).update(command=["python", "-c", code], args=[])
+    name = resource["metadata"]["name"]
+    brief = Job(name, "privileged")
+    brief.apply(script, with_python(resource))
+    user = User(REAL, tmp_path, "owner", brief.namespace, rule([*JOBS, "incidents"], *READ))
+    wait_for(lambda: not brief.get(), "the job's TTL")
+
+    pods = lambda: {it["metadata"]["uid"] for it in REAL.list("pods", NAMESPACE).values()}
+    earlier = pods()
+    install(REAL, {"podAnnotations": {"upgraded": "yes"}}, "--reuse-values", "--wait")
+    kubectl("rollout", "status", "--namespace", NAMESPACE, "statefulset/rankwarden")
+    assert not earlier & pods()
+    kubectl("delete", "pod", "--namespace", NAMESPACE, wait_for(leader, "a leader"))
+    kubectl("rollout", "status", "--namespace", NAMESPACE, "statefulset/rankwarden")
+    words = user("why", name, "--bundle=kept.tar.gz").stdout
+    assert words.startswith("crashed: Rank 0 ") and "load_batch" in words and "Deleted" in words
+    data = user.json("why", name, "--json")
+    assert "load_batch" in data["stack"][0] and data["error_lines"][-1] == "KeyError: 'label'"
+    with tarfile.open(user.folder / "kept.tar.gz") as bundle:
+        assert any(it.endswith("output.log") for it in bundle.getnames())
+    assert analyze(user.folder / "kept.tar.gz")["summary"] == data["summary"]

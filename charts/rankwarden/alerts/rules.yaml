@@ -50,7 +50,7 @@ groups:
 
       - alert: RankwardenJobFailed
         expr: |
-          max by (job_kind, job_namespace, job_name, reason) (
+          max by (job_kind, job_namespace, job_name, reason, cause, node_name) (
             last_over_time(rankwarden_job_end_timestamp_seconds{phase="Failed"}[5m])
           ) > time() - 3600
         labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
@@ -58,7 +58,22 @@ groups:
           summary: A training job has failed.
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} has failed:
-            {{ $labels.reason }}.
+            {{ $labels.reason }}{{ with $labels.cause }}, after the fault {{ . }}{{ end }}{{ with $labels.node_name }} on {{ . }}{{ end }}.
+
+      - alert: RankwardenJobStuckStarting
+        expr: |
+          max by (job_kind, job_namespace, job_name) (last_over_time(rankwarden_job_held_gpus[1m])) > 0
+          and on (job_kind, job_namespace, job_name)
+            last_over_time(rankwarden_job_phase{phase="Starting"}[1m])
+          unless on (job_kind, job_namespace, job_name)
+            last_over_time(rankwarden_job_phase{phase="Running"}[1m])
+        for: 15m
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A training job holds GPUs and does not start.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} holds {{ $value }} GPUs,
+            and has not started for 15 minutes.
 
       - alert: RankwardenWatchBlind
         expr: max by (job_kind, job_namespace, job_name, reason) (max_over_time(rankwarden_job_blind[1m]))

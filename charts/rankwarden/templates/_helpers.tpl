@@ -27,8 +27,35 @@ labels:
 {{ (.Values.tls).secretName | default (ternary (printf "%s-tls" (include "rankwarden.name" .)) "" (not (empty (.Values.tls).issuerRef))) }}
 {{- end }}
 
+{{/*
+The volumeClaimTemplates of the operator, or nothing if it needs none or can have none. Those of an
+installed StatefulSet cannot be changed, so they stay.
+*/}}
+{{- define "rankwarden.claims" -}}
+{{- $evidence := .Values.evidence | default dict -}}
+{{- if and (ne (toString $evidence.persistent) "false") (not $evidence.url) (not $evidence.existingClaim) -}}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "rankwarden.statefulSetName" .) -}}
+{{- $hasClass := $evidence.storageClass -}}
+{{- range (lookup "storage.k8s.io/v1" "StorageClass" "" "").items -}}
+{{- $hasClass = or $hasClass (eq (dig "annotations" "storageclass.kubernetes.io/is-default-class" "" .metadata) "true") -}}
+{{- end -}}
+{{- if $installed -}}
+{{ toJson $installed.spec.volumeClaimTemplates }}
+{{- else if $hasClass -}}
+{{- $spec := dict "accessModes" (list "ReadWriteOnce") "resources" (dict "requests" (dict "storage" ($evidence.claimSize | default "4Gi"))) -}}
+{{- with $evidence.storageClass }}{{ $_ := set $spec "storageClassName" . }}{{ end -}}
+{{ list (dict "metadata" (dict "name" "evidence") "spec" $spec) | toJson }}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Its pods get a label with this name and a hash. */}}
+{{- define "rankwarden.statefulSetName" -}}
+{{ include "rankwarden.name" . | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
 {{/* The values that the operator reads. */}}
 {{- define "rankwarden.settings" -}}
-{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "maxReplicas" "sidecars" "quarantine" "evidence" "attach" -}}
+{{- $settings := pick .Values "imagePullSecrets" "leaseSeconds" "maxReplicas" "sidecars" "quarantine" "evidence" "incidents" "attach" "gangSchedulers" -}}
 {{ set $settings "tls" (dict "secretName" (include "rankwarden.foreignSecret" .)) | toJson }}
 {{- end }}

@@ -12,6 +12,8 @@ rules:
   # To learn whether an owner would restart its pods, and how it has ended.
   {{- .Files.Get "owner-rules.yaml" | trim | nindent 2 }}
   {{- if $enabled }}
+  # To size the containers that are added to a pod.
+  - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [{{ include "rankwarden.name" . }}]

@@ -25,7 +25,7 @@ no half-removed release.
 */}}
 {{- if .Values.hooks.releaseNodes }}
 {{- $rules := fromYamlArray `
-- {apiGroups: [apps], resources: [deployments], verbs: [list]}
+- {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list]}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
 - {apiGroups: [rankwarden.dev], resources: [nodequarantines], verbs: [list, delete]}

@@ -1,13 +1,26 @@
+{{- $claims := include "rankwarden.claims" . }}
+{{- $metadata := include "rankwarden.metadata" . | fromYaml }}
 apiVersion: apps/v1
+{{- if $claims }}
+{{- $_ := set $metadata "name" (include "rankwarden.statefulSetName" .) }}
+kind: StatefulSet
+{{- else }}
 kind: Deployment
+{{- end }}
 metadata:
-  {{- include "rankwarden.metadata" . | nindent 2 }}
+  {{- toYaml $metadata | nindent 2 }}
   namespace: {{ .Release.Namespace }}
 spec:
   {{- $replicas := int (ternary .Values.replicas 2 (hasKey .Values "replicas")) }}
   replicas: {{ $replicas }}
+  {{- if $claims }}
+  serviceName: {{ include "rankwarden.name" . }}
+  podManagementPolicy: Parallel
+  volumeClaimTemplates: {{ $claims }}
+  {{- else }}
   # A claim that only one node can mount would hold a rolling update up.
   strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq $replicas 1) }}}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "rankwarden.selector" . | nindent 6 }}
@@ -41,12 +54,14 @@ spec:
                     {{- include "rankwarden.selector" . | nindent 20 }}
         {{- end }}
       volumes:
+        {{- if not $claims }}
         - name: evidence
           {{- with (.Values.evidence).existingClaim }}
           persistentVolumeClaim: {claimName: {{ quote . }}}
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}
         {{- end }}

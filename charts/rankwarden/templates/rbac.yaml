@@ -13,6 +13,9 @@ rules:
   - {apiGroups: [rankwarden.dev], resources: [nccljobs], verbs: [get, list, watch, delete]}
   - {apiGroups: [rankwarden.dev], resources: [nodequarantines], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [rankwarden.dev], resources: [nccljobs/status, nodequarantines/status], verbs: [update]}
+  - {apiGroups: [rankwarden.dev], resources: [incidents], verbs: [get, list, create, patch, delete]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, patch, delete]}
+  - {apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io], resources: [podgroups], verbs: [create]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}

@@ -10,7 +10,7 @@ kind: ClusterRole
 metadata:
   {{- include "rankwarden.metadataOf" (list . "view" $view) | nindent 2 }}
 rules:
-  - {apiGroups: [rankwarden.dev], resources: [nccljobs, watchedjobs], verbs: [get, list, watch]}
+  - {apiGroups: [rankwarden.dev], resources: [nccljobs, watchedjobs, incidents], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -18,6 +18,7 @@ metadata:
   {{- include "rankwarden.metadataOf" (list . "edit" $edit) | nindent 2 }}
 rules:
   - {apiGroups: [rankwarden.dev], resources: [nccljobs], verbs: [get, list, watch, create, update, patch, delete, deletecollection]}
+  - {apiGroups: [rankwarden.dev], resources: [incidents], verbs: [get, list, watch]}
   # An annotation asks for a restart or a dump.
   - {apiGroups: [rankwarden.dev], resources: [watchedjobs], verbs: [get, list, watch, patch]}
 ---

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Subcommand, ValueEnum, value_parser};
+use jiff::Timestamp;
+use rankwarden_operator::api::{CAUSES, word};
 use rankwarden_operator::wire::is_name;
-use rankwarden_protocol::parse_duration;
+use rankwarden_protocol::{Cause, parse_duration};
 
 use super::target::{Target, node_name};
 
@@ -15,6 +17,10 @@ pub enum Command {
     Status(Box<StatusArgs>),
     /// Say why a job in a cluster waits, or why it last stopped.
     Why(Box<WhyArgs>),
+    /// List the recorded incidents, also of jobs that are deleted.
+    Incidents(Box<IncidentsArgs>),
+    /// Rank the nodes by the faults that they have been blamed for.
+    Nodes(Box<NodesArgs>),
     /// Save the evidence of a running job now, and leave it running.
     Dump(Box<DumpArgs>),
     /// Stop a job's ranks, with time for a checkpoint, and start them again.
@@ -69,6 +75,51 @@ pub struct WhyArgs {
     pub dump: bool,
     #[command(flatten)]
     pub outputs: Outputs,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+pub struct IncidentsArgs {
+    /// Only those of the jobs or owners with this name.
+    pub job: Option<Target>,
+    /// Look in every namespace.
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+    /// Only those that blame this node.
+    #[arg(long, value_name = "NAME", value_parser = node_name)]
+    pub node: Option<String>,
+    /// Only those with this cause, such as gpu-fault.
+    #[arg(long, value_parser = cause)]
+    pub cause: Option<Cause>,
+    /// Only those since this long ago or this time, such as 24h or 2026-01-31T08:00:00Z.
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub since: Option<Timestamp>,
+    /// Only those up to this long ago or this time.
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub until: Option<Timestamp>,
+    /// Print the summaries too, the rows as data, or only the resources' names.
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<Layout>,
+    /// Leave the table's first line out.
+    #[arg(long)]
+    pub no_headers: bool,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = "Without --namespace, the faults of every namespace count.")]
+pub struct NodesArgs {
+    /// Count only the faults since this long ago or this time, such as 7d or 2026-01-31T08:00:00Z.
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub since: Option<Timestamp>,
+    /// Print the rows as data.
+    #[arg(short, long, value_name = "FORMAT")]
+    pub output: Option<DataFormat>,
+    /// Leave the table's first line out.
+    #[arg(long)]
+    pub no_headers: bool,
     #[command(flatten)]
     pub connection: Connection,
 }
@@ -239,6 +290,19 @@ fn limit(text: &str) -> Result<Duration, String> {
         Ok(seconds) => Ok(Duration::from_secs(seconds)),
         Err(_) => parse_duration(text),
     }
+}
+
+fn moment(text: &str) -> Result<Timestamp, &'static str> {
+    let ago = || Timestamp::now().checked_sub(parse_duration(text).ok()?).ok();
+    text.parse()
+        .ok()
+        .or_else(ago)
+        .ok_or("write a duration like 24h, or a time like 2026-01-31T08:00:00Z")
+}
+
+fn cause(text: &str) -> Result<Cause, String> {
+    let known = CAUSES.contains(&text).then(|| word(text));
+    known.ok_or_else(|| format!("write one of {}", CAUSES.join(", ")))
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {

@@ -141,8 +141,8 @@ fn operand(command: &clap::Command, before: usize) -> Wanted {
 fn values(command: &clap::Command, argument: Option<&Arg>) -> Wanted {
     let Some(argument) = argument else { return Wanted::Words(Vec::new()) };
     Wanted::Names(match (command.get_name(), argument.get_id().as_str()) {
-        ("status", "jobs") | ("why" | "dump" | "restart", "job") => NameKind::Jobs,
-        ("quarantine", "nodes") => NameKind::Nodes,
+        ("status", "jobs") | ("why" | "incidents" | "dump" | "restart", "job") => NameKind::Jobs,
+        ("quarantine", "nodes") | ("incidents", "node") => NameKind::Nodes,
         ("release", "nodes") => NameKind::Quarantines,
         (_, "namespace") => NameKind::Namespaces,
         (_, "context") => NameKind::Contexts,

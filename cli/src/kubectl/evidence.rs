@@ -14,13 +14,16 @@ use futures::AsyncReadExt;
 use jiff::Timestamp;
 use kube::api::GetParams;
 use kube::core::Request;
+use kube::{Resource, ResourceExt};
 use rankwarden_operator::CallError;
+use rankwarden_operator::api::Incident;
 use rankwarden_operator::wire::{self, INDEX, Listing};
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
 use super::cluster::Cluster;
 use super::jobs::Job;
+use super::recorded::DELETED;
 use super::subject::Subject;
 
 /// That one of three replicas is never drawn in this many has a chance of 1 in 17,000.
@@ -51,14 +54,20 @@ pub async fn fetch(
     let (folder, incident) = subject.saved().context(
         "evidence is saved for an incident, and this is none (`dump` saves a running job's)",
     )?;
-    let key = job.status.evidence_key.as_deref().unwrap_or_default();
+    // A deleted job has only the record to show.
+    let (resource, name, key) = match job.record(incident.number) {
+        Some(record) if job.status.phase == DELETED => {
+            (Incident::plural(&()).into_owned(), record.name_any(), &record.spec.evidence_key)
+        }
+        _ => (job.kind.resource().plural, job.name().into(), &job.status.evidence_key),
+    };
+    let key = key.as_deref().unwrap_or_default();
     let (namespace, service) =
         wire::service_of(key).context("the job's status has no key to its evidence")?;
-    let (resource, path) = (job.kind.resource().plural, wire::PATH);
     let url = format!(
-        "/api/v1/namespaces/{namespace}/services/https:{service}:443/proxy{path}/{resource}/{}/{}",
-        job.namespace(),
-        job.name()
+        "/api/v1/namespaces/{namespace}/services/https:{service}:443/proxy{}/{resource}/{}/{name}",
+        wire::PATH,
+        job.namespace()
     );
     let age = if is_new { 0.0 } else { Timestamp::now().as_second() as f64 - incident.acted_at };
     let search = Search {

@@ -3,7 +3,7 @@
 use anyhow::{Context, bail};
 use kube::api::{Api, ApiResource, DynamicObject, ListParams};
 use rankwarden_coordinator::Phase;
-use rankwarden_operator::api::{JobStatus, NcclJob, WatchedJob, WatchedJobSpec, word};
+use rankwarden_operator::api::{Incident, JobStatus, NcclJob, WatchedJob, WatchedJobSpec, word};
 use rankwarden_operator::wire::is_name;
 use rankwarden_operator::{CallError, short_names};
 use serde::Deserialize;
@@ -30,6 +30,8 @@ pub struct Job {
     pub status: JobStatus,
     /// Empty for an `NcclJob`.
     pub watches: WatchedJobSpec,
+    /// Its `Incident`s, if they have been read.
+    pub records: Vec<Incident>,
 }
 
 /// The jobs that the caller may see.
@@ -73,7 +75,7 @@ impl Job {
         object.metadata.managed_fields = None;
         let status = JobStatus::deserialize(&object.data["status"]).unwrap_or_default();
         let watches = WatchedJobSpec::deserialize(&object.data["spec"]).unwrap_or_default();
-        Self { kind, object, status, watches }
+        Self { kind, object, status, watches, records: Vec::new() }
     }
 
     pub fn name(&self) -> &str {
@@ -97,6 +99,11 @@ impl Job {
     /// Such as `job/train`.
     pub fn owner(&self) -> Option<String> {
         owner(self).map(|(kind, name)| format!("{kind}/{name}"))
+    }
+
+    /// The resource of the incident with this number.
+    pub fn record(&self, number: u32) -> Option<&Incident> {
+        self.records.iter().find(|it| it.spec.incident.number() == number)
     }
 
     pub fn phase(&self) -> Phase {
@@ -228,7 +235,10 @@ pub async fn find_all(
 
 /// The one job that `target` means.
 pub async fn find(cluster: &Cluster, scope: Option<&str>, target: &Target) -> anyhow::Result<Job> {
-    let mut jobs = find_all(cluster, scope, target).await?;
+    only_one(find_all(cluster, scope, target).await?, scope, target)
+}
+
+pub fn only_one(mut jobs: Vec<Job>, scope: Option<&str>, target: &Target) -> anyhow::Result<Job> {
     if jobs.len() == 1 {
         return Ok(jobs.remove(0));
     }

@@ -1,14 +1,16 @@
 //! The commands that talk to a cluster, also as `kubectl rankwarden`.
 //!
-//! They use the caller's credentials and nothing else. What they say of a job comes from its status,
-//! and what they ask of it goes into an annotation. Only evidence comes from the operator.
+//! They use the caller's credentials and nothing else. What they say of a job comes from its status
+//! and its `Incident`s, and what they ask of it goes into an annotation. Only evidence comes from the operator.
 
 mod args;
 mod cluster;
 mod complete;
 mod evidence;
+mod incidents;
 mod jobs;
 mod nodes;
+mod recorded;
 mod requests;
 mod status;
 mod subject;
@@ -51,6 +53,8 @@ pub async fn run<A: CommandFactory>(command: Command) -> anyhow::Result<ExitCode
     match command {
         Command::Status(args) => status::run(*args).await?,
         Command::Why(args) => why::run(*args).await?,
+        Command::Incidents(args) => incidents::list(*args).await?,
+        Command::Nodes(args) => incidents::rank_nodes(*args).await?,
         Command::Dump(args) => requests::dump(*args).await?,
         Command::Restart(args) => requests::restart(*args).await?,
         Command::Quarantine(args) => return nodes::quarantine(*args).await,

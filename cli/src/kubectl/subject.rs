@@ -17,6 +17,9 @@ const CAVEATS: [(&str, bool, &str); 4] = [
     ("SparesRefused", true, "no spares"),
 ];
 
+/// How many of a job's other incidents are listed.
+const MAX_OTHERS: usize = 10;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Subject<'a> {
     Incident(&'a IncidentStatus),
@@ -46,7 +49,7 @@ impl<'a> Subject<'a> {
         if kept.is_empty() {
             bail!("{title} has had no incident");
         }
-        bail!("the status of {title} has no incident {number}, only {}", kept.join(", "))
+        bail!("{title} has no incident {number} on record, only {}", kept.join(", "))
     }
 
     pub fn dump(job: &'a Job) -> anyhow::Result<Self> {
@@ -109,6 +112,17 @@ impl<'a> Subject<'a> {
                 facts.push(("incident", format!("{said} ({})", it.acted_at.0)));
                 facts.push(("decision", it.decision.clone()));
                 facts.extend(it.quarantine.clone().map(|decision| ("quarantine", decision)));
+                if let Some(record) = job.record(it.number()).map(|it| &it.spec) {
+                    // The verdict may have quoted them already.
+                    let texts = || it.verdict.evidence.iter().chain([&it.verdict.summary]);
+                    let is_told = |line: &String| texts().any(|text| text.contains(line));
+                    for (label, lines) in [("stack", &record.stack), ("error", &record.error_lines)]
+                    {
+                        let labels = std::iter::once(label).chain(std::iter::repeat(""));
+                        let lines = lines.iter().filter(|_| !lines.iter().all(is_told));
+                        facts.extend(labels.zip(lines.cloned()));
+                    }
+                }
             }
             Self::Dump(it) => {
                 let said = when(it.number as u32, it.attempt, &it.time);
@@ -124,14 +138,20 @@ impl<'a> Subject<'a> {
         let is_told = self.verdict().is_some_and(|it| status.message.starts_with(&it.summary));
         facts.push(("now", if is_told { job.display_phase().into() } else { job.state() }));
         facts.extend((status.attempt > 0).then(|| ("attempt", status.attempt.to_string())));
+        let is_active = !job.phase().is_final() && job.phase() != Phase::Suspended;
         for (name, when, label) in CAVEATS {
-            let caveat = job.condition(name).filter(|(holds, _)| *holds == when);
+            let caveat = job.condition(name).filter(|(holds, _)| *holds == when && is_active);
             facts.extend(caveat.map(|(_, message)| (label, message.into())));
         }
-        let others = status.incidents.iter().filter(|it| self != Subject::Incident(it)).map(|it| {
-            let VerdictStatus { cause, summary, .. } = &it.verdict;
-            format!("{}: {cause}: {summary}", when(it.number(), it.attempt, &it.acted_at))
-        });
+        let others = status
+            .incidents
+            .iter()
+            .filter(|it| self != Subject::Incident(it))
+            .take(MAX_OTHERS)
+            .map(|it| {
+                let VerdictStatus { cause, summary, .. } = &it.verdict;
+                format!("{}: {cause}: {summary}", when(it.number(), it.attempt, &it.acted_at))
+            });
         let needs_action = match self {
             Self::Incident(it) if status.incidents.first() == Some(it) => {
                 status.reason.as_deref() == Some("Observing")
@@ -155,6 +175,12 @@ impl<'a> Subject<'a> {
         }
         if let Self::Incident(IncidentStatus { quarantine: Some(decision), .. }) = self {
             data["quarantine"] = decision.as_str().into();
+        }
+        if let Self::Incident(it) = self
+            && let Some(record) = job.record(it.number())
+        {
+            (data["stack"], data["error_lines"]) =
+                (json!(record.spec.stack), json!(record.spec.error_lines));
         }
         let JobStatus { phase, attempt, message, .. } = &job.status;
         data["job"] = json!({

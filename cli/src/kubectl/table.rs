@@ -47,24 +47,37 @@ impl Table {
     }
 
     pub fn write(&mut self, rows: &[Vec<String>]) -> String {
-        for row in rows {
-            self.widths.resize(row.len(), 0);
-            for (width, text) in self.widths.iter_mut().zip(row) {
-                *width = text.chars().count().max(*width);
-            }
-        }
-        let line = |row: &Vec<String>| {
-            let cells = row.iter().zip(&self.widths);
-            let line: String =
-                cells.map(|(text, width)| format!("{text:0$}", width + GAP)).collect();
-            format!("{}\n", line.trim_end())
-        };
-        rows.iter().map(line).collect()
+        align(rows, &mut self.widths)
     }
 
     fn columns<T: AsRef<str>>(&self, namespace: &str, usual: [T; 8], wide: [T; 3]) -> Vec<String> {
         let rest = usual.iter().chain(wide.iter().filter(|_| self.is_wide)).map(T::as_ref);
         let texts = self.has_namespaces.then_some(namespace).into_iter().chain(rest);
-        texts.map(|text| if text.is_empty() { NONE.into() } else { cell(text) }).collect()
+        texts.map(shown).collect()
     }
+}
+
+/// Any rows as such a table.
+pub fn write(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows: Vec<_> = rows.map(|row| row.iter().map(|text| shown(text)).collect()).collect();
+    align(&rows, &mut Vec::new())
+}
+
+fn shown(text: &str) -> String {
+    if text.is_empty() { NONE.into() } else { cell(text) }
+}
+
+fn align(rows: &[Vec<String>], widths: &mut Vec<usize>) -> String {
+    for row in rows {
+        widths.resize(row.len(), 0);
+        for (width, text) in widths.iter_mut().zip(row) {
+            *width = text.chars().count().max(*width);
+        }
+    }
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&*widths);
+        let line: String = cells.map(|(text, width)| format!("{text:0$}", width + GAP)).collect();
+        format!("{}\n", line.trim_end())
+    };
+    rows.iter().map(line).collect()
 }

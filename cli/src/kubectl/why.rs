@@ -13,12 +13,17 @@ use super::args::{self, DataFormat, Outputs};
 use super::cluster::Cluster;
 use super::evidence::{self, Download};
 use super::jobs::{self, Job};
+use super::recorded;
 use super::subject::Subject;
 use crate::output::{print, say, wants_colour, write};
 
 pub async fn run(args: args::WhyArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
-    let job = jobs::find(&cluster, cluster.scope(args.all_namespaces), &args.job).await?;
+    let (scope, target) = (cluster.scope(args.all_namespaces), &args.job);
+    let job = match jobs::find_all(&cluster, scope, target).await {
+        Ok(found) => recorded::complete(&cluster, jobs::only_one(found, scope, target)?).await,
+        Err(error) => recorded::find(&cluster, scope, target).await.ok_or(error)?,
+    };
     let subject = match (args.incident, args.dump) {
         (Some(number), _) => Subject::incident(&job, number)?,
         (None, true) => Subject::dump(&job)?,

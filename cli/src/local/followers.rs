@@ -50,7 +50,14 @@ impl Followers {
             let detail = format!("node {slot} has died or cannot be reached");
             Some((
                 *slot,
-                Loss { cause: Cause::Preempted, detail, node: None, fate, exit_code: None },
+                Loss {
+                    cause: Cause::Preempted,
+                    detail,
+                    node: None,
+                    fate,
+                    exit_code: None,
+                    is_disruption: false,
+                },
             ))
         };
         self.0.iter().filter_map(loss).collect()

@@ -151,7 +151,12 @@ impl AttemptMonitor {
             Some((verdict, detected_at)) if is_actionable => {
                 let detected_at = named_at.unwrap_or(detected_at);
                 let stall = place.map(|place| (place, past.repeats + 1));
-                Assessment::Fault(ConfirmedFault { verdict, detected_at, stall })
+                Assessment::Fault(ConfirmedFault {
+                    verdict,
+                    detected_at,
+                    stall,
+                    is_hang: !is_fatal,
+                })
             }
             None if is_moving => Assessment::Moving,
             _ => Assessment::Unclear,

@@ -70,6 +70,9 @@ impl Coordinator {
             }
             (None, Some(true)) => Readiness::Ended(Phase::Succeeded, Reason::Finished),
             (None, Some(false)) => Readiness::Ended(Phase::Failed, Reason::RanksFailed),
+            (None, None) if self.config.suspend => {
+                Readiness::Ended(Phase::Suspended, Reason::Suspended)
+            }
             (None, None) => Readiness::Waiting,
         }
     }

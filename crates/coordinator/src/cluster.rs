@@ -27,6 +27,8 @@ pub struct Loss {
     pub fate: Fate,
     /// The exit code of a launcher or container that died.
     pub exit_code: Option<i32>,
+    /// Whether a scheduler, a queue or a drain has taken it, so that its ranks are no culprits.
+    pub is_disruption: bool,
 }
 
 /// What has become of a lost slot's processes.

@@ -51,7 +51,7 @@ pub use deadline::Timeouts;
 pub use machine::Coordinator;
 pub use nodes::{NodeInfo, QuarantineDecision, may_be_the_nodes_fault};
 pub use orders::MAX_UPLOADS;
-pub use policy::{Backoff, Policy, Rule};
+pub use policy::{Backoff, OwnerRestarts, Policy, Rule};
 pub use record::{Avoided, Dump, Phase, Reason, Record, RestartHistory};
 pub use slots::Rejected;
 pub use stats::{AttemptStats, LateRank};

@@ -156,7 +156,8 @@ impl Coordinator {
         let mut next = match self.record.phase {
             Phase::Running => self.run(node_of, now),
             Phase::Stopping => self.finish_stopping(node_of, now),
-            Phase::Suspended if self.config.suspend => None,
+            Phase::Suspended if self.config.suspend && self.cluster.owner.success.is_none() => None,
+            Phase::Suspended if self.config.suspend => self.pass_barrier(node_of, now),
             Phase::Suspended => Some(self.record.next_attempt(Reason::Resumed)),
             // An owner may start ranks again, even after its job seemed to be over.
             Phase::Succeeded | Phase::Failed if !self.config.recovery.is_by_owner() => None,
@@ -283,7 +284,8 @@ impl Coordinator {
     /// Ends, suspends or restarts the job, where the user has asked for that.
     pub(crate) fn interrupt(&self, now: Now) -> Option<Record> {
         if self.config.recovery.is_by_owner() {
-            return self.restart_on_request(!self.config.policy.observe);
+            let policy = &self.config.policy;
+            return self.restart_on_request(!policy.observe && policy.can_restart());
         }
         self.suspend_or_time_out(now).or_else(|| self.restart_on_request(true))
     }

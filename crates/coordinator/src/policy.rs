@@ -19,6 +19,27 @@ pub struct Policy {
     pub backoff: Backoff,
     /// The first that matches overrides what a cause calls for.
     pub rules: Vec<Rule>,
+    /// Of a job that is restarted by its owner.
+    pub owner: OwnerRestarts,
+}
+
+/// How often an owner would bring its job back.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum OwnerRestarts {
+    /// As often as it is asked to.
+    #[default]
+    Unlimited,
+    /// It counts every restart, whatever the cause.
+    Limited {
+        /// Such as "JobSet train".
+        owner: String,
+        /// How many it has counted.
+        used: u32,
+        /// How many it allows.
+        max: u32,
+    },
+    /// Not once more, for this reason, which follows the word "because".
+    Impossible(String),
 }
 
 /// The first restart after progress comes at once, the next after `initial`, and so on, doubling.
@@ -92,7 +113,12 @@ impl Rule {
 
 impl Policy {
     pub(crate) fn has_restart_left(&self, history: &RestartHistory) -> bool {
-        history.carried_over().restarts < self.max_restarts
+        history.carried_over().restarts < self.max_restarts && (self.observe || self.can_restart())
+    }
+
+    /// Whether the owner, if there is one, would bring the job back.
+    pub fn can_restart(&self) -> bool {
+        !matches!(self.owner, OwnerRestarts::Impossible(_))
     }
 
     /// `replaces_slots` is false outside Kubernetes.
@@ -119,6 +145,9 @@ impl Policy {
             history: before.carried_over(),
             decision: format!("Not restarting, because {why}."),
         };
+        if let OwnerRestarts::Impossible(why) = &self.owner {
+            return fail(Reason::NotRecoverable, why);
+        }
         let is_eviction = facts.cause == Cause::Preempted && facts.evicted;
         let is_repeat = facts.error.is_some() && facts.error == before.carried_over().last_error;
         match (rule, wanted) {
@@ -171,7 +200,15 @@ impl Policy {
             return fail(reason, &why);
         }
         *used += 1;
-        let mut decision = format!("({kind} {used} of {max})");
+        let mut decision = match &self.owner {
+            OwnerRestarts::Limited { owner, used: theirs, max: allowed }
+                if self.max_restarts == u32::MAX
+                    || allowed.saturating_sub(*theirs) <= max - *used =>
+            {
+                format!("(restart {} of {allowed} that {owner} allows)", theirs + 1)
+            }
+            _ => format!("({kind} {used} of {max})"),
+        };
         let wait = self.backoff.after(&history);
         if !wait.is_zero() {
             decision = format!("in {} {decision}", format_duration(wait));
@@ -209,7 +246,7 @@ mod tests {
             max_free_restarts: 3,
             backoff,
             rules: rules.into(),
-            observe: false,
+            ..Policy::default()
         }
     }
 

@@ -179,6 +179,11 @@ impl Record {
         }
     }
 
+    /// The nodes that a new pod must keep off at `now`, in Unix seconds.
+    pub fn required_avoided(&self, now: f64) -> impl Iterator<Item = &str> {
+        self.avoided.iter().filter(move |it| it.is_required && it.until > now).map(|it| &*it.node)
+    }
+
     /// The incident for which the ranks are left as they are.
     pub fn open_incident(&self) -> Option<&Incident> {
         let is_open = matches!(self.reason, Reason::Observing | Reason::Holding);

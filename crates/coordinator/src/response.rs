@@ -18,11 +18,13 @@ pub struct ConfirmedFault {
     pub detected_at: f64,
     /// The line of code of a stall, and how many stalls in a row have been there.
     pub stall: Option<(String, u32)>,
+    /// Whether the ranks stand still, as opposed to having failed.
+    pub is_hang: bool,
 }
 
 impl ConfirmedFault {
     pub fn sudden(verdict: Verdict, now: Now) -> Self {
-        Self { verdict, detected_at: now.unix, stall: None }
+        Self { verdict, detected_at: now.unix, stall: None, is_hang: false }
     }
 }
 
@@ -60,8 +62,16 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     }
     let PolicyDecision { action, reason, blames_node, history, decision } =
         config.policy.choose(&facts, &record.history, config.recovery.replaces_lost_slots());
-    let inaction = explain_inaction(view, verdict.cause, action, &decision);
+    let inaction = explain_inaction(view, verdict.cause, action, &decision, fault.is_hang);
     let observed = inaction.is_some();
+    let (action, decision) = match (config.policy.can_restart(), observed) {
+        (true, _) => (action, decision),
+        (false, true) => (verdict.action, decision),
+        (false, false) => (action, format!("{decision} Terminating the pods, to free their GPUs.")),
+    };
+    if verdict.cause == Cause::Preempted && view.cluster.lost.values().any(|it| it.is_disruption) {
+        (verdict.culprit_ranks, verdict.node) = Default::default();
+    }
     use Cause::{Config, Crashed, CudaError, GpuFault, Nan, OutOfMemory};
     let has_died =
         matches!(facts.cause, Config | Crashed | CudaError | GpuFault | Nan | OutOfMemory);
@@ -115,7 +125,13 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
 }
 
 /// The decision to record if the ranks are left alone, whatever `action` the policy has chosen.
-fn explain_inaction(view: &View, cause: Cause, action: Action, decision: &str) -> Option<String> {
+fn explain_inaction(
+    view: &View,
+    cause: Cause,
+    action: Action,
+    decision: &str,
+    is_hang: bool,
+) -> Option<String> {
     match view.config.recovery {
         // A job that got a signal ends, even if it is only observed.
         RecoveryMethod::InPlace if cause == Cause::Preempted => None,
@@ -123,6 +139,8 @@ fn explain_inaction(view: &View, cause: Cause, action: Action, decision: &str) -
         RecoveryMethod::ByOwner(_) if action != Action::Hold && view.has_restarted() => {
             Some("Not restarting, because the ranks have already restarted.".into())
         }
+        // An owner sees a failure by itself, but not a hang.
+        RecoveryMethod::ByOwner(_) if is_hang && !view.config.policy.can_restart() => None,
         RecoveryMethod::ByOwner(_) if action == Action::Fail => {
             Some(format!("{decision} The job is left to its owner."))
         }

@@ -83,7 +83,11 @@ impl Coordinator {
         };
         // The attempt keeps its number until the owner starts more ranks, which it may never do.
         let is_over = empty_for.is_some_and(|time| stands || time > KUBELET_DELAY);
-        answer.or_else(|| is_over.then(|| self.record.enter(Phase::Starting, Reason::RanksEnded)))
+        let ended = match empty_for {
+            Some(_) if self.config.suspend => Some((Phase::Suspended, Reason::Suspended)),
+            _ => is_over.then_some((Phase::Starting, Reason::RanksEnded)),
+        };
+        answer.or_else(|| ended.map(|(phase, reason)| self.record.enter(phase, reason)))
     }
 
     fn evaluate(&mut self, now: Now) -> Assessment {

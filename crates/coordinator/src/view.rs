@@ -123,6 +123,7 @@ impl<'a> View<'a> {
                 node: None,
                 fate: Fate::Leaving,
                 exit_code: None,
+                is_disruption: false,
             });
         }
         self.verdict_on(&losses)

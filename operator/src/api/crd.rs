@@ -4,14 +4,15 @@ use kube::CustomResourceExt;
 use rankwarden_protocol::MAX_RANKS;
 use serde_json::{Value, json};
 
-use super::{CAUSES, NcclJob, NodeQuarantine, WatchedJob};
+use super::{CAUSES, Incident, NcclJob, NodeQuarantine, WatchedJob};
 
 const ROOT: &str = "/spec/versions/0/schema/openAPIV3Schema";
 const DURATION: &str = "^([0-9]{1,5}(ms|s|m|h)){1,4}$";
 
 /// Each CRD's file name, and its YAML.
-pub fn crds() -> [(&'static str, String); 3] {
+pub fn crds() -> [(&'static str, String); 4] {
     [
+        ("incidents.yaml", yaml(&json!(Incident::crd()))),
         ("nccljobs.yaml", yaml(&job())),
         ("nodequarantines.yaml", yaml(&json!(NodeQuarantine::crd()))),
         ("watchedjobs.yaml", yaml(&json!(WatchedJob::crd()))),

@@ -113,6 +113,12 @@ fn one() -> i32 {
     1
 }
 
+impl NcclJob {
+    pub fn template_labels(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.spec.template.metadata.iter().flat_map(|it| it.labels.iter().flatten())
+    }
+}
+
 impl NcclJobSpec {
     /// The coordinator's settings. The CRD's rules have checked the values.
     pub fn config(&self) -> Config {

@@ -3,6 +3,7 @@
 #![allow(missing_docs, reason = "doc comments here are the CRDs' descriptions")]
 
 mod crd;
+mod incident;
 mod job;
 mod quarantine;
 mod recovery;
@@ -15,10 +16,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::crd::crds;
+pub use self::incident::*;
 pub use self::job::NcclJob;
 pub use self::quarantine::*;
-pub(crate) use self::recovery::CAUSES;
-pub use self::recovery::Recovery;
+pub use self::recovery::{CAUSES, Recovery};
 pub use self::status::*;
 pub use self::watched::*;
 

@@ -112,6 +112,7 @@ impl Recovery {
                 max: duration(&self.max_backoff).unwrap_or(MAX_BACKOFF),
             },
             rules: self.rules.iter().map(rule).collect(),
+            ..Policy::default()
         }
     }
 

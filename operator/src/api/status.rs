@@ -77,6 +77,8 @@ pub struct JobStatus {
     pub dump: Option<DumpStatus>,
     /// Lets whoever can read this status fetch the job's evidence from the operator.
     pub evidence_key: Option<String>,
+    /// The name of its Workload, if it is queued by Kueue.
+    pub workload: Option<String>,
     /// While a WatchedJob is restarted: its pods that were created up to this time are terminated.
     pub ends_pods_up_to: Option<Time>,
 }

@@ -9,8 +9,14 @@ use rankwarden_coordinator::Workload;
 use super::group::PodGroup;
 use super::options::WatchOptions;
 use crate::api::{Owner, seconds};
-use crate::owners::PodOwnership;
-use crate::pod::{self, JOB_LABEL};
+use crate::kueue::WORKLOAD_ANNOTATION;
+use crate::owners::{self, PodOwnership};
+use crate::pod::{self, JOB_LABEL, Obstacle};
+use crate::quoting::quote;
+use crate::wire::is_name;
+
+/// Says why the webhook has left a pod without an agent.
+pub const UNWATCHED_ANNOTATION: &str = "rankwarden.dev/unwatched";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttachedPod {
@@ -22,6 +28,14 @@ pub struct AttachedPod {
     /// Whether the kubelet may kill the container with its ranks for a probe that fails.
     pub is_probed: bool,
     pub has_agent: bool,
+    /// Why the webhook has left it without one.
+    pub unwatched_because: Option<String>,
+    pub controller_uid: Option<String>,
+    /// The name of its owner's Workload, if Kueue has admitted that.
+    pub kueue_workload: Option<String>,
+    pub is_unschedulable: bool,
+    /// When the first of the nodes that it must keep off is no longer avoided.
+    pub avoids_until: Option<f64>,
     /// In Unix seconds, by the API server's clock.
     pub created: f64,
     pub node: Option<String>,
@@ -34,7 +48,7 @@ pub struct AttachedPod {
     pub is_deleted: bool,
     /// Whether it has been terminated with a deadline that has passed.
     pub is_terminated: bool,
-    /// Why Kubernetes is taking it away.
+    /// See [`pod::disruption`].
     pub disruption: Option<String>,
     /// Whether it has succeeded or failed, if it has.
     pub success: Option<bool>,
@@ -73,6 +87,15 @@ impl AttachedPod {
             ownership: PodOwnership::of(pod),
             is_probed: trainer.liveness_probe.is_some() || trainer.startup_probe.is_some(),
             has_agent: pod::has_agent(spec),
+            unwatched_because: pod.annotations().get(UNWATCHED_ANNOTATION).map(|it| quote(it)),
+            controller_uid: owners::controller(pod.owner_references()).map(|(_, uid)| uid),
+            kueue_workload: pod
+                .annotations()
+                .get(WORKLOAD_ANNOTATION)
+                .filter(|it| is_name(it))
+                .cloned(),
+            is_unschedulable: pod::obstacle(spec, &status).reason == Obstacle::UNSCHEDULABLE,
+            avoids_until: pod::avoids_until(pod),
             created: pod.metadata.creation_timestamp.as_ref().map_or(0.0, seconds),
             node: spec.node_name.clone(),
             grace: Duration::from_secs(grace.unwrap_or(0).clamp(0, i32::MAX.into()) as u64),
@@ -81,8 +104,7 @@ impl AttachedPod {
             is_running: phase == Some("Running"),
             is_deleted: pod.metadata.deletion_timestamp.is_some(),
             is_terminated: spec.active_deadline_seconds == Some(1),
-            disruption: pod::condition(&status, "DisruptionTarget", "True")
-                .and_then(|it| it.reason.clone()),
+            disruption: pod::disruption(&status),
             success: matches!(phase, Some("Succeeded" | "Failed"))
                 .then(|| phase == Some("Succeeded")),
             last_exit,

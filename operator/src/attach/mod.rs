@@ -3,6 +3,7 @@
 mod attached_pod;
 mod group;
 mod options;
+mod sizing;
 pub mod webhook;
 
 pub use self::attached_pod::{AttachedPod, ContainerExit};

@@ -12,13 +12,16 @@ use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::{Api, DynamicObject, Patch, PatchParams};
+use kube::api::{Api, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use rankwarden_coordinator::Avoided;
+use rankwarden_protocol::truncate;
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
+use super::attached_pod::UNWATCHED_ANNOTATION;
+use super::sizing::NamespaceLimits;
 use super::{PodGroup, WatchOptions};
 use crate::api::{WATCH_LABEL, WatchedJob};
 use crate::certificate::Credentials;
@@ -28,7 +31,8 @@ use crate::{CallError, Config, call, now};
 
 /// The API server's own limit on a request.
 const MAX_BYTES: usize = 3 << 20;
-/// A pod waits no longer than this for the list of nodes that its job avoids.
+const MAX_REASON: usize = 600;
+/// A pod waits no longer than this for what we need to know, and again for the dry run.
 const LOOK_UP_WITHIN: Duration = Duration::from_secs(1);
 /// Anyone in the cluster can call the webhook, and must not get to keep the API server busy.
 const PARALLEL_LOOK_UPS: usize = 8;
@@ -96,39 +100,77 @@ impl Webhook {
     }
 
     /// The pod with its agent, if it is to get one, and a warning for whoever creates it.
-    async fn admit(&self, mut pod: Pod) -> Result<Option<(Pod, Option<String>)>, String> {
+    async fn admit(&self, pod: &Pod) -> Result<Option<(Pod, Option<String>)>, String> {
         let (settings, label) = (&self.config.settings, pod.labels().get(WATCH_LABEL));
-        let has_agent =
-            pod.spec.as_ref().is_some_and(pod::has_agent) || pod.labels().contains_key(JOB_LABEL);
-        if !settings.attach.enabled || has_agent || label.is_none_or(|it| it == "off") {
+        let is_settled = pod.spec.as_ref().is_some_and(pod::has_agent)
+            || pod.labels().contains_key(JOB_LABEL)
+            || pod.annotations().contains_key(UNWATCHED_ANNOTATION);
+        if !settings.attach.enabled || is_settled || label.is_none_or(|it| it == "off") {
             return Ok(None);
         }
-        let options = WatchOptions::of(&pod, &settings.quarantine.gpu_resource);
+        let options = WatchOptions::of(pod, &settings.quarantine.gpu_resource);
         let options =
             options.ok_or(format!("the label {WATCH_LABEL} must be observe, enforce or off"))?;
-        let pod_options = match options.enforce {
-            true => Some(self.pod_options(&PodGroup::of(&pod, options.pods_per_group)).await),
-            false => None,
-        };
+        let group = PodGroup::of(pod, options.pods_per_group);
+        let (pod_options, limits) = tokio::join!(
+            async { Some(options.enforce.then(|| self.pod_options(&group))?.await) },
+            self.limits(&group.namespace)
+        );
+        let resources = limits.resources(pod, &settings.sidecars.resources)?;
         let authority = self.credentials.borrow().authority.clone();
-        let sidecars = Sidecars { config: &self.config, authority };
-        pod::inject(&mut pod, options.trainer, &sidecars, pod_options.as_ref())?;
-        Ok(Some((pod, options.annotation_error)))
+        let (sidecars, mut watched) = (Sidecars { config: &self.config, authority }, pod.clone());
+        pod::inject(&mut watched, options.trainer, &sidecars, resources, pod_options.as_ref())?;
+        match self.look_up(self.refusal(pod, &watched)).await {
+            Some(why) => Err(format!("it would be refused with an agent: {why}")),
+            None => Ok(Some((watched, options.annotation_error))),
+        }
     }
 
-    /// Nobody would replace a pod that waits for a node, so avoiding one is only ever a preference.
-    async fn pod_options(&self, group: &PodGroup) -> PodOptions {
-        let look_up = async {
+    async fn look_up<T>(&self, request: impl Future<Output = Option<T>>) -> Option<T> {
+        let in_turn = async {
             let _permit = self.look_ups.acquire().await;
-            let api = Api::<WatchedJob>::namespaced(self.client.clone(), &group.namespace);
-            call(api.get_opt(&group.name)).await.ok()??.status
+            request.await
         };
-        let status = timeout(LOOK_UP_WITHIN, look_up).await.ok().flatten().unwrap_or_default();
-        let avoided =
-            status.avoided_nodes.iter().map(|it| Avoided { is_required: false, ..it.into() });
+        timeout(LOOK_UP_WITHIN, in_turn).await.ok()?
+    }
+
+    async fn pod_options(&self, group: &PodGroup) -> PodOptions {
+        let api = Api::<WatchedJob>::namespaced(self.client.clone(), &group.namespace);
+        let read = async { call(api.get_opt(&group.name)).await.ok()??.status };
+        let status = self.look_up(read).await.unwrap_or_default();
+        let avoided = status.avoided_nodes.iter().map(Avoided::from);
         let avoided = avoided.filter(|it| it.until > now().unix).collect();
         PodOptions { avoided, ..PodOptions::default() }
     }
+
+    async fn limits(&self, namespace: &str) -> NamespaceLimits {
+        let (client, cached) = (|| self.client.clone(), ListParams::default().match_any());
+        let (ranges, quotas) =
+            (Api::namespaced(client(), namespace), Api::namespaced(client(), namespace));
+        let read = async {
+            let (ranges, quotas) =
+                tokio::join!(call(ranges.list(&cached)), call(quotas.list(&cached)));
+            Some(NamespaceLimits { ranges: ranges.ok()?.items, quotas: quotas.ok()?.items })
+        };
+        self.look_up(read).await.unwrap_or_default()
+    }
+
+    /// Why the cluster would refuse the `watched` pod, if it would take the `original`. Any admission
+    /// policy may, so both are tried in a dry run.
+    async fn refusal(&self, original: &Pod, watched: &Pod) -> Option<String> {
+        let api = Api::namespaced(self.client.clone(), &original.namespace()?);
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let error = call(api.create(&dry_run, watched)).await.err();
+        let error = error.filter(|it| matches!(it.code, Some(400 | 403 | 422)))?;
+        call(api.create(&dry_run, &unwatched(original.clone(), ""))).await.ok()?;
+        Some(error.message)
+    }
+}
+
+/// A webhook must have no side effects, so the job's task makes the Event from this.
+fn unwatched(mut pod: Pod, why: &str) -> Pod {
+    pod.annotations_mut().insert(UNWATCHED_ANNOTATION.into(), truncate(why, MAX_REASON));
+    pod
 }
 
 async fn review(
@@ -140,15 +182,18 @@ async fn review(
     let mut pod = request.object.unwrap_or_default();
     pod.metadata.namespace = request.namespace;
     let before = json!(pod);
-    let (outcome, warning) = match webhook.admit(pod).await {
-        Ok(None) => ("skipped", None),
-        Ok(Some((pod, warning))) => {
-            let patch = json_patch::diff(&before, &json!(pod));
-            response = response.clone().with_patch(patch).unwrap_or(response);
-            ("injected", warning)
+    let (outcome, changed, warning) = match webhook.admit(&pod).await {
+        Ok(None) => ("skipped", None, None),
+        Ok(Some((pod, warning))) => ("injected", Some(pod), warning),
+        Err(why) => {
+            let warning = format!("This pod will not be watched: {why}.");
+            ("failed", Some(unwatched(pod, &why)), Some(warning))
         }
-        Err(why) => ("failed", Some(format!("This pod will not be watched: {why}."))),
     };
+    if let Some(pod) = changed {
+        let patch = json_patch::diff(&before, &json!(pod));
+        response = response.clone().with_patch(patch).unwrap_or(response);
+    }
     METERS.admitted(outcome);
     response.warnings = warning.map(|warning| vec![format!("rankwarden: {warning}")]);
     Ok(Json(response.into_review()))

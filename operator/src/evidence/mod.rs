@@ -69,7 +69,11 @@ impl Folder {
     /// A job's name can be used again, so part of its UID goes with it.
     pub fn of(job: &impl Resource, bundle: BundleId) -> Self {
         let (namespace, uid) = (job.namespace().unwrap_or_default(), job.uid().unwrap_or_default());
-        Self(format!("{namespace}/{}-{uid:.8}/{bundle}", job.name_any()))
+        Self::new(&namespace, &job.name_any(), &uid, bundle)
+    }
+
+    fn new(namespace: &str, job: &str, uid: &str, bundle: BundleId) -> Self {
+        Self(format!("{namespace}/{job}-{uid:.8}/{bundle}"))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Hands bundles to `kubectl rankwarden`, on every replica. See [`wire`] for the routes.
 //!
 //! Anyone in the cluster can reach them, and the proxy does not say who asks. The right to read a
-//! job is shown by the key in its status, and opens that job's folders and no others.
+//! job is shown by the key in its status or in one of its `Incident`s, and opens that job's folders and no others.
 
 use std::io;
 use std::num::NonZeroU32;
@@ -17,6 +17,7 @@ use axum::{Json, Router};
 use futures::channel::mpsc;
 use futures::{StreamExt, TryStreamExt};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use kube::Resource;
 use kube::api::{Api, ApiResource, DynamicObject};
 use rankwarden_protocol::BundleId;
 use rankwarden_transport::is_same_token;
@@ -25,7 +26,7 @@ use tokio::time::timeout;
 
 use super::wire::{self, Listing};
 use super::{EvidenceSink, Folder, SinkError};
-use crate::api::{NcclJob, WatchedJob};
+use crate::api::{Incident, NcclJob, WatchedJob};
 use crate::{call, lock};
 
 /// Each request costs the API server one read.
@@ -126,16 +127,27 @@ impl BundleServer {
             tracing::warn!("cannot read a job whose evidence is asked for: {error}");
             BundleError::Unavailable("the job")
         })?;
+        let is_record = resource.kind == Incident::kind(&());
         let opens = |job: &DynamicObject| {
-            job.data["status"]["evidenceKey"].as_str().is_some_and(|key| is_same_token(key, shown))
+            let key = &job.data[if is_record { "spec" } else { "status" }]["evidenceKey"];
+            key.as_str().is_some_and(|key| is_same_token(key, shown))
         };
-        Ok(Folder::of(&job.filter(opens).ok_or(BundleError::WrongKey)?, bundle))
+        let job = job.filter(opens).ok_or(BundleError::WrongKey)?;
+        let recorded = |field| job.data["spec"]["job"][field].as_str().unwrap_or_default();
+        Ok(match is_record {
+            true => Folder::new(&address.namespace, recorded("name"), recorded("uid"), bundle),
+            false => Folder::of(&job, bundle),
+        })
     }
 }
 
 impl Address {
     fn check(&self) -> Option<(ApiResource, BundleId)> {
-        let kinds = [ApiResource::erase::<NcclJob>(&()), ApiResource::erase::<WatchedJob>(&())];
+        let kinds = [
+            ApiResource::erase::<NcclJob>(&()),
+            ApiResource::erase::<WatchedJob>(&()),
+            ApiResource::erase::<Incident>(&()),
+        ];
         let resource = kinds.into_iter().find(|kind| kind.plural == self.resource)?;
         let bundle = BundleId::from_folder(&self.folder)?;
         (wire::is_name(&self.namespace) && wire::is_name(&self.job)).then_some((resource, bundle))

@@ -5,7 +5,7 @@
 //! GET /v1/bundles/RESOURCE/NAMESPACE/JOB/FOLDER/PART   its bytes, or 410 if this replica has none
 //! ```
 //!
-//! RESOURCE is `nccljobs` or `watchedjobs`, and FOLDER is `incident-N` or `dump-N`.
+//! RESOURCE is `nccljobs`, `watchedjobs` or, with the name of one as JOB, `incidents`. FOLDER is `incident-N` or `dump-N`.
 
 use std::collections::BTreeMap;
 

@@ -15,11 +15,13 @@ use rankwarden_protocol::{BundleId, BundleKind, Incident};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::recorder::RecordedIncidents;
 use super::requeue::RequeueDelay;
 use super::{Job, JobBackend, JobProfile, JobState, status};
 use crate::api::{JobStatus, time};
 use crate::context::Context;
 use crate::evidence::{BundleIndex, Folder};
+use crate::history::CulpritDetails;
 use crate::monitor::{JobMonitor, Sample};
 use crate::{CallError, Config, call, lock, now, only, watch};
 
@@ -37,6 +39,7 @@ pub struct Driver<B: JobBackend> {
     pub reference: ObjectReference,
     /// The ids of the Events of the stored status.
     pub published: HashSet<u64>,
+    pub history: RecordedIncidents,
     name: String,
     api: Api<B::Resource>,
     pods: Api<Pod>,
@@ -49,7 +52,7 @@ struct Proposal<R> {
     resource: R,
     record: Record,
     /// Of a new incident or dump, from before any rank was stopped.
-    evidence: Option<(BundleId, BundleIndex)>,
+    evidence: Option<(BundleId, BundleIndex, CulpritDetails)>,
 }
 
 impl<B: JobBackend> Job<B> {
@@ -63,6 +66,7 @@ impl<B: JobBackend> Job<B> {
             job: self.clone(),
             reference: resource.object_ref(&()),
             published: HashSet::new(),
+            history: RecordedIncidents::default(),
             name: job.clone(),
             api: Api::namespaced(context.client.clone(), &namespace),
             pods: Api::namespaced(context.client.clone(), &namespace),
@@ -73,7 +77,9 @@ impl<B: JobBackend> Job<B> {
         };
         driver.take_over().await;
         loop {
-            match driver.step().await {
+            let stepped = driver.step().await;
+            driver.record_incidents().await;
+            match stepped {
                 Ok(cost) => self.delay(cost).await,
                 Err(error) => {
                     tracing::warn!(
@@ -127,7 +133,7 @@ impl<B: JobBackend> Driver<B> {
             return Ok(cost);
         }
         // The refresh may have brought an edit of its lifetime.
-        if B::has_expired(&lock(&self.job.state)) {
+        if B::has_expired(&lock(&self.job.state)) && self.record_incidents().await {
             call(self.api.delete(&self.name, &only(self.reference.uid.clone()))).await?;
         } else {
             B::work(&self.job, &self.pods, &self.context).await?;
@@ -181,7 +187,12 @@ impl<B: JobBackend> Driver<B> {
             return None;
         }
         let evidence = added(stored, &record).map(|(bundle, incident)| {
-            (bundle, BundleIndex::new(incident, &state.coordinator.evidence(now())))
+            let ranks = state.coordinator.evidence(now());
+            (
+                bundle,
+                BundleIndex::new(incident, &ranks),
+                CulpritDetails::of(&incident.verdict, &ranks),
+            )
         });
         let evidence_key =
             new.evidence_key.clone().or_else(|| evidence.as_ref().and(new_key(&context.config)));
@@ -201,9 +212,10 @@ impl<B: JobBackend> Driver<B> {
         let status = written.status().cloned().unwrap_or_default();
         self.adopt(written, record.clone());
         let profile = self.profile();
-        if let Some((bundle, index)) = evidence {
+        if let Some((bundle, index, details)) = evidence {
             if bundle.kind == BundleKind::Incident {
                 self.note_faults(&status, &profile);
+                self.history.details.insert(bundle.number, details);
             }
             self.archive(bundle, index);
         }

@@ -13,7 +13,7 @@ pub struct PodHealth<'a> {
     pub is_deleted: bool,
     /// Whether the container with its ranks has ended for good.
     pub has_ended: bool,
-    /// The reason of its condition `DisruptionTarget`.
+    /// See [`disruption`](crate::pod::disruption).
     pub disruption: Option<&'a String>,
     /// The end of that container, if the pod itself is to blame for it.
     pub crash: Option<&'a TrainerExit>,
@@ -26,8 +26,10 @@ impl PodHealth<'_> {
         let disruption = self.disruption.filter(|_| self.is_deleted || self.has_ended);
         if let Some(node) = self.node.filter(|_| self.is_node_down && !self.has_ended) {
             Some(self.unreachable(format!("node {node} of pod {name} does not answer")))
-        } else if let Some(reason) = disruption {
-            Some(self.preempted(format!("pod {name} was evicted ({reason})")))
+        } else if let Some(by) = disruption {
+            let place = self.node.map(|node| format!(" from {node}")).unwrap_or_default();
+            let loss = self.preempted(format!("pod {name} was evicted{place} {by}"));
+            Some(Loss { is_disruption: true, ..loss })
         } else if self.is_deleted {
             Some(self.preempted(format!("pod {name} was deleted")))
         } else {
@@ -38,6 +40,7 @@ impl PodHealth<'_> {
                 node: self.node.cloned(),
                 fate: Fate::Gone,
                 exit_code: *code,
+                is_disruption: false,
             })
         }
     }
@@ -45,7 +48,14 @@ impl PodHealth<'_> {
     /// A loss that is not the job's fault.
     pub fn preempted(&self, detail: String) -> Loss {
         let fate = if self.has_ended { Fate::Gone } else { Fate::Leaving };
-        Loss { cause: Cause::Preempted, detail, node: self.node.cloned(), fate, exit_code: None }
+        Loss {
+            cause: Cause::Preempted,
+            detail,
+            node: self.node.cloned(),
+            fate,
+            exit_code: None,
+            is_disruption: false,
+        }
     }
 
     /// The same for a pod that may still be training.

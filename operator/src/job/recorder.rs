@@ -1,27 +1,77 @@
-//! Records a stored decision outside the job: Events, bundles and requests for a quarantine.
+//! Records a stored decision outside the job: Events, `Incident`s, bundles and requests for a quarantine.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use kube::ResourceExt;
-use rankwarden_coordinator::{QuarantineDecision, Record, may_be_the_nodes_fault};
+use kube::core::object::HasStatus;
+use rankwarden_coordinator::{QuarantineDecision, Record};
 use rankwarden_protocol::BundleId;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::driver::Driver;
 use super::{JobBackend, JobProfile, conditions};
-use crate::api::{IncidentStatus, JobStatus, QuarantineIncident, seconds, word};
+use crate::api::{IncidentStatus, JobStatus, QuarantineIncident, seconds};
 use crate::events::EventSpec;
 use crate::evidence::{BundleIndex, Folder};
+use crate::history::{self, CulpritDetails};
 use crate::{lock, now};
 
-/// Recovery waits no longer than this for its Events, or for a quarantine.
+/// Recovery waits no longer than this for its Events or an `Incident`, or for a quarantine.
 const EVENTS_WITHIN: Duration = Duration::from_secs(1);
 const RULING_WITHIN: Duration = Duration::from_secs(30);
 const ASK_AGAIN: Duration = Duration::from_millis(500);
 /// What was decided this many seconds before we took over may lack its Events or bundle.
 const RECENT: f64 = 600.0;
+const RECORD_AGAIN: Duration = Duration::from_secs(5);
+
+/// How far a job's `Incident`s have been written. Both maps are by number.
+#[derive(Default)]
+pub struct RecordedIncidents {
+    written: HashMap<u32, IncidentStatus>,
+    /// Of those that have yet to be written.
+    pub details: HashMap<u32, CulpritDetails>,
+    failed_at: Option<Instant>,
+}
 
 impl<B: JobBackend> Driver<B> {
+    /// Writes an `Incident` for each of the stored status's, and returns whether none is left to write.
+    pub async fn record_incidents(&mut self) -> bool {
+        let oldest = now().unix - self.context.config.settings.incidents.max_age.as_secs_f64();
+        let (due, key): (Vec<_>, _) = {
+            let (state, written) = (lock(&self.job.state), &mut self.history.written);
+            let Some(status) = state.resource.status() else { return true };
+            written.retain(|_, written| status.incidents.contains(written));
+            let is_due = |it: &&IncidentStatus| {
+                !written.contains_key(&it.number()) && seconds(&it.acted_at) > oldest
+            };
+            (status.incidents.iter().filter(is_due).cloned().collect(), status.evidence_key.clone())
+        };
+        if self.history.failed_at.is_some_and(|at| at.elapsed() < RECORD_AGAIN) {
+            return due.is_empty();
+        }
+        for incident in due {
+            let number = incident.number();
+            let details = self.history.details.get(&number).cloned().unwrap_or_default();
+            let record =
+                history::new(&self.reference, &self.profile(), &incident, details, key.clone());
+            match timeout(EVENTS_WITHIN, self.context.history.save(&record, &self.context)).await {
+                Ok(Ok(())) => {}
+                // Its CRD is missing, or its namespace is being deleted.
+                Ok(Err(error)) if !error.may_pass() && error.code != Some(409) => {
+                    tracing::warn!("cannot record the Incident {}: {error}", record.name_any());
+                }
+                _ => {
+                    self.history.failed_at = Some(Instant::now());
+                    return false;
+                }
+            }
+            self.history.details.remove(&number);
+            self.history.written.insert(number, incident);
+        }
+        true
+    }
+
     /// Publishes and saves what an earlier leader may have left unfinished.
     pub async fn take_over(&mut self) {
         let status = lock(&self.job.state).stored();
@@ -104,9 +154,8 @@ impl<B: JobBackend> Driver<B> {
 
     /// Counts the stored incidents against their nodes.
     pub fn note_faults(&self, status: &JobStatus, profile: &JobProfile) {
-        for IncidentStatus { verdict, observed, acted_at, .. } in &status.incidents {
-            let counts =
-                profile.is_spread && !observed && may_be_the_nodes_fault(word(&verdict.cause));
+        for incident @ IncidentStatus { verdict, acted_at, .. } in &status.incidents {
+            let counts = history::counts_against_node(incident, profile);
             if let Some(node) = verdict.node.as_ref().filter(|_| counts) {
                 let (program, at) = (&profile.program, seconds(acted_at));
                 self.context.quarantines.edit_nodes(|it| it.note_fault(node, program, at));

@@ -26,8 +26,8 @@ pub struct JobMonitor {
     job_metrics: Arc<Mutex<JobMetrics>>,
     outbox: Outbox,
     time_accounting: TimeAccounting,
-    /// The job's GPUs, with when and for how many ranks they were counted.
-    gpus: Option<(u32, Duration, u32)>,
+    /// The job's profile, with when and for how many ranks it was taken.
+    profile: Option<(JobProfile, Duration, u32)>,
     /// The latest incident that has been announced; `None` before the first sample.
     announced: Option<BundleId>,
     trouble_since: Option<f64>,
@@ -47,8 +47,8 @@ impl JobMonitor {
         job_metrics: Arc<Mutex<JobMetrics>>,
         outbox: Outbox,
     ) -> Self {
-        let (time_accounting, gpus, announced, trouble_since) = Default::default();
-        Self { job, job_metrics, outbox, time_accounting, gpus, announced, trouble_since }
+        let (time_accounting, profile, announced, trouble_since) = Default::default();
+        Self { job, job_metrics, outbox, time_accounting, profile, announced, trouble_since }
     }
 
     pub fn observe(&mut self, Sample { coordinator, status, profile, now }: Sample) {
@@ -57,8 +57,9 @@ impl JobMonitor {
         self.announce(record, status, profile, now.unix);
         self.trouble_since = stats.and_then(|it| it.trouble_since);
         let ranks = coordinator.world_size();
-        self.gpus.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
-        let (gpus, ..) = *self.gpus.get_or_insert_with(|| (profile().gpus, now.monotonic, ranks));
+        self.profile.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
+        let (JobProfile { gpus, held_gpus, .. }, ..) =
+            *self.profile.get_or_insert_with(|| (profile(), now.monotonic, ranks));
 
         let entry =
             self.time_accounting.follow(record, stats, coordinator.suspicion().is_some(), now);
@@ -67,6 +68,7 @@ impl JobMonitor {
         }
         let gauges = Gauges {
             gpus,
+            held_gpus,
             ranks,
             blind: blind(record.phase, status, stats, ranks).map(String::from),
             verdicts: verdicts(record, coordinator.suspicion(), coordinator.straggler(), stats),
@@ -123,7 +125,11 @@ fn of_record(record: &Record, status: Option<&JobStatus>) -> Gauges {
     let ended =
         status.and_then(|it| it.completion_time.as_ref()).filter(|_| record.phase.is_final());
     let Record { phase, reason, attempt, .. } = *record;
-    Gauges { phase, reason, attempt, ended_at: ended.map(seconds), ..Gauges::default() }
+    let last =
+        record.incident.as_ref().filter(|it| phase == Phase::Failed && it.attempt == attempt);
+    let failure =
+        last.map(|it| (it.verdict.cause.to_string(), it.verdict.node.clone().unwrap_or_default()));
+    Gauges { phase, reason, attempt, failure, ended_at: ended.map(seconds), ..Gauges::default() }
 }
 
 /// Why a hang could go unnamed, if it could.

@@ -23,6 +23,8 @@ const ENDED: Family =
     Family("rankwarden_job_end_timestamp_seconds", "When the job succeeded or failed.");
 const ATTEMPT: Family = Family("rankwarden_job_attempt", "The current attempt, from 1.");
 const GPUS: Family = Family("rankwarden_job_gpus", "GPUs that the job's ranks ask for.");
+const HELD_GPUS: Family =
+    Family("rankwarden_job_held_gpus", "GPUs of the job's pods that have nodes, spares included.");
 const RANKS: Family = Family("rankwarden_job_ranks", "Ranks that the job is known to have.");
 const REPORTING: Family =
     Family("rankwarden_job_reporting_ranks", "Ranks that have reported lately, or have exited.");
@@ -80,8 +82,11 @@ pub struct Gauges {
     pub phase: Phase,
     pub reason: Reason,
     pub ended_at: Option<f64>,
+    /// The cause and the node of the incident that it has failed of.
+    pub failure: Option<(String, String)>,
     pub attempt: u32,
     pub gpus: u32,
+    pub held_gpus: u32,
     pub ranks: u32,
     pub blind: Option<String>,
     pub verdicts: Vec<VerdictGauge>,
@@ -142,7 +147,12 @@ impl JobMetrics {
         };
         let phase = name(gauges.phase);
         if let Some(at) = gauges.ended_at {
-            add(&ENDED, &[("phase", &phase), ("reason", &name(gauges.reason))], at);
+            let reason = name(gauges.reason);
+            let mut labels = vec![("phase", phase.as_str()), ("reason", &reason)];
+            if let Some((cause, node)) = &gauges.failure {
+                labels.extend([("cause", cause.as_str()), ("node_name", node)]);
+            }
+            add(&ENDED, &labels, at);
         }
         if is_followed {
             add(&PHASE, &[("phase", &phase)], 1.);
@@ -162,6 +172,7 @@ impl Gauges {
     fn write(&self, add: &mut impl FnMut(&Family, &[(&str, &str)], f64)) {
         add(&ATTEMPT, &[], self.attempt.into());
         add(&GPUS, &[], self.gpus.into());
+        add(&HELD_GPUS, &[], self.held_gpus.into());
         add(&RANKS, &[], self.ranks.into());
         if let Some(reason) = &self.blind {
             add(&BLIND, &[("reason", reason)], 1.);

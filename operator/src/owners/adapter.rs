@@ -58,6 +58,11 @@ pub trait OwnerAdapter: Sync {
         None
     }
 
+    /// How many restarts of this job it has counted, and how many it allows, if it has a limit.
+    fn budget(&self, _: &RestartQuery) -> Option<(i64, i64)> {
+        None
+    }
+
     /// How to terminate the pod for a restart. The default is [`Termination::Fail`].
     fn termination(&self, _: &PodOwnership) -> Option<Termination> {
         None
@@ -72,9 +77,14 @@ pub trait OwnerAdapter: Sync {
         })
     }
 
-    /// Whether an owner that has not ended removes its pods on purpose, as when it is suspended.
-    fn is_removing_pods(&self, object: &Value) -> bool {
+    /// Whether it has given its pods up for now.
+    fn is_suspended(&self, object: &Value) -> bool {
         object["spec"]["suspend"] == true
+    }
+
+    /// Whether an owner that has neither ended nor been suspended removes its pods on purpose.
+    fn is_removing_pods(&self, _object: &Value) -> bool {
+        false
     }
 }
 
@@ -110,6 +120,9 @@ pub enum Termination {
 /// What adapters know of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodOwnership {
+    /// The pod's namespace and name, as `NAMESPACE/NAME`.
+    pub name: String,
+    pub containers: Vec<String>,
     /// The owner that its labels name.
     pub labelled_owner: Option<Owner>,
     pub controller: Option<Owner>,

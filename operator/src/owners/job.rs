@@ -1,5 +1,6 @@
 //! Kubernetes' own Job.
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::adapter::{
@@ -21,42 +22,98 @@ impl OwnerAdapter for BatchJob {
 
     fn check_restart(&self, query: &RestartQuery) -> Option<Result<(), String>> {
         Some(match failure(query.object(), query.pod) {
-            Some((_, why)) => query.would_fail(&why),
+            Some(failure) => query.would_fail(&failure.why),
             None => query.unless_partly_finished(),
         })
     }
 
+    fn budget(&self, query: &RestartQuery) -> Option<(i64, i64)> {
+        let job = query.object().filter(|job| failure(Some(job), query.pod).is_none())?;
+        if let Some(limit) = job["spec"]["backoffLimitPerIndex"].as_i64() {
+            return Some((failures_of_index(query.pod), limit));
+        }
+        let (failed, pods) = (count(job, "failed"), count(job, "active").max(1));
+        let used = (failed + pods - 1) / pods;
+        Some((used, used + (backoff_limit(job) - failed) / pods))
+    }
+
+    /// At its deadline it deletes its pods first, and says so afterwards.
     fn is_removing_pods(&self, job: &Value) -> bool {
+        let started =
+            job["status"]["startTime"].as_str().and_then(|it| it.parse::<Timestamp>().ok());
+        let deadline = started.zip(job["spec"]["activeDeadlineSeconds"].as_i64());
+        let is_late = |(started, seconds): (Timestamp, i64)| {
+            Timestamp::now().as_second() + 1 >= started.as_second().saturating_add(seconds)
+        };
         let ends = ["FailureTarget", "SuccessCriteriaMet"];
-        job["spec"]["suspend"] == true || true_conditions(job).any(|type_| ends.contains(&type_))
+        deadline.is_some_and(is_late) || true_conditions(job).any(|type_| ends.contains(&type_))
     }
 }
 
-/// The reason with which the Job would fail, and why. Each pod that we terminate counts as a failure.
-pub fn failure(job: Option<&Value>, pod: &PodOwnership) -> Option<(&'static str, String)> {
-    let Some(job) = job else { return Some(("BackoffLimitExceeded", "it cannot be read".into())) };
-    let (spec, count) = (&job["spec"], |name: &str| job["status"][name].as_i64().unwrap_or(0));
-    let is_fatal = |rule: &&Value| {
-        let codes = &rule["onExitCodes"];
+/// How a Job would fail.
+pub struct JobFailure {
+    /// The reason of its condition `Failed`, and each message that this could have.
+    pub reason: &'static str,
+    pub messages: Vec<String>,
+    /// In our words.
+    pub why: String,
+}
+
+/// Each pod that we terminate counts as a failure. The messages are those of the Job controller.
+pub fn failure(job: Option<&Value>, pod: &PodOwnership) -> Option<JobFailure> {
+    let over_limit = |why| JobFailure {
+        reason: "BackoffLimitExceeded",
+        messages: vec!["Job has reached the specified backoff limit".into()],
+        why,
+    };
+    let of_index = |why| JobFailure {
+        reason: "FailedIndexes",
+        messages: vec!["Job has failed indexes".into()],
+        why,
+    };
+    let Some(job) = job else { return Some(over_limit("it cannot be read".into())) };
+    for (index, rule) in list(&job["spec"]["podFailurePolicy"]["rules"]).enumerate() {
+        let (codes, action) = (&rule["onExitCodes"], rule["action"].as_str().unwrap_or_default());
         let matches =
             |code: &i64| list(&codes["values"]).any(|it| it == code) == (codes["operator"] == "In");
-        rule["action"].as_str().is_some_and(|it| it.starts_with("Fail"))
-            && codes.is_object()
-            && TERMINATED_WITH.iter().any(matches)
-    };
-    if let Some(rule) = list(&spec["podFailurePolicy"]["rules"]).find(is_fatal) {
-        let reason = if rule["action"] == "FailJob" { "PodFailurePolicy" } else { "FailedIndexes" };
-        let why = "its podFailurePolicy fails it for the exit code of a terminated pod";
-        return Some((reason, why.into()));
+        let fatal: Vec<_> = TERMINATED_WITH.into_iter().filter(matches).collect();
+        if !action.starts_with("Fail") || !codes.is_object() || fatal.is_empty() {
+            continue;
+        }
+        let why = "its podFailurePolicy fails it for the exit code of a terminated pod".into();
+        if action != "FailJob" {
+            return Some(of_index(why));
+        }
+        let is_meant =
+            |name: &&String| codes["containerName"].as_str().is_none_or(|it| it == *name);
+        let exits = pod
+            .containers
+            .iter()
+            .filter(is_meant)
+            .flat_map(|it| fatal.iter().map(move |code| (it, code)));
+        let messages = exits.map(|(container, code)| {
+            let pod = &pod.name;
+            format!("Container {container} for pod {pod} failed with exit code {code} matching FailJob rule at index {index}")
+        });
+        return Some(JobFailure { reason: "PodFailurePolicy", messages: messages.collect(), why });
     }
-    let failures_of_index =
-        pod.metadata.get(FAILURE_COUNT).and_then(|it| it.parse().ok()).unwrap_or(0);
-    if spec["backoffLimitPerIndex"].as_i64().is_some_and(|limit| limit <= failures_of_index) {
-        return Some(("FailedIndexes", "its backoffLimitPerIndex is spent".into()));
+    if job["spec"]["backoffLimitPerIndex"].as_i64().is_some_and(|it| it <= failures_of_index(pod)) {
+        return Some(of_index("its backoffLimitPerIndex is spent".into()));
     }
-    let limit = spec["backoffLimit"].as_i64().unwrap_or(6);
-    (count("failed") + count("active") > limit)
-        .then(|| ("BackoffLimitExceeded", limit_too_low(limit)))
+    let limit = backoff_limit(job);
+    (count(job, "failed") + count(job, "active") > limit).then(|| over_limit(limit_too_low(limit)))
+}
+
+fn count(job: &Value, name: &str) -> i64 {
+    job["status"][name].as_i64().unwrap_or(0)
+}
+
+fn backoff_limit(job: &Value) -> i64 {
+    job["spec"]["backoffLimit"].as_i64().unwrap_or(6)
+}
+
+fn failures_of_index(pod: &PodOwnership) -> i64 {
+    pod.metadata.get(FAILURE_COUNT).and_then(|it| it.parse().ok()).unwrap_or(0)
 }
 
 pub fn limit_too_low(limit: i64) -> String {
@@ -92,5 +149,13 @@ mod tests {
             let job = json!({"spec": spec, "status": {"active": 4, "failed": failed}});
             assert_eq!(failure(Some(&job), &pod).is_none(), want, "{job}");
         }
+    }
+
+    #[test]
+    fn a_job_that_is_past_its_deadline_is_removing_its_pods_before_it_says_so() {
+        let status = json!({"startTime": "2020-01-01T00:00:00Z"});
+        let job =
+            |seconds: i64| json!({"spec": {"activeDeadlineSeconds": seconds}, "status": status});
+        assert_eq!([60, i64::MAX].map(|it| BatchJob.is_removing_pods(&job(it))), [true, false]);
     }
 }

@@ -15,7 +15,7 @@ mod volcano_job;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
-use rankwarden_coordinator::Workload;
+use rankwarden_coordinator::{OwnerRestarts, Workload};
 
 use self::adapter::{LabelledJob, OwnerAdapter};
 pub use self::adapter::{OwnerObjects, PodOwnership, RestartQuery, Termination, controller, label};
@@ -37,6 +37,9 @@ const ADAPTERS: &[&dyn OwnerAdapter] = &[
     &apps::REPLICA_SET,
     &apps::DAEMON_SET,
 ];
+
+/// More restarts than this are an owner's way of saying that it has no limit.
+const NO_REAL_LIMIT: u32 = 1000;
 
 fn adapter(owner: &Owner) -> Option<&'static dyn OwnerAdapter> {
     ADAPTERS.iter().copied().find(|adapter| adapter.matches(owner))
@@ -61,7 +64,10 @@ impl PodOwnership {
         let value = |key| pod.labels().get(key).or_else(|| pod.annotations().get(key)).cloned();
         let keys = ADAPTERS.iter().flat_map(|adapter| adapter.pod_metadata());
         let restart_policy = pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref());
+        let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
         Self {
+            name: format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any()),
+            containers: containers.map(|it| it.name.clone()).collect(),
             labelled_owner: find_by_labels(pod, None).map(|(owner, _)| owner),
             controller: controller(pod.owner_references()).map(|(owner, _)| owner),
             restarts_containers: restart_policy != Some("Never"),
@@ -99,13 +105,31 @@ pub fn check_restart(query: &RestartQuery, top: Option<&Owner>) -> Result<(), St
     })
 }
 
+/// What the outermost owner with a limit allows. The query is about the pod's controller.
+pub fn restarts(query: &RestartQuery, top: Option<&Owner>) -> OwnerRestarts {
+    let ask = |(owner, adapter): (&Owner, &dyn OwnerAdapter)| {
+        let (used, max) = adapter.budget(&RestartQuery { owner, ..*query })?;
+        let [used, max] = [used, max].map(|it| it.clamp(0, u32::MAX.into()) as u32);
+        Some(OwnerRestarts::Limited { owner: format!("{} {}", owner.kind, owner.name), used, max })
+    };
+    let limited = query.pod.owners(top).find_map(ask);
+    limited
+        .filter(|it| matches!(it, OwnerRestarts::Limited { max: ..=NO_REAL_LIMIT, .. }))
+        .unwrap_or_default()
+}
+
+/// Whether the operator reads owners of this kind.
+pub fn is_read(owner: &Owner) -> bool {
+    adapter(owner).is_some_and(OwnerAdapter::is_read)
+}
+
 /// `None` if it is gone, or of a kind that is not read.
 pub async fn read(
     client: &kube::Client,
     namespace: &str,
     owner: &Owner,
 ) -> Result<Option<DynamicObject>, CallError> {
-    if !adapter(owner).is_some_and(OwnerAdapter::is_read) {
+    if !is_read(owner) {
         return Ok(None);
     }
     let resource = resource(&owner.api_version, &owner.kind);
@@ -133,10 +157,21 @@ pub fn success(owner: &Owner, object: &DynamicObject) -> Option<bool> {
     adapter(owner)?.success(&object.data)
 }
 
+/// The owner's own words for why it has failed.
+pub fn failure_message(object: &DynamicObject) -> Option<&str> {
+    let mut conditions = adapter::list(&object.data["status"]["conditions"]);
+    conditions.find(|it| it["type"] == "Failed" && it["status"] == "True")?["message"].as_str()
+}
+
+pub fn is_suspended(owner: &Owner, object: &DynamicObject) -> bool {
+    adapter(owner).is_some_and(|adapter| adapter.is_suspended(&object.data))
+}
+
 /// Whether the owner removes its pods on purpose.
 pub fn is_removing_pods(owner: &Owner, object: &DynamicObject) -> bool {
     object.metadata.deletion_timestamp.is_some()
         || success(owner, object).is_some()
+        || is_suspended(owner, object)
         || adapter(owner).is_some_and(|adapter| adapter.is_removing_pods(&object.data))
 }
 

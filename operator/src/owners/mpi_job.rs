@@ -41,8 +41,7 @@ impl OwnerAdapter for MpiJob {
             launcher["metadata"]["labels"][WATCH_LABEL].as_str(),
             Some("observe" | "enforce")
         );
-        let limit = job["spec"]["runPolicy"]["backoffLimit"].as_i64().unwrap_or(6);
-        let failed = job["status"]["replicaStatuses"]["Launcher"]["failed"].as_i64().unwrap_or(0);
+        let (failed, limit) = launcher_failures(job);
         let name = &query.owner.name;
         Some(if self.success(job) == Some(false) {
             Err(format!("MPIJob {name} has failed"))
@@ -59,14 +58,24 @@ impl OwnerAdapter for MpiJob {
         })
     }
 
+    fn budget(&self, query: &RestartQuery) -> Option<(i64, i64)> {
+        query.object().map(launcher_failures).map(|(failed, limit)| (failed, limit - 1))
+    }
+
     /// The launcher is left to its Job.
     fn termination(&self, pod: &PodOwnership) -> Option<Termination> {
         self.matches(pod.controller.as_ref()?).then_some(Termination::DeleteEvenIfEnded)
     }
 
-    fn is_removing_pods(&self, job: &Value) -> bool {
+    fn is_suspended(&self, job: &Value) -> bool {
         job["spec"]["runPolicy"]["suspend"] == true
     }
+}
+
+/// How many there have been, and how many are allowed.
+fn launcher_failures(job: &Value) -> (i64, i64) {
+    let failed = job["status"]["replicaStatuses"]["Launcher"]["failed"].as_i64().unwrap_or(0);
+    (failed, job["spec"]["runPolicy"]["backoffLimit"].as_i64().unwrap_or(6))
 }
 
 #[cfg(test)]

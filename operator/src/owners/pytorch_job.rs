@@ -25,7 +25,7 @@ impl OwnerAdapter for PyTorchJob {
         })
     }
 
-    fn is_removing_pods(&self, job: &Value) -> bool {
+    fn is_suspended(&self, job: &Value) -> bool {
         job["spec"]["runPolicy"]["suspend"] == true
     }
 }

@@ -39,6 +39,11 @@ impl OwnerAdapter for RayJob {
         })
     }
 
+    fn budget(&self, query: &RestartQuery) -> Option<(i64, i64)> {
+        let job = query.object()?;
+        Some((job["status"]["failed"].as_i64().unwrap_or(0), job["spec"]["backoffLimit"].as_i64()?))
+    }
+
     /// A job that was stopped is `Complete` too.
     fn success(&self, job: &Value) -> Option<bool> {
         match job["status"]["jobDeploymentStatus"].as_str()? {
@@ -50,7 +55,7 @@ impl OwnerAdapter for RayJob {
 
     /// It deletes its cluster to suspend or retry, and may be starting the next before the pods are gone.
     fn is_removing_pods(&self, job: &Value) -> bool {
-        job["spec"]["suspend"] == true || job["status"]["jobDeploymentStatus"] != "Running"
+        job["status"]["jobDeploymentStatus"] != "Running"
     }
 }
 

@@ -27,19 +27,29 @@ impl OwnerAdapter for VolcanoJob {
         let Some(job) = query.object() else { return Some(query.would_fail("it cannot be read")) };
         let task = query.pod.metadata.get(TASK).map_or("", String::as_str);
         let restarts = |code| action_on_failure(&job["spec"], task, code) == Some("RestartJob");
-        let limit = job["spec"]["maxRetry"].as_i64().filter(|limit| *limit > 0).unwrap_or(3);
-        // It fails as soon as the count reaches the limit.
-        let retries = job["status"]["retryCount"].as_i64().unwrap_or(0) + 1;
+        let (used, allowed) = self.budget(query)?;
         Some(if !TERMINATED_WITH.into_iter().all(restarts) {
             let name = &query.owner.name;
             Err(format!(
                 "the policies of Job {name} do not answer the event PodFailed in the task {task} with RestartJob"
             ))
-        } else if retries >= limit {
+        } else if used >= allowed {
+            let limit = allowed + 1;
             query.would_fail(&format!("its maxRetry of {limit} allows no further restart"))
         } else {
             Ok(())
         })
+    }
+
+    /// It fails as soon as the count reaches the limit.
+    fn budget(&self, query: &RestartQuery) -> Option<(i64, i64)> {
+        let job = query.object()?;
+        let limit = job["spec"]["maxRetry"].as_i64().filter(|limit| *limit > 0).unwrap_or(3);
+        Some((job["status"]["retryCount"].as_i64().unwrap_or(0), limit - 1))
+    }
+
+    fn is_suspended(&self, job: &Value) -> bool {
+        job["status"]["state"]["phase"] == "Aborted"
     }
 
     /// One that is `Aborted` can be resumed.
@@ -53,7 +63,7 @@ impl OwnerAdapter for VolcanoJob {
 
     fn is_removing_pods(&self, job: &Value) -> bool {
         let phase = job["status"]["state"]["phase"].as_str();
-        matches!(phase, Some("Restarting" | "Aborting" | "Aborted" | "Completing" | "Terminating"))
+        matches!(phase, Some("Restarting" | "Aborting" | "Completing" | "Terminating"))
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! It only ever appends, so that a patch made from the difference keeps the fields that we do not know.
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
+use kube::ResourceExt;
 use rankwarden_protocol::env;
 use serde_json::json;
 
@@ -10,6 +11,8 @@ use super::sidecars::{AGENT, FILES, SHARED, Sidecars, set_variables};
 use super::{PodOptions, object, placement};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
+/// Without it, the cluster autoscaler leaves a node for the sake of a pod with an emptyDir.
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 
 pub fn has_agent(spec: &PodSpec) -> bool {
     spec.init_containers.iter().flatten().any(|container| container.name == AGENT)
@@ -21,12 +24,13 @@ pub fn inject(
     pod: &mut Pod,
     trainer: usize,
     sidecars: &Sidecars,
+    resources: ResourceRequirements,
     pod_options: Option<&PodOptions>,
 ) -> Result<(), String> {
     let spec = pod.spec.as_mut().ok_or("it has no spec")?;
     objection(spec, trainer).map_or(Ok(()), Err)?;
     let assets = format!("{FILES}/assets");
-    let [mut installer, mut agent] = sidecars.containers(spec, trainer);
+    let [mut installer, mut agent] = sidecars.containers(spec, trainer, resources);
     installer.args.get_or_insert_default().push(format!("--assets={assets}"));
     let arguments = agent.args.get_or_insert_default();
     arguments.splice(..0, ["attend", "--"].map(String::from));
@@ -55,6 +59,9 @@ pub fn inject(
     ])));
     let shim = format!("{assets}/python");
     set_variables(trainer, [(env::SHIM, Some(shim)), (env::SHARED, Some(SHARED.into()))]);
+    let ours = "rankwarden-files,rankwarden-shared";
+    let volumes = pod.annotations_mut().entry(SAFE_TO_EVICT.into());
+    volumes.and_modify(|theirs| *theirs += &format!(",{ours}")).or_insert(ours.into());
     if let Some(options) = pod_options {
         placement::steer(pod, None, options);
     }

@@ -1,8 +1,8 @@
 //! Builds a job's pod: the user's template, with the launcher round the trainer and the agent beside it.
 
+mod gang;
 mod inject;
 mod placement;
-mod queue;
 mod sidecars;
 mod view;
 
@@ -11,16 +11,18 @@ use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Avoided;
 use rankwarden_protocol::{Slot, env};
+use ring::digest::{SHA256, digest};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::gang::GangScheduler;
 pub use self::inject::{has_agent, inject};
-pub use self::placement::wants_quarantined_nodes;
-pub use self::queue::{KueueGroup, is_queued};
+pub use self::placement::{avoids_until, replace_avoided_nodes, wants_quarantined_nodes};
 use self::sidecars::{FILES, SHARED, dns_policy, mounts, set_variables};
 pub use self::sidecars::{NOBODY, Sidecars, TOKEN_AUDIENCE, TOKEN_LIFE, restricted};
-pub use self::view::{Obstacle, PodView, TrainerExit, condition, obstacle};
+pub use self::view::{Obstacle, PodView, TrainerExit, condition, disruption, obstacle};
 use crate::api::NcclJob;
+use crate::kueue::KueueGroup;
 
 pub const JOB_LABEL: &str = "rankwarden.dev/job";
 const SLOT_LABEL: &str = "rankwarden.dev/slot";
@@ -80,7 +82,9 @@ pub fn program(namespace: Option<&String>, trainer: Option<&Container>) -> Strin
         let script = words.iter().position(|it| it.ends_with(".py") || it.ends_with(".sh"));
         (container.image.clone(), words[..script.map_or(words.len(), |at| at + 1)].join(" "))
     };
-    format!("{:?}", (namespace, trainer.map(of_container)))
+    // It is stored, and a command can hold a secret.
+    let text = json!([namespace, trainer.map(of_container)]).to_string();
+    digest(&SHA256, text.as_bytes()).as_ref()[..8].iter().map(|it| format!("{it:02x}")).collect()
 }
 
 pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &PodOptions) -> Pod {
@@ -106,7 +110,7 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &Po
     if spec.host_network == Some(true) && dns_policy(&spec) == "ClusterFirst" {
         spec.dns_policy = Some("ClusterFirstWithHostNet".into());
     }
-    let [installer, agent] = sidecars.containers(&spec, index);
+    let [installer, agent] = sidecars.containers(&spec, index, sidecars.resources_in(&spec));
     let theirs = spec.init_containers.take().unwrap_or_default();
     spec.init_containers = Some([vec![installer], theirs, vec![agent]].concat());
     spec.restart_policy = Some("Never".into());
@@ -114,6 +118,9 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &Po
     placement::steer(&mut pod, job.spec.topology_key.as_deref(), pod_options);
     if let Some(group) = &pod_options.group {
         group.enrol(&mut pod, job);
+    }
+    if let Some(scheduler) = GangScheduler::of(job, &sidecars.config.settings.gang_schedulers) {
+        scheduler.enrol(&mut pod, job);
     }
     pod
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVar, PodSpec, VolumeMount};
+use k8s_openapi::api::core::v1::{
+    Container, EnvFromSource, EnvVar, PodSpec, ResourceRequirements, VolumeMount,
+};
 use rankwarden_protocol::env;
 use serde_json::{Value, json};
 
@@ -29,17 +31,27 @@ pub struct Sidecars<'a> {
 }
 
 impl Sidecars<'_> {
+    /// Those of our containers in a pod of ours.
+    pub fn resources_in(&self, spec: &PodSpec) -> ResourceRequirements {
+        let usual = &self.config.settings.sidecars.resources;
+        if sizes_containers(spec) { usual.clone() } else { ResourceRequirements::default() }
+    }
+
     /// The installer and the agent. `trainer` is the index of the container with the ranks.
-    pub fn containers(&self, spec: &PodSpec, trainer: usize) -> [Container; 2] {
+    pub fn containers(
+        &self,
+        spec: &PodSpec,
+        trainer: usize,
+        resources: ResourceRequirements,
+    ) -> [Container; 2] {
         let (config, trainer) = (self.config, spec.containers.get(trainer));
-        let resources = sizes_containers(spec).then(|| config.settings.sidecars.resources.clone());
         let installer: Container = object(json!({
             "name": "rankwarden-install",
             "image": config.image,
             "imagePullPolicy": config.image_pull_policy,
             "args": ["install", format!("{FILES}/rankwarden")],
             "volumeMounts": mounts(),
-            "resources": resources.unwrap_or_default(),
+            "resources": resources,
             "securityContext": restricted(sidecar_user(spec, trainer)),
         }));
         let token = json!({"name": "rankwarden-token", "mountPath": TOKEN, "readOnly": true});

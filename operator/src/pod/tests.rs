@@ -164,7 +164,14 @@ fn a_pod_of_another_owner_gets_an_installer_and_an_agent_after_its_own() {
         "initContainers": [{"name": "fetch"}],
         "containers": [{"name": "a", "securityContext": {"runAsUser": 1000}}],
     }}));
-    inject(&mut pod, 0, &Sidecars { config: &config(), authority: "PEM".into() }, None).unwrap();
+    inject(
+        &mut pod,
+        0,
+        &Sidecars { config: &config(), authority: "PEM".into() },
+        Default::default(),
+        None,
+    )
+    .unwrap();
     let spec = &json!(pod)["spec"];
     let (installer, agent) = (&spec["initContainers"][1], &spec["initContainers"][3]);
     let arguments = |it: &Value| object::<Vec<String>>(it["args"].clone()).join(" ");

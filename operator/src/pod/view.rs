@@ -6,9 +6,9 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec, PodStatus};
 use kube::ResourceExt;
 use rankwarden_protocol::Slot;
 
-use super::placement::AVOIDS_UNTIL_ANNOTATION;
-use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, KueueGroup, SLOT_LABEL, trainer_index};
+use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, SLOT_LABEL, avoids_until, trainer_index};
 use crate::api::seconds;
+use crate::kueue::KueueGroup;
 use crate::quoting::quote;
 
 /// Times are in Unix seconds.
@@ -33,7 +33,7 @@ pub struct PodView {
     pub avoids_until: Option<f64>,
     /// If it is being deleted, when it should be gone.
     pub gone_by: Option<f64>,
-    /// Why Kubernetes is taking it away.
+    /// See [`disruption`].
     pub disruption: Option<String>,
     /// How its trainer ended.
     pub ended: Option<TrainerExit>,
@@ -63,6 +63,7 @@ pub struct Obstacle {
 
 impl Obstacle {
     pub const QUEUED: &str = "Queued";
+    pub const UNSCHEDULABLE: &str = "Unschedulable";
     pub const STARTING: &str = "Starting";
 }
 
@@ -103,10 +104,9 @@ impl PodView {
             ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
             node: spec.node_name.clone(),
             group: KueueGroup::of(pod),
-            avoids_until: annotation(AVOIDS_UNTIL_ANNOTATION).and_then(|it| it.parse().ok()),
+            avoids_until: avoids_until(pod),
             gone_by: pod.metadata.deletion_timestamp.as_ref().map(seconds),
-            disruption: condition(&status, "DisruptionTarget", "True")
-                .and_then(|it| it.reason.clone()),
+            disruption: disruption(&status),
             ended,
             is_over,
             has_deadline: spec.active_deadline_seconds.is_some(),
@@ -122,6 +122,10 @@ impl PodView {
         self.pending.as_ref().is_some_and(|it| it.reason == Obstacle::QUEUED)
     }
 
+    pub fn is_unschedulable(&self) -> bool {
+        self.pending.as_ref().is_some_and(|it| it.reason == Obstacle::UNSCHEDULABLE)
+    }
+
     /// The number that it had as a spare, if it ever was one.
     pub fn spare_number(&self) -> Option<u32> {
         self.name.rsplit_once("-s")?.1.parse().ok()
@@ -132,13 +136,31 @@ pub fn condition<'a>(status: &'a PodStatus, name: &str, value: &str) -> Option<&
     status.conditions.iter().flatten().find(|it| it.type_ == name && it.status == value)
 }
 
+/// Who is taking the pod away and why, as in "by Kueue (Reason): message".
+pub fn disruption(status: &PodStatus) -> Option<String> {
+    let of_kueue = condition(status, "TerminationTarget", "True");
+    let found = of_kueue.or(condition(status, "DisruptionTarget", "True"))?;
+    let reason = found.reason.as_deref()?;
+    let who = match reason {
+        _ if of_kueue.is_some() => "Kueue",
+        "PreemptionByScheduler" => "the scheduler",
+        "EvictionByEvictionAPI" => "a drain or another user of the Eviction API",
+        "DeletionByTaintManager" => "a taint on its node",
+        "TerminationByKubelet" => "the kubelet",
+        _ => "the cluster",
+    };
+    let message =
+        found.message.as_deref().map(|it| format!(": {}", quote(it.trim_end_matches('.'))));
+    Some(format!("by {who} ({reason}){}", message.unwrap_or_default()))
+}
+
 pub fn obstacle(spec: &PodSpec, status: &PodStatus) -> Obstacle {
     if let Some(gate) = spec.scheduling_gates.iter().flatten().next() {
         return Obstacle { reason: Obstacle::QUEUED, message: format!("waits for {}", gate.name) };
     }
     if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
         let message = unscheduled.message.as_deref().map(quote).unwrap_or_default();
-        return Obstacle { reason: "Unschedulable", message };
+        return Obstacle { reason: Obstacle::UNSCHEDULABLE, message };
     }
     let containers =
         status.init_container_statuses.iter().chain(&status.container_statuses).flatten();

@@ -33,6 +33,8 @@ def train(rank, ranks):
             time.sleep(999)  # marks: sleep
         if order == "raise":
             raise ValueError(f"a bad batch, says {os.environ['SITE_CODE']}")  # marks: raise
+        if order == "ecc":
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         flag = torch.tensor([float(order == "finish")], device=device)
         dist.all_reduce(flag)
         if flag.item():

@@ -202,6 +202,7 @@ impl Sim {
 
     fn lose(&mut self, slot: u32, fate: Fate) {
         let loss = Loss {
+            is_disruption: false,
             cause: Cause::Preempted,
             detail: "lost".into(),
             node: None,

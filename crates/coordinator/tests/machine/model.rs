@@ -262,6 +262,7 @@ impl World {
                 (
                     pod.slot,
                     Loss {
+                        is_disruption: false,
                         cause: Cause::Preempted,
                         detail: String::new(),
                         node: None,

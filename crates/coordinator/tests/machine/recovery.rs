@@ -142,6 +142,7 @@ fn a_launcher_that_is_ended_at_the_barrier_does_not_hold_it_for_ever() {
     sim.coordinator = Coordinator::new(config(), Record::default(), sim.now());
     sim.report(0, Launcher { empty: true, terminating: true, ..Launcher::default() }, vec![]);
     let died = Loss {
+        is_disruption: false,
         cause: Cause::Crashed,
         detail: "code 143".into(),
         node: None,

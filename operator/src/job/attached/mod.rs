@@ -5,6 +5,7 @@ mod describe;
 mod owner_cache;
 mod pod_state;
 mod pod_states;
+mod queue;
 #[cfg(test)]
 mod tests;
 
@@ -13,10 +14,11 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
-use kube::api::{ObjectMeta, Patch, PatchParams};
+use kube::api::{DynamicObject, ObjectMeta, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use rankwarden_coordinator::{
-    Config, Coordinator, OwnerIntent, OwnerSummary, Phase, Policy, Record, RecoveryMethod,
+    Config, Coordinator, OwnerIntent, OwnerRestarts, OwnerSummary, Phase, Policy, Record,
+    RecoveryMethod,
 };
 use rankwarden_protocol::{Directive, Report, Slot};
 use rankwarden_transport::Refusal;
@@ -26,9 +28,10 @@ use self::owner_cache::{OwnerCache, READ_SLOWLY};
 use self::pod_states::PodStates;
 use super::conditions::Description;
 use super::{Job, JobBackend, JobProfile, JobState, PARALLEL_CALLS, is_spread, sites};
-use crate::api::{JobStatus, Owner, Recovery, WATCH_LABEL, WatchedJob, seconds, time};
+use crate::api::{JobStatus, Owner, Recovery, WATCH_LABEL, WatchedJob, seconds, time, word};
 use crate::attach::AttachedPod;
 use crate::context::Context;
+use crate::kueue::{self, WorkloadCache};
 use crate::nodes::Nodes;
 use crate::owners::{self, RestartQuery, Termination};
 use crate::pod::past_deadline;
@@ -49,8 +52,8 @@ pub struct Attached {
     changed_at: Duration,
     /// When the first of the pods that are being deleted was seen to be.
     deleted_at: Option<Duration>,
-    /// Why the owners would not bring the job back, if it asks to be restarted.
-    objection: Option<String>,
+    restarts: OwnerRestarts,
+    workloads: WorkloadCache,
 }
 
 impl Attached {
@@ -64,37 +67,65 @@ impl Attached {
             && self.pods.current().all(|pod| pod.options.enforce)
     }
 
-    /// Whether the owners would bring the job back, or else why not.
-    fn check_restart(&self, job: &WatchedJob, coordinator: &Coordinator) -> Result<(), String> {
+    /// How often the owners would bring the job back.
+    fn owner_restarts(&self, job: &WatchedJob, coordinator: &Coordinator) -> OwnerRestarts {
         let has_finished_pods = self.pods.joined(coordinator).any(|pod| pod.success == Some(true));
-        let objects = &self.owners.known;
+        let (objects, top, mut first) = (&self.owners.known, job.spec.owner.as_ref(), None);
         for AttachedPod { name, uid, ownership: pod, .. } in self.pods.current() {
             let Some(owner) = &pod.controller else {
-                return Err(format!("no controller would recreate the pod {name}"));
+                return OwnerRestarts::Impossible(format!(
+                    "no controller would recreate the pod {name}"
+                ));
             };
             let has_ranks = self.pods.slot_of(uid).is_some_and(|slot| coordinator.has_joined(slot));
             let query = RestartQuery { owner, objects, pod, has_ranks, has_finished_pods };
-            owners::check_restart(&query, job.spec.owner.as_ref())?;
+            if let Err(why) = owners::check_restart(&query, top) {
+                return OwnerRestarts::Impossible(why);
+            }
+            first.get_or_insert_with(|| owners::restarts(&query, top));
         }
-        Ok(())
+        first.unwrap_or_default()
     }
 
-    /// The owners to read.
-    fn wanted_owners(&self, job: &WatchedJob) -> Vec<Owner> {
-        // A Job's pods can all be gone before it says how it has ended.
-        if self.pods.iter().next().is_none() {
-            return self.owners.known.keys().cloned().collect();
+    fn objection(&self) -> Option<&String> {
+        match &self.restarts {
+            OwnerRestarts::Impossible(why) => Some(why),
+            _ => None,
         }
+    }
+
+    /// The owners to read. Those of deleted pods come first.
+    fn wanted_owners(&self, job: &WatchedJob) -> Vec<Owner> {
         let mut wanted: Vec<_> = job.spec.owner.iter().cloned().collect();
-        for pod in self.pods.iter() {
+        let mut pods: Vec<_> = self.pods.with_gone().collect();
+        pods.sort_by_key(|pod| !pod.is_deleted);
+        let of_pods = pods.iter().flat_map(|pod| {
             let inner = pod.ownership.labelled_owner.iter().chain(&pod.ownership.controller);
-            for owner in pod.group.spec.owner.iter().chain(inner.filter(|_| pod.options.enforce)) {
-                if wanted.len() < MAX_OWNERS && !wanted.contains(owner) {
-                    wanted.push(owner.clone());
-                }
+            pod.group.spec.owner.iter().chain(inner)
+        });
+        // A Job's pods can all be gone before it says how it has ended.
+        for owner in of_pods.chain(self.owners.known.keys()) {
+            if wanted.len() < MAX_OWNERS && !wanted.contains(owner) {
+                wanted.push(owner.clone());
             }
         }
         wanted
+    }
+
+    /// The owner that speaks for the job, with its object.
+    fn owner(&self, job: &WatchedJob) -> Option<(&Owner, &DynamicObject)> {
+        self.owners.speaking_for(job.spec.owner.as_ref()?)
+    }
+
+    /// Until the owner is read, a suspension stands.
+    fn is_suspended(&self, job: &WatchedJob) -> bool {
+        if !self.owners.is_read() {
+            return job
+                .status
+                .as_ref()
+                .is_some_and(|it| word::<Phase>(&it.phase) == Phase::Suspended);
+        }
+        self.owner(job).is_some_and(|(owner, object)| owners::is_suspended(owner, object))
     }
 
     fn annotation_error(&self) -> Option<&String> {
@@ -102,16 +133,26 @@ impl Attached {
     }
 
     /// What the owner says. One that is not read, or none, goes by its pods.
-    fn owner_summary(&self, job: &WatchedJob) -> OwnerSummary {
-        let owner = job.spec.owner.as_ref().and_then(|owner| self.owners.speaking_for(owner));
+    fn owner_summary(&self, job: &WatchedJob, coordinator: &Coordinator) -> OwnerSummary {
+        let owner = self.owner(job);
+        let deleted = || self.pods.joined(coordinator).filter(|pod| pod.is_deleted);
+        let is_removed = |pod: &AttachedPod| {
+            let controller = pod.ownership.controller.as_ref().zip(pod.controller_uid.as_ref());
+            controller
+                .is_some_and(|(controller, uid)| self.owners.has_removed_pods(controller, uid))
+        };
         let ends =
             self.pods.iter().map(|pod| pod.success.filter(|_| pod.ownership.controller.is_none()));
         let of_pods =
             || ends.collect::<Option<Vec<_>>>()?.into_iter().reduce(|all, one| all && one);
-        let intent = if !self.owners.is_current(self.deleted_at) {
+        // An owner that loses a pod to a drain may remove the others at once.
+        let intent = if self.owners.is_read() && deleted().any(|pod| pod.disruption.is_some()) {
+            OwnerIntent::Run
+        } else if !self.owners.is_current(self.deleted_at) {
             OwnerIntent::Unknown
         } else if self.deleted_at.is_some()
-            && owner.is_some_and(|(owner, object)| owners::is_removing_pods(owner, object))
+            && (owner.is_some_and(|(owner, object)| owners::is_removing_pods(owner, object))
+                || deleted().any(is_removed))
         {
             OwnerIntent::RemovePods
         } else {
@@ -124,7 +165,7 @@ impl Attached {
     }
 
     fn is_time_to_read(&self) -> bool {
-        let objects = self.objection.is_some();
+        let objects = self.objection().is_some() && self.wants_enforcing();
         self.owners.is_due(now().monotonic, self.changed_at, self.deleted_at, objects)
     }
 }
@@ -152,6 +193,7 @@ impl JobBackend for Attached {
             None => self.pods.remove(uid),
         }
         self.changed_at = now().monotonic;
+        self.workloads.note_change(self.changed_at);
     }
 
     fn config(&self, job: &WatchedJob) -> Config {
@@ -160,16 +202,19 @@ impl JobBackend for Attached {
         let workload = newest.map(|pod| pod.workload(job.spec.owner.as_ref())).unwrap_or_default();
         Config {
             policy: Policy {
-                observe: !self.wants_enforcing()
-                    || self.annotation_error().is_some()
-                    || self.objection.is_some(),
-                max_restarts: options.max_restarts.unwrap_or(usual.max_restarts as u32),
+                observe: !self.wants_enforcing() || self.annotation_error().is_some(),
+                max_restarts: options.max_restarts.unwrap_or(match self.restarts {
+                    OwnerRestarts::Limited { .. } => u32::MAX,
+                    _ => usual.max_restarts as u32,
+                }),
+                owner: self.restarts.clone(),
                 max_free_restarts: usual.max_free_restarts as u32,
                 ..Policy::default()
             },
             timeouts: options.timeouts,
             preemption_grace: self.pods.iter().map(|pod| pod.grace).max().unwrap_or_default(),
             recovery: RecoveryMethod::ByOwner(workload),
+            suspend: self.is_suspended(job),
             ..Config::default()
         }
     }
@@ -181,8 +226,10 @@ impl JobBackend for Attached {
         };
         let gpus = |pod: &AttachedPod| pod.gpus.unwrap_or(ranks(pod) as u32);
         let holders = pods.iter().filter(|pod| pod.is_live() || ranks(pod) > 0);
+        let placed = pods.iter().filter(|pod| pod.node.is_some() && pod.success.is_none());
         JobProfile {
             gpus: holders.map(gpus).fold(0, u32::saturating_add),
+            held_gpus: placed.map(gpus).fold(0, u32::saturating_add),
             owner: job.owner_references().first().map(|owner| ObjectReference {
                 api_version: Some(owner.api_version.clone()),
                 kind: Some(owner.kind.clone()),
@@ -212,10 +259,10 @@ impl JobBackend for Attached {
         let JobState { resource, coordinator, backend, .. } = state;
         let has_deleted = backend.pods.joined(coordinator).any(|pod| pod.is_deleted);
         backend.deleted_at = has_deleted.then(|| backend.deleted_at.unwrap_or(now().monotonic));
-        let check = backend.wants_enforcing().then(|| backend.check_restart(resource, coordinator));
-        backend.objection = check.and_then(Result::err);
+        backend.restarts = backend.owner_restarts(resource, coordinator);
         state.configure();
-        let (owner, cutoff) = (state.backend.owner_summary(&state.resource), state.cutoff());
+        let (owner, cutoff) =
+            (state.backend.owner_summary(&state.resource, &state.coordinator), state.cutoff());
         let JobState { context, coordinator, backend, .. } = state;
         backend.pods.update_coordinator(coordinator, nodes, cutoff, owner, now());
         // Until then it is not known what may be done.
@@ -231,7 +278,8 @@ impl JobBackend for Attached {
         let newest = state.backend.newest_pod().map(|pod| time(pod.created));
         let cutoff = status.ends_pods_up_to.take().or(newest);
         status.ends_pods_up_to = cutoff.filter(|_| record.phase == Phase::Stopping);
-        describe::describe(&state.backend, &state.coordinator, record)
+        status.workload = state.backend.workload_name(&state.resource).map(Into::into);
+        describe::describe(&state.backend, &state.resource, &state.coordinator, record)
     }
 
     fn has_expired(JobState { resource, backend, .. }: &JobState<Self>) -> bool {
@@ -244,7 +292,9 @@ impl JobBackend for Attached {
     }
 
     fn has_work(state: &mut JobState<Self>) -> bool {
-        state.backend.is_time_to_read() || !state.pods_to_terminate().is_empty()
+        state.backend.is_time_to_read()
+            || !state.pods_to_terminate().is_empty()
+            || state.workload_to_read().is_some()
     }
 
     async fn work(job: &Job<Self>, api: &Api<Pod>, context: &Context) -> Result<(), CallError> {
@@ -257,6 +307,15 @@ impl JobBackend for Attached {
         let mut terminated = calls.buffer_unordered(PARALLEL_CALLS);
         while let Some(uid) = terminated.next().await {
             lock(&job.state).backend.pods.note_terminated(&uid?);
+        }
+        let workload = lock(&job.state).workload_to_read();
+        if let Some(name) = workload {
+            let decide = |workload: &_| {
+                let JobState { resource, coordinator, backend, .. } = &*lock(&job.state);
+                backend.edit_workload(workload, resource, coordinator.record(), now().unix)
+            };
+            let read = kueue::reconcile(&context.client, &namespace, &name, decide).await;
+            lock(&job.state).backend.workloads.update(&name, read, now().monotonic);
         }
         let Some(wanted) = wanted else { return Ok(()) };
         let (began, mut reads) = (now().monotonic, Vec::new());
@@ -282,7 +341,19 @@ impl JobState<Attached> {
     /// The pods to terminate now.
     fn pods_to_terminate(&self) -> Vec<Arc<AttachedPod>> {
         let cutoff = self.cutoff().filter(|_| self.coordinator.may_end_pods(now()));
-        cutoff.map(|cutoff| self.backend.pods.to_terminate(cutoff)).unwrap_or_default()
+        match cutoff {
+            Some(cutoff) => self.backend.pods.to_terminate(cutoff),
+            None if self.backend.objection().is_none() => self.backend.pods.overdue(now().unix),
+            None => Vec::new(),
+        }
+    }
+
+    /// Its name, if it is time to read it.
+    fn workload_to_read(&self) -> Option<String> {
+        let Self { resource, coordinator, backend, .. } = self;
+        let name = backend.workload_name(resource)?;
+        let is_due = backend.workloads.is_due(name, now().monotonic);
+        (is_due && backend.follows_workload(resource, coordinator.record())).then(|| name.into())
     }
 }
 
@@ -293,8 +364,9 @@ async fn terminate(
     pod: Arc<AttachedPod>,
 ) -> Result<String, CallError> {
     let is_down = context.nodes().get(pod.node.as_ref()).is_some_and(|node| node.is_down);
+    let has_kubelet = pod.node.is_some() && !is_down;
     // Only a kubelet enforces a deadline.
-    let ended = if pod.ownership.termination() == Termination::Fail && !is_down {
+    let ended = if pod.ownership.termination() == Termination::Fail && has_kubelet {
         let patch = Patch::Merge(past_deadline(&pod.uid));
         call(api.patch(&pod.name, &PatchParams::default(), &patch)).await.map(drop)
     } else {

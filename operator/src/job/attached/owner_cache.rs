@@ -1,12 +1,14 @@
 //! What is known of a job's owners, and when to read them again. Pure.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+use kube::ResourceExt;
 use kube::api::DynamicObject;
 
 use crate::CallError;
 use crate::api::Owner;
-use crate::owners::OwnerObjects;
+use crate::owners::{self, OwnerObjects};
 
 /// Owners are read when their pods change, but no more often than the first. They take a moment to
 /// catch up with their pods, so they are read once more after the second.
@@ -24,6 +26,8 @@ pub type OwnerRead = (Owner, Result<Option<DynamicObject>, CallError>);
 #[derive(Default)]
 pub struct OwnerCache {
     pub known: OwnerObjects,
+    /// Those that the last round has not found.
+    missing: HashSet<Owner>,
     /// When the last round of reads began that succeeded, or that failed beyond our patience.
     read_at: Option<Duration>,
     /// When the first and the latest began of the rounds that have failed in a row.
@@ -35,6 +39,9 @@ impl OwnerCache {
     pub fn update(&mut self, began: Duration, reads: Vec<OwnerRead>) {
         let has_failed = reads.iter().any(|(_, result)| result.is_err());
         let mut old = std::mem::take(&mut self.known);
+        let missing =
+            reads.iter().filter(|(owner, it)| matches!(it, Ok(None)) && owners::is_read(owner));
+        self.missing = missing.map(|(owner, _)| owner.clone()).collect();
         for (owner, result) in reads {
             if let Some(object) = result.unwrap_or_else(|_| old.remove(&owner)) {
                 self.known.insert(owner, object);
@@ -52,6 +59,15 @@ impl OwnerCache {
         self.known
             .get_key_value(owner)
             .or_else(|| self.known.iter().find(|(it, _)| it.name == owner.name))
+    }
+
+    /// Whether the controller with this UID has removed its pods on purpose. A JobSet replaces a Job
+    /// by one of the same name.
+    pub fn has_removed_pods(&self, controller: &Owner, uid: &str) -> bool {
+        let is_over = |it: &DynamicObject| {
+            it.uid().is_some_and(|it| it != uid) || owners::is_removing_pods(controller, it)
+        };
+        self.missing.contains(controller) || self.known.get(controller).is_some_and(is_over)
     }
 
     pub fn is_read(&self) -> bool {

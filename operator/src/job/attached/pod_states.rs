@@ -59,6 +59,19 @@ impl PodStates {
         self.states.values().filter(|state| !state.is_gone).map(|state| &*state.pod)
     }
 
+    /// Also those that are gone, but still part of the attempt.
+    pub fn with_gone(&self) -> impl Iterator<Item = &AttachedPod> {
+        self.states.values().map(|state| &*state.pod)
+    }
+
+    /// The pods that find no node because of one that is no longer avoided. Their successors may use it.
+    pub fn overdue(&self, now: f64) -> Vec<Arc<AttachedPod>> {
+        let is_overdue =
+            |pod: &AttachedPod| pod.is_unschedulable && pod.avoids_until.is_some_and(|at| at < now);
+        let overdue = self.states.values().filter(|it| !it.is_leaving() && is_overdue(&it.pod));
+        overdue.map(|it| it.pod.clone()).collect()
+    }
+
     /// The live pods or, once there are none, the others. Sorted by name, so that a message about
     /// the first of them does not change.
     pub fn current(&self) -> impl Iterator<Item = &AttachedPod> {

@@ -7,6 +7,7 @@ use rankwarden_protocol::{Cause, Slot};
 
 use crate::api::NcclJob;
 use crate::job::loss::PodHealth;
+use crate::kueue::{self, WorkloadCache};
 use crate::nodes::{NodeView, Nodes};
 use crate::pod::{self, PodView};
 
@@ -35,6 +36,7 @@ pub struct JobSnapshot<'a> {
     pub record: &'a Record,
     pub assignments: &'a SlotAssignments,
     pub nodes: &'a Nodes,
+    pub workloads: &'a WorkloadCache,
     /// The UIDs of the pods whose agents cannot start the attempt, because of their version.
     pub outdated: BTreeSet<&'a String>,
     /// In Unix seconds.
@@ -88,6 +90,7 @@ impl JobSnapshot<'_> {
             node: None,
             fate: Fate::Gone,
             exit_code: None,
+            is_disruption: false,
         };
         let loss = |slot| {
             self.assignments.holder(slot).map_or_else(|| Some(vanished(slot)), |pod| self.loss(pod))
@@ -102,7 +105,7 @@ impl JobSnapshot<'_> {
         if (0..self.job.spec.slots()).all(is_placed) {
             Placement::Placed
         } else if self.assignments.live().all(PodView::is_gated)
-            && (pod::is_queued(self.job) || self.assignments.live().next().is_some())
+            && (kueue::is_queued(self.job) || self.assignments.live().next().is_some())
         {
             Placement::Queued
         } else {
@@ -137,7 +140,8 @@ impl JobSnapshot<'_> {
             is_deleted: pod.is_deleted(),
             has_ended: pod.ended.is_some(),
             disruption: pod.disruption.as_ref(),
-            crash: pod.ended.as_ref().filter(|_| !is_settled),
+            // Kueue fails a pod that it has pinned to a node which is then tainted.
+            crash: pod.ended.as_ref().filter(|_| !is_settled && pod.node.is_some()),
         };
         let is_moving = pod.slot.is_some_and(|slot| record.moving.binary_search(&slot).is_ok());
         health.loss().or_else(|| {

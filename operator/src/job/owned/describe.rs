@@ -38,6 +38,10 @@ pub fn describe(
 fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -> String {
     let record = snapshot.record;
     let incident = || conditions::incident(record);
+    let is_waiting = matches!(record.phase, Phase::Starting | Phase::Suspended);
+    if let Some(why) = snapshot.deactivation().filter(|_| is_waiting) {
+        return why;
+    }
     match (record.phase, record.reason, obstacle) {
         (_, _, Some(obstacle)) => obstacle.message.clone(),
         (Phase::Starting, Reason::Restarting, _) => incident(),

@@ -5,6 +5,7 @@ mod backoff;
 mod describe;
 mod plan;
 mod pods;
+mod queue;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,6 +25,7 @@ use super::conditions::Description;
 use super::{Job, JobBackend, JobProfile, JobState, fill_in_node, is_spread, refusal, sites};
 use crate::api::{JobStatus, NcclJob, seconds};
 use crate::context::Context;
+use crate::kueue::{self, WorkloadCache};
 use crate::nodes::Nodes;
 use crate::pod::{self, PodView, Sidecars};
 use crate::{CallError, Settings, lock, now};
@@ -39,6 +41,9 @@ pub struct Owned {
     backoff: CreationBackoff,
     /// Why the last pod could not be created.
     creation_error: Option<CallError>,
+    workloads: WorkloadCache,
+    /// Whether Kueue keeps the job from running.
+    is_parked: bool,
 }
 
 impl Job<Owned> {
@@ -59,6 +64,16 @@ impl Job<Owned> {
             }
             let _ = timeout_at(deadline, changed).await;
         }
+    }
+
+    async fn reconcile_workload(&self, context: &Context) {
+        let Some((namespace, name)) = lock(&self.state).workload_to_read() else { return };
+        let decide = |workload: &_| {
+            let state = lock(&self.state);
+            state.snapshot(state.coordinator.record(), &context.nodes()).edit_workload(workload)
+        };
+        let read = kueue::reconcile(&context.client, &namespace, &name, decide).await;
+        lock(&self.state).backend.workloads.update(&name, read, now().monotonic);
     }
 }
 
@@ -93,10 +108,11 @@ impl JobBackend for Owned {
             Some(pod) => self.assignments.insert(pod),
             None => self.assignments.remove(uid),
         }
+        self.workloads.note_change(now().monotonic);
     }
 
     fn config(&self, resource: &NcclJob) -> Config {
-        resource.spec.config()
+        Config { suspend: resource.spec.suspend || self.is_parked, ..resource.spec.config() }
     }
 
     fn profile(state: &JobState<Self>) -> JobProfile {
@@ -138,6 +154,10 @@ impl JobBackend for Owned {
         }
         let snapshot = state.snapshot(record, nodes);
         let (losses, placement) = (snapshot.losses(), snapshot.placement());
+        if snapshot.is_parked() != state.backend.is_parked {
+            state.backend.is_parked ^= true;
+            state.configure();
+        }
         let JobState { context, resource, coordinator, backend, .. } = state;
         let (Self { assignments, reporters, .. }, settings) = (backend, &context.config.settings);
         if losses.len() == resource.spec.slots() as usize && losses.len() > 1 {
@@ -162,6 +182,7 @@ impl JobBackend for Owned {
         let ready = snapshot.usable_spares().filter(|it| it.pending.is_none());
         status.ready_spares = if record.phase.is_final() { 0 } else { ready.count() as i32 };
         status.ranks = Some(state.coordinator.world_size() as i32);
+        status.workload = snapshot.next_workload_name();
         let too_many = state.too_many();
         let refused = state.backend.creation_error.as_ref().map(|it| it.message.as_str());
         describe::describe(&snapshot, &state.coordinator, too_many.as_deref().or(refused))
@@ -174,10 +195,11 @@ impl JobBackend for Owned {
     }
 
     fn has_work(state: &mut JobState<Self>) -> bool {
-        !state.plan().is_empty()
+        !state.plan().is_empty() || state.workload_to_read().is_some()
     }
 
     async fn work(job: &Job<Self>, api: &Api<Pod>, context: &Context) -> Result<(), CallError> {
+        job.reconcile_workload(context).await;
         let (resource, changes, attempt) = {
             let mut state = lock(&job.state);
             (state.resource.clone(), state.plan(), state.coordinator.record().attempt)
@@ -204,7 +226,16 @@ impl JobState<Owned> {
         let outdated = incompatible.filter(|slot| self.coordinator.needs_new_agent(*slot));
         let outdated = outdated.filter_map(|slot| self.backend.reporters.get(&slot)).collect();
         let (job, assignments) = (&self.resource, &self.backend.assignments);
-        JobSnapshot { job, record, assignments, nodes, outdated, now: now().unix }
+        let workloads = &self.backend.workloads;
+        JobSnapshot { job, record, assignments, nodes, workloads, outdated, now: now().unix }
+    }
+
+    /// Its namespace and name, if it is time to read it.
+    fn workload_to_read(&self) -> Option<(String, String)> {
+        let name = self.resource.status.as_ref()?.workload.as_ref()?;
+        let is_due = self.backend.workloads.is_due(name, now().monotonic)
+            && self.snapshot(self.coordinator.record(), &self.context.nodes()).follows_workload();
+        self.resource.metadata.namespace.clone().zip(is_due.then(|| name.clone()))
     }
 
     /// The changes that are due.
@@ -232,10 +263,13 @@ fn profile(job: &NcclJob, assignments: &SlotAssignments, settings: &Settings) ->
     let trainer = spec.and_then(|it| it.containers.get(pod::trainer_index(&it.containers)));
     let gpus = spec.and_then(|spec| pod::gpus(spec, &settings.quarantine.gpu_resource));
     let holders = assignments.all().filter(|pod| pod.slot.is_some());
+    let placed = assignments.all().filter(|pod| pod.node.is_some() && !pod.is_over).count();
+    let gpus = gpus.unwrap_or(job.spec.ranks_per_pod as u32);
     JobProfile {
         program: pod::program(job.metadata.namespace.as_ref(), trainer),
         is_spread: is_spread(holders.filter_map(|pod| pod.node.as_ref())),
-        gpus: gpus.unwrap_or(job.spec.ranks_per_pod as u32).saturating_mul(job.spec.slots()),
+        gpus: gpus.saturating_mul(job.spec.slots()),
+        held_gpus: gpus.saturating_mul(placed as u32),
         owner: None,
     }
 }

@@ -6,13 +6,15 @@
 #[cfg(test)]
 mod tests;
 
-use kube::ResourceExt;
 use rankwarden_coordinator::{Phase, Placement};
 use rankwarden_protocol::{Cause, Slot};
 
+use serde_json::Value;
+
 use super::assignments::{JobSnapshot, PROBATION};
 use crate::api::seconds;
-use crate::pod::{self, KueueGroup, PodOptions, PodRole, PodView};
+use crate::kueue;
+use crate::pod::{PodOptions, PodRole, PodView};
 
 /// What to do to a job's pods.
 #[derive(Debug, Default, PartialEq)]
@@ -23,6 +25,8 @@ pub struct Changes {
     pub promote: Vec<(PodView, Slot, u32)>,
     /// Pods whose containers are to be stopped. They stay, for their logs.
     pub end: Vec<PodView>,
+    /// Merge patches for Kueue's sake.
+    pub annotate: Vec<(PodView, Value)>,
     pub delete: Vec<PodView>,
 }
 
@@ -31,6 +35,7 @@ impl Changes {
         self.create.is_empty()
             && self.promote.is_empty()
             && self.end.is_empty()
+            && self.annotate.is_empty()
             && self.delete.is_empty()
     }
 }
@@ -40,6 +45,7 @@ impl<'a> JobSnapshot<'a> {
         match self.record.phase {
             Phase::Succeeded | Phase::Failed => self.clean_up(),
             Phase::Suspended => self.delete_all(),
+            Phase::Starting if self.has_outdated_request() => self.delete_all(),
             Phase::Starting | Phase::Running | Phase::Stopping => self.fill_slots(),
         }
     }
@@ -81,7 +87,9 @@ impl<'a> JobSnapshot<'a> {
         let may_run_on = |pod: &PodView| has_no_limit && pod.ended.is_some();
         let is_to_end = |pod: &PodView| !pod.is_over && !pod.has_deadline && !may_run_on(pod);
         let end = kept.into_iter().filter(|pod| is_due && is_to_end(pod)).collect();
-        Changes { delete, end, ..Changes::default() }
+        let last = self.pod_to_finish_group().filter(|pod| !delete.contains(pod));
+        let annotate = Vec::from_iter(last.map(|pod| (pod.clone(), kueue::last_pod_patch())));
+        Changes { delete, end, annotate, ..Changes::default() }
     }
 
     fn is_unwanted(&self, pod: &PodView, vacancies: &[Slot]) -> bool {
@@ -114,7 +122,7 @@ impl<'a> JobSnapshot<'a> {
         delete.extend(pool.iter().skip(spares + vacancies.len()).map(|pod| (*pod).clone()));
 
         let is_pooled = self.job.spec.topology_key.is_some();
-        let is_queued = pod::is_queued(self.job);
+        let is_queued = kueue::is_queued(self.job);
         // A spare must not take the place that a slot needs. A queue admits all at once.
         let are_placed = vacancies.is_empty() && self.placement() == Placement::Placed;
         let wanted = if are_placed || is_queued { spares } else { 0 }
@@ -123,12 +131,10 @@ impl<'a> JobSnapshot<'a> {
         let slots = if is_pooled { &[][..] } else { &vacancies };
         let slots = slots.iter().map(|slot| PodRole::Slot(*slot, self.generation(*slot)));
         let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(PodRole::Spare);
-        let (group, room) = if is_queued { self.group() } else { (None, usize::MAX) };
-        let blocks = |pod: &PodView| pod.group == group && self.is_stuck(pod);
-        if is_queued && room == 0 && !vacancies.is_empty() && pods.all().any(blocks) {
-            // A pod that does not leave keeps its place in the group. Only a new group has room.
-            return self.delete_all();
-        }
+        let (group, room) = self.group().filter(|_| is_queued).unzip();
+        let room = if is_queued { room.unwrap_or(0) } else { usize::MAX };
+        let stuck = self.stuck_members().filter(|_| !vacancies.is_empty());
+        let annotate = stuck.map(|pod| (pod.clone(), kueue::without_role())).collect();
         // While ranks are stopped the cluster may be taking the whole job away.
         let room = if self.record.phase == Phase::Stopping { 0 } else { room };
         let pod_options = PodOptions {
@@ -138,13 +144,12 @@ impl<'a> JobSnapshot<'a> {
             group,
         };
         let create = slots.chain(new_spares).take(room).collect();
-        Changes { create, pod_options, delete, ..Changes::default() }
+        Changes { create, pod_options, annotate, delete, ..Changes::default() }
     }
 
     fn is_unusable(&self, spare: &PodView) -> bool {
-        let mut avoided =
-            self.record.avoided.iter().filter(|it| it.is_required && it.until > self.now);
-        let is_avoided = avoided.any(|it| spare.node.as_ref() == Some(&it.node));
+        let mut avoided = self.record.required_avoided(self.now);
+        let is_avoided = avoided.any(|node| spare.node.as_deref() == Some(node));
         spare.ended.is_some() || self.is_on_bad_node(spare) || is_avoided
     }
 
@@ -190,22 +195,5 @@ impl<'a> JobSnapshot<'a> {
 
     fn wanted_domain(&self, slot: Slot) -> Option<&'a str> {
         self.domain(self.assignments.last_nodes.get(&slot))
-    }
-
-    /// The Kueue group for new pods, and how many it has room for: Kueue deletes any beyond its size.
-    /// When no pod of a group is left, as after an eviction, a new group joins the queue.
-    fn group(&self) -> (Option<KueueGroup>, usize) {
-        let standing =
-            self.assignments.live().filter(|pod| !pod.is_over).find_map(|pod| pod.group.clone());
-        let group = standing.unwrap_or_else(|| KueueGroup {
-            name: format!("{}-{:x}", self.job.name_any(), (self.now * 1000.0) as u64),
-            size: self.job.spec.size(),
-        });
-        let counts = |pod: &&PodView| {
-            let has_left = pod.is_deleted() && pod.node.is_none();
-            pod.group.as_ref() == Some(&group) && !pod.is_over && !has_left
-        };
-        let room = group.size.saturating_sub(self.assignments.all().filter(counts).count());
-        (Some(group), room)
     }
 }

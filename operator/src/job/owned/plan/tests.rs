@@ -1,10 +1,12 @@
 use k8s_openapi::api::core::v1::Taint;
+use kube::ResourceExt;
 use rankwarden_coordinator::{Avoided, Fate, Record};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::api::NcclJob;
 use crate::job::owned::assignments::SlotAssignments;
+use crate::kueue::{KueueGroup, WorkloadCache};
 use crate::nodes::{NodeView, Nodes, QUARANTINED};
 use crate::pod::{Obstacle, object};
 
@@ -16,6 +18,7 @@ struct World {
     record: Record,
     assignments: SlotAssignments,
     nodes: Nodes,
+    workloads: WorkloadCache,
 }
 
 fn pod(slot: Slot, node: &str) -> PodView {
@@ -63,7 +66,13 @@ fn world<const N: usize>(mut spec: Value, phase: Phase, attempt: u32, pods: [Pod
         nodes.by_name.insert(name, node.into());
     }
     pods.into_iter().for_each(|pod| assignments.insert(pod));
-    World { job, record: Record { phase, attempt, ..Record::default() }, assignments, nodes }
+    World {
+        job,
+        record: Record { phase, attempt, ..Record::default() },
+        assignments,
+        nodes,
+        workloads: WorkloadCache::default(),
+    }
 }
 
 impl World {
@@ -73,6 +82,7 @@ impl World {
             record: &self.record,
             assignments: &self.assignments,
             nodes: &self.nodes,
+            workloads: &self.workloads,
             outdated: Default::default(),
             now: NOW,
         }
@@ -175,20 +185,29 @@ fn a_pod_stops_waiting_for_another_node_once_the_bad_one_is_no_longer_avoided() 
 }
 
 #[test]
-fn a_queued_job_never_overfills_its_group_and_joins_the_queue_anew_once_that_is_gone() {
-    let group = Some(KueueGroup { name: "old".into(), size: 2 });
+fn a_queued_job_keeps_its_group_and_never_overfills_it() {
+    let (label, queue) = ("kueue.x-k8s.io/queue-name".to_owned(), "q".to_owned());
+    let request = [(label.clone(), queue)].into();
+    let group = Some(KueueGroup { name: "old".into(), size: 2, request, is_last: false });
     let member = |pod| PodView { group: group.clone(), ..pod };
-    let changes = |pods: [PodView; 2]| {
+    let changes = |pods: [PodView; 2], queue: &str| {
         let mut world = world(json!({"replicas": 2}), Phase::Starting, 2, pods.map(member));
-        world.job.labels_mut().insert("kueue.x-k8s.io/queue-name".into(), "q".into());
+        world.job.labels_mut().insert(label.clone(), queue.into());
+        world.job.status.get_or_insert_default().workload = Some("old".into());
+        assert!(world.snapshot().changes().create.is_empty());
+        world.workloads.update("old", Ok(None), Default::default());
         let changes = world.snapshot().changes();
-        (changes.create.len(), changes.delete.len(), changes.pod_options.group == group)
+        assert!(changes.create.is_empty() || changes.pod_options.group == group);
+        (changes.create.len(), changes.annotate.len(), changes.delete.len())
     };
-    assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))]), (0, 0, true));
+    assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))], "q"), (0, 0, 0));
     let stuck = PodView { gone_by: Some(NOW - 11.0), ..pod(1, "down") };
-    assert_eq!(changes([pod(0, "a"), stuck]), (0, 1, false));
-    assert_eq!(changes([pod(0, "a"), deleted(ended(pod(1, "b")))]), (1, 0, true));
-    assert_eq!(changes([deleted(pod(0, "a")), deleted(pod(1, "b"))]), (2, 0, false));
+    assert_eq!(changes([pod(0, "a"), stuck], "q"), (0, 1, 0));
+    assert_eq!(changes([pod(0, "a"), deleted(ended(pod(1, "b")))], "other"), (1, 0, 0));
+    assert_eq!(changes([0, 1].map(|slot| deleted(ended(pod(slot, "a")))), "q"), (2, 0, 0));
+    let queued = Obstacle { reason: Obstacle::QUEUED, ..Obstacle::default() };
+    let gated = [0, 1].map(|slot| PodView { pending: Some(queued.clone()), ..pod(slot, "") });
+    assert_eq!([changes(gated.clone(), "q"), changes(gated, "other")], [(0, 0, 0), (0, 0, 2)]);
 }
 
 #[test]
