@@ -19,8 +19,12 @@ NAMESPACES = 20
 
 def incident(number):
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    frames = [f"/opt/site-packages/torch/nn/modules/module.py:{it} in _call_impl" for it in range(20)]
-    summary = "Rank 3 failed with RuntimeError: CUDA error: an illegal memory access, at train.py:42."
+    frames = [
+        f"/opt/site-packages/torch/nn/modules/module.py:{it} in _call_impl" for it in range(20)
+    ]
+    summary = (
+        "Rank 3 failed with RuntimeError: CUDA error: an illegal memory access, at train.py:42."
+    )
     job = f"job-{number // 5}"
     spec = {
         "job": {"kind": "NcclJob", "name": job, "uid": job},

@@ -16,7 +16,6 @@ from support.waiting import wait_for
 
 KUEUE = "kueue.x-k8s.io/"
 KUEUE_API = f"{KUEUE}v1beta2/"
-CRDS = "customresourcedefinitions"
 FRAMEWORKS = ["batch/job", "jobset.x-k8s.io/jobset", "pod"]
 # Kueue looks for a certificate at a fixed path, even if it serves no metrics.
 OWN_ETC = "mount -t tmpfs none /etc; mkdir -p /etc/kueue/metrics; ln -s $0 /etc/kueue/metrics/certs"
@@ -38,7 +37,7 @@ CONTROLLERS = {
 
 def start_all():
     folder = REAL.folder / "controllers"
-    if folder.exists():
+    if (folder / "started").exists():
         return
     folder.mkdir()
     keys = ["-newkey", "rsa:2048", "-nodes", "-keyout", folder / "tls.key"]
@@ -46,14 +45,15 @@ def start_all():
     REAL.run("openssl", "req", "-x509", *keys, *name, "-out", folder / "tls.crt")
     for controller in CONTROLLERS:
         start(controller, folder)
+    (folder / "started").touch()
 
 
 def start(name, folder):
     source, port, health = Path(os.environ["CONTROLLERS_DIR"]) / name, free_port(), free_port()
     version, settings, resources = CONTROLLERS[name]
-    kubectl("apply", "--server-side", "-f", source / "crds")
-    conditions = lambda: [it["status"]["conditions"] for it in REAL.list(CRDS).values()]
-    wait_for(lambda: all("Established" in str(it) for it in conditions()), "the CRDs")
+    crds = kubectl("apply", "--server-side", "-o=name", "-f", source / "crds").split()
+    served = lambda: set(kubectl("api-resources", "-o=name").split())
+    wait_for(lambda: {it.partition("/")[2] for it in crds} <= served(), "the CRDs")
     config = {
         "apiVersion": version,
         "kind": "Configuration",

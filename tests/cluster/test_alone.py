@@ -9,7 +9,6 @@ import pytest
 
 from api import TAINT, node_quarantine
 from jobs import (
-    leader,
     FOREVER,
     REAL,
     Job,
@@ -18,6 +17,7 @@ from jobs import (
     demo,
     kill_rank,
     kubectl,
+    leader,
     rank_process,
     trainer,
 )

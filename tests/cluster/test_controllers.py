@@ -15,7 +15,7 @@ def after_first_attempt(job):
     """The status once the job is suspended or over, or has run again."""
 
     def settled():
-        status = job.status()
+        status = job.status() or {"phase": "", "attempt": 0}
         runs_again = (status["phase"], status["attempt"] > 1) == ("Running", True)
         return (runs_again or status["phase"] in ("Suspended", "Failed", "Succeeded")) and status
 

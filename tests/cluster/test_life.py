@@ -45,7 +45,8 @@ def test_every_rank_joins_the_last_checkpoint_and_a_finished_job_keeps_only_its_
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "farewell-1"}}
     REAL.call("POST", "pods", "farewell-1/eviction", job.namespace, eviction)
     status = job.until("Running", 2)
-    assert (causes(status), status["restarts"]) == ([("preempted", "1")], 0)
+    assert (causes(status), status["restarts"]) == ([("preempted", None)], 0)
+    assert "pod farewell-1 was evicted" in status["incidents"][0]["summary"]
     assert "attempt 1 saved the shards of 2 ranks" in job.log("farewell-0")
 
     for slot in range(2):

@@ -6,7 +6,7 @@ import pytest
 
 from jobs import causes, condition
 from saboteur import Saboteur
-from stage import FINISHED, GPU, KILLED, exited
+from stage import GPU, KILLED, exited
 
 pytestmark = pytest.mark.xdist_group("stage")
 

@@ -130,7 +130,9 @@ class TestWithoutAnOperator:
 
         done = member("why", "job/train", "--incident=1", "--bundle=none.tar.gz", code=1)
         assert done.stdout.startswith("absent: ") and not (member.folder / "none.tar.gz").exists()
-        assert "no incident 7, only 1, 2" in member.refused("why", "job/train", "--incident=7")
+        assert "no incident 7 on record, only 1, 2" in member.refused(
+            "why", "job/train", "--incident=7"
+        )
 
     def test_only_a_watched_job_that_is_enforced_is_asked_to_restart(self, team, member):
         def asked(name):

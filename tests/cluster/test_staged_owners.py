@@ -1,10 +1,10 @@
 """Owners whose controllers are not here. Their objects and pods are shaped as those make them."""
 
 import pytest
+from kinds import define, resource
 
 from api import TAINT
 from jobs import Watched, causes, condition
-from kinds import define, resource
 from operators import NAMESPACE
 from stage import ECC, FINISHED, GPU, KILLED
 from support.paths import ROOT
@@ -256,7 +256,7 @@ def test_an_mpi_job_gets_new_workers_and_a_new_launcher_though_that_holds_no_ran
     job.api.patch(resource(kind), "mpi", suspend, job.namespace)
     for name in job.pods(f"{prefix}/job-role=worker"):
         job.api.delete("pods", name, job.namespace)
-    assert causes(job.until("Starting", 2)) == [("crashed", "1")]
+    assert causes(job.until("Suspended", 2)) == [("crashed", "1")]
 
 
 def test_a_ray_job_keeps_its_head_gets_new_workers_and_ends_as_it_says(hooked):

@@ -118,7 +118,9 @@ def test_a_monitors_condition_is_evidence_and_a_failed_probe_keeps_the_node_out(
     stage.until(lambda: not tainted(stage) and not stage.api.list("nodequarantines"))
 
 
-def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_jobs(stage, tmp_path):
+def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_jobs(
+    stage, tmp_path
+):
     stage.start(2, quarantine={"jobsToBlame": 2, "release": "manual"})
     for faults, action in [(2, "restart"), (1, "quarantine")]:
         job = stage.job(recovery={"backoff": "1ms"})
@@ -135,7 +137,9 @@ def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_
         stage.operator.start()
     assert tainted(stage) == {"n1"}
 
-    admin = User(stage.api, tmp_path, "admin", "default", rule(["incidents"], *READ), everywhere=True)
+    admin = User(
+        stage.api, tmp_path, "admin", "default", rule(["incidents"], *READ), everywhere=True
+    )
     rows = lambda *flags: [it["action"] for it in admin.json("incidents", "-o=json", *flags)]
     assert rows("-A", "--node=n1", "--cause=cuda-error") == ["restart", "restart", "quarantine"]
     assert rows("-n", job.namespace, "job", "--since=1h") == ["quarantine"]

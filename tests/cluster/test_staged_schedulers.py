@@ -1,9 +1,9 @@
 """Kueue and gang schedulers, played by the test. test_controllers.py has the real Kueue."""
 
 import pytest
+from kinds import define, resource
 
 from jobs import condition
-from kinds import define, resource
 from stage import FINISHED
 
 pytestmark = pytest.mark.xdist_group("stage")

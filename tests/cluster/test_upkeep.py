@@ -107,7 +107,9 @@ def test_an_upgrade_from_the_released_chart_keeps_resources_and_then_evidence(
 
     install(REAL, {"replicas": 2}, "--reuse-values", "--wait")
     assert crds("get") == current
-    assert json.loads(REAL.run("helm", "get", "values", *RELEASE, "-o=json")) == values | {"replicas": 2}
+    assert json.loads(REAL.run("helm", "get", "values", *RELEASE, "-o=json")) == values | {
+        "replicas": 2
+    }
     assert not [it for it in leftovers() if "upgrade-crds" in it and not it.startswith("pod/")]
     job.until("Suspended")
     job.delete()
