@@ -88,7 +88,7 @@ def start(name, folder):
 def make(kind, name, namespace=None, **body):
     head = {"apiVersion": KUEUE_API.rstrip("/"), "kind": kind, "metadata": {"name": name}}
     scope = ["--namespace", namespace] if namespace else []
-    kubectl("apply", *scope, "-f", "-", input=json.dumps(head | body))
+    kubectl("apply", "--server-side", *scope, "-f", "-", input=json.dumps(head | body))
 
 
 def queue(namespace, pods, by_topology=False):

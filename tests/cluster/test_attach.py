@@ -54,6 +54,7 @@ def test_an_indexed_job_is_diagnosed_and_then_restarted_by_its_controller(tmp_pa
     job = Watched("train-job", "train", "privileged")
     job.apply(service, script, with_folder(with_python(resource), "checkpoints", tmp_path))
     until_training(job, 1, "step 20 ")
+    assert "libanl" in read(rank_in("train-1"), "maps"), "the image's own preloaded library"
     os.kill(rank_in("train-1"), signal.SIGSTOP)
     pods = job.pods()
     incident = job.until_incident(1)

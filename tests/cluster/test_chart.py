@@ -153,6 +153,16 @@ def test_parts_can_be_turned_off_and_the_webhooks_address_kept_secret():
     ]
 
 
+def test_a_storage_class_gives_each_replica_a_claim():
+    evidence = {"storageClass": "fast"}
+    spec = admitted({"evidence": evidence})["StatefulSet", "rankwarden"]["spec"]
+    assert spec["volumeClaimTemplates"][0]["spec"]["storageClassName"] == "fast"
+    single = admitted({"evidence": evidence, "replicas": 1})
+    (volume,) = single["Deployment", "rankwarden"]["spec"]["template"]["spec"]["volumes"]
+    claim = single["PersistentVolumeClaim", "rankwarden-evidence"]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+
 def test_no_hook_runs_before_an_upgrade_that_changes_no_crd():
     hooks = render({}, "--dry-run=server")
     assert "release-nodes" in hooks and "upgrade-crds" not in hooks

@@ -43,6 +43,25 @@ def test_a_job_whose_workload_is_deactivated_stays_down_until_that_is_undone():
     wait_for(lambda: not workloads(job) and not admitted(job.namespace), "the Workload to go")
 
 
+def test_a_job_with_fewer_spares_than_its_workload_is_admitted_again():
+    job = Job("fewer")
+    submit(job, labels=queue(job.namespace, 2), replicas=1, spares=1).until("Running", 1)
+    job.edit(spares=0)
+    edit_workload(job, active=False)
+    assert after_first_attempt(job)["phase"] == "Suspended"
+    edit_workload(job, active=True)
+    job.until("Running", 2)
+    job.kubectl("delete", "workloads", "--all")
+    job.until("Running", 3)
+    job.delete()
+
+
+def test_a_job_that_kueue_cannot_admit_says_why():
+    job = submit(Job("unknown"), labels={f"{KUEUE}queue-name": "nope"}, replicas=1)
+    wait_for(lambda: "LocalQueue nope" in (job.status() or {}).get("message", ""), "the reason")
+    job.delete()
+
+
 @pytest.mark.parametrize("place", ["job", "template"])
 def test_a_time_limit_ends_the_job(place):
     job = Job(f"limited-{place}")
@@ -52,6 +71,9 @@ def test_a_time_limit_ends_the_job(place):
     assert workloads(job)[0]["spec"].get("maximumExecutionTimeSeconds") == 15
     status = after_first_attempt(job)
     assert status["phase"] == "Suspended" and "maximum execution time" in status["message"]
+    assert "delete the Workload" in status["message"]
+    job.kubectl("delete", "workloads", "--all")
+    job.until("Running", 2)
     job.delete()
 
 

@@ -118,9 +118,7 @@ def test_a_monitors_condition_is_evidence_and_a_failed_probe_keeps_the_node_out(
     stage.until(lambda: not tainted(stage) and not stage.api.list("nodequarantines"))
 
 
-def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_jobs(
-    stage, tmp_path
-):
+def test_recorded_faults_of_different_jobs_quarantine_a_node_and_one_jobs_do_not(stage, tmp_path):
     stage.start(2, quarantine={"jobsToBlame": 2, "release": "manual"})
     for faults, action in [(2, "restart"), (1, "quarantine")]:
         job = stage.job(recovery={"backoff": "1ms"})
@@ -138,11 +136,13 @@ def test_a_node_is_quarantined_for_the_faults_of_different_jobs_and_not_for_one_
     assert tainted(stage) == {"n1"}
 
     admin = User(
-        stage.api, tmp_path, "admin", "default", rule(["incidents"], *READ), everywhere=True
+        stage.api, tmp_path, "auditor", "default", rule(["incidents"], *READ), everywhere=True
     )
     rows = lambda *flags: [it["action"] for it in admin.json("incidents", "-o=json", *flags)]
     assert rows("-A", "--node=n1", "--cause=cuda-error") == ["restart", "restart", "quarantine"]
     assert rows("-n", job.namespace, "job", "--since=1h") == ["quarantine"]
+    assert rows("-n", job.namespace, "nccljob/job", "--since=1h") == ["quarantine"]
+    assert rows("-n", job.namespace, "jobset/job") == []
     assert rows("-A", "--node=n0") == rows("-A", "other") == rows("-A", "--until=1h") == []
     _, row = admin("nodes").stdout.splitlines()
     assert row.split()[:3] + row.split()[-1:] == ["n1", "3", "2", "cuda-error=3"]

@@ -57,7 +57,7 @@ def test_an_uninstall_leaves_users_jobs_and_nothing_else():
 
 
 def restore_released_resources(namespace):
-    """Stores jobs and a quarantine as the released operator left them, and returns their statuses."""
+    """Stores what the operator of a820da4 left behind, and returns the specs and statuses."""
     statuses = {}
     for it in json.loads((ROOT / "tests/data/released/resources.json").read_text()):
         kind, name = it["kind"].lower() + "s", it["metadata"]["name"]

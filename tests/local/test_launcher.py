@@ -6,6 +6,7 @@ import pty
 import resource
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,21 @@ def test_what_torchrun_leaves_of_a_failed_job_runs_on(start):
     wait_for(lambda: not run.processes(), "them to end")
     done = {path.stem for path in run.folder.glob("*.done")}
     assert done == {"detached-0", "detached-1", "child-1"}
+
+
+def test_the_child_of_a_dead_rank_0_runs_on_though_its_store_must_be_stopped(start):
+    script = """
+import os, subprocess, torch.distributed as dist
+dist.init_process_group("gloo")
+if os.fork() == 0:  # keeps the store's connections, as a DataLoader's worker does
+    subprocess.run("until [ -e go ]; do sleep 0.1; done; touch done", shell=True)
+    os._exit(0)
+os.kill(os.getpid(), 9)"""
+    run = start("run", "--no-python", sys.executable, "-c", script)
+    assert run.process.wait(PATIENCE) == 137
+    (run.folder / "go").touch()
+    wait_for(lambda: not run.processes(), "it to end")
+    assert (run.folder / "done").exists()
 
 
 def test_in_a_container_an_upload_that_a_failed_job_has_detached_may_finish(start):

@@ -49,6 +49,12 @@ installed StatefulSet cannot be changed, so they stay.
 {{- end -}}
 {{- end }}
 
+{{/* A StatefulSet does not replace a pod on a dead node, so a single replica is a Deployment with a claim. */}}
+{{- define "rankwarden.isStatefulSet" -}}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace (include "rankwarden.statefulSetName" .) -}}
+{{- if and (include "rankwarden.claims" .) (or $installed (ne (toString .Values.replicas) "1")) }}true{{ end -}}
+{{- end }}
+
 {{/* Its pods get a label with this name and a hash. */}}
 {{- define "rankwarden.statefulSetName" -}}
 {{ include "rankwarden.name" . | trunc 52 | trimSuffix "-" }}

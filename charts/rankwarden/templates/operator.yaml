@@ -1,4 +1,17 @@
 {{- $claims := include "rankwarden.claims" . }}
+{{- $claimName := (.Values.evidence).existingClaim }}
+{{- if and $claims (not (include "rankwarden.isStatefulSet" .)) }}
+{{- $claimName = printf "%s-evidence" (include "rankwarden.name" .) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $claimName }}
+  namespace: {{ .Release.Namespace }}
+  annotations: {helm.sh/resource-policy: keep}
+spec: {{ (first (fromJsonArray $claims)).spec | toJson }}
+---
+{{- $claims = "" }}
+{{- end }}
 {{- $metadata := include "rankwarden.metadata" . | fromYaml }}
 apiVersion: apps/v1
 {{- if $claims }}
@@ -56,7 +69,7 @@ spec:
       volumes:
         {{- if not $claims }}
         - name: evidence
-          {{- with (.Values.evidence).existingClaim }}
+          {{- with $claimName }}
           persistentVolumeClaim: {claimName: {{ quote . }}}
           {{- else }}
           emptyDir: {}

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::args::{DataFormat, IncidentsArgs, Layout, NodesArgs};
 use super::cluster::{Cluster, NOT_INSTALLED};
 use super::subject::age;
-use super::table;
+use super::{recorded, table};
 use crate::output::{print, say};
 
 /// One incident, as far as the columns of its CRD show it.
@@ -49,10 +49,19 @@ struct NodeFaults<'a> {
 
 pub async fn list(args: IncidentsArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
-    let mut rows = read(&cluster, cluster.scope(args.all_namespaces), args.since).await?;
+    let scope = cluster.scope(args.all_namespaces);
+    let mut rows = read(&cluster, scope, args.since).await?;
+    if let Some(target) = &args.job {
+        rows.retain(|row| [&row.job, &row.owner].contains(&&target.name));
+    }
+    // The columns do not show kinds.
+    if let Some(target) = args.job.as_ref().filter(|it| it.kind.is_some()) {
+        let records = recorded::of_target(&cluster, scope, target).await?;
+        let names: BTreeSet<_> = records.iter().map(ResourceExt::name_any).collect();
+        rows.retain(|row| names.contains(&row.name));
+    }
     rows.retain(|row| {
-        args.job.as_ref().is_none_or(|job| [&row.job, &row.owner].contains(&&job.name))
-            && args.node.as_ref().is_none_or(|node| *node == row.node)
+        args.node.as_ref().is_none_or(|node| *node == row.node)
             && args.cause.is_none_or(|cause| cause.to_string() == row.cause)
             && args.until.is_none_or(|until| row.time <= until)
     });
@@ -91,8 +100,10 @@ pub async fn list(args: IncidentsArgs) -> anyhow::Result<()> {
 
 pub async fn rank_nodes(args: NodesArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
-    let rows = read(&cluster, args.connection.namespace.as_deref(), args.since).await;
-    let rows = rows.context("cannot list incidents; without -n this looks in every namespace")?;
+    let scope = args.connection.namespace.as_deref();
+    let hint = if scope.is_none() { " in every namespace; -n names one" } else { "" };
+    let rows = read(&cluster, scope, args.since).await;
+    let rows = rows.with_context(|| format!("cannot list incidents{hint}"))?;
     let mut nodes = by_node(&rows);
     // The right to read quarantines is used where the caller has it, and never needed.
     let quarantines = Api::<NodeQuarantine>::all(cluster.client.clone());

@@ -44,6 +44,16 @@ pub struct Found {
     pub refusals: Vec<CallError>,
 }
 
+/// The API server has answered, and has no such job among those that the caller may see.
+#[derive(Debug)]
+pub struct NoSuchJob(String);
+
+impl std::fmt::Display for NoSuchJob {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 impl JobKind {
     pub const ALL: [Self; 2] = [Self::Nccl, Self::Watched];
 
@@ -224,12 +234,14 @@ pub async fn find_all(
     let place = scope.map_or("any namespace".into(), |name| format!("the namespace {name}"));
     match found.refusals.first() {
         Some(refusal) if found.kinds.is_empty() => bail!("{refusal}"),
-        Some(refusal) => bail!("found no job {target} in {place}, but {refusal}"),
+        Some(refusal) => {
+            bail!(NoSuchJob(format!("found no job {target} in {place}, but {refusal}")))
+        }
         None if found.kinds.is_empty() && target.could_be(JobKind::Nccl) => bail!(NOT_INSTALLED),
         None if found.kinds.is_empty() => {
             bail!("there is no job {target}, and no CRD for WatchedJobs")
         }
-        None => bail!("there is no job {target} in {place}"),
+        None => bail!(NoSuchJob(format!("there is no job {target} in {place}"))),
     }
 }
 

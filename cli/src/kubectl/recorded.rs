@@ -2,6 +2,7 @@
 
 use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams};
+use rankwarden_operator::CallError;
 use rankwarden_operator::api::{INCIDENT_JOB_LABEL, Incident, JobStatus, job_label};
 use serde_json::json;
 
@@ -12,13 +13,22 @@ use super::target::Target;
 /// The phase of a job that is known only from its records.
 pub const DELETED: &str = "Deleted";
 
-/// Of the jobs that `target` could have meant, the one with the latest incident.
-pub async fn find(cluster: &Cluster, scope: Option<&str>, target: &Target) -> Option<Job> {
+/// The records of all jobs that `target` could have meant.
+pub async fn of_target(
+    cluster: &Cluster,
+    scope: Option<&str>,
+    target: &Target,
+) -> Result<Vec<Incident>, CallError> {
     // A WatchedJob's name begins with its owner's, which is in the label.
     let stems = target.name.match_indices('-').map(|(at, _)| &target.name[..at]);
     let labels: Vec<_> = stems.chain([target.name.as_str()]).map(job_label).collect();
-    let mut records = list(cluster, scope, &labels).await;
+    let mut records = list(cluster, scope, &labels).await?;
     records.retain(|record| target.means(&job_of(record)));
+    Ok(records)
+}
+
+/// Of the jobs that have these records, the one with the latest incident.
+pub fn latest_job(records: Vec<Incident>) -> Option<Job> {
     let latest = records.iter().max_by_key(|it| it.spec.incident.acted_at.0)?;
     Some(with_records(job_of(latest), records))
 }
@@ -27,15 +37,18 @@ pub async fn find(cluster: &Cluster, scope: Option<&str>, target: &Target) -> Op
 pub async fn complete(cluster: &Cluster, job: Job) -> Job {
     let name = job.watches.owner.as_ref().map_or(job.name(), |owner| &owner.name);
     let records = list(cluster, Some(job.namespace()), &[job_label(name)]).await;
-    with_records(job, records)
+    with_records(job, records.unwrap_or_default())
 }
 
-async fn list(cluster: &Cluster, scope: Option<&str>, labels: &[&str]) -> Vec<Incident> {
+async fn list(
+    cluster: &Cluster,
+    scope: Option<&str>,
+    labels: &[&str],
+) -> Result<Vec<Incident>, CallError> {
     let client = cluster.client.clone();
     let api = scope.map_or(Api::all(client.clone()), |it| Api::namespaced(client, it));
     let selector = format!("{INCIDENT_JOB_LABEL} in ({})", labels.join(","));
-    let listed = cluster.call(api.list(&ListParams::default().labels(&selector))).await;
-    listed.into_iter().flatten().collect()
+    Ok(cluster.call(api.list(&ListParams::default().labels(&selector))).await?.items)
 }
 
 fn job_of(record: &Incident) -> Job {

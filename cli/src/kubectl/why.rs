@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use jiff::Timestamp;
 use rankwarden_analysis::{Analysis, Options, analyze};
 use rankwarden_evidence::Secrets;
@@ -12,7 +12,7 @@ use rankwarden_render::{Answer, Live};
 use super::args::{self, DataFormat, Outputs};
 use super::cluster::Cluster;
 use super::evidence::{self, Download};
-use super::jobs::{self, Job};
+use super::jobs::{self, Job, NoSuchJob};
 use super::recorded;
 use super::subject::Subject;
 use crate::output::{print, say, wants_colour, write};
@@ -22,7 +22,15 @@ pub async fn run(args: args::WhyArgs) -> anyhow::Result<()> {
     let (scope, target) = (cluster.scope(args.all_namespaces), &args.job);
     let job = match jobs::find_all(&cluster, scope, target).await {
         Ok(found) => recorded::complete(&cluster, jobs::only_one(found, scope, target)?).await,
-        Err(error) => recorded::find(&cluster, scope, target).await.ok_or(error)?,
+        Err(error) if error.is::<NoSuchJob>() => {
+            match recorded::of_target(&cluster, scope, target).await {
+                Err(why) if !why.is_missing() => {
+                    bail!("{error}. If it was deleted, its incidents cannot be read: {why}")
+                }
+                records => records.ok().and_then(recorded::latest_job).ok_or(error)?,
+            }
+        }
+        Err(error) => return Err(error),
     };
     let subject = match (args.incident, args.dump) {
         (Some(number), _) => Subject::incident(&job, number)?,

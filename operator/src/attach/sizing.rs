@@ -26,11 +26,13 @@ pub struct NamespaceLimits {
 }
 
 impl NamespaceLimits {
-    /// `usual` are the resources that an agent works well with. The error says why it can have none.
+    /// `usual` are the resources that an agent works well with, and the job has so many `pods`.
+    /// The error says why it can have none.
     pub fn resources(
         &self,
         pod: &Pod,
         usual: &ResourceRequirements,
+        pods: u32,
     ) -> Result<ResourceRequirements, String> {
         let spec = pod.spec.as_ref().ok_or("it has no spec")?;
         let (least, guaranteed) = (self.least(spec, usual), self.guaranteed(usual));
@@ -42,13 +44,14 @@ impl NamespaceLimits {
         };
         let mut refusal = String::new();
         for ours in choices {
-            let Some(quota) = self.quotas.iter().find(|it| !leaves_room(it, spec, &ours)) else {
+            let Some(quota) = self.quotas.iter().find(|it| !leaves_room(it, spec, &ours, pods))
+            else {
                 return Ok(ours);
             };
             let amounts =
                 ours.requests.iter().flatten().map(|(name, it)| format!("{name} {}", it.0));
             refusal = format!(
-                "the ResourceQuota {} would hold fewer such pods if each had an agent, which needs {}",
+                "the ResourceQuota {} would not hold the job if each pod had an agent, which needs {}",
                 quota.name_any(),
                 amounts.collect::<Vec<_>>().join(" and ")
             );
@@ -113,10 +116,15 @@ fn resources<'a>(all: impl Iterator<Item = (&'a str, f64, f64)>) -> ResourceRequ
     made
 }
 
-/// Whether the quota holds as many of these pods with our containers as without. The pod's job may
-/// need all of them, and its later pods could not be saved by leaving the agent out.
-fn leaves_room(quota: &ResourceQuota, spec: &PodSpec, ours: &ResourceRequirements) -> bool {
-    let status = quota.status.clone().unwrap_or_default();
+/// Whether the quota still holds a job of this many `pods`, or as many as it does without our
+/// containers. The job's later pods could not be saved by leaving the agent out. What is in use does not
+/// count, so that all of them get the same answer.
+fn leaves_room(
+    quota: &ResourceQuota,
+    spec: &PodSpec,
+    ours: &ResourceRequirements,
+    pods: u32,
+) -> bool {
     let hard = quota.spec.as_ref().and_then(|it| it.hard.clone());
     let room = |extra: Option<&ResourceRequirements>| {
         let of_key = |key: &String| {
@@ -129,12 +137,12 @@ fn leaves_room(quota: &ResourceQuota, spec: &PodSpec, ours: &ResourceRequirement
                 spec.init_containers.iter().flatten().filter(|it| it.restart_policy.is_some());
             let theirs = spec.containers.iter().chain(sidecars).flat_map(|it| &it.resources);
             let need = if name == "pods" { 1.0 } else { theirs.chain(extra).filter_map(of).sum() };
-            let free = amount(&hard, key)? - amount(&status.used, key).unwrap_or(0.0);
+            let free = amount(&hard, key)?;
             (need > 0.0).then(|| (free / need + 1e-9).floor())
         };
         hard.iter().flat_map(|it| it.keys()).filter_map(of_key).fold(f64::INFINITY, f64::min)
     };
-    room(Some(ours)) >= room(None)
+    room(Some(ours)) >= room(None).min(pods.into())
 }
 
 /// A pod that is sized as a whole keeps its class whatever is added.
@@ -201,7 +209,8 @@ mod tests {
         limits.quotas.extend(hard.is_object().then(|| object(json!({"spec": {"hard": hard}}))));
         let pod = object(json!({"spec": {"containers": [{"name": "a", "resources": theirs}]}}));
         let usual = json!({"cpu": "200m", "memory": "256Mi"});
-        let ours = limits.resources(&pod, &object(json!({"requests": usual, "limits": usual})))?;
+        let ours =
+            limits.resources(&pod, &object(json!({"requests": usual, "limits": usual})), 2)?;
         let all =
             [ours.requests, ours.limits].into_iter().flatten().flat_map(BTreeMap::into_values);
         Ok(all.map(|it| it.0).collect::<Vec<_>>().join(" "))
@@ -232,7 +241,7 @@ mod tests {
                 none.clone(),
                 Some("1000m 1024Mi 1000m 1024Mi"),
             ),
-            ("room in the quota", &whole, &none, json!({"cpu": "1k", "pods": "16"}), Some(usual)),
+            ("room in the quota", &whole, &none, json!({"cpu": "1k"}), Some(usual)),
             ("room for the first of two", &whole, &none, exact("4"), None),
             ("the same without whole CPUs", &part, &none, exact("3"), Some("0 0 0 0")),
         ] {

@@ -1,6 +1,7 @@
 //! The admission webhook. Every replica serves it, and it refuses no pod.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::{DefaultBodyLimit, State};
@@ -10,7 +11,7 @@ use axum::{Json, Router};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
 use kube::ResourceExt;
 use kube::api::{Api, DynamicObject, ListParams, Patch, PatchParams, PostParams};
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
@@ -18,7 +19,7 @@ use rankwarden_coordinator::Avoided;
 use rankwarden_protocol::truncate;
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::attached_pod::UNWATCHED_ANNOTATION;
 use super::sizing::NamespaceLimits;
@@ -27,13 +28,20 @@ use crate::api::{WATCH_LABEL, WatchedJob};
 use crate::certificate::Credentials;
 use crate::meters::METERS;
 use crate::pod::{self, JOB_LABEL, PodOptions, Sidecars};
-use crate::{CallError, Config, call, now};
+use crate::{CallError, Config, call, lock, now, owners};
 
 /// The API server's own limit on a request.
 const MAX_BYTES: usize = 3 << 20;
 const MAX_REASON: usize = 600;
-/// A pod waits no longer than this for what we need to know, and again for the dry run.
+/// A pod waits no longer than this for one thing that we need to know.
 const LOOK_UP_WITHIN: Duration = Duration::from_secs(1);
+/// The API server waits for 3 s.
+const ANSWER_WITHIN: Duration = Duration::from_millis(2300);
+const LIMITS_HOLD_FOR: Duration = Duration::from_secs(1);
+/// Limits of this age still serve if they cannot be read.
+const KEEP_LIMITS_FOR: Duration = Duration::from_secs(60);
+/// The size that a job is taken to have if its owner does not tell.
+const LIKELY_MOST_PODS: u32 = 64;
 /// Anyone in the cluster can call the webhook, and must not get to keep the API server busy.
 const PARALLEL_LOOK_UPS: usize = 8;
 const CHECK_TRUST_EVERY: Duration = Duration::from_secs(30);
@@ -43,6 +51,9 @@ pub struct Webhook {
     config: Arc<Config>,
     credentials: watch::Receiver<Credentials>,
     look_ups: Semaphore,
+    dry_runs: Semaphore,
+    /// By namespace, with when they were read.
+    limits: Mutex<HashMap<String, (Instant, Arc<NamespaceLimits>)>>,
 }
 
 impl Webhook {
@@ -51,7 +62,8 @@ impl Webhook {
         config: Arc<Config>,
         credentials: watch::Receiver<Credentials>,
     ) -> Arc<Self> {
-        Arc::new(Self { client, config, credentials, look_ups: Semaphore::new(PARALLEL_LOOK_UPS) })
+        let [look_ups, dry_runs] = [PARALLEL_LOOK_UPS; 2].map(Semaphore::new);
+        Arc::new(Self { client, config, credentials, look_ups, dry_runs, limits: Mutex::default() })
     }
 
     pub fn routes(self: &Arc<Self>) -> Router {
@@ -111,16 +123,20 @@ impl Webhook {
         let options = WatchOptions::of(pod, &settings.quarantine.gpu_resource);
         let options =
             options.ok_or(format!("the label {WATCH_LABEL} must be observe, enforce or off"))?;
+        let answer_by = Instant::now() + ANSWER_WITHIN;
         let group = PodGroup::of(pod, options.pods_per_group);
-        let (pod_options, limits) = tokio::join!(
+        let (pod_options, resources) = tokio::join!(
             async { Some(options.enforce.then(|| self.pod_options(&group))?.await) },
-            self.limits(&group.namespace)
+            self.resources(pod, &group)
         );
-        let resources = limits.resources(pod, &settings.sidecars.resources)?;
         let authority = self.credentials.borrow().authority.clone();
         let (sidecars, mut watched) = (Sidecars { config: &self.config, authority }, pod.clone());
-        pod::inject(&mut watched, options.trainer, &sidecars, resources, pod_options.as_ref())?;
-        match self.look_up(self.refusal(pod, &watched)).await {
+        pod::inject(&mut watched, options.trainer, &sidecars, resources?, pod_options.as_ref())?;
+        let dry_runs = async {
+            let _permit = self.dry_runs.acquire().await;
+            self.refusal(pod, &watched).await
+        };
+        match timeout_at(answer_by, dry_runs).await.ok().flatten() {
             Some(why) => Err(format!("it would be refused with an agent: {why}")),
             None => Ok(Some((watched, options.annotation_error))),
         }
@@ -143,16 +159,51 @@ impl Webhook {
         PodOptions { avoided, ..PodOptions::default() }
     }
 
-    async fn limits(&self, namespace: &str) -> NamespaceLimits {
-        let (client, cached) = (|| self.client.clone(), ListParams::default().match_any());
-        let (ranges, quotas) =
-            (Api::namespaced(client(), namespace), Api::namespaced(client(), namespace));
-        let read = async {
-            let (ranges, quotas) =
-                tokio::join!(call(ranges.list(&cached)), call(quotas.list(&cached)));
-            Some(NamespaceLimits { ranges: ranges.ok()?.items, quotas: quotas.ok()?.items })
+    /// A large job's pods come in a burst, and share one read.
+    async fn limits(&self, namespace: &str) -> Arc<NamespaceLimits> {
+        let known = |age| {
+            let known = lock(&self.limits).get(namespace).cloned();
+            known.filter(|(at, _)| at.elapsed() < age).map(|(_, limits)| limits)
         };
-        self.look_up(read).await.unwrap_or_default()
+        if let Some(limits) = known(LIMITS_HOLD_FOR) {
+            return limits;
+        }
+        let read = async {
+            if let Some(limits) = known(LIMITS_HOLD_FOR) {
+                return Some(limits);
+            }
+            let (client, all) = (|| self.client.clone(), ListParams::default().match_any());
+            let (ranges, quotas) =
+                (Api::namespaced(client(), namespace), Api::namespaced(client(), namespace));
+            let (ranges, quotas) = tokio::join!(call(ranges.list(&all)), call(quotas.list(&all)));
+            let limits = Arc::new(NamespaceLimits {
+                ranges: ranges.ok()?.items,
+                quotas: quotas.ok()?.items,
+            });
+            let mut cache = lock(&self.limits);
+            cache.retain(|_, (at, _)| at.elapsed() < KEEP_LIMITS_FOR);
+            cache.insert(namespace.into(), (Instant::now(), limits.clone()));
+            Some(limits)
+        };
+        self.look_up(read).await.or_else(|| known(KEEP_LIMITS_FOR)).unwrap_or_default()
+    }
+
+    /// The owner is read only if the job's size matters.
+    async fn resources(&self, pod: &Pod, group: &PodGroup) -> Result<ResourceRequirements, String> {
+        let limits = self.limits(&group.namespace).await;
+        let for_job_of =
+            |pods| limits.resources(pod, &self.config.settings.sidecars.resources, pods);
+        if for_job_of(0) == for_job_of(u32::MAX) {
+            return for_job_of(0);
+        }
+        let count = async {
+            let owner = group.spec.owner.as_ref()?;
+            owners::pod_count(
+                owner,
+                &owners::read(&self.client, &group.namespace, owner).await.ok()??,
+            )
+        };
+        for_job_of(self.look_up(count).await.unwrap_or(LIKELY_MOST_PODS))
     }
 
     /// Why the cluster would refuse the `watched` pod, if it would take the `original`. Any admission

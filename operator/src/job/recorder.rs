@@ -23,7 +23,9 @@ const RULING_WITHIN: Duration = Duration::from_secs(30);
 const ASK_AGAIN: Duration = Duration::from_millis(500);
 /// What was decided this many seconds before we took over may lack its Events or bundle.
 const RECENT: f64 = 600.0;
-const RECORD_AGAIN: Duration = Duration::from_secs(5);
+/// The pauses before an `Incident` is tried again. One is refused while its CRD is missing.
+const AFTER_FAILURE: Duration = Duration::from_secs(5);
+const AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
 /// How far a job's `Incident`s have been written. Both maps are by number.
 #[derive(Default)]
@@ -31,11 +33,13 @@ pub struct RecordedIncidents {
     written: HashMap<u32, IncidentStatus>,
     /// Of those that have yet to be written.
     pub details: HashMap<u32, CulpritDetails>,
-    failed_at: Option<Instant>,
+    /// When to try again, and whether the last try was refused.
+    setback: Option<(Instant, bool)>,
 }
 
 impl<B: JobBackend> Driver<B> {
-    /// Writes an `Incident` for each of the stored status's, and returns whether none is left to write.
+    /// Writes an `Incident` for each of the stored status's, and returns whether the job may be
+    /// deleted: all are written, or the API server refuses them.
     pub async fn record_incidents(&mut self) -> bool {
         let oldest = now().unix - self.context.config.settings.incidents.max_age.as_secs_f64();
         let (due, key): (Vec<_>, _) = {
@@ -47,22 +51,25 @@ impl<B: JobBackend> Driver<B> {
             };
             (status.incidents.iter().filter(is_due).cloned().collect(), status.evidence_key.clone())
         };
-        if self.history.failed_at.is_some_and(|at| at.elapsed() < RECORD_AGAIN) {
-            return due.is_empty();
+        if let Some((_, was_refused)) = self.history.setback.filter(|(at, _)| *at > Instant::now())
+        {
+            return due.is_empty() || was_refused;
         }
         for incident in due {
             let number = incident.number();
             let details = self.history.details.get(&number).cloned().unwrap_or_default();
             let record =
                 history::new(&self.reference, &self.profile(), &incident, details, key.clone());
-            match timeout(EVENTS_WITHIN, self.context.history.save(&record, &self.context)).await {
-                Ok(Ok(())) => {}
-                // Its CRD is missing, or its namespace is being deleted.
+            let saved = timeout(EVENTS_WITHIN, self.context.history.save(&record, &self.context));
+            match saved.await {
+                Ok(Ok(())) => self.history.setback = None,
                 Ok(Err(error)) if !error.may_pass() && error.code != Some(409) => {
                     tracing::warn!("cannot record the Incident {}: {error}", record.name_any());
+                    self.history.setback = Some((Instant::now() + AFTER_REFUSAL, true));
+                    return true;
                 }
                 _ => {
-                    self.history.failed_at = Some(Instant::now());
+                    self.history.setback = Some((Instant::now() + AFTER_FAILURE, false));
                     return false;
                 }
             }

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use serde_json::Value;
 
-pub use self::edit::{Edit, adoption, avoidance};
+pub use self::edit::{Edit, adoption, avoidance, bans};
 pub use self::pod_group::{KueueGroup, is_queued, last_pod_patch, without_role};
 use crate::{CallError, call, only};
 
@@ -56,6 +56,19 @@ impl Workload {
     /// Kueue's words for why it has taken the quota away.
     pub fn eviction(&self) -> Option<&str> {
         self.condition("Evicted")?["message"].as_str()
+    }
+
+    /// Kueue admits such a Workload no more, even if it is activated.
+    pub fn is_out_of_time(&self) -> bool {
+        let reason = self.condition("Evicted").and_then(|it| it["reason"].as_str());
+        reason.is_some_and(|it| it.ends_with("MaximumExecutionTimeExceeded"))
+    }
+
+    /// Kueue's words for why it has not given it quota.
+    pub fn refusal(&self) -> Option<&str> {
+        let mut conditions = self.0.data["status"]["conditions"].as_array()?.iter();
+        conditions.find(|it| it["type"] == "QuotaReserved" && it["status"] == "False")?["message"]
+            .as_str()
     }
 
     /// How many pods it has room for.
@@ -123,7 +136,9 @@ pub async fn reconcile(
     };
     match decide(&found) {
         None => {}
-        Some(Edit::Delete) => _ = call(api.delete(name, &only(found.0.uid()))).await?,
+        Some(Edit::Delete) => {
+            return call(api.delete(name, &only(found.0.uid()))).await.map(|_| None);
+        }
         Some(Edit::Patch(mut patch)) => {
             patch["metadata"]["resourceVersion"] = found.0.resource_version().into();
             let patched =

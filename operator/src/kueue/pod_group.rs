@@ -25,6 +25,7 @@ const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
 /// Otherwise a replacement that avoids a node would count as another kind of pod.
 const ROLE_ANNOTATION: &str = "kueue.x-k8s.io/role-hash";
 const ROLE: &str = "trainer";
+const ASKED_ANNOTATION: &str = "rankwarden.dev/queue-request";
 
 /// The labels on which all pods of a group must agree.
 pub type QueueRequest = BTreeMap<String, String>;
@@ -34,6 +35,8 @@ pub struct KueueGroup {
     pub name: String,
     pub size: usize,
     pub request: QueueRequest,
+    /// What the job had asked for. An admission policy may have added to that.
+    pub asked: Option<String>,
     /// Whether the pod has said that no other will follow it.
     pub is_last: bool,
 }
@@ -63,7 +66,13 @@ impl KueueGroup {
     /// As the job asks for it now. Its own labels override its template's.
     pub fn new(name: &str, job: &NcclJob) -> Self {
         let request = request(job.template_labels().chain(job.labels()));
-        Self { name: name.into(), size: job.spec.size(), request, is_last: false }
+        let asked = Some(json!(request).to_string());
+        Self { name: name.into(), size: job.spec.size(), request, asked, is_last: false }
+    }
+
+    /// Whether the job now asks for something else.
+    pub fn is_outdated(&self, job: &NcclJob) -> bool {
+        self.asked.is_some() && self.asked != Self::new("", job).asked
     }
 
     pub fn of(pod: &Pod) -> Option<Self> {
@@ -73,6 +82,7 @@ impl KueueGroup {
             name: pod.labels().get(GROUP_LABEL)?.clone(),
             size: annotation(SIZE_ANNOTATION)?.parse().ok()?,
             request: request(pod.labels().iter()),
+            asked: annotation(ASKED_ANNOTATION).cloned(),
             is_last: annotation(RETRIABLE_ANNOTATION).is_some_and(|it| it == "false"),
         })
     }
@@ -92,6 +102,7 @@ impl KueueGroup {
         labels.insert(MANAGED_LABEL.into(), "true".into());
         let annotations = pod.annotations_mut();
         annotations.extend(for_kueue(job.annotations()));
+        annotations.extend(self.asked.clone().map(|it| (ASKED_ANNOTATION.into(), it)));
         annotations.remove(RETRIABLE_ANNOTATION);
         annotations.extend([
             (SIZE_ANNOTATION.into(), self.size.to_string()),

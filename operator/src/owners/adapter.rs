@@ -47,6 +47,11 @@ pub trait OwnerAdapter: Sync {
         false
     }
 
+    /// How many pods it runs at once.
+    fn pod_count(&self, _object: &Value) -> Option<i64> {
+        None
+    }
+
     /// What its pods do, unless an annotation says otherwise.
     fn workload(&self) -> Option<Workload> {
         None
@@ -184,6 +189,11 @@ pub fn label(pod: &Pod, name: &str) -> Option<String> {
 pub fn true_conditions(object: &Value) -> impl Iterator<Item = &str> {
     let holding = list(&object["status"]["conditions"]).filter(|it| it["status"] == "True");
     holding.filter_map(|it| it["type"].as_str())
+}
+
+/// The sum of the field `replicas`, which is 1 by default.
+pub fn replicas<'a>(roles: impl Iterator<Item = &'a Value>) -> i64 {
+    roles.map(|role| role["replicas"].as_i64().unwrap_or(1)).sum()
 }
 
 /// The items of a list that may be missing.

@@ -20,6 +20,10 @@ impl OwnerAdapter for BatchJob {
         &[FAILURE_COUNT]
     }
 
+    fn pod_count(&self, object: &Value) -> Option<i64> {
+        object["spec"]["parallelism"].as_i64()
+    }
+
     fn check_restart(&self, query: &RestartQuery) -> Option<Result<(), String>> {
         Some(match failure(query.object(), query.pod) {
             Some(failure) => query.would_fail(&failure.why),

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::adapter::{
     LabelledJob, OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, controller, label, list,
+    replicas,
 };
 use super::job::{self, BatchJob, JobFailure};
 
@@ -22,6 +23,14 @@ impl OwnerAdapter for JobSet {
 
     fn pod_metadata(&self) -> &'static [&'static str] {
         &[REPLICATED_JOB]
+    }
+
+    fn pod_count(&self, object: &Value) -> Option<i64> {
+        let pods = |job: &Value| {
+            replicas([job].into_iter())
+                .saturating_mul(BatchJob.pod_count(&job["template"]).unwrap_or(1))
+        };
+        Some(list(&object["spec"]["replicatedJobs"]).map(pods).fold(0, i64::saturating_add))
     }
 
     fn find_by_labels(&self, pod: &Pod, part: Option<&str>) -> Option<LabelledJob> {

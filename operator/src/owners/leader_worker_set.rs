@@ -2,6 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use rankwarden_coordinator::Workload;
+use serde_json::Value;
 
 use super::adapter::{LabelledJob, OwnerAdapter, OwnerKind, label};
 
@@ -14,6 +15,11 @@ impl OwnerAdapter for LeaderWorkerSet {
             kind: "LeaderWorkerSet",
             short_names: &["lws"],
         }
+    }
+
+    fn pod_count(&self, object: &Value) -> Option<i64> {
+        let spec = &object["spec"];
+        spec["leaderWorkerTemplate"]["size"].as_i64()?.checked_mul(spec["replicas"].as_i64()?)
     }
 
     fn find_by_labels(&self, pod: &Pod, _: Option<&str>) -> Option<LabelledJob> {

@@ -157,6 +157,10 @@ pub fn success(owner: &Owner, object: &DynamicObject) -> Option<bool> {
     adapter(owner)?.success(&object.data)
 }
 
+pub fn pod_count(owner: &Owner, object: &DynamicObject) -> Option<u32> {
+    adapter(owner)?.pod_count(&object.data)?.try_into().ok()
+}
+
 /// The owner's own words for why it has failed.
 pub fn failure_message(object: &DynamicObject) -> Option<&str> {
     let mut conditions = adapter::list(&object.data["status"]["conditions"]);

@@ -6,7 +6,7 @@ use rankwarden_coordinator::Workload;
 use serde_json::Value;
 
 use super::adapter::{
-    LabelledJob, OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, Termination, label,
+    LabelledJob, OwnerAdapter, OwnerKind, PodOwnership, RestartQuery, Termination, label, replicas,
 };
 use crate::api::{Owner, WATCH_LABEL};
 
@@ -20,6 +20,10 @@ impl OwnerAdapter for MpiJob {
     /// The training operator's `kubeflow.org/v1` MPIJob works differently.
     fn matches(&self, owner: &Owner) -> bool {
         owner.kind == self.kind().kind && owner.api_version == self.kind().api_version
+    }
+
+    fn pod_count(&self, object: &Value) -> Option<i64> {
+        Some(replicas(object["spec"]["mpiReplicaSpecs"].as_object()?.values()))
     }
 
     fn find_by_labels(&self, pod: &Pod, _: Option<&str>) -> Option<LabelledJob> {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::adapter::{OwnerAdapter, OwnerKind, RestartQuery};
+use super::adapter::{OwnerAdapter, OwnerKind, RestartQuery, replicas};
 use super::job::limit_too_low;
 
 pub struct PyTorchJob;
@@ -12,10 +12,13 @@ impl OwnerAdapter for PyTorchJob {
         OwnerKind { api_version: "kubeflow.org/v1", kind: "PyTorchJob", short_names: &[] }
     }
 
+    fn pod_count(&self, object: &Value) -> Option<i64> {
+        Some(replicas(object["spec"]["pytorchReplicaSpecs"].as_object()?.values()))
+    }
+
     fn check_restart(&self, query: &RestartQuery) -> Option<Result<(), String>> {
         let spec = &query.object()?["spec"];
-        let roles = spec["pytorchReplicaSpecs"].as_object().into_iter().flat_map(|it| it.values());
-        let pods: i64 = roles.map(|role| role["replicas"].as_i64().unwrap_or(1)).sum();
+        let pods = self.pod_count(query.object()?).unwrap_or(0);
         Some(match spec["runPolicy"]["backoffLimit"].as_i64() {
             _ if !query.pod.restarts_containers => {
                 query.would_fail("its restartPolicy is not OnFailure or Always")

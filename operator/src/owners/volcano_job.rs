@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::adapter::{OwnerAdapter, OwnerKind, RestartQuery, TERMINATED_WITH, list};
+use super::adapter::{OwnerAdapter, OwnerKind, RestartQuery, TERMINATED_WITH, list, replicas};
 
 const TASK: &str = "volcano.sh/task-spec";
 
@@ -15,6 +15,10 @@ impl OwnerAdapter for VolcanoJob {
             kind: "Job",
             short_names: &["vcjob", "vj"],
         }
+    }
+
+    fn pod_count(&self, object: &Value) -> Option<i64> {
+        Some(replicas(list(&object["spec"]["tasks"])))
     }
 
     fn pod_metadata(&self) -> &'static [&'static str] {

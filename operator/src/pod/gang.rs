@@ -87,9 +87,19 @@ impl GangScheduler {
     }
 }
 
+/// Whether the pod names a PodGroup of ours. A scheduler may give the others one of its own.
+pub fn is_in_gang(pod: &Pod, job: &str, uid: &str) -> bool {
+    let ours = name_of(job, uid);
+    pod.labels().values().chain(pod.annotations().values()).any(|value| *value == ours)
+}
+
 /// That of an earlier job of the same name may not be deleted yet.
 fn name(job: &NcclJob) -> String {
-    format!("{}-{:.8}", job.name_any(), job.uid().unwrap_or_default())
+    name_of(&job.name_any(), &job.uid().unwrap_or_default())
+}
+
+fn name_of(job: &str, uid: &str) -> String {
+    format!("{job}-{uid:.8}")
 }
 
 /// A label or an annotation.

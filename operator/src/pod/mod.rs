@@ -57,6 +57,8 @@ pub struct PodOptions {
     /// The value of the topology key to prefer.
     pub domain: Option<String>,
     pub group: Option<KueueGroup>,
+    /// Whether the job's other pods are in no PodGroup of ours. A new one would wait there for them.
+    pub stays_out_of_gang: bool,
 }
 
 /// The container named "trainer", or else the first.
@@ -119,7 +121,8 @@ pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &Po
     if let Some(group) = &pod_options.group {
         group.enrol(&mut pod, job);
     }
-    if let Some(scheduler) = GangScheduler::of(job, &sidecars.config.settings.gang_schedulers) {
+    let scheduler = GangScheduler::of(job, &sidecars.config.settings.gang_schedulers);
+    if let Some(scheduler) = scheduler.filter(|_| !pod_options.stays_out_of_gang) {
         scheduler.enrol(&mut pod, job);
     }
     pod

@@ -30,6 +30,7 @@ pub struct PodView {
     pub ip: Option<IpAddr>,
     pub node: Option<String>,
     pub group: Option<KueueGroup>,
+    pub is_in_gang: bool,
     pub avoids_until: Option<f64>,
     /// If it is being deleted, when it should be gone.
     pub gone_by: Option<f64>,
@@ -104,6 +105,7 @@ impl PodView {
             ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
             node: spec.node_name.clone(),
             group: KueueGroup::of(pod),
+            is_in_gang: super::gang::is_in_gang(pod, &owner.name, &owner.uid),
             avoids_until: avoids_until(pod),
             gone_by: pod.metadata.deletion_timestamp.as_ref().map(seconds),
             disruption: disruption(&status),
@@ -154,11 +156,15 @@ pub fn disruption(status: &PodStatus) -> Option<String> {
     Some(format!("by {who} ({reason}){}", message.unwrap_or_default()))
 }
 
+const GATED: &str = "SchedulingGated";
+
 pub fn obstacle(spec: &PodSpec, status: &PodStatus) -> Obstacle {
     if let Some(gate) = spec.scheduling_gates.iter().flatten().next() {
         return Obstacle { reason: Obstacle::QUEUED, message: format!("waits for {}", gate.name) };
     }
-    if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
+    // The condition outlasts the gate until the scheduler has seen the pod.
+    let unscheduled = condition(status, "PodScheduled", "False");
+    if let Some(unscheduled) = unscheduled.filter(|it| it.reason.as_deref() != Some(GATED)) {
         let message = unscheduled.message.as_deref().map(quote).unwrap_or_default();
         return Obstacle { reason: Obstacle::UNSCHEDULABLE, message };
     }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    CallSite, Clue, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Source, ThreadStack,
+    CallSite, Clue, Exit, Failure, Frame, GpuState, Leaving, Process, RankEvidence, Source,
+    ThreadStack,
 };
 
 use super::activity::{self, Activity};
@@ -236,6 +237,8 @@ impl RankWatch {
         let is_since_collective = |since: &Duration| *since < self.quiet + PROGRESS_LAG;
         StopState {
             has_exited: self.process.exit.is_some() && !self.process.is_placeholder,
+            has_failed: self.process.exit.is_some_and(|(exit, _)| exit != Exit::Code(0))
+                || self.failure.is_some() && !is_own_end,
             handles_sigterm: self.activity.handles_sigterm(),
             is_in_exit_handlers: has_ended && is_own_end,
             is_in_collective: waits_on_host

@@ -27,6 +27,8 @@ const TELL_AFTER: Duration = Duration::from_secs(1);
 pub struct StopState {
     /// Whether only processes that it has left behind can be running.
     pub has_exited: bool,
+    /// Whether it has exited with an error, or is about to for a peer's fault.
+    pub has_failed: bool,
     pub handles_sigterm: bool,
     /// Whether its script has ended, and threads or exit handlers of its own may be saving.
     pub is_in_exit_handlers: bool,
@@ -54,6 +56,8 @@ pub struct Stopping {
     pub held: Vec<Rank>,
     /// Whether no restart follows.
     pub is_last: bool,
+    /// Whether a rank has failed before we signalled it. Until then, torchrun stops none.
+    has_seen_failure: bool,
     is_told: bool,
     age: Duration,
     /// At which age each rank was let have its signal.
@@ -77,9 +81,12 @@ impl Stopping {
     ) -> (Vec<Rank>, Vec<Rank>) {
         let (mut hold, mut kill) = (Vec::new(), Vec::new());
         self.held.clear();
+        let ranks: Vec<_> = ranks.collect();
+        self.has_seen_failure |=
+            ranks.iter().any(|(rank, it)| it.has_failed && !self.signalled.contains_key(rank));
         for (rank, signs) in ranks {
             let has_hung = self.hung.contains(&rank);
-            let longest_hold = signs.longest_hold(has_hung, self.is_last, self.age, grace);
+            let longest_hold = signs.longest_hold(has_hung, self, grace);
             if !self.signalled.contains_key(&rank) && self.age < longest_hold {
                 hold.push(rank);
                 self.held.extend((!signs.has_exited || self.age >= LEAST_GRACE).then_some(rank));
@@ -96,13 +103,8 @@ impl Stopping {
 
 impl StopState {
     /// For how long its signal may wait, given what it seems to be saving.
-    fn longest_hold(
-        &self,
-        has_hung: bool,
-        is_last: bool,
-        age: Duration,
-        grace: Duration,
-    ) -> Duration {
+    fn longest_hold(&self, has_hung: bool, stop: &Stopping, grace: Duration) -> Duration {
+        let Stopping { is_last, age, has_seen_failure, .. } = *stop;
         let in_background = self.since_large_write.is_some_and(|since| since < GAP_IN_BACKGROUND);
         let is_free = !has_hung && !self.is_in_collective && !self.is_blocked;
         let in_foreground = is_free
@@ -115,6 +117,7 @@ impl StopState {
         let periods = match () {
             () if self.has_exited && is_last && may_upload => LONGEST_UPLOAD,
             () if self.has_exited => 0,
+            () if is_exiting && is_last && !has_seen_failure => LONGEST_UPLOAD,
             () if is_exiting && has_written(IDLE_IN_CHECKPOINT) => LONGEST_UPLOAD,
             () if in_background && is_last && self.is_blocked => LONGEST_UPLOAD,
             () if in_foreground || is_exiting && self.idle < IDLE_IN_CHECKPOINT => {
@@ -195,6 +198,19 @@ mod tests {
         assert_eq!(stop(false, |at| exiting(uploads_until(9000, at))).0, 1800);
         let computes = |at| StopState { idle: s(0), ..exiting(uploads_until(0, at)) };
         assert_eq!(stop(false, computes).0, 300);
+    }
+
+    #[test]
+    fn with_no_restart_to_come_quiet_exit_handlers_go_on_as_under_torchrun() {
+        let quiet = |at| StopState { is_in_exit_handlers: true, ..uploads_until(0, at) };
+        let after = |peers: &[StopState]| {
+            let mut stopping = Stopping { is_last: true, ..Stopping::default() };
+            peers.iter().for_each(|peer| _ = stopping.decide([(1, *peer)].into_iter(), s(30)));
+            run(stopping, quiet).0
+        };
+        let failed = StopState { has_failed: true, ..StopState::default() };
+        assert_eq!(after(&[StopState::default(), failed]), 1800, "our signal ended the peer");
+        assert_eq!(after(&[failed]), 30);
     }
 
     #[test]

@@ -57,13 +57,10 @@ impl Descendants {
     /// Signals the rank's process group and, once that is empty, the groups of those left over.
     /// A wrapper such as timeout(1) puts the trainer into a group of its own. Each gets it once.
     pub fn stop(&mut self, signal: Signal) {
-        let groups = if self.has_group && !self.shares_group {
+        let groups = if !self.shares_group && self.covers_ranks_group() {
             vec![self.rank]
         } else {
-            let table = Table::read();
-            let children = table.children(std::process::id()).iter();
-            let covered = children.filter(|child| !self.is_spared(&table, **child));
-            let groups: Vec<_> = covered.filter_map(|child| group_of(*child)).collect();
+            let groups = self.covered_groups();
             if groups.contains(&self.group()) { vec![self.group()] } else { groups }
         };
         for group in groups {
@@ -84,10 +81,25 @@ impl Descendants {
 
     /// Kills what the stop covers. Repeat it, as their children fall to the reaper.
     pub fn kill(&mut self) {
-        self.kill_ranks_group();
-        self.signalled_groups.extend(Some(self.group()).filter(|it| !self.was_signalled(*it)));
+        if self.covers_ranks_group() {
+            self.kill_ranks_group();
+            self.signalled_groups.extend(Some(self.group()).filter(|it| !self.was_signalled(*it)));
+        }
         let table = (self.spared != Spared::Nothing).then(Table::read);
         procfs::kill_children(|child| table.as_ref().is_some_and(|it| self.is_spared(it, child)));
+    }
+
+    /// The store, which has a group of its own, may be all that is left to stop.
+    fn covers_ranks_group(&self) -> bool {
+        let may_be_spared = matches!(self.spared, Spared::AllBut(_));
+        self.has_group && (!may_be_spared || self.covered_groups().contains(&self.group()))
+    }
+
+    fn covered_groups(&self) -> Vec<Pid> {
+        let table = Table::read();
+        let children = table.children(std::process::id()).iter();
+        let covered = children.filter(|child| !self.is_spared(&table, **child));
+        covered.filter_map(|child| group_of(*child)).collect()
     }
 
     fn group(&self) -> Pid {

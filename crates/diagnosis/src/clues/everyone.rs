@@ -69,7 +69,7 @@ pub fn unexplained_trap(known: &Verdict, case: &Case) -> Option<Verdict> {
         case.ranks.iter().filter(|rank| trap(rank).is_some()).map(|it| it.rank).collect();
     let is_in_deepep = failure.frames.iter().any(|frame| frame.file.contains("deep_ep"));
     let has_gpu_event = case.clues.iter().any(|clue| matches!(clue.fact, Fact::Gpu { .. }));
-    if has_gpu_event && !is_in_deepep || suspect_ranks.len() < 2 && !is_in_deepep {
+    if !is_in_deepep && (has_gpu_event || suspect_ranks.len() < 2) {
         return None;
     }
     let summary = format!(

@@ -307,9 +307,10 @@ proptest! {
 }
 
 #[test]
-fn a_short_value_is_redacted_as_a_whole_word_unless_it_is_a_number_or_a_switch() {
-    let secrets = among(&[("DB_PASSWORD", "tiger7"), ("PIN_SECRET", "4096"), ("API_KEY", "None")]);
+fn a_short_value_is_redacted_as_a_whole_word_unless_it_is_a_switch_or_has_a_vague_name() {
+    let secrets = among(&[("DB_PASSWORD", "tiger7"), ("SHARD_KEY", "4096"), ("API_KEY", "None")]);
     check(&secrets, &["login with «tiger7» failed", "tiger77 atiger7", "4096 bytes, got None"]);
     let secrets = among(&[("DB_PASSWORD", "tiger"), ("SPLIT_KEY", "train")]);
     check(&secrets, &["login with «tiger» failed in train.py"]);
+    check(&among(&[("PGPASSWORD", "4829173")]), &["login with «4829173» failed", "14829173"]);
 }

@@ -44,14 +44,15 @@ pub fn searched_forms<'a>(
     values
 }
 
-/// A short number would hide ports and steps, and a plain word, as in `SPLIT_KEY=train`, a file's name.
+/// Under a vague name, a short number would hide ports and steps, and a plain word, as in
+/// `SPLIT_KEY=train`, a file's name.
 fn is_searched(value: &str, certainty: Option<Certainty>) -> bool {
     let is_switch = SWITCHES.iter().any(|it| it.eq_ignore_ascii_case(value));
     let is_plain = value.bytes().all(|it| it.is_ascii_alphabetic());
     let is_telling = match certainty {
-        _ if value.parse::<f64>().is_ok() || is_switch => false,
+        _ if is_switch => false,
         Some(Certainty::Sure) => true,
-        _ => !is_plain,
+        _ => !is_plain && value.parse::<f64>().is_err(),
     };
     value.len() >= SHORTEST || (value.len() >= SHORTEST_WORD && is_telling)
 }

@@ -53,6 +53,8 @@ pub struct Attached {
     /// When the first of the pods that are being deleted was seen to be.
     deleted_at: Option<Duration>,
     restarts: OwnerRestarts,
+    /// That asks about every pod, so it is kept until the pods, the owners or the attempt's members change.
+    restarts_inputs: Option<(Duration, Option<Duration>, usize)>,
     workloads: WorkloadCache,
 }
 
@@ -85,6 +87,12 @@ impl Attached {
             first.get_or_insert_with(|| owners::restarts(&query, top));
         }
         first.unwrap_or_default()
+    }
+
+    /// Whether it cannot be restarted, and has no pod that may be terminated either.
+    fn is_out_of_reach(&self) -> bool {
+        self.objection().is_some()
+            && self.pods.iter().all(|pod| pod.ownership.termination() == Termination::Keep)
     }
 
     fn objection(&self) -> Option<&String> {
@@ -202,7 +210,9 @@ impl JobBackend for Attached {
         let workload = newest.map(|pod| pod.workload(job.spec.owner.as_ref())).unwrap_or_default();
         Config {
             policy: Policy {
-                observe: !self.wants_enforcing() || self.annotation_error().is_some(),
+                observe: !self.wants_enforcing()
+                    || self.annotation_error().is_some()
+                    || self.is_out_of_reach(),
                 max_restarts: options.max_restarts.unwrap_or(match self.restarts {
                     OwnerRestarts::Limited { .. } => u32::MAX,
                     _ => usual.max_restarts as u32,
@@ -259,7 +269,11 @@ impl JobBackend for Attached {
         let JobState { resource, coordinator, backend, .. } = state;
         let has_deleted = backend.pods.joined(coordinator).any(|pod| pod.is_deleted);
         backend.deleted_at = has_deleted.then(|| backend.deleted_at.unwrap_or(now().monotonic));
-        backend.restarts = backend.owner_restarts(resource, coordinator);
+        let joined = backend.pods.joined(coordinator).count();
+        let inputs = Some((backend.changed_at, backend.owners.read_at(), joined));
+        if std::mem::replace(&mut backend.restarts_inputs, inputs) != inputs {
+            backend.restarts = backend.owner_restarts(resource, coordinator);
+        }
         state.configure();
         let (owner, cutoff) =
             (state.backend.owner_summary(&state.resource, &state.coordinator), state.cutoff());
@@ -341,9 +355,13 @@ impl JobState<Attached> {
     /// The pods to terminate now.
     fn pods_to_terminate(&self) -> Vec<Arc<AttachedPod>> {
         let cutoff = self.cutoff().filter(|_| self.coordinator.may_end_pods(now()));
+        let policy = &self.coordinator.config().policy;
+        let is_waiting = self.coordinator.record().phase == Phase::Starting;
         match cutoff {
             Some(cutoff) => self.backend.pods.to_terminate(cutoff),
-            None if self.backend.objection().is_none() => self.backend.pods.overdue(now().unix),
+            None if is_waiting && !policy.observe && policy.can_restart() => {
+                self.backend.pods.overdue(now().unix)
+            }
             None => Vec::new(),
         }
     }

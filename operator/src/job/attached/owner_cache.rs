@@ -70,6 +70,11 @@ impl OwnerCache {
         self.missing.contains(controller) || self.known.get(controller).is_some_and(is_over)
     }
 
+    /// When the latest round of reads began.
+    pub fn read_at(&self) -> Option<Duration> {
+        self.read_at.max(self.failing.map(|(_, latest)| latest))
+    }
+
     pub fn is_read(&self) -> bool {
         self.read_at.is_some()
     }

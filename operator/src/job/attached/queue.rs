@@ -15,7 +15,13 @@ impl Attached {
 
     /// A pod can name any Workload, but only that of its own owner concerns it.
     pub(super) fn workload<'a>(&'a self, job: &'a WatchedJob) -> Option<&'a Workload> {
-        self.workloads.get(self.workload_name(job)?).filter(|it| is_of_owner(it, job))
+        self.workloads.get(self.workload_name(job)?).filter(|it| self.is_of_owner(it, job))
+    }
+
+    fn is_of_owner(&self, workload: &Workload, job: &WatchedJob) -> bool {
+        let of_job = job.metadata.owner_references.iter().flatten().map(|it| &it.uid);
+        let of_pods = self.owners.known.values().flat_map(|it| &it.metadata.uid);
+        of_job.chain(of_pods).any(|uid| workload.is_owned_by(uid))
     }
 
     /// Whether anything could come of reading it.
@@ -32,11 +38,7 @@ impl Attached {
         now: f64,
     ) -> Option<Edit> {
         let is_stuck = self.pods.iter().any(|pod| pod.is_live() && pod.is_unschedulable);
-        let edit = kueue::avoidance(workload, &record.required_avoided(now).collect(), is_stuck);
-        edit.filter(|_| is_of_owner(workload, job))
+        let edit = kueue::avoidance(workload, &kueue::bans(record, now), is_stuck, now);
+        edit.filter(|_| self.is_of_owner(workload, job))
     }
-}
-
-fn is_of_owner(workload: &Workload, job: &WatchedJob) -> bool {
-    job.metadata.owner_references.iter().flatten().any(|owner| workload.is_owned_by(&owner.uid))
 }

@@ -7,7 +7,7 @@ use rankwarden_protocol::{Cause, Slot};
 
 use crate::api::NcclJob;
 use crate::job::loss::PodHealth;
-use crate::kueue::{self, WorkloadCache};
+use crate::kueue::WorkloadCache;
 use crate::nodes::{NodeView, Nodes};
 use crate::pod::{self, PodView};
 
@@ -105,7 +105,7 @@ impl JobSnapshot<'_> {
         if (0..self.job.spec.slots()).all(is_placed) {
             Placement::Placed
         } else if self.assignments.live().all(PodView::is_gated)
-            && (kueue::is_queued(self.job) || self.assignments.live().next().is_some())
+            && (self.is_queued() || self.assignments.live().next().is_some())
         {
             Placement::Queued
         } else {

@@ -80,9 +80,12 @@ fn obstacle(
     let holders = awaited.iter().filter_map(|slot| snapshot.assignments.holder(*slot));
     let pooled = snapshot.assignments.spares().filter(|_| snapshot.job.spec.topology_key.is_some());
     let worst = holders.chain(pooled).filter(|pod| !pod.is_deleted()).find_map(|pod| {
-        pod.pending.as_ref().filter(|it| !it.message.is_empty()).map(|it| (&pod.name, it))
+        pod.pending.as_ref().filter(|it| !it.message.is_empty()).map(|it| (pod, it))
     });
-    let detail = worst.map(|(name, it)| format!(" {name}: {}", it.message)).unwrap_or_default();
+    let detail = worst.map_or(String::new(), |(pod, it)| {
+        let why = snapshot.why_queued(pod).map(|why| format!(" ({why})")).unwrap_or_default();
+        format!(" {}: {}{why}", pod.name, it.message)
+    });
     (!awaited.is_empty()).then(|| Obstacle {
         reason: worst.map_or(Obstacle::STARTING, |(_, it)| it.reason),
         message: format!("Waiting for the pods of slots {}.{detail}", rank_ranges(&awaited)),

@@ -88,7 +88,9 @@ impl<'a> JobSnapshot<'a> {
         let is_to_end = |pod: &PodView| !pod.is_over && !pod.has_deadline && !may_run_on(pod);
         let end = kept.into_iter().filter(|pod| is_due && is_to_end(pod)).collect();
         let last = self.pod_to_finish_group().filter(|pod| !delete.contains(pod));
-        let annotate = Vec::from_iter(last.map(|pod| (pod.clone(), kueue::last_pod_patch())));
+        let last = last.map(|pod| (pod.clone(), kueue::last_pod_patch()));
+        let stuck = self.stuck_members().map(|pod| (pod.clone(), kueue::without_role()));
+        let annotate = last.into_iter().chain(stuck).collect();
         Changes { delete, end, annotate, ..Changes::default() }
     }
 
@@ -117,12 +119,15 @@ impl<'a> JobSnapshot<'a> {
         }
         let mut pool: Vec<_> =
             pods.spares().filter(|pod| !pod.is_deleted() && !delete.contains(pod)).collect();
-        let spares = self.job.spec.spares.max(0) as usize;
+        let is_queued = self.is_queued();
+        let (group, room) = self.group().filter(|_| is_queued).unzip();
+        // Kueue admits only a full group, whose size cannot change.
+        let size = group.as_ref().map_or(self.job.spec.size(), |group| group.size);
+        let spares = size.saturating_sub(self.job.spec.slots() as usize);
         pool.sort_by_key(|pod| (pod.node.is_none(), pod.pending.is_some(), pod.spare_number()));
         delete.extend(pool.iter().skip(spares + vacancies.len()).map(|pod| (*pod).clone()));
 
         let is_pooled = self.job.spec.topology_key.is_some();
-        let is_queued = kueue::is_queued(self.job);
         // A spare must not take the place that a slot needs. A queue admits all at once.
         let are_placed = vacancies.is_empty() && self.placement() == Placement::Placed;
         let wanted = if are_placed || is_queued { spares } else { 0 }
@@ -131,7 +136,6 @@ impl<'a> JobSnapshot<'a> {
         let slots = if is_pooled { &[][..] } else { &vacancies };
         let slots = slots.iter().map(|slot| PodRole::Slot(*slot, self.generation(*slot)));
         let new_spares = (first..).take(wanted.saturating_sub(pool.len())).map(PodRole::Spare);
-        let (group, room) = self.group().filter(|_| is_queued).unzip();
         let room = if is_queued { room.unwrap_or(0) } else { usize::MAX };
         let stuck = self.stuck_members().filter(|_| !vacancies.is_empty());
         let annotate = stuck.map(|pod| (pod.clone(), kueue::without_role())).collect();
@@ -142,6 +146,7 @@ impl<'a> JobSnapshot<'a> {
             avoided: self.record.avoided.iter().filter(|it| it.until > self.now).cloned().collect(),
             domain: vacancies.first().and_then(|slot| self.wanted_domain(*slot)).map(Into::into),
             group,
+            stays_out_of_gang: pods.live().any(|pod| !pod.is_in_gang && !delete.contains(pod)),
         };
         let create = slots.chain(new_spares).take(room).collect();
         Changes { create, pod_options, annotate, delete, ..Changes::default() }

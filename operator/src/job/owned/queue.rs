@@ -5,9 +5,10 @@
 use kube::{Resource, ResourceExt};
 use rankwarden_coordinator::Phase;
 
-use super::assignments::JobSnapshot;
+use super::assignments::{JobSnapshot, PROBATION};
 use crate::kueue::{self, Edit, KueueGroup, Workload};
 use crate::pod::PodView;
+use crate::quoting::quote;
 
 impl<'a> JobSnapshot<'a> {
     /// The name that is stored.
@@ -29,18 +30,29 @@ impl<'a> JobSnapshot<'a> {
         groups.filter(|(_, group)| Some(group.name.as_str()) == self.workload_name())
     }
 
-    /// The name to store. A pod that is stuck stays in its group, so a resumed job gets a new one.
+    /// A group that has been admitted stays, even if the job no longer names a queue.
+    pub fn is_queued(&self) -> bool {
+        kueue::is_queued(self.job) || self.members().any(|(pod, _)| !pod.is_deleted())
+    }
+
+    /// One of its members, if none of them goes and they leave no room for another.
+    fn blocker(&self) -> Option<&'a PodView> {
+        let (pod, group) = self.members().next()?;
+        (self.members().filter(|(pod, _)| self.is_stuck(pod)).count() >= group.size).then_some(pod)
+    }
+
+    /// The name to store. A pod that is stuck stays in its group, so a new Workload gets a new name.
     pub fn next_workload_name(&self) -> Option<String> {
-        let is_suspended = self.record.phase == Phase::Suspended;
+        let is_wanted = self.record.phase != Phase::Suspended && self.is_queued();
+        let new = |uid: &str| format!("{}-{uid:.5}-{}", self.job.name_any(), self.record.attempt);
         match self.workload_name() {
-            Some(_) if is_suspended && self.is_workload_gone() => None,
-            Some(name) => Some(name.into()),
-            None if is_suspended || !kueue::is_queued(self.job) => None,
+            Some(name) if !self.is_workload_gone() => Some(name.into()),
+            _ if !is_wanted => None,
+            Some(name) => Some(self.blocker().map_or(name.into(), |pod| new(&pod.uid))),
             None => {
                 let standing = self.assignments.live().find_map(|pod| pod.group.as_ref());
-                let (job, uid) = (self.job.name_any(), self.job.uid().unwrap_or_default());
-                let new = || format!("{job}-{uid:.5}-{}", self.record.attempt);
-                Some(standing.map_or_else(new, |group| group.name.clone()))
+                let first = || new(&self.job.uid().unwrap_or_default());
+                Some(standing.map_or_else(first, |group| group.name.clone()))
             }
         }
     }
@@ -62,15 +74,16 @@ impl<'a> JobSnapshot<'a> {
 
     /// Whether the job waits in the queue with pods that no longer have its queue, priority or time limit.
     pub fn has_outdated_request(&self) -> bool {
-        let is_outdated =
-            |group: &KueueGroup| group.request != KueueGroup::new("", self.job).request;
+        let mut waiting = self.members().filter(|(pod, _)| !pod.is_deleted());
         self.assignments.live().all(PodView::is_gated)
-            && self.members().any(|(pod, group)| !pod.is_deleted() && is_outdated(group))
+            && waiting.any(|(_, group)| group.is_outdated(self.job))
     }
 
-    /// The pods that do not go, and whose places in the group their replacements need.
+    /// The pods that do not go, and must give up their places in the group. Kueue deletes a Workload
+    /// whose last member does that.
     pub fn stuck_members(&self) -> impl Iterator<Item = &'a PodView> {
-        self.members().map(|(pod, _)| pod).filter(|pod| self.is_stuck(pod))
+        let has_others = self.members().any(|(pod, _)| !pod.is_deleted());
+        self.members().map(|(pod, _)| pod).filter(move |pod| has_others && self.is_stuck(pod))
     }
 
     /// The pod of a job that is over which is to tell Kueue so, if none has.
@@ -92,10 +105,19 @@ impl<'a> JobSnapshot<'a> {
         let workload = self.workload().filter(|it| it.is_deactivated())?;
         let why = workload.eviction().map(|why| format!(" ({why})")).unwrap_or_default();
         let name = self.workload_name()?;
-        Some(format!(
-            "The job's Workload {name} is deactivated{why}. The job goes on when the Workload's \
-             spec.active is set to true."
-        ))
+        let remedy = match workload.is_out_of_time() {
+            true => "To run the job for another such time, delete the Workload",
+            false => "The job goes on when the Workload's spec.active is set to true",
+        };
+        Some(format!("The job's Workload {name} is deactivated{why}. {remedy}."))
+    }
+
+    /// Why Kueue has not admitted this pod.
+    pub fn why_queued(&self, pod: &PodView) -> Option<String> {
+        let is_overdue = self.is_workload_gone() && self.now - pod.created > PROBATION;
+        let missing = "Kueue has made no Workload; see the pod's Events";
+        let why = self.workload().and_then(Workload::refusal).or(is_overdue.then_some(missing));
+        why.filter(|_| pod.is_gated()).map(quote)
     }
 
     /// Whether anything could come of reading the Workload.
@@ -103,7 +125,7 @@ impl<'a> JobSnapshot<'a> {
         let is_adopted = |it: &Workload| it.is_owned_by(&self.job.uid().unwrap_or_default());
         self.workload_name().is_some()
             && match self.record.phase {
-                Phase::Running => !self.workload().is_some_and(is_adopted),
+                Phase::Running => !self.workload().is_some_and(is_adopted) || !self.is_queued(),
                 Phase::Starting | Phase::Stopping | Phase::Suspended => true,
                 Phase::Succeeded | Phase::Failed => {
                     !self.is_workload_gone() && !self.workload().is_some_and(Workload::is_finished)
@@ -113,12 +135,14 @@ impl<'a> JobSnapshot<'a> {
 
     pub fn edit_workload(&self, workload: &Workload) -> Option<Edit> {
         let (phase, has_pods) = (self.record.phase, self.assignments.live().next().is_some());
-        let avoided = self.record.required_avoided(self.now).collect();
+        let bans = kueue::bans(self.record, self.now);
         let is_unwanted = match phase {
             // Kueue deletes the pods of a deleted Workload, and with them their logs.
             Phase::Succeeded | Phase::Failed => !has_pods && !workload.is_finished(),
-            Phase::Suspended => self.job.spec.suspend && !workload.is_deactivated(),
-            Phase::Starting => workload.is_finished(),
+            _ if workload.is_deactivated() => false,
+            Phase::Suspended => self.job.spec.suspend,
+            Phase::Starting | Phase::Running if !self.is_queued() => true,
+            Phase::Starting => workload.is_finished() || self.blocker().is_some(),
             Phase::Running | Phase::Stopping => false,
         };
         if is_unwanted {
@@ -130,7 +154,7 @@ impl<'a> JobSnapshot<'a> {
             pod.is_unschedulable() && (pod.slot.is_some() || !self.vacancies().is_empty())
         };
         let is_stuck = phase == Phase::Starting && self.assignments.live().any(needs_node);
-        kueue::adoption(workload, self.job.owner_ref(&())?, &avoided)
-            .or_else(|| kueue::avoidance(workload, &avoided, is_stuck))
+        kueue::adoption(workload, self.job.owner_ref(&())?, &bans)
+            .or_else(|| kueue::avoidance(workload, &bans, is_stuck, self.now))
     }
 }

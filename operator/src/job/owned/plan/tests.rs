@@ -188,7 +188,8 @@ fn a_pod_stops_waiting_for_another_node_once_the_bad_one_is_no_longer_avoided() 
 fn a_queued_job_keeps_its_group_and_never_overfills_it() {
     let (label, queue) = ("kueue.x-k8s.io/queue-name".to_owned(), "q".to_owned());
     let request = [(label.clone(), queue)].into();
-    let group = Some(KueueGroup { name: "old".into(), size: 2, request, is_last: false });
+    let asked = Some(format!(r#"{{"{label}":"q"}}"#));
+    let group = Some(KueueGroup { name: "old".into(), size: 2, request, asked, is_last: false });
     let member = |pod| PodView { group: group.clone(), ..pod };
     let changes = |pods: [PodView; 2], queue: &str| {
         let mut world = world(json!({"replicas": 2}), Phase::Starting, 2, pods.map(member));
@@ -202,7 +203,14 @@ fn a_queued_job_keeps_its_group_and_never_overfills_it() {
     };
     assert_eq!(changes([pod(0, "a"), deleted(pod(1, "b"))], "q"), (0, 0, 0));
     let stuck = PodView { gone_by: Some(NOW - 11.0), ..pod(1, "down") };
-    assert_eq!(changes([pod(0, "a"), stuck], "q"), (0, 1, 0));
+    assert_eq!(changes([pod(0, "a"), stuck.clone()], "q"), (0, 1, 0));
+    let all_stuck = [PodView { uid: "other".into(), slot: Some(0), ..stuck.clone() }, stuck];
+    assert_eq!(changes(all_stuck.clone(), "q"), (0, 0, 0));
+    let mut blocked = world(json!({"replicas": 2}), Phase::Starting, 2, all_stuck.map(member));
+    blocked.job.labels_mut().insert(label.clone(), "q".into());
+    blocked.job.status.get_or_insert_default().workload = Some("old".into());
+    blocked.workloads.update("old", Ok(None), Default::default());
+    assert_eq!(blocked.snapshot().next_workload_name().unwrap(), "job-other-2");
     assert_eq!(changes([pod(0, "a"), deleted(ended(pod(1, "b")))], "other"), (1, 0, 0));
     assert_eq!(changes([0, 1].map(|slot| deleted(ended(pod(slot, "a")))), "q"), (2, 0, 0));
     let queued = Obstacle { reason: Obstacle::QUEUED, ..Obstacle::default() };
@@ -232,4 +240,13 @@ fn after_a_success_other_containers_run_to_their_end_unless_a_grace_period_is_se
     world.job.spec.template.spec.get_or_insert_default().termination_grace_period_seconds =
         Some(60);
     assert_eq!(world.plan(), "end:job-0 end:job-1");
+}
+
+#[test]
+fn a_replacement_joins_the_gang_only_if_the_other_pods_are_in_it() {
+    for is_in_gang in [true, false] {
+        let pods = [PodView { is_in_gang, ..pod(0, "a") }, deleted(pod(1, "b"))];
+        let changes = world(json!({"replicas": 2}), Phase::Starting, 2, pods).snapshot().changes();
+        assert_eq!((changes.create.len(), changes.pod_options.stays_out_of_gang), (1, !is_in_gang));
+    }
 }
