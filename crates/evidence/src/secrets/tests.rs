@@ -45,7 +45,8 @@ fn a_secret_argument_is_known_without_its_flag() {
 fn a_variable_is_secret_by_its_name_or_by_the_list() {
     for (name, value, want) in [
         ("HF_TOKEN", "12345678", true),
-        ("HF_TOKEN", "1234567", false),
+        ("HF_TOKEN", "1234567", true),
+        ("HF_TOKEN", "123", false),
         ("WANDB_API_KEY", "12345678", true),
         ("PGPASSWORD", "12345678", true),
         ("db_pass", "12345678", true),
