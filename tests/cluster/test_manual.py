@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import time
 
 import pytest
 
@@ -43,6 +44,13 @@ def test_the_other_pages_commands_work_on_a_running_job(tmp_path):
     reader = reader_of(job, tmp_path)
     job.until("Running", 1)
     job.trains_on(1)
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    spec = {"job": {"kind": "NcclJob", "name": "earlier", "uid": "earlier"}, "node": "gpu-07"}
+    spec |= {"number": 1, "attempt": 1, "cause": "absent", "action": "restart"}
+    spec |= {"summary": "", "decision": "", "detectedAt": now, "actedAt": now}
+    kind = {"apiVersion": "rankwarden.dev/v1alpha1", "kind": "Incident"}
+    incident = kind | {"metadata": {"name": "earlier"}, "spec": spec}
+    job.kubectl("create", "-f", "-", input=json.dumps(incident))
     for piece in pieces("cluster"):
         # Rows tell of other jobs than this one.
         reader.type(piece.text, piece.shown.partition("\n")[0])

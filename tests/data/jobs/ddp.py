@@ -39,6 +39,9 @@ timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 600)))
 if (fault, rank, first_attempt) == ("never-starts", culprit, True):
     Path("fault").write_text(str(time.time()))
     time.sleep(999)  # marks: never-starts
+# The others wait until the culprit is in its place, which slow imports can delay.
+while fault == "never-starts" and first_attempt and not Path("fault").exists():
+    time.sleep(0.01)
 dist.init_process_group(
     os.environ.get("BACKENDS", backend), timeout=timeout if backend == "nccl" else None
 )
