@@ -110,6 +110,12 @@ pub fn ignores(signal: Signal) -> bool {
     has_signal(&fs::read_to_string("/proc/self/status").unwrap_or_default(), "SigIgn:", signal)
 }
 
+/// Whether this process has a controlling terminal, and may read from it. A group whose leader is
+/// outside our PID namespace has the number 0, which rustix's `getpgrp` does not allow for.
+pub fn is_in_foreground() -> bool {
+    Stat::read(Path::new("/proc/self")).is_some_and(|it| it.is_in_foreground)
+}
+
 fn has_signal(status: &str, mask: &str, signal: Signal) -> bool {
     let mask = field(status, mask).and_then(|mask| u64::from_str_radix(mask, 16).ok());
     mask.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
@@ -215,6 +221,7 @@ struct Stat {
     name: String,
     state: char,
     parent: u32,
+    is_in_foreground: bool,
     ticks: u64,
     children_ticks: u64,
     start_ticks: u64,
@@ -234,6 +241,7 @@ impl Stat {
             name: name.to_owned(),
             state: fields.first()?.chars().next()?,
             parent: at(1)? as u32,
+            is_in_foreground: at(2).is_some_and(|group| group != 0 && Some(group) == at(5)),
             ticks: at(11)? + at(12)?,
             children_ticks: at(13)? + at(14)?,
             start_ticks: at(19)?,
@@ -264,6 +272,7 @@ mod tests {
                 name: "a) T 1 (b".into(),
                 state: 'S',
                 parent: 3,
+                is_in_foreground: false,
                 ticks: 15,
                 children_ticks: 3,
                 start_ticks: 99

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use super::descendants::{Descendants, Spared};
 use super::signals::{Duplicates, Signals};
-use super::{Config, limits, procfs, terminal};
+use super::{Config, limits, procfs};
 use crate::link::Lines;
 
 /// A reaper's command line is `reap FD -- COMMAND...`.
@@ -54,7 +54,7 @@ impl Setup {
             open_files: limits::raise_open_files(),
             cpus: config.options.cpus.get(local_rank as usize).cloned().unwrap_or_default(),
             signals: config.options.stop_signals.clone(),
-            shares_terminal: config.options.only_watches && terminal::is_in_foreground(),
+            shares_terminal: config.options.only_watches && procfs::is_in_foreground(),
         }
     }
 }

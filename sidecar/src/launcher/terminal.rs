@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{OpenptFlags, grantpt, openpt, ptsname, unlockpt};
 use rustix::termios::{
-    OptionalActions, OutputModes, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr, tcsetwinsize,
+    OptionalActions, OutputModes, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize,
 };
 
 /// The end that we read, and the end that the rank writes to.
@@ -23,12 +23,6 @@ pub fn open() -> io::Result<(OwnedFd, OwnedFd)> {
     tcsetattr(&theirs, OptionalActions::Now, &settings)?;
     copy_size(&ours);
     Ok((ours, theirs))
-}
-
-/// Whether this process has a controlling terminal, and may read from it.
-pub fn is_in_foreground() -> bool {
-    let group = std::fs::File::open("/dev/tty").ok().and_then(|it| tcgetpgrp(it).ok());
-    group == Some(rustix::process::getpgrp())
 }
 
 /// Gives it the size that our own terminal has now.
