@@ -180,8 +180,8 @@ impl Record {
     }
 
     /// The nodes that a new pod must keep off at `now`, in Unix seconds.
-    pub fn required_avoided(&self, now: f64) -> impl Iterator<Item = &str> {
-        self.avoided.iter().filter(move |it| it.is_required && it.until > now).map(|it| &*it.node)
+    pub fn required_avoided(&self, now: f64) -> impl Iterator<Item = &Avoided> {
+        self.avoided.iter().filter(move |it| it.is_required && it.until > now)
     }
 
     /// The incident for which the ranks are left as they are.

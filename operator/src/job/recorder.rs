@@ -34,7 +34,7 @@ pub struct RecordedIncidents {
     /// Of those that have yet to be written.
     pub details: HashMap<u32, CulpritDetails>,
     /// When to try again, and whether the last try was refused.
-    setback: Option<(Instant, bool)>,
+    next_try: Option<(Instant, bool)>,
 }
 
 impl<B: JobBackend> Driver<B> {
@@ -51,7 +51,7 @@ impl<B: JobBackend> Driver<B> {
             };
             (status.incidents.iter().filter(is_due).cloned().collect(), status.evidence_key.clone())
         };
-        if let Some((_, was_refused)) = self.history.setback.filter(|(at, _)| *at > Instant::now())
+        if let Some((_, was_refused)) = self.history.next_try.filter(|(at, _)| *at > Instant::now())
         {
             return due.is_empty() || was_refused;
         }
@@ -62,14 +62,14 @@ impl<B: JobBackend> Driver<B> {
                 history::new(&self.reference, &self.profile(), &incident, details, key.clone());
             let saved = timeout(EVENTS_WITHIN, self.context.history.save(&record, &self.context));
             match saved.await {
-                Ok(Ok(())) => self.history.setback = None,
+                Ok(Ok(())) => self.history.next_try = None,
                 Ok(Err(error)) if !error.may_pass() && error.code != Some(409) => {
                     tracing::warn!("cannot record the Incident {}: {error}", record.name_any());
-                    self.history.setback = Some((Instant::now() + AFTER_REFUSAL, true));
+                    self.history.next_try = Some((Instant::now() + AFTER_REFUSAL, true));
                     return true;
                 }
                 _ => {
-                    self.history.setback = Some((Instant::now() + AFTER_FAILURE, false));
+                    self.history.next_try = Some((Instant::now() + AFTER_FAILURE, false));
                     return false;
                 }
             }

@@ -26,8 +26,7 @@ const REQUEUE_ANNOTATION: &str = "rankwarden.dev/requeueing";
 pub type Bans = BTreeMap<String, i64>;
 
 pub fn bans(record: &Record, now: f64) -> Bans {
-    let required = record.avoided.iter().filter(|it| it.is_required && it.until > now);
-    required.map(|it| (it.node.clone(), it.until as i64)).collect()
+    record.required_avoided(now).map(|it| (it.node.clone(), it.until as i64)).collect()
 }
 
 #[derive(Debug, PartialEq)]
@@ -154,6 +153,6 @@ mod tests {
         assert!(!step(&mut workload, &["bad"], true));
         workload["status"].take();
         assert!(step(&mut workload, &["bad"], true));
-        assert!(Workload(pod::object(workload)).is_parked());
+        assert!(Workload(pod::object(workload)).is_deactivated_without_quota());
     }
 }

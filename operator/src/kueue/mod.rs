@@ -49,7 +49,7 @@ impl Workload {
     }
 
     /// Whether it is deactivated, and needs no pod any more to give its quota back.
-    pub fn is_parked(&self) -> bool {
+    pub fn is_deactivated_without_quota(&self) -> bool {
         self.is_deactivated() && !self.holds_quota()
     }
 

@@ -79,7 +79,7 @@ impl Child {
                 self.exit = Some((Exit::Code(127), Instant::now()));
             }
             Some(Notice::Exited(exit)) => self.exit = Some((exit, Instant::now())),
-            Some(Notice::Leaves(pids)) => {
+            Some(Notice::LeftRunning(pids)) => {
                 let pids: Vec<_> = pids.iter().map(u32::to_string).collect();
                 tracing::info!("the job has left processes running: {}", pids.join(" "));
             }

@@ -83,7 +83,7 @@ pub enum Notice {
     CannotStart(String),
     Exited(Exit),
     /// These processes run on without a reaper.
-    Leaves(Vec<u32>),
+    LeftRunning(Vec<u32>),
     /// Nothing is left to wait for. No notice follows.
     Empty,
 }
@@ -195,7 +195,7 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
         }
         if !running && let Some(left) = descendants.if_all_spared() {
             if descendants.spared != Spared::Store {
-                let _ = launcher.send(&Notice::Leaves(left)).await;
+                let _ = launcher.send(&Notice::LeftRunning(left)).await;
             }
             break;
         }

@@ -84,8 +84,8 @@ impl Duplicates {
         self.delivered = None;
         // Elsewhere, a signal to a reaper is more likely from `pkill rankwarden`, which misses the rank.
         let of_terminal = [Signal::INT, Signal::QUIT, Signal::HUP].map(Signal::as_raw);
-        let is_terminals = self.shares_terminal && of_terminal.contains(&signal);
-        if !is_terminals && std::env::var_os("SLURM_STEP_ID").is_none() {
+        let is_from_terminal = self.shares_terminal && of_terminal.contains(&signal);
+        if !is_from_terminal && std::env::var_os("SLURM_STEP_ID").is_none() {
             return;
         }
         let deadline = Instant::now() + SAME_SENDING;

@@ -90,7 +90,7 @@ impl Attached {
     }
 
     /// Whether it cannot be restarted, and has no pod that may be terminated either.
-    fn is_out_of_reach(&self) -> bool {
+    fn cannot_be_stopped(&self) -> bool {
         self.objection().is_some()
             && self.pods.iter().all(|pod| pod.ownership.termination() == Termination::Keep)
     }
@@ -212,7 +212,7 @@ impl JobBackend for Attached {
             policy: Policy {
                 observe: !self.wants_enforcing()
                     || self.annotation_error().is_some()
-                    || self.is_out_of_reach(),
+                    || self.cannot_be_stopped(),
                 max_restarts: options.max_restarts.unwrap_or(match self.restarts {
                     OwnerRestarts::Limited { .. } => u32::MAX,
                     _ => usual.max_restarts as u32,

@@ -43,7 +43,7 @@ pub struct Owned {
     creation_error: Option<CallError>,
     workloads: WorkloadCache,
     /// Whether Kueue keeps the job from running.
-    is_parked: bool,
+    is_held_by_kueue: bool,
 }
 
 impl Job<Owned> {
@@ -112,7 +112,7 @@ impl JobBackend for Owned {
     }
 
     fn config(&self, resource: &NcclJob) -> Config {
-        Config { suspend: resource.spec.suspend || self.is_parked, ..resource.spec.config() }
+        Config { suspend: resource.spec.suspend || self.is_held_by_kueue, ..resource.spec.config() }
     }
 
     fn profile(state: &JobState<Self>) -> JobProfile {
@@ -154,8 +154,8 @@ impl JobBackend for Owned {
         }
         let snapshot = state.snapshot(record, nodes);
         let (losses, placement) = (snapshot.losses(), snapshot.placement());
-        if snapshot.is_parked() != state.backend.is_parked {
-            state.backend.is_parked ^= true;
+        if snapshot.is_held_by_kueue() != state.backend.is_held_by_kueue {
+            state.backend.is_held_by_kueue ^= true;
             state.configure();
         }
         let JobState { context, resource, coordinator, backend, .. } = state;

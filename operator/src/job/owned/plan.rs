@@ -154,7 +154,7 @@ impl<'a> JobSnapshot<'a> {
 
     fn is_unusable(&self, spare: &PodView) -> bool {
         let mut avoided = self.record.required_avoided(self.now);
-        let is_avoided = avoided.any(|node| spare.node.as_deref() == Some(node));
+        let is_avoided = avoided.any(|it| spare.node.as_ref() == Some(&it.node));
         spare.ended.is_some() || self.is_on_bad_node(spare) || is_avoided
     }
 

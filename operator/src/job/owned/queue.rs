@@ -93,10 +93,10 @@ impl<'a> JobSnapshot<'a> {
     }
 
     /// Whether Kueue keeps the job from running. Until its Workload is read, a suspension stands.
-    pub fn is_parked(&self) -> bool {
+    pub fn is_held_by_kueue(&self) -> bool {
         match self.workload_name() {
             Some(name) if !self.workloads.is_read(name) => self.record.phase == Phase::Suspended,
-            _ => self.workload().is_some_and(Workload::is_parked),
+            _ => self.workload().is_some_and(Workload::is_deactivated_without_quota),
         }
     }
 
@@ -106,7 +106,7 @@ impl<'a> JobSnapshot<'a> {
         let why = workload.eviction().map(|why| format!(" ({why})")).unwrap_or_default();
         let name = self.workload_name()?;
         let remedy = match workload.is_out_of_time() {
-            true => "To run the job for another such time, delete the Workload",
+            true => "To run the job again with a full time limit, delete the Workload",
             false => "The job goes on when the Workload's spec.active is set to true",
         };
         Some(format!("The job's Workload {name} is deactivated{why}. {remedy}."))
