@@ -51,6 +51,15 @@ spec:
                   By default true for torchrun, accelerate and deepspeed.
                 nullable: true
                 type: boolean
+              minReplicas:
+                description: |-
+                  Lets the job run on as few as this many pods while the others are missing. By default it
+                  always runs on all. The program must be able to resume at another world size.
+                format: int32
+                maximum: 1048576.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               ranksPerPod:
                 default: 1
                 description: How many copies of the trainer's command each pod runs; usually its number of GPUs.
@@ -105,6 +114,29 @@ spec:
                     - enforce
                     - observe
                     type: string
+                  nodeCheck:
+                    description: When the job's nodes are tested in pairs, to find a bad one.
+                    nullable: true
+                    properties:
+                      automatic:
+                        description: |-
+                          Whether to test the nodes after a second unexplained fault, and spares while they are idle.
+                          By default true.
+                        nullable: true
+                        type: boolean
+                      preflight:
+                        description: Whether to test the nodes before the first attempt. By default false.
+                        nullable: true
+                        type: boolean
+                      timeout:
+                        description: How long a check may take. One test gets a fifth of this. By default 5m.
+                        maxLength: 32
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                          rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                    type: object
                   rules:
                     description: The first rule that matches a fault overrides what its cause calls for.
                     items:
@@ -118,7 +150,9 @@ spec:
                           - hold
                           type: string
                         causes:
-                          description: Matches a fault with one of these causes. By default any.
+                          description: |-
+                            Matches a fault with one of these causes. By default any but straggler, which needs a rule of
+                            its own.
                           items:
                             enum:
                             - crashed
@@ -136,6 +170,7 @@ spec:
                             - deadlock
                             - rendezvous
                             - unknown
+                            - straggler
                             type: string
                           maxItems: 32
                           type: array
@@ -164,10 +199,29 @@ spec:
                           x-kubernetes-validations:
                           - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
                             rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                        lostPercent:
+                          description: 'For straggler: how much of the job''s time one node must cost, in percent. By default 10.'
+                          format: int32
+                          maximum: 100.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        slowFor:
+                          description: 'For straggler: how long that must last. By default 10m.'
+                          maxLength: 32
+                          nullable: true
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                            rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
                       required:
                       - action
                       type: object
                       x-kubernetes-validations:
+                      - message: lostPercent and slowFor need the cause straggler
+                        rule: (has(self.causes) && 'straggler' in self.causes) || !has(self.lostPercent) && !has(self.slowFor)
+                      - message: a rule for straggler needs the action restart or quarantine, and takes no other cause, exitCodes or free
+                        rule: '!(has(self.causes) && ''straggler'' in self.causes) || size(self.causes) == 1 && self.action in [''restart'', ''quarantine''] && !has(self.exitCodes) && !has(self.free)'
                       - message: holdFor needs the action hold
                         rule: '!has(self.holdFor) || self.action == ''hold'''
                       - message: free needs the action restart or quarantine
@@ -194,6 +248,34 @@ spec:
                 x-kubernetes-validations:
                 - message: cannot be changed; delete the job and apply it again
                   rule: self == oldSelf
+              resize:
+                description: How a job with minReplicas changes its size. Can be edited while the job runs.
+                nullable: true
+                properties:
+                  growAfter:
+                    description: How long further pods must be ready before the job is restarted to take them in. By default 1m.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                      rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                  shrinkAfter:
+                    description: How long the job waits for missing pods before it starts without them. By default 2m.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero, such as 500ms, 90s, 2m or 1h30m
+                      rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
+                  step:
+                    description: The job runs on minReplicas pods plus a multiple of this. By default 1.
+                    format: int32
+                    maximum: 1048576.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                type: object
               spares:
                 default: 0
                 description: How many more pods stand by, scheduled and idle, to take the slot of one that is lost.
@@ -3710,6 +3792,14 @@ spec:
             x-kubernetes-validations:
             - message: a job can have at most 1048576 ranks
               rule: self.replicas * self.ranksPerPod <= 1048576
+            - message: minReplicas cannot be greater than replicas
+              rule: '!has(self.minReplicas) || self.minReplicas <= self.replicas'
+            - message: resize needs minReplicas
+              rule: '!has(self.resize) || has(self.minReplicas)'
+            - message: replicas must be minReplicas plus a multiple of resize.step
+              rule: '!has(self.minReplicas) || !has(self.resize) || !has(self.resize.step) || (self.replicas - self.minReplicas) % self.resize.step == 0'
+            - message: minReplicas can be changed, but not added or removed
+              rule: has(self.minReplicas) == has(oldSelf.minReplicas)
           status:
             description: The job's state. The operator takes a job up again from this alone.
             nullable: true
@@ -3722,6 +3812,10 @@ spec:
               activeSince:
                 description: Since when activeDeadlineSeconds is counted.
                 format: date-time
+                nullable: true
+                type: string
+              activeSlots:
+                description: 'For a job with minReplicas: the slots of the latest attempt, as ranges in the order of their ranks.'
                 nullable: true
                 type: string
               attempt:
@@ -3985,13 +4079,41 @@ spec:
                 description: The slots that get another pod for the next attempt, as ranges.
                 nullable: true
                 type: string
+              nodeCheck:
+                description: The latest check of the job's nodes, or of a spare that failed.
+                nullable: true
+                properties:
+                  nodes:
+                    description: The bad nodes.
+                    items:
+                      type: string
+                    type: array
+                  number:
+                    description: Its place among the job's checks, from 1.
+                    format: int32
+                    type: integer
+                  outcome:
+                    description: Pending, Passed, BadNode, Fabric or Inconclusive.
+                    type: string
+                  summary:
+                    description: The result in words.
+                    type: string
+                  trigger:
+                    description: Request, Preflight, RepeatedFault or IdleSpare.
+                    type: string
+                required:
+                - number
+                - outcome
+                - summary
+                - trigger
+                type: object
               observedGeneration:
                 description: The generation of the spec that this follows.
                 format: int64
                 nullable: true
                 type: integer
               phase:
-                description: Starting, Running, Stopping, Suspended, Succeeded or Failed.
+                description: Starting, Running, Stopping, Checking, Suspended, Succeeded or Failed.
                 type: string
               ranks:
                 description: How many ranks the job has, once that is known.
@@ -4030,6 +4152,32 @@ spec:
                 description: Restarts that count against maxRestarts.
                 format: int32
                 type: integer
+              slowNode:
+                description: The latest node that the job has left for being slow.
+                nullable: true
+                properties:
+                  name:
+                    description: Its name.
+                    type: string
+                  ranks:
+                    description: The stragglers that were on it, as ranges.
+                    type: string
+                  state:
+                    description: Replaced, until the move shows its cause. Then Confirmed, or Cleared if the ranks are still slow.
+                    type: string
+                  summary:
+                    description: The same in words.
+                    type: string
+                required:
+                - name
+                - ranks
+                - state
+                - summary
+                type: object
+              slowRanks:
+                description: The ranks that were slow on two nodes, and are not moved again, as ranges.
+                nullable: true
+                type: string
               startTime:
                 description: When the first attempt began.
                 format: date-time
@@ -4083,6 +4231,11 @@ spec:
                 default: false
                 description: Whether this attempt has made progress for ten minutes, which earns both budgets back.
                 type: boolean
+              unexplainedFaults:
+                description: Faults that a bad node could explain, since the last check of the nodes. The second starts one.
+                format: int32
+                nullable: true
+                type: integer
               workload:
                 description: The name of its Workload, if it is queued by Kueue.
                 nullable: true

@@ -79,6 +79,10 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              activeSlots:
+                description: 'For a job with minReplicas: the slots of the latest attempt, as ranges in the order of their ranks.'
+                nullable: true
+                type: string
               attempt:
                 description: The current attempt, from 1.
                 format: int32
@@ -340,13 +344,41 @@ spec:
                 description: The slots that get another pod for the next attempt, as ranges.
                 nullable: true
                 type: string
+              nodeCheck:
+                description: The latest check of the job's nodes, or of a spare that failed.
+                nullable: true
+                properties:
+                  nodes:
+                    description: The bad nodes.
+                    items:
+                      type: string
+                    type: array
+                  number:
+                    description: Its place among the job's checks, from 1.
+                    format: int32
+                    type: integer
+                  outcome:
+                    description: Pending, Passed, BadNode, Fabric or Inconclusive.
+                    type: string
+                  summary:
+                    description: The result in words.
+                    type: string
+                  trigger:
+                    description: Request, Preflight, RepeatedFault or IdleSpare.
+                    type: string
+                required:
+                - number
+                - outcome
+                - summary
+                - trigger
+                type: object
               observedGeneration:
                 description: The generation of the spec that this follows.
                 format: int64
                 nullable: true
                 type: integer
               phase:
-                description: Starting, Running, Stopping, Suspended, Succeeded or Failed.
+                description: Starting, Running, Stopping, Checking, Suspended, Succeeded or Failed.
                 type: string
               ranks:
                 description: How many ranks the job has, once that is known.
@@ -385,6 +417,32 @@ spec:
                 description: Restarts that count against maxRestarts.
                 format: int32
                 type: integer
+              slowNode:
+                description: The latest node that the job has left for being slow.
+                nullable: true
+                properties:
+                  name:
+                    description: Its name.
+                    type: string
+                  ranks:
+                    description: The stragglers that were on it, as ranges.
+                    type: string
+                  state:
+                    description: Replaced, until the move shows its cause. Then Confirmed, or Cleared if the ranks are still slow.
+                    type: string
+                  summary:
+                    description: The same in words.
+                    type: string
+                required:
+                - name
+                - ranks
+                - state
+                - summary
+                type: object
+              slowRanks:
+                description: The ranks that were slow on two nodes, and are not moved again, as ranges.
+                nullable: true
+                type: string
               startTime:
                 description: When the first attempt began.
                 format: date-time
@@ -438,6 +496,11 @@ spec:
                 default: false
                 description: Whether this attempt has made progress for ten minutes, which earns both budgets back.
                 type: boolean
+              unexplainedFaults:
+                description: Faults that a bad node could explain, since the last check of the nodes. The second starts one.
+                format: int32
+                nullable: true
+                type: integer
               workload:
                 description: The name of its Workload, if it is queued by Kueue.
                 nullable: true

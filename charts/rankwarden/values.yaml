@@ -143,6 +143,11 @@ quarantine:
     - CperHardwareErrorFatal
   # The resource that counts a node's GPUs.
   gpuResource: nvidia.com/gpu
+  dra:
+    # For nodes without that resource: the driver whose ResourceSlices list their GPUs.
+    driver: gpu.nvidia.com
+    # The DeviceClass by which the probe claims them.
+    deviceClass: gpu.nvidia.com
   # The wait before the probe. It doubles with each quarantine that follows the last within a week.
   wait: 5m
   # The longest such wait.
@@ -153,6 +158,9 @@ quarantine:
     # By default `/rankwarden/rankwarden check`. Exit code 0 is a pass. The variables `NODE_NAME` and
     # `EXPECTED_GPUS` are set.
     command: []
+    # Whether `command` also tests the node's network and speed. If not, a node that is quarantined
+    # for those is not probed, and stays out until an administrator releases it.
+    testsNetwork: false
     # A probe that takes longer has failed.
     timeout: 15m
     # Besides all the node's GPUs.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::value_parser;
 use rankwarden_protocol::parse_duration;
-use rankwarden_sidecar::check::{self, Options, WORKER_FLAG};
+use rankwarden_sidecar::check::{self, Options, PAIR_FLAG, WORKER_FLAG};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -31,14 +31,17 @@ pub struct Args {
     json: bool,
     #[arg(long = WORKER_FLAG, hide = true)]
     worker: bool,
+    #[arg(long = PAIR_FLAG, hide = true)]
+    pair: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let Args { gpus, require_nccl, min_memory_bandwidth, min_host_bandwidth, timeout, .. } = *args;
-    if args.worker {
+    if args.worker || args.pair {
         // Without a subscriber comm-lib would print its settings, which the user did not choose.
         tracing::subscriber::set_global_default(tracing_subscriber::registry())?;
-        check::work().context("a worker takes its task from `rankwarden check`")?;
+        let work = if args.pair { check::test_pair } else { check::work };
+        work().context("a worker takes its task from rankwarden")?;
         return Ok(ExitCode::SUCCESS);
     }
     let options = Options { gpus, require_nccl, min_memory_bandwidth, min_host_bandwidth, timeout };

@@ -33,6 +33,10 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut job = args.supervision.job()?;
     job.options.only_watches = true;
+    // A task of `watch` is no node, and has no known share of the GPUs.
+    if std::mem::take(&mut job.policy.node_check).preflight {
+        tracing::warn!("there will be no preflight check: that needs `rankwarden run`");
+    }
     (job.command, job.ranks) = (checked(args.command)?, 1);
     let variable = |name: &str| std::env::var(name).ok();
     let task = Task::of_slurm(&variable).or(Task::of_open_mpi(&variable));

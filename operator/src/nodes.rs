@@ -46,6 +46,9 @@ pub struct QuarantineRecord {
     pub by_incident: bool,
     /// A GPU that has fallen off the bus no longer counts as the node's, but must still be found.
     pub gpus: u32,
+    /// Whether those are handed out by DRA.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub by_claim: bool,
     pub since: i64,
     pub released: Option<i64>,
 }

@@ -69,11 +69,19 @@ pub struct QuarantineSettings {
     pub jobs_to_blame: usize,
     pub fatal_conditions: Vec<String>,
     pub gpu_resource: String,
+    pub dra: DraSettings,
     #[serde(deserialize_with = "duration")]
     pub wait: Duration,
     #[serde(deserialize_with = "duration")]
     pub max_wait: Duration,
     pub probe: ProbeSettings,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct DraSettings {
+    pub driver: String,
+    pub device_class: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,6 +95,7 @@ pub enum Cap {
 pub struct ProbeSettings {
     pub image: String,
     pub command: Vec<String>,
+    pub tests_network: bool,
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,
     pub resources: ResourceRequirements,

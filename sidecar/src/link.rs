@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use rankwarden_evidence::Secrets;
-use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, ThreadStack};
+use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, TestReport, ThreadStack};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -81,6 +81,7 @@ pub struct Status {
     pub supervised: Supervised,
     pub observations: BTreeMap<Rank, Observation>,
     pub ras: Option<SocketAddr>,
+    pub test: Option<TestReport>,
     /// In the first answer on a connection.
     pub settings: Option<Settings>,
 }

@@ -6,7 +6,7 @@ import pytest
 
 from api import TAINT, node_quarantine
 from operators import NAMESPACE
-from stage import ECC, FINISHED, KILLED, exited
+from stage import ECC, FINISHED, GPU, KILLED, exited
 from support.waiting import wait_for
 from users import READ, User, rule
 
@@ -183,3 +183,33 @@ def test_a_job_that_holds_no_gpus_gets_no_node_quarantined(stage):
     stage.fail(job, 0, ECC)
     assert "the job holds no GPUs" in job.until("Running", 2)["incidents"][0]["quarantine"]
     assert not stage.api.list("nodequarantines")
+
+
+def test_the_probe_claims_gpus_that_are_handed_out_by_dra(stage):
+    stage.start(1, quarantine={"wait": "1ms"})
+    stage.api.patch(
+        "nodes", "n0/status", {"status": {"capacity": {GPU: "0"}, "allocatable": {GPU: "0"}}}
+    )
+    driver, api = "gpu.nvidia.com", "resource.k8s.io/v1"
+    selector = {"cel": {"expression": f"device.driver == '{driver}'"}}
+    stage.api.create(
+        f"{api}/deviceclasses", {"metadata": {"name": driver}, "spec": {"selectors": [selector]}}
+    )
+    pool = {"name": "n0", "generation": 1, "resourceSliceCount": 1}
+    devices = [{"name": f"gpu-{n}", "attributes": {"type": {"string": "gpu"}}} for n in range(2)]
+    spec = {"driver": driver, "nodeName": "n0", "pool": pool, "devices": devices}
+    stage.api.create(f"{api}/resourceslices", {"metadata": {"name": "n0"}, "spec": spec})
+    try:
+        stage.api.create("nodequarantines", node_quarantine("n0", release="automatic"))
+        probe = stage.probe()
+        # The real scheduler has allocated the claim.
+        claim = stage.api.get(f"{api}/resourceclaims", probe, NAMESPACE)
+        given = claim["status"]["allocation"]["devices"]["results"]
+        assert sorted(it["device"] for it in given) == ["gpu-0", "gpu-1"]
+        (container,) = stage.api.get("pods", probe, NAMESPACE)["spec"]["containers"]
+        assert "--gpus=2" in container["command"] and "limits" not in container["resources"]
+        stage.end_pod(probe, NAMESPACE, 0)
+        stage.until(lambda: not tainted(stage))
+    finally:
+        stage.api.delete(f"{api}/resourceslices", "n0")
+        stage.api.delete(f"{api}/deviceclasses", driver)

@@ -52,6 +52,9 @@ spec:
                     items:
                       type: string
                     type: array
+                  failedCheck:
+                    description: Whether the node failed the job's pair tests.
+                    type: boolean
                   gpu:
                     description: The GPU, where it is known.
                     nullable: true

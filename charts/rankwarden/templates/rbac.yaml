@@ -18,6 +18,7 @@ rules:
   - {apiGroups: [scheduling.volcano.sh, scheduling.run.ai, scheduling.x-k8s.io], resources: [podgroups], verbs: [create]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 ---
@@ -35,6 +36,7 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "rankwarden.name" . }}], verbs: [get, patch]}
   # Its probes.
   - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -142,6 +142,9 @@ pub struct DumpArgs {
 pub struct RestartArgs {
     /// NAME or KIND/NAME, such as pretrain, job/train or sts/serve.
     pub job: Target,
+    /// Test the job's nodes in pairs before the ranks start again, and replace a bad one.
+    #[arg(long)]
+    pub check: bool,
     #[command(flatten)]
     pub waiting: WaitOptions,
     #[command(flatten)]

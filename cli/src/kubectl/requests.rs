@@ -3,7 +3,7 @@
 use anyhow::{bail, ensure};
 use kube::api::{Patch, PatchParams};
 use rankwarden_coordinator::Phase;
-use rankwarden_operator::api::{DUMP_ANNOTATION, RESTART_ANNOTATION};
+use rankwarden_operator::api::{CHECK_PREFIX, DUMP_ANNOTATION, RESTART_ANNOTATION};
 use serde_json::json;
 
 use super::cluster::{Cluster, WaitState, until};
@@ -18,7 +18,7 @@ pub async fn dump(mut args: args::DumpArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
     let job = jobs::find(&cluster, cluster.scope(false), &args.job).await?;
     need_running(&job, "dump")?;
-    let (asked, _) = ask(&cluster, &job, DUMP_ANNOTATION).await?;
+    let (asked, _) = ask(&cluster, &job, DUMP_ANNOTATION, "").await?;
     let number = |job: &Job| job.status.dump.as_ref().map_or(0, |dump| dump.number);
     let job = until(args.timeout, async || {
         let job = asked.read_again(&cluster).await?;
@@ -42,18 +42,34 @@ pub async fn restart(args: args::RestartArgs) -> anyhow::Result<()> {
     let job = jobs::find(&cluster, cluster.scope(false), &args.job).await?;
     need_enforcing(&job)?;
     need_running(&job, "restart")?;
-    let (asked, id) = ask(&cluster, &job, RESTART_ANNOTATION).await?;
+    ensure!(
+        !args.check || job.kind == JobKind::Nccl,
+        "--check runs its tests through rankwarden's launcher, which the pods of {} do not have",
+        job.title()
+    );
+    let prefix = if args.check { CHECK_PREFIX } else { "" };
+    let (asked, id) = ask(&cluster, &job, RESTART_ANNOTATION, prefix).await?;
     if !args.waiting.wait {
         return Ok(print(&format!("{} restart requested\n", job.full_name())).map(drop)?);
     }
     let look = async || restarted(&asked.read_again(&cluster).await?, asked.status.attempt, &id);
     let attempt = until(args.waiting.timeout, look).await?;
+    if args.check
+        && let Some(check) = asked.read_again(&cluster).await?.status.node_check
+    {
+        print(&format!("{}\n", rankwarden_render::plain(&check.summary)))?;
+    }
     Ok(print(&format!("{} restarted, in attempt {attempt}\n", job.full_name())).map(drop)?)
 }
 
 /// The job with the request in it, and the request's id.
-async fn ask(cluster: &Cluster, job: &Job, annotation: &str) -> anyhow::Result<(Job, String)> {
-    let id = format!("{:016x}", fastrand::u64(..));
+async fn ask(
+    cluster: &Cluster,
+    job: &Job,
+    annotation: &str,
+    prefix: &str,
+) -> anyhow::Result<(Job, String)> {
+    let id = format!("{prefix}{:016x}", fastrand::u64(..));
     // With the UID it cannot reach a later job of the same name.
     let metadata = json!({"uid": job.object.metadata.uid, "annotations": {annotation: id}});
     let patch = Patch::Merge(json!({"metadata": metadata}));
@@ -87,7 +103,7 @@ fn restarted(job: &Job, attempt: i32, id: &str) -> anyhow::Result<WaitState<i32>
             WaitState::Pending("the ranks to stop".into())
         }
         Phase::Running => WaitState::Pending(OPERATOR.into()),
-        Phase::Starting | Phase::Stopping => {
+        Phase::Starting | Phase::Stopping | Phase::Checking => {
             WaitState::Pending(format!("the next attempt ({})", job.state()))
         }
         _ => bail!("{} does not run again; it is {}", job.title(), job.state()),

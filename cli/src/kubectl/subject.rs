@@ -138,6 +138,13 @@ impl<'a> Subject<'a> {
         let is_told = self.verdict().is_some_and(|it| status.message.starts_with(&it.summary));
         facts.push(("now", if is_told { job.display_phase().into() } else { job.state() }));
         facts.extend((status.attempt > 0).then(|| ("attempt", status.attempt.to_string())));
+        let checked = status.node_check.as_ref().map(|it| ("node check", &it.summary));
+        let slow = status.slow_node.as_ref().map(|it| ("slow node", &it.summary));
+        for (label, summary) in checked.into_iter().chain(slow) {
+            let is_cited =
+                self.verdict().is_some_and(|it| it.evidence.iter().any(|it| it.ends_with(summary)));
+            facts.extend((!is_cited && !summary.is_empty()).then(|| (label, summary.clone())));
+        }
         let is_active = !job.phase().is_final() && job.phase() != Phase::Suspended;
         for (name, when, label) in CAVEATS {
             let caveat = job.condition(name).filter(|(holds, _)| *holds == when && is_active);
@@ -187,6 +194,9 @@ impl<'a> Subject<'a> {
             "kind": job.kind.resource().kind, "namespace": job.namespace(), "name": job.name(),
             "phase": phase, "attempt": attempt, "message": message,
         });
+        if let Some(check) = &job.status.node_check {
+            data["job"]["node_check"] = json!(check);
+        }
         data
     }
 }

@@ -5,8 +5,10 @@ use std::io::Write;
 use anyhow::{Context, anyhow, bail};
 use jiff::Timestamp;
 use rankwarden_analysis::{Analysis, Options, analyze};
+use rankwarden_coordinator::CHECK_SOURCE;
 use rankwarden_evidence::Secrets;
 use rankwarden_operator::export;
+use rankwarden_protocol::Verdict;
 use rankwarden_render::{Answer, Live};
 
 use super::args::{self, DataFormat, Outputs};
@@ -59,9 +61,10 @@ pub fn print_verdict(
         Analysis { verdict, waits, case, warnings }.redacted()
     };
     let analysis = match &evidence {
-        Some(Ok(download)) => {
-            read(download).unwrap_or_else(|error| of_status(Some(error.to_string())))
-        }
+        Some(Ok(download)) => match read(download) {
+            Ok(analysis) => with_node_check(analysis, of_status(None).verdict),
+            Err(error) => of_status(Some(error.to_string())),
+        },
         Some(Err(error)) => of_status(Some(format!("{error:#}"))),
         None => of_status(None),
     };
@@ -89,6 +92,17 @@ pub fn print_verdict(
         say(&format!("warning: {warning}"));
     }
     Ok(())
+}
+
+/// A bundle is saved before the nodes are checked, so only the `stored` verdict has that result.
+fn with_node_check(mut analysis: Analysis, stored: Verdict) -> Analysis {
+    let (verdict, Verdict { evidence, node, action, .. }) = (&mut analysis.verdict, stored);
+    let check = evidence.into_iter().find(|it| it.source == CHECK_SOURCE);
+    if let Some(check) = check.filter(|it| !verdict.evidence.contains(it)) {
+        verdict.evidence.insert(0, check);
+        (verdict.node, verdict.action) = (node, action);
+    }
+    analysis
 }
 
 /// A status was redacted by those who wrote it, but not of the caller's own secrets.

@@ -5,135 +5,234 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use rankwarden_coordinator::{
-    Config, Coordinator, Fate, Now, Phase, Placement, Reason, Record, Rejected,
+    Config, Coordinator, Fate, NodeInfo, Now, Phase, Placement, Reason, Record, Rejected,
 };
 use rankwarden_private::key;
 use rankwarden_protocol::{
-    Action, Cause, Directive, Incident, Rank, Report, Slot, Verdict, format_duration, rank_ranges,
+    Action, BundleId, Cause, Directive, Incident, Report, Slot, Verdict, format_duration,
+    rank_ranges,
 };
+use rankwarden_transport::Refusal;
 
 use super::JobHistory;
+use super::announce::Announcer;
 use super::clock::AwakeClock;
-use super::followers::Followers;
+use super::peers::{Revision, SharedState};
+use super::rendezvous::JoinToken;
+use super::roster::{Machine, Roster};
 
-/// Node 0 says which machines it waits for after this long.
+/// The leader says which machines it waits for after this long.
 const TELL_OF_MISSING: Duration = Duration::from_secs(10);
 
 pub struct LocalCoordinator {
-    coordinator: Coordinator,
-    /// That of node 0, or unspecified for the one at which each machine reaches it.
-    address: IpAddr,
+    pub(super) coordinator: Coordinator,
+    /// This machine's.
+    pub(super) own: Slot,
+    pub(super) roster: Roster,
+    /// Of the state that other machines copy.
+    pub(super) revision: Revision,
+    pub(super) clock: AwakeClock,
     join_timeout: Duration,
     began: Instant,
-    clock: AwakeClock,
     phase_since: Duration,
-    followers: Followers,
-    /// The suspicion that the user has been told of, and its deadline.
-    told: Option<(Cause, Vec<Rank>, String)>,
+    announcer: Announcer,
     told_of_missing: bool,
+    /// Whether this machine has been removed from the job, and has said so.
+    pub has_left: bool,
     pub history: JobHistory,
 }
 
 impl LocalCoordinator {
-    pub fn new(config: Config, address: IpAddr, join_timeout: Duration) -> Self {
-        let began = Instant::now();
-        let coordinator = Coordinator::new(config, Record::default(), now(began));
+    /// Goes on from `state`, in whose roster this machine has the slot `own`.
+    pub fn new(config: Config, state: SharedState, own: Slot, join_timeout: Duration) -> Self {
+        let (began, SharedState { revision, mut roster, record, history }) =
+            (Instant::now(), state);
+        roster.note_contact(own, 1, Duration::ZERO);
         Self {
-            coordinator,
-            address,
+            coordinator: Coordinator::new(config, record, now(began)),
+            own,
+            roster,
+            revision,
+            clock: AwakeClock::start(),
             join_timeout,
             began,
-            clock: AwakeClock::start(),
             phase_since: Duration::ZERO,
-            followers: Followers::default(),
-            told: None,
+            announcer: Announcer::default(),
             told_of_missing: false,
-            history: JobHistory::default(),
+            has_left: false,
+            history,
         }
     }
 
-    /// Takes a report of this machine's own. Decisions are made at that pace.
-    pub fn exchange(&mut self, report: Report) -> Directive {
-        let _ = self.handle_report(0, report);
+    pub fn state(&self) -> SharedState {
+        let (roster, history) = (self.roster.clone(), self.history.clone());
+        SharedState { revision: self.revision, roster, record: self.record().clone(), history }
+    }
+
+    pub fn record(&self) -> &Record {
+        self.coordinator.record()
+    }
+
+    /// The address at which an earlier leader has seen this machine.
+    pub fn own_ip(&self) -> Option<IpAddr> {
+        Some(self.roster.machines.get(&self.own)?.address.ip()).filter(|ip| !ip.is_unspecified())
+    }
+
+    /// The slot of the machine with this token, which calls from `ip`.
+    pub fn admit(&mut self, token: &JoinToken, ip: IpAddr) -> Result<Slot, Refusal> {
+        if let Some(slot) = self.roster.slot_of(token.id) {
+            return Ok(slot);
+        }
+        let Config { slots, size, .. } = *self.coordinator.config();
+        let is_free = |slot: &Slot| !self.roster.machines.contains_key(slot);
+        let wanted = token.node_rank.filter(|slot| *slot < slots).filter(is_free);
+        let slot = match (wanted.or((0..slots).find(is_free)), token.node_rank) {
+            // A dead machine may be about to give its slot up.
+            (None, _) if size.is_some() => {
+                return Err(Refusal::Unavailable(format!("the job has its {slots} nodes already")));
+            }
+            (_, Some(rank)) if wanted.is_none() && size.is_none() => {
+                return Err(Refusal::Misfit(format!("another machine is node {rank} already")));
+            }
+            (None, _) => {
+                return Err(Refusal::Misfit(format!("the job has its {slots} nodes already")));
+            }
+            (Some(slot), _) => slot,
+        };
+        self.roster.insert(slot, Machine::new(token, ip), self.clock.read());
+        self.revision.serial += 1;
+        if self.record().started_at.is_some() {
+            tracing::info!("node {} has joined", self.roster.machines[&slot].name);
+        }
+        Ok(slot)
+    }
+
+    pub fn handle_report(&mut self, slot: Slot, mut report: Report) -> Result<Directive, Refusal> {
+        self.roster.note_contact(slot, 0, self.clock.read());
+        if self.is_elastic() {
+            self.inspect_report(slot, &mut report).map_err(Refusal::Misfit)?;
+        }
+        let machine = self.roster.machines.get(&slot);
+        let address = machine.map(|it| it.rank_address.unwrap_or(it.address.ip()));
+        match self.coordinator.handle_report(slot, address, report, self.now()) {
+            Ok(()) => Ok(self.coordinator.directive(slot)),
+            Err(Rejected::Repeated) => Err(Refusal::Repeated),
+            Err(Rejected::Foreign) => Err(Refusal::Foreign),
+        }
+    }
+
+    /// Takes a report of this machine's own, and makes the decisions that are due. An error says why
+    /// this machine must leave the job.
+    pub fn exchange(&mut self, report: Report) -> Result<Directive, String> {
+        if let Err(Refusal::Misfit(why)) = self.handle_report(self.own, report) {
+            return Err(why);
+        }
         self.advance();
-        self.coordinator.directive(0)
+        Ok(self.coordinator.directive(self.own))
     }
 
-    pub fn handle_report(&mut self, slot: Slot, report: Report) -> Result<Directive, Rejected> {
-        if slot > 0 {
-            self.followers.note_contact(slot, 0, self.clock.read());
+    /// The latest incident of which this machine has no more to save, given what it has `saved`.
+    pub fn last_saved(&self, saved: BundleId) -> BundleId {
+        let Record { members, incident, .. } = self.record();
+        let is_left_out = members.as_ref().is_some_and(|it| !it.contains(&self.own));
+        incident.as_ref().filter(|_| is_left_out).map_or(saved, BundleId::of)
+    }
+
+    /// Notes that the machine with this id has opened or closed a connection.
+    pub fn note_connection(&mut self, id: u64, change: i32) {
+        if let Some(slot) = self.roster.slot_of(id) {
+            self.roster.note_contact(slot, change, self.clock.read());
         }
-        self.coordinator.handle_report(slot, Some(self.address), report, now(self.began))?;
-        Ok(self.coordinator.directive(slot))
-    }
-
-    pub fn connect(&mut self, slot: Slot) {
-        self.followers.note_contact(slot, 1, self.clock.read());
-    }
-
-    pub fn disconnect(&mut self, slot: Slot) {
-        self.followers.note_contact(slot, -1, self.clock.read());
     }
 
     /// The other machines that are still there.
     pub fn present(&mut self) -> BTreeSet<Slot> {
-        self.followers.present(self.clock.read())
+        let mut present = self.roster.present(self.clock.read());
+        present.remove(&self.own);
+        present
     }
 
     /// Makes every decision that is due.
     pub fn advance(&mut self) -> Phase {
-        let (now, awake) = (now(self.began), self.clock.read());
-        self.coordinator.set_slot_status(self.followers.losses(awake), Placement::Placed);
-        while let Some(record) =
-            self.give_up(now, awake).or_else(|| self.coordinator.decide(&|_| None, now))
-        {
-            if record.phase != self.coordinator.record().phase {
-                (self.phase_since, self.told) = (awake, None);
-                if record.phase == Phase::Running && record.attempt > 1 {
-                    tracing::info!("starting attempt {}", record.attempt);
-                }
-            }
-            self.history.attempts = record.attempt;
-            if let Some(incident) = &record.incident {
-                self.history.note(incident);
-            }
-            self.coordinator.commit(record, now);
+        let (now, awake) = (self.now(), self.clock.read());
+        while let Some(record) = self.next_record(now, awake) {
+            self.commit(record);
         }
-        self.log_suspicion();
-        self.log_straggler();
-        self.coordinator.record().phase
+        self.announcer.follow(&self.coordinator, &mut self.history);
+        self.record().phase
     }
 
-    /// No machine is replaced, so a barrier that waits for a lost one would wait for ever.
+    fn next_record(&mut self, now: Now, awake: Duration) -> Option<Record> {
+        let is_elastic = self.is_elastic();
+        let losses = if is_elastic { self.update_roster(awake) } else { self.roster.losses(awake) };
+        self.coordinator.set_slot_status(losses, Placement::Placed);
+        if let Some(record) = self.give_up(now, awake).or_else(|| self.remove_blamed(now)) {
+            return Some(record);
+        }
+        let machines = &self.roster.machines;
+        let node_of = |slot| {
+            let machine = machines.get(&slot).filter(|_| is_elastic)?;
+            Some(NodeInfo { node: machine.name.clone(), ..NodeInfo::default() })
+        };
+        let record = self.coordinator.decide(&node_of, now)?;
+        let begins = self.record().phase == Phase::Starting && record.phase == Phase::Running;
+        (!begins || self.may_begin(awake)).then_some(record)
+    }
+
+    pub(super) fn commit(&mut self, record: Record) {
+        if record.phase != self.record().phase {
+            (self.phase_since, self.told_of_missing) = (self.clock.read(), false);
+        }
+        self.announcer.record(self.coordinator.record(), &record, &self.roster);
+        self.history.attempts = record.attempt;
+        if let Some(incident) = &record.incident {
+            self.history.note(incident);
+        }
+        if record.phase == Phase::Running {
+            self.revision.attempt = record.attempt;
+        }
+        self.revision.serial += 1;
+        self.coordinator.commit(record, self.now());
+    }
+
+    pub(super) fn now(&self) -> Now {
+        now(self.began)
+    }
+
+    /// No machine is replaced, so a barrier that waits for too many would wait for ever.
     fn give_up(&mut self, now: Now, awake: Duration) -> Option<Record> {
-        let record = Some(self.coordinator.record()).filter(|it| it.phase == Phase::Starting)?;
-        let mut losses = self.followers.losses(awake).into_values();
+        let record = Some(self.record()).filter(|it| it.phase == Phase::Starting)?.clone();
+        let mut losses = self.roster.losses(awake).into_values().filter(|_| !self.is_elastic());
         let lost = losses.find(|it| it.fate == Fate::Unreachable { evicted: true });
-        let missing = self.coordinator.awaited_slots(now);
-        let waited = if missing.is_empty() { Duration::ZERO } else { awake - self.phase_since };
-        let time = || format_duration(self.join_timeout);
-        let (cause, why) = if let Some(loss) = lost {
-            tracing::error!("giving up: {}", loss.detail);
-            (loss.cause, loss.detail)
-        } else if waited > self.join_timeout {
-            let why = format!("{} did not join in {}", name_nodes(&missing), time());
-            tracing::error!(
-                "giving up: {why}. A machine that was refused says why in its own output. {}",
-                key::ADVICE
-            );
-            (Cause::Rendezvous, why)
-        } else {
-            if waited > TELL_OF_MISSING && !std::mem::replace(&mut self.told_of_missing, true) {
-                tracing::info!(
-                    "waiting for {} to join, for {} at most (--rdzv-conf join_timeout)",
-                    name_nodes(&missing),
-                    time()
-                );
+        let (missing, time) =
+            (self.describe_missing(now, awake), format_duration(self.join_timeout));
+        let waited = awake.saturating_sub(self.phase_since);
+        let (cause, why) = match (lost, missing) {
+            (Some(loss), _) => {
+                tracing::error!("giving up: {}", loss.detail);
+                (loss.cause, loss.detail)
             }
-            return None;
+            (None, Some(missing)) if waited > self.join_timeout => {
+                let why = format!("{missing} did not join in {time}");
+                tracing::error!(
+                    "giving up: {why}. A machine that was refused says why in its own output. {}",
+                    key::ADVICE
+                );
+                (Cause::Rendezvous, why)
+            }
+            (None, missing) => {
+                if let Some(missing) = missing.filter(|_| waited > TELL_OF_MISSING)
+                    && !std::mem::replace(&mut self.told_of_missing, true)
+                {
+                    tracing::info!(
+                        "waiting for {missing} to join, for {time} at most (--rdzv-conf join_timeout)"
+                    );
+                }
+                return None;
+            }
         };
         let verdict = Verdict::new(cause, format!("The job could not start: {why}."));
-        self.history.note(&Incident {
+        let incident = Incident {
             verdict: Verdict { action: Action::Fail, ..verdict },
             number: self.history.incidents.last().map_or(1, |last| last.number + 1),
             observed: false,
@@ -142,39 +241,25 @@ impl LocalCoordinator {
             decision: "Not restarting, because a missing machine cannot be replaced.".into(),
             detected_at: now.unix,
             acted_at: now.unix,
-        });
+        };
+        self.history.note(&incident);
         Some(record.enter(Phase::Failed, Reason::NotRecoverable))
     }
 
-    /// Each set of ranks is told of once.
-    fn log_straggler(&mut self) {
-        let is_new = |new: &&Verdict| {
-            self.history.stragglers.iter().all(|old| old.culprit_ranks != new.culprit_ranks)
+    /// The machines without which no attempt can begin, if there are any.
+    fn describe_missing(&self, now: Now, awake: Duration) -> Option<String> {
+        let (missing, config) = (self.coordinator.awaited_slots(now), self.coordinator.config());
+        let nodes = |count| if count == 1 { "node" } else { "nodes" };
+        let Some(range) = config.size else {
+            let named = format!("{} {}", nodes(missing.len()), rank_ranges(&missing));
+            return (!missing.is_empty()).then_some(named);
         };
-        if let Some(verdict) = self.coordinator.straggler().filter(is_new) {
-            tracing::warn!("{}", rankwarden_render::headline(verdict));
-            self.history.stragglers.push(verdict.clone());
+        match (range.min as usize + missing.len()).saturating_sub(config.slots as usize) {
+            0 if self.has_quorum(awake) => None,
+            0 => Some("the unreachable nodes, which may be training on by themselves,".into()),
+            more => Some(format!("{more} more {}", nodes(more))),
         }
     }
-
-    fn log_suspicion(&mut self) {
-        // A crash or a mismatch is acted on in a moment, and told of then.
-        let is_wait = self.coordinator.is_stalled();
-        let suspicion = self.coordinator.suspicion();
-        let deadline = self.coordinator.deadline_text().unwrap_or_default();
-        match suspicion.map(|it| (it, (it.cause, it.culprit_ranks.clone(), deadline))) {
-            Some((verdict, named)) if is_wait && self.told.as_ref() != Some(&named) => {
-                tracing::warn!("waiting, {} {}", rankwarden_render::headline(verdict), named.2);
-                self.told = Some(named);
-            }
-            None if self.told.take().is_some() => tracing::info!("the wait is over"),
-            _ => {}
-        }
-    }
-}
-
-fn name_nodes(slots: &[Slot]) -> String {
-    format!("{} {}", if slots.len() == 1 { "node" } else { "nodes" }, rank_ranges(slots))
 }
 
 fn now(began: Instant) -> Now {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
-use rankwarden_coordinator::Timeouts;
+use rankwarden_coordinator::{Policy, Timeouts};
 use rankwarden_operator::api::Recovery;
 use rankwarden_protocol::{env, parse_duration};
 use rankwarden_sidecar::launcher::{Options, SiteRules};
@@ -47,7 +47,9 @@ impl Supervision {
     /// A job with these settings, and as yet without a command.
     pub fn job(&self) -> anyhow::Result<Job> {
         let recovery = self.policy.as_deref().map(policy::read).transpose()?;
-        let mut policy = recovery.as_ref().map(Recovery::policy).unwrap_or_default();
+        let Policy { max_free_restarts, node_check, .. } = Recovery::default().policy();
+        let without_file = Policy { max_free_restarts, node_check, ..Policy::default() };
+        let mut policy = recovery.as_ref().map_or(without_file, Recovery::policy);
         policy.max_restarts = self.max_restarts.unwrap_or(policy.max_restarts);
         policy.observe |= self.observe;
         let stop = recovery.as_ref().and_then(Recovery::stop_timeout);

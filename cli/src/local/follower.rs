@@ -1,4 +1,4 @@
-//! A machine other than node 0: reports to it, and knows when to stop waiting for it.
+//! A machine other than the leader: reports to it, and knows when to stop waiting for it.
 
 use std::fs::File;
 use std::io::Write;
@@ -13,16 +13,36 @@ use rankwarden_transport::{Client, ClientError, SharedSecret};
 use tokio::task::JoinHandle;
 
 use super::clock::AwakeClock;
-use super::rendezvous::{Endpoint, JoinToken, Rendezvous};
+use super::rendezvous::{JoinToken, Rendezvous};
 use super::{JobHistory, LOST_AFTER};
 
 /// The last job on that port may take a moment to leave it.
 const OTHER_KEY_PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Follower {
-    client: Arc<Client>,
+/// Makes clients that show this machine's token.
+pub struct Connector {
     /// It has no name, so no cleaner can remove it.
-    _token: File,
+    token: File,
+    certificate: Vec<u8>,
+}
+
+impl Connector {
+    pub fn new(join: &JoinToken, secret: &SharedSecret) -> std::io::Result<Self> {
+        let mut token = tempfile::tempfile()?;
+        token.write_all(join.encode().as_bytes())?;
+        Ok(Self { token, certificate: secret.identity.certificate.clone() })
+    }
+
+    pub fn client(&self, address: SocketAddr) -> Result<Client, ClientError> {
+        let url = format!("https://{}:{}", SharedSecret::HOST, address.port());
+        let token = format!("/proc/self/fd/{}", self.token.as_raw_fd()).into();
+        Client::new(&url, Some(address.ip()), &self.certificate, token)
+    }
+}
+
+pub struct Follower<'a> {
+    connector: &'a Connector,
+    client: Arc<Client>,
     host: SocketAddr,
     clock: AwakeClock,
     /// When node 0 was last known to be there.
@@ -34,64 +54,78 @@ pub struct Follower {
     /// Whether it has had one at any time since node 0 last answered.
     has_seen_other_key: bool,
     patience: Duration,
+    /// The same once a leader has answered. An elastic job may take long to find another.
+    later_patience: Duration,
     busy_timeout: Duration,
     has_given_up: bool,
     pub history: JobHistory,
 }
 
-impl Follower {
+impl<'a> Follower<'a> {
     pub fn new(
+        connector: &'a Connector,
+        host: SocketAddr,
         rendezvous: &Rendezvous,
-        endpoint: &Endpoint,
-        ranks: u32,
         busy_timeout: Duration,
-    ) -> anyhow::Result<Self> {
-        let Endpoint { address, secret, .. } = endpoint;
-        let (node_rank, size) = (rendezvous.node_rank, (rendezvous.nodes, ranks));
-        let join =
-            JoinToken { password: secret.password.clone(), id: fastrand::u64(..), node_rank, size };
-        let mut token = tempfile::tempfile()?;
-        token.write_all(join.encode().as_bytes())?;
-        let url = format!("https://{}:{}", SharedSecret::HOST, address.port());
-        let path = format!("/proc/self/fd/{}", token.as_raw_fd()).into();
+    ) -> Result<Self, ClientError> {
         Ok(Self {
-            client: Arc::new(Client::new(
-                &url,
-                Some(address.ip()),
-                &secret.identity.certificate,
-                path,
-            )?),
-            _token: token,
-            host: *address,
+            connector,
+            client: Arc::new(connector.client(host)?),
+            host,
             clock: AwakeClock::start(),
             seen_at: Duration::ZERO,
             presence: None,
             other_key_since: None,
             has_seen_other_key: false,
             patience: rendezvous.join_timeout,
+            later_patience: rendezvous
+                .size
+                .map_or(LOST_AFTER, |_| rendezvous.join_timeout.max(LOST_AFTER)),
             busy_timeout,
             has_given_up: false,
             history: JobHistory::default(),
         })
     }
 
+    /// Reports to the leader at this address from now on.
+    pub fn connect(&mut self, host: SocketAddr) -> Result<(), ClientError> {
+        if host != self.host {
+            (self.client, self.host) = (Arc::new(self.connector.client(host)?), host);
+            self.reset();
+        }
+        Ok(())
+    }
+
+    /// Lets go of the present leader, and begins to wait afresh.
+    pub fn reset(&mut self) {
+        self.presence.take().inspect(JoinHandle::abort);
+        self.seen_at = self.clock.read();
+    }
+
     pub async fn exchange(&mut self, report: Report) -> Result<Directive, ClientError> {
-        let error = match self.client.exchange(&report).await {
+        match self.client.exchange(&report).await {
             Ok(Directive { version, .. }) if version != PROTOCOL_VERSION => {
-                return Ok(self.give_up(&super::version_mismatch(version, PROTOCOL_VERSION)));
+                Ok(self.give_up(&super::version_mismatch(version, PROTOCOL_VERSION)))
             }
-            Ok(directive) => return Ok(self.take(directive)),
+            Ok(directive) => Ok(self.take(directive)),
+            Err(error) => self.fail(error, &report),
+        }
+    }
+
+    /// Returns the error, or the order to exit if it is time to give up.
+    pub fn fail(&mut self, error: ClientError, report: &Report) -> Result<Directive, ClientError> {
+        let error = match error {
             // The URL has the certificate's name, which is no host's.
-            Err(ClientError::Http(error)) => ClientError::Http(error.without_url()),
-            Err(error) => error,
+            ClientError::Http(error) => ClientError::Http(error.without_url()),
+            error => error,
         };
-        let Some(why) = self.reason_to_give_up(&error, &report) else { return Err(error) };
+        let Some(why) = self.reason_to_give_up(&error, report) else { return Err(error) };
         Ok(self.give_up(&why))
     }
 
     fn give_up(&mut self, why: &str) -> Directive {
         if !std::mem::replace(&mut self.has_given_up, true) {
-            tracing::error!("giving up: {why}");
+            tracing::error!("giving up: {}", rankwarden_render::plain(why));
         }
         Directive { order: Order::Exit { success: false }, ..Directive::default() }
     }
@@ -118,16 +152,20 @@ impl Follower {
             ))
         } else {
             let time = format_duration(self.patience);
-            is_late.then(|| format!("node 0 at {host} has not answered for {time}"))
+            is_late.then(|| match error {
+                ClientError::Refused(_, why) => format!("after {time}, {why}"),
+                _ => format!("node 0 at {host} has not answered for {time}"),
+            })
         }
     }
 
-    fn is_connected(&self) -> bool {
+    pub fn is_connected(&self) -> bool {
         self.presence.as_ref().is_some_and(|presence| !presence.is_finished())
     }
 
     fn take(&mut self, mut directive: Directive) -> Directive {
-        (self.seen_at, self.patience, self.other_key_since) = (self.clock.read(), LOST_AFTER, None);
+        (self.seen_at, self.patience, self.other_key_since) =
+            (self.clock.read(), self.later_patience, None);
         self.has_seen_other_key = false;
         if !self.is_connected() {
             let client = self.client.clone();

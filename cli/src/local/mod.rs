@@ -1,51 +1,47 @@
 //! A job outside Kubernetes: launcher, agent and, on node 0, coordinator in one process.
 
+mod announce;
 mod clock;
 mod coordinator;
+mod elastic;
+mod failover;
 mod flags;
 mod folders;
 mod follower;
-mod followers;
-mod leader;
+mod machine;
 mod on_incident;
+mod peers;
 mod policy;
 mod rendezvous;
+mod roster;
+mod server;
 
-use std::convert::Infallible;
-use std::error::Error;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use rankwarden_coordinator::{Config, Policy, Timeouts};
+use rankwarden_coordinator::{Config, Policy, RecoveryMethod, Timeouts};
 use rankwarden_private::key;
-use rankwarden_protocol::{Directive, Incident, Order, Report, Verdict, Version};
+use rankwarden_protocol::{Directive, Incident, Order, PairTest, Plan, Verdict, Version};
 use rankwarden_sidecar::launcher::{self, Outcome};
-use rankwarden_sidecar::{SharedDir, agent};
-use rankwarden_transport::SharedSecret;
+use serde::{Deserialize, Serialize};
 
-use self::coordinator::LocalCoordinator;
+pub use self::elastic::SETTLE;
 pub use self::flags::{Supervision, or_variable, seconds};
 pub use self::folders::private_dir;
-use self::follower::Follower;
-use self::leader::Leader;
-use self::on_incident::OnIncident;
-use self::rendezvous::Endpoint;
+use self::machine::Machine;
 pub use self::rendezvous::{Rendezvous, endpoint};
-use crate::signals::terminated;
 
 /// From SIGTERM to SIGKILL, as under torchrun.
 const GRACE: Duration = Duration::from_secs(30);
 /// A machine whose connection has been gone for this long is given up.
 const LOST_AFTER: Duration = Duration::from_secs(30);
-/// Without node 0, ranks that stand still are given up after this long, or after the busy timeout.
-const STILL_WITHOUT_LEADER: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Default)]
 pub struct Job {
@@ -69,7 +65,7 @@ pub struct Job {
 }
 
 /// What has happened, as far as this machine knows.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct JobHistory {
     pub attempts: u32,
     pub incidents: Vec<Incident>,
@@ -123,10 +119,7 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
     let machine = Machine { job: &job, incidents, node, job_key };
     let (outcome, history) = match endpoint {
         None => machine.run_alone().await?,
-        Some((rendezvous, Endpoint { address, secret, listener: Some(listener) })) => {
-            machine.lead_several(rendezvous, address.ip(), listener, secret).await?
-        }
-        Some((rendezvous, endpoint)) => machine.follow(rendezvous, &endpoint).await?,
+        Some((rendezvous, endpoint)) => machine.run_with_others(rendezvous, endpoint).await?,
     };
     // Several machines may have been given one path. A link such as /dev/stdout leads to other text too.
     if let Some(file) =
@@ -143,7 +136,10 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
 
 impl Job {
     fn config(&self) -> Config {
+        let size = self.rendezvous.as_ref().and_then(|it| it.size);
         Config {
+            size,
+            recovery: size.map_or(RecoveryMethod::InPlace, |_| RecoveryMethod::InPlaceOrReplace),
             slots: self.rendezvous.as_ref().map_or(1, |it| it.nodes),
             ranks_per_slot: self.ranks,
             policy: self.policy.clone(),
@@ -161,136 +157,14 @@ impl Job {
     }
 }
 
-/// This machine's part in a job.
-struct Machine<'a> {
-    job: &'a Job,
-    /// Its name, if the job has several.
-    node: Option<String>,
-    incidents: PathBuf,
-    job_key: String,
-}
-
-impl Machine<'_> {
-    async fn run_alone(&self) -> anyhow::Result<(Outcome, JobHistory)> {
-        let address = self.job.local_addr().await?.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let coordinator =
-            Mutex::new(LocalCoordinator::new(self.job.config(), address, Duration::MAX));
-        self.lead(&coordinator, address, async {}).await
-    }
-
-    async fn lead_several(
-        &self,
-        rendezvous: &Rendezvous,
-        address: IpAddr,
-        listener: TcpListener,
-        secret: SharedSecret,
-    ) -> anyhow::Result<(Outcome, JobHistory)> {
-        let offered = self.job.local_addr().await?.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        let coordinator = Arc::new(Mutex::new(LocalCoordinator::new(
-            self.job.config(),
-            offered,
-            rendezvous.join_timeout,
-        )));
-        let leader = Arc::new(Leader::new(
-            coordinator.clone(),
-            secret.password,
-            (rendezvous.nodes, self.job.ranks),
-        ));
-        let identity = tokio::sync::watch::channel(secret.identity).1;
-        tokio::spawn(rankwarden_transport::serve(
-            listener,
-            identity,
-            leader.clone(),
-            Default::default(),
-        ));
-        self.lead(&coordinator, address, leader.wait_for_followers(rendezvous.exit_timeout)).await
-    }
-
-    /// Runs the coordinator's machine, and `afterwards` once its own ranks are gone.
-    async fn lead(
-        &self,
-        coordinator: &Mutex<LocalCoordinator>,
-        address: IpAddr,
-        afterwards: impl Future<Output = ()>,
-    ) -> anyhow::Result<(Outcome, JobHistory)> {
-        let mut hook = OnIncident::new(self.job.on_incident.clone(), self.incidents.clone());
-        let exchange = async |report: Report| {
-            let (mut coordinator, saved) = (lock(coordinator), report.saved_bundle);
-            hook.run_for(&coordinator.history.incidents, saved);
-            let mut directive = coordinator.exchange(report);
-            direct_to(&mut directive, address);
-            Ok::<_, Infallible>(directive)
-        };
-        let outcome = self.launch(Duration::ZERO, exchange).await?;
-        let wind_up = async {
-            afterwards.await;
-            let incidents = lock(coordinator).history.incidents.clone();
-            hook.finish(&incidents).await;
-        };
-        tokio::select! {
-            () = wind_up => {}
-            () = terminated()? => {}
-            _ = tokio::signal::ctrl_c() => {}
-        }
-        Ok((outcome, std::mem::take(&mut lock(coordinator).history)))
-    }
-
-    async fn follow(
-        &self,
-        rendezvous: &Rendezvous,
-        endpoint: &Endpoint,
-    ) -> anyhow::Result<(Outcome, JobHistory)> {
-        let patience = self.job.timeouts.busy.unwrap_or(STILL_WITHOUT_LEADER);
-        let mut follower = Follower::new(rendezvous, endpoint, self.job.ranks, patience)?;
-        let exchange = async |report| follower.exchange(report).await;
-        Ok((self.launch(Duration::from_secs(1), exchange).await?, follower.history))
-    }
-
-    /// Runs this machine's launcher and agent, until the launcher ends.
-    async fn launch<E: Error>(
-        &self,
-        interval: Duration,
-        exchange: impl AsyncFnMut(Report) -> Result<Directive, E>,
-    ) -> anyhow::Result<Outcome> {
-        // Containers often mount /dev/shm without the right to execute, which the plugin needs.
-        let assets = private_dir(&std::env::temp_dir())?;
-        let shared_dir =
-            private_dir(Path::new("/dev/shm")).or_else(|_| private_dir(&std::env::temp_dir()))?;
-        let shared = SharedDir(shared_dir.path().into());
-        let agent = agent::Config {
-            shared: shared.clone(),
-            node: self.node.clone(),
-            incidents: self.incidents.clone(),
-            interval,
-            uploads: None,
-            is_attached: false,
-        };
-        let mut options = self.job.options.clone();
-        options.variables.push((rankwarden_protocol::env::JOB_KEY, self.job_key.clone()));
-        let launcher = launcher::Config {
-            command: self.job.command.clone(),
-            shared,
-            assets: assets.path().into(),
-            grace: self.job.grace.unwrap_or(GRACE),
-            temporary: true,
-            options,
-        };
-        tokio::select! {
-            outcome = launcher::run(launcher, self.job.standby.clone()) => {
-                outcome.context("the launcher cannot start the ranks")
-            }
-            never = agent::run(agent, exchange) => never,
-        }
-    }
-}
-
-/// Rank 0 is on node 0, which may know itself by an address that leads nowhere from other machines. So
-/// unless it was given one, each machine uses the `address` at which it has reached node 0.
+/// The leader may know itself by an address that leads nowhere from other machines. So unless it was
+/// given one, each machine uses the `address` at which it has reached the leader.
 fn direct_to(directive: &mut Directive, address: IpAddr) {
-    if let Order::Run(plan) = &mut directive.order
-        && plan.master.ip().is_unspecified()
+    if let Order::Run(Plan { master, .. }) | Order::Test(PairTest { master, .. }) =
+        &mut directive.order
+        && master.ip().is_unspecified()
     {
-        plan.master.set_ip(address);
+        master.set_ip(address);
     }
 }
 

@@ -51,6 +51,11 @@ impl OnIncident {
         }
     }
 
+    /// Leaves the incidents up to this one to another machine.
+    pub fn skip(&mut self, incident: BundleId) {
+        self.told = self.told.max(incident);
+    }
+
     pub async fn finish(mut self, incidents: &[Incident]) {
         self.run_for(incidents, incidents.last().map(BundleId::of).unwrap_or_default());
         if tokio::time::timeout(LAST_WAIT, self.running.join_all()).await.is_err() {

@@ -6,16 +6,22 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
+use rankwarden_coordinator::SizeRange;
 use rankwarden_private::key;
+use rankwarden_sidecar::launcher::PORTS;
 use rankwarden_transport::SharedSecret;
 use rustix::net::sockopt;
+use serde::{Deserialize, Serialize};
 
 /// The kernel gives a silent machine up after five such waits.
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Rendezvous {
+    /// The most that can take part, spares included.
     pub nodes: u32,
+    /// `None` unless the job is elastic: it has a range of sizes, or spares.
+    pub size: Option<SizeRange>,
     /// `None` if the leader is to assign it.
     pub node_rank: Option<u32>,
     /// The leader's name or address.
@@ -35,6 +41,8 @@ pub struct Endpoint {
     pub secret: SharedSecret,
     /// `None` for a follower.
     pub listener: Option<TcpListener>,
+    /// In an elastic job, where this machine answers the others.
+    pub own_listener: Option<TcpListener>,
 }
 
 impl Rendezvous {
@@ -55,6 +63,7 @@ impl Rendezvous {
         ensure!(port != 0, "several machines need a port that they all know, and not 0");
         Ok(Self {
             nodes,
+            size: None,
             node_rank,
             host: host.trim_matches(['[', ']']).into(),
             port,
@@ -69,10 +78,11 @@ impl Rendezvous {
         let secret = SharedSecret::new(&key::find()?, &self.job)?;
         let address = self.look_up().await?;
         let listener = self.listen(address)?;
-        if let Some(listener) = &listener {
+        let own_listener = self.size.map(|_| self.listen_on_free_port(address)).transpose()?;
+        for listener in listener.iter().chain(&own_listener) {
             probe_silent_peers(listener)?;
         }
-        Ok(Endpoint { address, secret, listener })
+        Ok(Endpoint { address, secret, listener, own_listener })
     }
 
     /// A pod's or a cloud machine's name can appear some time after its peers have started.
@@ -101,15 +111,7 @@ impl Rendezvous {
             None if !is_ours => return Ok(None),
             _ => {}
         }
-        let any: IpAddr = if address.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
-        // A machine may resolve its own name to loopback, so only the word counts.
-        let is_local =
-            self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-        match TcpListener::bind((if is_local { address.ip() } else { any }, address.port())) {
+        match TcpListener::bind((self.listening_ip(address), address.port())) {
             // Another node of the job is on this machine, and came first.
             Err(error) if error.kind() == ErrorKind::AddrInUse && self.node_rank.is_none() => {
                 Ok(None)
@@ -118,6 +120,25 @@ impl Rendezvous {
                 .map(Some)
                 .with_context(|| format!("cannot listen on port {}", address.port())),
         }
+    }
+
+    fn listen_on_free_port(&self, endpoint: SocketAddr) -> anyhow::Result<TcpListener> {
+        let ports = (0..100).map(|_| fastrand::u16(PORTS)).filter(|port| *port != endpoint.port());
+        let addresses: Vec<_> =
+            ports.map(|port| SocketAddr::new(self.listening_ip(endpoint), port)).collect();
+        TcpListener::bind(&addresses[..]).context("cannot listen for the other machines")
+    }
+
+    fn listening_ip(&self, address: SocketAddr) -> IpAddr {
+        let any: IpAddr = if address.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        // A machine may resolve its own name to loopback, so only the word counts.
+        let is_local =
+            self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        if is_local { address.ip() } else { any }
     }
 }
 
@@ -141,7 +162,7 @@ fn probe_silent_peers(listener: &TcpListener) -> rustix::io::Result<()> {
 }
 
 /// What a follower says about itself with each request.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct JoinToken {
     pub password: String,
     /// Drawn at random.
@@ -149,16 +170,43 @@ pub struct JoinToken {
     pub node_rank: Option<u32>,
     /// The nodes and the ranks on each, as the follower was told them.
     pub size: (u32, u32),
+    /// Set in an elastic job.
+    pub peer: Option<Peer>,
+}
+
+/// What any machine that may lead the job must know of the others.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: String,
+    /// Where it answers.
+    pub port: u16,
+    /// From `--local-addr`.
+    pub rank_address: Option<IpAddr>,
+    /// The least and the most nodes of an attempt.
+    pub sizes: (u32, u32),
 }
 
 impl JoinToken {
     pub fn encode(&self) -> String {
-        let Self { password, id, node_rank, size: (nodes, ranks) } = self;
-        format!("{password}.{id}.{}.{nodes}.{ranks}", node_rank.unwrap_or(0))
+        let Self { password, id, node_rank, size: (nodes, ranks), peer } = self;
+        // A header holds only ASCII.
+        let peer = serde_json::json!(peer).to_string().replace(|it: char| !it.is_ascii(), "_");
+        format!("{password}.{id}.{}.{nodes}.{ranks}.{peer}", node_rank.unwrap_or(0))
+    }
+
+    /// The flags in which all machines must agree.
+    pub fn flags(&self) -> String {
+        let (nodes, ranks) = self.size;
+        let (min, max) = self.peer.as_ref().map_or((nodes, nodes), |peer| peer.sizes);
+        let range = if min == max { max.to_string() } else { format!("{min}:{max}") };
+        let spares = Some(nodes.saturating_sub(max)).filter(|count| *count > 0);
+        let spares = spares.map(|count| format!(", --spare-nodes {count}")).unwrap_or_default();
+        format!("--nnodes {range}{spares} and --nproc-per-node {ranks}")
     }
 
     pub fn decode(token: &str) -> Option<Self> {
-        let [password, id, node_rank, nodes, ranks, ..] = token.split('.').collect::<Vec<_>>()[..]
+        let [password, id, node_rank, nodes, ranks, ref rest @ ..] =
+            token.splitn(6, '.').collect::<Vec<_>>()[..]
         else {
             return None;
         };
@@ -167,6 +215,7 @@ impl JoinToken {
             id: id.parse().ok()?,
             node_rank: Some(node_rank.parse().ok()?).filter(|rank| *rank > 0),
             size: (nodes.parse().ok()?, ranks.parse().ok()?),
+            peer: rest.first().and_then(|peer| serde_json::from_str(peer).ok()).flatten(),
         })
     }
 }

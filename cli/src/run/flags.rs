@@ -38,6 +38,9 @@ pub struct Args {
     /// Further packages or modules for them to import. Implies --standby.
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = module)]
     pub standby_modules: Vec<String>,
+    /// When to test the machines in pairs, to find a bad one [default: auto, or the policy's].
+    #[arg(long, value_name = "WHEN")]
+    pub check_nodes: Option<CheckNodes>,
     /// The program is a Python module.
     #[arg(short, long, env = "PET_MODULE", value_parser = FalseyValueParser::new())]
     pub module: bool,
@@ -71,6 +74,16 @@ pub struct Args {
     pub logs: LogFlags,
     #[command(flatten)]
     pub nodes: Nodes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum CheckNodes {
+    /// After a second unexplained fault, and spares while they are idle.
+    Auto,
+    /// Also before the first attempt.
+    Preflight,
+    /// Never.
+    Off,
 }
 
 #[derive(Clone, Copy, Debug)]

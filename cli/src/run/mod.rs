@@ -11,19 +11,23 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use rankwarden_protocol::MAX_RANKS_PER_SLOT;
+use rankwarden_protocol::{Cause, MAX_RANKS_PER_SLOT};
 use rankwarden_sidecar::check;
 use rankwarden_sidecar::launcher::{self, Options};
 
 pub use self::flags::Args;
-use self::flags::Ranks;
+use self::flags::{CheckNodes, Ranks};
 use crate::local::{self, Job};
 use crate::program::{checked, find};
 use crate::scheduler::Task;
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.unsupported.check()?;
-    let job = args.supervision.job()?;
+    let mut job = args.supervision.job()?;
+    if let Some(when) = args.check_nodes {
+        job.policy.node_check.is_automatic = when != CheckNodes::Off;
+        job.policy.node_check.preflight = when == CheckNodes::Preflight;
+    }
     // The parser drops the `--`, so look for it just before the program's words.
     let is_command =
         std::env::args_os().rev().nth(args.program.len()).is_some_and(|word| word == "--");
@@ -50,6 +54,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
              --standalone, --nnodes and a local endpoint",
             task.count
         );
+    }
+    let moves_stragglers = job.policy.rules.iter().any(|it| it.causes.contains(&Cause::Straggler));
+    if moves_stragglers && rendezvous.as_ref().is_none_or(|it| it.size.is_none()) {
+        tracing::warn!("the rule for straggler has no effect without --spare-nodes");
     }
     let run_id = args.nodes.run_id(rendezvous.as_ref());
     let options = options::of(&args, run_id, ranks, launcher::is_launcher(&command))?;

@@ -4,22 +4,27 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::FalseyValueParser;
+use rankwarden_coordinator::SizeRange;
 use rankwarden_sidecar::launcher::RUN_ID;
 
-use crate::local::{Rendezvous, endpoint, or_variable, seconds};
+use crate::local::{Rendezvous, SETTLE, endpoint, or_variable, seconds};
 use crate::scheduler::Task;
 
 const MAX_NODES: u32 = Rendezvous::MAX_NODES;
 /// torchrun's.
 const STATIC_PORT: u16 = 29_500;
 const C10D_PORT: u16 = 29_400;
+const LAST_CALL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Several machines")]
 pub struct Nodes {
-    /// How many machines the job has [default: the number of Slurm's tasks under srun, or else 1].
-    #[arg(long, env = "PET_NNODES", value_name = "N", value_parser = nodes)]
-    nnodes: Option<u32>,
+    /// How many machines the job has. With a range, it goes on without those that it loses, and takes in new ones [default: the number of Slurm's tasks under srun, or else 1].
+    #[arg(long, env = "PET_NNODES", value_name = "N|MIN:MAX", value_parser = nodes)]
+    nnodes: Option<(u32, u32)>,
+    /// How many more machines stand by, to replace one that is lost or bad. Start `run` on them as on the others.
+    #[arg(long, alias = "spare_nodes", value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..MAX_NODES as i64))]
+    spare_nodes: u32,
     /// This machine's place among them. Node 0 coordinates. c10d assigns the places itself.
     #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "N")]
     node_rank: Option<u32>,
@@ -52,7 +57,7 @@ pub struct Nodes {
     /// The job's name, which all its machines must give. Ranks get it as TORCHELASTIC_RUN_ID.
     #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", value_name = "NAME")]
     rdzv_id: Option<String>,
-    /// Of these, join_timeout or timeout is read: the seconds to wait for all machines [default: 600].
+    /// Of these are read: join_timeout or timeout, the seconds to wait for enough machines (600), and last_call_timeout, for more of a range (30).
     #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", value_name = "KEY=VALUE,...")]
     rdzv_conf: Option<String>,
     /// Only this machine, whatever the flags above say.
@@ -93,11 +98,13 @@ impl Nodes {
         let mut given = address.into_iter().chain(self.master_addr.as_deref());
         let is_local = given.any(|it| it.starts_with("localhost") || it.starts_with("127."));
         let of_slurm = task.filter(|_| !is_local).map(|task| task.count);
-        let nodes = self.nnodes.or(of_slurm).unwrap_or(1);
+        let active = of_slurm.unwrap_or(1).saturating_sub(self.spare_nodes).max(1);
+        let (min, max) = self.nnodes.unwrap_or((active, active));
+        let nodes = max + self.spare_nodes;
         if self.standalone || nodes == 1 {
             return Ok(None);
         }
-        let task = task.filter(|task| task.count == nodes);
+        let task = task.filter(|task| (min..=nodes).contains(&task.count));
         let is_static = self.rdzv_backend == "static";
         let static_port = self.master_port.unwrap_or(STATIC_PORT);
         let of_task = task.and_then(|it| {
@@ -116,11 +123,8 @@ impl Nodes {
             "--node-rank is {rank}, but the nodes are 0 to {}",
             nodes - 1
         );
-        let mut settings =
-            self.rdzv_conf.iter().flat_map(|it| it.split(',')).filter_map(|it| it.split_once('='));
-        let seconds = settings.find(|(key, _)| ["join_timeout", "timeout"].contains(&key.trim()));
-        let seconds = seconds.map(|(_, seconds)| seconds.trim().parse::<u32>()).transpose();
-        let seconds = seconds.context("the timeout in --rdzv-conf must be a number of seconds")?;
+        let shrink_after = self.setting(&["last_call_timeout"])?.unwrap_or(LAST_CALL);
+        let size = SizeRange { min, max, step: 1, shrink_after, grow_after: SETTLE };
         let job = self.rdzv_id.clone().unwrap_or_else(|| "none".into());
         let usual = Rendezvous::new(nodes, is_static.then_some(rank), address, job)?;
         let exit_timeout =
@@ -128,10 +132,21 @@ impl Nodes {
         let by_scheduler = task.is_some() && is_static && self.node_rank.is_none();
         Ok(Some(Rendezvous {
             exit_timeout: exit_timeout.unwrap_or(usual.exit_timeout),
-            join_timeout: seconds.map_or(usual.join_timeout, |it| Duration::from_secs(it.into())),
+            join_timeout: self.setting(&["join_timeout", "timeout"])?.unwrap_or(usual.join_timeout),
+            size: (min < nodes).then_some(size),
             by_scheduler,
             ..usual
         }))
+    }
+
+    /// The first timeout in `--rdzv-conf` with one of these names.
+    fn setting(&self, names: &[&str]) -> anyhow::Result<Option<Duration>> {
+        let mut settings =
+            self.rdzv_conf.iter().flat_map(|it| it.split(',')).filter_map(|it| it.split_once('='));
+        let seconds = settings.find(|(key, _)| names.contains(&key.trim()));
+        let seconds = seconds.map(|(_, seconds)| seconds.trim().parse::<u32>()).transpose();
+        let seconds = seconds.context("the timeout in --rdzv-conf must be a number of seconds")?;
+        Ok(seconds.map(|it| Duration::from_secs(it.into())))
     }
 }
 
@@ -142,12 +157,11 @@ fn backend(text: &str) -> Result<String, String> {
     }
 }
 
-fn nodes(text: &str) -> Result<u32, String> {
+fn nodes(text: &str) -> Result<(u32, u32), String> {
     let (least, most) = text.split_once(':').unwrap_or((text, text));
-    match least.parse() {
-        _ if least != most => Err("a job keeps its size, so write one number".into()),
-        Ok(count @ 1..=MAX_NODES) => Ok(count),
-        _ => Err(format!("write a number from 1 to {MAX_NODES}")),
+    match (least.parse(), most.parse()) {
+        (Ok(min @ 1..=MAX_NODES), Ok(max @ 1..=MAX_NODES)) if min <= max => Ok((min, max)),
+        _ => Err(format!("write a number from 1 to {MAX_NODES}, or a range such as 2:4")),
     }
 }
 
@@ -171,8 +185,13 @@ mod tests {
         let line = Line::try_parse_from(["run"].into_iter().chain(flags.split(' ')));
         match line.map_err(anyhow::Error::from).and_then(|line| line.nodes.rendezvous(task)) {
             Ok(Some(it)) => format!(
-                "{:?} of {} at {} {} in {:?}",
-                it.node_rank, it.nodes, it.host, it.port, it.join_timeout
+                "{:?} of {} at {} {} in {:?}, {:?}",
+                it.node_rank,
+                it.nodes,
+                it.host,
+                it.port,
+                it.join_timeout,
+                it.size.map(|it| (it.min, it.max, it.shrink_after))
             ),
             Ok(None) => "alone".into(),
             Err(error) => error.to_string(),
@@ -190,6 +209,8 @@ mod tests {
             ("--master-addr=a --node-rank=1", "Some(1) of 4 at a 29500"),
             ("--rdzv-backend=c10d --rdzv-endpoint=a", "None of 4 at a 29400"),
             ("--nnodes=2 --master-addr=a", "Some(0) of 2 at a 29500"),
+            ("--spare-nodes=1", "Some((3, 3, 30s))"),
+            ("--nnodes=2:8", "Some(2) of 8 at n1"),
             ("--nnodes=1", "alone"),
             ("--standalone", "alone"),
             ("--rdzv-backend=c10d --rdzv-endpoint=localhost:0", "alone"),
@@ -216,7 +237,12 @@ mod tests {
             ("--nnodes 2 --rdzv-endpoint [fd00::1]:7", "at fd00::1 7"),
             ("--nnodes 2 --rdzv-endpoint [fd00::1]", "at fd00::1 29500"),
             ("--nnodes 2 --rdzv-endpoint fd00::1", "at fd00::1 29500"),
-            ("--nnodes 1:4", "a job keeps its size"),
+            ("--nnodes 1:4", "of 4 at 127.0.0.1 29500 in 600s, Some((1, 4, 30s))"),
+            (
+                "--nnodes 2 --spare-nodes 1 --rdzv-conf last_call_timeout=3",
+                "of 3 at 127.0.0.1 29500 in 600s, Some((2, 2, 3s))",
+            ),
+            ("--nnodes 4:2", "or a range such as 2:4"),
             ("--nnodes 2 --node-rank 2", "the nodes are 0 to 1"),
             ("--nnodes 2 --rdzv-backend c10d", "needs --rdzv-endpoint"),
             ("--nnodes 2 --rdzv-endpoint a:http", "http is not a port"),

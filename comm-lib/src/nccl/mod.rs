@@ -10,6 +10,7 @@ mod handle;
 mod library;
 mod nan;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DeviceSlice};
@@ -43,6 +44,11 @@ impl Nccl {
     /// this returns [`Error::Unsupported`].
     pub fn stream(ordinal: usize) -> Result<Arc<CudaStream>, Error> {
         cuda::open(ordinal)?.new_stream().map_err(cuda::failed("making a stream"))
+    }
+
+    /// Loads NCCL, from `library` as for [`Config::nccl_library`], and returns its version.
+    pub fn version(library: Option<&Path>) -> Result<String, Error> {
+        Ok(Library::get(library)?.version.to_string())
     }
 }
 

@@ -14,6 +14,7 @@ use crate::hints;
 use crate::last_wait::LastWait;
 use crate::pauses::{Pauses, PhaseAllowance};
 use crate::response::ConfirmedFault;
+use crate::slow_node::SlowNodeWatch;
 use crate::stats::{START_UP_OPERATIONS, StatsCollector};
 use crate::stragglers::Stragglers;
 use crate::suspicion::Suspicion;
@@ -32,7 +33,12 @@ const BEFORE_OWN_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct AttemptMonitor {
     pub suspicion: Suspicion,
     pub stragglers: Stragglers,
+    pub slow_node: SlowNodeWatch,
     pub collector: StatsCollector,
+    /// Whether every rank runs, and no fault is named. Only then is the job restarted by choice.
+    pub is_calm: bool,
+    /// Since when enough slots have been ready for a larger size.
+    pub can_grow_since: Option<Duration>,
     /// Since when stacks are gathered for a dump.
     pub gathering_since: Option<Duration>,
     /// Since when no process of an attached job is left.
@@ -89,7 +95,8 @@ impl AttemptMonitor {
         let View { config, record, now, .. } = *view;
         let (ranks, world_size) = (view.evidence(), view.membership.world_size());
         let finding = diagnose_members(view, &ranks);
-        self.stragglers.follow(&finding.verdict, world_size, view.age);
+        self.stragglers.follow(&finding.verdict, finding.lost_share, world_size, view.age);
+        self.is_calm = false;
         self.collector.follow(&finding, &ranks, view);
         let all_report = ranks.len() == world_size as usize;
         let all_finished = view.has_finished();
@@ -146,6 +153,11 @@ impl AttemptMonitor {
         }
         let is_finished = stall.as_ref().is_some_and(|stall| stall.is_finished);
         let is_moving = all_report && !is_fatal && waited.is_none_or(|waited| waited < REPORT_TTL);
+        let is_running = |rank: &&RankEvidence| rank.process.exit().is_none();
+        self.is_calm = all_report
+            && self.suspicion.named.is_none()
+            && ranks.iter().all(is_running)
+            && !hints::is_any_in_phase(&ranks);
         match self.suspicion.named.clone() {
             Some((verdict, _)) if is_actionable && is_finished => Assessment::Lingering(verdict),
             Some((verdict, detected_at)) if is_actionable => {

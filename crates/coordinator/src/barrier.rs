@@ -1,6 +1,5 @@
 //! The phase `Starting`: whether the next attempt can begin.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use rankwarden_protocol::{Cause, Launcher, Slot, Verdict, format_duration, rank_ranges};
@@ -14,7 +13,7 @@ use crate::timing::Now;
 
 /// What the barrier finds.
 enum Readiness {
-    /// With the record of the attempt that begins.
+    /// With the record of the attempt that begins, or of the check before it.
     Ready(Box<Record>),
     Waiting,
     /// These slots have nodes, and have not become ready within the start timeout.
@@ -31,10 +30,10 @@ impl Coordinator {
         (0..self.config.slots).filter(|slot| !self.is_ready(*slot, now)).collect()
     }
 
-    pub(crate) fn pass_barrier(&self, node_of: NodeLookup, now: Now) -> Option<Record> {
+    pub(crate) fn pass_barrier(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
         let readiness = match self.config.recovery {
             RecoveryMethod::ByOwner(_) => self.readiness_of_pending_ranks(now),
-            _ => self.readiness_of_launchers(now),
+            _ => self.readiness_of_launchers(node_of, now),
         };
         match readiness {
             Readiness::Ready(record) => Some(*record),
@@ -77,26 +76,38 @@ impl Coordinator {
         }
     }
 
-    fn readiness_of_launchers(&self, now: Now) -> Readiness {
+    fn readiness_of_launchers(&mut self, node_of: NodeLookup, now: Now) -> Readiness {
         let (view, replaces) = (self.view(now), self.config.recovery.replaces_lost_slots());
         // A slot that is merely gone is replaced, and the barrier waits. One that dies as it starts
         // would do so for ever, and so costs a restart.
         if let Some(verdict) = view.loss().filter(|it| it.cause != Cause::Preempted || !replaces) {
             return Readiness::Lost(verdict);
         }
-        let awaited = self.awaited_slots(now);
-        if !awaited.is_empty() {
+        let (awaited, is_held_back) = (self.awaited_slots(now), view.age < self.backoff());
+        let members = self.config.size.and_then(|range| self.choose_slots(range, node_of, now));
+        if members.is_none() && self.enough_since.is_some() {
+            return Readiness::Waiting;
+        }
+        if members.is_none() && !awaited.is_empty() {
             let is_late =
                 now.monotonic.saturating_sub(self.placed_since) >= self.config.timeouts.for_start();
             let gives_up = is_late && replaces && !self.config.policy.observe;
             return if gives_up { Readiness::TimedOut(awaited) } else { Readiness::Waiting };
         }
-        match self.offered_master() {
-            master @ Some(_) if view.age >= self.backoff() => {
-                Readiness::Ready(Record { master, ..self.begin(now) }.into())
-            }
-            _ => Readiness::Waiting,
+        if let Some(checking) = self.preflight() {
+            return Readiness::Ready(Record { members, ..checking }.into());
         }
+        let first = members.as_ref().and_then(|it| it.first()).copied().unwrap_or(0);
+        let master = self.slots.get(first).and_then(|report| report.offered_address());
+        if master.is_none() || is_held_back {
+            return Readiness::Waiting;
+        }
+        let mut record = Record { master, members, ..self.begin(now) };
+        if record.members.as_ref().map(Vec::len) != self.record.members.as_ref().map(Vec::len) {
+            // At another size a rank has other work.
+            (record.slow_node, record.slow_ranks) = Default::default();
+        }
+        Readiness::Ready(record.into())
     }
 
     /// Whether the slot has reported that it is done with all earlier attempts, and can start this one.
@@ -107,13 +118,7 @@ impl Coordinator {
         is_idle
             && report.is_fresh(now.monotonic)
             && !report.is_incompatible()
-            && !self.cluster.lost.contains_key(&slot)
-    }
-
-    /// Where slot 0 offers to listen.
-    fn offered_master(&self) -> Option<SocketAddr> {
-        let report = self.slots.get(0)?;
-        Some(SocketAddr::new(report.address?, report.launcher.free_port?))
+            && !self.cluster.all_lost.contains_key(&slot)
     }
 
     /// How long the attempt that follows a restart is held back.

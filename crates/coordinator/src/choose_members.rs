@@ -13,7 +13,7 @@ use crate::view::View;
 /// the slots that claim the largest world. Without, the world size was fixed at the barrier.
 pub fn choose(view: &View) -> Membership {
     let View { config, record, slots, .. } = *view;
-    let reports = slots.of_attempt(record.attempt);
+    let reports = slots.of_attempt(record.attempt).filter(|(slot, _)| !view.is_left_out(*slot));
     let claims: BTreeMap<_, _> = reports.map(|(slot, it)| (slot, it.claim.as_ref())).collect();
     if config.recovery.is_by_owner() {
         return Membership::from_claims(record.world_size.unwrap_or(0), &claims);
@@ -23,9 +23,9 @@ pub fn choose(view: &View) -> Membership {
         return Membership::from_claims(largest, &claims);
     }
     let follows_plan = |slot: &Slot| claims.get(slot).is_none_or(Option::is_none);
-    let planned = (0..config.slots).filter(follows_plan);
-    let planned = planned.filter_map(|slot| Some((slot, config.planned_ranks(slot)?.collect())));
-    Membership::new(config.planned_world_size(), planned, claims.keys().copied())
+    let planned = view.planned_slots().into_iter().filter(follows_plan);
+    let planned = planned.filter_map(|slot| Some((slot, view.planned_ranks(slot)?.collect())));
+    Membership::new(view.planned_world_size(), planned, claims.keys().copied())
 }
 
 /// The membership of one outsider alone, if a rank of it has failed and no member is at fault.
@@ -48,7 +48,7 @@ pub fn failed_outsider(view: &View, was_waiting: bool) -> Option<Membership> {
 fn alone(view: &View, slot: Slot, report: &SlotReport) -> Membership {
     let (world_size, ranks) = match &report.claim {
         Some(claim) => (claim.world_size, claim.ranks()),
-        None => (view.config.planned_world_size(), report.ranks.iter().map(|it| it.rank).collect()),
+        None => (view.planned_world_size(), report.ranks.iter().map(|it| it.rank).collect()),
     };
     let reporting = view.slots.of_attempt(view.record.attempt).map(|(slot, _)| slot);
     Membership::new(world_size, [(slot, ranks)], reporting)

@@ -7,6 +7,8 @@ use rankwarden_protocol::{Cause, RankEvidence, Slot};
 /// As last set by the caller.
 #[derive(Debug, Default)]
 pub struct ClusterState {
+    pub all_lost: BTreeMap<Slot, Loss>,
+    /// Those of them that the attempt needs.
     pub lost: BTreeMap<Slot, Loss>,
     pub placement: Placement,
     /// These two are set only for a job that is restarted by its owner.

@@ -1,12 +1,10 @@
 //! What the user asked for.
 
-use std::ops::Range;
 use std::time::Duration;
-
-use rankwarden_protocol::{Rank, Slot};
 
 use crate::deadline::Timeouts;
 use crate::policy::Policy;
+use crate::size::SizeRange;
 use crate::workload::Workload;
 
 /// A job's settings.
@@ -16,6 +14,8 @@ pub struct Config {
     pub slots: u32,
     /// How many ranks each launcher starts. Those may start others, which then take their place.
     pub ranks_per_slot: u32,
+    /// How many of the slots an attempt may have; `None` for all.
+    pub size: Option<SizeRange>,
     /// How the job is restarted.
     pub recovery: RecoveryMethod,
     /// What is done about a fault.
@@ -38,7 +38,7 @@ pub enum RecoveryMethod {
     /// Our launchers do, on the same machines. A lost machine fails the job.
     #[default]
     InPlace,
-    /// Our launchers do, and a pod that is lost or on a bad node is replaced first.
+    /// Our launchers do, and a slot that is lost or on a bad node is replaced or left out first.
     InPlaceOrReplace,
     /// We terminate the pods, and their owner recreates them. Their own command starts the ranks.
     ByOwner(Workload),
@@ -49,20 +49,10 @@ pub enum RecoveryMethod {
 pub struct Requests {
     /// To restart all ranks.
     pub restart: Option<String>,
+    /// Whether to check the nodes in that restart.
+    pub check_nodes: bool,
     /// To save the evidence as it is.
     pub dump: Option<String>,
-}
-
-impl Config {
-    /// The ranks that the slot's launcher starts; `None` if it has no launcher.
-    pub(crate) fn planned_ranks(&self, slot: Slot) -> Option<Range<Rank>> {
-        let size = self.ranks_per_slot;
-        (slot < self.slots).then(|| slot * size..(slot + 1) * size)
-    }
-
-    pub(crate) fn planned_world_size(&self) -> u32 {
-        self.slots * self.ranks_per_slot
-    }
 }
 
 impl RecoveryMethod {

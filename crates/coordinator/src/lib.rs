@@ -7,6 +7,9 @@
 //!     └──────────────────────────────────────────┘
 //! ```
 //!
+//! A job whose nodes are to be tested passes through `Checking` on its way from `Stopping` to
+//! `Starting`, or before its first attempt.
+//!
 //! A job that is restarted by its owner leaves `Starting` when ranks appear, and returns to it when
 //! none is left. `Succeeded` and `Failed` then last only until more ranks appear.
 //!
@@ -18,6 +21,7 @@
 mod attached;
 mod attempt;
 mod barrier;
+mod checking;
 mod choose_members;
 mod cluster;
 mod config;
@@ -36,7 +40,11 @@ mod requests;
 mod response;
 mod retry;
 mod running;
+mod search;
+mod size;
 mod slots;
+mod slow_node;
+mod spares;
 mod stats;
 mod stopping;
 mod stragglers;
@@ -45,6 +53,7 @@ mod timing;
 mod view;
 mod workload;
 
+pub use checking::{CHECK_SOURCE, NodeCheckPolicy};
 pub use cluster::{Fate, Lifecycle, Loss, OwnerIntent, OwnerSummary, Placement, PodSummary};
 pub use config::{Config, RecoveryMethod, Requests};
 pub use deadline::Timeouts;
@@ -52,8 +61,13 @@ pub use machine::Coordinator;
 pub use nodes::{NodeInfo, QuarantineDecision, may_be_the_nodes_fault};
 pub use orders::MAX_UPLOADS;
 pub use policy::{Backoff, OwnerRestarts, Policy, Rule};
-pub use record::{Avoided, Dump, Phase, Reason, Record, RestartHistory};
+pub use record::{
+    Avoided, CheckOutcome, CheckTrigger, Dump, NodeCheck, Phase, Reason, Record, RestartHistory,
+    SlowNode, SlowNodeState,
+};
+pub use size::SizeRange;
 pub use slots::Rejected;
+pub use spares::FIRST_SPARE;
 pub use stats::{AttemptStats, LateRank};
 pub use timing::{HOLD_ANSWER, Now, REPORT_TTL};
 pub use workload::Workload;

@@ -16,7 +16,9 @@ use crate::membership::Membership;
 use crate::nodes::NodeInfo;
 use crate::pauses::Pauses;
 use crate::record::{Phase, Reason, Record};
+use crate::search::{Conclusion, Runner};
 use crate::slots::{Rejected, SlotReport, Slots};
+use crate::spares::{FIRST_SPARE, SpareTests};
 use crate::stats::AttemptStats;
 use crate::timing::{Now, REPORT_TTL};
 use crate::view::View;
@@ -28,11 +30,19 @@ pub struct Coordinator {
     pub(crate) config: Config,
     pub(crate) record: Record,
     pub(crate) slots: Slots,
+    pub(crate) spares: Slots,
     pub(crate) cluster: ClusterState,
     /// As of the last decision. Reports only note that it may have changed.
     pub(crate) membership: Membership,
     pub(crate) attempt: AttemptMonitor,
     pub(crate) pauses: Pauses,
+    /// The tests of the nodes, or of the spares, that are under way.
+    pub(crate) search: Option<Runner>,
+    /// What they have found, until that is stored.
+    pub(crate) conclusion: Option<Conclusion>,
+    pub(crate) spare_tests: SpareTests,
+    /// Since when the barrier has had enough slots for the smallest size.
+    pub(crate) enough_since: Option<Duration>,
     pub(crate) created_at: Duration,
     pub(crate) phase_since: Duration,
     /// Since when, in this phase, every slot has had a node.
@@ -50,6 +60,11 @@ impl Coordinator {
             pauses: Pauses::knowing(record.history.longest_pause, now.monotonic),
             record,
             slots: Slots::default(),
+            spares: Slots::default(),
+            search: None,
+            conclusion: None,
+            spare_tests: SpareTests::default(),
+            enough_since: None,
             cluster: ClusterState::default(),
             membership: Membership::default(),
             attempt: AttemptMonitor::default(),
@@ -75,7 +90,7 @@ impl Coordinator {
     }
 
     /// Takes a slot's report. `address` is where its launcher can be reached, if it has one. A report
-    /// that is rejected changes nothing.
+    /// that is rejected changes nothing. A pod without a slot reports under a number from [`FIRST_SPARE`].
     pub fn handle_report(
         &mut self,
         slot: Slot,
@@ -83,9 +98,19 @@ impl Coordinator {
         mut report: Report,
         now: Now,
     ) -> Result<(), Rejected> {
-        let planned = self.config.planned_ranks(slot);
-        if planned.is_none() && !self.config.recovery.is_by_owner() {
+        let is_by_owner = self.config.recovery.is_by_owner();
+        if slot >= FIRST_SPARE && !is_by_owner {
+            return self.spares.insert(slot, Some(0..0), address, report, now.monotonic);
+        }
+        if slot >= self.config.slots && !is_by_owner {
             return Err(Rejected::Foreign);
+        }
+        let mut planned = self.view(now).planned_ranks(slot);
+        // Where the size can change, only the ranks of the running attempt have known numbers.
+        let is_current = report.launcher.is_some_and(|it| it.attempt == self.record.attempt)
+            && self.record.master.is_some();
+        if self.config.size.is_some() && !(is_current && planned.is_some()) {
+            (planned, report.ranks, report.discovered) = (Some(0..0), Vec::new(), None);
         }
         if planned.is_none() && report.version != PROTOCOL_VERSION {
             // The world size is not in the stable part, and its ranks' exits must still count.
@@ -99,17 +124,27 @@ impl Coordinator {
     /// Whether a report since the last call may call for a decision at once. Stalls and mismatches
     /// do not count, as only a diagnosis finds them.
     pub fn take_changes(&mut self) -> bool {
-        take(&mut self.slots.has_changes)
+        take(&mut self.slots.has_changes) | take(&mut self.spares.has_changes)
     }
 
     /// Forgets what a slot has said, because another pod now holds it.
     pub fn forget(&mut self, slot: Slot) {
         self.slots.remove(slot);
+        self.spares.remove(slot);
+        self.spare_tests.tested_at.remove(&slot);
     }
 
     /// Says which slots are lost at present, and whether the others have nodes.
     pub fn set_slot_status(&mut self, lost: BTreeMap<Slot, Loss>, placement: Placement) {
-        (self.cluster.lost, self.cluster.placement) = (lost, placement);
+        (self.cluster.all_lost, self.cluster.placement) = (lost, placement);
+        self.select_losses();
+    }
+
+    /// The loss of a slot that is left out is no fault of the attempt.
+    fn select_losses(&mut self) {
+        let (view, mut lost) = (self.view(self.decided_at), self.cluster.all_lost.clone());
+        lost.retain(|slot, _| !view.is_left_out(*slot));
+        self.cluster.lost = lost;
     }
 
     /// For a job that is restarted by its owner: sets the state of its pods and that owner. The reports
@@ -129,7 +164,7 @@ impl Coordinator {
         let view = self.view(now);
         let losses = pods.iter().filter_map(|(slot, pod)| Some((*slot, pod.loss.clone()?)));
         let lost = losses.filter(|(slot, loss)| !view.lost_ranks(*slot, loss).is_empty()).collect();
-        self.cluster = ClusterState { lost, placement: Placement::Placed, pods, owner };
+        self.cluster = ClusterState { lost, pods, owner, ..ClusterState::default() };
     }
 
     /// The next record, if it is time for one. Nothing follows from it until it is committed.
@@ -156,6 +191,7 @@ impl Coordinator {
         let mut next = match self.record.phase {
             Phase::Running => self.run(node_of, now),
             Phase::Stopping => self.finish_stopping(node_of, now),
+            Phase::Checking => self.interrupt(now).or_else(|| self.check_nodes(node_of, now)),
             Phase::Suspended if self.config.suspend && self.cluster.owner.success.is_none() => None,
             Phase::Suspended if self.config.suspend => self.pass_barrier(node_of, now),
             Phase::Suspended => Some(self.record.next_attempt(Reason::Resumed)),
@@ -164,6 +200,9 @@ impl Coordinator {
             _ => self.interrupt(now).or_else(|| self.pass_barrier(node_of, now)),
         }?;
         next.history.has_trained |= self.attempt.has_trained;
+        if next.phase.is_final() || next.phase == Phase::Suspended {
+            next.cancel_check();
+        }
         Some(next)
     }
 
@@ -173,9 +212,17 @@ impl Coordinator {
             (self.phase_since, self.placed_since) = (now.monotonic, now.monotonic);
             self.attempt = AttemptMonitor::default();
             self.pauses.discard();
+            (self.search, self.conclusion, self.enough_since) = (None, None, None);
         }
         let old = std::mem::replace(&mut self.record, record);
-        if (old.attempt, old.world_size) != (self.record.attempt, self.record.world_size) {
+        if old.node_check != self.record.node_check {
+            self.conclusion = None;
+        }
+        if self.record.members.is_some() {
+            self.select_losses();
+        }
+        let shape = |it: &Record| (it.attempt, it.world_size, it.members.clone());
+        if shape(&old) != shape(&self.record) {
             self.rebuild_membership(now);
         }
     }
@@ -206,7 +253,7 @@ impl Coordinator {
         self.attempt.suspicion.fatal_since.is_none()
     }
 
-    /// The ranks that are late again and again at present. That is never acted on.
+    /// The ranks that are late again and again at present. Only a rule acts on that.
     pub fn straggler(&self) -> Option<&Verdict> {
         self.attempt.stragglers.named()
     }
@@ -250,9 +297,9 @@ impl Coordinator {
     }
 
     pub(crate) fn view(&self, now: Now) -> View<'_> {
-        let Self { config, record, slots, cluster, membership, .. } = self;
+        let Self { config, record, slots, spares, cluster, membership, .. } = self;
         let age = now.monotonic.saturating_sub(self.phase_since);
-        View { config, record, slots, cluster, membership, age, now }
+        View { config, record, slots, spares, cluster, membership, age, now }
     }
 
     /// Once launchers have been told to stop, the membership stays that of the incident.

@@ -27,6 +27,11 @@ pub struct NodeInfo {
 /// Looks up a slot's node.
 pub type NodeLookup<'a> = &'a dyn Fn(Slot) -> Option<NodeInfo>;
 
+/// The name of the slot's node. Where that is not known, each slot counts as a node.
+pub fn node_name(slot: Slot, node_of: NodeLookup) -> String {
+    node_of(slot).map_or_else(|| slot.to_string(), |info| info.node)
+}
+
 /// Whether a blamed node was quarantined.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum QuarantineDecision {
@@ -125,6 +130,10 @@ impl Record {
         for info in slots.iter().take(MAX_NODES).filter_map(|slot| node_of(*slot)) {
             self.avoid(&info.node, false, now);
         }
+        self.add_moving(slots);
+    }
+
+    pub(crate) fn add_moving(&mut self, slots: &[Slot]) {
         self.moving.extend(slots);
         self.moving.sort_unstable();
         self.moving.dedup();

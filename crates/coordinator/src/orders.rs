@@ -1,4 +1,4 @@
-//! What each slot is told. It follows from the committed record, and from nothing undecided.
+//! What each slot is told. Apart from tests, which change nothing, it follows from the committed record.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +11,7 @@ use crate::attached::Admission;
 use crate::machine::Coordinator;
 use crate::record::{Phase, Reason, Record};
 use crate::requests::DUMP_WITHIN;
+use crate::spares::FIRST_SPARE;
 
 /// Of the culprits' slots, of the suspects', and of the job's first, this many each send their files.
 const UPLOADERS: usize = 4;
@@ -49,7 +50,10 @@ impl Coordinator {
     /// Whether the slot's agent understands requests for evidence, and its ranks are the job's.
     fn gives_evidence(&self, slot: Slot) -> bool {
         let is_member = || self.has_joined(slot) && !self.membership.outsiders.contains(&slot);
-        !self.is_incompatible(slot) && (!self.config.recovery.is_by_owner() || is_member())
+        let is_left_out = self.view(self.decided_at).is_left_out(slot);
+        !self.is_incompatible(slot)
+            && !is_left_out
+            && (!self.config.recovery.is_by_owner() || is_member())
     }
 
     fn is_incompatible(&self, slot: Slot) -> bool {
@@ -67,7 +71,20 @@ impl Coordinator {
             };
             return if is_member || may_join() { Order::Watch { attempt } } else { Order::Wait };
         }
+        if let Some(test) = self.search.as_ref().and_then(|search| search.order(slot)) {
+            return Order::Test(test);
+        }
+        let stop = |attempt| Order::Stop {
+            attempt,
+            grace: self.config.preemption_grace,
+            how: StopKind::Planned,
+            is_last: false,
+        };
         match phase {
+            _ if slot >= FIRST_SPARE => stop(0),
+            Phase::Running if self.view(self.decided_at).is_left_out(slot) => stop(attempt),
+            // The attempt after a preflight check keeps its number.
+            Phase::Checking => stop(attempt - u32::from(self.record.master.is_none())),
             Phase::Running if !self.is_incompatible(slot) => {
                 self.plan(slot).map_or(Order::Wait, Order::Run)
             }
@@ -86,14 +103,15 @@ impl Coordinator {
     }
 
     fn plan(&self, slot: Slot) -> Option<Plan> {
-        let ranks = self.config.planned_ranks(slot)?;
+        let view = self.view(self.decided_at);
+        let ranks = view.planned_ranks(slot)?;
         Some(Plan {
             attempt: self.record.attempt,
-            slot,
-            slots: self.config.slots,
+            slot: view.position(slot)?,
+            slots: view.planned_count(),
             first_rank: ranks.start,
             local_world_size: ranks.len() as u32,
-            world_size: self.config.planned_world_size(),
+            world_size: view.planned_world_size(),
             master: self.record.master?,
             max_restarts: self.config.policy.max_restarts,
         })
@@ -134,13 +152,15 @@ impl Coordinator {
 
     fn stop_kind(&self) -> StopKind {
         let Record { reason, incident, .. } = &self.record;
-        let is_preempted = incident.as_ref().is_some_and(|it| it.verdict.cause == Cause::Preempted);
+        let can_save =
+            |it: &Incident| matches!(it.verdict.cause, Cause::Preempted | Cause::Straggler);
         match reason {
             Reason::HungInShutdown => StopKind::Finished,
-            Reason::Suspended | Reason::DeadlineExceeded | Reason::RestartRequested => {
-                StopKind::Planned
-            }
-            _ if is_preempted => StopKind::Planned,
+            Reason::Suspended
+            | Reason::DeadlineExceeded
+            | Reason::RestartRequested
+            | Reason::Resizing => StopKind::Planned,
+            _ if incident.as_ref().is_some_and(can_save) => StopKind::Planned,
             _ => StopKind::Fault,
         }
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Action, Cause, format_duration};
 
+use crate::checking::NodeCheckPolicy;
 use crate::record::{Reason, RestartHistory};
 
 /// What is done about a fault.
@@ -19,6 +20,8 @@ pub struct Policy {
     pub backoff: Backoff,
     /// The first that matches overrides what a cause calls for.
     pub rules: Vec<Rule>,
+    /// See [`NodeCheckPolicy`].
+    pub node_check: NodeCheckPolicy,
     /// Of a job that is restarted by its owner.
     pub owner: OwnerRestarts,
 }
@@ -64,6 +67,10 @@ pub struct Rule {
     pub free: Option<bool>,
     /// How long a hold lasts. Then the rules after it decide.
     pub hold_for: Duration,
+    /// For `straggler`: the share of the job's time that one node must cost,
+    pub lost_share: f64,
+    /// and for how long.
+    pub slow_for: Duration,
 }
 
 /// What is known of a fault.
@@ -296,6 +303,7 @@ mod tests {
             action,
             free: codes.contains(&75).then_some(true),
             hold_for: s(60),
+            ..Rule::default()
         };
         let rules = [
             rule(&[Nan], &[], Hold),

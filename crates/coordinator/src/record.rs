@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use educe::Educe;
-use rankwarden_protocol::{Incident, Slot};
+use rankwarden_protocol::{Incident, Rank, Slot};
 use serde::{Deserialize, Serialize};
 
 /// Where a job is in its life.
@@ -17,6 +17,8 @@ pub enum Phase {
     Running,
     /// The ranks are being stopped.
     Stopping,
+    /// No ranks run, and the job's nodes are being tested.
+    Checking,
     /// The job has given its slots up for now.
     Suspended,
     /// Every rank finished, and they agree on what they did.
@@ -43,6 +45,8 @@ pub enum Reason {
     Restarting,
     /// A user has asked for a restart.
     RestartRequested,
+    /// It is restarted to take in more slots.
+    Resizing,
     /// It was asked to give its slots up.
     Suspended,
     /// It was asked to go on.
@@ -72,7 +76,7 @@ pub enum Reason {
 }
 
 /// A job's decisions so far.
-#[derive(Clone, Debug, Educe, PartialEq)]
+#[derive(Clone, Debug, Educe, PartialEq, Serialize, Deserialize)]
 #[educe(Default)]
 pub struct Record {
     /// See [`Phase`].
@@ -86,6 +90,8 @@ pub struct Record {
     pub master: Option<SocketAddr>,
     /// How many ranks the attempt has, if the job is restarted by its owner.
     pub world_size: Option<u32>,
+    /// The slots of the latest attempt that began, in the order of their ranks. `None` for all slots.
+    pub members: Option<Vec<Slot>>,
     /// When the first attempt began, in Unix seconds.
     pub started_at: Option<f64>,
     /// Since when the job has been neither suspended nor queued, in Unix seconds.
@@ -106,17 +112,93 @@ pub struct Record {
     pub restarted_for: Option<String>,
     /// The latest dump.
     pub dump: Option<Dump>,
+    /// The latest check of its nodes.
+    pub node_check: Option<NodeCheck>,
+    /// The latest node that it has left for being slow.
+    pub slow_node: Option<SlowNode>,
+    /// The ranks that were slow on two nodes, and are not moved again. Sorted.
+    pub slow_ranks: Vec<Rank>,
+}
+
+/// One check of a job's nodes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeCheck {
+    /// Its place among the job's checks, from 1.
+    pub number: u32,
+    /// See [`CheckTrigger`].
+    pub trigger: CheckTrigger,
+    /// See [`CheckOutcome`].
+    pub outcome: CheckOutcome,
+    /// The result in words; empty while it is pending.
+    pub summary: String,
+    /// The bad nodes.
+    pub nodes: Vec<String>,
+}
+
+/// Why nodes are checked. The names are shown to users, and stay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CheckTrigger {
+    /// A user has asked for it with a restart.
+    #[default]
+    Request,
+    /// The job has yet to start.
+    Preflight,
+    /// It has had a second fault that no node was blamed for.
+    RepeatedFault,
+    /// Only the spares were tested, while the job ran.
+    IdleSpare,
+}
+
+/// What a check has found. The names are shown to users, and stay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum CheckOutcome {
+    /// It has not ended.
+    #[default]
+    Pending,
+    /// Every node passed.
+    Passed,
+    /// A few nodes failed where others passed.
+    BadNode,
+    /// Many nodes failed.
+    Fabric,
+    /// Some tests failed or did not run, and that singles out no node.
+    Inconclusive,
+}
+
+/// A node that a job has left for being slow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlowNode {
+    /// Its name.
+    pub node: String,
+    /// The stragglers on it, sorted.
+    pub ranks: Vec<Rank>,
+    /// See [`SlowNodeState`].
+    pub state: SlowNodeState,
+}
+
+/// What the move off a slow node has shown. The names are shown to users, and stay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SlowNodeState {
+    /// Nothing yet.
+    #[default]
+    Replaced,
+    /// The ranks are no longer slow.
+    Confirmed,
+    /// They are slow on their new node too.
+    Cleared,
 }
 
 /// What a job's past adds to the next decision.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RestartHistory {
-    /// Whether the current attempt has made sustained progress. That resets the next four fields.
+    /// Whether the current attempt has made sustained progress. That resets the next five fields.
     pub sustained: bool,
     /// Restarts that count against the budget.
     pub restarts: u32,
     /// Restarts that do not.
     pub free_restarts: u32,
+    /// Faults that a bad node could explain, since the last check of the nodes.
+    pub unexplained_faults: u32,
     /// The error that ended the last attempt, with its place and how far the attempt had come.
     pub last_error: Option<String>,
     /// The node of the last fault.
@@ -130,7 +212,7 @@ pub struct RestartHistory {
 }
 
 /// A node that a job's new pods keep off.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Avoided {
     /// Its name.
     pub node: String,
@@ -141,7 +223,7 @@ pub struct Avoided {
 }
 
 /// Evidence that was saved while the job went on.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dump {
     /// That of the latest request that was served; empty if there was none.
     pub id: String,
@@ -177,6 +259,13 @@ impl Record {
             history: self.history.carried_over(),
             ..self.enter(Phase::Starting, reason)
         }
+    }
+
+    /// The barrier that follows a stop or a check. After an incident the attempt always has a new number.
+    pub(crate) fn after_stop(&self) -> Self {
+        let next = self.next_attempt(self.reason);
+        let is_spent = self.incident.as_ref().is_some_and(|it| it.attempt == self.attempt);
+        if is_spent { Self { attempt: self.attempt + 1, ..next } } else { next }
     }
 
     /// The nodes that a new pod must keep off at `now`, in Unix seconds.

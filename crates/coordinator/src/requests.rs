@@ -7,7 +7,7 @@ use std::time::Duration;
 use rankwarden_protocol::{Cause, Incident, Verdict};
 
 use crate::machine::Coordinator;
-use crate::record::{Dump, Phase, Reason, Record};
+use crate::record::{CheckTrigger, Dump, Phase, Reason, Record};
 use crate::timing::Now;
 
 /// Ranks that stand still get this long to show their stacks, before a dump is taken.
@@ -22,7 +22,13 @@ impl Coordinator {
         let id = id.filter(|id| self.record.restarted_for.as_ref() != Some(id))?;
         let served = Record { restarted_for: Some(id.clone()), ..self.record.clone() };
         Some(match self.record.phase {
-            Phase::Running if may_stop => served.enter(Phase::Stopping, Reason::RestartRequested),
+            Phase::Running if may_stop => {
+                let mut next = served.enter(Phase::Stopping, Reason::RestartRequested);
+                if self.config.requests.check_nodes && !self.config.recovery.is_by_owner() {
+                    next.schedule_check(CheckTrigger::Request);
+                }
+                next
+            }
             _ => served,
         })
     }

@@ -8,9 +8,9 @@ use crate::config::RecoveryMethod;
 use crate::nodes::{self, NodeLookup};
 use crate::policy::{FaultFacts, PolicyDecision};
 use crate::record::{Phase, Reason, Record, RestartHistory};
-use crate::retry;
 use crate::timing::Now;
 use crate::view::View;
+use crate::{checking, retry};
 
 /// A fault that is certain enough, and old enough, to act on.
 pub struct ConfirmedFault {
@@ -121,6 +121,10 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
         next.moving.clear();
     }
     next.history = RestartHistory { last_node: node, repeated_stall: fault.stall, ..history };
+    checking::count_fault(&mut next, facts.cause, view);
+    if next.is_check_pending() {
+        incident.decision += " The nodes are checked first, as this is the second such fault.";
+    }
     Some(Record { incident: Some(incident), ..next })
 }
 
@@ -165,7 +169,7 @@ pub fn stop_lingering_ranks(view: &View, verdict: Verdict) -> Record {
     Record { incident: Some(incident), quarantine_decision: None, ..next }
 }
 
-fn next_number(record: &Record) -> u32 {
+pub fn next_number(record: &Record) -> u32 {
     record.incident.as_ref().map_or(1, |last| last.number.saturating_add(1))
 }
 

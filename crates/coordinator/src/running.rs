@@ -7,6 +7,7 @@ use rankwarden_protocol::Cause;
 use crate::attached::Admission;
 use crate::attempt::Assessment;
 use crate::cluster::OwnerIntent;
+use crate::config::RecoveryMethod;
 use crate::machine::Coordinator;
 use crate::nodes::NodeLookup;
 use crate::record::{Phase, Reason, Record};
@@ -35,7 +36,23 @@ impl Coordinator {
             }
             self.follow_pods(now);
         }
-        self.interrupt(now).or_else(|| self.watch(node_of, now)).or_else(|| self.dump(now))
+        let next = self.interrupt(now).or_else(|| self.watch(node_of, now));
+        next.or_else(|| self.dump(now)).or_else(|| self.manage_nodes(node_of, now))
+    }
+
+    /// Tests the spares. While nothing is wrong, replaces a slow node or takes in more slots.
+    fn manage_nodes(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
+        if self.config.recovery != RecoveryMethod::InPlaceOrReplace {
+            return None;
+        }
+        let is_calm = self.attempt.is_calm
+            && self.record.open_incident().is_none()
+            && !self.config.policy.observe;
+        let next = self.test_spares(node_of, now);
+        if next.is_some() || !is_calm {
+            return next;
+        }
+        self.follow_slow_node(node_of, now).or_else(|| self.grow(node_of, now))
     }
 
     fn follow_pods(&mut self, now: Now) {
@@ -97,9 +114,10 @@ impl Coordinator {
             let has_finished = view.has_incompatible_agent() && view.has_finished();
             return if has_finished { Assessment::Finished } else { Assessment::Unclear };
         }
-        let Self { config, record, slots, cluster, membership, attempt, pauses, .. } = self;
+        let Self { config, record, slots, spares, cluster, membership, attempt, pauses, .. } = self;
         let age = now.monotonic.saturating_sub(self.phase_since);
-        attempt.assess(&View { config, record, slots, cluster, membership, age, now }, pauses)
+        attempt
+            .assess(&View { config, record, slots, spares, cluster, membership, age, now }, pauses)
     }
 
     /// Whether nothing that the ranks of an owner's pods do can be taken for a fault.
@@ -143,7 +161,7 @@ impl Coordinator {
         }
         let is_over =
             |slot| view.has_exited(slot, |_| true) || self.cluster.lost.contains_key(&slot);
-        let are_all_over = (0..config.slots).all(is_over);
+        let are_all_over = view.planned_slots().into_iter().all(is_over);
         are_all_over.then(|| self.record.enter(Phase::Failed, Reason::RanksFailed))
     }
 }

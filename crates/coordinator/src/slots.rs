@@ -1,13 +1,13 @@
 //! The latest report of each slot.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
 use rankwarden_protocol::{
     BundleId, DiscoveredRanks, Exit, Launcher, MAX_RANKS, MAX_RANKS_PER_SLOT, PROTOCOL_VERSION,
-    Process, Rank, RankEvidence, Report, Slot, Version, sorted_ranks,
+    Process, Rank, RankEvidence, Report, Slot, TestReport, Version, sorted_ranks,
 };
 
 use crate::membership::Claim;
@@ -31,6 +31,7 @@ pub struct SlotReport {
     pub claim: Option<Claim>,
     pub saved: BundleId,
     pub version: Version,
+    pub test: Option<TestReport>,
     received_at: Duration,
     boot: u64,
     sequence: u64,
@@ -63,7 +64,7 @@ impl Slots {
             (None, None) => return Err(Rejected::Foreign),
         };
         keep_to(&own, &mut report.ranks)?;
-        let Report { version, launcher, ranks, discovered, boot, sequence, .. } = report;
+        let Report { version, launcher, ranks, discovered, test, boot, sequence, .. } = report;
         let old = self.reports.get_mut(&slot);
         if old.as_ref().is_some_and(|old| old.boot == boot && old.sequence >= sequence) {
             return Err(Rejected::Repeated);
@@ -95,6 +96,7 @@ impl Slots {
             claim,
             saved,
             version,
+            test,
             received_at,
             boot,
             sequence,
@@ -178,6 +180,11 @@ impl SlotReport {
         self.version != PROTOCOL_VERSION
     }
 
+    /// Where it offers to listen.
+    pub fn offered_address(&self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.address?, self.launcher.free_port?))
+    }
+
     pub fn is_fresh(&self, now: Duration) -> bool {
         now.saturating_sub(self.received_at) <= REPORT_TTL
     }
@@ -209,6 +216,7 @@ impl SlotReport {
         let exits = self.ranks.iter().filter(|rank| rank.process.exit().is_some()).count();
         let failures = self.ranks.iter().filter(|rank| rank.failure.is_some()).count();
         let Launcher { attempt, empty, terminating, .. } = self.launcher;
-        (attempt, empty, terminating, self.saved, exits, failures, self.may_recover())
+        let test = self.test.as_ref().map(|it| (it.id, it.result.is_some()));
+        (attempt, empty, terminating, self.saved, exits, failures, self.may_recover(), test)
     }
 }

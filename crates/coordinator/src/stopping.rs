@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Slot, format_duration, rank_ranges};
+use rankwarden_protocol::{Slot, format_duration, rank_ranges, sorted_ranks};
 
 use crate::machine::Coordinator;
 use crate::nodes::NodeLookup;
@@ -23,8 +23,7 @@ impl Coordinator {
     }
 
     pub(crate) fn finish_stopping(&self, node_of: NodeLookup, now: Now) -> Option<Record> {
-        let (view, Record { reason, attempt, .. }) = (self.view(now), &self.record);
-        let (reason, recovery) = (*reason, self.config.recovery);
+        let (view, reason, recovery) = (self.view(now), self.record.reason, self.config.recovery);
         let unstopped = unstopped_slots(&view);
         // A pod that is about to be deleted must not take its evidence with it.
         let is_done = unstopped.is_empty() && (recovery.is_by_owner() || !view.is_any_saving());
@@ -36,16 +35,20 @@ impl Coordinator {
         }
         let mut next = match reason {
             _ if recovery.is_by_owner() => return Some(self.record.enter(Phase::Starting, reason)),
-            Reason::RestartRequested => self.record.next_attempt(reason),
-            Reason::Restarting if unstopped.is_empty() || recovery.replaces_lost_slots() => {
-                Record { attempt: attempt + 1, ..self.record.next_attempt(reason) }
+            Reason::Restarting if !unstopped.is_empty() && !recovery.replaces_lost_slots() => {
+                self.record.enter(Phase::Failed, Reason::NotRecoverable)
             }
-            Reason::Restarting => self.record.enter(Phase::Failed, Reason::NotRecoverable),
+            Reason::Restarting | Reason::RestartRequested if self.record.is_check_pending() => {
+                self.record.enter(Phase::Checking, reason)
+            }
+            Reason::Restarting | Reason::RestartRequested | Reason::Resizing => {
+                self.record.after_stop()
+            }
             Reason::Suspended => self.record.enter(Phase::Suspended, reason),
             Reason::HungInShutdown => self.record.enter(Phase::Succeeded, reason),
             _ => self.record.enter(Phase::Failed, reason),
         };
-        if next.phase == Phase::Starting && !unstopped.is_empty() {
+        if matches!(next.phase, Phase::Starting | Phase::Checking) && !unstopped.is_empty() {
             next.move_slots(&unstopped, node_of, now);
             if let (Reason::Restarting, Some(incident)) = (reason, &mut next.incident) {
                 let (slots, timeout) = (rank_ranges(&unstopped), format_duration(timeout));
@@ -72,6 +75,6 @@ fn unstopped_slots(view: &View) -> Vec<Slot> {
             || view.is_silent(slot)
     };
     // No slot holds a process of an attempt that never began.
-    let slots = if view.record.master.is_some() { view.config.slots } else { 0 };
-    (0..slots).filter(|slot| !has_stopped(*slot)).collect()
+    let has_begun = view.record.master.is_some();
+    sorted_ranks(view.planned_slots().into_iter().filter(|slot| has_begun && !has_stopped(*slot)))
 }

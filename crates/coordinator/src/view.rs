@@ -1,6 +1,7 @@
 //! A job at one moment, and the questions that every phase asks of it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use rankwarden_protocol::{
@@ -10,7 +11,8 @@ use rankwarden_protocol::{
 use crate::cluster::{ClusterState, Fate, Loss};
 use crate::config::Config;
 use crate::membership::Membership;
-use crate::record::Record;
+use crate::nodes::NodeLookup;
+use crate::record::{Phase, Record};
 use crate::slots::{SlotReport, Slots};
 use crate::timing::Now;
 
@@ -19,6 +21,8 @@ pub struct View<'a> {
     pub config: &'a Config,
     pub record: &'a Record,
     pub slots: &'a Slots,
+    /// The reports of the pods that have no slot.
+    pub spares: &'a Slots,
     pub cluster: &'a ClusterState,
     pub membership: &'a Membership,
     /// How long this coordinator has seen the job in its present phase.
@@ -42,8 +46,73 @@ impl<'a> View<'a> {
         if self.config.recovery.is_by_owner() {
             self.membership.members().collect()
         } else {
-            (0..self.config.slots).collect()
+            self.planned_slots()
         }
+    }
+
+    /// The slots whose launchers start the attempt's ranks, in the order of those.
+    pub fn planned_slots(&self) -> Vec<Slot> {
+        self.record.members.clone().unwrap_or_else(|| (0..self.config.slots).collect())
+    }
+
+    pub fn planned_count(&self) -> u32 {
+        self.record.members.as_ref().map_or(self.config.slots, |members| members.len() as u32)
+    }
+
+    /// The slot's place among the planned slots.
+    pub fn position(&self, slot: Slot) -> Option<u32> {
+        match &self.record.members {
+            Some(members) => members.iter().position(|it| *it == slot).map(|at| at as u32),
+            None => (slot < self.config.slots).then_some(slot),
+        }
+    }
+
+    pub fn is_planned(&self, slot: Slot) -> bool {
+        self.position(slot).is_some()
+    }
+
+    /// Whether the slot has a launcher, but no part in the attempt. At the barrier that is still open.
+    pub fn is_left_out(&self, slot: Slot) -> bool {
+        self.record.members.is_some()
+            && self.record.phase != Phase::Starting
+            && !self.is_planned(slot)
+    }
+
+    /// The ranks that the slot's launcher starts.
+    pub fn planned_ranks(&self, slot: Slot) -> Option<Range<Rank>> {
+        let size = self.config.ranks_per_slot;
+        self.position(slot).map(|at| at * size..(at + 1) * size)
+    }
+
+    pub fn planned_world_size(&self) -> u32 {
+        self.planned_count() * self.config.ranks_per_slot
+    }
+
+    /// The latest report of a slot or a spare, of whatever attempt.
+    pub fn any_report(&self, slot: Slot) -> Option<&'a SlotReport> {
+        self.slots.get(slot).or_else(|| self.spares.get(slot))
+    }
+
+    /// Whether the slot or spare reports, runs no ranks, and could start some. It may be in a test.
+    pub fn is_idle(&self, slot: Slot) -> bool {
+        let is_idle = |report: &SlotReport| {
+            report.is_fresh(self.now.monotonic)
+                && report.launcher.free_port.is_some()
+                && !report.launcher.terminating
+                && !report.is_incompatible()
+        };
+        self.any_report(slot).is_some_and(is_idle) && !self.cluster.all_lost.contains_key(&slot)
+    }
+
+    /// Whether the slot is on a node that the job must keep off.
+    pub fn avoids(&self, slot: Slot, node_of: NodeLookup) -> bool {
+        let mut avoided = self.record.required_avoided(self.now.unix);
+        avoided.any(|it| node_of(slot).is_some_and(|info| info.node == it.node))
+    }
+
+    /// The attempt's slots whose launcher got a signal to terminate.
+    fn terminating(&self) -> impl Iterator<Item = Slot> {
+        self.slots.terminating().filter(|slot| !self.is_left_out(*slot))
     }
 
     /// The slot's report, if that is of the current attempt.
@@ -70,7 +139,7 @@ impl<'a> View<'a> {
         };
         // A rank that exits with 0 because it got a signal has not finished its work.
         self.all_slots().into_iter().all(has_succeeded)
-            && self.slots.terminating().next().is_none()
+            && self.terminating().next().is_none()
             && is_whole()
     }
 
@@ -82,14 +151,14 @@ impl<'a> View<'a> {
     }
 
     pub fn has_incompatible_agent(&self) -> bool {
-        self.slots.iter().any(|(_, report)| report.is_incompatible())
+        self.slots.iter().any(|(slot, report)| report.is_incompatible() && !self.is_left_out(slot))
     }
 
     /// Whether a slot has yet to report to this coordinator, though nothing is known against it.
     pub fn is_any_unreported(&self) -> bool {
         let is_unreported =
             |slot| self.slots.get(slot).is_none() && !self.cluster.lost.contains_key(&slot);
-        (0..self.config.slots).any(is_unreported)
+        self.planned_slots().into_iter().any(is_unreported)
             || self.config.recovery.is_by_owner() && !self.membership.is_complete()
     }
 
@@ -108,7 +177,8 @@ impl<'a> View<'a> {
         let Some(incident) = &self.record.incident else { return false };
         self.slots.of_attempt(incident.attempt).any(|(slot, report)| {
             let can_save = report.is_fresh(self.now.monotonic) && !report.is_incompatible();
-            can_save && report.saved < BundleId::of(incident) && !self.is_gone(slot)
+            let has_evidence = !self.is_gone(slot) && !self.is_left_out(slot);
+            can_save && report.saved < BundleId::of(incident) && has_evidence
         })
     }
 
@@ -116,7 +186,7 @@ impl<'a> View<'a> {
     pub fn loss(&self) -> Option<Verdict> {
         let mut losses = self.cluster.lost.clone();
         losses.retain(|_, loss| loss.is_certain());
-        for slot in self.slots.terminating() {
+        for slot in self.terminating() {
             losses.entry(slot).or_insert(Loss {
                 cause: Cause::Preempted,
                 detail: "the launcher was told to end".into(),

@@ -38,6 +38,8 @@ pub struct Finding {
     pub waits: Vec<Wait>,
     /// The names of the rules that fired, in order. Each has revised the finding of the one before.
     pub rules: Vec<&'static str>,
+    /// For a straggler: the share of the job's time that it costs.
+    pub lost_share: f64,
 }
 
 /// When a verdict should be acted on.
@@ -90,7 +92,8 @@ pub struct OwnTimeout {
 
 impl Finding {
     fn new(verdict: Verdict, urgency: Urgency) -> Self {
-        Self { verdict, urgency, wants: Wants::default(), waits: Vec::new(), rules: Vec::new() }
+        let (wants, waits, rules) = Default::default();
+        Self { verdict, urgency, wants, waits, rules, lost_share: 0. }
     }
 
     /// A verdict to act on at once.

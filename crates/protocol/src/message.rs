@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::millis;
-use crate::{Incident, Rank, RankEvidence, Slot};
+use crate::{Incident, PairTest, Rank, RankEvidence, Slot, TestReport};
 
 /// The version of [`Report`] and [`Directive`] that this program speaks.
 pub const PROTOCOL_VERSION: Version = Version(2);
@@ -56,6 +56,9 @@ pub struct Report {
     /// Set if `ranks` were started by the slot's own command, and are not those of a [`Plan`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub discovered: Option<DiscoveredRanks>,
+    /// The launcher's latest test.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test: Option<TestReport>,
 }
 
 /// The ranks that a slot's own command has started.
@@ -82,14 +85,14 @@ pub struct DiscoveredRanks {
 pub struct Launcher {
     /// The latest attempt that it started; 0 for none.
     pub attempt: u32,
-    /// Whether no process of that attempt is left.
+    /// Whether no process of that attempt, or of a test, is left.
     pub empty: bool,
     /// Whether it was told by a signal to end.
     pub terminating: bool,
     /// Whether it delays a stop, because a rank is writing a checkpoint.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub awaits_checkpoint: bool,
-    /// A free port that none of its recent attempts used.
+    /// A free port that none of its recent attempts or tests used. Set while it runs no ranks.
     pub free_port: Option<u16>,
 }
 
@@ -214,6 +217,9 @@ pub enum Order {
         /// The attempt.
         attempt: u32,
     },
+    /// Run this test, unless ranks run or it or a later one was started before. An order to run
+    /// or stop ranks ends it.
+    Test(PairTest),
     /// Change nothing. Stable.
     #[default]
     #[serde(other)]
@@ -240,9 +246,9 @@ pub enum StopKind {
 pub struct Plan {
     /// The attempt, from 1.
     pub attempt: u32,
-    /// This slot.
+    /// This slot's place among those of the attempt.
     pub slot: Slot,
-    /// How many slots the job has.
+    /// How many slots the attempt has.
     pub slots: u32,
     /// The lowest rank of this slot.
     pub first_rank: Rank,

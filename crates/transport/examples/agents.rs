@@ -205,6 +205,7 @@ impl Agent {
         let ranks = own.filter(|_| self.launcher.attempt > 0).map(rank).collect();
         self.sequence += 1;
         Report {
+            test: None,
             version: PROTOCOL_VERSION,
             launcher: Some(self.launcher),
             ranks,

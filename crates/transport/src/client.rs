@@ -10,10 +10,14 @@ use rankwarden_protocol::{BundleId, Directive, Report, truncate};
 use reqwest::{RequestBuilder, Response, StatusCode};
 
 use crate::versions::read_directive;
-use crate::{EVIDENCE_PATH, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring};
+use crate::{
+    EVIDENCE_PATH, GREETING_PATH, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring,
+};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 const EVIDENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The kernel gives a silent server up after five such waits.
+const KEEPALIVE: Duration = Duration::from_secs(5);
 /// How many replicas are asked in a row, before the caller backs off.
 const DRAWS: usize = 3;
 
@@ -45,6 +49,26 @@ impl ClientError {
 
     /// Whether the server has a certificate that this client does not trust.
     pub fn is_untrusted(&self) -> bool {
+        self.causes().any(|it| matches!(it, &rustls::Error::InvalidCertificate(_)))
+    }
+
+    /// Whether the server's machine is there, and nothing listens on the port.
+    pub fn is_port_closed(&self) -> bool {
+        self.causes().any(|it: &std::io::Error| it.kind() == std::io::ErrorKind::ConnectionRefused)
+    }
+
+    /// Whether no answer came.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self, Self::Http(_))
+    }
+
+    /// Whether the server says that another one leads.
+    pub fn is_not_leader(&self) -> bool {
+        matches!(self, Self::Refused(NOT_LEADER, _))
+    }
+
+    /// Those of one type.
+    fn causes<E: Error + 'static>(&self) -> impl Iterator<Item = &E> {
         // An I/O error does not give the error that it wraps as its source.
         let causes = std::iter::successors(Some(self as &dyn Error), |error| match error
             .downcast_ref::<std::io::Error>(
@@ -52,8 +76,7 @@ impl ClientError {
             Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
             None => (*error).source(),
         });
-        let mut of_tls = causes.filter_map(|it| it.downcast_ref());
-        of_tls.any(|it| matches!(it, rustls::Error::InvalidCertificate(_)))
+        causes.filter_map(|it| it.downcast_ref())
     }
 
     /// Whether the same request would be refused again.
@@ -85,6 +108,10 @@ impl Client {
         if let (Some(address), Ok(url)) = (address, reqwest::Url::parse(url)) {
             http = http.resolve(url.host_str().unwrap_or_default(), SocketAddr::new(address, 0));
         }
+        let http = http
+            .tcp_keepalive(KEEPALIVE)
+            .tcp_keepalive_interval(KEEPALIVE)
+            .tcp_keepalive_retries(4);
         let http = http.tls_certs_only(authorities).connect_timeout(REPORT_TIMEOUT).build()?;
         Ok(Self { http, url: url.into(), token_file })
     }
@@ -100,6 +127,13 @@ impl Client {
     pub async fn stay_present(&self) {
         let url = format!("{}{PRESENCE_PATH}", self.url);
         let _ = self.send(|| self.http.get(&url)).await;
+    }
+
+    /// Sends a greeting and returns the answer.
+    pub async fn greet(&self, greeting: Vec<u8>) -> Result<Bytes, ClientError> {
+        let (url, greeting) = (format!("{}{GREETING_PATH}", self.url), Bytes::from(greeting));
+        let request = || self.http.post(&url).body(greeting.clone()).timeout(REPORT_TIMEOUT);
+        Ok(self.send(request).await?.bytes().await?)
     }
 
     /// Sends the slot's files of a bundle.
@@ -123,7 +157,7 @@ impl Client {
         }
         match response.status() {
             status if status.is_success() => Ok(response),
-            status => Err(ClientError::Refused(status, truncate(&response.text().await?, 200))),
+            status => Err(ClientError::Refused(status, truncate(&response.text().await?, 500))),
         }
     }
 }

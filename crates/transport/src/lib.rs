@@ -6,6 +6,7 @@
 //!
 //! Outside Kubernetes nothing else tells a dead machine from a suspended one. So each machine also keeps
 //! a request open that is never answered. The kernel keeps that connection alive for a stopped process.
+//! Machines that can take over from each other also exchange greetings, whose form is up to them.
 
 mod client;
 mod secret;
@@ -22,6 +23,7 @@ pub const MAX_EVIDENCE_BYTES: usize = 32 << 20;
 
 const REPORT_PATH: &str = "/v1/report";
 const PRESENCE_PATH: &str = "/v1/presence";
+const GREETING_PATH: &str = "/v1/greeting";
 const EVIDENCE_PATH: &str = "/v1/evidence";
 const MISFIT: axum::http::StatusCode = axum::http::StatusCode::PRECONDITION_FAILED;
 const NOT_LEADER: axum::http::StatusCode = axum::http::StatusCode::MISDIRECTED_REQUEST;

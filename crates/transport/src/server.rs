@@ -17,7 +17,8 @@ use tokio::sync::watch;
 
 use crate::versions::read_report;
 use crate::{
-    EVIDENCE_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring,
+    EVIDENCE_PATH, GREETING_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, PRESENCE_PATH,
+    REPORT_PATH, use_ring,
 };
 
 /// Several times a report of 16 ranks with their histories and stacks.
@@ -108,6 +109,15 @@ pub trait Handler: Send + Sync + 'static {
         std::future::ready(Refusal::Forbidden)
     }
 
+    /// Answers a greeting, if this server takes those.
+    fn greet(
+        &self,
+        _: Self::Sender,
+        _: Bytes,
+    ) -> impl Future<Output = Result<Vec<u8>, Refusal>> + Send {
+        std::future::ready(Err(Refusal::Forbidden))
+    }
+
     /// Takes a slot's files of a bundle, if they are wanted.
     fn evidence(
         &self,
@@ -132,6 +142,7 @@ pub async fn serve<H: Handler>(
         .route(REPORT_PATH, post(report::<H>))
         .route(&format!("{EVIDENCE_PATH}/{{kind}}/{{number}}/{{stops_ranks}}"), put(evidence::<H>))
         .route(PRESENCE_PATH, get(presence::<H>))
+        .route(GREETING_PATH, post(greet::<H>))
         .route("/healthz", get(async || "ok"))
         .with_state(handler)
         .merge(more);
@@ -195,6 +206,17 @@ async fn presence<H: Handler>(
 ) -> Result<(), Refusal> {
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
     Err(handler.presence(handler.authenticate(caller).await?).await)
+}
+
+async fn greet<H: Handler>(
+    State(handler): State<Arc<H>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Vec<u8>, Refusal> {
+    let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
+    let sender = handler.authenticate(caller).await?;
+    handler.greet(sender, read(body, BUFFER_BYTES).await?).await
 }
 
 fn token(headers: &HeaderMap) -> Result<&str, Refusal> {

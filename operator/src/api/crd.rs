@@ -4,6 +4,7 @@ use kube::CustomResourceExt;
 use rankwarden_protocol::MAX_RANKS;
 use serde_json::{Value, json};
 
+use super::recovery::{NEEDS_STRAGGLER, STRAGGLER_RULE};
 use super::{CAUSES, Incident, NcclJob, NodeQuarantine, WatchedJob};
 
 const ROOT: &str = "/spec/versions/0/schema/openAPIV3Schema";
@@ -50,6 +51,7 @@ fn add_rules(crd: &mut Value) {
     let bad_duration = "must be a duration above zero, such as 500ms, 90s, 2m or 1h30m";
     let fixed = "cannot be changed; delete the job and apply it again";
     let pod = "spec.template.spec";
+    let for_straggler = "(has(self.causes) && 'straggler' in self.causes)";
     let rules: [(&str, &str, &str); _] = [
         (
             "",
@@ -60,6 +62,38 @@ fn add_rules(crd: &mut Value) {
             "spec",
             &format!("self.replicas * self.ranksPerPod <= {MAX_RANKS}"),
             &format!("a job can have at most {MAX_RANKS} ranks"),
+        ),
+        (
+            "spec",
+            "!has(self.minReplicas) || self.minReplicas <= self.replicas",
+            "minReplicas cannot be greater than replicas",
+        ),
+        ("spec", "!has(self.resize) || has(self.minReplicas)", "resize needs minReplicas"),
+        (
+            "spec",
+            "!has(self.minReplicas) || !has(self.resize) || !has(self.resize.step) || (self.replicas - self.minReplicas) % self.resize.step == 0",
+            "replicas must be minReplicas plus a multiple of resize.step",
+        ),
+        (
+            "spec",
+            "has(self.minReplicas) == has(oldSelf.minReplicas)",
+            "minReplicas can be changed, but not added or removed",
+        ),
+        ("spec.resize.shrinkAfter", &duration, bad_duration),
+        ("spec.resize.growAfter", &duration, bad_duration),
+        ("spec.recovery.nodeCheck.timeout", &duration, bad_duration),
+        ("spec.recovery.rules.*.slowFor", &duration, bad_duration),
+        (
+            "spec.recovery.rules.*",
+            &format!("{for_straggler} || !has(self.lostPercent) && !has(self.slowFor)"),
+            NEEDS_STRAGGLER,
+        ),
+        (
+            "spec.recovery.rules.*",
+            &format!(
+                "!{for_straggler} || size(self.causes) == 1 && self.action in ['restart', 'quarantine'] && !has(self.exitCodes) && !has(self.free)"
+            ),
+            STRAGGLER_RULE,
         ),
         ("spec.replicas", "self == oldSelf", fixed),
         ("spec.ranksPerPod", "self == oldSelf", fixed),

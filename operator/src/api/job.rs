@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::CustomResource;
-use rankwarden_coordinator::{Config, RecoveryMethod, Timeouts};
+use rankwarden_coordinator::{Config, RecoveryMethod, SizeRange, Timeouts};
 use rankwarden_protocol::{MAX_RANKS, MAX_RANKS_PER_SLOT};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,8 @@ use super::{JobStatus, Recovery};
 
 /// Kubernetes' own default.
 const TERMINATION_GRACE_SECONDS: i64 = 30;
+const SHRINK_AFTER: Duration = Duration::from_secs(120);
+const GROW_AFTER: Duration = Duration::from_secs(60);
 
 /// A distributed training job that is watched, and restarted in place when a rank fails.
 #[skip_serializing_none]
@@ -38,6 +40,12 @@ pub struct NcclJobSpec {
     /// How many pods the job has.
     #[schemars(range(min = 1, max = MAX_RANKS))]
     pub replicas: i32,
+    /// Lets the job run on as few as this many pods while the others are missing. By default it
+    /// always runs on all. The program must be able to resume at another world size.
+    #[schemars(range(min = 1, max = MAX_RANKS))]
+    pub min_replicas: Option<i32>,
+    /// How a job with minReplicas changes its size. Can be edited while the job runs.
+    pub resize: Option<Resize>,
     /// How many copies of the trainer's command each pod runs; usually its number of GPUs.
     #[serde(default = "one")]
     #[schemars(range(min = 1, max = MAX_RANKS_PER_SLOT))]
@@ -100,6 +108,21 @@ pub struct Watch {
     pub level: Option<String>,
 }
 
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Resize {
+    /// The job runs on minReplicas pods plus a multiple of this. By default 1.
+    #[schemars(range(min = 1, max = MAX_RANKS))]
+    pub step: Option<i32>,
+    /// How long the job waits for missing pods before it starts without them. By default 2m.
+    #[schemars(length(max = 32))]
+    pub shrink_after: Option<String>,
+    /// How long further pods must be ready before the job is restarted to take them in. By default 1m.
+    #[schemars(length(max = 32))]
+    pub grow_after: Option<String>,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Standby {
@@ -127,6 +150,7 @@ impl NcclJobSpec {
         Config {
             slots: self.slots(),
             ranks_per_slot: self.ranks_per_pod.max(1) as u32,
+            size: self.size_range(),
             policy: recovery.policy(),
             timeouts: Timeouts {
                 stall: duration(&watch.stall_timeout),
@@ -140,6 +164,17 @@ impl NcclJobSpec {
             active_deadline: self.active_deadline_seconds.map(seconds),
             ..Config::default()
         }
+    }
+
+    pub fn size_range(&self) -> Option<SizeRange> {
+        let resize = self.resize.clone().unwrap_or_default();
+        Some(SizeRange {
+            min: (self.min_replicas?.max(1) as u32).min(self.slots()),
+            max: self.slots(),
+            step: resize.step.unwrap_or(1).max(1) as u32,
+            shrink_after: duration(&resize.shrink_after).unwrap_or(SHRINK_AFTER),
+            grow_after: duration(&resize.grow_after).unwrap_or(GROW_AFTER),
+        })
     }
 
     pub fn slots(&self) -> u32 {

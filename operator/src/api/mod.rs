@@ -27,6 +27,8 @@ pub use self::watched::*;
 pub const WATCH_LABEL: &str = "rankwarden.dev/watch";
 /// A new value of either annotation asks a job for that, once.
 pub const RESTART_ANNOTATION: &str = "rankwarden.dev/restart";
+/// A request to restart whose value begins with this asks for a check of the nodes too.
+pub const CHECK_PREFIX: &str = "check:";
 pub const DUMP_ANNOTATION: &str = "rankwarden.dev/dump";
 
 /// The value with this name. Resources hold names as text, so that a new one is no error.

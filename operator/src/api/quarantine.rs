@@ -57,6 +57,9 @@ pub struct QuarantineIncident {
     pub time: Time,
     /// Such as gpu-fault or link.
     pub cause: String,
+    /// Whether the node failed the job's pair tests.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub failed_check: bool,
     /// The GPU, where it is known.
     pub gpu: Option<String>,
     /// The facts behind it, each after its source.

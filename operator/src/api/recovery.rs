@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use educe::Educe;
-use rankwarden_coordinator::{self as coordinator, Policy};
+use rankwarden_coordinator::{self as coordinator, NodeCheckPolicy, Policy};
 use rankwarden_protocol::parse_duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,10 +14,16 @@ use super::word;
 const BACKOFF: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const HOLD: Duration = Duration::from_secs(3600);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(300);
+const LOST_PERCENT: i32 = 10;
+const SLOW_FOR: Duration = Duration::from_secs(600);
+const STRAGGLER: &str = "straggler";
 const MODES: [&str; 2] = ["enforce", "observe"];
 const ACTIONS: [&str; 4] = ["restart", "quarantine", "fail", "hold"];
+pub const NEEDS_STRAGGLER: &str = "lostPercent and slowFor need the cause straggler";
+pub const STRAGGLER_RULE: &str = "a rule for straggler needs the action restart or quarantine, and takes no other cause, exitCodes or free";
 /// Those that an incident can have, and a rule can name.
-pub const CAUSES: [&str; 15] = [
+pub const CAUSES: [&str; 16] = [
     "crashed",
     "preempted",
     "cuda-error",
@@ -33,6 +39,7 @@ pub const CAUSES: [&str; 15] = [
     "deadlock",
     "rendezvous",
     "unknown",
+    STRAGGLER,
 ];
 
 #[skip_serializing_none]
@@ -63,6 +70,8 @@ pub struct Recovery {
     /// replaced. By default 1m.
     #[schemars(length(max = 32))]
     pub stop_timeout: Option<String>,
+    /// When the job's nodes are tested in pairs, to find a bad one.
+    pub node_check: Option<NodeCheck>,
     /// The first rule that matches a fault overrides what its cause calls for.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
@@ -70,10 +79,25 @@ pub struct Recovery {
 }
 
 #[skip_serializing_none]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeCheck {
+    /// Whether to test the nodes after a second unexplained fault, and spares while they are idle.
+    /// By default true.
+    pub automatic: Option<bool>,
+    /// Whether to test the nodes before the first attempt. By default false.
+    pub preflight: Option<bool>,
+    /// How long a check may take. One test gets a fifth of this. By default 5m.
+    #[schemars(length(max = 32))]
+    pub timeout: Option<String>,
+}
+
+#[skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Rule {
-    /// Matches a fault with one of these causes. By default any.
+    /// Matches a fault with one of these causes. By default any but straggler, which needs a rule of
+    /// its own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub causes: Vec<String>,
@@ -91,6 +115,12 @@ pub struct Rule {
     /// How long a hold lasts, before the later rules decide. By default 1h.
     #[schemars(length(max = 32))]
     pub hold_for: Option<String>,
+    /// For straggler: how much of the job's time one node must cost, in percent. By default 10.
+    #[schemars(range(min = 1, max = 100))]
+    pub lost_percent: Option<i32>,
+    /// For straggler: how long that must last. By default 10m.
+    #[schemars(length(max = 32))]
+    pub slow_for: Option<String>,
 }
 
 impl Recovery {
@@ -102,7 +132,10 @@ impl Recovery {
             action: word(&rule.action),
             free: rule.free,
             hold_for: duration(&rule.hold_for).unwrap_or(HOLD),
+            lost_share: f64::from(rule.lost_percent.unwrap_or(LOST_PERCENT)) / 100.,
+            slow_for: duration(&rule.slow_for).unwrap_or(SLOW_FOR),
         };
+        let check = self.node_check.clone().unwrap_or_default();
         Policy {
             observe: self.mode == "observe",
             max_restarts: self.max_restarts.max(0) as u32,
@@ -112,6 +145,11 @@ impl Recovery {
                 max: duration(&self.max_backoff).unwrap_or(MAX_BACKOFF),
             },
             rules: self.rules.iter().map(rule).collect(),
+            node_check: NodeCheckPolicy {
+                is_automatic: check.automatic.unwrap_or(true),
+                preflight: check.preflight.unwrap_or(false),
+                timeout: duration(&check.timeout).unwrap_or(CHECK_TIMEOUT),
+            },
             ..Policy::default()
         }
     }
@@ -133,6 +171,9 @@ impl Recovery {
         check_duration("backoff", &self.backoff)?;
         check_duration("maxBackoff", &self.max_backoff)?;
         check_duration("stopTimeout", &self.stop_timeout)?;
+        self.node_check
+            .iter()
+            .try_for_each(|it| check_duration("nodeCheck.timeout", &it.timeout))?;
         let mut rules = (1..).zip(&self.rules);
         rules.try_for_each(|(number, rule)| {
             rule.check().map_err(|why| format!("rule {number}: {why}"))
@@ -147,6 +188,7 @@ impl Rule {
         if let Some(code) = self.exit_codes.iter().find(|code| !(0..=255).contains(*code)) {
             return Err(format!("an exit code is from 0 to 255, not {code}"));
         }
+        self.check_straggler()?;
         match (self.action.as_str(), &self.hold_for, self.free) {
             ("restart" | "quarantine" | "fail", Some(_), _) => {
                 Err("holdFor needs the action hold".into())
@@ -156,6 +198,21 @@ impl Rule {
             }
             _ => check_duration("holdFor", &self.hold_for),
         }
+    }
+
+    fn check_straggler(&self) -> Result<(), String> {
+        if !self.causes.iter().any(|cause| cause == STRAGGLER) {
+            let has_limits = self.lost_percent.is_some() || self.slow_for.is_some();
+            return if has_limits { Err(NEEDS_STRAGGLER.into()) } else { Ok(()) };
+        }
+        let moves = ["restart", "quarantine"].contains(&self.action.as_str());
+        if !moves || self.causes.len() > 1 || !self.exit_codes.is_empty() || self.free.is_some() {
+            return Err(STRAGGLER_RULE.into());
+        }
+        if let Some(percent) = self.lost_percent.filter(|it| !(1..=100).contains(it)) {
+            return Err(format!("lostPercent is from 1 to 100, not {percent}"));
+        }
+        check_duration("slowFor", &self.slow_for)
     }
 }
 

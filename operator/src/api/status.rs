@@ -10,7 +10,7 @@ use serde_with::skip_serializing_none;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct JobStatus {
-    /// Starting, Running, Stopping, Suspended, Succeeded or Failed.
+    /// Starting, Running, Stopping, Checking, Suspended, Succeeded or Failed.
     pub phase: String,
     /// Why it is in that phase, such as Restarting, Holding or ReachedMaxRestarts.
     pub reason: Option<String>,
@@ -26,6 +26,8 @@ pub struct JobStatus {
     pub attempt: i32,
     /// How many ranks the job has, once that is known.
     pub ranks: Option<i32>,
+    /// For a job with minReplicas: the slots of the latest attempt, as ranges in the order of their ranks.
+    pub active_slots: Option<String>,
     /// What the job is doing or waiting for.
     pub message: String,
     /// Restarts that count against maxRestarts.
@@ -63,6 +65,14 @@ pub struct JobStatus {
     pub last_error: Option<String>,
     /// The node of the last fault. Another there moves the job off it.
     pub last_node: Option<String>,
+    /// Faults that a bad node could explain, since the last check of the nodes. The second starts one.
+    pub unexplained_faults: Option<i32>,
+    /// The latest check of the job's nodes, or of a spare that failed.
+    pub node_check: Option<NodeCheckStatus>,
+    /// The latest node that the job has left for being slow.
+    pub slow_node: Option<SlowNodeStatus>,
+    /// The ranks that were slow on two nodes, and are not moved again, as ranges.
+    pub slow_ranks: Option<String>,
     /// The nodes that the latest incident blames, until they are quarantined or avoided.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub accused_nodes: Vec<String>,
@@ -98,6 +108,33 @@ pub struct DumpStatus {
     pub time: Time,
     /// Where it goes: a URL, or an operator's pod and a folder in it.
     pub bundle: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NodeCheckStatus {
+    /// Its place among the job's checks, from 1.
+    pub number: i32,
+    /// Request, Preflight, RepeatedFault or IdleSpare.
+    pub trigger: String,
+    /// Pending, Passed, BadNode, Fabric or Inconclusive.
+    pub outcome: String,
+    /// The result in words.
+    pub summary: String,
+    /// The bad nodes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SlowNodeStatus {
+    /// Its name.
+    pub name: String,
+    /// The stragglers that were on it, as ranges.
+    pub ranks: String,
+    /// Replaced, until the move shows its cause. Then Confirmed, or Cleared if the ranks are still slow.
+    pub state: String,
+    /// The same in words.
+    pub summary: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,7 +1,7 @@
 //! The conditions that every kind of job has, and the Events that its status calls for. Pure.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-use rankwarden_coordinator::{Coordinator, Phase, Reason, Record};
+use rankwarden_coordinator::{CheckOutcome, CheckTrigger, Coordinator, Phase, Reason, Record};
 use rankwarden_protocol::{Cause, PROTOCOL_VERSION, Slot, Source, Verdict, truncate};
 
 use super::status::{MAX_TEXT, of_verdict};
@@ -128,6 +128,38 @@ impl Description {
     }
 }
 
+/// The Events of the latest check of the nodes, and of the latest slow node.
+fn node_events(status: &JobStatus) -> impl Iterator<Item = EventSpec> {
+    let check = status.node_check.as_ref().and_then(|check| {
+        let (number, summary) = (check.number, &check.summary);
+        Some(match (word(&check.outcome), word(&check.trigger)) {
+            (CheckOutcome::Pending, _) if word::<Phase>(&status.phase) != Phase::Checking => {
+                return None;
+            }
+            (CheckOutcome::Pending, _) => {
+                EventSpec::normal("NodeCheckStarted", number, "Testing the job's nodes in pairs.")
+            }
+            (CheckOutcome::Passed, _) => EventSpec::normal("NodeCheckPassed", number, summary),
+            (CheckOutcome::BadNode, CheckTrigger::IdleSpare) => EventSpec::warning(
+                "SpareFailed",
+                number,
+                format!("{summary} The job's spares keep off it for an hour."),
+            ),
+            (CheckOutcome::BadNode | CheckOutcome::Fabric, _) => {
+                EventSpec::warning("NodeCheckFailed", number, summary)
+            }
+            (CheckOutcome::Inconclusive, _) => {
+                EventSpec::warning("NodeCheckInconclusive", number, summary)
+            }
+        })
+    });
+    let slow = status
+        .slow_node
+        .as_ref()
+        .map(|it| EventSpec::normal(&format!("SlowNode{}", it.state), &it.summary, &it.summary));
+    check.into_iter().chain(slow)
+}
+
 /// The Events that `status` calls for. Those that have been published are published no second time.
 pub fn events(status: &JobStatus) -> Vec<EventSpec> {
     let (attempt, message) = (status.attempt, &status.message);
@@ -146,13 +178,21 @@ pub fn events(status: &JobStatus) -> Vec<EventSpec> {
             events.push(EventSpec::normal("Recovered", number, note));
         }
     }
+    events.extend(node_events(status));
     let normal = |reason, note: &str| Some(EventSpec::normal(reason, attempt, note));
     events.extend(match (word(&status.phase), reason) {
-        (Phase::Running, _) => normal("AttemptStarted", &format!("Attempt {attempt} started.")),
+        (Phase::Running, _) => {
+            let slots = status.active_slots.as_ref().map(|it| format!(" on slots {it}"));
+            normal(
+                "AttemptStarted",
+                &format!("Attempt {attempt} started{}.", slots.unwrap_or_default()),
+            )
+        }
         (Phase::Stopping, Reason::DeadlineExceeded) => {
             Some(EventSpec::warning("DeadlineExceeded", "", message))
         }
         (Phase::Stopping, Reason::RestartRequested) => normal("RestartRequested", message),
+        (Phase::Stopping, Reason::Resizing) => normal("Resizing", message),
         (Phase::Suspended, _) => normal("Suspended", message),
         (Phase::Starting, Reason::Resumed) => normal("Resumed", "The job is resumed."),
         (Phase::Succeeded, _) => normal("Succeeded", message),

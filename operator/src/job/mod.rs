@@ -33,7 +33,7 @@ use tokio::sync::Notify;
 
 use self::conditions::Description;
 pub use self::index::JobIndex;
-use crate::api::{DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
+use crate::api::{CHECK_PREFIX, DUMP_ANNOTATION, JobStatus, RESTART_ANNOTATION};
 use crate::context::Context;
 use crate::evidence::Folder;
 use crate::nodes::Nodes;
@@ -197,7 +197,9 @@ impl<B: JobBackend> JobState<B> {
 
     fn configure(&mut self) {
         let id = |name| self.resource.annotations().get(name).map(|id| truncate(id, MAX_ID));
-        let requests = Requests { restart: id(RESTART_ANNOTATION), dump: id(DUMP_ANNOTATION) };
+        let restart = id(RESTART_ANNOTATION);
+        let check_nodes = restart.as_ref().is_some_and(|id| id.starts_with(CHECK_PREFIX));
+        let requests = Requests { restart, check_nodes, dump: id(DUMP_ANNOTATION) };
         self.coordinator.configure(Config { requests, ..self.backend.config(&self.resource) });
     }
 }

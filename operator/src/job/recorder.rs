@@ -6,10 +6,11 @@ use std::time::Duration;
 use kube::ResourceExt;
 use kube::core::object::HasStatus;
 use rankwarden_coordinator::{QuarantineDecision, Record};
-use rankwarden_protocol::BundleId;
+use rankwarden_protocol::{BundleId, truncate};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::driver::Driver;
+use super::status::MAX_TEXT;
 use super::{JobBackend, JobProfile, conditions};
 use crate::api::{IncidentStatus, JobStatus, QuarantineIncident, seconds};
 use crate::events::EventSpec;
@@ -125,17 +126,21 @@ impl<B: JobBackend> Driver<B> {
             let job = format!("{}/{}", state.resource.namespace()?, state.resource.name_any());
             (job, record.clone(), state.stored().incidents.into_iter().next()?)
         };
+        let check = record.node_check.as_ref().filter(|it| it.nodes == record.blamed_nodes);
         let source = QuarantineIncident {
             job,
             number: incident.number() as i32,
             time: incident.acted_at,
             cause: incident.verdict.cause,
+            failed_check: check.is_some(),
             gpu: incident.verdict.gpu,
             evidence: incident.verdict.evidence,
             bundle: incident.bundle,
             spared_because: None,
         };
-        let (quarantines, summary) = (&self.context.quarantines, &incident.verdict.summary);
+        let quarantines = &self.context.quarantines;
+        let summary =
+            &truncate(check.map_or(&incident.verdict.summary, |it| &it.summary), MAX_TEXT);
         let (deadline, has_gpus) = (Instant::now() + RULING_WITHIN, self.profile().gpus > 0);
         let mut decisions = Vec::new();
         for node in &record.blamed_nodes {

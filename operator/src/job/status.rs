@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use rankwarden_coordinator::{Avoided, Dump, Record, RestartHistory};
+use rankwarden_coordinator::{Avoided, Dump, NodeCheck, Record, RestartHistory, SlowNode};
 use rankwarden_protocol::{
     BundleId, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges, truncate,
 };
 
 use crate::api::{
-    AvoidedNode, DumpStatus, IncidentStatus, JobStatus, RepeatedStall, VerdictStatus, name,
-    seconds, time, word,
+    AvoidedNode, DumpStatus, IncidentStatus, JobStatus, NodeCheckStatus, RepeatedStall,
+    SlowNodeStatus, VerdictStatus, name, seconds, time, word,
 };
 
 /// With these limits a status stays below 150 KB, whatever its job prints.
@@ -68,6 +68,7 @@ pub fn of_record(
         reason: Some(name(record.reason)),
         attempt: record.attempt as i32,
         ranks: record.world_size.map(|size| size as i32),
+        active_slots: record.members.as_deref().map(all_ranges),
         restarts: history.restarts as i32,
         free_restarts: history.free_restarts as i32,
         active_since: record.active_since.map(time),
@@ -83,6 +84,21 @@ pub fn of_record(
         has_trained: history.has_trained,
         last_error: history.last_error.clone(),
         last_node: history.last_node.clone(),
+        unexplained_faults: Some(history.unexplained_faults as i32).filter(|it| *it > 0),
+        node_check: record.node_check.as_ref().map(|it| NodeCheckStatus {
+            number: it.number as i32,
+            trigger: name(it.trigger),
+            outcome: name(it.outcome),
+            summary: it.summary.clone(),
+            nodes: it.nodes.clone(),
+        }),
+        slow_node: record.slow_node.as_ref().map(|it| SlowNodeStatus {
+            name: it.node.clone(),
+            ranks: all_ranges(&it.ranks),
+            state: name(it.state),
+            summary: it.describe(),
+        }),
+        slow_ranks: Some(all_ranges(&record.slow_ranks)).filter(|it| !it.is_empty()),
         accused_nodes: record.blamed_nodes.clone(),
         moving_slots: Some(all_ranges(&record.moving)).filter(|it| !it.is_empty()),
         avoided_nodes: record.avoided.iter().map(avoided).collect(),
@@ -103,6 +119,7 @@ pub fn to_record(status: &JobStatus) -> Record {
         attempt: status.attempt.max(1) as u32,
         master: status.master.as_ref().and_then(|master| master.parse().ok()),
         world_size: status.ranks.map(count),
+        members: status.active_slots.as_deref().map(parse_rank_ranges),
         started_at: status.start_time.as_ref().map(seconds),
         active_since: status.active_since.as_ref().map(seconds),
         history: RestartHistory {
@@ -110,6 +127,7 @@ pub fn to_record(status: &JobStatus) -> Record {
             restarts: count(status.restarts),
             free_restarts: count(status.free_restarts),
             has_trained: status.has_trained,
+            unexplained_faults: status.unexplained_faults.map_or(0, count),
             last_error: status.last_error.clone(),
             last_node: status.last_node.clone(),
             repeated_stall: stall.map(|it| (it.place.clone(), count(it.count))),
@@ -122,6 +140,19 @@ pub fn to_record(status: &JobStatus) -> Record {
         avoided: status.avoided_nodes.iter().map(Avoided::from).collect(),
         restarted_for: status.restarted_for.clone(),
         dump: dump.map(|dump| Dump { id: dump.id.clone(), incident: dump.to_incident() }),
+        node_check: status.node_check.as_ref().map(|it| NodeCheck {
+            number: count(it.number),
+            trigger: word(&it.trigger),
+            outcome: word(&it.outcome),
+            summary: it.summary.clone(),
+            nodes: it.nodes.clone(),
+        }),
+        slow_node: status.slow_node.as_ref().map(|it| SlowNode {
+            node: it.name.clone(),
+            ranks: parse_rank_ranges(&it.ranks),
+            state: word(&it.state),
+        }),
+        slow_ranks: status.slow_ranks.as_deref().map(parse_rank_ranges).unwrap_or_default(),
     }
 }
 
@@ -209,7 +240,7 @@ impl VerdictStatus {
 
 #[cfg(test)]
 mod tests {
-    use rankwarden_coordinator::{Phase, Reason};
+    use rankwarden_coordinator::{CheckOutcome, CheckTrigger, Phase, Reason, SlowNodeState};
     use rankwarden_protocol::Cause;
     use serde_json::json;
 
@@ -228,6 +259,7 @@ mod tests {
             reason: Reason::Restarting,
             master: Some("[fd00::1]:20000".parse().unwrap()),
             world_size: Some(16),
+            members: Some(vec![0, 4, 2, 3]),
             started_at: Some(1e9),
             active_since: Some(9e8),
             history: RestartHistory {
@@ -235,6 +267,7 @@ mod tests {
                 restarts: 1,
                 free_restarts: 2,
                 has_trained: true,
+                unexplained_faults: 1,
                 last_error: Some("a.py:1 in f: KeyError".into()),
                 last_node: Some("n1".into()),
                 repeated_stall: Some(("a.py:1 in f".into(), 1)),
@@ -259,6 +292,19 @@ mod tests {
                 id: "b".into(),
                 incident: Incident { number: 2, ..Dump::incident(1, 2e9) },
             }),
+            node_check: Some(NodeCheck {
+                number: 2,
+                trigger: CheckTrigger::Preflight,
+                outcome: CheckOutcome::BadNode,
+                summary: "Node n1 failed.".into(),
+                nodes: vec!["n1".into()],
+            }),
+            slow_node: Some(SlowNode {
+                node: "n3".into(),
+                ranks: vec![4, 5],
+                state: SlowNodeState::Cleared,
+            }),
+            slow_ranks: vec![4, 5, 9],
         }
     }
 

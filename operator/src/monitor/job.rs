@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use rankwarden_coordinator::{AttemptStats, Coordinator, Now, Phase, Record};
+use rankwarden_coordinator::{AttemptStats, CheckOutcome, Coordinator, Now, Phase, Record};
 use rankwarden_protocol::{BundleId, Cause, Verdict, rank_ranges};
 
 use super::job_metrics::{Gauges, JobMetrics, VerdictGauge};
@@ -30,6 +30,8 @@ pub struct JobMonitor {
     profile: Option<(JobProfile, Duration, u32)>,
     /// The latest incident that has been announced; `None` before the first sample.
     announced: Option<BundleId>,
+    /// The number of the latest check of the nodes that has ended; `None` before the first sample.
+    checked: Option<u32>,
     trouble_since: Option<f64>,
 }
 
@@ -47,14 +49,24 @@ impl JobMonitor {
         job_metrics: Arc<Mutex<JobMetrics>>,
         outbox: Outbox,
     ) -> Self {
-        let (time_accounting, profile, announced, trouble_since) = Default::default();
-        Self { job, job_metrics, outbox, time_accounting, profile, announced, trouble_since }
+        let (time_accounting, profile, announced, checked, trouble_since) = Default::default();
+        Self {
+            job,
+            job_metrics,
+            outbox,
+            time_accounting,
+            profile,
+            announced,
+            checked,
+            trouble_since,
+        }
     }
 
     pub fn observe(&mut self, Sample { coordinator, status, profile, now }: Sample) {
         let (record, stats) = (coordinator.record(), coordinator.stats());
         // A write that went through unanswered shows only here.
         self.announce(record, status, profile, now.unix);
+        self.count_check(record);
         self.trouble_since = stats.and_then(|it| it.trouble_since);
         let ranks = coordinator.world_size();
         self.profile.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
@@ -70,6 +82,10 @@ impl JobMonitor {
             gpus,
             held_gpus,
             ranks,
+            missing_ranks: record.members.as_ref().map_or(0, |members| {
+                let config = coordinator.config();
+                config.slots.saturating_sub(members.len() as u32) * config.ranks_per_slot
+            }),
             blind: blind(record.phase, status, stats, ranks).map(String::from),
             verdicts: verdicts(record, coordinator.suspicion(), coordinator.straggler(), stats),
             stats: stats.cloned(),
@@ -89,8 +105,18 @@ impl JobMonitor {
     /// is sampled again.
     pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &JobProfile) {
         self.announce(record, status, &|| profile.clone(), crate::now().unix);
+        self.count_check(record);
         if record.phase.is_final() {
             lock(&self.job_metrics).gauges = Some(of_record(record, status));
+        }
+    }
+
+    fn count_check(&mut self, record: &Record) {
+        let ended = record.node_check.as_ref().filter(|it| it.outcome != CheckOutcome::Pending);
+        let before = self.checked;
+        self.checked = ended.map(|it| it.number).or(before).or(Some(0));
+        if let Some(check) = ended.filter(|it| before.is_some_and(|number| number < it.number)) {
+            *lock(&self.job_metrics).counters.node_checks.entry(check.outcome).or_default() += 1;
         }
     }
 

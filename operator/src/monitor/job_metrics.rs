@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rankwarden_coordinator::{AttemptStats, Phase, Reason};
+use rankwarden_coordinator::{AttemptStats, CheckOutcome, Phase, Reason};
 use rankwarden_protocol::Cause;
 
 use super::exposition::{Exposition, Family};
@@ -26,6 +26,10 @@ const GPUS: Family = Family("rankwarden_job_gpus", "GPUs that the job's ranks as
 const HELD_GPUS: Family =
     Family("rankwarden_job_held_gpus", "GPUs of the job's pods that have nodes, spares included.");
 const RANKS: Family = Family("rankwarden_job_ranks", "Ranks that the job is known to have.");
+const MISSING: Family = Family(
+    "rankwarden_job_missing_ranks",
+    "Ranks that a job with minReplicas runs without. Absent at its full size.",
+);
 const REPORTING: Family =
     Family("rankwarden_job_reporting_ranks", "Ranks that have reported lately, or have exited.");
 const BLIND: Family = Family("rankwarden_job_blind", "1 while a hang could go unnamed.");
@@ -50,6 +54,8 @@ const COLLECTIVES: Family = Family(
 );
 const INCIDENTS: Family =
     Family("rankwarden_job_incidents_total", "Incidents, whether acted on or only observed.");
+const NODE_CHECKS: Family =
+    Family("rankwarden_job_node_checks_total", "Checks of the job's nodes, by what they found.");
 const TIME: Family =
     Family("rankwarden_job_time_seconds_total", "The job's time, by what it was spent on.");
 const GPU_TIME: Family =
@@ -88,6 +94,7 @@ pub struct Gauges {
     pub gpus: u32,
     pub held_gpus: u32,
     pub ranks: u32,
+    pub missing_ranks: u32,
     pub blind: Option<String>,
     pub verdicts: Vec<VerdictGauge>,
     pub stats: Option<AttemptStats>,
@@ -105,6 +112,7 @@ pub struct VerdictGauge {
 pub struct Counters {
     pub operations: f64,
     pub incidents: HashMap<Cause, u32>,
+    pub node_checks: HashMap<CheckOutcome, u32>,
     pub seconds: [f64; ACTIVITIES.len()],
     pub gpu_seconds: [f64; ACTIVITIES.len()],
 }
@@ -174,6 +182,9 @@ impl Gauges {
         add(&GPUS, &[], self.gpus.into());
         add(&HELD_GPUS, &[], self.held_gpus.into());
         add(&RANKS, &[], self.ranks.into());
+        if self.missing_ranks > 0 {
+            add(&MISSING, &[], self.missing_ranks.into());
+        }
         if let Some(reason) = &self.blind {
             add(&BLIND, &[("reason", reason)], 1.);
         }
@@ -207,6 +218,11 @@ impl Counters {
         for cause in usual.into_iter().chain(others) {
             let count = self.incidents.get(&cause).copied().unwrap_or(0);
             add(&INCIDENTS, &[("cause", &cause.to_string())], count.into());
+        }
+        use CheckOutcome::{BadNode, Fabric, Inconclusive, Passed};
+        for outcome in [Passed, BadNode, Fabric, Inconclusive] {
+            let count = self.node_checks.get(&outcome).copied().unwrap_or(0);
+            add(&NODE_CHECKS, &[("outcome", &name(outcome))], count.into());
         }
         for (index, activity) in ACTIVITIES.into_iter().enumerate() {
             add(&TIME, &[("activity", activity)], self.seconds[index]);

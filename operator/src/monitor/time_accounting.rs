@@ -73,13 +73,18 @@ impl TimeAccounting {
         let passed = before.map_or(0., |it| now.monotonic.saturating_sub(it).as_secs_f64());
         let mut entry = TimeDelta::default();
         if let Some(run) = self.run.take_if(|it| stats.is_none() || it.attempt != record.attempt) {
-            use Reason::{DeadlineExceeded, Finished, RestartRequested, Suspended};
-            let is_planned =
-                matches!(record.reason, Finished | Suspended | DeadlineExceeded | RestartRequested);
+            use Reason::{DeadlineExceeded, Finished, Resizing, RestartRequested, Suspended};
+            let is_planned = matches!(
+                record.reason,
+                Finished | Suspended | DeadlineExceeded | RestartRequested | Resizing
+            );
             entry.book(if is_planned { Activity::Training } else { Activity::Waiting }, run.held);
             self.reached = self.reached.max(run.step);
         }
-        let is_restart = matches!(record.reason, Reason::Restarting | Reason::RestartRequested);
+        let is_restart = matches!(
+            record.reason,
+            Reason::Restarting | Reason::RestartRequested | Reason::Resizing
+        );
         match (stats, record.phase) {
             (Some(stats), _) => {
                 // An attempt that was running when we took over began at some unknown time.
@@ -91,13 +96,14 @@ impl TimeAccounting {
                 self.advance(&mut run, stats, is_waiting, passed, now, &mut entry);
                 self.run = Some(run);
             }
-            (_, Phase::Stopping | Phase::Starting) if is_restart => {
+            (_, Phase::Stopping | Phase::Checking | Phase::Starting) if is_restart => {
                 let incident =
                     record.incident.as_ref().filter(|_| record.reason == Reason::Restarting);
                 self.restart = self.restart.or(incident.map(|it| (it.verdict.cause, it.acted_at)));
                 // In a queue it holds no GPU.
                 entry.book(Activity::Restarting, record.active_since.map_or(0., |_| passed));
             }
+            (_, Phase::Checking) => entry.book(Activity::Starting, passed),
             // Pods of another owner can run again, and then do other work.
             (_, Phase::Succeeded) => (self.reached, self.restart) = (None, None),
             (_, Phase::Suspended | Phase::Failed) => self.restart = None,

@@ -65,8 +65,8 @@ impl GangScheduler {
             Self::Coscheduling => (None, None),
         };
         let mut spec = json!({});
-        let fields =
-            json!({"minMember": job.spec.slots(), "queue": queue, "priorityClassName": priority});
+        let least = job.spec.size_range().map_or(job.spec.slots(), |range| range.min);
+        let fields = json!({"minMember": least, "queue": queue, "priorityClassName": priority});
         json_patch::merge(&mut spec, &fields);
         let mut group =
             DynamicObject::new(&name(job), &self.resource()).data(json!({"spec": spec}));

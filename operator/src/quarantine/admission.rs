@@ -51,8 +51,9 @@ pub fn limits(
     now: f64,
 ) -> Limits {
     let all = || nodes.by_name.values().map(|node| &**node);
-    let has_gpus =
-        |node: &&NodeView| node.gpus > 0 || node.record.as_ref().is_some_and(|it| it.gpus > 0);
+    let has_gpus = |node: &&NodeView| {
+        node.gpus > 0 || node.record.as_ref().is_some_and(|it| it.gpus > 0 && !it.by_claim)
+    };
     // GPUs that are handed out by claims do not show on their nodes.
     let size =
         Some(all().filter(has_gpus).count()).filter(|count| *count > 0).unwrap_or(all().count());

@@ -4,6 +4,7 @@
 //! read, and one node is dealt with at a time, so the cap cannot be raced.
 
 mod admission;
+mod dra;
 mod probe;
 mod step;
 
@@ -187,9 +188,13 @@ impl QuarantineController {
     }
 
     async fn take(&self, step: QuarantineStep, state: &NodeState) -> Result<(), CallError> {
-        let params = PostParams::default();
+        let (params, dra) = (PostParams::default(), &self.config.settings.quarantine.dra);
         match (step, &state.node, &state.quarantine) {
-            (QuarantineStep::WriteRecord(record), Some(node), _) => {
+            (QuarantineStep::WriteRecord(mut record), Some(node), _) => {
+                if record.gpus == 0 && record.released.is_none() {
+                    record.gpus = dra::count_gpus(self.client.clone(), &node.name, dra).await?;
+                    record.by_claim = record.gpus > 0;
+                }
                 let node = self.write_record(node, Some(&record)).await?;
                 self.announce(&node, state).await;
             }
@@ -216,7 +221,19 @@ impl QuarantineController {
             }
             (QuarantineStep::Probe(gpus), Some(node), Some(quarantine)) => {
                 let pod = probe::build(quarantine, node, gpus, &self.config);
-                if let Err(error) = call(self.pod_api().create(&params, &pod)).await {
+                let start = async {
+                    if probe::is_by_claim(node) {
+                        dra::claim_gpus(
+                            self.client.clone(),
+                            &self.config.namespace,
+                            quarantine,
+                            dra,
+                        )
+                        .await?;
+                    }
+                    call(self.pod_api().create(&params, &pod)).await
+                };
+                if let Err(error) = start.await {
                     let message = format!("The probe cannot be started: {error}");
                     let step = state.update_status("Quarantined", &message);
                     if let Some(step) = step.filter(|_| error.code != Some(409)) {

@@ -40,6 +40,11 @@ pub fn name(quarantine: &NodeQuarantine) -> String {
     format!("probe-{}", quarantine.uid().unwrap_or_default())
 }
 
+/// Whether the probe gets the node's GPUs through a ResourceClaim with its own name.
+pub fn is_by_claim(node: &NodeView) -> bool {
+    node.gpus == 0 && node.record.as_ref().is_some_and(|record| record.by_claim)
+}
+
 impl ProbeView {
     /// `None` once it is being deleted.
     pub fn of(pod: &Pod) -> Option<Self> {
@@ -82,7 +87,11 @@ pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &C
     let check =
         [BINARY.into(), "check".into(), format!("--gpus={}", gpus), format!("--timeout={timeout}")];
     let mut resources = probe.resources.clone();
-    if gpus > 0 {
+    let claim =
+        is_by_claim(node).then(|| json!([{"name": "gpus", "resourceClaimName": name(quarantine)}]));
+    if claim.is_some() {
+        resources.claims = Some(object(json!([{"name": "gpus"}])));
+    } else if gpus > 0 {
         let limits = resources.limits.get_or_insert_default();
         limits.insert(settings.gpu_resource.clone(), Quantity(gpus.to_string()));
     }
@@ -105,6 +114,7 @@ pub fn build(quarantine: &NodeQuarantine, node: &NodeView, gpus: u32, config: &C
             "automountServiceAccountToken": false,
             "imagePullSecrets": config.settings.image_pull_secrets,
             "runtimeClassName": Some(&probe.runtime_class_name).filter(|name| !name.is_empty()),
+            "resourceClaims": claim,
             "tolerations": [{"operator": "Exists"}],
             "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
                 "nodeSelectorTerms": [{"matchFields": [on_node]}],

@@ -7,10 +7,14 @@
 //! ```
 
 use kube::ResourceExt;
+use rankwarden_protocol::Cause;
 
 use self::QuarantineStep::{Delete, DeleteProbe, Probe, RemoveRecord, UpdateStatus, WriteRecord};
 use super::probe::{ProbeOutcome, ProbeView};
-use crate::api::{NodeQuarantine, QuarantineIncident, QuarantineStatus, Release, seconds, time};
+use crate::api::{
+    NodeQuarantine, NodeQuarantineSpec, QuarantineIncident, QuarantineStatus, Release, seconds,
+    time, word,
+};
 use crate::nodes::{NodeView, QuarantineRecord};
 use crate::settings::QuarantineSettings;
 
@@ -60,7 +64,7 @@ impl NodeState {
             Some(record) if record.released.is_some() => Some(Delete),
             // Taking the taint off is a release too, and one that needs no operator.
             Some(record) if !node.is_quarantined() => Some(release(record, now)),
-            Some(record) => self.test(node, record, quarantine.spec.release, settings, now),
+            Some(record) => self.test(node, record, &quarantine.spec, settings, now),
             None => {
                 let last = node.record.as_ref();
                 let last = last.filter(|it| it.released.is_none_or(|at| now - at <= REMEMBER_FOR));
@@ -70,6 +74,7 @@ impl NodeState {
                     offence: last.map_or(0, |it| it.offence) + 1,
                     by_incident: incident.is_some(),
                     gpus: node.gpus,
+                    by_claim: false,
                     since: now,
                     released: None,
                 }))
@@ -104,16 +109,21 @@ impl NodeState {
         &self,
         node: &NodeView,
         record: &QuarantineRecord,
-        how: Release,
+        spec: &NodeQuarantineSpec,
         settings: &QuarantineSettings,
         now: i64,
     ) -> Option<QuarantineStep> {
         let wait = settings.wait.saturating_mul(1 << record.offence.saturating_sub(1).min(31));
         let due = record.since.saturating_add(wait.min(settings.max_wait).as_secs() as i64);
         let obstacle = match &node.condition {
-            _ if how == Release::Manual => {
+            _ if spec.release == Release::Manual => {
                 Some("The node stays quarantined until this NodeQuarantine is deleted.".into())
             }
+            _ if spec.incident.as_ref().is_some_and(|it| !can_probe(it, settings)) => Some(
+                "The probe does not test the node's network or speed, so the node stays quarantined \
+                 until this NodeQuarantine is deleted."
+                    .into(),
+            ),
             _ if node.is_cordoned => {
                 Some("The node is not probed or released while it is cordoned.".into())
             }
@@ -163,6 +173,13 @@ impl NodeState {
     }
 }
 
+/// Whether the probe tests what has failed. Ours stays within the node, and times no computation.
+fn can_probe(incident: &QuarantineIncident, settings: &QuarantineSettings) -> bool {
+    let needs_peer =
+        incident.failed_check || matches!(word(&incident.cause), Cause::Link | Cause::Straggler);
+    !needs_peer || settings.probe.tests_network && !settings.probe.command.is_empty()
+}
+
 fn release(record: &QuarantineRecord, now: i64) -> QuarantineStep {
     WriteRecord(QuarantineRecord { released: Some(now), ..record.clone() })
 }
@@ -173,7 +190,6 @@ mod tests {
 
     use super::*;
     use crate::Settings;
-    use crate::api::NodeQuarantineSpec;
     use crate::nodes::QUARANTINED;
 
     fn quarantine(uid: &str) -> Option<NodeQuarantine> {
@@ -293,6 +309,21 @@ mod tests {
             assert_eq!(state.reconcile(DAY), "unprobe Quarantined");
             release(&mut state);
             assert_eq!(state.reconcile(DAY), steps);
+        }
+    }
+
+    #[test]
+    fn a_node_is_not_probed_for_what_the_probe_does_not_test() {
+        for (cause, failed_check, steps) in [
+            ("gpu-fault", false, "probe-8 Probing"),
+            ("link", false, "Quarantined"),
+            ("straggler", false, "Quarantined"),
+            ("unknown", true, "Quarantined"),
+        ] {
+            let mut state = NodeState::begun();
+            let incident = serde_json::json!({"job": "a/b", "number": 1, "time": time(0.), "cause": cause, "failedCheck": failed_check});
+            state.quarantine.as_mut().unwrap().spec.incident = Some(crate::pod::object(incident));
+            assert_eq!(state.reconcile(DAY), steps, "{cause}");
         }
     }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from . import flight_recorder, joining, monitor
+from . import flight_recorder, joining, monitor, nccl_settings
 from .hooks import after, before, quietly
 
 TYPE_CHECKING = False
@@ -49,8 +49,9 @@ def _note_group(name: str, group: Any, *_: Any, **__: Any) -> None:
     monitor.current().add(name, group)
 
 
-def _prepare_group(*_: Any, **options: Any) -> None:
+def _prepare_group(*args: Any, **options: Any) -> None:
     quietly(flight_recorder.switch_on)
+    quietly(lambda: nccl_settings.note(str(args[3])))
     monitor.current().note_timeout(options["timeout"])
 
 

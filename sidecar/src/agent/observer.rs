@@ -100,7 +100,7 @@ impl Agent {
         if depth != Depth::Usual {
             self.scanned_at = Instant::now();
         }
-        let before = (self.status.launcher, self.discovered());
+        let before = (self.status.launcher, self.status.test.clone(), self.discovered());
         let mut news = false;
         // An answer is about the ranks as they were known before it. If they have changed, ask again.
         loop {
@@ -136,7 +136,7 @@ impl Agent {
                 let _ = dumps::ask_shim(watch.dir(), *rank);
             }
         }
-        Some(news || before != (self.status.launcher, self.discovered()))
+        Some(news || before != (self.status.launcher, self.status.test.clone(), self.discovered()))
     }
 
     /// The grace period, while the ranks are being stopped after a fault.
@@ -299,6 +299,7 @@ impl Agent {
             boot: boot_id(),
             saved_bundle: self.saved,
             discovered: self.discovered(),
+            test: self.status.test.clone(),
         }
     }
 

@@ -1,8 +1,11 @@
 //! All-reduces on NCCL, with one process for each rank as in a real job.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use rankwarden_comm::{Call, Communicator, Config, Nccl, ReduceOp};
+use rankwarden_comm::{Backend, Call, Communicator, Config, Nccl, ReduceOp};
+use rankwarden_protocol::PairTest;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
@@ -10,6 +13,8 @@ use super::inventory::Gpu;
 
 /// NCCL picks its algorithm and protocol by size.
 const LENGTHS: [u32; 3] = [1 << 8, 1 << 18, 1 << 23];
+/// The length of the timed all-reduce, and how often it runs.
+const NCCL_TIMING: (usize, usize) = (1 << 25, 5);
 /// Keeps NCCL on this machine, whatever a site has set up for its fabric.
 const LOCAL: [(&str, &str); 6] = [
     ("NCCL_SOCKET_IFNAME", "lo"),
@@ -26,9 +31,20 @@ pub struct Member {
     size: u32,
     gpu: usize,
     shares_gpu: bool,
-    port: u16,
+    master: SocketAddr,
+    /// Whether all ranks are on this machine.
+    is_local: bool,
     /// A probe's pod has no home directory for a key file.
-    key: u64,
+    key: String,
+    library: Option<PathBuf>,
+}
+
+/// What one rank got from a pair test's all-reduces.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Timed {
+    pub wrong: u64,
+    /// Of the fastest, in bytes a second.
+    pub speed: f64,
 }
 
 /// What one rank got.
@@ -41,30 +57,59 @@ pub enum Sums {
 /// A rank for each GPU. A single GPU gets two if it can, because one rank has nothing to add up.
 pub fn members(gpus: &[Gpu]) -> Result<Vec<Member>, Error> {
     let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|free| free.local_addr());
-    let port = free.map_err(Error::Listen)?.port();
+    let master = free.map_err(Error::Listen)?;
     let shares_gpu = matches!(gpus, [gpu] if !gpu.exclusive && !gpu.partial);
     let size = if shares_gpu { 2 } else { gpus.len() as u32 };
     let key = fastrand::u64(..);
-    let member =
-        |(rank, gpu): (u32, &Gpu)| Member { rank, size, gpu: gpu.index, shares_gpu, port, key };
+    let library = std::env::var_os("RANKWARDEN_NCCL_LIBRARY").filter(|path| !path.is_empty());
+    let member = |(rank, gpu): (u32, &Gpu)| {
+        let (key, library) = (key.to_string(), library.clone().map(Into::into));
+        Member { rank, size, gpu: gpu.index, shares_gpu, master, is_local: true, key, library }
+    };
     Ok((0..size).zip(gpus.iter().cycle()).map(member).collect())
 }
 
 impl Member {
+    /// This slot's ranks in a pair test: one for each GPU.
+    pub fn of_test(
+        test: &PairTest,
+        key: &str,
+        gpus: &[Gpu],
+        library: Option<PathBuf>,
+    ) -> Vec<Self> {
+        let (count, is_local) = (gpus.len() as u32, test.id.is_solo());
+        let member = |(rank, gpu): (u32, &Gpu)| Self {
+            rank,
+            size: if is_local { count } else { 2 * count },
+            gpu: gpu.index,
+            shares_gpu: false,
+            master: test.master,
+            is_local,
+            key: format!("{key} nccl"),
+            library: library.clone(),
+        };
+        (test.index * count..).zip(gpus).map(member).collect()
+    }
+
+    fn connect(&self) -> Result<Communicator<Nccl>, rankwarden_comm::Error> {
+        let Self { rank, size, master, .. } = *self;
+        let mut config = Config::new(rank, size, master.ip().to_string(), master.port());
+        config.job_key = Some(self.key.clone());
+        (config.nccl_library, config.dump_on_failure) = (self.library.clone(), false);
+        Communicator::connect_nccl(&config, Nccl::stream(self.gpu)?)
+    }
+
     /// NCCL refuses two ranks on one GPU, unless it takes each for a host of its own.
     pub fn environment(&self) -> impl Iterator<Item = (&'static str, String)> {
         let host = self.shares_gpu.then(|| ("NCCL_HOSTID", format!("check-{}", self.rank)));
-        LOCAL.into_iter().map(|(name, value)| (name, value.into())).chain(host)
+        let local = LOCAL.into_iter().filter(|_| self.is_local);
+        local.map(|(name, value)| (name, value.into())).chain(host)
     }
 }
 
 pub fn reduce(member: &Member) -> Result<Sums, Error> {
-    let Member { rank, size, gpu, port, key, .. } = *member;
-    let mut config = Config::new(rank, size, Ipv4Addr::LOCALHOST.to_string(), port);
-    config.job_key = Some(key.to_string());
-    let library = std::env::var_os("RANKWARDEN_NCCL_LIBRARY").filter(|path| !path.is_empty());
-    (config.nccl_library, config.dump_on_failure) = (library.map(Into::into), false);
-    let mut comm = match Communicator::connect_nccl(&config, Nccl::stream(gpu)?) {
+    let Member { rank, size, gpu, .. } = *member;
+    let mut comm = match member.connect() {
         Err(rankwarden_comm::Error::Unsupported(why)) => return Ok(Sums::NoLibrary(why)),
         comm => comm?,
     };
@@ -81,6 +126,41 @@ pub fn reduce(member: &Member) -> Result<Sums, Error> {
         wrong += count_wrong(&comm.download(&buffer)?, size);
     }
     Ok(Sums::Checked { gpu, values, wrong })
+}
+
+pub fn time_nccl(member: &Member) -> Result<Timed, Error> {
+    Ok(time(&mut member.connect()?, NCCL_TIMING)?)
+}
+
+/// Checks the sums of all-reduces that are no longer than `length`, and then times some of that length.
+pub fn time<B: Backend>(
+    comm: &mut Communicator<B>,
+    (length, times): (usize, usize),
+) -> Result<Timed, rankwarden_comm::Error> {
+    let mut wrong = 0;
+    for checked in LENGTHS.into_iter().filter(|it| *it as usize <= length) {
+        let mut buffer = comm.upload(&share(comm.rank(), checked))?;
+        comm.all_reduce(&mut buffer, ReduceOp::Sum)?;
+        wrong += count_wrong(&comm.download(&buffer)?, comm.size());
+    }
+    let (mut buffer, mut least) = (comm.upload(&vec![0u32; length])?, Duration::MAX);
+    for _ in 0..times {
+        // Otherwise a rank that comes late would find the other's data waiting, and seem fast.
+        comm.barrier()?;
+        comm.synchronize()?;
+        let began = Instant::now();
+        comm.all_reduce(&mut buffer, ReduceOp::Sum)?;
+        comm.synchronize()?;
+        least = least.min(began.elapsed());
+    }
+    Ok(Timed { wrong, speed: (length * size_of::<u32>()) as f64 / least.as_secs_f64() })
+}
+
+impl Timed {
+    pub fn merge(all: &[Self]) -> Self {
+        let speed = all.iter().map(|it| it.speed).fold(0., f64::max);
+        Self { wrong: all.iter().map(|it| it.wrong).sum(), speed }
+    }
 }
 
 /// Integers, so that the sum is exact in any order. They differ by place and by rank.

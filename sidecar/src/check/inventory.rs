@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use nvml_wrapper::Nvml;
 use rankwarden_comm::cudarc::driver::sys::CUdevice_attribute::*;
-use rankwarden_comm::cudarc::driver::{CudaContext, result, sys};
+use rankwarden_comm::cudarc::driver::{CudaContext, DriverError, result, sys};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, nvml};
@@ -37,6 +37,16 @@ pub fn list() -> Result<Vec<Gpu>, Error> {
     let count = CudaContext::device_count().map_err(Error::NoGpu)?;
     let nvml = Nvml::init().ok();
     (0..count).map(|index| describe(index, nvml.as_ref())).collect()
+}
+
+/// `None` where this container is not set up for GPUs, which is no fault of the machine.
+pub fn list_if_driver() -> Result<Option<Vec<Gpu>>, Error> {
+    use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
+    match list() {
+        Err(Error::NoDriver | Error::NoGpu(DriverError(CUDA_ERROR_STUB_LIBRARY))) => Ok(None),
+        Err(Error::NoGpu(DriverError(CUDA_ERROR_NO_DEVICE))) => Ok(Some(Vec::new())),
+        found => found.map(Some),
+    }
 }
 
 fn describe(index: i32, nvml: Option<&Nvml>) -> Result<Gpu, Error> {

@@ -13,12 +13,16 @@
 mod bandwidth;
 mod collective;
 #[allow(unsafe_code)]
+mod compute;
+#[allow(unsafe_code)]
 mod inventory;
 mod judge;
 #[allow(unsafe_code)]
 mod memory;
 mod nvml;
+mod pair;
 mod report;
+mod trainer;
 mod worker;
 
 use std::time::Duration;
@@ -26,9 +30,12 @@ use std::time::Duration;
 use rankwarden_comm::cudarc::driver::DriverError;
 
 use self::inventory::Gpu;
+pub(crate) use self::pair::PairTask;
+pub use self::pair::{PAIR_FLAG, work as test_pair};
 use self::report::Failure;
 use self::report::Test;
 pub use self::report::{Report, Step};
+pub(crate) use self::trainer::TrainerSettings;
 use self::worker::{Task, Workers};
 pub use self::worker::{WORKER_FLAG, work};
 

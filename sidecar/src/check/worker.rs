@@ -5,16 +5,18 @@ use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
+use rankwarden_comm::Nccl;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::inventory::Gpu;
 use super::report::Failure;
-use super::{Error, bandwidth, collective, inventory, memory, nvml};
+use super::{Error, bandwidth, collective, compute, inventory, memory, nvml};
 
 /// The hidden flag of `check` that makes it a worker.
 pub const WORKER_FLAG: &str = "worker";
@@ -25,9 +27,14 @@ const DYING: Duration = Duration::from_secs(2);
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     Inventory,
+    /// The same, but without a driver the answer is `None`.
+    InventoryIfDriver,
     Memory(Gpu),
+    Compute(usize),
     Bandwidth(usize, bandwidth::Path),
     Nccl(collective::Member),
+    TimeNccl(collective::Member),
+    LoadNccl(Option<PathBuf>),
     /// These two name the GPU by its PCI address.
     Ecc(String),
     Repairs(String),
@@ -45,6 +52,10 @@ pub fn work() -> io::Result<()> {
     let task = serde_json::from_str(&line)?;
     let answer = match task {
         Task::Inventory => encode(inventory::list()),
+        Task::InventoryIfDriver => encode(inventory::list_if_driver()),
+        Task::Compute(gpu) => encode(compute::run(gpu)),
+        Task::TimeNccl(member) => encode(collective::time_nccl(&member)),
+        Task::LoadNccl(library) => encode(Ok(Nccl::version(library.as_deref()).is_ok())),
         Task::Memory(gpu) => encode(memory::scan(&gpu)),
         Task::Bandwidth(gpu, path) => encode(bandwidth::measure(gpu, path)),
         Task::Nccl(member) => encode(collective::reduce(&member)),
@@ -146,7 +157,7 @@ impl Worker {
         command.stdin(OwnedFd::from(theirs)).stdout(io::stderr());
         // The driver would keep compiled kernels in the home folder.
         command.env("CUDA_CACHE_DISABLE", "1");
-        if let Task::Nccl(member) = task {
+        if let Task::Nccl(member) | Task::TimeNccl(member) = task {
             command.envs(member.environment());
         }
         Ok(Self { child: command.spawn()?, socket })

@@ -30,6 +30,7 @@ mod sockets;
 mod stacks;
 mod standby;
 mod terminal;
+mod tester;
 mod their_plugin;
 mod trees;
 
@@ -60,6 +61,7 @@ use self::reaper::Instruction;
 use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
+use self::tester::Tester;
 use crate::link::{Request, Status};
 use crate::{make_private_dir, sleep_until};
 
@@ -72,7 +74,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(3);
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
 /// Rendezvous ports lie below Kubernetes' NodePorts, which a bind does not show to be taken, and below
 /// the ephemeral range, where an outgoing connection could take one.
-const PORTS: std::ops::Range<u16> = 20_000..30_000;
+pub const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CHECK_FOLDERS: Duration = Duration::from_millis(500);
 
 /// How the launcher ended.
@@ -113,6 +115,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
         standby: Standby::new(&config, modules.as_deref()),
         config,
         attempt: Attempt::none(0),
+        tester: Tester::default(),
         port: fastrand::u16(PORTS),
         outputs: Vec::new(),
         outcome: None,
@@ -147,6 +150,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
             signal = signals.next() => supervisor.on_signal(signal),
             () = supervisor.attempt.advance(&of_standby) => {}
             () = supervisor.standby.advance(&supervisor.config, &of_ranks) => {}
+            () = supervisor.tester.advance() => {}
             () = sleep_until(answer_at) => {}
             () = sleep_until(supervisor.leave_at) => {}
         }
@@ -157,6 +161,7 @@ struct Supervisor {
     config: Config,
     attempt: Attempt,
     standby: Standby,
+    tester: Tester,
     /// Where the search for a free port begins. It moves on with each attempt.
     port: u16,
     /// Those of earlier attempts that are not all passed on.
@@ -171,8 +176,18 @@ impl Supervisor {
     fn apply(&mut self, request: &Request) -> io::Result<()> {
         let may_start =
             self.attempt.is_empty() && self.signalled.is_none() && self.outcome.is_none();
+        if !matches!(request.order, Order::Test(_) | Order::Wait) {
+            self.tester.stop();
+        }
         match request.order {
-            Order::Run(plan) if plan.attempt > self.attempt.number && may_start => {
+            Order::Test(test) if may_start && self.tester.is_new(&test) => {
+                self.tester.note_settings(&self.config, self.attempt.number);
+                self.next_port();
+                self.tester.start(&self.config, test);
+            }
+            Order::Run(plan)
+                if plan.attempt > self.attempt.number && may_start && self.tester.is_empty() =>
+            {
                 self.restore_folders()?;
                 self.restore_assets()?;
                 self.leave_attempt();
@@ -215,7 +230,11 @@ impl Supervisor {
                 }
                 self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
             }
-            Order::Run(_) | Order::Stop { .. } | Order::Watch { .. } | Order::Wait => {}
+            Order::Run(_)
+            | Order::Stop { .. }
+            | Order::Test(_)
+            | Order::Watch { .. }
+            | Order::Wait => {}
         }
         Ok(())
     }
@@ -277,9 +296,14 @@ impl Supervisor {
 
     /// Gives up the attempt's port, and its folder, of which the agent has saved what is worth keeping.
     fn leave_attempt(&mut self) {
+        self.tester.note_settings(&self.config, self.attempt.number);
         let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number).0);
         self.outputs.extend(self.attempt.outputs());
         self.outputs.retain(Output::is_open);
+        self.next_port();
+    }
+
+    fn next_port(&mut self) {
         self.port = next_port(self.free_port().unwrap_or(self.port));
     }
 
@@ -347,7 +371,7 @@ impl Supervisor {
         let terminating = self.signalled.is_some();
         let launcher = Launcher {
             attempt: self.attempt.number,
-            empty: self.attempt.is_empty(),
+            empty: self.attempt.is_empty() && self.tester.is_empty(),
             terminating,
             awaits_checkpoint: self.attempt.is_holding(),
             free_port: None,
@@ -357,8 +381,9 @@ impl Supervisor {
 
     fn answer(&self, call: Call) {
         let (mut launcher, _) = self.news();
-        launcher.free_port = launcher.empty.then(|| self.free_port()).flatten();
-        let status = Status { launcher, supervised: self.attempt.status(), ..Status::default() };
+        launcher.free_port = self.attempt.is_empty().then(|| self.free_port()).flatten();
+        let (supervised, test) = (self.attempt.status(), self.tester.latest.clone());
+        let status = Status { launcher, supervised, test, ..Status::default() };
         let _ = call.answer.send((status, self.attempt.trees(&call.request)));
     }
 

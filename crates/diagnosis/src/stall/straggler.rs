@@ -126,7 +126,7 @@ fn find_with(job: &Job, untimed: Untimed) -> Option<Finding> {
         verdict.cite(format!("collectives of group {}", late.comm.name), detail);
     }
     *if is_sure { &mut verdict.culprit_ranks } else { &mut verdict.suspect_ranks } = ranks;
-    Some(Finding::new(verdict, Urgency::Healthy))
+    Some(Finding { lost_share: worst.share.min(1.), ..Finding::new(verdict, Urgency::Healthy) })
 }
 
 /// For each member: the share of the time by which it came after the median rank, and when the

@@ -80,7 +80,7 @@ fn why_unwatched(
     }
     let idle = match record.phase {
         Phase::Running | Phase::Stopping => None,
-        Phase::Starting => Some("Waiting for ranks to start."),
+        Phase::Starting | Phase::Checking => Some("Waiting for ranks to start."),
         Phase::Suspended => Some("The job is suspended."),
         Phase::Succeeded | Phase::Failed => Some("The job has ended."),
     };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwarden_coordinator::{Fate, Loss, Phase, Placement, Record};
+use rankwarden_coordinator::{FIRST_SPARE, Fate, Loss, Phase, Placement, Record};
 use rankwarden_protocol::{Cause, Slot};
 
 use crate::api::NcclJob;
@@ -80,6 +80,16 @@ impl SlotAssignments {
             (Some(slot), 0, String::new())..(Some(slot.saturating_add(1)), 0, String::new());
         self.pods.range(of_slot).next_back().map(|(_, pod)| pod)
     }
+
+    /// The pod that reports to the coordinator under this number: a slot's holder, or a spare.
+    pub fn reporter(&self, number: Slot) -> Option<&PodView> {
+        match number.checked_sub(FIRST_SPARE) {
+            None => self.holder(number),
+            spare => self.spares().find(|pod| {
+                pod.spare_number() == spare && !pod.is_deleted() && pod.ended.is_none()
+            }),
+        }
+    }
 }
 
 impl JobSnapshot<'_> {
@@ -113,6 +123,12 @@ impl JobSnapshot<'_> {
         }
     }
 
+    /// Whether the slot may get another pod now: at the barrier, or while the attempt runs without it.
+    pub fn is_open(&self, slot: Slot) -> bool {
+        let is_left_out = self.record.members.as_ref().is_some_and(|it| !it.contains(&slot));
+        self.record.phase == Phase::Starting || self.record.phase == Phase::Running && is_left_out
+    }
+
     pub fn is_stuck(&self, pod: &PodView) -> bool {
         !pod.is_over && pod.gone_by.is_some_and(|at| self.now - at > STUCK_AFTER)
     }
@@ -128,10 +144,13 @@ impl JobSnapshot<'_> {
 
     fn loss(&self, pod: &PodView) -> Option<Loss> {
         let (name, record) = (&pod.name, self.record);
-        let is_starting = record.phase == Phase::Starting;
-        // An earlier attempt has answered for whatever became of a pod in it.
-        let is_settled = is_starting && pod.attempt < record.attempt;
-        let is_on_probation = is_starting && !is_settled && self.now - pod.created < PROBATION;
+        let is_open = pod.slot.is_some_and(|slot| self.is_open(slot));
+        let is_new = self.now - pod.created < PROBATION;
+        // An earlier attempt has answered for whatever became of a pod in it. Nobody answers for one
+        // that is left out.
+        let is_left_out = is_open && record.phase == Phase::Running;
+        let is_settled = is_open && pod.attempt < record.attempt || is_left_out && !is_new;
+        let is_on_probation = is_open && !is_settled && is_new;
         let is_down = self.nodes.get(pod.node.as_ref()).is_some_and(|node| node.is_down);
         let health = PodHealth {
             name,

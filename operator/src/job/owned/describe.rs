@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 use rankwarden_coordinator::{Coordinator, Phase, Reason};
-use rankwarden_protocol::rank_ranges;
+use rankwarden_protocol::{format_duration, rank_ranges};
 
 use super::assignments::JobSnapshot;
 use crate::api::name;
@@ -23,10 +23,20 @@ pub fn describe(
         conditions::incompatible_agents(coordinator, pod_name, &remedy).filter(|_| is_running);
     let running =
         unwatched.clone().map_or_else(|| conditions::running(coordinator), |(_, why)| why);
-    let message = message(snapshot, &running, obstacle.as_ref());
+    let running = [Some(running), left_out(snapshot)].into_iter().flatten().collect::<Vec<_>>();
+    let message = match (record.phase, coordinator.check_round()) {
+        (Phase::Checking, round) => {
+            format!("Testing the nodes in pairs, round {} of at most 2.", round.unwrap_or(1))
+        }
+        _ => message(snapshot, &running.join(" "), obstacle.as_ref()),
+    };
     let explain = |it: Obstacle| (it.reason.into(), it.message);
     let pods = obstacle.map_or((name(record.reason), String::new()), explain);
-    let mut fixed = vec![(PODS_READY, is_running || record.phase == Phase::Stopping, pods)];
+    let mut fixed = vec![(
+        PODS_READY,
+        is_running || matches!(record.phase, Phase::Stopping | Phase::Checking),
+        pods,
+    )];
     fixed.extend(unwatched.map(|why| (WATCHING, false, why)));
     let optional = vec![
         (PODS_STUCK, stuck(snapshot).map(|message| ("Terminating".into(), message))),
@@ -47,6 +57,7 @@ fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -
         (Phase::Starting, Reason::Restarting, _) => incident(),
         (Phase::Starting, ..) => "Starting the ranks.".into(),
         (Phase::Running, Reason::AttemptStarted | Reason::Recovered, _) => running.into(),
+        (_, Reason::Resizing, _) => "Stopping the ranks, to restart them on more pods.".into(),
         (_, Reason::RestartRequested, _) => {
             "Stopping the ranks, to restart them on request.".into()
         }
@@ -59,6 +70,16 @@ fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -
         }
         _ => incident(),
     }
+}
+
+/// The slots that a job with `minReplicas` runs without.
+fn left_out(snapshot: &JobSnapshot) -> Option<String> {
+    let (members, all) = (snapshot.record.members.as_ref()?, snapshot.job.spec.slots());
+    let missing: Vec<_> = (0..all).filter(|slot| !members.contains(slot)).collect();
+    let (count, slots) = (members.len(), rank_ranges(&missing));
+    (!missing.is_empty()).then(|| {
+        format!("The job runs on {count} of {all} pods, without slots {slots}, and grows when those are ready.")
+    })
 }
 
 /// What the barrier waits for.
@@ -86,9 +107,20 @@ fn obstacle(
         let why = snapshot.why_queued(pod).map(|why| format!(" ({why})")).unwrap_or_default();
         format!(" {}: {}{why}", pod.name, it.message)
     });
+    let smaller =
+        snapshot.job.spec.size_range().filter(|it| it.max - awaited.len() as u32 >= it.min);
+    let smaller = smaller.map_or(String::new(), |range| {
+        format!(
+            " After {} (resize.shrinkAfter) the job starts without them.",
+            format_duration(range.shrink_after)
+        )
+    });
     (!awaited.is_empty()).then(|| Obstacle {
         reason: worst.map_or(Obstacle::STARTING, |(_, it)| it.reason),
-        message: format!("Waiting for the pods of slots {}.{detail}", rank_ranges(&awaited)),
+        message: format!(
+            "Waiting for the pods of slots {}.{smaller}{detail}",
+            rank_ranges(&awaited)
+        ),
     })
 }
 

@@ -13,8 +13,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::ObjectMeta;
-use rankwarden_coordinator::{Config, HOLD_ANSWER, Phase, Reason, Record};
-use rankwarden_protocol::{Directive, Report, Slot};
+use rankwarden_coordinator::{Config, FIRST_SPARE, HOLD_ANSWER, Phase, Reason, Record};
+use rankwarden_protocol::{Directive, Report, Slot, parse_rank_ranges};
 use rankwarden_transport::Refusal;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -36,7 +36,7 @@ const SEEN_WITHIN: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Owned {
     assignments: SlotAssignments,
-    /// The UID of the pod that last spoke for each slot.
+    /// The UID of the pod that last spoke for each slot, or under each spare's number.
     reporters: BTreeMap<Slot, String>,
     backoff: CreationBackoff,
     /// Why the last pod could not be created.
@@ -130,11 +130,16 @@ impl JobBackend for Owned {
     ) -> Result<Directive, Refusal> {
         let JobState { coordinator, backend: Self { assignments, reporters, .. }, .. } = state;
         let pod = assignments.get(uid).ok_or(Refusal::Forbidden)?;
-        // A spare waits. So does a pod whose address the kubelet has yet to publish.
-        let (Some(slot), Some(ip)) = (pod.slot, pod.ip) else {
+        let as_spare = || {
+            pod.spare_number()?
+                .checked_add(FIRST_SPARE)
+                .filter(|it| assignments.reporter(*it).is_some())
+        };
+        // A spare on its way out waits. So does a pod whose address the kubelet has yet to publish.
+        let (Some(slot), Some(ip)) = (pod.slot.or_else(as_spare), pod.ip) else {
             return Ok(Directive::default());
         };
-        assignments.holder(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
+        assignments.reporter(slot).filter(|holder| holder.uid == uid).ok_or(Refusal::Forbidden)?;
         fill_in_node(&mut report, pod.node.as_ref())?;
         if reporters.insert(slot, uid.into()).is_none_or(|before| before != uid) {
             coordinator.forget(slot);
@@ -165,13 +170,13 @@ impl JobBackend for Owned {
             assignments.last_nodes.clear();
         }
         let replaced = reporters.extract_if(.., |slot, uid| {
-            assignments.holder(*slot).is_some_and(|pod| pod.uid != *uid)
+            assignments.reporter(*slot).map_or(*slot >= FIRST_SPARE, |pod| pod.uid != *uid)
         });
         for (slot, _) in replaced {
             coordinator.forget(slot);
         }
         coordinator.set_slot_status(losses, placement);
-        let node_of = |slot| assignments.holder(slot)?.node.as_ref();
+        let node_of = |slot| assignments.reporter(slot)?.node.as_ref();
         let sites = sites(nodes, settings, || profile(resource, assignments, settings), node_of);
         coordinator.decide(&sites, now())
     }
@@ -181,7 +186,15 @@ impl JobBackend for Owned {
         let snapshot = state.snapshot(record, &nodes);
         let ready = snapshot.usable_spares().filter(|it| it.pending.is_none());
         status.ready_spares = if record.phase.is_final() { 0 } else { ready.count() as i32 };
-        status.ranks = Some(state.coordinator.world_size() as i32);
+        let (spec, coordinator) = (&state.resource.spec, &state.coordinator);
+        // The coordinator has yet to see a change of size.
+        let is_resized = record.members != coordinator.record().members;
+        let planned = record
+            .members
+            .as_ref()
+            .filter(|_| is_resized)
+            .map(|it| it.len() as i32 * spec.ranks_per_pod);
+        status.ranks = Some(planned.unwrap_or(coordinator.world_size() as i32));
         status.workload = snapshot.next_workload_name();
         let too_many = state.too_many();
         let refused = state.backend.creation_error.as_ref().map(|it| it.message.as_str());
@@ -265,10 +278,12 @@ fn profile(job: &NcclJob, assignments: &SlotAssignments, settings: &Settings) ->
     let holders = assignments.all().filter(|pod| pod.slot.is_some());
     let placed = assignments.all().filter(|pod| pod.node.is_some() && !pod.is_over).count();
     let gpus = gpus.unwrap_or(job.spec.ranks_per_pod as u32);
+    let active = job.status.as_ref().and_then(|it| it.active_slots.as_deref());
+    let slots = active.map_or(job.spec.slots(), |it| parse_rank_ranges(it).len() as u32);
     JobProfile {
         program: pod::program(job.metadata.namespace.as_ref(), trainer),
         is_spread: is_spread(holders.filter_map(|pod| pod.node.as_ref())),
-        gpus: gpus.saturating_mul(job.spec.slots()),
+        gpus: gpus.saturating_mul(slots),
         held_gpus: gpus.saturating_mul(placed as u32),
         owner: None,
     }

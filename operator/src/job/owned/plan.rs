@@ -1,6 +1,6 @@
 //! Which pods to create, promote, terminate and delete. Pure.
 //!
-//! Slots change hands only at the barrier, so a running attempt never changes its members. With a
+//! A slot changes hands only at the barrier or while it is left out, so an attempt keeps its members. With a
 //! topology key every pod begins as a spare, and gets its slot once the nodes of all are known.
 
 #[cfg(test)]
@@ -46,16 +46,18 @@ impl<'a> JobSnapshot<'a> {
             Phase::Succeeded | Phase::Failed => self.clean_up(),
             Phase::Suspended => self.delete_all(),
             Phase::Starting if self.has_outdated_request() => self.delete_all(),
-            Phase::Starting | Phase::Running | Phase::Stopping => self.fill_slots(),
+            Phase::Starting | Phase::Running | Phase::Stopping | Phase::Checking => {
+                self.fill_slots()
+            }
         }
     }
 
     /// The slots that need another pod now.
     pub fn vacancies(&self) -> Vec<Slot> {
-        if self.record.phase != Phase::Starting {
+        if self.record.phase != Phase::Starting && self.record.members.is_none() {
             return Vec::new();
         }
-        let losses = self.losses().into_iter();
+        let losses = self.losses().into_iter().filter(|(slot, _)| self.is_open(*slot));
         losses.filter(|(_, loss)| loss.cause == Cause::Preempted).map(|(slot, _)| slot).collect()
     }
 
@@ -140,7 +142,8 @@ impl<'a> JobSnapshot<'a> {
         let stuck = self.stuck_members().filter(|_| !vacancies.is_empty());
         let annotate = stuck.map(|pod| (pod.clone(), kueue::without_role())).collect();
         // While ranks are stopped the cluster may be taking the whole job away.
-        let room = if self.record.phase == Phase::Stopping { 0 } else { room };
+        let room =
+            if matches!(self.record.phase, Phase::Stopping | Phase::Checking) { 0 } else { room };
         let pod_options = PodOptions {
             attempt: self.record.attempt,
             avoided: self.record.avoided.iter().filter(|it| it.until > self.now).cloned().collect(),
@@ -160,15 +163,24 @@ impl<'a> JobSnapshot<'a> {
 
     fn promotions(&self, vacancies: &[Slot]) -> Vec<(PodView, Slot, u32)> {
         let mut spares: Vec<_> = self.usable_spares().collect();
-        let is_ordered = self.job.spec.topology_key.is_some();
-        if self.record.phase != Phase::Starting || is_ordered && spares.len() < vacancies.len() {
+        // The order needs the nodes of all, unless the job may start without some and has waited enough.
+        let has_waited = self.job.spec.size_range().is_some_and(|range| {
+            self.record.started_at.is_some()
+                || spares
+                    .iter()
+                    .any(|pod| self.now - pod.created >= range.shrink_after.as_secs_f64())
+        });
+        let awaits_all = self.job.spec.topology_key.is_some() && !has_waited;
+        if spares.is_empty() || awaits_all && spares.len() < vacancies.len() {
             return Vec::new();
         }
         let waits = |slot: &Slot| {
             self.assignments.holder(*slot).is_some_and(|pod| pod.node.is_none() && !pod.is_gated())
         };
         let mut open: Vec<_> = (0..self.job.spec.slots())
-            .filter(|slot| vacancies.binary_search(slot).is_ok() || waits(slot))
+            .filter(|slot| {
+                vacancies.binary_search(slot).is_ok() || waits(slot) && self.is_open(*slot)
+            })
             .collect();
         let is_disliked = |pod: &PodView| {
             self.record.avoided.iter().any(|it| pod.node.as_ref() == Some(&it.node))

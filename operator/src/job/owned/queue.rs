@@ -126,7 +126,7 @@ impl<'a> JobSnapshot<'a> {
         self.workload_name().is_some()
             && match self.record.phase {
                 Phase::Running => !self.workload().is_some_and(is_adopted) || !self.is_queued(),
-                Phase::Starting | Phase::Stopping | Phase::Suspended => true,
+                Phase::Starting | Phase::Stopping | Phase::Checking | Phase::Suspended => true,
                 Phase::Succeeded | Phase::Failed => {
                     !self.is_workload_gone() && !self.workload().is_some_and(Workload::is_finished)
                 }
@@ -143,7 +143,7 @@ impl<'a> JobSnapshot<'a> {
             Phase::Suspended => self.job.spec.suspend,
             Phase::Starting | Phase::Running if !self.is_queued() => true,
             Phase::Starting => workload.is_finished() || self.blocker().is_some(),
-            Phase::Running | Phase::Stopping => false,
+            Phase::Running | Phase::Stopping | Phase::Checking => false,
         };
         if is_unwanted {
             // Until then its pods use the quota.

@@ -1,0 +1,208 @@
+//! Keeps an elastic job led, whichever machine it loses.
+//!
+//! Every machine answers on a port of its own, and the rendezvous endpoint only tells newcomers where
+//! the leader is. Followers copy the leader's state before they start an attempt. When the leader is
+//! gone, the machine with the lowest slot goes on from the newest copy. A leader keeps calling the
+//! endpoint and its silent machines, so of two leaders one soon steps down.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::join_all;
+use rankwarden_coordinator::Config;
+use rankwarden_protocol::{Directive, Order, Report};
+use rankwarden_transport::ClientError;
+use tokio::time::{Instant, sleep};
+
+use super::coordinator::LocalCoordinator;
+use super::follower::{Connector, Follower};
+use super::lock;
+use super::peers::Greeting;
+use super::server::{Role, Server};
+
+const DECIDE_EVERY: Duration = Duration::from_millis(100);
+const CALL_EVERY: Duration = Duration::from_millis(250);
+const CALL_ENDPOINT_EVERY: Duration = Duration::from_secs(1);
+/// The state is also copied whenever the order changes.
+const COPY_EVERY: Duration = Duration::from_secs(2);
+
+pub struct Failover<'a> {
+    pub server: &'a Server,
+    pub connector: &'a Connector,
+    pub endpoint: SocketAddr,
+    pub config: Config,
+    pub join_timeout: Duration,
+}
+
+/// The order with which the leader's state was last copied, and when.
+pub type Copied = Option<(Order, Instant)>;
+
+/// What a call to one machine has shown.
+#[derive(PartialEq)]
+enum Answer {
+    /// It is in touch with a leader, or is one.
+    Led,
+    /// Its leader has been succeeded, and does not know that yet.
+    Outdated,
+    Searching,
+    Silent,
+    Gone,
+}
+
+impl Failover<'_> {
+    /// The work of a leader, whenever this machine is one.
+    pub async fn lead(&self) -> ! {
+        let decide = async {
+            loop {
+                self.server.as_leader(LocalCoordinator::advance);
+                sleep(DECIDE_EVERY).await;
+            }
+        };
+        let call_endpoint = async {
+            loop {
+                if self.server.as_leader(|it| it.revision.term > 0) == Some(true) {
+                    let _ = self.greet(self.endpoint).await;
+                }
+                sleep(CALL_ENDPOINT_EVERY).await;
+            }
+        };
+        let call_machines = async {
+            loop {
+                let machines = self.server.as_leader(|it| it.unconnected()).unwrap_or_default();
+                join_all(machines.into_iter().map(|it| self.look_for(it))).await;
+                sleep(CALL_EVERY).await;
+            }
+        };
+        tokio::select! {
+            never = decide => never,
+            never = call_endpoint => never,
+            never = call_machines => never,
+        }
+    }
+
+    async fn look_for(&self, (id, address): (u64, SocketAddr)) {
+        match self.call((id, address)).await {
+            Answer::Gone => self.server.as_leader(|it| it.note_gone(id)),
+            Answer::Silent => None,
+            Answer::Led | Answer::Outdated | Answer::Searching => {
+                self.server.as_leader(|it| it.note_connection(id, 0))
+            }
+        };
+    }
+
+    /// Reports to the leader, and looks for another if that is gone.
+    pub async fn follow(
+        &self,
+        follower: &mut Follower<'_>,
+        copied: &mut Copied,
+        report: Report,
+    ) -> Result<Directive, ClientError> {
+        let mut error = None;
+        if self.leader().is_none() {
+            error = self.search().await.err();
+        }
+        let Some(leader) = self.leader() else {
+            return error.map_or(Ok(Directive::default()), |it| follower.fail(it, &report));
+        };
+        follower.connect(leader)?;
+        let directive = follower.exchange(report).await;
+        match &directive {
+            Ok(Directive { order, .. }) => {
+                if copied
+                    .as_ref()
+                    .is_none_or(|(old, at)| old != order || at.elapsed() >= COPY_EVERY)
+                {
+                    match self.greet(leader).await {
+                        Ok(_) => *copied = Some((order.clone(), Instant::now())),
+                        Err(error) if matches!(order, Order::Run(_)) => return Err(error),
+                        Err(_) => {}
+                    }
+                }
+            }
+            // A leader that is only suspended keeps its connection.
+            Err(error)
+                if error.is_not_leader() || error.is_unanswered() && !follower.is_connected() =>
+            {
+                if let Role::Following { leader: known, .. } = &mut *lock(&self.server.role) {
+                    known.take_if(|it| *it == leader);
+                }
+            }
+            Err(_) => {}
+        }
+        directive
+    }
+
+    fn leader(&self) -> Option<SocketAddr> {
+        match &*lock(&self.server.role) {
+            Role::Following { leader, .. } => *leader,
+            Role::Leading(_) => None,
+        }
+    }
+
+    /// Finds a leader, waits for a machine that comes first to become one, or takes over.
+    async fn search(&self) -> Result<(), ClientError> {
+        let (revision, mut machines) = match &*lock(&self.server.role) {
+            Role::Following { state: Some(state), .. } => {
+                let machines = state.roster.machines.values().map(|it| (it.id, it.address));
+                (state.revision, machines.collect::<Vec<_>>())
+            }
+            _ => Default::default(),
+        };
+        machines.sort_by_key(|(id, _)| *id != revision.leader);
+        let own = machines.iter().position(|(id, _)| *id == self.server.token.id);
+        let (before, after) = machines.split_at(own.unwrap_or(machines.len()));
+        for machine in before {
+            if matches!(self.call(*machine).await, Answer::Led | Answer::Searching) {
+                return Ok(());
+            }
+        }
+        if own.is_none() {
+            return self.greet(self.endpoint).await.map(drop);
+        }
+        let answers = join_all(after[1..].iter().map(|it| self.call(*it))).await;
+        if !answers.contains(&Answer::Led) {
+            self.take_over();
+        }
+        Ok(())
+    }
+
+    fn take_over(&self) {
+        let role = &mut *lock(&self.server.role);
+        let Role::Following { leader: None, state: Some(state) } = role else { return };
+        let Some(own) = state.roster.slot_of(self.server.token.id) else { return };
+        let mut state = (**state).clone();
+        (state.revision.term, state.revision.leader) =
+            (state.revision.term + 1, self.server.token.id);
+        tracing::warn!("the machine that coordinated the job is gone, so this one takes over");
+        let coordinator = LocalCoordinator::new(self.config.clone(), state, own, self.join_timeout);
+        *role = Role::Leading(coordinator.into());
+    }
+
+    async fn call(&self, (id, mut address): (u64, SocketAddr)) -> Answer {
+        // It runs on the leader's machine, and that is this one.
+        if address.ip().is_unspecified() {
+            address.set_ip(self.endpoint.ip());
+        }
+        match self.greet(address).await {
+            Ok((other, _)) if other != id => Answer::Gone,
+            Ok((_, answer)) => answer,
+            Err(error) if error.is_port_closed() || error.is_untrusted() => Answer::Gone,
+            Err(_) => Answer::Silent,
+        }
+    }
+
+    /// Returns the id of the machine that answers, too.
+    async fn greet(&self, address: SocketAddr) -> Result<(u64, Answer), ClientError> {
+        let request = serde_json::to_vec(&self.server.greeting(None))?;
+        let answer = self.connector.client(address)?.greet(request).await?;
+        let answer = serde_json::from_slice::<Greeting>(&answer)?.located_at(address.ip());
+        let found = match (answer.leader, answer.leader_from(lock(&self.server.role).revision())) {
+            (None, _) => Answer::Searching,
+            (_, None) => Answer::Outdated,
+            _ => Answer::Led,
+        };
+        let id = answer.id;
+        self.server.hear(answer);
+        Ok((id, found))
+    }
+}

@@ -1,0 +1,185 @@
+//! Which machine holds which slot, and which are still there. A suspended one is: its connection
+//! stays open. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use rankwarden_coordinator::{Fate, Loss};
+use rankwarden_protocol::{Cause, Slot};
+use serde::{Deserialize, Serialize};
+
+use super::LOST_AFTER;
+use super::rendezvous::JoinToken;
+
+/// A machine opens its connection after its first report.
+const CONNECTS_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Roster {
+    pub machines: BTreeMap<Slot, Machine>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Machine {
+    /// That of its token.
+    pub id: u64,
+    /// Unique in the roster.
+    pub name: String,
+    /// Where it answers other machines. The IP address is unspecified if it is the leader's own.
+    pub address: SocketAddr,
+    /// Where its ranks are reached, if the user has said.
+    pub rank_address: Option<IpAddr>,
+    pub departure: Option<Departure>,
+    #[serde(skip)]
+    connections: u32,
+    /// When it last gave a sign of life.
+    #[serde(skip)]
+    seen_at: Duration,
+}
+
+/// Why a machine takes no part in further attempts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Departure {
+    /// It got a signal.
+    Terminating,
+    /// It was blamed for a fault, in these words.
+    Removed(String),
+    /// Its port is closed, so `run` has ended there, and its ranks with it.
+    Gone,
+}
+
+impl Machine {
+    /// `ip` is where it calls from.
+    pub fn new(token: &JoinToken, ip: IpAddr) -> Self {
+        let peer = token.peer.clone().unwrap_or_default();
+        let ip = if ip.is_loopback() { Ipv4Addr::UNSPECIFIED.into() } else { ip };
+        Self {
+            id: token.id,
+            name: peer.name,
+            address: SocketAddr::new(ip, peer.port),
+            rank_address: peer.rank_address,
+            departure: None,
+            connections: 0,
+            seen_at: Duration::ZERO,
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.connections > 0
+    }
+
+    fn silent_for(&self, now: Duration) -> Option<Duration> {
+        Some(now - self.seen_at).filter(|time| self.connections == 0 && *time > CONNECTS_WITHIN)
+    }
+
+    fn is_present(&self, now: Duration) -> bool {
+        self.silent_for(now).is_none() && self.departure != Some(Departure::Gone)
+    }
+
+    /// Only the network may have failed, so a silent machine is given up only after a while.
+    fn loss(&self, slot: Slot, now: Duration) -> Option<Loss> {
+        let (fate, what) = match (&self.departure, self.silent_for(now)) {
+            (Some(Departure::Gone), _) => (Fate::Gone, "has died"),
+            (_, Some(time)) => {
+                (Fate::Unreachable { evicted: time >= LOST_AFTER }, "has died or cannot be reached")
+            }
+            (Some(Departure::Terminating), _) => (Fate::Leaving, "was told to end"),
+            (Some(Departure::Removed(_)), _) => (Fate::Leaving, "was removed"),
+            (None, None) => return None,
+        };
+        let name = Some(self.name.clone()).filter(|it| !it.is_empty());
+        let detail = format!("node {} {what}", name.clone().unwrap_or(slot.to_string()));
+        Some(Loss { node: name, ..loss(fate, detail) })
+    }
+}
+
+pub fn loss(fate: Fate, detail: String) -> Loss {
+    Loss {
+        cause: Cause::Preempted,
+        detail,
+        node: None,
+        fate,
+        exit_code: None,
+        is_disruption: false,
+    }
+}
+
+impl Roster {
+    pub fn slot_of(&self, id: u64) -> Option<Slot> {
+        self.machines.iter().find(|(_, it)| it.id == id).map(|(slot, _)| *slot)
+    }
+
+    pub fn insert(&mut self, slot: Slot, mut machine: Machine, now: Duration) {
+        if !machine.name.is_empty() && self.machines.values().any(|it| it.name == machine.name) {
+            machine.name = format!("{}/{slot}", machine.name);
+        }
+        self.machines.insert(slot, Machine { seen_at: now, ..machine });
+    }
+
+    /// Notes a sign of life, with the change in the number of its connections.
+    pub fn note_contact(&mut self, slot: Slot, connections: i32, now: Duration) {
+        if let Some(machine) = self.machines.get_mut(&slot) {
+            machine.connections = machine.connections.saturating_add_signed(connections);
+            machine.seen_at = now;
+        }
+    }
+
+    pub fn present(&self, now: Duration) -> BTreeSet<Slot> {
+        self.machines.iter().filter(|(_, it)| it.is_present(now)).map(|(slot, _)| *slot).collect()
+    }
+
+    pub fn losses(&self, now: Duration) -> BTreeMap<Slot, Loss> {
+        self.machines.iter().filter_map(|(slot, it)| Some((*slot, it.loss(*slot, now)?))).collect()
+    }
+
+    /// Whether the machines that are present may start an attempt. Silent ones may only be cut off,
+    /// and two sides that both trained would overwrite each other's checkpoints. So it takes the
+    /// larger side or, of two equal ones, that with the lowest slot. Nor may the other side hold all
+    /// `members` of the last attempt, which could still be running there.
+    pub fn has_quorum(&self, members: &[Slot], now: Duration) -> bool {
+        let staying = self.machines.iter().filter(|(_, it)| it.departure.is_none());
+        let (here, silent): (Vec<_>, Vec<_>) =
+            staying.map(|(slot, _)| *slot).partition(|slot| self.machines[slot].is_present(now));
+        let may_run_on = !members.is_empty() && members.iter().all(|it| silent.contains(it));
+        let is_larger = here.len() > silent.len() || here.len() == silent.len() && here < silent;
+        silent.is_empty() || is_larger && !may_run_on
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each character is a machine: `+` is present, `?` is silent and `x` is known to be dead.
+    fn has_quorum(machines: &str, members: &[Slot]) -> bool {
+        let (mut roster, now) = (Roster::default(), Duration::from_secs(60));
+        for (slot, state) in (0..).zip(machines.chars()) {
+            let mut machine = Machine::new(&JoinToken::default(), Ipv4Addr::LOCALHOST.into());
+            machine.departure = (state == 'x').then_some(Departure::Gone);
+            roster.insert(slot, machine, if state == '+' { now } else { Duration::ZERO });
+        }
+        roster.has_quorum(members, now)
+    }
+
+    #[test]
+    fn of_the_two_sides_of_a_split_exactly_one_may_start() {
+        for count in 2..=6 {
+            let members: Vec<_> = (0..count).collect();
+            for split in 1..(1u32 << count) - 1 {
+                let side = |bits: u32| -> String {
+                    (0..count).map(|at| if bits >> at & 1 == 1 { '+' } else { '?' }).collect()
+                };
+                let may_start = [side(split), side(!split)].map(|it| has_quorum(&it, &members));
+                assert_ne!(may_start[0], may_start[1], "{}", side(split));
+            }
+        }
+    }
+
+    #[test]
+    fn dead_machines_do_not_count_and_spares_cannot_outvote_a_whole_attempt() {
+        assert!(has_quorum("xx+", &[0, 1, 2]));
+        assert!(!has_quorum("?++", &[0]));
+        assert!(has_quorum("x++", &[0]));
+    }
+}
