@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("alone")
 NODES = ["node-1", "node-2", "node-3"]
 # Each connection stops after a few hundred steps, as over a link that fails under load.
 STALLS = "ct bytes > 300000"
-IS_SLOW = "limit rate over 8 mbytes/second burst 512 kbytes"
+IS_SLOW = "limit rate over 3 mbytes/second burst 256 kbytes"
 QUICK = {"backoff": "1ms", "nodeCheck": {"timeout": "100s"}}
 
 
@@ -31,7 +31,8 @@ def drop(condition=None, nodes=()):
         *rules,
     ]
     chain = "type filter hook forward priority 0\n" + "\n".join(rules)
-    table = f"table inet faults\ndelete table inet faults\ntable inet faults {{\nchain f {{\n{chain}\n}}\n}}\n"
+    table = "table inet faults\ndelete table inet faults\n"
+    table += f"table inet faults {{\nchain forward {{\n{chain}\n}}\n}}\n"
     subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
 
 
@@ -98,7 +99,7 @@ def test_a_healthy_job_is_checked_only_on_request_which_finds_a_slow_node():
     job = running(on_gpus("slow", *FOREVER, spares=1, recovery=QUICK))
     job.trains_on()
     assert "nodeCheck" not in job.status()
-    assert plugin(job, "restart", "--check").startswith("All 3 nodes passed.\n")
+    assert plugin(job, "restart", "--check").startswith("All 3 nodes passed.")
 
     _, node = job.holder(0)
     drop(IS_SLOW, [node])
@@ -128,10 +129,13 @@ def with_slow(name, condition, action):
     """A job whose ranks are slow where the shell condition holds."""
     rule = {"causes": ["straggler"], "action": action, "slowFor": "5s"}
     resource = on_gpus(name, spares=1, recovery={"rules": [rule]})
-    script = f"pause=1ms; {condition} && pause=100ms; exec /rankwarden/rankwarden demo-trainer "
+    script = (
+        f"pause=1ms; {condition} && pause=100ms; exec /rankwarden/files/rankwarden demo-trainer "
+    )
     script += "--checkpoints=/checkpoints --steps=100000000 --step-time=$pause"
     node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
     trainer(resource).update(image="busybox:test", command=["sh", "-c", script], env=[node])
+    pod_spec(resource)["securityContext"]["runAsUser"] = 65532
     return resource
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import uuid
 
@@ -14,9 +15,10 @@ from support.waiting import wait_for
 BINARY = os.environ["RANKWARDEN_BINARY"]
 TRAINER = [BINARY, "demo-trainer", "--checkpoints=saved"]
 C10D = ["--rdzv-backend=c10d", "--rdzv-endpoint=192.0.2.1"]
-# It trains for as many steps as a file says when it starts. Any machine can be given a pause.
-SCRIPT = f"""echo "rank $RANK of $WORLD_SIZE"; [ "$RANK" = "$SLOW_RANK" ] && PAUSE=100ms
-exec {BINARY} demo-trainer --checkpoints=../saved --steps=$(cat ../steps) --step-time=${{PAUSE:-5ms}}"""
+# It trains for as many steps as a file says when it starts.
+SCRIPT = f"""echo "rank $RANK of $WORLD_SIZE"
+pause=5ms; [ "$RANK" = "$SLOW_RANK" ] && pause=100ms
+exec {BINARY} demo-trainer --checkpoints=../saved --steps=$(cat ../steps) --step-time=$pause"""
 
 
 class Network:
@@ -53,11 +55,15 @@ class Network:
             ]:
                 self.ip(number, command)
             self.plug(number)
-        under = ["nsenter", f"--net={self.path(number)}", "unshare", "--uts"]
-        under += ["sh", "-c", f'echo m{number} >/proc/sys/kernel/hostname && exec "$@"', "sh"]
+
+        def enter():
+            os.setns(os.open(self.path(number), os.O_RDONLY))
+            os.unshare(os.CLONE_NEWUTS)
+            socket.sethostname(f"m{number}")
+
         env |= {"RANKWARDEN_SECRET": "0123456789abcdef"}
         self.runs.append(
-            Run(self.folder / f"run-{len(self.runs)}", "run", *args, env=env, under=under)
+            Run(self.folder / f"run-{len(self.runs)}", "run", *args, env=env, preexec_fn=enter)
         )
         return self.runs[-1]
 

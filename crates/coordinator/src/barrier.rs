@@ -103,6 +103,10 @@ impl Coordinator {
             return Readiness::Waiting;
         }
         let mut record = Record { master, members, ..self.begin(now) };
+        if let Some(members) = &record.members {
+            record.moving =
+                self.record.moving.iter().copied().filter(|it| !members.contains(it)).collect();
+        }
         if record.members.as_ref().map(Vec::len) != self.record.members.as_ref().map(Vec::len) {
             // At another size a rank has other work.
             (record.slow_node, record.slow_ranks) = Default::default();

@@ -104,7 +104,7 @@ pub struct Record {
     pub blamed_nodes: Vec<String>,
     /// That decision, in words.
     pub quarantine_decision: Option<String>,
-    /// The slots that need another pod for the next attempt, sorted.
+    /// The slots that need another pod, sorted. One that an attempt leaves out stays here until that ends.
     pub moving: Vec<Slot>,
     /// The nodes that its new pods keep off, oldest first.
     pub avoided: Vec<Avoided>,
@@ -248,7 +248,9 @@ impl Dump {
 impl Record {
     /// The same, in another phase.
     pub fn enter(&self, phase: Phase, reason: Reason) -> Self {
-        Self { phase, reason, ..self.clone() }
+        let ends_attempt = self.phase == Phase::Running && phase != Phase::Running;
+        let moving = if ends_attempt { Vec::new() } else { self.moving.clone() };
+        Self { phase, reason, moving, ..self.clone() }
     }
 
     /// The barrier of the next attempt. An attempt that never began keeps its number.

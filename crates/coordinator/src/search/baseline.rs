@@ -57,6 +57,17 @@ impl Baseline {
         Some(Fault { cause, detail })
     }
 
+    /// A sentence about the usual speed, after a space. Empty unless all tests were alike.
+    pub fn describe(&self) -> String {
+        match Vec::from_iter(&self.0)[..] {
+            [((_, on_nccl), Measurement { all_reduce: Some(speed), .. })] => {
+                let transport = if *on_nccl { "NCCL" } else { "TCP" };
+                format!(" Their all-reduces ran at about {} on {transport}.", format_speed(*speed))
+            }
+            _ => String::new(),
+        }
+    }
+
     fn slowness(&self, measured: &Measurement) -> Option<String> {
         let usual = self.0.get(&key(measured))?;
         let below = |speed: Option<f64>, usual: Option<f64>, factor: f64| {
@@ -68,8 +79,15 @@ impl Baseline {
         }
         let factor = if measured.on_nccl { NCCL_FACTOR } else { TCP_FACTOR };
         let (speed, usual) = below(measured.all_reduce, usual.all_reduce, factor)?;
-        let [speed, usual] = [speed, usual].map(|bytes| bytes / 1e6);
-        Some(format!("the all-reduce ran at {speed:.1} MB/s, and other pairs at {usual:.1} MB/s"))
+        let [speed, usual] = [speed, usual].map(format_speed);
+        Some(format!("the all-reduce ran at {speed}, and at {usual} between other nodes"))
+    }
+}
+
+fn format_speed(bytes_a_second: f64) -> String {
+    match bytes_a_second {
+        ..1e9 => format!("{:.1} MB/s", bytes_a_second / 1e6),
+        _ => format!("{:.1} GB/s", bytes_a_second / 1e9),
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rankwarden_protocol::{Cause, Slot};
 
+use super::baseline::Baseline;
 use super::{Candidate, Search};
 use crate::record::CheckOutcome;
 
@@ -51,7 +52,8 @@ impl Search {
         } else if nodes == 1 {
             (CheckOutcome::Passed, format!("Node {} passed.", self.nodes[0]))
         } else {
-            (CheckOutcome::Passed, format!("All {nodes} nodes passed."))
+            let speed = self.baseline.as_ref().map(Baseline::describe).unwrap_or_default();
+            (CheckOutcome::Passed, format!("All {nodes} nodes passed.{speed}"))
         };
         let bad = bad.into_iter().filter(|_| !are_many).filter_map(|(node, slots)| {
             let cause = self.candidates[&slots[0]].fault()?.cause;

@@ -5,6 +5,7 @@ mod defaults;
 mod life;
 mod membership;
 mod model;
+mod nodes;
 mod recovery;
 mod retries;
 mod stalls;
@@ -19,7 +20,7 @@ use rankwarden_coordinator::{
 use rankwarden_protocol::{
     Action, BundleId, BundleKind, Cause, Collective, CommState, Exit, Failure, Frame, GroupTimeout,
     Incident, Lane, Launcher, Leaving, Op, Order, Position, Process, RankEvidence, Report,
-    Signature, StopKind, Symptom, Unfinished,
+    Signature, StopKind, Symptom, Unfinished, Waited,
 };
 
 const fn s(seconds: u64) -> Duration {

@@ -1,10 +1,12 @@
 //! A seeded model of a whole job: launchers as the sidecar has them, a network that loses, repeats
 //! and reorders messages, and leaders that die at any moment or go on beside their successors.
+//! In the job that can change its size, new pods may take long to come.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use fastrand::Rng;
+use rankwarden_coordinator::SizeRange;
 use rankwarden_protocol::Directive;
 
 use super::*;
@@ -33,6 +35,10 @@ struct Pod {
     port: u16,
     /// The master that its rank talks to.
     rank: Option<(SocketAddr, Health)>,
+    /// That rank's number, and its world size.
+    place: (u32, u32),
+    /// When it begins to report.
+    ready_at: u64,
     is_deleted: bool,
     sequence: u64,
 }
@@ -51,6 +57,7 @@ enum Message {
 
 struct World {
     random: Rng,
+    size: Option<SizeRange>,
     seconds: u64,
     stored: (u64, Record),
     leaders: Vec<Leader>,
@@ -63,7 +70,10 @@ struct World {
     formed: u32,
     /// The attempts that a fault has struck.
     struck: BTreeSet<u32>,
-    masters: BTreeMap<SocketAddr, u32>,
+    /// The attempt that has met at each address, and its world size.
+    masters: BTreeMap<SocketAddr, (u32, u32)>,
+    /// The number of each attempt's incident.
+    incidents: BTreeMap<u32, u32>,
 }
 
 fn address(pod: usize) -> IpAddr {
@@ -80,6 +90,7 @@ impl Pod {
             Order::Run(plan) if plan.attempt > self.attempt && self.is_empty() => {
                 (self.attempt, self.port) = (plan.attempt, self.port + 1);
                 self.rank = Some((plan.master, Health::Fine));
+                self.place = (plan.first_rank, plan.world_size);
             }
             Order::Stop { attempt, .. } if attempt >= self.attempt => {
                 if let Some((_, health @ (Health::Fine | Health::Hung))) = &mut self.rank {
@@ -109,6 +120,12 @@ impl World {
         })
     }
 
+    /// The holders of the slots that the stored attempt has.
+    fn members(&self) -> Vec<usize> {
+        let (holders, slots) = (self.holders(), self.stored.1.members.as_ref());
+        slots.map_or(holders.into(), |slots| slots.iter().map(|it| holders[*it as usize]).collect())
+    }
+
     fn send(&mut self, message: impl Fn() -> Message) {
         let copies = if self.chance(25) { 0 } else { 1 + u32::from(self.chance(20)) };
         for _ in 0..copies {
@@ -135,8 +152,14 @@ impl World {
             let policy = Policy { max_restarts: 999, max_free_restarts: 999, ..Policy::default() };
             let timeouts =
                 Timeouts { stall: Some(s(10)), busy: Some(s(200)), stop: Some(s(15)), start: None };
-            let config =
-                Config { slots: SLOTS, policy, timeouts, preemption_grace: s(2), ..config() };
+            let config = Config {
+                slots: SLOTS,
+                size: self.size,
+                policy,
+                timeouts,
+                preemption_grace: s(2),
+                ..config()
+            };
             let coordinator = Coordinator::new(config, self.stored.1.clone(), self.now());
             self.leaders.push(Leader {
                 coordinator,
@@ -153,6 +176,8 @@ impl World {
         let (holder, kind) =
             (self.holders()[self.random.usize(0..SLOTS as usize)], self.random.u32(0..4));
         let (is_struck, attempt) = (self.chance(6), self.stored.1.attempt);
+        let is_left_out =
+            self.stored.1.phase == Phase::Running && !self.members().contains(&holder);
         let pod = &mut self.pods[holder];
         match (&mut pod.rank, kind) {
             _ if !is_struck => return,
@@ -163,31 +188,33 @@ impl World {
             }
             _ => return,
         }
-        self.struck.insert(if kind == 0 { attempt } else { pod.attempt });
+        if !is_left_out {
+            self.struck.insert(if kind == 0 { attempt } else { pod.attempt });
+        }
     }
 
     /// The ranks make a step if all are there, and each pod reports.
     fn train(&mut self) {
-        let holders = self.holders();
-        let ranks = holders.map(|holder| self.pods[holder].rank);
+        let (holders, members) = (self.holders(), self.members());
+        let ranks: Vec<_> = members.iter().map(|member| self.pods[*member].rank).collect();
         let moves =
             ranks.iter().all(|rank| *rank == ranks[0] && matches!(rank, Some((_, Health::Fine))));
         if moves || self.stored.1.phase != Phase::Running {
             self.progress = (self.progress.0 + u64::from(moves), self.seconds);
         }
-        self.formed = if moves { self.pods[holders[0]].attempt } else { self.formed };
+        self.formed = if moves { self.pods[members[0]].attempt } else { self.formed };
         let (done, quiet) = (self.progress.0 + 100, self.seconds - self.progress.1);
         for holder in holders {
             let pod = &mut self.pods[holder];
-            if moves && self.seconds > STORM + 20 {
+            if moves && self.seconds > STORM + 20 && members.len() == holders.len() {
                 pod.rank = pod.rank.map(|(master, _)| (master, Health::Exited(Exit::SUCCESS)));
             }
             let evidence = pod.rank.map(|(_, health)| match health {
-                Health::Exited(exit) => exited(pod.slot, exit),
+                Health::Exited(exit) => exited(pod.place.0, exit),
                 _ => {
                     let waits = !moves && health == Health::Fine;
-                    let mut rank = rank(pod.slot, done + u64::from(waits), waits, quiet);
-                    rank.comms[0].size = SLOTS;
+                    let mut rank = rank(pod.place.0, done + u64::from(waits), waits, quiet);
+                    rank.comms[0].size = pod.place.1;
                     rank.comms.retain(|_| pod.attempt <= self.formed);
                     rank
                 }
@@ -197,7 +224,7 @@ impl World {
                 attempt: pod.attempt,
                 empty: pod.is_empty(),
                 terminating: false,
-                free_port: Some(pod.port),
+                free_port: pod.is_empty().then_some(pod.port),
                 awaits_checkpoint: false,
             };
             let ranks = evidence.into_iter().collect();
@@ -208,7 +235,7 @@ impl World {
                 saved_bundle: ALL_SAVED,
                 ..Report::default()
             };
-            if !pod.is_deleted {
+            if !pod.is_deleted && pod.ready_at <= self.seconds {
                 self.send(|| Message::Report(holder, report.clone()));
             }
         }
@@ -247,11 +274,15 @@ impl World {
     fn decide(&mut self, at: usize) {
         let (now, holders, is_unanswered) = (self.now(), self.holders(), self.chance(15));
         let watch_lags = self.chance(80);
+        let is_late = self.size.is_some() && self.chance(60);
+        let ready_at = self.seconds + if is_late { self.random.u64(..40) } else { 0 };
         let Leader { coordinator, version, speakers } = &mut self.leaders[at];
         let record = coordinator.record().clone();
         let is_starting = record.phase == Phase::Starting;
         let must_move = |pod: &Pod| {
-            is_starting && record.moving.contains(&pod.slot) && pod.made_for < record.attempt
+            (is_starting || record.phase == Phase::Running)
+                && record.moving.contains(&pod.slot)
+                && pod.made_for < record.attempt
         };
         let lost = holders
             .iter()
@@ -272,6 +303,12 @@ impl World {
                 )
             });
         let lost: BTreeMap<_, _> = lost.collect();
+        let is_left_out = |slot: &u32| {
+            record.phase == Phase::Running
+                && record.members.as_ref().is_some_and(|it| !it.contains(slot))
+        };
+        let vacant: Vec<_> =
+            lost.keys().copied().filter(|it| is_starting || is_left_out(it)).collect();
         speakers
             .extract_if(.., |_, pod| !holders.contains(pod))
             .for_each(|(slot, _)| coordinator.forget(slot));
@@ -283,13 +320,18 @@ impl World {
                     return;
                 }
             }
-            None if *version == self.stored.0 && is_starting => {
+            None if *version == self.stored.0 && (is_starting || !vacant.is_empty()) => {
                 // The pod that a slot leaves is not ended: its rank may be the one that cannot be.
-                let new =
-                    |slot| Pod { slot, made_for: record.attempt, port: 20_000, ..Pod::default() };
-                self.pods.extend(lost.into_keys().map(new));
+                let new = |slot| Pod {
+                    slot,
+                    made_for: record.attempt,
+                    port: 20_000,
+                    ready_at,
+                    ..Pod::default()
+                };
+                self.pods.extend(vacant.into_iter().map(new));
             }
-            None if watch_lags && (!is_starting || lost.is_empty()) => return,
+            None if watch_lags && vacant.is_empty() => return,
             _ => {}
         }
         *version = self.stored.0;
@@ -297,28 +339,57 @@ impl World {
     }
 
     fn check(&mut self) {
+        let mut places = BTreeSet::new();
         for pod in &self.pods {
             if let Some((master, _)) = pod.rank {
-                let first = *self.masters.entry(master).or_insert(pod.attempt);
-                assert_eq!(first, pod.attempt, "two attempts meet at {master}");
+                let own = (pod.attempt, pod.place.1);
+                assert_eq!(
+                    *self.masters.entry(master).or_insert(own),
+                    own,
+                    "two attempts meet at {master}"
+                );
+                assert!(places.insert((pod.attempt, pod.place.0)), "a rank runs twice");
             }
         }
         let running =
             self.holders().map(|it| &self.pods[it]).into_iter().filter(|pod| !pod.is_empty());
-        let attempts: BTreeSet<_> = running.map(|pod| pod.attempt).collect();
+        // A pod that is about to be replaced counts no more than one that has been.
+        let is_leaving = |pod: &Pod| {
+            self.size.is_some()
+                && self.stored.1.moving.contains(&pod.slot)
+                && pod.made_for < self.stored.1.attempt
+        };
+        let attempts: BTreeSet<_> =
+            running.filter(|pod| !is_leaving(pod)).map(|pod| pod.attempt).collect();
         assert!(attempts.len() <= 1, "the job's pods run the attempts {attempts:?} at once");
         if let Some(incident) = &self.stored.1.incident {
             assert!(self.struck.contains(&incident.attempt), "no fault explains {incident:?}");
-            assert_eq!(incident.number, incident.attempt, "an attempt has one incident");
+            let first = *self.incidents.entry(incident.attempt).or_insert(incident.number);
+            assert_eq!(first, incident.number, "an attempt has one incident");
+            assert!(self.size.is_some() || incident.number == incident.attempt);
         }
     }
 }
 
 #[test]
 fn no_two_attempts_join_no_healthy_one_is_stopped_and_every_job_finishes_once_messages_flow() {
-    let mut attempts = 0;
+    assert_eq!(storms(None), 0);
+}
+
+#[test]
+fn that_holds_for_a_job_that_shrinks_and_grows_and_it_ends_at_its_full_size() {
+    let size = SizeRange { min: 2, max: SLOTS, step: 1, shrink_after: s(4), grow_after: s(3) };
+    let smaller = storms(Some(size));
+    assert!(smaller > SEEDS, "only {smaller} attempts were smaller");
+}
+
+/// Returns how many attempts ran on fewer than all slots.
+fn storms(size: Option<SizeRange>) -> u64 {
+    let (mut attempts, mut smaller) = (0, 0);
     for seed in 0..SEEDS {
         let mut world = World {
+            size,
+            incidents: BTreeMap::new(),
             random: Rng::with_seed(seed),
             seconds: 0,
             stored: (0, Record::default()),
@@ -338,6 +409,8 @@ fn no_two_attempts_join_no_healthy_one_is_stopped_and_every_job_finishes_once_me
         }
         assert_eq!(world.stored.1.phase, Phase::Succeeded, "{:?}", world.stored.1);
         attempts += u64::from(world.stored.1.attempt);
+        smaller += world.masters.values().filter(|(_, size)| *size < SLOTS).count() as u64;
     }
     assert!(attempts > 3 * SEEDS, "the storm is too mild: {attempts} attempts");
+    smaller
 }

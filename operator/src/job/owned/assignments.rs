@@ -162,7 +162,8 @@ impl JobSnapshot<'_> {
             // Kueue fails a pod that it has pinned to a node which is then tainted.
             crash: pod.ended.as_ref().filter(|_| !is_settled && pod.node.is_some()),
         };
-        let is_moving = pod.slot.is_some_and(|slot| record.moving.binary_search(&slot).is_ok());
+        let is_moving = pod.attempt < record.attempt
+            && pod.slot.is_some_and(|slot| record.moving.binary_search(&slot).is_ok());
         health.loss().or_else(|| {
             let detail = if pod.ended.is_some() {
                 format!("pod {name} has ended")
