@@ -200,3 +200,37 @@ tests:
               summary: No replica of the rankwarden operator leads.
               description: Training goes on, but no fault is named and no job is started or restarted.
       - {eval_time: 36m, alertname: RankwardenOperatorDown, exp_alerts: *down}
+
+  - name: a job that stays small is reported, and one that soon grows back is not
+    interval: 30s
+    input_series:
+      - series: rankwarden_job_missing_ranks{job_kind="NcclJob", job_namespace="a", job_name="small"}
+        values: 8x80
+      - series: rankwarden_job_missing_ranks{job_kind="NcclJob", job_namespace="a", job_name="back"}
+        values: 8x40 0x40
+    alert_rule_test:
+      - {eval_time: 29m, alertname: RankwardenJobShrunk}
+      - eval_time: 31m
+        alertname: RankwardenJobShrunk
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: small}
+            exp_annotations:
+              summary: A training job runs below its full size.
+              description: NcclJob a/small lacks 8 ranks, and has been below its full size for 30 minutes.
+
+  - name: a check in which many nodes fail is reported for an hour, and one bad node is not
+    interval: 30s
+    input_series:
+      - series: rankwarden_job_node_checks_total{job_kind="NcclJob", job_namespace="a", job_name="all", outcome="Fabric"}
+        values: 0x4 1x140
+      - series: rankwarden_job_node_checks_total{job_kind="NcclJob", job_namespace="a", job_name="one", outcome="BadNode"}
+        values: 0x4 1x140
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: RankwardenFabricSuspected
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: all}
+            exp_annotations:
+              summary: Many nodes of a training job have failed a check.
+              description: Many nodes of NcclJob a/all have failed their pair tests, which points to the network or to the job's settings.
+      - {eval_time: 65m, alertname: RankwardenFabricSuspected}

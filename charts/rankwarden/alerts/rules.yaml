@@ -75,6 +75,28 @@ groups:
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} holds {{ $value }} GPUs,
             and has not started for 15 minutes.
 
+      - alert: RankwardenJobShrunk
+        expr: max by (job_kind, job_namespace, job_name) (last_over_time(rankwarden_job_missing_ranks[1m])) > 0
+        for: 30m
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: A training job runs below its full size.
+          description: >-
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} lacks {{ $value }} ranks,
+            and has been below its full size for 30 minutes.
+
+      - alert: RankwardenFabricSuspected
+        expr: |
+          sum by (job_kind, job_namespace, job_name) (
+            increase(rankwarden_job_node_checks_total{outcome="Fabric"}[1h])
+          ) > 0
+        labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
+        annotations:
+          summary: Many nodes of a training job have failed a check.
+          description: >-
+            Many nodes of {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} have failed
+            their pair tests, which points to the network or to the job's settings.
+
       - alert: RankwardenWatchBlind
         expr: max by (job_kind, job_namespace, job_name, reason) (max_over_time(rankwarden_job_blind[1m]))
         for: 15m

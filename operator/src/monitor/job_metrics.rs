@@ -26,10 +26,8 @@ const GPUS: Family = Family("rankwarden_job_gpus", "GPUs that the job's ranks as
 const HELD_GPUS: Family =
     Family("rankwarden_job_held_gpus", "GPUs of the job's pods that have nodes, spares included.");
 const RANKS: Family = Family("rankwarden_job_ranks", "Ranks that the job is known to have.");
-const MISSING: Family = Family(
-    "rankwarden_job_missing_ranks",
-    "Ranks that a job with minReplicas runs without. Absent at its full size.",
-);
+const MISSING: Family =
+    Family("rankwarden_job_missing_ranks", "Ranks that a job with minReplicas runs without.");
 const REPORTING: Family =
     Family("rankwarden_job_reporting_ranks", "Ranks that have reported lately, or have exited.");
 const BLIND: Family = Family("rankwarden_job_blind", "1 while a hang could go unnamed.");
@@ -182,9 +180,7 @@ impl Gauges {
         add(&GPUS, &[], self.gpus.into());
         add(&HELD_GPUS, &[], self.held_gpus.into());
         add(&RANKS, &[], self.ranks.into());
-        if self.missing_ranks > 0 {
-            add(&MISSING, &[], self.missing_ranks.into());
-        }
+        add(&MISSING, &[], self.missing_ranks.into());
         if let Some(reason) = &self.blind {
             add(&BLIND, &[("reason", reason)], 1.);
         }
