@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from api import TAINT
-from jobs import FOREVER, REAL, Job, causes, demo, kubectl, pod_spec, trainer
+from jobs import FOREVER, REAL, Job, causes, demo, kubectl, pod_spec, trainer, with_python
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("alone")]
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("alone")
 NODES = ["node-1", "node-2", "node-3"]
 # Each connection stops after a few hundred steps, as over a link that fails under load.
 STALLS = "ct bytes > 300000"
-IS_SLOW = "limit rate over 3 mbytes/second burst 256 kbytes"
+IS_SLOW = "limit rate over 8 mbytes/second"
 QUICK = {"backoff": "1ms", "nodeCheck": {"timeout": "100s"}}
 
 
@@ -105,8 +105,7 @@ def test_a_healthy_job_is_checked_only_on_request_which_finds_a_slow_node():
     drop(IS_SLOW, [node])
     said = plugin(job, "restart", "--check")
     status = job.until("Running", 3)
-    print(said)
-    assert said.startswith(f"Node {node} failed with ")
+    assert said.startswith(f"Node {node} failed with "), said
     (incident,) = status["incidents"]
     assert (incident["node"], incident["action"], status["restarts"]) == (node, "quarantine", 0)
     assert job.holder(0)[0] == "slow-s0" and TAINT in REAL.taints(node)
@@ -125,29 +124,20 @@ def test_with_the_fault_on_every_node_nobody_is_blamed():
     job.delete()
 
 
-def with_slow(name, condition, action):
-    """A job whose ranks are slow where the shell condition holds."""
-    rule = {"causes": ["straggler"], "action": action, "slowFor": "5s"}
-    resource = on_gpus(name, spares=1, recovery={"rules": [rule]})
-    script = (
-        f"pause=1ms; {condition} && pause=100ms; exec /rankwarden/files/rankwarden demo-trainer "
-    )
-    script += "--checkpoints=/checkpoints --steps=100000000 --step-time=$pause"
-    node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
-    trainer(resource).update(image="busybox:test", command=["sh", "-c", script], env=[node])
-    pod_spec(resource)["securityContext"]["runAsUser"] = 65532
-    return resource
-
-
 def test_a_slow_node_is_replaced_and_then_quarantined():
-    resource = with_slow("drags", '[ "$NODE" = node-2 ]', "quarantine")
+    rule = {"causes": ["straggler"], "action": "quarantine", "slowFor": "5s"}
+    resource = with_python(on_gpus("drags", spares=1, recovery={"rules": [rule]}))
+    script = 'pause=1ms; [ "$NODE" = node-2 ] && pause=100ms; exec /rankwarden/files/rankwarden '
+    script += "demo-trainer --checkpoints=/checkpoints --steps=100000000 --step-time=$pause"
+    node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    trainer(resource).update(command=["/bin/sh", "-c", script], env=[node])
     # The spare gets the node that is left.
     prefers = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node-2"]}]}
     preferred = {
         "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": prefers}]
     }
     pod_spec(resource)["affinity"] = {"nodeAffinity": preferred}
-    job = Job.of(resource)
+    job = Job.of(resource, "privileged")
     (incident,) = job.until("Running", 2)["incidents"]
     assert (incident["cause"], incident["node"]) == ("straggler", "node-2")
     assert "node-2" not in [job.holder(slot)[1] for slot in range(2)]

@@ -97,7 +97,7 @@ impl LocalCoordinator {
 
     /// Frees the slots of machines that are lost for good, and returns all slots that cannot take part.
     pub(super) fn update_roster(&mut self, awake: Duration) -> BTreeMap<Slot, Loss> {
-        if self.record().started_at.is_some() && self.record().phase == Phase::Starting {
+        if self.record().members.is_some() && self.record().phase == Phase::Starting {
             self.wait_only_for_present(awake);
         }
         let mut losses = self.roster.losses(awake);

@@ -71,7 +71,7 @@ pub struct Measurement {
     pub hardware: String,
     /// Whether the all-reduce ran on NCCL, and not on TCP.
     pub on_nccl: bool,
-    /// The speed of the fastest all-reduce, in bytes a second.
+    /// The speed of the median all-reduce, in bytes a second.
     pub all_reduce: Option<f64>,
     /// The speed of the slowest GPU, in floating-point operations a second.
     pub compute: Option<f64>,

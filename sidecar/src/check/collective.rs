@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rankwarden_comm::{Backend, Call, Communicator, Config, Nccl, ReduceOp};
 use rankwarden_protocol::PairTest;
@@ -43,7 +43,7 @@ pub struct Member {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Timed {
     pub wrong: u64,
-    /// Of the fastest, in bytes a second.
+    /// Of the median all-reduce, in bytes a second.
     pub speed: f64,
 }
 
@@ -143,7 +143,7 @@ pub fn time<B: Backend>(
         comm.all_reduce(&mut buffer, ReduceOp::Sum)?;
         wrong += count_wrong(&comm.download(&buffer)?, comm.size());
     }
-    let (mut buffer, mut least) = (comm.upload(&vec![0u32; length])?, Duration::MAX);
+    let (mut buffer, mut took) = (comm.upload(&vec![0u32; length])?, Vec::new());
     for _ in 0..times {
         // Otherwise a rank that comes late would find the other's data waiting, and seem fast.
         comm.barrier()?;
@@ -151,9 +151,11 @@ pub fn time<B: Backend>(
         let began = Instant::now();
         comm.all_reduce(&mut buffer, ReduceOp::Sum)?;
         comm.synchronize()?;
-        least = least.min(began.elapsed());
+        took.push(began.elapsed());
     }
-    Ok(Timed { wrong, speed: (length * size_of::<u32>()) as f64 / least.as_secs_f64() })
+    // The fastest would hide a link that loses packets.
+    took.sort_unstable();
+    Ok(Timed { wrong, speed: (length * size_of::<u32>()) as f64 / took[times / 2].as_secs_f64() })
 }
 
 impl Timed {
