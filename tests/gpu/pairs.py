@@ -129,7 +129,7 @@ CASES = {
     "settings-of-the-script": with_the_scripts_settings,
     "slow-network": slow,
     "no-network": lambda _: finds({"NCCL_SOCKET_IFNAME": "missing0"}, "NCCL"),
-    "lost-gpu": lambda _: finds({"CUDA_VISIBLE_DEVICES": ""}, "CUDA shows 0 GPUs"),
+    "lost-gpu": lambda _: finds({"CUDA_VISIBLE_DEVICES": ""}, "CUDA shows 0 of 1 GPUs"),
 }
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ impl LocalCoordinator {
             return Some(Record { blamed_nodes: Vec::new(), ..record });
         }
         tracing::warn!("removing {} from the job", nodes.join(", "));
-        let check = record.node_check.as_ref().filter(|it| it.nodes == *nodes);
+        let check = record.node_check.as_ref().filter(|it| it.has_blamed(nodes));
         let incident = record.incident.as_ref().map(|it| &it.verdict.summary);
         let why = check.map(|it| &it.summary).or(incident).cloned().unwrap_or_default();
         for (slot, _) in blamed {

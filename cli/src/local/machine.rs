@@ -35,12 +35,20 @@ pub struct Machine<'a> {
     pub job_key: String,
 }
 
+/// How node 0 knows itself.
+#[derive(Clone, Copy)]
+struct OwnAddress {
+    ip: IpAddr,
+    listens_everywhere: bool,
+}
+
 impl Machine<'_> {
     pub async fn run_alone(&self) -> anyhow::Result<(Outcome, JobHistory)> {
         let address = self.job.local_addr().await?.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let token = JoinToken::default();
         let role = self.first_leader(&token, Some(address), Duration::MAX);
-        self.lead(&Server::new(token, role), address, Duration::ZERO).await
+        let own = OwnAddress { ip: address, listens_everywhere: false };
+        self.lead(&Server::new(token, role), own, Duration::ZERO).await
     }
 
     pub async fn run_with_others(
@@ -75,6 +83,8 @@ impl Machine<'_> {
         for listener in listener.into_iter().chain(own_listener) {
             serve(listener, &secret, server.clone());
         }
+        let listens_everywhere = rendezvous.listening_ip(address).is_unspecified();
+        let own = OwnAddress { ip: address.ip(), listens_everywhere };
         if rendezvous.size.is_some() {
             let failover = Failover {
                 server: &server,
@@ -83,9 +93,9 @@ impl Machine<'_> {
                 config: self.job.config(),
                 join_timeout: rendezvous.join_timeout,
             };
-            self.lead_or_follow(&failover, follower, rendezvous.exit_timeout).await
+            self.lead_or_follow(&failover, follower, own, rendezvous.exit_timeout).await
         } else if has_server {
-            self.lead(&server, address.ip(), rendezvous.exit_timeout).await
+            self.lead(&server, own, rendezvous.exit_timeout).await
         } else {
             let exchange = async |report| follower.exchange(report).await;
             Ok((self.launch(REPORT_EVERY, exchange).await?, follower.history))
@@ -108,7 +118,7 @@ impl Machine<'_> {
     async fn lead(
         &self,
         server: &Server,
-        address: IpAddr,
+        address: OwnAddress,
         exit_timeout: Duration,
     ) -> anyhow::Result<(Outcome, JobHistory)> {
         let mut hook = OnIncident::new(self.job.on_incident.clone(), self.incidents.clone());
@@ -124,6 +134,7 @@ impl Machine<'_> {
         &self,
         failover: &Failover<'_>,
         mut follower: Follower<'_>,
+        address: OwnAddress,
         exit_timeout: Duration,
     ) -> anyhow::Result<(Outcome, JobHistory)> {
         let mut hook = OnIncident::new(self.job.on_incident.clone(), self.incidents.clone());
@@ -131,7 +142,7 @@ impl Machine<'_> {
         let exchange = async |report| {
             if let Role::Leading(coordinator) = &mut *lock(&server.role) {
                 follower.reset();
-                return Ok(own_exchange(coordinator, report, &mut hook, failover.endpoint.ip()));
+                return Ok(own_exchange(coordinator, report, &mut hook, address));
             }
             let directive = failover.follow(&mut follower, &mut copied, report).await;
             if let Role::Following { state: Some(state), .. } = &*lock(&server.role) {
@@ -190,12 +201,12 @@ fn serve(listener: TcpListener, secret: &SharedSecret, server: Arc<Server>) {
     tokio::spawn(rankwarden_transport::serve(listener, identity, server, Default::default()));
 }
 
-/// The leader's answer to its own report. `address` is that of node 0.
+/// The leader's answer to its own report.
 fn own_exchange(
     coordinator: &mut LocalCoordinator,
     report: Report,
     hook: &mut OnIncident,
-    address: IpAddr,
+    address: OwnAddress,
 ) -> Directive {
     hook.run_for(&coordinator.history.incidents, coordinator.last_saved(report.saved_bundle));
     let mut directive = coordinator.exchange(report).unwrap_or_else(|why| {
@@ -204,7 +215,12 @@ fn own_exchange(
         }
         Directive { order: Order::Exit { success: false }, ..Directive::default() }
     });
-    super::direct_to(&mut directive, coordinator.own_ip().unwrap_or(address));
+    let ip = coordinator.own_ip().unwrap_or(address.ip);
+    // A test listens only where it is told to, and a machine may resolve its own name to loopback.
+    let is_misleading = ip.is_loopback() && address.listens_everywhere;
+    if !(is_misleading && matches!(directive.order, Order::Test(_))) {
+        super::direct_to(&mut directive, ip);
+    }
     directive
 }
 

@@ -129,7 +129,7 @@ impl Rendezvous {
         TcpListener::bind(&addresses[..]).context("cannot listen for the other machines")
     }
 
-    fn listening_ip(&self, address: SocketAddr) -> IpAddr {
+    pub fn listening_ip(&self, address: SocketAddr) -> IpAddr {
         let any: IpAddr = if address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
         } else {

@@ -36,6 +36,9 @@ pub struct Machine {
     /// When it last gave a sign of life.
     #[serde(skip)]
     seen_at: Duration,
+    /// False while only an earlier leader has heard of it.
+    #[serde(skip)]
+    is_heard: bool,
 }
 
 /// Why a machine takes no part in further attempts.
@@ -62,6 +65,7 @@ impl Machine {
             departure: None,
             connections: 0,
             seen_at: Duration::ZERO,
+            is_heard: false,
         }
     }
 
@@ -75,6 +79,11 @@ impl Machine {
 
     fn is_present(&self, now: Duration) -> bool {
         self.silent_for(now).is_none() && self.departure != Some(Departure::Gone)
+    }
+
+    /// A connection stays open for a while after the network has failed, so it proves nothing here.
+    fn is_reachable(&self, now: Duration) -> bool {
+        self.is_heard && now - self.seen_at <= CONNECTS_WITHIN
     }
 
     /// Only the network may have failed, so a silent machine is given up only after a while.
@@ -121,7 +130,7 @@ impl Roster {
     pub fn note_contact(&mut self, slot: Slot, connections: i32, now: Duration) {
         if let Some(machine) = self.machines.get_mut(&slot) {
             machine.connections = machine.connections.saturating_add_signed(connections);
-            machine.seen_at = now;
+            (machine.seen_at, machine.is_heard) = (now, true);
         }
     }
 
@@ -133,14 +142,14 @@ impl Roster {
         self.machines.iter().filter_map(|(slot, it)| Some((*slot, it.loss(*slot, now)?))).collect()
     }
 
-    /// Whether the machines that are present may start an attempt. Silent ones may only be cut off,
+    /// Whether the machines that are reachable may start an attempt. Silent ones may only be cut off,
     /// and two sides that both trained would overwrite each other's checkpoints. So it takes the
     /// larger side or, of two equal ones, that with the lowest slot. Nor may the other side hold all
     /// `members` of the last attempt, which could still be running there.
     pub fn has_quorum(&self, members: &[Slot], now: Duration) -> bool {
         let staying = self.machines.iter().filter(|(_, it)| it.departure.is_none());
         let (here, silent): (Vec<_>, Vec<_>) =
-            staying.map(|(slot, _)| *slot).partition(|slot| self.machines[slot].is_present(now));
+            staying.map(|(slot, _)| *slot).partition(|slot| self.machines[slot].is_reachable(now));
         let may_run_on = !members.is_empty() && members.iter().all(|it| silent.contains(it));
         let is_larger = here.len() > silent.len() || here.len() == silent.len() && here < silent;
         silent.is_empty() || is_larger && !may_run_on
@@ -157,7 +166,8 @@ mod tests {
         for (slot, state) in (0..).zip(machines.chars()) {
             let mut machine = Machine::new(&JoinToken::default(), Ipv4Addr::LOCALHOST.into());
             machine.departure = (state == 'x').then_some(Departure::Gone);
-            roster.insert(slot, machine, if state == '+' { now } else { Duration::ZERO });
+            roster.insert(slot, machine, Duration::ZERO);
+            roster.note_contact(slot, 1, if state == '+' { now } else { Duration::ZERO });
         }
         roster.has_quorum(members, now)
     }

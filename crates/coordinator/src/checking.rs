@@ -81,6 +81,13 @@ impl Record {
     }
 }
 
+impl NodeCheck {
+    /// Whether it has found all these nodes bad.
+    pub fn has_blamed(&self, nodes: &[String]) -> bool {
+        nodes.iter().all(|node| self.nodes.contains(node))
+    }
+}
+
 impl Coordinator {
     /// The round of the check that is under way, once its tests have begun.
     pub fn check_round(&self) -> Option<u32> {
@@ -162,6 +169,14 @@ fn follow(view: &View, conclusion: &Conclusion, node_of: NodeLookup) -> Record {
         (CheckTrigger::RepeatedFault, Some(incident)) => {
             incident.verdict.node = verdict.node;
             if !can_replace {
+                return next.after_stop();
+            }
+            // A healthy node can be slow for being far from the job's others, or for being shared.
+            // Nobody has asked for this check, so that is not enough to take it from all jobs.
+            if of_job.iter().all(|it| it.cause == Cause::Straggler) {
+                incident.decision +=
+                    &format!(" Moving off {}, if another node is free.", nodes.join(", "));
+                next.move_slots(&slots, node_of, now);
                 return next.after_stop();
             }
             incident.verdict.action = Action::Quarantine;

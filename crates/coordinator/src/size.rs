@@ -77,7 +77,9 @@ impl Coordinator {
     pub(crate) fn grow(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
         let (range, size) = (self.config.size?, self.record.members.as_ref()?.len());
         let spares = self.view(now).idle_spares(node_of);
-        let more = spares.into_iter().filter(|slot| *slot < self.config.slots).count();
+        // The process of a test can be stuck, and the barrier would not take that slot.
+        let is_empty = |slot: &Slot| self.slots.get(*slot).is_some_and(|it| it.launcher.empty);
+        let more = spares.into_iter().filter(is_empty).count();
         let can_grow = range.fit(size + more).is_some_and(|larger| larger > size);
         let since = &mut self.attempt.can_grow_since;
         *since = can_grow.then(|| since.unwrap_or(now.monotonic));

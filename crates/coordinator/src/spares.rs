@@ -23,9 +23,9 @@ const TEST_EVERY: Duration = Duration::from_secs(3600);
 pub struct SpareTests {
     /// When each spare's latest test began.
     pub tested_at: BTreeMap<Slot, Duration>,
-    /// Set from a spare's failure until one passes. If its successor fails too, the test itself may
+    /// The nodes that have failed since a spare last passed. If another fails too, the test itself may
     /// be at fault, and must not drive the job off node after node.
-    is_in_doubt: bool,
+    failed: Vec<String>,
 }
 
 impl View<'_> {
@@ -79,9 +79,10 @@ impl Coordinator {
 impl SpareTests {
     /// The conclusion, if it is to be acted on.
     fn believe(&mut self, conclusion: Conclusion) -> Option<Conclusion> {
-        self.is_in_doubt &= !conclusion.has_any_passed;
-        let is_believed = !conclusion.bad.is_empty() && !self.is_in_doubt;
-        self.is_in_doubt |= is_believed;
-        is_believed.then_some(conclusion)
+        if conclusion.has_any_passed || self.failed.is_empty() {
+            self.failed = conclusion.bad.iter().map(|it| it.node.clone()).collect();
+        }
+        let is_believed = conclusion.bad.iter().all(|it| self.failed.contains(&it.node));
+        (is_believed && !conclusion.bad.is_empty()).then_some(conclusion)
     }
 }

@@ -17,8 +17,8 @@ pub struct PairTest {
     pub master: SocketAddr,
     /// 0 for the first slot, and 1 for the second.
     pub index: u32,
-    /// How many ranks each slot has in the job, and so how many GPUs it should have.
-    pub ranks: u32,
+    /// How many GPUs each slot should have: those of its pod, or one for each rank.
+    pub gpus: u32,
     /// After this long the test ends by itself.
     #[serde(with = "millis")]
     pub timeout: Duration,

@@ -72,7 +72,7 @@ pub trait JobBackend: Default + Send + Sized + 'static {
     /// Notes the new state of the pod with this UID, or that it is gone.
     fn set_pod(&mut self, uid: &str, pod: Option<Self::Pod>);
 
-    fn config(&self, resource: &Self::Resource) -> Config;
+    fn config(&self, resource: &Self::Resource, settings: &Settings) -> Config;
 
     fn profile(state: &JobState<Self>) -> JobProfile;
 
@@ -200,7 +200,10 @@ impl<B: JobBackend> JobState<B> {
         let restart = id(RESTART_ANNOTATION);
         let check_nodes = restart.as_ref().is_some_and(|id| id.starts_with(CHECK_PREFIX));
         let requests = Requests { restart, check_nodes, dump: id(DUMP_ANNOTATION) };
-        self.coordinator.configure(Config { requests, ..self.backend.config(&self.resource) });
+        self.coordinator.configure(Config {
+            requests,
+            ..self.backend.config(&self.resource, &self.context.config.settings)
+        });
     }
 }
 

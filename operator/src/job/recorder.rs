@@ -126,7 +126,7 @@ impl<B: JobBackend> Driver<B> {
             let job = format!("{}/{}", state.resource.namespace()?, state.resource.name_any());
             (job, record.clone(), state.stored().incidents.into_iter().next()?)
         };
-        let check = record.node_check.as_ref().filter(|it| it.nodes == record.blamed_nodes);
+        let check = record.node_check.as_ref().filter(|it| it.has_blamed(&record.blamed_nodes));
         let source = QuarantineIncident {
             job,
             number: incident.number() as i32,

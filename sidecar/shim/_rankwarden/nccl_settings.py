@@ -9,16 +9,16 @@ import os
 
 from .files import RANK_DIR, SHIM
 
-PREFIXES = ("NCCL_", "FI_", "OFI_", "UCX_", "LD_LIBRARY_PATH")
+PREFIXES = ("NCCL_", "FI_", "OFI_", "UCX_", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
 
 
 def note(backend: str) -> None:
-    """One rank writes it for all. With no backend named, PyTorch takes NCCL for GPUs."""
+    """Raises if this process has noted them before. With no backend named, PyTorch takes NCCL for GPUs."""
     if os.environ.get(SHIM):
         return
     is_nccl = "nccl" in backend or backend == "undefined"
     folder = os.path.dirname(os.environ[RANK_DIR])
-    path = os.path.join(folder, "nccl-settings" if is_nccl else "host-settings")
+    path = os.path.join(folder, f"{os.getpid()}.{'nccl' if is_nccl else 'host'}-settings")
     with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         if is_nccl:
             import json

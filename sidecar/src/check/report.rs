@@ -65,6 +65,9 @@ pub enum Status {
 pub enum Failure {
     #[error("{0}")]
     Error(String),
+    /// It could not be started, or was killed, as when memory runs out.
+    #[error("{0}")]
+    NotRun(String),
     #[error("still running at the timeout of {}", format_duration(*.0))]
     Timeout(Duration),
 }

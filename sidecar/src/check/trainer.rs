@@ -4,22 +4,22 @@
 //! and for programs without PyTorch, those of the container stand.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use rankwarden_protocol::env::FUSE_BROADCASTS;
 use serde::{Deserialize, Serialize};
 
-use crate::rank_files;
+use crate::{files_in, rank_files};
 
-/// The shim's files, beside the ranks' folders.
+/// The extensions of the shim's files, which lie beside the ranks' folders.
 const OF_NCCL: &str = "nccl-settings";
 const OF_OTHER_BACKEND: &str = "host-settings";
 const MAX_BYTES: u64 = 1 << 20;
-const LOADER_PATH: &str = "LD_LIBRARY_PATH";
-/// NCCL's variables, and those of its network plugins. The shim has the same list.
-const PREFIXES: [&str; 4] = ["NCCL_", "FI_", "OFI_", "UCX_"];
+const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+/// NCCL's variables, and those that find and set up its network plugins. The shim notes these too.
+const PREFIXES: [&str; 5] = ["NCCL_", "FI_", "OFI_", "UCX_", "LD_LIBRARY_PATH"];
 /// These would overwrite the job's files or take its ports, or are the launcher's own.
 const LEFT_OUT: [&str; 8] = [
     "NCCL_DEBUG",
@@ -41,6 +41,8 @@ pub struct TrainerSettings {
     /// Whether a rank has noted them.
     pub is_known: bool,
     pub differs_from_container: bool,
+    /// No test can stand for such ranks.
+    pub differs_by_rank: bool,
     /// Whether the ranks have made process groups, but none on NCCL.
     pub is_host_only: bool,
     /// The job's interpreter.
@@ -57,25 +59,34 @@ struct Noted {
 impl TrainerSettings {
     /// Takes what ranks have noted in these folders, if they have.
     pub fn update(&mut self, folders: &[PathBuf]) {
-        let read = |folder: &PathBuf| rank_files::read(&folder.join(OF_NCCL), MAX_BYTES);
-        let noted = folders.iter().find_map(|it| serde_json::from_slice(&read(it)?).ok());
-        if let Some(noted) = noted {
-            (self.noted, self.is_known, self.is_host_only) = (noted, true, false);
-            let mut theirs = self.noted.variables.clone();
-            theirs.retain(|name, _| is_passed_on(name));
-            self.differs_from_container = theirs != of_container(is_passed_on);
-        } else if !self.is_known {
-            self.is_host_only |= folders.iter().any(|it| it.join(OF_OTHER_BACKEND).exists());
-        }
+        let files: Vec<_> = folders.iter().flat_map(|folder| files_in(folder)).collect();
+        let with = |extension| {
+            files.iter().filter(move |it| it.extension() == Some(OsStr::new(extension)))
+        };
+        let read =
+            |file: &PathBuf| serde_json::from_slice(&rank_files::read(file, MAX_BYTES)?).ok();
+        let all: Vec<Noted> = with(OF_NCCL).filter_map(read).collect();
+        let Some(first) = all.first() else {
+            self.is_host_only |= !self.is_known && with(OF_OTHER_BACKEND).next().is_some();
+            return;
+        };
+        (self.noted, self.is_known, self.is_host_only) = (first.clone(), true, false);
+        self.differs_by_rank = all.iter().any(|it| it.passed_on() != first.passed_on());
+        self.differs_from_container = first.passed_on() != of_container(is_passed_on);
     }
 
-    /// Gives the test's process the trainer's variables.
-    pub fn apply_to(&self, command: &mut Command) {
+    /// Gives the variables of the trainer to the process that tests this many GPUs.
+    pub fn apply_to(&self, command: &mut Command, gpus: u32) {
         let is_dropped = |name: &str| is_setting(name) && (self.is_known || !is_passed_on(name));
         of_container(is_dropped).keys().for_each(|name| _ = command.env_remove(name));
-        let noted = self.noted.variables.iter();
-        command.envs(noted.filter(|(name, _)| is_passed_on(name) || *name == LOADER_PATH));
-        command.env("NCCL_RAS_ENABLE", "0");
+        command.envs(self.noted.passed_on()).env("NCCL_RAS_ENABLE", "0");
+        // A shorter list is that of one rank alone.
+        let visible = self.noted.variables.get(VISIBLE_GPUS);
+        command.envs(
+            visible
+                .filter(|it| it.split(',').count() >= gpus as usize)
+                .map(|it| (VISIBLE_GPUS, it)),
+        );
     }
 
     /// `None` leaves it to the loader.
@@ -89,6 +100,12 @@ impl TrainerSettings {
             Some(Path::new(folder.lines().last()?).join("lib/libnccl.so.2"))
                 .filter(|it| it.exists())
         })
+    }
+}
+
+impl Noted {
+    fn passed_on(&self) -> Variables {
+        self.variables.clone().into_iter().filter(|(name, _)| is_passed_on(name)).collect()
     }
 }
 
@@ -118,14 +135,19 @@ mod tests {
             settings.update(&[folder.path().into()]);
             settings.clone()
         };
-        assert!(after(OF_OTHER_BACKEND, "").is_host_only);
+        assert!(after("1.host-settings", "").is_host_only);
         let variables = r#"{"NCCL_IB_HCA": "mlx5_9", "NCCL_DEBUG_FILE": "log", "LD_PRELOAD": "x"}"#;
-        let noted = after(OF_NCCL, &format!(r#"{{"library": "/n.so", "variables": {variables}}}"#));
+        let noted = after(
+            "1.nccl-settings",
+            &format!(r#"{{"library": "/n.so", "variables": {variables}}}"#),
+        );
         assert!(noted.differs_from_container && !noted.is_host_only);
         assert_eq!(noted.library(), Some("/n.so".into()));
         let mut command = Command::new("test");
-        noted.apply_to(&mut command);
+        noted.apply_to(&mut command, 1);
         let set: Vec<_> = command.get_envs().filter_map(|(name, it)| it.map(|_| name)).collect();
         assert_eq!(set, ["NCCL_IB_HCA", "NCCL_RAS_ENABLE"]);
+        let other = r#"{"library": "/n.so", "variables": {"NCCL_IB_HCA": "mlx5_0"}}"#;
+        assert!(!noted.differs_by_rank && after("2.nccl-settings", other).differs_by_rank);
     }
 }

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -55,7 +56,7 @@ pub fn work() -> io::Result<()> {
         Task::InventoryIfDriver => encode(inventory::list_if_driver()),
         Task::Compute(gpu) => encode(compute::run(gpu)),
         Task::TimeNccl(member) => encode(collective::time_nccl(&member)),
-        Task::LoadNccl(library) => encode(Ok(Nccl::version(library.as_deref()).is_ok())),
+        Task::LoadNccl(library) => encode(Ok(Nccl::version(library.as_deref()).ok())),
         Task::Memory(gpu) => encode(memory::scan(&gpu)),
         Task::Bandwidth(gpu, path) => encode(bandwidth::measure(gpu, path)),
         Task::Nccl(member) => encode(collective::reduce(&member)),
@@ -124,7 +125,7 @@ impl Workers {
                 *answer = answer.take().or_else(|| match worker {
                     Ok(worker) => worker.answer(),
                     Err(error) => {
-                        Some(Err(Failure::Error(format!("cannot start a process: {error}"))))
+                        Some(Err(Failure::NotRun(format!("cannot start a process: {error}"))))
                     }
                 });
             }
@@ -152,8 +153,9 @@ impl Worker {
         let (mut socket, theirs) = UnixStream::pair()?;
         writeln!(socket, "{}", serde_json::to_string(task)?)?;
         socket.set_nonblocking(true)?;
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["check", &format!("--{WORKER_FLAG}")]);
+        // This path holds even if the binary has been replaced since it started.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("rankwarden").args(["check", &format!("--{WORKER_FLAG}")]);
         command.stdin(OwnedFd::from(theirs)).stdout(io::stderr());
         // The driver would keep compiled kernels in the home folder.
         command.env("CUDA_CACHE_DISABLE", "1");
@@ -166,12 +168,14 @@ impl Worker {
     /// Only once it has exited, because until then it holds the GPU's memory.
     fn answer<T: DeserializeOwned>(&mut self) -> Option<Result<T, Failure>> {
         let status = self.child.try_wait().transpose()?;
+        let was_killed = status.as_ref().is_ok_and(|it| it.signal() == Some(Signal::KILL.as_raw()));
+        let failure = if was_killed { Failure::NotRun } else { Failure::Error };
         let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
         let mut bytes = Vec::new();
         let _ = self.socket.read_to_end(&mut bytes);
         let answer = serde_json::from_slice(&bytes);
         let died = |_| Err(format!("the process that tested it died ({status})"));
-        Some(answer.unwrap_or_else(died).map_err(Failure::Error))
+        Some(answer.unwrap_or_else(died).map_err(failure))
     }
 }
 

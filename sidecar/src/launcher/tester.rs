@@ -1,9 +1,11 @@
 //! Runs the slot's part in pair tests, each in a process of its own.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use rankwarden_protocol::{PairTest, TestId, TestReport, TestResult, env};
@@ -72,13 +74,13 @@ impl Tester {
         let job_key =
             of_run.next().map(|(_, key)| key.clone()).or(std::env::var(env::JOB_KEY).ok());
         let key = format!("{} {}", job_key.unwrap_or_default(), test.id.serial);
-        let python = config.command.first().filter(|it| command::is_python(it));
-        self.trainer.python = python.cloned().unwrap_or("python3".into());
+        self.trainer.python = python_of(&config.command);
         let (mut ours, theirs) = UnixStream::pair()?;
         let stream = || theirs.try_clone().map(OwnedFd::from);
         let mut process = Command::new("/proc/self/exe");
         process.arg0("rankwarden").args(["check", &format!("--{PAIR_FLAG}")]).process_group(0);
-        self.trainer.apply_to(process.stdin(stream()?).stdout(stream()?).stderr(stream()?));
+        self.trainer
+            .apply_to(process.stdin(stream()?).stdout(stream()?).stderr(stream()?), test.gpus);
         // The launcher reaps all its children.
         drop(process.spawn()?);
         let task = PairTask { test, key, trainer: self.trainer.clone() };
@@ -88,6 +90,17 @@ impl Tester {
         self.running.spawn(async move { (test.id, read_result(output).await) });
         self.socket = Some(ours);
         Ok(())
+    }
+}
+
+/// A launcher such as `/venv/bin/torchrun` has its interpreter beside it.
+fn python_of(command: &[OsString]) -> OsString {
+    let program = command.first().cloned().unwrap_or_default();
+    let beside = Path::new(&program).with_file_name("python3");
+    match command::is_python(&program) {
+        true => program,
+        false if beside.is_absolute() && beside.exists() => beside.into(),
+        false => "python3".into(),
     }
 }
 

@@ -99,7 +99,10 @@ impl Search {
         if self.have_too_many_failed() {
             return Vec::new();
         }
-        let open = self.candidates.iter().filter(|(_, it)| it.needs_test());
+        let bad: BTreeSet<_> =
+            self.candidates.values().filter(|it| it.is_bad()).map(|it| it.node).collect();
+        let open =
+            self.candidates.iter().filter(|(_, it)| it.needs_test() && !bad.contains(&it.node));
         let open: Vec<_> = open.map(|(slot, _)| *slot).collect();
         let start = |slot| {
             let pair = [slot, self.partner_for(slot)?];
@@ -112,7 +115,13 @@ impl Search {
     pub fn finish_test(&mut self, pair: Pair, result: TestResult) {
         let nodes = pair.map(|slot| self.candidates[&slot].node);
         nodes.iter().for_each(|node| _ = self.busy_nodes.remove(node));
-        let Some(baseline) = &self.baseline else { return self.first_round.push((pair, result)) };
+        let Some(baseline) = &self.baseline else {
+            // Further tests of these two nodes could each hang. Round 2 tests their other slots.
+            if matches!(result, TestResult::NetworkFailed(_)) {
+                self.queue.retain(|other| other.map(|slot| self.candidates[&slot].node) != nodes);
+            }
+            return self.first_round.push((pair, result));
+        };
         let Some(candidate) = self.candidates.get_mut(&pair[0]) else { return };
         match (baseline.fault_in(&result), result) {
             (Some(fault), _) => candidate.faults.push((nodes[1], fault)),

@@ -106,7 +106,7 @@ impl Runner {
             id,
             master,
             index,
-            ranks: view.config.ranks_per_slot,
+            gpus: view.config.gpus_per_slot.max(view.config.ranks_per_slot),
             timeout,
         };
         self.orders.insert(slots[1], order(master, 1));

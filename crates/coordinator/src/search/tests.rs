@@ -77,6 +77,15 @@ fn healthy_nodes_need_one_round_and_two_bad_ones_in_one_pair_are_both_found() {
 }
 
 #[test]
+fn a_node_with_many_slots_hangs_in_only_three_tests() {
+    let (all, mut hung) = (Vec::from_iter(8..16), 0);
+    let test =
+        |pair| Some(failing(&all)(pair)).inspect(|it| hung += u32::from(*it == broken())).unwrap();
+    assert_eq!(blamed(&search(6, 8, test).0), ["n1"]);
+    assert_eq!(hung, 3);
+}
+
+#[test]
 fn when_many_fail_nobody_is_blamed() {
     let all: Vec<_> = (0..2048).collect();
     for (nodes, bad) in [(3, &all[..]), (4, &all[..2]), (64, &all), (2048, &all[32..48])] {
@@ -144,10 +153,11 @@ fn with_noisy_timings_the_bad_node_is_found_and_no_good_one_is_blamed() {
                     (None, _) => measured(network, compute),
                 }
             };
-            let (conclusion, _) = search(nodes, 1, test);
+            let (conclusion, in_a_row) = search(nodes, 1, test);
             let is_found = blamed(&conclusion) == [format!("n{bad}")];
             assert!(is_found || conclusion.bad.is_empty(), "{nodes}, {seed}: {conclusion:?}");
-            found += u64::from(is_found);
+            // In each round, a node has at most two tests.
+            found += u64::from(is_found && in_a_row <= 4);
         }
         println!("{nodes} nodes: found {found} of {trials}");
         assert!(100 * found >= 99 * trials, "{nodes} nodes: found {found} of {trials}");

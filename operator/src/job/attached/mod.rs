@@ -204,7 +204,7 @@ impl JobBackend for Attached {
         self.workloads.note_change(self.changed_at);
     }
 
-    fn config(&self, job: &WatchedJob) -> Config {
+    fn config(&self, job: &WatchedJob, _: &Settings) -> Config {
         let (newest, usual) = (self.newest_pod(), Recovery::default());
         let options = newest.map(|pod| pod.options.clone()).unwrap_or_default();
         let workload = newest.map(|pod| pod.workload(job.spec.owner.as_ref())).unwrap_or_default();

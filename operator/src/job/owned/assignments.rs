@@ -142,6 +142,10 @@ impl JobSnapshot<'_> {
         self.nodes.get(pod.node.as_ref()).is_some_and(|node| node.is_down || is_out(node))
     }
 
+    pub fn is_on_avoided_node(&self, pod: &PodView) -> bool {
+        self.record.required_avoided(self.now).any(|it| pod.node.as_ref() == Some(&it.node))
+    }
+
     fn loss(&self, pod: &PodView) -> Option<Loss> {
         let (name, record) = (&pod.name, self.record);
         let is_open = pod.slot.is_some_and(|slot| self.is_open(slot));
@@ -169,7 +173,9 @@ impl JobSnapshot<'_> {
                 format!("pod {name} has ended")
             } else if self.outdated.contains(&pod.uid) && !is_on_probation {
                 format!("the agent of pod {name} must be updated")
-            } else if is_settled && (is_moving || self.is_on_bad_node(pod)) {
+            } else if is_left_out && self.is_on_avoided_node(pod)
+                || is_settled && (is_moving || self.is_on_bad_node(pod))
+            {
                 format!("pod {name} must leave its node")
             } else {
                 return None;

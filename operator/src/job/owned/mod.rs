@@ -111,8 +111,14 @@ impl JobBackend for Owned {
         self.workloads.note_change(now().monotonic);
     }
 
-    fn config(&self, resource: &NcclJob) -> Config {
-        Config { suspend: resource.spec.suspend || self.is_held_by_kueue, ..resource.spec.config() }
+    fn config(&self, resource: &NcclJob, settings: &Settings) -> Config {
+        let spec = resource.spec.template.spec.as_ref();
+        let gpus = spec.and_then(|spec| pod::gpus(spec, &settings.quarantine.gpu_resource));
+        Config {
+            gpus_per_slot: gpus.unwrap_or(0),
+            suspend: resource.spec.suspend || self.is_held_by_kueue,
+            ..resource.spec.config()
+        }
     }
 
     fn profile(state: &JobState<Self>) -> JobProfile {

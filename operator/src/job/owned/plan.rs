@@ -156,16 +156,14 @@ impl<'a> JobSnapshot<'a> {
     }
 
     fn is_unusable(&self, spare: &PodView) -> bool {
-        let mut avoided = self.record.required_avoided(self.now);
-        let is_avoided = avoided.any(|it| spare.node.as_ref() == Some(&it.node));
-        spare.ended.is_some() || self.is_on_bad_node(spare) || is_avoided
+        spare.ended.is_some() || self.is_on_bad_node(spare) || self.is_on_avoided_node(spare)
     }
 
     fn promotions(&self, vacancies: &[Slot]) -> Vec<(PodView, Slot, u32)> {
         let mut spares: Vec<_> = self.usable_spares().collect();
         // The order needs the nodes of all, unless the job may start without some and has waited enough.
         let has_waited = self.job.spec.size_range().is_some_and(|range| {
-            self.record.started_at.is_some()
+            vacancies.len() < range.max as usize
                 || spares
                     .iter()
                     .any(|pod| self.now - pod.created >= range.shrink_after.as_secs_f64())
