@@ -147,6 +147,17 @@ def test_a_leader_that_is_cut_off_does_not_train_alone_and_joins_again(network):
     assert [sizes(run.finish()) for run in runs] == [[3, 3], [3, 2, 3], [3, 2, 3]]
 
 
+def test_a_machine_that_falls_silent_costs_no_restart_though_its_peers_time_out_first(network):
+    flags, env = ["--nnodes=2:3", "--max-restarts=0"], {"RANKWARDEN_TIMEOUT": "6s"}
+    runs = [network.train(number, *flags, **env) for number in range(3)]
+    network.trains_on()
+    network.end_with_next_attempt()
+    network.plug(2, "down")
+    for run in runs[:2]:
+        (incident,) = run.finish().report["incidents"]
+        assert (incident["cause"], incident["node"], sizes(run)) == ("preempted", "m2", [3, 2])
+
+
 def test_a_machine_that_fails_the_preflight_check_is_replaced_by_the_spare(network, tmp_path):
     (policy := tmp_path / "policy.yaml").write_text("nodeCheck: {preflight: true, timeout: 60s}")
     flags = ["--nnodes=2", "--spare-nodes=1", f"--policy={policy}"]

@@ -129,7 +129,7 @@ spec:
                         nullable: true
                         type: boolean
                       timeout:
-                        description: How long a check may take. One test gets a fifth of this. By default 5m.
+                        description: How long a check may take. One test gets a sixth of this. By default 5m.
                         maxLength: 32
                         nullable: true
                         type: string

@@ -14,6 +14,7 @@ const MAX_NAMED: usize = 8;
 pub struct Announcer {
     /// The suspicion that the user has been told of, and its deadline.
     told: Option<(Cause, Vec<Rank>, String)>,
+    check_round: Option<u32>,
 }
 
 impl Announcer {
@@ -34,6 +35,13 @@ impl Announcer {
         if let Some(slow) = new.slow_node.as_ref().filter(|_| new.slow_node != old.slow_node) {
             tracing::info!("{}", plain(&slow.describe()));
         }
+        // The agents tell of an incident only where they have ranks.
+        let incident = new.incident.as_ref().filter(|_| new.incident != old.incident);
+        if let Some(incident) =
+            incident.filter(|_| old.phase == Phase::Checking && old.master.is_none())
+        {
+            tracing::warn!("{}", incident.decision);
+        }
         if new.phase == old.phase {
             return;
         }
@@ -51,7 +59,7 @@ impl Announcer {
             (Phase::Running, None) if new.attempt > 1 => {
                 tracing::info!("starting attempt {}", new.attempt);
             }
-            (Phase::Checking, _) => tracing::info!("testing the nodes in pairs"),
+            (Phase::Checking, _) => tracing::info!("testing the nodes"),
             (Phase::Stopping, _) if new.reason == Reason::Resizing => {
                 tracing::info!("stopping the ranks, to restart them on more nodes");
             }
@@ -61,6 +69,10 @@ impl Announcer {
 
     /// Tells of waits and stragglers. Each set of stragglers is told of once, and added to `history`.
     pub fn follow(&mut self, coordinator: &Coordinator, history: &mut JobHistory) {
+        let round = coordinator.check_round();
+        if std::mem::replace(&mut self.check_round, round) == Some(1) && round == Some(2) {
+            tracing::info!("some nodes have not passed, and are tested again");
+        }
         // A crash or a mismatch is acted on in a moment, and told of then.
         let is_wait = coordinator.is_stalled();
         let deadline = coordinator.deadline_text().unwrap_or_default();

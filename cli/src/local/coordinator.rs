@@ -32,6 +32,8 @@ pub struct LocalCoordinator {
     /// Of the state that other machines copy.
     pub(super) revision: Revision,
     pub(super) clock: AwakeClock,
+    /// When a machine last found no free slot.
+    pub(super) refused_at: Option<Duration>,
     join_timeout: Duration,
     began: Instant,
     phase_since: Duration,
@@ -54,6 +56,7 @@ impl LocalCoordinator {
             roster,
             revision,
             clock: AwakeClock::start(),
+            refused_at: None,
             join_timeout,
             began,
             phase_since: Duration::ZERO,
@@ -89,7 +92,10 @@ impl LocalCoordinator {
         let slot = match (wanted.or((0..slots).find(is_free)), token.node_rank) {
             // A dead machine may be about to give its slot up.
             (None, _) if size.is_some() => {
-                return Err(Refusal::Unavailable(format!("the job has its {slots} nodes already")));
+                self.refused_at = Some(self.clock.read());
+                return Err(Refusal::Unavailable(format!(
+                    "all {slots} places in the job are taken"
+                )));
             }
             (_, Some(rank)) if wanted.is_none() && size.is_none() => {
                 return Err(Refusal::Misfit(format!("another machine is node {rank} already")));
@@ -164,18 +170,21 @@ impl LocalCoordinator {
 
     fn next_record(&mut self, now: Now, awake: Duration) -> Option<Record> {
         let is_elastic = self.is_elastic();
-        let losses = if is_elastic { self.update_roster(awake) } else { self.roster.losses(awake) };
+        let losses =
+            if is_elastic { self.update_roster(awake) } else { self.roster.losses(awake, None) };
         self.coordinator.set_slot_status(losses, Placement::Placed);
         if let Some(record) = self.give_up(now, awake).or_else(|| self.remove_blamed(now)) {
             return Some(record);
         }
-        let machines = &self.roster.machines;
+        let (machines, phase) = (&self.roster.machines, self.record().phase);
+        // A job that can leave no machine out must blame none, but a check names them.
         let node_of = |slot| {
-            let machine = machines.get(&slot).filter(|_| is_elastic)?;
+            let machine = machines.get(&slot).filter(|_| is_elastic || phase == Phase::Checking)?;
             Some(NodeInfo { node: machine.name.clone(), ..NodeInfo::default() })
         };
         let record = self.coordinator.decide(&node_of, now)?;
-        let begins = self.record().phase == Phase::Starting && record.phase == Phase::Running;
+        let begins =
+            phase == Phase::Starting && matches!(record.phase, Phase::Running | Phase::Checking);
         (!begins || self.may_begin(awake)).then_some(record)
     }
 
@@ -202,7 +211,8 @@ impl LocalCoordinator {
     /// No machine is replaced, so a barrier that waits for too many would wait for ever.
     fn give_up(&mut self, now: Now, awake: Duration) -> Option<Record> {
         let record = Some(self.record()).filter(|it| it.phase == Phase::Starting)?.clone();
-        let mut losses = self.roster.losses(awake).into_values().filter(|_| !self.is_elastic());
+        let mut losses =
+            self.roster.losses(awake, None).into_values().filter(|_| !self.is_elastic());
         let lost = losses.find(|it| it.fate == Fate::Unreachable { evicted: true });
         let (missing, time) =
             (self.describe_missing(now, awake), format_duration(self.join_timeout));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rankwarden_coordinator::{
-    Config, Fate, Loss, Now, Phase, QuarantineDecision, Record, SizeRange,
+    Config, Fate, Loss, Now, Phase, QuarantineDecision, REPORT_TTL, Record, SizeRange,
 };
 use rankwarden_protocol::{Report, Slot};
 
@@ -78,9 +78,14 @@ impl LocalCoordinator {
     }
 
     /// A new node 0 may have come back to a job that is running, and must give its leader time to call.
+    /// A preflight check also waits for the spares, which may be needed as partners.
     pub(super) fn may_begin(&self, awake: Duration) -> bool {
         let are_all_here = self.roster.machines.len() == self.coordinator.config().slots as usize;
-        let may_be_late = self.revision.term == 0 && !are_all_here && awake < SETTLE;
+        let Config { size, policy, .. } = self.coordinator.config();
+        let last_call = size.filter(|_| policy.node_check.preflight).map(|it| it.shrink_after);
+        let wait = last_call.unwrap_or_default().max(SETTLE);
+        let is_first = self.revision.term == 0 && self.record().members.is_none();
+        let may_be_late = is_first && !are_all_here && awake < wait;
         !self.is_elastic() || self.has_quorum(awake) && !may_be_late
     }
 
@@ -89,7 +94,8 @@ impl LocalCoordinator {
         let (config, present) = (self.coordinator.config().clone(), self.roster.present(awake));
         let is_coming =
             |slot: &Slot| present.contains(slot) && self.roster.machines[slot].departure.is_none();
-        let is_any_coming = self.coordinator.awaited_slots(self.now()).iter().any(is_coming);
+        let is_any_coming = self.coordinator.awaited_slots(self.now()).iter().any(is_coming)
+            || self.refused_at.is_some_and(|at| awake - at < SETTLE);
         let shrink_after = if is_any_coming { SETTLE } else { Duration::ZERO };
         let size = config.size.map(|range| SizeRange { shrink_after, ..range });
         self.coordinator.configure(Config { size, ..config });
@@ -100,7 +106,10 @@ impl LocalCoordinator {
         if self.record().members.is_some() && self.record().phase == Phase::Starting {
             self.wait_only_for_present(awake);
         }
-        let mut losses = self.roster.losses(awake);
+        // An agent does not report while it saves its evidence.
+        let patience =
+            if self.record().phase == Phase::Running { REPORT_TTL } else { 4 * REPORT_TTL };
+        let mut losses = self.roster.losses(awake, Some(patience));
         let has_gone_on = self.record().phase == Phase::Running && self.has_quorum(awake);
         for (slot, loss) in &losses {
             let is_for_good = match loss.fate {

@@ -97,12 +97,13 @@ impl Failover<'_> {
         copied: &mut Copied,
         report: Report,
     ) -> Result<Directive, ClientError> {
-        let mut error = None;
-        if self.leader().is_none() {
-            error = self.search().await.err();
-        }
+        let is_alive = if self.leader().is_none() { self.search().await } else { Ok(true) };
         let Some(leader) = self.leader() else {
-            return error.map_or(Ok(Directive::default()), |it| follower.fail(it, &report));
+            return match is_alive {
+                Ok(true) => Ok(Directive::default()),
+                Ok(false) => Ok(follower.give_up("the job has ended without this machine")),
+                Err(error) => follower.fail(error, &report),
+            };
         };
         follower.connect(leader)?;
         let directive = follower.exchange(report).await;
@@ -114,7 +115,9 @@ impl Failover<'_> {
                 {
                     match self.greet(leader).await {
                         Ok(_) => *copied = Some((order.clone(), Instant::now())),
-                        Err(error) if matches!(order, Order::Run(_)) => return Err(error),
+                        Err(error) if matches!(order, Order::Run(_)) => {
+                            return Err(error.without_url());
+                        }
                         Err(_) => {}
                     }
                 }
@@ -139,8 +142,9 @@ impl Failover<'_> {
         }
     }
 
-    /// Finds a leader, waits for a machine that comes first to become one, or takes over.
-    async fn search(&self) -> Result<(), ClientError> {
+    /// Finds a leader, waits for a machine that comes first to become one, or takes over. Returns
+    /// false if this machine has no slot, and all that had one are gone.
+    async fn search(&self) -> Result<bool, ClientError> {
         let (revision, mut machines) = match &*lock(&self.server.role) {
             Role::Following { state: Some(state), .. } => {
                 let machines = state.roster.machines.values().map(|it| (it.id, it.address));
@@ -151,19 +155,25 @@ impl Failover<'_> {
         machines.sort_by_key(|(id, _)| *id != revision.leader);
         let own = machines.iter().position(|(id, _)| *id == self.server.token.id);
         let (before, after) = machines.split_at(own.unwrap_or(machines.len()));
+        let mut are_all_gone = !before.is_empty();
         for machine in before {
-            if matches!(self.call(*machine).await, Answer::Led | Answer::Searching) {
-                return Ok(());
+            match self.call(*machine).await {
+                Answer::Led | Answer::Searching => return Ok(true),
+                answer => are_all_gone &= answer == Answer::Gone,
             }
         }
         if own.is_none() {
-            return self.greet(self.endpoint).await.map(drop);
+            return if are_all_gone {
+                Ok(false)
+            } else {
+                self.greet(self.endpoint).await.map(|_| true)
+            };
         }
         let answers = join_all(after[1..].iter().map(|it| self.call(*it))).await;
         if !answers.contains(&Answer::Led) {
             self.take_over();
         }
-        Ok(())
+        Ok(true)
     }
 
     fn take_over(&self) {

@@ -114,16 +114,13 @@ impl<'a> Follower<'a> {
 
     /// Returns the error, or the order to exit if it is time to give up.
     pub fn fail(&mut self, error: ClientError, report: &Report) -> Result<Directive, ClientError> {
-        let error = match error {
-            // The URL has the certificate's name, which is no host's.
-            ClientError::Http(error) => ClientError::Http(error.without_url()),
-            error => error,
-        };
+        // The URL has the certificate's name, which is no host's.
+        let error = error.without_url();
         let Some(why) = self.reason_to_give_up(&error, report) else { return Err(error) };
         Ok(self.give_up(&why))
     }
 
-    fn give_up(&mut self, why: &str) -> Directive {
+    pub fn give_up(&mut self, why: &str) -> Directive {
         if !std::mem::replace(&mut self.has_given_up, true) {
             tracing::error!("giving up: {}", rankwarden_render::plain(why));
         }
@@ -174,6 +171,11 @@ impl<'a> Follower<'a> {
         super::direct_to(&mut directive, self.host.ip());
         if let Order::Run(plan) = &directive.order {
             self.history.attempts = plan.attempt;
+        }
+        if directive.order == (Order::Exit { success: false }) && self.history.attempts == 0 {
+            return self.give_up(
+                "the job has failed before ranks ran here. The output of node 0 says why",
+            );
         }
         if let Some(save) = &directive.save {
             self.history.note(&save.incident);

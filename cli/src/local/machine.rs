@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use rankwarden_protocol::{BundleId, Directive, Order, Report};
+use rankwarden_protocol::{Directive, Order, Report};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
@@ -20,7 +20,7 @@ use super::on_incident::OnIncident;
 use super::peers::SharedState;
 use super::rendezvous::{Endpoint, JoinToken, Peer, Rendezvous};
 use super::server::{Role, Server};
-use super::{GRACE, Job, JobHistory, lock, private_dir, roster};
+use super::{GRACE, Job, JobHistory, host_name, lock, private_dir, roster};
 use crate::signals::terminated;
 
 /// Without node 0, ranks that stand still are given up after this long, or after the busy timeout.
@@ -45,7 +45,7 @@ struct OwnAddress {
 impl Machine<'_> {
     pub async fn run_alone(&self) -> anyhow::Result<(Outcome, JobHistory)> {
         let address = self.job.local_addr().await?.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let token = JoinToken::default();
+        let token = JoinToken { name: host_name(), ..JoinToken::default() };
         let role = self.first_leader(&token, Some(address), Duration::MAX);
         let own = OwnAddress { ip: address, listens_everywhere: false };
         self.lead(&Server::new(token, role), own, Duration::ZERO).await
@@ -65,8 +65,8 @@ impl Machine<'_> {
             id: fastrand::u64(1..),
             node_rank: rendezvous.node_rank,
             size: (rendezvous.nodes, self.job.ranks),
+            name: host_name(),
             peer: rendezvous.size.zip(port).map(|(range, port)| Peer {
-                name: self.node.clone().unwrap_or_default(),
                 port,
                 rank_address,
                 sizes: (range.min, range.max),
@@ -147,7 +147,7 @@ impl Machine<'_> {
             let directive = failover.follow(&mut follower, &mut copied, report).await;
             if let Role::Following { state: Some(state), .. } = &*lock(&server.role) {
                 state.history.incidents.iter().for_each(|it| follower.history.note(it));
-                hook.skip(state.history.incidents.last().map(BundleId::of).unwrap_or_default());
+                hook.skip(state.history.incidents.last());
             }
             directive
         };
@@ -178,6 +178,7 @@ impl Machine<'_> {
             is_attached: false,
         };
         let mut options = self.job.options.clone();
+        options.has_free_restarts = self.job.config().size.is_some();
         options.variables.push((rankwarden_protocol::env::JOB_KEY, self.job_key.clone()));
         let launcher = launcher::Config {
             command: self.job.command.clone(),

@@ -109,8 +109,7 @@ pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
             it.port
         );
     }
-    let node =
-        endpoint.as_ref().map(|_| rustix::system::uname().nodename().to_string_lossy().into());
+    let node = endpoint.as_ref().map(|_| host_name());
     let job_key = match &endpoint {
         Some((_, endpoint)) => endpoint.secret.job_key.clone(),
         None => key::random().context("cannot make a key for the job")?,
@@ -139,7 +138,7 @@ impl Job {
         let size = self.rendezvous.as_ref().and_then(|it| it.size);
         Config {
             size,
-            recovery: size.map_or(RecoveryMethod::InPlace, |_| RecoveryMethod::InPlaceOrReplace),
+            recovery: size.map_or(RecoveryMethod::InPlace, |_| RecoveryMethod::InPlaceOrLeaveOut),
             slots: self.rendezvous.as_ref().map_or(1, |it| it.nodes),
             ranks_per_slot: self.ranks,
             policy: self.policy.clone(),
@@ -166,6 +165,10 @@ fn direct_to(directive: &mut Directive, address: IpAddr) {
     {
         master.set_ip(address);
     }
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
 }
 
 fn version_mismatch(of_node_0: Version, of_other: Version) -> String {

@@ -17,24 +17,24 @@ pub struct OnIncident {
     command: Option<OsString>,
     /// Where this machine saves evidence.
     incidents: PathBuf,
-    /// The latest incident that it was run for.
-    told: BundleId,
+    /// The latest incident that it was run for, and whether that had a node. A check can add one.
+    told: (BundleId, bool),
     running: JoinSet<()>,
 }
 
 impl OnIncident {
     pub fn new(command: Option<OsString>, incidents: PathBuf) -> Self {
-        Self { command, incidents, told: BundleId::default(), running: JoinSet::new() }
+        Self { command, incidents, told: Default::default(), running: JoinSet::new() }
     }
 
     /// Runs it for those new incidents whose evidence is saved, which are those up to `saved`.
     pub fn run_for(&mut self, incidents: &[Incident], saved: BundleId) {
         let Some(command) = &self.command else { return };
         for incident in incidents.iter().filter(|it| BundleId::of(it) <= saved) {
-            if BundleId::of(incident) <= self.told {
+            if version(incident) <= self.told {
                 continue;
             }
-            self.told = BundleId::of(incident);
+            self.told = version(incident);
             let mut json = serde_json::json!(incident);
             json["version"] = 1.into();
             let folder = self.incidents.join(format!("attempt-{}", incident.attempt));
@@ -52,8 +52,8 @@ impl OnIncident {
     }
 
     /// Leaves the incidents up to this one to another machine.
-    pub fn skip(&mut self, incident: BundleId) {
-        self.told = self.told.max(incident);
+    pub fn skip(&mut self, incident: Option<&Incident>) {
+        self.told = self.told.max(incident.map(version).unwrap_or_default());
     }
 
     pub async fn finish(mut self, incidents: &[Incident]) {
@@ -62,6 +62,10 @@ impl OnIncident {
             tracing::warn!("the --on-incident command has not ended, and is left running");
         }
     }
+}
+
+fn version(incident: &Incident) -> (BundleId, bool) {
+    (BundleId::of(incident), incident.verdict.node.is_some())
 }
 
 /// Returns its exit code. The launcher reaps every child of this process, so a coordinator passes that on.

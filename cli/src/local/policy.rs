@@ -33,10 +33,12 @@ fn parse(text: &str) -> anyhow::Result<Recovery> {
     // Only a parser of text says in which field a value is wrong.
     let block = serde_yaml::to_string(block)?;
     let parser = serde_yaml::Deserializer::from_str(&block);
-    let recovery: Recovery =
-        serde_ignored::deserialize(parser, |field| unknown.push(field.to_string())).map_err(
-            |error| anyhow!("{}", error.to_string().split(" at line ").next().unwrap_or_default()),
-        )?;
+    let recovery: Recovery = serde_ignored::deserialize(parser, |field| {
+        unknown.push(field.to_string().replace(".?", ""))
+    })
+    .map_err(|error| {
+        anyhow!("{}", error.to_string().split(" at line ").next().unwrap_or_default())
+    })?;
     ensure!(unknown.is_empty(), "a recovery block has no field {}", unknown.join(", "));
     recovery.check().map_err(anyhow::Error::msg)?;
     Ok(recovery)
@@ -65,6 +67,9 @@ mod tests {
             ("", "must hold fields"),
             ("maxRestart: 3", "no field maxRestart"),
             ("rules: [{action: fail, cause: [nan]}]", "no field rules.0.cause"),
+            ("nodeCheck: {prefligt: true}", "no field nodeCheck.prefligt"),
+            ("rules: [{action: fail, causes: [straggler]}]", "needs the action restart"),
+            ("rules: [{action: restart, slowFor: 1m}]", "need the cause straggler"),
             ("maxRestarts: many", "maxRestarts: invalid type"),
             ("maxRestarts: -1", "cannot be negative"),
             ("backoff: 5", "backoff: "),

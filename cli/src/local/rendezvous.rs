@@ -170,6 +170,8 @@ pub struct JoinToken {
     pub node_rank: Option<u32>,
     /// The nodes and the ranks on each, as the follower was told them.
     pub size: (u32, u32),
+    /// The machine's.
+    pub name: String,
     /// Set in an elastic job.
     pub peer: Option<Peer>,
 }
@@ -177,7 +179,6 @@ pub struct JoinToken {
 /// What any machine that may lead the job must know of the others.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
-    pub name: String,
     /// Where it answers.
     pub port: u16,
     /// From `--local-addr`.
@@ -188,10 +189,11 @@ pub struct Peer {
 
 impl JoinToken {
     pub fn encode(&self) -> String {
-        let Self { password, id, node_rank, size: (nodes, ranks), peer } = self;
+        let Self { password, id, node_rank, size: (nodes, ranks), name, peer } = self;
         // A header holds only ASCII.
-        let peer = serde_json::json!(peer).to_string().replace(|it: char| !it.is_ascii(), "_");
-        format!("{password}.{id}.{}.{nodes}.{ranks}.{peer}", node_rank.unwrap_or(0))
+        let more =
+            serde_json::json!([name, peer]).to_string().replace(|it: char| !it.is_ascii(), "_");
+        format!("{password}.{id}.{}.{nodes}.{ranks}.{more}", node_rank.unwrap_or(0))
     }
 
     /// The flags in which all machines must agree.
@@ -210,12 +212,15 @@ impl JoinToken {
         else {
             return None;
         };
+        let more = rest.first().and_then(|more| serde_json::from_str(more).ok());
+        let (name, peer) = more.unwrap_or_default();
         Some(Self {
             password: password.into(),
             id: id.parse().ok()?,
             node_rank: Some(node_rank.parse().ok()?).filter(|rank| *rank > 0),
             size: (nodes.parse().ok()?, ranks.parse().ok()?),
-            peer: rest.first().and_then(|peer| serde_json::from_str(peer).ok()).flatten(),
+            name,
+            peer,
         })
     }
 }

@@ -33,12 +33,12 @@ pub struct Machine {
     pub departure: Option<Departure>,
     #[serde(skip)]
     connections: u32,
-    /// When it last gave a sign of life.
+    /// When it last gave a sign of life, or was last connected.
     #[serde(skip)]
     seen_at: Duration,
-    /// False while only an earlier leader has heard of it.
+    /// When it last sent something to this leader.
     #[serde(skip)]
-    is_heard: bool,
+    heard_at: Option<Duration>,
 }
 
 /// Why a machine takes no part in further attempts.
@@ -59,13 +59,13 @@ impl Machine {
         let ip = if ip.is_loopback() { Ipv4Addr::UNSPECIFIED.into() } else { ip };
         Self {
             id: token.id,
-            name: peer.name,
+            name: token.name.clone(),
             address: SocketAddr::new(ip, peer.port),
             rank_address: peer.rank_address,
             departure: None,
             connections: 0,
             seen_at: Duration::ZERO,
-            is_heard: false,
+            heard_at: None,
         }
     }
 
@@ -83,23 +83,29 @@ impl Machine {
 
     /// A connection stays open for a while after the network has failed, so it proves nothing here.
     fn is_reachable(&self, now: Duration) -> bool {
-        self.is_heard && now - self.seen_at <= CONNECTS_WITHIN
+        self.heard_at.is_some_and(|at| now - at <= CONNECTS_WITHIN)
     }
 
-    /// Only the network may have failed, so a silent machine is given up only after a while.
-    fn loss(&self, slot: Slot, now: Duration) -> Option<Loss> {
+    /// Only the network may have failed, so a silent machine is given up only after a while. A job of
+    /// a fixed size can only wait for one that is suspended, so it goes by the connection alone.
+    /// An elastic job has a `patience` for a machine that is connected and does not report.
+    fn loss(&self, slot: Slot, now: Duration, patience: Option<Duration>) -> Option<Loss> {
+        const SILENT: &str = "has died or cannot be reached";
         let (fate, what) = match (&self.departure, self.silent_for(now)) {
             (Some(Departure::Gone), _) => (Fate::Gone, "has died"),
-            (_, Some(time)) => {
-                (Fate::Unreachable { evicted: time >= LOST_AFTER }, "has died or cannot be reached")
-            }
+            (_, Some(time)) => (Fate::Unreachable { evicted: time >= LOST_AFTER }, SILENT),
             (Some(Departure::Terminating), _) => (Fate::Leaving, "was told to end"),
             (Some(Departure::Removed(_)), _) => (Fate::Leaving, "was removed"),
+            (None, None)
+                if patience.is_some_and(|it| now - self.heard_at.unwrap_or(self.seen_at) > it) =>
+            {
+                (Fate::Unreachable { evicted: false }, SILENT)
+            }
             (None, None) => return None,
         };
-        let name = Some(self.name.clone()).filter(|it| !it.is_empty());
-        let detail = format!("node {} {what}", name.clone().unwrap_or(slot.to_string()));
-        Some(Loss { node: name, ..loss(fate, detail) })
+        let node = patience.map(|_| self.name.clone());
+        let detail = format!("node {} {what}", node.clone().unwrap_or(slot.to_string()));
+        Some(Loss { node, ..loss(fate, detail) })
     }
 }
 
@@ -120,7 +126,7 @@ impl Roster {
     }
 
     pub fn insert(&mut self, slot: Slot, mut machine: Machine, now: Duration) {
-        if !machine.name.is_empty() && self.machines.values().any(|it| it.name == machine.name) {
+        if self.machines.values().any(|it| it.name == machine.name) {
             machine.name = format!("{}/{slot}", machine.name);
         }
         self.machines.insert(slot, Machine { seen_at: now, ..machine });
@@ -130,7 +136,11 @@ impl Roster {
     pub fn note_contact(&mut self, slot: Slot, connections: i32, now: Duration) {
         if let Some(machine) = self.machines.get_mut(&slot) {
             machine.connections = machine.connections.saturating_add_signed(connections);
-            (machine.seen_at, machine.is_heard) = (now, true);
+            machine.seen_at = now;
+            // A connection also ends when it times out.
+            if connections >= 0 {
+                machine.heard_at = Some(now);
+            }
         }
     }
 
@@ -138,8 +148,11 @@ impl Roster {
         self.machines.iter().filter(|(_, it)| it.is_present(now)).map(|(slot, _)| *slot).collect()
     }
 
-    pub fn losses(&self, now: Duration) -> BTreeMap<Slot, Loss> {
-        self.machines.iter().filter_map(|(slot, it)| Some((*slot, it.loss(*slot, now)?))).collect()
+    pub fn losses(&self, now: Duration, patience: Option<Duration>) -> BTreeMap<Slot, Loss> {
+        self.machines
+            .iter()
+            .filter_map(|(slot, it)| Some((*slot, it.loss(*slot, now, patience)?)))
+            .collect()
     }
 
     /// Whether the machines that are reachable may start an attempt. Silent ones may only be cut off,
@@ -167,7 +180,9 @@ mod tests {
             let mut machine = Machine::new(&JoinToken::default(), Ipv4Addr::LOCALHOST.into());
             machine.departure = (state == 'x').then_some(Departure::Gone);
             roster.insert(slot, machine, Duration::ZERO);
-            roster.note_contact(slot, 1, if state == '+' { now } else { Duration::ZERO });
+            roster.note_contact(slot, 2, if state == '+' { now } else { Duration::ZERO });
+            // Neither an open connection nor one that has just ended is a sign of life.
+            roster.note_contact(slot, -1, now);
         }
         roster.has_quorum(members, now)
     }

@@ -126,7 +126,9 @@ impl Nodes {
         let shrink_after = self.setting(&["last_call_timeout"])?.unwrap_or(LAST_CALL);
         let size = SizeRange { min, max, step: 1, shrink_after, grow_after: SETTLE };
         let job = self.rdzv_id.clone().unwrap_or_else(|| "none".into());
-        let usual = Rendezvous::new(nodes, is_static.then_some(rank), address, job)?;
+        // The machines of an elastic job can all be given the same command.
+        let has_place = is_static && (min == nodes || self.node_rank.is_some() || task.is_some());
+        let usual = Rendezvous::new(nodes, has_place.then_some(rank), address, job)?;
         let exit_timeout =
             or_variable(self.exit_barrier_timeout, "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")?;
         let by_scheduler = task.is_some() && is_static && self.node_rank.is_none();
@@ -143,10 +145,11 @@ impl Nodes {
     fn setting(&self, names: &[&str]) -> anyhow::Result<Option<Duration>> {
         let mut settings =
             self.rdzv_conf.iter().flat_map(|it| it.split(',')).filter_map(|it| it.split_once('='));
-        let seconds = settings.find(|(key, _)| names.contains(&key.trim()));
-        let seconds = seconds.map(|(_, seconds)| seconds.trim().parse::<u32>()).transpose();
-        let seconds = seconds.context("the timeout in --rdzv-conf must be a number of seconds")?;
-        Ok(seconds.map(|it| Duration::from_secs(it.into())))
+        let Some((key, seconds)) = settings.find(|(key, _)| names.contains(&key.trim())) else {
+            return Ok(None);
+        };
+        let wrong = || format!("{} in --rdzv-conf must be a number of seconds", key.trim());
+        Ok(Some(Duration::from_secs(seconds.trim().parse::<u32>().with_context(wrong)?.into())))
     }
 }
 
@@ -237,7 +240,7 @@ mod tests {
             ("--nnodes 2 --rdzv-endpoint [fd00::1]:7", "at fd00::1 7"),
             ("--nnodes 2 --rdzv-endpoint [fd00::1]", "at fd00::1 29500"),
             ("--nnodes 2 --rdzv-endpoint fd00::1", "at fd00::1 29500"),
-            ("--nnodes 1:4", "of 4 at 127.0.0.1 29500 in 600s, Some((1, 4, 30s))"),
+            ("--nnodes 1:4", "None of 4 at 127.0.0.1 29500 in 600s, Some((1, 4, 30s))"),
             (
                 "--nnodes 2 --spare-nodes 1 --rdzv-conf last_call_timeout=3",
                 "of 3 at 127.0.0.1 29500 in 600s, Some((2, 2, 3s))",

@@ -40,7 +40,9 @@ pub enum RecoveryMethod {
     /// Our launchers do, on the same machines. A lost machine fails the job.
     #[default]
     InPlace,
-    /// Our launchers do, and a slot that is lost or on a bad node is replaced or left out first.
+    /// Our launchers do, on those of a pool of machines that are still there and good.
+    InPlaceOrLeaveOut,
+    /// Our launchers do, and a pod that is lost or on a bad node is replaced first.
     InPlaceOrReplace,
     /// We terminate the pods, and their owner recreates them. Their own command starts the ranks.
     ByOwner(Workload),

@@ -16,7 +16,9 @@ fn setting_names(recovery: RecoveryMethod) -> [&'static str; 3] {
         RecoveryMethod::InPlaceOrReplace => {
             ["watch.stallTimeout", "watch.busyTimeout", "watch.startTimeout"]
         }
-        RecoveryMethod::InPlace => ["--stall-timeout", "--busy-timeout", "--busy-timeout"],
+        RecoveryMethod::InPlace | RecoveryMethod::InPlaceOrLeaveOut => {
+            ["--stall-timeout", "--busy-timeout", "--busy-timeout"]
+        }
     }
 }
 

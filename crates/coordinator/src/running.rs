@@ -42,7 +42,7 @@ impl Coordinator {
 
     /// Tests the spares. While nothing is wrong, replaces a slow node or takes in more slots.
     fn manage_nodes(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
-        if self.config.recovery != RecoveryMethod::InPlaceOrReplace {
+        if matches!(self.config.recovery, RecoveryMethod::InPlace | RecoveryMethod::ByOwner(_)) {
             return None;
         }
         let is_calm = self.attempt.is_calm

@@ -57,6 +57,14 @@ impl ClientError {
         self.causes().any(|it: &std::io::Error| it.kind() == std::io::ErrorKind::ConnectionRefused)
     }
 
+    /// The same, without the URL in its message.
+    pub fn without_url(self) -> Self {
+        match self {
+            Self::Http(error) => Self::Http(error.without_url()),
+            error => error,
+        }
+    }
+
     /// Whether no answer came.
     pub fn is_unanswered(&self) -> bool {
         matches!(self, Self::Http(_))

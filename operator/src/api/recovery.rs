@@ -87,7 +87,7 @@ pub struct NodeCheck {
     pub automatic: Option<bool>,
     /// Whether to test the nodes before the first attempt. By default false.
     pub preflight: Option<bool>,
-    /// How long a check may take. One test gets a fifth of this. By default 5m.
+    /// How long a check may take. One test gets a sixth of this. By default 5m.
     #[schemars(length(max = 32))]
     pub timeout: Option<String>,
 }

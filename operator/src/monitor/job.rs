@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
-use rankwarden_coordinator::{AttemptStats, CheckOutcome, Coordinator, Now, Phase, Record};
+use rankwarden_coordinator::{
+    AttemptStats, CheckOutcome, CheckTrigger, Coordinator, Now, Phase, Record,
+};
 use rankwarden_protocol::{BundleId, Cause, Verdict, rank_ranges};
 
 use super::job_metrics::{Gauges, JobMetrics, VerdictGauge};
@@ -66,7 +68,7 @@ impl JobMonitor {
         let (record, stats) = (coordinator.record(), coordinator.stats());
         // A write that went through unanswered shows only here.
         self.announce(record, status, profile, now.unix);
-        self.count_check(record);
+        self.follow_check(record, status, profile);
         self.trouble_since = stats.and_then(|it| it.trouble_since);
         let ranks = coordinator.world_size();
         self.profile.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
@@ -105,18 +107,28 @@ impl JobMonitor {
     /// is sampled again.
     pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &JobProfile) {
         self.announce(record, status, &|| profile.clone(), crate::now().unix);
-        self.count_check(record);
+        self.follow_check(record, status, &|| profile.clone());
         if record.phase.is_final() {
             lock(&self.job_metrics).gauges = Some(of_record(record, status));
         }
     }
 
-    fn count_check(&mut self, record: &Record) {
+    /// Counts a check once. An incident is posted again if its check has found a node.
+    fn follow_check(
+        &mut self,
+        record: &Record,
+        status: Option<&JobStatus>,
+        profile: &dyn Fn() -> JobProfile,
+    ) {
         let ended = record.node_check.as_ref().filter(|it| it.outcome != CheckOutcome::Pending);
         let before = self.checked;
         self.checked = ended.map(|it| it.number).or(before).or(Some(0));
         if let Some(check) = ended.filter(|it| before.is_some_and(|number| number < it.number)) {
             *lock(&self.job_metrics).counters.node_checks.entry(check.outcome).or_default() += 1;
+            let adds_node = check.trigger == CheckTrigger::RepeatedFault && !check.nodes.is_empty();
+            if let Some(stored) = status.and_then(|it| it.incidents.first()).filter(|_| adds_node) {
+                self.outbox.post(|| message(&self.job, profile().owner.as_ref(), stored));
+            }
         }
     }
 

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
+use rankwarden_coordinator::CHECK_SOURCE;
 use rankwarden_protocol::truncate;
 use reqwest::header::RETRY_AFTER;
 use reqwest::{Client, StatusCode, Url, redirect};
@@ -61,9 +62,13 @@ pub fn message(
         owner.map(|it| json!({"apiVersion": it.api_version, "kind": it.kind, "name": it.name}));
     // An incident is posted once more when it comes to stop the ranks.
     let post = 2 * u64::from(incident.number()) + u64::from(incident.to_incident().stops_ranks());
+    // And once more when a check has found its node.
+    let verdict = incident.verdict.to_verdict();
+    let is_checked = verdict.evidence.iter().any(|it| it.source == CHECK_SOURCE);
+    let suffix = if is_checked { "-checked" } else { "" };
     json!({
         "version": 1,
-        "id": format!("{uid}-{post}"),
+        "id": format!("{uid}-{post}{suffix}"),
         "job": {"kind": job.kind, "namespace": namespace, "name": job.name, "uid": uid, "owner": owner},
         "incident": incident,
         "text": text,

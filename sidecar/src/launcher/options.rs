@@ -30,6 +30,8 @@ pub struct Config {
 pub struct Options {
     /// Whether the command runs once and gets none of torchrun's variables, as under `watch`.
     pub only_watches: bool,
+    /// Whether the job can be restarted even with a budget of 0.
+    pub has_free_restarts: bool,
     /// Log rules and Xid classes that extend or override the built-in ones.
     pub rules: Option<SiteRules>,
     /// The ranks' `ROLE_NAME`; `None` for `default`.

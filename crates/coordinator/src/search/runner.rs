@@ -16,7 +16,7 @@ use crate::timing::RECONNECT;
 use crate::view::View;
 
 /// One test may take this share of the time for the whole search.
-const TESTS_IN_TIMEOUT: u32 = 5;
+const TESTS_IN_TIMEOUT: u32 = 6;
 /// Once others have ended, it may take this many times as long as they did, or else [`LEAST_LIMIT`].
 const USUAL_FACTOR: u32 = 5;
 const LEAST_LIMIT: Duration = Duration::from_secs(15);

@@ -84,7 +84,7 @@ impl Standby {
             return Attempt::start(config, plan, Output::default, |_, _| Ok(()));
         };
         let was_expected = self.expected.take().is_some();
-        if plan.max_restarts > 0 {
+        if plan.max_restarts > 0 || config.options.has_free_restarts {
             let next = Plan { attempt: plan.attempt + 1, ..plan };
             self.expected = Some((next, Instant::now() + HEAD_START));
         } else if !std::mem::replace(&mut self.has_said_no_restarts, true) {
