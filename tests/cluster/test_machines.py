@@ -42,7 +42,7 @@ class Network:
     def plug(self, number, state="up"):
         self.ip("switch", f"link set port{number} master switch {state}")
 
-    def start(self, number, *args, **env):
+    def start(self, number, *args, under=(), **env):
         if not os.path.exists(self.path(number)):
             subprocess.run(["ip", "netns", "add", f"{self.name}-{number}"], check=True)
             self.ip(
@@ -63,7 +63,14 @@ class Network:
 
         env |= {"RANKWARDEN_SECRET": "0123456789abcdef"}
         self.runs.append(
-            Run(self.folder / f"run-{len(self.runs)}", "run", *args, env=env, preexec_fn=enter)
+            Run(
+                self.folder / f"run-{len(self.runs)}",
+                "run",
+                *args,
+                env=env,
+                under=under,
+                preexec_fn=enter,
+            )
         )
         return self.runs[-1]
 
@@ -185,3 +192,27 @@ def test_slowness_that_follows_a_rank_clears_its_first_node(network, tmp_path):
     network.trains_on()
     assert sorted(map(sizes, runs)) == [[2], [2], [2, 2]]
     assert [run.process.poll() for run in runs] == [None] * 3
+
+
+def test_a_node_0_that_resolves_its_own_name_to_loopback_passes_the_check(network, tmp_path):
+    def start(number, address):
+        (hosts := tmp_path / f"hosts-{number}").write_text(f"{address} head\n")
+        under = [
+            "unshare",
+            "--mount",
+            "sh",
+            "-c",
+            'mount --bind "$0" /etc/hosts && exec "$@"',
+            hosts,
+        ]
+        flags = [
+            "--nnodes=3",
+            f"--node-rank={number}",
+            "--master-addr=head",
+            "--check-nodes=preflight",
+        ]
+        return network.start(number, *flags, "--", "true", under=under)
+
+    runs = [start(0, "127.0.1.1"), start(1, "192.0.2.1"), start(2, "192.0.2.1")]
+    assert [run.finish().incidents for run in runs] == [[]] * 3
+    assert "All 3 nodes passed" in runs[0].err

@@ -42,6 +42,7 @@ impl Connector {
 
 pub struct Follower<'a> {
     connector: &'a Connector,
+    rendezvous: &'a Rendezvous,
     client: Arc<Client>,
     host: SocketAddr,
     clock: AwakeClock,
@@ -65,11 +66,12 @@ impl<'a> Follower<'a> {
     pub fn new(
         connector: &'a Connector,
         host: SocketAddr,
-        rendezvous: &Rendezvous,
+        rendezvous: &'a Rendezvous,
         busy_timeout: Duration,
     ) -> Result<Self, ClientError> {
         Ok(Self {
             connector,
+            rendezvous,
             client: Arc::new(connector.client(host)?),
             host,
             clock: AwakeClock::start(),
@@ -168,7 +170,7 @@ impl<'a> Follower<'a> {
             let client = self.client.clone();
             self.presence = Some(tokio::spawn(async move { client.stay_present().await }));
         }
-        super::direct_to(&mut directive, self.host.ip());
+        self.rendezvous.leader_at(self.host).fill_in(&mut directive);
         if let Order::Run(plan) = &directive.order {
             self.history.attempts = plan.attempt;
         }

@@ -18,7 +18,7 @@ use super::failover::Failover;
 use super::follower::{Connector, Follower};
 use super::on_incident::OnIncident;
 use super::peers::SharedState;
-use super::rendezvous::{Endpoint, JoinToken, Peer, Rendezvous};
+use super::rendezvous::{Endpoint, JoinToken, LeaderAddress, Peer, Rendezvous};
 use super::server::{Role, Server};
 use super::{GRACE, Job, JobHistory, host_name, lock, private_dir, roster};
 use crate::signals::terminated;
@@ -35,19 +35,12 @@ pub struct Machine<'a> {
     pub job_key: String,
 }
 
-/// How node 0 knows itself.
-#[derive(Clone, Copy)]
-struct OwnAddress {
-    ip: IpAddr,
-    listens_everywhere: bool,
-}
-
 impl Machine<'_> {
     pub async fn run_alone(&self) -> anyhow::Result<(Outcome, JobHistory)> {
         let address = self.job.local_addr().await?.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let token = JoinToken { name: host_name(), ..JoinToken::default() };
         let role = self.first_leader(&token, Some(address), Duration::MAX);
-        let own = OwnAddress { ip: address, listens_everywhere: false };
+        let own = LeaderAddress { ip: address, listens_everywhere: false };
         self.lead(&Server::new(token, role), own, Duration::ZERO).await
     }
 
@@ -83,8 +76,7 @@ impl Machine<'_> {
         for listener in listener.into_iter().chain(own_listener) {
             serve(listener, &secret, server.clone());
         }
-        let listens_everywhere = rendezvous.listening_ip(address).is_unspecified();
-        let own = OwnAddress { ip: address.ip(), listens_everywhere };
+        let own = rendezvous.leader_at(address);
         if rendezvous.size.is_some() {
             let failover = Failover {
                 server: &server,
@@ -118,7 +110,7 @@ impl Machine<'_> {
     async fn lead(
         &self,
         server: &Server,
-        address: OwnAddress,
+        address: LeaderAddress,
         exit_timeout: Duration,
     ) -> anyhow::Result<(Outcome, JobHistory)> {
         let mut hook = OnIncident::new(self.job.on_incident.clone(), self.incidents.clone());
@@ -134,7 +126,7 @@ impl Machine<'_> {
         &self,
         failover: &Failover<'_>,
         mut follower: Follower<'_>,
-        address: OwnAddress,
+        address: LeaderAddress,
         exit_timeout: Duration,
     ) -> anyhow::Result<(Outcome, JobHistory)> {
         let mut hook = OnIncident::new(self.job.on_incident.clone(), self.incidents.clone());
@@ -207,7 +199,7 @@ fn own_exchange(
     coordinator: &mut LocalCoordinator,
     report: Report,
     hook: &mut OnIncident,
-    address: OwnAddress,
+    address: LeaderAddress,
 ) -> Directive {
     hook.run_for(&coordinator.history.incidents, coordinator.last_saved(report.saved_bundle));
     let mut directive = coordinator.exchange(report).unwrap_or_else(|why| {
@@ -217,11 +209,7 @@ fn own_exchange(
         Directive { order: Order::Exit { success: false }, ..Directive::default() }
     });
     let ip = coordinator.own_ip().unwrap_or(address.ip);
-    // A test listens only where it is told to, and a machine may resolve its own name to loopback.
-    let is_misleading = ip.is_loopback() && address.listens_everywhere;
-    if !(is_misleading && matches!(directive.order, Order::Test(_))) {
-        super::direct_to(&mut directive, ip);
-    }
+    LeaderAddress { ip, ..address }.fill_in(&mut directive);
     directive
 }
 

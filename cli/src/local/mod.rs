@@ -28,7 +28,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use rankwarden_coordinator::{Config, Policy, RecoveryMethod, Timeouts};
 use rankwarden_private::key;
-use rankwarden_protocol::{Directive, Incident, Order, PairTest, Plan, Verdict, Version};
+use rankwarden_protocol::{Incident, Verdict, Version};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use serde::{Deserialize, Serialize};
 
@@ -153,17 +153,6 @@ impl Job {
         let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), 0)).await;
         let found = found.with_context(|| format!("cannot look up --local-addr {host}"))?;
         Ok(found.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6))
-    }
-}
-
-/// The leader may know itself by an address that leads nowhere from other machines. So unless it was
-/// given one, each machine uses the `address` at which it has reached the leader.
-fn direct_to(directive: &mut Directive, address: IpAddr) {
-    if let Order::Run(Plan { master, .. }) | Order::Test(PairTest { master, .. }) =
-        &mut directive.order
-        && master.ip().is_unspecified()
-    {
-        master.set_ip(address);
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use rankwarden_coordinator::SizeRange;
 use rankwarden_private::key;
+use rankwarden_protocol::{Directive, Order};
 use rankwarden_sidecar::launcher::PORTS;
 use rankwarden_transport::SharedSecret;
 use rustix::net::sockopt;
@@ -43,6 +44,31 @@ pub struct Endpoint {
     pub listener: Option<TcpListener>,
     /// In an elastic job, where this machine answers the others.
     pub own_listener: Option<TcpListener>,
+}
+
+/// Where this machine reaches the leader, which may be itself.
+#[derive(Clone, Copy)]
+pub struct LeaderAddress {
+    pub ip: IpAddr,
+    /// Whether other machines can reach it too.
+    pub listens_everywhere: bool,
+}
+
+impl LeaderAddress {
+    /// The leader may know itself by an address that leads nowhere from other machines. So unless it
+    /// was given one, its orders leave that address open.
+    pub fn fill_in(self, directive: &mut Directive) {
+        let master = match &mut directive.order {
+            Order::Run(plan) => &mut plan.master,
+            // A test listens only where it is told to, and a machine may resolve its own name to loopback.
+            Order::Test(_) if self.ip.is_loopback() && self.listens_everywhere => return,
+            Order::Test(test) => &mut test.master,
+            _ => return,
+        };
+        if master.ip().is_unspecified() {
+            master.set_ip(self.ip);
+        }
+    }
 }
 
 impl Rendezvous {
@@ -129,7 +155,14 @@ impl Rendezvous {
         TcpListener::bind(&addresses[..]).context("cannot listen for the other machines")
     }
 
-    pub fn listening_ip(&self, address: SocketAddr) -> IpAddr {
+    pub fn leader_at(&self, address: SocketAddr) -> LeaderAddress {
+        LeaderAddress {
+            ip: address.ip(),
+            listens_everywhere: self.listening_ip(address).is_unspecified(),
+        }
+    }
+
+    fn listening_ip(&self, address: SocketAddr) -> IpAddr {
         let any: IpAddr = if address.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
