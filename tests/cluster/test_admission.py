@@ -32,6 +32,11 @@ def changed(path, value):
         ("spec.recovery", {"mode": "watch"}, '"enforce", "observe"'),
         ("spec.recovery", {"rules": [{"causes": ["oom"], "action": "fail"}]}, '"out-of-memory"'),
         ("spec.recovery", {"rules": [{"action": "fail", "holdFor": "1h"}]}, "the action hold"),
+        ("spec.recovery", {"rules": [{"causes": ["straggler"], "action": "fail"}]}, "restart or"),
+        ("spec.recovery", {"rules": [{"action": "restart", "slowFor": "1m"}]}, "cause straggler"),
+        ("spec.recovery", {"nodeCheck": {"timeout": "soon"}}, "such as 500ms"),
+        ("spec.minReplicas", 99, "cannot be greater than replicas"),
+        ("spec.resize", {"step": 2}, "resize needs minReplicas"),
         ("spec.spares", -1, "greater than or equal to 0"),
         ("spec.watch", {"stallTimeout": "soon"}, "such as 500ms"),
         ("spec.watch", {"stallTimeout": "0s"}, "above zero"),
@@ -56,6 +61,8 @@ def test_the_shape_of_a_job_cannot_be_changed():
     for patch in [{"replicas": 4}, {"template": {"spec": {"nodeSelector": None}}}]:
         with pytest.raises(RuntimeError, match="cannot be changed"):
             job.kubectl("patch", "nccljob/demo", "--type=merge", "-p", json.dumps({"spec": patch}))
+    with pytest.raises(RuntimeError, match="not added or removed"):
+        job.edit(minReplicas=1)
     job.delete()
 
 

@@ -1,6 +1,5 @@
 """Bad and slow nodes, and jobs that change their size, on real nodes with one GPU each."""
 
-import json
 import os
 import subprocess
 
@@ -95,31 +94,33 @@ def test_a_node_whose_network_stalls_is_found_and_a_spare_takes_over():
     job.delete()
 
 
-def test_a_healthy_job_is_checked_only_on_request_which_finds_a_slow_node():
-    job = running(on_gpus("slow", *FOREVER, spares=1, recovery=QUICK))
-    job.trains_on()
-    assert "nodeCheck" not in job.status()
-    assert plugin(job, "restart", "--check").startswith("All 3 nodes passed.")
-
+def test_a_job_passes_its_preflight_check_and_one_on_request_finds_a_slow_node():
+    recovery = {"nodeCheck": {"preflight": True, "timeout": "150s"}}
+    job = running(on_gpus("slow", "--steps=750", "--step-time=20ms", spares=1, recovery=recovery))
+    assert job.until_event("NodeCheckPassed").startswith("All 3 nodes passed.")
     _, node = job.holder(0)
     drop(IS_SLOW, [node])
     said = plugin(job, "restart", "--check")
-    status = job.until("Running", 3)
     assert said.startswith(f"Node {node} failed with "), said
+    status = job.until("Succeeded", 2)
     (incident,) = status["incidents"]
     assert (incident["node"], incident["action"], status["restarts"]) == (node, "quarantine", 0)
     assert job.holder(0)[0] == "slow-s0" and TAINT in REAL.taints(node)
-    job.trains_on()
     job.delete()
 
 
 def test_with_the_fault_on_every_node_nobody_is_blamed():
     drop(STALLS, NODES)
-    check = {"preflight": True, "timeout": "30s"}
-    job = Job.of(on_gpus("fabric", "--steps=50", replicas=3, recovery={"nodeCheck": check}))
-    status = job.until("Succeeded", 1)
-    assert (status["nodeCheck"]["outcome"], causes(status)) == ("Fabric", [])
+    recovery, watch = QUICK | {"nodeCheck": {"timeout": "36s"}}, {"stallTimeout": "3s"}
+    job = Job.of(on_gpus("fabric", *FOREVER[:1], replicas=3, watch=watch, recovery=recovery))
     assert "3 of 3 nodes failed" in job.until_event("NodeCheckFailed")
+    drop()
+    status = job.until("Running")
+    assert (status["nodeCheck"]["trigger"], status["nodeCheck"]["outcome"]) == (
+        "RepeatedFault",
+        "Fabric",
+    )
+    assert not any("node" in incident for incident in status["incidents"])
     assert not REAL.list("nodequarantines") and "avoidedNodes" not in status
     job.delete()
 
@@ -169,5 +170,7 @@ def test_a_job_shrinks_when_it_loses_a_node_and_grows_when_that_returns():
     status = job.until("Running", 3)
     assert (status["ranks"], status["activeSlots"], status["restarts"]) == (3, "0-2", 0)
     job.until_logged(job.holder(0)[0], "resuming from the checkpoint")
-    assert [json.dumps(job.events()).count(it) for it in ('"Incident"', '"Resizing"')] == [1, 1]
+    reasons = [reason for reason, _ in job.events()]
+    assert (reasons.count("Incident"), reasons.count("Resizing")) == (1, 1)
+    assert "nodeCheck" not in job.status()
     job.delete()

@@ -56,6 +56,17 @@ def test_a_job_with_fewer_spares_than_its_workload_is_admitted_again():
     job.delete()
 
 
+def test_a_job_that_shrinks_and_grows_keeps_its_workload():
+    job, sizes = Job("resized"), {"replicas": 2, "minReplicas": 1, "resize": {"growAfter": "1s"}}
+    submit(job, labels=queue(job.namespace, 2), **sizes).until("Running", 1)
+    first = uid(job)
+    job.edit(resize={"shrinkAfter": "1ms"})
+    job.kubectl("delete", "pod", job.holder(0)[0], "--wait=false")
+    assert (job.until("Running", 3)["ranks"], uid(job)) == (2, first)
+    assert ("AttemptStarted", "Attempt 2 started on slots 1.") in job.events()
+    job.delete()
+
+
 def test_a_job_that_kueue_cannot_admit_says_why():
     job = submit(Job("unknown"), labels={f"{KUEUE}queue-name": "nope"}, replicas=1)
     wait_for(lambda: "LocalQueue nope" in (job.status() or {}).get("message", ""), "the reason")

@@ -38,7 +38,7 @@ fn job_key(config: &Config) -> Result<String, Error> {
     let secret = key::find().map_err(|error| Error::Invalid(error.to_string()))?;
     let purpose = format!("comm-lib {} ", config.master_port);
     let hash = Sha256::new().chain_update(purpose).chain_update(secret).finalize();
-    Ok(hash.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(hash))
 }
 
 #[derive(Serialize, Deserialize)]

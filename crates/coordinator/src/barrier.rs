@@ -95,7 +95,10 @@ impl Coordinator {
             return if gives_up { Readiness::TimedOut(awaited) } else { Readiness::Waiting };
         }
         if let Some(checking) = self.preflight() {
-            return Readiness::Ready(Record { members, ..checking }.into());
+            return match self.awaits_spares(node_of, now) {
+                true => Readiness::Waiting,
+                false => Readiness::Ready(Record { members, ..checking }.into()),
+            };
         }
         let first = members.as_ref().and_then(|it| it.first()).copied().unwrap_or(0);
         let master = self.slots.get(first).and_then(|report| report.offered_address());

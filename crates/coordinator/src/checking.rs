@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Action, Cause, Citation, Incident, Slot, Verdict};
 
+use crate::cluster::Placement;
 use crate::machine::Coordinator;
 use crate::nodes::{NodeLookup, node_name};
 use crate::policy::{FaultFacts, Policy};
@@ -17,6 +18,7 @@ use crate::view::View;
 pub const CHECK_SOURCE: &str = "node check";
 /// A check follows this many unexplained faults without sustained progress between them.
 const UNEXPLAINED_FAULTS: u32 = 2;
+const WAIT_FOR_SPARES: Duration = Duration::from_secs(120);
 
 /// When the job's nodes are tested.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -107,6 +109,15 @@ impl Coordinator {
             next.schedule_check(CheckTrigger::Preflight);
             next
         })
+    }
+
+    /// Spares are made once the slots have nodes. A small job needs them as partners in its first check.
+    pub(crate) fn awaits_spares(&self, node_of: NodeLookup, now: Now) -> bool {
+        let view = self.view(now);
+        self.record.node_check.is_none()
+            && self.cluster.placement == Placement::Placed
+            && now.monotonic.saturating_sub(self.placed_since) < WAIT_FOR_SPARES
+            && view.idle_spares(node_of).len() < self.config.spares as usize
     }
 
     pub(crate) fn check_nodes(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {

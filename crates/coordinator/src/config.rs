@@ -14,6 +14,8 @@ pub struct Config {
     pub slots: u32,
     /// How many ranks each launcher starts. Those may start others, which then take their place.
     pub ranks_per_slot: u32,
+    /// How many pods without a slot are to stand by.
+    pub spares: u32,
     /// How many GPUs each slot holds; 0 if that is not known.
     pub gpus_per_slot: u32,
     /// How many of the slots an attempt may have; `None` for all.

@@ -103,15 +103,18 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     let node = nodes.first().filter(|_| nodes.len() == 1 && !is_theirs).cloned();
     let is_on = |slot: &Slot| node_of(*slot).is_some_and(|info| nodes.contains(&info.node));
     let slots = || all_slots.iter().copied().filter(is_on).collect::<Vec<_>>();
+    let can_move = config.recovery != RecoveryMethod::InPlaceOrLeaveOut
+        || !view.idle_spares(node_of).is_empty();
+    let is_moved = action == Action::Restart && can_move;
     if blames_node {
         (next.blamed_nodes, next.moving) = (nodes.clone(), slots());
     } else if let Some(error) =
-        on_nodes.filter(|_| action == Action::Restart && config.recovery.replaces_lost_slots())
+        on_nodes.filter(|_| is_moved && config.recovery.replaces_lost_slots())
     {
         next.move_slots(&error.slots, node_of, now);
         let slots = view.name_slots(&error.slots);
         incident.decision += &format!(" Moving {slots}, as the error may be specific to a node.");
-    } else if action == Action::Restart && node.is_some() && node == history.last_node {
+    } else if is_moved && node.is_some() && node == history.last_node {
         next.move_slots(&slots(), node_of, now);
         incident.decision +=
             &format!(" Moving off {}, which also had the previous fault.", nodes[0]);

@@ -31,8 +31,7 @@ impl SharedSecret {
         let key = KeyPair::from_pkcs8_der_and_sign_algo(&key.into(), &PKCS_ED25519)?;
         let certificate = CertificateParams::new([Self::HOST.into()])?.self_signed(&key)?;
         let (certificate, key) = (certificate.pem().into(), key.serialize_pem().into());
-        let [password, job_key] = ["password", "ranks"]
-            .map(|purpose| derive(purpose).as_ref().iter().map(|it| format!("{it:02x}")).collect());
+        let [password, job_key] = ["password", "ranks"].map(|purpose| hex::encode(derive(purpose)));
         Ok(Self { identity: Identity { certificate, key }, password, job_key })
     }
 }

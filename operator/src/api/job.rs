@@ -150,6 +150,7 @@ impl NcclJobSpec {
         Config {
             slots: self.slots(),
             ranks_per_slot: self.ranks_per_pod.max(1) as u32,
+            spares: self.spares.max(0) as u32,
             size: self.size_range(),
             policy: recovery.policy(),
             timeouts: Timeouts {

@@ -66,7 +66,7 @@ fn legal(name: &str) -> String {
     }
     let stem = name.to_lowercase().replace(|it| !is_legal(it), "-");
     let hash = digest(&SHA256, name.as_bytes());
-    let hash: String = hash.as_ref()[..4].iter().map(|it| format!("{it:02x}")).collect();
+    let hash = hex::encode(&hash.as_ref()[..4]);
     format!("{:.MAX_NAME$}-{hash}", stem.trim_matches('-'))
 }
 

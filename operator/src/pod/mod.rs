@@ -86,7 +86,7 @@ pub fn program(namespace: Option<&String>, trainer: Option<&Container>) -> Strin
     };
     // It is stored, and a command can hold a secret.
     let text = json!([namespace, trainer.map(of_container)]).to_string();
-    digest(&SHA256, text.as_bytes()).as_ref()[..8].iter().map(|it| format!("{it:02x}")).collect()
+    hex::encode(&digest(&SHA256, text.as_bytes()).as_ref()[..8])
 }
 
 pub fn build(job: &NcclJob, sidecars: &Sidecars, role: PodRole, pod_options: &PodOptions) -> Pod {

@@ -79,8 +79,13 @@ impl Mark {
     pub fn is_amid_steps(self, later: Self) -> bool {
         match self.bar_steps {
             0 => Self::default().is_outlived(self) && self.is_outlived(later),
-            bar_steps => later.bar_steps >= bar_steps + 2,
+            _ => self.is_outlived_by_bar(later),
         }
+    }
+
+    /// The same as [`Self::is_outlived`], by the steps of progress bars alone.
+    pub fn is_outlived_by_bar(self, later: Self) -> bool {
+        later.bar_steps >= self.bar_steps + 2
     }
 }
 

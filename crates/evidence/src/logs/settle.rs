@@ -222,7 +222,7 @@ fn crash_above_work(events: &[Event], end: Mark) -> Option<Quote> {
     let is_in_doubt = |it: &&Event| {
         it.error().is_some_and(|error| error.is_uncaught && error.outlived && !error.is_logged)
             && !it.mark.is_amid_steps(end)
-            && end.bar_steps < it.mark.bar_steps + 2
+            && !it.mark.is_outlived_by_bar(end)
     };
     events.iter().rfind(is_in_doubt).map(|it| Quote::new(it.line, it.at, &it.text))
 }
@@ -235,8 +235,7 @@ fn is_past_buffers(activity: &Activity, event: &Event, buffered: u64) -> bool {
         let lines = work.line.saturating_sub(event.line);
         lines > BUFFERED_LINES && (is_logged || lines * work.length() > buffered)
     };
-    activity.mark.bar_steps >= event.mark.bar_steps + 2
-        || activity.work.as_ref().is_some_and(is_far)
+    event.mark.is_outlived_by_bar(activity.mark) || activity.work.as_ref().is_some_and(is_far)
 }
 
 fn is_own(error: &LoggedError) -> bool {

@@ -250,3 +250,26 @@ fn a_replacement_joins_the_gang_only_if_the_other_pods_are_in_it() {
         assert_eq!((changes.create.len(), changes.pod_options.stays_out_of_gang), (1, !is_in_gang));
     }
 }
+
+#[test]
+fn a_slot_that_the_attempt_leaves_out_gets_its_pod_while_the_others_run() {
+    let shrunk = |third| {
+        let spec = json!({"replicas": 3, "minReplicas": 2});
+        let mut world = world(spec, Phase::Running, 2, [pod(0, "a"), pod(1, "out"), third]);
+        world.record.members = Some(vec![0, 1]);
+        world.record.avoided =
+            vec![Avoided { node: "failed".into(), is_required: true, until: NOW + 1.0 }];
+        world.plan()
+    };
+    let new = |pod| PodView { attempt: 2, created: NOW, ..pod };
+    for (third, plan) in [
+        (deleted(pod(2, "c")), "Slot(2, 1)"),
+        (spare(0, "c"), "job-s0>2"),
+        (pod(2, ""), ""),
+        (new(pod(2, "failed")), "Slot(2, 1) -job-2"),
+        (new(ended(pod(2, "c"))), ""),
+        (PodView { attempt: 2, ..ended(pod(2, "c")) }, "Slot(2, 1) -job-2"),
+    ] {
+        assert_eq!(shrunk(third.clone()), plan, "{third:?}");
+    }
+}
