@@ -13,9 +13,10 @@ PREFIXES = ("NCCL_", "FI_", "OFI_", "UCX_", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEV
 
 
 def note(backend: str) -> None:
-    """Raises if this process has noted them before. With no backend named, PyTorch takes NCCL for GPUs."""
+    """Raises if this process has noted them before."""
     if os.environ.get(SHIM):
         return
+    # With no backend named, PyTorch takes NCCL for GPUs.
     is_nccl = "nccl" in backend or backend == "undefined"
     folder = os.path.dirname(os.environ[RANK_DIR])
     path = os.path.join(folder, f"{os.getpid()}.{'nccl' if is_nccl else 'host'}-settings")
