@@ -31,7 +31,7 @@ class Sidecar:
         self.stage, self.connection = stage, None
         self.token, self.tls = stage.api.agent_token(pod), trust(pod)
         self.attempt, self.rank, self.order, self.sequence = 0, None, {}, itertools.count(1)
-        self.version = 2
+        self.version, self.node, self.test = 2, pod["spec"]["nodeName"], None
 
     def end(self, how):
         self.rank |= how
@@ -42,7 +42,7 @@ class Sidecar:
         ranks = [self.rank] if self.rank else []
         saved = {"saved": 0} if self.version == 1 else {"saved_bundle": {"number": 99}}
         report = {"version": self.version, "launcher": launcher, "ranks": ranks, **saved}
-        return report | {"sequence": next(self.sequence)}
+        return report | {"sequence": next(self.sequence), "test": self.test}
 
     def send(self, body, token=None, path="/v1/report"):
         """The status and the body of the answer."""
@@ -67,6 +67,10 @@ class Sidecar:
                 order["attempt"],
                 {"rank": order["slot"], "process": {"state": "running"}},
             )
+        elif order.get("kind") == "test":
+            is_bad = self.node in self.stage.bad_nodes
+            result = {"gpu-failed": "GPU 0 computed 9 wrong values"} if is_bad else {"measured": {}}
+            self.test = {"id": order["id"], "result": result}
         elif order.get("kind") == "stop" and order["attempt"] > self.attempt:
             self.attempt, self.rank = order["attempt"], None
         elif (
@@ -104,6 +108,8 @@ class Stage:
         self.addresses = (f"10.9.{n // 250}.{n % 250 + 1}" for n in itertools.count())
         # The status that a pod gets once it has a node, if it is not to run.
         self.instead = None
+        # Those that fail a node check.
+        self.bad_nodes = set()
 
     def start(self, nodes, env=(), racks="a", server=None, **settings):
         """Makes the nodes n0, n1 and so on, each with one GPU, and starts an operator."""

@@ -213,3 +213,19 @@ def test_the_probe_claims_gpus_that_are_handed_out_by_dra(stage):
     finally:
         stage.api.delete(f"{api}/resourceslices", "n0")
         stage.api.delete(f"{api}/deviceclasses", driver)
+
+
+def test_a_spare_that_fails_its_test_gets_no_slot(stage):
+    stage.start(3)
+    job = stage.job(replicas=1)
+    job.until("Running", 1)
+    bad, good = sorted({"n0", "n1", "n2"} - {job.holder(0)[1]})
+    stage.bad_nodes.add(bad)
+    stage.api.patch("nodes", good, {"spec": {"unschedulable": True}})
+    job.edit(spares=1)
+    assert f"Node {bad} failed when it was tested alone: GPU 0" in job.until_event("SpareFailed")
+    stage.api.patch("nodes", good, {"spec": {"unschedulable": False}})
+    assert (job.status()["attempt"], job.status()["readySpares"]) == (1, 0)
+    stage.api.delete("pods", job.holder(0)[0], job.namespace)
+    job.until("Running", 2)
+    assert job.holder(0)[1] != bad and not tainted(stage)

@@ -100,6 +100,25 @@ fn a_second_unexplained_fault_starts_a_check_whose_result_is_part_of_the_inciden
 }
 
 #[test]
+fn a_node_that_is_only_slow_in_a_check_that_nobody_asked_for_is_left_but_not_blamed() {
+    let mut sim = Sim::after_two_hangs();
+    // That keeps the job at the barrier, as the operator would until the slot has moved.
+    let mut config = sim.coordinator.config().clone();
+    config.policy.backoff = Backoff { initial: s(60), max: s(60) };
+    sim.coordinator.configure(config);
+    sim.check(&[SPARE, 0, 1], |test| {
+        let all_reduce = Some(if test.id.slots.contains(&1) { 1e6 } else { 1e9 });
+        Some(TestResult::Measured(Measurement { all_reduce, ..Measurement::default() }))
+    });
+    let Record { blamed_nodes, moving, avoided, .. } = sim.record();
+    assert_eq!((blamed_nodes.len(), &moving[..], &*avoided[0].node), (0, &[1][..], "n1"));
+    assert_eq!(
+        (sim.state(), sim.incident().verdict.action),
+        ((Phase::Starting, 3), Action::Restart)
+    );
+}
+
+#[test]
 fn faults_with_progress_between_them_crashes_and_a_switch_start_no_check() {
     let mut sim = Sim::with(checked);
     sim.hang();
