@@ -139,9 +139,8 @@ impl LocalCoordinator {
 
     /// The latest incident of which this machine has no more to save, given what it has `saved`.
     pub fn last_saved(&self, saved: BundleId) -> BundleId {
-        let Record { members, incident, .. } = self.record();
-        let is_left_out = members.as_ref().is_some_and(|it| !it.contains(&self.own));
-        incident.as_ref().filter(|_| is_left_out).map_or(saved, BundleId::of)
+        let record = self.record();
+        record.incident.as_ref().filter(|_| record.leaves_out(self.own)).map_or(saved, BundleId::of)
     }
 
     /// Notes that the machine with this id has opened or closed a connection.

@@ -69,8 +69,7 @@ impl LocalCoordinator {
 
     /// Whether the slot belongs to an attempt that is not over.
     fn is_needed(&self, slot: Slot) -> bool {
-        let Record { phase, members, .. } = self.record();
-        *phase != Phase::Starting && members.as_ref().is_none_or(|it| it.contains(&slot))
+        self.record().phase != Phase::Starting && !self.record().leaves_out(slot)
     }
 
     pub(super) fn has_quorum(&self, awake: Duration) -> bool {

@@ -119,7 +119,7 @@ impl Machine<'_> {
             Ok::<_, Infallible>(directive.unwrap_or_default())
         };
         let outcome = self.launch(Duration::ZERO, exchange).await?;
-        Ok((outcome, wind_up(server, hook, exit_timeout).await?.unwrap_or_default()))
+        Ok((outcome, finish_as_leader(server, hook, exit_timeout).await?.unwrap_or_default()))
     }
 
     async fn lead_or_follow(
@@ -147,7 +147,10 @@ impl Machine<'_> {
             outcome = self.launch(REPORT_EVERY, exchange) => outcome?,
             never = failover.lead() => never,
         };
-        Ok((outcome, wind_up(server, hook, exit_timeout).await?.unwrap_or(follower.history)))
+        Ok((
+            outcome,
+            finish_as_leader(server, hook, exit_timeout).await?.unwrap_or(follower.history),
+        ))
     }
 
     /// Runs this machine's launcher and agent, until the launcher ends.
@@ -214,7 +217,7 @@ fn own_exchange(
 }
 
 /// A leader's last work once its own ranks are gone. Returns its history, if this machine is one.
-async fn wind_up(
+async fn finish_as_leader(
     server: &Server,
     hook: OnIncident,
     exit_timeout: Duration,

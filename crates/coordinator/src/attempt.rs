@@ -36,7 +36,7 @@ pub struct AttemptMonitor {
     pub slow_node: SlowNodeWatch,
     pub collector: StatsCollector,
     /// Whether every rank runs, and no fault is named. Only then is the job restarted by choice.
-    pub is_calm: bool,
+    pub is_healthy: bool,
     /// Since when enough slots have been ready for a larger size.
     pub can_grow_since: Option<Duration>,
     /// Since when stacks are gathered for a dump.
@@ -96,7 +96,7 @@ impl AttemptMonitor {
         let (ranks, world_size) = (view.evidence(), view.membership.world_size());
         let finding = diagnose_members(view, &ranks);
         self.stragglers.follow(&finding.verdict, finding.lost_share, world_size, view.age);
-        self.is_calm = false;
+        self.is_healthy = false;
         self.collector.follow(&finding, &ranks, view);
         let all_report = ranks.len() == world_size as usize;
         let all_finished = view.has_finished();
@@ -154,7 +154,7 @@ impl AttemptMonitor {
         let is_finished = stall.as_ref().is_some_and(|stall| stall.is_finished);
         let is_moving = all_report && !is_fatal && waited.is_none_or(|waited| waited < REPORT_TTL);
         let is_running = |rank: &&RankEvidence| rank.process.exit().is_none();
-        self.is_calm = all_report
+        self.is_healthy = all_report
             && self.suspicion.named.is_none()
             && ranks.iter().all(is_running)
             && !hints::is_any_in_phase(&ranks);

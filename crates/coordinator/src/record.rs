@@ -263,6 +263,11 @@ impl Record {
         }
     }
 
+    /// Whether the latest attempt began without this slot.
+    pub fn leaves_out(&self, slot: Slot) -> bool {
+        self.members.as_ref().is_some_and(|members| !members.contains(&slot))
+    }
+
     /// The barrier that follows a stop or a check. After an incident the attempt always has a new number.
     pub(crate) fn after_stop(&self) -> Self {
         let next = self.next_attempt(self.reason);

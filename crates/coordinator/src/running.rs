@@ -45,11 +45,11 @@ impl Coordinator {
         if matches!(self.config.recovery, RecoveryMethod::InPlace | RecoveryMethod::ByOwner(_)) {
             return None;
         }
-        let is_calm = self.attempt.is_calm
+        let is_healthy = self.attempt.is_healthy
             && self.record.open_incident().is_none()
             && !self.config.policy.observe;
         let next = self.test_spares(node_of, now);
-        if next.is_some() || !is_calm {
+        if next.is_some() || !is_healthy {
             return next;
         }
         self.follow_slow_node(node_of, now).or_else(|| self.grow(node_of, now))

@@ -48,7 +48,7 @@ impl Coordinator {
                 return None;
             }
             let conclusion = runner.conclude();
-            self.conclusion = self.spare_tests.believe(conclusion);
+            self.conclusion = self.spare_tests.accept(conclusion);
         }
         let conclusion = self.conclusion.as_ref()?;
         let mut next = self.record.clone();
@@ -78,11 +78,11 @@ impl Coordinator {
 
 impl SpareTests {
     /// The conclusion, if it is to be acted on.
-    fn believe(&mut self, conclusion: Conclusion) -> Option<Conclusion> {
+    fn accept(&mut self, conclusion: Conclusion) -> Option<Conclusion> {
         if conclusion.has_any_passed || self.failed.is_empty() {
             self.failed = conclusion.bad.iter().map(|it| it.node.clone()).collect();
         }
-        let is_believed = conclusion.bad.iter().all(|it| self.failed.contains(&it.node));
-        (is_believed && !conclusion.bad.is_empty()).then_some(conclusion)
+        let is_accepted = conclusion.bad.iter().all(|it| self.failed.contains(&it.node));
+        (is_accepted && !conclusion.bad.is_empty()).then_some(conclusion)
     }
 }

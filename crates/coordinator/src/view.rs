@@ -73,9 +73,7 @@ impl<'a> View<'a> {
 
     /// Whether the slot has a launcher, but no part in the attempt. At the barrier that is still open.
     pub fn is_left_out(&self, slot: Slot) -> bool {
-        self.record.members.is_some()
-            && self.record.phase != Phase::Starting
-            && !self.is_planned(slot)
+        self.record.phase != Phase::Starting && self.record.leaves_out(slot)
     }
 
     /// The ranks that the slot's launcher starts.

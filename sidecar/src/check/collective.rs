@@ -61,12 +61,16 @@ pub fn members(gpus: &[Gpu]) -> Result<Vec<Member>, Error> {
     let shares_gpu = matches!(gpus, [gpu] if !gpu.exclusive && !gpu.partial);
     let size = if shares_gpu { 2 } else { gpus.len() as u32 };
     let key = fastrand::u64(..);
-    let library = std::env::var_os("RANKWARDEN_NCCL_LIBRARY").filter(|path| !path.is_empty());
     let member = |(rank, gpu): (u32, &Gpu)| {
-        let (key, library) = (key.to_string(), library.clone().map(Into::into));
+        let (key, library) = (key.to_string(), configured_library());
         Member { rank, size, gpu: gpu.index, shares_gpu, master, is_local: true, key, library }
     };
     Ok((0..size).zip(gpus.iter().cycle()).map(member).collect())
+}
+
+/// The NCCL library that the user has named.
+pub fn configured_library() -> Option<PathBuf> {
+    std::env::var_os("RANKWARDEN_NCCL_LIBRARY").filter(|path| !path.is_empty()).map(Into::into)
 }
 
 impl Member {

@@ -92,7 +92,7 @@ fn run(task: &PairTask) -> Result<Measurement, TestResult> {
             let members = Member::of_test(test, &task.key, gpus, library);
             let all = workers.together::<Timed>(members.into_iter().map(Task::TimeNccl));
             measurement.on_nccl = true;
-            Timed::merge(&all.map_err(|why| unless_short(why, NetworkFailed))?)
+            Timed::merge(&all.map_err(|why| blame_or_skip(why, NetworkFailed))?)
         }
     };
     if timed.wrong > 0 {
@@ -108,7 +108,7 @@ fn find_gpus(workers: &Workers, task: &PairTask) -> Result<Option<Vec<Gpu>>, Tes
     }
     let found = workers.one::<Option<Vec<Gpu>>>(Task::InventoryIfDriver);
     let of_job = |gpus: Vec<Gpu>| gpus.into_iter().take(task.test.gpus as usize).collect();
-    Ok(found.map_err(|why| unless_short(why, GpuFailed))?.map(of_job))
+    Ok(found.map_err(|why| blame_or_skip(why, GpuFailed))?.map(of_job))
 }
 
 fn compute(workers: &Workers, gpus: &[Gpu]) -> Result<Measurement, TestResult> {
@@ -124,7 +124,7 @@ fn compute(workers: &Workers, gpus: &[Gpu]) -> Result<Measurement, TestResult> {
                 return Err(Skipped(format!("GPU {index} cannot be used: {why}")));
             }
             Err(why) => {
-                return Err(unless_short(why, |why| {
+                return Err(blame_or_skip(why, |why| {
                     GpuFailed(format!("GPU {index} failed: {why}"))
                 }));
             }
@@ -191,7 +191,7 @@ fn failed(error: impl std::error::Error) -> TestResult {
 }
 
 /// A lack of processes or memory is no fault of the hardware. NCCL tells of that only in words.
-fn unless_short(failure: Failure, blame: impl FnOnce(String) -> TestResult) -> TestResult {
+fn blame_or_skip(failure: Failure, blame: impl FnOnce(String) -> TestResult) -> TestResult {
     let text = failure.to_string();
     let words = text.to_lowercase().replace('_', " ");
     let is_short = ["out of memory", "no space left"].iter().any(|it| words.contains(it));
@@ -232,7 +232,7 @@ mod tests {
 
     #[test]
     fn a_lack_of_memory_or_processes_counts_against_no_hardware() {
-        let is_skipped = |failure| matches!(unless_short(failure, GpuFailed), Skipped(_));
+        let is_skipped = |failure| matches!(blame_or_skip(failure, GpuFailed), Skipped(_));
         assert!(is_skipped(Failure::NotRun("killed".into())));
         assert!(is_skipped(Failure::Error("Cuda failure 2 'out of memory'".into())));
         assert!(!is_skipped(Failure::Error("CUDA_ERROR_ECC_UNCORRECTABLE".into())));

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 use rankwarden_protocol::env::FUSE_BROADCASTS;
 use serde::{Deserialize, Serialize};
 
+use super::collective::configured_library;
 use crate::{files_in, rank_files};
 
 /// The extensions of the shim's files, which lie beside the ranks' folders.
@@ -91,8 +92,7 @@ impl TrainerSettings {
 
     /// `None` leaves it to the loader.
     pub fn library(&self) -> Option<PathBuf> {
-        let named = std::env::var_os("RANKWARDEN_NCCL_LIBRARY").filter(|path| !path.is_empty());
-        self.noted.library.clone().or(named.map(Into::into)).or_else(|| {
+        self.noted.library.clone().or_else(configured_library).or_else(|| {
             let mut python = Command::new(&self.python);
             let output = python.args(["-c", FIND_LIBRARY]).stdin(Stdio::null()).output().ok()?;
             let folder =

@@ -125,8 +125,8 @@ impl JobSnapshot<'_> {
 
     /// Whether the slot may get another pod now: at the barrier, or while the attempt runs without it.
     pub fn is_open(&self, slot: Slot) -> bool {
-        let is_left_out = self.record.members.as_ref().is_some_and(|it| !it.contains(&slot));
-        self.record.phase == Phase::Starting || self.record.phase == Phase::Running && is_left_out
+        let phase = self.record.phase;
+        phase == Phase::Starting || phase == Phase::Running && self.record.leaves_out(slot)
     }
 
     pub fn is_stuck(&self, pod: &PodView) -> bool {
