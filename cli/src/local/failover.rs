@@ -24,7 +24,7 @@ const DECIDE_EVERY: Duration = Duration::from_millis(100);
 const CALL_EVERY: Duration = Duration::from_millis(250);
 const CALL_ENDPOINT_EVERY: Duration = Duration::from_secs(1);
 /// The state is also copied whenever the order changes.
-const COPY_EVERY: Duration = Duration::from_secs(2);
+pub const COPY_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Failover<'a> {
     pub server: &'a Server,

@@ -14,7 +14,7 @@ use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
 
 use super::coordinator::LocalCoordinator;
-use super::failover::Failover;
+use super::failover::{COPY_EVERY, Failover};
 use super::follower::{Connector, Follower};
 use super::on_incident::OnIncident;
 use super::peers::SharedState;
@@ -223,6 +223,10 @@ async fn finish_as_leader(
     exit_timeout: Duration,
 ) -> anyhow::Result<Option<JobHistory>> {
     let finish = async {
+        // A leader that has removed itself stays until the others have copied the incident.
+        if server.as_leader(|it| it.has_left) == Some(true) {
+            tokio::time::sleep(COPY_EVERY + 2 * REPORT_EVERY).await;
+        }
         server.wait_for_followers(exit_timeout).await;
         let incidents = server.as_leader(|it| it.history.incidents.clone());
         hook.finish(&incidents.unwrap_or_default()).await;
