@@ -154,6 +154,29 @@ def test_a_leader_that_is_cut_off_does_not_train_alone_and_joins_again(network):
     assert [sizes(run.finish()) for run in runs] == [[3, 3], [3, 2, 3], [3, 2, 3]]
 
 
+@pytest.mark.parametrize("answer", ["reject", "reject with tcp reset"])
+def test_a_firewall_that_rejects_connections_lets_only_one_side_train(network, answer):
+    runs = [network.train(number, "--nnodes=1:3", "--stall-timeout=3s") for number in range(3)]
+    network.trains_on()
+    chains = "".join(
+        f'chain {hook} {{ type filter hook {hook} priority 0; {side} "wire" '
+        f"tcp flags & rst == 0 {answer}; }}\n"
+        for hook, side in [("input", "iifname"), ("output", "oifname")]
+    )
+    network.run_in(0, "nft", "-f", "-", input=f"table inet t {{\n{chains}}}\n", text=True)
+    wait_for(lambda: sizes(runs[1]) == sizes(runs[2]) == [3, 2], "the larger side to go on")
+    wait_for(lambda: "waiting for the unreachable nodes" in runs[0].err or sizes(runs[0]) != [3])
+    assert sizes(runs[0]) == [3]
+
+
+def test_the_last_machine_goes_on_when_the_leader_is_known_to_have_exited(network):
+    runs = [network.train(number, "--nnodes=1:2") for number in range(2)]
+    network.trains_on()
+    network.end_with_next_attempt()
+    runs[0].process.kill()
+    assert sizes(runs[1].finish()) == [2, 1]
+
+
 def test_a_machine_that_falls_silent_costs_no_restart_though_its_peers_time_out_first(network):
     flags, env = ["--nnodes=2:3", "--max-restarts=0"], {"RANKWARDEN_TIMEOUT": "6s"}
     runs = [network.train(number, *flags, **env) for number in range(3)]

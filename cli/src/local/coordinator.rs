@@ -241,17 +241,11 @@ impl LocalCoordinator {
             }
         };
         let verdict = Verdict::new(cause, format!("The job could not start: {why}."));
-        let incident = Incident {
-            verdict: Verdict { action: Action::Fail, ..verdict },
-            number: self.history.incidents.last().map_or(1, |last| last.number + 1),
-            observed: false,
-            attempt: record.attempt,
-            exit_code: None,
-            decision: "Not restarting, because a missing machine cannot be replaced.".into(),
-            detected_at: now.unix,
-            acted_at: now.unix,
-        };
-        self.history.note(&incident);
+        let verdict = Verdict { action: Action::Fail, ..verdict };
+        let decision = "Not restarting, because a missing machine cannot be replaced.";
+        let incident = Incident::immediate(verdict, decision, record.attempt, now.unix);
+        let number = self.history.incidents.last().map_or(1, |last| last.number + 1);
+        self.history.note(&Incident { number, ..incident });
         Some(record.enter(Phase::Failed, Reason::NotRecoverable))
     }
 

@@ -1,7 +1,6 @@
 //! What the leader of a job with a range of sizes or with spares does about machines that come and go.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use rankwarden_coordinator::{
@@ -10,7 +9,7 @@ use rankwarden_coordinator::{
 use rankwarden_protocol::{Report, Slot};
 
 use super::coordinator::LocalCoordinator;
-use super::roster::{self, Departure};
+use super::roster::{self, Departure, Machine};
 
 /// How long a restart waits for machines that are not ready, and how long a new one must be there before the job grows.
 pub const SETTLE: Duration = Duration::from_secs(5);
@@ -20,12 +19,14 @@ impl LocalCoordinator {
         self.coordinator.config().size.is_some()
     }
 
-    /// The machines that hold no connection and may be dead, each with its id.
-    pub fn unconnected(&self) -> Vec<(u64, SocketAddr)> {
-        let machines = self.roster.machines.values();
-        let open =
-            machines.filter(|it| !it.is_connected() && it.departure != Some(Departure::Gone));
-        open.map(|it| (it.id, it.address)).collect()
+    /// Those that are not known to be dead.
+    pub fn other_machines(&self) -> Vec<Machine> {
+        let others = self.roster.machines.iter().filter(|(slot, _)| **slot != self.own);
+        others
+            .map(|(_, it)| it)
+            .filter(|it| it.departure != Some(Departure::Gone))
+            .cloned()
+            .collect()
     }
 
     pub fn note_gone(&mut self, id: u64) {
@@ -44,10 +45,7 @@ impl LocalCoordinator {
 
     /// Learns from a report before the coordinator gets it. An error says why its machine must leave.
     pub(super) fn inspect_report(&mut self, slot: Slot, report: &mut Report) -> Result<(), String> {
-        let Some(machine) = self.roster.machines.get_mut(&slot) else { return Ok(()) };
-        // A firewall can make a port seem closed.
-        machine.departure.take_if(|it| *it == Departure::Gone);
-        let machine = &self.roster.machines[&slot];
+        let Some(machine) = self.roster.machines.get(&slot) else { return Ok(()) };
         if let Some(Departure::Removed(why)) = &machine.departure
             && !self.is_needed(slot)
         {

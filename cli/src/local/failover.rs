@@ -15,6 +15,7 @@ use rankwarden_transport::ClientError;
 use tokio::time::{Instant, sleep};
 
 use super::coordinator::LocalCoordinator;
+use super::exits::Exits;
 use super::follower::{Connector, Follower};
 use super::lock;
 use super::peers::Greeting;
@@ -24,7 +25,7 @@ const DECIDE_EVERY: Duration = Duration::from_millis(100);
 const CALL_EVERY: Duration = Duration::from_millis(250);
 const CALL_ENDPOINT_EVERY: Duration = Duration::from_secs(1);
 /// The state is also copied whenever the order changes.
-pub const COPY_EVERY: Duration = Duration::from_secs(2);
+const COPY_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Failover<'a> {
     pub server: &'a Server,
@@ -32,6 +33,7 @@ pub struct Failover<'a> {
     pub endpoint: SocketAddr,
     pub config: Config,
     pub join_timeout: Duration,
+    pub exits: Exits,
 }
 
 /// The order with which the leader's state was last copied, and when.
@@ -46,6 +48,9 @@ enum Answer {
     Outdated,
     Searching,
     Silent,
+    /// Its `run` has ended, or a firewall rejects the call.
+    PortClosed,
+    /// Its `run` is known to have ended.
     Gone,
 }
 
@@ -68,8 +73,11 @@ impl Failover<'_> {
         };
         let call_machines = async {
             loop {
-                let machines = self.server.as_leader(|it| it.unconnected()).unwrap_or_default();
-                join_all(machines.into_iter().map(|it| self.look_for(it))).await;
+                let machines = self.server.as_leader(|it| it.other_machines()).unwrap_or_default();
+                let (connected, others): (Vec<_>, Vec<_>) =
+                    machines.iter().partition(|it| it.is_connected());
+                connected.iter().for_each(|it| self.watch(it.id, it.address));
+                join_all(others.iter().map(|it| self.look_for((it.id, it.address)))).await;
                 sleep(CALL_EVERY).await;
             }
         };
@@ -83,7 +91,7 @@ impl Failover<'_> {
     async fn look_for(&self, (id, address): (u64, SocketAddr)) {
         match self.call((id, address)).await {
             Answer::Gone => self.server.as_leader(|it| it.note_gone(id)),
-            Answer::Silent => None,
+            Answer::Silent | Answer::PortClosed => None,
             Answer::Led | Answer::Outdated | Answer::Searching => {
                 self.server.as_leader(|it| it.note_connection(id, 0))
             }
@@ -114,7 +122,10 @@ impl Failover<'_> {
                     .is_none_or(|(old, at)| old != order || at.elapsed() >= COPY_EVERY)
                 {
                     match self.greet(leader).await {
-                        Ok(_) => *copied = Some((order.clone(), Instant::now())),
+                        Ok((id, _)) => {
+                            self.watch(id, leader);
+                            *copied = Some((order.clone(), Instant::now()));
+                        }
                         Err(error) if matches!(order, Order::Run(_)) => {
                             return Err(error.without_url());
                         }
@@ -159,7 +170,7 @@ impl Failover<'_> {
         for machine in before {
             match self.call(*machine).await {
                 Answer::Led | Answer::Searching => return Ok(true),
-                answer => are_all_gone &= answer == Answer::Gone,
+                answer => are_all_gone &= matches!(answer, Answer::Gone | Answer::PortClosed),
             }
         }
         if own.is_none() {
@@ -188,15 +199,25 @@ impl Failover<'_> {
         *role = Role::Leading(coordinator.into());
     }
 
-    async fn call(&self, (id, mut address): (u64, SocketAddr)) -> Answer {
-        // It runs on the leader's machine, and that is this one.
-        if address.ip().is_unspecified() {
-            address.set_ip(self.endpoint.ip());
+    /// An unspecified address is that of the leader's machine, and that is this one.
+    fn locate(&self, address: SocketAddr) -> SocketAddr {
+        let ip = Some(address.ip()).filter(|ip| !ip.is_unspecified());
+        SocketAddr::new(ip.unwrap_or(self.endpoint.ip()), address.port())
+    }
+
+    fn watch(&self, id: u64, address: SocketAddr) {
+        if let Ok(client) = self.connector.client(self.locate(address)) {
+            self.exits.watch(id, client);
         }
-        match self.greet(address).await {
+    }
+
+    async fn call(&self, (id, address): (u64, SocketAddr)) -> Answer {
+        match self.greet(self.locate(address)).await {
             Ok((other, _)) if other != id => Answer::Gone,
             Ok((_, answer)) => answer,
-            Err(error) if error.is_port_closed() || error.is_untrusted() => Answer::Gone,
+            Err(error) if error.is_untrusted() => Answer::Gone,
+            Err(error) if error.is_port_closed() && self.exits.has_exited(id) => Answer::Gone,
+            Err(error) if error.is_port_closed() => Answer::PortClosed,
             Err(_) => Answer::Silent,
         }
     }

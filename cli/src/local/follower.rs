@@ -1,10 +1,11 @@
 //! A machine other than the leader: reports to it, and knows when to stop waiting for it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rankwarden_private::key;
@@ -14,7 +15,7 @@ use tokio::task::JoinHandle;
 
 use super::clock::AwakeClock;
 use super::rendezvous::{JoinToken, Rendezvous};
-use super::{JobHistory, LOST_AFTER};
+use super::{JobHistory, LOST_AFTER, lock};
 
 /// The last job on that port may take a moment to leave it.
 const OTHER_KEY_PATIENCE: Duration = Duration::from_secs(10);
@@ -24,19 +25,26 @@ pub struct Connector {
     /// It has no name, so no cleaner can remove it.
     token: File,
     certificate: Vec<u8>,
+    clients: Mutex<BTreeMap<SocketAddr, Arc<Client>>>,
 }
 
 impl Connector {
     pub fn new(join: &JoinToken, secret: &SharedSecret) -> std::io::Result<Self> {
         let mut token = tempfile::tempfile()?;
         token.write_all(join.encode().as_bytes())?;
-        Ok(Self { token, certificate: secret.identity.certificate.clone() })
+        let certificate = secret.identity.certificate.clone();
+        Ok(Self { token, certificate, clients: Mutex::default() })
     }
 
-    pub fn client(&self, address: SocketAddr) -> Result<Client, ClientError> {
+    pub fn client(&self, address: SocketAddr) -> Result<Arc<Client>, ClientError> {
+        let mut clients = lock(&self.clients);
+        if let Some(client) = clients.get(&address) {
+            return Ok(client.clone());
+        }
         let url = format!("https://{}:{}", SharedSecret::HOST, address.port());
         let token = format!("/proc/self/fd/{}", self.token.as_raw_fd()).into();
-        Client::new(&url, Some(address.ip()), &self.certificate, token)
+        let client = Client::new(&url, Some(address.ip()), &self.certificate, token)?;
+        Ok(clients.entry(address).or_insert(Arc::new(client)).clone())
     }
 }
 
@@ -72,7 +80,7 @@ impl<'a> Follower<'a> {
         Ok(Self {
             connector,
             rendezvous,
-            client: Arc::new(connector.client(host)?),
+            client: connector.client(host)?,
             host,
             clock: AwakeClock::start(),
             seen_at: Duration::ZERO,
@@ -92,7 +100,7 @@ impl<'a> Follower<'a> {
     /// Reports to the leader at this address from now on.
     pub fn connect(&mut self, host: SocketAddr) -> Result<(), ClientError> {
         if host != self.host {
-            (self.client, self.host) = (Arc::new(self.connector.client(host)?), host);
+            (self.client, self.host) = (self.connector.client(host)?, host);
             self.reset();
         }
         Ok(())
@@ -133,7 +141,7 @@ impl<'a> Follower<'a> {
         if let Some(why) = error.misfit() {
             return Some(why.into());
         }
-        let (now, host) = (self.clock.read(), self.host);
+        let (now, host, leader) = (self.clock.read(), self.host, self.leader_name());
         if self.is_connected() {
             self.seen_at = now;
         }
@@ -153,9 +161,14 @@ impl<'a> Follower<'a> {
             let time = format_duration(self.patience);
             is_late.then(|| match error {
                 ClientError::Refused(_, why) => format!("after {time}, {why}"),
-                _ => format!("node 0 at {host} has not answered for {time}"),
+                _ => format!("{leader} at {host} has not answered for {time}"),
             })
         }
+    }
+
+    /// In an elastic job, any machine may have taken over.
+    fn leader_name(&self) -> &'static str {
+        if self.rendezvous.size.is_some() { "the coordinating node" } else { "node 0" }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -175,9 +188,10 @@ impl<'a> Follower<'a> {
             self.history.attempts = plan.attempt;
         }
         if directive.order == (Order::Exit { success: false }) && self.history.attempts == 0 {
-            return self.give_up(
-                "the job has failed before ranks ran here. The output of node 0 says why",
-            );
+            let leader = self.leader_name();
+            return self.give_up(&format!(
+                "the job has failed before ranks ran here. The output of {leader} says why"
+            ));
         }
         if let Some(save) = &directive.save {
             self.history.note(&save.incident);

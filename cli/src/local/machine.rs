@@ -14,13 +14,13 @@ use rankwarden_sidecar::{SharedDir, agent};
 use rankwarden_transport::SharedSecret;
 
 use super::coordinator::LocalCoordinator;
-use super::failover::{COPY_EVERY, Failover};
+use super::failover::Failover;
 use super::follower::{Connector, Follower};
 use super::on_incident::OnIncident;
 use super::peers::SharedState;
 use super::rendezvous::{Endpoint, JoinToken, LeaderAddress, Peer, Rendezvous};
 use super::server::{Role, Server};
-use super::{GRACE, Job, JobHistory, host_name, lock, private_dir, roster};
+use super::{GRACE, Job, JobHistory, LOST_AFTER, host_name, lock, private_dir, roster};
 use crate::signals::terminated;
 
 /// Without node 0, ranks that stand still are given up after this long, or after the busy timeout.
@@ -84,6 +84,7 @@ impl Machine<'_> {
                 endpoint: address,
                 config: self.job.config(),
                 join_timeout: rendezvous.join_timeout,
+                exits: Default::default(),
             };
             self.lead_or_follow(&failover, follower, own, rendezvous.exit_timeout).await
         } else if has_server {
@@ -223,9 +224,8 @@ async fn finish_as_leader(
     exit_timeout: Duration,
 ) -> anyhow::Result<Option<JobHistory>> {
     let finish = async {
-        // A leader that has removed itself stays until the others have copied the incident.
         if server.as_leader(|it| it.has_left) == Some(true) {
-            tokio::time::sleep(COPY_EVERY + 2 * REPORT_EVERY).await;
+            let _ = tokio::time::timeout(LOST_AFTER, server.wait_until_copied()).await;
         }
         server.wait_for_followers(exit_timeout).await;
         let incidents = server.as_leader(|it| it.history.incidents.clone());

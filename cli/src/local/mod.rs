@@ -4,6 +4,7 @@ mod announce;
 mod clock;
 mod coordinator;
 mod elastic;
+mod exits;
 mod failover;
 mod flags;
 mod folders;
@@ -86,8 +87,10 @@ pub async fn run_to_exit_code(job: Job) -> anyhow::Result<ExitCode> {
 }
 
 pub async fn run(job: Job) -> anyhow::Result<(Outcome, JobHistory)> {
-    // Node 0 has two connections from each other machine.
-    launcher::check_open_files(job.ranks, 2 * job.config().slots).map_err(anyhow::Error::msg)?;
+    // The leader has up to five connections with each other machine, and only two in a fixed job.
+    let connections = if job.config().size.is_some() { 5 } else { 2 };
+    launcher::check_open_files(job.ranks, connections * job.config().slots)
+        .map_err(anyhow::Error::msg)?;
     // Opened first, so that a wrong path is found before the training and not after it.
     let open = |path: &PathBuf| {
         crate::output::create_private(path)

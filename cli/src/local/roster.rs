@@ -48,7 +48,7 @@ pub enum Departure {
     Terminating,
     /// It was blamed for a fault, in these words.
     Removed(String),
-    /// Its port is closed, so `run` has ended there, and its ranks with it.
+    /// `run` has ended there, and its ranks with it.
     Gone,
 }
 

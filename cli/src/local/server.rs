@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{BundleId, Directive, Order, PROTOCOL_VERSION, Report, Slot};
 use rankwarden_transport::{Bytes, Caller, Handler, Refusal, is_same_token};
+use tokio::sync::watch;
 
 use super::clock::AwakeClock;
 use super::coordinator::LocalCoordinator;
@@ -19,6 +20,8 @@ pub struct Server {
     pub token: JoinToken,
     pub role: Mutex<Role>,
     told_to_exit: Mutex<BTreeSet<Slot>>,
+    /// The newest revision that another machine has said it holds.
+    copied: watch::Sender<Revision>,
 }
 
 /// Only in an elastic job does it change.
@@ -45,7 +48,8 @@ impl Role {
 
 impl Server {
     pub fn new(token: JoinToken, role: Role) -> Self {
-        Self { token, role: Mutex::new(role), told_to_exit: Mutex::default() }
+        let (told_to_exit, copied) = Default::default();
+        Self { token, role: Mutex::new(role), told_to_exit, copied }
     }
 
     /// `None` unless this machine leads.
@@ -70,6 +74,12 @@ impl Server {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+    }
+
+    /// Returns once another machine holds the state as it is now, so that a successor will find it.
+    pub async fn wait_until_copied(&self) {
+        let revision = lock(&self.role).revision();
+        let _ = self.copied.subscribe().wait_for(|copied| *copied >= revision).await;
     }
 
     /// It holds the state if that is newer than the revision of the one who has asked.
@@ -171,6 +181,7 @@ impl Handler for Server {
         let malformed = |error: serde_json::Error| Refusal::Malformed(error.to_string());
         let greeting: Greeting = serde_json::from_slice(&message).map_err(malformed)?;
         let theirs = greeting.revision;
+        self.copied.send_modify(|copied| *copied = theirs.max(*copied));
         self.hear(greeting.located_at(ip));
         serde_json::to_vec(&self.greeting(Some(theirs))).map_err(malformed)
     }

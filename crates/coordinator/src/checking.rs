@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Action, Cause, Citation, Incident, Slot, Verdict};
+use rankwarden_protocol::{Action, Cause, Citation, Slot, Verdict};
 
 use crate::cluster::Placement;
 use crate::machine::Coordinator;
 use crate::nodes::{NodeLookup, node_name};
 use crate::policy::{FaultFacts, Policy};
 use crate::record::{CheckOutcome, CheckTrigger, NodeCheck, Phase, Reason, Record};
-use crate::response::next_number;
 use crate::search::{Conclusion, Runner};
 use crate::timing::{Now, RECONNECT};
 use crate::view::View;
@@ -122,15 +121,20 @@ impl Coordinator {
 
     pub(crate) fn check_nodes(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
         if self.conclusion.is_none() {
-            let mut runner = self.search.take().or_else(|| self.begin_search(node_of, now))?;
-            if !runner.advance(&self.view(now)) {
-                self.search = Some(runner);
-                return None;
-            }
+            let runner = self.search.take().or_else(|| self.begin_search(node_of, now))?;
             // It is kept until the record that follows from it is stored.
-            self.conclusion = Some(runner.conclude());
+            self.conclusion = self.advance_search(runner, now);
         }
         Some(follow(&self.view(now), self.conclusion.as_ref()?, node_of))
+    }
+
+    /// Returns the conclusion, or keeps the search for the next decision.
+    pub(crate) fn advance_search(&mut self, mut runner: Runner, now: Now) -> Option<Conclusion> {
+        if runner.advance(&self.view(now)) {
+            return Some(runner.conclude());
+        }
+        self.search = Some(runner);
+        None
     }
 
     /// Waits a while for slots that have yet to report to this coordinator.
@@ -215,17 +219,9 @@ fn with_incident(record: Record, verdict: Verdict, view: &View) -> Record {
         (chosen.action, chosen.reason) = (Action::Fail, Reason::NotRecoverable);
         chosen.decision = "Not starting the job, because a bad machine cannot be replaced.".into();
     }
-    let incident = Incident {
-        verdict: Verdict { action: chosen.action, ..verdict },
-        number: next_number(&record),
-        attempt: record.attempt,
-        decision: chosen.decision,
-        detected_at: view.now.unix,
-        acted_at: view.now.unix,
-        ..Incident::default()
-    };
-    let (incident, history) = (Some(incident), chosen.history);
-    Record { incident, history, reason: chosen.reason, quarantine_decision: None, ..record }
+    let verdict = Verdict { action: chosen.action, ..verdict };
+    let next = Record { history: chosen.history, reason: chosen.reason, ..record };
+    next.with_new_incident(verdict, &chosen.decision, view.now)
 }
 
 fn citation(conclusion: &Conclusion) -> Citation {

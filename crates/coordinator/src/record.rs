@@ -234,13 +234,10 @@ pub struct Dump {
 impl Dump {
     /// What the incident of every dump has in common.
     pub fn incident(attempt: u32, unix: f64) -> Incident {
+        let decision = "The evidence is saved, and the job goes on.";
         Incident {
             observed: true,
-            attempt,
-            decision: "The evidence is saved, and the job goes on.".into(),
-            detected_at: unix,
-            acted_at: unix,
-            ..Incident::default()
+            ..Incident::immediate(Default::default(), decision, attempt, unix)
         }
     }
 }

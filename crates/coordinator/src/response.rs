@@ -157,22 +157,21 @@ fn explain_inaction(
 
 /// Stops the ranks that hang after their work is done.
 pub fn stop_lingering_ranks(view: &View, verdict: Verdict) -> Record {
-    let View { record, now, .. } = *view;
-    let incident = Incident {
-        verdict,
-        number: next_number(record),
-        observed: false,
-        exit_code: None,
-        attempt: record.attempt,
-        decision: "Stopping the remaining ranks; the job counts as finished.".into(),
-        detected_at: now.unix,
-        acted_at: now.unix,
-    };
-    let next = record.enter(Phase::Stopping, Reason::HungInShutdown);
-    Record { incident: Some(incident), quarantine_decision: None, ..next }
+    let decision = "Stopping the remaining ranks; the job counts as finished.";
+    let next = view.record.enter(Phase::Stopping, Reason::HungInShutdown);
+    next.with_new_incident(verdict, decision, view.now)
 }
 
-pub fn next_number(record: &Record) -> u32 {
+impl Record {
+    /// The same, with an incident that is acted on at once.
+    pub(crate) fn with_new_incident(self, verdict: Verdict, decision: &str, now: Now) -> Self {
+        let incident = Incident::immediate(verdict, decision, self.attempt, now.unix);
+        let incident = Some(Incident { number: next_number(&self), ..incident });
+        Self { incident, quarantine_decision: None, ..self }
+    }
+}
+
+fn next_number(record: &Record) -> u32 {
     record.incident.as_ref().map_or(1, |last| last.number.saturating_add(1))
 }
 

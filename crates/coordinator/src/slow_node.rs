@@ -11,7 +11,6 @@ use crate::machine::Coordinator;
 use crate::nodes::{NodeLookup, node_name};
 use crate::policy::Rule;
 use crate::record::{Phase, Reason, Record, SlowNode, SlowNodeState};
-use crate::response::next_number;
 use crate::stragglers;
 use crate::timing::Now;
 use crate::view::View;
@@ -120,20 +119,12 @@ fn replace(
         format_duration(rule.slow_for)
     );
     let (ranks, state) = (verdict.culprit_ranks.clone(), SlowNodeState::Replaced);
-    let incident = Incident {
-        verdict: Verdict { action: Action::Restart, node: Some(node.clone()), ..verdict },
-        number: next_number(record),
-        attempt: record.attempt,
-        decision,
-        detected_at: now.unix,
-        acted_at: now.unix,
-        ..Incident::default()
-    };
+    let verdict = Verdict { action: Action::Restart, node: Some(node.clone()), ..verdict };
     let mut next = record.enter(Phase::Stopping, Reason::Restarting);
     next.avoid(&node, true, now);
     next.add_moving(&slots);
     let slow_node = Some(SlowNode { node, ranks, state });
-    Some(Record { incident: Some(incident), quarantine_decision: None, slow_node, ..next })
+    Some(Record { slow_node, ..next.with_new_incident(verdict, &decision, now) })
 }
 
 fn clear(record: &Record, moved: &SlowNode) -> Record {

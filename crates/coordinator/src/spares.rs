@@ -42,12 +42,8 @@ impl Coordinator {
     /// Goes on testing the spares, and returns a record if the job is to avoid the node of one.
     pub(crate) fn test_spares(&mut self, node_of: NodeLookup, now: Now) -> Option<Record> {
         if self.conclusion.is_none() {
-            let mut runner = self.search.take().or_else(|| self.begin_spare_test(node_of, now))?;
-            if !runner.advance(&self.view(now)) {
-                self.search = Some(runner);
-                return None;
-            }
-            let conclusion = runner.conclude();
+            let runner = self.search.take().or_else(|| self.begin_spare_test(node_of, now))?;
+            let conclusion = self.advance_search(runner, now)?;
             self.conclusion = self.spare_tests.accept(conclusion);
         }
         let conclusion = self.conclusion.as_ref()?;

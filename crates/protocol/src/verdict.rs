@@ -213,6 +213,17 @@ pub struct Incident {
 }
 
 impl Incident {
+    /// One that is acted on as soon as it is found, at `unix` seconds. It has yet to be numbered.
+    pub fn immediate(
+        verdict: Verdict,
+        decision: impl Into<String>,
+        attempt: u32,
+        unix: f64,
+    ) -> Self {
+        let (decision, detected_at, acted_at) = (decision.into(), unix, unix);
+        Self { verdict, attempt, decision, detected_at, acted_at, ..Self::default() }
+    }
+
     /// Whether the ranks are stopped for it.
     pub fn stops_ranks(&self) -> bool {
         !self.observed && self.verdict.action != Action::Hold

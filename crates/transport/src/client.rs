@@ -11,7 +11,8 @@ use reqwest::{RequestBuilder, Response, StatusCode};
 
 use crate::versions::read_directive;
 use crate::{
-    EVIDENCE_PATH, GREETING_PATH, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH, use_ring,
+    EVIDENCE_PATH, EXIT_PATH, GREETING_PATH, MISFIT, NOT_LEADER, PRESENCE_PATH, REPORT_PATH,
+    use_ring,
 };
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -52,7 +53,7 @@ impl ClientError {
         self.causes().any(|it| matches!(it, &rustls::Error::InvalidCertificate(_)))
     }
 
-    /// Whether the server's machine is there, and nothing listens on the port.
+    /// Whether nothing listens on the port, or a firewall makes it seem so.
     pub fn is_port_closed(&self) -> bool {
         self.causes().any(|it: &std::io::Error| it.kind() == std::io::ErrorKind::ConnectionRefused)
     }
@@ -135,6 +136,14 @@ impl Client {
     pub async fn stay_present(&self) {
         let url = format!("{}{PRESENCE_PATH}", self.url);
         let _ = self.send(|| self.http.get(&url)).await;
+    }
+
+    /// Holds a connection until it ends. Returns whether the server's own kernel has closed it, as it
+    /// does when the process exits. A firewall can only reset a connection, or let it time out.
+    pub async fn wait_for_exit(&self) -> bool {
+        let url = format!("{}{EXIT_PATH}", self.url);
+        let is_end_of_file = |it: &std::io::Error| it.kind() == std::io::ErrorKind::UnexpectedEof;
+        self.send(|| self.http.get(&url)).await.is_err_and(|it| it.causes().any(is_end_of_file))
     }
 
     /// Sends a greeting and returns the answer.

@@ -6,7 +6,8 @@
 //!
 //! Outside Kubernetes nothing else tells a dead machine from a suspended one. So each machine also keeps
 //! a request open that is never answered. The kernel keeps that connection alive for a stopped process.
-//! Machines that can take over from each other also exchange greetings, whose form is up to them.
+//! Machines that can take over from each other also exchange greetings, whose form is up to them, and
+//! hold a request open to learn of each other's exit.
 
 mod client;
 mod secret;
@@ -23,6 +24,7 @@ pub const MAX_EVIDENCE_BYTES: usize = 32 << 20;
 
 const REPORT_PATH: &str = "/v1/report";
 const PRESENCE_PATH: &str = "/v1/presence";
+const EXIT_PATH: &str = "/v1/exit";
 const GREETING_PATH: &str = "/v1/greeting";
 const EVIDENCE_PATH: &str = "/v1/evidence";
 const MISFIT: axum::http::StatusCode = axum::http::StatusCode::PRECONDITION_FAILED;

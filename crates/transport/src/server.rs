@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use crate::versions::read_report;
 use crate::{
-    EVIDENCE_PATH, GREETING_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, PRESENCE_PATH,
+    EVIDENCE_PATH, EXIT_PATH, GREETING_PATH, MAX_EVIDENCE_BYTES, MISFIT, NOT_LEADER, PRESENCE_PATH,
     REPORT_PATH, use_ring,
 };
 
@@ -142,6 +142,7 @@ pub async fn serve<H: Handler>(
         .route(REPORT_PATH, post(report::<H>))
         .route(&format!("{EVIDENCE_PATH}/{{kind}}/{{number}}/{{stops_ranks}}"), put(evidence::<H>))
         .route(PRESENCE_PATH, get(presence::<H>))
+        .route(EXIT_PATH, get(hold_until_exit::<H>))
         .route(GREETING_PATH, post(greet::<H>))
         .route("/healthz", get(async || "ok"))
         .with_state(handler)
@@ -206,6 +207,16 @@ async fn presence<H: Handler>(
 ) -> Result<(), Refusal> {
     let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
     Err(handler.presence(handler.authenticate(caller).await?).await)
+}
+
+async fn hold_until_exit<H: Handler>(
+    State(handler): State<Arc<H>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    headers: HeaderMap,
+) -> Result<(), Refusal> {
+    let caller = Caller { token: token(&headers)?, address: peer.ip(), report_bytes: 0 };
+    handler.authenticate(caller).await?;
+    std::future::pending().await
 }
 
 async fn greet<H: Handler>(
