@@ -32,13 +32,18 @@ fn variable(name: &str) -> String {
 }
 
 fn list_modules() -> io::Result<()> {
-    let package = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("shim/_rankwarden");
-    println!("cargo::rerun-if-changed=shim/_rankwarden");
-    let mut modules = BTreeSet::new();
-    for entry in fs::read_dir(package)? {
-        let entry = entry?;
-        if entry.path().extension() == Some("py".as_ref()) {
-            modules.insert(format!("({:?}, include_str!({:?})),", entry.file_name(), entry.path()));
+    let shim = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("shim");
+    println!("cargo::rerun-if-changed=shim");
+    let (mut modules, mut folders) = (BTreeSet::new(), vec![PathBuf::new()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(shim.join(&folder))? {
+            let entry = entry?;
+            let name = folder.join(entry.file_name());
+            if entry.file_type()?.is_dir() {
+                folders.push(name);
+            } else if name.extension() == Some("py".as_ref()) {
+                modules.insert(format!("({name:?}, include_str!({:?})),", entry.path()));
+            }
         }
     }
     let list = format!("[{}]", String::from_iter(modules));

@@ -147,6 +147,12 @@ install_launchers() {
   once mpi4py beside_pytorch mpi4py==4.1.2
 }
 
+install_transformers() {
+  install_python
+  once transformers beside_pytorch transformers==5.17.0 accelerate==1.15.0
+  export TRANSFORMERS_PYTHON=$tools/transformers/bin/python
+}
+
 install_ray() {
   install_launchers
   once ray beside_pytorch 'ray[train]==2.60.0'

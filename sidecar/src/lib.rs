@@ -56,6 +56,10 @@ impl SharedDir {
         self.0.join("imports")
     }
 
+    fn rescue(&self) -> PathBuf {
+        self.0.join("rescue")
+    }
+
     /// Files of one attempt must not be taken for the next one's, so each has its own folder.
     fn attempt(&self, attempt: u32) -> Self {
         Self(self.0.join(format!("attempt-{attempt}")))

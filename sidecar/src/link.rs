@@ -12,7 +12,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use rankwarden_evidence::Secrets;
-use rankwarden_protocol::{Clue, Exit, Frame, Launcher, Order, Rank, TestReport, ThreadStack};
+use rankwarden_protocol::{
+    Clue, Exit, Frame, Launcher, Order, Rank, Rescue, RescueOrder, TestReport, ThreadStack,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -26,6 +28,7 @@ const CHECK_SOCKET_EVERY: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Request {
     pub order: Order,
+    pub rescue: Option<RescueOrder>,
     /// How long the launcher may hold its answer back while it has no news.
     pub patience: Duration,
     /// For a stop after a fault: planned ranks that are not to get SIGTERM yet,
@@ -82,6 +85,9 @@ pub struct Status {
     pub observations: BTreeMap<Rank, Observation>,
     pub ras: Option<SocketAddr>,
     pub test: Option<TestReport>,
+    /// Whether a stop waits for ranks that are saving their state.
+    pub is_rescuing: bool,
+    pub rescue: Option<Rescue>,
     /// In the first answer on a connection.
     pub settings: Option<Settings>,
 }

@@ -112,6 +112,7 @@ impl<'a> Subject<'a> {
                 facts.push(("incident", format!("{said} ({})", it.acted_at.0)));
                 facts.push(("decision", it.decision.clone()));
                 facts.extend(it.quarantine.clone().map(|decision| ("quarantine", decision)));
+                facts.extend(it.rescue.as_ref().map(|it| ("rescue", it.summary.clone())));
                 if let Some(record) = job.record(it.number()).map(|it| &it.spec) {
                     // The verdict may have quoted them already.
                     let texts = || it.verdict.evidence.iter().chain([&it.verdict.summary]);
@@ -140,7 +141,13 @@ impl<'a> Subject<'a> {
         facts.extend((status.attempt > 0).then(|| ("attempt", status.attempt.to_string())));
         let checked = status.node_check.as_ref().map(|it| ("node check", &it.summary));
         let slow = status.slow_node.as_ref().map(|it| ("slow node", &it.summary));
-        for (label, summary) in checked.into_iter().chain(slow) {
+        // A restart without an incident has one too.
+        let rescue = status
+            .rescue
+            .as_ref()
+            .filter(|rescue| status.incidents.iter().all(|it| it.rescue.as_ref() != Some(rescue)));
+        let rescue = rescue.map(|it| ("last restart", &it.summary));
+        for (label, summary) in checked.into_iter().chain(slow).chain(rescue) {
             let is_cited =
                 self.verdict().is_some_and(|it| it.evidence.iter().any(|it| it.ends_with(summary)));
             facts.extend((!is_cited && !summary.is_empty()).then(|| (label, summary.clone())));

@@ -35,6 +35,9 @@ impl Announcer {
         if let Some(slow) = new.slow_node.as_ref().filter(|_| new.slow_node != old.slow_node) {
             tracing::info!("{}", plain(&slow.describe()));
         }
+        if let Some(rescue) = new.rescue.as_ref().filter(|_| new.rescue != old.rescue) {
+            tracing::info!("{}", plain(&rescue.describe()));
+        }
         // The agents tell of an incident only where they have ranks.
         let incident = new.incident.as_ref().filter(|_| new.incident != old.incident);
         if let Some(incident) =

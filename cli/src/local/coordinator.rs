@@ -196,6 +196,9 @@ impl LocalCoordinator {
         if let Some(incident) = &record.incident {
             self.history.note(incident);
         }
+        if record.rescue != self.record().rescue {
+            self.history.rescues.extend(record.rescue.clone());
+        }
         if record.phase == Phase::Running {
             self.revision.attempt = record.attempt;
         }

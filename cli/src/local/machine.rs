@@ -140,6 +140,7 @@ impl Machine<'_> {
             let directive = failover.follow(&mut follower, &mut copied, report).await;
             if let Role::Following { state: Some(state), .. } = &*lock(&server.role) {
                 state.history.incidents.iter().for_each(|it| follower.history.note(it));
+                follower.history.rescues.clone_from(&state.history.rescues);
                 hook.skip(state.history.incidents.last());
             }
             directive

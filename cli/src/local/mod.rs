@@ -29,7 +29,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use rankwarden_coordinator::{Config, Policy, RecoveryMethod, Timeouts};
 use rankwarden_private::key;
-use rankwarden_protocol::{Incident, Verdict, Version};
+use rankwarden_protocol::{Incident, Rescue, Verdict, Version};
 use rankwarden_sidecar::launcher::{self, Outcome};
 use serde::{Deserialize, Serialize};
 
@@ -71,6 +71,8 @@ pub struct JobHistory {
     pub attempts: u32,
     pub incidents: Vec<Incident>,
     pub stragglers: Vec<Verdict>,
+    /// One for each attempt in which a protected script has resumed.
+    pub rescues: Vec<Rescue>,
 }
 
 pub async fn run_to_exit_code(job: Job) -> anyhow::Result<ExitCode> {
@@ -182,7 +184,7 @@ impl JobHistory {
         let outcome = if outcome == Outcome::Succeeded { "succeeded" } else { "failed" };
         let report = serde_json::json!({
             "version": 1, "outcome": outcome, "attempts": self.attempts,
-            "incidents": self.incidents, "stragglers": self.stragglers,
+            "incidents": self.incidents, "stragglers": self.stragglers, "rescues": self.rescues,
         });
         file.write_all(format!("{report:#}\n").as_bytes())
     }

@@ -37,6 +37,7 @@ mod pauses;
 mod policy;
 mod record;
 mod requests;
+mod rescue;
 mod response;
 mod retry;
 mod running;

@@ -22,7 +22,8 @@ impl Coordinator {
     /// What the slot should be doing.
     pub fn directive(&self, slot: Slot) -> Directive {
         let (order, report) = (self.order(slot), self.slots.get(slot));
-        let directive = Directive { order, ..Directive::default() };
+        let rescue = self.record.rescue_order(&order).filter(|_| slot < FIRST_SPARE);
+        let directive = Directive { order, rescue, ..Directive::default() };
         let Some(report) = report.filter(|_| self.gives_evidence(slot)) else { return directive };
         let save = |incident: &Incident| {
             Box::new(Save { incident: incident.clone(), upload: self.uploads(slot, incident) })

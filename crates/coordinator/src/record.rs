@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use educe::Educe;
-use rankwarden_protocol::{Incident, Rank, Slot};
+use rankwarden_protocol::{Incident, Rank, Rescue, Slot};
 use serde::{Deserialize, Serialize};
 
 /// Where a job is in its life.
@@ -118,6 +118,8 @@ pub struct Record {
     pub slow_node: Option<SlowNode>,
     /// The ranks that were slow on two nodes, and are not moved again. Sorted.
     pub slow_ranks: Vec<Rank>,
+    /// Where its protected script has last resumed.
+    pub rescue: Option<Rescue>,
 }
 
 /// One check of a job's nodes.

@@ -84,6 +84,7 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
         decision: inaction.unwrap_or(decision),
         detected_at: fault.detected_at,
         acted_at: now.unix,
+        rescue: None,
     };
     let mut next = record.enter(Phase::Stopping, reason);
     (next.quarantine_decision, next.moving) = (None, Vec::new());
@@ -191,7 +192,9 @@ fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> FaultFacts {
         cause: verdict.cause,
         called_for: verdict.action,
         exit_codes: exit_codes.chain(lost.filter_map(|(_, loss)| loss.exit_code)).collect(),
-        error: retry::error_fingerprint(verdict, &named, all),
+        // The rescued state may be its cause, and the script's checkpoint has yet to be tried.
+        error: retry::error_fingerprint(verdict, &named, all)
+            .filter(|_| !view.record.is_restored()),
         evicted: !view.cluster.lost.is_empty(),
         ..FaultFacts::default()
     }

@@ -11,9 +11,9 @@ use crate::config::RecoveryMethod;
 use crate::machine::Coordinator;
 use crate::nodes::NodeLookup;
 use crate::record::{Phase, Reason, Record};
-use crate::response;
 use crate::timing::{Now, RECONNECT};
 use crate::view::View;
+use crate::{rescue, response};
 
 /// Once the last rank is gone, the kubelet may take this long to say how its container ended.
 const KUBELET_DELAY: Duration = Duration::from_secs(8);
@@ -36,7 +36,8 @@ impl Coordinator {
             }
             self.follow_pods(now);
         }
-        let next = self.interrupt(now).or_else(|| self.watch(node_of, now));
+        let next = rescue::note_outcome(&self.view(now));
+        let next = next.or_else(|| self.interrupt(now)).or_else(|| self.watch(node_of, now));
         next.or_else(|| self.dump(now)).or_else(|| self.manage_nodes(node_of, now))
     }
 

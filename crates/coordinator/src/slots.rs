@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{
     BundleId, DiscoveredRanks, Exit, Launcher, MAX_RANKS, MAX_RANKS_PER_SLOT, PROTOCOL_VERSION,
-    Process, Rank, RankEvidence, Report, Slot, TestReport, Version, sorted_ranks,
+    Process, Rank, RankEvidence, Report, Rescue, Slot, TestReport, Version, sorted_ranks,
 };
 
 use crate::membership::Claim;
@@ -32,6 +32,7 @@ pub struct SlotReport {
     pub saved: BundleId,
     pub version: Version,
     pub test: Option<TestReport>,
+    pub rescue: Option<Rescue>,
     received_at: Duration,
     boot: u64,
     sequence: u64,
@@ -64,7 +65,8 @@ impl Slots {
             (None, None) => return Err(Rejected::Foreign),
         };
         keep_to(&own, &mut report.ranks)?;
-        let Report { version, launcher, ranks, discovered, test, boot, sequence, .. } = report;
+        let Report { version, launcher, ranks, discovered, test, rescue, boot, sequence, .. } =
+            report;
         let old = self.reports.get_mut(&slot);
         if old.as_ref().is_some_and(|old| old.boot == boot && old.sequence >= sequence) {
             return Err(Rejected::Repeated);
@@ -97,6 +99,7 @@ impl Slots {
             saved,
             version,
             test,
+            rescue,
             received_at,
             boot,
             sequence,
@@ -217,6 +220,7 @@ impl SlotReport {
         let failures = self.ranks.iter().filter(|rank| rank.failure.is_some()).count();
         let Launcher { attempt, empty, terminating, .. } = self.launcher;
         let test = self.test.as_ref().map(|it| (it.id, it.result.is_some()));
-        (attempt, empty, terminating, self.saved, exits, failures, self.may_recover(), test)
+        let of_ranks = (exits, failures, self.may_recover(), self.rescue.is_some());
+        (attempt, empty, terminating, self.saved, of_ranks, test)
     }
 }

@@ -42,6 +42,9 @@ pub const JOB_KEY: &str = "RANKWARDEN_JOB_KEY";
 /// The attempt, from 1.
 pub const ATTEMPT: &str = "RANKWARDEN_ATTEMPT";
 
+/// The folder in which protected ranks keep their training state between attempts.
+pub const RESCUE_DIR: &str = "RANKWARDEN_RESCUE_DIR";
+
 /// A file with a site's log rules and Xid classes.
 pub const RULES: &str = "RANKWARDEN_RULES";
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::millis;
-use crate::{Incident, PairTest, Rank, RankEvidence, Slot, TestReport};
+use crate::{Incident, PairTest, Rank, RankEvidence, Rescue, RescueOrder, Slot, TestReport};
 
 /// The version of [`Report`] and [`Directive`] that this program speaks.
 pub const PROTOCOL_VERSION: Version = Version(2);
@@ -59,6 +59,9 @@ pub struct Report {
     /// The launcher's latest test.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub test: Option<TestReport>,
+    /// Where the launcher's attempt has resumed, if its script is protected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rescue: Option<Rescue>,
 }
 
 /// The ranks that a slot's own command has started.
@@ -89,7 +92,7 @@ pub struct Launcher {
     pub empty: bool,
     /// Whether it was told by a signal to end.
     pub terminating: bool,
-    /// Whether it delays a stop, because a rank is writing a checkpoint.
+    /// Whether it delays a stop, because a rank is writing a checkpoint or saving its state.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub awaits_checkpoint: bool,
     /// A free port that none of its recent attempts or tests used. Set while it runs no ranks.
@@ -112,6 +115,9 @@ pub struct Directive {
     /// Evidence that a user has asked for. Its incident has the dump's number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dump: Option<Box<Save>>,
+    /// With an order to stop, if another attempt follows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rescue: Option<RescueOrder>,
 }
 
 /// Identifies the saved evidence of an incident or a dump. Later bundles of a kind compare greater.

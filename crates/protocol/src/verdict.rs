@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Op, Rank};
+use crate::{Op, Rank, Rescue};
 
 /// Why a job stopped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -210,6 +210,9 @@ pub struct Incident {
     pub detected_at: f64,
     /// When the action was decided, in Unix seconds.
     pub acted_at: f64,
+    /// Where the next attempt has resumed, if the script is protected.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rescue: Option<Rescue>,
 }
 
 impl Incident {

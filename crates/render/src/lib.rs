@@ -97,6 +97,9 @@ pub fn incident(incident: &Incident) -> String {
         row(&citation.source, &citation.detail);
     }
     row("decision", &incident.decision);
+    if let Some(rescue) = &incident.rescue {
+        row("rescue", &rescue.describe());
+    }
     text
 }
 

@@ -206,6 +206,7 @@ impl Agent {
         self.sequence += 1;
         Report {
             test: None,
+            rescue: None,
             version: PROTOCOL_VERSION,
             launcher: Some(self.launcher),
             ranks,

@@ -73,6 +73,8 @@ pub struct JobStatus {
     pub slow_node: Option<SlowNodeStatus>,
     /// The ranks that were slow on two nodes, and are not moved again, as ranges.
     pub slow_ranks: Option<String>,
+    /// Where the job has resumed after its latest restart, if its script calls rankwarden.protect.
+    pub rescue: Option<RescueStatus>,
     /// The nodes that the latest incident blames, until they are quarantined or avoided.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub accused_nodes: Vec<String>,
@@ -137,6 +139,22 @@ pub struct SlowNodeStatus {
     pub summary: String,
 }
 
+#[skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RescueStatus {
+    /// The attempt that has resumed.
+    pub attempt: i32,
+    /// The number of steps that were finished in the state that it began with.
+    pub step: i64,
+    /// How many finished steps it has to repeat, if that is known.
+    pub steps_lost: Option<i64>,
+    /// Why nothing was rescued. If it is set, step is that of the script's own checkpoint.
+    pub reason: Option<String>,
+    /// The same in words.
+    pub summary: String,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AvoidedNode {
     /// Its name.
@@ -187,6 +205,8 @@ pub struct IncidentStatus {
     pub exit_code: Option<i32>,
     /// What became of the nodes that it blames.
     pub quarantine: Option<String>,
+    /// Where the next attempt has resumed, if the script calls rankwarden.protect.
+    pub rescue: Option<RescueStatus>,
     /// Where its evidence goes: a URL, or an operator's pod and a folder in it.
     pub bundle: Option<String>,
     /// The attempt in which it happened.

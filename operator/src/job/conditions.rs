@@ -179,6 +179,10 @@ pub fn events(status: &JobStatus) -> Vec<EventSpec> {
         }
     }
     events.extend(node_events(status));
+    events.extend(status.rescue.as_ref().map(|it| match it.reason {
+        None => EventSpec::normal("Rescued", it.attempt, &it.summary),
+        Some(_) => EventSpec::warning("NotRescued", it.attempt, &it.summary),
+    }));
     let normal = |reason, note: &str| Some(EventSpec::normal(reason, attempt, note));
     events.extend(match (word(&status.phase), reason) {
         (Phase::Running, _) => {

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use rankwarden_coordinator::{Avoided, Dump, NodeCheck, Record, RestartHistory, SlowNode};
 use rankwarden_protocol::{
-    BundleId, Citation, Incident, Rank, Slot, Verdict, parse_rank_ranges, rank_ranges, truncate,
+    BundleId, Citation, Incident, Rank, Rescue, Slot, Verdict, parse_rank_ranges, rank_ranges,
+    truncate,
 };
 
 use crate::api::{
     AvoidedNode, DumpStatus, IncidentStatus, JobStatus, NodeCheckStatus, RepeatedStall,
-    SlowNodeStatus, VerdictStatus, name, seconds, time, word,
+    RescueStatus, SlowNodeStatus, VerdictStatus, name, seconds, time, word,
 };
 
 /// With these limits a status stays below 150 KB, whatever its job prints.
@@ -37,6 +38,7 @@ pub fn of_record(
             observed: incident.observed,
             exit_code: incident.exit_code,
             quarantine: record.quarantine_decision.as_ref().map(|it| truncate(it, MAX_TEXT)),
+            rescue: incident.rescue.as_ref().map(RescueStatus::from),
             bundle,
             attempt: incident.attempt as i32,
             decision: incident.decision.clone(),
@@ -99,6 +101,7 @@ pub fn of_record(
             summary: it.describe(),
         }),
         slow_ranks: Some(all_ranges(&record.slow_ranks)).filter(|it| !it.is_empty()),
+        rescue: record.rescue.as_ref().map(RescueStatus::from),
         accused_nodes: record.blamed_nodes.clone(),
         moving_slots: Some(all_ranges(&record.moving)).filter(|it| !it.is_empty()),
         avoided_nodes: record.avoided.iter().map(avoided).collect(),
@@ -153,6 +156,27 @@ pub fn to_record(status: &JobStatus) -> Record {
             state: word(&it.state),
         }),
         slow_ranks: status.slow_ranks.as_deref().map(parse_rank_ranges).unwrap_or_default(),
+        rescue: status.rescue.as_ref().map(Rescue::from),
+    }
+}
+
+impl From<&Rescue> for RescueStatus {
+    fn from(it: &Rescue) -> Self {
+        let signed = |number: u64| number.min(i64::MAX as u64) as i64;
+        Self {
+            attempt: it.attempt as i32,
+            step: signed(it.step),
+            steps_lost: it.steps_lost.map(signed),
+            reason: it.reason.as_ref().map(|it| truncate(it, MAX_TEXT)),
+            summary: truncate(&it.describe(), MAX_TEXT),
+        }
+    }
+}
+
+impl From<&RescueStatus> for Rescue {
+    fn from(it: &RescueStatus) -> Self {
+        let (step, steps_lost) = (it.step.unsigned_abs(), it.steps_lost.map(i64::unsigned_abs));
+        Self { attempt: count(it.attempt), step, steps_lost, reason: it.reason.clone() }
     }
 }
 
@@ -174,6 +198,7 @@ impl IncidentStatus {
             decision: self.decision.clone(),
             detected_at: seconds(&self.detected_at),
             acted_at: seconds(&self.acted_at),
+            rescue: self.rescue.as_ref().map(Rescue::from),
         }
     }
 }
@@ -282,6 +307,7 @@ mod tests {
                 decision: "Restarting.".into(),
                 detected_at: 2e9,
                 acted_at: 3e9,
+                rescue: Some(Rescue { attempt, step: 70, steps_lost: Some(0), reason: None }),
             }),
             blamed_nodes: vec!["n1".into()],
             quarantine_decision: Some("Quarantined n1.".into()),
@@ -305,6 +331,12 @@ mod tests {
                 state: SlowNodeState::Cleared,
             }),
             slow_ranks: vec![4, 5, 9],
+            rescue: Some(Rescue {
+                attempt,
+                step: 50,
+                steps_lost: None,
+                reason: Some("NaN".into()),
+            }),
         }
     }
 

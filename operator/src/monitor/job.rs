@@ -34,6 +34,8 @@ pub struct JobMonitor {
     announced: Option<BundleId>,
     /// The number of the latest check of the nodes that has ended; `None` before the first sample.
     checked: Option<u32>,
+    /// The latest attempt whose rescue has been counted; `None` before the first sample.
+    resumed: Option<u32>,
     trouble_since: Option<f64>,
 }
 
@@ -51,7 +53,8 @@ impl JobMonitor {
         job_metrics: Arc<Mutex<JobMetrics>>,
         outbox: Outbox,
     ) -> Self {
-        let (time_accounting, profile, announced, checked, trouble_since) = Default::default();
+        let (time_accounting, profile, announced, checked, resumed, trouble_since) =
+            Default::default();
         Self {
             job,
             job_metrics,
@@ -60,6 +63,7 @@ impl JobMonitor {
             profile,
             announced,
             checked,
+            resumed,
             trouble_since,
         }
     }
@@ -69,6 +73,7 @@ impl JobMonitor {
         // A write that went through unanswered shows only here.
         self.announce(record, status, profile, now.unix);
         self.follow_check(record, status, profile);
+        self.follow_rescue(record);
         self.trouble_since = stats.and_then(|it| it.trouble_since);
         let ranks = coordinator.world_size();
         self.profile.take_if(|(_, at, of)| *of != ranks || now.monotonic > *at + PROFILE_EVERY);
@@ -108,8 +113,22 @@ impl JobMonitor {
     pub fn stored(&mut self, record: &Record, status: Option<&JobStatus>, profile: &JobProfile) {
         self.announce(record, status, &|| profile.clone(), crate::now().unix);
         self.follow_check(record, status, &|| profile.clone());
+        self.follow_rescue(record);
         if record.phase.is_final() {
             lock(&self.job_metrics).gauges = Some(of_record(record, status));
+        }
+    }
+
+    /// Counts each attempt's rescue once.
+    fn follow_rescue(&mut self, record: &Record) {
+        let before = self.resumed.replace(record.rescue.as_ref().map_or(0, |it| it.attempt));
+        let is_new = |attempt| before.is_some_and(|counted| counted < attempt);
+        if let Some(rescue) = record.rescue.as_ref().filter(|it| is_new(it.attempt)) {
+            let counters = &mut lock(&self.job_metrics).counters;
+            counters.restored += u32::from(rescue.is_restored());
+            counters.not_restored += u32::from(!rescue.is_restored());
+            counters.steps_lost =
+                counters.steps_lost.saturating_add(rescue.steps_lost.unwrap_or(0));
         }
     }
 
@@ -209,7 +228,7 @@ fn verdicts(
 #[cfg(test)]
 mod tests {
     use rankwarden_coordinator::Reason;
-    use rankwarden_protocol::Incident;
+    use rankwarden_protocol::{Incident, Rescue};
     use serde_json::json;
 
     use super::*;
@@ -255,6 +274,26 @@ mod tests {
             let counted: u32 = lock(&job_metrics).counters.incidents.values().sum();
             assert_eq!((counted, queue.len()), want, "{case}");
         }
+    }
+
+    #[test]
+    fn lost_steps_are_counted_once_and_not_again_by_a_new_leader() {
+        let resumed = |attempt, lost, reason: Option<&str>| {
+            let (steps_lost, reason) = (Some(lost), reason.map(String::from));
+            Record {
+                rescue: Some(Rescue { attempt, step: 9, steps_lost, reason }),
+                ..Record::default()
+            }
+        };
+        let job_metrics = Arc::<Mutex<JobMetrics>>::default();
+        let mut monitor =
+            JobMonitor::new(Default::default(), job_metrics.clone(), Outbox::open().0);
+        let (old, fallback) = (resumed(2, 500, Some("NaN")), resumed(3, 40, Some("NaN")));
+        for record in [&old, &old, &fallback, &fallback, &resumed(4, 1, None)] {
+            monitor.follow_rescue(record);
+        }
+        let counters = &lock(&job_metrics).counters;
+        assert_eq!((counters.restored, counters.not_restored, counters.steps_lost), (1, 1, 41));
     }
 
     #[test]

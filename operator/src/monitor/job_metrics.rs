@@ -54,6 +54,14 @@ const INCIDENTS: Family =
     Family("rankwarden_job_incidents_total", "Incidents, whether acted on or only observed.");
 const NODE_CHECKS: Family =
     Family("rankwarden_job_node_checks_total", "Checks of the job's nodes, by what they found.");
+const RESCUES: Family = Family(
+    "rankwarden_job_rescues_total",
+    "Restarts of a protected script, by what it resumed from.",
+);
+const STEPS_LOST: Family = Family(
+    "rankwarden_job_steps_lost_total",
+    "Finished steps that a protected script had to repeat.",
+);
 const TIME: Family =
     Family("rankwarden_job_time_seconds_total", "The job's time, by what it was spent on.");
 const GPU_TIME: Family =
@@ -111,6 +119,9 @@ pub struct Counters {
     pub operations: f64,
     pub incidents: HashMap<Cause, u32>,
     pub node_checks: HashMap<CheckOutcome, u32>,
+    pub restored: u32,
+    pub not_restored: u32,
+    pub steps_lost: u64,
     pub seconds: [f64; ACTIVITIES.len()],
     pub gpu_seconds: [f64; ACTIVITIES.len()],
 }
@@ -220,6 +231,9 @@ impl Counters {
             let count = self.node_checks.get(&outcome).copied().unwrap_or(0);
             add(&NODE_CHECKS, &[("outcome", &name(outcome))], count.into());
         }
+        add(&RESCUES, &[("resumed_from", "rescue")], self.restored.into());
+        add(&RESCUES, &[("resumed_from", "checkpoint")], self.not_restored.into());
+        add(&STEPS_LOST, &[], self.steps_lost as f64);
         for (index, activity) in ACTIVITIES.into_iter().enumerate() {
             add(&TIME, &[("activity", activity)], self.seconds[index]);
             add(&GPU_TIME, &[("activity", activity)], self.gpu_seconds[index]);

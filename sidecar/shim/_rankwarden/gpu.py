@@ -28,7 +28,7 @@ CAPTURE_MODE_RELAXED = 2
 EVENT_DISABLE_TIMING = 2
 
 
-def _driver() -> Any:
+def driver() -> Any:
     """Raises OSError unless the program has loaded it. Its calls release the GIL."""
     import ctypes
 
@@ -39,14 +39,14 @@ def relax_capture_mode() -> None:
     """Without this, a query from the calling thread would break another thread's graph capture."""
     from ctypes import byref, c_int
 
-    _driver().cuThreadExchangeStreamCaptureMode(byref(c_int(CAPTURE_MODE_RELAXED)))
+    driver().cuThreadExchangeStreamCaptureMode(byref(c_int(CAPTURE_MODE_RELAXED)))
 
 
 class GpuProbe:
     """Lasts for one native call of the main thread, until `stop`."""
 
     def __init__(self, name_thread: Callable[[], None]) -> None:
-        self._cuda = _driver()
+        self._cuda = driver()
         self._name_thread = name_thread
         self._is_stopped = False
         # By device, since when its stream has held work that is not known to move.

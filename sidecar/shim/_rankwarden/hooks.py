@@ -27,6 +27,25 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
         sys.meta_path.insert(0, _ImportHook(name, action))
 
 
+def provide(package: str, folder: str) -> None:
+    """Makes one package of `folder` importable, in place of any that is installed."""
+    sys.meta_path.insert(0, _Provider(package, folder))
+
+
+class _Provider:
+    def __init__(self, package: str, folder: str) -> None:
+        self._package, self._folder = package, folder
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._package:
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [self._folder])
+
+
 class _ImportHook:
     """Leaves finding and loading to the other finders, and acts once one module has loaded."""
 

@@ -7,11 +7,12 @@ import os
 from . import children, exit_status, joining, launcher, launcher_guard, rank, registry
 from .files import RANK_DIR, SHIM
 from .groups import watch_groups
-from .hooks import C10D, after_import
+from .hooks import C10D, after_import, provide
 
 
 def install(folder: str) -> None:
     """`folder` is the one on PYTHONPATH that holds this package."""
+    provide("rankwarden", folder)
     is_attached = os.environ.get(SHIM) == folder
     if is_attached:
         _restore_path(folder)

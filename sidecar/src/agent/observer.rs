@@ -100,7 +100,7 @@ impl Agent {
         if depth != Depth::Usual {
             self.scanned_at = Instant::now();
         }
-        let before = (self.status.launcher, self.status.test.clone(), self.discovered());
+        let before = self.progress();
         let mut news = false;
         // An answer is about the ranks as they were known before it. If they have changed, ask again.
         loop {
@@ -113,7 +113,7 @@ impl Agent {
         }
         let step =
             std::mem::replace(&mut self.polled_at, Instant::now()).elapsed().min(LONGEST_STEP);
-        if self.fault_grace().is_some() && self.stopping.wait(step) {
+        if self.fault_grace().is_some() && !self.status.is_rescuing && self.stopping.wait(step) {
             let ranks = name_ranks(&self.stopping.held);
             tracing::info!(
                 "letting {ranks} finish what may be a checkpoint or an upload, before SIGTERM"
@@ -136,7 +136,13 @@ impl Agent {
                 let _ = dumps::ask_shim(watch.dir(), *rank);
             }
         }
-        Some(news || before != (self.status.launcher, self.status.test.clone(), self.discovered()))
+        Some(news || before != self.progress())
+    }
+
+    /// A change of this is reported at once.
+    fn progress(&self) -> impl PartialEq + use<> {
+        let Status { launcher, test, rescue, .. } = &self.status;
+        (*launcher, test.clone(), rescue.is_some(), self.discovered())
     }
 
     /// The grace period, while the ranks are being stopped after a fault.
@@ -178,6 +184,7 @@ impl Agent {
         let (hold, kill) = self.holds_and_kills();
         Request {
             order: self.directive.order.clone(),
+            rescue: self.directive.rescue.clone(),
             patience,
             hold,
             kill,
@@ -300,6 +307,7 @@ impl Agent {
             saved_bundle: self.saved,
             discovered: self.discovered(),
             test: self.status.test.clone(),
+            rescue: self.status.rescue.clone(),
         }
     }
 

@@ -16,6 +16,7 @@ pub struct Launch {
     pub plan: Plan,
     /// The attempt's folder.
     pub shared: SharedDir,
+    rescue: PathBuf,
     pub role: CommandRole,
     /// With the flags that tell a launcher its place.
     pub command: Vec<OsString>,
@@ -34,6 +35,7 @@ impl Launch {
         let mut launch = Self {
             plan,
             shared: config.shared.attempt(plan.attempt),
+            rescue: config.shared.rescue(),
             role: CommandRole::Any,
             command: config.command.clone(),
             common: environment::of_command(&config.assets, inherited),
@@ -84,6 +86,7 @@ impl Launch {
         let dir = shared.rank(plan.ranks().start + local_rank);
         process.envs(self.common.iter().cloned());
         process.env(env::SHARED, &shared.0).env(env::ATTEMPT, plan.attempt.to_string());
+        process.env(env::RESCUE_DIR, &self.rescue);
         process.env_remove(env::RANK_DIR).env_remove(env::PLANNED_WORLD_SIZE);
         // Our ranks are no business of an agent that is attached to this pod.
         process.env(env::SHIM, "");

@@ -22,6 +22,7 @@ mod procfs;
 #[allow(unsafe_code)]
 mod reaper;
 pub(crate) mod registrar;
+mod rescue;
 mod server;
 mod signals;
 mod sink;
@@ -58,6 +59,7 @@ use self::descendants::Spared;
 use self::launch::Launch;
 use self::output::Output;
 use self::reaper::Instruction;
+use self::rescue::RescueFolder;
 use self::server::Call;
 use self::signals::Signals;
 use self::standby::Standby;
@@ -113,6 +115,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     let _server = server::start(&config.shared, config.options.rules.clone(), calls_in)?;
     let mut supervisor = Supervisor {
         standby: Standby::new(&config, modules.as_deref()),
+        rescue: RescueFolder::new(config.shared.rescue()),
         config,
         attempt: Attempt::none(0),
         tester: Tester::default(),
@@ -162,6 +165,7 @@ struct Supervisor {
     attempt: Attempt,
     standby: Standby,
     tester: Tester,
+    rescue: RescueFolder,
     /// Where the search for a free port begins. It moves on with each attempt.
     port: u16,
     /// Those of earlier attempts that are not all passed on.
@@ -191,12 +195,16 @@ impl Supervisor {
                 self.restore_folders()?;
                 self.restore_assets()?;
                 self.leave_attempt();
+                self.rescue.before_start(plan.attempt);
                 if !self.attempt.was_started() {
                     Launch::new(&self.config, plan).log();
                 }
                 self.attempt = self.standby.start(&self.config, plan);
             }
             Order::Stop { attempt, grace, how, is_last } if attempt >= self.attempt.number => {
+                if self.rescue.before_stop(request.rescue.as_ref(), self.attempt.number) {
+                    return Ok(());
+                }
                 match how {
                     StopKind::Fault => {
                         self.attempt.instruct_all(Instruction::Spare(match is_last {
@@ -219,6 +227,7 @@ impl Supervisor {
                 }
             }
             Order::Exit { success } => {
+                self.rescue.remove_all();
                 self.standby.dismiss();
                 let outcome = if success { Outcome::Succeeded } else { self.failure() };
                 let (_, since) = self.outcome.get_or_insert((outcome, Instant::now()));
@@ -324,6 +333,7 @@ impl Supervisor {
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
                 self.signalled.get_or_insert(signal);
+                self.rescue.remove_all();
                 self.standby.dismiss();
                 self.attempt.stop(signal, self.config.grace);
                 self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
@@ -373,7 +383,7 @@ impl Supervisor {
             attempt: self.attempt.number,
             empty: self.attempt.is_empty() && self.tester.is_empty(),
             terminating,
-            awaits_checkpoint: self.attempt.is_holding(),
+            awaits_checkpoint: self.attempt.is_holding() || self.rescue.is_saving(),
             free_port: None,
         };
         (launcher, self.attempt.exits())
@@ -383,7 +393,10 @@ impl Supervisor {
         let (mut launcher, _) = self.news();
         launcher.free_port = self.attempt.is_empty().then(|| self.free_port()).flatten();
         let (supervised, test) = (self.attempt.status(), self.tester.latest.clone());
-        let status = Status { launcher, supervised, test, ..Status::default() };
+        let (is_rescuing, rescue) =
+            (self.rescue.is_saving(), self.rescue.outcome(launcher.attempt));
+        let status =
+            Status { launcher, supervised, test, is_rescuing, rescue, ..Status::default() };
         let _ = call.answer.send((status, self.attempt.trees(&call.request)));
     }
 

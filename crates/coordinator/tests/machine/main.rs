@@ -7,6 +7,7 @@ mod membership;
 mod model;
 mod nodes;
 mod recovery;
+mod rescue;
 mod retries;
 mod stalls;
 mod versions;

@@ -1,0 +1,104 @@
+"""Rank 0's choice of the step to restore, from what every rank has found on its node. Pure."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from . import NoRescue
+
+# A summary quotes this many of the ranks' reasons.
+MAX_REASONS = 3
+
+
+class Copy(NamedTuple):
+    """One of the offering rank's own shard. It has passed its checks."""
+
+    attempt: int
+    step: int
+    world_size: int
+    checksum: int
+
+
+class Offer(NamedTuple):
+    # The step of the script's own checkpoint.
+    step: int
+    shard: int
+    signature: str
+    copies: list[Copy]
+    # By attempt, step and earlier rank: how many points of that record are here.
+    records: dict[tuple[int, int, int], int]
+    # The last step that an earlier rank here is known to have finished.
+    reached: int | None
+    # Why copies are missing here.
+    reasons: list[str]
+
+
+class Plan(NamedTuple):
+    attempt: int
+    step: int
+    is_resized: bool
+    # By shard: the rank that shares its copy.
+    sources: dict[int, int]
+    # The shards of which some rank has no copy on its node.
+    broadcast: set[int]
+    # By earlier rank: the rank that shares its record.
+    holders: dict[int, int]
+
+
+def choose(offers: Sequence[Offer]) -> Plan:
+    steps = {offer.step for offer in offers}
+    if len(steps) > 1:
+        raise NoRescue(f"the ranks have loaded different steps, from {min(steps)} to {max(steps)}")
+    found = {(it.attempt, it.step) for offer in offers for it in offer.copies}
+    newer = sorted((it for it in found if it[1] > offers[0].step), reverse=True)
+    if found and not newer:
+        raise NoRescue("the checkpoint is as new as the copy")
+    problems = []
+    for attempt, step in newer:
+        try:
+            return _plan(offers, attempt, step)
+        except NoRescue as problem:
+            problems.append(str(problem))
+    reasons = list(dict.fromkeys([*problems[:1], *(it for o in offers for it in o.reasons)]))
+    raise NoRescue("; ".join(reasons[:MAX_REASONS]) or "no rank has left a copy on these nodes")
+
+
+def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
+    sources: dict[int, int] = {}
+    broadcast, copies = set(), set()
+    for rank, offer in enumerate(offers):
+        here = [it for it in offer.copies if (it.attempt, it.step) == (attempt, step)]
+        copies.update((offer.shard, it) for it in here)
+        if here:
+            sources.setdefault(offer.shard, rank)
+        else:
+            broadcast.add(offer.shard)
+    if missing := sorted(broadcast - sources.keys()):
+        raise NoRescue(f"shard {missing[0]} of step {step} has no copy")
+    if len(copies) > len(sources):
+        raise NoRescue(f"two replicas differ at step {step}")
+    for rank, offer in enumerate(offers):
+        if offer.signature != offers[sources[offer.shard]].signature:
+            raise NoRescue(f"rank {rank} has another model or optimizer than the copy")
+    best: dict[int, tuple[int, int]] = {}
+    for holder, offer in enumerate(offers):
+        for (*key, rank), points in offer.records.items():
+            if key == [attempt, step] and rank < len(offers):
+                best[rank] = max(best.get(rank, (0, 0)), (points, holder))
+    is_resized = copies.pop()[1].world_size != len(offers)
+    unknown = [rank for rank in range(len(offers)) if rank not in best]
+    if unknown and not is_resized:
+        raise NoRescue(f"the random state of rank {unknown[0]} at step {step} was lost")
+    holders = {rank: holder for rank, (_, holder) in best.items()}
+    return Plan(attempt, step, is_resized, sources, broadcast, holders)
+
+
+def backups(nodes: Sequence[str]) -> list[int]:
+    """For each rank, the rank that keeps its records: on another node, where there are enough."""
+    order = sorted(range(len(nodes)), key=lambda rank: nodes[rank])
+    counts: dict[str, int] = {}
+    for node in nodes:
+        counts[node] = counts.get(node, 0) + 1
+    shift = max(counts.values()) if len(counts) > 1 else 1
+    receivers = dict(zip(order, order[shift:] + order[:shift]))
+    return [receivers[rank] for rank in range(len(nodes))]

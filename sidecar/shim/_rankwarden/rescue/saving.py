@@ -1,0 +1,238 @@
+"""Copies the step that this rank holds into the rescue folder, once for each shard and node."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+from . import NoRescue, memory
+from .folder import AttemptFolder, Manifest, Notes, Request, locked
+from .layout import as_bytes, local, memory_of, own_rank, world_size
+from .small_state import unpack
+from .timeline import BUFFERS, NEXT, STEPPED, Record, changed, estimate_next, without_inputs
+from .tracker import Tracker
+from .transfer import Transfer
+
+POLL_SECONDS = 0.002
+HEARTBEAT_SECONDS = 0.1
+# A rank that has not moved for two of its steps is stuck. That time is kept within these bounds.
+SHORTEST_PATIENCE, LONGEST_PATIENCE = 0.5, 15.0
+# Another rank's partial copy that has not grown for this long is abandoned.
+ABANDONED_SECONDS = 2.0
+
+
+class _Moved(Exception):
+    """The device has gone on to the next step."""
+
+
+class Save:
+    """One try. The training thread waits at its next forward pass meanwhile."""
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        transfer: Transfer,
+        folder: AttemptFolder,
+        request: Request,
+        seconds: float,
+    ) -> None:
+        self._tracker, self._transfer, self._folder = tracker, transfer, folder
+        self._request, self._seconds = request, seconds
+        self._began = time.monotonic()
+        self._beats, self._beat_at = 0, 0.0
+        self._rank, self._world_size = own_rank(), world_size()
+        # Set by the session: whether the training thread can make no further step,
+        self.is_host_still: Callable[[], bool] = lambda: False
+        # whether this step was finished before any communicator can have been aborted,
+        self.is_trusted: Callable[[int], bool] = lambda _: True
+        # and the rest of a manifest.
+        self.signature: Callable[[], str] = str
+        self.gradient_order: list[int] = []
+        self.attachment: Callable[[], Any] = lambda: None
+        # Once it is, the training thread must not begin another optimizer step.
+        self.has_chosen = False
+
+    def run(self) -> None:
+        self._beat()
+        # A later failure, or a kill, must not lose the records.
+        self._write_notes("it did not finish its copy")
+        problem = None
+        try:
+            self._copy_held_step()
+        except NoRescue as error:
+            problem = str(error)
+        except Exception as error:  # such as a CUDA error, whose text may be long
+            problem = f"its copy failed with {type(error).__name__}: {str(error).splitlines()[0]:.100}"
+        self._write_notes(problem)
+
+    def _write_notes(self, problem: str | None) -> None:
+        tracker = self._tracker
+        # After a CUDA error no event can be queried, but what was read before it is still good.
+        with suppress(RuntimeError):
+            tracker.poll()
+        self._folder.store(f"{self._rank}.records", Notes(tracker.finished, tracker.records(), problem))
+
+    def _beat(self) -> None:
+        """Keeps the launcher waiting, until the deadline."""
+        now = time.monotonic()
+        if now - self._began > self._seconds:
+            raise NoRescue(f"its copy took over {self._seconds:g} s (RANKWARDEN_RESCUE_TIMEOUT)")
+        if now - self._beat_at > HEARTBEAT_SECONDS:
+            self._beats, self._beat_at = self._beats + 1, now
+            self._folder.replace(f"{os.getpid()}.state", b"saving %d" % self._beats)
+
+    def _wait(self) -> None:
+        self._beat()
+        time.sleep(POLL_SECONDS)
+
+    def _copy_held_step(self) -> None:
+        if self._request.refusal:
+            raise NoRescue(self._request.refusal)
+        if self._rank in self._request.distrusted_ranks:
+            raise NoRescue("its GPU is not trusted")
+        self._transfer.find_free_streams()
+        while True:
+            with suppress(_Moved):
+                return self._copy(self._choose_step())
+
+    def _choose_step(self) -> int:
+        """Waits until the rank has stopped moving. After a fault, a whole replica need not."""
+        tracker = self._tracker
+        is_urgent = not self._request.is_planned and tracker.layout.shards == 1
+        patience = min(max(2 * tracker.step_seconds, SHORTEST_PATIENCE), LONGEST_PATIENCE)
+        while True:
+            with tracker.lock:
+                held = tracker.held_step()
+                step = tracker.steps.get(held) if held is not None else None
+                is_complete = step is not None and NEXT in step.record()
+                is_still = self.is_host_still() and tracker.finished == tracker.step
+                is_stuck = time.monotonic() - tracker.moved_at > patience
+                if is_stuck or is_still and is_complete or is_urgent and is_complete:
+                    self.has_chosen = True
+                    break
+            self._wait()
+        if held is None:
+            raise NoRescue("it stopped in the middle of an optimizer step")
+        if held == tracker.first:
+            raise NoRescue("it had not finished a step")
+        if not self.is_trusted(held):
+            raise NoRescue("NCCL may have been aborted before its last step")
+        return held
+
+    def _copy(self, number: int) -> None:
+        tracker = self._tracker
+        with tracker.lock:
+            self._check_held(number)
+            step = tracker.steps[number]
+            earlier = step.host_values
+            structure, tensors = tracker.optimizer_state.describe(earlier)
+        record = self._complete_record(number)
+        probed = step.probe and step.probe.values()
+        weights = unpack(probed[""], None) if probed else None
+        if weights is None or memory_of(weights) != self._transfer.read(tracker.probed_bytes()):
+            self._check_held(number)
+            raise NoRescue("its weights were changed outside optimizer.step")
+        signature = self.signature()
+        data = [as_bytes(it) for it in tensors]
+        partial = self._claim(number, sum(map(len, data)))
+        if partial is None:
+            return
+        try:
+            checksums = self._transfer.write(data, partial, lambda: self._check_progress(partial))
+            self._check_held(number)
+            types = [str(local(it).dtype)[len("torch.") :] for it in tensors]
+            manifest = Manifest(
+                step=number,
+                rank=self._rank,
+                world_size=self._world_size,
+                signature=signature,
+                structure=structure,
+                tensors=list(zip(types, map(len, data))),
+                files=self._transfer.threads,
+                checksums=checksums,
+                record=record,
+                inputs=tracker.inputs,
+                gradient_order=self.gradient_order,
+                attachment=self.attachment(),
+            )
+            self._folder.store(f"{partial.name}/manifest", manifest)
+            shard = tracker.layout.shard
+            partial.rename(self._folder.path / f"copy-{number}-{shard}-{self._rank}")
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _check_held(self, number: int) -> None:
+        if self._tracker.held_step() != number:
+            raise _Moved
+
+    def _complete_record(self, number: int) -> Record:
+        tracker = self._tracker
+        record = tracker.steps[number].record()
+        if NEXT in record:
+            return record
+        if STEPPED not in record or NEXT in tracker.steps[number].points:
+            raise NoRescue("it stopped before its last step was recorded")
+        forwards, stepped = record[STEPPED]
+        before = tracker.steps[number - 1].record() if number - 1 in tracker.steps else {}
+        if tracker.is_told_of_ends:
+            moving = changed(before[STEPPED][1], before[NEXT][1]) if NEXT in before else set()
+            following = without_inputs(stepped, tracker.inputs & moving)
+        else:
+            names = [it for it in tracker.state.names if it not in (BUFFERS, *tracker.inputs)]
+            with self._transfer.side_stream():
+                now = tracker.state.capture(names).wait()
+            following = estimate_next(before, stepped, now, tracker.inputs)
+        return {**record, NEXT: (forwards, following)}
+
+    def _claim(self, step: int, size: int) -> Path | None:
+        """Makes the folder for this rank's copy. None once another rank here has made that copy."""
+        folder, shard = self._folder, self._tracker.layout.shard
+        while True:
+            with locked(folder.path, wait=False) as is_ours:
+                if folder.copies(step, shard):
+                    return None
+                if is_ours:
+                    partials = list(filter(_is_growing, folder.path.glob("partial-*")))
+                    if not any(it.name.startswith(f"partial-{step}-{shard}-") for it in partials):
+                        self._check_room(size, sum(map(_unwritten, partials)))
+                        partial = folder.path / f"partial-{step}-{shard}-{self._rank}-{size}"
+                        partial.mkdir()
+                        return partial
+            self._wait()
+
+    def _check_room(self, size: int, promised: int) -> None:
+        # This rank has made a step since, so the copy that it started from is outdated.
+        self._folder.remove_earlier()
+        ranks_here = len(list(self._folder.path.glob("*.calls")))
+        room = memory.room(self._folder.path) - promised - ranks_here * memory.start_up_peak()
+        if size > room:
+            raise NoRescue(
+                f"its copy needs {size >> 20} MiB of memory in {self._folder.root.parent}, and "
+                f"{max(room, 0) >> 20} MiB can be spared"
+            )
+
+    def _check_progress(self, partial: Path) -> None:
+        self._beat()
+        os.utime(partial)
+        if not memory.room(partial):
+            raise NoRescue("memory ran short during its copy")
+
+
+def _is_growing(partial: Path) -> bool:
+    """Removes it if not."""
+    with suppress(FileNotFoundError):
+        if abs(time.time() - partial.stat().st_mtime) < ABANDONED_SECONDS:
+            return True
+    shutil.rmtree(partial, ignore_errors=True)
+    return False
+
+
+def _unwritten(partial: Path) -> int:
+    size = int(partial.name.rpartition("-")[2])
+    with suppress(FileNotFoundError):
+        return max(0, size - sum(it.stat().st_size for it in partial.iterdir()))
+    return 0

@@ -1,0 +1,236 @@
+"""All of a rank's state but its parameters and the optimizer's tensors, as named items.
+
+It changes between optimizer steps, and may differ between ranks, so it is recorded as the job runs.
+Recording never waits for the GPU: tensors are copied in stream order, and read once that is done.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+import random
+import sys
+from typing import Any, Callable, Iterable, Mapping
+
+import torch
+
+from . import NoRescue
+from .layout import Layout, is_dtensor, is_scaler, memory_of
+from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, Values
+
+MAX_BYTES = 1 << 20
+
+
+class Snapshot:
+    """Items at one point of the program."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, tuple[bytes, list[tuple[Any, bool]]]] = {}
+        self._values: Values | None = None
+        self._event: Any = None
+        self._gpu: Any = None
+        self._size = 0
+
+    def add(self, name: str, value: Any) -> None:
+        file, tensors = io.BytesIO(), []
+
+        def refer_to(tensor: Any) -> tuple[Any, ...]:
+            tensors.append(self._copy(name, tensor))
+            return _tensor_at, (len(tensors) - 1,)
+
+        pickler = pickle.Pickler(file, protocol=4)
+        pickler.dispatch_table = {**copyreg.dispatch_table, **dict.fromkeys(_TENSORS, refer_to)}
+        # Without the memo, equal values give equal bytes.
+        pickler.fast = True
+        pickler.dump(value)
+        self._count(name, file.tell())
+        self._items[name] = file.getvalue(), tensors
+
+    def _copy(self, name: str, tensor: Any) -> tuple[Any, bool]:
+        self._count(name, tensor.numel() * tensor.element_size())
+        if tensor.is_cuda:
+            self._gpu = tensor.device
+        copy = tensor.detach().contiguous().to("cpu", non_blocking=True, copy=True)
+        return copy, tensor.is_cuda
+
+    def _count(self, name: str, size: int) -> None:
+        self._size += size
+        if self._size > MAX_BYTES:
+            raise NoRescue(
+                f"with {name}, the buffers and the values in `extra` take over {MAX_BYTES >> 20} MiB"
+            )
+
+    def seal(self) -> Snapshot:
+        if self._gpu is not None:
+            self._event = torch.cuda.current_stream(self._gpu).record_event()
+        return self
+
+    def values(self) -> Values | None:
+        """None until the GPU has come to this point."""
+        if self._values is None and self._is_ready():
+            self._values = {name: _pack(*item) for name, item in self._items.items()}
+        return self._values
+
+    def _is_ready(self) -> bool:
+        try:
+            return self._event is None or bool(self._event.query())
+        except RuntimeError:  # after a CUDA error
+            return False
+
+    def wait(self) -> Values:
+        if self._event is not None:
+            self._event.synchronize()
+        return self.values() or {}
+
+
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def _tensor_at(index: int) -> Any:
+    """Stands for a tensor in a pickle. `unpack` replaces it."""
+
+
+def _pack(data: bytes, tensors: list[tuple[Any, bool]]) -> bytes:
+    described = [
+        (str(it.dtype)[len("torch.") :], tuple(it.shape), is_on_gpu, bytes(memory_of(it)))
+        for it, is_on_gpu in tensors
+    ]
+    return pickle.dumps((data, described), protocol=4)
+
+
+def unpack(packed: bytes, gpu: Any) -> Any:
+    """Tensors that were on a GPU go to `gpu`, or stay on the CPU if that is None."""
+    pickled, described = pickle.loads(packed)
+
+    def tensor_at(index: int) -> Any:
+        dtype, shape, is_on_gpu, data = described[index]
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        memory_of(tensor)[:] = data
+        return tensor.to(gpu) if is_on_gpu and gpu else tensor
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            is_ours = (module, name) == (__name__, _tensor_at.__name__)
+            return tensor_at if is_ours else super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(pickled)).load()
+
+
+class SmallState:
+    def __init__(self, layout: Layout, extra: Mapping[str, Any]) -> None:
+        self._layout, self.extra = layout, dict(extra)
+        self._items: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+            PARAM_GROUPS: (self._read_groups, self._load_groups),
+            RANDOM + "python": (random.getstate, random.setstate),
+            RANDOM + "torch": _generator(torch.default_generator),
+        }
+        if "numpy" in sys.modules:
+            self._items[RANDOM + "numpy"] = (_read_numpy, _load_numpy)
+        if layout.device.type == "cuda":
+            generator = torch.cuda.default_generators[layout.device.index]
+            self._items[RANDOM + "cuda"] = _generator(generator)
+        if layout.buffers():
+            self._items[BUFFERS] = (self._read_buffers, self._load_buffers)
+        for key, value in self.extra.items():
+            self._items[f"{EXTRA}{key}"] = _of_extra(key, value)
+        has_scheduler = any("initial_lr" in group for group in layout.optimizer.param_groups)
+        if has_scheduler and not any(map(_may_be_scheduler, self.extra.values())):
+            raise NoRescue("the optimizer has a scheduler that is not in `extra`")
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._items)
+
+    def capture(self, names: Iterable[str] | None = None) -> Snapshot:
+        snapshot = Snapshot()
+        for name in self._items if names is None else names:
+            try:
+                snapshot.add(name, self._items[name][0]())
+            except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
+                raise NoRescue(f"{name} cannot be pickled ({type(error).__name__})") from error
+        return snapshot.seal()
+
+    def load(self, values: Values) -> None:
+        device = self._layout.device
+        # Loading an extra may draw random numbers or set the learning rate, so those come last.
+        for name in sorted(values, key=lambda name: not name.startswith(EXTRA)):
+            self._items[name][1](unpack(values[name], device if device.type == "cuda" else "cuda"))
+
+    def is_iterable(self, name: str) -> bool:
+        return name.startswith(EXTRA) and hasattr(self.extra.get(name[len(EXTRA) :]), "__iter__")
+
+    def _read_groups(self) -> list[dict[str, Any]]:
+        groups = self._layout.optimizer.param_groups
+        return [{k: it for k, it in group.items() if k not in _OF_LAYOUT} for group in groups]
+
+    def _load_groups(self, groups: list[dict[str, Any]]) -> None:
+        for group, saved in zip(self._layout.optimizer.param_groups, groups):
+            group.update(saved)
+
+    def _by_type(self) -> Iterable[list[Any]]:
+        kinds: dict[Any, list[Any]] = {}
+        for buffer in self._layout.buffers():
+            kinds.setdefault((buffer.dtype, buffer.is_cuda), []).append(buffer)
+        return kinds.values()
+
+    def _read_buffers(self) -> list[Any]:
+        with torch.no_grad():
+            return [torch._utils._flatten_dense_tensors(kind) for kind in self._by_type()]
+
+    def _load_buffers(self, flat: list[Any]) -> None:
+        for kind, joined in zip(self._by_type(), flat):
+            for buffer, saved in zip(kind, torch._utils._unflatten_dense_tensors(joined, kind)):
+                buffer.detach().copy_(saved)
+
+
+_OF_LAYOUT = ("params", "param_names")
+
+
+def _generator(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    def read() -> bytes:
+        state = generator.get_state()
+        return bytes(memory_of(state))
+
+    def load(state: bytes) -> None:
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    return read, load
+
+
+def _read_numpy() -> Any:
+    state = sys.modules["numpy"].random.get_state()
+    return (state[0], state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else state
+
+
+def _load_numpy(state: Any) -> None:
+    numpy = sys.modules["numpy"]
+    if isinstance(state, tuple):
+        state = (state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:])
+    numpy.random.set_state(state)
+
+
+def _may_be_scheduler(value: Any) -> bool:
+    return hasattr(value, "step") and not is_scaler(value)
+
+
+def _of_extra(key: str, value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    if not hasattr(value, "state_dict") or not hasattr(value, "load_state_dict"):
+        raise NoRescue(f"extra[{key!r}] lacks state_dict or load_state_dict")
+    if isinstance(value, torch.nn.Module) and any(map(is_dtensor, value.parameters())):
+        raise NoRescue(f"extra[{key!r}] is sharded")
+    if not is_scaler(value) or not value.is_enabled():
+        return value.state_dict, value.load_state_dict
+
+    def read() -> dict[str, Any]:
+        """Its own `state_dict` would wait for the GPU."""
+        if value._scale is None:
+            return dict(value.state_dict())
+        names = ("growth_factor", "backoff_factor", "growth_interval")
+        settings = {name: getattr(value, f"_{name}") for name in names}
+        return {"scale": value._scale, "_growth_tracker": value._growth_tracker, **settings}
+
+    def load(state: dict[str, Any]) -> None:
+        value.load_state_dict({k: it.item() if torch.is_tensor(it) else it for k, it in state.items()})
+
+    return read, load

@@ -1,0 +1,207 @@
+"""What `protect` does: the ranks agree on whether and what to restore, and then a session begins."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple
+
+from . import NoRescue, planning, session
+from .backup import Address, Backup
+from .buckets import GradientOrder
+from .exchange import Exchange
+from .folder import AttemptFolder, Manifest
+from .layout import Layout, as_bytes, own_rank, world_size
+from .planning import Offer
+from .restoring import Assignment, Restore, assign
+from .small_state import SmallState
+from .timeline import Resumption, changed
+from .tracker import Tracker
+from .transfer import Transfer
+
+# Adam keeps two tensors for each parameter.
+STATE_PER_PARAMETER = 3
+
+
+class Started(NamedTuple):
+    step: int
+    is_rescued: bool = False
+    session: session.Session | None = None
+    # What the rescued session's `attachment` gave.
+    attachment: Any = None
+
+
+class _Hello(NamedTuple):
+    """Why this rank cannot take part, or else its offer."""
+
+    offer: Offer | str
+    node: str
+    address: Address | None
+
+
+class _Answer(NamedTuple):
+    # Why no rank takes part.
+    refusal: str | None
+    # Why nothing is restored, or else what.
+    assignment: Assignment | str = ""
+    reached: int | None = None
+    backup: Address | None = None
+
+
+class _Rank:
+    """The parts of a rank that can take part."""
+
+    def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any], caller: str) -> None:
+        self.seconds = _read_settings()
+        self.layout = Layout(model, optimizer)
+        self.state = SmallState(self.layout, extra)
+        self.state.capture().wait()
+        size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)
+        self.transfer = Transfer(self.layout.device, size)
+        self._caller = caller
+        self.signature = self.read_signature()
+        self.restore = Restore(self.layout, self.transfer, self.signature)
+        self.gradient_order = GradientOrder(self.layout)
+        self.backup: Backup | None = None
+
+    def read_signature(self) -> str:
+        described = self.layout.signature(self.transfer.read), self.state.names, self._caller
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def close(self) -> None:
+        self.transfer.close()
+        if self.backup:
+            self.backup.close()
+
+
+def protect(model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, caller: str) -> Started:
+    """`caller` tells this call from the script's others."""
+    session.close_current()
+    attempt = int(os.environ["RANKWARDEN_ATTEMPT"])
+    folder = AttemptFolder(Path(os.environ["RANKWARDEN_RESCUE_DIR"]), attempt)
+    exchange, rank = Exchange(), None
+    try:
+        folder.create()
+        # A script that trains several models must not get one's state for another.
+        rank = _Rank(model, optimizer, extra, f"{caller} {folder.count_call(own_rank())}")
+        offer: Offer | str = rank.restore.offer(folder, step)
+        with suppress(OSError):
+            is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size())
+            rank.backup = Backup(is_one_node) if world_size() > 1 else None
+    except Exception as error:
+        offer = str(error) if isinstance(error, NoRescue) else f"{type(error).__name__}: {error}"
+    address = rank.backup.address if rank and rank.backup else None
+    try:
+        hello = _Hello(offer, f"{socket.gethostname()} {folder.root}", address)
+        answer: _Answer = exchange.agree(hello, _decide)
+    except NoRescue as problem:
+        answer = _Answer(str(problem))
+    if rank is None or answer.refusal:
+        if rank:
+            rank.close()
+        if own_rank() == 0:
+            session.warn(f"training state will not be rescued: {answer.refusal}")
+        folder.remove_earlier()
+        _report(folder, step, None, answer.refusal)
+        return Started(step)
+    return _begin(rank, answer, exchange, folder, step)
+
+
+def _begin(rank: _Rank, answer: _Answer, exchange: Exchange, folder: AttemptFolder, step: int) -> Started:
+    own, manifest, resumption = answer.assignment, None, Resumption({}, {})
+    try:
+        if isinstance(own, str):
+            raise NoRescue(own)
+        manifest, resumption = rank.restore.prepare(own, exchange)
+    except NoRescue as problem:
+        # The checkpoint is now the job's past, and no copy may overrule it later.
+        folder.remove_earlier()
+        _report(folder, step, answer.reached, str(problem))
+    else:
+        _load(rank, own, manifest, resumption)
+        step = manifest.step
+        _report(folder, step, answer.reached, None)
+    _connect(rank.backup, answer.backup)
+    tracker = Tracker(rank.layout, rank.state, step, rank.backup)
+    tracker.inputs.update(manifest.inputs if manifest else ())
+    tracker.at_first_forward = lambda: _finish_restore(rank.state, resumption)
+    current = session.Session(tracker, rank.transfer, folder, rank.gradient_order, rank.seconds)
+    current.signature, current.is_restored = _unchanged_signature(rank), manifest is not None
+    current.start()
+    return Started(step, manifest is not None, current, manifest and manifest.attachment)
+
+
+def _load(rank: _Rank, own: Assignment, manifest: Manifest, resumption: Resumption) -> None:
+    """An error here ends the attempt, because the script's own state is partly overwritten."""
+    rank.restore.load(own, manifest, own_rank())
+    rank.gradient_order.replay(manifest.gradient_order)
+    rank.state.load(resumption.at_protect)
+
+
+def _finish_restore(state: SmallState, resumption: Resumption) -> None:
+    # A data loader has drawn its batch by now, and loading its state would make it start over.
+    wanted = {name: it for name, it in resumption.at_forward.items() if not state.is_iterable(name)}
+    state.load({name: wanted[name] for name in changed(state.capture(wanted).wait(), wanted)})
+
+
+def _unchanged_signature(rank: _Rank) -> Any:
+    def signature() -> str:
+        if rank.read_signature() != rank.signature:
+            raise NoRescue("its frozen weights, its large buffers or its shapes have changed")
+        return rank.signature
+
+    return signature
+
+
+def _decide(hellos: list[_Hello]) -> list[_Answer]:
+    offers = [hello.offer for hello in hellos if isinstance(hello.offer, Offer)]
+    for number, hello in enumerate(hellos):
+        if isinstance(hello.offer, str):
+            where = f" (on rank {number})" if offers else ""
+            return [_Answer(hello.offer + where)] * len(hellos)
+    assignments: list[Assignment] | list[str]
+    try:
+        assignments = assign(planning.choose(offers), offers)
+    except NoRescue as problem:
+        assignments = [str(problem)] * len(offers)
+    reached = max((it.reached for it in offers if it.reached is not None), default=None)
+    backups = planning.backups([hello.node for hello in hellos])
+    return [_Answer(None, assignments[n], reached, hellos[it].address) for n, it in enumerate(backups)]
+
+
+def _connect(backup: Backup | None, address: Address | None) -> None:
+    try:
+        if backup and address:
+            backup.connect(address)
+        elif world_size() > 1:
+            raise OSError("no port could be opened")
+    except OSError as error:
+        session.warn(
+            f"rank {own_rank()} cannot reach the rank that backs up its random state, so nothing "
+            f"will be rescued if it is killed: {error}"
+        )
+
+
+def _read_settings() -> float:
+    """Returns the seconds that a copy may take."""
+    if os.environ.get("RANKWARDEN_RESCUE", "").lower() in ("off", "false", "0"):
+        raise NoRescue("RANKWARDEN_RESCUE is off")
+    text = os.environ.get("RANKWARDEN_RESCUE_TIMEOUT", "60")
+    with suppress(ValueError):
+        if 0 < (seconds := float(text[:-1] if text.endswith("s") else text)) <= 600:
+            return seconds
+    raise NoRescue(f"RANKWARDEN_RESCUE_TIMEOUT is {text!r}, and must be seconds from 1 to 600")
+
+
+def _report(folder: AttemptFolder, step: int, reached: int | None, problem: str | None) -> None:
+    """Tells the launcher where a restarted job has resumed."""
+    if folder.attempt == 1:
+        return
+    lost = None if reached is None else max(0, reached - step)
+    outcome = {"step": step, "steps_lost": lost, "reason": problem}
+    with suppress(OSError):
+        folder.replace("outcome.json", json.dumps(outcome).encode())

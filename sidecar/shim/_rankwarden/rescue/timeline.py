@@ -1,0 +1,110 @@
+"""Works out a rank's small state at the start of a step, from what was recorded near it. Pure.
+
+No hook marks the top of the training loop. So the state is recorded at three points of step N:
+
+    forward ─ backward ─ optimizer.step ─ scheduler.step ┊ next batch ─ forward
+           FORWARD                    STEPPED            ┊           NEXT
+                                                    top of the loop
+
+An item that changes between the top of the loop and the forward pass is an input, such as a data
+loader. It is restored from STEPPED, so that the script draws the same batch again. All other items
+are restored from NEXT. A rank that died may lack a point. It is filled in from the rank that made
+the copy, where that is certain.
+"""
+
+from __future__ import annotations
+
+from typing import AbstractSet, Dict, NamedTuple, Tuple
+
+from . import NoRescue
+
+FORWARD, STEPPED, NEXT = "forward", "stepped", "next"
+EXTRA, RANDOM, BUFFERS, PARAM_GROUPS = "extra/", "random/", "buffers", "param_groups"
+
+# Pickled items by their names.
+Values = Dict[str, bytes]
+# One rank's points of one step, each with the number of forward passes that the step had made.
+Record = Dict[str, Tuple[int, Values]]
+
+
+class Resumption(NamedTuple):
+    at_protect: Values
+    at_forward: Values
+
+
+def changed(before: Values, after: Values) -> set[str]:
+    return {name for name in after if before.get(name) != after[name]}
+
+
+def resume(own: Record, source: Record, inputs: AbstractSet[str]) -> Resumption:
+    """`source` has STEPPED and NEXT, though its NEXT may lack inputs."""
+    if STEPPED in own:
+        stepped = own[STEPPED][1]
+    elif FORWARD in own and own[FORWARD][0] == source[FORWARD][0]:
+        stepped = _follow(own[FORWARD][1], source[FORWARD][1], source[STEPPED][1], frozenset())
+    else:
+        raise NoRescue("its random state after that step was not recorded")
+    if NEXT in own:
+        following = own[NEXT][1]
+    else:
+        following = _follow(stepped, source[STEPPED][1], source[NEXT][1], inputs)
+    return _split(stepped, following, inputs)
+
+
+def resume_resized(own: Record, source: Record, inputs: AbstractSet[str]) -> Resumption:
+    """At another world size, a rank takes all from `source` but its random state."""
+    shared = resume(source, source, inputs)
+    try:
+        earlier = resume(own, source, inputs)
+    except NoRescue:  # a new rank keeps the random state that the script has given it
+        earlier = Resumption({}, {})
+    for name in changed(shared.at_protect, earlier.at_protect):
+        if name.startswith(EXTRA):
+            raise NoRescue(f"{name} differs between ranks, and the world size has changed")
+
+    def merge(theirs: Values, ours: Values) -> Values:
+        values = {name: it for name, it in theirs.items() if not name.startswith(RANDOM)}
+        return {**values, **{name: it for name, it in ours.items() if name.startswith(RANDOM)}}
+
+    return Resumption(*map(merge, shared, earlier))
+
+
+def estimate_next(before: Record, stepped: Values, now: Values, inputs: AbstractSet[str]) -> Values:
+    """NEXT for a rank that stopped between two steps. `before` is its record of the step before.
+
+    Each item must have been updated as it was after that step, or else an update may still be due.
+    """
+    if STEPPED not in before or NEXT not in before:
+        raise NoRescue("it stopped right after its first step")
+    regular = changed(before[STEPPED][1], before[NEXT][1])
+    values = without_inputs(stepped, inputs & regular)
+    for name in now.keys() - inputs:
+        has_changed = now[name] != stepped[name]
+        if not has_changed and (name in regular or name.startswith(EXTRA)):
+            raise NoRescue(f"it stopped between two steps, where {name} may have been due to change")
+        values[name] = now[name]
+    return values
+
+
+def without_inputs(values: Values, inputs: AbstractSet[str]) -> Values:
+    return {name: it for name, it in values.items() if name not in inputs}
+
+
+def _follow(own: Values, before: Values, after: Values, optional: AbstractSet[str]) -> Values:
+    """Moves `own` on as the same code has moved another rank from `before` to `after`."""
+    values = {}
+    for name in after:
+        if before[name] == after[name]:
+            values[name] = own[name]
+        elif own[name] == before[name]:
+            values[name] = after[name]
+        elif name not in optional:
+            raise NoRescue(f"its {name} after that step was not recorded")
+    return values
+
+
+def _split(stepped: Values, following: Values, inputs: AbstractSet[str]) -> Resumption:
+    at_protect = {**stepped, **without_inputs(following, inputs)}
+    # Setting up the loop may draw random numbers, which the first run had drawn long before.
+    is_late = [name for name in following if name in inputs or name.startswith(RANDOM)]
+    return Resumption(at_protect, {name: following[name] for name in is_late})

@@ -1,0 +1,181 @@
+"""Follows the steps of a training loop, and knows which one the device holds.
+
+The host runs ahead of a GPU. So each step has two CUDA events, before and after the optimizer's work,
+and the GPU holds step N while N's second has completed and N+1's first has not.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from typing import Any, Callable
+
+import torch
+
+from . import NoRescue
+from .backup import Backup
+from .layout import Layout, as_bytes, own_rank
+from .optimizer_state import HostValues, OptimizerState
+from .small_state import SmallState, Snapshot
+from .timeline import FORWARD, NEXT, STEPPED, Record, Values, changed
+
+# Ranks stop at most one step apart, and an estimate needs the step before.
+KEPT_STEPS = 2
+PROBE_BYTES = 64
+
+
+class Step:
+    def __init__(self) -> None:
+        self.points: dict[str, tuple[int, Snapshot]] = {}
+        self.forwards = 0
+        self.has_begun = self.has_ended = False
+        self.began: Any = None
+        self.ended: Any = None
+        self.host_values: HostValues | None = None
+        # A few bytes of the weights as the step has left them. Nothing else may change them.
+        self.probe: Snapshot | None = None
+
+    def record(self) -> Record:
+        ready = {point: (n, it.values()) for point, (n, it) in list(self.points.items())}
+        return {point: (n, values) for point, (n, values) in ready.items() if values is not None}
+
+
+class Tracker:
+    """The training thread calls the hooks. Any thread may call the rest."""
+
+    def __init__(self, layout: Layout, state: SmallState, step: int, backup: Backup | None) -> None:
+        self.layout, self.state, self.backup = layout, state, backup
+        self.optimizer_state = OptimizerState(layout)
+        self.lock = threading.RLock()
+        self.first = self.step = self.finished = step
+        self.steps = {step + 1: Step()}
+        self.inputs: set[str] = set()
+        # Whether `end_step` says when a step is over, and not the optimizer.
+        self.is_told_of_ends = False
+        # For what a restore has left to do.
+        self.at_first_forward: Callable[[], None] = lambda: None
+        self.moved_at = self._stepped_at = time.monotonic()
+        self.step_seconds = 0.0
+        self._rank, self._is_gpu = own_rank(), layout.device.type == "cuda"
+        self._depth = 0
+        self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
+        self._at_start: Values | None = state.capture().wait()
+        self._probed = max(layout.parameters, key=lambda it: it.requires_grad * len(as_bytes(it)))
+
+    @property
+    def is_before_first_forward(self) -> bool:
+        return self._at_start is not None
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._depth > 0
+
+    def before_forward(self) -> None:
+        if self._depth:
+            raise NoRescue("the model ran inside optimizer.step, or that call has failed")
+        if self._is_gpu and torch.cuda.is_current_stream_capturing():
+            raise NoRescue("the training step is captured in a CUDA graph")
+        if self._at_start is not None:
+            self.inputs |= changed(self._at_start, self.state.capture().wait())
+            self._at_start = None
+            self.at_first_forward()
+        elif self.step > self.first and NEXT not in self.steps[self.step].points:
+            self.steps[self.step].probe = self._probe()
+            self._record(self.step, NEXT)
+
+    def after_forward(self) -> None:
+        self.steps[self.step + 1].forwards += 1
+        self._record(self.step + 1, FORWARD)
+
+    def before_step(self) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        step = self.steps[self.step + 1]
+        if not step.forwards:
+            raise NoRescue("the optimizer took a step without a call of the model that was given")
+        with self.lock:
+            step.began, step.has_begun = self._event(), True
+
+    def after_step(self) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        step = self.steps[self.step + 1]
+        step.host_values = self.optimizer_state.host_values() if self._is_gpu else None
+        step.probe = self._probe()
+        with self.lock:
+            if not self.is_told_of_ends:
+                self._record(self.step + 1, STEPPED)
+            step.ended, step.has_ended = self._event(), True
+            self.step += 1
+            self.steps[self.step + 1] = Step()
+        now = time.monotonic()
+        self.step_seconds = max(now - self._stepped_at, self.step_seconds / 2)
+        self._stepped_at = now
+        self.poll()
+
+    def end_step(self) -> None:
+        """For a loop that knows when it has made all updates of a step."""
+        if self.is_told_of_ends and self.step > self.first:
+            self._record(self.step, STEPPED)
+
+    def probed_bytes(self) -> Any:
+        return as_bytes(self._probed)[:PROBE_BYTES]
+
+    def _probe(self) -> Snapshot:
+        snapshot = Snapshot()
+        snapshot.add("", self.probed_bytes())
+        return snapshot.seal()
+
+    def _event(self) -> Any:
+        return torch.cuda.current_stream(self.layout.device).record_event() if self._is_gpu else None
+
+    def _record(self, number: int, point: str) -> None:
+        step, snapshot = self.steps[number], self.state.capture()
+        with self.lock:
+            step.points[point] = step.forwards, snapshot
+            self.moved_at = time.monotonic()
+            if self.backup:
+                self._unsent.append((number, point, step.forwards, snapshot))
+                self._send()
+
+    def _send(self) -> None:
+        while self.backup and self._unsent:
+            number, point, forwards, snapshot = self._unsent[0]
+            if (values := snapshot.values()) is None:
+                return
+            oldest = self.finished - KEPT_STEPS
+            self.backup.send(self._rank, number, point, (forwards, values), oldest)
+            self._unsent.popleft()
+
+    def poll(self) -> bool:
+        """Catches up with the device and the backup. Returns whether records wait for the GPU."""
+        with self.lock:
+            while self.finished < self.step and _is_done(self.steps[self.finished + 1].ended):
+                self.finished += 1
+                self.steps.pop(self.finished - KEPT_STEPS - 1, None)
+                self.moved_at = time.monotonic()
+            self._send()
+            if self.backup:
+                self.backup.poll()
+            return bool(self._unsent)
+
+    def held_step(self) -> int | None:
+        """The step that the device holds. None if it is in the middle of the optimizer's work."""
+        with self.lock:
+            self.poll()
+            following = self.steps[self.finished + 1]
+            return None if following.has_begun and _is_done(following.began) else self.finished
+
+    def records(self) -> dict[int, dict[int, Record]]:
+        """By rank and step: this rank's, and those that it keeps for another."""
+        with self.lock:
+            theirs = self.backup.records if self.backup else {}
+            copied = {rank: {n: dict(it) for n, it in steps.items()} for rank, steps in theirs.items()}
+            return {**copied, self._rank: {n: it.record() for n, it in self.steps.items()}}
+
+
+def _is_done(event: Any) -> bool:
+    return event is None or bool(event.query())

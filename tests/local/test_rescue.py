@@ -1,0 +1,111 @@
+"""Rescue with real PyTorch on Gloo. Every job must end as it would have without its faults."""
+
+import os
+import signal
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from campaign import rescue as campaign
+from support.paths import JOBS
+from support.rescue import Fault, digests, events, in_turn, launch, resumed
+from support.system import free_port
+from support.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def healthy(start):
+    return cache(lambda *job: digests(launch(start, *job, forks=True).finish().folder))
+
+
+def reasons(run):
+    return [it.get("reason", "") for it in run.report["rescues"]]
+
+
+@pytest.mark.xdist_group("heavy")
+def test_a_short_campaign(tmp_path):
+    job = campaign.plan(seed=4, rounds=3)
+    struck, costs, problems = campaign.play(job, tmp_path)
+    assert (job.kind, len(struck), problems) == ("ddp", len(job.faults), [])
+    assert costs and all(cost <= 1 for _, cost in costs)
+
+
+@pytest.mark.xdist_group("rescue")
+def test_three_ranks_go_on_bit_for_bit_and_no_copy_is_left_or_saved_as_evidence(start, healthy):
+    job = 3, "--amp", "--batch-norm", "--logs", "--steps=12"
+    # Step 3 overflows. Rank 0 has the buffers that count, and dies after its last all-reduce.
+    faults = in_turn((1, "raise", "start", 4), (0, "kill", "reduced", 6), (2, "stop", "forward", 9))
+    run = launch(start, *job, faults=faults, forks=True).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 3, 6, 8], healthy(*job))
+    assert run.report["incidents"][1]["rescue"] == {"attempt": 3, "step": 6, "steps_lost": 0}
+    assert "Step 6 was rescued. Attempt 3 goes on from there" in run.err
+    saved = [it.name for it in (run.folder / "state").rglob("*")]
+    assert "incident.json" in saved and not [it for it in saved if "copy" in it or "records" in it]
+    assert not any(Path(it["folder"]).exists() for it in events(run.folder, "resumed"))
+
+
+@pytest.mark.xdist_group("rescue")
+def test_a_doubtful_copy_is_not_used(start, healthy):
+    job = 2, "--checkpoint-every=4", "--steps=16"
+    faults = [
+        Fault(1, 1, "kill", "start", 7),
+        Fault(2, 0, "corrupt", "before-protect"),
+        Fault(2, 1, "kill", "start", 11),
+        Fault(3, 1, "kill", "after-protect"),
+        Fault(4, 1, "kill", "after-protect"),
+        Fault(5, 1, "poison", "end", 14),
+        Fault(5, 0, "poison", "end", 14),
+        Fault(5, 1, "kill", "loss", 15),
+    ]
+    run = launch(start, *job, faults=faults, forks=True).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 4, 10, 10, 8, 12], healthy(*job))
+    assert reasons(run) == [
+        "the copy of step 6 is corrupted",
+        "",
+        "",
+        "the rescued state has been used twice without a finished step",
+        "the copy of step 14 holds NaN or infinity",
+    ]
+    assert run.report["rescues"][0]["steps_lost"] == 2
+
+
+@pytest.mark.xdist_group("rescue")
+def test_hsdp_survives_a_kill_and_fsdp_only_a_hang_or_an_exception(start, healthy):
+    job = 4, "--kind=hsdp", "--steps=6"
+    run = launch(start, *job, faults=in_turn((1, "kill", "backward", 4)), forks=True).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 3], healthy(*job))
+
+    job = 2, "--kind=fsdp", "--fused", "--checkpoint-every=8", "--steps=12"
+    faults = in_turn((1, "sleep", "loss", 3), (0, "raise", "start", 6), (1, "kill", "loss", 11))
+    run = launch(start, *job, faults=faults, forks=True).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 2, 5, 8], healthy(*job))
+    assert reasons(run)[2].startswith("shard 1 of step 10 has no copy")
+
+
+def test_a_machine_that_is_told_to_end_costs_no_step_and_the_job_resumes_smaller(start, tmp_path):
+    flags = ["--nnodes=1:2", f"--master-port={free_port()}"]
+    job = ["--", "env", f"--chdir={tmp_path}", "python", JOBS / "protected.py", "--same"]
+    job += ["--steps=2000", "--accumulate=1", "--gate=5", "--step-seconds=0.2"]
+    runs = [start("run", *flags, f"--node-rank={n}", *job) for n in (0, 1)]
+    wait_for(lambda: len(events(tmp_path, "finished")) > 5)
+    runs[1].process.send_signal(signal.SIGTERM)
+    (again,) = wait_for(lambda: [it for it in events(tmp_path, "resumed") if it["attempt"] == 2])
+    finished = max(it["step"] for it in events(tmp_path, "finished") if it["attempt"] == 1)
+    assert (again["size"], again["is_rescued"]) == (1, True) and again["step"] >= finished
+    wait_for(lambda: not list(Path(again["folder"]).glob("attempt-1")), "the used copy to go")
+    assert Path(again["folder"]).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.xdist_group("heavy")
+def test_trainer_goes_on_at_its_place_in_the_data(start):
+    python = os.environ["TRANSFORMERS_PYTHON"]
+    options = {"job": "protected_trainer.py", "forks": True, "PYTHON_EXEC": python}
+    options |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    job = 2, "--steps=18", "--checkpoint-every=8"
+    # An epoch has seven steps.
+    faults = in_turn((1, "kill", "reduced", 7), (0, "raise", "start", 12))
+    run = launch(start, *job, faults=faults, **options).finish()
+    plain = launch(start, *job, "--unprotected", **options).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 7, 11], digests(plain.folder))
+    assert events(run.folder, "ended")[0]["logged"] == events(plain.folder, "ended")[0]["logged"]

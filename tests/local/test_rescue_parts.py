@@ -1,0 +1,171 @@
+"""The decisions of a rescue, and what `protect` refuses."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.paths import ROOT
+
+sys.path.append(str(ROOT / "sidecar/shim"))
+import rankwarden
+from _rankwarden.rescue import NoRescue, memory, planning, timeline, transfer
+from _rankwarden.rescue.layout import Layout, as_bytes
+from _rankwarden.rescue.planning import Copy, Offer
+from _rankwarden.rescue.small_state import SmallState
+from _rankwarden.rescue.timeline import FORWARD, NEXT, STEPPED
+
+RNG, LOADER, SCHEDULER = "random/torch", "extra/loader", "extra/scheduler"
+
+
+def values(rng, loader, scheduler):
+    return 2, {RNG: rng, LOADER: loader, SCHEDULER: scheduler}
+
+
+SOURCE = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 4), NEXT: values("a", 6, 5)}
+
+
+@pytest.mark.parametrize("last_point", [FORWARD, STEPPED])
+def test_a_dead_rank_keeps_its_own_inputs_and_gets_the_updates_that_it_missed(last_point):
+    resumption = timeline.resume({last_point: values("b", 105, 4)}, SOURCE, {LOADER})
+    assert resumption == ({RNG: "b", LOADER: 105, SCHEDULER: 5}, {RNG: "b"})
+
+
+@pytest.mark.parametrize(
+    ("own", "inputs", "words"),
+    [
+        ({FORWARD: (1, values("b", 104, 4)[1])}, {LOADER}, "random state"),
+        ({STEPPED: values("b", 105, 4)}, set(), LOADER),
+    ],
+)
+def test_a_state_that_would_be_a_guess_is_refused(own, inputs, words):
+    with pytest.raises(NoRescue, match=words):
+        timeline.resume(own, SOURCE, inputs)
+
+
+def test_between_two_steps_a_state_counts_only_once_its_usual_updates_are_made():
+    stepped = values("a", 6, 5)[1]
+    assert timeline.estimate_next(SOURCE, stepped, {RNG: "a", SCHEDULER: 6}, {LOADER}) == {
+        RNG: "a",
+        SCHEDULER: 6,
+    }
+    with pytest.raises(NoRescue, match=SCHEDULER):
+        timeline.estimate_next(SOURCE, stepped, {RNG: "a", SCHEDULER: 5}, {LOADER})
+
+
+def test_at_another_size_only_state_that_all_ranks_share_is_restored():
+    new_rank = timeline.resume_resized({}, SOURCE, {LOADER})
+    assert new_rank.at_protect == {LOADER: 5, SCHEDULER: 5}
+    with pytest.raises(NoRescue, match="differs between ranks"):
+        timeline.resume_resized({STEPPED: values("b", 105, 4)}, SOURCE, {LOADER})
+
+
+def offer(*copies, shard=0, known=(0, 1), step=0, signature=""):
+    records = {(1, at, rank): 2 for at in (8, 9) for rank in known}
+    return Offer(step, shard, signature, [Copy(1, *it) for it in copies], records, 9, [])
+
+
+def test_the_newest_step_with_all_its_shards_is_chosen_and_sent_to_who_lacks_it():
+    plan = planning.choose([offer((8, 2, 0), (9, 2, 0)), offer((8, 2, 1), shard=1)])
+    assert (plan.step, plan.broadcast) == (8, set())
+    plan = planning.choose([offer(known=[]), offer((9, 2, 0))])
+    assert (plan.step, plan.sources, plan.broadcast, plan.holders) == (9, {0: 1}, {0}, {0: 1, 1: 1})
+
+
+@pytest.mark.parametrize(
+    ("offers", "words"),
+    [
+        ([offer((9, 2, 1)), offer((9, 2, 2))], "two replicas differ"),
+        ([offer((9, 2, 1), known=[0]), offer(known=[])], "random state of rank 1"),
+        ([offer((9, 2, 1)), offer(signature="other")], "another model"),
+        ([offer((9, 2, 1), step=9), offer(step=9)], "as new as the copy"),
+        ([offer((9, 2, 1), step=4), offer(step=2)], "different steps"),
+    ],
+)
+def test_a_plan_in_doubt_is_refused(offers, words):
+    with pytest.raises(NoRescue, match=words):
+        planning.choose(offers)
+
+
+def test_records_are_backed_up_on_another_node():
+    nodes = list("aabbcc")
+    receivers = planning.backups(nodes)
+    assert sorted(receivers) == list(range(6))
+    assert all(nodes[rank] != nodes[it] for rank, it in enumerate(receivers))
+    assert planning.backups(list("aaa")) == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files"),
+    [
+        ("0::/pod/trainer", ["pod/memory.max", "pod/memory.current", "pod/memory.stat"]),
+        (
+            "4:memory:/docker/not-mounted",
+            ["memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"],
+        ),
+    ],
+)
+def test_a_copy_leaves_a_tenth_of_the_containers_limit_free(cgroup, files, tmp_path):
+    texts = [10_000, 7000, "inactive_file 500\ntotal_inactive_file 500"]
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in zip(files, texts, strict=True)}
+    tree["sys/fs/cgroup/pod/trainer/memory.max"] = "max"
+    tree |= {"proc/self/cgroup": cgroup, "proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 90 kB"}
+    for name, text in tree.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert memory.room(Path("/dev/shm"), tmp_path) == 2500
+
+
+def test_tensors_of_any_type_and_order_come_back_from_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "BATCH_BYTES", 256)
+    torch.manual_seed(0)
+    image = torch.randn(2, 3, 5, 7).to(memory_format=torch.channels_last)
+    tensors = [torch.ones(3).bool(), image, torch.empty(0), torch.randn(301).bfloat16(), image[0, 0, 0, 0]]
+    mover, copies = transfer.Transfer(image.device, 1 << 20), list(map(torch.zeros_like, tensors))
+
+    def fill(_, batch, data):
+        for index, start, length, at in batch:
+            as_bytes(copies[index])[start : start + length] = data[at : at + length]
+
+    sources = list(map(as_bytes, tensors))
+    assert len(mover.write(sources, tmp_path, lambda: None)) > 4
+    mover.scan(tmp_path, list(map(len, sources)), mover.threads, fill)
+    mover.close()
+    assert all(map(torch.equal, tensors, copies))
+
+
+def test_set_ups_that_would_be_restored_in_part_are_refused():
+    def refusal(parameters=None, kind=torch.optim.SGD, scheduler=False, **extra):
+        model = torch.nn.Linear(2, 2)
+        optimizer = kind(list(model.parameters())[:parameters], lr=1)
+        if scheduler:
+            torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with pytest.raises(NoRescue) as error:
+            SmallState(Layout(model, optimizer), extra).capture()
+        return str(error.value)
+
+    assert "that the optimizer does not have" in refusal(parameters=1)
+    assert "LBFGS is not supported" in refusal(kind=torch.optim.LBFGS)
+    assert "scheduler that is not in `extra`" in refusal(scheduler=True)
+    assert "lacks state_dict" in refusal(epoch=3)
+    assert "extra/ema, the buffers" in refusal(ema=torch.nn.Linear(600, 600))
+
+
+def test_without_the_launcher_nothing_changes(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "_rankwarden")
+    assert rankwarden.protect(None, None, step=7) == (7, False)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_phases_nest_and_end_with_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKWARDEN_RANK_DIR", str(tmp_path))
+    told = []
+    with pytest.raises(KeyError), rankwarden.phase("evaluation", "20m"):
+        with rankwarden.phase("upload", 1.5):
+            told.append((tmp_path / "phase").read_text())
+        told.append((tmp_path / "phase").read_text())
+        raise KeyError
+    rankwarden.step(7)
+    assert told == ["upload 1500ms", "evaluation 20m"]
+    assert [(tmp_path / name).read_text() for name in ("phase", "step")] == ["", "7"]
