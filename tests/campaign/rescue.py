@@ -67,8 +67,7 @@ def plan(seed, rounds):
 
 def train(job, folder, faults, forks):
     start = lambda *args, **options: Run(folder, *args, **options)
-    flags = ["--max-restarts=99"]
-    run = launch(start, job.ranks, *job.arguments, faults=faults, forks=forks, flags=flags)
+    run = launch(start, job.ranks, *job.arguments, faults=faults, forks=forks)
     try:
         assert run.process.wait(JOB_SECONDS) == 0, run.err[-2000:]
         return run
@@ -117,13 +116,22 @@ def main():
             singles.extend(cost for _, cost in costs if job.kind == "ddp")
             failed.extend([job.name] * bool(problems))
             costly = [f"{it['how']} at {it['phase']} cost {n}" for it, n in costs if n > 1]
-            print(job.name, job.kind, f"{len(faults)} faults", *problems, *costly, sep="; ", flush=True)
+            print(
+                job.name,
+                job.kind,
+                f"{len(faults)} faults",
+                *problems,
+                *costly,
+                sep="; ",
+                flush=True,
+            )
 
     with ThreadPoolExecutor(args.side_by_side) as pool:
         list(pool.map(work, range(args.side_by_side)))
     cheap = sum(cost <= 1 for cost in singles)
     print(f"{struck.total()} faults: {dict(struck)}")
-    print(f"{len(failed)} jobs failed. {cheap} of {len(singles)} single faults in DDP cost one step or none.")
+    print(f"{len(failed)} jobs failed.")
+    print(f"{cheap} of {len(singles)} single faults in DDP cost one step or none.")
     if failed or cheap < 0.95 * len(singles):
         sys.exit(f"The jobs' files are in {root}.")
     shutil.rmtree(root)

@@ -77,9 +77,10 @@ def outcome(number, name, case, kept_in):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
         folder = Path(root, "run")
 
-        def start(*args, env=(), **options):
-            env = {"RAS_PORT": str(ras_port(number)), **dict(env)}
-            runs.append(Run(folder, *args, env=env, **options))
+        def start(*args, env=(), part=0, **options):
+            """A case's second job, of up to five ranks, runs as its `part` 1."""
+            env = {"RAS_PORT": str(ras_port(number) + 5 * part), **dict(env)}
+            runs.append(Run(folder / "second" if part else folder, *args, env=env, **options))
             return runs[-1]
 
         try:

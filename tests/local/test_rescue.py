@@ -1,6 +1,7 @@
 """Rescue with real PyTorch on Gloo. Every job must end as it would have without its faults."""
 
 import os
+import re
 import signal
 from functools import cache
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from campaign import rescue as campaign
-from support.paths import JOBS
-from support.rescue import Fault, digests, events, in_turn, launch, resumed
+from support.paths import JOBS, ROOT
+from support.rescue import Fault, digests, events, in_turn, launch, planted, resumed
 from support.system import free_port
 from support.waiting import wait_for
 
@@ -109,3 +110,23 @@ def test_trainer_goes_on_at_its_place_in_the_data(start):
     plain = launch(start, *job, "--unprotected", **options).finish()
     assert (resumed(run.folder), digests(run.folder)) == ([0, 7, 11], digests(plain.folder))
     assert events(run.folder, "ended")[0]["logged"] == events(plain.folder, "ended")[0]["logged"]
+
+
+@pytest.mark.xdist_group("rescue")
+def test_the_example_ends_with_the_same_weights_after_a_kill(start):
+    job = ["--nproc-per-node=2", "--max-restarts=1", ROOT / "examples/rescue.py"]
+    killed = start("run", *job, "--checkpoint=saved.pt", "--kill-at=70").finish()
+    assert re.findall(r"after step (\d+)", killed.out) == ["0", "70"]
+    assert killed.out.split()[-1] == start("run", *job).finish().out.split()[-1]
+
+
+@pytest.mark.xdist_group("rescue")
+def test_under_watch_a_copy_past_its_deadline_is_given_up(start, healthy):
+    arguments = "--checkpoint-every=4", "--steps=8"
+    faults = in_turn((1, "kill", "loss", 3), (1, "kill", "loss", 7))
+    late = '[ "$RANKWARDEN_ATTEMPT" != 2 ] || export RANKWARDEN_RESCUE_TIMEOUT=0.000001; exec "$@"'
+    job = ["sh", "-c", late, "-", "python", JOBS / "forks.py", 2, JOBS / "protected.py", *arguments]
+    env = {"FAULTS": planted(faults), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    run = start("watch", "--max-restarts=2", "--", *job, env=env).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 2, 4], healthy(2, *arguments))
+    assert "RANKWARDEN_RESCUE_TIMEOUT" in reasons(run)[1]

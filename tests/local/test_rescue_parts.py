@@ -121,7 +121,13 @@ def test_tensors_of_any_type_and_order_come_back_from_a_copy(tmp_path, monkeypat
     monkeypatch.setattr(transfer, "BATCH_BYTES", 256)
     torch.manual_seed(0)
     image = torch.randn(2, 3, 5, 7).to(memory_format=torch.channels_last)
-    tensors = [torch.ones(3).bool(), image, torch.empty(0), torch.randn(301).bfloat16(), image[0, 0, 0, 0]]
+    tensors = [
+        torch.ones(3).bool(),
+        image,
+        torch.empty(0),
+        torch.randn(301).bfloat16(),
+        image[0, 0, 0, 0],
+    ]
     mover, copies = transfer.Transfer(image.device, 1 << 20), list(map(torch.zeros_like, tensors))
 
     def fill(_, batch, data):

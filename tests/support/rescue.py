@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 from support.paths import JOBS
 
+STALL = ["--stall-timeout=2s"]
 LOOP_PHASES = ["start", "forward", "loss", "backward", "reduced", "optimizer", "stepped", "end"]
 
 
@@ -25,12 +26,16 @@ def in_turn(*faults):
     return [Fault(attempt, *fault) for attempt, fault in enumerate(faults, 1)]
 
 
-def launch(start, ranks, *args, faults=(), job="protected.py", flags=(), forks=False, **env):
+def planted(faults):
+    """The value of the jobs' variable FAULTS."""
+    return json.dumps(list(map(asdict, faults)))
+
+
+def launch(start, ranks, *args, faults=(), job="protected.py", limits=STALL, forks=False, **env):
     """With `forks`, the script starts its own ranks, which saves their imports."""
-    env["FAULTS"] = json.dumps(list(map(asdict, faults)))
+    env["FAULTS"] = planted(faults)
     program = [JOBS / "forks.py", ranks] if forks else [f"--nproc-per-node={ranks}"]
-    flags = ["--max-restarts=20", "--stall-timeout=2s", *flags]
-    return start("run", *flags, *program, JOBS / job, *args, env=env)
+    return start("run", "--max-restarts=99", *limits, *program, JOBS / job, *args, env=env)
 
 
 def read_lines(file):

@@ -1,9 +1,9 @@
 """Lets a training script work with rankwarden. Without rankwarden, every call does nothing.
 
-    done = load_my_checkpoint()
-    run = rankwarden.protect(model, optimizer, extra={"scheduler": scheduler}, step=done)
-    for step in range(run.step, total_steps):
-        ...
+done = load_my_checkpoint()
+run = rankwarden.protect(model, optimizer, extra={"scheduler": scheduler}, step=done)
+for step in range(run.step, total_steps):
+    ...
 """
 
 from __future__ import annotations

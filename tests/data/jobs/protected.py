@@ -13,12 +13,13 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy
-import one_gpu
 import rankwarden
-import strikes
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import one_gpu
+import strikes
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--kind", choices=["ddp", "hsdp", "fsdp"], default="ddp")
@@ -29,7 +30,9 @@ parser.add_argument("--accumulate", type=int, default=2)
 parser.add_argument("--checkpoint-every", type=int, default=0)
 parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--timeout", type=float, default=600)
-parser.add_argument("--gate", type=int, help="steps are slow from this one, until a file `open` exists")
+parser.add_argument(
+    "--gate", type=int, help="steps are slow from this one, until a file `open` exists"
+)
 for switch in ["fused", "amp", "batch-norm", "logs", "runs-ahead", "finally", "compile", "same"]:
     parser.add_argument(f"--{switch}", action="store_true")
 args = parser.parse_args()
@@ -150,7 +153,9 @@ net = nn.Sequential(*layers, nn.Tanh(), nn.Linear(args.width, 4)).to(device)
 model = wrap(net)
 if args.compile:
     model = torch.compile(model, backend="eager")
-optimizer = torch.optim.AdamW(net.parameters(), 0.01, **{"fused" if args.fused else "foreach": True})
+optimizer = torch.optim.AdamW(
+    net.parameters(), 0.01, **{"fused" if args.fused else "foreach": True}
+)
 scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10**6, pct_start=1e-5)
 scaler = torch.amp.GradScaler(device.type, growth_interval=2, enabled=args.amp)
 cursor = Cursor(0 if args.same else 100 * rank)

@@ -4,8 +4,6 @@ import argparse
 import os
 import time
 
-import one_gpu
-import strikes
 import torch
 from transformers import (
     GPT2Config,
@@ -17,10 +15,14 @@ from transformers import (
 )
 from transformers.trainer_utils import get_last_checkpoint
 
+import one_gpu
+import strikes
+
 parser = argparse.ArgumentParser()
 parser.add_argument("--backend", default="gloo")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--checkpoint-every", type=int, default=0)
+parser.add_argument("--first-checkpoint", type=int, default=0)
 parser.add_argument("--width", type=int, default=16)
 parser.add_argument("--layers", type=int, default=1)
 parser.add_argument("--step-seconds", type=float, default=0)
@@ -51,7 +53,9 @@ class Strikes(TrainerCallback):
     def on_optimizer_step(self, _args, state, _control, **_):
         strikes.reach("stepped", state.global_step + 1)
 
-    def on_step_end(self, _args, state, _control, **_):
+    def on_step_end(self, _args, state, control, **_):
+        if args.first_checkpoint:
+            control.should_save = state.global_step % args.checkpoint_every == args.first_checkpoint
         if args.step_seconds and state.is_world_process_zero:
             strikes.note("finished", step=state.global_step)
         strikes.reach("end", state.global_step)

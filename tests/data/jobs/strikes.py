@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-ATTEMPT = int(os.environ.get("RANKWARDEN_ATTEMPT", 1))
+RESTARTS = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+ATTEMPT = int(os.environ.get("RANKWARDEN_ATTEMPT", RESTARTS + 1))
 FAULTS = [it for it in json.loads(os.environ.get("FAULTS", "[]")) if it["attempt"] == ATTEMPT]
 # These phases are within rankwarden's own code, and are known by the files that it opens.
 FILES = {"saving": "/partial-", "noting": ".records.", "checking": "/data-", "reporting": "outcome"}

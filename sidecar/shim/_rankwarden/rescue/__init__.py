@@ -1,7 +1,7 @@
 """Carries the training state from one attempt to the next. `rankwarden.protect` is its entry.
 
-While the job runs, `tracker` follows its steps, and `backup` sends each rank's small state to a rank
-on another node. When the attempt ends, `saving` copies what this rank holds to memory. In the next
+While the job runs, `tracker` follows its steps, and `backup` sends each rank's small state to a
+rank on another node. When the attempt ends, `saving` copies this rank's step to memory. In the next
 attempt, `restoring` finds the newest complete step and loads it. `session` ties these together, and
 `src/launcher/rescue.rs` is the launcher's part.
 """

@@ -30,7 +30,9 @@ class Aborts:
 
     def is_trusted(self, step: int) -> bool:
         """Call with a step that the GPU has finished, and often. PyTorch sets the error first."""
-        if step > self._trusted and not (self._is_possible and any(map(_has_error, self._backends))):
+        if step > self._trusted and not (
+            self._is_possible and any(map(_has_error, self._backends))
+        ):
             self._trusted = step
         return step <= self._trusted
 

@@ -55,7 +55,9 @@ class Backup:
         receiver.setblocking(False)
         self._receiver = receiver
 
-    def send(self, rank: int, step: int, point: str, entry: tuple[int, Values], oldest: int) -> None:
+    def send(
+        self, rank: int, step: int, point: str, entry: tuple[int, Values], oldest: int
+    ) -> None:
         """The receiver forgets the steps before `oldest`."""
         if self._receiver and len(self._backlog) < MAX_BACKLOG_BYTES:
             message = pickle.dumps((rank, step, point, entry, oldest), protocol=4)

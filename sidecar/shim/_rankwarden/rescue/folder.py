@@ -1,11 +1,11 @@
 """The files of a node's rescue folder, which is in memory and private to the job's user.
 
-    attempt-K/request.json       from the launcher: save now. Without it, nothing of K is restored
-    attempt-K/PID.state          to the launcher: `armed`, `saving` with a count, or `done`
-    attempt-K/outcome.json       to the launcher: where attempt K has resumed, and why
-    attempt-K/RANK.calls         one byte for each call of `protect`
-    attempt-K/RANK.records       a rank's `Notes`
-    attempt-K/copy-STEP-SHARD-RANK/   a `Manifest` and its data; named `partial-…` until it is whole
+attempt-K/request.json       from the launcher: save now. Without it, nothing of K is restored
+attempt-K/PID.state          to the launcher: `armed`, `saving` with a count, or `done`
+attempt-K/outcome.json       to the launcher: where attempt K has resumed, and why
+attempt-K/RANK.calls         one byte for each call of `protect`
+attempt-K/RANK.records       a rank's `Notes`
+attempt-K/copy-STEP-SHARD-RANK/   a `Manifest` and its data; named `partial-…` until it is whole
 """
 
 from __future__ import annotations

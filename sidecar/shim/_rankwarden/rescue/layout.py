@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-
 from typing import Any, Iterator
 
 import torch

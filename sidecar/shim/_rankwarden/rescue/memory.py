@@ -1,4 +1,4 @@
-"""How much memory a copy may take. It lies in a tmpfs, and so counts against the container's limit."""
+"""How much memory a copy may take. It is in a tmpfs, so the container's limit applies."""
 
 from __future__ import annotations
 

@@ -65,7 +65,8 @@ def choose(offers: Sequence[Offer]) -> Plan:
 
 def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
     sources: dict[int, int] = {}
-    broadcast, copies = set(), set()
+    broadcast: set[int] = set()
+    copies: set[tuple[int, Copy]] = set()
     for rank, offer in enumerate(offers):
         here = [it for it in offer.copies if (it.attempt, it.step) == (attempt, step)]
         copies.update((offer.shard, it) for it in here)

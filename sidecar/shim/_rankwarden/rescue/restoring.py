@@ -95,7 +95,9 @@ class Restore:
                     if point not in known or known[point][0] < entry[0]:
                         known[point] = entry
 
-    def _inspect(self, path: Path, distrusted: tuple[int, ...], step: int, attempt: int) -> Manifest:
+    def _inspect(
+        self, path: Path, distrusted: tuple[int, ...], step: int, attempt: int
+    ) -> Manifest:
         manifest: Manifest = load(path / "manifest")
         if manifest.rank in distrusted:
             raise NoRescue(f"the GPU of rank {manifest.rank} is not trusted")

@@ -57,16 +57,18 @@ class Save:
         self.has_chosen = False
 
     def run(self) -> None:
-        self._beat()
         # A later failure, or a kill, must not lose the records.
         self._write_notes("it did not finish its copy")
         problem = None
         try:
+            self._beat()
             self._copy_held_step()
         except NoRescue as error:
             problem = str(error)
         except Exception as error:  # such as a CUDA error, whose text may be long
-            problem = f"its copy failed with {type(error).__name__}: {str(error).splitlines()[0]:.100}"
+            problem = (
+                f"its copy failed with {type(error).__name__}: {str(error).splitlines()[0]:.100}"
+            )
         self._write_notes(problem)
 
     def _write_notes(self, problem: str | None) -> None:
@@ -74,7 +76,9 @@ class Save:
         # After a CUDA error no event can be queried, but what was read before it is still good.
         with suppress(RuntimeError):
             tracker.poll()
-        self._folder.store(f"{self._rank}.records", Notes(tracker.finished, tracker.records(), problem))
+        self._folder.store(
+            f"{self._rank}.records", Notes(tracker.finished, tracker.records(), problem)
+        )
 
     def _beat(self) -> None:
         """Keeps the launcher waiting, until the deadline."""

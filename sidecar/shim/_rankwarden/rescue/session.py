@@ -1,6 +1,6 @@
 """A protected training loop: its hooks, and the moments at which its state is saved.
 
-It is saved once: when the launcher asks, on SIGTERM, or when the process is about to end with an error.
+It is saved once: when the launcher asks, on SIGTERM, or before the process ends with an error.
 """
 
 from __future__ import annotations

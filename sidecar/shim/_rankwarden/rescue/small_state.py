@@ -57,9 +57,7 @@ class Snapshot:
     def _count(self, name: str, size: int) -> None:
         self._size += size
         if self._size > MAX_BYTES:
-            raise NoRescue(
-                f"with {name}, the buffers and the values in `extra` take over {MAX_BYTES >> 20} MiB"
-            )
+            raise NoRescue(f"with {name}, the buffers and `extra` take over {MAX_BYTES >> 20} MiB")
 
     def seal(self) -> Snapshot:
         if self._gpu is not None:
@@ -231,6 +229,8 @@ def _of_extra(key: str, value: Any) -> tuple[Callable[[], Any], Callable[[Any], 
         return {"scale": value._scale, "_growth_tracker": value._growth_tracker, **settings}
 
     def load(state: dict[str, Any]) -> None:
-        value.load_state_dict({k: it.item() if torch.is_tensor(it) else it for k, it in state.items()})
+        value.load_state_dict(
+            {k: it.item() if torch.is_tensor(it) else it for k, it in state.items()}
+        )
 
     return read, load

@@ -1,4 +1,4 @@
-"""What `protect` does: the ranks agree on whether and what to restore, and then a session begins."""
+"""What `protect` does: the ranks agree on what to restore, and then a session begins."""
 
 from __future__ import annotations
 
@@ -78,7 +78,9 @@ class _Rank:
             self.backup.close()
 
 
-def protect(model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, caller: str) -> Started:
+def protect(
+    model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, caller: str
+) -> Started:
     """`caller` tells this call from the script's others."""
     session.close_current()
     attempt = int(os.environ["RANKWARDEN_ATTEMPT"])
@@ -111,7 +113,9 @@ def protect(model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, cal
     return _begin(rank, answer, exchange, folder, step)
 
 
-def _begin(rank: _Rank, answer: _Answer, exchange: Exchange, folder: AttemptFolder, step: int) -> Started:
+def _begin(
+    rank: _Rank, answer: _Answer, exchange: Exchange, folder: AttemptFolder, step: int
+) -> Started:
     own, manifest, resumption = answer.assignment, None, Resumption({}, {})
     try:
         if isinstance(own, str):
@@ -170,7 +174,9 @@ def _decide(hellos: list[_Hello]) -> list[_Answer]:
         assignments = [str(problem)] * len(offers)
     reached = max((it.reached for it in offers if it.reached is not None), default=None)
     backups = planning.backups([hello.node for hello in hellos])
-    return [_Answer(None, assignments[n], reached, hellos[it].address) for n, it in enumerate(backups)]
+    return [
+        _Answer(None, assignments[n], reached, hellos[it].address) for n, it in enumerate(backups)
+    ]
 
 
 def _connect(backup: Backup | None, address: Address | None) -> None:
@@ -194,7 +200,7 @@ def _read_settings() -> float:
     with suppress(ValueError):
         if 0 < (seconds := float(text[:-1] if text.endswith("s") else text)) <= 600:
             return seconds
-    raise NoRescue(f"RANKWARDEN_RESCUE_TIMEOUT is {text!r}, and must be seconds from 1 to 600")
+    raise NoRescue(f"RANKWARDEN_RESCUE_TIMEOUT is {text!r}, and must be seconds, at most 600")
 
 
 def _report(folder: AttemptFolder, step: int, reached: int | None, problem: str | None) -> None:

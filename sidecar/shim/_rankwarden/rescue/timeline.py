@@ -81,7 +81,9 @@ def estimate_next(before: Record, stepped: Values, now: Values, inputs: Abstract
     for name in now.keys() - inputs:
         has_changed = now[name] != stepped[name]
         if not has_changed and (name in regular or name.startswith(EXTRA)):
-            raise NoRescue(f"it stopped between two steps, where {name} may have been due to change")
+            raise NoRescue(
+                f"it stopped between two steps, where {name} may have been due to change"
+            )
         values[name] = now[name]
     return values
 

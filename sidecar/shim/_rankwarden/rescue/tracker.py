@@ -1,7 +1,7 @@
 """Follows the steps of a training loop, and knows which one the device holds.
 
-The host runs ahead of a GPU. So each step has two CUDA events, before and after the optimizer's work,
-and the GPU holds step N while N's second has completed and N+1's first has not.
+The host runs ahead of a GPU. So each step has two CUDA events, around the optimizer's work.
+The GPU holds step N while N's second has completed and N+1's first has not.
 """
 
 from __future__ import annotations
@@ -130,7 +130,9 @@ class Tracker:
         return snapshot.seal()
 
     def _event(self) -> Any:
-        return torch.cuda.current_stream(self.layout.device).record_event() if self._is_gpu else None
+        return (
+            torch.cuda.current_stream(self.layout.device).record_event() if self._is_gpu else None
+        )
 
     def _record(self, number: int, point: str) -> None:
         step, snapshot = self.steps[number], self.state.capture()
@@ -173,7 +175,9 @@ class Tracker:
         """By rank and step: this rank's, and those that it keeps for another."""
         with self.lock:
             theirs = self.backup.records if self.backup else {}
-            copied = {rank: {n: dict(it) for n, it in steps.items()} for rank, steps in theirs.items()}
+            copied = {
+                rank: {n: dict(it) for n, it in steps.items()} for rank, steps in theirs.items()
+            }
             return {**copied, self._rank: {n: it.record() for n, it in self.steps.items()}}
 
 

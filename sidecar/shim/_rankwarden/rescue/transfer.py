@@ -1,7 +1,7 @@
 """Moves tensors to and from files, in batches with checksums, on several threads.
 
-All that it needs is made ahead of time. While a kernel is stuck, allocating pinned memory can block,
-and an interpreter that is exiting starts no thread.
+All that it needs is made ahead of time. While a kernel is stuck, allocating pinned memory can
+block, and an interpreter that is exiting starts no thread.
 """
 
 from __future__ import annotations
