@@ -24,7 +24,7 @@ pub struct Args {
     /// Print the verdict as JSON.
     #[arg(long)]
     pub json: bool,
-    /// Also write a self-contained page.
+    /// Also write a self-contained HTML report.
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// Also write a trace that Perfetto opens.

@@ -9,7 +9,7 @@ use rankwarden_sidecar::launcher::INSPECTOR_COMMAND;
 
 use crate::{analyze, check, cluster, demo, kubectl, pod, run, watch};
 
-/// Names the rank that hangs or kills a training job, and restarts the job.
+/// Finds the rank that makes a training job hang or crash, and restarts the job.
 #[derive(Debug, Parser)]
 #[command(name = "rankwarden", version)]
 pub struct Args {
@@ -19,13 +19,13 @@ pub struct Args {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Train a small model with a planted fault, and watch it recover. Needs no GPU or Python.
+    /// Train a small model with an injected fault, and watch it recover. Needs no GPU or Python.
     Demo(demo::Args),
     /// Run a job on one machine or several, in place of torchrun.
     Run(Box<run::Args>),
     /// Run any command as it is, such as mp.spawn, Lightning, mpirun or a Slurm task, and watch its ranks.
     Watch(Box<watch::Args>),
-    /// Name the rank and the cause from the dumps and logs of a job that hung or died.
+    /// Find the faulty rank and the cause in the dumps and logs of a job that hung or died.
     Analyze(analyze::Args),
     /// Test the GPUs of this machine.
     Check(check::Args),

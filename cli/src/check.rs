@@ -17,10 +17,10 @@ pub struct Args {
     /// Fail if NCCL cannot be loaded, instead of skipping that step.
     #[arg(long)]
     require_nccl: bool,
-    /// The least speed of copies within a GPU, reads and writes together [default: from the card and its peers].
+    /// The minimum bandwidth of copies within a GPU, reads and writes together [default: based on the card and the other GPUs].
     #[arg(long, value_name = "GB/S", value_parser = parse_rate)]
     min_memory_bandwidth: Option<f64>,
-    /// The least speed of copies from the host to a GPU [default: from the link and the card's peers].
+    /// The minimum bandwidth of copies from the host to a GPU [default: based on the link and the other GPUs].
     #[arg(long, value_name = "GB/S", value_parser = parse_rate)]
     min_host_bandwidth: Option<f64>,
     /// How long all steps together may take.
@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         // Without a subscriber comm-lib would print its settings, which the user did not choose.
         tracing::subscriber::set_global_default(tracing_subscriber::registry())?;
         let work = if args.pair { check::test_pair } else { check::work };
-        work().context("a worker takes its task from rankwarden")?;
+        work().context("this worker is internal, and only rankwarden can start it")?;
         return Ok(ExitCode::SUCCESS);
     }
     let options = Options { gpus, require_nccl, min_memory_bandwidth, min_host_bandwidth, timeout };

@@ -43,7 +43,7 @@ pub async fn operator(args: OperatorArgs) -> anyhow::Result<()> {
         settings,
     } = args;
     let settings =
-        settings.parse().map_err(|error| anyhow!("a value of the chart is wrong: {error}"))?;
+        settings.parse().map_err(|error| anyhow!("a Helm chart value is invalid: {error}"))?;
     // Each agent keeps a connection, and a container's soft limit can be 1,024 files.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });

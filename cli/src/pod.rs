@@ -132,7 +132,7 @@ pub async fn attend(arguments: &[OsString]) -> anyhow::Result<()> {
         let ended = async {
             if let Some(child) = &mut child {
                 let how = child.wait().await.map_or_else(|it| it.to_string(), |it| it.to_string());
-                eprintln!("The agent has ended ({how}), and is started again.");
+                eprintln!("The agent exited ({how}). Restarting it.");
             }
             sleep(START_AGAIN).await;
         };

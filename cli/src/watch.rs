@@ -19,7 +19,7 @@ use crate::scheduler::Task;
 pub struct Args {
     #[command(flatten)]
     supervision: Supervision,
-    /// Under srun or mpirun: where task 0 coordinates [default: its host, and a port that follows from the job's id].
+    /// Under srun or mpirun: the address of task 0, which coordinates the job [default: its host, and a port derived from the job ID].
     #[arg(long, value_name = "HOST[:PORT]")]
     rdzv_endpoint: Option<String>,
     /// Under srun or mpirun: each task is a job of its own.
@@ -35,7 +35,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     job.options.only_watches = true;
     // A task of `watch` is no node, and has no known share of the GPUs.
     if std::mem::take(&mut job.policy.node_check).preflight {
-        tracing::warn!("there will be no preflight check: that needs `rankwarden run`");
+        tracing::warn!("the preflight check is skipped: it needs `rankwarden run`");
     }
     (job.command, job.ranks) = (checked(args.command)?, 1);
     let variable = |name: &str| std::env::var(name).ok();
@@ -51,7 +51,7 @@ fn rendezvous(task: &Task, given: Option<&str>) -> anyhow::Result<Rendezvous> {
         (Some(text), _) => endpoint(text, task.port())?,
         (None, Some(host)) => (host.as_str(), task.port()),
         (None, None) => bail!(
-            "the job spans several machines, and rank 0's is not known. Name it with \
+            "the job spans several machines, and the host of rank 0 is not known. Name it with \
              --rdzv-endpoint HOST, or export MASTER_ADDR to the ranks"
         ),
     };

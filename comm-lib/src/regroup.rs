@@ -47,7 +47,9 @@ impl<B: Backend> Communicator<B> {
             lost.iter().find(|rank| **rank >= parent.size() || **rank == parent.rank)
         {
             let size = parent.size();
-            let why = format!("shrink: rank {rank} is not another of the {size} ranks");
+            let why = format!(
+                "shrink: rank {rank} must be one of the {size} ranks, and not the calling rank"
+            );
             return Err(Error::Invalid(why));
         }
         let (lost, left): (Vec<_>, Vec<_>) = (0..parent.size()).partition(|r| lost.contains(r));

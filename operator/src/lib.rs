@@ -68,7 +68,7 @@ pub enum Error {
     #[error("cannot use the Lease, which the Helm chart creates")]
     Lease(#[source] Box<kube_lease_manager::LeaseManagerError>),
     /// The sink is set up wrongly.
-    #[error("cannot open the sink for evidence")]
+    #[error("cannot open the evidence storage (see the Helm values under evidence)")]
     EvidenceSink(#[source] Box<evidence::SinkError>),
     /// The endpoint failed.
     #[error("cannot serve the sidecars' endpoint")]

@@ -28,7 +28,7 @@ impl Meters {
         Self {
             naming: histogram(
                 "rankwarden_time_to_name_seconds",
-                "Time from a fault until it was named, for each incident.",
+                "Time from a fault until it was diagnosed, for each incident.",
                 ("cause", &CAUSES),
                 &[0.5, 1., 2.5, 5., 7.5, 10., 30., 120., 600., 1800.],
             ),
@@ -46,7 +46,7 @@ impl Meters {
             ),
             reports: counter(
                 "rankwarden_reports_total",
-                "Reports of agents that were taken, and their requests that were refused.",
+                "Accepted reports and refused requests from agents.",
                 &["taken", "standby", "repeated", "denied", "invalid", "throttled", "failed"],
             ),
             admissions: counter(

@@ -67,7 +67,9 @@ async fn release_nodes(client: Client) -> Result<(), UpkeepError> {
         deployments.into_iter().map(|it| it.metadata).chain(sets.into_iter().map(|it| it.metadata));
     if let Some(it) = all.find(|it| it.deletion_timestamp.is_none()) {
         let (namespace, name) = (it.namespace.unwrap_or_default(), it.name.unwrap_or_default());
-        tracing::warn!("nothing is released, since the operator {namespace}/{name} is installed");
+        tracing::warn!(
+            "no node is released, because the operator {namespace}/{name} is still installed"
+        );
         return Ok(());
     }
     let pods = Api::<Pod>::all(client.clone());

@@ -103,7 +103,7 @@ def test_a_healthy_job_causes_no_writes_and_its_status_does_not_grow_with_it(sta
 
 def test_a_refused_spare_is_told_of_and_stops_no_restart_and_a_huge_job_is_refused(stage):
     stage.start(2)
-    stage.job(replicas=1_000_000).until("Failed", 1, "allows a job 16384 replicas")
+    stage.job(replicas=1_000_000).until("Failed", 1, "allows at most 16384 replicas")
     job = stage.job(replicas=1)
     job.until("Running", 1)
     quota = {"metadata": {"name": "pods"}, "spec": {"hard": {"pods": "1"}}}

@@ -34,7 +34,8 @@ def test_twenty_faulty_nodes_at_once_stop_at_the_cap(stage):
     assert len(out) == 5 and out < set(faulty)
     for job, node, ruling in zip(jobs, faulty, rulings, strict=True):
         spared = (
-            f"Avoiding {node} without a quarantine: the cap on quarantined nodes (5) is reached."
+            f"Avoiding {node} without a quarantine: "
+            "the limit of 5 quarantined nodes (quarantine.maxNodes) is reached."
         )
         assert ruling == (f"Quarantined {node}." if node in out else spared)
         assert job.holder(0)[1] not in {node, *out}
@@ -48,8 +49,16 @@ def test_twenty_faulty_nodes_at_once_stop_at_the_cap(stage):
 @pytest.mark.parametrize(
     ("settings", "is_cordoned", "why"),
     [
-        ({"maxPerHour": 0}, False, "the limit on quarantines in an hour (0) is reached"),
-        ({"reportOnly": True}, False, "quarantines are only reported in this cluster"),
+        (
+            {"maxPerHour": 0},
+            False,
+            "the limit of 0 quarantines per hour (quarantine.maxPerHour) is reached",
+        ),
+        (
+            {"reportOnly": True},
+            False,
+            "quarantines are only reported in this cluster (quarantine.reportOnly)",
+        ),
         ({}, True, "someone else has cordoned the node"),
     ],
 )

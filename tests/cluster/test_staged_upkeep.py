@@ -30,7 +30,7 @@ def test_nodes_are_released_only_once_no_operator_can_taint_them_again(stage, tm
 
     # As when the hook is applied together with the rest of the chart.
     assert release_nodes().wait(PATIENCE) == 0
-    assert "rankwarden/rankwarden is installed" in log.read_text()
+    assert "rankwarden/rankwarden is still installed" in log.read_text()
     assert api.taints("n0") == [TAINT] and marked(api) == ["n0", "n1"]
 
     # This pod stands for the operator, which has outlived its Deployment.

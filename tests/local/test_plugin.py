@@ -181,7 +181,7 @@ def test_ours_stays_out_for_a_plugin_that_it_cannot_run(start, tmp_path):
     theirs = counting_plugin(tmp_path, 3)
     show = ["--", "printenv", "NCCL_PROFILER_PLUGIN"]
     run = start("run", *show, env={"NCCL_PROFILER_PLUGIN": theirs}).finish()
-    assert run.out == f"{theirs}\n" and "our profiler plugin stays out" in run.err
+    assert run.out == f"{theirs}\n" and "profiler plugin is not loaded" in run.err
 
 
 def test_thousands_of_communicators_come_and_go(start, tmp_path):

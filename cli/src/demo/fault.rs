@@ -31,7 +31,7 @@ impl Kind {
             Self::Frozen => "be stopped",
             Self::Mismatch => "reduce a buffer of the wrong size",
             Self::Nan => "compute a gradient with NaN in it",
-            Self::GpuFault => "die with the words of an ECC error",
+            Self::GpuFault => "crash with a simulated ECC error",
             Self::None => "behave",
         }
     }
@@ -49,7 +49,7 @@ impl Fault {
         let rank = self.rank.unwrap_or(ranks / 2);
         ensure!(
             rank < ranks,
-            "there is no rank {rank} to plant the fault in: the ranks are 0 to {}",
+            "there is no rank {rank} to inject the fault into: the ranks are 0 to {}",
             ranks - 1
         );
         Ok(rank)

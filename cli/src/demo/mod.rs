@@ -24,7 +24,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(7);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The fault to plant (crashed, absent, frozen, mismatch, nan, gpu-fault or none), and in which rank.
+    /// The fault to inject (crashed, absent, frozen, mismatch, nan, gpu-fault or none), and in which rank.
     #[arg(long, value_name = "KIND[:RANK]", default_value = "absent")]
     pub fault: Fault,
     /// How many processes to train on.

@@ -17,9 +17,9 @@ pub enum Command {
     Status(Box<StatusArgs>),
     /// Say why a job in a cluster waits, or why it last stopped.
     Why(Box<WhyArgs>),
-    /// List the recorded incidents, also of jobs that are deleted.
+    /// List the recorded incidents, including those of deleted jobs.
     Incidents(Box<IncidentsArgs>),
-    /// Rank the nodes by the faults that they have been blamed for.
+    /// List nodes by the number of faults that they were blamed for.
     Nodes(Box<NodesArgs>),
     /// Save the evidence of a running job now, and leave it running.
     Dump(Box<DumpArgs>),
@@ -29,7 +29,7 @@ pub enum Command {
     Quarantine(Box<QuarantineArgs>),
     /// Let pods onto quarantined nodes again.
     Release(Box<ReleaseArgs>),
-    /// Print the script with which a shell completes rankwarden's commands.
+    /// Print a shell completion script.
     Completion { shell: Shell },
     /// Print what the last of these words could become.
     #[command(skip)]
@@ -47,13 +47,13 @@ pub struct StatusArgs {
     /// Only jobs with these labels, such as team=a,tier!=test.
     #[arg(short = 'l', long, conflicts_with = "jobs")]
     pub selector: Option<String>,
-    /// Go on, and print each job again when it changes.
+    /// Keep watching, and print each job again when it changes.
     #[arg(short, long)]
     pub watch: bool,
     /// Print more columns, the resources, or only their names.
     #[arg(short, long, value_name = "FORMAT")]
     pub output: Option<Layout>,
-    /// Leave the table's first line out.
+    /// Do not print the column headers.
     #[arg(long)]
     pub no_headers: bool,
     #[command(flatten)]
@@ -81,27 +81,27 @@ pub struct WhyArgs {
 
 #[derive(Debug, Args)]
 pub struct IncidentsArgs {
-    /// Only those of the jobs or owners with this name.
+    /// Only incidents of jobs or owners with this name.
     pub job: Option<Target>,
     /// Look in every namespace.
     #[arg(short = 'A', long)]
     pub all_namespaces: bool,
-    /// Only those that blame this node.
+    /// Only incidents that blame this node.
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     pub node: Option<String>,
-    /// Only those with this cause, such as gpu-fault.
+    /// Only incidents with this cause, such as gpu-fault.
     #[arg(long, value_parser = cause)]
     pub cause: Option<Cause>,
-    /// Only those since this long ago or this time, such as 24h or 2026-01-31T08:00:00Z.
+    /// Only incidents newer than this age or time, such as 24h or 2026-01-31T08:00:00Z.
     #[arg(long, value_name = "TIME", value_parser = moment)]
     pub since: Option<Timestamp>,
-    /// Only those up to this long ago or this time.
+    /// Only incidents older than this age or time.
     #[arg(long, value_name = "TIME", value_parser = moment)]
     pub until: Option<Timestamp>,
     /// Print the summaries too, the rows as data, or only the resources' names.
     #[arg(short, long, value_name = "FORMAT")]
     pub output: Option<Layout>,
-    /// Leave the table's first line out.
+    /// Do not print the column headers.
     #[arg(long)]
     pub no_headers: bool,
     #[command(flatten)]
@@ -111,13 +111,13 @@ pub struct IncidentsArgs {
 #[derive(Debug, Args)]
 #[command(after_help = "Without --namespace, the faults of every namespace count.")]
 pub struct NodesArgs {
-    /// Count only the faults since this long ago or this time, such as 7d or 2026-01-31T08:00:00Z.
+    /// Count only faults newer than this age or time, such as 7d or 2026-01-31T08:00:00Z.
     #[arg(long, value_name = "TIME", value_parser = moment)]
     pub since: Option<Timestamp>,
     /// Print the rows as data.
     #[arg(short, long, value_name = "FORMAT")]
     pub output: Option<DataFormat>,
-    /// Leave the table's first line out.
+    /// Do not print the column headers.
     #[arg(long)]
     pub no_headers: bool,
     #[command(flatten)]
@@ -131,7 +131,7 @@ pub struct DumpArgs {
     pub job: Target,
     #[command(flatten)]
     pub outputs: Outputs,
-    /// How long to wait for the operator; 0 is for ever.
+    /// How long to wait for the operator; 0 means no limit.
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = limit)]
     pub timeout: Duration,
     #[command(flatten)]
@@ -153,10 +153,10 @@ pub struct RestartArgs {
 
 #[derive(Debug, Args)]
 pub struct QuarantineArgs {
-    /// Their names.
+    /// The names of the nodes.
     #[arg(value_name = "NODE", required = true, value_parser = node_name)]
     pub nodes: Vec<String>,
-    /// Why, for whoever finds the node quarantined.
+    /// The reason, which is recorded in the NodeQuarantine.
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,
     /// Keep the node out until it is released (manual), or until it passes its probe (automatic)
@@ -171,7 +171,7 @@ pub struct QuarantineArgs {
 
 #[derive(Debug, Args)]
 pub struct ReleaseArgs {
-    /// Their names.
+    /// The names of the nodes.
     #[arg(value_name = "NODE", required = true, value_parser = node_name)]
     pub nodes: Vec<String>,
     #[command(flatten)]
@@ -189,7 +189,7 @@ pub struct Outputs {
     /// The same as -o json.
     #[arg(long, conflicts_with = "output")]
     pub json: bool,
-    /// Also write a self-contained page.
+    /// Also write a self-contained HTML report.
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// Also write the evidence, as a .tar.gz that `analyze` opens.
@@ -203,7 +203,7 @@ pub struct WaitOptions {
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, default_value_t = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub wait: bool,
-    /// How long to wait; 0 is for ever.
+    /// How long to wait; 0 means no limit.
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = limit)]
     pub timeout: Duration,
 }
@@ -235,7 +235,7 @@ pub struct Connection {
     /// The UID to impersonate.
     #[arg(long, value_name = "UID")]
     pub as_uid: Option<String>,
-    /// How long one request may go unanswered; 0 is for ever.
+    /// How long one request may go unanswered; 0 means no limit.
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = limit)]
     pub request_timeout: Duration,
 }
@@ -309,5 +309,5 @@ fn cause(text: &str) -> Result<Cause, String> {
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {
-    is_name(text).then(|| text.into()).ok_or("no namespace can have this name")
+    is_name(text).then(|| text.into()).ok_or("this is not a valid namespace name")
 }

@@ -46,8 +46,8 @@ impl Cluster {
                 .map_err(|error| anyhow!("cannot use the kubeconfig: {error}"))?,
             None if context.is_some() => bail!("there is no kubeconfig to take the context from"),
             None => Config::incluster().ok().context(
-                "found no cluster: there is no kubeconfig in KUBECONFIG or ~/.kube/config, \
-                 and this is no pod with a service account",
+                "found no cluster: there is no kubeconfig in KUBECONFIG or ~/.kube/config, and \
+                 this is not a pod with a service account",
             )?,
         };
         let auth = &mut config.auth_info;

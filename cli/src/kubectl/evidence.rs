@@ -52,7 +52,8 @@ pub async fn fetch(
     is_new: bool,
 ) -> anyhow::Result<Download> {
     let (folder, incident) = subject.saved().context(
-        "evidence is saved for an incident, and this is none (`dump` saves a running job's)",
+        "there is no saved evidence, because this is not an incident. `kubectl rankwarden dump` \
+         saves the evidence of a running job",
     )?;
     // A deleted job has only the record to show.
     let (resource, name, key) = match job.record(incident.number) {
@@ -62,8 +63,8 @@ pub async fn fetch(
         _ => (job.kind.resource().plural, job.name().into(), &job.status.evidence_key),
     };
     let key = key.as_deref().unwrap_or_default();
-    let (namespace, service) =
-        wire::service_of(key).context("the job's status has no key to its evidence")?;
+    let (namespace, service) = wire::service_of(key)
+        .context("the job has no valid status.evidenceKey, so its evidence cannot be fetched")?;
     let url = format!(
         "/api/v1/namespaces/{namespace}/services/https:{service}:443/proxy{}/{resource}/{}/{name}",
         wire::PATH,

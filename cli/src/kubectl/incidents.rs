@@ -101,7 +101,7 @@ pub async fn list(args: IncidentsArgs) -> anyhow::Result<()> {
 pub async fn rank_nodes(args: NodesArgs) -> anyhow::Result<()> {
     let cluster = Cluster::connect(&args.connection).await?;
     let scope = args.connection.namespace.as_deref();
-    let hint = if scope.is_none() { " in every namespace; -n names one" } else { "" };
+    let hint = if scope.is_none() { " in every namespace; use -n to choose one" } else { "" };
     let rows = read(&cluster, scope, args.since).await;
     let rows = rows.with_context(|| format!("cannot list incidents{hint}"))?;
     let mut nodes = by_node(&rows);

@@ -239,7 +239,7 @@ pub async fn find_all(
         }
         None if found.kinds.is_empty() && target.could_be(JobKind::Nccl) => bail!(NOT_INSTALLED),
         None if found.kinds.is_empty() => {
-            bail!("there is no job {target}, and no CRD for WatchedJobs")
+            bail!("there is no job {target}, and the WatchedJob CRD is not installed")
         }
         None => bail!(NoSuchJob(format!("there is no job {target} in {place}"))),
     }

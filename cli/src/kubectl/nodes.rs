@@ -117,11 +117,13 @@ impl NodeApi<'_> {
     /// The operator writes any other phase only after the taint.
     async fn is_out(&self, name: &str) -> anyhow::Result<WaitState<()>> {
         let Some(quarantine) = self.0.call(self.api().get_opt(name)).await? else {
-            bail!("it has been released again");
+            bail!("the node was released while this command waited");
         };
         match quarantine.status.unwrap_or_default().phase.as_str() {
             "" | "Reported" => Ok(WaitState::Pending("the operator to taint the node".into())),
-            "NoSuchNode" => bail!("there is no such node; `release` deletes its quarantine"),
+            "NoSuchNode" => bail!(
+                "there is no such node; use `kubectl rankwarden release` to delete its quarantine"
+            ),
             _ => Ok(WaitState::Done(())),
         }
     }
@@ -134,7 +136,7 @@ impl NodeApi<'_> {
         };
         let taints = node.and_then(|node| node.spec?.taints).unwrap_or_default();
         Ok(match taints.iter().any(|taint| taint.key == QUARANTINED) {
-            true => WaitState::Pending("the operator to lift the taint".into()),
+            true => WaitState::Pending("the operator to remove the taint".into()),
             false => WaitState::Done(true),
         })
     }

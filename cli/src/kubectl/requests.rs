@@ -44,7 +44,8 @@ pub async fn restart(args: args::RestartArgs) -> anyhow::Result<()> {
     need_running(&job, "restart")?;
     ensure!(
         !args.check || job.kind == JobKind::Nccl,
-        "--check runs its tests through rankwarden's launcher, which the pods of {} do not have",
+        "--check works only for an NcclJob: it needs rankwarden's launcher, which the pods of {} \
+         do not have",
         job.title()
     );
     let prefix = if args.check { CHECK_PREFIX } else { "" };
@@ -89,7 +90,10 @@ fn need_enforcing(job: &Job) -> anyhow::Result<()> {
     match (job.kind, job.condition("Enforcing")) {
         (JobKind::Nccl, _) | (_, Some((true, _))) => Ok(()),
         (_, Some((false, why))) => bail!("{} cannot be restarted: {why}", job.title()),
-        (_, None) => bail!("{} cannot be restarted: it is not known to be enforced", job.title()),
+        (_, None) => bail!(
+            "{} cannot be restarted: its status has no Enforcing condition yet; try again shortly",
+            job.title()
+        ),
     }
 }
 
@@ -106,6 +110,6 @@ fn restarted(job: &Job, attempt: i32, id: &str) -> anyhow::Result<WaitState<i32>
         Phase::Starting | Phase::Stopping | Phase::Checking => {
             WaitState::Pending(format!("the next attempt ({})", job.state()))
         }
-        _ => bail!("{} does not run again; it is {}", job.title(), job.state()),
+        _ => bail!("{} did not restart; it is {}", job.title(), job.state()),
     })
 }

@@ -54,7 +54,9 @@ impl<'a> Subject<'a> {
 
     pub fn dump(job: &'a Job) -> anyhow::Result<Self> {
         let dump = job.status.dump.as_ref().map(Self::Dump);
-        dump.with_context(|| format!("{} has no dump; `dump` takes one", job.title()))
+        dump.with_context(|| {
+            format!("{} has no dump; use `kubectl rankwarden dump` to take one", job.title())
+        })
     }
 
     pub fn verdict(self) -> Option<&'a VerdictStatus> {
@@ -130,8 +132,10 @@ impl<'a> Subject<'a> {
                 facts.push(("dump", format!("{said} ({})", it.time.0)));
             }
             Self::Suspicion(it) if it.cause != Cause::Straggler.to_string() => {
-                facts
-                    .push(("decision", "None yet. If the job goes on, it was no incident.".into()));
+                facts.push((
+                    "decision",
+                    "None yet. If the job continues by itself, no incident is recorded.".into(),
+                ));
             }
             Self::Suspicion(_) | Self::Nothing => {}
         }

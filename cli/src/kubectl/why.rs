@@ -55,8 +55,9 @@ pub fn print_verdict(
     outputs: &Outputs,
 ) -> anyhow::Result<()> {
     let of_status = |warning: Option<String>| {
-        let warnings =
-            Vec::from_iter(warning.map(|why| format!("{why}; this is what status says")));
+        let warnings = Vec::from_iter(
+            warning.map(|why| format!("{why}; showing only what is in the job's status")),
+        );
         let (verdict, waits, case) = (subject.to_verdict(), Vec::new(), Default::default());
         Analysis { verdict, waits, case, warnings }.redacted()
     };

@@ -74,7 +74,7 @@ impl Announcer {
     pub fn follow(&mut self, coordinator: &Coordinator, history: &mut JobHistory) {
         let round = coordinator.check_round();
         if std::mem::replace(&mut self.check_round, round) == Some(1) && round == Some(2) {
-            tracing::info!("some nodes have not passed, and are tested again");
+            tracing::info!("some nodes did not pass; testing them again");
         }
         // A crash or a mismatch is acted on in a moment, and told of then.
         let is_wait = coordinator.is_stalled();

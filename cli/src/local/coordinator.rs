@@ -94,14 +94,18 @@ impl LocalCoordinator {
             (None, _) if size.is_some() => {
                 self.refused_at = Some(self.clock.read());
                 return Err(Refusal::Unavailable(format!(
-                    "all {slots} places in the job are taken"
+                    "the job is full: it already has {slots} nodes (--nnodes and --spare-nodes)"
                 )));
             }
             (_, Some(rank)) if wanted.is_none() && size.is_none() => {
-                return Err(Refusal::Misfit(format!("another machine is node {rank} already")));
+                return Err(Refusal::Misfit(format!(
+                    "another machine is node {rank} already; give each machine its own --node-rank"
+                )));
             }
             (None, _) => {
-                return Err(Refusal::Misfit(format!("the job has its {slots} nodes already")));
+                return Err(Refusal::Misfit(format!(
+                    "the job is full: it already has {slots} nodes (--nnodes)"
+                )));
             }
             (Some(slot), _) => slot,
         };

@@ -136,7 +136,11 @@ impl LocalCoordinator {
             staying.map(|(slot, it)| (*slot, nodes.contains(&it.name))).partition(|it| it.1);
         let min = self.coordinator.config().size.map_or(0, |range| range.min);
         if others.len() < min as usize {
-            tracing::warn!("keeping {}, as the job needs at least {min} nodes", nodes.join(", "));
+            tracing::warn!(
+                "keeping {} despite the fault, because the job needs at least {min} nodes \
+                 (--nnodes)",
+                nodes.join(", ")
+            );
             return Some(Record { blamed_nodes: Vec::new(), ..record });
         }
         tracing::warn!("removing {} from the job", nodes.join(", "));

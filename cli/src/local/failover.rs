@@ -109,7 +109,9 @@ impl Failover<'_> {
         let Some(leader) = self.leader() else {
             return match is_alive {
                 Ok(true) => Ok(Directive::default()),
-                Ok(false) => Ok(follower.give_up("the job has ended without this machine")),
+                Ok(false) => {
+                    Ok(follower.give_up("the job ended while this machine was not part of it"))
+                }
                 Err(error) => follower.fail(error, &report),
             };
         };

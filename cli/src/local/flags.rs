@@ -17,7 +17,7 @@ pub struct Supervision {
     /// How many restarts to allow without ten minutes of progress between them [default: 0, or the policy's].
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "N")]
     max_restarts: Option<u32>,
-    /// A YAML file with an NcclJob's `recovery` block: budgets, back-off and rules.
+    /// A YAML file with an NcclJob's `recovery` block: restart limits, back-off and rules.
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// A shell command to run for each incident, which it gets as JSON on standard input.
@@ -32,7 +32,7 @@ pub struct Supervision {
     /// The time from SIGTERM to SIGKILL [default: 30].
     #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
     shutdown_timeout: Option<Duration>,
-    /// Name faults and say what would be done, but leave the ranks alone.
+    /// Report faults and what would be done, but do not stop or restart the ranks.
     #[arg(long)]
     observe: bool,
     /// Write the outcome and the incidents to this file, as JSON.

@@ -59,7 +59,7 @@ impl OnIncident {
     pub async fn finish(mut self, incidents: &[Incident]) {
         self.run_for(incidents, incidents.last().map(BundleId::of).unwrap_or_default());
         if tokio::time::timeout(LAST_WAIT, self.running.join_all()).await.is_err() {
-            tracing::warn!("the --on-incident command has not ended, and is left running");
+            tracing::warn!("the --on-incident command is still running; not waiting for it");
         }
     }
 }

@@ -83,10 +83,13 @@ impl Rendezvous {
     ) -> anyhow::Result<Self> {
         ensure!(
             nodes <= Self::MAX_NODES,
-            "a job can have {} machines or tasks, and not {nodes}",
+            "a job can have at most {} machines or tasks, not {nodes}",
             Self::MAX_NODES
         );
-        ensure!(port != 0, "several machines need a port that they all know, and not 0");
+        ensure!(
+            port != 0,
+            "port 0 cannot be used with several machines; give them all the same fixed port"
+        );
         Ok(Self {
             nodes,
             size: None,

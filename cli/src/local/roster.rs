@@ -94,7 +94,7 @@ impl Machine {
         let (fate, what) = match (&self.departure, self.silent_for(now)) {
             (Some(Departure::Gone), _) => (Fate::Gone, "has died"),
             (_, Some(time)) => (Fate::Unreachable { evicted: time >= LOST_AFTER }, SILENT),
-            (Some(Departure::Terminating), _) => (Fate::Leaving, "was told to end"),
+            (Some(Departure::Terminating), _) => (Fate::Leaving, "got a termination signal"),
             (Some(Departure::Removed(_)), _) => (Fate::Leaving, "was removed"),
             (None, None)
                 if patience.is_some_and(|it| now - self.heard_at.unwrap_or(self.seen_at) > it) =>

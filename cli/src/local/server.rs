@@ -141,7 +141,9 @@ impl Handler for Server {
             .ok_or(Refusal::Unauthenticated)?;
         let flags = self.token.flags();
         if token.flags() != flags {
-            return Err(Refusal::Misfit(format!("node 0 has {flags}, and all nodes must agree")));
+            return Err(Refusal::Misfit(format!(
+                "node 0 has {flags}, and all nodes must use the same values"
+            )));
         }
         Ok((token, caller.address.to_canonical()))
     }

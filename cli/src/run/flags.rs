@@ -35,7 +35,7 @@ pub struct Args {
     /// Keep the next attempt's interpreters ready, with PyTorch imported. This costs memory.
     #[arg(long)]
     pub standby: bool,
-    /// Further packages or modules for them to import. Implies --standby.
+    /// More packages or modules for the standby interpreters to import. Implies --standby.
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = module)]
     pub standby_modules: Vec<String>,
     /// When to test the machines in pairs, to find a bad one [default: auto, or the policy's].
@@ -56,7 +56,7 @@ pub struct Args {
     /// Show each rank only its own GPU, and give each the LOCAL_RANK 0.
     #[arg(long, alias = "virtual_local_rank", env = "PET_VIRTUAL_LOCAL_RANK", value_parser = FalseyValueParser::new())]
     pub virtual_local_rank: bool,
-    /// Signals that are forwarded to the ranks and end the job. These four always do.
+    /// Signals that are forwarded to the ranks and end the job. The four default signals always do.
     #[arg(
         long,
         alias = "signals_to_handle",
@@ -142,7 +142,7 @@ fn ranks(text: &str) -> Result<Ranks, String> {
         ("gpu", _) => Ok(Ranks::Gpus),
         ("cpu", _) => Ok(Ranks::Cpus),
         ("auto", _) => Ok(Ranks::Auto),
-        ("xpu", _) => Err("only NVIDIA's GPUs are counted, so write the number".into()),
+        ("xpu", _) => Err("only NVIDIA GPUs can be counted; write the number of ranks".into()),
         (_, Ok(count @ 1..=MAX_RANKS_PER_SLOT)) => Ok(Ranks::Count(count)),
         (_, Ok(count)) => Err(format!("{count} is not in 1..={MAX_RANKS_PER_SLOT}")),
         (_, Err(_)) => Err("write a number, gpu, cpu or auto".into()),
@@ -152,7 +152,7 @@ fn ranks(text: &str) -> Result<Ranks, String> {
 fn module(text: &str) -> Result<String, String> {
     let is_name = |it: &str| !it.is_empty() && it.chars().all(|c| c.is_alphanumeric() || c == '_');
     let name = text.split('.').all(is_name).then(|| text.into());
-    name.ok_or("write it as after `import`, such as transformers or megatron.core".into())
+    name.ok_or("write a Python module name, such as transformers or megatron.core".into())
 }
 
 fn signal(text: &str) -> Result<(&'static str, i32), String> {

@@ -16,10 +16,10 @@ pub struct LogFlags {
     // The alias is an abbreviation that --report would make ambiguous.
     #[arg(short, long, alias = "re", env = "PET_REDIRECTS", value_name = "STREAMS")]
     redirects: Option<Selection>,
-    /// Send streams to log files, and with a prefix to the console. Written as --redirects is.
+    /// Send streams to log files, and with a prefix to the console. Same format as --redirects.
     #[arg(short, long, env = "PET_TEE", value_name = "STREAMS")]
     tee: Option<Selection>,
-    /// That prefix, with ${role_name}, ${local_rank}, ${rank} and ${hostname}.
+    /// The prefix for --tee, which can use ${role_name}, ${local_rank}, ${rank} and ${hostname}.
     #[arg(
         long,
         alias = "log_line_prefix_template",
@@ -43,7 +43,7 @@ pub struct LogFlags {
         value_name = "TEXT,..."
     )]
     duplicate_stdout_filters: Option<String>,
-    /// The same for filtered_stderr.log.
+    /// Like the previous flag, but for filtered_stderr.log.
     #[arg(
         long,
         alias = "duplicate_stderr_filters",

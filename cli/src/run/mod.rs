@@ -33,7 +33,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         std::env::args_os().rev().nth(args.program.len()).is_some_and(|word| word == "--");
     ensure!(
         !(args.module && args.no_python),
-        "a module needs Python, so -m cannot go with --no-python"
+        "-m cannot be used with --no-python, because a module needs Python"
     );
     // torchrun takes `--` before a script too.
     let first = Path::new(&args.program[0]);
@@ -86,7 +86,8 @@ fn count(ranks: Ranks) -> anyhow::Result<u32> {
     };
     ensure!(
         (1..=MAX_RANKS_PER_SLOT as usize).contains(&count),
-        "a machine can run 1 to {MAX_RANKS_PER_SLOT} ranks, and not {count}"
+        "a machine can run 1 to {MAX_RANKS_PER_SLOT} ranks, not {count}; set --nproc-per-node to \
+         a number in that range"
     );
     Ok(count as u32)
 }

@@ -19,13 +19,13 @@ const LAST_CALL: Duration = Duration::from_secs(30);
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Several machines")]
 pub struct Nodes {
-    /// How many machines the job has. With a range, it goes on without those that it loses, and takes in new ones [default: the number of Slurm's tasks under srun, or else 1].
+    /// How many machines the job has. With a range, the job continues without lost machines and adds new ones [default: the number of Slurm's tasks under srun, or else 1].
     #[arg(long, env = "PET_NNODES", value_name = "N|MIN:MAX", value_parser = nodes)]
     nnodes: Option<(u32, u32)>,
     /// How many more machines stand by, to replace one that is lost or bad. Start `run` on them as on the others.
     #[arg(long, alias = "spare_nodes", value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..MAX_NODES as i64))]
     spare_nodes: u32,
-    /// This machine's place among them. Node 0 coordinates. c10d assigns the places itself.
+    /// This machine's node rank. Node 0 coordinates the job. c10d assigns node ranks itself.
     #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "N")]
     node_rank: Option<u32>,
     /// Node 0's name or address [default: Slurm's first node under srun, or else 127.0.0.1].
@@ -34,7 +34,7 @@ pub struct Nodes {
     /// The port on which node 0 coordinates [default: 29500].
     #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT")]
     master_port: Option<u16>,
-    /// Stands for the last two.
+    /// Sets both --master-addr and --master-port.
     #[arg(
         long,
         alias = "rdzv_endpoint",
@@ -44,7 +44,7 @@ pub struct Nodes {
     )]
     #[arg(hide_default_value = true)]
     rdzv_endpoint: String,
-    /// static: each machine is given its place. c10d: the endpoint's machine is node 0.
+    /// static: each machine is given its --node-rank. c10d: the endpoint's machine is node 0.
     #[arg(
         long,
         alias = "rdzv_backend",
@@ -57,10 +57,10 @@ pub struct Nodes {
     /// The job's name, which all its machines must give. Ranks get it as TORCHELASTIC_RUN_ID.
     #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", value_name = "NAME")]
     rdzv_id: Option<String>,
-    /// Of these are read: join_timeout or timeout, the seconds to wait for enough machines (600), and last_call_timeout, for more of a range (30).
+    /// Rendezvous settings, in seconds: join_timeout (or timeout) to wait for the minimum number of machines (600), and last_call_timeout to wait for more (30). Other keys are ignored.
     #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", value_name = "KEY=VALUE,...")]
     rdzv_conf: Option<String>,
-    /// Only this machine, whatever the flags above say.
+    /// Run on this machine only, and ignore the flags above.
     // The aliases are abbreviations that --standby would make ambiguous.
     #[arg(long, aliases = ["stan", "stand"], env = "PET_STANDALONE", value_parser = FalseyValueParser::new())]
     standalone: bool,

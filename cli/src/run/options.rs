@@ -23,8 +23,8 @@ pub fn of(args: &Args, run_id: String, ranks: u32, is_launcher: bool) -> anyhow:
     if is_launcher {
         if args.logs.is_any_given() || args.numa_binding.is_some() || args.virtual_local_rank {
             tracing::warn!(
-                "the command starts the ranks itself, so it needs the flags for logs, NUMA binding \
-                 and virtual local ranks; here they have no effect"
+                "the flags for logs, NUMA binding and virtual local ranks have no effect, \
+                 because the command starts the ranks itself; pass them to the command instead"
             );
         }
         return Ok(options);

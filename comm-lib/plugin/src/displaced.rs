@@ -40,7 +40,8 @@ pub fn open() -> Option<Displaced> {
 
 /// Tells the user that their plugin does not run.
 pub fn warn(name: &OsString, why: &str) {
-    let advice = format!("set {}=off to leave it to NCCL", env::WATCH_LEVEL);
+    let advice =
+        format!("set {}=off to let NCCL load it instead of rankwarden's plugin", env::WATCH_LEVEL);
     let line = format!(
         "rankwarden: the NCCL profiler plugin {name:?} does not run, because {why}; {advice}\n"
     );

@@ -147,11 +147,14 @@ impl Config {
         Err(Error::Invalid(if rank >= world_size {
             format!("rank {rank} is not in a job of {world_size} ranks")
         } else if world_size > MAX_WORLD_SIZE {
-            format!("a job can have {MAX_WORLD_SIZE} ranks, not {world_size}")
+            format!("a job can have at most {MAX_WORLD_SIZE} ranks, not {world_size}")
         } else if world_size > 1 && self.master_port == 0 {
             "the master's port cannot be 0".into()
         } else if recorder_size > MAX_RECORDS {
-            format!("the flight recorder can keep {MAX_RECORDS} operations, not {recorder_size}")
+            format!(
+                "the flight recorder can keep at most {MAX_RECORDS} operations, not \
+                 {recorder_size}"
+            )
         } else if let Some((name, _)) = zero {
             format!("{name} must be more than zero")
         } else {

@@ -128,7 +128,8 @@ impl Sealed for Nccl {
             // Two `CudaContext`s of one GPU are equal, but do not order each other's work.
             if streams.into_iter().flatten().any(|stream| !Arc::ptr_eq(stream.context(), context)) {
                 return Err(Error::Invalid(format!(
-                    "{}: a buffer is not of the `CudaContext` of the communicator's stream",
+                    "{}: a buffer does not belong to the `CudaContext` of the communicator's \
+                     stream",
                     op.kind
                 )));
             } else if is_captured && op.kind == Op::Barrier {

@@ -244,7 +244,7 @@ fn accept(
             return Ok((stream, request));
         }
         let refusal =
-            format!("rank 0 has another key, so it may be of another job. {}", key::ADVICE);
+            format!("rank 0 has another key, so it may belong to another job. {}", key::ADVICE);
         let _ = wire::send(&mut stream, NO_JOB, &Err::<AddressTable, _>(refusal));
     }
 }

@@ -78,7 +78,9 @@ pub fn receive<T: DeserializeOwned>(
 pub fn read_exact(stream: &mut TcpStream, buffer: &mut [u8]) -> io::Result<()> {
     stream.read_exact(buffer).map_err(|error| match error.kind() {
         io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
-        io::ErrorKind::UnexpectedEof => io::Error::new(error.kind(), "the other side has closed"),
+        io::ErrorKind::UnexpectedEof => {
+            io::Error::new(error.kind(), "the other side has closed the connection")
+        }
         _ => error,
     })
 }

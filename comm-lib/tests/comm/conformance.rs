@@ -212,7 +212,7 @@ pub fn bad_arguments_are_refused_and_nothing_is_lost<B: Backend>(job: &Job<B>) {
         (comm.all_to_all(&input, &mut output), "the same multiple of 4"),
         (comm.all_reduce(&mut output, ReduceOp::Average), "no average of i32"),
         (comm.group([Call::barrier(), Call::send(&input, 4)]), "peer 4"),
-        (comm.shrink(&[rank]).map(drop), "is not another of the 4 ranks"),
+        (comm.shrink(&[rank]).map(drop), "must be one of the 4 ranks"),
     ] {
         assert!(matches!(&result, Err(Error::Invalid(why)) if why.contains(message)), "{result:?}");
     }

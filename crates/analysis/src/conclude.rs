@@ -53,8 +53,9 @@ pub fn conclude(
     let analysis = match Bundle::latest(bundles) {
         Some(bundle) => {
             if !dumps.is_empty() || !texts.is_empty() {
-                warnings
-                    .push("a saved incident is used, and not the dumps and logs beside it".into());
+                warnings.push(
+                    "using the saved incident, and ignoring the dumps and logs beside it".into(),
+                );
             }
             of_bundle(bundle, warnings)
         }

@@ -38,15 +38,15 @@ pub fn remove(
 }
 
 /// The warning for dumps that [`are_doubtful`].
-pub const DOUBT: &str = "the dumps are left out: they do not agree with the logs, and may be of \
-                         another job; if they are of this one, analyze them alone";
+pub const DOUBT: &str = "the dumps are left out: they do not agree with the logs, and may be from another job; if \
+     they are from this job, analyze them alone";
 
 /// The warning for dumps that are used with logs which give no time. It has the date for the user to check.
 pub fn undated_warning(dumps: &[(String, Summary)]) -> Option<String> {
     let last = dumps.iter().filter_map(|(_, dump)| Some(dump.span()?.1)).max()?;
     let last = jiff::Timestamp::from_nanosecond(last.into()).ok()?.strftime("%F %R UTC");
     Some(format!(
-        "the logs have no times, so check that the dumps are of this job: they end at {last}"
+        "the logs have no times, so check that the dumps are from this job: they end at {last}"
     ))
 }
 
@@ -76,8 +76,8 @@ pub fn without_dumps(logs: &Case, alone: Verdict) -> Verdict {
     if alone.cause != Cause::None || has_finished(logs) {
         return alone;
     }
-    let summary =
-        "The dumps show a fault, but do not stop when the logs do, and may be of another job.";
+    let summary = "The dumps show a fault, but do not end at the same time as the logs, and may be from \
+         another job.";
     Verdict { evidence: alone.evidence, ..Verdict::new(Cause::Unknown, summary) }
 }
 

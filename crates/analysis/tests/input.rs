@@ -221,7 +221,7 @@ fn an_earlier_bundles_launcher_failure_blames_no_rank() {
 fn a_damaged_incident_says_what_is_wrong() {
     let bundle = json!({"incident": {"attempt": "one"}, "ranks": []}).to_string();
     let error = analyze_stream("incident.json", bundle.as_bytes()).unwrap_err().to_string();
-    assert!(error.contains("it is not a whole incident: invalid type"), "{error}");
+    assert!(error.contains("it is not a complete incident: invalid type"), "{error}");
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn dumps_of_the_same_day_blame_nobody_against_the_logs() {
     ] {
         let analysis = with_dumps(&log, minutes);
         assert_eq!(blame(&analysis), (cause, vec![]), "{log}");
-        assert_warns(&analysis, "may be of another job");
+        assert_warns(&analysis, "may be from another job");
     }
 }
 

@@ -273,8 +273,8 @@ fn undiagnosed_failure(ranks: &[&RankEvidence]) -> Verdict {
     let failed = ranks.iter().filter(|it| it.process.exit().is_some_and(|it| it != Exit::SUCCESS));
     let suspect_ranks: Vec<_> = failed.map(|it| it.rank).collect();
     let summary = format!(
-        "The attempt ended with a failure of {}. The cause is not known, because the agents are of \
-         another rankwarden version than the operator.",
+        "The attempt ended with a failure of {}. The cause is not known, because the agents and \
+         the operator run different rankwarden versions.",
         name_ranks(&suspect_ranks)
     );
     Verdict { suspect_ranks, ..Verdict::new(Cause::Unknown, summary) }

@@ -190,7 +190,7 @@ fn follow(view: &View, conclusion: &Conclusion, node_of: NodeLookup) -> Record {
             // Nobody has asked for this check, so that is not enough to take it from all jobs.
             if of_job.iter().all(|it| it.cause == Cause::Straggler) {
                 incident.decision +=
-                    &format!(" Moving off {}, if another node is free.", nodes.join(", "));
+                    &format!(" Moving the job off {}, if another node is free.", nodes.join(", "));
                 next.move_slots(&slots, node_of, now);
                 return next.after_stop();
             }

@@ -35,7 +35,7 @@ impl Deadline {
             Limit::Now => return format!("The wait cannot end, so rankwarden {acts} now."),
             Limit::Debugger(rank) => {
                 return format!(
-                    "Rank {rank} is in a debugger, so no timeout applies until it leaves it."
+                    "Rank {rank} is in a debugger, so no timeout applies until it continues."
                 );
             }
             Limit::Busy(length) => (after(length), changes(busy)),
@@ -50,10 +50,13 @@ impl Deadline {
             Limit::Inactivity(length) => {
                 (format!("once no rank has done anything for {}", format_duration(length)), sooner)
             }
-            Limit::OwnDisabled => {
-                ("only on a failure, as the job has switched its own timeout off".into(), sooner)
+            Limit::OwnDisabled => (
+                "only if a rank fails, because the job has disabled its own timeout".into(),
+                sooner,
+            ),
+            Limit::NoRestartLeft => {
+                ("only if a rank fails, because no restart is left".into(), sooner)
             }
-            Limit::NoRestartLeft => ("only on a failure, as no restart is left".into(), sooner),
         };
         match self.stall_limit {
             StallLimit::Always(length) => {

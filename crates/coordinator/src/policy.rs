@@ -162,7 +162,7 @@ impl Policy {
                 return fail(Reason::NotRecoverable, "a lost machine cannot be replaced");
             }
             _ if facts.cause == Cause::Preempted && !replaces_slots => {
-                return fail(Reason::NotRecoverable, "the job was told to end");
+                return fail(Reason::NotRecoverable, "the job got a termination signal");
             }
             (Some((number, rule)), Action::Hold) => {
                 let time = format_duration(rule.hold_for);
@@ -184,8 +184,8 @@ impl Policy {
             (None, Action::Restart) if is_repeat => {
                 return fail(
                     Reason::RepeatedError,
-                    "the last attempt met the same error at the same place, and this one got no further; \
-                     a recovery rule with the action restart overrides that",
+                    "the previous attempt had the same error at the same place, and this one got \
+                     no further. To restart anyway, add a recovery rule with the action restart",
                 );
             }
             _ => {}
@@ -198,9 +198,12 @@ impl Policy {
         };
         if *used >= max {
             let why = match is_free {
-                true => format!("{max} free restarts brought no lasting progress"),
+                true => format!(
+                    "all {max} free restarts (maxFreeRestarts) were used without sustained \
+                     progress"
+                ),
                 false if max == 0 => "no restarts are allowed".into(),
-                false => format!("the restart budget of {max} is spent"),
+                false => format!("the restart limit of {max} is reached"),
             };
             let reason =
                 if is_free { Reason::ReachedMaxFreeRestarts } else { Reason::ReachedMaxRestarts };

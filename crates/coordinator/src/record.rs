@@ -236,7 +236,7 @@ pub struct Dump {
 impl Dump {
     /// What the incident of every dump has in common.
     pub fn incident(attempt: u32, unix: f64) -> Incident {
-        let decision = "The evidence is saved, and the job goes on.";
+        let decision = "The evidence is saved, and the job keeps running.";
         Incident {
             observed: true,
             ..Incident::immediate(Default::default(), decision, attempt, unix)

@@ -118,7 +118,7 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     } else if is_moved && node.is_some() && node == history.last_node {
         next.move_slots(&slots(), node_of, now);
         incident.decision +=
-            &format!(" Moving off {}, which also had the previous fault.", nodes[0]);
+            &format!(" Moving the job off {}, which also had the previous fault.", nodes[0]);
     }
     if config.recovery.is_by_owner() {
         // The owner recreates all pods, and those avoid the same nodes.
@@ -143,14 +143,16 @@ fn explain_inaction(
     match view.config.recovery {
         // A job that got a signal ends, even if it is only observed.
         RecoveryMethod::InPlace if cause == Cause::Preempted => None,
-        _ if view.config.policy.observe => Some(format!("Only observing. Otherwise: {decision}")),
+        _ if view.config.policy.observe => Some(format!(
+            "Only observing, so no action is taken. The decision would be: {decision}"
+        )),
         RecoveryMethod::ByOwner(_) if action != Action::Hold && view.has_restarted() => {
             Some("Not restarting, because the ranks have already restarted.".into())
         }
         // An owner sees a failure by itself, but not a hang.
         RecoveryMethod::ByOwner(_) if is_hang && !view.config.policy.can_restart() => None,
         RecoveryMethod::ByOwner(_) if action == Action::Fail => {
-            Some(format!("{decision} The job is left to its owner."))
+            Some(format!("{decision} The controller that owns the pods decides what happens next."))
         }
         _ => None,
     }

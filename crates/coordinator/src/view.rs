@@ -187,7 +187,7 @@ impl<'a> View<'a> {
         for slot in self.terminating() {
             losses.entry(slot).or_insert(Loss {
                 cause: Cause::Preempted,
-                detail: "the launcher was told to end".into(),
+                detail: "the launcher got a termination signal".into(),
                 node: None,
                 fate: Fate::Leaving,
                 exit_code: None,

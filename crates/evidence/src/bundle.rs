@@ -18,7 +18,7 @@ pub struct Bundle {
 
 /// Why a bundle could not be read.
 #[derive(Debug, thiserror::Error)]
-#[error("it is not a whole incident: {0}")]
+#[error("it is not a complete incident: {0}")]
 pub struct BundleError(#[from] serde_json::Error);
 
 impl Bundle {

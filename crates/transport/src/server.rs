@@ -51,13 +51,13 @@ pub enum Refusal {
     #[error("{0}")]
     Misfit(String),
     /// The report is about another pod.
-    #[error("the report speaks for ranks or a node that are not the sender's")]
+    #[error("the report is about ranks or a node that do not belong to the sender")]
     Foreign,
     /// The request is a replay, or was overtaken.
-    #[error("this, or something later, has been sent before")]
+    #[error("the request is a duplicate, or older than one that was already received")]
     Repeated,
     /// The evidence was not asked for.
-    #[error("this evidence is not wanted")]
+    #[error("this evidence was not requested")]
     Unwanted,
     /// The body is past its limit, in bytes.
     #[error("the request is larger than {0} bytes")]
@@ -66,7 +66,7 @@ pub enum Refusal {
     #[error("the request cannot be read: {0}")]
     Malformed(String),
     /// The sender is past its rate.
-    #[error("the sender must slow down")]
+    #[error("too many requests")]
     TooOften,
     /// Something that the server needs does not answer.
     #[error("{0}")]
@@ -242,7 +242,7 @@ fn length(headers: &HeaderMap) -> Option<usize> {
 async fn read(body: Body, limit: usize) -> Result<Bytes, Refusal> {
     let read = tokio::time::timeout(READ_TIMEOUT, to_bytes(body, limit)).await;
     // The other way to fail is a broken connection, on which no answer arrives.
-    read.map_err(|_| Refusal::Malformed("it came too slowly".into()))?
+    read.map_err(|_| Refusal::Malformed("its body did not arrive in time".into()))?
         .map_err(|_| Refusal::TooLarge(limit))
 }
 

@@ -51,7 +51,8 @@ impl NamespaceLimits {
             let amounts =
                 ours.requests.iter().flatten().map(|(name, it)| format!("{name} {}", it.0));
             refusal = format!(
-                "the ResourceQuota {} would not hold the job if each pod had an agent, which needs {}",
+                "the ResourceQuota {} is too small to give each of the job's pods an agent, \
+                 which needs {}",
                 quota.name_any(),
                 amounts.collect::<Vec<_>>().join(" and ")
             );

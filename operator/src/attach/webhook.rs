@@ -137,7 +137,9 @@ impl Webhook {
             self.refusal(pod, &watched).await
         };
         match timeout_at(answer_by, dry_runs).await.ok().flatten() {
-            Some(why) => Err(format!("it would be refused with an agent: {why}")),
+            Some(why) => {
+                Err(format!("the API server would reject it if an agent were added: {why}"))
+            }
             None => Ok(Some((watched, options.annotation_error))),
         }
     }

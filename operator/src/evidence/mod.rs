@@ -49,7 +49,7 @@ pub enum SinkError {
     #[error("{}", Secrets::own().redact(&.0.to_string()))]
     Store(object_store::Error),
     /// It said nothing.
-    #[error("the sink did not answer within {DEADLINE:?}")]
+    #[error("the evidence storage did not answer within {DEADLINE:?}")]
     TooSlow,
     /// It would not fit even alone.
     #[error("it is larger than evidence.maxMebibytes")]

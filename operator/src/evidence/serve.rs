@@ -56,14 +56,14 @@ struct Address {
 
 #[derive(Debug, thiserror::Error)]
 enum BundleError {
-    #[error("no bundle has such an address")]
+    #[error("this is not a valid path of an evidence bundle")]
     Malformed,
     /// One answer for both, so that nobody learns which jobs there are.
     #[error("there is no such job, or this is not its status.evidenceKey")]
     WrongKey,
     #[error("this replica does not have that file")]
     Missing,
-    #[error("the operator is asked for too much evidence at present")]
+    #[error("the operator has too many requests for evidence; try again later")]
     Busy,
     #[error("the operator cannot read {0}; its log says why")]
     Unavailable(&'static str),

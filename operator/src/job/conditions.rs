@@ -143,7 +143,7 @@ fn node_events(status: &JobStatus) -> impl Iterator<Item = EventSpec> {
             (CheckOutcome::BadNode, CheckTrigger::IdleSpare) => EventSpec::warning(
                 "SpareFailed",
                 number,
-                format!("{summary} The job's spares keep off it for an hour."),
+                format!("{summary} The job's spare pods avoid this node for an hour."),
             ),
             (CheckOutcome::BadNode | CheckOutcome::Fabric, _) => {
                 EventSpec::warning("NodeCheckFailed", number, summary)

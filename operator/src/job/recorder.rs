@@ -144,7 +144,7 @@ impl<B: JobBackend> Driver<B> {
         let (deadline, has_gpus) = (Instant::now() + RULING_WITHIN, self.profile().gpus > 0);
         let mut decisions = Vec::new();
         for node in &record.blamed_nodes {
-            let mut why = "that took too long".to_owned();
+            let mut why = "the quarantine request timed out".to_owned();
             let ask = async {
                 if !has_gpus {
                     // Otherwise a tenant with no share of the GPUs could take any node out.
@@ -153,7 +153,7 @@ impl<B: JobBackend> Driver<B> {
                 loop {
                     match quarantines.request_quarantine(node, summary, source.clone()).await {
                         Ok(decision) => return decision,
-                        Err(error) => why = format!("that failed ({error})"),
+                        Err(error) => why = format!("the quarantine request failed ({error})"),
                     }
                     sleep(ASK_AGAIN).await;
                 }

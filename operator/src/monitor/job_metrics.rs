@@ -30,9 +30,9 @@ const MISSING: Family =
     Family("rankwarden_job_missing_ranks", "Ranks that a job with minReplicas runs without.");
 const REPORTING: Family =
     Family("rankwarden_job_reporting_ranks", "Ranks that have reported lately, or have exited.");
-const BLIND: Family = Family("rankwarden_job_blind", "1 while a hang could go unnamed.");
+const BLIND: Family = Family("rankwarden_job_blind", "1 while a hang could go undetected.");
 const VERDICT: Family =
-    Family("rankwarden_job_verdict", "1 while a wait, a fault or a straggler is named.");
+    Family("rankwarden_job_verdict", "1 while a stall, a fault or a straggler is reported.");
 const STEP: Family = Family("rankwarden_job_step", "The step that the trainer has reported.");
 const WAIT: Family = Family(
     "rankwarden_job_oldest_wait_seconds",
@@ -44,7 +44,7 @@ const DURATION: Family = Family(
 );
 const LATENESS: Family = Family(
     "rankwarden_job_rank_lateness_ratio",
-    "Share of the time by which one of the latest ranks comes after its group's median rank.",
+    "How late one of the slowest ranks is against its group's median rank, as a share of the time.",
 );
 const COLLECTIVES: Family = Family(
     "rankwarden_job_collectives_total",

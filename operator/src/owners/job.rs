@@ -84,7 +84,7 @@ pub fn failure(job: Option<&Value>, pod: &PodOwnership) -> Option<JobFailure> {
         if !action.starts_with("Fail") || !codes.is_object() || fatal.is_empty() {
             continue;
         }
-        let why = "its podFailurePolicy fails it for the exit code of a terminated pod".into();
+        let why = "its podFailurePolicy treats the exit code of a terminated pod as fatal".into();
         if action != "FailJob" {
             return Some(of_index(why));
         }
@@ -102,7 +102,7 @@ pub fn failure(job: Option<&Value>, pod: &PodOwnership) -> Option<JobFailure> {
         return Some(JobFailure { reason: "PodFailurePolicy", messages: messages.collect(), why });
     }
     if job["spec"]["backoffLimitPerIndex"].as_i64().is_some_and(|it| it <= failures_of_index(pod)) {
-        return Some(of_index("its backoffLimitPerIndex is spent".into()));
+        return Some(of_index("its backoffLimitPerIndex is reached".into()));
     }
     let limit = backoff_limit(job);
     (count(job, "failed") + count(job, "active") > limit).then(|| over_limit(limit_too_low(limit)))

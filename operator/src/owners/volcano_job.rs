@@ -35,7 +35,8 @@ impl OwnerAdapter for VolcanoJob {
         Some(if !TERMINATED_WITH.into_iter().all(restarts) {
             let name = &query.owner.name;
             Err(format!(
-                "the policies of Job {name} do not answer the event PodFailed in the task {task} with RestartJob"
+                "the policies of Job {name} do not set the action RestartJob for the event \
+                 PodFailed in the task {task}"
             ))
         } else if used >= allowed {
             let limit = allowed + 1;

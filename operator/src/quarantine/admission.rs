@@ -34,11 +34,17 @@ pub fn objection(
     if node.is_cordoned {
         Some("someone else has cordoned the node".into())
     } else if settings.report_only {
-        Some("quarantines are only reported in this cluster".into())
+        Some("quarantines are only reported in this cluster (quarantine.reportOnly)".into())
     } else if at_once.used >= at_once.allowed {
-        Some(format!("the cap on quarantined nodes ({}) is reached", at_once.allowed))
+        Some(format!(
+            "the limit of {} quarantined nodes (quarantine.maxNodes) is reached",
+            at_once.allowed
+        ))
     } else if per_hour.used >= per_hour.allowed {
-        Some(format!("the limit on quarantines in an hour ({}) is reached", per_hour.allowed))
+        Some(format!(
+            "the limit of {} quarantines per hour (quarantine.maxPerHour) is reached",
+            per_hour.allowed
+        ))
     } else {
         None
     }
@@ -111,10 +117,13 @@ mod tests {
     #[test]
     fn the_cap_the_breaker_and_the_settings_each_keep_a_node_in_service() {
         assert_eq!(objection_with(4, 50, (9, 9000), ""), "");
-        assert_eq!(objection_with(5, 0, (0, 0), ""), "the cap on quarantined nodes (5) is reached");
+        assert_eq!(
+            objection_with(5, 0, (0, 0), ""),
+            "the limit of 5 quarantined nodes (quarantine.maxNodes) is reached"
+        );
         assert_eq!(
             objection_with(0, 0, (10, 9000), ""),
-            "the limit on quarantines in an hour (10) is reached"
+            "the limit of 10 quarantines per hour (quarantine.maxPerHour) is reached"
         );
         assert_eq!(objection_with(0, 0, (10, 6000), ""), "");
         assert!(objection_with(0, 0, (0, 0), r#""reportOnly": true"#).contains("only reported"));

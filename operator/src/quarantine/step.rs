@@ -154,7 +154,7 @@ impl NodeState {
             ProbeOutcome::Passed => Some(release(record, now)),
             ProbeOutcome::Inconclusive if now - created >= RETRY_AFTER => Some(DeleteProbe),
             ProbeOutcome::Waiting(why) if !why.is_empty() => {
-                self.update_status("Probing", &format!("The pod {name} waits: {why}"))
+                self.update_status("Probing", &format!("The probe pod {name} is pending: {why}"))
             }
             _ => self.update_status("Probing", &format!("The pod {name} is testing the node.")),
         }

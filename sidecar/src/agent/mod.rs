@@ -99,7 +99,7 @@ pub async fn run<E: Error>(
             Ok(mut directive) => {
                 let is_over = matches!(directive.order, Order::Exit { .. });
                 if std::mem::take(&mut failures) > 0 && !is_over {
-                    tracing::info!("reports get through again");
+                    tracing::info!("reports reach the coordinator again");
                 }
                 if let Some(save) = directive.save.take() {
                     agent.save_evidence(&save).await;
@@ -120,7 +120,10 @@ pub async fn run<E: Error>(
                         (*error).source()
                     });
                     let causes: Vec<_> = causes.map(ToString::to_string).collect();
-                    tracing::warn!("cannot report, and will keep trying: {}", causes.join(": "));
+                    tracing::warn!(
+                        "cannot report to the coordinator, and will keep trying: {}",
+                        causes.join(": ")
+                    );
                 }
                 failures = u32::saturating_add(failures, 1);
                 due_at = Instant::now() + backoff::after(failures);

@@ -276,11 +276,14 @@ impl Agent {
             return;
         }
         if supervised.role == CommandRole::Any {
-            tracing::warn!("the command has not been seen to start a job of several ranks");
+            tracing::warn!(
+                "the command has not been seen to start a job of several ranks, so there are no \
+                 ranks to watch yet"
+            );
         } else {
             tracing::warn!(
-                "the command is taken for a launcher, but was not seen to start a rank, so none \
-                 will be named; if it is no launcher, set {}=false",
+                "the command looks like a launcher, but was not seen to start a rank, so a \
+                 faulty rank cannot be identified; if it is not a launcher, set {}=false",
                 env::COMMAND_IS_LAUNCHER
             );
         }

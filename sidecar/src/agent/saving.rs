@@ -134,7 +134,7 @@ fn describe_threads(rank: Rank, threads: &[ThreadStack]) -> String {
         text.extend(thread.frames.iter().map(|it| format!("\n      {}", plain(&it.to_string()))));
     }
     if threads.iter().all(|thread| thread.frames.is_empty()) {
-        text += " none runs Python code that can be read";
+        text += " no Python stack could be read";
     }
     text
 }

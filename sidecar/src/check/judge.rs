@@ -45,7 +45,7 @@ pub fn bandwidth(
     all: &[(&Gpu, f64)],
     least: Option<f64>,
 ) -> Finding {
-    let asked = least.map(|least| (least, "as asked for".into()));
+    let asked = least.map(|least| (least, "the requested minimum".into()));
     match asked.or_else(|| floor(path, gpu, all)) {
         None => (Skipped, format!("{rate:.1} GB/s, with nothing to compare it with")),
         Some((floor, why)) if rate >= floor => {
@@ -204,8 +204,8 @@ mod tests {
             (of(memory, h100, 500.0, &[500.0], None), Failed, "its peak"),
             (of(memory, other, 1500.0, &[2700.0], None), Passed, "its peak"),
             (of(memory, partial, 100.0, &[2700.0], None), Skipped, "100.0 GB/s"),
-            (of(memory, partial, 100.0, &[], Some(200.0)), Failed, "as asked for"),
-            (of(memory, h100, 100.0, &[2700.0], Some(0.0)), Passed, "as asked for"),
+            (of(memory, partial, 100.0, &[], Some(200.0)), Failed, "the requested minimum"),
+            (of(memory, h100, 100.0, &[2700.0], Some(0.0)), Passed, "the requested minimum"),
             (of(host, h100, 25.0, &[55.0], None), Passed, "33 % of its peers' 55.0"),
             (of(host, h100, 13.0, &[55.0], None), Failed, "peers'"),
             (of(host, narrow, 13.0, &[55.0], None), Passed, "10 % of its peak of 15.0"),

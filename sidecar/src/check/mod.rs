@@ -129,7 +129,7 @@ fn counters(workers: &Workers, gpus: &[Gpu], _: &Options) -> Vec<Step> {
 enum Error {
     #[error("there is no NVIDIA driver: libcuda.so.1 cannot be loaded")]
     NoDriver,
-    #[error("the NVIDIA driver has no GPU to offer: {:?}", .0.0)]
+    #[error("the NVIDIA driver found no usable GPU: {:?}", .0.0)]
     NoGpu(#[source] DriverError),
     #[error("CUDA reports {:?}", .0.0)]
     Cuda(#[from] DriverError),

@@ -104,8 +104,8 @@ fn sort<T>(answer: Result<T, NvmlError>, unsupported: &str) -> Result<Reading<T>
         Ok(value) => return Ok(Reading::Known(value)),
         Err(NotSupported) => unsupported,
         Err(LibloadingError(_) | LibraryNotFound) => "libnvidia-ml.so.1 cannot be loaded",
-        Err(FailedToLoadSymbol(_) | FunctionNotFound) => "the driver is too old to say",
-        Err(NoPermission) => "NVML does not let this process ask",
+        Err(FailedToLoadSymbol(_) | FunctionNotFound) => "the driver is too old to report this",
+        Err(NoPermission) => "this process has no permission to read this from NVML",
         Err(error) => return Err(error.into()),
     };
     Ok(Reading::Unavailable(reason.into()))

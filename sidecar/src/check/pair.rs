@@ -181,7 +181,7 @@ fn agree(own: &Offer, other: &Offer, expected: u32) -> Result<u32, TestResult> {
             )),
             false => Ok(ours.min(theirs)),
         },
-        _ => Err(Skipped("the two nodes do not find the same NCCL".into())),
+        _ => Err(Skipped("the two nodes do not load the same NCCL version".into())),
     }
 }
 

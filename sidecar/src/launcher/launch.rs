@@ -122,8 +122,8 @@ impl Launch {
         tracing::info!(target: "environment", "will watch {nccl} PyTorch's flight recorder");
         if let Some(theirs) = environment::plugin_to_keep(inherited) {
             tracing::warn!(
-                "our profiler plugin stays out, because {} may need an NCCL interface older than \
-                 version 4. To load ours, set {}=light or full",
+                "rankwarden's profiler plugin is not loaded, because {} may need an NCCL \
+                 interface older than version 4. To load it anyway, set {}=light or full",
                 theirs.display(),
                 env::WATCH_LEVEL
             );

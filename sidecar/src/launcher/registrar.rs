@@ -136,8 +136,8 @@ fn adjust_for_launcher(reply: &mut Reply, request: &Request, launch: &Launch) {
     {
         OTHER_SIZE.call_once(|| {
             tracing::warn!(
-                "the command starts a job of {size} ranks, and not of the planned {}. Check that \
-                 its machines do not each train alone, as they do with --standalone",
+                "the command starts a job of {size} ranks, but {} were expected. Check that its \
+                 machines do not each train alone, as they do with --standalone",
                 plan.world_size()
             );
         });
@@ -152,7 +152,8 @@ fn adjust_for_launcher(reply: &mut Reply, request: &Request, launch: &Launch) {
         OWN_RESTARTS.call_once(|| {
             tracing::warn!(
                 "the command's own restarts will not be used, because a rank's failure ends the \
-                 attempt; give rankwarden the budget (--max-restarts, or maxRestarts)"
+                 attempt; set rankwarden's restart limit instead (--max-restarts, or \
+                 recovery.maxRestarts)"
             );
         });
     }

@@ -75,8 +75,8 @@ impl Search {
     fn describe_many(&self, failed: &BTreeSet<usize>) -> String {
         let example = self.candidates.values().find(|it| !it.has_passed && it.fault().is_some());
         format!(
-            "{} of {} nodes failed ({}): {}. That points to the fabric or to the job's settings, so \
-             no node is blamed.",
+            "{} of {} nodes failed ({}): {}. That points to the network fabric or to the job's \
+             settings, so no node is blamed.",
             failed.len(),
             self.nodes.len(),
             self.name_nodes(failed),
@@ -89,8 +89,8 @@ impl Search {
         let first_fault = self.candidates.values().find_map(|it| it.first_fault.as_ref());
         if let ([first, second], Some(fault)) = (&self.nodes[..], first_fault) {
             return Some(format!(
-                "The test between {first} and {second} failed: {}. It takes a third node, such as a \
-                 spare, to tell which of them is at fault.",
+                "The test between {first} and {second} failed: {}. A third node, such as a \
+                 spare, is needed to tell which of them is at fault.",
                 fault.detail
             ));
         }

@@ -105,7 +105,7 @@ fn of_two_nodes_only_one_that_fails_alone_is_blamed() {
     let network = |[a, b]: Pair| if a == b { measured(1e9, 1e12) } else { broken() };
     let (found, _) = search(2, 1, network);
     assert_eq!(found.outcome, CheckOutcome::Inconclusive);
-    assert!(found.summary.contains("a third node"), "{}", found.summary);
+    assert!(found.summary.contains("A third node"), "{}", found.summary);
     assert_eq!(blamed(&search(2, 1, failing(&[1])).0), ["n1"]);
     assert_eq!(search(2, 1, failing(&[0, 1])).0.outcome, CheckOutcome::Fabric);
 }

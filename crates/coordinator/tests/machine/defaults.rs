@@ -43,7 +43,7 @@ fn a_late_rank_gets_the_jobs_own_timeout_however_idle_it_is() {
         (timeout(600), Some(605), "own collective timeout of 10m expires"),
         (None, Some(1800), "after a wait of 30m"),
         (catchable, None, "own collective timeout of 10m expires"),
-        (off, None, "has switched its own timeout off"),
+        (off, None, "has disabled its own timeout"),
     ] {
         for max_restarts in [0, 3] {
             let mut sim = job(max_restarts, None);

@@ -310,7 +310,8 @@ fn an_observed_job_is_never_stopped_and_ends_with_its_ranks() {
     assert_eq!(sim.stall(400, Some), None);
     assert_eq!(
         sim.incident().decision,
-        "Only observing. Otherwise: Restarting all ranks (restart 1 of 1)."
+        "Only observing, so no action is taken. The decision would be: Restarting all ranks \
+         (restart 1 of 1)."
     );
     sim.train(1);
     assert_eq!(sim.record().reason, Reason::Recovered);

@@ -79,7 +79,8 @@ pub fn unexplained_trap(known: &Verdict, case: &Case) -> Option<Verdict> {
     );
     let mut verdict =
         Verdict { summary, culprit_ranks: Vec::new(), suspect_ranks, node: None, ..known.clone() };
-    verdict.advise("give the job's standard output too, where such a kernel prints its timeout");
+    verdict
+        .advise("also analyze the job's standard output, where such a kernel prints its timeout");
     Some(verdict)
 }
 

@@ -111,7 +111,7 @@ fn find_with(job: &Job, untimed: Untimed) -> Option<Finding> {
     let ranks = ranks_of(found.iter().map(|(rank, _)| *rank));
     let by = |late: &Lateness| format_duration(Duration::from_micros(late.micros));
     let summary = format!(
-        "{} late again and again: rank {} by {} in group {}, which costs the job {:.0} % of its time.",
+        "{} repeatedly late: rank {} by {} in group {}, which costs the job {:.0} % of its time.",
         subject_verb(&ranks, "arrives", "arrive"),
         first.rank,
         by(worst),

@@ -14,7 +14,7 @@ pub fn warning(attempts: &[Attempt]) -> Option<String> {
     let (last, earlier) = attempts.split_last()?;
     if let Some((a, b, why)) = conflict(last) {
         return Some(format!(
-            "{a} and {b} seem to be of different jobs: {why}; give the files of one job"
+            "{a} and {b} seem to be from different jobs: {why}; give the files of one job"
         ));
     }
     let judged: BTreeSet<_> = last.all_segments().map(|segment| &segment.file).collect();
@@ -25,7 +25,8 @@ pub fn warning(attempts: &[Attempt]) -> Option<String> {
         if others.len() > 1 { format!(" and {} more", others.len() - 1) } else { String::new() };
     let (judged, other) = (judged.first()?, others.first()?);
     Some(format!(
-        "the files are of several jobs or runs; the last is judged, with {judged} and without {other}{more}"
+        "the files are from several jobs or runs; only the last is analyzed, with {judged} and \
+         without {other}{more}"
     ))
 }
 
@@ -62,7 +63,7 @@ fn far_apart<'a>(attempt: &'a Attempt) -> Option<(&'a str, &'a str, &'static str
     let (_, mut end, earliest) = spans[0];
     for (first, last, file) in spans {
         if first > end + MAX_GAP {
-            return Some((earliest, file, "days lie between them"));
+            return Some((earliest, file, "they were written days apart"));
         }
         end = end.max(last);
     }

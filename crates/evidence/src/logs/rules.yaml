@@ -55,16 +55,16 @@ rules:
     means: cuda-error
     any: [CUDA error 802, system not yet initialized]
     with: [Failed to bind NVLink SHARP]
-    advice: Fabric Manager did not answer in time, which can pass; if it happens again, read its log
+    advice: Fabric Manager did not answer in time, which can be temporary; if it happens again, read its log
   - name: sharp-broken
     means: gpu-fault
     any: [CUDA error 401]
     with: [Failed to bind NVLink SHARP]
-    advice: check Fabric Manager and the NVSwitches of the node; NCCL_NVLS_ENABLE=0 does without NVLink SHARP
+    advice: check Fabric Manager and the NVSwitches of the node; NCCL_NVLS_ENABLE=0 disables NVLink SHARP
   - name: sharp-other
     means: cuda-error
     any: [Failed to bind NVLink SHARP]
-    advice: read Fabric Manager's log; NCCL_NVLS_ENABLE=0 does without NVLink SHARP
+    advice: read Fabric Manager's log; NCCL_NVLS_ENABLE=0 disables NVLink SHARP
   # CUDA cannot start. In NCCL's words it has started, and Fabric Manager may only have been slow.
   - name: fabric-manager
     means: gpu-fault
@@ -284,7 +284,7 @@ rules:
   - name: rdma-completion
     means: link
     any: [Got completion from peer, Got completion with error, ibv_modify_qp failed, async fatal event]
-    advice: check the ports, cables and switches between the two nodes; NCCL_IB_TIMEOUT=22 rides out short outages
+    advice: check the ports, cables and switches between the two nodes; NCCL_IB_TIMEOUT=22 tolerates short outages
   - {name: efa-completion, means: link, any: [completed with error], with: [NET/OFI]}
   - name: unreachable
     means: link

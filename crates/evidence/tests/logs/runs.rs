@@ -106,7 +106,7 @@ fn files_of_two_jobs_get_a_warning() {
         ([("a", "rank 0 world_size=2"), ("b", "rank 1 world_size=8")], "different world sizes"),
         (
             [("a", "2026-01-05 10:00:00 step 1"), ("b", "2026-01-09 10:00:00 step 1")],
-            "days lie between",
+            "written days apart",
         ),
         ([("a", &*first), ("b", &*second)], "one rank ends in both"),
     ] {

@@ -255,7 +255,11 @@ fn a_job_that_is_not_to_be_restarted_is_left_to_the_owner() {
         (incident.number, incident.verdict.action, incident.observed),
         (1, Action::Fail, true)
     );
-    assert!(incident.decision.ends_with("The job is left to its owner."), "{}", incident.decision);
+    assert!(
+        incident.decision.ends_with("The controller that owns the pods decides what happens next."),
+        "{}",
+        incident.decision
+    );
     assert_eq!(sim.coordinator.record().reason, Reason::Observing);
 }
 

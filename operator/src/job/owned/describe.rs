@@ -66,7 +66,10 @@ fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -
         (_, Reason::Finished, _) => "Every rank finished.".into(),
         (_, Reason::DeadlineExceeded, _) => {
             let seconds = snapshot.job.spec.active_deadline_seconds.unwrap_or_default();
-            format!("The job was active for longer than its deadline of {seconds}s.")
+            format!(
+                "The job was active for longer than its deadline of {seconds}s \
+                 (spec.activeDeadlineSeconds)."
+            )
         }
         _ => incident(),
     }
@@ -138,7 +141,11 @@ fn stuck(snapshot: &JobSnapshot) -> Option<String> {
         Some(node) => format!("a process on its node {} may be stuck in the kernel", node.name),
         None => "it has no node".into(),
     };
-    let more = if more > 0 { format!(" So are {more} more.") } else { String::new() };
+    let more = if more > 0 {
+        format!(" Other pods that are stuck terminating: {more}.")
+    } else {
+        String::new()
+    };
     let name = &first.name;
-    Some(format!("Pod {name} is still terminating: {why}.{more} The job goes on without it."))
+    Some(format!("Pod {name} is still terminating: {why}.{more} The job continues without it."))
 }

@@ -272,8 +272,11 @@ impl JobState<Owned> {
     fn too_many(&self) -> Option<String> {
         let max = self.context.config.settings.max_replicas;
         let is_new = self.coordinator.record().started_at.is_none();
-        (is_new && self.resource.spec.slots() > max)
-            .then(|| format!("this cluster allows a job {max} replicas"))
+        (is_new && self.resource.spec.slots() > max).then(|| {
+            format!(
+                "this cluster allows at most {max} replicas per job (the Helm value maxReplicas)"
+            )
+        })
     }
 }
 

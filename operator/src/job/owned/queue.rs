@@ -107,7 +107,7 @@ impl<'a> JobSnapshot<'a> {
         let name = self.workload_name()?;
         let remedy = match workload.is_out_of_time() {
             true => "To run the job again with a full time limit, delete the Workload",
-            false => "The job goes on when the Workload's spec.active is set to true",
+            false => "To resume the job, set the Workload's spec.active to true",
         };
         Some(format!("The job's Workload {name} is deactivated{why}. {remedy}."))
     }
@@ -115,7 +115,7 @@ impl<'a> JobSnapshot<'a> {
     /// Why Kueue has not admitted this pod.
     pub fn why_queued(&self, pod: &PodView) -> Option<String> {
         let is_overdue = self.is_workload_gone() && self.now - pod.created > PROBATION;
-        let missing = "Kueue has made no Workload; see the pod's Events";
+        let missing = "Kueue has not created a Workload; see the pod's Events";
         let why = self.workload().and_then(Workload::refusal).or(is_overdue.then_some(missing));
         why.filter(|_| pod.is_gated()).map(quote)
     }

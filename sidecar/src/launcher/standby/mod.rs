@@ -88,7 +88,10 @@ impl Standby {
             let next = Plan { attempt: plan.attempt + 1, ..plan };
             self.expected = Some((next, Instant::now() + HEAD_START));
         } else if !std::mem::replace(&mut self.has_said_no_restarts, true) {
-            tracing::warn!("there will be no standby: no restarts are allowed");
+            tracing::warn!(
+                "there will be no standby: no restarts are allowed (--max-restarts, or \
+                 recovery.maxRestarts)"
+            );
         }
         if let Some(pool) = self.pool.take_if(|pool| pool.is_fit_for(&plan)) {
             tracing::info!("attempt {} starts from standby", plan.attempt);

@@ -37,10 +37,10 @@ pub enum LogError {
     #[error("it has more pods than the limit of {0}")]
     TooManyPods(usize),
     /// It has more events or pods than are kept of one file.
-    #[error("it has more events or pods than are kept of one file")]
+    #[error("it has more events or pods than the limit for one file")]
     TooManyEvents,
     /// It is newest first, and past the limit.
-    #[error("it is newest first, and only its newest {} MiB can be turned round", MAX_HELD >> 20)]
+    #[error("it is newest first, and only its newest {} MiB can be put in time order", MAX_HELD >> 20)]
     TooLongToReverse,
     /// The record that begins on this line is cut off or is no record.
     #[error("the record on line {0} is truncated or damaged")]
