@@ -224,12 +224,20 @@ impl Policy {
             decision = format!("in {} {decision}", format_duration(wait));
         }
         let by = rule.map(|(number, _)| format!(", by rule {number}")).unwrap_or_default();
+        // The lost nodes may never come back: Kueue may have deactivated the job, or every machine
+        // may be about to get the same signal.
+        let restart = match is_eviction {
+            true => {
+                "Stopping all ranks. If enough nodes are available to the job, they will restart"
+            }
+            false => "Restarting all ranks",
+        };
         PolicyDecision {
             action: if blames_node { Action::Quarantine } else { Action::Restart },
             reason: Reason::Restarting,
             blames_node,
             history,
-            decision: format!("Restarting all ranks {decision}{by}."),
+            decision: format!("{restart} {decision}{by}."),
         }
     }
 }
@@ -330,6 +338,15 @@ mod tests {
         }
         let spent = RestartHistory { free_restarts: 3, ..RestartHistory::default() };
         assert_eq!(choose(&rules, exit(Crashed, 75), spent).0, Fail);
+    }
+
+    #[test]
+    fn after_an_eviction_no_restart_is_promised() {
+        let said =
+            |it: FaultFacts| policy(&[]).choose(&it, &RestartHistory::default(), true).decision;
+        let evicted = said(FaultFacts { evicted: true, ..facts(Preempted) });
+        assert!(evicted.starts_with("Stopping all ranks. If enough nodes"), "{evicted}");
+        assert_eq!(said(facts(Crashed)), "Restarting all ranks (restart 1 of 2).");
     }
 
     #[test]

@@ -62,6 +62,12 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     }
     let PolicyDecision { action, reason, blames_node, history, decision } =
         config.policy.choose(&facts, &record.history, config.recovery.replaces_lost_slots());
+    let decision = match reason {
+        Reason::ReachedMaxRestarts => {
+            format!("{decision} To change that, set {}.", restart_limit_setting(config.recovery))
+        }
+        _ => decision,
+    };
     let inaction = explain_inaction(view, verdict.cause, action, &decision, fault.is_hang);
     let observed = inaction.is_some();
     let (action, decision) = match (config.policy.can_restart(), observed) {
@@ -130,6 +136,15 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
         incident.decision += " The nodes are checked first, as this is the second such fault.";
     }
     Some(Record { incident: Some(incident), ..next })
+}
+
+/// What the restart limit is called where the user writes it.
+fn restart_limit_setting(recovery: RecoveryMethod) -> &'static str {
+    match recovery {
+        RecoveryMethod::ByOwner(_) => "the annotation rankwarden.dev/max-restarts",
+        RecoveryMethod::InPlaceOrReplace => "recovery.maxRestarts",
+        RecoveryMethod::InPlace | RecoveryMethod::InPlaceOrLeaveOut => "--max-restarts",
+    }
 }
 
 /// The decision to record if the ranks are left alone, whatever `action` the policy has chosen.
