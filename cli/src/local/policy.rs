@@ -36,12 +36,20 @@ fn parse(text: &str) -> anyhow::Result<Recovery> {
     let recovery: Recovery = serde_ignored::deserialize(parser, |field| {
         unknown.push(field.to_string().replace(".?", ""))
     })
-    .map_err(|error| {
-        anyhow!("{}", error.to_string().split(" at line ").next().unwrap_or_default())
-    })?;
+    .map_err(|error| anyhow!("{}", reword(&error.to_string())))?;
     ensure!(unknown.is_empty(), "a recovery block has no field {}", unknown.join(", "));
     recovery.check().map_err(anyhow::Error::msg)?;
     Ok(recovery)
+}
+
+/// Removes Rust's type names from a parser's error, and its position, which is not one in the user's file.
+fn reword(error: &str) -> String {
+    let number = match error.contains("invalid value") {
+        true => "expected a whole number up to 2147483647",
+        false => "expected a whole number",
+    };
+    let error = error.split(" at line ").next().unwrap_or_default();
+    error.replace("expected i32", number).replace("expected struct ", "expected the fields of a ")
 }
 
 #[cfg(test)]
@@ -71,6 +79,7 @@ mod tests {
             ("rules: [{action: fail, causes: [straggler]}]", "needs the action restart"),
             ("rules: [{action: restart, slowFor: 1m}]", "need the cause straggler"),
             ("maxRestarts: many", "maxRestarts: invalid type"),
+            ("maxRestarts: many", "expected a whole number"),
             ("maxRestarts: -1", "cannot be negative"),
             ("backoff: 5", "backoff: "),
             ("rules: [{action: fail}, {action: stop}]", "rule 2: action must be one of"),
