@@ -17,7 +17,7 @@ use crate::args::Command;
 const PATIENCE: Duration = Duration::from_millis(200);
 
 pub fn start(command: &Command) {
-    // The demo's trainer is not the user's, so its variables are of no interest.
+    // The demo's trainer is not the user's, so how it is started and watched is of no interest.
     let variables = if matches!(command, Command::Demo(_)) { "warn" } else { "info" };
     let default =
         || EnvFilter::new(format!("off,rankwarden=info,kube=warn,environment={variables}"));

@@ -63,7 +63,7 @@ def keep(folder, copy):
 
 def excerpt(run):
     lines = run.err.splitlines()
-    ours = [line for line in lines if re.match("rankwarden: (?!ranks get|evidence)", line)]
+    ours = [line for line in lines if re.match("rankwarden: (?!starting rank|evidence)", line)]
     errors = [line for line in lines if re.search(r"\w+Error: ", line) and line not in ours]
     return "\n".join(f"    {line[:300]}" for line in [*errors[:3], *ours[:6]] or lines[-6:])
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
-use rankwarden_protocol::{Plan, env};
+use rankwarden_protocol::{Plan, env, name_ranks};
 
 use super::command::{self, LauncherKind};
 use super::environment::{self, Variables};
@@ -110,16 +110,23 @@ impl Launch {
         }
     }
 
-    /// Tells the user what is watched, and what the command gets.
+    /// Tells the user in one line what starts. The variables that it gets are logged at debug level.
     pub fn log(&self) {
+        if self.role == CommandRole::Rank {
+            let ranks: Vec<_> = self.plan.ranks().collect();
+            let (ranks, world_size) = (name_ranks(&ranks), self.plan.world_size());
+            tracing::info!(target: "environment", "starting {ranks} (world size {world_size})");
+        } else {
+            tracing::info!(target: "environment", "starting the command and watching its ranks");
+        }
         let settings: Vec<_> =
             self.common.iter().map(|(name, value)| format!("{name}={}", value.display())).collect();
         let settings = Secrets::own().redact(&settings.join(" "));
         let nccl = match self.common.iter().any(|(name, _)| *name == environment::PLUGIN) {
-            true => "NCCL with the profiler plugin, or where that does not load with",
+            true => "NCCL with the profiler plugin or, if that does not load, with",
             false => "NCCL, like Gloo, with",
         };
-        tracing::info!(target: "environment", "will watch {nccl} PyTorch's flight recorder");
+        tracing::debug!(target: "environment", "will watch {nccl} PyTorch's flight recorder");
         if let Some(theirs) = environment::plugin_to_keep(inherited) {
             tracing::warn!(
                 "rankwarden's profiler plugin is not loaded, because {} may need an NCCL \
@@ -129,9 +136,9 @@ impl Launch {
             );
         }
         if self.role == CommandRole::Any {
-            tracing::info!(target: "environment", "the command gets {settings}");
+            tracing::debug!(target: "environment", "the command gets {settings}");
         } else {
-            tracing::info!(target: "environment", "ranks get torchrun's variables and {settings}");
+            tracing::debug!(target: "environment", "ranks get torchrun's variables and {settings}");
         }
         if self.role.is_launcher() {
             tracing::info!("the command is a launcher, so it runs once and starts the ranks");
