@@ -26,16 +26,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: b, job_kind: WatchedJob, job_namespace: b, job_name: seen, cause: unknown}
             exp_annotations:
-              summary: A training job stands still.
-              description: "WatchedJob b/seen stands still: unknown."
+              summary: A training job is stalled.
+              description: "WatchedJob b/seen is stalled: unknown. For details, run `kubectl rankwarden why seen -n b`."
       - {eval_time: 5m, alertname: RankwardenJobStalled}
       - eval_time: 6m
         alertname: RankwardenJobStalled
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: long, cause: absent, ranks: "2", node_name: n1}
             exp_annotations:
-              summary: A training job stands still.
-              description: "NcclJob a/long stands still: absent, rank 2 on n1."
+              summary: A training job is stalled.
+              description: "NcclJob a/long is stalled: absent, rank 2 on n1. For details, run `kubectl rankwarden why long -n a`."
       - {eval_time: 17m, alertname: RankwardenJobStalled}
 
   - name: a straggler must last, and may go unnamed for a moment
@@ -55,7 +55,7 @@ tests:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: slow, ranks: "5", node_name: n1}
             exp_annotations:
               summary: A slow rank holds a training job back.
-              description: NcclJob a/slow keeps waiting for rank 5 on n1.
+              description: "NcclJob a/slow keeps waiting for rank 5 on n1. For details, run `kubectl rankwarden why slow -n a`."
 
   - name: three restarts within an hour are a loop, whoever led
     interval: 1m
@@ -76,7 +76,7 @@ tests:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: loop}
             exp_annotations:
               summary: A training job keeps restarting.
-              description: NcclJob a/loop has restarted 3 times within an hour.
+              description: "NcclJob a/loop has restarted 3 times within an hour. For the causes, run `kubectl rankwarden incidents loop -n a`."
       - {eval_time: 71m, alertname: RankwardenJobRestartLoop}
 
   - name: a failure is told for an hour, also of a job that is deleted at once
@@ -95,14 +95,14 @@ tests:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: gone, reason: NotRecoverable}
             exp_annotations:
               summary: A training job has failed.
-              description: "NcclJob a/gone has failed: NotRecoverable."
+              description: "NcclJob a/gone has failed: NotRecoverable. For details, run `kubectl rankwarden why gone -n a`."
       - eval_time: 69m
         alertname: RankwardenJobFailed
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: kept, reason: ReachedMaxRestarts, cause: gpu-fault, node_name: n1}
             exp_annotations:
               summary: A training job has failed.
-              description: "NcclJob a/kept has failed: ReachedMaxRestarts, after the fault gpu-fault on n1."
+              description: "NcclJob a/kept has failed: ReachedMaxRestarts, after the fault gpu-fault on n1. For details, run `kubectl rankwarden why kept -n a`."
       - {eval_time: 71m, alertname: RankwardenJobFailed}
 
   - name: a job that does not start is told of only if it holds GPUs
@@ -126,7 +126,7 @@ tests:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: stuck}
             exp_annotations:
               summary: A training job holds GPUs and does not start.
-              description: NcclJob a/stuck holds 56 GPUs, and has not started for 15 minutes.
+              description: "NcclJob a/stuck holds 56 GPUs, and has not started for 15 minutes. For details, run `kubectl rankwarden why stuck -n a`."
       - {eval_time: 22m, alertname: RankwardenJobStuckStarting}
 
   - name: a slow start is not blindness
@@ -143,8 +143,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, job_kind: WatchedJob, job_namespace: a, job_name: dark, reason: NoAgent}
             exp_annotations:
-              summary: A hang of a training job could go unnamed.
-              description: "WatchedJob a/dark cannot be watched: NoAgent."
+              summary: A hang in a training job may not be detected.
+              description: "WatchedJob a/dark cannot be watched: NoAgent. Training is not affected. Check the job's status message and the logs of its agents."
 
   - name: a quarantine is one alert through its phases, and one by hand is none
     interval: 1m
@@ -164,7 +164,7 @@ tests:
           - exp_labels: {severity: warning, node_name: n1, cause: gpu-fault}
             exp_annotations:
               summary: A node is blamed for a fault.
-              description: "Node n1 is quarantined, or reported for a quarantine: gpu-fault."
+              description: "Node n1 is quarantined, or reported for a quarantine: gpu-fault. For details, run `kubectl describe nodequarantine n1`."
       - {eval_time: 11m, alertname: RankwardenNodeQuarantined}
 
   - name: a limit is reached, unless it was set to zero
@@ -181,8 +181,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, limit: maxNodes}
             exp_annotations:
-              summary: No further node can be quarantined.
-              description: The limit quarantine.maxNodes is reached at 5, so a faulty node now stays in service.
+              summary: No more nodes can be quarantined.
+              description: "The limit quarantine.maxNodes is reached at 5, so a faulty node now stays in service. Repair and release quarantined nodes, or raise that Helm value."
 
   - name: the operator is down if no replica leads or none is scraped, and not between leaders
     interval: 1m
@@ -197,8 +197,8 @@ tests:
         exp_alerts: &down
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No replica of the rankwarden operator leads.
-              description: Training goes on, but no fault is named and no job is started or restarted.
+              summary: The rankwarden operator has no leader.
+              description: "Training continues, but no fault is detected and no job is started or restarted. Check the operator's pods, their logs and its Lease."
       - {eval_time: 36m, alertname: RankwardenOperatorDown, exp_alerts: *down}
 
   - name: a job that stays small is reported, and one that soon grows back is not
@@ -216,7 +216,7 @@ tests:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: small}
             exp_annotations:
               summary: A training job runs below its full size.
-              description: NcclJob a/small lacks 8 ranks, and has been below its full size for 30 minutes.
+              description: "NcclJob a/small lacks 8 ranks, and has been below its full size for 30 minutes. For the missing pods, run `kubectl get pods -l rankwarden.dev/job=small -n a`."
 
   - name: a check in which many nodes fail is reported for an hour, and one bad node is not
     interval: 30s
@@ -232,5 +232,5 @@ tests:
           - exp_labels: {severity: warning, namespace: a, job_kind: NcclJob, job_namespace: a, job_name: all}
             exp_annotations:
               summary: Many nodes of a training job have failed a check.
-              description: Many nodes of NcclJob a/all have failed their pair tests, which points to the network or to the job's settings.
+              description: "Many nodes of NcclJob a/all have failed their pair tests, which points to the network or to the job's settings. For details, run `kubectl rankwarden why all -n a`."
       - {eval_time: 65m, alertname: RankwardenFabricSuspected}

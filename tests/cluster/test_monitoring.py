@@ -124,7 +124,8 @@ def test_a_faulty_run_reaches_alertmanager_and_fills_every_panel(shipped, quaran
         (alert,) = wait_for(lambda: alertmanager.alerts(job.namespace), "the alert")
         node = job.holder(1)[1]
         assert alert["labels"]["alertname"] == "RankwardenJobStalled"
-        said = f"NcclJob {job.namespace}/monitored stands still: absent, rank 1 on {node}."
+        said = f"NcclJob {job.namespace}/monitored is stalled: absent, rank 1 on {node}."
+        said += f" For details, run `kubectl rankwarden why monitored -n {job.namespace}`."
         assert alert["annotations"]["description"] == said
         ((latest, _),) = until(f"topk(1, {of('rank_lateness_ratio')})")
         assert (latest["rank"], latest["node_name"]) == ("1", node)

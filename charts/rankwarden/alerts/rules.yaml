@@ -17,10 +17,11 @@ groups:
           )
         labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
         annotations:
-          summary: A training job stands still.
+          summary: A training job is stalled.
           description: >-
-            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} stands still:
+            {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} is stalled:
             {{ $labels.cause }}{{ with $labels.ranks }}, rank {{ . }}{{ end }}{{ with $labels.node_name }} on {{ . }}{{ end }}.
+            For details, run `kubectl rankwarden why {{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       - alert: RankwardenJobStraggler
         expr: |
@@ -34,6 +35,7 @@ groups:
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} keeps waiting for
             {{ with $labels.ranks }}rank {{ . }}{{ else }}a slow rank{{ end }}{{ with $labels.node_name }} on {{ . }}{{ end }}.
+            For details, run `kubectl rankwarden why {{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       # The attempt is stored in the job's status, so this counts across leaders.
       - alert: RankwardenJobRestartLoop
@@ -47,6 +49,7 @@ groups:
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} has restarted
             {{ $value }} times within an hour.
+            For the causes, run `kubectl rankwarden incidents {{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       - alert: RankwardenJobFailed
         expr: |
@@ -59,6 +62,7 @@ groups:
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} has failed:
             {{ $labels.reason }}{{ with $labels.cause }}, after the fault {{ . }}{{ end }}{{ with $labels.node_name }} on {{ . }}{{ end }}.
+            For details, run `kubectl rankwarden why {{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       - alert: RankwardenJobStuckStarting
         expr: |
@@ -74,6 +78,7 @@ groups:
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} holds {{ $value }} GPUs,
             and has not started for 15 minutes.
+            For details, run `kubectl rankwarden why {{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       - alert: RankwardenJobShrunk
         expr: max by (job_kind, job_namespace, job_name) (last_over_time(rankwarden_job_missing_ranks[1m])) > 0
@@ -84,6 +89,7 @@ groups:
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} lacks {{ $value }} ranks,
             and has been below its full size for 30 minutes.
+            For the missing pods, run `kubectl get pods -l rankwarden.dev/job={{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       - alert: RankwardenFabricSuspected
         expr: |
@@ -96,16 +102,18 @@ groups:
           description: >-
             Many nodes of {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} have failed
             their pair tests, which points to the network or to the job's settings.
+            For details, run `kubectl rankwarden why {{ $labels.job_name }} -n {{ $labels.job_namespace }}`.
 
       - alert: RankwardenWatchBlind
         expr: max by (job_kind, job_namespace, job_name, reason) (max_over_time(rankwarden_job_blind[1m]))
         for: 15m
         labels: {severity: warning, namespace: "{{ $labels.job_namespace }}"}
         annotations:
-          summary: A hang of a training job could go unnamed.
+          summary: A hang in a training job may not be detected.
           description: >-
             {{ $labels.job_kind }} {{ $labels.job_namespace }}/{{ $labels.job_name }} cannot be watched:
             {{ $labels.reason }}.
+            Training is not affected. Check the job's status message and the logs of its agents.
 
   - name: rankwarden.cluster
     rules:
@@ -119,6 +127,7 @@ groups:
           summary: A node is blamed for a fault.
           description: >-
             Node {{ $labels.node_name }} is quarantined, or reported for a quarantine: {{ $labels.cause }}.
+            For details, run `kubectl describe nodequarantine {{ $labels.node_name }}`.
 
       - alert: RankwardenQuarantineCapReached
         expr: |
@@ -127,15 +136,18 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: No further node can be quarantined.
+          summary: No more nodes can be quarantined.
           description: >-
             The limit quarantine.{{ $labels.limit }} is reached at {{ $value }}, so a faulty node now
             stays in service.
+            Repair and release quarantined nodes, or raise that Helm value.
 
       - alert: RankwardenOperatorDown
         expr: absent(rankwarden_leader == 1)
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No replica of the rankwarden operator leads.
-          description: Training goes on, but no fault is named and no job is started or restarted.
+          summary: The rankwarden operator has no leader.
+          description: >-
+            Training continues, but no fault is detected and no job is started or restarted.
+            Check the operator's pods, their logs and its Lease.
