@@ -38,8 +38,8 @@ pub fn remove(
 }
 
 /// The warning for dumps that [`are_doubtful`].
-pub const DOUBT: &str = "the dumps are left out: they do not agree with the logs, and may be from another job; if \
-     they are from this job, analyze them alone";
+pub const DOUBT: &str = "the dumps are left out: they do not agree with the logs, and may \
+     be from another job; if they are from this job, analyze them alone";
 
 /// The warning for dumps that are used with logs which give no time. It has the date for the user to check.
 pub fn undated_warning(dumps: &[(String, Summary)]) -> Option<String> {
@@ -76,8 +76,8 @@ pub fn without_dumps(logs: &Case, alone: Verdict) -> Verdict {
     if alone.cause != Cause::None || has_finished(logs) {
         return alone;
     }
-    let summary = "The dumps show a fault, but do not end at the same time as the logs, and may be from \
-         another job.";
+    let summary = "The dumps show a fault, but do not end at the same time as the logs, and \
+         may be from another job.";
     Verdict { evidence: alone.evidence, ..Verdict::new(Cause::Unknown, summary) }
 }
 

@@ -115,7 +115,7 @@ impl Launch {
         if self.role == CommandRole::Rank {
             let ranks: Vec<_> = self.plan.ranks().collect();
             let (ranks, world_size) = (name_ranks(&ranks), self.plan.world_size());
-            tracing::info!(target: "environment", "starting {ranks} (world size {world_size})");
+            tracing::info!(target: "environment", "starting {ranks} ({world_size} in the job)");
         } else {
             tracing::info!(target: "environment", "starting the command and watching its ranks");
         }
