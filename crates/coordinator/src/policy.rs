@@ -162,7 +162,7 @@ impl Policy {
                 return fail(Reason::NotRecoverable, "a lost machine cannot be replaced");
             }
             _ if facts.cause == Cause::Preempted && !replaces_slots => {
-                return fail(Reason::NotRecoverable, "the job was told to end");
+                return fail(Reason::NotRecoverable, "the job got a termination signal");
             }
             (Some((number, rule)), Action::Hold) => {
                 let time = format_duration(rule.hold_for);
@@ -184,8 +184,8 @@ impl Policy {
             (None, Action::Restart) if is_repeat => {
                 return fail(
                     Reason::RepeatedError,
-                    "the last attempt met the same error at the same place, and this one got no further; \
-                     a recovery rule with the action restart overrides that",
+                    "the previous attempt had the same error at the same place, and this one got \
+                     no further. To restart anyway, add a recovery rule with the action restart",
                 );
             }
             _ => {}
@@ -198,9 +198,12 @@ impl Policy {
         };
         if *used >= max {
             let why = match is_free {
-                true => format!("{max} free restarts brought no lasting progress"),
+                true => format!(
+                    "all {max} free restarts (maxFreeRestarts) were used without sustained \
+                     progress"
+                ),
                 false if max == 0 => "no restarts are allowed".into(),
-                false => format!("the restart budget of {max} is spent"),
+                false => format!("the restart limit of {max} is reached"),
             };
             let reason =
                 if is_free { Reason::ReachedMaxFreeRestarts } else { Reason::ReachedMaxRestarts };
@@ -221,12 +224,20 @@ impl Policy {
             decision = format!("in {} {decision}", format_duration(wait));
         }
         let by = rule.map(|(number, _)| format!(", by rule {number}")).unwrap_or_default();
+        // The lost nodes may never come back: Kueue may have deactivated the job, or every machine
+        // may be about to get the same signal.
+        let restart = match is_eviction {
+            true => {
+                "Stopping all ranks. If enough nodes are available to the job, they will restart"
+            }
+            false => "Restarting all ranks",
+        };
         PolicyDecision {
             action: if blames_node { Action::Quarantine } else { Action::Restart },
             reason: Reason::Restarting,
             blames_node,
             history,
-            decision: format!("Restarting all ranks {decision}{by}."),
+            decision: format!("{restart} {decision}{by}."),
         }
     }
 }
@@ -327,6 +338,15 @@ mod tests {
         }
         let spent = RestartHistory { free_restarts: 3, ..RestartHistory::default() };
         assert_eq!(choose(&rules, exit(Crashed, 75), spent).0, Fail);
+    }
+
+    #[test]
+    fn after_an_eviction_no_restart_is_promised() {
+        let said =
+            |it: FaultFacts| policy(&[]).choose(&it, &RestartHistory::default(), true).decision;
+        let evicted = said(FaultFacts { evicted: true, ..facts(Preempted) });
+        assert!(evicted.starts_with("Stopping all ranks. If enough nodes"), "{evicted}");
+        assert_eq!(said(facts(Crashed)), "Restarting all ranks (restart 1 of 2).");
     }
 
     #[test]

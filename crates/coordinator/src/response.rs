@@ -62,6 +62,12 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     }
     let PolicyDecision { action, reason, blames_node, history, decision } =
         config.policy.choose(&facts, &record.history, config.recovery.replaces_lost_slots());
+    let decision = match reason {
+        Reason::ReachedMaxRestarts => {
+            format!("{decision} To change that, set {}.", restart_limit_setting(config.recovery))
+        }
+        _ => decision,
+    };
     let inaction = explain_inaction(view, verdict.cause, action, &decision, fault.is_hang);
     let observed = inaction.is_some();
     let (action, decision) = match (config.policy.can_restart(), observed) {
@@ -118,7 +124,7 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     } else if is_moved && node.is_some() && node == history.last_node {
         next.move_slots(&slots(), node_of, now);
         incident.decision +=
-            &format!(" Moving off {}, which also had the previous fault.", nodes[0]);
+            &format!(" Moving the job off {}, which also had the previous fault.", nodes[0]);
     }
     if config.recovery.is_by_owner() {
         // The owner recreates all pods, and those avoid the same nodes.
@@ -132,6 +138,15 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
     Some(Record { incident: Some(incident), ..next })
 }
 
+/// What the restart limit is called where the user writes it.
+fn restart_limit_setting(recovery: RecoveryMethod) -> &'static str {
+    match recovery {
+        RecoveryMethod::ByOwner(_) => "the annotation rankwarden.dev/max-restarts",
+        RecoveryMethod::InPlaceOrReplace => "recovery.maxRestarts",
+        RecoveryMethod::InPlace | RecoveryMethod::InPlaceOrLeaveOut => "--max-restarts",
+    }
+}
+
 /// The decision to record if the ranks are left alone, whatever `action` the policy has chosen.
 fn explain_inaction(
     view: &View,
@@ -143,14 +158,16 @@ fn explain_inaction(
     match view.config.recovery {
         // A job that got a signal ends, even if it is only observed.
         RecoveryMethod::InPlace if cause == Cause::Preempted => None,
-        _ if view.config.policy.observe => Some(format!("Only observing. Otherwise: {decision}")),
+        _ if view.config.policy.observe => Some(format!(
+            "Only observing, so no action is taken. The decision would be: {decision}"
+        )),
         RecoveryMethod::ByOwner(_) if action != Action::Hold && view.has_restarted() => {
             Some("Not restarting, because the ranks have already restarted.".into())
         }
         // An owner sees a failure by itself, but not a hang.
         RecoveryMethod::ByOwner(_) if is_hang && !view.config.policy.can_restart() => None,
         RecoveryMethod::ByOwner(_) if action == Action::Fail => {
-            Some(format!("{decision} The job is left to its owner."))
+            Some(format!("{decision} The controller that owns the pods decides what happens next."))
         }
         _ => None,
     }
