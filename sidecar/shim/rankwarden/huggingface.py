@@ -87,7 +87,7 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._session:
-            self._session.end_step()
+            self._session.end_step(ends_epoch=state.epoch % 1 == 0)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         for name in ("_run_epoch", "_load_rng_state"):

@@ -182,7 +182,10 @@ class Save:
             raise NoRescue("it stopped before its last step was recorded")
         forwards, stepped = record[STEPPED]
         before = tracker.steps[number - 1].record() if number - 1 in tracker.steps else {}
-        if tracker.is_told_of_ends:
+        if tracker.steps[number].ends_epoch:
+            # The start of an epoch draws a seed, in the resumed run as it would have in this one.
+            following = without_inputs(stepped, tracker.inputs)
+        elif tracker.is_told_of_ends:
             moving = changed(before[STEPPED][1], before[NEXT][1]) if NEXT in before else set()
             following = without_inputs(stepped, tracker.inputs & moving)
         else:

@@ -156,9 +156,9 @@ class Session:
         self._gradient_order.stop()
         self.follow(self.tracker.after_step)
 
-    def end_step(self) -> None:
+    def end_step(self, ends_epoch: bool) -> None:
         if not self._is_closed:
-            self.follow(self.tracker.end_step)
+            self.follow(lambda: self.tracker.end_step(ends_epoch))
 
     def before_load(self) -> None:
         if self.is_restored and self.tracker.step == self.tracker.first:

@@ -29,7 +29,7 @@ class Step:
     def __init__(self) -> None:
         self.points: dict[str, tuple[int, Snapshot]] = {}
         self.forwards = 0
-        self.has_begun = self.has_ended = False
+        self.has_begun = self.has_ended = self.ends_epoch = False
         self.began: Any = None
         self.ended: Any = None
         self.host_values: HostValues | None = None
@@ -116,9 +116,10 @@ class Tracker:
         self._stepped_at = now
         self.poll()
 
-    def end_step(self) -> None:
+    def end_step(self, ends_epoch: bool) -> None:
         """For a loop that knows when it has made all updates of a step."""
         if self.is_told_of_ends and self.step > self.first:
+            self.steps[self.step].ends_epoch = ends_epoch
             self._record(self.step, STEPPED)
 
     def probed_bytes(self) -> Any:
