@@ -51,10 +51,12 @@ fn list_modules() -> io::Result<()> {
 }
 
 /// Builds `file` from the package `name`, and gives its path in `RANKWARDEN_{key}`.
+///
+/// The profile is always `dist`, so that tests load the same libraries as a published binary.
 fn build(key: &str, name: &str, panic: &str, arguments: &[&str], file: &str) {
     let (target, target_dir) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join(name));
     let status = Command::new(variable("CARGO"))
-        .args(["rustc", "--locked", "--release", "--target", &target])
+        .args(["rustc", "--locked", "--profile=dist", "--target", &target])
         .arg(format!("--package=rankwarden-{name}"))
         .arg("--target-dir")
         .arg(&target_dir)
@@ -64,11 +66,11 @@ fn build(key: &str, name: &str, panic: &str, arguments: &[&str], file: &str) {
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
-        .env("CARGO_PROFILE_RELEASE_LTO", "true")
-        .env("CARGO_PROFILE_RELEASE_PANIC", panic)
+        .env("CARGO_PROFILE_DIST_LTO", "true")
+        .env("CARGO_PROFILE_DIST_PANIC", panic)
         .status()
         .expect("cargo runs");
     assert!(status.success(), "rankwarden-{name} did not build");
-    let path = target_dir.join(target).join("release").join(file);
+    let path = target_dir.join(target).join("dist").join(file);
     println!("cargo::rustc-env=RANKWARDEN_{key}={}", path.display());
 }

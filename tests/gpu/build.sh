@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 
 # copy NAME CARGO-ARGS...: builds one target, and copies its executable.
 copy() {
-  hack/portable-cargo build --release --message-format=json-render-diagnostics "${@:2}" |
+  hack/portable-cargo build --profile dist --message-format=json-render-diagnostics "${@:2}" |
     grep -o '"executable":"[^"]*"' | cut -d'"' -f4 | xargs -d'\n' -I{} cp {} "$folder/$1"
 }
 copy comm --package rankwarden-comm --test comm

@@ -1,4 +1,4 @@
-//! How fast logs are read on one core: `cargo run --release -p rankwarden-evidence --example log_speed`.
+//! How fast logs are read on one core: `cargo run --profile dist -p rankwarden-evidence --example log_speed`.
 
 use std::time::Instant;
 
