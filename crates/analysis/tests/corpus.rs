@@ -158,12 +158,11 @@ fn a_rank_that_left_no_dump_is_named_with_the_collective_that_waited_for_it() {
 }
 
 #[test]
+#[ignore = "needs dumps that are not in the repository, in $RANKWARDEN_CORPUS/outside"]
 fn dumps_that_others_have_published_are_right() {
-    let corpus = std::env::var_os("RANKWARDEN_CORPUS").map(PathBuf::from);
-    let outside = corpus.unwrap_or(Path::new(ROOT).join("../shared/corpus")).join("outside");
-    if !outside.is_dir() {
-        return eprintln!("skipped: {} is missing; set RANKWARDEN_CORPUS", outside.display());
-    }
+    let corpus = std::env::var_os("RANKWARDEN_CORPUS").expect("RANKWARDEN_CORPUS is not set");
+    let outside = Path::new(ROOT).join(corpus).join("outside");
+    assert!(outside.is_dir(), "{} is missing", outside.display());
     let unpacked = tempfile::tempdir().unwrap();
     for tarball in children(&outside).iter().filter(|p| p.extension().is_some_and(|e| e == "gz")) {
         let mut archive = tar::Archive::new(GzDecoder::new(File::open(tarball).unwrap()));
