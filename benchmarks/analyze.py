@@ -1,11 +1,10 @@
 #!/usr/bin/env python3
 """`rankwarden analyze` beside PyTorch's torchfrtrace, in one run. See docs/performance.md.
 
-    benchmarks/analyze.py BINARY GENERATOR [peer] [scale] [logs] [growth]
+    benchmarks/analyze.py BINARY [peer] [scale] [logs] [growth]
 
-GENERATOR is called as `GENERATOR FOLDER RANKS ENTRIES CULPRIT`, and writes the dumps of a job from
-which CULPRIT is absent. torchfrtrace is taken from beside this Python, or else from PATH. Our times
-are the median of TURNS runs (3), and memory is the peak resident size.
+dumps.py writes the dumps. torchfrtrace is taken from beside this Python, or else from PATH. Our
+times are the median of TURNS runs (3), and memory is the peak resident size.
 """
 
 import json
@@ -45,13 +44,11 @@ def analyze(binary, path, cores=None):
     return median(run[0] for run in runs), max(run[1] for run in runs), json.loads(runs[0][2])
 
 
-def dumps(binary, generator, folder, ranks):
+def dumps(binary, folder, ranks):
+    generator = Path(__file__).with_name("dumps.py")
     subprocess.run(
         [sys.executable, generator, folder, *map(str, [ranks, ENTRIES, CULPRIT])], check=True
     )
-    for file in folder.iterdir():
-        if not file.name.startswith(PREFIX):
-            file.unlink()
     took, memory, verdict = analyze(binary, folder)
     if (verdict["cause"], verdict["culprit_ranks"]) != ("absent", [CULPRIT]):
         sys.exit(f"wrong verdict on {ranks} ranks: {verdict['summary']}")
@@ -139,16 +136,16 @@ def growth(binary, scratch):
             print(f"analyze, {count} {name}: {took:.2f} s, {memory:.0f} MB", flush=True)
 
 
-def main(binary, generator, *parts):
+def main(binary, *parts):
     parts = parts or PARTS
     with tempfile.TemporaryDirectory() as scratch:
         scratch = Path(scratch)
         if {"peer", "scale"} & set(parts):
-            took, memory = dumps(binary, generator, scratch / "small", 256)
+            took, memory = dumps(binary, scratch / "small", 256)
         if "peer" in parts:
             peer(scratch / "small", took, memory)
         if "scale" in parts:
-            longer, _ = dumps(binary, generator, scratch / "large", 4096)
+            longer, _ = dumps(binary, scratch / "large", 4096)
             print(f"4096 ranks take {longer / took:.1f}x as long as 256")
             shutil.rmtree(scratch / "large")
         if "logs" in parts:
@@ -158,6 +155,6 @@ def main(binary, generator, *parts):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or set(sys.argv[3:]) - set(PARTS):
+    if len(sys.argv) < 2 or set(sys.argv[2:]) - set(PARTS):
         sys.exit(__doc__)
     main(*sys.argv[1:])
