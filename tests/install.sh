@@ -153,6 +153,18 @@ install_transformers() {
   export TRANSFORMERS_PYTHON=$tools/transformers/bin/python
 }
 
+install_linters() {
+  install_python
+  once linters from_conda cargo-deny=0.19 actionlint=1.7
+  export PATH=$tools/linters/bin:$PATH
+}
+
+# Last on PATH, because twine brings a Python with it.
+install_release_tools() {
+  once release-tools from_conda crane syft kubernetes-helm twine
+  export PATH=$PATH:$tools/release-tools/bin
+}
+
 install_ray() {
   install_launchers
   once ray beside_pytorch 'ray[train]==2.60.0'
