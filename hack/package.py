@@ -75,7 +75,7 @@ def wheel(binary: Path, machine: str) -> tuple[str, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         env = os.environ | {
             "CARGO": str(ROOT / "hack/prebuilt-cargo"),
-            # maturin moves the file that it is given.
+            # maturin moves this file away while it works, so it gets a copy.
             "RANKWARDEN_BINARY": shutil.copy(binary, f"{scratch}/rankwarden"),
             "SOURCE_DATE_EPOCH": str(FILE_TIME),
         }
