@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes docs/reference.md from crds/*.yaml."""
+"""Writes docs/reference/resources.md from crds/*.yaml."""
 
 import json
 import re
@@ -11,31 +11,18 @@ ROOT = Path(__file__).resolve().parent.parent
 Schema = dict[str, Any]
 
 INTRODUCTION = """\
-# Resource reference
+# Custom resources
 
 <!-- Generated from crds/*.yaml by hack/reference.py. Do not edit. -->
 
-Every field of the four kinds. `kubectl explain` gives the same from your cluster. For their use,
-see [Jobs on Kubernetes](kubernetes.md), [Attaching](attach.md), [Incidents](incidents.md) and
-[Quarantine](quarantine.md).
+This page describes the fields that you write, and lists those that the operator writes. For every
+field's description, run `kubectl explain`, as in `kubectl explain nccljob.status`.
+The [CRDs](../../crds) also have the limits and validation rules.
 """
 # Kubernetes documents the fields of its own types.
 FOREIGN = {"spec.template": "PodTemplateSpec", "status.conditions[]": "Condition"}
-LIMITS = {
-    "minimum": "at least {}",
-    "maximum": "at most {}",
-    "minLength": "length at least {}",
-    "maxLength": "length at most {}",
-    "minItems": "at least {} items",
-    "maxItems": "at most {} items",
-}
-RULES = "x-kubernetes-validations"
-KNOWN = {
-    *LIMITS,
-    RULES,
-    *"default description enum format items nullable properties required title type".split(),
-    *("x-kubernetes-list-type", "x-kubernetes-list-map-keys"),
-}
+# The kinds whose spec users write, and the fields in it that they do not.
+WRITTEN_BY_USERS = {"NcclJob": (), "NodeQuarantine": ("incident",)}
 
 
 def read_yaml(text: str) -> Any:
@@ -100,57 +87,30 @@ def type_of(path: str, schema: Schema) -> str:
     return "time" if schema.get("format") == "date-time" else str(schema["type"])
 
 
-def limits_of(schema: Schema) -> list[str]:
-    if unknown := schema.keys() - KNOWN - {"pattern"}:
-        raise ValueError(f"the reference cannot show {unknown}")
-    limits = [text.format(int(schema[key])) for key, text in LIMITS.items() if key in schema]
-    if "pattern" in schema:
-        limits.append(f"matching `{schema['pattern']}`")
-    if "enum" in schema:
-        limits.append("one of " + ", ".join(f"`{it}`" for it in schema["enum"] if it is not None))
-    if schema.get("items", {}).get("type") not in (None, "object"):
-        limits += [f"each {limit}" for limit in limits_of(schema["items"])]
-    return limits
-
-
-def table(head: list[str], rows: list[list[str]]) -> list[str]:
-    """Leaves out the columns that are empty."""
-    used = [n for n in range(len(head)) if any(row[n] for row in rows)]
-
-    def line(row: list[str]) -> str:
-        return "| " + " | ".join(" ".join(row[n].split()).replace("|", r"\|") for n in used) + " |"
-
-    return [line(head), "|" + "---|" * len(used), *map(line, rows), ""]
-
-
-def fields(schema: Schema, part: str) -> list[str]:
-    rows = []
-    for path, field, required in list(walk(schema["properties"][part], part))[1:]:
-        if path.endswith("[]") or path.startswith(tuple(f"{it}." for it in FOREIGN)):
+def table(schema: Schema, without: tuple[str, ...]) -> list[str]:
+    """A row for each field of a spec."""
+    lines = ["| Field | Type | Meaning |", "|---|---|---|"]
+    for path, field, required in list(walk(schema, "spec"))[1:]:
+        name = path.removeprefix("spec.")
+        is_foreign = path.startswith(tuple(f"{it}." for it in FOREIGN))
+        if path.endswith("[]") or is_foreign or name.startswith(without):
             continue
-        default = field.get("default")
-        shown = (
-            "" if isinstance(default, dict | None) else f"`{json.dumps(default)}`".replace('"', "")
-        )
-        rows.append(
-            [
-                f"`{path.removeprefix(f'{part}.')}`",
-                type_of(path, field),
-                "Required" if required else shown,
-                "; ".join(limits_of(field)),
-                field["description"],
-            ]
-        )
-    return table(["Field", "Type", "Default", "Limits", "Meaning"], rows)
+        meaning = " ".join(field["description"].split()).replace("|", r"\|")
+        if required:
+            meaning += " Required."
+        elif not isinstance(default := field.get("default"), dict | None):
+            meaning += f" By default `{json.dumps(default)}`.".replace('"', "")
+        lines.append(f"| `{name}` | {type_of(path, field)} | {meaning} |")
+    return [*lines, ""]
 
 
-def rules(schema: Schema) -> list[str]:
-    places: dict[str, list[str]] = {}
-    for path, field, _ in walk(schema):
-        for rule in field.get(RULES, []):
-            places.setdefault(rule["message"], []).append(f"`{path}`" if path else "The object")
-    rows = [[", ".join(paths), message] for message, paths in places.items()]
-    return table(["Where", "The API server refuses it with"], rows) if rows else []
+def names(schema: Schema, path: str) -> list[str]:
+    """A list item with the names of an object's fields, and one for each object within it."""
+    return [
+        f"- `{place}`: " + ", ".join(f"`{name}`" for name in field["properties"])
+        for place, field, _ in walk(schema, path)
+        if "properties" in field and place not in FOREIGN
+    ]
 
 
 def render() -> str:
@@ -160,21 +120,24 @@ def render() -> str:
         crd = read_yaml(path.read_text())["spec"]
         (version,) = crd["versions"]
         kind, schema = crd["names"]["kind"], version["schema"]["openAPIV3Schema"]
-        scope = "in a namespace" if crd["scope"] == "Namespaced" else "cluster-wide"
+        scope = "namespaced" if crd["scope"] == "Namespaced" else "cluster-scoped"
         lines += [f"## {kind}", "", schema["description"], ""]
         lines += [f"`apiVersion: {crd['group']}/{version['name']}`, {scope}.", ""]
-        lines += [f"### {kind} spec", "", *fields(schema, "spec")]
-        if refusals := rules(schema):
-            lines += [f"### {kind} rules", "", *refusals]
-        if "status" not in schema["properties"]:
-            continue
-        status = fields(schema, "status")
-        first = statuses.setdefault("\n".join(status), kind)
-        if first != kind:
-            status = [f"The same as [that of `{first}`](#{first.lower()}-status).", ""]
-        lines += [f"### {kind} status", "", *status]
+        spec = schema["properties"]["spec"]
+        if kind in WRITTEN_BY_USERS:
+            lines += table(spec, without=WRITTEN_BY_USERS[kind])
+            for name in WRITTEN_BY_USERS[kind]:
+                lines += names(spec["properties"][name], f"spec.{name}")
+        else:
+            lines += names(spec, "spec")
+        if "status" in schema["properties"]:
+            status = names(schema["properties"]["status"], "status")
+            first = statuses.setdefault("\n".join(status), kind)
+            same = f"- `status`: as for [`{first}`](#{first.lower()})"
+            lines += status if first == kind else [same]
+        lines.append("")
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    (ROOT / "docs/reference.md").write_text(render())
+    (ROOT / "docs/reference/resources.md").write_text(render())

@@ -9,7 +9,7 @@ import pytest
 
 from jobs import FOREVER, REAL, Job, demo, example, kubectl, with_python
 from operators import CHART
-from support.manual import PIECES, Parsed, Reader, pieces, shows
+from support.manual import DOCS, PIECES, Parsed, Reader, pieces, shows
 from support.paths import ROOT
 from support.waiting import wait_for
 
@@ -120,7 +120,7 @@ def test_kubectl_and_helm_know_the_flags_of_what_is_not_run(tmp_path):
 
 
 def test_the_queries_are_valid_and_ask_for_metrics_that_exist(tmp_path):
-    listed = (ROOT / "docs/metrics.md").read_text()
+    listed = (DOCS / "reference/metrics.md").read_text()
     queries = [query for piece in pieces("promql") for query in piece.text.split("\n\n")]
     for name in re.findall(r"rankwarden_\w+", "".join(queries)):
         assert f"| `{name}` |" in listed

@@ -11,7 +11,7 @@ from functools import cache
 
 import pytest
 
-from support.manual import FENCE, PAGES, PIECES, WAYS, Parsed, Reader, pieces
+from support.manual import DOCS, FENCE, PAGES, PIECES, WAYS, Parsed, Reader, pieces
 from support.paths import CORPUS, ROOT
 
 # Stands for the reader's own script.
@@ -20,6 +20,10 @@ TRAINER = "import os\nopen('ran-' + os.environ.get('RANK', '0'), 'w').close()\n"
 
 def prose(path):
     return FENCE.sub("", path.read_text())
+
+
+def section(page, heading):
+    return prose(DOCS / page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
 def test_every_block_is_run_or_listed_with_a_reason():
@@ -34,7 +38,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
         return {re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings}
 
     broken, linked = [], set()
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
             name, _, anchor = link.partition("#")
             target = (page.parent / name).resolve() if name else page
@@ -45,9 +49,15 @@ def test_every_link_leads_to_a_file_and_a_heading():
     assert set(PAGES) - linked <= {ROOT / "README.md"}
 
 
+def test_the_index_lists_every_page():
+    index = DOCS / "README.md"
+    listed = {DOCS / name for name in re.findall(r"\]\(([^)#]+)", prose(index))}
+    assert set(DOCS.rglob("*.md")) - listed == {index}
+
+
 def test_the_reference_is_not_stale():
     written = runpy.run_path(ROOT / "hack/reference.py")["render"]()
-    assert (ROOT / "docs/reference.md").read_text() == written, "run hack/reference.py"
+    assert (DOCS / "reference/resources.md").read_text() == written, "run hack/reference.py"
 
 
 def variants(path, name):
@@ -60,7 +70,8 @@ def kebab(name):
 
 
 def test_every_cause_has_its_action_and_the_advice_that_verdicts_give():
-    table, *parts = re.split(r"^## (.*)\n", (ROOT / "docs/causes.md").read_text(), flags=re.M)
+    page = (DOCS / "reference/causes.md").read_text()
+    table, *parts = re.split(r"^## (.*)\n", page, flags=re.M)
     sections = {
         name: " ".join(text.split()) for name, text in zip(parts[::2], parts[1::2], strict=True)
     }
@@ -81,7 +92,10 @@ def test_every_cause_has_its_action_and_the_advice_that_verdicts_give():
 
 
 def test_every_reason_is_listed():
-    listed = re.findall(r"`(\w+)`", (ROOT / "docs/policy.md").read_text().split("## Reasons")[1])
+    phases = section("guides/nccljob.md", "Read the status")
+    failures = section("guides/troubleshooting.md", "Why was my job not restarted?")
+    rows = re.findall(r"^\|.*", phases + failures, re.M)
+    listed = re.findall(r"`(\w+)`", "".join(rows))
     assert set(variants("crates/coordinator/src/record.rs", "Reason")) <= set(listed)
 
 
@@ -123,7 +137,7 @@ def test_what_is_not_run_is_well_formed(tmp_path):
             rustc = ["rustc", "--edition=2024", "--crate-type=lib", "--emit=metadata", "-"]
             subprocess.run(rustc, input=source, text=True, cwd=tmp_path, check=True)
         else:
-            assert piece.language == "text", piece
+            assert piece.language in ("text", "mermaid"), piece
 
 
 @pytest.fixture
@@ -197,6 +211,8 @@ def test_the_hints_are_written_with_a_launcher_and_do_no_harm_without(reader):
     (piece,) = pieces("hints")
     peek = "print(*(Path(os.environ['RANKWARDEN_RANK_DIR'], it).read_text() for it in NAMES))"
     watched = piece.text.replace("pass  # save here", peek.replace("NAMES", "['step', 'phase']"))
-    reader.write("watched.py", watched)
+    reader.write("watched.py", f"import os\nfrom pathlib import Path\n{watched}")
     reader.type("rankwarden run watched.py", "50 checkpoint 20m\n100 checkpoint 20m")
-    reader.type(f"python -c {shlex.quote(piece.text)}")
+    # Without a launcher, the package comes from the wheel.
+    (reader.folder / "rankwarden").symlink_to(ROOT / "sidecar/shim/rankwarden")
+    reader.type(f"python -B -c {shlex.quote(piece.text)}")

@@ -14,7 +14,8 @@ from pathlib import Path
 from support.paths import ROOT
 from support.waiting import PATIENCE, wait_for
 
-PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("charts/*/README.md"), *ROOT.glob("docs/*.md")])]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *ROOT.glob("charts/*/README.md"), *sorted(DOCS.rglob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 
 
@@ -22,7 +23,7 @@ class Parsed(str):
     """Why something is not run. Its syntax, its flags and its paths are still checked."""
 
 
-# The first pattern that matches the start of "PAGE LANGUAGE: TEXT" decides.
+# The first pattern that matches the start of "PAGE LANGUAGE: TEXT" decides. PAGE has no folder.
 WAYS = {
     r"\S+ sh: helm (install|upgrade) ": "helm template",
     r"\S+ sh: helm uninstall ": Parsed("other tests share the release; test_upkeep.py does this"),
@@ -32,13 +33,13 @@ WAYS = {
     r"\S+ sh: tests/gpu/": Parsed("needs a GPU"),
     r"check sh: rankwarden check": Parsed("needs a GPU"),
     r"performance sh: ": Parsed("is a benchmark of a release build"),
-    r"(nodes|watch) sh: (#SBATCH|srun) ": Parsed("needs Slurm and GPUs"),
-    r"operator sh: (kubectl exec|rankwarden analyze bundle)": Parsed("has placeholders"),
-    r"quarantine sh: kubectl delete": Parsed("its object is made only in a dry run"),
+    r"(multi-node|launchers) sh: (#SBATCH|srun) ": Parsed("needs Slurm and GPUs"),
+    r"operator sh: kubectl exec": Parsed("has placeholders"),
+    r"bad-nodes sh: kubectl delete": Parsed("its object is made only in a dry run"),
     r"quickstart sh: ": "quick start",
     r"\S+ sh: kubectl apply ": "dry run",
     r"\S+ sh: kubectl (get|logs|rankwarden (status|why|dump|restart))\b": "cluster",
-    r"incidents sh: kubectl rankwarden (incidents|nodes)\b": "cluster",
+    r"troubleshooting sh: kubectl rankwarden (incidents|nodes)\b": "cluster",
     r"\S+ sh: (cargo run --release -- |rankwarden (run|watch|demo|analyze) |torchrun )": "local",
     r"\S+ sh: (cd .*command -v rankwarden.*\n)?ln -s rankwarden ": "local",
     r"comm-lib sh: RANKWARDEN_FAULT=": "fault",
@@ -48,16 +49,15 @@ WAYS = {
     r"\S+ yaml: apiVersion: rankwarden.dev/": "object",
     r"\S+ yaml: apiVersion: jobset": "job set",
     r"\S+ yaml: metadata:": "pod",
-    r"standby text: rankwarden: standby": Parsed("is a message that test_standby.py waits for"),
     r"\S+ yaml: (recovery|standby):": "job spec",
     r"\S+ yaml: networkPolicy:": "values",
     r"\S+ promql: ": "promql",
     r"run json: ": "report",
-    r"metrics json: ": Parsed("is abridged; test_monitoring.py receives a real one"),
-    r"(run|watch|analyze) text: rankwarden ": Parsed("is a synopsis"),
-    r"check text: The check failed": Parsed("is a message that needs a GPU"),
+    r"monitoring json: ": Parsed("is abridged; test_monitoring.py receives a real one"),
+    r"run text: rankwarden ": Parsed("is a synopsis"),
     r"comm-lib text: all-reduce": Parsed("is a message; comm-lib's own tests provoke it"),
     r"\S+ text: [^$]*─▶": Parsed("is a diagram"),
+    r"\S+ mermaid: ": Parsed("is a diagram"),
 }
 
 
