@@ -54,7 +54,7 @@ WAYS = {
     r"\S+ promql: ": "promql",
     r"run json: ": "report",
     r"monitoring json: ": Parsed("is abridged; test_monitoring.py receives a real one"),
-    r"run text: rankwarden ": Parsed("is a synopsis"),
+    r"(run|analyze) text: rankwarden ": Parsed("is a synopsis"),
     r"comm-lib text: all-reduce": Parsed("is a message; comm-lib's own tests provoke it"),
     r"\S+ text: [^$]*─▶": Parsed("is a diagram"),
     r"\S+ mermaid: ": Parsed("is a diagram"),
