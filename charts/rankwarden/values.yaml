@@ -225,7 +225,7 @@ monitoring:
     labels: {grafana_dashboard: "1"}
     # Their annotations, as for a folder in Grafana.
     annotations: {}
-  # The address of your copy of `docs/alerts.md`, for the alerts to link to.
+  # The address of your copy of `docs/reference/alerts.md`, for the alerts to link to.
   runbookUrl: ""
 
 # Each incident is posted there as JSON, in a form that Slack takes.

@@ -45,7 +45,7 @@ def lacks_a_majority(incident, fault, job):
 
 
 def must_be_named(fault, job):
-    """Whether docs/verdicts.md promises a name for this fault, if it comes alone."""
+    """Whether docs/concepts/verdicts.md promises a name for this fault, if it comes alone."""
     if fault.kind in (*DEATHS, "raise", "stop", "nan", "stall"):
         return True
     if fault.kind == "mismatch":

@@ -27,9 +27,8 @@ if "RANK" in os.environ:
         with open(name, "w") as file:
             json.dump(dict(os.environ), file)
 """
-MANUAL = (
-    (ROOT / "docs/migrating.md").read_text().split("### Variables that differ")[1].split("\n#")[0]
-)
+REFERENCE = (ROOT / "docs/reference/run.md").read_text()
+MANUAL = REFERENCE.split("### Variables that differ")[1].split("\n#")[0]
 
 
 @dataclass

@@ -1,5 +1,5 @@
 # A Prometheus rule file, to be used as it is or through the chart's PrometheusRule.
-# docs/alerts.md has a section for each alert.
+# docs/reference/alerts.md has a section for each alert.
 #
 # A job's series move to another replica when the leader changes. Looking back a minute or more keeps
 # an alert from resolving in between.

@@ -7,7 +7,7 @@
 //!                      webhook
 //! ```
 //!
-//! A scrape takes no job's lock. The names of metrics and labels are API, and `docs/metrics.md` lists them.
+//! A scrape takes no job's lock. The names of metrics and labels are API, and `docs/reference/metrics.md` lists them.
 
 mod exposition;
 mod job;

@@ -1,4 +1,4 @@
-# What lines of logs mean. docs/log-rules.md describes the format. The first rule that fits wins.
+# What lines of logs mean. docs/reference/log-rules.md describes the format. The first rule that fits wins.
 rules:
   # Launchers and schedulers
   - {name: launcher-report, means: harmless, any: [ChildFailedError, ProcessRaisedException]}
