@@ -25,15 +25,18 @@ STEP_SECONDS, RANKS, FIRST_CHECKPOINT = 0.25, 2, 8
 
 
 def overhead(args):
-    with rankwarden(JOBS / "rescue_costs.py", args.backend, "overhead", ranks=RANKS) as run:
-        assert "will not be rescued" not in run.finish().err
-        turns = [it for it in events(run.folder, "timed") if it["rank"] == 0]
-    plain, protected = (
-        median(step for it in turns if it["is_protected"] == side for step in it["seconds"])
-        for side in (False, True)
-    )
-    print(f"a step without protect {1000 * plain:.2f} ms, with it {1000 * protected:.2f} ms")
-    print(f"overhead {protected / plain - 1:.2%}")
+    """Where the host is the bottleneck, no hook is hidden behind the GPU's work."""
+    for bottleneck in ["gpu", "host"] if args.backend == "nccl" else ["host"]:
+        job = [JOBS / "rescue_costs.py", args.backend, "overhead", bottleneck]
+        with rankwarden(*job, ranks=RANKS) as run:
+            assert "will not be rescued" not in run.finish().err
+            turns = events(run.folder, "timed")
+        plain, protected = (
+            1000 * median(s for it in turns if it["is_protected"] == side for s in it["seconds"])
+            for side in (False, True)
+        )
+        times = f"{plain:.2f} ms without protect, {protected:.2f} ms with it"
+        print(f"a step bound by the {bottleneck}: {times}, {protected / plain - 1:+.2%}")
 
 
 def copy(args):
@@ -46,6 +49,7 @@ def copy(args):
     for name, seconds in {
         "plain copy into memory that is already pinned": plain["copying"],
         "plain copy, with the allocation of that memory": plain["copying"] + plain["allocating"],
+        "plain write from there into /dev/shm": plain["writing"],
         "rescue: copy, with checksums": saved["seconds"],
         "rescue: check and restore": restored["seconds"],
     }.items():

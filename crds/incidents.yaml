@@ -169,6 +169,35 @@ spec:
                 description: What became of the nodes that it blames.
                 nullable: true
                 type: string
+              rescue:
+                description: Where the next attempt has resumed, if the script calls rankwarden.protect.
+                nullable: true
+                properties:
+                  attempt:
+                    description: The attempt that has resumed.
+                    format: int32
+                    type: integer
+                  reason:
+                    description: Why nothing was rescued. If it is set, step is that of the script's own checkpoint.
+                    nullable: true
+                    type: string
+                  step:
+                    description: The number of steps that were finished in the state that it began with.
+                    format: int64
+                    type: integer
+                  stepsLost:
+                    description: How many finished steps it has to repeat, if that is known.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  summary:
+                    description: The same in words.
+                    type: string
+                required:
+                - attempt
+                - step
+                - summary
+                type: object
               stack:
                 description: The first culprit's Python stack or traceback, innermost frame first.
                 items:

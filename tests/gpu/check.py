@@ -91,7 +91,7 @@ def hangs(start):
 
 def finds_damage(_start):
     run = execute([built / "sidecar", "check::", "--ignored", "--test-threads=1"], 0)
-    assert "3 passed" in run.stdout, run.stdout
+    assert "4 passed" in run.stdout, run.stdout
 
 
 def in_image(place, _start):

@@ -1,8 +1,10 @@
 """The decisions of a rescue, and what `protect` refuses."""
 
+import random
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -175,3 +177,15 @@ def test_phases_nest_and_end_with_an_error(tmp_path, monkeypatch):
     rankwarden.step(7)
     assert told == ["upload 1500ms", "evaluation 20m"]
     assert [(tmp_path / name).read_text() for name in ("phase", "step")] == ["", "7"]
+
+
+def test_each_draw_from_a_global_generator_is_recorded():
+    model = torch.nn.Linear(2, 2)
+    state = SmallState(Layout(model, torch.optim.SGD(model.parameters(), lr=1)), {})
+    # NumPy makes normal variates in pairs, and the second moves no generator.
+    draws = [random.random, lambda: torch.rand(1).item(), *[numpy.random.randn] * 3]
+    for draw in draws:
+        before, drawn = state.capture().wait(), draw()
+        assert state.capture().wait() != before
+        state.load(before)
+        assert (state.capture().wait(), draw()) == (before, drawn)

@@ -1,8 +1,10 @@
-"""rescue_costs.py BACKEND overhead|copy [GB]: notes times for benchmarks/rescue.py."""
+"""rescue_costs.py BACKEND overhead host|gpu, or BACKEND copy GB: notes times for a benchmark."""
 
 import os
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import rankwarden
@@ -14,20 +16,23 @@ from torch import nn
 import one_gpu
 import strikes
 
-STEP_SECONDS, TURNS, STEPS = 0.1, 10, 10
+STEP_SECONDS, TURNS, STEPS = 0.1, 8, 10
 
 
-def overhead():
-    """The host is the bottleneck and waits for each loss, so no hook is hidden behind the GPU."""
+def overhead(bottleneck):
+    """Rank 1 only keeps rank 0's records, so that it takes no turns on their shared GPU."""
+    width, rows = (1024, 4096) if bottleneck == "gpu" else (32, 8)
     # As many parameter tensors as GPT-2 has.
-    net = nn.Sequential(*(nn.Linear(32, 32) for _ in range(74)), nn.Dropout()).to(device)
+    net = nn.Sequential(*(nn.Linear(width, width) for _ in range(74)), nn.Dropout()).to(device)
     model, optimizer = nn.parallel.DistributedDataParallel(net), torch.optim.AdamW(net.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    on_host = dist.new_group(backend="gloo")
 
-    def step(pause):
+    def step(rows, pause):
         began = time.perf_counter()
-        loss = model(torch.randn(8, 32, device=device)).sum()
-        loss.backward()
+        with model.no_sync():
+            loss = model(torch.randn(rows, width, device=device)).sum()
+            loss.backward()
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
@@ -35,16 +40,20 @@ def overhead():
         time.sleep(pause)
         return time.perf_counter() - began
 
-    pause = torch.tensor(STEP_SECONDS - min(step(0) for _ in range(STEPS)), device=device)
-    dist.broadcast(pause, 0)
-    pause = max(0, pause.item())
+    steps, pause = range(STEPS if dist.get_rank() == 0 else 0), 0
+    dist.barrier(on_host)
+    for _ in range(3):
+        seconds = min((step(rows, 0) for _ in steps), default=STEP_SECONDS)
+        if bottleneck == "gpu":
+            rows = round(rows * STEP_SECONDS / seconds / 64) * 64
+        else:
+            pause = max(0, STEP_SECONDS - seconds)
     for turn in range(2 * TURNS):
         if is_protected := turn % 4 in (1, 2):
             rankwarden.protect(model, optimizer, extra={"scheduler": scheduler})
-        step(0)
-        strikes.note(
-            "timed", is_protected=is_protected, seconds=[step(pause) for _ in range(STEPS)]
-        )
+        seconds = [step(rows, pause) for _ in steps][2:]
+        strikes.note("timed", is_protected=is_protected, seconds=seconds)
+        dist.barrier(on_host)
         close_current()
 
 
@@ -81,7 +90,17 @@ def plain_copy(tensors):
         target.copy_(tensor, non_blocking=True)
     tensors[0].sum().item()
     times = {"allocating": allocated - began, "copying": time.perf_counter() - allocated}
-    return {"bytes": sum(it.nbytes for it in tensors), **times}
+    return {"bytes": sum(it.nbytes for it in tensors), "writing": plain_write(targets), **times}
+
+
+def plain_write(tensors):
+    """Into files in memory, which outlive the process, with a thread for each core."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        write = lambda n: Path(folder, str(n)).write_bytes(tensors[n].numpy().data)
+        began = time.perf_counter()
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(write, range(len(tensors))))
+        return time.perf_counter() - began
 
 
 backend, part, *arguments = sys.argv[1:]

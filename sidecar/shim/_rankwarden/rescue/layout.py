@@ -130,6 +130,11 @@ def memory_of(tensor: Any) -> memoryview:
     return memoryview(array).cast("B")
 
 
+def bytes_of(tensor: Any) -> bytes:
+    """A copy of that memory."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def _size(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 

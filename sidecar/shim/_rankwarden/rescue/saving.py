@@ -11,8 +11,7 @@ from typing import Any, Callable
 
 from . import NoRescue, memory
 from .folder import AttemptFolder, Manifest, Notes, Request, locked
-from .layout import as_bytes, local, memory_of, own_rank, world_size
-from .small_state import unpack
+from .layout import as_bytes, local, own_rank, world_size
 from .timeline import BUFFERS, NEXT, STEPPED, Record, changed, estimate_next, without_inputs
 from .tracker import Tracker
 from .transfer import Transfer
@@ -135,9 +134,7 @@ class Save:
             earlier = step.host_values
             structure, tensors = tracker.optimizer_state.describe(earlier)
         record = self._complete_record(number)
-        probed = step.probe and step.probe.values()
-        weights = unpack(probed[""], None) if probed else None
-        if weights is None or memory_of(weights) != self._transfer.read(tracker.probed_bytes()):
+        if step.last_sample() != self._transfer.read(tracker.probe.current()):
             self._check_held(number)
             raise NoRescue("its weights were changed outside optimizer.step")
         signature = self.signature()

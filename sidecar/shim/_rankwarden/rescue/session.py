@@ -29,7 +29,7 @@ from .sigterm import Sigterm, has_script_handler
 from .tracker import Tracker
 from .transfer import Transfer
 
-TICK_SECONDS = 0.02
+TICK_SECONDS = 0.05
 # While records wait for the GPU.
 SHORT_TICK_SECONDS = 0.002
 HINT_SECONDS = 0.2

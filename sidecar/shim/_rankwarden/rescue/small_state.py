@@ -9,14 +9,13 @@ from __future__ import annotations
 import copyreg
 import io
 import pickle
-import random
-import sys
 from typing import Any, Callable, Iterable, Mapping
 
 import torch
 
 from . import NoRescue
-from .layout import Layout, is_dtensor, is_scaler, memory_of
+from .generators import global_generators
+from .layout import Layout, bytes_of, is_dtensor, is_scaler, memory_of
 from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, Values
 
 MAX_BYTES = 1 << 20
@@ -27,6 +26,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._items: dict[str, tuple[bytes, list[tuple[Any, bool]]]] = {}
+        self._packed: Values = {}
         self._values: Values | None = None
         self._event: Any = None
         self._gpu: Any = None
@@ -46,6 +46,9 @@ class Snapshot:
         pickler.dump(value)
         self._count(name, file.tell())
         self._items[name] = file.getvalue(), tensors
+
+    def add_packed(self, name: str, packed: bytes) -> None:
+        self._packed[name] = packed
 
     def _copy(self, name: str, tensor: Any) -> tuple[Any, bool]:
         self._count(name, tensor.numel() * tensor.element_size())
@@ -67,7 +70,8 @@ class Snapshot:
     def values(self) -> Values | None:
         """None until the GPU has come to this point."""
         if self._values is None and self._is_ready():
-            self._values = {name: _pack(*item) for name, item in self._items.items()}
+            packed = {name: _pack(*item) for name, item in self._items.items()}
+            self._values = {**packed, **self._packed}
         return self._values
 
     def _is_ready(self) -> bool:
@@ -91,7 +95,7 @@ def _tensor_at(index: int) -> Any:
 
 def _pack(data: bytes, tensors: list[tuple[Any, bool]]) -> bytes:
     described = [
-        (str(it.dtype)[len("torch.") :], tuple(it.shape), is_on_gpu, bytes(memory_of(it)))
+        (str(it.dtype)[len("torch.") :], tuple(it.shape), is_on_gpu, bytes_of(it))
         for it, is_on_gpu in tensors
     ]
     return pickle.dumps((data, described), protocol=4)
@@ -120,14 +124,11 @@ class SmallState:
         self._layout, self.extra = layout, dict(extra)
         self._items: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
             PARAM_GROUPS: (self._read_groups, self._load_groups),
-            RANDOM + "python": (random.getstate, random.setstate),
-            RANDOM + "torch": _generator(torch.default_generator),
         }
-        if "numpy" in sys.modules:
-            self._items[RANDOM + "numpy"] = (_read_numpy, _load_numpy)
-        if layout.device.type == "cuda":
-            generator = torch.cuda.default_generators[layout.device.index]
-            self._items[RANDOM + "cuda"] = _generator(generator)
+        for name, generator in global_generators(layout.device).items():
+            self._items[RANDOM + name] = generator.read, generator.load
+        # By name: a generator's last state, and that packed.
+        self._generators: dict[str, tuple[Any, bytes]] = {}
         if layout.buffers():
             self._items[BUFFERS] = (self._read_buffers, self._load_buffers)
         for key, value in self.extra.items():
@@ -144,10 +145,21 @@ class SmallState:
         snapshot = Snapshot()
         for name in self._items if names is None else names:
             try:
-                snapshot.add(name, self._items[name][0]())
+                value = self._items[name][0]()
+                if name.startswith(RANDOM) and isinstance(value, (tuple, bytes)):
+                    snapshot.add_packed(name, self._pack_generator(name, value))
+                else:
+                    snapshot.add(name, value)
             except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
                 raise NoRescue(f"{name} cannot be pickled ({type(error).__name__})") from error
         return snapshot.seal()
+
+    def _pack_generator(self, name: str, state: Any) -> bytes:
+        last, packed = self._generators.get(name, (None, b""))
+        if state != last:
+            packed = _pack(pickle.dumps(state, protocol=4), [])
+            self._generators[name] = state, packed
+        return packed
 
     def load(self, values: Values) -> None:
         device = self._layout.device
@@ -183,29 +195,6 @@ class SmallState:
 
 
 _OF_LAYOUT = ("params", "param_names")
-
-
-def _generator(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    def read() -> bytes:
-        state = generator.get_state()
-        return bytes(memory_of(state))
-
-    def load(state: bytes) -> None:
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-    return read, load
-
-
-def _read_numpy() -> Any:
-    state = sys.modules["numpy"].random.get_state()
-    return (state[0], state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else state
-
-
-def _load_numpy(state: Any) -> None:
-    numpy = sys.modules["numpy"]
-    if isinstance(state, tuple):
-        state = (state[0], numpy.frombuffer(state[1], numpy.uint32), *state[2:])
-    numpy.random.set_state(state)
 
 
 def _may_be_scheduler(value: Any) -> bool:

@@ -15,14 +15,14 @@ import torch
 
 from . import NoRescue
 from .backup import Backup
-from .layout import Layout, as_bytes, own_rank
+from .layout import Layout, own_rank
 from .optimizer_state import HostValues, OptimizerState
+from .probe import Probe
 from .small_state import SmallState, Snapshot
 from .timeline import FORWARD, NEXT, STEPPED, Record, Values, changed
 
 # Ranks stop at most one step apart, and an estimate needs the step before.
 KEPT_STEPS = 2
-PROBE_BYTES = 64
 
 
 class Step:
@@ -33,8 +33,13 @@ class Step:
         self.began: Any = None
         self.ended: Any = None
         self.host_values: HostValues | None = None
-        # A few bytes of the weights as the step has left them. Nothing else may change them.
-        self.probe: Snapshot | None = None
+        # By point: a sample of the weights, which only the next step may change, and its event.
+        self.samples: dict[str, tuple[Any, Any]] = {}
+
+    def last_sample(self) -> bytes | None:
+        """None while the GPU has not taken it."""
+        sample, event = self.samples.get(NEXT) or self.samples[STEPPED]
+        return Probe.read(sample) if _is_done(event) else None
 
     def record(self) -> Record:
         ready = {point: (n, it.values()) for point, (n, it) in list(self.points.items())}
@@ -61,7 +66,7 @@ class Tracker:
         self._depth = 0
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Values | None = state.capture().wait()
-        self._probed = max(layout.parameters, key=lambda it: it.requires_grad * len(as_bytes(it)))
+        self.probe = Probe(layout)
 
     @property
     def is_before_first_forward(self) -> bool:
@@ -81,7 +86,8 @@ class Tracker:
             self._at_start = None
             self.at_first_forward()
         elif self.step > self.first and NEXT not in self.steps[self.step].points:
-            self.steps[self.step].probe = self._probe()
+            step = self.steps[self.step]
+            step.samples[NEXT] = self.probe.sample(), self._event()
             self._record(self.step, NEXT)
 
     def after_forward(self) -> None:
@@ -104,31 +110,24 @@ class Tracker:
             return
         step = self.steps[self.step + 1]
         step.host_values = self.optimizer_state.host_values() if self._is_gpu else None
-        step.probe = self._probe()
+        sample = self.probe.sample()
         with self.lock:
             if not self.is_told_of_ends:
                 self._record(self.step + 1, STEPPED)
             step.ended, step.has_ended = self._event(), True
+            step.samples[STEPPED] = sample, step.ended
             self.step += 1
             self.steps[self.step + 1] = Step()
         now = time.monotonic()
         self.step_seconds = max(now - self._stepped_at, self.step_seconds / 2)
         self._stepped_at = now
-        self.poll()
+        self._catch_up()
 
     def end_step(self, ends_epoch: bool) -> None:
         """For a loop that knows when it has made all updates of a step."""
         if self.is_told_of_ends and self.step > self.first:
             self.steps[self.step].ends_epoch = ends_epoch
             self._record(self.step, STEPPED)
-
-    def probed_bytes(self) -> Any:
-        return as_bytes(self._probed)[:PROBE_BYTES]
-
-    def _probe(self) -> Snapshot:
-        snapshot = Snapshot()
-        snapshot.add("", self.probed_bytes())
-        return snapshot.seal()
 
     def _event(self) -> Any:
         return (
@@ -153,14 +152,18 @@ class Tracker:
             self.backup.send(self._rank, number, point, (forwards, values), oldest)
             self._unsent.popleft()
 
-    def poll(self) -> bool:
-        """Catches up with the device and the backup. Returns whether records wait for the GPU."""
+    def _catch_up(self) -> None:
         with self.lock:
             while self.finished < self.step and _is_done(self.steps[self.finished + 1].ended):
                 self.finished += 1
                 self.steps.pop(self.finished - KEPT_STEPS - 1, None)
                 self.moved_at = time.monotonic()
             self._send()
+
+    def poll(self) -> bool:
+        """Catches up with the device and the backup. Returns whether records wait for the GPU."""
+        with self.lock:
+            self._catch_up()
             if self.backup:
                 self.backup.poll()
             return bool(self._unsent)
