@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Node checks on real NCCL, between four `run` machines that share one GPU.
 
-    tests/gpu/pairs.py BINARY
+    tests/gpu/pairs.py BINARY [CASE...]
 
 Prints how long each check took. Needs a C compiler, and Python with a CUDA build of PyTorch.
+Nothing else may use the GPU, because the checks compare speeds.
 """
 
 import os
@@ -133,8 +134,9 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
     os.environ["RANKWARDEN_BINARY"] = str(Path(sys.argv[1]).resolve())
     print("PyTorch {}, NCCL {}".format(*versions()), flush=True)
-    sys.exit(not run_cases(CASES.items(), side_by_side=2, alone=["healthy", "slow-network"]))
+    chosen = [(name, CASES[name]) for name in sys.argv[2:] or CASES]
+    sys.exit(not run_cases(chosen, side_by_side=2, alone=["healthy", "slow-network"]))

@@ -1,5 +1,6 @@
 """The decisions of a rescue, and what `protect` refuses."""
 
+import contextlib
 import random
 import sys
 from pathlib import Path
@@ -189,3 +190,18 @@ def test_each_draw_from_a_global_generator_is_recorded():
         assert state.capture().wait() != before
         state.load(before)
         assert (state.capture().wait(), draw()) == (before, drawn)
+
+
+@pytest.mark.parametrize(
+    ("samples", "before", "words"),
+    [
+        ({"stepped": b"raw", "next": b"now"}, {}, None),
+        ({"stepped": b"now"}, {"stepped": b"old", "next": b"old"}, None),
+        ({"stepped": b"now", "next": b"other"}, {}, "changed outside"),
+        ({"stepped": b"now"}, {"stepped": b"raw", "next": b"clamped"}, "due to change"),
+        ({"stepped": b"now"}, {}, "due to change"),
+    ],
+)
+def test_weights_that_the_script_may_still_change_are_not_saved(samples, before, words):
+    with pytest.raises(NoRescue, match=words) if words else contextlib.nullcontext():
+        timeline.check_weights(b"now", samples, before)

@@ -12,7 +12,16 @@ from typing import Any, Callable
 from . import NoRescue, memory
 from .folder import AttemptFolder, Manifest, Notes, Request, locked
 from .layout import as_bytes, local, own_rank, world_size
-from .timeline import BUFFERS, NEXT, STEPPED, Record, changed, estimate_next, without_inputs
+from .timeline import (
+    BUFFERS,
+    NEXT,
+    STEPPED,
+    Record,
+    changed,
+    check_weights,
+    estimate_next,
+    without_inputs,
+)
 from .tracker import Tracker
 from .transfer import Transfer
 
@@ -134,9 +143,7 @@ class Save:
             earlier = step.host_values
             structure, tensors = tracker.optimizer_state.describe(earlier)
         record = self._complete_record(number)
-        if step.last_sample() != self._transfer.read(tracker.probe.current()):
-            self._check_held(number)
-            raise NoRescue("its weights were changed outside optimizer.step")
+        self._check_weights(number)
         signature = self.signature()
         data = [as_bytes(it) for it in tensors]
         partial = self._claim(number, sum(map(len, data)))
@@ -165,6 +172,14 @@ class Save:
             partial.rename(self._folder.path / f"copy-{number}-{shard}-{self._rank}")
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def _check_weights(self, number: int) -> None:
+        tracker = self._tracker
+        samples = tracker.steps[number].taken_samples()
+        before = tracker.steps[number - 1].taken_samples() if number - 1 in tracker.steps else {}
+        weights = self._transfer.read(tracker.probe.current())
+        self._check_held(number)
+        check_weights(weights, samples, before)
 
     def _check_held(self, number: int) -> None:
         if self._tracker.held_step() != number:

@@ -88,6 +88,20 @@ def estimate_next(before: Record, stepped: Values, now: Values, inputs: Abstract
     return values
 
 
+def check_weights(now: bytes, samples: dict[str, bytes], before: dict[str, bytes]) -> None:
+    """Raises unless the weights are those that the next forward pass would use.
+
+    `samples` of them are by point, for this step and the one `before`. A script may change its
+    weights between STEPPED and NEXT, as by clamping them.
+    """
+    if now != samples.get(NEXT, samples.get(STEPPED)):
+        raise NoRescue("its weights were changed outside optimizer.step")
+    if NEXT not in samples and (NEXT not in before or before[NEXT] != before[STEPPED]):
+        raise NoRescue(
+            "it stopped between two steps, where its weights may have been due to change"
+        )
+
+
 def without_inputs(values: Values, inputs: AbstractSet[str]) -> Values:
     return {name: it for name, it in values.items() if name not in inputs}
 

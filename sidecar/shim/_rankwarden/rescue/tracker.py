@@ -36,10 +36,9 @@ class Step:
         # By point: a sample of the weights, which only the next step may change, and its event.
         self.samples: dict[str, tuple[Any, Any]] = {}
 
-    def last_sample(self) -> bytes | None:
-        """None while the GPU has not taken it."""
-        sample, event = self.samples.get(NEXT) or self.samples[STEPPED]
-        return Probe.read(sample) if _is_done(event) else None
+    def taken_samples(self) -> dict[str, bytes]:
+        samples = list(self.samples.items())
+        return {point: Probe.read(it) for point, (it, event) in samples if _is_done(event)}
 
     def record(self) -> Record:
         ready = {point: (n, it.values()) for point, (n, it) in list(self.points.items())}
