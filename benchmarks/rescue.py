@@ -87,6 +87,7 @@ def time_lost(args):
         for side, (folder, process) in sides.items():
             assert process.wait(3 * args.interval + 180) == 0, side
             lost[side] = delay(events(folder, "finished"), fault.step + 1), resumed(folder)[1]
+            print(f"{side}: {lost[side][0]:.2f} s", file=sys.stderr, flush=True)
     best = min(lost[side][0] for side in theirs)
     for side, (seconds, step) in lost.items():
         repeated = fault.step - 1 - step

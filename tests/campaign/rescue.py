@@ -52,7 +52,11 @@ def plan(seed, rounds):
     for number in range(1, rounds + 1):
         attempt, (rank, other) = next(attempts), pick.sample(range(ranks), 2)
         step = STEPS_BETWEEN_FAULTS * number + pick.randrange(-1, 2)
-        where = pick.choice(LOOP_PHASES), step, pick.randrange(2)
+        phase = pick.choice(LOOP_PHASES)
+        # In these steps the job overflows, and the scaler skips the optimizer.
+        if phase == "optimizer" and "--amp" in arguments and step % 5 == 3:
+            phase = "stepped"
+        where = phase, step, pick.randrange(2)
         faults.append(Fault(attempt, rank, pick.choice(HOWS), *where))
         second = pick.random()
         if second < 0.1:
@@ -89,6 +93,8 @@ def play(job, root):
         if fault["phase"] in LOOP_PHASES and not seconds:
             costs.append((fault, fault["step"] - began[attempt + 1]))
     problems = [] if digests(run.folder) == expected else ["its result differs"]
+    if not struck:
+        problems.append("no fault has struck it")
     if len(run.report["incidents"]) > len(struck):
         problems.append("it has had more incidents than faults")
     return struck, costs, problems

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-RESTARTS = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
-ATTEMPT = int(os.environ.get("RANKWARDEN_ATTEMPT", RESTARTS + 1))
+# Other launchers count restarts in different ways. Their jobs get only one fault.
+ATTEMPT = int(os.environ.get("RANKWARDEN_ATTEMPT", 1 + Path("struck").exists()))
 FAULTS = [it for it in json.loads(os.environ.get("FAULTS", "[]")) if it["attempt"] == ATTEMPT]
 # These phases are within rankwarden's own code, and are known by the files that it opens.
 FILES = {"saving": "/partial-", "noting": ".records.", "checking": "/data-", "reporting": "outcome"}

@@ -63,6 +63,7 @@ class Tracker:
         self.step_seconds = 0.0
         self._rank, self._is_gpu = own_rank(), layout.device.type == "cuda"
         self._depth = 0
+        self._stream: Any = None
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Values | None = state.capture().wait()
         self.probe = Probe(layout)
@@ -129,9 +130,13 @@ class Tracker:
             self._record(self.step, STEPPED)
 
     def _event(self) -> Any:
-        return (
-            torch.cuda.current_stream(self.layout.device).record_event() if self._is_gpu else None
-        )
+        if not self._is_gpu:
+            return None
+        # Making a Stream object takes longer than recording the event.
+        handle = torch._C._cuda_getCurrentRawStream(self.layout.device.index)
+        if self._stream is None or self._stream.cuda_stream != handle:
+            self._stream = torch.cuda.current_stream(self.layout.device)
+        return self._stream.record_event()
 
     def _record(self, number: int, point: str) -> None:
         step, snapshot = self.steps[number], self.state.capture()
@@ -140,6 +145,8 @@ class Tracker:
             self.moved_at = time.monotonic()
             if self.backup:
                 self._unsent.append((number, point, step.forwards, snapshot))
+            # Before a forward pass the GPU may be idle, so that record goes with the next one.
+            if point != NEXT:
                 self._send()
 
     def _send(self) -> None:
