@@ -132,6 +132,8 @@ def test_what_is_not_run_is_well_formed(tmp_path):
             subprocess.run(["bash", "-n", "-c", piece.text], check=True)
         elif piece.language == "json":
             json.loads(piece.text)
+        elif piece.language == "python":
+            compile(piece.text, piece.page, "exec")
         elif piece.language == "rust":
             source = f"#[cfg(any())] fn example() {{ {piece.text} }}"
             rustc = ["rustc", "--edition=2024", "--crate-type=lib", "--emit=metadata", "-"]
