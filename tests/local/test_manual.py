@@ -116,7 +116,7 @@ def test_our_commands_have_the_flags_and_the_files_that_the_manual_gives_them():
     used = [found for text in texts for found in re.findall(ours, text, re.M)]
     assert len(used) > 30
     for binary, subcommand, script, rest in used:
-        given = re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", rest.partition(" -- ")[0])
+        given = re.findall(r"(?<![\w-])--?[a-zA-Z][\w-]*", re.split(r" -- |\.py ", rest)[0])
         # A script that is given no flag may have none, and would do its work if asked for help.
         if binary or given:
             known = flags_of(binary, subcommand) if binary else flags_of(script)
