@@ -102,8 +102,8 @@ pub struct Watch {
     /// or for ranks the job's own timeout if that is longer.
     #[schemars(length(max = 32))]
     pub start_timeout: Option<String>,
-    /// Which NCCL events are recorded: none, what is enqueued (light), or also what runs (full).
-    /// By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
+    /// Which NCCL events are recorded: none (off), what is enqueued (light), or also what runs
+    /// (full). By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
     #[schemars(extend("enum" = ["off", "light", "full"]))]
     pub level: Option<String>,
 }
