@@ -3752,8 +3752,8 @@ spec:
                       rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
                   level:
                     description: |-
-                      Which NCCL events are recorded: none, what is enqueued (light), or also what runs (full).
-                      By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
+                      Which NCCL events are recorded: none (off), what is enqueued (light), or also what runs
+                      (full). By default the most that is safe and cheap on the job's NCCL. Applies to new pods.
                     enum:
                     - 'off'
                     - light

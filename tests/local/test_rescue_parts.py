@@ -13,11 +13,12 @@ from support.paths import ROOT
 
 sys.path.append(str(ROOT / "sidecar/shim"))
 import rankwarden
-from _rankwarden.rescue import NoRescue, memory, planning, timeline, transfer
+from _rankwarden.rescue import NoRescue, memory, planning, session, start, timeline, transfer
 from _rankwarden.rescue.layout import Layout, as_bytes
 from _rankwarden.rescue.planning import Copy, Offer
 from _rankwarden.rescue.small_state import SmallState
 from _rankwarden.rescue.timeline import FORWARD, NEXT, STEPPED
+from _rankwarden.rescue.tracker import Tracker
 
 RNG, LOADER, SCHEDULER = "random/torch", "extra/loader", "extra/scheduler"
 
@@ -134,8 +135,8 @@ def test_tensors_of_any_type_and_order_come_back_from_a_copy(tmp_path, monkeypat
     mover, copies = transfer.Transfer(image.device, 1 << 20), list(map(torch.zeros_like, tensors))
 
     def fill(_, batch, data):
-        for index, start, length, at in batch:
-            as_bytes(copies[index])[start : start + length] = data[at : at + length]
+        for index, begin, length, at in batch:
+            as_bytes(copies[index])[begin : begin + length] = data[at : at + length]
 
     sources = list(map(as_bytes, tensors))
     assert len(mover.write(sources, tmp_path, lambda: None)) > 4
@@ -205,3 +206,43 @@ def test_each_draw_from_a_global_generator_is_recorded():
 def test_weights_that_the_script_may_still_change_are_not_saved(samples, before, words):
     with pytest.raises(NoRescue, match=words) if words else contextlib.nullcontext():
         timeline.check_weights(b"now", samples, before)
+
+
+def test_an_evaluation_with_autograd_is_not_taken_for_the_next_step():
+    inner = torch.nn.Linear(2, 2)
+    model = torch.nn.Sequential(inner)
+    layout = Layout(model, torch.optim.SGD(model.parameters(), lr=1))
+    tracker = Tracker(layout, SmallState(layout, {}), 0, None)
+
+    def run(*hooks):
+        for hook in hooks:
+            getattr(tracker, hook)()
+
+    assert tracker.is_training()
+    run("before_forward", "after_forward", "before_step", "after_step")
+    inner.eval()
+    assert not tracker.is_training()
+    inner.train()
+    assert tracker.is_training()
+
+    # In training mode it shows only once a scheduler has stepped after it.
+    run("before_forward", "after_forward")
+    timeline.check_next(tracker.steps[1].record(), tracker.steps[2].record())
+    layout.optimizer.param_groups[0]["lr"] /= 2
+    run("before_forward", "after_forward")
+    with pytest.raises(NoRescue, match="no_grad"):
+        timeline.check_next(tracker.steps[1].record(), tracker.steps[2].record())
+
+
+def test_a_loaded_checkpoint_without_its_step_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RANKWARDEN_RESCUE_DIR", str(tmp_path))
+    monkeypatch.setenv("RANKWARDEN_ATTEMPT", "1")
+    monkeypatch.setattr(session, "_install_once", lambda: None)
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adagrad(model.parameters())
+    assert start.protect(model, optimizer, {}, None, "").session
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert start.protect(model, optimizer, {}, 1, "").session
+    assert not start.protect(model, optimizer, {}, None, "").session
+    assert "pass their number as `step`" in capsys.readouterr().err

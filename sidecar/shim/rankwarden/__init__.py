@@ -38,7 +38,11 @@ class Run(NamedTuple):
 
 
 def protect(
-    model: Any, optimizer: Any, *, extra: Mapping[str, Stateful] | None = None, step: int = 0
+    model: Any,
+    optimizer: Any,
+    *,
+    extra: Mapping[str, Stateful] | None = None,
+    step: int | None = None,
 ) -> Run:
     """Keeps the training state across restarts, and restores it if it is newer than `step`.
 
@@ -51,12 +55,15 @@ def protect(
     caller = sys._getframe(1).f_code
     place = f"{os.path.basename(caller.co_filename)} {caller.co_name}"
     started = _start(model, optimizer, extra or {}, step, place)
-    return Run(started.step, started.is_rescued) if started else Run(step, False)
+    return Run(started.step, started.is_rescued) if started else Run(step or 0, False)
 
 
-def _start(model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, place: str) -> Any:
+def _start(
+    model: Any, optimizer: Any, extra: Mapping[str, Any], step: int | None, place: str
+) -> Any:
     """The work is done by the launcher's own code, which always matches its version."""
-    if operator.index(step) < 0:
+    step = None if step is None else operator.index(step)
+    if step and step < 0:
         raise ValueError(f"step is {step}, but must be the number of finished steps")
     if "_rankwarden" not in sys.modules:
         return None
@@ -68,7 +75,7 @@ def _start(model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, plac
         return None
     from _rankwarden.rescue import start
 
-    return start.protect(model, optimizer, extra, operator.index(step), place)
+    return start.protect(model, optimizer, extra, step, place)
 
 
 def _warn(reason: str) -> None:

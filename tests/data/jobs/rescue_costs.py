@@ -50,7 +50,7 @@ def overhead(bottleneck):
             pause = max(0, STEP_SECONDS - seconds)
     for turn in range(2 * TURNS):
         if is_protected := turn % 4 in (1, 2):
-            rankwarden.protect(model, optimizer, extra={"scheduler": scheduler})
+            rankwarden.protect(model, optimizer, extra={"scheduler": scheduler}, step=0)
         seconds = [step(rows, pause) for _ in steps][2:]
         strikes.note("timed", is_protected=is_protected, seconds=seconds)
         dist.barrier(on_host)

@@ -6,6 +6,12 @@ attempt, `restoring` finds the newest complete step and loads it. `session` ties
 `src/launcher/rescue.rs` is the launcher's part.
 """
 
+import sys
+
 
 class NoRescue(Exception):
     """The state cannot be rescued. The message says why, as a part of a sentence."""
+
+
+def warn(text: str) -> None:
+    print(f"rankwarden: {text}", file=sys.stderr, flush=True)

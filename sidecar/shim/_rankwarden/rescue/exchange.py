@@ -13,10 +13,10 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from . import NoRescue
+from . import NoRescue, warn
 from .layout import own_rank, world_size
 
-JOIN_SECONDS = 120.0
+JOIN_SECONDS, NOTICE_SECONDS = 120.0, 10.0
 LONGEST_SLEEP = 0.1
 AGREED, TIMED_OUT = b"agreed", b"timed out"
 
@@ -42,7 +42,7 @@ class Exchange:
         keys = [f"offer/{rank}" for rank in range(self.size if self.rank == 0 else 0)]
         if self.rank > 0:
             self._wait("result", deadline)
-        elif all(self._wait(key, deadline) for key in keys):
+        elif self._wait_for_offers(keys, deadline):
             for rank, answer in enumerate(decide(list(map(self.get, keys)))):
                 self.put(f"answer/{rank}", answer)
             result = AGREED
@@ -50,6 +50,13 @@ class Exchange:
         if self._store.compare_set("result", "", result) != AGREED:
             raise NoRescue(f"not all ranks called protect within {JOIN_SECONDS:.0f} s")
         return self.get(f"answer/{self.rank}")
+
+    def _wait_for_offers(self, keys: list[str], deadline: float) -> bool:
+        soon = min(time.monotonic() + NOTICE_SECONDS, deadline)
+        late = next((rank for rank, key in enumerate(keys) if not self._wait(key, soon)), None)
+        if late is not None:
+            warn(f"waiting for rank {late} to call rankwarden.protect; every rank must call it")
+        return late is None or all(self._wait(key, deadline) for key in keys[late:])
 
     def _wait(self, key: str, deadline: float) -> bool:
         """The store's own wait would print a warning at its timeout."""

@@ -77,6 +77,10 @@ class Layout:
                 self.shard = self.shard * mesh.size(dimension) + place
                 self.shards *= mesh.size(dimension)
 
+    def has_stepped(self) -> bool:
+        entry = next(filter(None, self.optimizer.state.values()), None)
+        return entry is not None and bool(entry.get("step", 1))
+
     def buffers(self) -> list[Any]:
         """The small ones that a checkpoint would hold."""
         return [_buffer(it) for it in self._buffers]

@@ -18,6 +18,7 @@ from .timeline import (
     STEPPED,
     Record,
     changed,
+    check_next,
     check_weights,
     estimate_next,
     without_inputs,
@@ -189,6 +190,7 @@ class Save:
         tracker = self._tracker
         record = tracker.steps[number].record()
         if NEXT in record:
+            check_next(record, tracker.steps[number + 1].record())
             return record
         if STEPPED not in record or NEXT in tracker.steps[number].points:
             raise NoRescue("it stopped before its last step was recorded")

@@ -19,7 +19,7 @@ import torch
 
 from .. import ending, groups, monitor
 from ..files import RANK_DIR
-from . import NoRescue
+from . import NoRescue, warn
 from .aborts import Aborts
 from .buckets import GradientOrder
 from .folder import AttemptFolder, Notes, Request
@@ -37,10 +37,6 @@ HINT_SECONDS = 0.2
 PARKED_SECONDS = 30.0
 
 _current: Session | None = None
-
-
-def warn(text: str) -> None:
-    print(f"rankwarden: {text}", file=sys.stderr, flush=True)
 
 
 def close_current() -> None:
@@ -250,7 +246,7 @@ class Session:
 
 def _training(model: Any) -> Session | None:
     is_ours = _current and model is _current.tracker.layout.model
-    return _current if is_ours and torch.is_grad_enabled() else None
+    return _current if _current and is_ours and _current.tracker.is_training() else None
 
 
 def _stepping(optimizer: Any) -> Session | None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
-from . import NoRescue, planning, session
+from . import NoRescue, planning, session, warn
 from .backup import Address, Backup
 from .buckets import GradientOrder
 from .exchange import Exchange
@@ -79,9 +79,10 @@ class _Rank:
 
 
 def protect(
-    model: Any, optimizer: Any, extra: Mapping[str, Any], step: int, caller: str
+    model: Any, optimizer: Any, extra: Mapping[str, Any], given: int | None, caller: str
 ) -> Started:
-    """`caller` tells this call from the script's others."""
+    """`given` is the script's step, if it has given one. `caller` tells this call from others."""
+    step = given or 0
     session.close_current()
     attempt = int(os.environ["RANKWARDEN_ATTEMPT"])
     folder = AttemptFolder(Path(os.environ["RANKWARDEN_RESCUE_DIR"]), attempt)
@@ -106,11 +107,18 @@ def protect(
         if rank:
             rank.close()
         if own_rank() == 0:
-            session.warn(f"training state will not be rescued: {answer.refusal}")
+            warn(f"training state will not be rescued: {answer.refusal}")
         folder.remove_earlier()
         _report(folder, step, None, answer.refusal)
         return Started(step)
-    return _begin(rank, answer, exchange, folder, step)
+    is_step_unknown = given is None and rank.layout.has_stepped()
+    started = _begin(rank, answer, exchange, folder, step)
+    if started.session and is_step_unknown and not started.is_rescued:
+        started.session.give_up(
+            "the optimizer has already taken steps; pass their number as `step`"
+        )
+        return Started(step)
+    return started
 
 
 def _begin(
@@ -186,7 +194,7 @@ def _connect(backup: Backup | None, address: Address | None) -> None:
         elif world_size() > 1:
             raise OSError("no port could be opened")
     except OSError as error:
-        session.warn(
+        warn(
             f"rank {own_rank()} cannot reach the rank that backs up its random state, so nothing "
             f"will be rescued if it is killed: {error}"
         )

@@ -88,6 +88,18 @@ def estimate_next(before: Record, stepped: Values, now: Values, inputs: Abstract
     return values
 
 
+def check_next(record: Record, following: Record) -> None:
+    """Raises if NEXT was recorded at a forward pass that did not begin the `following` step."""
+    if (
+        FORWARD in following
+        and following[FORWARD][1][PARAM_GROUPS] != record[NEXT][1][PARAM_GROUPS]
+    ):
+        raise NoRescue(
+            "its learning rate changed between two forward passes of one step; run evaluations "
+            "under torch.no_grad()"
+        )
+
+
 def check_weights(now: bytes, samples: dict[str, bytes], before: dict[str, bytes]) -> None:
     """Raises unless the weights are those that the next forward pass would use.
 

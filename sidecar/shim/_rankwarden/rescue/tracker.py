@@ -64,6 +64,11 @@ class Tracker:
         self._rank, self._is_gpu = own_rank(), layout.device.type == "cuda"
         self._depth = 0
         self._stream: Any = None
+        # A script may call `eval` on the wrapper, or on the module inside it.
+        modules = list(layout.model.modules())
+        self._modules = [*modules[:3], modules[-1]]
+        self._training_modes: list[bool] | None = None
+        self._has_run_model = False
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Values | None = state.capture().wait()
         self.probe = Probe(layout)
@@ -75,6 +80,16 @@ class Tracker:
     @property
     def is_in_step(self) -> bool:
         return self._depth > 0
+
+    def is_training(self) -> bool:
+        """Whether a forward pass now is part of a step. An evaluation may leave autograd on."""
+        if not torch.is_grad_enabled():
+            return False
+        self._has_run_model = True
+        return self._training_modes in (None, self._modes())
+
+    def _modes(self) -> list[bool]:
+        return [module.training for module in self._modules]
 
     def before_forward(self) -> None:
         if self._depth:
@@ -99,8 +114,9 @@ class Tracker:
         if self._depth > 1:
             return
         step = self.steps[self.step + 1]
-        if not step.forwards:
+        if not self._has_run_model:
             raise NoRescue("the optimizer took a step without a call of the model that was given")
+        self._has_run_model, self._training_modes = False, self._modes()
         with self.lock:
             step.began, step.has_begun = self._event(), True
 
