@@ -199,7 +199,7 @@ mod tests {
             ("RANKWARDEN_FAULT=melt", "the kinds are"),
             ("RANK=4", "not in a job of 4"),
             ("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC=0", "heartbeat_timeout must be more than zero"),
-            ("TORCH_FR_BUFFER_SIZE=99999999", "can keep 1048576"),
+            ("TORCH_FR_BUFFER_SIZE=99999999", "can keep at most 1048576"),
         ] {
             let error = with(setting).and_then(|config| config.check()).unwrap_err().to_string();
             assert!(error.contains(message), "{setting}: {error}");
