@@ -3,13 +3,15 @@
 When one fails, the others get SIGTERM from here, as under `mp.spawn` or torchrun.
 """
 
+import gc
 import os
 import runpy
 import sys
 
-import torch._dynamo
-import torch.distributed.fsdp
-import torch.multiprocessing
+# Collecting among the imported objects, now and at the exit, would take a third of a short test.
+gc.disable()
+import torch._dynamo  # noqa: E402
+import torch.multiprocessing  # noqa: E402
 
 
 def run_rank(rank):
@@ -20,5 +22,9 @@ def run_rank(rank):
 _, size, *sys.argv = sys.argv
 if "trainer" in sys.argv[0]:
     from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
+if {"--kind=hsdp", "--kind=fsdp"} & set(sys.argv):
+    import torch.distributed.fsdp
+gc.freeze()
+gc.enable()
 torch.set_num_threads(1)
 torch.multiprocessing.start_processes(run_rank, nprocs=int(size), start_method="fork")
