@@ -182,8 +182,9 @@ spec:
                     nullable: true
                     type: string
                   step:
-                    description: The number of steps that were finished in the state that it began with.
+                    description: The number of steps that were finished in the state that it began with, if that is known.
                     format: int64
+                    nullable: true
                     type: integer
                   stepsLost:
                     description: How many finished steps it has to repeat, if that is known.
@@ -195,7 +196,6 @@ spec:
                     type: string
                 required:
                 - attempt
-                - step
                 - summary
                 type: object
               stack:

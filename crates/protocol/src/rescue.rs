@@ -25,8 +25,9 @@ pub struct RescueOrder {
 pub struct Rescue {
     /// The attempt that has resumed.
     pub attempt: u32,
-    /// The number of steps that were finished in the state that it began with.
-    pub step: u64,
+    /// The number of steps that were finished in the state that it began with, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u64>,
     /// How many finished steps it has to repeat, if that is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub steps_lost: Option<u64>,
@@ -43,18 +44,48 @@ impl Rescue {
 
     /// One or two sentences for a user.
     pub fn describe(&self) -> String {
-        let Self { attempt, step, .. } = self;
+        let attempt = self.attempt;
         let lost = match self.steps_lost {
             None => String::new(),
             Some(0) => ", and repeats no finished step".into(),
             Some(1) => ", and repeats 1 step".into(),
             Some(count) => format!(", and repeats {count} steps"),
         };
-        match &self.reason {
-            None => format!("Step {step} was rescued. Attempt {attempt} goes on from there{lost}."),
-            Some(reason) => format!(
-                "Nothing was rescued: {reason}. Attempt {attempt} goes on from step {step}{lost}."
+        let rescued = match (&self.reason, self.step) {
+            (None, Some(step)) => format!("Step {step} was rescued"),
+            (None, None) => "The training state was rescued".into(),
+            (Some(reason), _) => format!("Nothing was rescued: {reason}"),
+        };
+        let start = match (&self.reason, self.step) {
+            (None, _) => "there".into(),
+            (Some(_), Some(step)) => format!("step {step}"),
+            (Some(_), None) => "the script's own checkpoint, if it has one".into(),
+        };
+        format!("{rescued}. Attempt {attempt} goes on from {start}{lost}.")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_named_only_if_it_is_known() {
+        let unknown = "Nothing was rescued: NaN. Attempt 2 goes on from the script's own \
+                       checkpoint, if it has one.";
+        for (json, want) in [
+            (r#"{"step": null, "steps_lost": null, "reason": "NaN"}"#, unknown),
+            (r#"{"reason": "NaN"}"#, unknown),
+            (
+                r#"{"step": 0, "steps_lost": 3, "reason": "NaN"}"#,
+                "Nothing was rescued: NaN. Attempt 2 goes on from step 0, and repeats 3 steps.",
             ),
+            (r#"{"step": 7}"#, "Step 7 was rescued. Attempt 2 goes on from there."),
+            (r#"{"step": null}"#, "The training state was rescued. Attempt 2 goes on from there."),
+        ] {
+            let rescue = Rescue { attempt: 2, ..serde_json::from_str(json).unwrap() };
+            assert_eq!(rescue.describe(), want);
+            assert_eq!(serde_json::json!(rescue).get("step").is_some(), rescue.step.is_some());
         }
     }
 }

@@ -145,8 +145,8 @@ pub struct SlowNodeStatus {
 pub struct RescueStatus {
     /// The attempt that has resumed.
     pub attempt: i32,
-    /// The number of steps that were finished in the state that it began with.
-    pub step: i64,
+    /// The number of steps that were finished in the state that it began with, if that is known.
+    pub step: Option<i64>,
     /// How many finished steps it has to repeat, if that is known.
     pub steps_lost: Option<i64>,
     /// Why nothing was rescued. If it is set, step is that of the script's own checkpoint.

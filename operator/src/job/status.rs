@@ -165,7 +165,7 @@ impl From<&Rescue> for RescueStatus {
         let signed = |number: u64| number.min(i64::MAX as u64) as i64;
         Self {
             attempt: it.attempt as i32,
-            step: signed(it.step),
+            step: it.step.map(signed),
             steps_lost: it.steps_lost.map(signed),
             reason: it.reason.as_ref().map(|it| truncate(it, MAX_TEXT)),
             summary: truncate(&it.describe(), MAX_TEXT),
@@ -175,7 +175,7 @@ impl From<&Rescue> for RescueStatus {
 
 impl From<&RescueStatus> for Rescue {
     fn from(it: &RescueStatus) -> Self {
-        let (step, steps_lost) = (it.step.unsigned_abs(), it.steps_lost.map(i64::unsigned_abs));
+        let [step, steps_lost] = [it.step, it.steps_lost].map(|it| it.map(i64::unsigned_abs));
         Self { attempt: count(it.attempt), step, steps_lost, reason: it.reason.clone() }
     }
 }
@@ -307,7 +307,7 @@ mod tests {
                 decision: "Restarting.".into(),
                 detected_at: 2e9,
                 acted_at: 3e9,
-                rescue: Some(Rescue { attempt, step: 70, steps_lost: Some(0), reason: None }),
+                rescue: Some(Rescue { attempt, step: Some(70), steps_lost: Some(0), reason: None }),
             }),
             blamed_nodes: vec!["n1".into()],
             quarantine_decision: Some("Quarantined n1.".into()),
@@ -333,7 +333,7 @@ mod tests {
             slow_ranks: vec![4, 5, 9],
             rescue: Some(Rescue {
                 attempt,
-                step: 50,
+                step: None,
                 steps_lost: None,
                 reason: Some("NaN".into()),
             }),

@@ -23,7 +23,7 @@ impl Sim {
         self.all_empty(self.state().1);
         let attempt = self.state().1;
         let rescue =
-            Rescue { attempt, step: 7, steps_lost: Some(0), reason: reason.map(Into::into) };
+            Rescue { attempt, step: Some(7), steps_lost: Some(0), reason: reason.map(Into::into) };
         let launcher = Some(Launcher { attempt, ..Launcher::default() });
         self.send(0, Report { launcher, rescue: Some(rescue.clone()), ..Report::default() });
         self.settle();
