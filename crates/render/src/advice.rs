@@ -80,63 +80,65 @@ fn sentence(text: &str) -> String {
 fn for_cause(verdict: &Verdict) -> Option<&'static str> {
     Some(match verdict.cause {
         Cause::Crashed => {
-            "Start from the first error or signal; timeouts and lost connections on other ranks \
-             follow from it."
+            "Start with the first error or signal. The timeouts and lost connections on other \
+             ranks are a result of it."
         }
         Cause::Preempted => {
-            "The job was told to end from outside: see the scheduler's events for why. A \
-             checkpoint on SIGTERM saves the work since the last one."
+            "The job was stopped from outside. Check the scheduler's events for the reason. Save a \
+             checkpoint on SIGTERM to keep recent progress."
         }
         Cause::CudaError => {
-            "CUDA reports errors late, so the stack may mislead. If it recurs, run with \
-             `CUDA_LAUNCH_BLOCKING=1` or under `compute-sanitizer` to find the kernel."
+            "CUDA reports errors late, so the stack trace may be wrong. If the error repeats, run \
+             with `CUDA_LAUNCH_BLOCKING=1` or `compute-sanitizer` to find the kernel."
         }
         Cause::Nan => {
-            "Check that step's inputs, learning rate and loss scale. A NaN that keeps to one GPU \
-             while the data changes points to the hardware."
+            "Check the failed step's inputs, learning rate and loss scale. If one GPU keeps \
+             producing NaN with different data, test its hardware."
         }
         Cause::OutOfMemory if verdict.action == Action::Fail => {
-            "Use less GPU memory: a smaller batch, activation checkpointing or more sharding. \
-             Check that no other process holds memory on that GPU."
+            "Use less GPU memory: reduce the batch size, enable activation checkpointing, or shard \
+             more. Check that no other process uses that GPU's memory."
         }
         Cause::OutOfMemory => {
-            "Raise the job's limit on host memory, or use fewer data-loader workers and less \
-             prefetching."
+            "Raise the job's host memory limit, or reduce the DataLoader's `num_workers` and \
+             `prefetch_factor`."
         }
         Cause::GpuFault => {
-            "Save the output of `nvidia-bug-report.sh` on the node, then reset the GPU or reboot, \
-             and test it with `dcgmi diag -r 3`."
+            "Run `nvidia-bug-report.sh` on the node and save its output. Then reset the GPU or \
+             reboot. Test the GPU with `dcgmi diag -r 3`."
         }
-        Cause::Config => "Correct the setting that the evidence names.",
+        Cause::Config => "Correct the setting shown in the evidence.",
         Cause::Link => {
-            "Check the ports, cables and error counters at both ends (`ibstat`, `ethtool -S`, \
-             `nvidia-smi nvlink -e`)."
+            "Check the ports, cables and error counters at both ends of the link (`ibstat`, \
+             `ethtool -S`, `nvidia-smi nvlink -e`)."
         }
         Cause::GpuStuck => {
-            "Look for a kernel before that collective that never ends, and for an Xid in the \
-             node's `dmesg -T`."
+            "Look for a GPU kernel that started before that collective and never finished. Look \
+             for Xid errors in the node's `dmesg -T`."
         }
-        Cause::Deadlock => "Make every rank issue the collectives of these groups in one order.",
+        Cause::Deadlock => {
+            "Call the collectives of these process groups in the same order on every rank."
+        }
         Cause::Rendezvous => {
-            "Check that every rank was started, with the same `WORLD_SIZE`, and can reach \
-             `MASTER_ADDR` at `MASTER_PORT`."
+            "Check that every rank started, has the same `WORLD_SIZE`, and can connect to \
+             `MASTER_ADDR` on `MASTER_PORT`."
         }
         Cause::Straggler => {
-            "Compare the late rank with its peers: data loading, batch sizes, CPU contention, and \
-             GPU clocks (`nvidia-smi -q -d PERFORMANCE`)."
+            "Compare the slow rank with the others: data loading, batch sizes, CPU load, and GPU \
+             clocks (`nvidia-smi -q -d PERFORMANCE`)."
         }
         Cause::Mismatch => {
-            "Make every rank pass the same operation, size, type and root: look for a branch or \
-             a shape that depends on the rank or its data. `TORCH_DISTRIBUTED_DEBUG=DETAIL` \
-             checks each call."
+            "Use the same collective, tensor size, dtype and root on every rank. Look for branches \
+             or tensor shapes that depend on the rank or its data. Set \
+             `TORCH_DISTRIBUTED_DEBUG=DETAIL` to check each call."
         }
         Cause::Absent => {
-            "Look at what the culprit does after its last collective: a branch that only it \
-             takes, data that ran out early, or slow I/O."
+            "Check what the culprit rank does after its last collective. It may take a different \
+             code path, run out of data early, or wait for slow I/O."
         }
         Cause::Frozen => {
-            "Find what stopped the process: a signal, a debugger, a frozen cgroup, or a call \
-             that hangs in a driver or a file system."
+            "Find out whether a signal, a debugger or a frozen cgroup stopped the process, or \
+             whether it hangs in a driver or file system call."
         }
         Cause::None | Cause::Unknown => return None,
     })
@@ -148,14 +150,16 @@ fn for_action(verdict: &Verdict) -> Option<String> {
     Some(match verdict.action {
         Action::Restart => "Restart the job from its last checkpoint.".into(),
         Action::Quarantine => format!(
-            "Keep jobs off {} until it passes a test, and restart elsewhere.",
+            "Do not run jobs on {} until it passes a test. Restart this job on other nodes.",
             node.as_deref().unwrap_or("the faulty node")
         ),
         Action::Fail if verdict.cause.action() == Action::Fail || is_of_every_rank => {
-            "Fix this before restarting: the job would fail the same way.".into()
+            "Fix this before you restart. Otherwise the job will fail the same way.".into()
         }
         // The job may simply have used up its restarts.
-        Action::Fail => "If the job has failed this way before, fix that before restarting.".into(),
+        Action::Fail => {
+            "If the job has failed this way before, fix the cause before you restart.".into()
+        }
         Action::Hold | Action::None => return None,
     })
 }
@@ -180,34 +184,37 @@ pub fn next_time(answer: &Answer, live: Option<&Live>) -> Vec<String> {
     let mut steps = Vec::new();
     if !dumped || case.timelines.is_empty() && !timed {
         steps.push(
-            "Have PyTorch's flight recorder dump each rank's collectives: set \
-             `TORCH_NCCL_TRACE_BUFFER_SIZE=2000` and `TORCH_NCCL_DUMP_ON_TIMEOUT=1`, and point \
-             `TORCH_NCCL_DEBUG_INFO_TEMP_FILE` at storage that outlives the job."
+            "Enable PyTorch's flight recorder to record each rank's collectives: set \
+             `TORCH_NCCL_TRACE_BUFFER_SIZE=2000` and `TORCH_NCCL_DUMP_ON_TIMEOUT=1`. Set \
+             `TORCH_NCCL_DEBUG_INFO_TEMP_FILE` to a path on persistent storage."
                 .into(),
         );
     } else if !unrecorded.is_empty() {
         let ranks = text::ranks(&unrecorded);
-        steps.push(format!("Collect every rank's dump and log: there is no dump of {ranks}."));
+        steps.push(format!(
+            "Collect the flight recorder dump and the log of every rank. There is no dump of \
+             {ranks}."
+        ));
     }
     let mut unless = |have: bool, step: &str| steps.extend((!have).then(|| step.to_owned()));
     unless(
         timed,
-        "Set `TORCH_NCCL_ENABLE_TIMING=1`, so that dumps tell a collective that never started (a \
-         stuck GPU) from one that never ended (a stalled link).",
+        "Set `TORCH_NCCL_ENABLE_TIMING=1`. The dumps then show whether a collective never started \
+         (a stuck GPU) or never finished (a stalled network link).",
     );
     unless(
         mentions(&["NVRM", "Xid", "kernel:", "dmesg", "kern.log"]),
-        "Add each node's kernel log (`dmesg -T`), which shows GPU faults, ports that went down \
-         and the OOM killer.",
+        "Include each node's kernel log (`dmesg -T`). It shows GPU faults, network ports that went \
+         down, and OOM kills.",
     );
     unless(
         mentions(&["NCCL WARN", "NCCL INFO"]),
-        "Set `NCCL_DEBUG=WARN`, so that NCCL names the peer and the device of a network error.",
+        "Set `NCCL_DEBUG=WARN`. NCCL then logs which peer and which device had a network error.",
     );
     unless(
         case.ranks.iter().any(|rank| rank.stack.is_some() && rank.process != Default::default()),
-        "Start the job with `rankwarden run` in place of torchrun. It sees stacks, stopped \
-         processes, GPU kernels and network transfers while the job hangs.",
+        "Start the job with `rankwarden run` instead of torchrun. While the job hangs, it records \
+         stack traces, stopped processes, GPU kernels and network transfers.",
     );
     if mentions(&["tensorflow", "jax", "xla::", "XlaRuntime"]) && !mentions(&["torch", "c10"]) {
         steps.retain(|step| !step.to_ascii_lowercase().contains("torch"));

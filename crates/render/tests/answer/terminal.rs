@@ -25,7 +25,7 @@ Evidence
 
 What to do next
   - If this pause was expected, raise the timeout.
-  - Look at what the culprit does after its last collective: a branch that only it takes, data that ran out early, or slow I/O.
+  - Check what the culprit rank does after its last collective. It may take a different code path, run out of data early, or wait for slow I/O.
   - Restart the job from its last checkpoint.
 ";
     let mut job = mesh(2, 2, 1);
@@ -169,7 +169,7 @@ fn advice_on_communication_needs_a_sign_of_it() {
     job.case.ranks[3].failure.as_mut().unwrap().symptom = Some(Symptom::Timeout);
     assert!(job.answer().terminal(false).contains("NCCL_DEBUG="));
     job.verdict.cause = Cause::Crashed;
-    assert!(job.answer().terminal(false).contains("Start from the first error"));
+    assert!(job.answer().terminal(false).contains("Start with the first error"));
 
     let verdict = Verdict::new(Cause::Unknown, "No known failure was recognised.");
     assert!(!Job { verdict, ..Job::default() }.answer().terminal(false).contains("next time"));
