@@ -3,8 +3,9 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use rankwarden_operator::api::Recovery;
+use serde::{Deserialize, Deserializer};
 use serde_yaml::Value;
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -29,27 +30,52 @@ fn parse(text: &str) -> anyhow::Result<Recovery> {
         );
     }
     ensure!(block.is_mapping(), "it must hold fields such as maxRestarts and rules");
-    let mut unknown = Vec::new();
-    // Only a parser of text says in which field a value is wrong.
-    let block = serde_yaml::to_string(block)?;
-    let parser = serde_yaml::Deserializer::from_str(&block);
-    let recovery: Recovery = serde_ignored::deserialize(parser, |field| {
-        unknown.push(field.to_string().replace(".?", ""))
-    })
-    .map_err(|error| anyhow!("{}", reword(&error.to_string())))?;
+    // An error has the field's name and line only if the text itself is deserialized.
+    let Block { recovery, unknown } = match (document.get("spec"), spec.get("recovery")) {
+        (Some(_), Some(_)) => serde_yaml::from_str::<InSpec<InRecovery>>(text)?.spec.recovery,
+        (Some(_), None) => serde_yaml::from_str::<InSpec<Block>>(text)?.spec,
+        (None, Some(_)) => serde_yaml::from_str::<InRecovery>(text)?.recovery,
+        (None, None) => serde_yaml::from_str(text)?,
+    };
     ensure!(unknown.is_empty(), "a recovery block has no field {}", unknown.join(", "));
     recovery.check().map_err(anyhow::Error::msg)?;
     Ok(recovery)
 }
 
-/// Removes Rust's type names from a parser's error, and its position, which is not one in the user's file.
-fn reword(error: &str) -> String {
-    let number = match error.contains("invalid value") {
-        true => "expected a whole number up to 2147483647",
-        false => "expected a whole number",
-    };
-    let error = error.split(" at line ").next().unwrap_or_default();
-    error.replace("expected i32", number).replace("expected struct ", "expected the fields of a ")
+#[derive(Deserialize)]
+struct InSpec<T> {
+    spec: T,
+}
+
+#[derive(Deserialize)]
+struct InRecovery {
+    recovery: Block,
+}
+
+struct Block {
+    recovery: Recovery,
+    /// The fields that `Recovery` does not have, such as `rules.0.cause`.
+    unknown: Vec<String>,
+}
+
+impl<'de> Deserialize<'de> for Block {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut unknown = Vec::new();
+        let recovery =
+            serde_ignored::deserialize(deserializer, |field| unknown.push(keys(&field).join(".")))?;
+        Ok(Self { recovery, unknown })
+    }
+}
+
+/// The keys and list indexes that lead to a field.
+fn keys(path: &serde_ignored::Path) -> Vec<String> {
+    use serde_ignored::Path::{Map, NewtypeStruct, NewtypeVariant, Root, Seq, Some};
+    match path {
+        Root => Vec::new(),
+        Seq { parent, index } => [keys(parent), vec![index.to_string()]].concat(),
+        Map { parent, key } => [keys(parent), vec![key.clone()]].concat(),
+        Some { parent } | NewtypeStruct { parent } | NewtypeVariant { parent } => keys(parent),
+    }
 }
 
 #[cfg(test)]
@@ -80,6 +106,13 @@ mod tests {
             ("rules: [{action: restart, slowFor: 1m}]", "need the cause straggler"),
             ("maxRestarts: many", "maxRestarts: invalid type"),
             ("maxRestarts: many", "expected a whole number"),
+            ("maxFreeRestarts: 2147483648", "expected a whole number up to 2147483647"),
+            ("rules: [{action: fail, exitCodes: [x]}]", "expected a whole number"),
+            ("rules: [{action: fail, lostPercent: 1.5}]", "expected a whole number"),
+            ("rules: [fail]", "expected the fields of a rule"),
+            ("nodeCheck: true", "expected the fields of nodeCheck"),
+            ("kind: NcclJob\nspec:\n  recovery:\n    maxRestarts: many", "at line 4"),
+            ("spec: {recovery: {maxRestart: 3}}", "no field maxRestart"),
             ("maxRestarts: -1", "cannot be negative"),
             ("backoff: 5", "backoff: "),
             ("rules: [{action: fail}, {action: stop}]", "rule 2: action must be one of"),

@@ -9,6 +9,7 @@ mod quarantine;
 mod recovery;
 mod status;
 mod watched;
+mod whole_number;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;

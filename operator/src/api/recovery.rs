@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::word;
+use super::{whole_number, word};
 
 const BACKOFF: Duration = Duration::from_secs(5);
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
@@ -55,10 +55,12 @@ pub struct Recovery {
     /// are not counted.
     #[schemars(range(min = 0))]
     #[educe(Default = 10)]
+    #[serde(deserialize_with = "whole_number::one")]
     pub max_restarts: i32,
     /// The same for free restarts: those after a preemption or a hardware fault.
     #[schemars(range(min = 0))]
     #[educe(Default = 50)]
+    #[serde(deserialize_with = "whole_number::one")]
     pub max_free_restarts: i32,
     /// The wait before the second restart in a row, which then doubles. By default 5s.
     #[schemars(length(max = 32))]
@@ -80,7 +82,7 @@ pub struct Recovery {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", expecting = "the fields of nodeCheck")]
 pub struct NodeCheck {
     /// Whether to test the nodes after a second unexplained fault, and spares while they are idle.
     /// By default true.
@@ -94,7 +96,7 @@ pub struct NodeCheck {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", expecting = "the fields of a rule")]
 pub struct Rule {
     /// Matches a fault with one of these causes. By default any but straggler, which needs a rule of
     /// its own.
@@ -105,6 +107,7 @@ pub struct Rule {
     /// By default any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256), inner(range(min = 0, max = 255)))]
+    #[serde(deserialize_with = "whole_number::list")]
     pub exit_codes: Vec<i32>,
     /// restart, quarantine, fail, or hold: leave the job as it is, for a debugger.
     #[schemars(extend("enum" = ACTIONS))]
@@ -117,6 +120,7 @@ pub struct Rule {
     pub hold_for: Option<String>,
     /// For straggler: how much of the job's time one node must cost, in percent. By default 10.
     #[schemars(range(min = 1, max = 100))]
+    #[serde(default, deserialize_with = "whole_number::optional")]
     pub lost_percent: Option<i32>,
     /// For straggler: how long that must last. By default 10m.
     #[schemars(length(max = 32))]
