@@ -77,7 +77,7 @@ impl Failover<'_> {
                 let (connected, others): (Vec<_>, Vec<_>) =
                     machines.iter().partition(|it| it.is_connected());
                 connected.iter().for_each(|it| self.watch(it.id, it.address));
-                join_all(others.iter().map(|it| self.look_for((it.id, it.address)))).await;
+                join_all(others.iter().map(|it| self.look_for(it.id, it.address))).await;
                 sleep(CALL_EVERY).await;
             }
         };
@@ -88,8 +88,8 @@ impl Failover<'_> {
         }
     }
 
-    async fn look_for(&self, (id, address): (u64, SocketAddr)) {
-        match self.call((id, address)).await {
+    async fn look_for(&self, id: u64, address: SocketAddr) {
+        match self.call(id, address).await {
             Answer::Gone => self.server.as_leader(|it| it.note_gone(id)),
             Answer::Silent | Answer::PortClosed => None,
             Answer::Led | Answer::Outdated | Answer::Searching => {
@@ -169,8 +169,8 @@ impl Failover<'_> {
         let own = machines.iter().position(|(id, _)| *id == self.server.token.id);
         let (before, after) = machines.split_at(own.unwrap_or(machines.len()));
         let mut are_all_gone = !before.is_empty();
-        for machine in before {
-            match self.call(*machine).await {
+        for &(id, address) in before {
+            match self.call(id, address).await {
                 Answer::Led | Answer::Searching => return Ok(true),
                 answer => are_all_gone &= matches!(answer, Answer::Gone | Answer::PortClosed),
             }
@@ -182,7 +182,8 @@ impl Failover<'_> {
                 self.greet(self.endpoint).await.map(|_| true)
             };
         }
-        let answers = join_all(after[1..].iter().map(|it| self.call(*it))).await;
+        let answers =
+            join_all(after[1..].iter().map(|&(id, address)| self.call(id, address))).await;
         if !answers.contains(&Answer::Led) {
             self.take_over();
         }
@@ -213,7 +214,7 @@ impl Failover<'_> {
         }
     }
 
-    async fn call(&self, (id, address): (u64, SocketAddr)) -> Answer {
+    async fn call(&self, id: u64, address: SocketAddr) -> Answer {
         match self.greet(self.locate(address)).await {
             Ok((other, _)) if other != id => Answer::Gone,
             Ok((_, answer)) => answer,
