@@ -110,14 +110,7 @@ impl Machine {
 }
 
 pub fn loss(fate: Fate, detail: String) -> Loss {
-    Loss {
-        cause: Cause::Preempted,
-        detail,
-        node: None,
-        fate,
-        exit_code: None,
-        is_disruption: false,
-    }
+    Loss { cause: Cause::Preempted, detail, node: None, fate, exit_code: None, evicted_by: None }
 }
 
 impl Roster {

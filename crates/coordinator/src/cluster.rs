@@ -29,8 +29,17 @@ pub struct Loss {
     pub fate: Fate,
     /// The exit code of a launcher or container that died.
     pub exit_code: Option<i32>,
-    /// Whether a scheduler, a queue or a drain has taken it, so that its ranks are no culprits.
-    pub is_disruption: bool,
+    /// Who has evicted its pod, if anyone has. Its ranks are then no culprits.
+    pub evicted_by: Option<Evictor>,
+}
+
+/// Who has evicted a pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Evictor {
+    /// Kueue, which evicts the whole job and may not admit it again.
+    Kueue,
+    /// The scheduler, a drain, a taint or the kubelet. The pod can be replaced.
+    Kubernetes,
 }
 
 /// What has become of a lost slot's processes.

@@ -55,7 +55,9 @@ mod view;
 mod workload;
 
 pub use checking::{CHECK_SOURCE, NodeCheckPolicy};
-pub use cluster::{Fate, Lifecycle, Loss, OwnerIntent, OwnerSummary, Placement, PodSummary};
+pub use cluster::{
+    Evictor, Fate, Lifecycle, Loss, OwnerIntent, OwnerSummary, Placement, PodSummary,
+};
 pub use config::{Config, RecoveryMethod, Requests};
 pub use deadline::Timeouts;
 pub use machine::Coordinator;

@@ -84,6 +84,8 @@ pub struct FaultFacts {
     pub error: Option<String>,
     /// Whether the cluster has taken a slot away, which is not the job's doing.
     pub evicted: bool,
+    /// What a restart after that eviction depends on, as a clause that follows "if".
+    pub restart_condition: Option<&'static str>,
     /// Whether there is a node to quarantine.
     pub has_node: bool,
     /// How long the job has been held for it.
@@ -224,13 +226,9 @@ impl Policy {
             decision = format!("in {} {decision}", format_duration(wait));
         }
         let by = rule.map(|(number, _)| format!(", by rule {number}")).unwrap_or_default();
-        // The lost nodes may never come back: Kueue may have deactivated the job, or every machine
-        // may be about to get the same signal.
-        let restart = match is_eviction {
-            true => {
-                "Stopping all ranks. If enough nodes are available to the job, they will restart"
-            }
-            false => "Restarting all ranks",
+        let restart = match facts.restart_condition.filter(|_| is_eviction) {
+            Some(condition) => format!("Stopping all ranks. If {condition}, they will restart"),
+            None => "Restarting all ranks".into(),
         };
         PolicyDecision {
             action: if blames_node { Action::Quarantine } else { Action::Restart },
@@ -338,15 +336,6 @@ mod tests {
         }
         let spent = RestartHistory { free_restarts: 3, ..RestartHistory::default() };
         assert_eq!(choose(&rules, exit(Crashed, 75), spent).0, Fail);
-    }
-
-    #[test]
-    fn after_an_eviction_no_restart_is_promised() {
-        let said =
-            |it: FaultFacts| policy(&[]).choose(&it, &RestartHistory::default(), true).decision;
-        let evicted = said(FaultFacts { evicted: true, ..facts(Preempted) });
-        assert!(evicted.starts_with("Stopping all ranks. If enough nodes"), "{evicted}");
-        assert_eq!(said(facts(Crashed)), "Restarting all ranks (restart 1 of 2).");
     }
 
     #[test]

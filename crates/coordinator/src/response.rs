@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rankwarden_protocol::{Action, Cause, Exit, Incident, RankEvidence, Slot, Verdict};
 
+use crate::cluster::Evictor;
 use crate::config::RecoveryMethod;
 use crate::nodes::{self, NodeLookup};
 use crate::policy::{FaultFacts, PolicyDecision};
@@ -75,7 +76,9 @@ pub fn respond(view: &View, mut fault: ConfirmedFault, node_of: NodeLookup) -> O
         (false, true) => (verdict.action, decision),
         (false, false) => (action, format!("{decision} Terminating the pods, to free their GPUs.")),
     };
-    if verdict.cause == Cause::Preempted && view.cluster.lost.values().any(|it| it.is_disruption) {
+    if verdict.cause == Cause::Preempted
+        && view.cluster.lost.values().any(|it| it.evicted_by.is_some())
+    {
         (verdict.culprit_ranks, verdict.node) = Default::default();
     }
     use Cause::{Config, Crashed, CudaError, GpuFault, Nan, OutOfMemory};
@@ -213,6 +216,16 @@ fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> FaultFacts {
         error: retry::error_fingerprint(verdict, &named, all)
             .filter(|_| !view.record.is_restored()),
         evicted: !view.cluster.lost.is_empty(),
+        restart_condition: restart_condition(view),
         ..FaultFacts::default()
     }
+}
+
+fn restart_condition(view: &View) -> Option<&'static str> {
+    if view.cluster.lost.values().any(|it| it.evicted_by == Some(Evictor::Kueue)) {
+        return Some("Kueue admits the job again");
+    }
+    // Outside Kubernetes, the other machines may be about to get the same signal.
+    let is_elastic_run = view.config.recovery == RecoveryMethod::InPlaceOrLeaveOut;
+    is_elastic_run.then_some("enough nodes are available to the job")
 }

@@ -191,7 +191,7 @@ impl<'a> View<'a> {
                 node: None,
                 fate: Fate::Leaving,
                 exit_code: None,
-                is_disruption: false,
+                evicted_by: None,
             });
         }
         self.verdict_on(&losses)

@@ -49,7 +49,7 @@ pub struct AttachedPod {
     /// Whether it has been terminated with a deadline that has passed.
     pub is_terminated: bool,
     /// See [`pod::disruption`].
-    pub disruption: Option<String>,
+    pub disruption: Option<pod::Disruption>,
     /// Whether it has succeeded or failed, if it has.
     pub success: Option<bool>,
     /// The latest exit of the container with its ranks.

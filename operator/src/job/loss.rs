@@ -3,7 +3,7 @@
 use rankwarden_coordinator::{Fate, Loss};
 use rankwarden_protocol::Cause;
 
-use crate::pod::TrainerExit;
+use crate::pod::{Disruption, TrainerExit};
 
 /// What Kubernetes says of a pod.
 pub struct PodHealth<'a> {
@@ -14,7 +14,7 @@ pub struct PodHealth<'a> {
     /// Whether the container with its ranks has ended for good.
     pub has_ended: bool,
     /// See [`disruption`](crate::pod::disruption).
-    pub disruption: Option<&'a String>,
+    pub disruption: Option<&'a Disruption>,
     /// The end of that container, if the pod itself is to blame for it.
     pub crash: Option<&'a TrainerExit>,
 }
@@ -26,10 +26,10 @@ impl PodHealth<'_> {
         let disruption = self.disruption.filter(|_| self.is_deleted || self.has_ended);
         if let Some(node) = self.node.filter(|_| self.is_node_down && !self.has_ended) {
             Some(self.unreachable(format!("node {node} of pod {name} does not answer")))
-        } else if let Some(by) = disruption {
+        } else if let Some(Disruption { evictor, description }) = disruption {
             let place = self.node.map(|node| format!(" from {node}")).unwrap_or_default();
-            let loss = self.preempted(format!("pod {name} was evicted{place} {by}"));
-            Some(Loss { is_disruption: true, ..loss })
+            let loss = self.preempted(format!("pod {name} was evicted{place} {description}"));
+            Some(Loss { evicted_by: Some(*evictor), ..loss })
         } else if self.is_deleted {
             Some(self.preempted(format!("pod {name} was deleted")))
         } else {
@@ -40,7 +40,7 @@ impl PodHealth<'_> {
                 node: self.node.cloned(),
                 fate: Fate::Gone,
                 exit_code: *code,
-                is_disruption: false,
+                evicted_by: None,
             })
         }
     }
@@ -54,7 +54,7 @@ impl PodHealth<'_> {
             node: self.node.cloned(),
             fate,
             exit_code: None,
-            is_disruption: false,
+            evicted_by: None,
         }
     }
 

@@ -20,7 +20,7 @@ pub use self::inject::{has_agent, inject};
 pub use self::placement::{avoids_until, replace_avoided_nodes, wants_quarantined_nodes};
 use self::sidecars::{FILES, SHARED, dns_policy, mounts, set_variables};
 pub use self::sidecars::{NOBODY, Sidecars, TOKEN_AUDIENCE, TOKEN_LIFE, restricted};
-pub use self::view::{Obstacle, PodView, TrainerExit, condition, disruption, obstacle};
+pub use self::view::{Disruption, Obstacle, PodView, TrainerExit, condition, disruption, obstacle};
 use crate::api::NcclJob;
 use crate::kueue::KueueGroup;
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodSpec, PodStatus};
 use kube::ResourceExt;
+use rankwarden_coordinator::Evictor;
 use rankwarden_protocol::Slot;
 
 use super::{ATTEMPT_ANNOTATION, GENERATION_ANNOTATION, SLOT_LABEL, avoids_until, trainer_index};
@@ -35,7 +36,7 @@ pub struct PodView {
     /// If it is being deleted, when it should be gone.
     pub gone_by: Option<f64>,
     /// See [`disruption`].
-    pub disruption: Option<String>,
+    pub disruption: Option<Disruption>,
     /// How its trainer ended.
     pub ended: Option<TrainerExit>,
     /// Whether all its containers have ended, so that it holds no resources.
@@ -138,22 +139,36 @@ pub fn condition<'a>(status: &'a PodStatus, name: &str, value: &str) -> Option<&
     status.conditions.iter().flatten().find(|it| it.type_ == name && it.status == value)
 }
 
-/// Who is taking the pod away and why, as in "by Kueue (Reason): message".
-pub fn disruption(status: &PodStatus) -> Option<String> {
+#[derive(Clone, Debug, PartialEq)]
+pub struct Disruption {
+    pub evictor: Evictor,
+    /// Such as "by Kueue (Reason): message".
+    pub description: String,
+}
+
+/// Who is evicting the pod, and why.
+pub fn disruption(status: &PodStatus) -> Option<Disruption> {
     let of_kueue = condition(status, "TerminationTarget", "True");
     let found = of_kueue.or(condition(status, "DisruptionTarget", "True"))?;
     let reason = found.reason.as_deref()?;
     let who = match reason {
         _ if of_kueue.is_some() => "Kueue",
-        "PreemptionByScheduler" => "the scheduler",
+        "PreemptionByScheduler" => "the scheduler for a pod of higher priority",
         "EvictionByEvictionAPI" => "a drain or another user of the Eviction API",
         "DeletionByTaintManager" => "a taint on its node",
+        // The kubelet gives the same reason when its node shuts down.
+        "TerminationByKubelet" if status.reason.as_deref() == Some("Evicted") => {
+            "the kubelet because of node pressure"
+        }
         "TerminationByKubelet" => "the kubelet",
         _ => "the cluster",
     };
     let message =
         found.message.as_deref().map(|it| format!(": {}", quote(it.trim_end_matches('.'))));
-    Some(format!("by {who} ({reason}){}", message.unwrap_or_default()))
+    Some(Disruption {
+        evictor: if of_kueue.is_some() { Evictor::Kueue } else { Evictor::Kubernetes },
+        description: format!("by {who} ({reason}){}", message.unwrap_or_default()),
+    })
 }
 
 const GATED: &str = "SchedulingGated";
@@ -192,6 +207,25 @@ mod tests {
             "annotations": {GENERATION_ANNOTATION: "1", ATTEMPT_ANNOTATION: "1"}});
         let spec = json!({"containers": [{"name": "trainer"}]});
         PodView::of(&object(json!({"metadata": metadata, "spec": spec, "status": status}))).unwrap()
+    }
+
+    #[test]
+    fn an_eviction_is_described_by_its_kind() {
+        let target = "DisruptionTarget";
+        for (type_, reason, pod_reason, want) in [
+            ("TerminationTarget", "Deactivated", None, "by Kueue"),
+            (target, "PreemptionByScheduler", None, "by the scheduler for a pod of higher"),
+            (target, "EvictionByEvictionAPI", None, "by a drain"),
+            (target, "DeletionByTaintManager", None, "by a taint"),
+            (target, "TerminationByKubelet", Some("Evicted"), "by the kubelet because of node"),
+            (target, "TerminationByKubelet", Some("Terminated"), "by the kubelet ("),
+        ] {
+            let condition = json!({"type": type_, "status": "True", "reason": reason});
+            let pod = with_status(json!({"reason": pod_reason, "conditions": [condition]}));
+            let Disruption { evictor, description } = pod.disruption.unwrap();
+            assert!(description.starts_with(want), "{description}");
+            assert_eq!(evictor == Evictor::Kueue, type_ != target);
+        }
     }
 
     #[test]

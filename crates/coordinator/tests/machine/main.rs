@@ -204,7 +204,7 @@ impl Sim {
 
     fn lose(&mut self, slot: u32, fate: Fate) {
         let loss = Loss {
-            is_disruption: false,
+            evicted_by: None,
             cause: Cause::Preempted,
             detail: "lost".into(),
             node: None,

@@ -293,7 +293,7 @@ impl World {
                 (
                     pod.slot,
                     Loss {
-                        is_disruption: false,
+                        evicted_by: None,
                         cause: Cause::Preempted,
                         detail: String::new(),
                         node: None,

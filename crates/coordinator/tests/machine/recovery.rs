@@ -1,5 +1,7 @@
 //! What is done about a fault.
 
+use rankwarden_coordinator::Evictor;
+
 use super::*;
 
 #[test]
@@ -126,6 +128,31 @@ fn the_job_succeeds_when_the_last_rank_exits_with_0() {
 }
 
 #[test]
+fn a_restart_after_an_eviction_has_a_condition_only_if_it_is_in_doubt() {
+    use RecoveryMethod::{InPlaceOrLeaveOut, InPlaceOrReplace};
+    for (recovery, evicted_by, want) in [
+        (InPlaceOrReplace, Some(Evictor::Kubernetes), "Restarting all ranks (free restart"),
+        (InPlaceOrReplace, None, "Restarting all ranks (free restart"),
+        (InPlaceOrReplace, Some(Evictor::Kueue), "Stopping all ranks. If Kueue admits the job"),
+        (InPlaceOrLeaveOut, None, "Stopping all ranks. If enough nodes are available"),
+    ] {
+        let mut sim = Sim::with(|config| config.recovery = recovery);
+        let loss = Loss {
+            evicted_by,
+            cause: Cause::Preempted,
+            detail: "lost".into(),
+            node: None,
+            fate: Fate::Gone,
+            exit_code: None,
+        };
+        sim.coordinator.set_slot_status([(1, loss)].into(), Placement::Placed);
+        (0..3).for_each(|_| sim.second([]));
+        let decision = &sim.incident().decision;
+        assert!(decision.starts_with(want), "{decision}");
+    }
+}
+
+#[test]
 fn a_sigterm_that_no_eviction_explains_costs_a_restart() {
     let mut sim = Sim::running();
     sim.report(0, Launcher { attempt: 1, terminating: true, ..Launcher::default() }, vec![]);
@@ -142,7 +169,7 @@ fn a_launcher_that_is_ended_at_the_barrier_does_not_hold_it_for_ever() {
     sim.coordinator = Coordinator::new(config(), Record::default(), sim.now());
     sim.report(0, Launcher { empty: true, terminating: true, ..Launcher::default() }, vec![]);
     let died = Loss {
-        is_disruption: false,
+        evicted_by: None,
         cause: Cause::Crashed,
         detail: "code 143".into(),
         node: None,

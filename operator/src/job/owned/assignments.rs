@@ -100,7 +100,7 @@ impl JobSnapshot<'_> {
             node: None,
             fate: Fate::Gone,
             exit_code: None,
-            is_disruption: false,
+            evicted_by: None,
         };
         let loss = |slot| {
             self.assignments.holder(slot).map_or_else(|| Some(vanished(slot)), |pod| self.loss(pod))
