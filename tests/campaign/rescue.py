@@ -25,6 +25,7 @@ from support.run import Run
 
 HOWS = ["kill", "kill", "raise", "exit", "sleep", "stop"]
 STEPS_BETWEEN_FAULTS = 4
+FIRST_PHASES = [*LOOP_PHASES, "evaluation"]
 RESTORE_PHASES = ["before-protect", "checking", "reporting", "after-protect"]
 JOB_SECONDS = 900
 
@@ -48,6 +49,8 @@ def plan(seed, rounds):
     arguments += [f"--checkpoint-every={pick.choice([0, 7, 10])}"]
     switches = ["fused", "logs", "finally", *(["amp", "batch-norm"] * (kind == "ddp"))]
     arguments += [f"--{it}" for it in switches if pick.random() < 0.4]
+    evaluates = pick.random() < 0.4
+    arguments += [f"--evaluate={pick.choice(['no-grad', 'as-training'])}"] * evaluates
     faults, attempts = [], count(1)
     for number in range(1, rounds + 1):
         attempt, (rank, other) = next(attempts), pick.sample(range(ranks), 2)
@@ -56,6 +59,8 @@ def plan(seed, rounds):
         # In these steps the job overflows, and the scaler skips the optimizer.
         if phase == "optimizer" and "--amp" in arguments and step % 5 == 3:
             phase = "stepped"
+        if evaluates and step % 3 == 0 and pick.random() < 0.5:
+            phase = "evaluation"
         where = phase, step, pick.randrange(2)
         faults.append(Fault(attempt, rank, pick.choice(HOWS), *where))
         second = pick.random()
@@ -89,8 +94,8 @@ def play(job, root):
     for fault in struck:
         attempt = fault["attempt"]
         is_disturbed = lambda it, attempt=attempt: it["attempt"] in (attempt, attempt + 1)
-        seconds = [it for it in struck if it["phase"] not in LOOP_PHASES and is_disturbed(it)]
-        if fault["phase"] in LOOP_PHASES and not seconds:
+        seconds = [it for it in struck if it["phase"] not in FIRST_PHASES and is_disturbed(it)]
+        if fault["phase"] in FIRST_PHASES and not seconds:
             costs.append((fault, fault["step"] - began[attempt + 1]))
     problems = [] if digests(run.folder) == expected else ["its result differs"]
     if not struck:

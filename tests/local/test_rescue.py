@@ -36,14 +36,32 @@ def test_a_short_campaign(tmp_path):
 def test_three_ranks_go_on_bit_for_bit_and_no_copy_is_left_or_saved_as_evidence(start, healthy):
     job = 3, "--amp", "--batch-norm", "--logs", "--steps=12"
     # Step 3 overflows. Rank 0 has the buffers that count, and dies after its last all-reduce.
+    # No rank has then begun step 7, so step 6 runs again.
     faults = in_turn((1, "raise", "start", 4), (0, "kill", "reduced", 6), (2, "stop", "forward", 9))
     run = launch(start, *job, faults=faults, forks=True).finish()
-    assert (resumed(run.folder), digests(run.folder)) == ([0, 3, 6, 8], healthy(*job))
-    assert run.report["incidents"][1]["rescue"] == {"attempt": 3, "step": 6, "steps_lost": 0}
-    assert "Step 6 was rescued. Attempt 3 goes on from there" in run.err
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 3, 5, 8], healthy(*job))
+    assert run.report["incidents"][1]["rescue"] == {"attempt": 3, "step": 5, "steps_lost": 1}
+    assert "Step 5 was rescued. Attempt 3 goes on from there" in run.err
     saved = [it.name for it in (run.folder / "state").rglob("*")]
     assert "incident.json" in saved and not [it for it in saved if "copy" in it or "records" in it]
     assert not any(Path(it["folder"]).exists() for it in events(run.folder, "resumed"))
+
+
+@pytest.mark.xdist_group("rescue")
+@pytest.mark.parametrize("mode", ["no-grad", "as-training"])
+def test_an_evaluation_or_a_checkpoint_that_is_cut_short_runs_again(start, mode):
+    job = 2, "--amp", "--batch-norm", f"--evaluate={mode}", "--checkpoint-every=14", "--steps=14"
+    # Step 3 overflows. The checkpoint is the last thing that the job does.
+    faults = in_turn(
+        (1, "kill", "evaluation", 3), (0, "raise", "evaluation", 9), (0, "kill", "checkpoint", 14)
+    )
+    run, plain = (launch(start, *job, faults=it, forks=True).finish() for it in (faults, []))
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 2, 8, 13], digests(plain.folder))
+    results = lambda it: {
+        (e["rank"], e["step"], e["result"]) for e in events(it.folder, "evaluated")
+    }
+    assert results(run) == results(plain) and (run.folder / "whole-14").exists()
+    assert [it["steps_lost"] for it in run.report["rescues"]] == [1, 1, 1]
 
 
 @pytest.mark.xdist_group("rescue")
@@ -103,12 +121,13 @@ def test_trainer_goes_on_at_its_place_in_the_data(start):
     python = os.environ["TRANSFORMERS_PYTHON"]
     options = {"job": "protected_trainer.py", "forks": True, "PYTHON_EXEC": python}
     options |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    job = 2, "--steps=18", "--checkpoint-every=8"
+    job = 2, "--steps=18", "--checkpoint-every=8", "--evaluate-every=15"
     # An epoch has seven steps.
     faults = in_turn((1, "kill", "reduced", 7), (0, "raise", "start", 12))
+    faults.append(Fault(3, 0, "kill", "evaluation", 15))
     run = launch(start, *job, faults=faults, **options).finish()
     plain = launch(start, *job, "--unprotected", **options).finish()
-    assert (resumed(run.folder), digests(run.folder)) == ([0, 7, 11], digests(plain.folder))
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 6, 11, 14], digests(plain.folder))
     assert events(run.folder, "ended")[0]["logged"] == events(plain.folder, "ended")[0]["logged"]
 
 

@@ -1,8 +1,10 @@
 """The decisions of a rescue, and what `protect` refuses."""
 
 import contextlib
+import json
 import random
 import sys
+from itertools import count
 from pathlib import Path
 
 import numpy
@@ -17,8 +19,7 @@ from _rankwarden.rescue import NoRescue, memory, planning, session, start, timel
 from _rankwarden.rescue.layout import Layout, as_bytes
 from _rankwarden.rescue.planning import Copy, Offer
 from _rankwarden.rescue.small_state import SmallState
-from _rankwarden.rescue.timeline import FORWARD, NEXT, STEPPED
-from _rankwarden.rescue.tracker import Tracker
+from _rankwarden.rescue.timeline import FORWARD, NEXT, PAUSED, STEPPED
 
 RNG, LOADER, SCHEDULER = "random/torch", "extra/loader", "extra/scheduler"
 
@@ -33,7 +34,7 @@ SOURCE = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 4), NEXT: values("
 @pytest.mark.parametrize("last_point", [FORWARD, STEPPED])
 def test_a_dead_rank_keeps_its_own_inputs_and_gets_the_updates_that_it_missed(last_point):
     resumption = timeline.resume({last_point: values("b", 105, 4)}, SOURCE, {LOADER})
-    assert resumption == ({RNG: "b", LOADER: 105, SCHEDULER: 5}, {RNG: "b"})
+    assert resumption == ({RNG: "b", LOADER: 105, SCHEDULER: 5}, {RNG: "b"}, None)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_at_another_size_only_state_that_all_ranks_share_is_restored():
 
 
 def offer(*copies, shard=0, known=(0, 1), step=0, signature=""):
-    records = {(1, at, rank): 2 for at in (8, 9) for rank in known}
+    records = {(1, at, rank): {STEPPED, NEXT} for at in (8, 9) for rank in known}
     return Offer(step, shard, signature, [Copy(1, *it) for it in copies], records, 9, [])
 
 
@@ -205,40 +206,161 @@ def test_each_draw_from_a_global_generator_is_recorded():
 )
 def test_weights_that_the_script_may_still_change_are_not_saved(samples, before, words):
     with pytest.raises(NoRescue, match=words) if words else contextlib.nullcontext():
-        timeline.check_weights(b"now", samples, before)
+        timeline.check_weights(b"now", samples)
+        if NEXT not in samples:
+            timeline.check_weights_settled(before)
 
 
-def test_an_evaluation_with_autograd_is_not_taken_for_the_next_step():
-    inner = torch.nn.Linear(2, 2)
-    model = torch.nn.Sequential(inner)
-    layout = Layout(model, torch.optim.SGD(model.parameters(), lr=1))
-    tracker = Tracker(layout, SmallState(layout, {}), 0, None)
-
-    def run(*hooks):
-        for hook in hooks:
-            getattr(tracker, hook)()
-
-    assert tracker.is_training()
-    run("before_forward", "after_forward", "before_step", "after_step")
-    inner.eval()
-    assert not tracker.is_training()
-    inner.train()
-    assert tracker.is_training()
-
-    # In training mode it shows only once a scheduler has stepped after it.
-    run("before_forward", "after_forward")
-    timeline.check_next(tracker.steps[1].record(), tracker.steps[2].record())
-    layout.optimizer.param_groups[0]["lr"] /= 2
-    run("before_forward", "after_forward")
-    with pytest.raises(NoRescue, match="no_grad"):
-        timeline.check_next(tracker.steps[1].record(), tracker.steps[2].record())
+@pytest.mark.parametrize(
+    ("points", "is_repeated"),
+    [
+        ([{STEPPED}, {NEXT}], False),
+        ([{PAUSED, NEXT}, {NEXT}], False),
+        ([{PAUSED}, {NEXT}], True),
+        ([{STEPPED}, {PAUSED, NEXT}], True),
+        ([{STEPPED}, {STEPPED}], True),
+    ],
+)
+def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, is_repeated):
+    assert timeline.must_repeat(points) == is_repeated
 
 
-def test_a_loaded_checkpoint_without_its_step_is_refused(tmp_path, monkeypatch, capsys):
+def test_a_step_is_not_repeated_right_after_a_checkpoint():
+    paused = {**SOURCE, PAUSED: (2, {})}
+    assert timeline.repeat(timeline.resume, [SOURCE, paused], [SOURCE, paused], {LOADER}).repeated
+    with pytest.raises(NoRescue, match="the step before"):
+        timeline.repeat(timeline.resume, [paused, paused], [SOURCE, SOURCE], {LOADER})
+
+
+def test_a_reason_that_many_ranks_give_is_quoted_once():
+    offers = [offer()._replace(reasons=[f"rank {n}: it had not finished a step"]) for n in (0, 1)]
+    with pytest.raises(NoRescue, match="^rank 0: it had not finished a step$"):
+        planning.choose(offers)
+
+
+@pytest.fixture
+def attempt(tmp_path, monkeypatch):
+    """Call it to begin the next attempt of a job that runs in this process."""
     monkeypatch.setenv("RANKWARDEN_RESCUE_DIR", str(tmp_path))
-    monkeypatch.setenv("RANKWARDEN_ATTEMPT", "1")
     monkeypatch.setattr(session, "_install_once", lambda: None)
-    model = torch.nn.Linear(2, 2)
+    numbers = count(1)
+
+    def begin():
+        number = next(numbers)
+        if number > 1:
+            request = '{"is_planned": false, "distrusted_ranks": [], "refusal": null}'
+            (tmp_path / f"attempt-{number - 1}/request.json").write_text(request)
+        if session._current:
+            session._current.end(has_failed=True)
+        monkeypatch.setenv("RANKWARDEN_ATTEMPT", str(number))
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    yield begin
+    session.close_current()
+
+
+def train(model, optimizer, steps, between=lambda _: None):
+    for step in steps:
+        (model(torch.ones(2)).sum() + model(-torch.ones(2)).sum()).backward()
+        optimizer.step()
+        between(step)
+
+
+def outcome(folder, number):
+    return json.loads((folder / f"attempt-{number}/outcome.json").read_text())
+
+
+@pytest.mark.parametrize("pause", ["autograd", "eval", "inner", "checkpoint", "rollout"])
+def test_each_kind_of_pause_is_told_from_the_next_step(attempt, pause):
+    def between(step):
+        if pause == "rollout":
+            with torch.no_grad():
+                model(torch.ones(2))
+        elif step == 3 and pause == "checkpoint":
+            model[0].state_dict()
+        elif step == 3:
+            model[0].train(pause == "autograd")
+            (model[0] if pause == "inner" else model)(torch.ones(2))
+
+    model, optimizer = attempt()
+    tracker = rankwarden._start(model, optimizer, {}, 0, "").session.tracker
+    train(model, optimizer, range(4), between)
+    tracker.poll()
+    found = [set(tracker.steps[n].record()) - {FORWARD, STEPPED} for n in (3, 4)]
+    assert found == [{NEXT}, set() if pause == "rollout" else {PAUSED}]
+
+
+def test_a_checkpoint_of_a_step_that_is_being_repeated_is_prevented(attempt, tmp_path):
+    model, optimizer = attempt()
+    start.protect(model, optimizer, {}, 0, "")
+    train(model, optimizer, range(3))
+    model, optimizer = attempt()
+    assert start.protect(model, optimizer, {}, 0, "")[:2] == (2, True)
+    with pytest.raises(RuntimeError, match="before the rescued step is repeated"):
+        model.state_dict()
+    assert not (tmp_path / "attempt-1").exists()
+
+
+class Total:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+@pytest.mark.parametrize(("first", "step"), [(0, 2), (0.5, 0)])
+def test_a_step_is_not_repeated_if_its_loss_may_be_stored(attempt, tmp_path, first, step):
+    model, optimizer = attempt()
+    total = Total(first)
+    start.protect(model, optimizer, {"total": total}, 0, "")
+    train(model, optimizer, range(3), lambda _: setattr(total, "value", total.value + 1))
+    assert start.protect(*attempt(), {"total": Total(first)}, 0, "").step == step
+    assert step or "extra['total'] may depend on the loss" in outcome(tmp_path, 2)["reason"]
+
+
+@pytest.mark.parametrize("changes_at", [0, 2])
+@pytest.mark.parametrize("name", ["average", "total", None])
+def test_state_that_changes_and_is_not_in_extra_is_noticed(attempt, tmp_path, name, changes_at):
+    def run():
+        model, optimizer = attempt()
+        average, total, inner = torch.nn.Linear(2, 2), Total(0), model[0]
+        alive.extend([average, total])
+        checkpoint = Total([inner, optimizer, 0])
+        first = torch.optim.lr_scheduler.LinearLR(optimizer)
+        chain = torch.optim.lr_scheduler.ChainedScheduler([first])
+        step = rankwarden.protect(model, optimizer, extra={"chain": chain}, step=0).step
+
+        def between(step):
+            chain.step()
+            checkpoint.value[2] += 1
+            if step == changes_at:
+                average.weight.data.add_(name == "average")
+                total.value += name == "total"
+
+        train(model, optimizer, range(step, 4), between)
+        return step
+
+    alive = []
+    assert (run(), run()) == (0, 0 if name else 3)
+    assert not name or f"`{name}` changes during training" in outcome(tmp_path, 2)["reason"]
+
+
+def test_a_copy_that_does_not_fit_is_not_made(attempt, tmp_path, monkeypatch):
+    model, optimizer = attempt()
+    start.protect(model, optimizer, {}, 0, "")
+    train(model, optimizer, range(3))
+    monkeypatch.setattr(memory, "RESERVE", 1)
+    assert start.protect(*attempt(), {}, 0, "")[:2] == (0, False)
+    assert "0 MiB can be spared" in outcome(tmp_path, 2)["reason"]
+
+
+def test_a_loaded_checkpoint_without_its_step_is_refused(attempt, capsys):
+    model, _ = attempt()
     optimizer = torch.optim.Adagrad(model.parameters())
     assert start.protect(model, optimizer, {}, None, "").session
     model(torch.ones(2)).sum().backward()

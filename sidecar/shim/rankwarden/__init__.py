@@ -13,6 +13,7 @@ import os
 import sys
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from types import FrameType
 from typing import Any, Iterator, Mapping, NamedTuple, Protocol
 
 __all__ = ["Run", "Stateful", "phase", "protect", "step"]
@@ -32,7 +33,7 @@ class Run(NamedTuple):
     """Where the training loop is to begin."""
 
     step: int
-    """The number of optimizer steps that were finished when `protect` returned."""
+    """The number of optimizer steps that the loop is to skip, because they are finished."""
     is_rescued: bool
     """Whether `protect` has restored a state that is newer than the script's own."""
 
@@ -52,14 +53,19 @@ def protect(
 
     A set-up that is not supported gets a warning, and trains as it would without this call.
     """
-    caller = sys._getframe(1).f_code
-    place = f"{os.path.basename(caller.co_filename)} {caller.co_name}"
-    started = _start(model, optimizer, extra or {}, step, place)
+    frame = sys._getframe(1)
+    place = f"{os.path.basename(frame.f_code.co_filename)} {frame.f_code.co_name}"
+    started = _start(model, optimizer, extra or {}, step, place, frame)
     return Run(started.step, started.is_rescued) if started else Run(step or 0, False)
 
 
 def _start(
-    model: Any, optimizer: Any, extra: Mapping[str, Any], step: int | None, place: str
+    model: Any,
+    optimizer: Any,
+    extra: Mapping[str, Any],
+    step: int | None,
+    place: str,
+    frame: FrameType | None = None,
 ) -> Any:
     """The work is done by the launcher's own code, which always matches its version."""
     step = None if step is None else operator.index(step)
@@ -75,7 +81,7 @@ def _start(
         return None
     from _rankwarden.rescue import start
 
-    return start.protect(model, optimizer, extra, step, place)
+    return start.protect(model, optimizer, extra, step, place, frame)
 
 
 def _warn(reason: str) -> None:

@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
 
 from . import _start, _warn
 
@@ -35,6 +36,19 @@ class _Progress:
         vars(self._state).update(saved)
 
 
+class _CallbackState:
+    """Such as the patience that EarlyStoppingCallback has used."""
+
+    def __init__(self, callback: Any) -> None:
+        self._callback = callback
+
+    def state_dict(self) -> Any:
+        return self._callback.state()["attributes"]
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self._callback).update(saved)
+
+
 class RescueCallback(TrainerCallback):  # type: ignore[misc]
     """After a restart, makes `trainer` go on from the last finished step and the next batch.
 
@@ -55,6 +69,9 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
         extra = {"progress": _Progress(state), "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             extra["scaler"] = trainer.accelerator.scaler
+        for number, callback in enumerate(trainer.callback_handler.callbacks):
+            if isinstance(callback, ExportableState):
+                extra[f"callback {number}"] = _CallbackState(callback)
         model, place = trainer.model_wrapped, f"Trainer {args.output_dir}"
         started = _start(model, trainer.optimizer, extra, state.global_step, place)
         self._session = started and started.session
@@ -65,7 +82,7 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
         self._session.tracker.is_told_of_ends = not takes_metrics
         self._session.attachment = lambda: state.log_history[-_MAX_LOG_ENTRIES:]
         if started.is_rescued:
-            state.log_history[:] = started.attachment
+            state.log_history[:] = [it for it in started.attachment if it["step"] <= started.step]
             trainer._globalstep_last_logged = state.global_step
             self._skip_to(state.global_step, args)
 

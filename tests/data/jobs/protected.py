@@ -28,6 +28,7 @@ parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--width", type=int, default=33)
 parser.add_argument("--accumulate", type=int, default=2)
 parser.add_argument("--checkpoint-every", type=int, default=0)
+parser.add_argument("--evaluate", choices=["no-grad", "as-training"], help="after each third step")
 parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--timeout", type=float, default=600)
 parser.add_argument(
@@ -75,6 +76,7 @@ def local_state():
 
 def save_checkpoint(step):
     states = {name: it.state_dict() for name, it in {**extra, "optimizer": optimizer}.items()}
+    reach("checkpoint")
     torch.save((local_state(), states, generators()), f"checkpoint-{step}-{rank}")
     dist.barrier()
     if rank == 0:
@@ -120,6 +122,8 @@ def train_step():
     scaler.step(optimizer)
     reach("stepped")
     scaler.update()
+    if args.evaluate and at["step"] % 3 == 0:
+        evaluate()
     scheduler.step()
     optimizer.zero_grad()
     reach("end")
@@ -129,11 +133,22 @@ def train_step():
         loss.item()
 
 
+def evaluate():
+    """It draws random numbers and moves the buffers, and the scheduler's step is still due."""
+    with torch.set_grad_enabled(args.evaluate == "as-training"):
+        first = model(torch.randn(6, 8, device=device)).sum().item()
+        reach("evaluation")
+        second = model(torch.randn(6, 8, device=device)).sum().item()
+    strikes.note("evaluated", step=at["step"], result=first + second)
+
+
 def reach(phase):
     strikes.reach(phase, at["step"], at["micro"])
 
 
 def reach_in_forward(_module, _inputs, output):
+    if at["micro"] is None:
+        return
     reach("forward")
     output.register_hook(lambda _: reach("backward"))
 

@@ -26,6 +26,7 @@ parser.add_argument("--first-checkpoint", type=int, default=0)
 parser.add_argument("--width", type=int, default=16)
 parser.add_argument("--layers", type=int, default=1)
 parser.add_argument("--step-seconds", type=float, default=0)
+parser.add_argument("--evaluate-every", type=int, default=0)
 parser.add_argument("--amp", action="store_true")
 parser.add_argument("--unprotected", action="store_true")
 args = parser.parse_args()
@@ -60,6 +61,9 @@ class Strikes(TrainerCallback):
             strikes.note("finished", step=state.global_step)
         strikes.reach("end", state.global_step)
 
+    def on_prediction_step(self, _args, state, _control, **_):
+        strikes.reach("evaluation", state.global_step)
+
 
 set_seed(0)
 size = {"n_embd": args.width, "n_layer": args.layers, "n_head": 2, "n_positions": 16}
@@ -77,6 +81,8 @@ settings = TrainingArguments(
     logging_steps=2,
     save_strategy="steps" if args.checkpoint_every else "no",
     save_steps=args.checkpoint_every or 500,
+    eval_strategy="steps" if args.evaluate_every else "no",
+    eval_steps=args.evaluate_every or None,
     save_total_limit=2,
     use_cpu=args.backend == "gloo",
     ddp_backend=args.backend,
@@ -85,12 +91,13 @@ settings = TrainingArguments(
     disable_tqdm=True,
     report_to=[],
 )
-trainer = Trainer(model, settings, train_dataset=[{"input_ids": it, "labels": it} for it in tokens])
+examples = [{"input_ids": it, "labels": it} for it in tokens]
+trainer = Trainer(model, settings, train_dataset=examples, eval_dataset=examples[:20])
 if not args.unprotected:
     trainer.add_callback(RescueCallback(trainer))
 trainer.add_callback(Strikes())
 trainer.train(get_last_checkpoint("saved") if os.path.isdir("saved") else None)
-logged = [entry["step"] for entry in trainer.state.log_history]
+logged = [(entry["step"], entry.get("eval_loss")) for entry in trainer.state.log_history]
 strikes.note("ended", digest=strikes.digest(model, trainer.optimizer), logged=logged)
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

@@ -54,6 +54,8 @@ class Manifest(NamedTuple):
     files: int
     checksums: list[int]
     record: Record
+    # That of the step before, or else why this step cannot be repeated.
+    earlier: Record | str
     inputs: set[str]
     gradient_order: list[int]
     attachment: Any

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple, Sequence
 
 from . import NoRescue
+from .timeline import must_repeat
 
 # A summary quotes this many of the ranks' reasons.
 MAX_REASONS = 3
@@ -25,8 +27,8 @@ class Offer(NamedTuple):
     shard: int
     signature: str
     copies: list[Copy]
-    # By attempt, step and earlier rank: how many points of that record are here.
-    records: dict[tuple[int, int, int], int]
+    # By attempt, step and earlier rank: the points of that record that are here.
+    records: dict[tuple[int, int, int], set[str]]
     # The last step that an earlier rank here is known to have finished.
     reached: int | None
     # Why copies are missing here.
@@ -37,6 +39,7 @@ class Plan(NamedTuple):
     attempt: int
     step: int
     is_resized: bool
+    is_repeated: bool
     # By shard: the rank that shares its copy.
     sources: dict[int, int]
     # The shards of which some rank has no copy on its node.
@@ -59,8 +62,16 @@ def choose(offers: Sequence[Offer]) -> Plan:
             return _plan(offers, attempt, step)
         except NoRescue as problem:
             problems.append(str(problem))
-    reasons = list(dict.fromkeys([*problems[:1], *(it for o in offers for it in o.reasons)]))
+    reasons = _distinct([*problems[:1], *(it for offer in offers for it in offer.reasons)])
     raise NoRescue("; ".join(reasons[:MAX_REASONS]) or "no rank has left a copy on these nodes")
+
+
+def _distinct(reasons: list[str]) -> list[str]:
+    """Of the ranks that give the same reason, only the first is quoted."""
+    first: dict[str, str] = {}
+    for reason in reasons:
+        first.setdefault(re.sub(r"^rank \d+: ", "", reason), reason)
+    return list(first.values())
 
 
 def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
@@ -82,16 +93,20 @@ def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
         if offer.signature != offers[sources[offer.shard]].signature:
             raise NoRescue(f"rank {rank} has another model or optimizer than the copy")
     best: dict[int, tuple[int, int]] = {}
+    earlier_size = copies.pop()[1].world_size
+    known: list[set[str]] = [set() for _ in range(earlier_size)]
     for holder, offer in enumerate(offers):
         for (*key, rank), points in offer.records.items():
-            if key == [attempt, step] and rank < len(offers):
-                best[rank] = max(best.get(rank, (0, 0)), (points, holder))
-    is_resized = copies.pop()[1].world_size != len(offers)
+            if key == [attempt, step]:
+                known[rank] |= points
+                if rank < len(offers):
+                    best[rank] = max(best.get(rank, (0, 0)), (len(points), holder))
+    is_resized = earlier_size != len(offers)
     unknown = [rank for rank in range(len(offers)) if rank not in best]
     if unknown and not is_resized:
         raise NoRescue(f"the random state of rank {unknown[0]} at step {step} was lost")
     holders = {rank: holder for rank, (_, holder) in best.items()}
-    return Plan(attempt, step, is_resized, sources, broadcast, holders)
+    return Plan(attempt, step, is_resized, must_repeat(known), sources, broadcast, holders)
 
 
 def backups(nodes: Sequence[str]) -> list[int]:

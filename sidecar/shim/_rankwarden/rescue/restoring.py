@@ -27,6 +27,7 @@ class Assignment(NamedTuple):
     attempt: int
     step: int
     is_resized: bool
+    is_repeated: bool
     source: int
     is_broadcast: bool
     has_record: bool
@@ -43,6 +44,7 @@ def assign(plan: Plan, offers: list[Offer]) -> list[Assignment]:
             plan.attempt,
             plan.step,
             plan.is_resized,
+            plan.is_repeated,
             source=plan.sources[offer.shard],
             is_broadcast=offer.shard in plan.broadcast,
             has_record=rank in plan.holders,
@@ -82,7 +84,7 @@ class Restore:
                 copies.append(Copy(folder.attempt, manifest.step, manifest.world_size, checksum))
         if not copies and all(folder.was_restored() for folder in current.earlier()):
             reasons = ["the rescued state has been used twice without a finished step"]
-        records = {key: len(record) for key, record in self._records.items() if record}
+        records = {key: set(record) for key, record in self._records.items() if record}
         shard, last = self._layout.shard, max(reached, default=None)
         return Offer(step, shard, self._signature, copies, records, last, reasons)
 
@@ -142,16 +144,16 @@ class Restore:
 
         def share() -> None:
             for rank in own.shares:
-                exchange.put(f"record/{rank}", self._records[own.attempt, own.step, rank])
+                keys = [(own.attempt, step, rank) for step in (own.step - 1, own.step)]
+                exchange.put(f"records/{rank}", [self._records.get(it, {}) for it in keys])
             if own.source == exchange.rank:
                 manifest = self._copies[own.attempt, own.step][1]
                 exchange.put(f"manifest/{own.source}", manifest._replace(checksums=[]))
 
         def assemble() -> tuple[Manifest, Resumption]:
             manifest: Manifest = exchange.get(f"manifest/{own.source}")
-            record = exchange.get(f"record/{exchange.rank}") if own.has_record else {}
-            resume = timeline.resume_resized if own.is_resized else timeline.resume
-            return manifest, resume(record, manifest.record, manifest.inputs)
+            records = exchange.get(f"records/{exchange.rank}") if own.has_record else [{}, {}]
+            return manifest, _resumption(own, records, manifest)
 
         exchange.together(share, self._layout.device)
         result: tuple[Manifest, Resumption] = exchange.together(assemble, self._layout.device)
@@ -176,3 +178,20 @@ class Restore:
             self._transfer.scan(path, [len(it) for it in tensors], local.files, fill)
         for tensor in filter(len, tensors if own.is_broadcast else ()):
             dist.broadcast(tensor, own.source, layout.replica_group)
+
+
+def _resumption(own: Assignment, records: list[Record], manifest: Manifest) -> Resumption:
+    resume = timeline.resume_resized if own.is_resized else timeline.resume
+    if not own.is_repeated:
+        return resume(records[1], manifest.record, manifest.inputs)
+    try:
+        if isinstance(manifest.earlier, str):
+            raise NoRescue(manifest.earlier)
+        return timeline.repeat(
+            resume, records, [manifest.earlier, manifest.record], manifest.inputs
+        )
+    except NoRescue as problem:
+        raise NoRescue(
+            f"an evaluation or a checkpoint after step {own.step} may be unfinished, and that step "
+            f"cannot be repeated, because {problem}"
+        ) from problem

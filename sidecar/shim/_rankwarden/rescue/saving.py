@@ -12,18 +12,22 @@ from typing import Any, Callable
 from . import NoRescue, memory
 from .folder import AttemptFolder, Manifest, Notes, Request, locked
 from .layout import as_bytes, local, own_rank, world_size
+from .repeating import check_independent_of_loss
 from .timeline import (
     BUFFERS,
     NEXT,
+    PAUSED,
     STEPPED,
     Record,
+    Values,
     changed,
     check_next,
     check_weights,
+    check_weights_settled,
     estimate_next,
     without_inputs,
 )
-from .tracker import Tracker
+from .tracker import Step, Tracker
 from .transfer import Transfer
 
 POLL_SECONDS = 0.002
@@ -143,8 +147,7 @@ class Save:
             step = tracker.steps[number]
             earlier = step.host_values
             structure, tensors = tracker.optimizer_state.describe(earlier)
-        record = self._complete_record(number)
-        self._check_weights(number)
+        record, before = self._records(number)
         signature = self.signature()
         data = [as_bytes(it) for it in tensors]
         partial = self._claim(number, sum(map(len, data)))
@@ -164,6 +167,7 @@ class Save:
                 files=self._transfer.threads,
                 checksums=checksums,
                 record=record,
+                earlier=before,
                 inputs=tracker.inputs,
                 gradient_order=self.gradient_order,
                 attachment=self.attachment(),
@@ -174,40 +178,62 @@ class Save:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _check_weights(self, number: int) -> None:
-        tracker = self._tracker
-        samples = tracker.steps[number].taken_samples()
-        before = tracker.steps[number - 1].taken_samples() if number - 1 in tracker.steps else {}
-        weights = self._transfer.read(tracker.probe.current())
-        self._check_held(number)
-        check_weights(weights, samples, before)
-
     def _check_held(self, number: int) -> None:
         if self._tracker.held_step() != number:
             raise _Moved
 
-    def _complete_record(self, number: int) -> Record:
+    def _records(self, number: int) -> tuple[Record, Record | str]:
+        """A manifest's `record` and `earlier`."""
         tracker = self._tracker
-        record = tracker.steps[number].record()
+        step, before = tracker.steps[number], tracker.steps.get(number - 1, Step())
+        record, samples = step.record(), step.taken_samples()
+        weights = self._transfer.read(tracker.probe.current())
+        self._check_held(number)
+        if STEPPED not in record or NEXT in step.points and NEXT not in record:
+            raise NoRescue("it stopped before its last step was recorded")
+        check_weights(weights, samples)
+        earlier = self._earlier_record(step, before)
         if NEXT in record:
             check_next(record, tracker.steps[number + 1].record())
-            return record
-        if STEPPED not in record or NEXT in tracker.steps[number].points:
-            raise NoRescue("it stopped before its last step was recorded")
-        forwards, stepped = record[STEPPED]
-        before = tracker.steps[number - 1].record() if number - 1 in tracker.steps else {}
-        if tracker.steps[number].ends_epoch:
+            return record, earlier
+        try:
+            following = self._estimate_next(step, before)
+        except NoRescue as doubt:
+            if isinstance(earlier, str):
+                raise NoRescue(f"it stopped between two steps, where {doubt}") from doubt
+            # This makes the next attempt repeat the step.
+            tracker.note_pause()
+            return record, earlier
+        return {**record, NEXT: (record[STEPPED][0], following)}, earlier
+
+    def _earlier_record(self, step: Step, before: Step) -> Record | str:
+        record, samples = before.record(), step.taken_samples()
+        if NEXT not in record or STEPPED not in record:
+            return "the step before was not recorded"
+        if samples.get(NEXT, samples[STEPPED]) != samples[STEPPED]:
+            return "the script changes the weights between steps"
+        try:
+            if not self._tracker.is_told_of_ends:
+                check_independent_of_loss(self._tracker.state, record, self._tracker.inputs)
+        except NoRescue as problem:
+            return str(problem)
+        return record
+
+    def _estimate_next(self, step: Step, before: Step) -> Values:
+        tracker, stepped, earlier = self._tracker, step.record()[STEPPED][1], before.record()
+        if PAUSED in step.points:
+            raise NoRescue("an evaluation or a checkpoint had begun")
+        check_weights_settled(before.taken_samples())
+        if step.ends_epoch:
             # The start of an epoch draws a seed, in the resumed run as it would have in this one.
-            following = without_inputs(stepped, tracker.inputs)
-        elif tracker.is_told_of_ends:
-            moving = changed(before[STEPPED][1], before[NEXT][1]) if NEXT in before else set()
-            following = without_inputs(stepped, tracker.inputs & moving)
-        else:
-            names = [it for it in tracker.state.names if it not in (BUFFERS, *tracker.inputs)]
-            with self._transfer.side_stream():
-                now = tracker.state.capture(names).wait()
-            following = estimate_next(before, stepped, now, tracker.inputs)
-        return {**record, NEXT: (forwards, following)}
+            return without_inputs(stepped, tracker.inputs)
+        if tracker.is_told_of_ends:
+            moving = changed(earlier[STEPPED][1], earlier[NEXT][1]) if NEXT in earlier else set()
+            return without_inputs(stepped, tracker.inputs & moving)
+        names = [it for it in tracker.state.names if it not in (BUFFERS, *tracker.inputs)]
+        with self._transfer.side_stream():
+            now = tracker.state.capture(names).wait()
+        return estimate_next(earlier, stepped, now, tracker.inputs)
 
     def _claim(self, step: int, size: int) -> Path | None:
         """Makes the folder for this rank's copy. None once another rank here has made that copy."""

@@ -13,7 +13,7 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import torch
 
@@ -58,7 +58,10 @@ class Session:
         self.signature: Callable[[], str] = str
         # Gives anything else that is to be kept with a copy.
         self.attachment: Callable[[], Any] = lambda: None
+        self.at_second_step: Callable[[], None] = lambda: None
         self.is_restored = False
+        # Any wrapper's `state_dict` comes to it.
+        self._last_module = list(tracker.layout.model.modules())[-1]
         self._rank = own_rank()
         self._aborts, self._sigterm = Aborts(tracker.layout.device.type == "cuda"), Sigterm()
         self._hooks: list[Any] = []
@@ -77,10 +80,14 @@ class Session:
         self._hooks = [
             model.register_forward_pre_hook(_before_forward, prepend=True),
             model.register_forward_hook(_after_forward),
-            optimizer.register_step_pre_hook(_before_step),
-            optimizer.register_step_post_hook(_after_step),
-            optimizer.register_load_state_dict_pre_hook(_before_load),
+            self._last_module.register_state_dict_pre_hook(_before_checkpoint),
         ]
+        # PyTorch loops over these hooks without a copy, so none may remove another.
+        if _before_step not in optimizer._optimizer_step_pre_hooks.values():
+            optimizer.register_step_pre_hook(_before_step)
+            optimizer.register_step_post_hook(_after_step)
+            optimizer.register_load_state_dict_pre_hook(_before_load)
+            optimizer.register_state_dict_pre_hook(_before_checkpoint)
         self._gradient_order.start()
         self._aborts.call_before_exit(self._save_at_end)
         self._tell_launcher(b"armed")
@@ -115,11 +122,13 @@ class Session:
 
     def follow(self, hook: Callable[[], None]) -> None:
         """Runs one of the tracker's hooks. Only a failed restore may raise into the script."""
-        is_restoring = self.is_restored and self.tracker.is_before_first_forward
+        is_restoring = self.is_restored and self.tracker.is_restore_pending
         try:
             hook()
         except Exception as error:
             if is_restoring:
+                if isinstance(error, NoRescue):
+                    self._discard_restored(str(error))
                 raise
             if isinstance(error, NoRescue):
                 self.give_up(str(error))
@@ -142,6 +151,8 @@ class Session:
             self._park()
 
     def before_step(self) -> None:
+        if self.tracker.step == self.tracker.first + 1 and not self._save:
+            self.follow(self.at_second_step)
         with self.tracker.lock:
             if not (self._save and self._save.has_chosen and not self.tracker.is_in_step):
                 return self.follow(self.tracker.before_step)
@@ -158,12 +169,24 @@ class Session:
 
     def before_load(self) -> None:
         if self.is_restored and self.tracker.step == self.tracker.first:
-            self._folder.remove_earlier()
-            raise RuntimeError(
+            self._discard_restored(
                 "a checkpoint is loaded after rankwarden.protect has restored a newer state; load "
                 "it before that call"
             )
         self.give_up("a checkpoint was loaded after the call of protect")
+
+    def before_checkpoint(self, owner: Any) -> None:
+        if owner is not self._last_module and owner is not self.tracker.layout.optimizer:
+            return
+        if self.tracker.repeated:
+            self._discard_restored("the script saves its state before the rescued step is repeated")
+        self.tracker.note_pause()
+
+    def _discard_restored(self, reason: str) -> NoReturn:
+        """Fails this attempt, whose state is wrong. The next one uses the checkpoint."""
+        self._folder.remove_earlier()
+        self.close()
+        raise RuntimeError(f"rankwarden: {reason}")
 
     def _park(self) -> None:
         self._is_parked = True
@@ -260,9 +283,9 @@ def _before_forward(model: Any, *_: Any) -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _after_forward(model: Any, *_: Any) -> None:
+def _after_forward(model: Any, _inputs: Any, output: Any) -> None:
     if session := _training(model):
-        session.at_forward(session.tracker.after_forward)
+        session.at_forward(functools.partial(session.tracker.after_forward, output))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -280,6 +303,11 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 def _before_load(optimizer: Any, *_: Any) -> None:
     if session := _stepping(optimizer):
         session.before_load()
+
+
+def _before_checkpoint(owner: Any, *_: Any) -> None:
+    if _current:
+        _current.before_checkpoint(owner)
 
 
 @functools.lru_cache(maxsize=None)

@@ -16,7 +16,7 @@ import torch
 from . import NoRescue
 from .generators import global_generators
 from .layout import Layout, bytes_of, is_dtensor, is_scaler, memory_of
-from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, Values
+from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, Values, changed
 
 MAX_BYTES = 1 << 20
 
@@ -134,7 +134,7 @@ class SmallState:
         for key, value in self.extra.items():
             self._items[f"{EXTRA}{key}"] = _of_extra(key, value)
         has_scheduler = any("initial_lr" in group for group in layout.optimizer.param_groups)
-        if has_scheduler and not any(map(_may_be_scheduler, self.extra.values())):
+        if has_scheduler and not any(map(may_be_scheduler, self.extra.values())):
             raise NoRescue("the optimizer has a scheduler that is not in `extra`")
 
     @property
@@ -167,7 +167,12 @@ class SmallState:
         for name in sorted(values, key=lambda name: not name.startswith(EXTRA)):
             self._items[name][1](unpack(values[name], device if device.type == "cuda" else "cuda"))
 
-    def is_iterable(self, name: str) -> bool:
+    def load_changed(self, values: Values) -> None:
+        """In the middle of a step. Loading a data loader's state would make it start over."""
+        wanted = {name: it for name, it in values.items() if not self._is_iterable(name)}
+        self.load({name: wanted[name] for name in changed(self.capture(wanted).wait(), wanted)})
+
+    def _is_iterable(self, name: str) -> bool:
         return name.startswith(EXTRA) and hasattr(self.extra.get(name[len(EXTRA) :]), "__iter__")
 
     def _read_groups(self) -> list[dict[str, Any]]:
@@ -197,7 +202,7 @@ class SmallState:
 _OF_LAYOUT = ("params", "param_names")
 
 
-def _may_be_scheduler(value: Any) -> bool:
+def may_be_scheduler(value: Any) -> bool:
     return hasattr(value, "step") and not is_scaler(value)
 
 
@@ -209,15 +214,23 @@ def _of_extra(key: str, value: Any) -> tuple[Callable[[], Any], Callable[[Any], 
     if not is_scaler(value) or not value.is_enabled():
         return value.state_dict, value.load_state_dict
 
+    def overflow_flags() -> list[Any]:
+        """From `unscale_` or `step`, until `update` has used them."""
+        states = list(value._per_optimizer_states.values())
+        return [flag for it in states for flag in it["found_inf_per_device"].values()]
+
     def read() -> dict[str, Any]:
         """Its own `state_dict` would wait for the GPU."""
         if value._scale is None:
             return dict(value.state_dict())
         names = ("growth_factor", "backoff_factor", "growth_interval")
         settings = {name: getattr(value, f"_{name}") for name in names}
-        return {"scale": value._scale, "_growth_tracker": value._growth_tracker, **settings}
+        state = {"scale": value._scale, "_growth_tracker": value._growth_tracker, **settings}
+        return {**state, "overflows": overflow_flags()}
 
     def load(state: dict[str, Any]) -> None:
+        for flag, saved in zip(overflow_flags(), state.pop("overflows", ())):
+            flag.copy_(saved)
         value.load_state_dict(
             {k: it.item() if torch.is_tensor(it) else it for k, it in state.items()}
         )

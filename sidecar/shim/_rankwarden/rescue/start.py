@@ -8,7 +8,10 @@ import os
 import socket
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, Mapping, NamedTuple
+
+import torch
 
 from . import NoRescue, planning, session, warn
 from .backup import Address, Backup
@@ -16,10 +19,12 @@ from .buckets import GradientOrder
 from .exchange import Exchange
 from .folder import AttemptFolder, Manifest
 from .layout import Layout, as_bytes, own_rank, world_size
+from .omissions import Omissions
 from .planning import Offer
+from .repeating import RepeatedStep
 from .restoring import Assignment, Restore, assign
 from .small_state import SmallState
-from .timeline import Resumption, changed
+from .timeline import Resumption
 from .tracker import Tracker
 from .transfer import Transfer
 
@@ -79,9 +84,17 @@ class _Rank:
 
 
 def protect(
-    model: Any, optimizer: Any, extra: Mapping[str, Any], given: int | None, caller: str
+    model: Any,
+    optimizer: Any,
+    extra: Mapping[str, Any],
+    given: int | None,
+    caller: str,
+    frame: FrameType | None = None,
 ) -> Started:
-    """`given` is the script's step, if it has given one. `caller` tells this call from others."""
+    """`given` is the script's step, if it has given one. `caller` tells this call from others.
+
+    The variables of `frame` are searched for state that is missing from `extra`.
+    """
     step = given or 0
     session.close_current()
     attempt = int(os.environ["RANKWARDEN_ATTEMPT"])
@@ -109,20 +122,20 @@ def protect(
         if own_rank() == 0:
             warn(f"training state will not be rescued: {answer.refusal}")
         folder.remove_earlier()
-        _report(folder, step, None, answer.refusal)
+        _report(folder, given, None, answer.refusal)
         return Started(step)
     is_step_unknown = given is None and rank.layout.has_stepped()
-    started = _begin(rank, answer, exchange, folder, step)
-    if started.session and is_step_unknown and not started.is_rescued:
-        started.session.give_up(
-            "the optimizer has already taken steps; pass their number as `step`"
-        )
-        return Started(step)
+    started = _begin(rank, answer, exchange, folder, None if is_step_unknown else step)
+    if current := started.session:
+        current.follow(lambda: _check_before_saving(current, rank, frame))
+        if is_step_unknown and not started.is_rescued:
+            current.give_up("the optimizer has already taken steps; pass their number as `step`")
+            return Started(step)
     return started
 
 
 def _begin(
-    rank: _Rank, answer: _Answer, exchange: Exchange, folder: AttemptFolder, step: int
+    rank: _Rank, answer: _Answer, exchange: Exchange, folder: AttemptFolder, step: int | None
 ) -> Started:
     own, manifest, resumption = answer.assignment, None, Resumption({}, {})
     try:
@@ -135,14 +148,22 @@ def _begin(
         _report(folder, step, answer.reached, str(problem))
     else:
         _load(rank, own, manifest, resumption)
-        step = manifest.step
+        step = manifest.step - (resumption.repeated is not None)
         _report(folder, step, answer.reached, None)
+    step = step or 0
     _connect(rank.backup, answer.backup)
     tracker = Tracker(rank.layout, rank.state, step, rank.backup)
     tracker.inputs.update(manifest.inputs if manifest else ())
-    tracker.at_first_forward = lambda: _finish_restore(rank.state, resumption)
+    tracker.at_first_forward = lambda: rank.state.load_changed(resumption.at_forward)
+    if resumption.repeated is not None:
+        tracker.repeated = RepeatedStep(rank.layout, rank.state, resumption.repeated)
+        if own_rank() == 0:
+            warn(
+                f"step {step + 1} runs again, in case an evaluation or a checkpoint after it was "
+                "cut short. Its update is already in the weights, so it may log another loss."
+            )
     current = session.Session(tracker, rank.transfer, folder, rank.gradient_order, rank.seconds)
-    current.signature, current.is_restored = _unchanged_signature(rank), manifest is not None
+    current.is_restored = manifest is not None
     current.start()
     return Started(step, manifest is not None, current, manifest and manifest.attachment)
 
@@ -154,19 +175,20 @@ def _load(rank: _Rank, own: Assignment, manifest: Manifest, resumption: Resumpti
     rank.state.load(resumption.at_protect)
 
 
-def _finish_restore(state: SmallState, resumption: Resumption) -> None:
-    # A data loader has drawn its batch by now, and loading its state would make it start over.
-    wanted = {name: it for name, it in resumption.at_forward.items() if not state.is_iterable(name)}
-    state.load({name: wanted[name] for name in changed(state.capture(wanted).wait(), wanted)})
+def _check_before_saving(current: session.Session, rank: _Rank, frame: FrameType | None) -> None:
+    """Makes sure that what a copy leaves out has not changed."""
 
-
-def _unchanged_signature(rank: _Rank) -> Any:
     def signature() -> str:
         if rank.read_signature() != rank.signature:
             raise NoRescue("its frozen weights, its large buffers or its shapes have changed")
+        omissions.check(with_loaders=False)
         return rank.signature
 
-    return signature
+    if rank.layout.device.type == "cuda":
+        torch.cuda.synchronize(rank.layout.device)
+    omissions = Omissions(frame, rank.layout, rank.state.extra, rank.transfer.read)
+    current.signature = signature
+    current.at_second_step = lambda: omissions.check(with_loaders=True)
 
 
 def _decide(hellos: list[_Hello]) -> list[_Answer]:
@@ -211,11 +233,13 @@ def _read_settings() -> float:
     raise NoRescue(f"RANKWARDEN_RESCUE_TIMEOUT is {text!r}, and must be seconds, at most 600")
 
 
-def _report(folder: AttemptFolder, step: int, reached: int | None, problem: str | None) -> None:
+def _report(
+    folder: AttemptFolder, step: int | None, reached: int | None, problem: str | None
+) -> None:
     """Tells the launcher where a restarted job has resumed."""
     if folder.attempt == 1:
         return
-    lost = None if reached is None else max(0, reached - step)
+    lost = None if reached is None or step is None else max(0, reached - step)
     outcome = {"step": step, "steps_lost": lost, "reason": problem}
     with suppress(OSError):
         folder.replace("outcome.json", json.dumps(outcome).encode())

@@ -10,15 +10,17 @@ An item that changes between the top of the loop and the forward pass is an inpu
 loader. It is restored from STEPPED, so that the script draws the same batch again. All other items
 are restored from NEXT. A rank that died may lack a point. It is filled in from the rank that made
 the copy, where that is certain.
+
+A fourth point, PAUSED, has no values. It says that an evaluation or a checkpoint has begun.
 """
 
 from __future__ import annotations
 
-from typing import AbstractSet, Dict, NamedTuple, Tuple
+from typing import AbstractSet, Callable, Dict, NamedTuple, Sequence, Tuple
 
 from . import NoRescue
 
-FORWARD, STEPPED, NEXT = "forward", "stepped", "next"
+FORWARD, STEPPED, PAUSED, NEXT = "forward", "stepped", "paused", "next"
 EXTRA, RANDOM, BUFFERS, PARAM_GROUPS = "extra/", "random/", "buffers", "param_groups"
 
 # Pickled items by their names.
@@ -30,6 +32,11 @@ Record = Dict[str, Tuple[int, Values]]
 class Resumption(NamedTuple):
     at_protect: Values
     at_forward: Values
+    # If the rescued step is to be repeated: the state after its `optimizer.step`.
+    repeated: Values | None = None
+
+
+Resume = Callable[[Record, Record, AbstractSet[str]], Resumption]
 
 
 def changed(before: Values, after: Values) -> set[str]:
@@ -37,7 +44,9 @@ def changed(before: Values, after: Values) -> set[str]:
 
 
 def resume(own: Record, source: Record, inputs: AbstractSet[str]) -> Resumption:
-    """`source` has STEPPED and NEXT, though its NEXT may lack inputs."""
+    """The NEXT of `source` may lack inputs."""
+    if NEXT not in source:
+        raise NoRescue("it stopped between two steps")
     if STEPPED in own:
         stepped = own[STEPPED][1]
     elif FORWARD in own and own[FORWARD][0] == source[FORWARD][0]:
@@ -66,7 +75,29 @@ def resume_resized(own: Record, source: Record, inputs: AbstractSet[str]) -> Res
         values = {name: it for name, it in theirs.items() if not name.startswith(RANDOM)}
         return {**values, **{name: it for name, it in ours.items() if name.startswith(RANDOM)}}
 
-    return Resumption(*map(merge, shared, earlier))
+    at_protect = merge(shared.at_protect, earlier.at_protect)
+    return Resumption(at_protect, merge(shared.at_forward, earlier.at_forward))
+
+
+def repeat(
+    resume: Resume, own: Sequence[Record], source: Sequence[Record], inputs: AbstractSet[str]
+) -> Resumption:
+    """Resumes one step earlier. `own` and `source` are the records of both steps."""
+    # A checkpoint at the top of the loop would be written again, with the later weights.
+    if PAUSED in own[0] or PAUSED in source[0]:
+        raise NoRescue("an evaluation or a checkpoint also followed the step before")
+    until_stepped = {point: it for point, it in own[1].items() if point != NEXT}
+    stepped = resume(until_stepped, {**source[1], NEXT: source[1][STEPPED]}, inputs).at_protect
+    return resume(own[0], source[0], inputs)._replace(repeated=stepped)
+
+
+def must_repeat(points: Sequence[AbstractSet[str]]) -> bool:
+    """Whether a fault may have cut short what the script does after a step, by each rank's points.
+
+    If no rank has begun the next step, this one may be the last, with its checkpoint still due.
+    """
+    have_gone_on = [NEXT in it for it in points]
+    return not any(have_gone_on) or not all(have_gone_on) and any(PAUSED in it for it in points)
 
 
 def estimate_next(before: Record, stepped: Values, now: Values, inputs: AbstractSet[str]) -> Values:
@@ -75,43 +106,36 @@ def estimate_next(before: Record, stepped: Values, now: Values, inputs: Abstract
     Each item must have been updated as it was after that step, or else an update may still be due.
     """
     if STEPPED not in before or NEXT not in before:
-        raise NoRescue("it stopped right after its first step")
+        raise NoRescue("the step before was not recorded")
     regular = changed(before[STEPPED][1], before[NEXT][1])
     values = without_inputs(stepped, inputs & regular)
     for name in now.keys() - inputs:
         has_changed = now[name] != stepped[name]
         if not has_changed and (name in regular or name.startswith(EXTRA)):
-            raise NoRescue(
-                f"it stopped between two steps, where {name} may have been due to change"
-            )
+            raise NoRescue(f"{name} may have been due to change")
         values[name] = now[name]
     return values
 
 
 def check_next(record: Record, following: Record) -> None:
-    """Raises if NEXT was recorded at a forward pass that did not begin the `following` step."""
+    """Raises if the learning rate at NEXT is not the one with which the `following` step began."""
     if (
         FORWARD in following
         and following[FORWARD][1][PARAM_GROUPS] != record[NEXT][1][PARAM_GROUPS]
     ):
-        raise NoRescue(
-            "its learning rate changed between two forward passes of one step; run evaluations "
-            "under torch.no_grad()"
-        )
+        raise NoRescue("its learning rate changed between two forward passes of one step")
 
 
-def check_weights(now: bytes, samples: dict[str, bytes], before: dict[str, bytes]) -> None:
-    """Raises unless the weights are those that the next forward pass would use.
-
-    `samples` of them are by point, for this step and the one `before`. A script may change its
-    weights between STEPPED and NEXT, as by clamping them.
-    """
+def check_weights(now: bytes, samples: dict[str, bytes]) -> None:
+    """`samples` of the weights are by point. A script may clamp them before NEXT."""
     if now != samples.get(NEXT, samples.get(STEPPED)):
         raise NoRescue("its weights were changed outside optimizer.step")
-    if NEXT not in samples and (NEXT not in before or before[NEXT] != before[STEPPED]):
-        raise NoRescue(
-            "it stopped between two steps, where its weights may have been due to change"
-        )
+
+
+def check_weights_settled(before: dict[str, bytes]) -> None:
+    """For a rank without NEXT, by the samples of the step `before`."""
+    if NEXT not in before or before[NEXT] != before[STEPPED]:
+        raise NoRescue("its weights may have been due to change")
 
 
 def without_inputs(values: Values, inputs: AbstractSet[str]) -> Values:

@@ -15,11 +15,13 @@ import torch
 
 from . import NoRescue
 from .backup import Backup
+from .call_sites import CallSites
 from .layout import Layout, own_rank
 from .optimizer_state import HostValues, OptimizerState
 from .probe import Probe
+from .repeating import RepeatedStep
 from .small_state import SmallState, Snapshot
-from .timeline import FORWARD, NEXT, STEPPED, Record, Values, changed
+from .timeline import FORWARD, NEXT, PAUSED, STEPPED, Record, Values, changed
 
 # Ranks stop at most one step apart, and an estimate needs the step before.
 KEPT_STEPS = 2
@@ -29,7 +31,9 @@ class Step:
     def __init__(self) -> None:
         self.points: dict[str, tuple[int, Snapshot]] = {}
         self.forwards = 0
-        self.has_begun = self.has_ended = self.ends_epoch = False
+        self.has_begun = self.ends_epoch = False
+        # What came after it: an evaluation, and a forward pass that may have been one.
+        self.was_evaluated = self.is_next_unknown = False
         self.began: Any = None
         self.ended: Any = None
         self.host_values: HostValues | None = None
@@ -59,6 +63,7 @@ class Tracker:
         self.is_told_of_ends = False
         # For what a restore has left to do.
         self.at_first_forward: Callable[[], None] = lambda: None
+        self.repeated: RepeatedStep | None = None
         self.moved_at = self._stepped_at = time.monotonic()
         self.step_seconds = 0.0
         self._rank, self._is_gpu = own_rank(), layout.device.type == "cuda"
@@ -69,13 +74,16 @@ class Tracker:
         self._modules = [*modules[:3], modules[-1]]
         self._training_modes: list[bool] | None = None
         self._has_run_model = False
+        self._call_sites = CallSites()
+        # If so, as with rollouts or targets, that is a part of the step and no evaluation.
+        self._always_evaluates = False
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Values | None = state.capture().wait()
         self.probe = Probe(layout)
 
     @property
-    def is_before_first_forward(self) -> bool:
-        return self._at_start is not None
+    def is_restore_pending(self) -> bool:
+        return self._at_start is not None or self.repeated is not None
 
     @property
     def is_in_step(self) -> bool:
@@ -83,10 +91,30 @@ class Tracker:
 
     def is_training(self) -> bool:
         """Whether a forward pass now is part of a step. An evaluation may leave autograd on."""
-        if not torch.is_grad_enabled():
-            return False
-        self._has_run_model = True
+        self._has_run_model |= torch.is_grad_enabled()
+        if torch.is_grad_enabled() and self._is_in_training_mode():
+            return True
+        self._note_evaluation()
+        return False
+
+    def _is_in_training_mode(self) -> bool:
         return self._training_modes in (None, self._modes())
+
+    def _is_between_steps(self) -> bool:
+        return self.step > self.first and NEXT not in self.steps[self.step].points
+
+    def _note_evaluation(self) -> None:
+        with self.lock:
+            if self._is_between_steps():
+                self.steps[self.step].was_evaluated = True
+                if not self._always_evaluates:
+                    self.note_pause()
+
+    def note_pause(self) -> None:
+        """The script has begun an evaluation or a checkpoint, which a restart must not skip."""
+        with self.lock:
+            if self._is_between_steps() and PAUSED not in self.steps[self.step].points:
+                self._record(self.step, PAUSED, Snapshot())
 
     def _modes(self) -> list[bool]:
         return [module.training for module in self._modules]
@@ -96,16 +124,21 @@ class Tracker:
             raise NoRescue("the model ran inside optimizer.step, or that call has failed")
         if self._is_gpu and torch.cuda.is_current_stream_capturing():
             raise NoRescue("the training step is captured in a CUDA graph")
+        is_known_site = self._call_sites.enter()
         if self._at_start is not None:
             self.inputs |= changed(self._at_start, self.state.capture().wait())
             self._at_start = None
             self.at_first_forward()
-        elif self.step > self.first and NEXT not in self.steps[self.step].points:
+        elif self._is_between_steps():
             step = self.steps[self.step]
+            step.is_next_unknown |= not is_known_site
+            if step.is_next_unknown:
+                return self.note_pause()
             step.samples[NEXT] = self.probe.sample(), self._event()
             self._record(self.step, NEXT)
 
-    def after_forward(self) -> None:
+    def after_forward(self, output: Any) -> None:
+        self._call_sites.leave(output)
         self.steps[self.step + 1].forwards += 1
         self._record(self.step + 1, FORWARD)
 
@@ -117,6 +150,11 @@ class Tracker:
         if not self._has_run_model:
             raise NoRescue("the optimizer took a step without a call of the model that was given")
         self._has_run_model, self._training_modes = False, self._modes()
+        self._call_sites.before_step()
+        if self.step > self.first:
+            is_first = self.step == self.first + 1
+            was_evaluated = self.steps[self.step].was_evaluated
+            self._always_evaluates = was_evaluated and (is_first or self._always_evaluates)
         with self.lock:
             step.began, step.has_begun = self._event(), True
 
@@ -124,13 +162,17 @@ class Tracker:
         self._depth -= 1
         if self._depth:
             return
+        if self.repeated:
+            self.repeated.after_optimizer()
+        if not self.is_told_of_ends:
+            self._finish_repeating()
         step = self.steps[self.step + 1]
         step.host_values = self.optimizer_state.host_values() if self._is_gpu else None
         sample = self.probe.sample()
         with self.lock:
             if not self.is_told_of_ends:
                 self._record(self.step + 1, STEPPED)
-            step.ended, step.has_ended = self._event(), True
+            step.ended = self._event()
             step.samples[STEPPED] = sample, step.ended
             self.step += 1
             self.steps[self.step + 1] = Step()
@@ -142,8 +184,14 @@ class Tracker:
     def end_step(self, ends_epoch: bool) -> None:
         """For a loop that knows when it has made all updates of a step."""
         if self.is_told_of_ends and self.step > self.first:
+            self._finish_repeating()
             self.steps[self.step].ends_epoch = ends_epoch
             self._record(self.step, STEPPED)
+
+    def _finish_repeating(self) -> None:
+        if self.repeated:
+            self.repeated.finish()
+            self.repeated = None
 
     def _event(self) -> Any:
         if not self._is_gpu:
@@ -154,8 +202,8 @@ class Tracker:
             self._stream = torch.cuda.current_stream(self.layout.device)
         return self._stream.record_event()
 
-    def _record(self, number: int, point: str) -> None:
-        step, snapshot = self.steps[number], self.state.capture()
+    def _record(self, number: int, point: str, snapshot: Snapshot | None = None) -> None:
+        step, snapshot = self.steps[number], snapshot or self.state.capture()
         with self.lock:
             step.points[point] = step.forwards, snapshot
             self.moved_at = time.monotonic()
@@ -185,6 +233,9 @@ class Tracker:
     def poll(self) -> bool:
         """Catches up with the device and the backup. Returns whether records wait for the GPU."""
         with self.lock:
+            # No hook sees an evaluation that calls the module inside the wrapper.
+            if not self._is_in_training_mode():
+                self._note_evaluation()
             self._catch_up()
             if self.backup:
                 self.backup.poll()

@@ -1,0 +1,116 @@
+"""Notices state that the loop changes, and that the script has left out of `extra`.
+
+It looks at the script's variables that have `state_dict` and `load_state_dict`. It only reads their
+attributes, because `state_dict` can have side effects, such as starting a data loader's workers.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from itertools import islice
+from types import FrameType
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+
+from . import NoRescue
+from .layout import Layout, as_bytes
+
+# How deep, and how far into each container, attributes are followed.
+DEPTH, WIDTH = 3, 64
+SAMPLED_TENSORS, SAMPLE_BYTES = 8, 64
+
+Read = Callable[[Any], bytes]
+
+
+class Omissions:
+    """`frame` has called `protect`. `read` gives the bytes of a tensor from `as_bytes`."""
+
+    def __init__(
+        self, frame: FrameType | None, layout: Layout, extra: Mapping[str, Any], read: Read
+    ) -> None:
+        model, optimizer = layout.model, layout.optimizer
+        self._read, self._device = read, layout.device
+        self._trained = {id(it) for it in [*model.modules(), *layout.parameters, optimizer]}
+        # FSDP2 swaps a module's parameters while it runs, so each module's are listed only once.
+        self._parameters: dict[int, list[weakref.ref[Any]]] = {}
+        self._watched: list[tuple[str, weakref.ref[Any], list[Any]]] = []
+        saved = self._trained | {id(part) for it in extra.values() for part in self._parts(it)}
+        for name, value in _variables(frame):
+            if (
+                _is_stateful(value)
+                and id(value) not in saved
+                and not self._is_wrapper(value, layout)
+            ):
+                saved.add(id(value))
+                with suppress(TypeError, NoRescue):
+                    self._watched.append((name, weakref.ref(value), self._describe(value)))
+
+    def check(self, with_loaders: bool) -> None:
+        """A data loader counts only after the first step. Later, it may be one for evaluation."""
+        for name, reference, before in self._watched:
+            value = reference()
+            is_loader = hasattr(value, "__iter__") and not isinstance(value, torch.nn.Module)
+            if value is not None and (with_loaders or not is_loader):
+                if self._describe(value) != before:
+                    raise NoRescue(f"`{name}` changes during training, and is not in `extra`")
+
+    def _is_wrapper(self, value: Any, layout: Layout) -> bool:
+        """Such as an object that gathers the model and the optimizer for a checkpoint."""
+        parts = {id(it) for it in self._parts(value)}
+        has_model = any(id(it) in parts for it in layout.model.modules())
+        is_optimizer = isinstance(value, torch.optim.Optimizer)
+        return id(layout.optimizer) in parts and (has_model or is_optimizer)
+
+    def _parts(self, value: Any, depth: int = DEPTH) -> Iterator[Any]:
+        yield value
+        if not depth or id(value) in self._trained or isinstance(value, torch.nn.Module):
+            return
+        if isinstance(value, (list, tuple, dict)):
+            children = value.values() if isinstance(value, dict) else value
+        else:
+            children = getattr(value, "__dict__", {}).values() if _is_stateful(value) else ()
+        for child in list(islice(children, WIDTH)):
+            yield from self._parts(child, depth - 1)
+
+    def _describe(self, value: Any) -> list[Any]:
+        plain, tensors = [], []
+        for part in self._parts(value):
+            if id(part) in self._trained:
+                continue
+            if isinstance(part, torch.nn.Module):
+                tensors += self._tensors_of(part)
+            elif torch.is_tensor(part):
+                tensors.append(part)
+            else:
+                plain.append(repr(part) if isinstance(part, (int, float, str)) else type(part))
+        own = [it for it in tensors if it.device.type in ("cpu", self._device.type)]
+        sampled = own[:: 1 + len(own) // SAMPLED_TENSORS]
+        return plain + [self._read(as_bytes(it)[:SAMPLE_BYTES]) for it in sampled]
+
+    def _tensors_of(self, module: Any) -> list[Any]:
+        if id(module) not in self._parameters:
+            self._parameters[id(module)] = list(map(weakref.ref, module.parameters()))
+        tensors = [reference() for reference in self._parameters[id(module)]]
+        for part in module.modules():
+            if id(part) not in self._trained:
+                transient = part._non_persistent_buffers_set
+                tensors += [it for name, it in part._buffers.items() if name not in transient]
+        return [it for it in tensors if it is not None and id(it) not in self._trained]
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+
+
+def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    """Those of the frame, its file and its callers in that file, with the attributes of `self`."""
+    scopes = [frame.f_globals] if frame else []
+    while frame and frame.f_globals is scopes[0]:
+        scopes.append(frame.f_locals)
+        frame = frame.f_back
+    for scope in scopes:
+        yield from list(scope.items())
+        for name, value in getattr(scope.get("self"), "__dict__", {}).items():
+            yield f"self.{name}", value
