@@ -98,8 +98,16 @@ launchers_from_debian() {
   ln -s orterun "$dir/usr/bin/mpirun"
 }
 
+# Collecting garbage among PyTorch's objects, during its import and at the exit, takes a third of the
+# time of the many short jobs that the tests start. The newest PyTorch keeps Python's defaults.
+python_from_conda() {
+  from_conda "$@"
+  echo 'import atexit, gc; gc.set_threshold(1_000_000); atexit.register(gc.freeze)' \
+    >"$("$1/bin/python" -c 'import site; print(site.getsitepackages()[0])')/rare_gc.pth"
+}
+
 install_python() {
-  once python from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest pytest-xdist ruff mypy shellcheck
+  once python python_from_conda python=3.12 'pytorch=2.13=cpu_generic*' numpy tabulate pytest pytest-xdist ruff mypy shellcheck
   export PATH=$tools/python/bin:$PATH
 }
 

@@ -8,10 +8,8 @@ import os
 import runpy
 import sys
 
-# Collecting among the imported objects, now and at the exit, would take a third of a short test.
-gc.disable()
-import torch._dynamo  # noqa: E402
-import torch.multiprocessing  # noqa: E402
+import torch._dynamo
+import torch.multiprocessing
 
 
 def run_rank(rank):
@@ -24,7 +22,7 @@ if "trainer" in sys.argv[0]:
     from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
 if {"--kind=hsdp", "--kind=fsdp"} & set(sys.argv):
     import torch.distributed.fsdp
+# A collection in a rank would copy the pages of all imported objects.
 gc.freeze()
-gc.enable()
 torch.set_num_threads(1)
 torch.multiprocessing.start_processes(run_rank, nprocs=int(size), start_method="fork")
