@@ -34,7 +34,7 @@ SOURCE = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 4), NEXT: values("
 @pytest.mark.parametrize("last_point", [FORWARD, STEPPED])
 def test_a_dead_rank_keeps_its_own_inputs_and_gets_the_updates_that_it_missed(last_point):
     resumption = timeline.resume({last_point: values("b", 105, 4)}, SOURCE, {LOADER})
-    assert resumption == ({RNG: "b", LOADER: 105, SCHEDULER: 5}, {RNG: "b"}, None)
+    assert resumption[:2] == ({RNG: "b", LOADER: 105, SCHEDULER: 5}, {RNG: "b"})
 
 
 @pytest.mark.parametrize(
@@ -260,9 +260,12 @@ def attempt(tmp_path, monkeypatch):
     session.close_current()
 
 
-def train(model, optimizer, steps, between=lambda _: None):
+def train(model, optimizer, steps, between=lambda _: None, fails=None):
     for step in steps:
-        (model(torch.ones(2)).sum() + model(-torch.ones(2)).sum()).backward()
+        first = model(torch.ones(2))
+        (first + model(-torch.ones(2))).sum().backward()
+        if step == fails:
+            raise KeyError
         optimizer.step()
         between(step)
 
@@ -291,15 +294,36 @@ def test_each_kind_of_pause_is_told_from_the_next_step(attempt, pause):
     assert found == [{NEXT}, set() if pause == "rollout" else {PAUSED}]
 
 
-def test_a_checkpoint_of_a_step_that_is_being_repeated_is_prevented(attempt, tmp_path):
+def test_an_evaluation_of_the_module_inside_a_wrapper_is_noticed_at_once(attempt):
+    inner, optimizer = attempt()
+    model = torch.compile(inner, backend="eager", fullgraph=True)
+    tracker = start.protect(model, optimizer, {}, 0, "").session.tracker
+    train(model, optimizer, range(3), lambda step: step == 2 and inner(torch.ones(2)))
+    assert [PAUSED in tracker.steps[n].points for n in (2, 3)] == [False, True]
+
+
+@pytest.mark.parametrize(("draws", "is_paused"), [([2], True), ([1, 2], False)])
+def test_draws_that_other_ranks_may_not_have_made_count_as_a_pause(attempt, draws, is_paused):
+    model, optimizer = attempt()
+    tracker = start.protect(model, optimizer, {}, 0, "").session.tracker
+    with pytest.raises(KeyError):
+        train(model, optimizer, range(4), lambda step: step in draws and random.random(), fails=3)
+    attempt()
+    assert (PAUSED in tracker.steps[3].points) == is_paused
+
+
+@pytest.mark.parametrize(("fails", "step"), [(None, 3), (3, 3), (2, 2)])
+def test_a_checkpoint_right_after_a_rescue_is_prevented(attempt, tmp_path, fails, step):
     model, optimizer = attempt()
     start.protect(model, optimizer, {}, 0, "")
-    train(model, optimizer, range(3))
+    with contextlib.suppress(KeyError):
+        train(model, optimizer, range(4), fails=fails)
     model, optimizer = attempt()
-    assert start.protect(model, optimizer, {}, 0, "")[:2] == (2, True)
-    with pytest.raises(RuntimeError, match="before the rescued step is repeated"):
+    assert start.protect(model, optimizer, {}, 0, "")[:2] == (step, True)
+    with pytest.raises(RuntimeError, match="between a rescue and its first step"):
         model.state_dict()
-    assert not (tmp_path / "attempt-1").exists()
+    assert not start.protect(*attempt(), {}, 0, "").is_rescued
+    assert "calls state_dict" in outcome(tmp_path, 3)["reason"]
 
 
 class Total:

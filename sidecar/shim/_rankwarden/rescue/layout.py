@@ -77,6 +77,14 @@ class Layout:
                 self.shard = self.shard * mesh.size(dimension) + place
                 self.shards *= mesh.size(dimension)
 
+    def wrapped(self) -> list[Any]:
+        """The modules inside DDP and `torch.compile`, which a script may also call directly."""
+        found, module = [], self.model
+        while module is self.ddp or "_orig_mod" in module._modules:
+            module = module.module if module is self.ddp else module._orig_mod
+            found.append(module)
+        return found
+
     def has_stepped(self) -> bool:
         entry = next(filter(None, self.optimizer.state.values()), None)
         return entry is not None and bool(entry.get("step", 1))

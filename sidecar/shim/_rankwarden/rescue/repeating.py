@@ -60,13 +60,17 @@ def check_independent_of_loss(state: SmallState, before: Record, inputs: set[str
     for key, value in state.extra.items():
         if isinstance(value, torch.optim.lr_scheduler.ReduceLROnPlateau):
             may_depend = True
-        elif may_be_scheduler(value) or is_scaler(value):
+        elif may_be_scheduler(value) or is_scaler(value) or _is_model(value):
             may_depend = False
         else:
             is_regular = f"{EXTRA}{key}" in regular
             may_depend = is_regular and any(map(_may_be_loss, tree_leaves(value.state_dict())))
         if may_depend:
             raise NoRescue(f"extra[{key!r}] may depend on the loss")
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) and next(value.parameters(), None) is not None
 
 
 def _may_be_loss(value: Any) -> bool:

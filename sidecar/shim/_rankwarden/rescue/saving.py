@@ -25,6 +25,7 @@ from .timeline import (
     check_weights,
     check_weights_settled,
     estimate_next,
+    has_unusual_draws,
     without_inputs,
 )
 from .tracker import Step, Tracker
@@ -195,14 +196,18 @@ class Save:
         earlier = self._earlier_record(step, before)
         if NEXT in record:
             check_next(record, tracker.steps[number + 1].record())
+            if has_unusual_draws(record, before.record()):
+                tracker.record_pause(number)
             return record, earlier
         try:
             following = self._estimate_next(step, before)
         except NoRescue as doubt:
             if isinstance(earlier, str):
-                raise NoRescue(f"it stopped between two steps, where {doubt}") from doubt
-            # This makes the next attempt repeat the step.
-            tracker.note_pause()
+                raise NoRescue(
+                    f"it stopped between two steps, where {doubt}, and its last step cannot be "
+                    f"repeated, because {earlier}"
+                ) from doubt
+            tracker.record_pause(number)
             return record, earlier
         return {**record, NEXT: (record[STEPPED][0], following)}, earlier
 

@@ -61,7 +61,9 @@ class Session:
         self.at_second_step: Callable[[], None] = lambda: None
         self.is_restored = False
         # Any wrapper's `state_dict` comes to it.
-        self._last_module = list(tracker.layout.model.modules())[-1]
+        self._last_module = list(filter(_takes_hooks, tracker.layout.model.modules()))[-1]
+        # Whether the script has saved its state at the restored step before.
+        self.has_saved_here = False
         self._rank = own_rank()
         self._aborts, self._sigterm = Aborts(tracker.layout.device.type == "cuda"), Sigterm()
         self._hooks: list[Any] = []
@@ -82,6 +84,8 @@ class Session:
             model.register_forward_hook(_after_forward),
             self._last_module.register_state_dict_pre_hook(_before_checkpoint),
         ]
+        for inner in filter(_takes_hooks, self.tracker.layout.wrapped()):
+            self._hooks.append(inner.register_forward_pre_hook(_before_inner_forward))
         # PyTorch loops over these hooks without a copy, so none may remove another.
         if _before_step not in optimizer._optimizer_step_pre_hooks.values():
             optimizer.register_step_pre_hook(_before_step)
@@ -178,14 +182,17 @@ class Session:
     def before_checkpoint(self, owner: Any) -> None:
         if owner is not self._last_module and owner is not self.tracker.layout.optimizer:
             return
-        if self.tracker.repeated:
-            self._discard_restored("the script saves its state before the rescued step is repeated")
+        # As at the top of an epoch. It would be labelled with another step than its weights have.
+        if self.is_restored and self.tracker.is_restore_pending and not self.has_saved_here:
+            self._discard_restored(
+                "the script calls state_dict between a rescue and its first step; save at the top "
+                "of an epoch only if no batches are skipped"
+            )
         self.tracker.note_pause()
 
     def _discard_restored(self, reason: str) -> NoReturn:
         """Fails this attempt, whose state is wrong. The next one uses the checkpoint."""
-        self._folder.remove_earlier()
-        self.close()
+        self.give_up(reason)
         raise RuntimeError(f"rankwarden: {reason}")
 
     def _park(self) -> None:
@@ -267,6 +274,10 @@ class Session:
 # Hooks are plain functions, so that a model can still be copied. A copy's hooks do nothing.
 
 
+def _takes_hooks(module: Any) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
 def _training(model: Any) -> Session | None:
     is_ours = _current and model is _current.tracker.layout.model
     return _current if _current and is_ours and _current.tracker.is_training() else None
@@ -286,6 +297,12 @@ def _before_forward(model: Any, *_: Any) -> None:
 def _after_forward(model: Any, _inputs: Any, output: Any) -> None:
     if session := _training(model):
         session.at_forward(functools.partial(session.tracker.after_forward, output))
+
+
+def _before_inner_forward(*_: Any) -> None:
+    """It may be inside the compiled model, whose graph it must not break."""
+    if not torch.compiler.is_compiling() and _current:
+        _current.tracker.note_evaluation()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -163,7 +163,7 @@ def _begin(
                 "cut short. Its update is already in the weights, so it may log another loss."
             )
     current = session.Session(tracker, rank.transfer, folder, rank.gradient_order, rank.seconds)
-    current.is_restored = manifest is not None
+    current.is_restored, current.has_saved_here = manifest is not None, resumption.was_paused
     current.start()
     return Started(step, manifest is not None, current, manifest and manifest.attachment)
 

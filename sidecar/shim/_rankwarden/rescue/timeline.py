@@ -34,6 +34,7 @@ class Resumption(NamedTuple):
     at_forward: Values
     # If the rescued step is to be repeated: the state after its `optimizer.step`.
     repeated: Values | None = None
+    was_paused: bool = False
 
 
 Resume = Callable[[Record, Record, AbstractSet[str]], Resumption]
@@ -57,7 +58,7 @@ def resume(own: Record, source: Record, inputs: AbstractSet[str]) -> Resumption:
         following = own[NEXT][1]
     else:
         following = _follow(stepped, source[STEPPED][1], source[NEXT][1], inputs)
-    return _split(stepped, following, inputs)
+    return _split(stepped, following, inputs)._replace(was_paused=PAUSED in own)
 
 
 def resume_resized(own: Record, source: Record, inputs: AbstractSet[str]) -> Resumption:
@@ -76,7 +77,8 @@ def resume_resized(own: Record, source: Record, inputs: AbstractSet[str]) -> Res
         return {**values, **{name: it for name, it in ours.items() if name.startswith(RANDOM)}}
 
     at_protect = merge(shared.at_protect, earlier.at_protect)
-    return Resumption(at_protect, merge(shared.at_forward, earlier.at_forward))
+    at_forward = merge(shared.at_forward, earlier.at_forward)
+    return earlier._replace(at_protect=at_protect, at_forward=at_forward)
 
 
 def repeat(
@@ -89,6 +91,17 @@ def repeat(
     until_stepped = {point: it for point, it in own[1].items() if point != NEXT}
     stepped = resume(until_stepped, {**source[1], NEXT: source[1][STEPPED]}, inputs).at_protect
     return resume(own[0], source[0], inputs)._replace(repeated=stepped)
+
+
+def has_unusual_draws(record: Record, before: Record) -> bool:
+    """Whether a generator has moved between two steps, as it did not after the step `before`.
+
+    That code may run on this rank alone, so `resume` must not fill in other ranks from it.
+    """
+    if STEPPED not in before or NEXT not in before:
+        return False
+    usual, moved = (changed(it[STEPPED][1], it[NEXT][1]) for it in (before, record))
+    return any(name.startswith(RANDOM) for name in moved - usual)
 
 
 def must_repeat(points: Sequence[AbstractSet[str]]) -> bool:

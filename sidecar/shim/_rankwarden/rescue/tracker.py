@@ -94,7 +94,7 @@ class Tracker:
         self._has_run_model |= torch.is_grad_enabled()
         if torch.is_grad_enabled() and self._is_in_training_mode():
             return True
-        self._note_evaluation()
+        self.note_evaluation()
         return False
 
     def _is_in_training_mode(self) -> bool:
@@ -103,7 +103,8 @@ class Tracker:
     def _is_between_steps(self) -> bool:
         return self.step > self.first and NEXT not in self.steps[self.step].points
 
-    def _note_evaluation(self) -> None:
+    def note_evaluation(self) -> None:
+        """Does nothing once the next step has begun."""
         with self.lock:
             if self._is_between_steps():
                 self.steps[self.step].was_evaluated = True
@@ -113,8 +114,13 @@ class Tracker:
     def note_pause(self) -> None:
         """The script has begun an evaluation or a checkpoint, which a restart must not skip."""
         with self.lock:
-            if self._is_between_steps() and PAUSED not in self.steps[self.step].points:
-                self._record(self.step, PAUSED, Snapshot())
+            if self._is_between_steps():
+                self.record_pause(self.step)
+
+    def record_pause(self, number: int) -> None:
+        """The step is then repeated after a restart, unless all ranks had begun the next one."""
+        if PAUSED not in self.steps[number].points:
+            self._record(number, PAUSED, Snapshot())
 
     def _modes(self) -> list[bool]:
         return [module.training for module in self._modules]
@@ -233,9 +239,9 @@ class Tracker:
     def poll(self) -> bool:
         """Catches up with the device and the backup. Returns whether records wait for the GPU."""
         with self.lock:
-            # No hook sees an evaluation that calls the module inside the wrapper.
+            # No hook sees an evaluation that calls a method such as `generate`.
             if not self._is_in_training_mode():
-                self._note_evaluation()
+                self.note_evaluation()
             self._catch_up()
             if self.backup:
                 self.backup.poll()
