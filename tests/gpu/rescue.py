@@ -55,6 +55,13 @@ CASES = {
     "ddp": partial(survives, 3, ["--amp", "--batch-norm"], each_fault("loss")),
     # The host queues later optimizer steps behind the collective that never ends.
     "ddp-ahead": partial(survives, 2, ["--fused", "--amp", "--runs-ahead"], each_fault("loss")),
+    # The steps before these evaluations run again. Step 3 overflows.
+    "evaluation": partial(
+        survives,
+        2,
+        ["--fused", "--amp", "--batch-norm", "--evaluate=no-grad"],
+        [(1, "kill", "evaluation", 3), (0, "sleep", "evaluation", 9)],
+    ),
     "fsdp": partial(
         survives,
         2,
