@@ -51,9 +51,10 @@ def test_three_ranks_go_on_bit_for_bit_and_no_copy_is_left_or_saved_as_evidence(
 @pytest.mark.parametrize("mode", ["no-grad", "as-training"])
 def test_an_evaluation_or_a_checkpoint_that_is_cut_short_runs_again(start, mode):
     job = 2, "--amp", "--batch-norm", f"--evaluate={mode}", "--checkpoint-every=14", "--steps=14"
-    # Step 3 overflows. The checkpoint is the last thing that the job does.
+    # Step 3 overflows. The evaluation after step 9 has ended, but has drawn random numbers.
+    # The checkpoint is the last thing that the job does.
     faults = in_turn(
-        (1, "kill", "evaluation", 3), (0, "raise", "evaluation", 9), (0, "kill", "checkpoint", 14)
+        (1, "kill", "evaluation", 3), (0, "raise", "loss", 10), (0, "kill", "checkpoint", 14)
     )
     run, plain = (launch(start, *job, faults=it, forks=True).finish() for it in (faults, []))
     assert (resumed(run.folder), digests(run.folder)) == ([0, 2, 8, 13], digests(plain.folder))

@@ -288,6 +288,7 @@ def test_each_kind_of_pause_is_told_from_the_next_step(attempt, pause):
 
     model, optimizer = attempt()
     tracker = rankwarden._start(model, optimizer, {}, 0, "").session.tracker
+    between(-1)
     train(model, optimizer, range(4), between)
     tracker.poll()
     found = [set(tracker.steps[n].record()) - {FORWARD, STEPPED} for n in (3, 4)]
@@ -302,14 +303,18 @@ def test_an_evaluation_of_the_module_inside_a_wrapper_is_noticed_at_once(attempt
     assert [PAUSED in tracker.steps[n].points for n in (2, 3)] == [False, True]
 
 
-@pytest.mark.parametrize(("draws", "is_paused"), [([2], True), ([1, 2], False)])
-def test_draws_that_other_ranks_may_not_have_made_count_as_a_pause(attempt, draws, is_paused):
+@pytest.mark.parametrize(
+    ("draws", "points"),
+    [([-1, 0, 1, 2], {NEXT}), ([2], {PAUSED, NEXT}), ([-1, 2], {PAUSED})],
+    ids=["usual", "unusual", "unusual-of-an-input"],
+)
+def test_unusual_draws_between_steps_count_as_a_pause(attempt, draws, points):
     model, optimizer = attempt()
     tracker = start.protect(model, optimizer, {}, 0, "").session.tracker
-    with pytest.raises(KeyError):
-        train(model, optimizer, range(4), lambda step: step in draws and random.random(), fails=3)
-    attempt()
-    assert (PAUSED in tracker.steps[3].points) == is_paused
+    draw = lambda step: step in draws and random.random()
+    draw(-1)
+    train(model, optimizer, range(4), draw)
+    assert set(tracker.steps[3].points) - {FORWARD, STEPPED} == points
 
 
 @pytest.mark.parametrize(("fails", "step"), [(None, 3), (3, 3), (2, 2)])

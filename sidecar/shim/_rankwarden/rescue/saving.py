@@ -25,7 +25,6 @@ from .timeline import (
     check_weights,
     check_weights_settled,
     estimate_next,
-    has_unusual_draws,
     without_inputs,
 )
 from .tracker import Step, Tracker
@@ -196,8 +195,6 @@ class Save:
         earlier = self._earlier_record(step, before)
         if NEXT in record:
             check_next(record, tracker.steps[number + 1].record())
-            if has_unusual_draws(record, before.record()):
-                tracker.record_pause(number)
             return record, earlier
         try:
             following = self._estimate_next(step, before)

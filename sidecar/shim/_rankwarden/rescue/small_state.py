@@ -50,6 +50,10 @@ class Snapshot:
     def add_packed(self, name: str, packed: bytes) -> None:
         self._packed[name] = packed
 
+    def draws_since(self, earlier: Snapshot) -> set[str]:
+        """The names of the random generators that have moved. It does not wait for the GPU."""
+        return changed(earlier._packed, self._packed)
+
     def _copy(self, name: str, tensor: Any) -> tuple[Any, bool]:
         self._count(name, tensor.numel() * tensor.element_size())
         if tensor.is_cuda:

@@ -11,7 +11,9 @@ loader. It is restored from STEPPED, so that the script draws the same batch aga
 are restored from NEXT. A rank that died may lack a point. It is filled in from the rank that made
 the copy, where that is certain.
 
-A fourth point, PAUSED, has no values. It says that an evaluation or a checkpoint has begun.
+A fourth point, PAUSED, has no values. It says that other code has run after STEPPED, such as an
+evaluation or a checkpoint. If that code is unfinished, or may have moved an input, the state at the
+top of the loop is unknown. The step then has no NEXT, and is repeated.
 """
 
 from __future__ import annotations
@@ -91,17 +93,6 @@ def repeat(
     until_stepped = {point: it for point, it in own[1].items() if point != NEXT}
     stepped = resume(until_stepped, {**source[1], NEXT: source[1][STEPPED]}, inputs).at_protect
     return resume(own[0], source[0], inputs)._replace(repeated=stepped)
-
-
-def has_unusual_draws(record: Record, before: Record) -> bool:
-    """Whether a generator has moved between two steps, as it did not after the step `before`.
-
-    That code may run on this rank alone, so `resume` must not fill in other ranks from it.
-    """
-    if STEPPED not in before or NEXT not in before:
-        return False
-    usual, moved = (changed(it[STEPPED][1], it[NEXT][1]) for it in (before, record))
-    return any(name.startswith(RANDOM) for name in moved - usual)
 
 
 def must_repeat(points: Sequence[AbstractSet[str]]) -> bool:

@@ -32,7 +32,7 @@ class Step:
         self.points: dict[str, tuple[int, Snapshot]] = {}
         self.forwards = 0
         self.has_begun = self.ends_epoch = False
-        # What came after it: an evaluation, and a forward pass that may have been one.
+        # Whether an evaluation came after it, and whether it is to have no NEXT.
         self.was_evaluated = self.is_next_unknown = False
         self.began: Any = None
         self.ended: Any = None
@@ -75,7 +75,8 @@ class Tracker:
         self._training_modes: list[bool] | None = None
         self._has_run_model = False
         self._call_sites = CallSites()
-        # If so, as with rollouts or targets, that is a part of the step and no evaluation.
+        self._usual_draws: set[str] | None = None
+        # If every step begins with an evaluation, that is a part of the step, as a rollout is.
         self._always_evaluates = False
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Values | None = state.capture().wait()
@@ -106,7 +107,9 @@ class Tracker:
     def note_evaluation(self) -> None:
         """Does nothing once the next step has begun."""
         with self.lock:
-            if self._is_between_steps():
+            if self._at_start is not None:
+                self._always_evaluates = True
+            elif self._is_between_steps():
                 self.steps[self.step].was_evaluated = True
                 if not self._always_evaluates:
                     self.note_pause()
@@ -139,9 +142,22 @@ class Tracker:
             step = self.steps[self.step]
             step.is_next_unknown |= not is_known_site
             if step.is_next_unknown:
-                return self.note_pause()
+                self.note_pause()
+            else:
+                self._record_next(step)
+
+    def _record_next(self, step: Step) -> None:
+        snapshot = self.state.capture()
+        draws = snapshot.draws_since(step.points[STEPPED][1]) if STEPPED in step.points else set()
+        usual, self._usual_draws = self._usual_draws, draws
+        # The code that made them may have run on this rank alone.
+        if usual is not None and draws - usual and not step.ends_epoch:
+            self.note_pause()
+        # It is not known which of these draws came before the top of the loop.
+        step.is_next_unknown = PAUSED in step.points and bool(draws & self.inputs)
+        if not step.is_next_unknown:
             step.samples[NEXT] = self.probe.sample(), self._event()
-            self._record(self.step, NEXT)
+            self._record(self.step, NEXT, snapshot)
 
     def after_forward(self, output: Any) -> None:
         self._call_sites.leave(output)
@@ -158,9 +174,7 @@ class Tracker:
         self._has_run_model, self._training_modes = False, self._modes()
         self._call_sites.before_step()
         if self.step > self.first:
-            is_first = self.step == self.first + 1
-            was_evaluated = self.steps[self.step].was_evaluated
-            self._always_evaluates = was_evaluated and (is_first or self._always_evaluates)
+            self._always_evaluates &= self.steps[self.step].was_evaluated
         with self.lock:
             step.began, step.has_begun = self._event(), True
 
