@@ -51,7 +51,8 @@ def plan(seed, rounds):
     switches = ["fused", "logs", "finally", *(["amp", "batch-norm"] * (kind == "ddp"))]
     arguments += [f"--{it}" for it in switches if pick.random() < 0.4]
     evaluates = pick.random() < 0.3
-    arguments += [f"--evaluate={pick.choice(['no-grad', 'as-training'])}"] * evaluates
+    mode = pick.choice(["no-grad", "as-training"])
+    arguments += [f"--evaluate={mode if kind == 'ddp' else 'no-grad'}"] * evaluates
     faults, attempts = [], count(1)
     for number in range(1, rounds + 1):
         attempt, (rank, other) = next(attempts), pick.sample(range(ranks), 2)

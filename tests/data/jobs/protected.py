@@ -135,10 +135,14 @@ def train_step():
 
 def evaluate():
     """It draws random numbers and moves the buffers, and the scheduler's step is still due."""
-    with torch.set_grad_enabled(args.evaluate == "as-training"):
+    # Otherwise DDP reduces the next batch's gradients too, which a checkpoint cannot reproduce.
+    no_sync = model.no_sync() if args.kind == "ddp" else contextlib.nullcontext()
+    with torch.set_grad_enabled(args.evaluate == "as-training"), no_sync:
         first = model(torch.randn(6, 8, device=device)).sum().item()
         reach("evaluation")
         second = model(torch.randn(6, 8, device=device)).sum().item()
+    if args.kind != "ddp":
+        net.reshard()
     strikes.note("evaluated", step=at["step"], result=first + second)
 
 
