@@ -22,7 +22,7 @@ def test_the_readme_shows_what_the_demo_prints(start):
         text = re.sub(r"rankwarden: waiting, .*\n", "", text)
         return re.sub(r"saved in \S+|for \d+s", "", text).strip()
 
-    shown = (ROOT / "README.md").read_text().split("$ cargo run --release -- demo\n")[1]
+    shown = (ROOT / "README.md").read_text().split("$ cargo run -- demo\n")[1]
     assert comparable(run.out) == comparable(shown.split("```")[0])
 
 

@@ -41,7 +41,7 @@ WAYS = {
     r"\S+ sh: kubectl apply ": "dry run",
     r"\S+ sh: kubectl (get|logs|rankwarden (status|why|dump|restart))\b": "cluster",
     r"troubleshooting sh: kubectl rankwarden (incidents|nodes)\b": "cluster",
-    r"\S+ sh: (cargo run --release -- |rankwarden (run|watch|demo|analyze) |torchrun )": "local",
+    r"\S+ sh: (cargo run -- |rankwarden (run|watch|demo|analyze) |torchrun )": "local",
     r"\S+ sh: (cd .*command -v rankwarden.*\n)?ln -s rankwarden ": "local",
     r"comm-lib sh: RANKWARDEN_FAULT=": "fault",
     r"comm-lib rust: ": Parsed("needs a GPU"),
