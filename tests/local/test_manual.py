@@ -149,7 +149,7 @@ def reader(tmp_path):
     for name in ["examples", "tests"]:
         (tmp_path / name).symlink_to(ROOT / name)
     # A release build would take minutes.
-    reader.write("bin/cargo", '#!/bin/sh\nshift 3\nexec rankwarden "$@"\n')
+    reader.write("bin/cargo", '#!/bin/sh\nshift 2\nexec rankwarden "$@"\n')
     reader.write("train.py", TRAINER)
     reader.write("upload", "#!/bin/sh\n")
     reader.write("site.yaml", pieces("site rules")[0].text)
