@@ -64,3 +64,10 @@ def test_no_fault_is_no_incident(start):
 )
 def test_a_fault_that_cannot_be_planted_is_refused(start, fault, code, message):
     assert message in start("demo", "--fault", fault).finish(code).err
+
+
+def test_cargo_run_knows_which_binary_to_run():
+    """The tests of the README replace cargo, so they would not notice."""
+    command = ["cargo", "metadata", "--no-deps", "--format-version=1"]
+    packages = json.loads(subprocess.check_output(command, cwd=ROOT))["packages"]
+    assert [it["default_run"] for it in packages if it["default_run"]] == ["rankwarden"]
