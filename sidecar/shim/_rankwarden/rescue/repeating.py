@@ -13,19 +13,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from . import NoRescue
-from .layout import Layout, is_scaler
+from .layout import is_scaler
 from .probe import Probe
-from .small_state import SmallState, may_be_scheduler
-from .timeline import EXTRA, NEXT, STEPPED, Record, Values, changed
+from .small_state import SmallState, may_be_scheduler, unpack
+from .timeline import EXTRA, NEXT, Record, Values, changed_after_step
 
 
 class RepeatedStep:
     """`stepped` is the small state right after that step's `optimizer.step`."""
 
-    def __init__(self, layout: Layout, state: SmallState, stepped: Values) -> None:
-        self._optimizer, self._state, self._stepped = layout.optimizer, state, stepped
-        self._probe = Probe(layout)
-        self._weights = self._probe.current().clone()
+    def __init__(self, optimizer: Any, state: SmallState, probe: Probe, stepped: Values) -> None:
+        self._optimizer, self._state, self._stepped = optimizer, state, stepped
+        self._probe, self._weights = probe, probe.current().clone()
         self._hidden: list[Any] = []
         self._is_over = False
         self._optimizer.register_step_pre_hook(self._hide_parameters)
@@ -56,15 +55,16 @@ class RepeatedStep:
 
 def check_independent_of_loss(state: SmallState, before: Record, inputs: set[str]) -> None:
     """Raises if the script may store the loss after a step, as it did in the step `before`."""
-    regular = changed(before[STEPPED][1], before[NEXT][1]) - inputs
+    regular = changed_after_step(before) - inputs
     for key, value in state.extra.items():
         if isinstance(value, torch.optim.lr_scheduler.ReduceLROnPlateau):
             may_depend = True
         elif may_be_scheduler(value) or is_scaler(value) or _is_model(value):
             may_depend = False
+        elif (name := f"{EXTRA}{key}") in regular:
+            may_depend = any(map(_may_be_loss, tree_leaves(unpack(before[NEXT][1][name], None))))
         else:
-            is_regular = f"{EXTRA}{key}" in regular
-            may_depend = is_regular and any(map(_may_be_loss, tree_leaves(value.state_dict())))
+            may_depend = False
         if may_depend:
             raise NoRescue(f"extra[{key!r}] may depend on the loss")
 

@@ -20,7 +20,7 @@ from .timeline import (
     STEPPED,
     Record,
     Values,
-    changed,
+    changed_after_step,
     check_next,
     check_weights,
     check_weights_settled,
@@ -230,7 +230,7 @@ class Save:
             # The start of an epoch draws a seed, in the resumed run as it would have in this one.
             return without_inputs(stepped, tracker.inputs)
         if tracker.is_told_of_ends:
-            moving = changed(earlier[STEPPED][1], earlier[NEXT][1]) if NEXT in earlier else set()
+            moving = changed_after_step(earlier) if NEXT in earlier else set()
             return without_inputs(stepped, tracker.inputs & moving)
         names = [it for it in tracker.state.names if it not in (BUFFERS, *tracker.inputs)]
         with self._transfer.side_stream():

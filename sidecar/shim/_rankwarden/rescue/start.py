@@ -127,7 +127,7 @@ def protect(
     is_step_unknown = given is None and rank.layout.has_stepped()
     started = _begin(rank, answer, exchange, folder, None if is_step_unknown else step)
     if current := started.session:
-        current.follow(lambda: _check_before_saving(current, rank, frame))
+        current.follow(lambda: _install_checks(current, rank, frame))
         if is_step_unknown and not started.is_rescued:
             current.give_up("the optimizer has already taken steps; pass their number as `step`")
             return Started(step)
@@ -156,7 +156,9 @@ def _begin(
     tracker.inputs.update(manifest.inputs if manifest else ())
     tracker.at_first_forward = lambda: rank.state.load_changed(resumption.at_forward)
     if resumption.repeated is not None:
-        tracker.repeated = RepeatedStep(rank.layout, rank.state, resumption.repeated)
+        tracker.repeated = RepeatedStep(
+            rank.layout.optimizer, rank.state, tracker.probe, resumption.repeated
+        )
         if own_rank() == 0:
             warn(
                 f"step {step + 1} runs again, in case an evaluation or a checkpoint after it was "
@@ -175,8 +177,8 @@ def _load(rank: _Rank, own: Assignment, manifest: Manifest, resumption: Resumpti
     rank.state.load(resumption.at_protect)
 
 
-def _check_before_saving(current: session.Session, rank: _Rank, frame: FrameType | None) -> None:
-    """Makes sure that what a copy leaves out has not changed."""
+def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | None) -> None:
+    """Makes the session check that what a copy leaves out has not changed."""
 
     def signature() -> str:
         if rank.read_signature() != rank.signature:

@@ -46,6 +46,11 @@ def changed(before: Values, after: Values) -> set[str]:
     return {name for name in after if before.get(name) != after[name]}
 
 
+def changed_after_step(record: Record) -> set[str]:
+    """The items that changed between `optimizer.step` and the next forward pass."""
+    return changed(record[STEPPED][1], record[NEXT][1])
+
+
 def resume(own: Record, source: Record, inputs: AbstractSet[str]) -> Resumption:
     """The NEXT of `source` may lack inputs."""
     if NEXT not in source:
@@ -111,7 +116,7 @@ def estimate_next(before: Record, stepped: Values, now: Values, inputs: Abstract
     """
     if STEPPED not in before or NEXT not in before:
         raise NoRescue("the step before was not recorded")
-    regular = changed(before[STEPPED][1], before[NEXT][1])
+    regular = changed_after_step(before)
     values = without_inputs(stepped, inputs & regular)
     for name in now.keys() - inputs:
         has_changed = now[name] != stepped[name]
