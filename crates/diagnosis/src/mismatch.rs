@@ -17,7 +17,10 @@ use crate::{Finding, Urgency, call_site};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// The histories of a larger communicator, 70 KB a rank, would not arrive in that time, and some of
+/// The same while a rank is known to owe its part of the verdict. On a busy node, one report can be
+/// later than `PATIENCE`.
+const PATIENCE_FOR_ANSWER: Duration = Duration::from_secs(10);
+/// The histories of a larger communicator, 70 KB a rank, would not arrive in time, and some of
 /// them name fewer ranks than all the digests do.
 const MAX_HISTORIES: usize = 512;
 /// A rank's counts are read one by one, so they only fit together once it stands still.
@@ -125,7 +128,18 @@ fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     let mut callers = calls.keys().filter_map(|rank| job.rank(*rank));
     let has_all_lines = !callers.any(|rank| rank.has_untold_call_sites);
     let complete = ((exact && has_all_lines) || !can_ask) && sorted(&sides).len() == comm.size;
-    let patience = if complete { Duration::ZERO } else { PATIENCE };
+    // A flight recorder gives a position only after a pause, and its ranks do so one by one.
+    let owes_position =
+        |it: &Member| it.state.position.is_none() && it.evidence.process.exit().is_none();
+    let may_gain_majority =
+        verdict.culprit_ranks.is_empty() && comm.members.iter().any(owes_position);
+    let patience = if complete {
+        Duration::ZERO
+    } else if may_gain_majority || (can_ask && !has_all_lines) {
+        PATIENCE_FOR_ANSWER
+    } else {
+        PATIENCE
+    };
     let mut finding = Finding::new(verdict, Urgency::Fatal { patience });
     finding.wants.histories.extend(can_ask.then(|| comm.id.to_owned()));
     finding

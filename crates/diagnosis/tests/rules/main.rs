@@ -298,6 +298,22 @@ fn a_mismatch_without_a_majority_has_only_suspects() {
 }
 
 #[test]
+fn a_mismatch_waits_longer_for_a_live_rank_whose_position_can_make_a_majority() {
+    let job = |size| {
+        let members: Vec<_> = (0..size).map(|rank| (rank, 2, 1)).collect();
+        let job = Job::new(size).group("world", &members);
+        job.at(2, |at| *at = position(&[SUM, Signature { count: 9, ..SUM }], 1))
+            .with(1, |rank| rank.comms[0].position = None)
+    };
+    let after = |seconds| Urgency::Fatal { patience: Duration::from_secs(seconds) };
+    job(3).expect(Cause::Mismatch, &[], &[0, 2]);
+    assert_eq!(job(3).finding().urgency, after(10));
+    assert_eq!(job(3).exited(1, Exit::Code(1), 0, None).finding().urgency, after(3));
+    job(5).expect(Cause::Mismatch, &[2], &[]);
+    assert_eq!(job(5).finding().urgency, after(3));
+}
+
+#[test]
 fn a_mismatch_that_has_left_the_histories_is_still_found() {
     let job = Job::new(3).group("world", &[(0, 2, 2), (1, 2, 2), (2, 2, 2)]);
     let forgotten =
