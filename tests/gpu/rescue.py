@@ -50,7 +50,10 @@ def survives(ranks, args, faults, start, *, job="protected.py", flags=STALL, ste
 
 
 CASES = {
-    "trainer": partial(survives, 2, [], each_fault("start"), job="protected_trainer.py"),
+    # Rank 0 may be about to save alone, so its faults between two steps repeat the first of them.
+    "trainer": partial(
+        survives, 2, [], each_fault("start"), job="protected_trainer.py", steps=[2, 4, 8, 10, 14]
+    ),
     "hsdp": partial(survives, 4, ["--kind=hsdp"], each_fault("loss")),
     "ddp": partial(survives, 3, ["--amp", "--batch-norm"], each_fault("loss")),
     # The host queues later optimizer steps behind the collective that never ends.

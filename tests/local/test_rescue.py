@@ -66,6 +66,17 @@ def test_an_evaluation_or_a_checkpoint_that_is_cut_short_runs_again(start, mode)
 
 
 @pytest.mark.xdist_group("rescue")
+def test_what_rank_0_was_about_to_save_alone_is_not_skipped(start):
+    job = 2, "--export-every=4", "--steps=10"
+    # Rank 1 begins the next step each time. Step 9 cannot be repeated, as it follows an export.
+    faults = in_turn((0, "sleep", "end", 4), (0, "kill", "end", 9))
+    run, plain = (launch(start, *job, faults=it, forks=True).finish() for it in (faults, []))
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 3, 9], digests(plain.folder))
+    assert (run.folder / "export-4").read_bytes() == (plain.folder / "export-4").read_bytes()
+    assert "right after step 9, and that step cannot be repeated" in run.err
+
+
+@pytest.mark.xdist_group("rescue")
 def test_a_doubtful_copy_is_not_used(start, healthy):
     job = 2, "--checkpoint-every=4", "--steps=16"
     faults = [
@@ -122,14 +133,16 @@ def test_trainer_goes_on_at_its_place_in_the_data(start):
     python = os.environ["TRANSFORMERS_PYTHON"]
     options = {"job": "protected_trainer.py", "forks": True, "PYTHON_EXEC": python}
     options |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    job = 2, "--steps=18", "--checkpoint-every=8", "--evaluate-every=15"
-    # An epoch has seven steps.
-    faults = in_turn((1, "kill", "reduced", 7), (0, "raise", "start", 12))
+    job = 2, "--steps=18", "--checkpoint-every=8", "--evaluate-every=3"
+    # An epoch has seven steps. Early stopping counts the evaluations after the first.
+    faults = in_turn((1, "kill", "reduced", 8), (0, "raise", "start", 12))
     faults.append(Fault(3, 0, "kill", "evaluation", 15))
     run = launch(start, *job, faults=faults, **options).finish()
     plain = launch(start, *job, "--unprotected", **options).finish()
-    assert (resumed(run.folder), digests(run.folder)) == ([0, 6, 11, 14], digests(plain.folder))
-    assert events(run.folder, "ended")[0]["logged"] == events(plain.folder, "ended")[0]["logged"]
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 7, 10, 14], digests(plain.folder))
+    rescued, expected = (events(it.folder, "ended")[0] for it in (run, plain))
+    assert rescued["logged"] == expected["logged"]
+    assert rescued["patience_used"] == expected["patience_used"] == 5
 
 
 @pytest.mark.xdist_group("rescue")

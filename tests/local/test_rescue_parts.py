@@ -17,9 +17,9 @@ sys.path.append(str(ROOT / "sidecar/shim"))
 import rankwarden
 from _rankwarden.rescue import NoRescue, memory, planning, session, start, timeline, transfer
 from _rankwarden.rescue.layout import Layout, as_bytes
-from _rankwarden.rescue.planning import Copy, Offer
+from _rankwarden.rescue.planning import Copy, Offer, Reason
 from _rankwarden.rescue.small_state import SmallState
-from _rankwarden.rescue.timeline import FORWARD, NEXT, PAUSED, STEPPED
+from _rankwarden.rescue.timeline import FORWARD, NEXT, PAUSED, STEPPED, Repeat
 
 RNG, LOADER, SCHEDULER = "random/torch", "extra/loader", "extra/scheduler"
 
@@ -66,9 +66,9 @@ def test_at_another_size_only_state_that_all_ranks_share_is_restored():
         timeline.resume_resized({STEPPED: values("b", 105, 4)}, SOURCE, {LOADER})
 
 
-def offer(*copies, shard=0, known=(0, 1), step=0, signature=""):
+def offer(*copies, shard=0, known=(0, 1), step=0, signature="", node="a"):
     records = {(1, at, rank): {STEPPED, NEXT} for at in (8, 9) for rank in known}
-    return Offer(step, shard, signature, [Copy(1, *it) for it in copies], records, 9, [])
+    return Offer(node, step, shard, signature, [Copy(1, *it) for it in copies], records, 9, [])
 
 
 def test_the_newest_step_with_all_its_shards_is_chosen_and_sent_to_who_lacks_it():
@@ -212,17 +212,21 @@ def test_weights_that_the_script_may_still_change_are_not_saved(samples, before,
 
 
 @pytest.mark.parametrize(
-    ("points", "is_repeated"),
+    ("points", "nodes", "repeat"),
     [
-        ([{STEPPED}, {NEXT}], False),
-        ([{PAUSED, NEXT}, {NEXT}], False),
-        ([{PAUSED}, {NEXT}], True),
-        ([{STEPPED}, {PAUSED, NEXT}], True),
-        ([{STEPPED}, {STEPPED}], True),
+        ([{NEXT}, {STEPPED}], "aa", Repeat.NO),
+        ([{NEXT}, {STEPPED}], "ab", Repeat.IF_POSSIBLE),
+        ([{STEPPED}, {NEXT}], "aa", Repeat.IF_POSSIBLE),
+        ([{PAUSED, NEXT}, {NEXT}], "ab", Repeat.NO),
+        ([{PAUSED}, {NEXT}], "aa", Repeat.REQUIRED),
+        ([{PAUSED, NEXT}, {STEPPED}], "aa", Repeat.REQUIRED),
+        ([{STEPPED}, {STEPPED}], "aa", Repeat.REQUIRED),
     ],
 )
-def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, is_repeated):
-    assert timeline.must_repeat(points) == is_repeated
+def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, nodes, repeat):
+    records = {(1, 9, rank): it for rank, it in enumerate(points)}
+    offers = [offer((9, 2, 0), node=node)._replace(records=records) for node in nodes]
+    assert planning.choose(offers).repeat == repeat
 
 
 def test_a_step_is_not_repeated_right_after_a_checkpoint():
@@ -233,7 +237,7 @@ def test_a_step_is_not_repeated_right_after_a_checkpoint():
 
 
 def test_a_reason_that_many_ranks_give_is_quoted_once():
-    offers = [offer()._replace(reasons=[f"rank {n}: it had not finished a step"]) for n in (0, 1)]
+    offers = [offer()._replace(reasons=[Reason("it had not finished a step", n)]) for n in (0, 1)]
     with pytest.raises(NoRescue, match="^rank 0: it had not finished a step$"):
         planning.choose(offers)
 

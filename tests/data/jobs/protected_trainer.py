@@ -6,6 +6,7 @@ import time
 
 import torch
 from transformers import (
+    EarlyStoppingCallback,
     GPT2Config,
     GPT2LMHeadModel,
     Trainer,
@@ -83,6 +84,7 @@ settings = TrainingArguments(
     save_steps=args.checkpoint_every or 500,
     eval_strategy="steps" if args.evaluate_every else "no",
     eval_steps=args.evaluate_every or None,
+    metric_for_best_model="loss" if args.evaluate_every else None,
     save_total_limit=2,
     use_cpu=args.backend == "gloo",
     ddp_backend=args.backend,
@@ -96,8 +98,12 @@ trainer = Trainer(model, settings, train_dataset=examples, eval_dataset=examples
 if not args.unprotected:
     trainer.add_callback(RescueCallback(trainer))
 trainer.add_callback(Strikes())
+stopping = EarlyStoppingCallback(early_stopping_patience=999, early_stopping_threshold=999)
+if args.evaluate_every:
+    trainer.add_callback(stopping)
 trainer.train(get_last_checkpoint("saved") if os.path.isdir("saved") else None)
 logged = [(entry["step"], entry.get("eval_loss")) for entry in trainer.state.log_history]
-strikes.note("ended", digest=strikes.digest(model, trainer.optimizer), logged=logged)
+digest, used = strikes.digest(model, trainer.optimizer), stopping.early_stopping_patience_counter
+strikes.note("ended", digest=digest, logged=logged, patience_used=used)
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,8 @@ from .layout import own_rank, world_size
 JOIN_SECONDS, NOTICE_SECONDS = 120.0, 10.0
 LONGEST_SLEEP = 0.1
 AGREED, TIMED_OUT = b"agreed", b"timed out"
+
+T = TypeVar("T")
 
 
 class Exchange:
@@ -67,7 +69,7 @@ class Exchange:
             time.sleep(min(0.001 + (time.monotonic() - began) / 20, LONGEST_SLEEP))
         return True
 
-    def together(self, action: Callable[[], Any], device: Any) -> Any:
+    def together(self, action: Callable[[], T], device: Any) -> T:
         """Waits for all ranks to run it. If it fails on one, raises on all."""
         result, failed = None, self.size
         try:
@@ -81,4 +83,4 @@ class Exchange:
             dist.all_reduce(first, dist.ReduceOp.MIN)
         if (failed := int(first.item())) < self.size:
             raise NoRescue(self.get(f"failure/{failed}"))
-        return result
+        return cast(T, result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -37,7 +37,9 @@ class Layout:
         self.replica_group: Any = None
         if world_size() > 1:
             self._check_distribution(trained)
-        buffers = list(_persistent_buffers(model))
+        buffers = list(persistent_buffers(model.modules()))
+        if sharded := [name for module, name in buffers if is_dtensor(_buffer((module, name)))]:
+            raise NoRescue(f"the buffer {sharded[0]} is sharded")
         self._buffers = [it for it in buffers if _size(_buffer(it)) <= MAX_BUFFER_BYTES]
         self._constants = [it for it in buffers if _size(_buffer(it)) > MAX_BUFFER_BYTES]
 
@@ -191,13 +193,11 @@ def _check_ddp(ddp: Any, trained: set[int]) -> None:
         raise NoRescue("the optimizer runs in the backward pass")
 
 
-def _persistent_buffers(model: Any) -> Iterator[tuple[Any, str]]:
+def persistent_buffers(modules: Iterable[Any]) -> Iterator[tuple[Any, str]]:
     """Modules may replace their buffers, so each is given by its module and its name."""
-    for module in model.modules():
+    for module in modules:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
-                if is_dtensor(buffer):
-                    raise NoRescue(f"the buffer {name} is sharded")
                 yield module, name
 
 

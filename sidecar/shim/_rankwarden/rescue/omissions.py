@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 
 from . import NoRescue
-from .layout import Layout, as_bytes
+from .layout import Layout, as_bytes, persistent_buffers
 
 # How deep, and how far into each container, attributes are followed.
 DEPTH, WIDTH = 3, 64
@@ -93,10 +93,8 @@ class Omissions:
         if id(module) not in self._parameters:
             self._parameters[id(module)] = list(map(weakref.ref, module.parameters()))
         tensors = [reference() for reference in self._parameters[id(module)]]
-        for part in module.modules():
-            if id(part) not in self._trained:
-                transient = part._non_persistent_buffers_set
-                tensors += [it for name, it in part._buffers.items() if name not in transient]
+        untrained = (it for it in module.modules() if id(it) not in self._trained)
+        tensors += [part._buffers[name] for part, name in persistent_buffers(untrained)]
         return [it for it in tensors if it is not None and id(it) not in self._trained]
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple, Sequence
 
 from . import NoRescue
-from .timeline import must_repeat
+from .timeline import Repeat, choose_repeat
 
 # A summary quotes this many of the ranks' reasons.
 MAX_REASONS = 3
@@ -21,7 +20,17 @@ class Copy(NamedTuple):
     checksum: int
 
 
+class Reason(NamedTuple):
+    text: str
+    # The earlier rank that gave it, unless it holds for the job or for a copy.
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        return self.text if self.rank is None else f"rank {self.rank}: {self.text}"
+
+
 class Offer(NamedTuple):
+    node: str
     # The step of the script's own checkpoint.
     step: int
     shard: int
@@ -32,14 +41,14 @@ class Offer(NamedTuple):
     # The last step that an earlier rank here is known to have finished.
     reached: int | None
     # Why copies are missing here.
-    reasons: list[str]
+    reasons: list[Reason]
 
 
 class Plan(NamedTuple):
     attempt: int
     step: int
     is_resized: bool
-    is_repeated: bool
+    repeat: Repeat
     # By shard: the rank that shares its copy.
     sources: dict[int, int]
     # The shards of which some rank has no copy on its node.
@@ -61,16 +70,16 @@ def choose(offers: Sequence[Offer]) -> Plan:
         try:
             return _plan(offers, attempt, step)
         except NoRescue as problem:
-            problems.append(str(problem))
+            problems.append(Reason(str(problem)))
     reasons = _distinct([*problems[:1], *(it for offer in offers for it in offer.reasons)])
     raise NoRescue("; ".join(reasons[:MAX_REASONS]) or "no rank has left a copy on these nodes")
 
 
-def _distinct(reasons: list[str]) -> list[str]:
+def _distinct(reasons: list[Reason]) -> list[str]:
     """Of the ranks that give the same reason, only the first is quoted."""
     first: dict[str, str] = {}
     for reason in reasons:
-        first.setdefault(re.sub(r"^rank \d+: ", "", reason), reason)
+        first.setdefault(reason.text, str(reason))
     return list(first.values())
 
 
@@ -106,7 +115,16 @@ def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
     if unknown and not is_resized:
         raise NoRescue(f"the random state of rank {unknown[0]} at step {step} was lost")
     holders = {rank: holder for rank, (_, holder) in best.items()}
-    return Plan(attempt, step, is_resized, must_repeat(known), sources, broadcast, holders)
+    repeat = choose_repeat(known, _first_ranks(offers))
+    return Plan(attempt, step, is_resized, repeat, sources, broadcast, holders)
+
+
+def _first_ranks(offers: Sequence[Offer]) -> set[int]:
+    """The lowest rank of each node."""
+    by_node: dict[str, int] = {}
+    for rank, offer in enumerate(offers):
+        by_node.setdefault(offer.node, rank)
+    return set(by_node.values())
 
 
 def backups(nodes: Sequence[str]) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import socket
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from . import NoRescue, timeline
+from . import NoRescue, timeline, warn
 from .exchange import Exchange
 from .folder import AttemptFolder, Manifest, load, locked
 from .layout import Layout, as_bytes, memory_of
 from .optimizer_state import OptimizerState
-from .planning import Copy, Offer, Plan
-from .timeline import Record, Resumption
+from .planning import Copy, Offer, Plan, Reason
+from .timeline import Record, Repeat, Resumption
 from .transfer import Batch, Transfer
 
 
@@ -27,7 +28,7 @@ class Assignment(NamedTuple):
     attempt: int
     step: int
     is_resized: bool
-    is_repeated: bool
+    repeat: Repeat
     source: int
     is_broadcast: bool
     has_record: bool
@@ -44,7 +45,7 @@ def assign(plan: Plan, offers: list[Offer]) -> list[Assignment]:
             plan.attempt,
             plan.step,
             plan.is_resized,
-            plan.is_repeated,
+            plan.repeat,
             source=plan.sources[offer.shard],
             is_broadcast=offer.shard in plan.broadcast,
             has_record=rank in plan.holders,
@@ -68,25 +69,26 @@ class Restore:
             for rank, notes in folder.notes():
                 reached += [] if notes.reached is None else [notes.reached]
                 self._add_records(folder.attempt, notes.records)
-                if notes.problem:
-                    reasons.append(request.refusal or f"rank {rank}: {notes.problem}")
+                if notes.problem and not request.refusal:
+                    reasons.append(Reason(notes.problem, rank))
             if request.refusal:
-                reasons.insert(0, request.refusal)
+                reasons.insert(0, Reason(request.refusal))
                 break
             for path in folder.copies(shard=self._layout.shard):
                 try:
                     manifest = self._inspect(path, request.distrusted_ranks, step, current.attempt)
                 except NoRescue as problem:
-                    reasons.insert(0, str(problem))
+                    reasons.insert(0, Reason(str(problem)))
                     continue
                 self._copies[folder.attempt, manifest.step] = path, manifest
                 checksum = zlib.crc32(pickle.dumps(manifest.checksums))
                 copies.append(Copy(folder.attempt, manifest.step, manifest.world_size, checksum))
         if not copies and all(folder.was_restored() for folder in current.earlier()):
-            reasons = ["the rescued state has been used twice without a finished step"]
+            reasons = [Reason("the rescued state has been used twice without a finished step")]
         records = {key: set(record) for key, record in self._records.items() if record}
         shard, last = self._layout.shard, max(reached, default=None)
-        return Offer(step, shard, self._signature, copies, records, last, reasons)
+        node = f"{socket.gethostname()} {current.root}"
+        return Offer(node, step, shard, self._signature, copies, records, last, reasons)
 
     def _add_records(self, attempt: int, records: dict[int, dict[int, Record]]) -> None:
         for rank, steps in records.items():
@@ -150,13 +152,31 @@ class Restore:
                 manifest = self._copies[own.attempt, own.step][1]
                 exchange.put(f"manifest/{own.source}", manifest._replace(checksums=[]))
 
-        def assemble() -> tuple[Manifest, Resumption]:
+        def assemble(is_repeated: bool) -> tuple[Manifest, Resumption]:
             manifest: Manifest = exchange.get(f"manifest/{own.source}")
             records = exchange.get(f"records/{exchange.rank}") if own.has_record else [{}, {}]
-            return manifest, _resumption(own, records, manifest)
+            return manifest, _resumption(records, manifest, own.is_resized, is_repeated)
 
-        exchange.together(share, self._layout.device)
-        result: tuple[Manifest, Resumption] = exchange.together(assemble, self._layout.device)
+        device = self._layout.device
+        exchange.together(share, device)
+        if own.repeat is Repeat.NO:
+            return exchange.together(lambda: assemble(is_repeated=False), device)
+        try:
+            return exchange.together(lambda: assemble(is_repeated=True), device)
+        except NoRescue as problem:
+            obstacle = f"that step cannot be repeated ({problem})"
+            if own.repeat is Repeat.REQUIRED:
+                raise NoRescue(
+                    f"an evaluation or a checkpoint after step {own.step} may be unfinished, and "
+                    f"{obstacle}"
+                ) from problem
+        # Nothing shows that one was due, and the checkpoint would lose many steps.
+        result = exchange.together(lambda: assemble(is_repeated=False), device)
+        if exchange.rank == 0:
+            warn(
+                f"the first rank of a node stopped right after step {own.step}, and {obstacle}. If "
+                "that rank was about to evaluate or save alone, this is skipped."
+            )
         return result
 
     def load(self, own: Assignment, manifest: Manifest, rank: int) -> None:
@@ -180,18 +200,12 @@ class Restore:
             dist.broadcast(tensor, own.source, layout.replica_group)
 
 
-def _resumption(own: Assignment, records: list[Record], manifest: Manifest) -> Resumption:
-    resume = timeline.resume_resized if own.is_resized else timeline.resume
-    if not own.is_repeated:
+def _resumption(
+    records: list[Record], manifest: Manifest, is_resized: bool, is_repeated: bool
+) -> Resumption:
+    resume = timeline.resume_resized if is_resized else timeline.resume
+    if not is_repeated:
         return resume(records[1], manifest.record, manifest.inputs)
-    try:
-        if isinstance(manifest.earlier, str):
-            raise NoRescue(manifest.earlier)
-        return timeline.repeat(
-            resume, records, [manifest.earlier, manifest.record], manifest.inputs
-        )
-    except NoRescue as problem:
-        raise NoRescue(
-            f"an evaluation or a checkpoint after step {own.step} may be unfinished, and that step "
-            f"cannot be repeated, because {problem}"
-        ) from problem
+    if isinstance(manifest.earlier, str):
+        raise NoRescue(manifest.earlier)
+    return timeline.repeat(resume, records, [manifest.earlier, manifest.record], manifest.inputs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import socket
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -44,7 +43,6 @@ class _Hello(NamedTuple):
     """Why this rank cannot take part, or else its offer."""
 
     offer: Offer | str
-    node: str
     address: Address | None
 
 
@@ -112,8 +110,7 @@ def protect(
         offer = str(error) if isinstance(error, NoRescue) else f"{type(error).__name__}: {error}"
     address = rank.backup.address if rank and rank.backup else None
     try:
-        hello = _Hello(offer, f"{socket.gethostname()} {folder.root}", address)
-        answer: _Answer = exchange.agree(hello, _decide)
+        answer: _Answer = exchange.agree(_Hello(offer, address), _decide)
     except NoRescue as problem:
         answer = _Answer(str(problem))
     if rank is None or answer.refusal:
@@ -205,7 +202,7 @@ def _decide(hellos: list[_Hello]) -> list[_Answer]:
     except NoRescue as problem:
         assignments = [str(problem)] * len(offers)
     reached = max((it.reached for it in offers if it.reached is not None), default=None)
-    backups = planning.backups([hello.node for hello in hellos])
+    backups = planning.backups([offer.node for offer in offers])
     return [
         _Answer(None, assignments[n], reached, hellos[it].address) for n, it in enumerate(backups)
     ]

@@ -18,6 +18,7 @@ top of the loop is unknown. The step then has no NEXT, and is repeated.
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import AbstractSet, Callable, Dict, NamedTuple, Sequence, Tuple
 
 from . import NoRescue
@@ -29,6 +30,14 @@ EXTRA, RANDOM, BUFFERS, PARAM_GROUPS = "extra/", "random/", "buffers", "param_gr
 Values = Dict[str, bytes]
 # One rank's points of one step, each with the number of forward passes that the step had made.
 Record = Dict[str, Tuple[int, Values]]
+
+
+class Repeat(Enum):
+    """Whether the rescued step runs again."""
+
+    NO = auto()
+    IF_POSSIBLE = auto()
+    REQUIRED = auto()
 
 
 class Resumption(NamedTuple):
@@ -100,13 +109,16 @@ def repeat(
     return resume(own[0], source[0], inputs)._replace(repeated=stepped)
 
 
-def must_repeat(points: Sequence[AbstractSet[str]]) -> bool:
-    """Whether a fault may have cut short what the script does after a step, by each rank's points.
+def choose_repeat(points: Sequence[AbstractSet[str]], first_ranks: AbstractSet[int]) -> Repeat:
+    """By each rank's points: whether a fault may have cut short what the script does after a step.
 
     If no rank has begun the next step, this one may be the last, with its checkpoint still due.
+    The first rank of a node may save or evaluate alone, of which the others' points show nothing.
     """
-    have_gone_on = [NEXT in it for it in points]
-    return not any(have_gone_on) or not all(have_gone_on) and any(PAUSED in it for it in points)
+    behind = {rank for rank, it in enumerate(points) if NEXT not in it}
+    if len(behind) == len(points) or behind and any(PAUSED in it for it in points):
+        return Repeat.REQUIRED
+    return Repeat.IF_POSSIBLE if behind & first_ranks else Repeat.NO
 
 
 def estimate_next(before: Record, stepped: Values, now: Values, inputs: AbstractSet[str]) -> Values:

@@ -230,7 +230,7 @@ class Tracker:
             if self.backup:
                 self._unsent.append((number, point, step.forwards, snapshot))
             # Before a forward pass the GPU may be idle, so that record goes with the next one.
-            if point != NEXT:
+            if point != NEXT or not self._is_gpu:
                 self._send()
 
     def _send(self) -> None:
