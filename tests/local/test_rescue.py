@@ -163,3 +163,12 @@ def test_under_watch_a_copy_past_its_deadline_is_given_up(start, healthy):
     run = start("watch", "--max-restarts=2", "--", *job, env=env).finish()
     assert (resumed(run.folder), digests(run.folder)) == ([0, 2, 4], healthy(2, *arguments))
     assert "RANKWARDEN_RESCUE_TIMEOUT" in reasons(run)[1]
+
+
+@pytest.mark.xdist_group("rescue")
+def test_ranks_that_torchrun_has_started_save_their_state_before_any_verdict(start):
+    # Both fail at once, and neither is alive when the launcher asks for a copy.
+    faults = planted([Fault(1, rank, "raise", "loss", 4) for rank in (0, 1)])
+    job = ["torchrun", JOBS / "protected.py", "--steps=5"]
+    run = start("run", "--nproc-per-node=2", "--max-restarts=1", "--", *job, env={"FAULTS": faults})
+    assert resumed(run.finish().folder) == [0, 3]

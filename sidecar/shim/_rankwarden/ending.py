@@ -68,6 +68,8 @@ def has_ended_well() -> bool:
     """Call once, when it has ended. The frame is let go, or its globals would never be freed."""
     global _outermost
     frame, _outermost = _outermost, None
+    if uncaught_exception() is not None:
+        return False
     if _uncaught_exits or frame is None:
         return bool(_uncaught_exits) and all(_uncaught_exits)
     import opcode

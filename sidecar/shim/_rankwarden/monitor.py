@@ -95,6 +95,8 @@ class Monitor:
     def add(self, name: str, group: Any) -> None:
         import threading
 
+        # Under a launcher, the monitor was made before the program began.
+        ending.follow()
         with self._lock:
             if getattr(group, "group_desc", "") == "default_pg":
                 self._begin_world()

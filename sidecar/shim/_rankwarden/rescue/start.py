@@ -159,7 +159,7 @@ def _begin(
         if own_rank() == 0:
             warn(
                 f"step {step + 1} runs again, in case an evaluation or a checkpoint after it was "
-                "cut short. Its update is already in the weights, so it may log another loss."
+                "cut short. Its update is kept and not made again, so it may log another loss."
             )
     current = session.Session(tracker, rank.transfer, folder, rank.gradient_order, rank.seconds)
     current.is_restored, current.has_saved_here = manifest is not None, resumption.was_paused
