@@ -1,8 +1,11 @@
 """What `run` decides, with real processes."""
 
 import json
+from pathlib import Path
 
 import pytest
+
+from support.waiting import wait_for
 
 
 def test_the_same_error_at_the_same_place_is_not_tried_a_third_time(start, tmp_path):
@@ -49,6 +52,20 @@ def test_a_policy_gives_rules_and_back_off_and_a_command_gets_each_incident(star
         assert got.pop("evidence_dir").endswith(f"/attempt-{incident['attempt']}")
         assert got == incident | {"version": 1}
     assert run.out == "" and run.err.count("--on-incident command exited with code 9") == 3
+
+
+def test_a_second_incident_of_an_attempt_leaves_the_evidence_of_the_first(start, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("rules: [{action: hold, causes: [crashed]}]")
+    flags = ["--policy", policy, "--nproc-per-node", 2, "--on-incident", "cat >>told"]
+    run = start("run", *flags, "--", "sh", "-c", "[ $RANK = 0 ] || exit 3; exec sleep 999")
+    wait_for((run.folder / "told").exists, "the hold")
+    run.process.terminate()
+    assert [cause for cause, _, _ in run.finish(143).incidents] == ["crashed", "preempted"]
+    told = map(json.loads, (run.folder / "told").read_text().splitlines())
+    folders = [Path(it["evidence_dir"]) for it in told]
+    saved = {it.name: json.loads((it / "incident.json").read_text()) for it in folders}
+    causes = {name: it["incident"]["cause"] for name, it in saved.items()}
+    assert causes == {"attempt-1": "crashed", "incident-2": "preempted"}
 
 
 @pytest.mark.parametrize("text", [None, "rules: [{action: retry}]", "maxRestarts: [1"])

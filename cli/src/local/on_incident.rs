@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rankwarden_protocol::{BundleId, Incident};
+use rankwarden_sidecar::agent::find_evidence;
 use tokio::task::JoinSet;
 
 /// Once the job is over, commands get this long before `run` exits and leaves them running.
@@ -37,8 +38,8 @@ impl OnIncident {
             self.told = version(incident);
             let mut json = serde_json::json!(incident);
             json["version"] = 1.into();
-            let folder = self.incidents.join(format!("attempt-{}", incident.attempt));
-            json["evidence_dir"] = folder.exists().then(|| folder.to_string_lossy()).into();
+            let folder = find_evidence(&self.incidents, incident);
+            json["evidence_dir"] = folder.as_ref().map(|it| it.to_string_lossy()).into();
             let command = command.clone();
             self.running.spawn_blocking(move || {
                 match run(&command, &format!("{json}\n")).as_deref() {

@@ -7,8 +7,8 @@
 //!                             pages' traces.json: {"version": 1, "traces": [trace, ...]}
 //! ```
 //!
-//! A dump goes into `dump-N`. Text is redacted. The rank owns its folder, so no link in it is
-//! followed to what only the agent may read.
+//! A dump goes into `dump-N`, and a further incident of the same attempt into `incident-N`. Text is
+//! redacted. The rank owns its folder, so no link in it is followed to what only the agent may read.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -39,6 +39,8 @@ const MAX_TEXT_BYTES: u64 = 1 << 20;
 pub struct Bundle {
     pub id: BundleId,
     pub incident: Incident,
+    /// Whether the attempt's folder holds another incident, which had left the ranks running.
+    pub follows_another: bool,
     pub evidence: Vec<RankEvidence>,
     /// NCCL's RAS report.
     pub ras: Option<String>,
@@ -70,14 +72,19 @@ impl Bundle {
 
     fn write(&self, root: &Path) -> io::Result<PathBuf> {
         let (stem, number) = match self.id.kind {
+            BundleKind::Incident if self.follows_another => ("incident", self.id.number),
             BundleKind::Incident => ("attempt", self.incident.attempt),
             BundleKind::Dump => ("dump", self.id.number),
         };
-        let dir_of = |number: u32| root.join(format!("{stem}-{number}"));
-        if let Some(old) = number.checked_sub(KEEP) {
-            let _ = fs::remove_dir_all(dir_of(old));
+        let dir_of = |stem: &str, number: u32| root.join(format!("{stem}-{number}"));
+        let own_name =
+            (self.id.kind == BundleKind::Incident).then_some(("incident", self.id.number));
+        for (stem, number) in [(stem, number)].into_iter().chain(own_name) {
+            if let Some(old) = number.checked_sub(KEEP) {
+                let _ = fs::remove_dir_all(dir_of(stem, old));
+            }
         }
-        let dir = dir_of(number);
+        let dir = dir_of(stem, number);
         make_private_dir(&dir)?;
         let index = Index { version: VERSION, incident: &self.incident, ranks: &self.evidence };
         write(&dir.join("incident.json"), serde_json::to_string(&index)? + "\n")?;
@@ -96,6 +103,12 @@ impl Bundle {
         }
         Ok(dir)
     }
+}
+
+/// The folder below `root` in which the incident's evidence was saved.
+pub fn find_evidence(root: &Path, incident: &Incident) -> Option<PathBuf> {
+    let names = [BundleId::of(incident).to_string(), format!("attempt-{}", incident.attempt)];
+    names.map(|name| root.join(name)).into_iter().find(|folder| folder.exists())
 }
 
 fn copy_files(source: &Path, target: &Path, secrets: &Secrets) -> io::Result<()> {

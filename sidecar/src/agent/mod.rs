@@ -29,6 +29,7 @@ use rankwarden_protocol::{Directive, Order, Report};
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep};
 
+pub use self::bundle::find_evidence;
 use self::observer::{Agent, Depth};
 use crate::link::Secrets;
 use crate::{SharedDir, detached};

@@ -58,6 +58,8 @@ pub struct Agent {
     scanned_at: Instant,
     /// The latest incident that was dealt with.
     pub saved: BundleId,
+    /// The latest attempt with an incident, and the number of its first.
+    pub first_incident: Option<(u32, u32)>,
     /// The number of the latest dump.
     pub dumped: u32,
     /// The sources that it has said it watches.
@@ -82,6 +84,7 @@ impl Agent {
             polled_at: Instant::now(),
             scanned_at: Instant::now(),
             saved: BundleId::default(),
+            first_incident: None,
             dumped: 0,
             announced: BTreeSet::new(),
             expects_ranks_by: Some(Instant::now() + EXPECT_RANKS_WITHIN),

@@ -22,6 +22,8 @@ impl Agent {
         if !is_new || !self.has_ranks_of(incident.attempt) {
             return;
         }
+        self.first_incident.take_if(|(attempt, _)| *attempt != incident.attempt);
+        self.first_incident.get_or_insert((incident.attempt, incident.number));
         tracing::warn!("{}", rankwarden_render::incident(incident));
         // After a death the job is falling apart, and a restart should not wait.
         use Cause::{Absent, Deadlock, Frozen, GpuStuck, Link, Unknown};
@@ -111,7 +113,16 @@ impl Agent {
         };
         let (ranks, secrets) =
             (self.ranks.iter().map(files).collect(), self.scanning.secrets.clone());
-        let bundle = Bundle { id, incident: incident.clone(), evidence, ras, ranks, secrets };
+        let follows_another = self.first_incident.is_some_and(|(_, first)| first != id.number);
+        let bundle = Bundle {
+            id,
+            incident: incident.clone(),
+            follows_another,
+            evidence,
+            ras,
+            ranks,
+            secrets,
+        };
         match bundle.save(&self.config.incidents).await {
             Ok(dir) => {
                 tracing::info!("evidence saved in {}", dir.display());
