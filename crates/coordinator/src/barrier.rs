@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Cause, Launcher, Slot, Verdict, format_duration, rank_ranges};
+use rankwarden_protocol::{Cause, Launcher, Slot, Verdict, format_duration, name_slots};
 
 use crate::config::RecoveryMethod;
 use crate::machine::Coordinator;
@@ -10,6 +10,9 @@ use crate::nodes::NodeLookup;
 use crate::record::{Phase, Reason, Record};
 use crate::response::{self, ConfirmedFault};
 use crate::timing::Now;
+
+const NEVER_STARTED: &str = "no rank has started, so read the pod's log; the launcher needs an image \
+                             with glibc 2.28 or later";
 
 /// What the barrier finds.
 enum Readiness {
@@ -78,12 +81,21 @@ impl Coordinator {
 
     fn readiness_of_launchers(&mut self, node_of: NodeLookup, now: Now) -> Readiness {
         let (view, replaces) = (self.view(now), self.config.recovery.replaces_lost_slots());
+        let is_held_back = view.age < self.backoff();
         // A slot that is merely gone is replaced, and the barrier waits. One that dies as it starts
-        // would do so for ever, and so costs a restart.
-        if let Some(verdict) = view.loss().filter(|it| it.cause != Cause::Preempted || !replaces) {
+        // would do so for ever, and so costs a restart, but no sooner than an attempt would.
+        if let Some(mut verdict) =
+            view.loss().filter(|it| it.cause != Cause::Preempted || !replaces)
+        {
+            if replaces && is_held_back {
+                return Readiness::Waiting;
+            }
+            if replaces && verdict.cause == Cause::Crashed && self.record.started_at.is_none() {
+                verdict.advise(NEVER_STARTED);
+            }
             return Readiness::Lost(verdict);
         }
-        let (awaited, is_held_back) = (self.awaited_slots(now), view.age < self.backoff());
+        let awaited = self.awaited_slots(now);
         let members = self.config.size.and_then(|range| self.choose_slots(range, node_of, now));
         if members.is_none() && self.enough_since.is_some() {
             return Readiness::Waiting;
@@ -138,8 +150,8 @@ impl Coordinator {
 
     fn give_up_on(&self, slots: &[Slot], node_of: NodeLookup, now: Now) -> Option<Record> {
         let summary = format!(
-            "The job never formed: the pods of slots {} have nodes, but did not report within {}.",
-            rank_ranges(slots),
+            "The job never formed: the pods of {} have nodes, but did not report within {}.",
+            name_slots(slots),
             format_duration(self.config.timeouts.for_start())
         );
         let suspect_ranks = self.membership.ranks_of_all(slots);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwarden_protocol::{Slot, format_duration, rank_ranges, sorted_ranks};
+use rankwarden_protocol::{Slot, format_duration, name_slots, sorted_ranks};
 
 use crate::machine::Coordinator;
 use crate::nodes::NodeLookup;
@@ -51,9 +51,9 @@ impl Coordinator {
         if matches!(next.phase, Phase::Starting | Phase::Checking) && !unstopped.is_empty() {
             next.move_slots(&unstopped, node_of, now);
             if let (Reason::Restarting, Some(incident)) = (reason, &mut next.incident) {
-                let (slots, timeout) = (rank_ranges(&unstopped), format_duration(timeout));
+                let (slots, timeout) = (name_slots(&unstopped), format_duration(timeout));
                 incident.decision += &format!(
-                    " Replacing the pods of slots {slots}, which did not confirm within {timeout} \
+                    " Replacing the pods of {slots}, which did not confirm within {timeout} \
                      that their ranks are gone."
                 );
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rankwarden_protocol::{
-    Action, BundleId, Cause, Exit, Rank, RankEvidence, Slot, Verdict, name_ranks, rank_ranges,
+    Action, BundleId, Cause, Exit, Rank, RankEvidence, Slot, Verdict, name_ranks, name_slots,
 };
 
 use crate::cluster::{ClusterState, Fate, Loss};
@@ -223,12 +223,10 @@ impl<'a> View<'a> {
 
     /// Such as "slot 2". The slots of pods that we did not create mean nothing to a user.
     pub fn name_slots(&self, slots: &[Slot]) -> String {
-        match slots {
-            _ if self.config.recovery.is_by_owner() => {
-                name_ranks(&self.membership.ranks_of_all(slots))
-            }
-            [slot] => format!("slot {slot}"),
-            _ => format!("slots {}", rank_ranges(slots)),
+        if self.config.recovery.is_by_owner() {
+            name_ranks(&self.membership.ranks_of_all(slots))
+        } else {
+            name_slots(slots)
         }
     }
 

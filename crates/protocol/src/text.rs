@@ -44,6 +44,12 @@ pub fn name_ranks(ranks: &[Rank]) -> String {
     format!("{noun} {}", rank_ranges(ranks))
 }
 
+/// Such as "slot 2" or "slots 0-1".
+pub fn name_slots(slots: &[crate::Slot]) -> String {
+    let noun = if slots.len() == 1 { "slot" } else { "slots" };
+    format!("{noun} {}", rank_ranges(slots))
+}
+
 /// Reads a positive duration such as `500ms`, `90s`, `2m` or `1h30m`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {

@@ -114,7 +114,7 @@ fn a_slot_that_cannot_confirm_its_stop_is_given_up() {
     assert_eq!(sim.state(), (Phase::Stopping, 1));
     sim.second([]);
     assert_eq!((sim.state(), &sim.record().moving[..]), ((Phase::Starting, 2), &[0][..]));
-    assert!(sim.incident().decision.contains("slots 0, which did not confirm within 1m 30s"));
+    assert!(sim.incident().decision.contains("slot 0, which did not confirm within 1m 30s"));
 }
 
 #[test]
@@ -309,6 +309,30 @@ fn restarts_back_off_and_even_free_ones_come_to_an_end() {
         (waits, sim.record().reason),
         ([Some(0), Some(10), None], Reason::ReachedMaxFreeRestarts)
     );
+}
+
+#[test]
+fn a_pod_that_dies_as_it_starts_backs_off_too() {
+    let mut sim = Sim::with(|config| {
+        config.policy.backoff = Backoff { initial: s(10), max: s(60) };
+        config.policy.max_restarts = 9;
+    });
+    let loss = Loss {
+        cause: Cause::Crashed,
+        detail: "its launcher ended".into(),
+        node: None,
+        fate: Fate::Gone,
+        exit_code: Some(1),
+        evicted_by: None,
+    };
+    sim.coordinator.set_slot_status([(0, loss)].into(), Placement::Placed);
+    let mut last_seen = std::collections::BTreeMap::new();
+    for second in 0..40 {
+        sim.empty(1, sim.record().attempt);
+        last_seen.insert(sim.incident().number, second);
+        sim.seconds += 1;
+    }
+    assert_eq!(Vec::from_iter(last_seen), [(2, 9), (3, 29), (4, 39)]);
 }
 
 #[test]

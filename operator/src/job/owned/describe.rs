@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 use rankwarden_coordinator::{Coordinator, Phase, Reason};
-use rankwarden_protocol::{format_duration, rank_ranges};
+use rankwarden_protocol::{format_duration, name_slots};
 
 use super::assignments::JobSnapshot;
 use crate::api::name;
@@ -79,9 +79,9 @@ fn message(snapshot: &JobSnapshot, running: &str, obstacle: Option<&Obstacle>) -
 fn left_out(snapshot: &JobSnapshot) -> Option<String> {
     let (members, all) = (snapshot.record.members.as_ref()?, snapshot.job.spec.slots());
     let missing: Vec<_> = (0..all).filter(|slot| !members.contains(slot)).collect();
-    let (count, slots) = (members.len(), rank_ranges(&missing));
+    let (count, slots) = (members.len(), name_slots(&missing));
     (!missing.is_empty()).then(|| {
-        format!("The job runs on {count} of {all} pods, without slots {slots}, and grows when those are ready.")
+        format!("The job runs on {count} of {all} pods, without {slots}, and grows when more pods are ready.")
     })
 }
 
@@ -120,10 +120,7 @@ fn obstacle(
     });
     (!awaited.is_empty()).then(|| Obstacle {
         reason: worst.map_or(Obstacle::STARTING, |(_, it)| it.reason),
-        message: format!(
-            "Waiting for the pods of slots {}.{smaller}{detail}",
-            rank_ranges(&awaited)
-        ),
+        message: format!("Waiting for the pods of {}.{smaller}{detail}", name_slots(&awaited)),
     })
 }
 
