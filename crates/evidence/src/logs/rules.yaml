@@ -2,6 +2,13 @@
 rules:
   # Launchers and schedulers
   - {name: launcher-report, means: harmless, any: [ChildFailedError, ProcessRaisedException]}
+  - name: rankwarden-hang
+    means: hang
+    fatal: true
+    any: [" ended, absent: ", " ended, frozen: ", " ended, deadlock: ", " ended, gpu-stuck: ", " ended, link: "]
+    with: ["rankwarden: attempt "]
+    advice: analyze the evidence folder that rankwarden has saved, which shows more than the log
+  - {name: rankwarden-mismatch, means: mismatch, fatal: true, any: [" ended, mismatch: "], with: ["rankwarden: attempt "]}
   - name: slurm-preemption
     means: evicted
     any: [DUE TO PREEMPTION, DUE TO NODE FAILURE, DUE TO JOB REQUEUE]
@@ -461,6 +468,17 @@ reports:
     any: [Root Cause (first observed failure)]
     lines: 5
     captures: ['host +: (?<host>[\w.-]+)', 'exitcode +: -?\d+ \(pid: (?<pid>\d+)']
+  - name: rankwarden-start
+    means: started
+    any: ["rankwarden: starting rank", "rankwarden: starting the command", "rankwarden: starting attempt"]
+  - name: rankwarden-exit
+    means: exited
+    any: [" ended, crashed: Rank "]
+    captures: ['rankwarden: attempt \d+ ended, crashed: Rank (?<rank>\d+) (?:was killed by SIG(?<signal>\w+)|exited with code (?<code>\d+))']
+  - name: rankwarden-absent
+    means: late
+    any: [", absent: Rank "]
+    captures: ['rankwarden: attempt \d+ (?:ended|is left as it is), absent: Rank (?<ranks>\d+) ']
   - name: spawn-exit
     means: exited
     any: ["terminated with "]

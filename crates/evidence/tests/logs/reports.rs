@@ -197,3 +197,29 @@ fn a_bad_report_is_refused_with_its_reason() {
         assert!(error.contains("rule `ours`") && error.contains(reason), "{error}");
     }
 }
+
+#[test]
+fn the_log_of_rankwarden_run_is_split_into_its_attempts() {
+    let failed = "rankwarden: starting ranks 0-1 (2 in the job)\nstep 1\nstep 2\n\
+        [rank1]: Traceback (most recent call last):\n\
+        [rank1]:   File \"train.py\", line 9, in <module>\n\
+        [rank1]: RuntimeError: [gloo/transport/tcp/pair.cc:537] Connection closed by peer\n\
+        rankwarden: attempt 1 ended, crashed: Rank 0 was killed by SIGKILL.\n";
+    let again = "rankwarden: starting attempt 2\nstep 2\nstep 3\nstep 4\ntraining finished\n";
+    let ended = |verdict: &str| after_steps(&format!("rankwarden: attempt 1 ended, {verdict}"));
+    hold([
+        (
+            "late",
+            ended("absent: Rank 2 never joined all-reduce #9."),
+            answer("absent", &[2], "restart"),
+        ),
+        (
+            "stuck",
+            ended("deadlock: Groups wait for each other."),
+            answer("unknown", &[], "restart"),
+        ),
+        ("mismatch", ended("mismatch: Ranks disagree."), answer("mismatch", &[], "fail")),
+        ("failed", log(failed), answer("crashed", &[0], "restart")),
+        ("restarted", log(&format!("{failed}{again}")), answer("none", &[], "none")),
+    ]);
+}
