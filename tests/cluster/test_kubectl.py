@@ -39,6 +39,7 @@ def test_a_tenant_sees_a_stall_dumps_and_restarts_the_job_and_gets_the_evidence_
         wait_for(lambda: ["Stalled", "2", "1", "frozen", "1"] in rows(), "the stall")
         words = viewer("why", "asked").stdout
         assert words.startswith("frozen: Rank 1 ") and "None yet" in words
+        assert "rankwarden acts after a wait of" in " ".join(words.split())
         assert "rankwarden dump` saves" in viewer.refused("why", "asked", "--bundle=none.tar.gz")
         for verb in ["dump", "restart"]:
             assert 'cannot patch resource "nccljobs"' in viewer.refused(verb, "asked")

@@ -132,9 +132,14 @@ impl<'a> Subject<'a> {
                 facts.push(("dump", format!("{said} ({})", it.time.0)));
             }
             Self::Suspicion(it) if it.cause != Cause::Straggler.to_string() => {
+                // That condition's message goes on to say when rankwarden will act.
+                let stalled = job.condition("Stalled").map_or("", |(_, message)| message);
+                let when = stalled.strip_prefix(&it.summary).unwrap_or_default();
                 facts.push((
                     "decision",
-                    "None yet. If the job continues by itself, no incident is recorded.".into(),
+                    format!(
+                        "None yet. If the job continues by itself, no incident is recorded.{when}"
+                    ),
                 ));
             }
             Self::Suspicion(_) | Self::Nothing => {}
