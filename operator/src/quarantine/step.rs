@@ -146,7 +146,9 @@ impl NodeState {
         match outcome {
             _ if *boot != node.boot => Some(DeleteProbe),
             ProbeOutcome::Failed(why) => {
-                let again = format!("Delete the pod {name} or reboot the node to probe it again.");
+                let again = format!(
+                    "To probe again, delete the pod {name} in the operator's namespace, or reboot the node."
+                );
                 self.update_status("ProbeFailed", &format!("The probe failed: {why} {again}"))
             }
             // What it has found, or will find, is from before whatever is going on now.
