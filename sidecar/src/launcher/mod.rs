@@ -22,6 +22,7 @@ mod procfs;
 #[allow(unsafe_code)]
 mod reaper;
 pub(crate) mod registrar;
+mod rendezvous_port;
 mod rescue;
 mod server;
 mod signals;
@@ -36,7 +37,6 @@ mod their_plugin;
 mod trees;
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 use std::time::Duration;
 
@@ -59,6 +59,8 @@ use self::descendants::Spared;
 use self::launch::Launch;
 use self::output::Output;
 use self::reaper::Instruction;
+pub use self::rendezvous_port::PORTS;
+use self::rendezvous_port::RendezvousPort;
 use self::rescue::RescueFolder;
 use self::server::Call;
 use self::signals::Signals;
@@ -74,9 +76,6 @@ const LINGER: Duration = Duration::from_secs(2);
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// A process that SIGKILL has not ended by then is stuck in the kernel, and is not waited for.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
-/// Rendezvous ports lie below Kubernetes' NodePorts, which a bind does not show to be taken, and below
-/// the ephemeral range, where an outgoing connection could take one.
-pub const PORTS: std::ops::Range<u16> = 20_000..30_000;
 const CHECK_FOLDERS: Duration = Duration::from_millis(500);
 
 /// How the launcher ended.
@@ -119,7 +118,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
         config,
         attempt: Attempt::none(0),
         tester: Tester::default(),
-        port: fastrand::u16(PORTS),
+        port: RendezvousPort::starting_at(fastrand::u16(PORTS)),
         outputs: Vec::new(),
         outcome: None,
         signalled: None,
@@ -166,8 +165,7 @@ struct Supervisor {
     standby: Standby,
     tester: Tester,
     rescue: RescueFolder,
-    /// Where the search for a free port begins. It moves on with each attempt.
-    port: u16,
+    port: RendezvousPort,
     /// Those of earlier attempts that are not all passed on.
     outputs: Vec<Output>,
     /// The job's outcome, and when the launcher learnt of it.
@@ -186,7 +184,7 @@ impl Supervisor {
         match request.order {
             Order::Test(test) if may_start && self.tester.is_new(&test) => {
                 self.tester.note_settings(&self.config, self.attempt.number);
-                self.next_port();
+                self.port.advance();
                 self.tester.start(&self.config, test);
             }
             Order::Run(plan)
@@ -309,11 +307,7 @@ impl Supervisor {
         let _ = std::fs::remove_dir_all(self.config.shared.attempt(self.attempt.number).0);
         self.outputs.extend(self.attempt.outputs());
         self.outputs.retain(Output::is_open);
-        self.next_port();
-    }
-
-    fn next_port(&mut self) {
-        self.port = next_port(self.free_port().unwrap_or(self.port));
+        self.port.advance();
     }
 
     fn ends_job(&self, signal: Signal) -> bool {
@@ -389,9 +383,9 @@ impl Supervisor {
         (launcher, self.attempt.exits())
     }
 
-    fn answer(&self, call: Call) {
+    fn answer(&mut self, call: Call) {
         let (mut launcher, _) = self.news();
-        launcher.free_port = self.attempt.is_empty().then(|| self.free_port()).flatten();
+        launcher.free_port = self.attempt.is_empty().then(|| self.port.offer()).flatten();
         let (supervised, test) = (self.attempt.status(), self.tester.latest.clone());
         let (is_rescuing, rescue) =
             (self.rescue.is_saving(), self.rescue.outcome(launcher.attempt));
@@ -399,18 +393,9 @@ impl Supervisor {
             Status { launcher, supervised, test, is_rescuing, rescue, ..Status::default() };
         let _ = call.answer.send((status, self.attempt.trees(&call.request)));
     }
-
-    fn free_port(&self) -> Option<u16> {
-        let candidates = std::iter::successors(Some(self.port), |port| Some(next_port(*port)));
-        candidates.take(100).find(|port| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)).is_ok())
-    }
 }
 
 fn restore(folder: &Path) -> io::Result<()> {
     make_private_dir(folder)
         .map_err(|e| io::Error::new(e.kind(), format!("cannot use {}: {e}", folder.display())))
-}
-
-fn next_port(port: u16) -> u16 {
-    if PORTS.contains(&(port + 1)) { port + 1 } else { PORTS.start }
 }
