@@ -44,20 +44,24 @@ pub fn find(job: &Job) -> Option<Finding> {
     }
 
     let (culprits, waiters) = (ranks_of(outside.iter().copied()), ranks_of(inside.iter().copied()));
-    let place = outside[0].stack.as_deref().and_then(Frame::place).map(Frame::to_string);
-    let at = outside[0].stack.as_deref().and_then(Frame::describe);
-    let at = at.map(|at| format!("; rank {} is at {at}", culprits[0])).unwrap_or_default();
+    // The stack of a rank that has exited is from some time before.
+    let running = || outside.iter().copied().filter(|rank| rank.process.exit().is_none());
+    let stack = outside[0].stack.as_deref().filter(|_| outside[0].process.exit().is_none());
+    let place = stack.and_then(Frame::place).map(Frame::to_string);
+    let at = stack.and_then(Frame::describe).map(|at| format!("is at {at}"));
+    let error = outside[0].failure.as_ref().filter(|it| !it.message.is_empty());
+    let error = error.map(|it| format!("failed with {}", cite::error_at(&it.message, &it.frames)));
+    let at = at.or(error).map(|it| format!("; rank {} {it}", culprits[0])).unwrap_or_default();
     let (who, wait) = (subject_verb(&culprits, "has", "have"), agree(&waiters, "waits", "wait"));
     let summary =
         format!("{who} not reached {call}, in which {} {wait}{at}.", name_ranks(&waiters));
     let has_formed = call != JOB_WIDE[0] && job.ranks.iter().any(|rank| rank.operations > 0);
     let mut verdict =
         Verdict::new(if has_formed { Cause::Absent } else { Cause::Rendezvous }, summary);
-    cite::stacks(&mut verdict, outside.iter().copied());
+    cite::stacks(&mut verdict, running());
     cite::stacks(&mut verdict, [inside[0]]);
     let waited = job.ranks.iter().map(|rank| rank.quiet).min()?;
-    let running = outside.iter().filter(|rank| rank.process.exit().is_none());
-    let idle = running.map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
+    let idle = running().map(|rank| rank.idle).min().unwrap_or(Duration::MAX);
     let stall = Stall {
         waited,
         idle,
@@ -84,23 +88,35 @@ fn waits_in(stack: &[Frame]) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
+    use rankwarden_protocol::{Exit, Failure, Process};
+
     use super::*;
+
+    fn rank(rank: u32, file: &str, function: &str) -> RankEvidence {
+        let frame = Frame { file: file.into(), function: function.into(), ..Frame::default() };
+        RankEvidence { rank, stack: Some(vec![frame]), ..RankEvidence::default() }
+    }
+
+    fn verdict_on(late: RankEvidence) -> Verdict {
+        let waiter = |number| rank(number, "lib/torch/distributed/utils.py", DDP_START);
+        find(&Job::new(3, &[waiter(0), late, waiter(2)])).unwrap().verdict
+    }
 
     #[test]
     fn ranks_that_build_their_communicator_in_ddps_constructor_wait_for_the_one_that_has_not_come()
     {
-        let rank = |rank, file: &str, function: &str| RankEvidence {
-            rank,
-            stack: Some(vec![Frame {
-                file: file.into(),
-                function: function.into(),
-                ..Frame::default()
-            }]),
-            ..RankEvidence::default()
-        };
-        let waiter = |number| rank(number, "lib/torch/distributed/utils.py", DDP_START);
-        let ranks = [waiter(0), rank(1, "train.py", "load"), waiter(2)];
-        let verdict = find(&Job::new(3, &ranks)).unwrap().verdict;
+        let verdict = verdict_on(rank(1, "train.py", "load"));
         assert_eq!((verdict.cause, verdict.culprit_ranks), (Cause::Rendezvous, vec![1]));
+    }
+
+    #[test]
+    fn a_rank_that_has_exited_is_shown_with_its_error_and_not_its_old_stack() {
+        let verdict = verdict_on(RankEvidence {
+            process: Process::Exited { exit: Exit::Code(1), since: Duration::ZERO },
+            failure: Some(Failure { message: "port in use".into(), ..Failure::default() }),
+            ..rank(1, "train.py", "load")
+        });
+        assert!(verdict.summary.ends_with("; rank 1 failed with port in use."), "{verdict:?}");
+        assert!(verdict.evidence.iter().all(|it| it.source != "stack of rank 1"));
     }
 }
