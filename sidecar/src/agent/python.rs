@@ -99,7 +99,7 @@ impl PythonWatch {
         self.recorders.retain(|kind, _| self.state.recorders.contains_key(kind));
         for (kind, state) in std::mem::take(&mut self.state.recorders) {
             let recorder = self.recorders.entry(kind).or_insert_with(|| Recorder::new(kind));
-            recorder.update(state, context, &self.path);
+            recorder.update(state, context, &self.path, step);
         }
     }
 

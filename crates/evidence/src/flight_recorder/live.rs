@@ -1,6 +1,6 @@
 //! Reads a running rank's position from its own flight recorder ring.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use rankwarden_protocol::{
     Collective, DataType, Lane, Op, PeerCounts, Position, Signature, Unfinished,
@@ -40,10 +40,14 @@ impl Dump {
         Self { first_record, ..self }
     }
 
-    /// Takes what has timed out by `now` as over. A program on Gloo may catch that error and go on,
-    /// and from PyTorch 2.16 the entry stays unfinished.
-    pub fn retire_timed_out(&mut self, now: SystemTime) {
-        let now = now.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+    /// Takes what has timed out as over. A program on Gloo may catch that error and go on, and from
+    /// PyTorch 2.16 the entry stays unfinished.
+    ///
+    /// Entries are dated by the wall clock, which can jump. So the present is given as the time since
+    /// the last of them was made.
+    pub fn retire_timed_out(&mut self, since_last: Duration) {
+        let last = self.entries.last().map_or(0, |entry| entry.created);
+        let now = last.saturating_add(since_last.as_nanos() as u64);
         for entry in &mut self.entries {
             entry.retired |=
                 entry.timeout.is_some_and(|it| entry.created.saturating_add(it) <= now);
@@ -191,8 +195,8 @@ mod tests {
         (waiting["time_created_ns"], waiting["timeout_ms"]) =
             (5_000_000_000u64.into(), 2000.into());
         let mut dump = dump(&[waiting]);
-        for (seconds, is_over) in [(6, false), (7, true)] {
-            dump.retire_timed_out(UNIX_EPOCH + std::time::Duration::from_secs(seconds));
+        for (seconds, is_over) in [(1, false), (2, true)] {
+            dump.retire_timed_out(Duration::from_secs(seconds));
             assert_eq!(dump.is_at_rest(), is_over);
         }
     }

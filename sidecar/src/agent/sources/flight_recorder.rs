@@ -1,7 +1,7 @@
 //! One of PyTorch's flight recorders in a running rank, as `shim/_rankwarden/monitor.py` shows it.
 
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::Duration;
 
 use rankwarden_evidence::Dump;
 use rankwarden_protocol::{CommState, PeerCounts, Position, Source};
@@ -68,15 +68,26 @@ pub struct Recorder {
     state: RecorderState,
     context: ShimStatus,
     dump: Option<Dump>,
+    /// Time since an operation was last seen to begin.
+    since_issued: Duration,
 }
 
 impl Recorder {
     pub fn new(kind: Backend) -> Self {
-        Self { kind, state: RecorderState::default(), context: ShimStatus::default(), dump: None }
+        let (state, context, dump, since_issued) = Default::default();
+        Self { kind, state, context, dump, since_issued }
     }
 
-    /// `path` is that of the shim's state.
-    pub fn update(&mut self, state: RecorderState, context: ShimStatus, path: &Path) {
+    /// `path` is that of the shim's state, and `step` the time since the last call.
+    pub fn update(
+        &mut self,
+        state: RecorderState,
+        context: ShimStatus,
+        path: &Path,
+        step: Duration,
+    ) {
+        let has_issued = state.operations != self.state.operations;
+        self.since_issued = if has_issued { Duration::ZERO } else { self.since_issued + step };
         if !state.is_dumped || !context.is_current {
             self.dump = None;
         } else if self.dump.is_none() || self.state.changes != state.changes {
@@ -86,7 +97,7 @@ impl Recorder {
                 .map(|dump| dump.since(state.first_record));
         }
         if let Some(dump) = self.dump.as_mut().filter(|_| self.kind == Backend::Gloo) {
-            dump.retire_timed_out(SystemTime::now());
+            dump.retire_timed_out(self.since_issued);
         }
         (self.state, self.context) = (state, context);
     }
