@@ -22,10 +22,10 @@ const LASTING: u32 = 3;
 const HEAVY: Rates = Rates { cpu: 0.5, written: 1024. * KIB, read: 4096. * KIB, tcp: 256. * KIB };
 const KIB: f64 = 1024.;
 
-/// A thread that has been awake for this share of its life polls, as NVSHMEM's proxy does,
+/// A thread is in the background if it began this long before the last collective, which is seen late.
+const BACKGROUND_AGE: Duration = Duration::from_secs(1);
+/// If it has also been awake for this share of its life, it polls, as NVSHMEM's proxy does.
 const POLLING_SHARE: f64 = 0.8;
-/// if it has lived through this much of the healthy job.
-const POLLING_AGE: Duration = Duration::from_secs(1);
 
 /// Cores, and bytes a second.
 #[derive(Clone, Copy, Debug)]
@@ -126,17 +126,14 @@ impl Activity {
 
     fn find_background(&mut self, work: &Work, context: Context) {
         let Context { own, trainers, quiet: Some(quiet), .. } = context else { return };
-        for thread in work.threads.iter().filter(|it| it.age > quiet) {
+        for thread in work.threads.iter().filter(|it| it.age > quiet + BACKGROUND_AGE) {
             if own.contains(&thread.id) || trainers.contains(&thread.id) {
                 continue;
             }
             self.background.insert(thread.id);
             // A data loader's worker can be as busy, and is a process of its own.
             let may_poll = !trainers.is_empty() && own.contains(&thread.process);
-            if may_poll
-                && thread.age > quiet + POLLING_AGE
-                && thread.awake >= thread.age.mul_f64(POLLING_SHARE)
-            {
+            if may_poll && thread.awake >= thread.age.mul_f64(POLLING_SHARE) {
                 self.polling.insert(thread.id);
             }
         }
@@ -211,7 +208,8 @@ mod tests {
 
     const MAIN: u32 = 7;
     /// Threads of the main process: one from before the last collective, one that has never slept,
-    /// and one that was started since. The worker is a process that has never slept.
+    /// and one that was started since, but before that collective was seen. The worker is a process
+    /// that has never slept.
     const LOGGER: u32 = 8;
     const PROXY: u32 = 9;
     const NEW: u32 = 10;
@@ -237,7 +235,7 @@ mod tests {
             (MAIN, 9000, 9000),
             (LOGGER, 9000, 9),
             (PROXY, 9000, 8900),
-            (NEW, 900, 900),
+            (NEW, 1500, 1500),
             (WORKER, 9000, 9000),
         ];
         Work { threads: threads.map(thread).into(), ..Work::default() }
