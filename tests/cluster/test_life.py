@@ -83,7 +83,7 @@ def test_a_rank_that_cannot_be_killed_and_a_dead_launcher_each_lose_their_pod():
     os.kill(reaper, signal.SIGSTOP)
     kill_rank("stuck-0", 0)
     status = job.until("Running", 2)
-    assert "slots 1, which did not confirm" in status["incidents"][0]["decision"]
+    assert "slot 1, which did not confirm" in status["incidents"][0]["decision"]
     assert [job.holder(slot)[0] for slot in range(2)] == ["stuck-0", "stuck-1-r1"]
     job.trains_on()
     os.kill(reaper, signal.SIGCONT)
