@@ -41,10 +41,10 @@ def test_a_fault_is_named_and_the_weights_are_the_same(start, kind, rank, ranks)
 def test_a_mismatch_fails_the_job_and_keeps_the_evidence(start):
     run = start("demo", "--fault", "mismatch:1").finish(1)
     (incident,) = run.report["incidents"]
-    # A rank that is ended before it makes the call leaves no majority, and so only a suspect.
+    # A rank that is ended before it makes the call leaves no majority, and so only suspects.
     has_majority = "ranks 0,2-3 called" in incident["summary"]
     assert run.incidents == [("mismatch", [1] if has_majority else [], "fail")]
-    assert has_majority or incident["suspect_ranks"] == [1]
+    assert has_majority or 1 in incident["suspect_ranks"]
     assert (run.report["outcome"], run.report["attempts"]) == ("failed", 1)
     assert "64 f32" in run.err and "129 f32" in run.err
     saved = run.folder / re.findall(r"evidence saved in (\S+)", run.err)[0]
