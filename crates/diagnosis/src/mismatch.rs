@@ -17,9 +17,9 @@ use crate::{Finding, Urgency, call_site};
 
 /// Time for the histories to arrive, and for slower ranks to reach the collective.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// The same while a rank is known to owe its part of the verdict. On a busy node, one report can be
-/// later than `PATIENCE`.
-const PATIENCE_FOR_ANSWER: Duration = Duration::from_secs(10);
+/// The same while a live rank has yet to report its position or its line of code. On a busy node, one
+/// report can be later than `PATIENCE`.
+const PATIENCE_FOR_REPORT: Duration = Duration::from_secs(10);
 /// The histories of a larger communicator, 70 KB a rank, would not arrive in time, and some of
 /// them name fewer ranks than all the digests do.
 const MAX_HISTORIES: usize = 512;
@@ -129,14 +129,14 @@ fn finding(job: &Job, comm: &Comm, mut split: Split, exact: bool) -> Finding {
     let has_all_lines = !callers.any(|rank| rank.has_untold_call_sites);
     let complete = ((exact && has_all_lines) || !can_ask) && sorted(&sides).len() == comm.size;
     // A flight recorder gives a position only after a pause, and its ranks do so one by one.
-    let owes_position =
+    let lacks_position =
         |it: &Member| it.state.position.is_none() && it.evidence.process.exit().is_none();
     let may_gain_majority =
-        verdict.culprit_ranks.is_empty() && comm.members.iter().any(owes_position);
+        verdict.culprit_ranks.is_empty() && comm.members.iter().any(lacks_position);
     let patience = if complete {
         Duration::ZERO
     } else if may_gain_majority || (can_ask && !has_all_lines) {
-        PATIENCE_FOR_ANSWER
+        PATIENCE_FOR_REPORT
     } else {
         PATIENCE
     };

@@ -77,12 +77,17 @@ impl Bundle {
             BundleKind::Dump => ("dump", self.id.number),
         };
         let dir_of = |stem: &str, number: u32| root.join(format!("{stem}-{number}"));
-        let own_name =
-            (self.id.kind == BundleKind::Incident).then_some(("incident", self.id.number));
-        for (stem, number) in [(stem, number)].into_iter().chain(own_name) {
+        let remove_old = |stem: &str, number: u32| {
             if let Some(old) = number.checked_sub(KEEP) {
                 let _ = fs::remove_dir_all(dir_of(stem, old));
             }
+        };
+        match self.id.kind {
+            BundleKind::Incident => {
+                remove_old("attempt", self.incident.attempt);
+                remove_old("incident", self.id.number);
+            }
+            BundleKind::Dump => remove_old("dump", self.id.number),
         }
         let dir = dir_of(stem, number);
         make_private_dir(&dir)?;
