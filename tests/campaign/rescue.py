@@ -4,8 +4,8 @@
     tests/campaign/rescue.py BINARY [--faults N] [--seed N] [--side-by-side N]
 
 Every job must end with the weights, buffers and optimizer state of the same job without faults.
-Of the single faults in DDP, 95 % must cost no more than the step that they interrupted. Jobs
-that evaluate after every third step are counted apart, as such a step may run again.
+Of the single faults in DDP, 95 % must repeat no more than the last step that the faulty rank had
+begun. Jobs that evaluate after every third step are counted apart, as they repeat more.
 """
 
 import argparse
@@ -98,7 +98,9 @@ def play(job, root):
         is_disturbed = lambda it, attempt=attempt: it["attempt"] in (attempt, attempt + 1)
         seconds = [it for it in struck if it["phase"] not in FIRST_PHASES and is_disturbed(it)]
         if fault["phase"] in FIRST_PHASES and not seconds:
-            costs.append((fault, fault["step"] - began[attempt + 1]))
+            # Nothing lies between the end of one step and the start of the next one's first batch.
+            step = fault["step"] - ((fault["phase"], fault["micro"]) == ("start", 0))
+            costs.append((fault, step - began[attempt + 1]))
     problems = [] if digests(run.folder) == expected else ["its result differs"]
     if not struck:
         problems.append("no fault has struck it")

@@ -21,7 +21,7 @@ def protected_job(folder):
     return Job.of(resource, "privileged")
 
 
-def test_a_spare_gets_the_state_of_a_lost_pod_and_a_requested_restart_loses_no_step(tmp_path):
+def test_a_spare_gets_the_state_of_a_lost_pod_and_planned_stops_lose_no_step(tmp_path):
     def finished(attempt):
         return [it["step"] for it in events(tmp_path, "finished") if it["attempt"] == attempt]
 
@@ -32,7 +32,7 @@ def test_a_spare_gets_the_state_of_a_lost_pod_and_a_requested_restart_loses_no_s
     wait_for(lambda: len(finished(2)) > 1, "the second attempt to train")
     assert job.holder(1)[0] == "rescued-s0"
     step = resumed(tmp_path)[1]
-    # The only rank of a pod may have been about to save something, so its last step can run again.
+    # The lost rank may have been about to save something, so its last step can run again.
     assert step >= max(finished(1)) - 1 and f"Step {step} was rescued" in job.until_event("Rescued")
     rescue = job.status()["incidents"][0]["rescue"]
     assert rescue["step"] == step and rescue["stepsLost"] <= 1
@@ -40,8 +40,13 @@ def test_a_spare_gets_the_state_of_a_lost_pod_and_a_requested_restart_loses_no_s
     job.kubectl("annotate", f"nccljob/{job.name}", "rankwarden.dev/restart=once")
     wait_for(lambda: finished(3), "the third attempt to train")
     assert resumed(tmp_path)[2] >= max(finished(2))
+
+    wait_for(lambda: len(finished(3)) > 2 and job.status().get("readySpares"), "steps and a spare")
+    job.kubectl("delete", "pod", job.holder(1)[0], "--wait=false")
+    wait_for(lambda: finished(4), "the fourth attempt to train")
+    assert resumed(tmp_path)[3] >= max(finished(3))
     (tmp_path / "open").touch()
-    job.until("Succeeded", 3)
+    job.until("Succeeded", 4)
     job.delete()
 
     options = {"forks": True, "PYTHON_EXEC": sys.executable, "OMP_NUM_THREADS": "1"}

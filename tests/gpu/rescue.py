@@ -50,14 +50,9 @@ def survives(ranks, args, faults, start, *, job="protected.py", flags=STALL, ste
 
 
 CASES = {
-    # Rank 0 may be about to save alone, so its fault between two steps repeats the first of them.
+    # A fault between two steps repeats the first of them.
     "trainer": partial(
-        survives,
-        2,
-        [],
-        [(int(how != "assert"), how, phase, step) for _, how, phase, step in each_fault("start")],
-        job="protected_trainer.py",
-        steps=[2, 5, 8, 10, 14],
+        survives, 2, [], each_fault("start"), job="protected_trainer.py", steps=[1, 4, 7, 10, 13]
     ),
     "hsdp": partial(survives, 4, ["--kind=hsdp"], each_fault("loss")),
     "ddp": partial(survives, 3, ["--amp", "--batch-norm"], each_fault("loss")),

@@ -66,14 +66,16 @@ def test_an_evaluation_or_a_checkpoint_that_is_cut_short_runs_again(start, mode)
 
 
 @pytest.mark.xdist_group("rescue")
-def test_what_rank_0_was_about_to_save_alone_is_not_skipped(start):
+def test_what_a_rank_was_about_to_save_alone_is_not_skipped(start):
     job = 2, "--export-every=4", "--steps=10"
-    # Rank 1 begins the next step each time. Step 9 cannot be repeated, as it follows an export.
-    faults = in_turn((0, "sleep", "end", 4), (0, "kill", "end", 9))
+    # Rank 0 begins the next step each time. Step 9 cannot be repeated, as it follows an export.
+    faults = in_turn((1, "sleep", "end", 4), (1, "kill", "end", 9))
     run, plain = (launch(start, *job, faults=it, forks=True).finish() for it in (faults, []))
-    assert (resumed(run.folder), digests(run.folder)) == ([0, 3, 9], digests(plain.folder))
-    assert (run.folder / "export-4").read_bytes() == (plain.folder / "export-4").read_bytes()
-    assert "right after step 9, and that step cannot be repeated" in run.err
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 3, 0], digests(plain.folder))
+    assert "after step 9, and that step cannot run again" in reasons(run)[1]
+    first_export = events(run.folder, "exported")[0]
+    assert (first_export["attempt"], first_export["step"]) == (2, 4)
+    assert first_export["digest"] == events(plain.folder, "exported")[0]["digest"]
 
 
 @pytest.mark.xdist_group("rescue")
@@ -117,8 +119,12 @@ def test_hsdp_survives_a_kill_and_fsdp_only_a_hang_or_an_exception(start, health
 def test_a_machine_that_is_told_to_end_costs_no_step_and_the_job_resumes_smaller(start, tmp_path):
     flags = ["--nnodes=1:2", f"--master-port={free_port()}"]
     job = ["--", "env", f"--chdir={tmp_path}", "python", JOBS / "protected.py", "--same"]
-    job += ["--steps=2000", "--accumulate=1", "--gate=5", "--step-seconds=0.2"]
-    runs = [start("run", *flags, f"--node-rank={n}", *job) for n in (0, 1)]
+    job += ["--steps=2000", "--accumulate=1", "--gate=5"]
+    # The signal comes between two steps, and its rank is the slower one to begin the next.
+    runs = [
+        start("run", *flags, f"--node-rank={node}", *job, f"--step-seconds={seconds}")
+        for node, seconds in enumerate([0.2, 1.5])
+    ]
     wait_for(lambda: len(events(tmp_path, "finished")) > 5)
     runs[1].process.send_signal(signal.SIGTERM)
     (again,) = wait_for(lambda: [it for it in events(tmp_path, "resumed") if it["attempt"] == 2])
@@ -149,7 +155,7 @@ def test_trainer_goes_on_at_its_place_in_the_data(start):
 def test_the_example_ends_with_the_same_weights_after_a_kill(start):
     job = ["--nproc-per-node=2", "--max-restarts=1", ROOT / "examples/rescue.py"]
     killed = start("run", *job, "--checkpoint=saved.pt", "--kill-at=70").finish()
-    assert re.findall(r"after step (\d+)", killed.out) == ["0", "70"]
+    assert re.findall(r"after step (\d+)", killed.out) == ["0", "69"]
     assert killed.out.split()[-1] == start("run", *job).finish().out.split()[-1]
 
 

@@ -19,7 +19,7 @@ from _rankwarden.rescue import NoRescue, memory, planning, session, start, timel
 from _rankwarden.rescue.layout import Layout, as_bytes
 from _rankwarden.rescue.planning import Copy, Offer, Reason
 from _rankwarden.rescue.small_state import SmallState
-from _rankwarden.rescue.timeline import FORWARD, NEXT, PAUSED, STEPPED, Repeat
+from _rankwarden.rescue.timeline import FORWARD, NEXT, PAUSED, STEPPED
 
 RNG, LOADER, SCHEDULER = "random/torch", "extra/loader", "extra/scheduler"
 
@@ -31,44 +31,42 @@ def values(rng, loader, scheduler):
 SOURCE = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 4), NEXT: values("a", 6, 5)}
 
 
-@pytest.mark.parametrize("last_point", [FORWARD, STEPPED])
-def test_a_dead_rank_keeps_its_own_inputs_and_gets_the_updates_that_it_missed(last_point):
-    resumption = timeline.resume({last_point: values("b", 105, 4)}, SOURCE, {LOADER})
-    assert resumption[:2] == ({RNG: "b", LOADER: 105, SCHEDULER: 5}, {RNG: "b"})
+def test_an_input_is_restored_from_the_top_of_the_loop_and_again_at_the_forward_pass():
+    resumption = timeline.resume(SOURCE, {LOADER})
+    assert resumption[:2] == ({RNG: "a", LOADER: 5, SCHEDULER: 5}, {RNG: "a", LOADER: 6})
+
+
+def test_a_dead_rank_keeps_its_own_state_and_gets_the_updates_that_it_missed():
+    source = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 5)}
+    stepped = timeline.after_optimizer({FORWARD: values("b", 105, 4)}, source)
+    assert stepped == values("b", 105, 5)[1]
 
 
 @pytest.mark.parametrize(
-    ("own", "inputs", "words"),
-    [
-        ({FORWARD: (1, values("b", 104, 4)[1])}, {LOADER}, "random state"),
-        ({STEPPED: values("b", 105, 4)}, set(), LOADER),
-    ],
+    ("own", "words"), [((1, values("b", 104, 4)[1]), "random state"), (values("b", 105, 4), LOADER)]
 )
-def test_a_state_that_would_be_a_guess_is_refused(own, inputs, words):
+def test_a_state_that_would_be_a_guess_is_refused(own, words):
+    source = {FORWARD: values("a", 5, 4), STEPPED: values("a", 6, 4)}
     with pytest.raises(NoRescue, match=words):
-        timeline.resume(own, SOURCE, inputs)
+        timeline.after_optimizer({FORWARD: own}, source)
 
 
-def test_between_two_steps_a_state_counts_only_once_its_usual_updates_are_made():
-    stepped = values("a", 6, 5)[1]
-    assert timeline.estimate_next(SOURCE, stepped, {RNG: "a", SCHEDULER: 6}, {LOADER}) == {
-        RNG: "a",
-        SCHEDULER: 6,
-    }
-    with pytest.raises(NoRescue, match=SCHEDULER):
-        timeline.estimate_next(SOURCE, stepped, {RNG: "a", SCHEDULER: 5}, {LOADER})
+@pytest.mark.parametrize("part", ["at_protect", "repeated"])
+def test_at_another_size_only_state_that_all_ranks_share_is_restored(part):
+    def resized(own):
+        new, shared = timeline.Resumption({}, {}), values("a", 5, 5)[1]
+        both = (new._replace(**{part: it}) for it in (own, shared))
+        return getattr(timeline.resize(*both), part)
 
-
-def test_at_another_size_only_state_that_all_ranks_share_is_restored():
-    new_rank = timeline.resume_resized({}, SOURCE, {LOADER})
-    assert new_rank.at_protect == {LOADER: 5, SCHEDULER: 5}
+    assert resized({}) == {LOADER: 5, SCHEDULER: 5}
+    assert resized(values("b", 5, 5)[1]) == values("b", 5, 5)[1]
     with pytest.raises(NoRescue, match="differs between ranks"):
-        timeline.resume_resized({STEPPED: values("b", 105, 4)}, SOURCE, {LOADER})
+        resized(values("b", 105, 5)[1])
 
 
-def offer(*copies, shard=0, known=(0, 1), step=0, signature="", node="a"):
+def offer(*copies, shard=0, known=(0, 1), step=0, signature=""):
     records = {(1, at, rank): {STEPPED, NEXT} for at in (8, 9) for rank in known}
-    return Offer(node, step, shard, signature, [Copy(1, *it) for it in copies], records, 9, [])
+    return Offer("a", step, shard, signature, [Copy(1, *it) for it in copies], records, 9, [])
 
 
 def test_the_newest_step_with_all_its_shards_is_chosen_and_sent_to_who_lacks_it():
@@ -85,6 +83,7 @@ def test_the_newest_step_with_all_its_shards_is_chosen_and_sent_to_who_lacks_it(
         ([offer((9, 2, 1), known=[0]), offer(known=[])], "random state of rank 1"),
         ([offer((9, 2, 1)), offer(signature="other")], "another model"),
         ([offer((9, 2, 1), step=9), offer(step=9)], "as new as the copy"),
+        ([offer((2, 2, 1), step=4)._replace(reasons=[Reason("too slow")])], "too slow"),
         ([offer((9, 2, 1), step=4), offer(step=2)], "different steps"),
     ],
 )
@@ -194,46 +193,26 @@ def test_each_draw_from_a_global_generator_is_recorded():
         assert (state.capture().wait(), draw()) == (before, drawn)
 
 
-@pytest.mark.parametrize(
-    ("samples", "before", "words"),
-    [
-        ({"stepped": b"raw", "next": b"now"}, {}, None),
-        ({"stepped": b"now"}, {"stepped": b"old", "next": b"old"}, None),
-        ({"stepped": b"now", "next": b"other"}, {}, "changed outside"),
-        ({"stepped": b"now"}, {"stepped": b"raw", "next": b"clamped"}, "due to change"),
-        ({"stepped": b"now"}, {}, "due to change"),
-    ],
-)
-def test_weights_that_the_script_may_still_change_are_not_saved(samples, before, words):
-    with pytest.raises(NoRescue, match=words) if words else contextlib.nullcontext():
-        timeline.check_weights(b"now", samples)
-        if NEXT not in samples:
-            timeline.check_weights_settled(before)
+def test_weights_that_changed_after_their_last_sample_are_not_saved():
+    timeline.check_weights(b"now", {STEPPED: b"raw", NEXT: b"now"})
+    with pytest.raises(NoRescue, match="changed outside"):
+        timeline.check_weights(b"now", {STEPPED: b"now", NEXT: b"other"})
 
 
 @pytest.mark.parametrize(
-    ("points", "nodes", "repeat"),
+    ("points", "has_next", "is_repeated"),
     [
-        ([{NEXT}, {STEPPED}], "aa", Repeat.NO),
-        ([{NEXT}, {STEPPED}], "ab", Repeat.IF_POSSIBLE),
-        ([{STEPPED}, {NEXT}], "aa", Repeat.IF_POSSIBLE),
-        ([{PAUSED, NEXT}, {NEXT}], "ab", Repeat.NO),
-        ([{PAUSED}, {NEXT}], "aa", Repeat.REQUIRED),
-        ([{PAUSED, NEXT}, {STEPPED}], "aa", Repeat.REQUIRED),
-        ([{STEPPED}, {STEPPED}], "aa", Repeat.REQUIRED),
+        ([{NEXT}, {NEXT}], True, False),
+        ([{PAUSED, NEXT}, {NEXT}], True, False),
+        ([{NEXT}, {NEXT}], False, True),
+        ([{NEXT}, {STEPPED}], True, True),
+        ([{PAUSED}, {NEXT}], True, True),
     ],
 )
-def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, nodes, repeat):
+def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, has_next, is_repeated):
     records = {(1, 9, rank): it for rank, it in enumerate(points)}
-    offers = [offer((9, 2, 0), node=node)._replace(records=records) for node in nodes]
-    assert planning.choose(offers).repeat == repeat
-
-
-def test_a_step_is_not_repeated_right_after_a_checkpoint():
-    paused = {**SOURCE, PAUSED: (2, {})}
-    assert timeline.repeat(timeline.resume, [SOURCE, paused], [SOURCE, paused], {LOADER}).repeated
-    with pytest.raises(NoRescue, match="the step before"):
-        timeline.repeat(timeline.resume, [paused, paused], [SOURCE, SOURCE], {LOADER})
+    offers = [offer((9, 2, 0, has_next))._replace(records=records)] * 2
+    assert planning.choose(offers).is_repeated == is_repeated
 
 
 def test_a_reason_that_many_ranks_give_is_quoted_once():
@@ -354,6 +333,23 @@ def test_a_step_is_not_repeated_if_its_loss_may_be_stored(attempt, tmp_path, fir
     train(model, optimizer, range(3), lambda _: setattr(total, "value", total.value + 1))
     assert start.protect(*attempt(), {"total": Total(first)}, 0, "").step == step
     assert step or "extra['total'] may depend on the loss" in outcome(tmp_path, 2)["reason"]
+
+
+@pytest.mark.parametrize(
+    ("at", "words"), [(0, None), (1, "followed the step before"), (None, "changes the weights")]
+)
+def test_a_step_is_not_repeated_after_a_checkpoint_or_a_clamp(attempt, tmp_path, at, words):
+    def between(step):
+        if step == at:
+            model.state_dict()
+        elif at is None and step < 2:
+            model[0].weight.data.mul_(0.5)
+
+    model, optimizer = attempt()
+    start.protect(model, optimizer, {}, 0, "")
+    train(model, optimizer, range(3), between)
+    assert start.protect(*attempt(), {}, 0, "").step == (0 if words else 2)
+    assert not words or words in outcome(tmp_path, 2)["reason"]
 
 
 @pytest.mark.parametrize("changes_at", [0, 2])

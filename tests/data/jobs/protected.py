@@ -28,7 +28,7 @@ parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--width", type=int, default=33)
 parser.add_argument("--accumulate", type=int, default=2)
 parser.add_argument("--checkpoint-every", type=int, default=0)
-parser.add_argument("--export-every", type=int, default=0, help="rank 0 alone saves the weights")
+parser.add_argument("--export-every", type=int, default=0, help="the last rank saves alone")
 parser.add_argument("--evaluate", choices=["no-grad", "as-training"], help="after each third step")
 parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--timeout", type=float, default=600)
@@ -202,8 +202,9 @@ try:
         train_step()
         if rank == 0 and args.step_seconds:
             strikes.note("finished", step=at["step"])
-        if args.export_every and at["step"] % args.export_every == 0 and rank == 0:
+        if args.export_every and at["step"] % args.export_every == 0 and rank == size - 1:
             torch.save(net.state_dict(), f"export-{at['step']}")
+            strikes.note("exported", step=at["step"], digest=strikes.digest(net, optimizer))
         if args.checkpoint_every and at["step"] % args.checkpoint_every == 0:
             save_checkpoint(at["step"])
         # A test has a long time to stop the job, and a short wait for its end.

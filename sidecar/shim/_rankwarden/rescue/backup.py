@@ -15,7 +15,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from .timeline import Record, Values
+from .timeline import NEXT, Record, Values
 
 TOKEN_BYTES = 16
 CONNECT_SECONDS = 5
@@ -44,7 +44,7 @@ class Backup:
         port = self._listener.getsockname()[1]
         self.address = Address("" if is_hidden else host, port, os.urandom(TOKEN_BYTES))
         self._callers: list[tuple[socket.socket, bytearray]] = []
-        self._has_sender = False
+        self._has_sender = self._has_sender_ended = False
         self._receiver: socket.socket | None = None
         self._backlog = bytearray()
 
@@ -84,10 +84,16 @@ class Backup:
                     self._authenticate(caller, data)
                 while self._has_sender and self._callers[0][0] is caller:
                     if not (more := caller.recv(1 << 16)):
+                        self._has_sender_ended = True
                         break
                     data += more
         if self._has_sender:
             self._take_messages(self._callers[0][1])
+
+    def is_due(self, step: int) -> bool:
+        """Whether the sender is alive, and has yet to begin the step after this one."""
+        records = [steps.get(step, {}) for steps in self.records.values()]
+        return not self._has_sender_ended and any(NEXT not in it for it in records)
 
     def _accept(self) -> None:
         with suppress(OSError):

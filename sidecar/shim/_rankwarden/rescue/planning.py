@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 from . import NoRescue
-from .timeline import Repeat, choose_repeat
+from .timeline import NEXT
 
 # A summary quotes this many of the ranks' reasons.
 MAX_REASONS = 3
@@ -18,6 +18,8 @@ class Copy(NamedTuple):
     step: int
     world_size: int
     checksum: int
+    # Whether the rank that made it had begun the next step.
+    has_next: bool = True
 
 
 class Reason(NamedTuple):
@@ -48,7 +50,7 @@ class Plan(NamedTuple):
     attempt: int
     step: int
     is_resized: bool
-    repeat: Repeat
+    is_repeated: bool
     # By shard: the rank that shares its copy.
     sources: dict[int, int]
     # The shards of which some rank has no copy on its node.
@@ -63,7 +65,8 @@ def choose(offers: Sequence[Offer]) -> Plan:
         raise NoRescue(f"the ranks have loaded different steps, from {min(steps)} to {max(steps)}")
     found = {(it.attempt, it.step) for offer in offers for it in offer.copies}
     newer = sorted((it for it in found if it[1] > offers[0].step), reverse=True)
-    if found and not newer:
+    # A copy that was already used may still be there, beside the reason why no newer one is.
+    if found and not newer and all((it.reached or 0) <= it.step for it in offers):
         raise NoRescue("the checkpoint is as new as the copy")
     problems = []
     for attempt, step in newer:
@@ -96,13 +99,13 @@ def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
             broadcast.add(offer.shard)
     if missing := sorted(broadcast - sources.keys()):
         raise NoRescue(f"shard {missing[0]} of step {step} has no copy")
-    if len(copies) > len(sources):
+    if len({(shard, it.checksum) for shard, it in copies}) > len(sources):
         raise NoRescue(f"two replicas differ at step {step}")
     for rank, offer in enumerate(offers):
         if offer.signature != offers[sources[offer.shard]].signature:
             raise NoRescue(f"rank {rank} has another model or optimizer than the copy")
     best: dict[int, tuple[int, int]] = {}
-    earlier_size = copies.pop()[1].world_size
+    earlier_size = min(it.world_size for _, it in copies)
     known: list[set[str]] = [set() for _ in range(earlier_size)]
     for holder, offer in enumerate(offers):
         for (*key, rank), points in offer.records.items():
@@ -115,16 +118,8 @@ def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
     if unknown and not is_resized:
         raise NoRescue(f"the random state of rank {unknown[0]} at step {step} was lost")
     holders = {rank: holder for rank, (_, holder) in best.items()}
-    repeat = choose_repeat(known, _first_ranks(offers))
-    return Plan(attempt, step, is_resized, repeat, sources, broadcast, holders)
-
-
-def _first_ranks(offers: Sequence[Offer]) -> set[int]:
-    """The lowest rank of each node."""
-    by_node: dict[str, int] = {}
-    for rank, offer in enumerate(offers):
-        by_node.setdefault(offer.node, rank)
-    return set(by_node.values())
+    has_moved_on = all(NEXT in it for it in known) and all(it.has_next for _, it in copies)
+    return Plan(attempt, step, is_resized, not has_moved_on, sources, broadcast, holders)
 
 
 def backups(nodes: Sequence[str]) -> list[int]:

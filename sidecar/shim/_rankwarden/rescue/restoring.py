@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from . import NoRescue, timeline, warn
+from . import NoRescue, timeline
 from .exchange import Exchange
 from .folder import AttemptFolder, Manifest, load, locked
 from .layout import Layout, as_bytes, memory_of
 from .optimizer_state import OptimizerState
 from .planning import Copy, Offer, Plan, Reason
-from .timeline import Record, Repeat, Resumption
+from .timeline import NEXT, Record, Resumption
 from .transfer import Batch, Transfer
 
 
@@ -28,7 +28,7 @@ class Assignment(NamedTuple):
     attempt: int
     step: int
     is_resized: bool
-    repeat: Repeat
+    is_repeated: bool
     source: int
     is_broadcast: bool
     has_record: bool
@@ -45,7 +45,7 @@ def assign(plan: Plan, offers: list[Offer]) -> list[Assignment]:
             plan.attempt,
             plan.step,
             plan.is_resized,
-            plan.repeat,
+            plan.is_repeated,
             source=plan.sources[offer.shard],
             is_broadcast=offer.shard in plan.broadcast,
             has_record=rank in plan.holders,
@@ -82,7 +82,8 @@ class Restore:
                     continue
                 self._copies[folder.attempt, manifest.step] = path, manifest
                 checksum = zlib.crc32(pickle.dumps(manifest.checksums))
-                copies.append(Copy(folder.attempt, manifest.step, manifest.world_size, checksum))
+                size, has_next = manifest.world_size, NEXT in manifest.record
+                copies.append(Copy(folder.attempt, manifest.step, size, checksum, has_next))
         if not copies and all(folder.was_restored() for folder in current.earlier()):
             reasons = [Reason("the rescued state has been used twice without a finished step")]
         records = {key: set(record) for key, record in self._records.items() if record}
@@ -152,32 +153,21 @@ class Restore:
                 manifest = self._copies[own.attempt, own.step][1]
                 exchange.put(f"manifest/{own.source}", manifest._replace(checksums=[]))
 
-        def assemble(is_repeated: bool) -> tuple[Manifest, Resumption]:
+        def assemble() -> tuple[Manifest, Resumption]:
             manifest: Manifest = exchange.get(f"manifest/{own.source}")
             records = exchange.get(f"records/{exchange.rank}") if own.has_record else [{}, {}]
-            return manifest, _resumption(records, manifest, own.is_resized, is_repeated)
+            return manifest, _resumption(records, manifest, own)
 
-        device = self._layout.device
-        exchange.together(share, device)
-        if own.repeat is Repeat.NO:
-            return exchange.together(lambda: assemble(is_repeated=False), device)
+        exchange.together(share, self._layout.device)
         try:
-            return exchange.together(lambda: assemble(is_repeated=True), device)
+            return exchange.together(assemble, self._layout.device)
         except NoRescue as problem:
-            obstacle = f"that step cannot be repeated ({problem})"
-            if own.repeat is Repeat.REQUIRED:
-                raise NoRescue(
-                    f"an evaluation or a checkpoint after step {own.step} may be unfinished, and "
-                    f"{obstacle}"
-                ) from problem
-        # Nothing shows that one was due, and the checkpoint would lose many steps.
-        result = exchange.together(lambda: assemble(is_repeated=False), device)
-        if exchange.rank == 0:
-            warn(
-                f"the first rank of a node stopped right after step {own.step}, and {obstacle}. If "
-                "that rank was about to evaluate or save alone, this is skipped."
-            )
-        return result
+            if not own.is_repeated:
+                raise
+            raise NoRescue(
+                f"a rank may have been about to evaluate or save after step {own.step}, and that "
+                f"step cannot run again ({problem})"
+            ) from problem
 
     def load(self, own: Assignment, manifest: Manifest, rank: int) -> None:
         """Overwrites the parameters and the optimizer's state."""
@@ -200,12 +190,24 @@ class Restore:
             dist.broadcast(tensor, own.source, layout.replica_group)
 
 
-def _resumption(
-    records: list[Record], manifest: Manifest, is_resized: bool, is_repeated: bool
-) -> Resumption:
-    resume = timeline.resume_resized if is_resized else timeline.resume
-    if not is_repeated:
-        return resume(records[1], manifest.record, manifest.inputs)
-    if isinstance(manifest.earlier, str):
-        raise NoRescue(manifest.earlier)
-    return timeline.repeat(resume, records, [manifest.earlier, manifest.record], manifest.inputs)
+def _resumption(records: list[Record], manifest: Manifest, own: Assignment) -> Resumption:
+    """`records` are this rank's, of the step before the copy's and of that step."""
+
+    def resume(before: Record, record: Record) -> Resumption:
+        if not own.is_repeated:
+            return timeline.resume(record, manifest.inputs)
+        stepped = timeline.after_optimizer(record, manifest.record)
+        return timeline.resume(before, manifest.inputs)._replace(repeated=stepped)
+
+    earlier = manifest.earlier if own.is_repeated else {}
+    if isinstance(earlier, str):
+        raise NoRescue(earlier)
+    if own.is_repeated:
+        timeline.check_not_paused(records[0])
+    if not own.is_resized:
+        return resume(*records)
+    try:
+        resumption = resume(*records)
+    except NoRescue:  # a new rank keeps the random state that the script has given it
+        resumption = Resumption({}, {})
+    return timeline.resize(resumption, resume(earlier, manifest.record))

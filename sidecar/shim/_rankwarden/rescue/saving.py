@@ -14,26 +14,19 @@ from .folder import AttemptFolder, Manifest, Notes, Request, locked
 from .layout import as_bytes, local, own_rank, world_size
 from .repeating import check_independent_of_loss
 from .timeline import (
-    BUFFERS,
     NEXT,
-    PAUSED,
     STEPPED,
     Record,
-    Values,
-    changed_after_step,
     check_next,
+    check_not_paused,
     check_weights,
     check_weights_settled,
-    estimate_next,
-    without_inputs,
 )
 from .tracker import Step, Tracker
 from .transfer import Transfer
 
 POLL_SECONDS = 0.002
 HEARTBEAT_SECONDS = 0.1
-# A rank that has not moved for two of its steps is stuck. That time is kept within these bounds.
-SHORTEST_PATIENCE, LONGEST_PATIENCE = 0.5, 15.0
 # Another rank's partial copy that has not grown for this long is abandoned.
 ABANDONED_SECONDS = 2.0
 
@@ -76,6 +69,7 @@ class Save:
         try:
             self._beat()
             self._copy_held_step()
+            self._wait_for_backup()
         except NoRescue as error:
             problem = str(error)
         except Exception as error:  # such as a CUDA error, whose text may be long
@@ -116,19 +110,24 @@ class Save:
             with suppress(_Moved):
                 return self._copy(self._choose_step())
 
+    def _wait_for_backup(self) -> None:
+        """The other rank may be slower to begin the next step, and its pod may be ending."""
+        tracker = self._tracker
+        while tracker.backup and tracker.backup.is_due(tracker.finished) and not tracker.is_stuck:
+            self._wait()
+            tracker.poll()
+
     def _choose_step(self) -> int:
         """Waits until the rank has stopped moving. After a fault, a whole replica need not."""
         tracker = self._tracker
         is_urgent = not self._request.is_planned and tracker.layout.shards == 1
-        patience = min(max(2 * tracker.step_seconds, SHORTEST_PATIENCE), LONGEST_PATIENCE)
         while True:
             with tracker.lock:
                 held = tracker.held_step()
                 step = tracker.steps.get(held) if held is not None else None
                 is_complete = step is not None and NEXT in step.record()
                 is_still = self.is_host_still() and tracker.finished == tracker.step
-                is_stuck = time.monotonic() - tracker.moved_at > patience
-                if is_stuck or is_still and is_complete or is_urgent and is_complete:
+                if tracker.is_stuck or is_still and is_complete or is_urgent and is_complete:
                     self.has_chosen = True
                     break
             self._wait()
@@ -195,47 +194,23 @@ class Save:
         earlier = self._earlier_record(step, before)
         if NEXT in record:
             check_next(record, tracker.steps[number + 1].record())
-            return record, earlier
-        try:
-            following = self._estimate_next(step, before)
-        except NoRescue as doubt:
-            if isinstance(earlier, str):
-                raise NoRescue(
-                    f"it stopped between two steps, where {doubt}, and its last step cannot be "
-                    f"repeated, because {earlier}"
-                ) from doubt
-            tracker.record_pause(number)
-            return record, earlier
-        return {**record, NEXT: (record[STEPPED][0], following)}, earlier
+        elif isinstance(earlier, str):
+            raise NoRescue(f"it stopped after a step that cannot run again, because {earlier}")
+        return record, earlier
 
     def _earlier_record(self, step: Step, before: Step) -> Record | str:
-        record, samples = before.record(), step.taken_samples()
-        if NEXT not in record or STEPPED not in record:
-            return "the step before was not recorded"
-        if samples.get(NEXT, samples[STEPPED]) != samples[STEPPED]:
-            return "the script changes the weights between steps"
+        record = before.record()
         try:
+            check_not_paused(record)
+            if NEXT not in record or STEPPED not in record:
+                raise NoRescue("the step before was not recorded")
+            check_weights_settled(before.taken_samples())
+            check_weights_settled(step.taken_samples())
             if not self._tracker.is_told_of_ends:
                 check_independent_of_loss(self._tracker.state, record, self._tracker.inputs)
         except NoRescue as problem:
             return str(problem)
         return record
-
-    def _estimate_next(self, step: Step, before: Step) -> Values:
-        tracker, stepped, earlier = self._tracker, step.record()[STEPPED][1], before.record()
-        if PAUSED in step.points:
-            raise NoRescue("an evaluation or a checkpoint had begun")
-        check_weights_settled(before.taken_samples())
-        if step.ends_epoch:
-            # The start of an epoch draws a seed, in the resumed run as it would have in this one.
-            return without_inputs(stepped, tracker.inputs)
-        if tracker.is_told_of_ends:
-            moving = changed_after_step(earlier) if NEXT in earlier else set()
-            return without_inputs(stepped, tracker.inputs & moving)
-        names = [it for it in tracker.state.names if it not in (BUFFERS, *tracker.inputs)]
-        with self._transfer.side_stream():
-            now = tracker.state.capture(names).wait()
-        return estimate_next(earlier, stepped, now, tracker.inputs)
 
     def _claim(self, step: int, size: int) -> Path | None:
         """Makes the folder for this rank's copy. None once another rank here has made that copy."""

@@ -158,8 +158,8 @@ def _begin(
         )
         if own_rank() == 0:
             warn(
-                f"step {step + 1} runs again, in case an evaluation or a checkpoint after it was "
-                "cut short. Its update is kept and not made again, so it may log another loss."
+                f"step {step + 1} runs again, in case an evaluation or a checkpoint was due after "
+                "it. Its update is kept and not made again, so it may log another loss."
             )
     current = session.Session(tracker, rank.transfer, folder, rank.gradient_order, rank.seconds)
     current.is_restored, current.has_saved_here = manifest is not None, resumption.was_paused

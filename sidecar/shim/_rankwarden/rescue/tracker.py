@@ -23,8 +23,10 @@ from .repeating import RepeatedStep
 from .small_state import SmallState, Snapshot
 from .timeline import FORWARD, NEXT, PAUSED, STEPPED, Record, Values, changed
 
-# Ranks stop at most one step apart, and an estimate needs the step before.
+# Ranks stop at most one step apart, and repeating a step needs the one before.
 KEPT_STEPS = 2
+# A rank that has not moved for two of its steps is stuck. That time is kept within these bounds.
+SHORTEST_PATIENCE, LONGEST_PATIENCE = 0.5, 15.0
 
 
 class Step:
@@ -64,8 +66,8 @@ class Tracker:
         # For what a restore has left to do.
         self.at_first_forward: Callable[[], None] = lambda: None
         self.repeated: RepeatedStep | None = None
-        self.moved_at = self._stepped_at = time.monotonic()
-        self.step_seconds = 0.0
+        self._moved_at = self._stepped_at = time.monotonic()
+        self._step_seconds = 0.0
         self._rank, self._is_gpu = own_rank(), layout.device.type == "cuda"
         self._depth = 0
         self._stream: Any = None
@@ -89,6 +91,11 @@ class Tracker:
     @property
     def is_in_step(self) -> bool:
         return self._depth > 0
+
+    @property
+    def is_stuck(self) -> bool:
+        patience = min(max(2 * self._step_seconds, SHORTEST_PATIENCE), LONGEST_PATIENCE)
+        return time.monotonic() - self._moved_at > patience
 
     def is_training(self) -> bool:
         """Whether a forward pass now is part of a step. An evaluation may leave autograd on."""
@@ -117,13 +124,8 @@ class Tracker:
     def note_pause(self) -> None:
         """The script has begun an evaluation or a checkpoint, which a restart must not skip."""
         with self.lock:
-            if self._is_between_steps():
-                self.record_pause(self.step)
-
-    def record_pause(self, number: int) -> None:
-        """The step is then repeated after a restart, unless all ranks had begun the next one."""
-        if PAUSED not in self.steps[number].points:
-            self._record(number, PAUSED, Snapshot())
+            if self._is_between_steps() and PAUSED not in self.steps[self.step].points:
+                self._record(self.step, PAUSED, Snapshot())
 
     def _modes(self) -> list[bool]:
         return [module.training for module in self._modules]
@@ -197,7 +199,7 @@ class Tracker:
             self.step += 1
             self.steps[self.step + 1] = Step()
         now = time.monotonic()
-        self.step_seconds = max(now - self._stepped_at, self.step_seconds / 2)
+        self._step_seconds = max(now - self._stepped_at, self._step_seconds / 2)
         self._stepped_at = now
         self._catch_up()
 
@@ -226,7 +228,7 @@ class Tracker:
         step, snapshot = self.steps[number], snapshot or self.state.capture()
         with self.lock:
             step.points[point] = step.forwards, snapshot
-            self.moved_at = time.monotonic()
+            self._moved_at = time.monotonic()
             if self.backup:
                 self._unsent.append((number, point, step.forwards, snapshot))
             # Before a forward pass the GPU may be idle, so that record goes with the next one.
@@ -247,7 +249,7 @@ class Tracker:
             while self.finished < self.step and _is_done(self.steps[self.finished + 1].ended):
                 self.finished += 1
                 self.steps.pop(self.finished - KEPT_STEPS - 1, None)
-                self.moved_at = time.monotonic()
+                self._moved_at = time.monotonic()
             self._send()
 
     def poll(self) -> bool:
