@@ -1,7 +1,9 @@
 """`run` as several machines, all on loopback."""
 
+import json
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -38,6 +40,15 @@ def test_c10d_deals_out_the_places_and_every_node_ends_with_the_culprits_code(no
         assert run.finish(42).incidents == [("crashed", [3], "restart"), ("crashed", [3], "fail")]
     host, guest = sorted(nodes, key=lambda run: "on 1" in run.out)
     assert "3/4 on 1 in 1" in guest.out and "on 1" not in host.out
+
+
+def test_each_nodes_log_shows_that_the_job_has_recovered(node):
+    script = '[ "$RANK $RANKWARDEN_ATTEMPT" != "1 1" ] || exit 42; [ $RANKWARDEN_ATTEMPT = 2 ] || '
+    script += "sleep 999; for n in 1 2 3; do echo step $n >&2; done; echo training finished >&2"
+    for run in [node(script, "--max-restarts=1", f"--node-rank={n}") for n in (0, 1)]:
+        assert run.finish().err.count("starting attempt 2") == 1
+        command = [os.environ["RANKWARDEN_BINARY"], "analyze", "--json", run.folder / "err"]
+        assert json.loads(subprocess.run(command, capture_output=True).stdout)["cause"] == "none"
 
 
 def test_strangers_are_kept_out_and_a_signal_to_one_node_lets_all_save(node):

@@ -57,10 +57,7 @@ impl Announcer {
                 let (attempt, count, names) =
                     (new.attempt, members.len(), plain(&names.join(", ")));
                 let nodes = if count == 1 { "node" } else { "nodes" };
-                tracing::info!("starting attempt {attempt} on {count} {nodes}: {names}");
-            }
-            (Phase::Running, None) if new.attempt > 1 => {
-                tracing::info!("starting attempt {}", new.attempt);
+                tracing::info!("attempt {attempt} uses {count} {nodes}: {names}");
             }
             (Phase::Checking, _) => tracing::info!("testing the nodes"),
             (Phase::Stopping, _) if new.reason == Reason::Resizing => {

@@ -194,7 +194,10 @@ impl Supervisor {
                 self.restore_assets()?;
                 self.leave_attempt();
                 self.rescue.before_start(plan.attempt);
-                if !self.attempt.was_started() {
+                if self.attempt.was_started() {
+                    // `analyze` tells by this that the job has gone on after a failure.
+                    tracing::info!("starting attempt {}", plan.attempt);
+                } else {
                     Launch::new(&self.config, plan).log();
                 }
                 self.attempt = self.standby.start(&self.config, plan);
