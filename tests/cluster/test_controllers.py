@@ -63,7 +63,7 @@ def test_a_job_that_shrinks_and_grows_keeps_its_workload():
     job.edit(resize={"shrinkAfter": "1ms"})
     job.kubectl("delete", "pod", job.holder(0)[0], "--wait=false")
     assert (job.until("Running", 3)["ranks"], uid(job)) == (2, first)
-    assert ("AttemptStarted", "Attempt 2 started on slots 1.") in job.events()
+    assert ("AttemptStarted", "Attempt 2 started. Active slots: 1.") in job.events()
     job.delete()
 
 

@@ -186,10 +186,10 @@ pub fn events(status: &JobStatus) -> Vec<EventSpec> {
     let normal = |reason, note: &str| Some(EventSpec::normal(reason, attempt, note));
     events.extend(match (word(&status.phase), reason) {
         (Phase::Running, _) => {
-            let slots = status.active_slots.as_ref().map(|it| format!(" on slots {it}"));
+            let slots = status.active_slots.as_ref().map(|it| format!(" Active slots: {it}."));
             normal(
                 "AttemptStarted",
-                &format!("Attempt {attempt} started{}.", slots.unwrap_or_default()),
+                &format!("Attempt {attempt} started.{}", slots.unwrap_or_default()),
             )
         }
         (Phase::Stopping, Reason::DeadlineExceeded) => {
