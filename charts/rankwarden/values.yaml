@@ -180,7 +180,7 @@ evidence:
   # A PersistentVolumeClaim for the operator's volume: ReadWriteMany, unless `replicas` is 1.
   existingClaim: ""
   # Without `url` and `existingClaim`, gives each replica a claim of its own if there is a StorageClass
-  # for it. Otherwise each has an emptyDir, which outlives the jobs' pods but not its own.
+  # for it. Otherwise each has an emptyDir, and moves its bundles to another replica when it exits.
   persistent: true
   # By default the cluster's default class. Name one where Helm cannot look that up, as under Argo CD.
   storageClass: ""

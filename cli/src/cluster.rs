@@ -26,6 +26,8 @@ pub struct OperatorArgs {
     pub pod: String,
     #[arg(long, default_value = "/evidence")]
     pub volume: PathBuf,
+    #[arg(long)]
+    pub temporary_volume: bool,
     #[arg(long, env = "RANKWARDEN_SETTINGS", default_value = "{}")]
     pub settings: String,
 }
@@ -40,6 +42,7 @@ pub async fn operator(args: OperatorArgs) -> anyhow::Result<()> {
         image_pull_policy,
         pod,
         volume,
+        temporary_volume,
         settings,
     } = args;
     let settings =
@@ -60,6 +63,7 @@ pub async fn operator(args: OperatorArgs) -> anyhow::Result<()> {
         image,
         image_pull_policy,
         volume,
+        is_volume_temporary: temporary_volume,
         settings,
     };
     Ok(rankwarden_operator::run(config, terminated()?).await?)

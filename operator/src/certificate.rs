@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, PostParams};
 use rankwarden_transport::Identity;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose};
+use ring::hmac;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -29,6 +30,8 @@ pub struct Credentials {
     pub identity: Identity,
     /// What pods are to trust, in PEM.
     pub authority: String,
+    /// What replicas show each other. It follows from the Secret's key, which only they can read.
+    pub replica_token: String,
 }
 
 /// Why there is no certificate. It is only logged.
@@ -100,14 +103,18 @@ impl<'a> CertificateSource<'a> {
             return Ok(None);
         }
         let (certificate, key) = (text(&secret, CERTIFICATE)?, text(&secret, KEY)?);
+        let signer = hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes());
+        let replica_token = hex::encode(hmac::sign(&signer, b"replica"));
         let credentials = match is_ours {
             true => Credentials {
                 identity: issue(&text(&secret, NAME)?, &key, &self.config.host())?,
                 authority: certificate,
+                replica_token,
             },
             false => Credentials {
                 identity: Identity { certificate: certificate.into(), key: key.into() },
                 authority: text(&secret, AUTHORITY)?,
+                replica_token,
             },
         };
         self.served = Some((version, Instant::now()));

@@ -26,6 +26,8 @@ pub struct Config {
     pub image_pull_policy: String,
     /// Its own volume, for evidence.
     pub volume: PathBuf,
+    /// Whether that volume ends with its pod.
+    pub is_volume_temporary: bool,
     /// What the administrator has set.
     pub settings: Settings,
 }

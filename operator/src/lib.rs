@@ -39,6 +39,7 @@ use std::pin::pin;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Instant, SystemTime};
 
+use kube_lease_manager::LeaseManagerError;
 use rankwarden_coordinator::Now;
 use tokio::sync::watch::{Receiver, channel};
 
@@ -49,7 +50,7 @@ use crate::calls::{call, only};
 pub use crate::config::Config;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
-use crate::evidence::EvidenceSink;
+use crate::evidence::{EvidenceSink, Handover};
 pub use crate::evidence::{export, wire};
 use crate::monitor::Monitor;
 pub use crate::nodes::QUARANTINED;
@@ -66,7 +67,7 @@ pub enum Error {
     Client(#[source] Box<kube::Error>),
     /// The Lease could not be read.
     #[error("cannot use the Lease, which the Helm chart creates")]
-    Lease(#[source] Box<kube_lease_manager::LeaseManagerError>),
+    Lease(#[source] Box<LeaseManagerError>),
     /// The sink is set up wrongly.
     #[error("cannot open the evidence storage (see the Helm values under evidence)")]
     EvidenceSink(#[source] Box<evidence::SinkError>),
@@ -95,7 +96,9 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
     let (listener, monitor) = (listen(config.port)?, Arc::new(Monitor::new(&config)?));
     let endpoint = Arc::new(Endpoint::new(client.clone()));
     let webhook = Webhook::new(client.clone(), config.clone(), credentials.clone());
-    let routes = evidence::routes(client.clone(), sink.clone()).merge(webhook.routes());
+    let handover = Handover::new(sink.clone(), credentials.clone());
+    let routes = evidence::routes(client.clone(), sink.clone());
+    let routes = routes.merge(webhook.routes()).merge(handover.routes());
     // Before this replica is ready, so that the first pod after an install gets its agent.
     let is_trusted = webhook.be_trusted().await;
     tracing::info!("serving on port {}", config.port);
@@ -120,10 +123,13 @@ pub async fn run(config: Config, stop: impl Future<Output = ()>) -> Result<(), E
             source.renew(new_credentials, new_identity)
         )
     };
+    let until_stopped = async {
+        leader::contend(client.clone(), &config, set_leads, stop).await?;
+        handover.leave(client.clone(), &config).await;
+        Ok(())
+    };
     tokio::select! {
-        result = leader::contend(client.clone(), &config, set_leads, stop) => {
-            result.map_err(|error| Error::Lease(error.into()))
-        }
+        result = until_stopped => result.map_err(|error: LeaseManagerError| Error::Lease(error.into())),
         result = rankwarden_transport::serve(listener, identities, endpoint.clone(), routes) => Ok(result?),
         result = monitor.run() => Ok(result?),
         _ = chores => Ok(()),

@@ -122,6 +122,8 @@ def test_an_operator_that_is_killed_at_every_step_still_restarts_and_quarantines
 
     # The Service is pointed at an operator outside the cluster.
     kubectl("scale", "--namespace", NAMESPACE, "deployment/rankwarden", "--replicas=0")
+    # They would wait for a replica to take their bundles.
+    kubectl("delete", "pods", "--namespace", NAMESPACE, "--all", "--now", "--ignore-not-found")
     wait_for(lambda: not REAL.list("pods", NAMESPACE))
     saboteur = Saboteur(REAL)
     saboteur.operator = operator = Operator(REAL, tmp_path, values, saboteur.server_port).start()

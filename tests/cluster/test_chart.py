@@ -127,7 +127,8 @@ def test_options_reach_the_pods_and_nothing_that_selects_the_operator_selects_a_
     ports = {it["name"]: it["containerPort"] for it in container["ports"]}
     peers = {rule["ports"][0]["port"]: rule.get("from") for rule in policy["ingress"]}
     assert peers == {ports["sidecars"]: None, ports["metrics"]: prometheus}
-    assert (policy["egress"], budget["maxUnavailable"]) == ([{}], 0)
+    assert (policy["egress"][0], budget["maxUnavailable"]) == ({}, 0)
+    assert policy["egress"][1]["to"] == [{"podSelector": policy["podSelector"]}]
     assert container["livenessProbe"]["periodSeconds"] == 77
     assert container["volumeMounts"][-1]["name"] == "key"
     env = {it["name"]: it.get("value") for it in container["env"]}

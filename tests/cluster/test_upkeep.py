@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from api import objects
-from jobs import FOREVER, REAL, Job, demo, example, kubectl, leader, trainer, with_python
+from jobs import FOREVER, REAL, Job, demo, example, kill_rank, kubectl, leader, trainer, with_python
 from operators import NAMESPACE, RELEASED, analyze, install, marked, quarantine
 from support.paths import ROOT
 from support.waiting import wait_for
@@ -15,6 +15,11 @@ from users import JOBS, READ, User, rule
 pytestmark = [pytest.mark.xdist_group("alone"), pytest.mark.usefixtures("reinstalled")]
 THEIRS = {"key": "example.com/theirs", "value": "kept", "effect": "PreferNoSchedule"}
 RELEASE = ["rankwarden", "--namespace", NAMESPACE]
+OPERATOR = "app.kubernetes.io/name=rankwarden"
+
+
+def operator_pods():
+    return {it["metadata"]["uid"] for it in REAL.list("pods", NAMESPACE, OPERATOR).values()}
 
 
 def leftovers():
@@ -31,6 +36,30 @@ def reinstalled(alone, values, request):
     yield
     if request.session.testsfailed > failures or not REAL.get("services", "rankwarden", NAMESPACE):
         install(REAL, values, "--wait")
+
+
+def test_bundles_in_an_empty_dir_outlive_every_replica(tmp_path):
+    def bundle(name):
+        user("why", job.name, f"--bundle={name}")
+        with tarfile.open(user.folder / name) as archive:
+            return {it.name: archive.extractfile(it).read() for it in archive if it.isfile()}
+
+    job = Job.of(demo("moved", *FOREVER, replicas=1, ranksPerPod=2))
+    job.until("Running", 1)
+    job.trains_on(1)
+    kill_rank("moved-0", 1)
+    job.until("Running", 2)
+    user = User(REAL, tmp_path, "reader", job.namespace, rule([*JOBS, "incidents"], *READ))
+    before, earlier = bundle("before.tar.gz"), operator_pods()
+    assert any(it.endswith("output.log") for it in before)
+
+    install(REAL, {"podAnnotations": {"moved": "yes"}}, "--reuse-values", "--wait")
+    wait_for(lambda: not earlier & operator_pods(), "the upgrade to replace both replicas")
+    # No replica is ready then, until the new ones have started.
+    kubectl("delete", "pods", "--namespace", NAMESPACE, "--selector", OPERATOR)
+    kubectl("rollout", "status", "--namespace", NAMESPACE, "deployment/rankwarden")
+    assert bundle("after.tar.gz") == before
+    job.delete()
 
 
 def test_an_uninstall_leaves_users_jobs_and_nothing_else():
@@ -132,11 +161,10 @@ def test_an_upgrade_from_the_released_chart_keeps_resources_and_then_evidence(
     user = User(REAL, tmp_path, "owner", brief.namespace, rule([*JOBS, "incidents"], *READ))
     wait_for(lambda: not brief.get(), "the job's TTL")
 
-    pods = lambda: {it["metadata"]["uid"] for it in REAL.list("pods", NAMESPACE).values()}
-    earlier = pods()
+    earlier = operator_pods()
     install(REAL, {"podAnnotations": {"upgraded": "yes"}}, "--reuse-values", "--wait")
     kubectl("rollout", "status", "--namespace", NAMESPACE, "statefulset/rankwarden")
-    assert not earlier & pods()
+    assert not earlier & operator_pods()
     kubectl("delete", "pod", "--namespace", NAMESPACE, wait_for(leader, "a leader"))
     kubectl("rollout", "status", "--namespace", NAMESPACE, "statefulset/rankwarden")
     words = user("why", name, "--bundle=kept.tar.gz").stdout

@@ -16,5 +16,11 @@ spec:
       {{- with .Values.networkPolicy.metricsFrom }}
       from: {{ toJson . }}
       {{- end }}
-  egress: {{ .Values.networkPolicy.egress | default (list dict) | toJson }}
+  egress:
+    {{- range .Values.networkPolicy.egress | default (list dict) }}
+    - {{ toJson . }}
+    {{- end }}
+    # A replica that exits may move its evidence bundles to another.
+    - to: [{podSelector: {matchLabels: {{ include "rankwarden.selector" . | fromYaml | toJson }}}}]
+      ports: [{protocol: TCP, port: 8443}]
 {{- end }}

@@ -12,6 +12,7 @@ spec: {{ (first (fromJsonArray $claims)).spec | toJson }}
 ---
 {{- $claims = "" }}
 {{- end }}
+{{- $isTemporary := not (or $claims $claimName (.Values.evidence).url) }}
 {{- $metadata := include "rankwarden.metadata" . | fromYaml }}
 apiVersion: apps/v1
 {{- if $claims }}
@@ -31,8 +32,14 @@ spec:
   podManagementPolicy: Parallel
   volumeClaimTemplates: {{ $claims }}
   {{- else }}
-  # A claim that only one node can mount would hold a rolling update up.
-  strategy: {type: {{ ternary "Recreate" "RollingUpdate" (eq $replicas 1) }}}
+  strategy:
+    type: RollingUpdate
+    {{- if and $claimName (eq $replicas 1) }}
+    # A claim that only one node can mount would hold a second pod up.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- else }}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   {{- end }}
   selector:
     matchLabels:
@@ -49,6 +56,10 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "rankwarden.name" . }}
+      {{- if $isTemporary }}
+      # Time to move the evidence bundles to another replica.
+      terminationGracePeriodSeconds: 120
+      {{- end }}
       {{- include "rankwarden.podSpec" . | nindent 6 }}
       {{- with .Values.topologySpreadConstraints }}
       topologySpreadConstraints: {{ toJson . }}
@@ -89,6 +100,9 @@ spec:
             - --metrics-port=8080
             - --image={{ include "rankwarden.image" . }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
+            {{- if $isTemporary }}
+            - --temporary-volume
+            {{- end }}
           env:
             - {name: RANKWARDEN_POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: RANKWARDEN_SETTINGS, value: {{ include "rankwarden.settings" . | replace "$" "$$" | quote }}}

@@ -95,7 +95,24 @@ impl ClientError {
     }
 }
 
-/// Talks to one server, and trusts no authority but that server's.
+/// It trusts no authority but this one. With an `address`, the URL's host is not looked up.
+pub fn https_client(
+    url: &str,
+    address: Option<IpAddr>,
+    authority_pem: &[u8],
+) -> reqwest::Result<reqwest::Client> {
+    use_ring();
+    let authorities = reqwest::Certificate::from_pem_bundle(authority_pem)?;
+    let mut http = reqwest::Client::builder().no_proxy().https_only(true).http1_only();
+    if let (Some(address), Ok(url)) = (address, reqwest::Url::parse(url)) {
+        http = http.resolve(url.host_str().unwrap_or_default(), SocketAddr::new(address, 0));
+    }
+    let http =
+        http.tcp_keepalive(KEEPALIVE).tcp_keepalive_interval(KEEPALIVE).tcp_keepalive_retries(4);
+    http.tls_certs_only(authorities).connect_timeout(REPORT_TIMEOUT).build()
+}
+
+/// Talks to one server.
 pub struct Client {
     http: reqwest::Client,
     url: String,
@@ -103,25 +120,15 @@ pub struct Client {
 }
 
 impl Client {
-    /// `token_file` is read for every request, because tokens rotate. With an `address`, the URL's
-    /// host is not looked up.
+    /// `token_file` is read for every request, because tokens rotate. The rest is as for
+    /// [`https_client`].
     pub fn new(
         url: &str,
         address: Option<IpAddr>,
         authority_pem: &[u8],
         token_file: PathBuf,
     ) -> Result<Self, ClientError> {
-        use_ring();
-        let authorities = reqwest::Certificate::from_pem_bundle(authority_pem)?;
-        let mut http = reqwest::Client::builder().no_proxy().https_only(true).http1_only();
-        if let (Some(address), Ok(url)) = (address, reqwest::Url::parse(url)) {
-            http = http.resolve(url.host_str().unwrap_or_default(), SocketAddr::new(address, 0));
-        }
-        let http = http
-            .tcp_keepalive(KEEPALIVE)
-            .tcp_keepalive_interval(KEEPALIVE)
-            .tcp_keepalive_retries(4);
-        let http = http.tls_certs_only(authorities).connect_timeout(REPORT_TIMEOUT).build()?;
+        let http = https_client(url, address, authority_pem)?;
         Ok(Self { http, url: url.into(), token_file })
     }
 

@@ -15,7 +15,7 @@ mod server;
 mod versions;
 
 pub use axum::body::Bytes;
-pub use client::{Client, ClientError};
+pub use client::{Client, ClientError, https_client};
 pub use secret::{SharedSecret, is_same_token};
 pub use server::{Caller, Handler, Identity, Refusal, serve};
 

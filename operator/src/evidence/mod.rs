@@ -7,12 +7,14 @@
 //! ```
 
 mod export;
+mod handover;
 mod index;
 mod retention;
 mod serve;
 pub mod wire;
 
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
 
 use futures::TryStreamExt;
 use kube::{Resource, ResourceExt};
@@ -24,10 +26,11 @@ use rankwarden_evidence::Secrets;
 use rankwarden_protocol::{BundleId, Slot};
 use rankwarden_transport::{Bytes, Refusal};
 use rustix::fs::Mode;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Notify, Semaphore};
 use tokio::time::timeout;
 
 pub use self::export::export;
+pub use self::handover::Handover;
 pub use self::index::BundleIndex;
 use self::retention::Stored;
 pub use self::serve::routes;
@@ -81,10 +84,13 @@ pub struct EvidenceSink {
     store: Box<dyn ObjectStore>,
     /// As users are shown it.
     root: String,
+    /// Unless it is an object store.
+    volume: Option<PathBuf>,
     settings: settings::EvidenceSettings,
     uploads: Semaphore,
     /// Held from making room until that room is filled.
     writing: Mutex<()>,
+    sweep_now: Notify,
 }
 
 impl EvidenceSink {
@@ -110,7 +116,8 @@ impl EvidenceSink {
             (Box::new(PrefixStore::new(store, prefix)), root)
         };
         let (uploads, writing) = (Semaphore::new(PARALLEL_UPLOADS), Mutex::new(()));
-        Ok(Self { store, root, settings: settings.clone(), uploads, writing })
+        let (volume, settings) = (settings.url.is_empty().then(|| volume.into()), settings.clone());
+        Ok(Self { store, root, volume, settings, uploads, writing, sweep_now: Notify::new() })
     }
 
     pub fn locate(&self, folder: &Folder) -> String {
@@ -143,6 +150,33 @@ impl EvidenceSink {
         })
     }
 
+    /// Stores another replica's file. Room is made afterwards, as thousands may come in a row.
+    async fn adopt(&self, path: &str, bytes: Bytes, modified: u32) -> Result<(), SinkError> {
+        let path = Path::from(path);
+        // Of two indexes, the shorter one has no ranks.
+        if self.store.head(&path).await.is_ok_and(|ours| ours.size >= bytes.len() as u64) {
+            return Ok(());
+        }
+        self.store.put(&path, bytes.into()).await?;
+        if let Some(volume) = &self.volume {
+            // If this fails, the bundle is only kept for longer.
+            let modified = UNIX_EPOCH + Duration::from_secs(modified.into());
+            let _ =
+                std::fs::File::open(volume.join(path.as_ref())).map(|it| it.set_modified(modified));
+        }
+        self.sweep_now.notify_one();
+        Ok(())
+    }
+
+    async fn stored(&self) -> Result<Vec<Stored>, SinkError> {
+        let listing = self.store.list(None).map_ok(|it| Stored {
+            path: it.location.into(),
+            bytes: it.size,
+            modified: it.last_modified.timestamp(),
+        });
+        Ok(listing.try_collect().await?)
+    }
+
     async fn list(&self, folder: &Folder) -> Result<Listing, SinkError> {
         let files = self.store.list(Some(&Path::from(folder.0.as_str()))).try_collect::<Vec<_>>();
         let files = timeout(DEADLINE, files).await.map_err(|_| SinkError::TooSlow)??;
@@ -150,7 +184,7 @@ impl EvidenceSink {
             let name = file.location.filename().filter(|name| wire::is_part(name))?;
             Some((name.to_owned(), file.size))
         });
-        Ok(Listing { parts: parts.collect(), shared: !self.settings.url.is_empty() })
+        Ok(Listing { parts: parts.collect(), shared: self.volume.is_none() })
     }
 
     async fn get(&self, folder: &Folder, part: &str) -> Result<GetResult, SinkError> {
@@ -162,7 +196,7 @@ impl EvidenceSink {
     pub async fn sweep(&self) {
         loop {
             self.make_room(self.max_bytes()).await;
-            tokio::time::sleep(SWEEP_EVERY).await;
+            let _ = timeout(SWEEP_EVERY, self.sweep_now.notified()).await;
         }
     }
 
@@ -180,12 +214,7 @@ impl EvidenceSink {
     /// A store that may be written to but not listed still gets its evidence.
     async fn make_room(&self, max_bytes: u64) {
         let prune = async {
-            let listing = self.store.list(None).map_ok(|it| Stored {
-                path: it.location.into(),
-                bytes: it.size,
-                modified: it.last_modified.timestamp(),
-            });
-            let stored: Vec<_> = listing.try_collect().await?;
+            let stored = self.stored().await?;
             let oldest = now().unix - self.settings.max_age.as_secs_f64();
             for path in retention::to_delete(&stored, oldest as i64, max_bytes) {
                 self.store.delete(&Path::from(path)).await?;
@@ -223,6 +252,17 @@ mod tests {
         sink(volume.path()).put_slot(&folder, 0, async { Ok("files".into()) }).await.unwrap();
         let mode = |path: &str| volume.path().join(path).metadata().unwrap().mode() & 0o777;
         assert_eq!(["team", "team/job/dump-1/slot-0.tar.gz"].map(mode), [0o700, 0o600]);
+    }
+
+    #[tokio::test]
+    async fn an_adopted_file_keeps_its_age_and_replaces_only_a_shorter_one() {
+        let volume = tempfile::tempdir().unwrap();
+        let sink = sink(volume.path());
+        for (text, modified) in [("{}", 10), ("{ranks}", 20), ("{}", 30)] {
+            sink.adopt("team/job/dump-1/incident.json", text.into(), modified).await.unwrap();
+        }
+        let [file] = &sink.stored().await.unwrap()[..] else { panic!("not one file") };
+        assert_eq!((file.bytes, file.modified), (7, 20));
     }
 
     #[test]

@@ -21,17 +21,22 @@ struct StoredBundle<'a> {
     files: Vec<&'a str>,
 }
 
+/// The namespace, job and folder of a file, if it is one that we would write.
+pub fn bundle_of(path: &str) -> Option<(&str, &str, &str)> {
+    let [namespace, job, folder, name] = path.split('/').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    (BundleId::from_folder(folder).is_some() && is_part(name)).then_some((namespace, job, folder))
+}
+
 /// The files of the bundles that are older than `oldest`, and of as many more as it takes to come
 /// down to `max_bytes`. Those are taken from the namespace that holds the most, oldest first, so that
 /// no tenant can push out another's. Files that we did not write are never touched, or counted.
 pub fn to_delete(stored: &[Stored], oldest: i64, max_bytes: u64) -> Vec<&str> {
     let mut bundles: BTreeMap<(&str, &str, &str), StoredBundle> = BTreeMap::new();
     for file in stored {
-        let [namespace, job, incident, name] = file.path.split('/').collect::<Vec<_>>()[..] else {
-            continue;
-        };
-        if BundleId::from_folder(incident).is_some() && is_part(name) {
-            let bundle = bundles.entry((namespace, job, incident)).or_default();
+        if let Some(key) = bundle_of(&file.path) {
+            let bundle = bundles.entry(key).or_default();
             (bundle.modified, bundle.bytes) =
                 (bundle.modified.max(file.modified), bundle.bytes + file.bytes);
             bundle.files.push(&file.path);

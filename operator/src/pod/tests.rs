@@ -24,6 +24,7 @@ fn config() -> crate::Config {
         image: "rankwarden".into(),
         image_pull_policy: "Never".into(),
         volume: "/evidence".into(),
+        is_volume_temporary: false,
         settings: json!({"sidecars": sidecars}).to_string().parse().unwrap(),
     }
 }
