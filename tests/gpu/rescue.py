@@ -50,9 +50,14 @@ def survives(ranks, args, faults, start, *, job="protected.py", flags=STALL, ste
 
 
 CASES = {
-    # A fault between two steps repeats the first of them.
+    # The last fault comes between steps 17 and 18, so step 17 runs again.
     "trainer": partial(
-        survives, 2, [], each_fault("start"), job="protected_trainer.py", steps=[1, 4, 7, 10, 13]
+        survives,
+        2,
+        [],
+        [*each_fault("backward"), (1, "kill", "start", 18)],
+        job="protected_trainer.py",
+        steps=[2, 5, 8, 11, 14, 16],
     ),
     "hsdp": partial(survives, 4, ["--kind=hsdp"], each_fault("loss")),
     "ddp": partial(survives, 3, ["--amp", "--batch-norm"], each_fault("loss")),

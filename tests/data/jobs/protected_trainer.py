@@ -48,6 +48,9 @@ class Strikes(TrainerCallback):
         self.began = time.monotonic()
         strikes.reach("start", state.global_step + 1)
 
+    def on_substep_end(self, _args, state, _control, **_):
+        strikes.reach("backward", state.global_step + 1)
+
     def on_pre_optimizer_step(self, _args, state, _control, **_):
         strikes.reach("reduced", state.global_step + 1)
         time.sleep(max(0, self.began + args.step_seconds - time.monotonic()))
