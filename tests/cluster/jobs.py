@@ -218,9 +218,9 @@ def processes(pod):
 
 
 def rank_process(pod, rank):
-    """A rank is its reaper's child."""
+    """A rank is its reaper's child, and may have children of its own."""
     pids = {pid for pid, env in processes(pod).items() if env.get("RANK") == str(rank)}
-    (pid,) = (pid for pid in pids if parent(pid) in pids)
+    (pid,) = (pid for pid in pids if parent(pid) in pids and parent(parent(pid)) not in pids)
     return pid
 
 

@@ -3,13 +3,13 @@
 import sys
 from functools import partial
 
-from jobs import Job, demo, kill_rank, pod_spec, trainer, with_python
+from jobs import REAL, Job, demo, kill_rank, pod_spec, trainer, with_python
 from support.paths import JOBS
 from support.rescue import digests, events, launch, resumed
 from support.run import Run
 from support.waiting import wait_for
 
-ARGUMENTS = ["--steps=300", "--gate=3"]
+ARGUMENTS = ["--steps=300", "--gate=3", "--workers=1"]
 
 
 def protected_job(folder):
@@ -25,28 +25,39 @@ def test_a_spare_gets_the_state_of_a_lost_pod_and_planned_stops_lose_no_step(tmp
     def finished(attempt):
         return [it["step"] for it in events(tmp_path, "finished") if it["attempt"] == attempt]
 
+    def is_ready(attempt):
+        return len(finished(attempt)) > 2 and job.status().get("readySpares")
+
+    def steps_lost(attempt):
+        """Returns the attempt that trains next, and the finished steps that it repeats."""
+        later = lambda: [it for it in events(tmp_path, "finished") if it["attempt"] > attempt]
+        first = wait_for(later, f"an attempt after {attempt} to train")[0]
+        return first["attempt"], max(finished(attempt)) - (first["step"] - 1)
+
     job = protected_job(tmp_path)
-    wait_for(lambda: len(finished(1)) > 3 and job.status().get("readySpares"), "steps and a spare")
+    wait_for(lambda: is_ready(1), "steps and a spare")
     kill_rank("rescued-1", 1)
-    job.kubectl("delete", "pod", "rescued-1", "--force")
-    wait_for(lambda: len(finished(2)) > 1, "the second attempt to train")
-    assert job.holder(1)[0] == "rescued-s0"
-    step = resumed(tmp_path)[1]
+    # If this comes late, it ends the second attempt before that has trained.
+    REAL.delete("pods", "rescued-1", job.namespace, "gracePeriodSeconds=0")
+    attempt, lost = steps_lost(1)
+    step = resumed(tmp_path)[-1]
     # The lost rank may have been about to save something, so its last step can run again.
-    assert step >= max(finished(1)) - 1 and f"Step {step} was rescued" in job.until_event("Rescued")
-    rescue = job.status()["incidents"][0]["rescue"]
+    assert (job.holder(1)[0], lost <= 1) == ("rescued-s0", True)
+    assert f"Step {step} was rescued" in job.until_event("Rescued")
+    rescue = job.status()["rescue"]
     assert rescue["step"] == step and rescue["stepsLost"] <= 1
 
+    wait_for(lambda: len(finished(attempt)) > 2, "steps")
     job.kubectl("annotate", f"nccljob/{job.name}", "rankwarden.dev/restart=once")
-    wait_for(lambda: finished(3), "the third attempt to train")
-    assert resumed(tmp_path)[2] >= max(finished(2))
+    attempt, lost = steps_lost(attempt)
+    assert lost <= 0
 
-    wait_for(lambda: len(finished(3)) > 2 and job.status().get("readySpares"), "steps and a spare")
+    wait_for(lambda: is_ready(attempt), "steps and a spare")
     job.kubectl("delete", "pod", job.holder(1)[0], "--wait=false")
-    wait_for(lambda: finished(4), "the fourth attempt to train")
-    assert resumed(tmp_path)[3] >= max(finished(3))
+    attempt, lost = steps_lost(attempt)
+    assert lost <= 0
     (tmp_path / "open").touch()
-    job.until("Succeeded", 4)
+    job.until("Succeeded", attempt)
     job.delete()
 
     options = {"forks": True, "PYTHON_EXEC": sys.executable, "OMP_NUM_THREADS": "1"}

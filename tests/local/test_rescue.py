@@ -119,11 +119,11 @@ def test_hsdp_survives_a_kill_and_fsdp_only_a_hang_or_an_exception(start, health
 def test_a_machine_that_is_told_to_end_costs_no_step_and_the_job_resumes_smaller(start, tmp_path):
     flags = ["--nnodes=1:2", f"--master-port={free_port()}"]
     job = ["--", "env", f"--chdir={tmp_path}", "python", JOBS / "protected.py", "--same"]
-    job += ["--steps=2000", "--accumulate=1", "--gate=5"]
-    # The signal comes between two steps, and its rank is the slower one to begin the next.
+    job += ["--steps=2000", "--accumulate=1", "--gate=7", "--step-seconds=0.2", "--workers=1"]
+    # The signal comes while its rank waits for a batch. It would also end that rank's worker.
     runs = [
-        start("run", *flags, f"--node-rank={node}", *job, f"--step-seconds={seconds}")
-        for node, seconds in enumerate([0.2, 1.5])
+        start("run", *flags, f"--node-rank={node}", *job, *more)
+        for node, more in enumerate([[], ["--slow-batch=6"]])
     ]
     wait_for(lambda: len(events(tmp_path, "finished")) > 5)
     runs[1].process.send_signal(signal.SIGTERM)

@@ -32,13 +32,13 @@ SOURCE = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 4), NEXT: values("
 
 
 def test_an_input_is_restored_from_the_top_of_the_loop_and_again_at_the_forward_pass():
-    resumption = timeline.resume(SOURCE, {LOADER})
+    resumption = timeline.resume(SOURCE, {}, {LOADER}, is_resized=False)
     assert resumption[:2] == ({RNG: "a", LOADER: 5, SCHEDULER: 5}, {RNG: "a", LOADER: 6})
 
 
 def test_a_dead_rank_keeps_its_own_state_and_gets_the_updates_that_it_missed():
     source = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 5)}
-    stepped = timeline.after_optimizer({FORWARD: values("b", 105, 4)}, source)
+    stepped = timeline.after_optimizer({FORWARD: values("b", 105, 4)}, source, is_resized=False)
     assert stepped == values("b", 105, 5)[1]
 
 
@@ -48,20 +48,22 @@ def test_a_dead_rank_keeps_its_own_state_and_gets_the_updates_that_it_missed():
 def test_a_state_that_would_be_a_guess_is_refused(own, words):
     source = {FORWARD: values("a", 5, 4), STEPPED: values("a", 6, 4)}
     with pytest.raises(NoRescue, match=words):
-        timeline.after_optimizer({FORWARD: own}, source)
+        timeline.after_optimizer({FORWARD: own}, source, is_resized=False)
 
 
-@pytest.mark.parametrize("part", ["at_protect", "repeated"])
-def test_at_another_size_only_state_that_all_ranks_share_is_restored(part):
-    def resized(own):
-        new, shared = timeline.Resumption({}, {}), values("a", 5, 5)[1]
-        both = (new._replace(**{part: it}) for it in (own, shared))
-        return getattr(timeline.resize(*both), part)
-
-    assert resized({}) == {LOADER: 5, SCHEDULER: 5}
-    assert resized(values("b", 5, 5)[1]) == values("b", 5, 5)[1]
+@pytest.mark.parametrize(
+    "restored",
+    [
+        lambda own: timeline.resume(own, SOURCE, {LOADER}, is_resized=True).at_protect,
+        lambda own: timeline.after_optimizer(own, SOURCE, is_resized=True),
+    ],
+)
+def test_at_another_size_only_state_that_all_ranks_share_is_restored(restored):
+    record = lambda loader: {STEPPED: values("b", loader, 4), NEXT: values("b", loader + 1, 5)}
+    assert restored({}).keys() == {LOADER, SCHEDULER}
+    assert restored(record(5)) == restored(SOURCE) | {RNG: "b"}
     with pytest.raises(NoRescue, match="differs between ranks"):
-        resized(values("b", 105, 5)[1])
+        restored(record(105))
 
 
 def offer(*copies, shard=0, known=(0, 1), step=0, signature=""):

@@ -52,7 +52,7 @@ use rustix::process::Signal;
 pub use sink::has_lost_output;
 pub use site_rules::SiteRules;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, MissedTickBehavior, interval};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use self::attempt::Attempt;
 use self::descendants::Spared;
@@ -77,6 +77,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// A process that SIGKILL has not ended by then is stuck in the kernel, and is not waited for.
 const UNKILLABLE_AFTER: Duration = Duration::from_secs(60);
 const CHECK_FOLDERS: Duration = Duration::from_millis(500);
+const CHECK_RESCUE: Duration = Duration::from_millis(10);
 
 /// How the launcher ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,6 +123,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
         outputs: Vec::new(),
         outcome: None,
         signalled: None,
+        term_held_since: None,
         leave_at: None,
     };
     let mut held: Option<(Call, Instant)> = None;
@@ -129,6 +131,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
     let mut check_folders = interval(CHECK_FOLDERS);
     check_folders.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
+        supervisor.release_term();
         let news = supervisor.news();
         if let Some((call, _)) =
             held.take_if(|(_, until)| told != Some(news) || *until <= Instant::now())
@@ -154,6 +157,7 @@ pub async fn run(config: Config, modules: Option<Vec<String>>) -> io::Result<Out
             () = supervisor.standby.advance(&supervisor.config, &of_ranks) => {}
             () = supervisor.tester.advance() => {}
             () = sleep_until(answer_at) => {}
+            () = sleep(CHECK_RESCUE), if supervisor.term_held_since.is_some() => {}
             () = sleep_until(supervisor.leave_at) => {}
         }
     }
@@ -171,6 +175,8 @@ struct Supervisor {
     /// The job's outcome, and when the launcher learnt of it.
     outcome: Option<(Outcome, Instant)>,
     signalled: Option<Signal>,
+    /// While SIGTERM waits for protected ranks to begin their next step.
+    term_held_since: Option<Instant>,
     leave_at: Option<Instant>,
 }
 
@@ -330,11 +336,26 @@ impl Supervisor {
             Signal::INT if self.signalled.is_some() => self.attempt.stop(signal, Duration::ZERO),
             _ => {
                 self.signalled.get_or_insert(signal);
-                self.rescue.remove_all();
                 self.standby.dismiss();
-                self.attempt.stop(signal, self.config.grace);
+                if signal == Signal::TERM && self.rescue.before_leaving(self.attempt.number) {
+                    self.term_held_since.get_or_insert_with(Instant::now);
+                } else {
+                    self.rescue.remove_all();
+                    self.attempt.stop(signal, self.config.grace);
+                }
                 self.leave_at.get_or_insert(Instant::now() + self.config.grace + UNKILLABLE_AFTER);
             }
+        }
+    }
+
+    /// The ranks keep at least half of their grace period.
+    fn release_term(&mut self) {
+        let (grace, attempt) = (self.config.grace, self.attempt.number);
+        let is_over =
+            |since: &mut Instant| since.elapsed() > grace / 2 || !self.rescue.poll(attempt);
+        if let Some(since) = self.term_held_since.take_if(is_over) {
+            self.rescue.remove_all();
+            self.attempt.stop(Signal::TERM, grace.saturating_sub(since.elapsed()));
         }
     }
 
@@ -365,7 +386,7 @@ impl Supervisor {
         };
         let told_to_end = async {
             while self.signalled.is_none() && !self.ends_job(signals.next().await) {}
-            tokio::time::sleep(LINGER).await;
+            sleep(LINGER).await;
         };
         tokio::select! {
             () = all => {}

@@ -57,11 +57,33 @@ impl RescueFolder {
         if order.refusal.is_some() {
             self.remove_before(order.attempt);
         }
-        let folder = self.of_attempt(attempt);
-        if order.attempt == attempt && std::mem::replace(&mut self.asked, attempt) < attempt {
-            let saving = Saving { began: Instant::now(), states: BTreeMap::new() };
-            self.saving = write_request(&folder, order).is_ok().then_some(saving);
+        if order.attempt == attempt {
+            self.ask(order);
         }
+        self.poll(attempt)
+    }
+
+    /// This node keeps no copy. But if its ranks ended between two steps, the others would repeat
+    /// one. Returns whether they must be waited for.
+    pub fn before_leaving(&mut self, attempt: u32) -> bool {
+        if fs::write(self.of_attempt(attempt).join("leaving"), "").is_err() {
+            return false;
+        }
+        self.ask(&RescueOrder { attempt, is_planned: true, ..RescueOrder::default() });
+        self.poll(attempt)
+    }
+
+    fn ask(&mut self, order: &RescueOrder) {
+        if std::mem::replace(&mut self.asked, order.attempt) < order.attempt {
+            let saving = Saving { began: Instant::now(), states: BTreeMap::new() };
+            let written = write_request(&self.of_attempt(order.attempt), order);
+            self.saving = written.is_ok().then_some(saving);
+        }
+    }
+
+    /// Looks at the ranks of `attempt`, and returns whether one is still saving.
+    pub fn poll(&mut self, attempt: u32) -> bool {
+        let folder = self.of_attempt(attempt);
         self.saving.take_if(|saving| !saving.is_any_saving(&folder));
         self.is_saving()
     }

@@ -31,6 +31,8 @@ parser.add_argument("--checkpoint-every", type=int, default=0)
 parser.add_argument("--export-every", type=int, default=0, help="the last rank saves alone")
 parser.add_argument("--evaluate", choices=["no-grad", "as-training"], help="after each third step")
 parser.add_argument("--step-seconds", type=float, default=0)
+parser.add_argument("--slow-batch", type=int, help="the batch after this step takes 3 s")
+parser.add_argument("--workers", type=int, default=0, help="of a DataLoader that only idles")
 parser.add_argument("--timeout", type=float, default=600)
 parser.add_argument(
     "--gate", type=int, help="steps are slow from this one, until a file `open` exists"
@@ -180,6 +182,8 @@ scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10*
 scaler = torch.amp.GradScaler(device.type, growth_interval=2, enabled=args.amp)
 cursor = Cursor(0 if args.same else 100 * rank)
 extra = {"scheduler": scheduler, "cursor": cursor, **({"scaler": scaler} if args.amp else {})}
+if args.workers:
+    idle = iter(torch.utils.data.DataLoader(range(99), num_workers=args.workers))
 for seed in (random.seed, numpy.random.seed, torch.manual_seed):
     seed(1 + rank)
 strikes.poisoned.append(net[0].weight)
@@ -209,7 +213,7 @@ try:
             save_checkpoint(at["step"])
         # A test has a long time to stop the job, and a short wait for its end.
         is_open = args.gate and (at["step"] < args.gate or os.path.exists("open"))
-        time.sleep(0 if is_open else args.step_seconds)
+        time.sleep(3 if at["step"] == args.slow_batch else 0 if is_open else args.step_seconds)
     strikes.note("ended", digest=strikes.digest(net, optimizer), step=at["step"])
     dist.barrier()
 except BaseException:

@@ -15,7 +15,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from .timeline import NEXT, Record, Values
+from .timeline import NEXT, PAUSED, Record, Values
 
 TOKEN_BYTES = 16
 CONNECT_SECONDS = 5
@@ -91,9 +91,9 @@ class Backup:
             self._take_messages(self._callers[0][1])
 
     def is_due(self, step: int) -> bool:
-        """Whether the sender is alive, and has yet to begin the step after this one."""
+        """Whether the sender is alive, and has yet to begin what follows this step."""
         records = [steps.get(step, {}) for steps in self.records.values()]
-        return not self._has_sender_ended and any(NEXT not in it for it in records)
+        return not self._has_sender_ended and any(not it.keys() & {NEXT, PAUSED} for it in records)
 
     def _accept(self) -> None:
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """The files of a node's rescue folder, which is in memory and private to the job's user.
 
 attempt-K/request.json       from the launcher: save now. Without it, nothing of K is restored
+attempt-K/leaving            from the launcher: this node is ending, so stop but make no copy
 attempt-K/PID.state          to the launcher: `armed`, `saving` with a count, or `done`
 attempt-K/outcome.json       to the launcher: where attempt K has resumed, and why
 attempt-K/RANK.calls         one byte for each call of `protect`
@@ -95,6 +96,9 @@ class AttemptFolder:
         except (OSError, ValueError):
             return None
         return Request(found["is_planned"], tuple(found["distrusted_ranks"]), found["refusal"])
+
+    def is_leaving(self) -> bool:
+        return (self.path / "leaving").exists()
 
     def replace(self, name: str, data: bytes) -> None:
         new = self.path / f"{name}.{threading.get_native_id()}.new"

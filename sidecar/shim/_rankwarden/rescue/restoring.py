@@ -156,7 +156,16 @@ class Restore:
         def assemble() -> tuple[Manifest, Resumption]:
             manifest: Manifest = exchange.get(f"manifest/{own.source}")
             records = exchange.get(f"records/{exchange.rank}") if own.has_record else [{}, {}]
-            return manifest, _resumption(records, manifest, own)
+            before, record = records
+            inputs, is_resized = manifest.inputs, own.is_resized
+            if not own.is_repeated:
+                return manifest, timeline.resume(record, manifest.record, inputs, is_resized)
+            if isinstance(manifest.earlier, str):
+                raise NoRescue(manifest.earlier)
+            timeline.check_not_paused(before)
+            stepped = timeline.after_optimizer(record, manifest.record, is_resized)
+            resumption = timeline.resume(before, manifest.earlier, inputs, is_resized)
+            return manifest, resumption._replace(repeated=stepped)
 
         exchange.together(share, self._layout.device)
         try:
@@ -188,26 +197,3 @@ class Restore:
             self._transfer.scan(path, [len(it) for it in tensors], local.files, fill)
         for tensor in filter(len, tensors if own.is_broadcast else ()):
             dist.broadcast(tensor, own.source, layout.replica_group)
-
-
-def _resumption(records: list[Record], manifest: Manifest, own: Assignment) -> Resumption:
-    """`records` are this rank's, of the step before the copy's and of that step."""
-
-    def resume(before: Record, record: Record) -> Resumption:
-        if not own.is_repeated:
-            return timeline.resume(record, manifest.inputs)
-        stepped = timeline.after_optimizer(record, manifest.record)
-        return timeline.resume(before, manifest.inputs)._replace(repeated=stepped)
-
-    earlier = manifest.earlier if own.is_repeated else {}
-    if isinstance(earlier, str):
-        raise NoRescue(earlier)
-    if own.is_repeated:
-        timeline.check_not_paused(records[0])
-    if not own.is_resized:
-        return resume(*records)
-    try:
-        resumption = resume(*records)
-    except NoRescue:  # a new rank keeps the random state that the script has given it
-        resumption = Resumption({}, {})
-    return timeline.resize(resumption, resume(earlier, manifest.record))

@@ -15,6 +15,7 @@ from .layout import as_bytes, local, own_rank, world_size
 from .repeating import check_independent_of_loss
 from .timeline import (
     NEXT,
+    PAUSED,
     STEPPED,
     Record,
     check_next,
@@ -112,8 +113,10 @@ class Save:
 
     def _wait_for_backup(self) -> None:
         """The other rank may be slower to begin the next step, and its pod may be ending."""
-        tracker = self._tracker
-        while tracker.backup and tracker.backup.is_due(tracker.finished) and not tracker.is_stuck:
+        tracker, backup = self._tracker, self._tracker.backup
+        while backup and backup.is_due(tracker.finished):
+            if tracker.is_stuck(is_patient=self._request.is_planned):
+                return
             self._wait()
             tracker.poll()
 
@@ -127,7 +130,10 @@ class Save:
                 step = tracker.steps.get(held) if held is not None else None
                 is_complete = step is not None and NEXT in step.record()
                 is_still = self.is_host_still() and tracker.finished == tracker.step
-                if tracker.is_stuck or is_still and is_complete or is_urgent and is_complete:
+                # One batch may take far longer than the others.
+                is_loading = step is not None and not step.points.keys() & {NEXT, PAUSED}
+                is_stuck = tracker.is_stuck(is_patient=self._request.is_planned and is_loading)
+                if is_stuck or is_still and is_complete or is_urgent and is_complete:
                     self.has_chosen = True
                     break
             self._wait()
@@ -139,7 +145,12 @@ class Save:
             raise NoRescue("NCCL may have been aborted before its last step")
         return held
 
+    def _check_staying(self) -> None:
+        if self._folder.is_leaving():
+            raise NoRescue("its node is ending")
+
     def _copy(self, number: int) -> None:
+        self._check_staying()
         tracker = self._tracker
         with tracker.lock:
             self._check_held(number)
@@ -241,6 +252,7 @@ class Save:
 
     def _check_progress(self, partial: Path) -> None:
         self._beat()
+        self._check_staying()
         os.utime(partial)
         if not memory.room(partial):
             raise NoRescue("memory ran short during its copy")

@@ -70,7 +70,7 @@ class Session:
         self._save: Save | None = None
         self._saving = threading.Lock()
         self._may_go_on = threading.Event()
-        self._is_parked = self._is_leaving = self._is_ending = self._is_closed = False
+        self._is_parked = self._is_ending = self._is_closed = False
         self._hint: tuple[str, float] | None = "", 0.0
         self._thread = threading.Thread(target=self._run, name="rankwarden", daemon=True)
 
@@ -151,7 +151,7 @@ class Session:
 
     def at_forward(self, hook: Callable[[], None]) -> None:
         self.follow(hook)
-        if self._save or self._is_leaving:
+        if self._save:
             self._park()
 
     def before_step(self) -> None:
@@ -207,8 +207,6 @@ class Session:
         while not self._is_closed:
             if self._sigterm.wait(SHORT_TICK_SECONDS if is_waiting else TICK_SECONDS):
                 self._save_once(self._folder.request() or Request())
-                if not self._save:
-                    self._leave_at_forward()
                 return self._sigterm.release()
             if self._save:
                 continue
@@ -225,15 +223,6 @@ class Session:
                 if not has_cleaned:
                     self._folder.remove_earlier()
                     has_cleaned = True
-
-    def _leave_at_forward(self) -> None:
-        """This node keeps no copy. If it ended between two steps, the others would repeat one."""
-        self._is_leaving, tracker = True, self.tracker
-        with suppress(RuntimeError):
-            while tracker.backup and not (self._is_closed or tracker.is_stuck):
-                if self._is_parked and not tracker.poll():
-                    return
-                time.sleep(SHORT_TICK_SECONDS)
 
     def _save_once(self, request: Request) -> None:
         with self._saving:

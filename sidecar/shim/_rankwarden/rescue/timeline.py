@@ -50,7 +50,20 @@ def changed_after_step(record: Record) -> set[str]:
     return changed(record[STEPPED][1], record[NEXT][1])
 
 
-def resume(record: Record, inputs: AbstractSet[str]) -> Resumption:
+def resume(own: Record, source: Record, inputs: AbstractSet[str], is_resized: bool) -> Resumption:
+    """`source` is the record of the rank that made the copy."""
+    if not is_resized:
+        return _resume(own, inputs)
+    ours = _resume(own, inputs) if own.keys() >= {STEPPED, NEXT} else Resumption({}, {})
+    theirs = _resume(source, inputs)
+    _check_shared(ours.at_protect, theirs.at_protect)
+    return ours._replace(
+        at_protect=_merge(ours.at_protect, theirs.at_protect),
+        at_forward=_merge(ours.at_forward, theirs.at_forward),
+    )
+
+
+def _resume(record: Record, inputs: AbstractSet[str]) -> Resumption:
     if STEPPED not in record or NEXT not in record:
         raise NoRescue("its state between two steps was not recorded")
     stepped, following = record[STEPPED][1], record[NEXT][1]
@@ -60,7 +73,18 @@ def resume(record: Record, inputs: AbstractSet[str]) -> Resumption:
     return Resumption({**stepped, **updated}, late, was_paused=PAUSED in record)
 
 
-def after_optimizer(own: Record, source: Record) -> Values:
+def after_optimizer(own: Record, source: Record, is_resized: bool) -> Values:
+    if not is_resized:
+        return _follow(own, source)
+    try:
+        ours = _follow(own, source)
+    except NoRescue:
+        ours = {}
+    _check_shared(ours, source[STEPPED][1])
+    return _merge(ours, source[STEPPED][1])
+
+
+def _follow(own: Record, source: Record) -> Values:
     """A rank that died may lack STEPPED. It has then moved on as the rank `source` has."""
     if STEPPED in own:
         return own[STEPPED][1]
@@ -74,22 +98,16 @@ def after_optimizer(own: Record, source: Record) -> Values:
     return values
 
 
-def resize(own: Resumption, source: Resumption) -> Resumption:
-    """At another world size, a rank takes all from `source` but its random state."""
-    differences = changed(source.at_protect, own.at_protect)
-    for name in sorted(differences | changed(source.repeated or {}, own.repeated or {})):
+def _check_shared(ours: Values, theirs: Values) -> None:
+    for name in sorted(changed(theirs, ours)):
         if name.startswith(EXTRA):
             raise NoRescue(f"{name} differs between ranks, and the world size has changed")
 
-    def merge(ours: Values, theirs: Values) -> Values:
-        values = {name: it for name, it in theirs.items() if not name.startswith(RANDOM)}
-        return {**values, **{name: it for name, it in ours.items() if name.startswith(RANDOM)}}
 
-    return own._replace(
-        at_protect=merge(own.at_protect, source.at_protect),
-        at_forward=merge(own.at_forward, source.at_forward),
-        repeated=source.repeated and merge(own.repeated or {}, source.repeated),
-    )
+def _merge(ours: Values, theirs: Values) -> Values:
+    """At another world size, a rank keeps only its random state. A new one keeps the script's."""
+    values = {name: it for name, it in theirs.items() if not name.startswith(RANDOM)}
+    return {**values, **{name: it for name, it in ours.items() if name.startswith(RANDOM)}}
 
 
 def check_not_paused(before: Record) -> None:

@@ -92,10 +92,9 @@ class Tracker:
     def is_in_step(self) -> bool:
         return self._depth > 0
 
-    @property
-    def is_stuck(self) -> bool:
-        patience = min(max(2 * self._step_seconds, SHORTEST_PATIENCE), LONGEST_PATIENCE)
-        return time.monotonic() - self._moved_at > patience
+    def is_stuck(self, is_patient: bool) -> bool:
+        usual = min(max(2 * self._step_seconds, SHORTEST_PATIENCE), LONGEST_PATIENCE)
+        return time.monotonic() - self._moved_at > (LONGEST_PATIENCE if is_patient else usual)
 
     def is_training(self) -> bool:
         """Whether a forward pass now is part of a step. An evaluation may leave autograd on."""
