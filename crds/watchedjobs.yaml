@@ -163,7 +163,7 @@ spec:
                     format: int32
                     type: integer
                   bundle:
-                    description: 'Where it goes: a URL, or an operator''s pod and a folder in it.'
+                    description: 'Where it goes: a URL, or the operator''s pod that first stores it and a folder.'
                     type: string
                   cause:
                     description: Such as crashed, absent, frozen, mismatch, preempted or unknown.
@@ -251,7 +251,7 @@ spec:
                       format: int32
                       type: integer
                     bundle:
-                      description: 'Where its evidence goes: a URL, or an operator''s pod and a folder in it.'
+                      description: 'Where its evidence goes: a URL, or the operator''s pod that first stores it and a folder.'
                       nullable: true
                       type: string
                     cause:

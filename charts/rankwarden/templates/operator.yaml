@@ -34,8 +34,8 @@ spec:
   {{- else }}
   strategy:
     type: RollingUpdate
-    {{- if and $claimName (eq $replicas 1) }}
-    # A claim that only one node can mount would hold a second pod up.
+    {{- if and (eq $replicas 1) (not $isTemporary) }}
+    # A second pod could wait for ever, as for a claim that only one node can mount.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
     {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}

@@ -108,7 +108,7 @@ pub struct DumpStatus {
     pub attempt: i32,
     /// When it was taken.
     pub time: Time,
-    /// Where it goes: a URL, or an operator's pod and a folder in it.
+    /// Where it goes: a URL, or the operator's pod that first stores it and a folder.
     pub bundle: String,
 }
 
@@ -207,7 +207,7 @@ pub struct IncidentStatus {
     pub quarantine: Option<String>,
     /// Where the next attempt has resumed, if the script calls rankwarden.protect.
     pub rescue: Option<RescueStatus>,
-    /// Where its evidence goes: a URL, or an operator's pod and a folder in it.
+    /// Where its evidence goes: a URL, or the operator's pod that first stores it and a folder.
     pub bundle: Option<String>,
     /// The attempt in which it happened.
     pub attempt: i32,
