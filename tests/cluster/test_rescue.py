@@ -1,20 +1,16 @@
 """Rescue between real pods, each with a rescue folder of its own."""
 
-import sys
-from functools import partial
-
 from jobs import REAL, Job, demo, kill_rank, pod_spec, trainer, with_python
 from support.paths import JOBS
-from support.rescue import digests, events, launch, resumed
-from support.run import Run
+from support.rescue import digests, events, resumed
 from support.waiting import wait_for
 
 ARGUMENTS = ["--steps=300", "--gate=3", "--workers=1"]
 
 
-def protected_job(folder):
-    resource = with_python(demo("rescued", spares=1))
-    command = ["python", str(JOBS / "protected.py"), *ARGUMENTS, "--step-seconds=0.5"]
+def protected_job(name, folder, *arguments, **spec):
+    resource = with_python(demo(name, **spec))
+    command = ["python", str(JOBS / "protected.py"), *ARGUMENTS, *arguments]
     trainer(resource).update(command=command, workingDir="/notes")
     trainer(resource)["volumeMounts"].append({"name": "notes", "mountPath": "/notes"})
     pod_spec(resource)["volumes"].append({"name": "notes", "hostPath": {"path": str(folder)}})
@@ -34,7 +30,7 @@ def test_a_spare_gets_the_state_of_a_lost_pod_and_planned_stops_lose_no_step(tmp
         first = wait_for(later, f"an attempt after {attempt} to train")[0]
         return first["attempt"], max(finished(attempt)) - (first["step"] - 1)
 
-    job = protected_job(tmp_path)
+    job = protected_job("rescued", tmp_path, "--step-seconds=0.5", spares=1)
     wait_for(lambda: is_ready(1), "steps and a spare")
     kill_rank("rescued-1", 1)
     # If this comes late, it ends the second attempt before that has trained.
@@ -60,6 +56,11 @@ def test_a_spare_gets_the_state_of_a_lost_pod_and_planned_stops_lose_no_step(tmp
     job.until("Succeeded", attempt)
     job.delete()
 
-    options = {"forks": True, "PYTHON_EXEC": sys.executable, "OMP_NUM_THREADS": "1"}
-    healthy = launch(partial(Run, tmp_path / "healthy"), 2, *ARGUMENTS, **options).finish()
-    assert digests(tmp_path) == digests(healthy.folder)
+    # This runs in pods too, because the machine's environment can select other BLAS kernels.
+    reference = tmp_path / "reference"
+    reference.mkdir()
+    (reference / "open").touch()
+    job = protected_job("not-rescued", reference)
+    job.until("Succeeded", 1)
+    job.delete()
+    assert digests(tmp_path) == digests(reference)
