@@ -23,7 +23,7 @@ use self::backoff::CreationBackoff;
 use self::plan::Changes;
 use super::conditions::Description;
 use super::{Job, JobBackend, JobProfile, JobState, fill_in_node, is_spread, refusal, sites};
-use crate::api::{JobStatus, NcclJob, seconds};
+use crate::api::{JobStatus, NcclJob};
 use crate::context::Context;
 use crate::kueue::{self, WorkloadCache};
 use crate::nodes::Nodes;
@@ -207,10 +207,8 @@ impl JobBackend for Owned {
         describe::describe(&snapshot, &state.coordinator, too_many.as_deref().or(refused))
     }
 
-    fn has_expired(JobState { resource, .. }: &JobState<Self>) -> bool {
-        let finished = resource.status.as_ref().and_then(|it| it.completion_time.as_ref());
-        let life = finished.zip(resource.spec.ttl_seconds_after_finished);
-        life.is_some_and(|(finished, life)| now().unix - seconds(finished) >= life as f64)
+    fn has_expired(state: &JobState<Self>) -> bool {
+        state.snapshot(state.coordinator.record(), &state.context.nodes()).has_expired()
     }
 
     fn has_work(state: &mut JobState<Self>) -> bool {

@@ -16,6 +16,9 @@ use crate::api::seconds;
 use crate::kueue;
 use crate::pod::{PodOptions, PodRole, PodView};
 
+/// How many seconds a finished job waits for its agents' last uploads, whatever its TTL.
+const LAST_UPLOADS: f64 = 30.0;
+
 /// What to do to a job's pods.
 #[derive(Debug, Default, PartialEq)]
 pub struct Changes {
@@ -65,6 +68,21 @@ impl<'a> JobSnapshot<'a> {
     pub fn usable_spares(&self) -> impl Iterator<Item = &'a PodView> {
         let spares = self.assignments.spares();
         spares.filter(|pod| pod.node.is_some() && !pod.is_deleted() && !self.is_unusable(pod))
+    }
+
+    /// Whether the job is to be deleted. After that its agents' uploads are refused, so a job with
+    /// evidence first waits for its pods to end.
+    pub fn has_expired(&self) -> bool {
+        let finished = self.job.status.as_ref().and_then(|status| status.completion_time.as_ref());
+        let Some((finished, ttl)) = finished.zip(self.job.spec.ttl_seconds_after_finished) else {
+            return false;
+        };
+        let age = self.now - seconds(finished);
+        let has_evidence = self.record.incident.is_some() || self.record.dump.is_some();
+        let may_upload = |pod: &PodView| pod.slot.is_some() && pod.node.is_some() && !pod.is_over;
+        let awaits_uploads =
+            has_evidence && age < LAST_UPLOADS && self.assignments.all().any(may_upload);
+        age >= ttl as f64 && !awaits_uploads
     }
 
     fn delete_all(&self) -> Changes {

@@ -243,6 +243,29 @@ fn after_a_success_other_containers_run_to_their_end_unless_a_grace_period_is_se
 }
 
 #[test]
+fn a_short_ttl_waits_for_the_agents_that_may_still_upload_evidence() {
+    let uploading = || PodView { is_over: false, ..ended(pod(0, "a")) };
+    for (ttl, ago, has_incident, pod, has_expired) in [
+        (Some(0), 1.0, true, uploading(), false),
+        (Some(0), 1.0, true, deleted(uploading()), false),
+        (Some(0), 31.0, true, uploading(), true),
+        (Some(0), 1.0, false, uploading(), true),
+        (Some(0), 1.0, true, ended(pod(0, "a")), true),
+        (Some(0), 1.0, true, pod(0, ""), true),
+        (Some(0), 1.0, true, spare(0, "a"), true),
+        (Some(60), 31.0, true, ended(pod(0, "a")), false),
+        (None, 900.0, false, ended(pod(0, "a")), false),
+    ] {
+        let spec = json!({"replicas": 1, "ttlSecondsAfterFinished": ttl});
+        let mut world = world(spec, Phase::Failed, 1, [pod.clone()]);
+        world.record.incident = has_incident.then(Default::default);
+        world.job.status.get_or_insert_default().completion_time =
+            Some(crate::api::time(NOW - ago));
+        assert_eq!(world.snapshot().has_expired(), has_expired, "{ttl:?} {ago} {pod:?}");
+    }
+}
+
+#[test]
 fn a_replacement_joins_the_gang_only_if_the_other_pods_are_in_it() {
     for is_in_gang in [true, false] {
         let pods = [PodView { is_in_gang, ..pod(0, "a") }, deleted(pod(1, "b"))];
