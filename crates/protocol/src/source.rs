@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A source of collectives. The numbers are those on the health page.
+/// A source of collectives. The numbers are those on the health page, and one that writes a page must
+/// be listed in [`Self::from_code`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[repr(u8)]
@@ -34,6 +35,8 @@ pub struct Capabilities {
     pub graph_replays: bool,
     /// Whether its operations are on the host, and so need no GPU to finish.
     pub is_on_host: bool,
+    /// Whether it writes a health page.
+    pub is_on_page: bool,
 }
 
 impl Source {
@@ -45,10 +48,13 @@ impl Source {
 
     /// What it can see.
     pub fn capabilities(self) -> Capabilities {
-        Capabilities {
-            ends: self != Self::PluginLight,
-            graph_replays: self == Self::PluginFull,
-            is_on_host: self == Self::GlooRecorder,
+        let basic = Capabilities { ends: true, ..Capabilities::default() };
+        match self {
+            Self::PluginFull => Capabilities { graph_replays: true, is_on_page: true, ..basic },
+            Self::PluginLight => Capabilities { ends: false, is_on_page: true, ..basic },
+            Self::CommLib => Capabilities { is_on_page: true, ..basic },
+            Self::GlooRecorder => Capabilities { is_on_host: true, ..basic },
+            Self::NcclRecorder | Self::Other => basic,
         }
     }
 

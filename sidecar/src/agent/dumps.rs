@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rankwarden_protocol::{CallSite, Rank};
+use rankwarden_protocol::{CallSite, CommState, Rank};
 use rustix::fs::{Mode, OFlags};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -64,6 +64,13 @@ pub async fn wait_for(files: &[PathBuf]) {
     let _ = timeout(DEADLINE, written).await;
 }
 
+/// RAS must not be asked while a communicator is being built, which only a collective in flight on a
+/// health page rules out.
+pub fn may_ask_ras<'a>(comms: impl IntoIterator<Item = &'a CommState>) -> bool {
+    let on_pages = comms.into_iter().filter(|comm| comm.source.capabilities().is_on_page);
+    on_pages.filter_map(|comm| comm.position.as_ref()).any(|position| position.oldest().is_some())
+}
+
 /// The report in JSON. Only NCCL 2.28.7 and later agree to that format, and only they are safe to ask.
 pub async fn ras(address: SocketAddr) -> Option<String> {
     let ask = async {
@@ -87,9 +94,27 @@ pub async fn ras(address: SocketAddr) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use rankwarden_protocol::{Collective, Position, Source, Unfinished};
     use tokio::net::TcpListener;
 
     use super::*;
+
+    #[test]
+    fn ras_is_asked_only_with_a_collective_in_flight_on_a_health_page() {
+        let in_flight = Unfinished::Oldest(Collective { seq: 0, signature: Default::default() });
+        for (source, unfinished, may_ask) in [
+            (Source::PluginFull, in_flight, true),
+            (Source::PluginLight, in_flight, true),
+            (Source::CommLib, in_flight, true),
+            (Source::PluginFull, Unfinished::Nothing, false),
+            (Source::NcclRecorder, in_flight, false),
+            (Source::GlooRecorder, in_flight, false),
+        ] {
+            let position = Some(Position { unfinished, ..Position::default() });
+            let comm = CommState { source, position, ..CommState::default() };
+            assert_eq!(may_ask_ras([&comm]), may_ask, "{source}");
+        }
+    }
 
     #[tokio::test]
     async fn an_nccl_that_is_too_old_is_never_asked_for_its_status() {

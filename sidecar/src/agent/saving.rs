@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwarden_protocol::{
-    BundleId, Cause, Process, Rank, RankEvidence, Save, Source, ThreadStack,
-};
+use rankwarden_protocol::{BundleId, Cause, Process, Rank, RankEvidence, Save, ThreadStack};
 use rankwarden_render::plain;
 
 use super::bundle::{Bundle, RankFiles};
@@ -50,13 +48,9 @@ impl Agent {
             dumps::ask(watch.dir(), it.rank, uses_nccl && watch.can_dump())
         };
         let files: Vec<_> = running.filter_map(ask).collect();
-        // One report covers the whole job. RAS must not be asked while a communicator is being built,
-        // which only a collective in flight on a page rules out.
-        let comms = evidence.iter().flat_map(|rank| &rank.comms);
-        let paged = comms.filter(|comm| comm.source != Source::NcclRecorder);
-        let mut positions = paged.filter_map(|comm| comm.position.as_ref());
-        let is_built = positions.any(|position| position.oldest().is_some());
-        let ras = self.status.ras.filter(|_| is_built && self.ranks.contains_key(&0));
+        let is_safe = dumps::may_ask_ras(evidence.iter().flat_map(|rank| &rank.comms));
+        // One report covers the whole job.
+        let ras = self.status.ras.filter(|_| is_safe && self.ranks.contains_key(&0));
         let ras = async { dumps::ras(ras?).await };
         let ((), ras) = tokio::join!(dumps::wait_for(&files), ras);
         self.file(save, BundleId::of(incident), evidence, ras).await;
