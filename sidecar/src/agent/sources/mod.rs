@@ -14,11 +14,12 @@ use rankwarden_protocol::{CommState, Source};
 const FILE_KINDS: &[FileKind] = &[page::KIND];
 
 struct FileKind {
+    /// Of its files. No other file in the rank's folder may have it.
     extension: &'static str,
     open: fn(&Path) -> Opened,
 }
 
-/// `None` while the file is still being made.
+/// `None` while the file is still being made. After an error, the file is not tried again.
 type Opened = Result<Option<Box<dyn CollectiveSource>>, Box<dyn Error>>;
 
 pub trait CollectiveSource {

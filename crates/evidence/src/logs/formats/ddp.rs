@@ -1,4 +1,6 @@
 //! DDP's check, as it starts, that all ranks have the same model.
+//!
+//! This reads the rank and its number of parameters. A rule in `rules.yaml` gives the error its meaning.
 
 use super::Format;
 use crate::logs::event::{EventKind, Parsed};
