@@ -119,6 +119,11 @@ def test_a_rank_is_not_restarted_for_a_slow_reader_of_its_output(start):
     assert run.finish().incidents == []
 
 
+def test_watching_and_protect_keep_none_of_the_jobs_tensors_alive(start):
+    run = start("run", "--nproc-per-node", 2, JOBS / "frees_tensors.py").finish()
+    assert run.out.split() == ["alive:", "[]"] * 2 and "will not be rescued" not in run.err
+
+
 @pytest.mark.parametrize("example", ["pytorch.yaml", "indexed-job.yaml"])
 def test_the_cluster_example_holds_the_local_one(example):
     script = textwrap.indent((ROOT / "examples/train.py").read_text(), "    ")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+from . import stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,9 +68,5 @@ def is_waiting() -> bool:
     """Whether one of those threads waits for a work handle. A receive may be posted long before."""
     import linecache
 
-    for thread, frame in sys._current_frames().items():
-        if thread in _threads:
-            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-            if ".wait(" in line:
-                return True
-    return False
+    found = stacks.of_other_threads().items() if _threads else ()
+    return any(".wait(" in linecache.getline(*stack[0]) for it, stack in found if it in _threads)

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
+from . import stacks
 
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
@@ -16,20 +13,18 @@ def find() -> int | None:
     """Its native id. None if the main thread may be it, or if no other stands out."""
     import threading
 
-    frames = sys._current_frames()
-    if _may_train(frames.get(threading.main_thread().ident or 0)):
+    threads = {
+        thread
+        for thread, stack in stacks.of_other_threads().items()
+        if any(_may_train(file) for file, _ in stack)
+    }
+    if threading.main_thread().ident in threads:
         return None
-    found = [it for it in threading.enumerate() if _may_train(frames.get(it.ident or 0))]
-    found = [it for it in found if it is not threading.current_thread()]
+    found = [it for it in threading.enumerate() if it.ident in threads]
     return found[0].native_id if len(found) == 1 else None
 
 
-def _may_train(frame: FrameType | None) -> bool:
-    """Whether the stack has the user's own code, or PyTorch's apart from its data loader."""
-    while frame is not None:
-        file = frame.f_code.co_filename
-        is_library = "-packages/" in file or file.startswith(("<", STANDARD_LIBRARY))
-        if not is_library or ("/torch/" in file and "/torch/utils/data/" not in file):
-            return True
-        frame = frame.f_back
-    return False
+def _may_train(file: str) -> bool:
+    """Whether it is the user's own code, or PyTorch's apart from its data loader."""
+    is_library = "-packages/" in file or file.startswith(("<", STANDARD_LIBRARY))
+    return not is_library or ("/torch/" in file and "/torch/utils/data/" not in file)

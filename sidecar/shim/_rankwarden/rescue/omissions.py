@@ -6,8 +6,10 @@ attributes, because `state_dict` can have side effects, such as starting a data 
 
 from __future__ import annotations
 
+import sys
 import weakref
 from contextlib import suppress
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType
 from typing import Any, Callable, Iterator, Mapping
@@ -106,9 +108,20 @@ def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
     """Those of the frame, its file and its callers in that file, with the attributes of `self`."""
     scopes = [frame.f_globals] if frame else []
     while frame and frame.f_globals is scopes[0]:
-        scopes.append(frame.f_locals)
+        scopes.append(_locals(frame))
         frame = frame.f_back
     for scope in scopes:
         yield from list(scope.items())
         for name, value in getattr(scope.get("self"), "__dict__", {}).items():
             yield f"self.{name}", value
+
+
+def _locals(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 the frame keeps a copy, in which a deleted checkpoint would live on."""
+    kept = frame.f_locals
+    variables = dict(kept)
+    # Any further reference is the script's own, from `locals()`.
+    is_private = sys.version_info < (3, 13) and sys.getrefcount(kept) == 3
+    if is_private and frame.f_code.co_flags & CO_OPTIMIZED:
+        kept.clear()
+    return variables
