@@ -45,6 +45,9 @@ def survives(ranks, args, faults, start, *, job="protected.py", flags=STALL, ste
     reasons = [it["reason"] for it in run.finish().report["rescues"] if "reason" in it]
     found = resumed(run.folder)[1:], [cause for cause, _, _ in run.incidents], digests(run.folder)
     steps = steps or [step - 1 for *_, step in faults]
+    if "--runs-ahead" in args:
+        # If the GPU had not begun the interrupted step, the one before it runs again.
+        steps = [it - (it - 1 in found[0]) for it in steps]
     assert found == (steps, [CAUSES[it[1]] for it in faults], expected), (found, expected, reasons)
     return f"resumed at steps {steps}" + "".join(f"; {it}" for it in reasons)
 

@@ -120,6 +120,9 @@ def train_step():
             reach("loss")
             overflows = args.amp and at["step"] % 5 == 3
             scaler.scale(loss * (float("inf") if overflows else 1)).backward()
+        # A shared GPU may otherwise not have begun this short step when its fault strikes.
+        if not is_last and not args.runs_ahead:
+            loss.item()
     at["micro"] = None
     reach("reduced")
     scaler.step(optimizer)

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+import pyarrow
 import torch.distributed as dist
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -43,7 +44,8 @@ def write_tokenizer(folder):
 
 
 def rows(_path):
-    return Dataset.from_dict({"text": [" ".join(WORDS * 8)] * 200})
+    # datasets 5.2 cannot compute a fingerprint with pyarrow 27.
+    return Dataset(pyarrow.table({"text": [" ".join(WORDS * 8)] * 200}), fingerprint="rows")
 
 
 layout, fault, culprit = sys.argv[1:]
