@@ -10,12 +10,22 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
+from torch.utils import data
 
 from support.paths import ROOT
 
 sys.path.append(str(ROOT / "sidecar/shim"))
 import rankwarden
-from _rankwarden.rescue import NoRescue, memory, planning, session, start, timeline, transfer
+from _rankwarden.rescue import (
+    NoRescue,
+    memory,
+    planning,
+    session,
+    shuffles,
+    start,
+    timeline,
+    transfer,
+)
 from _rankwarden.rescue.layout import Layout, as_bytes
 from _rankwarden.rescue.planning import Copy, Offer, Reason
 from _rankwarden.rescue.small_state import SmallState
@@ -223,6 +233,11 @@ def test_a_reason_that_many_ranks_give_is_quoted_once():
         planning.choose(offers)
 
 
+def small_model():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
 @pytest.fixture
 def attempt(tmp_path, monkeypatch):
     """Call it to begin the next attempt of a job that runs in this process."""
@@ -238,8 +253,7 @@ def attempt(tmp_path, monkeypatch):
         if session._current:
             session._current.end(has_failed=True)
         monkeypatch.setenv("RANKWARDEN_ATTEMPT", str(number))
-        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+        return small_model()
 
     yield begin
     session.close_current()
@@ -314,6 +328,107 @@ def test_a_checkpoint_right_after_a_rescue_is_prevented(attempt, tmp_path, fails
         model.state_dict()
     assert not start.protect(*attempt(), {}, 0, "").is_rescued
     assert "calls state_dict" in outcome(tmp_path, 3)["reason"]
+
+
+class Buckets(data.Sampler):
+    """Like the sampler of Trainer's `group_by_length`, it shuffles as soon as it is asked."""
+
+    def __iter__(self):
+        return iter(random.sample(range(24), 24))
+
+
+LOADERS = {
+    "shuffle": lambda it: data.DataLoader(it, 2, shuffle=True),
+    "unbatched": lambda it: data.DataLoader(it[:12], None, shuffle=True),
+    "generator": lambda it: data.DataLoader(it, 2, True, generator=torch.Generator()),
+    "weighted": lambda it: data.DataLoader(it, 2, sampler=data.WeightedRandomSampler(it + 1, 24)),
+    "custom": lambda it: data.DataLoader(it, 2, sampler=Buckets()),
+    "workers": lambda it: data.DataLoader(it, 2, True, num_workers=1, persistent_workers=True),
+}
+
+
+@pytest.fixture
+def samplers(monkeypatch):
+    for sampler in shuffles.SAMPLERS:
+        monkeypatch.setattr(sampler, "__iter__", sampler.__iter__)
+    shuffles.intercept(session._follow_sampler)
+
+
+def seed_all():
+    torch.manual_seed(0)
+    random.seed(0)
+
+
+@pytest.mark.usefixtures("samplers")
+@pytest.mark.parametrize(("fails", "resumes"), [(5, 5), (12, 11), (17, 17), (23, 23)])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_shuffled_epoch_goes_on_in_the_same_order(attempt, kind, fails, resumes):
+    """Two loaders run side by side, and a third one evaluates in the middle of an epoch."""
+
+    def run(fails=None, is_protected=True):
+        model, optimizer = attempt() if is_protected else small_model()
+        seed_all()
+        first, second, evaluation = (LOADERS[kind](torch.arange(24.0)) for _ in range(3))
+        done = rankwarden.protect(model, optimizer, step=0).step if is_protected else 0
+        seen = {}
+        for epoch in range(done // 12, 3):
+            for step, batches in enumerate(zip(first, second, strict=True), 12 * epoch):
+                if step >= done:
+                    seen[step] = [it.tolist() for it in batches]
+                    try:
+                        train(model, optimizer, [step], fails=fails)
+                    except KeyError:
+                        return seen
+                    if step == 14:
+                        list(evaluation)
+        return seen
+
+    expected, before, after = run(is_protected=False), run(fails), run()
+    assert min(after) == resumes and before == {step: expected[step] for step in before}
+    assert after == {step: expected[step] for step in after}
+
+
+@pytest.mark.usefixtures("samplers")
+def test_loaders_that_start_over_in_each_step_draw_the_same_batches(attempt):
+    def run(fails=None):
+        model, optimizer = attempt()
+        seed_all()
+        loader, seen = LOADERS["shuffle"](torch.arange(24.0)), []
+        with contextlib.suppress(KeyError):
+            for step in range(rankwarden.protect(model, optimizer, step=0).step, 6):
+                seen.append((step, [next(iter(loader)).tolist() for _ in range(2)]))
+                train(model, optimizer, [step], fails=fails)
+        return seen
+
+    assert run(fails=5)[5:] == run()
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (torch.Generator, lambda it: torch.rand(1, generator=it).item()),
+        (lambda: random.Random(0), lambda it: it.gauss(0, 1)),
+        (lambda: numpy.random.RandomState(0), lambda it: it.randn()),
+        (lambda: numpy.random.default_rng(0), lambda it: it.random()),
+    ],
+    ids=["torch", "python", "random-state", "numpy"],
+)
+def test_the_scripts_own_generators_are_restored(attempt, make, draw):
+    def run(fails=None):
+        model, optimizer = attempt()
+        before, holder, seen = make(), Total({"after": make()}), []
+        # Only the first attempt has this one.
+        _spare = fails and make()
+        with contextlib.suppress(KeyError):
+            for step in range(rankwarden.protect(model, optimizer, step=0).step, 6):
+                seen.append((step, draw(before)))
+                train(model, optimizer, [step], lambda _: draw(holder.value["after"]), fails)
+        return seen, draw(holder.value["after"])
+
+    plain = make()
+    draws = [draw(plain) for _ in range(7)]
+    run(fails=3)
+    assert run() == (list(enumerate(draws))[3:6], draws[6])
 
 
 class Total:

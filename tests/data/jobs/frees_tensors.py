@@ -1,4 +1,4 @@
-"""Prints which of its dropped tensors are still alive. Like Megatron, it turns the collector off."""
+"""Prints which of its dropped tensors are still alive, with the garbage collector off."""
 
 import gc
 import os

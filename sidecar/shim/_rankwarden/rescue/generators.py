@@ -27,11 +27,14 @@ class Generator(Protocol):
 
 
 def global_generators(device: Any) -> dict[str, Generator]:
-    found: dict[str, Generator] = {"python": _Python(), "torch": _Torch(torch.default_generator)}
+    found: dict[str, Generator] = {
+        "python": _Python(),
+        "torch": TorchGenerator(torch.default_generator),
+    }
     if "numpy" in sys.modules:
         found["numpy"] = _NumPy(sys.modules["numpy"])
     if device.type == "cuda":
-        found["cuda"] = _Torch(torch.cuda.default_generators[device.index])
+        found["cuda"] = TorchGenerator(torch.cuda.default_generators[device.index])
     return found
 
 
@@ -43,7 +46,7 @@ class _Python:
         random.setstate(state)
 
 
-class _Torch:
+class TorchGenerator:
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 

@@ -6,10 +6,8 @@ attributes, because `state_dict` can have side effects, such as starting a data 
 
 from __future__ import annotations
 
-import sys
 import weakref
 from contextlib import suppress
-from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType
 from typing import Any, Callable, Iterator, Mapping
@@ -18,6 +16,7 @@ import torch
 
 from . import NoRescue
 from .layout import Layout, as_bytes, persistent_buffers
+from .variables import variables
 
 # How deep, and how far into each container, attributes are followed.
 DEPTH, WIDTH = 3, 64
@@ -39,7 +38,7 @@ class Omissions:
         self._parameters: dict[int, list[weakref.ref[Any]]] = {}
         self._watched: list[tuple[str, weakref.ref[Any], list[Any]]] = []
         saved = self._trained | {id(part) for it in extra.values() for part in self._parts(it)}
-        for name, value in _variables(frame):
+        for name, value in variables(frame):
             if (
                 _is_stateful(value)
                 and id(value) not in saved
@@ -102,26 +101,3 @@ class Omissions:
 
 def _is_stateful(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
-
-
-def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
-    """Those of the frame, its file and its callers in that file, with the attributes of `self`."""
-    scopes = [frame.f_globals] if frame else []
-    while frame and frame.f_globals is scopes[0]:
-        scopes.append(_locals(frame))
-        frame = frame.f_back
-    for scope in scopes:
-        yield from list(scope.items())
-        for name, value in getattr(scope.get("self"), "__dict__", {}).items():
-            yield f"self.{name}", value
-
-
-def _locals(frame: FrameType) -> dict[str, Any]:
-    """Before Python 3.13 the frame keeps a copy, in which a deleted checkpoint would live on."""
-    kept = frame.f_locals
-    variables = dict(kept)
-    # Any further reference is the script's own, from `locals()`.
-    is_private = sys.version_info < (3, 13) and sys.getrefcount(kept) == 3
-    if is_private and frame.f_code.co_flags & CO_OPTIMIZED:
-        kept.clear()
-    return variables

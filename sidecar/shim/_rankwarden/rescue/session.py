@@ -13,13 +13,13 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, NoReturn
+from typing import Any, Callable, Iterator, NoReturn
 
 import torch
 
 from .. import ending, groups, monitor
 from ..files import RANK_DIR
-from . import NoRescue, warn
+from . import NoRescue, shuffles, warn
 from .aborts import Aborts
 from .buckets import GradientOrder
 from .folder import AttemptFolder, Notes, Request
@@ -327,8 +327,16 @@ def _before_checkpoint(owner: Any, *_: Any) -> None:
         _current.before_checkpoint(owner)
 
 
+def _follow_sampler(sampler: Any, indices: Iterator[Any]) -> Iterator[Any]:
+    if not _current:
+        return indices
+    tracker = _current.tracker
+    return tracker.state.shuffles.follow(sampler, indices, tracker.step, tracker.is_starting)
+
+
 @functools.lru_cache(maxsize=None)
 def _install_once() -> None:
+    shuffles.intercept(_follow_sampler)
     step = torch.amp.GradScaler.step
 
     @functools.wraps(step)

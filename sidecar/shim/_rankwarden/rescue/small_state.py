@@ -16,7 +16,9 @@ import torch
 from . import NoRescue
 from .generators import global_generators
 from .layout import Layout, bytes_of, is_dtensor, is_scaler, memory_of
-from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, Values, changed
+from .own_generators import OwnGenerators
+from .shuffles import Shuffles
+from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, SHUFFLES, Values, changed
 
 MAX_BYTES = 1 << 20
 
@@ -124,13 +126,18 @@ def unpack(packed: bytes, gpu: Any) -> Any:
 
 
 class SmallState:
-    def __init__(self, layout: Layout, extra: Mapping[str, Any]) -> None:
+    def __init__(
+        self, layout: Layout, extra: Mapping[str, Any], variables: Iterable[tuple[str, Any]] = ()
+    ) -> None:
         self._layout, self.extra = layout, dict(extra)
         self._items: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
             PARAM_GROUPS: (self._read_groups, self._load_groups),
         }
-        for name, generator in global_generators(layout.device).items():
+        generators, own = global_generators(layout.device), OwnGenerators(variables)
+        for name, generator in {**generators, "script": own}.items():
             self._items[RANDOM + name] = generator.read, generator.load
+        self.shuffles = Shuffles(generators | {f"script {k}": it for k, it in own.found.items()})
+        self._items[SHUFFLES] = self.shuffles.read, self.shuffles.load
         # By name: a generator's last state, and that packed.
         self._generators: dict[str, tuple[Any, bytes]] = {}
         if layout.buffers():

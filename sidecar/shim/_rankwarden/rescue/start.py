@@ -26,6 +26,7 @@ from .small_state import SmallState
 from .timeline import Resumption
 from .tracker import Tracker
 from .transfer import Transfer
+from .variables import variables
 
 # Adam keeps two tensors for each parameter.
 STATE_PER_PARAMETER = 3
@@ -58,10 +59,17 @@ class _Answer(NamedTuple):
 class _Rank:
     """The parts of a rank that can take part."""
 
-    def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any], caller: str) -> None:
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        extra: Mapping[str, Any],
+        caller: str,
+        frame: FrameType | None,
+    ) -> None:
         self.seconds = _read_settings()
         self.layout = Layout(model, optimizer)
-        self.state = SmallState(self.layout, extra)
+        self.state = SmallState(self.layout, extra, variables(frame))
         self.state.capture().wait()
         size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)
         self.transfer = Transfer(self.layout.device, size)
@@ -91,7 +99,8 @@ def protect(
 ) -> Started:
     """`given` is the script's step, if it has given one. `caller` tells this call from others.
 
-    The variables of `frame` are searched for state that is missing from `extra`.
+    The variables of `frame` are searched for random generators, and for state that is missing from
+    `extra`.
     """
     step = given or 0
     session.close_current()
@@ -101,7 +110,7 @@ def protect(
     try:
         folder.create()
         # A script that trains several models must not get one's state for another.
-        rank = _Rank(model, optimizer, extra, f"{caller} {folder.count_call(own_rank())}")
+        rank = _Rank(model, optimizer, extra, f"{caller} {folder.count_call(own_rank())}", frame)
         offer: Offer | str = rank.restore.offer(folder, step)
         with suppress(OSError):
             is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size())

@@ -26,6 +26,7 @@ from . import NoRescue
 
 FORWARD, STEPPED, PAUSED, NEXT = "forward", "stepped", "paused", "next"
 EXTRA, RANDOM, BUFFERS, PARAM_GROUPS = "extra/", "random/", "buffers", "param_groups"
+SHUFFLES = RANDOM + "shuffles"
 
 # Pickled items by their names.
 Values = Dict[str, bytes]
@@ -67,7 +68,7 @@ def _resume(record: Record, inputs: AbstractSet[str]) -> Resumption:
     if STEPPED not in record or NEXT not in record:
         raise NoRescue("its state between two steps was not recorded")
     stepped, following = record[STEPPED][1], record[NEXT][1]
-    updated = {name: it for name, it in following.items() if name not in inputs}
+    updated = {name: it for name, it in following.items() if name not in inputs or name == SHUFFLES}
     # Setting up the loop may draw random numbers, which the first run had drawn long before.
     late = {name: it for name, it in following.items() if name in inputs or name.startswith(RANDOM)}
     return Resumption({**stepped, **updated}, late, was_paused=PAUSED in record)
@@ -113,7 +114,7 @@ def _merge(ours: Values, theirs: Values) -> Values:
 def check_not_paused(before: Record) -> None:
     """A checkpoint at the top of a repeated step would be written again, with the later weights."""
     if PAUSED in before:
-        raise NoRescue("an evaluation or a checkpoint followed the step before")
+        raise NoRescue("an evaluation, a checkpoint or a new epoch followed the step before")
 
 
 def check_next(record: Record, following: Record) -> None:

@@ -85,8 +85,13 @@ class Tracker:
         self.probe = Probe(layout)
 
     @property
+    def is_starting(self) -> bool:
+        """Whether the first training forward pass is still to come."""
+        return self._at_start is not None
+
+    @property
     def is_restore_pending(self) -> bool:
-        return self._at_start is not None or self.repeated is not None
+        return self.is_starting or self.repeated is not None
 
     @property
     def is_in_step(self) -> bool:
