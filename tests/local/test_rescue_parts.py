@@ -13,6 +13,7 @@ import torch
 from torch.utils import data
 
 from support.paths import ROOT
+from support.waiting import wait_for
 
 sys.path.append(str(ROOT / "sidecar/shim"))
 import rankwarden
@@ -503,6 +504,23 @@ def test_a_copy_that_does_not_fit_is_not_made(attempt, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "RESERVE", 1)
     assert start.protect(*attempt(), {}, 0, "")[:2] == (0, False)
     assert "0 MiB can be spared" in outcome(tmp_path, 2)["reason"]
+
+
+@pytest.mark.parametrize(("others_copy", "step"), [(0, 2), (1000, 0)])
+def test_a_copy_must_fit_beside_all_ranks_and_not_only_the_survivors(
+    attempt, tmp_path, monkeypatch, others_copy, step
+):
+    monkeypatch.setattr(memory, "start_up_peak", lambda: 0)
+    model, optimizer = attempt()
+    with monkeypatch.context() as while_training:
+        while_training.setattr(memory, "room", lambda _: 1000)
+        current = start.protect(model, optimizer, {}, 0, "").session
+        train(model, optimizer, range(3))
+        wait_for(lambda: current.room.samples)
+    (other := tmp_path / "attempt-1/copy-3-1-1").mkdir()
+    (other / "data-0").write_bytes(bytes(others_copy))
+    assert start.protect(*attempt(), {}, 0, "").step == step
+    assert step or "can be spared" in outcome(tmp_path, 2)["reason"]
 
 
 def test_a_loaded_checkpoint_without_its_step_is_refused(attempt, capsys):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
+from collections import deque
 from pathlib import Path
 from typing import Iterator
 
 # This share of each limit stays free.
 RESERVE = 0.1
+SAMPLE_SECONDS = 5.0
 # The limit, the usage and the part of it that the kernel can take back, for cgroup v2 and v1.
 FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -22,6 +25,21 @@ def room(folder: Path, root: Path = Path("/")) -> int:
     free.append(1024 * (machine["MemAvailable:"] - RESERVE * machine["MemTotal:"]))
     free += [(1 - RESERVE) * limit - used for limit, used in _cgroups(root)]
     return max(0, int(min(free)))
+
+
+class RoomInTraining:
+    """A dead rank's memory is free only until the next attempt, which runs beside the copy."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        # The last one may have been taken just after a rank died.
+        self.samples: deque[int] = deque(maxlen=2)
+        self._step, self._due = -1, 0.0
+
+    def sample(self, finished_step: int) -> None:
+        if finished_step != self._step and time.monotonic() >= self._due:
+            self._step, self._due = finished_step, time.monotonic() + SAMPLE_SECONDS
+            self.samples.append(room(self._folder))
 
 
 def start_up_peak(root: Path = Path("/")) -> int:

@@ -56,6 +56,8 @@ class Save:
         self.is_host_still: Callable[[], bool] = lambda: False
         # whether this step was finished before any communicator can have been aborted,
         self.is_trusted: Callable[[int], bool] = lambda _: True
+        # the bytes that were free while all ranks trained,
+        self.room_in_training: list[int] = []
         # and the rest of a manifest.
         self.signature: Callable[[], str] = str
         self.gradient_order: list[int] = []
@@ -233,17 +235,19 @@ class Save:
                 if is_ours:
                     partials = list(filter(_is_growing, folder.path.glob("partial-*")))
                     if not any(it.name.startswith(f"partial-{step}-{shard}-") for it in partials):
-                        self._check_room(size, sum(map(_unwritten, partials)))
+                        self._check_room(size, partials)
                         partial = folder.path / f"partial-{step}-{shard}-{self._rank}-{size}"
                         partial.mkdir()
                         return partial
             self._wait()
 
-    def _check_room(self, size: int, promised: int) -> None:
+    def _check_room(self, size: int, partials: list[Path]) -> None:
         # This rank has made a step since, so the copy that it started from is outdated.
         self._folder.remove_earlier()
         ranks_here = len(list(self._folder.path.glob("*.calls")))
-        room = memory.room(self._folder.path) - promised - ranks_here * memory.start_up_peak()
+        copied = sum(map(_written, [*self._folder.path.glob("copy-*"), *partials]))
+        room = min([memory.room(self._folder.path), *(it - copied for it in self.room_in_training)])
+        room -= sum(map(_unwritten, partials)) + ranks_here * memory.start_up_peak()
         if size > room:
             raise NoRescue(
                 f"its copy needs {size >> 20} MiB of memory in {self._folder.root.parent}, and "
@@ -268,7 +272,10 @@ def _is_growing(partial: Path) -> bool:
 
 
 def _unwritten(partial: Path) -> int:
-    size = int(partial.name.rpartition("-")[2])
+    return max(0, int(partial.name.rpartition("-")[2]) - _written(partial))
+
+
+def _written(copy: Path) -> int:
     with suppress(FileNotFoundError):
-        return max(0, size - sum(it.stat().st_size for it in partial.iterdir()))
+        return sum(it.stat().st_size for it in copy.iterdir())
     return 0

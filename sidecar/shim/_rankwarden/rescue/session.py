@@ -24,6 +24,7 @@ from .aborts import Aborts
 from .buckets import GradientOrder
 from .folder import AttemptFolder, Notes, Request
 from .layout import own_rank
+from .memory import RoomInTraining
 from .saving import Save
 from .sigterm import Sigterm, has_script_handler
 from .tracker import Tracker
@@ -67,6 +68,7 @@ class Session:
         self._rank = own_rank()
         self._aborts, self._sigterm = Aborts(tracker.layout.device.type == "cuda"), Sigterm()
         self._hooks: list[Any] = []
+        self.room = RoomInTraining(folder.path)
         self._save: Save | None = None
         self._saving = threading.Lock()
         self._may_go_on = threading.Event()
@@ -223,6 +225,9 @@ class Session:
                 if not has_cleaned:
                     self._folder.remove_earlier()
                     has_cleaned = True
+                if not self._save:
+                    with suppress(OSError):
+                        self.room.sample(self.tracker.finished)
 
     def _save_once(self, request: Request) -> None:
         with self._saving:
@@ -233,6 +238,7 @@ class Session:
             save.is_host_still = lambda: self._is_parked or self._is_ending
             save.is_trusted, save.signature = self._aborts.is_trusted, self.signature
             save.gradient_order, save.attachment = self._gradient_order.indices, self.attachment
+            save.room_in_training = list(self.room.samples)
             self._save = save
             with suppress(Exception):
                 save.run()
