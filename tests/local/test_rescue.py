@@ -135,11 +135,12 @@ def test_a_machine_that_is_told_to_end_costs_no_step_and_the_job_resumes_smaller
 
 
 @pytest.mark.xdist_group("heavy")
-def test_trainer_goes_on_at_its_place_in_the_data(start):
+@pytest.mark.parametrize("order", [[], ["--group-by-length"]], ids=["random", "grouped"])
+def test_trainer_goes_on_at_its_place_in_the_data(start, order):
     python = os.environ["TRANSFORMERS_PYTHON"]
     options = {"job": "protected_trainer.py", "forks": True, "PYTHON_EXEC": python}
     options |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    job = 2, "--steps=18", "--checkpoint-every=8", "--evaluate-every=3"
+    job = 2, "--steps=18", "--checkpoint-every=8", "--evaluate-every=3", *order
     # An epoch has seven steps. Early stopping counts the evaluations after the first.
     faults = in_turn((1, "kill", "reduced", 8), (0, "raise", "start", 12))
     faults.append(Fault(3, 0, "kill", "evaluation", 15))

@@ -337,22 +337,42 @@ class Buckets(data.Sampler):
     def __iter__(self):
         return iter(random.sample(range(24), 24))
 
+    def __len__(self):
+        return 24
 
+
+class Batches:
+    def __iter__(self):
+        yield from torch.randperm(24).view(12, 2).tolist()
+
+    def __len__(self):
+        return 12
+
+
+class EagerBatches(Batches):
+    def __iter__(self):
+        return iter(list(Batches()))
+
+
+WORKERS = {"num_workers": 1, "persistent_workers": True}
 LOADERS = {
     "shuffle": lambda it: data.DataLoader(it, 2, shuffle=True),
     "unbatched": lambda it: data.DataLoader(it[:12], None, shuffle=True),
     "generator": lambda it: data.DataLoader(it, 2, True, generator=torch.Generator()),
     "weighted": lambda it: data.DataLoader(it, 2, sampler=data.WeightedRandomSampler(it + 1, 24)),
     "custom": lambda it: data.DataLoader(it, 2, sampler=Buckets()),
-    "workers": lambda it: data.DataLoader(it, 2, True, num_workers=1, persistent_workers=True),
+    "workers": lambda it: data.DataLoader(it, 2, True, **WORKERS),
+    "batches": lambda it: data.DataLoader(it, batch_sampler=Batches()),
+    "eager-batches": lambda it: data.DataLoader(it, batch_sampler=EagerBatches(), **WORKERS),
 }
 
 
 @pytest.fixture
-def samplers(monkeypatch):
-    for sampler in shuffles.SAMPLERS:
-        monkeypatch.setattr(sampler, "__iter__", sampler.__iter__)
-    shuffles.intercept(session._follow_sampler)
+def samplers():
+    shuffles.intercept(session._iterate)
+    yield
+    for kind in shuffles.ITERATORS:
+        del kind._index_sampler
 
 
 def seed_all():
@@ -402,6 +422,37 @@ def test_loaders_that_start_over_in_each_step_draw_the_same_batches(attempt):
         return seen
 
     assert run(fails=5)[5:] == run()
+
+
+class Endless:
+    def __iter__(self):
+        return iter(lambda: random.randrange(999), None)
+
+
+@pytest.mark.usefixtures("samplers")
+@pytest.mark.parametrize("sampler", [Endless(), data.RandomSampler(range(999), True, 10**10)])
+def test_an_endless_sampler_does_not_start_over(attempt, sampler):
+    def first_batch():
+        model, optimizer = attempt()
+        seed_all()
+        done = rankwarden.protect(model, optimizer, step=0).step
+        batches, seen = iter(data.DataLoader(range(999), 4, sampler=sampler)), []
+        for step in range(3):
+            seen.append(next(batches).tolist())
+            train(model, optimizer, [step])
+        return done, seen[0]
+
+    (_, first), (done, second) = first_batch(), first_batch()
+    assert done == 2 and first != second
+
+
+def test_an_iterator_that_has_already_shuffled_is_refused(attempt, capsys):
+    batches = iter(LOADERS["shuffle"](torch.arange(24.0)))
+    rankwarden.protect(*attempt(), step=0)
+    assert "will not be rescued" not in capsys.readouterr().err
+    next(batches)
+    rankwarden.protect(*attempt(), step=0)
+    assert "`batches` has already shuffled" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

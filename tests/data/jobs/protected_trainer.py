@@ -28,6 +28,7 @@ parser.add_argument("--width", type=int, default=16)
 parser.add_argument("--layers", type=int, default=1)
 parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--evaluate-every", type=int, default=0)
+parser.add_argument("--group-by-length", action="store_true")
 parser.add_argument("--amp", action="store_true")
 parser.add_argument("--unprotected", action="store_true")
 args = parser.parse_args()
@@ -93,6 +94,7 @@ settings = TrainingArguments(
     ddp_backend=args.backend,
     fp16=args.amp,
     full_determinism=args.backend == "nccl" and not args.step_seconds,
+    train_sampling_strategy="group_by_length" if args.group_by_length else "random",
     disable_tqdm=True,
     report_to=[],
 )

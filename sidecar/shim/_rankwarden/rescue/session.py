@@ -333,16 +333,13 @@ def _before_checkpoint(owner: Any, *_: Any) -> None:
         _current.before_checkpoint(owner)
 
 
-def _follow_sampler(sampler: Any, indices: Iterator[Any]) -> Iterator[Any]:
-    if not _current:
-        return indices
-    tracker = _current.tracker
-    return tracker.state.shuffles.follow(sampler, indices, tracker.step, tracker.is_starting)
+def _iterate(sampler: Any) -> Iterator[Any]:
+    return _current.tracker.state.shuffles.iterate(sampler) if _current else iter(sampler)
 
 
 @functools.lru_cache(maxsize=None)
 def _install_once() -> None:
-    shuffles.intercept(_follow_sampler)
+    shuffles.intercept(_iterate)
     step = torch.amp.GradScaler.step
 
     @functools.wraps(step)

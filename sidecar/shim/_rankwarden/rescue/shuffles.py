@@ -1,4 +1,4 @@
-"""Makes a data loader draw the interrupted epoch's order again after a rescue.
+"""Makes a DataLoader draw the interrupted epoch's order again after a rescue.
 
 A sampler shuffles when its iteration begins. The restored generators have long moved on from there,
 so a script that skips to its position would otherwise repeat some samples and miss others.
@@ -6,25 +6,22 @@ so a script that skips to its position would otherwise repeat some samples and m
 
 from __future__ import annotations
 
-import functools
-import inspect
+import weakref
 from itertools import chain, count, islice
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sized
 
 from torch.utils import data
+from torch.utils.data import dataloader
 
+from . import NoRescue
 from .generators import Generator
 
-# A BatchSampler covers any sampler inside it. Other batch samplers may use one of the rest.
-SAMPLERS = (
-    data.BatchSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
+ITERATORS = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+RANDOM_SAMPLERS = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+MAX_WRAPPERS = 4
 
-# A sampler's types, and a number that tells apart those that iterate at the same time.
-Slot = tuple[str, str, int]
+# A sampler's type, and a number that tells apart those that iterate at the same time.
+Slot = tuple[str, int]
 
 
 class Shuffle(NamedTuple):
@@ -37,8 +34,12 @@ class Shuffle(NamedTuple):
 class Shuffles:
     def __init__(self, generators: Mapping[str, Generator]) -> None:
         self._generators = generators
-        self._latest: dict[Slot, Shuffle] = {}
-        self._active: set[Slot] = set()
+        # A sampler may draw in `iter`, or in the first `next`.
+        self._latest: dict[tuple[Slot, str], Shuffle] = {}
+        # The `id` of each slot's sampler, and its iterator.
+        self._owners: dict[Slot, tuple[int, weakref.ref[Any]]] = {}
+        # The number of finished steps, and whether this attempt has yet to run the model.
+        self.position: Callable[[], tuple[int, bool]] = lambda: (0, False)
 
     def read(self) -> Any:
         return tuple(self._latest.items())
@@ -46,40 +47,78 @@ class Shuffles:
     def load(self, state: Any) -> None:
         self._latest = dict(state)
 
-    def follow(
-        self, sampler: Any, indices: Iterator[Any], step: int, is_starting: bool
-    ) -> Iterator[Any]:
-        """`is_starting` says that this attempt has not run the model yet."""
-        types = type(sampler).__name__, type(getattr(sampler, "sampler", None)).__name__
-        slot = next(it for number in count() if (it := (*types, number)) not in self._active)
-        earlier = self._latest.get(slot)
+    def iterate(self, sampler: Any) -> Iterator[Any]:
+        def follow() -> Iterator[Any]:
+            yield from chain(self._draw((slot, "next"), lambda: list(islice(indices, 1))), indices)
+
+        if not _has_epochs(inner := _innermost(sampler)):
+            return iter(sampler)
+        kind = type(inner).__name__
+        slot = next((kind, n) for n in count() if self._is_free((kind, n), sampler))
+        indices, followed = self._draw((slot, "iter"), lambda: iter(sampler)), follow()
+        self._owners[slot] = id(sampler), weakref.ref(followed)
+        return followed
+
+    def _is_free(self, slot: Slot, sampler: Any) -> bool:
+        if slot not in self._owners:
+            return True
+        owner, iterator = self._owners[slot]
+        return owner == id(sampler) or getattr(iterator(), "gi_frame", None) is None
+
+    def _draw(self, key: tuple[Slot, str], action: Callable[[], Any]) -> Any:
+        (step, is_starting), earlier = self.position(), self._latest.get(key)
         # One that followed the rescued step is drawn again from the restored generators.
         if is_starting and earlier and earlier.step < step:
             step = earlier.step
             for name in earlier.states.keys() & self._generators.keys():
                 self._generators[name].load(earlier.states[name])
         before = {name: it.read() for name, it in self._generators.items()}
-        self._active.add(slot)
-        try:
-            first = list(islice(indices, 1))
-            moved = {name: it for name, it in before.items() if self._generators[name].read() != it}
-            if moved:
-                self._latest[slot] = Shuffle(step, moved)
-            yield from chain(first, indices)
-        finally:
-            self._active.discard(slot)
+        result = action()
+        if moved := {k: it for k, it in before.items() if self._generators[k].read() != it}:
+            self._latest[key] = Shuffle(step, moved)
+        return result
 
 
-def intercept(follow: Callable[[Any, Iterator[Any]], Iterator[Any]]) -> None:
-    """Passes each sampler's indices through `follow`, without changing when it draws."""
+def _innermost(sampler: Any) -> Any:
+    """A resumed script may add a wrapper, such as accelerate's SkipBatchSampler."""
+    for _ in range(MAX_WRAPPERS):
+        inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+        sampler = next((it for it in inner if isinstance(it, Iterable)), sampler)
+    return sampler
 
-    def wrap(iterate: Any) -> Any:
-        @functools.wraps(iterate)
-        def iterate_and_follow(sampler: Any) -> Iterator[Any]:
-            yield from follow(sampler, iterate(sampler))
 
-        return iterate_and_follow
+def _has_epochs(sampler: Any) -> bool:
+    """No batches are skipped in an endless or a stateful sampler, so it must not start over."""
+    is_random = isinstance(sampler, data.RandomSampler)
+    is_endless = is_random and sampler.num_samples > len(sampler.data_source)
+    return isinstance(sampler, Sized) and not is_endless and not hasattr(sampler, "state_dict")
 
-    for sampler in SAMPLERS:
-        if inspect.isgeneratorfunction(sampler.__iter__):
-            sampler.__iter__ = wrap(sampler.__iter__)
+
+def check_not_begun(variables: Iterable[tuple[str, Any]]) -> None:
+    for name, value in variables:
+        if type(value) in ITERATORS and (value._num_workers or value._num_yielded):
+            if isinstance(_innermost(vars(value).get("_index_sampler")), RANDOM_SAMPLERS):
+                raise NoRescue(f"`{name}` has already shuffled; make it after the call of protect")
+
+
+def intercept(iterate: Callable[[Any], Iterator[Any]]) -> None:
+    """Makes a DataLoader's iterators call `iterate` on their sampler, in place of `iter`."""
+
+    class Followed:
+        def __init__(self, iterator: Any) -> None:
+            self._sampler = vars(iterator)["_index_sampler"]
+
+        def __iter__(self) -> Iterator[Any]:
+            return iterate(self._sampler)
+
+        def __len__(self) -> int:
+            return len(self._sampler)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._sampler, name)
+
+    def store(iterator: Any, sampler: Any) -> None:
+        vars(iterator)["_index_sampler"] = sampler
+
+    for kind in ITERATORS:
+        kind._index_sampler = property(Followed, store)

@@ -22,6 +22,7 @@ from .omissions import Omissions
 from .planning import Offer
 from .repeating import RepeatedStep
 from .restoring import Assignment, Restore, assign
+from .shuffles import check_not_begun
 from .small_state import SmallState
 from .timeline import Resumption
 from .tracker import Tracker
@@ -69,6 +70,7 @@ class _Rank:
     ) -> None:
         self.seconds = _read_settings()
         self.layout = Layout(model, optimizer)
+        check_not_begun(variables(frame))
         self.state = SmallState(self.layout, extra, variables(frame))
         self.state.capture().wait()
         size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)

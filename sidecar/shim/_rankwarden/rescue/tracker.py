@@ -83,15 +83,11 @@ class Tracker:
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Values | None = state.capture().wait()
         self.probe = Probe(layout)
-
-    @property
-    def is_starting(self) -> bool:
-        """Whether the first training forward pass is still to come."""
-        return self._at_start is not None
+        state.shuffles.position = lambda: (self.step, self._at_start is not None)
 
     @property
     def is_restore_pending(self) -> bool:
-        return self.is_starting or self.repeated is not None
+        return self._at_start is not None or self.repeated is not None
 
     @property
     def is_in_step(self) -> bool:
