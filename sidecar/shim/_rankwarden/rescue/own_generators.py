@@ -17,7 +17,7 @@ from .generators import Generator, TorchGenerator
 DEPTH, WIDTH = 3, 64
 
 
-class _Access(NamedTuple):
+class _PickledGenerator(NamedTuple):
     get_state: Callable[[], Any]
     set_state: Callable[[Any], None]
 
@@ -40,11 +40,11 @@ class OwnGenerators:
                 if id(value) in seen:
                     continue
                 seen.add(id(value))
-                if access := _access(value):
+                if generator := _as_generator(value):
                     # A global and a local variable may have the same name.
                     while name in self.found:
                         name += "'"
-                    self.found[name] = access
+                    self.found[name] = generator
                 else:
                     following += ((f"{name}.{key}", it) for key, it in _children(value))
             level = following
@@ -58,18 +58,18 @@ class OwnGenerators:
                 self.found[name].load(packed)
 
 
-def _access(value: Any) -> Generator | None:
+def _as_generator(value: Any) -> Generator | None:
     # `isinstance` would wake a lazy proxy.
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if issubclass(kind, torch.Generator):
         return TorchGenerator(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return _Access(value.getstate, value.setstate)
+        return _PickledGenerator(value.getstate, value.setstate)
     if numpy and issubclass(kind, numpy.RandomState):
-        return _Access(lambda: value.get_state(legacy=False), value.set_state)
+        return _PickledGenerator(lambda: value.get_state(legacy=False), value.set_state)
     if numpy and issubclass(kind, numpy.Generator):
         bits = value.bit_generator
-        return _Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
+        return _PickledGenerator(lambda: bits.state, lambda state: setattr(bits, "state", state))
     return None
 
 

@@ -225,9 +225,8 @@ class Session:
                 if not has_cleaned:
                     self._folder.remove_earlier()
                     has_cleaned = True
-                if not self._save:
-                    with suppress(OSError):
-                        self.room.sample(self.tracker.finished)
+                with suppress(OSError):
+                    self.room.sample(self.tracker.finished)
 
     def _save_once(self, request: Request) -> None:
         with self._saving:

@@ -94,17 +94,20 @@ def _has_epochs(sampler: Any) -> bool:
     return isinstance(sampler, Sized) and not is_endless and not hasattr(sampler, "state_dict")
 
 
-def check_not_begun(variables: Iterable[tuple[str, Any]]) -> None:
+def check_not_shuffled(variables: Iterable[tuple[str, Any]]) -> None:
     for name, value in variables:
         if type(value) in ITERATORS and (value._num_workers or value._num_yielded):
             if isinstance(_innermost(vars(value).get("_index_sampler")), RANDOM_SAMPLERS):
-                raise NoRescue(f"`{name}` has already shuffled; make it after the call of protect")
+                raise NoRescue(
+                    f"the DataLoader iterator `{name}` has already shuffled; create it after "
+                    "calling protect"
+                )
 
 
 def intercept(iterate: Callable[[Any], Iterator[Any]]) -> None:
     """Makes a DataLoader's iterators call `iterate` on their sampler, in place of `iter`."""
 
-    class Followed:
+    class SamplerProxy:
         def __init__(self, iterator: Any) -> None:
             self._sampler = vars(iterator)["_index_sampler"]
 
@@ -121,4 +124,4 @@ def intercept(iterate: Callable[[Any], Iterator[Any]]) -> None:
         vars(iterator)["_index_sampler"] = sampler
 
     for kind in ITERATORS:
-        kind._index_sampler = property(Followed, store)
+        kind._index_sampler = property(SamplerProxy, store)

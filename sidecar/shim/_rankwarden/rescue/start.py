@@ -22,7 +22,7 @@ from .omissions import Omissions
 from .planning import Offer
 from .repeating import RepeatedStep
 from .restoring import Assignment, Restore, assign
-from .shuffles import check_not_begun
+from .shuffles import check_not_shuffled
 from .small_state import SmallState
 from .timeline import Resumption
 from .tracker import Tracker
@@ -70,8 +70,9 @@ class _Rank:
     ) -> None:
         self.seconds = _read_settings()
         self.layout = Layout(model, optimizer)
-        check_not_begun(variables(frame))
-        self.state = SmallState(self.layout, extra, variables(frame))
+        script_variables = list(variables(frame))
+        check_not_shuffled(script_variables)
+        self.state = SmallState(self.layout, extra, script_variables)
         self.state.capture().wait()
         size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)
         self.transfer = Transfer(self.layout.device, size)
