@@ -22,9 +22,12 @@ def hang_then_kill(hung, killed):
 
 
 def assert_both_were_named(run, hung, killed):
-    assert run.incidents == [("absent", [hung], "restart"), ("crashed", [killed], "restart")], (
-        run.err
-    )
+    assert_recovered(run, hung, [("crashed", [killed], "restart")])
+
+
+def assert_recovered(run, hung, kills):
+    """The second incident must be one of `kills`."""
+    assert run.incidents in [[("absent", [hung], "restart"), kill] for kill in kills], run.err
     assert (run.report["outcome"], run.report["attempts"]) == ("succeeded", 3)
     for incident in run.report["incidents"]:
         assert incident["summary"] in run.err

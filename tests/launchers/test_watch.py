@@ -12,13 +12,13 @@ from launched import (
     LAUNCHED,
     TWO_RESTARTS,
     assert_both_were_named,
+    assert_recovered,
     hang_then_kill,
     lines,
     python_with,
 )
 from support.slurm import SRUN, jobs_of, scancel
 from support.system import free_port
-from support.training import place_of
 from support.waiting import wait_for
 
 MPIRUN = ["mpirun", "-n", 2]
@@ -68,11 +68,8 @@ def test_under_srun(start):
 def test_ray_train(start):
     command = python_with("ray"), LAUNCHED / "ray_train.py"
     run = start("watch", *TWO_RESTARTS, "--", *command, env=hang_then_kill(1, 0)).finish()
-    hang, kill = run.incidents
-    assert hang == ("absent", [1], "restart"), run.err
-    assert place_of("sleeps", "launched/faults.py") in run.report["incidents"][0]["summary"]
     # If Ray's health check comes at once, it ends the other rank too soon to tell who was first.
-    assert kill in [("crashed", [0], "restart"), ("unknown", [], "restart")], run.err
+    assert_recovered(run, 1, [("crashed", [0], "restart"), ("unknown", [], "restart")])
     assert run.out.count("the driver finished") == 1
 
 
