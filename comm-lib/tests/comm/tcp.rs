@@ -150,9 +150,15 @@ fn a_stalled_send_shows_in_the_traces_of_the_page_and_of_the_dump() {
             Some(json!([&fields[..], &[&peer[bytes]]].concat()))
         };
         if wanted.is_some() {
+            // The stuck transfer is also alone for a moment before the other one of its step begins.
+            let other_is_done = |trace: &serde_json::Value| {
+                let mut peers = trace["peers"].as_array().unwrap().iter();
+                peers.any(|peer| peer["sent_bytes"] == 800 || peer["received_bytes"] == 800)
+            };
+            wait_for(|| other_is_done(&json!(page.traces()[0])));
             wait_for(|| {
-                page.traces()[0].transfers.len() == 1
-                    && transfer(&json!(page.traces()[0])) == wanted
+                let trace = &page.traces()[0];
+                trace.transfers.len() == 1 && transfer(&json!(trace)) == wanted
             });
             comm.dump().unwrap();
             let trace = &job.dumps.last()["rankwarden"]["traces"][0];
