@@ -161,6 +161,17 @@ def test_the_example_ends_with_the_same_weights_after_a_kill(start):
 
 
 @pytest.mark.xdist_group("rescue")
+def test_a_script_that_resumes_with_another_batch_gets_its_checkpoint_in_a_free_restart(
+    start, healthy
+):
+    job = JOBS / "forks.py", 2, JOBS / "protected.py", "--steps=8", "--other-batches"
+    env = {"FAULTS": planted(in_turn((1, "kill", "loss", 5)))}
+    run = start("run", "--max-restarts=1", *job, env=env).finish()
+    assert (resumed(run.folder), digests(run.folder)) == ([0, 4, 0], healthy(2, "--steps=8"))
+    assert "resumed with another batch" in reasons(run)[1] and "(free restart 1 of" in run.err
+
+
+@pytest.mark.xdist_group("rescue")
 def test_under_watch_a_copy_past_its_deadline_is_given_up(start, healthy):
     arguments = "--checkpoint-every=4", "--steps=8"
     faults = in_turn((1, "kill", "loss", 3), (1, "kill", "loss", 7))

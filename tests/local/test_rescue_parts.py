@@ -1,18 +1,17 @@
 """The decisions of a rescue, and what `protect` refuses."""
 
 import contextlib
-import json
 import random
 import sys
-from itertools import count
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from torch.utils import data
 
+from support import protected
 from support.paths import ROOT
+from support.protected import outcome, train
 from support.waiting import wait_for
 
 sys.path.append(str(ROOT / "sidecar/shim"))
@@ -21,8 +20,6 @@ from _rankwarden.rescue import (
     NoRescue,
     memory,
     planning,
-    session,
-    shuffles,
     start,
     timeline,
     transfer,
@@ -30,8 +27,9 @@ from _rankwarden.rescue import (
 from _rankwarden.rescue.layout import Layout, as_bytes
 from _rankwarden.rescue.planning import Copy, Offer, Reason
 from _rankwarden.rescue.small_state import SmallState
-from _rankwarden.rescue.timeline import FORWARD, NEXT, PAUSED, STEPPED
+from _rankwarden.rescue.timeline import BATCH, FORWARD, NEXT, PAUSED, STEPPED
 
+attempt = protected.attempt
 RNG, LOADER, SCHEDULER = "random/torch", "extra/loader", "extra/scheduler"
 
 
@@ -234,46 +232,6 @@ def test_a_reason_that_many_ranks_give_is_quoted_once():
         planning.choose(offers)
 
 
-def small_model():
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    return model, torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-@pytest.fixture
-def attempt(tmp_path, monkeypatch):
-    """Call it to begin the next attempt of a job that runs in this process."""
-    monkeypatch.setenv("RANKWARDEN_RESCUE_DIR", str(tmp_path))
-    monkeypatch.setattr(session, "_install_once", lambda: None)
-    numbers = count(1)
-
-    def begin():
-        number = next(numbers)
-        if number > 1:
-            request = '{"is_planned": false, "distrusted_ranks": [], "refusal": null}'
-            (tmp_path / f"attempt-{number - 1}/request.json").write_text(request)
-        if session._current:
-            session._current.end(has_failed=True)
-        monkeypatch.setenv("RANKWARDEN_ATTEMPT", str(number))
-        return small_model()
-
-    yield begin
-    session.close_current()
-
-
-def train(model, optimizer, steps, between=lambda _: None, fails=None):
-    for step in steps:
-        first = model(torch.ones(2))
-        (first + model(-torch.ones(2))).sum().backward()
-        if step == fails:
-            raise KeyError
-        optimizer.step()
-        between(step)
-
-
-def outcome(folder, number):
-    return json.loads((folder / f"attempt-{number}/outcome.json").read_text())
-
-
 @pytest.mark.parametrize("pause", ["autograd", "eval", "inner", "checkpoint", "rollout"])
 def test_each_kind_of_pause_is_told_from_the_next_step(attempt, pause):
     def between(step):
@@ -291,7 +249,7 @@ def test_each_kind_of_pause_is_told_from_the_next_step(attempt, pause):
     between(-1)
     train(model, optimizer, range(4), between)
     tracker.poll()
-    found = [set(tracker.steps[n].record()) - {FORWARD, STEPPED} for n in (3, 4)]
+    found = [set(tracker.steps[n].record()) - {FORWARD, STEPPED, BATCH} for n in (3, 4)]
     assert found == [{NEXT}, set() if pause == "rollout" else {PAUSED}]
 
 
@@ -314,7 +272,7 @@ def test_unusual_draws_between_steps_count_as_a_pause(attempt, draws, points):
     draw = lambda step: step in draws and random.random()
     draw(-1)
     train(model, optimizer, range(4), draw)
-    assert set(tracker.steps[3].points) - {FORWARD, STEPPED} == points
+    assert set(tracker.steps[3].points) - {FORWARD, STEPPED, BATCH} == points
 
 
 @pytest.mark.parametrize(("fails", "step"), [(None, 3), (3, 3), (2, 2)])
@@ -329,158 +287,6 @@ def test_a_checkpoint_right_after_a_rescue_is_prevented(attempt, tmp_path, fails
         model.state_dict()
     assert not start.protect(*attempt(), {}, 0, "").is_rescued
     assert "calls state_dict" in outcome(tmp_path, 3)["reason"]
-
-
-class Buckets(data.Sampler):
-    """Like the sampler of Trainer's `group_by_length`, it shuffles as soon as it is asked."""
-
-    def __iter__(self):
-        return iter(random.sample(range(24), 24))
-
-    def __len__(self):
-        return 24
-
-
-class Batches:
-    def __iter__(self):
-        yield from torch.randperm(24).view(12, 2).tolist()
-
-    def __len__(self):
-        return 12
-
-
-class EagerBatches(Batches):
-    def __iter__(self):
-        return iter(list(Batches()))
-
-
-WORKERS = {"num_workers": 1, "persistent_workers": True}
-LOADERS = {
-    "shuffle": lambda it: data.DataLoader(it, 2, shuffle=True),
-    "unbatched": lambda it: data.DataLoader(it[:12], None, shuffle=True),
-    "generator": lambda it: data.DataLoader(it, 2, True, generator=torch.Generator()),
-    "weighted": lambda it: data.DataLoader(it, 2, sampler=data.WeightedRandomSampler(it + 1, 24)),
-    "custom": lambda it: data.DataLoader(it, 2, sampler=Buckets()),
-    "workers": lambda it: data.DataLoader(it, 2, True, **WORKERS),
-    "batches": lambda it: data.DataLoader(it, batch_sampler=Batches()),
-    "eager-batches": lambda it: data.DataLoader(it, batch_sampler=EagerBatches(), **WORKERS),
-}
-
-
-@pytest.fixture
-def samplers():
-    shuffles.intercept(session._iterate)
-    yield
-    for kind in shuffles.ITERATORS:
-        del kind._index_sampler
-
-
-def seed_all():
-    torch.manual_seed(0)
-    random.seed(0)
-
-
-@pytest.mark.usefixtures("samplers")
-@pytest.mark.parametrize(("fails", "resumes"), [(5, 5), (12, 11), (17, 17), (23, 23)])
-@pytest.mark.parametrize("kind", LOADERS)
-def test_a_shuffled_epoch_goes_on_in_the_same_order(attempt, kind, fails, resumes):
-    """Two loaders run side by side, and a third one evaluates in the middle of an epoch."""
-
-    def run(fails=None, is_protected=True):
-        model, optimizer = attempt() if is_protected else small_model()
-        seed_all()
-        first, second, evaluation = (LOADERS[kind](torch.arange(24.0)) for _ in range(3))
-        done = rankwarden.protect(model, optimizer, step=0).step if is_protected else 0
-        seen = {}
-        for epoch in range(done // 12, 3):
-            for step, batches in enumerate(zip(first, second, strict=True), 12 * epoch):
-                if step >= done:
-                    seen[step] = [it.tolist() for it in batches]
-                    try:
-                        train(model, optimizer, [step], fails=fails)
-                    except KeyError:
-                        return seen
-                    if step == 14:
-                        list(evaluation)
-        return seen
-
-    expected, before, after = run(is_protected=False), run(fails), run()
-    assert min(after) == resumes and before == {step: expected[step] for step in before}
-    assert after == {step: expected[step] for step in after}
-
-
-@pytest.mark.usefixtures("samplers")
-def test_loaders_that_start_over_in_each_step_draw_the_same_batches(attempt):
-    def run(fails=None):
-        model, optimizer = attempt()
-        seed_all()
-        loader, seen = LOADERS["shuffle"](torch.arange(24.0)), []
-        with contextlib.suppress(KeyError):
-            for step in range(rankwarden.protect(model, optimizer, step=0).step, 6):
-                seen.append((step, [next(iter(loader)).tolist() for _ in range(2)]))
-                train(model, optimizer, [step], fails=fails)
-        return seen
-
-    assert run(fails=5)[5:] == run()
-
-
-class Endless:
-    def __iter__(self):
-        return iter(lambda: random.randrange(999), None)
-
-
-@pytest.mark.usefixtures("samplers")
-@pytest.mark.parametrize("sampler", [Endless(), data.RandomSampler(range(999), True, 10**10)])
-def test_an_endless_sampler_does_not_start_over(attempt, sampler):
-    def first_batch():
-        model, optimizer = attempt()
-        seed_all()
-        done = rankwarden.protect(model, optimizer, step=0).step
-        batches, seen = iter(data.DataLoader(range(999), 4, sampler=sampler)), []
-        for step in range(3):
-            seen.append(next(batches).tolist())
-            train(model, optimizer, [step])
-        return done, seen[0]
-
-    (_, first), (done, second) = first_batch(), first_batch()
-    assert done == 2 and first != second
-
-
-def test_an_iterator_that_has_already_shuffled_is_refused(attempt, capsys):
-    batches = iter(LOADERS["shuffle"](torch.arange(24.0)))
-    rankwarden.protect(*attempt(), step=0)
-    assert "will not be rescued" not in capsys.readouterr().err
-    next(batches)
-    rankwarden.protect(*attempt(), step=0)
-    assert "`batches` has already shuffled" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("make", "draw"),
-    [
-        (torch.Generator, lambda it: torch.rand(1, generator=it).item()),
-        (lambda: random.Random(0), lambda it: it.gauss(0, 1)),
-        (lambda: numpy.random.RandomState(0), lambda it: it.randn()),
-        (lambda: numpy.random.default_rng(0), lambda it: it.random()),
-    ],
-    ids=["torch", "python", "random-state", "numpy"],
-)
-def test_the_scripts_own_generators_are_restored(attempt, make, draw):
-    def run(fails=None):
-        model, optimizer = attempt()
-        before, holder, seen = make(), Total({"after": make()}), []
-        # Only the first attempt has this one.
-        _spare = fails and make()
-        with contextlib.suppress(KeyError):
-            for step in range(rankwarden.protect(model, optimizer, step=0).step, 6):
-                seen.append((step, draw(before)))
-                train(model, optimizer, [step], lambda _: draw(holder.value["after"]), fails)
-        return seen, draw(holder.value["after"])
-
-    plain = make()
-    draws = [draw(plain) for _ in range(7)]
-    run(fails=3)
-    assert run() == (list(enumerate(draws))[3:6], draws[6])
 
 
 class Total:

@@ -44,6 +44,7 @@ def protect(
     *,
     extra: Mapping[str, Stateful] | None = None,
     step: int | None = None,
+    same_batches: bool = True,
 ) -> Run:
     """Keeps the training state across restarts, and restores it if it is newer than `step`.
 
@@ -51,11 +52,14 @@ def protect(
     is what the loop calls, with DDP or FSDP2 applied. `extra` holds all other state that the loop
     changes. `step` is the number of optimizer steps in the loaded checkpoint.
 
+    A rescued state is used only if the loop goes on with the batch at which it stopped. Pass
+    `same_batches=False` if any batch will do, as for an endless stream of random samples.
+
     A set-up that is not supported gets a warning, and trains as it would without this call.
     """
     frame = sys._getframe(1)
     place = f"{os.path.basename(frame.f_code.co_filename)} {frame.f_code.co_name}"
-    started = _start(model, optimizer, extra or {}, step, place, frame)
+    started = _start(model, optimizer, extra or {}, step, place, frame, same_batches)
     return Run(started.step, started.is_rescued) if started else Run(step or 0, False)
 
 
@@ -66,6 +70,7 @@ def _start(
     step: int | None,
     place: str,
     frame: FrameType | None = None,
+    same_batches: bool = True,
 ) -> Any:
     """The work is done by the launcher's own code, which always matches its version."""
     step = None if step is None else operator.index(step)
@@ -81,7 +86,7 @@ def _start(
         return None
     from _rankwarden.rescue import start
 
-    return start.protect(model, optimizer, extra, step, place, frame)
+    return start.protect(model, optimizer, extra, step, place, frame, same_batches)
 
 
 def _warn(reason: str) -> None:

@@ -53,10 +53,11 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
     """After a restart, makes `trainer` go on from the last finished step and the next batch.
 
     Keep passing `resume_from_checkpoint`: that checkpoint is used if nothing newer was rescued.
+    `same_batches` is as for `rankwarden.protect`.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, *, same_batches: bool = True) -> None:
+        self._trainer, self._same_batches = trainer, same_batches
         self._session: Any = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -73,7 +74,10 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
             if isinstance(callback, ExportableState):
                 extra[f"callback {number}"] = _CallbackState(callback)
         model, place = trainer.model_wrapped, f"Trainer {args.output_dir}"
-        started = _start(model, trainer.optimizer, extra, state.global_step, place)
+        same_batches = self._same_batches and not args.ignore_data_skip
+        started = _start(
+            model, trainer.optimizer, extra, state.global_step, place, None, same_batches
+        )
         self._session = started and started.session
         if not self._session:
             return

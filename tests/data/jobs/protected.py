@@ -39,6 +39,7 @@ parser.add_argument(
 )
 for switch in ["fused", "amp", "batch-norm", "logs", "runs-ahead", "finally", "compile", "same"]:
     parser.add_argument(f"--{switch}", action="store_true")
+parser.add_argument("--other-batches", action="store_true", help="after a restart")
 args = parser.parse_args()
 
 
@@ -111,7 +112,8 @@ def load_checkpoint():
 def train_step():
     for at["micro"] in range(args.accumulate):
         reach("start")
-        cursor.position += 1
+        # Like a stream that starts over in each attempt.
+        cursor.position += run.step + 1 if args.other_batches else 1
         noise = random.random() + numpy.random.rand() + cursor.position / 100
         batch = torch.randn(6, 8, device=device) + noise
         is_last = at["micro"] == args.accumulate - 1

@@ -74,11 +74,18 @@ class AttemptFolder:
         """Those whose copies may be restored in this attempt, newest first."""
         return [AttemptFolder(self.root, self.attempt - age) for age in range(1, USES + 1)]
 
+    def _outcome(self) -> Any:
+        return json.loads((self.path / "outcome.json").read_bytes())
+
     def was_restored(self) -> bool:
         try:
-            return json.loads((self.path / "outcome.json").read_bytes())["reason"] is None
+            return self._outcome()["reason"] is None
         except (OSError, ValueError):
             return False
+
+    def mark_discarded(self) -> None:
+        """The restart that follows is then not counted against the job."""
+        self.replace("outcome.json", json.dumps({**self._outcome(), "is_discarded": True}).encode())
 
     def remove_earlier(self) -> None:
         for folder in self.root.glob("attempt-*"):

@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 import torch
 
+from . import NoRescue
 from .generators import Generator, TorchGenerator
 
 # How deep attributes are followed, as in `loader.dataset.transform.rng`, and the largest container.
@@ -33,6 +34,9 @@ class OwnGenerators:
 
     def __init__(self, variables: Iterable[tuple[str, Any]]) -> None:
         self.found: dict[str, Generator] = {}
+        self._known: list[Any] = []
+        # By name: each generator that was made later, and its state when it was first seen.
+        self._late: dict[str, tuple[Any, Any]] = {}
         level, seen = list(variables), set()
         for _ in range(DEPTH + 1):
             following: list[tuple[str, Any]] = []
@@ -45,6 +49,7 @@ class OwnGenerators:
                     while name in self.found:
                         name += "'"
                     self.found[name] = generator
+                    self._known.append(value)
                 else:
                     following += ((f"{name}.{key}", it) for key, it in _children(value))
             level = following
@@ -56,6 +61,17 @@ class OwnGenerators:
         for name, packed in state:
             if name in self.found:
                 self.found[name].load(packed)
+
+    def check_late(self, variables: Iterable[tuple[str, Any]]) -> None:
+        """Call in two steps. Raises if a generator that is not saved has run on through them."""
+        for name, value in variables:
+            generator = _as_generator(value)
+            if generator and not any(value is it for it in self._known):
+                first, state = self._late.setdefault(name, (value, generator.read()))
+                if first is value and state != generator.read():
+                    raise NoRescue(
+                        f"the random generator `{name}` must exist before protect is called"
+                    )
 
 
 def _as_generator(value: Any) -> Generator | None:

@@ -13,13 +13,13 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator, NoReturn
+from typing import Any, Callable, NoReturn
 
 import torch
 
 from .. import ending, groups, monitor
 from ..files import RANK_DIR
-from . import NoRescue, shuffles, warn
+from . import NoRescue, loaders, warn
 from .aborts import Aborts
 from .buckets import GradientOrder
 from .folder import AttemptFolder, Notes, Request
@@ -59,7 +59,8 @@ class Session:
         self.signature: Callable[[], str] = str
         # Gives anything else that is to be kept with a copy.
         self.attachment: Callable[[], Any] = lambda: None
-        self.at_second_step: Callable[[], None] = lambda: None
+        # Called before this attempt's first two optimizer steps, with 1 and 2.
+        self.at_early_step: Callable[[int], None] = lambda _: None
         self.is_restored = False
         # Any wrapper's `state_dict` comes to it.
         self._last_module = list(filter(_takes_hooks, tracker.layout.model.modules()))[-1]
@@ -82,7 +83,7 @@ class Session:
         _install_once()
         model, optimizer = self.tracker.layout.model, self.tracker.layout.optimizer
         self._hooks = [
-            model.register_forward_pre_hook(_before_forward, prepend=True),
+            model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True),
             model.register_forward_hook(_after_forward),
             self._last_module.register_state_dict_pre_hook(_before_checkpoint),
         ]
@@ -118,11 +119,11 @@ class Session:
         self._tell_launcher(b"done")
         self._sigterm.release()
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, reason: str, reached: int | None = None) -> None:
         if self._rank == 0:
             warn(f"training state will not be rescued: {reason}")
         with suppress(OSError):
-            self._folder.store(f"{self._rank}.records", Notes(None, {}, reason))
+            self._folder.store(f"{self._rank}.records", Notes(reached, {}, reason))
         self._folder.remove_earlier()
         self.close()
 
@@ -157,8 +158,9 @@ class Session:
             self._park()
 
     def before_step(self) -> None:
-        if self.tracker.step == self.tracker.first + 1 and not self._save:
-            self.follow(self.at_second_step)
+        number = self.tracker.step + 1 - self.tracker.first
+        if number <= 2 and not self._save:
+            self.follow(lambda: self.at_early_step(number))
         with self.tracker.lock:
             if not (self._save and self._save.has_chosen and not self.tracker.is_in_step):
                 return self.follow(self.tracker.before_step)
@@ -194,7 +196,9 @@ class Session:
 
     def _discard_restored(self, reason: str) -> NoReturn:
         """Fails this attempt, whose state is wrong. The next one uses the checkpoint."""
-        self.give_up(reason)
+        with suppress(OSError, ValueError):
+            self._folder.mark_discarded()
+        self.give_up(reason, self.tracker.first + (self.tracker.repeated is not None))
         raise RuntimeError(f"rankwarden: {reason}")
 
     def _park(self) -> None:
@@ -293,9 +297,9 @@ def _stepping(optimizer: Any) -> Session | None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_forward(model: Any, *_: Any) -> None:
+def _before_forward(model: Any, *arguments: Any) -> None:
     if session := _training(model):
-        session.at_forward(session.tracker.before_forward)
+        session.at_forward(functools.partial(session.tracker.before_forward, arguments))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -332,13 +336,13 @@ def _before_checkpoint(owner: Any, *_: Any) -> None:
         _current.before_checkpoint(owner)
 
 
-def _iterate(sampler: Any) -> Iterator[Any]:
-    return _current.tracker.state.shuffles.iterate(sampler) if _current else iter(sampler)
+def _loaders() -> loaders.Loaders | None:
+    return _current.tracker.state.loaders if _current else None
 
 
 @functools.lru_cache(maxsize=None)
 def _install_once() -> None:
-    shuffles.intercept(_iterate)
+    loaders.intercept(_loaders)
     step = torch.amp.GradScaler.step
 
     @functools.wraps(step)

@@ -13,12 +13,12 @@ from typing import Any, Callable, Iterable, Mapping
 
 import torch
 
-from . import NoRescue
+from . import NoRescue, timeline
 from .generators import global_generators
 from .layout import Layout, bytes_of, is_dtensor, is_scaler, memory_of
+from .loaders import Loaders
 from .own_generators import OwnGenerators
-from .shuffles import Shuffles
-from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, SHUFFLES, Values, changed
+from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, SET_UP, SHUFFLES, Values, changed
 
 MAX_BYTES = 1 << 20
 
@@ -52,9 +52,10 @@ class Snapshot:
     def add_packed(self, name: str, packed: bytes) -> None:
         self._packed[name] = packed
 
-    def draws_since(self, earlier: Snapshot) -> set[str]:
-        """The names of the random generators that have moved. It does not wait for the GPU."""
-        return changed(earlier._packed, self._packed)
+    def draws_since(self, earlier: Snapshot) -> Values:
+        """The earlier states of the generators that have moved. It does not wait for the GPU."""
+        moved = changed(earlier._packed, self._packed)
+        return timeline.generators({name: earlier._packed[name] for name in moved})
 
     def _copy(self, name: str, tensor: Any) -> tuple[Any, bool]:
         self._count(name, tensor.numel() * tensor.element_size())
@@ -134,10 +135,14 @@ class SmallState:
             PARAM_GROUPS: (self._read_groups, self._load_groups),
         }
         generators, own = global_generators(layout.device), OwnGenerators(variables)
+        self.own_generators = own
         for name, generator in {**generators, "script": own}.items():
             self._items[RANDOM + name] = generator.read, generator.load
-        self.shuffles = Shuffles(generators | {f"script {k}": it for k, it in own.found.items()})
-        self._items[SHUFFLES] = self.shuffles.read, self.shuffles.load
+        self.loaders = Loaders(generators | {f"script {k}": it for k, it in own.found.items()})
+        self._items[SHUFFLES] = self.loaders.read, self.loaders.load
+        # By name: a generator's state before its last draws that not every step makes.
+        self.before_draws: Values = {}
+        self._items[SET_UP] = lambda: tuple(self.before_draws.items()), self.before_draws.update
         # By name: a generator's last state, and that packed.
         self._generators: dict[str, tuple[Any, bytes]] = {}
         if layout.buffers():
@@ -164,6 +169,13 @@ class SmallState:
             except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
                 raise NoRescue(f"{name} cannot be pickled ({type(error).__name__})") from error
         return snapshot.seal()
+
+    @property
+    def has_stateful_loader(self) -> bool:
+        return any(
+            hasattr(it, "__iter__") and not isinstance(it, torch.nn.Module)
+            for it in self.extra.values()
+        )
 
     def _pack_generator(self, name: str, state: Any) -> bytes:
         last, packed = self._generators.get(name, (None, b""))

@@ -18,16 +18,17 @@ from .buckets import GradientOrder
 from .exchange import Exchange
 from .folder import AttemptFolder, Manifest
 from .layout import Layout, as_bytes, own_rank, world_size
+from .loaders import check_not_shuffled
 from .omissions import Omissions
 from .planning import Offer
 from .repeating import RepeatedStep
 from .restoring import Assignment, Restore, assign
-from .shuffles import check_not_shuffled
+from .resuming import Resume
 from .small_state import SmallState
 from .timeline import Resumption
 from .tracker import Tracker
 from .transfer import Transfer
-from .variables import variables
+from .variables import running_in, variables
 
 # Adam keeps two tensors for each parameter.
 STATE_PER_PARAMETER = 3
@@ -67,11 +68,13 @@ class _Rank:
         extra: Mapping[str, Any],
         caller: str,
         frame: FrameType | None,
+        same_batches: bool,
     ) -> None:
-        self.seconds = _read_settings()
+        self.seconds, self.same_batches = _read_settings(), same_batches
         self.layout = Layout(model, optimizer)
         script_variables = list(variables(frame))
-        check_not_shuffled(script_variables)
+        if same_batches:
+            check_not_shuffled(script_variables)
         self.state = SmallState(self.layout, extra, script_variables)
         self.state.capture().wait()
         size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)
@@ -99,6 +102,7 @@ def protect(
     given: int | None,
     caller: str,
     frame: FrameType | None = None,
+    same_batches: bool = True,
 ) -> Started:
     """`given` is the script's step, if it has given one. `caller` tells this call from others.
 
@@ -113,7 +117,8 @@ def protect(
     try:
         folder.create()
         # A script that trains several models must not get one's state for another.
-        rank = _Rank(model, optimizer, extra, f"{caller} {folder.count_call(own_rank())}", frame)
+        caller = f"{caller} {folder.count_call(own_rank())}"
+        rank = _Rank(model, optimizer, extra, caller, frame, same_batches)
         offer: Offer | str = rank.restore.offer(folder, step)
         with suppress(OSError):
             is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size())
@@ -147,6 +152,7 @@ def _begin(
     rank: _Rank, answer: _Answer, exchange: Exchange, folder: AttemptFolder, step: int | None
 ) -> Started:
     own, manifest, resumption = answer.assignment, None, Resumption({}, {})
+    resume = None
     try:
         if isinstance(own, str):
             raise NoRescue(own)
@@ -156,14 +162,17 @@ def _begin(
         folder.remove_earlier()
         _report(folder, step, answer.reached, str(problem))
     else:
-        _load(rank, own, manifest, resumption)
+        _load(rank, own, manifest)
+        is_speaker = manifest.rank == own_rank() and rank.layout.shard == 0
+        resume = Resume(rank.state, resumption, rank.same_batches, is_speaker)
         step = manifest.step - (resumption.repeated is not None)
         _report(folder, step, answer.reached, None)
     step = step or 0
     _connect(rank.backup, answer.backup)
     tracker = Tracker(rank.layout, rank.state, step, rank.backup)
-    tracker.inputs.update(manifest.inputs if manifest else ())
-    tracker.at_first_forward = lambda: rank.state.load_changed(resumption.at_forward)
+    if manifest and resume:
+        tracker.inputs.update(manifest.inputs)
+        tracker.at_first_forward = resume.at_first_forward
     if resumption.repeated is not None:
         tracker.repeated = RepeatedStep(
             rank.layout.optimizer, rank.state, tracker.probe, resumption.repeated
@@ -179,11 +188,10 @@ def _begin(
     return Started(step, manifest is not None, current, manifest and manifest.attachment)
 
 
-def _load(rank: _Rank, own: Assignment, manifest: Manifest, resumption: Resumption) -> None:
+def _load(rank: _Rank, own: Assignment, manifest: Manifest) -> None:
     """An error here ends the attempt, because the script's own state is partly overwritten."""
     rank.restore.load(own, manifest, own_rank())
     rank.gradient_order.replay(manifest.gradient_order)
-    rank.state.load(resumption.at_protect)
 
 
 def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | None) -> None:
@@ -195,11 +203,17 @@ def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | No
         omissions.check(with_loaders=False)
         return rank.signature
 
+    def at_early_step(number: int) -> None:
+        if number == 2:
+            omissions.check(with_loaders=True)
+        if not current.tracker.is_in_step:
+            rank.state.own_generators.check_late(variables(running_in(script)))
+
+    script = frame.f_globals if frame else None
     if rank.layout.device.type == "cuda":
         torch.cuda.synchronize(rank.layout.device)
     omissions = Omissions(frame, rank.layout, rank.state.extra, rank.transfer.read)
-    current.signature = signature
-    current.at_second_step = lambda: omissions.check(with_loaders=True)
+    current.signature, current.at_early_step = signature, at_early_step
 
 
 def _decide(hellos: list[_Hello]) -> list[_Answer]:

@@ -16,6 +16,9 @@ has it, the step is repeated, from the NEXT of the step before.
 A fourth point, PAUSED, has no values. It says that other code has run after STEPPED, such as an
 evaluation or a checkpoint. If that code may have moved an input, the state at the top of the loop
 is unknown, and the step has no NEXT.
+
+BATCH, beside NEXT, has a sample of the model's input. It may wait for the GPU, so it is a point of
+its own, and is not backed up.
 """
 
 from __future__ import annotations
@@ -24,9 +27,12 @@ from typing import AbstractSet, Dict, NamedTuple, Tuple
 
 from . import NoRescue
 
-FORWARD, STEPPED, PAUSED, NEXT = "forward", "stepped", "paused", "next"
+FORWARD, STEPPED, PAUSED, NEXT, BATCH = "forward", "stepped", "paused", "next", "batch"
 EXTRA, RANDOM, BUFFERS, PARAM_GROUPS = "extra/", "random/", "buffers", "param_groups"
-SHUFFLES = RANDOM + "shuffles"
+# Earlier states of the generators: from before the DataLoaders' draws, and the script's own.
+SHUFFLES, SET_UP = RANDOM + "shuffles", RANDOM + "set-up"
+# Only NEXT has this item: where the DataLoaders stand.
+POSITIONS = "positions"
 
 # Pickled items by their names.
 Values = Dict[str, bytes]
@@ -40,6 +46,8 @@ class Resumption(NamedTuple):
     # If the rescued step is to be repeated: the state after its `optimizer.step`.
     repeated: Values | None = None
     was_paused: bool = False
+    # The record that it comes from, unless that is of a job of another size.
+    record: Record | None = None
 
 
 def changed(before: Values, after: Values) -> set[str]:
@@ -48,7 +56,7 @@ def changed(before: Values, after: Values) -> set[str]:
 
 def changed_after_step(record: Record) -> set[str]:
     """The items that changed between `optimizer.step` and the next forward pass."""
-    return changed(record[STEPPED][1], record[NEXT][1])
+    return changed(record[STEPPED][1], record[NEXT][1]) - {POSITIONS}
 
 
 def resume(own: Record, source: Record, inputs: AbstractSet[str], is_resized: bool) -> Resumption:
@@ -61,17 +69,37 @@ def resume(own: Record, source: Record, inputs: AbstractSet[str], is_resized: bo
     return ours._replace(
         at_protect=_merge(ours.at_protect, theirs.at_protect),
         at_forward=_merge(ours.at_forward, theirs.at_forward),
+        record=None,
     )
 
 
 def _resume(record: Record, inputs: AbstractSet[str]) -> Resumption:
     if STEPPED not in record or NEXT not in record:
         raise NoRescue("its state between two steps was not recorded")
-    stepped, following = record[STEPPED][1], record[NEXT][1]
+    stepped = record[STEPPED][1]
+    following = {name: it for name, it in record[NEXT][1].items() if name != POSITIONS}
     updated = {name: it for name, it in following.items() if name not in inputs or name == SHUFFLES}
     # Setting up the loop may draw random numbers, which the first run had drawn long before.
     late = {name: it for name, it in following.items() if name in inputs or name.startswith(RANDOM)}
-    return Resumption({**stepped, **updated}, late, was_paused=PAUSED in record)
+    return Resumption({**stepped, **updated}, late, was_paused=PAUSED in record, record=record)
+
+
+def generators(values: Values) -> Values:
+    return {
+        k: it for k, it in values.items() if k.startswith(RANDOM) and k not in (SHUFFLES, SET_UP)
+    }
+
+
+def for_set_up(record: Record, before_draws: Values) -> Values:
+    """The generator states from which a restarted script draws what the failed one had in hand.
+
+    That is a batch that it fetched ahead, after the last forward pass, or else a shuffle from
+    `before_draws`. A generator from which the next batch was drawn has to stay at STEPPED.
+    """
+    stepped = generators(record[STEPPED][1])
+    forward = record[FORWARD][1] if FORWARD in record else stepped
+    earlier = {**before_draws, **{name: forward[name] for name in changed(forward, stepped)}}
+    return {name: it for name, it in earlier.items() if name not in changed_after_step(record)}
 
 
 def after_optimizer(own: Record, source: Record, is_resized: bool) -> Values:

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 import torch
 
-from . import NoRescue
+from . import NoRescue, batches
 from .backup import Backup
 from .call_sites import CallSites
 from .layout import Layout, own_rank
@@ -21,7 +21,7 @@ from .optimizer_state import HostValues, OptimizerState
 from .probe import Probe
 from .repeating import RepeatedStep
 from .small_state import SmallState, Snapshot
-from .timeline import FORWARD, NEXT, PAUSED, STEPPED, Record, Values, changed
+from .timeline import BATCH, FORWARD, NEXT, PAUSED, POSITIONS, STEPPED, Record, changed
 
 # Ranks stop at most one step apart, and repeating a step needs the one before.
 KEPT_STEPS = 2
@@ -63,8 +63,8 @@ class Tracker:
         self.inputs: set[str] = set()
         # Whether `end_step` says when a step is over, and not the optimizer.
         self.is_told_of_ends = False
-        # For what a restore has left to do.
-        self.at_first_forward: Callable[[], None] = lambda: None
+        # For what a restore has left to do. It gets a sample of the batch, if that is comparable.
+        self.at_first_forward: Callable[[Snapshot | None], None] = lambda _: None
         self.repeated: RepeatedStep | None = None
         self._moved_at = self._stepped_at = time.monotonic()
         self._step_seconds = 0.0
@@ -81,9 +81,10 @@ class Tracker:
         # If every step begins with an evaluation, that is a part of the step, as a rollout is.
         self._always_evaluates = False
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
-        self._at_start: Values | None = state.capture().wait()
+        self._at_start: Snapshot | None = state.capture()
+        self._at_start.wait()
         self.probe = Probe(layout)
-        state.shuffles.position = lambda: (self.step, self._at_start is not None)
+        state.loaders.progress = lambda: (self.step, self._at_start is not None)
 
     @property
     def is_restore_pending(self) -> bool:
@@ -130,28 +131,34 @@ class Tracker:
     def _modes(self) -> list[bool]:
         return [module.training for module in self._modules]
 
-    def before_forward(self) -> None:
+    def before_forward(self, arguments: Any) -> None:
         if self._depth:
             raise NoRescue("the model ran inside optimizer.step, or that call has failed")
         if self._is_gpu and torch.cuda.is_current_stream_capturing():
             raise NoRescue("the training step is captured in a CUDA graph")
         is_known_site = self._call_sites.enter()
         if self._at_start is not None:
-            self.inputs |= changed(self._at_start, self.state.capture().wait())
+            start, now = self._at_start, self.state.capture()
+            self.inputs |= changed(start.wait(), now.wait())
             self._at_start = None
-            self.at_first_forward()
+            # A rollout comes from the weights, and a repeated step finds those changed.
+            is_comparable = not (self.repeated and self._always_evaluates)
+            self.at_first_forward(_sample(arguments) if is_comparable else None)
+            self.state.before_draws.update(now.draws_since(start))
         elif self._is_between_steps():
             step = self.steps[self.step]
             step.is_next_unknown |= not is_known_site
             if step.is_next_unknown:
                 self.note_pause()
             else:
-                self._record_next(step)
+                self._record_next(step, arguments)
 
-    def _record_next(self, step: Step) -> None:
+    def _record_next(self, step: Step, arguments: Any) -> None:
         snapshot = self.state.capture()
-        draws = snapshot.draws_since(step.points[STEPPED][1]) if STEPPED in step.points else set()
+        before = snapshot.draws_since(step.points[STEPPED][1]) if STEPPED in step.points else {}
+        draws = set(before)
         usual, self._usual_draws = self._usual_draws, draws
+        self.state.before_draws.update({name: before[name] for name in draws - (usual or set())})
         # The code that made them may have run on this rank alone.
         if usual is not None and draws - usual and not step.ends_epoch:
             self.note_pause()
@@ -159,7 +166,11 @@ class Tracker:
         step.is_next_unknown = PAUSED in step.points and bool(draws & self.inputs)
         if not step.is_next_unknown:
             step.samples[NEXT] = self.probe.sample(), self._event()
-            self._record(self.step, NEXT, snapshot)
+            snapshot.add(POSITIONS, self.state.loaders.positions())
+            batch = _sample(arguments)
+            with self.lock:
+                step.points[BATCH] = step.forwards, batch
+                self._record(self.step, NEXT, snapshot)
 
     def after_forward(self, output: Any) -> None:
         self._call_sites.leave(output)
@@ -278,6 +289,13 @@ class Tracker:
                 rank: {n: dict(it) for n, it in steps.items()} for rank, steps in theirs.items()
             }
             return {**copied, self._rank: {n: it.record() for n, it in self.steps.items()}}
+
+
+def _sample(arguments: Any) -> Snapshot:
+    snapshot = Snapshot()
+    if values := batches.sample(arguments):
+        snapshot.add(BATCH, values)
+    return snapshot.seal()
 
 
 def _is_done(event: Any) -> bool:

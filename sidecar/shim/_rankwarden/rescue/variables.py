@@ -20,6 +20,14 @@ def variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
             yield f"self.{name}", value
 
 
+def running_in(scope: dict[str, Any] | None) -> FrameType | None:
+    """This thread's innermost frame in the file that has these globals."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals is not scope:
+        frame = frame.f_back
+    return frame
+
+
 def _locals(frame: FrameType) -> dict[str, Any]:
     """Before Python 3.13 the frame keeps a copy, in which a deleted checkpoint would live on."""
     kept = frame.f_locals

@@ -1,0 +1,97 @@
+"""Checks that a rescued script goes on with the batch at which the failed attempt stopped.
+
+The script finds its place in the data by itself. It may have shuffled in a way that cannot be
+repeated, or may skip no batches. So a few values of the model's input are recorded in each step.
+"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Collection, Iterator, Mapping, NamedTuple
+
+import torch
+
+from . import NoRescue
+
+SAMPLED_TENSORS, SAMPLED_VALUES, SAMPLED_INDICES = 3, 256, 8
+# How deep, and how far into each container, the model's arguments are followed.
+DEPTH, WIDTH = 6, 16
+# A prime stride does not keep to one column, which may hold only padding.
+STRIDE = 2_654_435_761
+
+
+class Position(NamedTuple):
+    """Where a DataLoader stood when a step began."""
+
+    # The batches that it had given in earlier steps.
+    skipped: int
+    # The sampler's indices for its last batch. None for an IterableDataset.
+    indices: str | None
+
+
+class Batch(NamedTuple):
+    # From `sample`, packed. Empty if the model's arguments hold no tensor.
+    values: bytes
+    # For each DataLoader, as in `Position`. None also stands for any other source.
+    indices: Collection[str | None]
+
+
+def sample(arguments: Any) -> list[Any]:
+    """It does not wait for the GPU."""
+    found = []
+    for tensor in islice(_tensors(arguments, DEPTH), SAMPLED_TENSORS):
+        # `take` lacks some types, such as float8.
+        with suppress(RuntimeError):
+            found.append((tuple(tensor.shape), tensor.take(_places(tensor.numel(), tensor.device))))
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _places(size: int, device: Any) -> Any:
+    return torch.arange(min(size, SAMPLED_VALUES), device=device) * STRIDE % size
+
+
+def _tensors(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        is_plain = value.layout is torch.strided and not value.is_nested
+        is_plain &= type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        # One with gradients may come from the weights, which a repeated step finds changed.
+        if is_plain and value.numel() and not value.requires_grad and not value.is_meta:
+            yield value.as_subclass(torch.Tensor)
+    elif depth and not callable(value):
+        if not isinstance(value, (list, tuple)):
+            value = (
+                value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            ).values()
+        for child in islice(value, WIDTH):
+            yield from _tensors(child, depth - 1)
+
+
+def describe_indices(indices: Any) -> str | None:
+    """None for indices of a type that has no stable text."""
+    if hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    if not isinstance(indices, (list, tuple)):
+        return repr(indices) if isinstance(indices, (int, float, str, slice)) else None
+    parts = [describe_indices(it) for it in indices[:SAMPLED_INDICES]]
+    return None if None in parts else f"[{','.join(map(str, parts))}]"
+
+
+def compare(before: Batch, now: Batch, is_stateful: bool, has_script_drawn: bool) -> bool:
+    """Returns whether they are the same, and raises if `now` may be at another place in the data.
+
+    A stateful data loader knows its place. Draws before a DataLoader may have shuffled its dataset.
+    """
+    known = set(now.indices) - {None}
+    if before.values == now.values and (now.values or known <= set(before.indices)):
+        return True
+    has_same_samples = None not in now.indices and known <= set(before.indices)
+    if is_stateful or has_same_samples and not has_script_drawn:
+        return False
+    raise NoRescue(
+        "the script resumed with another batch than the failed attempt had at that step; skip the "
+        "finished batches and seed each shuffle from the epoch, or pass same_batches=False if any "
+        "batch will do"
+    )
