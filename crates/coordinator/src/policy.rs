@@ -82,6 +82,8 @@ pub struct FaultFacts {
     pub exit_codes: Vec<i32>,
     /// What is the same only if a restart has not helped: see [`crate::retry`].
     pub error: Option<String>,
+    /// Whether a failed restore has ended the attempt, which is not the job's doing.
+    pub is_rescue_discarded: bool,
     /// Whether the cluster has taken a slot away, which is not the job's doing.
     pub evicted: bool,
     /// What a restart after that eviction depends on, as a clause that follows "if".
@@ -137,7 +139,9 @@ impl Policy {
         before: &RestartHistory,
         replaces_slots: bool,
     ) -> PolicyDecision {
-        let rule = (1..).zip(&self.rules).find(|(_, rule)| rule.matches(facts));
+        // Rules are about the script's own errors.
+        let is_discard = facts.is_rescue_discarded && facts.cause == Cause::Crashed;
+        let rule = (1..).zip(&self.rules).find(|(_, rule)| !is_discard && rule.matches(facts));
         let wanted = rule.map_or(facts.called_for, |(_, rule)| rule.action);
         let is_hardware = facts.has_node && facts.called_for == Action::Quarantine;
         let blames_node = match wanted {
@@ -193,7 +197,7 @@ impl Policy {
             _ => {}
         }
         let is_free = rule.and_then(|(_, rule)| rule.free);
-        let is_free = is_free.unwrap_or(is_eviction || is_hardware && blames_node);
+        let is_free = is_free.unwrap_or(is_eviction || is_discard || is_hardware && blames_node);
         let (used, max, kind) = match is_free {
             true => (&mut history.free_restarts, self.max_free_restarts, "free restart"),
             false => (&mut history.restarts, self.max_restarts, "restart"),

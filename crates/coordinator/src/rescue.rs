@@ -46,6 +46,12 @@ fn distrust(verdict: &Verdict, order: &mut RescueOrder) {
     }
 }
 
+/// Whether the current attempt was ended because its restored state proved unfit.
+pub(crate) fn is_discarded(view: &View) -> bool {
+    let mut slots = view.slots.of_attempt(view.record.attempt);
+    slots.any(|(_, it)| it.rescue.as_ref().is_some_and(|it| it.is_discarded))
+}
+
 /// The record that stores where the attempt has resumed, once a slot has said so.
 pub(crate) fn note_outcome(view: &View) -> Option<Record> {
     let record = view.record;
@@ -53,7 +59,7 @@ pub(crate) fn note_outcome(view: &View) -> Option<Record> {
         return None;
     }
     let outcome = view.slots.of_attempt(record.attempt).find_map(|(_, it)| it.rescue.clone())?;
-    let rescue = Rescue { attempt: record.attempt, ..outcome };
+    let rescue = Rescue { attempt: record.attempt, is_discarded: false, ..outcome };
     let mut next = Record { rescue: Some(rescue.clone()), ..record.clone() };
     let has_led_here = |attempt| attempt + 1 == record.attempt;
     if let Some(incident) = next.incident.as_mut().filter(|it| has_led_here(it.attempt)) {

@@ -11,7 +11,7 @@ use crate::policy::{FaultFacts, PolicyDecision};
 use crate::record::{Phase, Reason, Record, RestartHistory};
 use crate::timing::Now;
 use crate::view::View;
-use crate::{checking, retry};
+use crate::{checking, rescue, retry};
 
 /// A fault that is certain enough, and old enough, to act on.
 pub struct ConfirmedFault {
@@ -215,6 +215,7 @@ fn facts(view: &View, verdict: &Verdict, all: &[&RankEvidence]) -> FaultFacts {
         // The rescued state may be its cause, and the script's checkpoint has yet to be tried.
         error: retry::error_fingerprint(verdict, &named, all)
             .filter(|_| !view.record.is_restored()),
+        is_rescue_discarded: rescue::is_discarded(view),
         evicted: !view.cluster.lost.is_empty(),
         restart_condition: restart_condition(view),
         ..FaultFacts::default()

@@ -34,6 +34,9 @@ pub struct Rescue {
     /// Why nothing was rescued, so that `step` is that of the script's own checkpoint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// Whether a rank has since found the restored state unfit, and has ended the attempt for it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_discarded: bool,
 }
 
 impl Rescue {

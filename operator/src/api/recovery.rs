@@ -57,7 +57,7 @@ pub struct Recovery {
     #[educe(Default = 10)]
     #[serde(deserialize_with = "whole_number::one")]
     pub max_restarts: i32,
-    /// The same for free restarts: those after a preemption or a hardware fault.
+    /// The same for free restarts: those after a preemption, hardware fault or failed rescue.
     #[schemars(range(min = 0))]
     #[educe(Default = 50)]
     #[serde(deserialize_with = "whole_number::one")]

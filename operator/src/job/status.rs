@@ -176,7 +176,8 @@ impl From<&Rescue> for RescueStatus {
 impl From<&RescueStatus> for Rescue {
     fn from(it: &RescueStatus) -> Self {
         let [step, steps_lost] = [it.step, it.steps_lost].map(|it| it.map(i64::unsigned_abs));
-        Self { attempt: count(it.attempt), step, steps_lost, reason: it.reason.clone() }
+        let (attempt, reason) = (count(it.attempt), it.reason.clone());
+        Self { attempt, step, steps_lost, reason, is_discarded: false }
     }
 }
 
@@ -307,7 +308,12 @@ mod tests {
                 decision: "Restarting.".into(),
                 detected_at: 2e9,
                 acted_at: 3e9,
-                rescue: Some(Rescue { attempt, step: Some(70), steps_lost: Some(0), reason: None }),
+                rescue: Some(Rescue {
+                    attempt,
+                    step: Some(70),
+                    steps_lost: Some(0),
+                    ..Rescue::default()
+                }),
             }),
             blamed_nodes: vec!["n1".into()],
             quarantine_decision: Some("Quarantined n1.".into()),
@@ -331,12 +337,7 @@ mod tests {
                 state: SlowNodeState::Cleared,
             }),
             slow_ranks: vec![4, 5, 9],
-            rescue: Some(Rescue {
-                attempt,
-                step: None,
-                steps_lost: None,
-                reason: Some("NaN".into()),
-            }),
+            rescue: Some(Rescue { attempt, reason: Some("NaN".into()), ..Rescue::default() }),
         }
     }
 

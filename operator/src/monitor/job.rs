@@ -281,7 +281,13 @@ mod tests {
         let resumed = |attempt, lost, reason: Option<&str>| {
             let (steps_lost, reason) = (Some(lost), reason.map(String::from));
             Record {
-                rescue: Some(Rescue { attempt, step: Some(9), steps_lost, reason }),
+                rescue: Some(Rescue {
+                    attempt,
+                    step: Some(9),
+                    steps_lost,
+                    reason,
+                    is_discarded: false,
+                }),
                 ..Record::default()
             }
         };

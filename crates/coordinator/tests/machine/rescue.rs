@@ -22,8 +22,13 @@ impl Sim {
     fn resume(&mut self, reason: Option<&str>) -> Rescue {
         self.all_empty(self.state().1);
         let attempt = self.state().1;
-        let rescue =
-            Rescue { attempt, step: Some(7), steps_lost: Some(0), reason: reason.map(Into::into) };
+        let rescue = Rescue {
+            attempt,
+            step: Some(7),
+            steps_lost: Some(0),
+            reason: reason.map(Into::into),
+            is_discarded: false,
+        };
         let launcher = Some(Launcher { attempt, ..Launcher::default() });
         self.send(0, Report { launcher, rescue: Some(rescue.clone()), ..Report::default() });
         self.settle();
@@ -89,4 +94,27 @@ fn an_error_that_follows_a_rescued_state_does_not_fail_the_job_before_its_checkp
     }
     sim.fail_with(None);
     assert_eq!((actions, sim.incident().verdict.action), (vec![Action::Restart; 4], Action::Fail));
+}
+
+#[test]
+fn a_restore_that_ends_its_attempt_uses_no_restart_and_no_rule() {
+    for (is_discarded, action) in [(true, Action::Restart), (false, Action::Fail)] {
+        let mut sim = Sim::with(|config| config.policy.max_restarts = 1);
+        sim.crash();
+        let rescue = Some(Rescue { is_discarded, ..sim.resume(None) });
+        let mut strict = config();
+        strict.policy.max_restarts = 1;
+        strict.policy.rules = vec![Rule { action: Action::Fail, ..Rule::default() }];
+        sim.coordinator.configure(strict);
+        let launcher = Some(Launcher { attempt: 2, ..Launcher::default() });
+        for _ in 0..2 {
+            sim.seconds += 1;
+            let (ranks, rescue) = (vec![failed(None)], rescue.clone());
+            sim.send(1, Report { launcher, ranks, rescue, ..Report::default() });
+            sim.settle();
+        }
+        let incident = sim.incident();
+        assert_eq!((incident.attempt, incident.verdict.action), (2, action));
+        assert_eq!(sim.record().history.restarts, 1);
+    }
 }
