@@ -95,7 +95,7 @@ spec:
                       rule: self.matches('^([0-9]{1,5}(ms|s|m|h)){1,4}$') && duration(self) > duration('0s')
                   maxFreeRestarts:
                     default: 50
-                    description: 'The same for free restarts: those after a preemption or a hardware fault.'
+                    description: 'The same for free restarts: those after a preemption, hardware fault or failed rescue.'
                     format: int32
                     minimum: 0.0
                     type: integer
