@@ -308,7 +308,8 @@ def test_the_interrupted_epoch_goes_on_bit_for_bit(attempt, capsys, source, faul
     # The last step of an epoch may run again.
     for fault, (done, _) in zip(faults, runs[1:], strict=True):
         assert fault - (fault % STEPS == 0) <= done <= fault
-    assert runs[-1][1] == expected and "not bit for bit" not in capsys.readouterr().err
+    is_reported = "not bit for bit" in capsys.readouterr().err
+    assert (runs[-1][1], is_reported) == (expected, source.startswith("persistent"))
 
 
 @pytest.mark.parametrize("source", ["randperm", "reseeded"])
@@ -335,7 +336,10 @@ def test_another_batch_ends_the_attempt_and_the_checkpoint_is_used(
     run_epochs(attempt, source, 8, **options)
     with pytest.raises(RuntimeError, match="resumed with another batch"):
         run_epochs(attempt, source, **options)
+    # Another rank may still be reading it.
+    assert list(tmp_path.glob("attempt-2/copy-8-*"))
     assert run_epochs(attempt, source, 0, **options)[0] == 0
+    assert not list(tmp_path.glob("*/copy-*"))
     assert "same_batches=False" in outcome(tmp_path, 4)["reason"]
     assert outcome(tmp_path, 4)["steps_lost"] == 8
     assert run_epochs(attempt, source, **options) == (0, expected)
@@ -412,5 +416,6 @@ def test_a_sample_sees_every_column_and_tensors_inside_objects():
     rows = torch.zeros(256, 16)
     for column in range(16):
         assert sampled(rows.index_fill(1, torch.tensor(column), 1)) != sampled(rows)
+    assert batches.sample(rows.numpy()) != batches.sample(rows.numpy() + 1)
     odd = torch.eye(2).to_sparse(), torch.empty(0), torch.ones(2).to(torch.float8_e4m3fn), "text"
     assert batches.sample(odd) == []

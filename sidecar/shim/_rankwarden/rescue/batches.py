@@ -7,6 +7,7 @@ repeated, or may skip no batches. So a few values of the model's input are recor
 from __future__ import annotations
 
 import functools
+import sys
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Collection, Iterator, Mapping, NamedTuple
@@ -44,8 +45,14 @@ def sample(arguments: Any) -> list[Any]:
     for tensor in islice(_tensors(arguments, DEPTH), SAMPLED_TENSORS):
         # `take` lacks some types, such as float8.
         with suppress(RuntimeError):
-            found.append((tuple(tensor.shape), tensor.take(_places(tensor.numel(), tensor.device))))
+            found.append((tuple(tensor.shape), _take(tensor)))
     return found
+
+
+def _take(tensor: Any) -> Any:
+    if isinstance(tensor, torch.Tensor):
+        return tensor.take(_places(tensor.numel(), tensor.device))
+    return tensor.flat[_places(tensor.size, "cpu").tolist()].tobytes()
 
 
 @functools.lru_cache(maxsize=64)
@@ -54,12 +61,16 @@ def _places(size: int, device: Any) -> Any:
 
 
 def _tensors(value: Any, depth: int) -> Iterator[Any]:
+    """NumPy's arrays count too."""
     if isinstance(value, torch.Tensor):
         is_plain = value.layout is torch.strided and not value.is_nested
         is_plain &= type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         # One with gradients may come from the weights, which a repeated step finds changed.
         if is_plain and value.numel() and not value.requires_grad and not value.is_meta:
             yield value.as_subclass(torch.Tensor)
+    elif (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+        if value.size and value.dtype.kind in "biufcSU":
+            yield numpy.asarray(value)
     elif depth and not callable(value):
         if not isinstance(value, (list, tuple)):
             value = (
@@ -80,18 +91,18 @@ def describe_indices(indices: Any) -> str | None:
 
 
 def compare(before: Batch, now: Batch, is_stateful: bool, has_script_drawn: bool) -> bool:
-    """Returns whether they are the same, and raises if `now` may be at another place in the data.
+    """Returns whether they are known to be the same. Raises if `now` may be out of order.
 
     A stateful data loader knows its place. Draws before a DataLoader may have shuffled its dataset.
     """
     known = set(now.indices) - {None}
-    if before.values == now.values and (now.values or known <= set(before.indices)):
-        return True
     has_same_samples = None not in now.indices and known <= set(before.indices)
+    if before.values == now.values and (now.values or known <= set(before.indices)):
+        return bool(now.values) or has_same_samples
     if is_stateful or has_same_samples and not has_script_drawn:
         return False
     raise NoRescue(
-        "the script resumed with another batch than the failed attempt had at that step; skip the "
-        "finished batches and seed each shuffle from the epoch, or pass same_batches=False if any "
-        "batch will do"
+        "the script resumed with another batch than the failed attempt had at that step; it may "
+        "skip the wrong number of batches, or need its shuffle seeded from the epoch (pass "
+        "same_batches=False if any batch will do)"
     )

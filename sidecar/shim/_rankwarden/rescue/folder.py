@@ -4,6 +4,7 @@ attempt-K/request.json       from the launcher: save now. Without it, nothing of
 attempt-K/leaving            from the launcher: this node is ending, so stop but make no copy
 attempt-K/PID.state          to the launcher: `armed`, `saving` with a count, or `done`
 attempt-K/outcome.json       to the launcher: where attempt K has resumed, and why
+attempt-K/discarded          why the state that K restored must not be used again
 attempt-K/RANK.calls         one byte for each call of `protect`
 attempt-K/RANK.records       a rank's `Notes`
 attempt-K/copy-STEP-SHARD-RANK/   a `Manifest` and its data; named `partial-…` until it is whole
@@ -83,8 +84,15 @@ class AttemptFolder:
         except (OSError, ValueError):
             return False
 
-    def mark_discarded(self) -> None:
-        """The restart that follows is then not counted against the job."""
+    def discarded_for(self) -> str | None:
+        try:
+            return (self.path / "discarded").read_text()
+        except OSError:
+            return None
+
+    def discard(self, reason: str) -> None:
+        """Other ranks may still be loading the copy, so it is the next attempt that removes it."""
+        self.replace("discarded", reason.encode())
         self.replace("outcome.json", json.dumps({**self._outcome(), "is_discarded": True}).encode())
 
     def remove_earlier(self) -> None:

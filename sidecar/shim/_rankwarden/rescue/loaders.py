@@ -78,6 +78,8 @@ class Loaders:
         self._at_protect: dict[str, Any] = {}
         # Whether the script drew random numbers between a restore and its first `iter`.
         self.has_script_drawn = False
+        # Whether a loader's workers have restarted with other random states than they had.
+        self.has_new_seeds = False
         # What is added to the seed of the workers that are starting.
         self.seed_offset = 0
 
@@ -124,6 +126,8 @@ class Loaders:
         # A sampler that skips for the script would give later samples the first ones' numbers.
         is_wrapped = first and first.sampler != epoch.sampler
         self.seed_offset = self.progress()[0] * MAX_WORKERS if is_wrapped else 0
+        if first and loader.num_workers:
+            self.has_new_seeds |= first.had_workers or first.sampler != epoch.sampler
         iterator = self._draw(epoch, "iter", start, had_workers)
         if type(iterator) in ITERATORS:
             epoch.iterator, self._epochs[slot] = weakref.ref(iterator), epoch

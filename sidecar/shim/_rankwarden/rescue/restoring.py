@@ -63,7 +63,9 @@ class Restore:
 
     def offer(self, current: AttemptFolder, step: int) -> Offer:
         reasons, copies, reached = [], [], []
+        discarded = None
         for folder in current.earlier():
+            discarded = discarded or folder.discarded_for()
             if (request := folder.request()) is None:
                 continue
             for rank, notes in folder.notes():
@@ -74,7 +76,7 @@ class Restore:
             if request.refusal:
                 reasons.insert(0, Reason(request.refusal))
                 break
-            for path in folder.copies(shard=self._layout.shard):
+            for path in [] if discarded else folder.copies(shard=self._layout.shard):
                 try:
                     manifest = self._inspect(path, request.distrusted_ranks, step, current.attempt)
                 except NoRescue as problem:
@@ -84,7 +86,9 @@ class Restore:
                 checksum = zlib.crc32(pickle.dumps(manifest.checksums))
                 size, has_next = manifest.world_size, NEXT in manifest.record
                 copies.append(Copy(folder.attempt, manifest.step, size, checksum, has_next))
-        if not copies and all(folder.was_restored() for folder in current.earlier()):
+        if discarded:
+            reasons = [Reason(discarded)]
+        elif not copies and all(folder.was_restored() for folder in current.earlier()):
             reasons = [Reason("the rescued state has been used twice without a finished step")]
         records = {key: set(record) for key, record in self._records.items() if record}
         shard, last = self._layout.shard, max(reached, default=None)

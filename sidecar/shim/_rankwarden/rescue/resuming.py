@@ -42,9 +42,10 @@ class Resume:
             is_same = batches.compare(
                 self._expected, now, state.has_stateful_loader, loaders.has_script_drawn
             )
-            if not is_same and self._is_speaker:
+            if (loaders.has_new_seeds or not is_same) and self._is_speaker:
                 warn(
-                    "the restarted data loader has drawn other random numbers, as for "
-                    "augmentations. Training goes on, but not bit for bit as without the fault."
+                    "the data loader's random state may not be the same as before the restart. "
+                    "Training goes on, but if it draws random augmentations or samples, not bit "
+                    "for bit as without the fault."
                 )
         state.load_changed(self._resumption.at_forward)

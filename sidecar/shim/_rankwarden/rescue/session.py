@@ -119,11 +119,11 @@ class Session:
         self._tell_launcher(b"done")
         self._sigterm.release()
 
-    def give_up(self, reason: str, reached: int | None = None) -> None:
+    def give_up(self, reason: str) -> None:
         if self._rank == 0:
             warn(f"training state will not be rescued: {reason}")
         with suppress(OSError):
-            self._folder.store(f"{self._rank}.records", Notes(reached, {}, reason))
+            self._folder.store(f"{self._rank}.records", Notes(None, {}, reason))
         self._folder.remove_earlier()
         self.close()
 
@@ -197,8 +197,8 @@ class Session:
     def _discard_restored(self, reason: str) -> NoReturn:
         """Fails this attempt, whose state is wrong. The next one uses the checkpoint."""
         with suppress(OSError, ValueError):
-            self._folder.mark_discarded()
-        self.give_up(reason, self.tracker.first + (self.tracker.repeated is not None))
+            self._folder.discard(reason)
+        self.close()
         raise RuntimeError(f"rankwarden: {reason}")
 
     def _park(self) -> None:
