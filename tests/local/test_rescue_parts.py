@@ -16,6 +16,7 @@ from support.waiting import wait_for
 
 sys.path.append(str(ROOT / "sidecar/shim"))
 import rankwarden
+from _rankwarden import training_thread
 from _rankwarden.rescue import (
     NoRescue,
     memory,
@@ -389,3 +390,7 @@ def test_a_loaded_checkpoint_without_its_step_is_refused(attempt, capsys):
     assert start.protect(model, optimizer, {}, 1, "").session
     assert not start.protect(model, optimizer, {}, None, "").session
     assert "pass their number as `step`" in capsys.readouterr().err
+
+
+def test_the_sessions_thread_is_not_taken_for_the_training_thread():
+    assert training_thread._may_train(__file__) and not training_thread._may_train(start.__file__)

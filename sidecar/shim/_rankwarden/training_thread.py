@@ -7,6 +7,8 @@ import os
 from . import stacks
 
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
+# It has a thread of its own, and its hooks also run in a thread that only loads data.
+RESCUE = os.path.join(os.path.dirname(__file__), "rescue")
 
 
 def find() -> int | None:
@@ -26,5 +28,5 @@ def find() -> int | None:
 
 def _may_train(file: str) -> bool:
     """Whether it is the user's own code, or PyTorch's apart from its data loader."""
-    is_library = "-packages/" in file or file.startswith(("<", STANDARD_LIBRARY))
+    is_library = "-packages/" in file or file.startswith(("<", STANDARD_LIBRARY, RESCUE))
     return not is_library or ("/torch/" in file and "/torch/utils/data/" not in file)

@@ -108,14 +108,15 @@ class Loaders:
 
     def begin(self, loader: Any, start: Callable[[], Any]) -> Any:
         """`start` is the loader's own `__iter__`."""
-        if self._at_protect:
+        step, is_starting = self.progress()
+        if is_starting and self._at_protect:
             self.has_script_drawn, self._at_protect = self._states() != self._at_protect, {}
             # They were set back for a shuffle of the script's own, and it has none.
             if not self.has_script_drawn:
                 self._to_last_step()
         kind = type(_innermost(loader._index_sampler)).__name__
         slot = next((kind, n) for n in count() if self._is_free((kind, n), loader))
-        is_replayed = self._is_replaying and self.progress()[1] and self._may_replay(loader)
+        is_replayed = self._is_replaying and is_starting and self._may_replay(loader)
         epoch = _Epoch(loader, slot, self._draws.get(slot, {}) if is_replayed else {})
         first = epoch.earlier.get("iter")
         if first and first.had_workers and first.states and loader._iterator is None:
@@ -124,10 +125,10 @@ class Loaders:
             vars(loader._iterator).pop(PENDING, None)
         self._draws[slot] = {}
         # A sampler that skips for the script would give later samples the first ones' numbers.
-        is_wrapped = first and first.sampler != epoch.sampler
-        self.seed_offset = self.progress()[0] * MAX_WORKERS if is_wrapped else 0
+        is_wrapped = first is not None and first.sampler != epoch.sampler
+        self.seed_offset = step * MAX_WORKERS if is_wrapped else 0
         if first and loader.num_workers:
-            self.has_new_seeds |= first.had_workers or first.sampler != epoch.sampler
+            self.has_new_seeds |= first.had_workers or is_wrapped
         iterator = self._draw(epoch, "iter", start, had_workers)
         if type(iterator) in ITERATORS:
             epoch.iterator, self._epochs[slot] = weakref.ref(iterator), epoch
