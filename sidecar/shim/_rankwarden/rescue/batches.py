@@ -95,9 +95,9 @@ def compare(before: Batch, now: Batch, is_stateful: bool, has_script_drawn: bool
 
     A stateful data loader knows its place. Draws before a DataLoader may have shuffled its dataset.
     """
-    known = set(now.indices) - {None}
-    has_same_samples = None not in now.indices and known <= set(before.indices)
-    if before.values == now.values and (now.values or known <= set(before.indices)):
+    has_new_indices = bool(set(now.indices) - {None, *before.indices})
+    has_same_samples = None not in now.indices and not has_new_indices
+    if before.values == now.values and (now.values or not has_new_indices):
         return bool(now.values) or has_same_samples
     if is_stateful or has_same_samples and not has_script_drawn:
         return False

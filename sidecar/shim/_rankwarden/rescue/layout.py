@@ -205,5 +205,10 @@ def _buffer(place: tuple[Any, str]) -> Any:
     return place[0]._buffers[place[1]]
 
 
+def is_loader(value: Any) -> bool:
+    """Call it with an object that has a state. A container of modules is iterable too."""
+    return hasattr(value, "__iter__") and not isinstance(value, torch.nn.Module)
+
+
 def is_scaler(value: Any) -> bool:
     return isinstance(value, torch.amp.GradScaler)

@@ -111,13 +111,14 @@ class Loaders:
         step, is_starting = self.progress()
         if is_starting and self._at_protect:
             self.has_script_drawn, self._at_protect = self._states() != self._at_protect, {}
-            # They were set back for a shuffle of the script's own, and it has none.
+            # The generators were set back in case the script shuffles by itself, and it has not.
             if not self.has_script_drawn:
                 self._to_last_step()
-        kind = type(_innermost(loader._index_sampler)).__name__
+        sampler = _innermost(loader._index_sampler)
+        kind = type(sampler).__name__
         slot = next((kind, n) for n in count() if self._is_free((kind, n), loader))
-        is_replayed = self._is_replaying and is_starting and self._may_replay(loader)
-        epoch = _Epoch(loader, slot, self._draws.get(slot, {}) if is_replayed else {})
+        may_replay = self._is_replaying and is_starting and self._may_replay(sampler)
+        epoch = _Epoch(loader, slot, self._draws.get(slot, {}) if may_replay else {})
         first = epoch.earlier.get("iter")
         if first and first.had_workers and first.states and loader._iterator is None:
             start()
@@ -152,8 +153,7 @@ class Loaders:
         self._check_skipped(epoch)
         return batch
 
-    def _may_replay(self, loader: Any) -> bool:
-        sampler = _innermost(loader._index_sampler)
+    def _may_replay(self, sampler: Any) -> bool:
         if _is_independent(sampler) or hasattr(sampler, "state_dict"):
             return False
         # At another size nothing checks that batches are skipped, and a stream's often are not.

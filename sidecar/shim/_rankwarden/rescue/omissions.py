@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator, Mapping
 import torch
 
 from . import NoRescue
-from .layout import Layout, as_bytes, persistent_buffers
+from .layout import Layout, as_bytes, is_loader, persistent_buffers
 from .variables import variables
 
 # How deep, and how far into each container, attributes are followed.
@@ -52,8 +52,7 @@ class Omissions:
         """A data loader counts only after the first step. Later, it may be one for evaluation."""
         for name, reference, before in self._watched:
             value = reference()
-            is_loader = hasattr(value, "__iter__") and not isinstance(value, torch.nn.Module)
-            if value is not None and (with_loaders or not is_loader):
+            if value is not None and (with_loaders or not is_loader(value)):
                 if self._describe(value) != before:
                     raise NoRescue(f"`{name}` changes during training, and is not in `extra`")
 

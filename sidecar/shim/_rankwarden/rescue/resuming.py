@@ -12,13 +12,13 @@ from .timeline import BATCH, NEXT, POSITIONS, Resumption
 class Resume:
     """With `same_batches`, the script's set-up draws what it drew for the interrupted epoch.
 
-    `is_speaker` is true on one rank of the job.
+    `should_warn` is true on one rank of the job.
     """
 
     def __init__(
-        self, state: SmallState, resumption: Resumption, same_batches: bool, is_speaker: bool
+        self, state: SmallState, resumption: Resumption, same_batches: bool, should_warn: bool
     ) -> None:
-        self._state, self._resumption, self._is_speaker = state, resumption, is_speaker
+        self._state, self._resumption, self._should_warn = state, resumption, should_warn
         self._expected: Batch | None = None
         state.load(resumption.at_protect)
         if not same_batches:
@@ -42,10 +42,10 @@ class Resume:
             is_same = batches.compare(
                 self._expected, now, state.has_stateful_loader, loaders.has_script_drawn
             )
-            if (loaders.has_new_seeds or not is_same) and self._is_speaker:
+            if (loaders.has_new_seeds or not is_same) and self._should_warn:
                 warn(
-                    "the data loader's random state may not be the same as before the restart. "
-                    "Training goes on, but if it draws random augmentations or samples, not bit "
-                    "for bit as without the fault."
+                    "the data loader's random state may have changed in the restart. Training "
+                    "continues. If the loader augments or samples at random, the result is not "
+                    "bit for bit that of a run without the fault."
                 )
         state.load_changed(self._resumption.at_forward)

@@ -15,7 +15,7 @@ import torch
 
 from . import NoRescue, timeline
 from .generators import global_generators
-from .layout import Layout, bytes_of, is_dtensor, is_scaler, memory_of
+from .layout import Layout, bytes_of, is_dtensor, is_loader, is_scaler, memory_of
 from .loaders import Loaders
 from .own_generators import OwnGenerators
 from .timeline import BUFFERS, EXTRA, PARAM_GROUPS, RANDOM, SET_UP, SHUFFLES, Values, changed
@@ -172,10 +172,7 @@ class SmallState:
 
     @property
     def has_stateful_loader(self) -> bool:
-        return any(
-            hasattr(it, "__iter__") and not isinstance(it, torch.nn.Module)
-            for it in self.extra.values()
-        )
+        return any(map(is_loader, self.extra.values()))
 
     def _pack_generator(self, name: str, state: Any) -> bytes:
         last, packed = self._generators.get(name, (None, b""))

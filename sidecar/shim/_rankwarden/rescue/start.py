@@ -163,8 +163,8 @@ def _begin(
         _report(folder, step, answer.reached, str(problem))
     else:
         _load(rank, own, manifest)
-        is_speaker = manifest.rank == own_rank() and rank.layout.shard == 0
-        resume = Resume(rank.state, resumption, rank.same_batches, is_speaker)
+        should_warn = manifest.rank == own_rank() and rank.layout.shard == 0
+        resume = Resume(rank.state, resumption, rank.same_batches, should_warn)
         step = manifest.step - (resumption.repeated is not None)
         _report(folder, step, answer.reached, None)
     step = step or 0

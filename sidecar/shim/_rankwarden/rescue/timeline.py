@@ -99,7 +99,8 @@ def for_set_up(record: Record, before_draws: Values) -> Values:
     stepped = generators(record[STEPPED][1])
     forward = record[FORWARD][1] if FORWARD in record else stepped
     earlier = {**before_draws, **{name: forward[name] for name in changed(forward, stepped)}}
-    return {name: it for name, it in earlier.items() if name not in changed_after_step(record)}
+    in_use = changed_after_step(record)
+    return {name: it for name, it in earlier.items() if name not in in_use}
 
 
 def after_optimizer(own: Record, source: Record, is_resized: bool) -> Values:
