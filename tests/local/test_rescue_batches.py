@@ -419,3 +419,46 @@ def test_a_sample_sees_every_column_and_tensors_inside_objects():
     assert batches.sample(rows.numpy()) != batches.sample(rows.numpy() + 1)
     odd = torch.eye(2).to_sparse(), torch.empty(0), torch.ones(2).to(torch.float8_e4m3fn), "text"
     assert batches.sample(odd) == []
+
+
+def test_lists_are_sampled_if_the_model_gets_no_tensor():
+    assert batches.sample(([[1, 2], [3, 4]],)) != batches.sample(([[1, 2], [3, 5]],))
+    assert batches.sample({"texts": ["a", "b"]}) != batches.sample({"texts": ["a", "c"]})
+    assert len(batches.sample((["a"], ["b"], ["c"], torch.ones(1)))) == 1
+
+
+def run_two_loaders(attempt, source, resumes, fails=None):
+    """A third loader is left in the middle of an epoch by an evaluation, and is never skipped."""
+    seed_all()
+    model, optimizer = attempt()
+    first, second, third = SOURCES["shuffle"](), SOURCES[source](), SOURCES["shuffle"]()
+    done = rankwarden.protect(model, optimizer, step=0).step
+    main = islice(first(0), done, None)
+    if resumes == "lazily":
+        other = (it for _ in range(1) for it in islice(second(0), done, None))
+    else:
+        other = iter(second(0))
+        list(islice(other, done if resumes == "before the loop" else 0))
+    for step in range(done, STEPS):
+        optimizer.zero_grad()
+        (model(next(main)).sum() + model(next(other)).square().sum()).backward()
+        if step == fails:
+            return done, None
+        optimizer.step()
+        if step == 0:
+            with torch.no_grad():
+                model(next(_evaluation := iter(third(0))))
+    session.close_current()
+    return done, model[0].weight.tolist()
+
+
+@pytest.mark.parametrize("source", ["shuffle", "stream"])
+@pytest.mark.parametrize("resumes", ["before the loop", "lazily", "never"])
+def test_a_second_loader_must_be_at_its_place_too(attempt, source, resumes):
+    _, expected = run_two_loaders(attempt, source, resumes)
+    run_two_loaders(attempt, source, resumes, fails=3)
+    if resumes == "before the loop":
+        assert run_two_loaders(attempt, source, resumes) == (3, expected)
+    else:
+        with pytest.raises(RuntimeError, match="another batch|not at that place"):
+            run_two_loaders(attempt, source, resumes)

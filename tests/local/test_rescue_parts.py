@@ -25,6 +25,7 @@ from _rankwarden.rescue import (
     timeline,
     transfer,
 )
+from _rankwarden.rescue.backup import Backup
 from _rankwarden.rescue.layout import Layout, as_bytes
 from _rankwarden.rescue.planning import Copy, Offer, Reason
 from _rankwarden.rescue.small_state import SmallState
@@ -43,7 +44,7 @@ SOURCE = {FORWARD: values("a", 5, 4), STEPPED: values("a", 5, 4), NEXT: values("
 
 def test_an_input_is_restored_from_the_top_of_the_loop_and_again_at_the_forward_pass():
     resumption = timeline.resume(SOURCE, {}, {LOADER}, is_resized=False)
-    assert resumption[:2] == ({RNG: "a", LOADER: 5, SCHEDULER: 5}, {RNG: "a", LOADER: 6})
+    assert resumption[:2] == (values("a", 5, 5)[1], values("a", 6, 5)[1])
 
 
 def test_a_dead_rank_keeps_its_own_state_and_gets_the_updates_that_it_missed():
@@ -225,6 +226,17 @@ def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, has_nex
     records = {(1, 9, rank): it for rank, it in enumerate(points)}
     offers = [offer((9, 2, 0, has_next))._replace(records=records)] * 2
     assert planning.choose(offers).is_repeated == is_repeated
+
+
+def test_the_sample_of_a_batch_is_backed_up_before_its_forward_pass(attempt):
+    model, optimizer = attempt()
+    tracker = start.protect(model, optimizer, {}, 0, "").session.tracker
+    with contextlib.closing(Backup(is_one_node=True)) as other:
+        (sender := Backup(is_one_node=True)).connect(other.address)
+        tracker.backup = sender
+        train(model, optimizer, range(2))
+        wait_for(lambda: other.poll() or NEXT in other.records.get(0, {}).get(1, {}))
+        assert other.records[0][1][BATCH] == tracker.steps[1].record()[BATCH]
 
 
 def test_a_reason_that_many_ranks_give_is_quoted_once():

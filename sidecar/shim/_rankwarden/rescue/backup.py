@@ -55,16 +55,13 @@ class Backup:
         receiver.setblocking(False)
         self._receiver = receiver
 
-    def send(
-        self, rank: int, step: int, point: str, entry: tuple[int, Values], oldest: int
-    ) -> None:
-        """The receiver forgets the steps before `oldest`."""
+    def add(self, rank: int, step: int, point: str, entry: tuple[int, Values], oldest: int) -> None:
+        """`flush` sends it. The receiver forgets the steps before `oldest`."""
         if self._receiver and len(self._backlog) < MAX_BACKLOG_BYTES:
             message = pickle.dumps((rank, step, point, entry, oldest), protocol=4)
             self._backlog += LENGTH.pack(len(message)) + message
-        self._flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         try:
             if self._receiver and self._backlog:
                 del self._backlog[: self._receiver.send(self._backlog, socket.MSG_NOSIGNAL)]
@@ -74,7 +71,7 @@ class Backup:
             self._receiver = None
 
     def poll(self) -> None:
-        self._flush()
+        self.flush()
         if not self._has_sender:
             self._accept()
         for caller, data in self._callers:

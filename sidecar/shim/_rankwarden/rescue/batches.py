@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Collection, Iterator, Mapping, NamedTuple
@@ -19,6 +20,7 @@ from . import NoRescue
 SAMPLED_TENSORS, SAMPLED_VALUES, SAMPLED_INDICES = 3, 256, 8
 # How deep, and how far into each container, the model's arguments are followed.
 DEPTH, WIDTH = 6, 16
+PLAIN_TYPES = int, float, str
 # A prime stride does not keep to one column, which may hold only padding.
 STRIDE = 2_654_435_761
 
@@ -30,10 +32,12 @@ class Position(NamedTuple):
     skipped: int
     # The sampler's indices for its last batch. None for an IterableDataset.
     indices: str | None
+    # The batches that it has given, if it is in the middle of an epoch of training. Otherwise 0.
+    in_training: int
 
 
 class Batch(NamedTuple):
-    # From `sample`, packed. Empty if the model's arguments hold no tensor.
+    # From `sample`, packed. Empty if the model's arguments hold no tensor or list.
     values: bytes
     # For each DataLoader, as in `Position`. None also stands for any other source.
     indices: Collection[str | None]
@@ -41,12 +45,17 @@ class Batch(NamedTuple):
 
 def sample(arguments: Any) -> list[Any]:
     """It does not wait for the GPU."""
-    found = []
-    for tensor in islice(_tensors(arguments, DEPTH), SAMPLED_TENSORS):
+    found: list[Any] = []
+    lists: list[Any] = []
+    for tensor in islice(_tensors(arguments, DEPTH, lists), SAMPLED_TENSORS):
         # `take` lacks some types, such as float8.
         with suppress(RuntimeError):
             found.append((tuple(tensor.shape), _take(tensor)))
-    return found
+    return found or [_describe(it) for it in lists[:WIDTH]]
+
+
+def _describe(values: list[Any]) -> str:
+    return repr([repr(it)[:SAMPLED_VALUES] for it in values[:WIDTH] if type(it) in PLAIN_TYPES])
 
 
 def _take(tensor: Any) -> Any:
@@ -60,8 +69,8 @@ def _places(size: int, device: Any) -> Any:
     return torch.arange(min(size, SAMPLED_VALUES), device=device) * STRIDE % size
 
 
-def _tensors(value: Any, depth: int) -> Iterator[Any]:
-    """NumPy's arrays count too."""
+def _tensors(value: Any, depth: int, lists: list[Any]) -> Iterator[Any]:
+    """NumPy's arrays count too. Lists of numbers or texts are added to `lists`."""
     if isinstance(value, torch.Tensor):
         is_plain = value.layout is torch.strided and not value.is_nested
         is_plain &= type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -72,12 +81,14 @@ def _tensors(value: Any, depth: int) -> Iterator[Any]:
         if value.size and value.dtype.kind in "biufcSU":
             yield numpy.asarray(value)
     elif depth and not callable(value):
+        if isinstance(value, list) and value and type(value[0]) in PLAIN_TYPES:
+            lists.append(value)
         if not isinstance(value, (list, tuple)):
             value = (
                 value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
             ).values()
         for child in islice(value, WIDTH):
-            yield from _tensors(child, depth - 1)
+            yield from _tensors(child, depth - 1, lists)
 
 
 def describe_indices(indices: Any) -> str | None:
@@ -88,6 +99,21 @@ def describe_indices(indices: Any) -> str | None:
         return repr(indices) if isinstance(indices, (int, float, str, slice)) else None
     parts = [describe_indices(it) for it in indices[:SAMPLED_INDICES]]
     return None if None in parts else f"[{','.join(map(str, parts))}]"
+
+
+def check_positions(before: Collection[Position], now: Collection[Position]) -> None:
+    """Raises if a DataLoader that the first batch may not come from is at another place."""
+    expected, found = (
+        Counter(it.indices or it.in_training for it in positions if it.in_training)
+        for positions in (before, now)
+    )
+    is_only_one = sum(expected.values()) == 1 and found
+    if expected - found and not is_only_one:
+        raise NoRescue(
+            "a DataLoader was in the middle of an epoch, and is not at that place after the "
+            "rescue; skip the batches of every loader before the first forward pass (pass "
+            "same_batches=False if any batch will do)"
+        )
 
 
 def compare(before: Batch, now: Batch, is_stateful: bool, has_script_drawn: bool) -> bool:

@@ -59,6 +59,7 @@ class Manifest(NamedTuple):
     # That of the step before, or else why this step cannot be repeated.
     earlier: Record | str
     inputs: set[str]
+    settings: dict[str, str]
     gradient_order: list[int]
     attachment: Any
 

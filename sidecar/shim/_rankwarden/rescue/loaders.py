@@ -50,7 +50,7 @@ class _Epoch:
     def __init__(self, loader: Any, slot: Slot, earlier: dict[str, Draw]) -> None:
         self.owner, self.slot, self.earlier = id(loader), slot, earlier
         self.iterator: Callable[[], Any] = lambda: None
-        self.is_over = self.is_replayed = False
+        self.is_over = self.is_replayed = self.trains = False
         self.sampler = type(loader._index_sampler).__name__
         self.has_indices = not isinstance(loader.dataset, data.IterableDataset)
         self.has_order = not _is_independent(_innermost(loader._index_sampler))
@@ -61,7 +61,9 @@ class _Epoch:
 
     def position(self, step: int) -> Position:
         indices = describe_indices(self.indices) if self.has_indices and self.count else None
-        return Position(self.count_before if step == self.step else self.count, indices)
+        is_open = self.has_order and not self.is_over and self.iterator() is not None
+        skipped = self.count_before if step == self.step else self.count
+        return Position(skipped, indices, self.count if is_open and self.trains else 0)
 
 
 class Loaders:
@@ -72,6 +74,7 @@ class Loaders:
         self._epochs: dict[Slot, _Epoch] = {}
         # The number of finished steps, and whether this attempt has yet to run the model.
         self.progress: Callable[[], tuple[int, bool]] = lambda: (0, False)
+        self.is_training: Callable[[], bool] = lambda: True
         self._is_replaying = False
         self._positions: Positions | None = None
         self._to_last_step: Callable[[], None] = lambda: None
@@ -150,6 +153,7 @@ class Loaders:
         if (step := self.progress()[0]) != epoch.step:
             epoch.step, epoch.count_before = step, epoch.count
         epoch.count += 1
+        epoch.trains = epoch.trains or self.is_training()
         self._check_skipped(epoch)
         return batch
 

@@ -75,7 +75,8 @@ def choose(offers: Sequence[Offer]) -> Plan:
         except NoRescue as problem:
             problems.append(Reason(str(problem)))
     reasons = _distinct([*problems[:1], *(it for offer in offers for it in offer.reasons)])
-    raise NoRescue("; ".join(reasons[:MAX_REASONS]) or "no rank has left a copy on these nodes")
+    nothing = "no rank has left a copy on these nodes, as when the others had already finished"
+    raise NoRescue("; ".join(reasons[:MAX_REASONS]) or nothing)
 
 
 def _distinct(reasons: list[Reason]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Samples a few bytes of the weights at each step, to notice changes outside the optimizer."""
+"""Samples a few bytes of the weights, to notice changes outside the optimizer."""
 
 from __future__ import annotations
 
@@ -40,3 +40,13 @@ class Probe:
     @staticmethod
     def read(sample: Any) -> bytes:
         return sample if isinstance(sample, bytes) else bytes_of(sample)
+
+
+def sample_all(layout: Layout) -> list[bytes]:
+    """A few bytes from all over each parameter and each tensor of its state. Waits for the GPU."""
+    state = (it for entry in layout.optimizer.state.values() for it in entry.values())
+    by_device: dict[Any, list[Any]] = {}
+    for data in map(as_bytes, filter(torch.is_tensor, [*layout.parameters, *state])):
+        # An odd stride meets every byte of an element.
+        by_device.setdefault(data.device, []).append(data[:: len(data) // PROBE_BYTES | 1])
+    return [bytes_of(torch.cat(parts).cpu()) for parts in by_device.values()]

@@ -181,6 +181,7 @@ class Save:
                 record=record,
                 earlier=before,
                 inputs=tracker.inputs,
+                settings=tracker.settings.read(),
                 gradient_order=self.gradient_order,
                 attachment=self.attachment(),
             )

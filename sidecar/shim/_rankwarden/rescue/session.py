@@ -19,7 +19,7 @@ import torch
 
 from .. import ending, groups, monitor
 from ..files import RANK_DIR
-from . import NoRescue, loaders, warn
+from . import NoRescue, loaders, module_hooks, warn
 from .aborts import Aborts
 from .buckets import GradientOrder
 from .folder import AttemptFolder, Notes, Request
@@ -68,7 +68,7 @@ class Session:
         self.has_saved_here = False
         self._rank = own_rank()
         self._aborts, self._sigterm = Aborts(tracker.layout.device.type == "cuda"), Sigterm()
-        self._hooks: list[Any] = []
+        self.hooks = module_hooks.ModuleHooks(self._register_module_hooks)
         self.room = RoomInTraining(folder.path)
         self._save: Save | None = None
         self._saving = threading.Lock()
@@ -81,14 +81,8 @@ class Session:
         global _current
         _current = self
         _install_once()
-        model, optimizer = self.tracker.layout.model, self.tracker.layout.optimizer
-        self._hooks = [
-            model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True),
-            model.register_forward_hook(_after_forward),
-            self._last_module.register_state_dict_pre_hook(_before_checkpoint),
-        ]
-        for inner in filter(_takes_hooks, self.tracker.layout.wrapped()):
-            self._hooks.append(inner.register_forward_pre_hook(_before_inner_forward))
+        self.hooks.add()
+        optimizer = self.tracker.layout.optimizer
         # PyTorch loops over these hooks without a copy, so none may remove another.
         if _before_step not in optimizer._optimizer_step_pre_hooks.values():
             optimizer.register_step_pre_hook(_before_step)
@@ -100,6 +94,16 @@ class Session:
         self._tell_launcher(b"armed")
         self._thread.start()
 
+    def _register_module_hooks(self) -> list[Any]:
+        layout = self.tracker.layout
+        inner = filter(_takes_hooks, layout.wrapped())
+        return [
+            layout.model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True),
+            layout.model.register_forward_hook(_after_forward),
+            self._last_module.register_state_dict_pre_hook(_before_checkpoint),
+            *(it.register_forward_pre_hook(_before_inner_forward) for it in inner),
+        ]
+
     def close(self) -> None:
         """Nothing is saved afterwards."""
         global _current
@@ -109,8 +113,7 @@ class Session:
         self._may_go_on.set()
         # No thread of ours may be inside PyTorch when the interpreter ends.
         self._thread.join(self._seconds if self._save else 1)
-        for hook in self._hooks:
-            hook.remove()
+        self.hooks.remove()
         self._gradient_order.stop()
         self._aborts.close()
         self._transfer.close()
@@ -280,7 +283,7 @@ class Session:
                 self._hint = step, now
 
 
-# Hooks are plain functions, so that a model can still be copied. A copy's hooks do nothing.
+# A shallow copy of the model shares its hooks, so each checks which model has called it.
 
 
 def _takes_hooks(module: Any) -> bool:
@@ -343,6 +346,7 @@ def _loaders() -> loaders.Loaders | None:
 @functools.lru_cache(maxsize=None)
 def _install_once() -> None:
     loaders.intercept(_loaders)
+    module_hooks.intercept_scripting(lambda: _current.hooks if _current else None)
     step = torch.amp.GradScaler.step
 
     @functools.wraps(step)

@@ -189,11 +189,11 @@ class SmallState:
 
     def load_changed(self, values: Values) -> None:
         """In the middle of a step. Loading a data loader's state would make it start over."""
-        wanted = {name: it for name, it in values.items() if not self._is_iterable(name)}
+        wanted = {name: it for name, it in values.items() if not self._is_loader(name)}
         self.load({name: wanted[name] for name in changed(self.capture(wanted).wait(), wanted)})
 
-    def _is_iterable(self, name: str) -> bool:
-        return name.startswith(EXTRA) and hasattr(self.extra.get(name[len(EXTRA) :]), "__iter__")
+    def _is_loader(self, name: str) -> bool:
+        return name.startswith(EXTRA) and is_loader(self.extra.get(name[len(EXTRA) :]))
 
     def _read_groups(self) -> list[dict[str, Any]]:
         groups = self._layout.optimizer.param_groups

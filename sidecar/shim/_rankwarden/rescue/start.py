@@ -24,6 +24,7 @@ from .planning import Offer
 from .repeating import RepeatedStep
 from .restoring import Assignment, Restore, assign
 from .resuming import Resume
+from .settings import Settings
 from .small_state import SmallState
 from .timeline import Resumption
 from .tracker import Tracker
@@ -72,6 +73,7 @@ class _Rank:
     ) -> None:
         self.seconds, self.same_batches = _read_settings(), same_batches
         self.layout = Layout(model, optimizer)
+        self.settings = Settings(self.layout)
         script_variables = list(variables(frame))
         if same_batches:
             check_not_shuffled(script_variables)
@@ -164,12 +166,13 @@ def _begin(
     else:
         _load(rank, own, manifest)
         should_warn = manifest.rank == own_rank() and rank.layout.shard == 0
-        resume = Resume(rank.state, resumption, rank.same_batches, should_warn)
+        resume = Resume(rank.layout, rank.state, resumption, rank.same_batches, should_warn)
+        rank.settings.expect(manifest.settings)
         step = manifest.step - (resumption.repeated is not None)
         _report(folder, step, answer.reached, None)
     step = step or 0
     _connect(rank.backup, answer.backup)
-    tracker = Tracker(rank.layout, rank.state, step, rank.backup)
+    tracker = Tracker(rank.layout, rank.state, rank.settings, step, rank.backup)
     if manifest and resume:
         tracker.inputs.update(manifest.inputs)
         tracker.at_first_forward = resume.at_first_forward

@@ -8,7 +8,8 @@ No hook marks the top of the training loop. So the state is recorded at three po
 
 An item that changes between the top of the loop and the forward pass is an input, such as a data
 loader. It is restored from STEPPED, so that the script draws the same batch again. All other items
-are restored from NEXT.
+are restored from NEXT. At the first forward pass, every item is set to NEXT. That undoes code that
+has run a second time, such as `scheduler.step` at the top of an epoch.
 
 A rank that has no NEXT may have been about to evaluate or save, perhaps alone. So unless every rank
 has it, the step is repeated, from the NEXT of the step before.
@@ -18,7 +19,7 @@ evaluation or a checkpoint. If that code may have moved an input, the state at t
 is unknown, and the step has no NEXT.
 
 BATCH, beside NEXT, has a sample of the model's input. It may wait for the GPU, so it is a point of
-its own, and is not backed up.
+its own, for which the backup of other points does not wait.
 """
 
 from __future__ import annotations
@@ -79,9 +80,7 @@ def _resume(record: Record, inputs: AbstractSet[str]) -> Resumption:
     stepped = record[STEPPED][1]
     following = {name: it for name, it in record[NEXT][1].items() if name != POSITIONS}
     updated = {name: it for name, it in following.items() if name not in inputs or name == SHUFFLES}
-    # Setting up the loop may draw random numbers, which the first run had drawn long before.
-    late = {name: it for name, it in following.items() if name in inputs or name.startswith(RANDOM)}
-    return Resumption({**stepped, **updated}, late, was_paused=PAUSED in record, record=record)
+    return Resumption({**stepped, **updated}, following, was_paused=PAUSED in record, record=record)
 
 
 def generators(values: Values) -> Values:

@@ -20,6 +20,7 @@ from .layout import Layout, own_rank
 from .optimizer_state import HostValues, OptimizerState
 from .probe import Probe
 from .repeating import RepeatedStep
+from .settings import Settings
 from .small_state import SmallState, Snapshot
 from .timeline import BATCH, FORWARD, NEXT, PAUSED, POSITIONS, STEPPED, Record, changed
 
@@ -54,8 +55,15 @@ class Step:
 class Tracker:
     """The training thread calls the hooks. Any thread may call the rest."""
 
-    def __init__(self, layout: Layout, state: SmallState, step: int, backup: Backup | None) -> None:
-        self.layout, self.state, self.backup = layout, state, backup
+    def __init__(
+        self,
+        layout: Layout,
+        state: SmallState,
+        settings: Settings,
+        step: int,
+        backup: Backup | None,
+    ) -> None:
+        self.layout, self.state, self.settings, self.backup = layout, state, settings, backup
         self.optimizer_state = OptimizerState(layout)
         self.lock = threading.RLock()
         self.first = self.step = self.finished = step
@@ -81,10 +89,12 @@ class Tracker:
         # If every step begins with an evaluation, that is a part of the step, as a rollout is.
         self._always_evaluates = False
         self._unsent: deque[tuple[int, str, int, Snapshot]] = deque()
+        self._unsent_batches: deque[tuple[int, str, int, Snapshot]] = deque()
         self._at_start: Snapshot | None = state.capture()
         self._at_start.wait()
         self.probe = Probe(layout)
         state.loaders.progress = lambda: (self.step, self._at_start is not None)
+        state.loaders.is_training = lambda: torch.is_grad_enabled() and self._is_in_training_mode()
 
     @property
     def is_restore_pending(self) -> bool:
@@ -145,6 +155,7 @@ class Tracker:
             is_comparable = not (self.repeated and self._always_evaluates)
             self.at_first_forward(_sample(arguments) if is_comparable else None)
             self.state.before_draws.update(now.draws_since(start))
+            self.settings.before_first_forward()
         elif self._is_between_steps():
             step = self.steps[self.step]
             step.is_next_unknown |= not is_known_site
@@ -169,11 +180,12 @@ class Tracker:
             snapshot.add(POSITIONS, self.state.loaders.positions())
             batch = _sample(arguments)
             with self.lock:
-                step.points[BATCH] = step.forwards, batch
+                self._record(self.step, BATCH, batch)
                 self._record(self.step, NEXT, snapshot)
 
     def after_forward(self, output: Any) -> None:
         self._call_sites.leave(output)
+        self.settings.after_forward()
         self.steps[self.step + 1].forwards += 1
         self._record(self.step + 1, FORWARD)
 
@@ -241,19 +253,21 @@ class Tracker:
             step.points[point] = step.forwards, snapshot
             self._moved_at = time.monotonic()
             if self.backup:
-                self._unsent.append((number, point, step.forwards, snapshot))
+                unsent = self._unsent_batches if point == BATCH else self._unsent
+                unsent.append((number, point, step.forwards, snapshot))
             # Before a forward pass the GPU may be idle, so that record goes with the next one.
-            if point != NEXT or not self._is_gpu:
+            if point != BATCH and (point != NEXT or not self._is_gpu):
                 self._send()
 
     def _send(self) -> None:
-        while self.backup and self._unsent:
-            number, point, forwards, snapshot = self._unsent[0]
-            if (values := snapshot.values()) is None:
-                return
-            oldest = self.finished - KEPT_STEPS
-            self.backup.send(self._rank, number, point, (forwards, values), oldest)
-            self._unsent.popleft()
+        if not self.backup:
+            return
+        oldest = self.finished - KEPT_STEPS
+        for unsent in (self._unsent_batches, self._unsent):
+            while unsent and (values := unsent[0][-1].values()) is not None:
+                number, point, forwards, _ = unsent.popleft()
+                self.backup.add(self._rank, number, point, (forwards, values), oldest)
+        self.backup.flush()
 
     def _catch_up(self) -> None:
         with self.lock:
