@@ -152,6 +152,14 @@ def test_trainer_goes_on_at_its_place_in_the_data(start, order):
     assert rescued["patience_used"] == expected["patience_used"] == 5
 
 
+def test_an_accelerate_loop_goes_on_at_its_place_in_the_data(start):
+    job = "run", "--max-restarts=1", JOBS / "protected_accelerate.py"
+    env = {"PYTHON_EXEC": os.environ["TRANSFORMERS_PYTHON"], "HF_HUB_OFFLINE": "1"}
+    plain, run = (start(*job, *fault, env=env).finish() for fault in ([], [8]))
+    assert [it["step"] for it in run.report["rescues"]] == [8]
+    assert run.out == plain.out != ""
+
+
 @pytest.mark.xdist_group("rescue")
 def test_the_example_ends_with_the_same_weights_after_a_kill(start):
     job = ["--nproc-per-node=2", "--max-restarts=1", ROOT / "examples/rescue.py"]

@@ -90,10 +90,14 @@ def cool(model, _):
             {"at_step": lambda model, step: step == 5 and model.first.requires_grad_(False)},
             "`first.weight.requires_grad` was False, and is True",
         ),
+        (
+            {"at_step": lambda model, step: step == 5 and model.first.eval()},
+            "`first.training` was False, and is True",
+        ),
         ({"at_epoch": lambda model, _: model.last.bias.data.mul_(0.5)}, "changed the weights"),
         ({"at_epoch": lambda _, it: it.optimizer.state.clear()}, "the optimizer's state"),
     ],
-    ids=["temperature", "freeze", "weights", "optimizer"],
+    ids=["temperature", "freeze", "mode", "weights", "optimizer"],
 )
 def test_a_change_that_is_lost_or_made_twice_ends_the_attempt(attempt, tmp_path, changes, words):
     _, expected = run_epochs(attempt, **changes)
@@ -119,6 +123,23 @@ def test_a_setting_in_extra_is_restored_also_if_the_step_runs_again(attempt):
         return done, model.temperature
 
     assert (run(), run()) == ((0, 1 / 16), (3, 1 / 16))
+
+
+@pytest.mark.parametrize(("made_at", "is_updated"), [(0, True), (3, True), (3, False)])
+def test_an_average_that_is_made_later_is_noticed(
+    attempt, tmp_path, monkeypatch, made_at, is_updated
+):
+    monkeypatch.setattr(session, "CHECK_SECONDS", -1)
+    model, optimizer = attempt()
+    rankwarden.protect(model, optimizer, step=0)
+    for step in range(6):
+        if step == made_at:
+            average = torch.optim.swa_utils.AveragedModel(model)
+        train(model, optimizer, [step])
+        if step >= made_at and is_updated:
+            average.update_parameters(model)
+    assert rankwarden.protect(*attempt(), step=0).is_rescued != is_updated
+    assert not is_updated or "`average` changes" in outcome(tmp_path, 2)["reason"]
 
 
 def test_a_pickled_model_loads_without_rankwarden_and_keeps_the_scripts_hooks(attempt):

@@ -129,6 +129,6 @@ def compare(before: Batch, now: Batch, is_stateful: bool, has_script_drawn: bool
         return False
     raise NoRescue(
         "the script resumed with another batch than the failed attempt had at that step; it may "
-        "skip the wrong number of batches, or need its shuffle seeded from the epoch (pass "
-        "same_batches=False if any batch will do)"
+        "skip or fetch the wrong number of batches, or need its shuffle seeded from the epoch "
+        "(pass same_batches=False if any batch will do)"
     )

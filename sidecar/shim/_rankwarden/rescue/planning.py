@@ -104,7 +104,7 @@ def _plan(offers: Sequence[Offer], attempt: int, step: int) -> Plan:
         raise NoRescue(f"two replicas differ at step {step}")
     for rank, offer in enumerate(offers):
         if offer.signature != offers[sources[offer.shard]].signature:
-            raise NoRescue(f"rank {rank} has another model or optimizer than the copy")
+            raise NoRescue(f"rank {rank} has another model, optimizer or `extra` than the copy")
     best: dict[int, tuple[int, int]] = {}
     earlier_size = min(it.world_size for _, it in copies)
     known: list[set[str]] = [set() for _ in range(earlier_size)]

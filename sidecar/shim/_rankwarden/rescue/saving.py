@@ -181,7 +181,7 @@ class Save:
                 record=record,
                 earlier=before,
                 inputs=tracker.inputs,
-                settings=tracker.settings.read(),
+                settings=tracker.settings.read(is_evaluating=not tracker.is_in_training_mode()),
                 gradient_order=self.gradient_order,
                 attachment=self.attachment(),
             )

@@ -34,6 +34,7 @@ TICK_SECONDS = 0.05
 # While records wait for the GPU.
 SHORT_TICK_SECONDS = 0.002
 HINT_SECONDS = 0.2
+CHECK_SECONDS = 1.0
 # After its copy, a rank waits this long for its signal. A further step would outdate the copy.
 PARKED_SECONDS = 30.0
 
@@ -59,8 +60,9 @@ class Session:
         self.signature: Callable[[], str] = str
         # Gives anything else that is to be kept with a copy.
         self.attachment: Callable[[], Any] = lambda: None
-        # Called before this attempt's first two optimizer steps, with 1 and 2.
-        self.at_early_step: Callable[[int], None] = lambda _: None
+        # Gets the number of a step in this attempt: before steps 1 and 2, then once a second.
+        self.check_script: Callable[[int], None] = lambda _: None
+        self._check_at = 0.0
         self.is_restored = False
         # Any wrapper's `state_dict` comes to it.
         self._last_module = list(filter(_takes_hooks, tracker.layout.model.modules()))[-1]
@@ -162,8 +164,9 @@ class Session:
 
     def before_step(self) -> None:
         number = self.tracker.step + 1 - self.tracker.first
-        if number <= 2 and not self._save:
-            self.follow(lambda: self.at_early_step(number))
+        if (number <= 2 or time.monotonic() > self._check_at) and not self._save:
+            self._check_at = time.monotonic() + CHECK_SECONDS
+            self.follow(lambda: self.check_script(number))
         with self.tracker.lock:
             if not (self._save and self._save.has_chosen and not self.tracker.is_in_step):
                 return self.follow(self.tracker.before_step)

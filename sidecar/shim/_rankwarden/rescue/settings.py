@@ -1,6 +1,6 @@
 """Notices a setting of the model that the script has changed, and does not set again on resuming.
 
-Settings are `requires_grad`, and the modules' public floats and booleans, such as a dropout rate.
+Settings are `requires_grad`, and the modules' public floats and booleans, such as `training`.
 Reading them in each step would be slow. So they are read for a copy, and are checked, not restored.
 """
 
@@ -23,11 +23,12 @@ class Settings:
             f"{names.get(id(it), number)}.requires_grad": it
             for number, it in enumerate(layout.parameters)
         }
-        # An evaluation changes `training`, and DDP changes its own attributes.
+        # DDP changes its own attributes.
+        modules = {name: it for name, it in model.named_modules() if it is not layout.ddp}
+        self._modules = {f"{name}.training".lstrip("."): it for name, it in modules.items()}
         self._places = {
             f"{name}.{key}".lstrip("."): (vars(module), key)
-            for name, module in model.named_modules()
-            if module is not layout.ddp
+            for name, module in modules.items()
             for key, value in vars(module).items()
             if isinstance(value, (float, bool)) and key != "training" and not key.startswith("_")
         }
@@ -42,7 +43,7 @@ class Settings:
 
     def before_first_forward(self) -> None:
         self._before_forward = self._attributes()
-        now = {**self._flags(), **self._before_forward}
+        now = {**self._flags(), **self._modes(), **self._before_forward}
         for name, value in self._expected.items():
             if now.get(name, value) != value:
                 raise NoRescue(
@@ -56,9 +57,13 @@ class Settings:
             own, self._before_forward = self._changed_since(self._before_forward), None
             self._places = {name: it for name, it in self._places.items() if name not in own}
 
-    def read(self) -> Values:
+    def read(self, is_evaluating: bool) -> Values:
         """An attribute that has not changed is left out, because it may differ between ranks."""
-        return {**self._flags(), **self._changed_since(self._at_protect)}
+        modes = {} if is_evaluating else self._modes()
+        return {**self._flags(), **modes, **self._changed_since(self._at_protect)}
+
+    def _modes(self) -> Values:
+        return {name: repr(it.training) for name, it in self._modules.items()}
 
     def _flags(self) -> Values:
         return {name: repr(it.requires_grad) for name, it in self._parameters.items()}

@@ -167,7 +167,9 @@ class SmallState:
                 else:
                     snapshot.add(name, value)
             except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
-                raise NoRescue(f"{name} cannot be pickled ({type(error).__name__})") from error
+                raise NoRescue(
+                    f"the state of {name} cannot be read or pickled ({type(error).__name__})"
+                ) from error
         return snapshot.seal()
 
     @property

@@ -206,17 +206,22 @@ def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | No
         omissions.check(with_loaders=False)
         return rank.signature
 
-    def at_early_step(number: int) -> None:
+    def check_script(number: int) -> None:
         if number == 2:
             omissions.check(with_loaders=True)
         if not current.tracker.is_in_step:
-            rank.state.own_generators.check_late(variables(running_in(script)))
+            found = list(variables(running_in(script)))
+            omissions.watch(found)
+            # Later, a generator may be one for evaluation.
+            if number <= 2:
+                rank.state.own_generators.check_late(found)
 
     script = frame.f_globals if frame else None
     if rank.layout.device.type == "cuda":
         torch.cuda.synchronize(rank.layout.device)
-    omissions = Omissions(frame, rank.layout, rank.state.extra, rank.transfer.read)
-    current.signature, current.at_early_step = signature, at_early_step
+    omissions = Omissions(rank.layout, rank.state.extra, rank.transfer.read)
+    omissions.watch(variables(frame))
+    current.signature, current.check_script = signature, check_script
 
 
 def _decide(hellos: list[_Hello]) -> list[_Answer]:

@@ -94,7 +94,7 @@ class Tracker:
         self._at_start.wait()
         self.probe = Probe(layout)
         state.loaders.progress = lambda: (self.step, self._at_start is not None)
-        state.loaders.is_training = lambda: torch.is_grad_enabled() and self._is_in_training_mode()
+        state.loaders.is_training = lambda: torch.is_grad_enabled() and self.is_in_training_mode()
 
     @property
     def is_restore_pending(self) -> bool:
@@ -111,12 +111,12 @@ class Tracker:
     def is_training(self) -> bool:
         """Whether a forward pass now is part of a step. An evaluation may leave autograd on."""
         self._has_run_model |= torch.is_grad_enabled()
-        if torch.is_grad_enabled() and self._is_in_training_mode():
+        if torch.is_grad_enabled() and self.is_in_training_mode():
             return True
         self.note_evaluation()
         return False
 
-    def _is_in_training_mode(self) -> bool:
+    def is_in_training_mode(self) -> bool:
         return self._training_modes in (None, self._modes())
 
     def _is_between_steps(self) -> bool:
@@ -281,7 +281,7 @@ class Tracker:
         """Catches up with the device and the backup. Returns whether records wait for the GPU."""
         with self.lock:
             # No hook sees an evaluation that calls a method such as `generate`.
-            if not self._is_in_training_mode():
+            if not self.is_in_training_mode():
                 self.note_evaluation()
             self._catch_up()
             if self.backup:
