@@ -48,7 +48,11 @@ def survives(ranks, args, faults, start, *, job="protected.py", flags=STALL, ste
     if "--runs-ahead" in args:
         # If the GPU had not begun the interrupted step, the one before it runs again.
         steps = [it - (it - 1 in found[0]) for it in steps]
-    assert found == (steps, [CAUSES[it[1]] for it in faults], expected), (found, expected, reasons)
+    causes = [CAUSES[it[1]] for it in faults]
+    if "--other-batches" in args:
+        causes.append("crashed")
+        assert "resumed with another batch" in reasons[0]
+    assert found == (steps, causes, expected), (found, expected, reasons)
     return f"resumed at steps {steps}" + "".join(f"; {it}" for it in reasons)
 
 
@@ -79,6 +83,10 @@ CASES = {
         ["--kind=fsdp", "--checkpoint-every=4"],
         [(1, "sleep", "loss", 3), (1, "kill", "loss", 7)],
         steps=[2, 4],
+    ),
+    # The rescued attempt is ended at its first batch, and the next one starts over.
+    "other-batches": partial(
+        survives, 2, ["--other-batches"], [(1, "kill", "loss", 3)], steps=[2, 0]
     ),
     # With default settings, a hang lasts until the job's own timeout.
     "own-timeout": partial(survives, 2, ["--timeout=20"], [(1, "sleep", "loss", 3)], flags=[]),
