@@ -147,6 +147,9 @@ def evaluate():
     no_sync = model.no_sync() if args.kind == "ddp" else contextlib.nullcontext()
     with torch.set_grad_enabled(args.evaluate == "as-training"), no_sync:
         first = model(torch.randn(6, 8, device=device)).sum().item()
+        if device.type == "cuda":
+            # The step's buffers reach their backup a moment after the GPU has computed them.
+            time.sleep(0.3)
         reach("evaluation")
         second = model(torch.randn(6, 8, device=device)).sum().item()
     if args.kind != "ddp":
