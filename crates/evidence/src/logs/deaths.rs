@@ -7,13 +7,16 @@ use rankwarden_protocol::{Exit, Failure, Rank};
 use super::attempts::Attempt;
 use super::clock::Timestamp;
 use super::event::Severity::{Fatal, Mention, Raised, Warning};
-use super::event::{Event, EventKind, LoggedError};
+use super::event::{ErrorKind, Event, EventKind, LoggedError};
 use super::failure;
 use super::rank_map::{RankMap, StreamId, events};
 use super::rule::Meaning;
 
 const SIGKILL: Exit = Exit::Signal(9);
 const SIGTERM: Exit = Exit::Signal(15);
+/// Watchdogs abort together, and write into each other's lines. So an abort with no rank and no known
+/// text, at most this many lines after a rank's timeout, is a torn copy of that timeout.
+const ABORT_LINES: u64 = 200;
 
 /// An event, with its stream.
 pub type StreamEvent<'a> = (StreamId, &'a Event);
@@ -134,6 +137,7 @@ impl<'a> Deaths<'a> {
     fn note_errors(&mut self, attempt: &'a Attempt, rank_map: &RankMap) {
         let mut unnamed: BTreeMap<StreamId, Vec<StreamError>> = BTreeMap::new();
         let mut named = HashSet::new();
+        let mut timeouts = BTreeSet::new();
         let mut exited: BTreeMap<StreamId, Vec<Rank>> = BTreeMap::new();
         let mut by_line: Vec<_> =
             self.ranks.iter().filter_map(|(rank, it)| Some((it.exit?.1, *rank))).collect();
@@ -162,6 +166,9 @@ impl<'a> Deaths<'a> {
                     if !error.outlived && error.severity >= Raised {
                         named.insert((id, error.means()));
                     }
+                    if (error.severity, error.means()) == (Fatal, Meaning::Timeout) {
+                        timeouts.insert((id, event.line));
+                    }
                     self.ranks.entry(rank).or_default().errors.push(((id, event), error));
                 }
                 None => unnamed.entry(id).or_default().push(((id, event), error)),
@@ -171,7 +178,12 @@ impl<'a> Deaths<'a> {
         let all_exited = exited.values().flatten().copied();
         let fallback = Vec::from_iter(all_exited.filter(|_| unnamed.len() == 1));
         for (id, mut errors) in unnamed {
-            errors.retain(|(_, error)| !error.outlived);
+            let is_torn = |event: &Event, error: &LoggedError| {
+                let near = (id, event.line.saturating_sub(ABORT_LINES))..(id, event.line);
+                (error.kind == ErrorKind::Abort && error.rule.is_none())
+                    && timeouts.range(near).next().is_some()
+            };
+            errors.retain(|((_, event), error)| !error.outlived && !is_torn(event, error));
             if !self.distribute(&errors, exited.get(&id).unwrap_or(&fallback)) {
                 // An abort repeats an error that was already logged with its rank.
                 errors.retain(|(_, error)| !named.contains(&(id, error.means())));

@@ -194,7 +194,7 @@ impl<'a> OriginScanner<'a> {
     }
 
     fn push(&mut self, event: Event) {
-        use EventKind::{Address, Output, Restart, WorldSize};
+        use EventKind::{Address, Launch, Output, Restart, WorldSize};
         let is_kept_once = matches!(event.kind, Output | WorldSize { .. } | Address(_) | Restart);
         let key = is_kept_once.then(|| (event.who.clone(), discriminant(&event.kind)));
         if event.is_start() {
@@ -206,7 +206,13 @@ impl<'a> OriginScanner<'a> {
             let activity = &self.segment.activity;
             let has_run = matches!(event.kind, Restart) && activity.work.is_some();
             if self.state.ended.contains(&event.who.label) || (is_again && (has_died || has_run)) {
+                // A launcher's own line comes before its ranks start.
+                let early = match event.kind {
+                    Restart | Launch { .. } => Vec::new(),
+                    _ => runs::take_next_run(&mut self.segment.events),
+                };
                 self.begin_attempt();
+                self.segment.events = early;
             }
         }
         if key.is_none_or(|key| self.state.known.insert(key)) {

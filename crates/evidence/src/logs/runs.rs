@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::activity::Activity;
-use super::event::{Event, EventKind, Segment};
+use super::event::{Event, EventKind, Mark, Segment};
 use super::flood::shape;
 use super::pattern::regex;
 use super::rule::Meaning;
@@ -93,6 +93,26 @@ fn rerun(events: &[Event], activity: &Activity) -> Option<usize> {
     let by_user = regex!(r"Received (?:1|2|Signals\.SIG(?:HUP|INT)) death signal");
     let is_stopped = after.iter().any(|it| by_user.is_match(&it.text));
     (before.iter().any(cannot_start) || has_finished || is_stopped).then_some(before.len())
+}
+
+/// Takes out the events after a launcher's final report, if a rank that died before it dies again in
+/// them. They are of the next run, whose first lines may come after its ranks' errors.
+pub fn take_next_run(events: &mut Vec<Event>) -> Vec<Event> {
+    events.sort_by_key(|event| event.line);
+    let Some(report) = events.iter().rposition(|it| matches!(it.kind, EventKind::FinalReport))
+    else {
+        return Vec::new();
+    };
+    let end =
+        report + 1 + events[report + 1..].iter().take_while(|it| is_part_of_report(it)).count();
+    let dead_rank = |it: &Event| it.who.rank.filter(|_| it.is_death());
+    let (before, after) = events.split_at(end);
+    let dead: HashSet<_> = before.iter().filter_map(dead_rank).collect();
+    let is_running = !after.iter().any(Event::is_ending);
+    if !is_running || !after.iter().filter_map(dead_rank).any(|rank| dead.contains(&rank)) {
+        return Vec::new();
+    }
+    events.drain(end..).map(|event| Event { mark: Mark::default(), ..event }).collect()
 }
 
 fn is_part_of_report(event: &Event) -> bool {

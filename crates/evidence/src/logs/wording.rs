@@ -38,7 +38,7 @@ pub enum Sign<'a> {
 /// The place of the first word in `text` that may be part of a sign of work.
 pub fn find_work(text: &[u8]) -> Option<usize> {
     static WORDS: LazyLock<regex::bytes::Regex> = LazyLock::new(|| {
-        let words = r#"(?-u)(?:[Ss]tep|[Ii]ter|ration|[Ee]poch|[Ll]oss)["']?[ =:#\[]+\d|it/s|s/it|"POST |code batch"#;
+        let words = r#"(?-u)(?:[Ss]tep|[Ii]ter|ration|[Ee]poch|[Ll]oss)["']?[ =:#\[]+\d|it/s|s/it|step/sec|"POST |code batch"#;
         regex::bytes::Regex::new(words).expect("a valid expression")
     });
     WORDS.find(text).map(|found| found.start())
@@ -49,7 +49,7 @@ pub fn sign(text: &str) -> Option<Sign<'_>> {
     let request =
         regex!(r#""POST [^"]*" 200|eneration throughput: 0*[1-9]|(?:Decode|Prefill) batch"#);
     let metric = regex!(
-        r#"(?i)(?:loss|\bacc|accuracy|reward|\bppl|perplexity|throughput|bandwidth)["']? *[=: ] *-?\d*\.\d*[1-9]|\d (?:tokens|tok|samples|img|images)/s"#
+        r#"(?i)(?:loss|\bacc|accuracy|reward|\bppl|perplexity|throughput|bandwidth|steps?/sec)["']? *[=: ] *-?\d*\.\d*[1-9]|\d (?:tokens|tok|samples|img|images)/s"#
     );
     let rank_done = regex!(
         r"(?i)^(?:\[(?:rank ?)?(\d+)\]|rank (\d+)):? *(?:all )?(?:done|finished)[.!]?\s*$|^(?:all )?(?:done|finished) (?:for|on) rank +(\d+)\s*$"

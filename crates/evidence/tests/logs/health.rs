@@ -20,6 +20,7 @@ fn a_job_is_healthy_only_if_it_worked_or_finished_after_its_last_error() {
         ("steps", log(STEPS), none.clone()),
         ("a progress bar", log(" 40%|##  | 40/100 [01:10<01:45,  1.7s/it]\n"), none.clone()),
         ("requests", log("INFO: 10.0.0.1:5 - \"POST /v1/chat HTTP/1.1\" 200 OK\n"), none.clone()),
+        ("a step rate", log("INFO:tensorflow:global_step/sec: 2.5\n"), none.clone()),
         ("a finish", log("2026-01-05 10:00:00,120 INFO Training complete.\n"), none.clone()),
         ("an error and steps", log(&format!("{STEPS}{error}{LATER_STEPS}")), none.clone()),
         ("a metric named error", log(&format!("{STEPS}test error: 0.03\n")), none.clone()),

@@ -37,6 +37,19 @@ fn a_launchers_second_report_is_that_of_another_run() {
 }
 
 #[test]
+fn a_runs_first_line_may_come_after_some_of_its_errors() {
+    let first = failed_run(1, "n1", 31, MEMORY);
+    let error = |rank: u32| traceback(&format!("[rank{rank}]: "), "KeyError: 'text'");
+    let late = format!("{}{}world_size=4\n{}", error(1), error(2), error(3));
+    let verdict =
+        log(&(first.clone() + &late + &failed_run(0, "n1", 52, "KeyError: 'text'"))).verdict();
+    assert!(verdict.summary.starts_with("Every rank failed before"), "{}", verdict.summary);
+    // Another node's rank may still die of the first run.
+    let other_node = format!("{first}{}world_size=8\nstep 1\n", error(6));
+    assert_eq!(log(&other_node).answer(), answer("none", &[], "none"));
+}
+
+#[test]
 fn a_program_that_starts_again_after_a_crash_is_another_run() {
     let first = format!("Reading the settings from base.yaml\n{}", traceback("", MEMORY));
     let again = log(&format!("{first}{first}Reading the settings from base.yaml\nstep 1\n"));
@@ -77,10 +90,21 @@ fn a_silent_rank_is_blamed_only_if_the_jobs_size_is_known() {
     let timeouts: String = [0, 1, 3].map(|rank| format!("[rank{rank}]:[E] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=BROADCAST\n")).concat();
     let with = |line: &str| log(&format!("[rank 2] is up\n{line}\n{timeouts}"));
     let absent = answer("absent", &[2], "restart");
+    let torn = "00007f00a0b01640  what():   (most recent call first):\n";
     hold([
         ("unknown", with(""), answer("unknown", &[], "restart")),
         ("given", with("world_size=4"), absent.clone()),
-        ("by DeepSpeed", with("nnodes=1, num_local_procs=4, node_rank=0"), absent),
+        ("by DeepSpeed", with("nnodes=1, num_local_procs=4, node_rank=0"), absent.clone()),
+        (
+            "with a torn abort",
+            log(&format!("[rank 2] is up\nworld_size=4\n{timeouts}{torn}")),
+            absent,
+        ),
+        (
+            "after an abort",
+            log(&format!("world_size=4\n{torn}{timeouts}")),
+            answer("crashed", &[], "restart"),
+        ),
     ]);
 }
 
