@@ -228,7 +228,7 @@ def test_a_step_is_repeated_if_what_follows_it_may_be_unfinished(points, has_nex
     assert planning.choose(offers).is_repeated == is_repeated
 
 
-def test_the_sample_of_a_batch_is_backed_up_before_its_forward_pass(attempt):
+def test_the_sample_of_a_batch_is_backed_up_with_its_step(attempt):
     model, optimizer = attempt()
     tracker = start.protect(model, optimizer, {}, 0, "").session.tracker
     with contextlib.closing(Backup(is_one_node=True)) as other:

@@ -15,7 +15,7 @@ use super::rule::Meaning;
 const SIGKILL: Exit = Exit::Signal(9);
 const SIGTERM: Exit = Exit::Signal(15);
 /// Watchdogs abort together, and write into each other's lines. So an abort with no rank and no known
-/// text, at most this many lines after a rank's timeout, is a torn copy of that timeout.
+/// text, at most this many lines after a rank's timeout, is an interleaved copy of it.
 const ABORT_LINES: u64 = 200;
 
 /// An event, with its stream.
@@ -178,12 +178,12 @@ impl<'a> Deaths<'a> {
         let all_exited = exited.values().flatten().copied();
         let fallback = Vec::from_iter(all_exited.filter(|_| unnamed.len() == 1));
         for (id, mut errors) in unnamed {
-            let is_torn = |event: &Event, error: &LoggedError| {
+            let is_interleaved = |event: &Event, error: &LoggedError| {
                 let near = (id, event.line.saturating_sub(ABORT_LINES))..(id, event.line);
                 (error.kind == ErrorKind::Abort && error.rule.is_none())
                     && timeouts.range(near).next().is_some()
             };
-            errors.retain(|((_, event), error)| !error.outlived && !is_torn(event, error));
+            errors.retain(|((_, event), error)| !error.outlived && !is_interleaved(event, error));
             if !self.distribute(&errors, exited.get(&id).unwrap_or(&fallback)) {
                 // An abort repeats an error that was already logged with its rank.
                 errors.retain(|(_, error)| !named.contains(&(id, error.means())));

@@ -90,19 +90,19 @@ fn a_silent_rank_is_blamed_only_if_the_jobs_size_is_known() {
     let timeouts: String = [0, 1, 3].map(|rank| format!("[rank{rank}]:[E] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=BROADCAST\n")).concat();
     let with = |line: &str| log(&format!("[rank 2] is up\n{line}\n{timeouts}"));
     let absent = answer("absent", &[2], "restart");
-    let torn = "00007f00a0b01640  what():   (most recent call first):\n";
+    let interleaved = "00007f00a0b01640  what():   (most recent call first):\n";
     hold([
         ("unknown", with(""), answer("unknown", &[], "restart")),
         ("given", with("world_size=4"), absent.clone()),
         ("by DeepSpeed", with("nnodes=1, num_local_procs=4, node_rank=0"), absent.clone()),
         (
-            "with a torn abort",
-            log(&format!("[rank 2] is up\nworld_size=4\n{timeouts}{torn}")),
+            "with an interleaved abort",
+            log(&format!("[rank 2] is up\nworld_size=4\n{timeouts}{interleaved}")),
             absent,
         ),
         (
             "after an abort",
-            log(&format!("world_size=4\n{torn}{timeouts}")),
+            log(&format!("world_size=4\n{interleaved}{timeouts}")),
             answer("crashed", &[], "restart"),
         ),
     ]);

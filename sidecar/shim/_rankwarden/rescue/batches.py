@@ -33,7 +33,7 @@ class Position(NamedTuple):
     # The sampler's indices for its last batch. None for an IterableDataset.
     indices: str | None
     # The batches that it has given, if it is in the middle of an epoch of training. Otherwise 0.
-    in_training: int
+    training_batches: int
 
 
 class Batch(NamedTuple):
@@ -102,13 +102,13 @@ def describe_indices(indices: Any) -> str | None:
 
 
 def check_positions(before: Collection[Position], now: Collection[Position]) -> None:
-    """Raises if a DataLoader that the first batch may not come from is at another place."""
+    """Raises if a DataLoader is at another place. A single one is checked by `compare`."""
     expected, found = (
-        Counter(it.indices or it.in_training for it in positions if it.in_training)
+        Counter(it.indices or it.training_batches for it in positions if it.training_batches)
         for positions in (before, now)
     )
-    is_only_one = sum(expected.values()) == 1 and found
-    if expected - found and not is_only_one:
+    is_single_loader = sum(expected.values()) == 1 and found
+    if expected - found and not is_single_loader:
         raise NoRescue(
             "a DataLoader was in the middle of an epoch, and is not at that place after the "
             "rescue; skip the batches of every loader before the first forward pass (pass "

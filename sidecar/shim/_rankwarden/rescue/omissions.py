@@ -9,8 +9,7 @@ from __future__ import annotations
 import weakref
 from contextlib import suppress
 from itertools import islice
-from typing import Any, Callable, Iterable, Iterator, Mapping
-from weakref import WeakKeyDictionary
+from typing import Any, Callable, Iterable, Iterator, Mapping, MutableMapping
 
 import torch
 
@@ -32,7 +31,7 @@ class Omissions:
         self._read, self._layout = read, layout
         self._trained = {id(it) for it in [*model.modules(), *layout.parameters, optimizer]}
         # FSDP2 swaps a module's parameters while it runs, so each module's are listed only once.
-        self._parameters: WeakKeyDictionary[Any, list[weakref.ref[Any]]] = WeakKeyDictionary()
+        self._parameters: MutableMapping[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
         self._watched: list[tuple[str, weakref.ref[Any], list[Any]]] = []
         self._extra = list(extra.values())
 

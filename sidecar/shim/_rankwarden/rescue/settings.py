@@ -43,7 +43,7 @@ class Settings:
 
     def before_first_forward(self) -> None:
         self._before_forward = self._attributes()
-        now = {**self._flags(), **self._modes(), **self._before_forward}
+        now = {**self._requires_grad(), **self._modes(), **self._before_forward}
         for name, value in self._expected.items():
             if now.get(name, value) != value:
                 raise NoRescue(
@@ -60,12 +60,12 @@ class Settings:
     def read(self, is_evaluating: bool) -> Values:
         """An attribute that has not changed is left out, because it may differ between ranks."""
         modes = {} if is_evaluating else self._modes()
-        return {**self._flags(), **modes, **self._changed_since(self._at_protect)}
+        return {**self._requires_grad(), **modes, **self._changed_since(self._at_protect)}
 
     def _modes(self) -> Values:
         return {name: repr(it.training) for name, it in self._modules.items()}
 
-    def _flags(self) -> Values:
+    def _requires_grad(self) -> Values:
         return {name: repr(it.requires_grad) for name, it in self._parameters.items()}
 
     def _attributes(self) -> Values:
