@@ -25,6 +25,18 @@ def test_ranks_that_hang_on_their_way_out_are_seen_to_be_leaving(run):
     assert [rank.get("leaving") for rank in ranks] == ["exiting", "teardown", None]
 
 
+def test_a_rank_that_leaves_shows_its_last_collective(start):
+    """A rank that seems to leave without one that the others wait in ends the job."""
+    program = """
+import os, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+dist.destroy_process_group()
+print(open(f"{os.environ['RANKWARDEN_RANK_DIR']}/{os.getpid()}.python").read())"""
+    run = start("run", "--nproc-per-node", 1, "--", sys.executable, "-c", program).finish()
+    assert json.loads(run.out)["recorders"]["gloo"]["operations"] == 1
+
+
 def test_secrets_pass_through_the_output_and_stay_out_of_the_evidence(run):
     assert SECRETS["SITE_TOKEN"] in run.out and SECRETS["LICENCE"] in run.err
     said = "ValueError: [redacted] is refused by https://me:[redacted]@host/"

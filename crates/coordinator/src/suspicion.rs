@@ -2,7 +2,8 @@
 //!
 //! Reports are not taken at one instant. When a long pause ends, some show the job before and some
 //! after, and the mixture can look like a different stall of the same great length. So a verdict on
-//! a stall counts only once it has lasted longer than the time between reports.
+//! a stall counts only once it has lasted longer than the time between reports. So does a deadline
+//! that has become shorter.
 
 use std::time::Duration;
 
@@ -32,6 +33,9 @@ pub struct Suspicion {
     pub fatal_since: Option<Duration>,
     asked_since: Option<Duration>,
     standing: Option<(VerdictKey, Duration)>,
+    deadline: Duration,
+    /// Since when all deadlines have been shorter than that, and the longest of them.
+    shorter: Option<(Duration, Duration)>,
     /// The culprits of a wait that only stacks show, and when it was first and last seen.
     undated: Option<(Vec<Rank>, Duration, Duration)>,
 }
@@ -40,6 +44,7 @@ impl Suspicion {
     /// Takes the latest finding, and returns whether to act on it. `deadline` is that of its stall.
     pub fn follow(&mut self, finding: Finding, deadline: Duration, now: Now) -> bool {
         let stands = self.stands(&finding, now);
+        let deadline = self.settled(deadline, now);
         let (ask, name, act) = match &finding.urgency {
             Urgency::Healthy => (false, false, false),
             Urgency::Fatal { patience } => {
@@ -95,6 +100,17 @@ impl Suspicion {
         let first = self.undated.as_ref().map_or(now, |(_, first, _)| *first);
         self.undated = Some((culprits.into(), first, now));
         now.saturating_sub(first)
+    }
+
+    fn settled(&mut self, deadline: Duration, Now { monotonic: now, .. }: Now) -> Duration {
+        let (since, longest) = self.shorter.take().unwrap_or((now, deadline));
+        let longest = longest.max(deadline);
+        if longest >= self.deadline || now.saturating_sub(since) > VERDICT_SETTLES {
+            self.deadline = longest;
+        } else {
+            self.shorter = Some((since, longest));
+        }
+        self.deadline
     }
 
     fn stands(&mut self, finding: &Finding, now: Now) -> bool {

@@ -180,8 +180,7 @@ class Monitor:
 
     def _poll_recorders(self, *, is_last: bool = False) -> None:
         for kind, live in self._live_recorders().items():
-            is_due = live.poll(gloo_p2p.total() if kind == "gloo" else 0)
-            if (is_due or is_last) and self._may_dump(kind):
+            if (_poll(kind, live) or is_last) and self._may_dump(kind):
                 replace(f"{self._stem}.{kind}.flight", live.as_json())
                 live.is_dumped = True
         self._state["waits_in_exchange"] = gloo_p2p.is_waiting()
@@ -258,6 +257,9 @@ class Monitor:
     def _note_leaving(self, is_well: bool, stage: str | None) -> None:
         """A rank that cleans up after an error is not on its way to a good end."""
         with self._lock:
+            # With the last tick's counts, it would seem to leave without its last collective.
+            for kind, live in self._live_recorders().items():
+                _poll(kind, live)
             self._state["leaving"] = stage if is_well else None
             self._save()
 
@@ -289,6 +291,10 @@ class Monitor:
         self._state.update(exiting=True, exception=self._exception(), gpu=None)
         quietly(lambda: self._poll_recorders(is_last=True))
         self._save()
+
+
+def _poll(kind: str, live: flight_recorder.Recorder) -> bool:
+    return live.poll(gloo_p2p.total() if kind == "gloo" else 0)
 
 
 def _describe(kind: str, live: flight_recorder.Recorder) -> dict[str, Any]:

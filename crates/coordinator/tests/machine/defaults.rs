@@ -100,6 +100,28 @@ fn a_rank_that_has_exited_and_is_waited_for_is_acted_on_at_once() {
 }
 
 #[test]
+fn one_report_at_the_end_of_a_long_wait_does_not_shorten_its_deadline() {
+    let leaves = |[waiter, late]: [RankEvidence; 2]| {
+        [waiter, RankEvidence { leaving: Some(Leaving::Teardown), ..late }]
+    };
+    // The late rank has joined, but its counts are older than the rest of its report.
+    for (case, mixed) in [
+        ("it is leaving", leaves(wait(timeout(2 * HOUR), HOUR))),
+        ("the group and its timeout are gone", wait(None, HOUR)),
+    ] {
+        let mut sim = job(3, None);
+        (1..HOUR).for_each(|waited| sim.second(wait(timeout(2 * HOUR), waited)));
+        sim.second(mixed.clone());
+        sim.train(5);
+        assert_eq!((sim.state(), &sim.record().incident), ((Phase::Running, 1), &None), "{case}");
+
+        let mut sim = job(3, None);
+        (1..HOUR).for_each(|waited| sim.second(wait(timeout(2 * HOUR), waited)));
+        assert_eq!(sim.stopped_at(|_| mixed.clone()), Some(3), "{case}, and it lasts");
+    }
+}
+
+#[test]
 fn a_rank_in_a_debugger_is_left_alone_and_its_deadline_starts_when_it_leaves() {
     let mut sim = job(3, Some(20));
     let stopped = sim.stopped_at(|waited| {
