@@ -2,9 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
+use rankwarden_protocol::Frame;
+
 use super::activity::Activity;
-use super::event::{Event, EventKind, Mark, Segment};
+use super::event::{Event, EventKind, LoggedError, Mark, Segment, Severity};
 use super::flood::shape;
+use super::formats::python;
 use super::pattern::regex;
 use super::rule::Meaning;
 
@@ -56,7 +59,11 @@ pub fn split_at_reports(mut segment: Segment, is_live: bool) -> Vec<Segment> {
             end_of_report += 1;
         }
     }
-    let start = cuts.last().copied().unwrap_or(0);
+    let mut start = cuts.last().copied().unwrap_or(0);
+    while let Some(at) = dies_again(&segment.events[start..]).filter(|_| !is_live) {
+        start += at;
+        cuts.push(start);
+    }
     let rerun = rerun(&segment.events[start..], &segment.activity).filter(|_| !is_live);
     cuts.extend(rerun.map(|at| start + at));
     let mut events = std::mem::take(&mut segment.events).into_iter();
@@ -72,6 +79,61 @@ pub fn split_at_reports(mut segment: Segment, is_live: bool) -> Vec<Segment> {
     segment.first = segment.first.or(segment.events.iter().find_map(|event| event.at));
     runs.push(segment);
     runs
+}
+
+/// An exception that has ended a script, as Python printed it.
+#[derive(Clone, Copy)]
+struct Crash<'a> {
+    event: &'a Event,
+    error: &'a LoggedError,
+    /// Its outermost frame.
+    script: &'a Frame,
+}
+
+impl<'a> Crash<'a> {
+    fn of(event: &'a Event) -> Option<Self> {
+        let error = event.error().filter(|it| it.is_uncaught && !it.chained && !it.is_logged)?;
+        let is_own = !(error.by_launcher || error.is_quoted || error.is_relayed);
+        let script = error.frames.last().filter(|it| is_own && !it.is_library())?;
+        Some(Self { event, error, script })
+    }
+
+    /// Whether the script could not be compiled.
+    fn never_ran(&self) -> bool {
+        self.error.frames.len() == 1 && python::names_syntax_error(&self.event.text)
+    }
+
+    /// Whether `later`, of the same script, cannot be of the same run.
+    fn precedes_run_of(&self, later: &Self) -> bool {
+        let (was, is) = (self.script, later.script);
+        // Another statement may stand in a script twice, and ranks may fail in different ones.
+        let is_edited = self.never_ran() != later.never_ran()
+            || (was.line != is.line
+                && was.code.as_deref() == Some("main()")
+                && was.code == is.code);
+        let rank = self.event.who.rank.filter(|_| self.error.severity == Severity::Fatal);
+        let is_same_rank = rank.is_some() && rank == later.event.who.rank;
+        self.event.text != later.event.text && (is_edited || is_same_rank)
+    }
+}
+
+/// Where a run begins that only its crash announces: a rank dies a second time, or the script has changed.
+fn dies_again(events: &[Event]) -> Option<usize> {
+    // By script and rank. A script's first crash is also kept under no rank.
+    let mut first: HashMap<_, Crash> = HashMap::new();
+    for (at, event) in events.iter().enumerate() {
+        let Some(crash) = Crash::of(event) else { continue };
+        let keys = [event.who.rank, None].map(|rank| (&crash.script.file, rank));
+        let mut earlier = keys.iter().filter_map(|key| first.get(key));
+        if let Some(earlier) = earlier.find(|it| it.precedes_run_of(&crash)) {
+            let is_of_earlier = |it: &Event| it.text == earlier.event.text || is_part_of_report(it);
+            return events[..at].iter().rposition(is_of_earlier).map(|last| last + 1);
+        }
+        for key in keys {
+            first.entry(key).or_insert(crash);
+        }
+    }
+    None
 }
 
 /// Where a run begins that only its work announces. Steps after a final report may also be another node's,

@@ -37,6 +37,45 @@ fn a_launchers_second_report_is_that_of_another_run() {
 }
 
 #[test]
+fn a_crash_that_cannot_be_of_the_same_run_begins_another() {
+    let of = |rank: u32, error: &str| traceback(&format!("[rank{rank}]: "), error);
+    let lost = "RuntimeError: gloo: Connection closed by peer";
+    let first = of(1, MEMORY) + &of(0, lost);
+    let syntax = "  File \"/app/train.py\", line 5\n";
+    let mixed = format!("{syntax}{syntax}        x y\nx y\n    ^\n    SyntaxError^\n: SyntaxError");
+    let edited = traceback("", "KeyError: 'text'").replace("line 9", "line 12");
+    for (case, later, words) in [
+        ("a rank dies again", of(1, "KeyError: 'text'"), "KeyError"),
+        ("the ranks change roles", of(0, "KeyError: 'text'") + &of(1, lost), "KeyError"),
+        ("the script has changed", edited.clone(), "KeyError"),
+        (
+            "a syntax error",
+            format!("{syntax}    x y\nSyntaxError: invalid syntax\n"),
+            "SyntaxError",
+        ),
+        ("two ranks' syntax errors", mixed, "SyntaxError"),
+        ("the same log twice", first.clone(), "out of memory"),
+        ("another rank", of(2, lost), "out of memory"),
+        ("a rank without a prefix", traceback("", lost), "out of memory"),
+        ("another script", edited.replace("train.py", "plot.py"), "out of memory"),
+    ] {
+        let summary = log(&(first.clone() + &later)).verdict().summary;
+        let is_right =
+            summary.contains(words) && (words.contains("memory") || !summary.contains("memory"));
+        assert!(is_right, "{case}: {summary}");
+    }
+}
+
+#[test]
+fn an_indented_error_below_a_launchers_table_is_not_that_of_its_last_rank() {
+    let table = failed_run(1, "n1", 31, MEMORY) + &"=".repeat(60);
+    let later = "\nLoading the settings\n  File \"/app/train.py\", line 5\n    SyntaxError^\n";
+    let verdict = log(&(table + later)).verdict();
+    assert!(verdict.summary.contains("SyntaxError"), "{}", verdict.summary);
+    assert!(verdict.culprit_ranks.is_empty(), "{}", verdict.summary);
+}
+
+#[test]
 fn a_runs_first_line_may_come_after_some_of_its_errors() {
     let first = failed_run(1, "n1", 31, MEMORY);
     let error = |rank: u32| traceback(&format!("[rank{rank}]: "), "KeyError: 'text'");

@@ -85,6 +85,8 @@ struct Traceback {
     is_implied: bool,
     /// Whether its first line is lost, so that it may also be a stack that was only printed.
     is_headless: bool,
+    /// Whether its last frame names no function, as that of a syntax error.
+    is_of_syntax: bool,
 }
 
 impl Parser for Tracebacks {
@@ -126,13 +128,15 @@ impl Parser for Tracebacks {
 
 impl Tracebacks {
     /// A progress bar can overwrite the first line of a traceback. Its first frame then begins it.
+    /// A script's own syntax error has no such line.
     fn begin_headless(&mut self, line: &Line) {
         let is_script = |it: Frame| it.function == "<module>" && !it.is_library();
         if !read_frame(line.text).is_some_and(is_script) || self.is_open() {
             return;
         }
         let task = self.0.entry((line.who.label, line.who.rank, line.who.local)).or_default();
-        if task.last_end.is_none_or(|(end, _)| line.number.saturating_sub(end) > MAX_GAP) {
+        let is_far = task.last_end.is_none_or(|(end, _)| line.number.saturating_sub(end) > MAX_GAP);
+        if is_far || !names_function(line.text) {
             task.begin(line);
             task.open.iter_mut().for_each(|it| it.is_headless = true);
         }
@@ -243,7 +247,7 @@ impl Task {
         let traceback = &mut self.open[at];
         if let Some(frame) = frame {
             traceback.add(frame, line);
-        } else if if traceback.is_implied { names_error(text) } else { is_exception(text) } {
+        } else if traceback.ends_with(text) {
             self.last_end = Some((line.number, traceback.heading));
             let parsed = traceback.end(line);
             if traceback.depth == 0 {
@@ -255,6 +259,10 @@ impl Task {
                 frame.code.get_or_insert_with(|| truncate(text.trim(), 200));
             }
         } else {
+            // Ranks write a syntax error in small pieces, into each other's lines.
+            if traceback.is_of_syntax && is_near(traceback.last_line) {
+                return INSIDE;
+            }
             if traceback.is_headless && !text.trim().is_empty() {
                 self.open.remove(at);
             }
@@ -276,25 +284,39 @@ fn read_frame(text: &str) -> Option<Frame> {
     })
 }
 
+fn names_function(frame: &str) -> bool {
+    frame.contains(", in ")
+}
+
 impl Traceback {
+    fn ends_with(&self, text: &str) -> bool {
+        (self.is_of_syntax && names_syntax_error(text))
+            || if self.is_implied { names_error(text) } else { is_exception(text) }
+    }
+
     fn add(&mut self, frame: Frame, line: &Line) {
         // A library prints what it catches while it is imported, and so does a worker for its tasks.
         let is_script = frame.function == "<module>" && !frame.is_library();
         let is_main = is_script || frame.function == "_run_module_as_main";
+        // The script's own syntax error comes before it runs, so earlier frames are another run's.
+        let is_of_script = self.frames.first().is_some_and(|it| it.file == frame.file);
+        if is_of_script && !names_function(line.text) {
+            self.frames.clear();
+        }
         let is_outermost = self.frames.is_empty() && !self.is_implied;
         self.is_from_main |= is_outermost && is_main && !line.prefix.contains("pid=");
         if self.frames.len() == MAX_FRAMES {
             self.frames.remove(MAX_FRAMES / 4);
         }
         self.frames.push(frame);
-        self.last_line = line.number;
+        (self.last_line, self.is_of_syntax) = (line.number, !names_function(line.text));
     }
 
     /// `line` is the exception.
     fn end(&mut self, line: &Line) -> Parsed {
         let (heading, frames) =
             (std::mem::take(&mut self.heading), std::mem::take(&mut self.frames));
-        self.depth = self.depth.saturating_sub(1);
+        (self.depth, self.is_of_syntax) = (self.depth.saturating_sub(1), false);
         let is_logged = !line.prefix.is_empty();
         let is_ignored = heading.is_ignored || line.text.starts_with("KeyboardInterrupt");
         let severity = if is_ignored {
@@ -335,6 +357,10 @@ pub fn is_exception(text: &str) -> bool {
         r"^(?: {0,2}(?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit|StopIteration)(?:\(\w+\))?|(?:\w+\.)+[A-Z]\w+|(?:[A-Z][a-z]+){2,}|socket\.\w+)(?:: |:?\s*$)"
     )
     .is_match(text)
+}
+
+pub fn names_syntax_error(text: &str) -> bool {
+    regex!(r"^[\s:^]*(?:Syntax|Indentation|Tab)Error").is_match(text)
 }
 
 /// Whether a line reads as an exception even without a traceback, as `KeyError: 0` does. NCCL's error

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use rankwarden_protocol::Rank;
+
 use super::{Format, Parser};
 use crate::logs::clock::Timestamp;
 use crate::logs::event::{EventKind, Parsed};
@@ -48,24 +50,25 @@ fn parse(line @ &Line { text, .. }: &Line) -> Option<Parsed> {
     Some(Parsed::Statement(who, kind))
 }
 
-/// For each task, the time and the rank of the table entry that is being read.
+/// For each task, the time and the rank of the table entry that is being read, and the rank whose
+/// traceback may follow.
 #[derive(Default)]
-struct Tables(HashMap<Option<u32>, (Option<Timestamp>, Writer)>);
+struct Tables(HashMap<Option<u32>, (Option<Timestamp>, Writer, Option<Rank>)>);
 
 impl Parser for Tables {
     fn parse(&mut self, line: &mut Line) -> Option<Parsed> {
         let row = regex!(r"^ *(time      |host      |rank      |exitcode  ): (.*)");
         let Some(found) = row.captures(line.text) else {
             // Under `@record` the table repeats each rank's traceback, indented.
-            if line.text.starts_with("  ") {
-                line.quoted_rank = self.0.get(&line.who.label)?.1.rank;
-            }
+            let (.., quoted) = self.0.get_mut(&line.who.label)?;
+            quoted.take_if(|_| regex!(r"^(?:={20}|Traceback \(most)").is_match(line.text));
+            line.quoted_rank = quoted.filter(|_| line.text.starts_with("  "));
             return None;
         };
         if self.0.len() > MAX_TABLES {
             self.0.clear();
         }
-        let (at, who) = self.0.entry(line.who.label).or_insert((None, line.task()));
+        let (at, who, quoted) = self.0.entry(line.who.label).or_insert((None, line.task(), None));
         let value = &found[2];
         match found[1].trim_end() {
             "time" => (*at, *who) = (Timestamp::opening(value), line.task()),
@@ -73,6 +76,7 @@ impl Parser for Tables {
             "rank" => {
                 who.rank = count(regex!(r"^(\d+)"), value);
                 who.local = count(regex!(r"local_rank: (\d{1,3})\)"), value);
+                *quoted = who.rank;
             }
             _ => {
                 who.pid = capture(regex!(r"pid: (\d+)"), value).and_then(|it| it.parse().ok());
