@@ -66,8 +66,8 @@ CASES = {
         job="protected_trainer.py",
         steps=[2, 5, 8, 11, 14, 16],
     ),
-    "hsdp": partial(survives, 4, ["--kind=hsdp"], each_fault("loss")),
-    "ddp": partial(survives, 3, ["--amp", "--batch-norm"], each_fault("loss")),
+    "hsdp": partial(survives, 4, ["--kind=hsdp", "--attributes"], each_fault("loss")),
+    "ddp": partial(survives, 3, ["--amp", "--batch-norm", "--attributes"], each_fault("loss")),
     # The host queues later optimizer steps behind the collective that never ends.
     "ddp-ahead": partial(survives, 2, ["--fused", "--amp", "--runs-ahead"], each_fault("loss")),
     # The steps before these evaluations run again. Step 3 overflows.

@@ -34,7 +34,7 @@ def test_a_short_campaign(tmp_path):
 
 @pytest.mark.xdist_group("rescue")
 def test_three_ranks_go_on_bit_for_bit_and_no_copy_is_left_or_saved_as_evidence(start, healthy):
-    job = 3, "--amp", "--batch-norm", "--logs", "--steps=12"
+    job = 3, "--amp", "--batch-norm", "--logs", "--attributes", "--steps=12"
     # Step 3 overflows. Rank 0 has the buffers that count, and dies after its last all-reduce.
     # No rank has then begun step 7, so step 6 runs again.
     faults = in_turn((1, "raise", "start", 4), (0, "kill", "reduced", 6), (2, "stop", "forward", 9))
@@ -105,7 +105,7 @@ def test_a_doubtful_copy_is_not_used(start, healthy):
 
 @pytest.mark.xdist_group("rescue")
 def test_hsdp_survives_a_kill_and_fsdp_only_a_hang_or_an_exception(start, healthy):
-    job = 4, "--kind=hsdp", "--steps=6"
+    job = 4, "--kind=hsdp", "--attributes", "--steps=6"
     run = launch(start, *job, faults=in_turn((1, "kill", "backward", 4)), forks=True).finish()
     assert (resumed(run.folder), digests(run.folder)) == ([0, 3], healthy(*job))
 

@@ -98,6 +98,7 @@ def test_the_newest_step_with_all_its_shards_is_chosen_and_sent_to_who_lacks_it(
         ([offer((9, 2, 1), step=9), offer(step=9)], "as new as the copy"),
         ([offer((2, 2, 1), step=4)._replace(reasons=[Reason("too slow")])], "too slow"),
         ([offer((9, 2, 1), step=4), offer(step=2)], "different steps"),
+        ([offer((9, 2, 1)), offer()._replace(discarded="another batch")], "another batch"),
     ],
 )
 def test_a_plan_in_doubt_is_refused(offers, words):

@@ -39,6 +39,7 @@ parser.add_argument(
 )
 for switch in ["fused", "amp", "batch-norm", "logs", "runs-ahead", "finally", "compile", "same"]:
     parser.add_argument(f"--{switch}", action="store_true")
+parser.add_argument("--attributes", action="store_true", help="the model keeps a cache and a slice")
 parser.add_argument("--other-batches", action="store_true", help="after a restart")
 args = parser.parse_args()
 
@@ -54,6 +55,19 @@ class Cursor:
 
     def load_state_dict(self, state):
         self.position = state["position"]
+
+
+class KeepsCache(nn.Module):
+    def forward(self, hidden):
+        if not hasattr(self, "cache"):
+            self.cache = torch.linspace(0, 1, args.width, device=device)
+        return hidden + self.cache
+
+
+class KeepsSlice(nn.Module):
+    def forward(self, hidden):
+        self.column = hidden[:, :1]
+        return hidden.tanh() * self.column
 
 
 def wrap(net):
@@ -179,7 +193,8 @@ rank, size = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 norm = nn.BatchNorm1d(args.width) if args.batch_norm else nn.Identity()
 layers = [nn.Linear(8, args.width), norm, nn.Dropout(0.3), nn.Linear(args.width, args.width)]
-net = nn.Sequential(*layers, nn.Tanh(), nn.Linear(args.width, 4)).to(device)
+activation = nn.Sequential(KeepsCache(), KeepsSlice()) if args.attributes else nn.Tanh()
+net = nn.Sequential(*layers, activation, nn.Linear(args.width, 4)).to(device)
 model = wrap(net)
 if args.compile:
     model = torch.compile(model, backend="eager")

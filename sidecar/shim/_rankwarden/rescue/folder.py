@@ -25,6 +25,7 @@ from typing import Any, Iterator, NamedTuple
 
 from . import NoRescue
 from .optimizer_state import Structure
+from .settings import Saved
 from .timeline import Record
 
 # A state that has been restored in this many attempts without a finished step is not used again.
@@ -59,7 +60,7 @@ class Manifest(NamedTuple):
     # That of the step before, or else why this step cannot be repeated.
     earlier: Record | str
     inputs: set[str]
-    settings: dict[str, str]
+    settings: Saved
     gradient_order: list[int]
     attachment: Any
 

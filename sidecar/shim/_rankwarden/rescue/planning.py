@@ -44,6 +44,8 @@ class Offer(NamedTuple):
     reached: int | None
     # Why copies are missing here.
     reasons: list[Reason]
+    # Why a rank here found the restored state to be wrong. That holds for every node's copy.
+    discarded: str | None = None
 
 
 class Plan(NamedTuple):
@@ -63,6 +65,8 @@ def choose(offers: Sequence[Offer]) -> Plan:
     steps = {offer.step for offer in offers}
     if len(steps) > 1:
         raise NoRescue(f"the ranks have loaded different steps, from {min(steps)} to {max(steps)}")
+    if discarded := next(filter(None, (offer.discarded for offer in offers)), None):
+        raise NoRescue(discarded)
     found = {(it.attempt, it.step) for offer in offers for it in offer.copies}
     newer = sorted((it for it in found if it[1] > offers[0].step), reverse=True)
     # A copy that was already used may still be there, beside the reason why no newer one is.

@@ -86,14 +86,12 @@ class Restore:
                 checksum = zlib.crc32(pickle.dumps(manifest.checksums))
                 size, has_next = manifest.world_size, NEXT in manifest.record
                 copies.append(Copy(folder.attempt, manifest.step, size, checksum, has_next))
-        if discarded:
-            reasons = [Reason(discarded)]
-        elif not copies and all(folder.was_restored() for folder in current.earlier()):
+        if not copies and all(folder.was_restored() for folder in current.earlier()):
             reasons = [Reason("the rescued state has been used twice without a finished step")]
         records = {key: set(record) for key, record in self._records.items() if record}
         shard, last = self._layout.shard, max(reached, default=None)
         node = f"{socket.gethostname()} {current.root}"
-        return Offer(node, step, shard, self._signature, copies, records, last, reasons)
+        return Offer(node, step, shard, self._signature, copies, records, last, reasons, discarded)
 
     def _add_records(self, attempt: int, records: dict[int, dict[int, Record]]) -> None:
         for rank, steps in records.items():

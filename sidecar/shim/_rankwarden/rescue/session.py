@@ -116,6 +116,7 @@ class Session:
         # No thread of ours may be inside PyTorch when the interpreter ends.
         self._thread.join(self._seconds if self._save else 1)
         self.hooks.remove()
+        self.tracker.settings.close()
         self._gradient_order.stop()
         self._aborts.close()
         self._transfer.close()

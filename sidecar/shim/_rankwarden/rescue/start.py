@@ -73,7 +73,6 @@ class _Rank:
     ) -> None:
         self.seconds, self.same_batches = _read_settings(), same_batches
         self.layout = Layout(model, optimizer)
-        self.settings = Settings(self.layout)
         script_variables = list(variables(frame))
         if same_batches:
             check_not_shuffled(script_variables)
@@ -81,6 +80,7 @@ class _Rank:
         self.state.capture().wait()
         size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)
         self.transfer = Transfer(self.layout.device, size)
+        self.settings = Settings(self.layout, self.transfer.read)
         self._caller = caller
         self.signature = self.read_signature()
         self.restore = Restore(self.layout, self.transfer, self.signature)
@@ -167,7 +167,9 @@ def _begin(
         _load(rank, own, manifest)
         should_warn = manifest.rank == own_rank() and rank.layout.shard == 0
         resume = Resume(rank.layout, rank.state, resumption, rank.same_batches, should_warn)
-        rank.settings.expect(manifest.settings)
+        # Another rank may have other statistics, caches or hooks.
+        if own.is_resized or manifest.rank == own_rank():
+            rank.settings.expect(manifest.settings)
         step = manifest.step - (resumption.repeated is not None)
         _report(folder, step, answer.reached, None)
     step = step or 0

@@ -98,7 +98,8 @@ class Tracker:
 
     @property
     def is_restore_pending(self) -> bool:
-        return self._at_start is not None or self.repeated is not None
+        is_unchecked = self._at_start is not None or self.settings.is_check_pending
+        return is_unchecked or self.repeated is not None
 
     @property
     def is_in_step(self) -> bool:
