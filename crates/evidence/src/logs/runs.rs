@@ -111,6 +111,8 @@ impl<'a> Crash<'a> {
             || (was.line != is.line
                 && was.code.as_deref() == Some("main()")
                 && was.code == is.code);
+        // Nodes may have different copies of the script, and the others then time out.
+        let is_edited = is_edited && later.error.means().symptom().is_none();
         let rank = self.event.who.rank.filter(|_| self.error.severity == Severity::Fatal);
         let is_same_rank = rank.is_some() && rank == later.event.who.rank;
         self.event.text != later.event.text && (is_edited || is_same_rank)

@@ -57,6 +57,7 @@ fn a_crash_that_cannot_be_of_the_same_run_begins_another() {
         ("the same log twice", first.clone(), "out of memory"),
         ("another rank", of(2, lost), "out of memory"),
         ("a rank without a prefix", traceback("", lost), "out of memory"),
+        ("another node's copy", traceback("", lost).replace("line 9", "line 12"), "out of memory"),
         ("another script", edited.replace("train.py", "plot.py"), "out of memory"),
     ] {
         let summary = log(&(first.clone() + &later)).verdict().summary;
