@@ -1,5 +1,8 @@
 """A model's plain attributes and hooks are right after a rescue, or the checkpoint is used."""
 
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -13,6 +16,12 @@ attempt = protected.attempt
 STEPS = 8
 
 
+@dataclass
+class Config:
+    scale: float = 1.0
+    saved_at: int = 0
+
+
 class Model(torch.nn.Module):
     """`habit` is the middle of its forward pass."""
 
@@ -23,10 +32,11 @@ class Model(torch.nn.Module):
         self.register_buffer("center", torch.zeros(4))
         self.register_buffer("unsaved", torch.ones(4), persistent=False)
         self.habit, self.count, self.level, self.flag, self.kept = habit, 0, 1.0, False, None
-        self.history = []
+        self.history, self.config, self.options = [], Config(), SimpleNamespace(shift=0.0)
+        self.bank = torch.zeros(1 << 18)
 
     def forward(self, batch):
-        hidden = self.habit(self, self.first(batch) - self.center)
+        hidden = self.habit(self, self.first(batch) * self.config.scale - self.center)
         return self.last(self.activation(hidden * self.unsaved) / (1 + self.count))
 
 
@@ -49,6 +59,7 @@ def run(attempt, habit=None, at_step=None, fails=None, compiles=False):
         optimizer.step()
     session.close_current()
     assert not [it for it in vars(Model).values() if isinstance(it, property)]
+    assert (Config.scale, Config.saved_at) == (1.0, 0)
     return done, [it.tolist() for it in model.parameters()]
 
 
@@ -93,6 +104,7 @@ def clip_from_step_3(model, step, done):
         {"at_step": lambda model, step, _: setattr(model, "count", step)},
         {"at_step": lambda model, step, _: setattr(model, "kept", torch.full((2,), step))},
         {"at_step": clip_from_step_3},
+        {"at_step": lambda model, step, _: step == 3 and setattr(model.config, "saved_at", 3)},
     ],
     ids=lambda job: "-".join(getattr(it, "__name__", key) for key, it in job.items()),
 )
@@ -125,6 +137,16 @@ def last_output(model, hidden):
 def history(model, hidden):
     model.history.append(hidden.mean().item())
     return hidden + sum(model.history)
+
+
+def in_helper(model, hidden):
+    model.options.shift += 0.1
+    return hidden + model.options.shift
+
+
+def memory_bank(model, hidden):
+    model.bank.data[-1] += 1
+    return hidden / model.bank[-1].item()
 
 
 def unsaved_buffer(model, hidden):
@@ -179,6 +201,9 @@ def reset_at_start(model, step, done):
         ({"habit": last_output, "compiles": True}, "`kept` was a tensor"),
         ({"habit": last_output, "at_step": reset_at_start}, "`kept` was a tensor"),
         ({"habit": history}, "`history` was a list of length"),
+        ({"habit": in_helper}, "`options.shift` was"),
+        ({"habit": memory_bank}, "`bank` was a tensor"),
+        ({"at_step": at_3(lambda model: setattr(model.config, "scale", 2.0))}, "`config.scale`"),
         ({"habit": unsaved_buffer}, "`unsaved` was a tensor"),
         ({"habit": buffer_from_data}, "`flag` was True"),
         ({"habit": weights_from_data}, "`flag` was True"),
@@ -206,3 +231,20 @@ def test_state_that_is_lost_ends_the_attempt(attempt, job, words, fails):
     with pytest.raises(RuntimeError, match=words):
         run(attempt, **job)
     assert run(attempt, **job) == (0, expected)
+
+
+class Loss(torch.nn.Module):
+    def forward(self, output, is_running):
+        self.calls = getattr(self, "calls", 0) + 1 if is_running else 1
+        return output.sum() / self.calls
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_loss_module_that_keeps_changing_prevents_a_rescue(attempt, tmp_path, is_running):
+    (model, optimizer), loss = attempt(), Loss()
+    rankwarden.protect(model, optimizer, step=0)
+    for _ in range(4):
+        loss(model(torch.ones(2)), is_running).backward()
+        optimizer.step()
+    assert rankwarden.protect(*attempt(), step=0).is_rescued != is_running
+    assert not is_running or "`loss.calls` changes" in protected.outcome(tmp_path, 2)["reason"]

@@ -1,4 +1,4 @@
-"""Tells which attributes of modules are assigned before anything reads them."""
+"""Tells which attributes of objects are assigned before anything reads them."""
 
 from __future__ import annotations
 
@@ -10,38 +10,58 @@ _MISSING = object()
 
 
 class Accesses:
-    """Until `stop`, a property on each module's class stands in for the attribute."""
+    """Until `stop`, a property on each object's class stands in for the attribute.
 
-    def __init__(self, modules: Mapping[Name, Any]) -> None:
-        self._names = {(id(it), name[1]): name for name, it in modules.items()}
+    An attribute that cannot be watched in this way counts as read.
+    """
+
+    def __init__(self, owners: Mapping[Name, Any]) -> None:
+        self._names = {(id(it), name[1]): name for name, it in owners.items()}
         self._is_first_a_write: dict[tuple[int, str], bool] = {}
-        places = {(type(it), key) for (_, key), it in modules.items()}
-        # A class attribute, such as a default or a method, stays as it is.
-        self._places = [(kind, key) for kind, key in places if not hasattr(kind, key)]
-        for kind, key in self._places:
-            setattr(kind, key, self._property(key))
+        # By class and attribute: what the class itself had there.
+        self._replaced: dict[tuple[type, str], Any] = {}
+        places = {(type(it), key) for (_, key), it in owners.items()}
+        defaults = {place: getattr(*place, _MISSING) for place in places}
+        for (kind, key), default in defaults.items():
+            own = vars(kind).get(key, _MISSING)
+            try:
+                if not hasattr(default, "__get__"):
+                    setattr(kind, key, self._property(key, default))
+                    self._replaced[kind, key] = own
+            except TypeError:  # a built-in class
+                pass
+        for (_, key), it in owners.items():
+            if (type(it), key) not in self._replaced:
+                self._is_first_a_write[id(it), key] = False
 
-    def _property(self, key: str) -> property:
+    def _property(self, key: str, default: Any) -> property:
         first = self._is_first_a_write
 
-        def get(module: Any) -> Any:
-            first.setdefault((id(module), key), False)
-            value = module.__dict__.get(key, _MISSING)
-            return module.__getattr__(key) if value is _MISSING else value
+        def get(owner: Any) -> Any:
+            first.setdefault((id(owner), key), False)
+            if (value := owner.__dict__.get(key, default)) is not _MISSING:
+                return value
+            if not hasattr(type(owner), "__getattr__"):
+                raise AttributeError(key)
+            return owner.__getattr__(key)
 
-        def put(module: Any, value: Any) -> None:
-            first.setdefault((id(module), key), True)
-            module.__dict__[key] = value
+        def put(owner: Any, value: Any) -> None:
+            first.setdefault((id(owner), key), True)
+            owner.__dict__[key] = value
 
-        def delete(module: Any) -> None:
-            if module.__dict__.pop(key, _MISSING) is _MISSING:
+        def delete(owner: Any) -> None:
+            if owner.__dict__.pop(key, _MISSING) is _MISSING:
                 raise AttributeError(key)
 
         return property(get, put, delete)
 
     def stop(self) -> dict[Name, bool]:
         """For each attribute that was used, whether it was assigned first."""
-        while self._places:
-            delattr(*self._places.pop())
+        while self._replaced:
+            (kind, key), own = self._replaced.popitem()
+            if own is _MISSING:
+                delattr(kind, key)
+            else:
+                setattr(kind, key, own)
         first = self._is_first_a_write
         return {name: first[place] for place, name in self._names.items() if place in first}

@@ -25,7 +25,7 @@ from typing import Any, Iterator, NamedTuple
 
 from . import NoRescue
 from .optimizer_state import Structure
-from .settings import Saved
+from .settings_check import Saved
 from .timeline import Record
 
 # A state that has been restored in this many attempts without a finished step is not used again.

@@ -80,7 +80,7 @@ class _Rank:
         self.state.capture().wait()
         size = STATE_PER_PARAMETER * sum(len(as_bytes(it)) for it in self.layout.parameters)
         self.transfer = Transfer(self.layout.device, size)
-        self.settings = Settings(self.layout, self.transfer.read)
+        self.settings = Settings(self.layout, self.transfer.read, script_variables, extra)
         self._caller = caller
         self.signature = self.read_signature()
         self.restore = Restore(self.layout, self.transfer, self.signature)
