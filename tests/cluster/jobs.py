@@ -11,7 +11,7 @@ from functools import cache
 from api import Api, objects
 from operators import NAMESPACE
 from support.paths import ROOT
-from support.system import environments, stat_fields
+from support.system import environments, read, stat_fields
 from support.waiting import wait_for
 
 # The cluster with real nodes.
@@ -230,7 +230,9 @@ def kill_rank(pod, rank):
 
 def container_process(pod, subcommand):
     """The first process of the container that runs this subcommand of rankwarden."""
-    (pid,) = (pid for pid in processes(pod) if read(pid, "cmdline").split("\0")[1] == subcommand)
+    pids = {pid for pid in processes(pod) if read(pid, "cmdline").split("\0")[1:2] == [subcommand]}
+    # A child has its parent's command line until it starts its own program.
+    (pid,) = (pid for pid in pids if parent(pid) not in {None, *pids})
     return pid
 
 
@@ -245,10 +247,6 @@ def firewall(pod, *rules):
     )
 
 
-def read(pid, name):
-    with open(f"/proc/{pid}/{name}") as file:
-        return file.read()
-
-
 def parent(pid):
-    return int(stat_fields(pid)[1])
+    fields = stat_fields(pid)
+    return int(fields[1]) if fields else None

@@ -12,11 +12,11 @@ from jobs import (
     example,
     pod_spec,
     processes,
-    read,
     trainer,
     with_python,
 )
 from support.paths import JOBS
+from support.system import read
 from support.training import place_of
 from support.waiting import wait_for
 

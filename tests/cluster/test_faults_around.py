@@ -1,5 +1,6 @@
 """Faults of the network and of whole machines, on real nodes."""
 
+import contextlib
 import os
 import signal
 
@@ -64,7 +65,8 @@ def test_a_node_that_dies_loses_its_slot_to_another():
     # A dead machine closes no connection.
     firewall(pod, "")
     for pid in [int((REAL.folder.parent / "kubelet-4.pid").read_text()), *processes(pod)]:
-        os.kill(pid, signal.SIGSTOP)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
 
     status = job.until("Running", 2)
     assert (causes(status), status["restarts"]) == ([("preempted", str(slot))], 0)

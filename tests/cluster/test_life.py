@@ -18,11 +18,11 @@ from jobs import (
     pod_spec,
     processes,
     rank_process,
-    read,
     trainer,
     with_python,
 )
 from support.paths import JOBS
+from support.system import read
 from support.waiting import wait_for
 
 

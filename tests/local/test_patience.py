@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.paths import JOBS, ROOT
+from support.system import read
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.xdist_group("heavy")
@@ -77,7 +78,7 @@ def test_a_script_can_join_the_job_again_and_again(start):
 def test_the_store_keeps_no_copy_of_a_large_rank(start):
     run = pauses(start, "is_large")
     wait_for((run.folder / "joined").exists)
-    states = [Path(f"/proc/{pid}/status").read_text() for pid in run.processes()]
+    states = [read(pid, "status") for pid in run.processes()]
     (store,) = (it for it in states if it.startswith("Name:\trankwarden-stor"))
     assert int(store.split("RssAnon:")[1].split()[0]) < 500_000
     (run.folder / "go").touch()

@@ -21,6 +21,14 @@ def environments():
     return found
 
 
+def read(pid, name):
+    """A file of /proc/PID. It is empty if the process has ended since it was listed."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
 def stat_fields(pid):
     """Those of /proc/PID/stat that follow the name, which can hold spaces. The state is first."""
-    return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return read(pid, "stat").rpartition(")")[2].split()
