@@ -141,6 +141,9 @@ pub enum EventKind {
     Progress { group: String, failed: Option<u64>, enqueued: i64, completed: i64 },
     /// How many parameters the rank's model has.
     Parameters(u64),
+    /// The outermost frame of a script's stack that names no exception. A library's exception hook may print
+    /// a crash like that, and a healthy job may print its stack.
+    Stack(Frame),
     /// An error message.
     Error(LoggedError),
 }

@@ -72,6 +72,8 @@ pub fn split_at_reports(mut segment: Segment, is_live: bool) -> Vec<Segment> {
         let events: Vec<_> = events.by_ref().take(cut - start).collect();
         let last = events.iter().rev().find_map(|event| event.at);
         let first = segment.first.take().or(events.iter().find_map(|event| event.at));
+        let end = events.last().map_or(0, |event| event.line);
+        segment.activity.error_lines.retain(|(quote, _)| quote.line > end);
         runs.push(Segment { events, first, last, ..segment.next() });
         start = cut;
     }
@@ -103,14 +105,22 @@ impl<'a> Crash<'a> {
         self.error.frames.len() == 1 && python::names_syntax_error(&self.event.text)
     }
 
+    /// Whether the call of `main` has moved. Another statement may stand in a script twice, and ranks may
+    /// fail in different ones.
+    fn is_edited_in(&self, script: &Frame) -> bool {
+        let was = self.script;
+        was.line != script.line && was.code.as_deref() == Some("main()") && was.code == script.code
+    }
+
+    /// How many of `events` belong to its run.
+    fn end_of_run(&self, events: &[Event]) -> Option<usize> {
+        let is_own = |it: &Event| it.text == self.event.text || is_part_of_report(it);
+        events.iter().rposition(is_own).map(|last| last + 1)
+    }
+
     /// Whether `later`, of the same script, cannot be of the same run.
     fn precedes_run_of(&self, later: &Self) -> bool {
-        let (was, is) = (self.script, later.script);
-        // Another statement may stand in a script twice, and ranks may fail in different ones.
-        let is_edited = self.never_ran() != later.never_ran()
-            || (was.line != is.line
-                && was.code.as_deref() == Some("main()")
-                && was.code == is.code);
+        let is_edited = self.never_ran() != later.never_ran() || self.is_edited_in(later.script);
         // Nodes may have different copies of the script, and the others then time out.
         let is_edited = is_edited && later.error.means().symptom().is_none();
         let rank = self.event.who.rank.filter(|_| self.error.severity == Severity::Fatal);
@@ -124,12 +134,17 @@ fn dies_again(events: &[Event]) -> Option<usize> {
     // By script and rank. A script's first crash is also kept under no rank.
     let mut first: HashMap<_, Crash> = HashMap::new();
     for (at, event) in events.iter().enumerate() {
+        if let EventKind::Stack(script) = &event.kind
+            && let Some(earlier) = first.get(&(&script.file, None))
+            && earlier.is_edited_in(script)
+        {
+            return earlier.end_of_run(&events[..at]);
+        }
         let Some(crash) = Crash::of(event) else { continue };
         let keys = [event.who.rank, None].map(|rank| (&crash.script.file, rank));
         let mut earlier = keys.iter().filter_map(|key| first.get(key));
         if let Some(earlier) = earlier.find(|it| it.precedes_run_of(&crash)) {
-            let is_of_earlier = |it: &Event| it.text == earlier.event.text || is_part_of_report(it);
-            return events[..at].iter().rposition(is_of_earlier).map(|last| last + 1);
+            return earlier.end_of_run(&events[..at]);
         }
         for key in keys {
             first.entry(key).or_insert(crash);

@@ -68,6 +68,22 @@ fn a_crash_that_cannot_be_of_the_same_run_begins_another() {
 }
 
 #[test]
+fn a_stack_of_an_edited_script_ends_the_run_that_crashed() {
+    let stack = |line: u32| format!("  File \"/app/train.py\", line {line}, in <module>\n");
+    let header = "Traceback (most recent call last):\n";
+    let mixed = format!("{}{}    main()\n{MEMORY}\n", header.repeat(2), stack(9).repeat(2));
+    for first in [traceback("", MEMORY), mixed] {
+        let with = |line| {
+            let later = format!("{}{}    main()\nno such file\n", "\n".repeat(9), stack(line));
+            log(&(first.clone() + &later))
+        };
+        assert_eq!(with(9).answer().0, "out-of-memory");
+        assert_eq!(with(12).answer().0, "unknown");
+        assert!(with(12).verdict().summary.ends_with("An earlier run failed."));
+    }
+}
+
+#[test]
 fn an_indented_error_below_a_launchers_table_is_not_that_of_its_last_rank() {
     let table = failed_run(1, "n1", 31, MEMORY) + &"=".repeat(60);
     let later = "\nLoading the settings\n  File \"/app/train.py\", line 5\n    SyntaxError^\n";

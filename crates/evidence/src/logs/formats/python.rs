@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rankwarden_protocol::{Frame, Rank};
 
 use super::{Format, Parser};
-use crate::logs::event::{ErrorKind, LoggedError, Parsed, Severity};
+use crate::logs::event::{ErrorKind, EventKind, LoggedError, Parsed, Severity};
 use crate::logs::line::{Line, Writer};
 use crate::logs::pattern::{count, number, regex};
 use crate::logs::prefix;
@@ -51,6 +51,8 @@ struct Task {
     heading: Heading,
     /// The line of the last exception, and what was said of its traceback.
     last_end: Option<(u64, Heading)>,
+    /// That traceback's outermost frame.
+    last_script: Option<Frame>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -76,6 +78,8 @@ struct Traceback {
     heading: Heading,
     /// How many have begun and not ended: ranks with no prefix write into each other's.
     depth: u32,
+    /// Whether one of them has ended.
+    has_ended: bool,
     last_line: u64,
     /// Outermost first.
     frames: Vec<Frame>,
@@ -130,13 +134,16 @@ impl Tracebacks {
     /// A progress bar can overwrite the first line of a traceback. Its first frame then begins it.
     /// A script's own syntax error has no such line.
     fn begin_headless(&mut self, line: &Line) {
-        let is_script = |it: Frame| it.function == "<module>" && !it.is_library();
-        if !read_frame(line.text).is_some_and(is_script) || self.is_open() {
+        let is_script = |it: &Frame| it.function == "<module>" && !it.is_library();
+        let Some(script) = read_frame(line.text).filter(is_script) else { return };
+        let key = (line.who.label, line.who.rank, line.who.local);
+        let has_moved = self.0.get_mut(&key).is_some_and(|task| task.follow_script(&script, line));
+        if self.is_open() {
             return;
         }
-        let task = self.0.entry((line.who.label, line.who.rank, line.who.local)).or_default();
+        let task = self.0.entry(key).or_default();
         let is_far = task.last_end.is_none_or(|(end, _)| line.number.saturating_sub(end) > MAX_GAP);
-        if is_far || !names_function(line.text) {
+        if is_far || has_moved || !names_function(line.text) {
             task.begin(line);
             task.open.iter_mut().for_each(|it| it.is_headless = true);
         }
@@ -214,6 +221,16 @@ impl Task {
         });
     }
 
+    /// Whether `script` is at another line than in the last traceback. What is left of that one is then
+    /// dropped, such as other ranks' exceptions that were written into each other.
+    fn follow_script(&mut self, script: &Frame, line: &Line) -> bool {
+        let last = self.last_script.as_ref();
+        let has_moved = last.is_some_and(|it| it.file == script.file && it.line != script.line);
+        let is_left = |it: &Traceback| it.has_ended && line.number > it.last_line + NEAR;
+        self.open.retain(|it| !(has_moved && is_left(it)));
+        has_moved
+    }
+
     fn forget_old(&mut self, line: u64) {
         self.open.retain(|it| line.saturating_sub(it.last_line) <= MAX_GAP);
         self.open.drain(..self.open.len().saturating_sub(MAX_OPEN));
@@ -249,6 +266,7 @@ impl Task {
             traceback.add(frame, line);
         } else if traceback.ends_with(text) {
             self.last_end = Some((line.number, traceback.heading));
+            self.last_script = traceback.frames.first().cloned().or(self.last_script.take());
             let parsed = traceback.end(line);
             if traceback.depth == 0 {
                 self.open.remove(at);
@@ -264,7 +282,8 @@ impl Task {
                 return INSIDE;
             }
             if traceback.is_headless && !text.trim().is_empty() {
-                self.open.remove(at);
+                let script = self.open.remove(at).frames.into_iter().next()?;
+                return Some(Parsed::Statement(line.task(), EventKind::Stack(script)));
             }
             return None;
         }
@@ -303,6 +322,10 @@ impl Traceback {
         if is_of_script && !names_function(line.text) {
             self.frames.clear();
         }
+        // Ranks that write at the same time each begin with this frame, and its code follows the last.
+        if is_script && self.frames == std::slice::from_ref(&frame) {
+            self.frames.clear();
+        }
         let is_outermost = self.frames.is_empty() && !self.is_implied;
         self.is_from_main |= is_outermost && is_main && !line.prefix.contains("pid=");
         if self.frames.len() == MAX_FRAMES {
@@ -317,6 +340,7 @@ impl Traceback {
         let (heading, frames) =
             (std::mem::take(&mut self.heading), std::mem::take(&mut self.frames));
         (self.depth, self.is_of_syntax) = (self.depth.saturating_sub(1), false);
+        self.has_ended = true;
         let is_logged = !line.prefix.is_empty();
         let is_ignored = heading.is_ignored || line.text.starts_with("KeyboardInterrupt");
         let severity = if is_ignored {
