@@ -134,12 +134,24 @@ def test_a_machine_that_is_told_to_end_costs_no_step_and_the_job_resumes_smaller
     assert Path(again["folder"]).stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.xdist_group("heavy")
-@pytest.mark.parametrize("order", [[], ["--group-by-length"]], ids=["random", "grouped"])
-def test_trainer_goes_on_at_its_place_in_the_data(start, order):
+def trainer_options():
     python = os.environ["TRANSFORMERS_PYTHON"]
     options = {"job": "protected_trainer.py", "forks": True, "PYTHON_EXEC": python}
-    options |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return options | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@pytest.mark.xdist_group("rescue")
+def test_a_trainer_with_unsaved_state_is_told_so_before_any_fault(start):
+    run = launch(start, 1, "--steps=3", "--average=unsaved", **trainer_options()).finish()
+    assert "will not be rescued: `Averages.average` changes during training" in run.err
+
+
+@pytest.mark.xdist_group("heavy")
+@pytest.mark.parametrize(
+    "order", [["--average=saved"], ["--group-by-length"]], ids=["random", "grouped"]
+)
+def test_trainer_goes_on_at_its_place_in_the_data(start, order):
+    options = trainer_options()
     job = 2, "--steps=18", "--checkpoint-every=8", "--evaluate-every=3", *order
     # An epoch has seven steps. Early stopping counts the evaluations after the first.
     faults = in_turn((1, "kill", "reduced", 8), (0, "raise", "start", 12))
@@ -166,6 +178,14 @@ def test_the_example_ends_with_the_same_weights_after_a_kill(start):
     killed = start("run", *job, "--checkpoint=saved.pt", "--kill-at=70").finish()
     assert re.findall(r"after step (\d+)", killed.out) == ["0", "69"]
     assert killed.out.split()[-1] == start("run", *job).finish().out.split()[-1]
+
+
+@pytest.mark.xdist_group("rescue")
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_change_that_one_survivor_has_lost_counts_whichever_made_the_copy(start, rank):
+    job = 3, "--steps=5", f"--counts-on={rank}"
+    run = launch(start, *job, faults=in_turn((2, "kill", "loss", 4)), forks=True).finish()
+    assert resumed(run.folder) == [0, 3, 0] and "`4.calls` was" in reasons(run)[1]
 
 
 @pytest.mark.xdist_group("rescue")

@@ -10,7 +10,7 @@ from support import protected
 
 # isort: split
 import rankwarden
-from _rankwarden.rescue import session
+from _rankwarden.rescue import descriptions, session
 
 attempt = protected.attempt
 STEPS = 8
@@ -33,7 +33,8 @@ class Model(torch.nn.Module):
         self.register_buffer("unsaved", torch.ones(4), persistent=False)
         self.habit, self.count, self.level, self.flag, self.kept = habit, 0, 1.0, False, None
         self.history, self.config, self.options = [], Config(), SimpleNamespace(shift=0.0)
-        self.bank = torch.zeros(1 << 18)
+        self.bank, self.shares = torch.zeros(1 << 22), [[[[0.0]]] for _ in range(100)]
+        self.options.layers = [SimpleNamespace(shift=0.0, options=self.options)]
 
     def forward(self, batch):
         hidden = self.habit(self, self.first(batch) * self.config.scale - self.center)
@@ -144,6 +145,16 @@ def in_helper(model, hidden):
     return hidden + model.options.shift
 
 
+def in_inner_helper(model, hidden):
+    model.options.layers[0].shift += 0.1
+    return hidden + model.options.layers[0].shift
+
+
+def deep_in_list(model, hidden):
+    model.shares[-1][0][0][0] += 0.1
+    return hidden + model.shares[-1][0][0][0]
+
+
 def memory_bank(model, hidden):
     model.bank.data[-1] += 1
     return hidden / model.bank[-1].item()
@@ -202,6 +213,8 @@ def reset_at_start(model, step, done):
         ({"habit": last_output, "at_step": reset_at_start}, "`kept` was a tensor"),
         ({"habit": history}, "`history` was a list of length"),
         ({"habit": in_helper}, "`options.shift` was"),
+        ({"habit": in_inner_helper}, "`options.layers.0.shift` was"),
+        ({"habit": deep_in_list}, "`shares` was a list of length 100"),
         ({"habit": memory_bank}, "`bank` was a tensor"),
         ({"at_step": at_3(lambda model: setattr(model.config, "scale", 2.0))}, "`config.scale`"),
         ({"habit": unsaved_buffer}, "`unsaved` was a tensor"),
@@ -231,6 +244,14 @@ def test_state_that_is_lost_ends_the_attempt(attempt, job, words, fails):
     with pytest.raises(RuntimeError, match=words):
         run(attempt, **job)
     assert run(attempt, **job) == (0, expected)
+
+
+@pytest.mark.parametrize("limit", ["MAX_VALUES", "MAX_BYTES"])
+def test_attributes_that_are_too_large_to_check_are_refused(attempt, monkeypatch, capfd, limit):
+    monkeypatch.setattr(descriptions, limit, 200)
+    run(attempt, fails=5)
+    assert "too much to check" in capfd.readouterr().err
+    assert run(attempt)[0] == 0
 
 
 class Loss(torch.nn.Module):

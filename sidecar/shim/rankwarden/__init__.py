@@ -14,7 +14,7 @@ import sys
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
-from typing import Any, Iterator, Mapping, NamedTuple, Protocol
+from typing import Any, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 __all__ = ["Run", "Stateful", "phase", "protect", "step"]
 
@@ -71,6 +71,7 @@ def _start(
     place: str,
     frame: FrameType | None = None,
     same_batches: bool = True,
+    unsaved: Sequence[Any] = (),
 ) -> Any:
     """The work is done by the launcher's own code, which always matches its version."""
     step = None if step is None else operator.index(step)
@@ -86,7 +87,7 @@ def _start(
         return None
     from _rankwarden.rescue import start
 
-    return start.protect(model, optimizer, extra, step, place, frame, same_batches)
+    return start.protect(model, optimizer, extra, step, place, frame, same_batches, unsaved)
 
 
 def _warn(reason: str) -> None:

@@ -53,6 +53,7 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
     """After a restart, makes `trainer` go on from the last finished step and the next batch.
 
     Keep passing `resume_from_checkpoint`: that checkpoint is used if nothing newer was rescued.
+    A Trainer subclass or a callback with state of its own needs `state_dict` and `load_state_dict`.
     `same_batches` is as for `rankwarden.protect`.
     """
 
@@ -70,13 +71,19 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
         extra = {"progress": _Progress(state), "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             extra["scaler"] = trainer.accelerator.scaler
-        for number, callback in enumerate(trainer.callback_handler.callbacks):
-            if isinstance(callback, ExportableState):
-                extra[f"callback {number}"] = _CallbackState(callback)
+        callbacks = enumerate(trainer.callback_handler.callbacks)
+        unsaved = []
+        for name, owner in [("trainer", trainer), *((f"callback {n}", it) for n, it in callbacks)]:
+            if hasattr(owner, "state_dict"):
+                extra[name] = owner
+            elif isinstance(owner, ExportableState):
+                extra[name] = _CallbackState(owner)
+            else:
+                unsaved.append(owner)
         model, place = trainer.model_wrapped, f"Trainer {args.output_dir}"
         same_batches = self._same_batches and not args.ignore_data_skip
         started = _start(
-            model, trainer.optimizer, extra, state.global_step, place, None, same_batches
+            model, trainer.optimizer, extra, state.global_step, place, None, same_batches, unsaved
         )
         self._session = started and started.session
         if not self._session:
@@ -105,6 +112,10 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
 
         trainer._run_epoch = run_epoch_from_step
         trainer._load_rng_state = lambda _: None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._session:
+            self._session.begin_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._session:

@@ -40,6 +40,7 @@ parser.add_argument(
 for switch in ["fused", "amp", "batch-norm", "logs", "runs-ahead", "finally", "compile", "same"]:
     parser.add_argument(f"--{switch}", action="store_true")
 parser.add_argument("--attributes", action="store_true", help="the model keeps a cache and a slice")
+parser.add_argument("--counts-on", type=int, help="this rank's model counts its calls")
 parser.add_argument("--other-batches", action="store_true", help="after a restart")
 args = parser.parse_args()
 
@@ -194,6 +195,9 @@ torch.manual_seed(0)
 norm = nn.BatchNorm1d(args.width) if args.batch_norm else nn.Identity()
 layers = [nn.Linear(8, args.width), norm, nn.Dropout(0.3), nn.Linear(args.width, args.width)]
 activation = nn.Sequential(KeepsCache(), KeepsSlice()) if args.attributes else nn.Tanh()
+if rank == args.counts_on:
+    activation.calls = 0
+    activation.register_forward_pre_hook(lambda it, _: setattr(it, "calls", it.calls + 1))
 net = nn.Sequential(*layers, activation, nn.Linear(args.width, 4)).to(device)
 model = wrap(net)
 if args.compile:

@@ -29,6 +29,7 @@ parser.add_argument("--layers", type=int, default=1)
 parser.add_argument("--step-seconds", type=float, default=0)
 parser.add_argument("--evaluate-every", type=int, default=0)
 parser.add_argument("--group-by-length", action="store_true")
+parser.add_argument("--average", choices=["saved", "unsaved"], help="that scales the loss")
 parser.add_argument("--amp", action="store_true")
 parser.add_argument("--unprotected", action="store_true")
 args = parser.parse_args()
@@ -70,6 +71,24 @@ class Strikes(TrainerCallback):
         strikes.reach("evaluation", state.global_step)
 
 
+class Averages(Trainer):
+    average = 1.0
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if not model.training:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        self.average = 0.9 * self.average + 0.1 * inputs["labels"].max().item()
+        return super().compute_loss(model, inputs, False, num_items_in_batch) / self.average
+
+
+class SavesAverage(Averages):
+    def state_dict(self):
+        return {"average": self.average}
+
+    def load_state_dict(self, saved):
+        self.average = saved["average"]
+
+
 set_seed(0)
 size = {"n_embd": args.width, "n_layer": args.layers, "n_head": 2, "n_positions": 16}
 config = GPT2Config(vocab_size=64, bos_token_id=0, eos_token_id=0, **size)
@@ -99,7 +118,8 @@ settings = TrainingArguments(
     report_to=[],
 )
 examples = [{"input_ids": it, "labels": it} for it in tokens]
-trainer = Trainer(model, settings, train_dataset=examples, eval_dataset=examples[:20])
+kind = {None: Trainer, "saved": SavesAverage, "unsaved": Averages}[args.average]
+trainer = kind(model, settings, train_dataset=examples, eval_dataset=examples[:20])
 if not args.unprotected:
     trainer.add_callback(RescueCallback(trainer))
 trainer.add_callback(Strikes())

@@ -44,6 +44,8 @@ class Notes(NamedTuple):
     records: dict[int, dict[int, Record]]
     # Why it has made no copy.
     problem: str | None
+    # Those at `reached`, if it has left the copy to another rank.
+    settings: Saved | None = None
 
 
 class Manifest(NamedTuple):

@@ -18,6 +18,7 @@ from .folder import AttemptFolder, Manifest, load, locked
 from .layout import Layout, as_bytes, memory_of
 from .optimizer_state import OptimizerState
 from .planning import Copy, Offer, Plan, Reason
+from .settings_check import Saved
 from .timeline import NEXT, Record, Resumption
 from .transfer import Batch, Transfer
 
@@ -60,6 +61,8 @@ class Restore:
         self._layout, self._transfer, self._signature = layout, transfer, signature
         self._copies: dict[tuple[int, int], tuple[Path, Manifest]] = {}
         self._records: dict[tuple[int, int, int], Record] = {}
+        # By attempt, step and rank.
+        self.settings: dict[tuple[int, int | None, int], Saved | None] = {}
 
     def offer(self, current: AttemptFolder, step: int) -> Offer:
         reasons, copies, reached = [], [], []
@@ -71,6 +74,7 @@ class Restore:
             for rank, notes in folder.notes():
                 reached += [] if notes.reached is None else [notes.reached]
                 self._add_records(folder.attempt, notes.records)
+                self.settings[folder.attempt, notes.reached, rank] = notes.settings
                 if notes.problem and not request.refusal:
                     reasons.append(Reason(notes.problem, rank))
             if request.refusal:

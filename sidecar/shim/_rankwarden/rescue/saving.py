@@ -13,6 +13,7 @@ from . import NoRescue, memory
 from .folder import AttemptFolder, Manifest, Notes, Request, locked
 from .layout import as_bytes, local, own_rank, world_size
 from .repeating import check_independent_of_loss
+from .settings_check import Saved
 from .timeline import (
     NEXT,
     PAUSED,
@@ -64,6 +65,7 @@ class Save:
         self.attachment: Callable[[], Any] = lambda: None
         # Once it is, the training thread must not begin another optimizer step.
         self.has_chosen = False
+        self._settings: dict[int, Saved] = {}
 
     def run(self) -> None:
         # A later failure, or a kill, must not lose the records.
@@ -86,9 +88,9 @@ class Save:
         # After a CUDA error no event can be queried, but what was read before it is still good.
         with suppress(RuntimeError):
             tracker.poll()
-        self._folder.store(
-            f"{self._rank}.records", Notes(tracker.finished, tracker.records(), problem)
-        )
+        step = tracker.finished
+        notes = Notes(step, tracker.records(), problem, self._settings.get(step))
+        self._folder.store(f"{self._rank}.records", notes)
 
     def _beat(self) -> None:
         """Keeps the launcher waiting, until the deadline."""
@@ -164,6 +166,7 @@ class Save:
         data = [as_bytes(it) for it in tensors]
         partial = self._claim(number, sum(map(len, data)))
         if partial is None:
+            self._settings[number] = self._read_settings()
             return
         try:
             checksums = self._transfer.write(data, partial, lambda: self._check_progress(partial))
@@ -181,7 +184,7 @@ class Save:
                 record=record,
                 earlier=before,
                 inputs=tracker.inputs,
-                settings=tracker.settings.read(is_evaluating=not tracker.is_in_training_mode()),
+                settings=self._read_settings(),
                 gradient_order=self.gradient_order,
                 attachment=self.attachment(),
             )
@@ -190,6 +193,9 @@ class Save:
             partial.rename(self._folder.path / f"copy-{number}-{shard}-{self._rank}")
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+    def _read_settings(self) -> Saved:
+        return self._tracker.settings.read(is_evaluating=not self._tracker.is_in_training_mode())
 
     def _check_held(self, number: int) -> None:
         if self._tracker.held_step() != number:

@@ -28,6 +28,7 @@ from .memory import RoomInTraining
 from .saving import Save
 from .sigterm import Sigterm, has_script_handler
 from .tracker import Tracker
+from .trainer_state import TrainerState
 from .transfer import Transfer
 
 TICK_SECONDS = 0.05
@@ -63,6 +64,7 @@ class Session:
         # Gets the number of a step in this attempt: before steps 1 and 2, then once a second.
         self.check_script: Callable[[int], None] = lambda _: None
         self._check_at = 0.0
+        self.trainer: TrainerState | None = None
         self.is_restored = False
         # Any wrapper's `state_dict` comes to it.
         self._last_module = list(filter(_takes_hooks, tracker.layout.model.modules()))[-1]
@@ -117,6 +119,8 @@ class Session:
         self._thread.join(self._seconds if self._save else 1)
         self.hooks.remove()
         self.tracker.settings.close()
+        if self.trainer:
+            self.trainer.close()
         self._gradient_order.stop()
         self._aborts.close()
         self._transfer.close()
@@ -177,6 +181,10 @@ class Session:
     def after_step(self) -> None:
         self._gradient_order.stop()
         self.follow(self.tracker.after_step)
+
+    def begin_step(self) -> None:
+        if (trainer := self.trainer) and not self._is_closed and not self._save:
+            self.follow(lambda: trainer.at_step(self.tracker.layout.device, self._transfer.read))
 
     def end_step(self, ends_epoch: bool) -> None:
         if not self._is_closed:

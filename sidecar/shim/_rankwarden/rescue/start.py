@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 
@@ -28,6 +28,7 @@ from .settings import Settings
 from .small_state import SmallState
 from .timeline import Resumption
 from .tracker import Tracker
+from .trainer_state import TrainerState
 from .transfer import Transfer
 from .variables import running_in, variables
 
@@ -70,10 +71,11 @@ class _Rank:
         caller: str,
         frame: FrameType | None,
         same_batches: bool,
+        trainer: TrainerState | None,
     ) -> None:
-        self.seconds, self.same_batches = _read_settings(), same_batches
+        self.seconds, self.same_batches, self.trainer = _read_settings(), same_batches, trainer
         self.layout = Layout(model, optimizer)
-        script_variables = list(variables(frame))
+        script_variables = self.variables(frame)
         if same_batches:
             check_not_shuffled(script_variables)
         self.state = SmallState(self.layout, extra, script_variables)
@@ -86,6 +88,9 @@ class _Rank:
         self.restore = Restore(self.layout, self.transfer, self.signature)
         self.gradient_order = GradientOrder(self.layout)
         self.backup: Backup | None = None
+
+    def variables(self, frame: FrameType | None) -> list[tuple[str, Any]]:
+        return [*variables(frame), *(self.trainer.variables() if self.trainer else ())]
 
     def read_signature(self) -> str:
         described = self.layout.signature(self.transfer.read), self.state.names, self._caller
@@ -105,11 +110,12 @@ def protect(
     caller: str,
     frame: FrameType | None = None,
     same_batches: bool = True,
+    unsaved: Sequence[Any] = (),
 ) -> Started:
     """`given` is the script's step, if it has given one. `caller` tells this call from others.
 
     The variables of `frame` are searched for random generators, and for state that is missing from
-    `extra`.
+    `extra`. So are the attributes of `unsaved`: a Hugging Face Trainer and its callbacks.
     """
     step = given or 0
     session.close_current()
@@ -120,7 +126,8 @@ def protect(
         folder.create()
         # A script that trains several models must not get one's state for another.
         caller = f"{caller} {folder.count_call(own_rank())}"
-        rank = _Rank(model, optimizer, extra, caller, frame, same_batches)
+        trainer = TrainerState(unsaved) if unsaved else None
+        rank = _Rank(model, optimizer, extra, caller, frame, same_batches, trainer)
         offer: Offer | str = rank.restore.offer(folder, step)
         with suppress(OSError):
             is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size())
@@ -170,6 +177,8 @@ def _begin(
         # Another rank may have other statistics, caches or hooks.
         if own.is_resized or manifest.rank == own_rank():
             rank.settings.expect(manifest.settings)
+        elif saved := rank.restore.settings.get((own.attempt, own.step, own_rank())):
+            rank.settings.expect(saved)
         step = manifest.step - (resumption.repeated is not None)
         _report(folder, step, answer.reached, None)
     step = step or 0
@@ -206,13 +215,15 @@ def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | No
         if rank.read_signature() != rank.signature:
             raise NoRescue("its frozen weights, its large buffers or its shapes have changed")
         omissions.check(with_loaders=False)
+        if rank.trainer:
+            rank.trainer.check(rank.layout.device, rank.transfer.read)
         return rank.signature
 
     def check_script(number: int) -> None:
         if number == 2:
             omissions.check(with_loaders=True)
         if not current.tracker.is_in_step:
-            found = list(variables(running_in(script)))
+            found = rank.variables(running_in(script))
             omissions.watch(found)
             # Later, a generator may be one for evaluation.
             if number <= 2:
@@ -222,8 +233,9 @@ def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | No
     if rank.layout.device.type == "cuda":
         torch.cuda.synchronize(rank.layout.device)
     omissions = Omissions(rank.layout, rank.state.extra, rank.transfer.read)
-    omissions.watch(variables(frame))
+    omissions.watch(rank.variables(frame))
     current.signature, current.check_script = signature, check_script
+    current.trainer = rank.trainer
 
 
 def _decide(hellos: list[_Hello]) -> list[_Answer]:
