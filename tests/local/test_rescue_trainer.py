@@ -1,7 +1,7 @@
 """Which attributes of a Trainer subclass or a callback prevent a rescue."""
 
+import io
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,8 +26,15 @@ class Owner:
         self.losses, self.shadow, self.controller = [], {"a": torch.zeros(2)}, Controller()
 
 
-class Trainer(Owner):
-    callback_handler = None
+class Plain:
+    def __init__(self):
+        self.args, self.state, self.compute_loss_func = Controller(), Controller(), None
+
+
+class Trainer(Owner, Plain):
+    def __init__(self):
+        Owner.__init__(self)
+        Plain.__init__(self)
 
 
 class Logger(Owner):
@@ -40,8 +47,9 @@ class Steering(Owner):
         kwargs["optimizer"].param_groups[0]["lr"] /= self.count
 
 
-def train(owner, change):
-    state = TrainerState([owner])
+def train(owner, change, callbacks=()):
+    is_trainer = isinstance(owner, Plain)
+    state = TrainerState(owner, callbacks) if is_trainer else TrainerState(Plain(), [owner])
     try:
         for step in range(6):
             state.at_step(*CPU)
@@ -65,7 +73,9 @@ def train(owner, change):
     ],
 )
 def test_state_that_goes_from_step_to_step_prevents_a_rescue(kind, name, change):
-    with pytest.raises(NoRescue, match=f"`{kind.__name__}.{name}` changes .* `{kind.__name__}` "):
+    with pytest.raises(
+        NoRescue, match=f"`{kind.__name__}.{name}` changes .* `{kind.__name__}.state_dict"
+    ):
         train(kind(), change)
 
 
@@ -75,10 +85,58 @@ def test_state_that_goes_from_step_to_step_prevents_a_rescue(kind, name, change)
         (Trainer, lambda it, step: setattr(it, "last_loss", 1 / (1 + step))),
         (Trainer, lambda it, _: setattr(it, "flag", it.flag or True)),
         (Steering, lambda it, _: setattr(it, "began", max(it.began, time.time()))),
-        (Steering, lambda it, step: step == 4 and setattr(it, "writer", SimpleNamespace(n=step))),
+        (Steering, lambda it, step: step == 4 and setattr(it, "writer", io.StringIO())),
         (Logger, lambda it, step: it.on_log(None, None, None, {"loss": step})),
     ],
     ids=["last value", "flag", "time", "writer", "logger"],
 )
 def test_what_only_serves_the_logs_does_not(kind, change):
     train(kind(), change)
+
+
+WEIGHTS = {"first": 1.0}
+
+
+class ReadsGlobal(Plain):
+    def compute_loss(self, losses):
+        return sum(WEIGHTS[name] * it for name, it in losses)
+
+
+class SavesItself(Trainer):
+    def state_dict(self):
+        return {"count": self.count}
+
+
+@pytest.mark.parametrize("place", ["args", "state"])
+def test_what_is_kept_in_the_trainers_settings_counts(place):
+    with pytest.raises(NoRescue, match=f"`Plain.{place}.alpha` changes"):
+        train(Plain(), lambda it, step: setattr(getattr(it, place), "alpha", step))
+
+
+def test_a_variable_that_the_loss_names_counts():
+    with pytest.raises(NoRescue, match="`WEIGHTS` changes .* `ReadsGlobal.state_dict"):
+        train(ReadsGlobal(), lambda _, step: WEIGHTS.update(first=step))
+
+
+@pytest.mark.parametrize("holder", ["attribute", "function", "saved trainer"])
+def test_a_callback_that_the_trainer_can_read_counts(holder):
+    trainer, callback = (SavesItself if holder == "saved trainer" else Plain)(), Logger()
+    if holder == "function":
+        trainer.compute_loss_func = lambda loss: loss * callback.count
+    else:
+        trainer.schedules = [callback]
+    with pytest.raises(NoRescue, match="`Logger.count` changes"):
+        train(trainer, lambda _, step: setattr(callback, "count", step), [callback])
+
+
+def test_a_trainer_that_saves_itself_may_change():
+    train(SavesItself(), lambda it, _: setattr(it, "count", it.count + 1))
+
+
+def test_a_loss_that_depends_on_logged_losses_is_refused():
+    class ReadsLogs(Plain):
+        def compute_loss(self, loss):
+            return loss / self.state.log_history[-1]["loss"]
+
+    with pytest.raises(NoRescue, match="log_history"):
+        TrainerState(ReadsLogs(), [])

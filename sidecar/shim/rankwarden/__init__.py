@@ -71,7 +71,7 @@ def _start(
     place: str,
     frame: FrameType | None = None,
     same_batches: bool = True,
-    unsaved: Sequence[Any] = (),
+    trainer: tuple[Any, Sequence[Any]] | None = None,
 ) -> Any:
     """The work is done by the launcher's own code, which always matches its version."""
     step = None if step is None else operator.index(step)
@@ -87,7 +87,7 @@ def _start(
         return None
     from _rankwarden.rescue import start
 
-    return start.protect(model, optimizer, extra, step, place, frame, same_batches, unsaved)
+    return start.protect(model, optimizer, extra, step, place, frame, same_batches, trainer)
 
 
 def _warn(reason: str) -> None:

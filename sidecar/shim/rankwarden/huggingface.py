@@ -71,19 +71,27 @@ class RescueCallback(TrainerCallback):  # type: ignore[misc]
         extra = {"progress": _Progress(state), "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             extra["scaler"] = trainer.accelerator.scaler
-        callbacks = enumerate(trainer.callback_handler.callbacks)
+        if hasattr(trainer, "state_dict"):
+            extra["trainer"] = trainer
         unsaved = []
-        for name, owner in [("trainer", trainer), *((f"callback {n}", it) for n, it in callbacks)]:
-            if hasattr(owner, "state_dict"):
-                extra[name] = owner
-            elif isinstance(owner, ExportableState):
-                extra[name] = _CallbackState(owner)
-            else:
-                unsaved.append(owner)
+        for number, callback in enumerate(trainer.callback_handler.callbacks):
+            if hasattr(callback, "state_dict"):
+                extra[f"callback {number}"] = callback
+            elif isinstance(callback, ExportableState):
+                extra[f"callback {number}"] = _CallbackState(callback)
+            elif callback is not self:
+                unsaved.append(callback)
         model, place = trainer.model_wrapped, f"Trainer {args.output_dir}"
         same_batches = self._same_batches and not args.ignore_data_skip
         started = _start(
-            model, trainer.optimizer, extra, state.global_step, place, None, same_batches, unsaved
+            model,
+            trainer.optimizer,
+            extra,
+            state.global_step,
+            place,
+            None,
+            same_batches,
+            (trainer, unsaved),
         )
         self._session = started and started.session
         if not self._session:

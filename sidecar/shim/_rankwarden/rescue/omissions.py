@@ -34,6 +34,8 @@ class Omissions:
         self._parameters: MutableMapping[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
         self._watched: list[tuple[str, weakref.ref[Any], list[Any]]] = []
         self._extra = list(extra.values())
+        # Gives the end of the message about a variable.
+        self.remedy: Callable[[str], str] = lambda _: ", and is not in `extra`"
 
     def watch(self, variables: Iterable[tuple[str, Any]]) -> None:
         """Call it again from time to time, for objects that the script makes later."""
@@ -54,7 +56,7 @@ class Omissions:
             value = reference()
             if value is not None and (with_loaders or not is_loader(value)):
                 if self._describe(value) != before:
-                    raise NoRescue(f"`{name}` changes during training, and is not in `extra`")
+                    raise NoRescue(f"`{name}` changes during training{self.remedy(name)}")
 
     def _is_wrapper(self, value: Any) -> bool:
         """Such as an object that gathers the model and the optimizer for a checkpoint."""

@@ -110,12 +110,12 @@ def protect(
     caller: str,
     frame: FrameType | None = None,
     same_batches: bool = True,
-    unsaved: Sequence[Any] = (),
+    trainer: tuple[Any, Sequence[Any]] | None = None,
 ) -> Started:
     """`given` is the script's step, if it has given one. `caller` tells this call from others.
 
     The variables of `frame` are searched for random generators, and for state that is missing from
-    `extra`. So are the attributes of `unsaved`: a Hugging Face Trainer and its callbacks.
+    `extra`. So is `trainer`: a Hugging Face Trainer, and its callbacks that are not in `extra`.
     """
     step = given or 0
     session.close_current()
@@ -126,8 +126,8 @@ def protect(
         folder.create()
         # A script that trains several models must not get one's state for another.
         caller = f"{caller} {folder.count_call(own_rank())}"
-        trainer = TrainerState(unsaved) if unsaved else None
-        rank = _Rank(model, optimizer, extra, caller, frame, same_batches, trainer)
+        state = TrainerState(*trainer) if trainer else None
+        rank = _Rank(model, optimizer, extra, caller, frame, same_batches, state)
         offer: Offer | str = rank.restore.offer(folder, step)
         with suppress(OSError):
             is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size())
@@ -233,6 +233,8 @@ def _install_checks(current: session.Session, rank: _Rank, frame: FrameType | No
     if rank.layout.device.type == "cuda":
         torch.cuda.synchronize(rank.layout.device)
     omissions = Omissions(rank.layout, rank.state.extra, rank.transfer.read)
+    if rank.trainer:
+        omissions.remedy = rank.trainer.remedy
     omissions.watch(rank.variables(frame))
     current.signature, current.check_script = signature, check_script
     current.trainer = rank.trainer

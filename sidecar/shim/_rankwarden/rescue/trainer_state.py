@@ -1,29 +1,30 @@
 """Notices that a Trainer subclass or a callback carries state that no copy holds.
 
-That state is not restored, because an attribute may only say that this process has been set up. An
-attribute that changes prevents a rescue, unless:
+It follows their attributes, the Trainer's `args` and `state`, and the variables that the Trainer's
+methods name. None is restored, because a value may only say that this process has been set up. One
+that changes prevents a rescue, unless:
 
 - it is a time, or an object such as a log writer
 - it is a flag that only the first step has set
 - it is the Trainer's, and a step assigns it before reading it, as with a loss that is kept for logs
+- it is a callback's that only logs: the Trainer does not hold it, and it names no part of training
 """
 
 from __future__ import annotations
 
-import inspect
 import re
-import sys
 import time
+from argparse import Namespace
+from types import SimpleNamespace
 from typing import Any, Iterator, Sequence
 
 import torch
 
-from . import NoRescue
+from . import NoRescue, user_code
 from .accesses import Accesses
 from .attributes import Name, Values, changed
 from .descriptions import Descriptions, Read, package_of
 
-# A callback whose code has none of these names only logs.
 _OF_TRAINING = re.compile(r"model|optimizer|scheduler|trainer|data_?(loader|set)|training_stop")
 _LOGS_OF_TRL = ("_metrics", "_stored_metrics", "_logs", "_total_train_tokens")
 # The descriptions that stand for no data.
@@ -32,19 +33,47 @@ _CLOCKS = [(clock, clock()) for clock in (time.time, time.monotonic)]
 
 
 class TrainerState:
-    def __init__(self, unsaved: Sequence[Any]) -> None:
-        """`unsaved` has the Trainer and its callbacks, without those that are in `extra`."""
-        self._trainer = next((it for it in unsaved if hasattr(it, "callback_handler")), None)
-        owners = (it for it in unsaved if it is self._trainer or _may_affect_training(type(it)))
-        self._owners = [(it, _names_of_transformers(type(it))) for it in owners]
+    """`callbacks` are those that are not in `extra`."""
+
+    def __init__(self, trainer: Any, callbacks: Sequence[Any]) -> None:
+        kind = type(trainer)
+        self._trainer, self._name = trainer, kind.__name__
+        self._methods = user_code.own_methods(kind)
+        self._methods += user_code.functions([trainer.compute_loss_func])
+        of_step = (it for it in self._methods if it.__name__ in ("compute_loss", "training_step"))
+        if "log_history" in user_code.words(of_step):
+            raise NoRescue("its steps read `log_history`, whose losses differ after a restart")
+        is_of_trl = any(package_of(it) == "trl" for it in kind.__mro__)
+        inherited = user_code.inherited_attributes(kind) | set(_LOGS_OF_TRL if is_of_trl else ())
+        # By name: an object, and its attributes that are not followed.
+        self._owners: dict[str, tuple[Any, set[str]]] = {
+            self._name: (trainer, inherited - {"compute_loss_func"}),
+            f"{self._name}.args": (trainer.args, set()),
+            f"{self._name}.state": (trainer.state, set(vars(type(trainer.state)()))),
+        }
+        steering = self._steering(callbacks)
+        if hasattr(trainer, "state_dict"):
+            self._owners, self._methods = {}, []
+        for callback in steering:
+            name = type(callback).__name__
+            while name in self._owners:
+                name += "'"
+            self._owners[name] = callback, user_code.inherited_attributes(type(callback))
         self._steps = 0
         self._before: Values | None = None
         self._exempt: set[Name] = set()
         self._accesses = Accesses({})
 
+    def _steering(self, callbacks: Sequence[Any]) -> list[Any]:
+        if "callbacks" in user_code.words(self._methods):
+            return list(callbacks)
+        kinds = set(map(type, callbacks))
+        search = Descriptions(None, bytes).helpers
+        held = search(self.variables(), lambda it: it in kinds or _is_followed(it)).values()
+        return [it for it in callbacks if id(it) in map(id, held) or _names_training(type(it))]
+
     def variables(self) -> Iterator[tuple[str, Any]]:
-        for name, owner, key in self._places():
-            yield f"{name}.{key}", vars(owner).get(key)
+        return ((".".join(name).lstrip("."), it) for name, it in self._values().items())
 
     def at_step(self, device: Any, read: Read) -> None:
         """Call at the top of each step. The first three show what changes, and how."""
@@ -53,14 +82,12 @@ class TrainerState:
             return
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        now = self._read(device, read)
         if self._before is None:
-            self._before = now
+            self._before = self._read(device, read)
         elif self._steps == 2:
-            first = changed(self._before, now)
+            first = changed(self._before, self._read(device, read))
             self._before.update({n: it for n, it in first.items() if it in ("True", "False")})
-            own = (it for it in first if it[0] == type(self._trainer).__name__)
-            self._accesses = Accesses(dict.fromkeys(own, self._trainer))
+            self._accesses = Accesses({it: self._trainer for it in first if it[0] == self._name})
         else:
             self._exempt |= {name for name, is_write in self._accesses.stop().items() if is_write}
             self.check(device, read)
@@ -69,26 +96,28 @@ class TrainerState:
         if self._before is None:
             return
         if names := changed(self._before, self._read(device, read)).keys() - self._exempt:
-            owner, key = min(names)
-            raise NoRescue(
-                f"`{owner}.{key}` changes during training; give `{owner.partition('.')[0]}` the "
-                "methods state_dict and load_state_dict"
-            )
+            name = ".".join(min(names)).lstrip(".")
+            raise NoRescue(f"`{name}` changes during training{self.remedy(name)}")
+
+    def remedy(self, name: str) -> str:
+        first = name.partition(".")[0]
+        owner = first if first in self._owners else self._name
+        return f"; keep it in `{owner}.state_dict` and `load_state_dict`"
 
     def close(self) -> None:
         self._accesses.stop()
 
-    def _places(self) -> Iterator[tuple[str, Any, str]]:
-        seen: list[str] = []
-        for owner, foreign in self._owners:
-            seen.append(kind := type(owner).__name__)
-            name = kind + "'" * (seen.count(kind) - 1)
-            yield from ((name, owner, key) for key in list(vars(owner)) if key not in foreign)
+    def _values(self) -> dict[Name, Any]:
+        values = {("", name): it for name, it in user_code.outer_variables(self._methods)}
+        for name, (owner, skipped) in self._owners.items():
+            values.update(
+                {(name, k): it for k, it in dict(vars(owner)).items() if k not in skipped}
+            )
+        return values
 
     def _read(self, device: Any, read: Read) -> Values:
-        descriptions = Descriptions(device, read)
-        values = {(name, key): vars(owner).get(key) for name, owner, key in self._places()}
-        for name, helper in descriptions.helpers(self.variables(), _is_users_helper).items():
+        descriptions, values = Descriptions(device, read), self._values()
+        for name, helper in descriptions.helpers(self.variables(), _is_followed).items():
             values.update({(name, key): it for key, it in dict(vars(helper)).items()})
         self._exempt |= {name for name, it in values.items() if _is_time(it)}
         described = {name: descriptions.of(it) for name, it in values.items()}
@@ -99,22 +128,9 @@ def _is_time(value: Any) -> bool:
     return type(value) is float and any(start <= value <= clock() for clock, start in _CLOCKS)
 
 
-def _is_users_helper(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    is_installed = "-packages" in file or "/lib/python" in file
-    return not is_installed and not any(package_of(it) == "transformers" for it in kind.__mro__)
+def _is_followed(kind: type) -> bool:
+    return kind in (Namespace, SimpleNamespace) or user_code.is_own_class(kind)
 
 
-def _may_affect_training(kind: type) -> bool:
-    own = (it for it in kind.__mro__ if package_of(it) not in ("transformers", "rankwarden"))
-    methods = (inspect.unwrap(it) for base in own for it in vars(base).values() if callable(it))
-    codes = [it.__code__ for it in methods if hasattr(it, "__code__")]
-    words = (word for it in codes for word in (*it.co_names, *it.co_varnames, *it.co_consts))
-    return any(_OF_TRAINING.search(it) for it in words if isinstance(it, str) and it.isidentifier())
-
-
-def _names_of_transformers(kind: type) -> set[str]:
-    modules = {it.__module__ for it in kind.__mro__ if package_of(it) == "transformers"}
-    sources = "".join(inspect.getsource(sys.modules[it]) for it in modules)
-    is_of_trl = any(package_of(it) == "trl" for it in kind.__mro__)
-    return {*re.findall(r"self\.(\w+)", sources), *(_LOGS_OF_TRL if is_of_trl else ())}
+def _names_training(kind: type) -> bool:
+    return any(map(_OF_TRAINING.search, user_code.words(user_code.own_methods(kind))))
