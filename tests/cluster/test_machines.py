@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -41,6 +42,17 @@ class Network:
 
     def plug(self, number, state="up"):
         self.ip("switch", f"link set port{number} master switch {state}")
+
+    def listen(self, number, port):
+        """A socket of that machine which accepts nothing. Only the thread enters the namespace."""
+
+        def inside():
+            with open(self.path(number)) as namespace:
+                os.setns(namespace)
+            return socket.create_server(("", port))
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(inside).result()
 
     def start(self, number, *args, under=(), **env):
         if not os.path.exists(self.path(number)):
@@ -141,6 +153,19 @@ def test_a_job_goes_on_without_any_machine_and_grows_when_it_returns(network, lo
             3,
         )
     assert [sizes(run) for run in [*runs, back]] == [[3, 2, 3], [3, 2, 3], [3]]
+
+
+def test_a_new_node_0_joins_though_the_old_one_still_held_the_endpoint(network):
+    old, *runs = [network.train(number, "--nnodes=2:3") for number in range(3)]
+    network.trains_on()
+    old.process.kill()
+    wait_for(lambda: all(sizes(run) == [3, 2] for run in runs), "the smaller attempt")
+    network.trains_on()
+    network.end_with_next_attempt(3000)
+    with network.listen(0, 29400):
+        back = network.train(0, "--nnodes=2:3")
+        wait_for(lambda: "cannot report to the coordinator" in back.err)
+    assert [sizes(run.finish()) for run in [*runs, back]] == [[3, 2, 3], [3, 2, 3], [3]]
 
 
 def test_a_leader_that_is_cut_off_does_not_train_alone_and_joins_again(network):

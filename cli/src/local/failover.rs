@@ -31,6 +31,9 @@ pub struct Failover<'a> {
     pub server: &'a Server,
     pub connector: &'a Connector,
     pub endpoint: SocketAddr,
+    /// Takes the endpoint and leads, as a new node 0 does. Returns false if the endpoint is not free
+    /// on this machine.
+    pub start_as_node_0: &'a dyn Fn() -> bool,
     pub config: Config,
     pub join_timeout: Duration,
     pub exits: Exits,
@@ -174,6 +177,10 @@ impl Failover<'_> {
                 Answer::Led | Answer::Searching => return Ok(true),
                 answer => are_all_gone &= matches!(answer, Answer::Gone | Answer::PortClosed),
             }
+        }
+        // The `run` that this one replaces may have held the endpoint a little longer.
+        if machines.is_empty() && (self.start_as_node_0)() {
+            return Ok(true);
         }
         if own.is_none() {
             return if are_all_gone {

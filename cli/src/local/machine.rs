@@ -78,10 +78,18 @@ impl Machine<'_> {
         }
         let own = rendezvous.leader_at(address);
         if rendezvous.size.is_some() {
+            let start_as_node_0 = || {
+                let Ok(Some(listener)) = rendezvous.listen(address) else { return false };
+                *lock(&server.role) =
+                    self.first_leader(&server.token, rank_address, rendezvous.join_timeout);
+                serve(listener, &secret, server.clone());
+                true
+            };
             let failover = Failover {
                 server: &server,
                 connector: &connector,
                 endpoint: address,
+                start_as_node_0: &start_as_node_0,
                 config: self.job.config(),
                 join_timeout: rendezvous.join_timeout,
                 exits: Default::default(),

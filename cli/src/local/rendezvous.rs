@@ -108,9 +108,6 @@ impl Rendezvous {
         let address = self.look_up().await?;
         let listener = self.listen(address)?;
         let own_listener = self.size.map(|_| self.listen_on_free_port(address)).transpose()?;
-        for listener in listener.iter().chain(&own_listener) {
-            probe_silent_peers(listener)?;
-        }
         Ok(Endpoint { address, secret, listener, own_listener })
     }
 
@@ -133,14 +130,15 @@ impl Rendezvous {
         }
     }
 
-    fn listen(&self, address: SocketAddr) -> anyhow::Result<Option<TcpListener>> {
+    /// Takes the endpoint. `None` if it belongs to another machine, or to another `run` on this one.
+    pub fn listen(&self, address: SocketAddr) -> anyhow::Result<Option<TcpListener>> {
         let is_ours = UdpSocket::bind((address.ip(), 0)).is_ok();
         match self.node_rank {
             Some(1..) => return Ok(None),
             None if !is_ours => return Ok(None),
             _ => {}
         }
-        match TcpListener::bind((self.listening_ip(address), address.port())) {
+        match bind(&[SocketAddr::new(self.listening_ip(address), address.port())]) {
             // Another node of the job is on this machine, and came first.
             Err(error) if error.kind() == ErrorKind::AddrInUse && self.node_rank.is_none() => {
                 Ok(None)
@@ -155,7 +153,7 @@ impl Rendezvous {
         let ports = (0..100).map(|_| fastrand::u16(PORTS)).filter(|port| *port != endpoint.port());
         let addresses: Vec<_> =
             ports.map(|port| SocketAddr::new(self.listening_ip(endpoint), port)).collect();
-        TcpListener::bind(&addresses[..]).context("cannot listen for the other machines")
+        bind(&addresses).context("cannot listen for the other machines")
     }
 
     pub fn leader_at(&self, address: SocketAddr) -> LeaderAddress {
@@ -189,12 +187,14 @@ pub fn endpoint(text: &str, default_port: u16) -> anyhow::Result<(&str, u16)> {
     }
 }
 
-/// Connections take these settings from their listener.
-fn probe_silent_peers(listener: &TcpListener) -> rustix::io::Result<()> {
-    sockopt::set_socket_keepalive(listener, true)?;
-    sockopt::set_tcp_keepidle(listener, KEEPALIVE)?;
-    sockopt::set_tcp_keepintvl(listener, KEEPALIVE)?;
-    sockopt::set_tcp_keepcnt(listener, 4)
+/// Listens on the first free address. Connections take the keepalive settings from their listener.
+fn bind(addresses: &[SocketAddr]) -> std::io::Result<TcpListener> {
+    let listener = TcpListener::bind(addresses)?;
+    sockopt::set_socket_keepalive(&listener, true)?;
+    sockopt::set_tcp_keepidle(&listener, KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(&listener, KEEPALIVE)?;
+    sockopt::set_tcp_keepcnt(&listener, 4)?;
+    Ok(listener)
 }
 
 /// What a follower says about itself with each request.
