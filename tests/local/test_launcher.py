@@ -137,6 +137,19 @@ def test_the_folder_goes_even_if_the_rank_ends_before_the_launchers_death_is_see
         assert not Path(folder).parent.parent.exists()
 
 
+def test_the_folder_goes_even_if_the_launcher_dies_before_it_reads_that_the_rank_ended(start):
+    script = "echo $$ $RANKWARDEN_RANK_DIR ready; exec sleep 999"
+    run = until_ready(shell(start, script, ranks=1), ranks=1)
+    rank, folder, _ = run.out.split()
+    run.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: stat_fields(run.process.pid)[0] == "T", "the launcher to stop")
+    os.kill(int(rank), signal.SIGKILL)
+    wait_for(lambda: not Path("/proc", rank).exists(), "the rank to be reaped")
+    run.close()
+    wait_for(lambda: not run.processes(), "the reaper to end")
+    assert not Path(folder).parent.parent.exists()
+
+
 def test_nothing_outlives_a_killed_reaper(start):
     once = "[ $TORCHELASTIC_RESTART_COUNT = 0 ] || exit 0; "
     script = once + FAMILY + "echo ready; [ $RANK = 0 ] || kill -KILL $PPID; wait"

@@ -155,6 +155,10 @@ async fn relay(
                 if matches!(notice, Some(Notice::Exited(_))) {
                     output.catch_up(Instant::now() + CATCH_UP).await;
                 }
+                if matches!(notice, Some(Notice::Empty)) {
+                    let _ = reaper.send(&Instruction::Acknowledge).await;
+                    let _closed = reaper.receive::<Notice>().await;
+                }
                 let last = matches!(notice, None | Some(Notice::Empty));
                 if events.send((index, notice)).is_err() || last {
                     return;

@@ -73,6 +73,8 @@ pub enum Instruction {
     Spare(Spared),
     /// Kill the rank's process group if the rank still runs, and leave all else running.
     Release,
+    /// The answer to `Empty`. The reaper then closes its socket.
+    Acknowledge,
 }
 
 /// From a reaper to the launcher.
@@ -224,6 +226,7 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
                         descendants.kill_ranks_group();
                     }
                 }
+                Ok(Instruction::Acknowledge) => {}
                 Err(_) => (killing, orphaned, descendants.spared) = (true, true, Spared::Nothing),
             },
             signal = signals.next() => duplicates.note(signal),
@@ -231,12 +234,20 @@ async fn supervise(socket: UnixStream, command: &[OsString]) -> io::Result<()> {
         }
     }
     // The rank may have ended before the launcher's death was seen, and have made its folder again.
-    if orphaned || launcher.send(&Notice::Empty).await.is_err() {
+    if orphaned || report_empty(launcher).await.is_err() {
         setup.temporary.iter().for_each(|folder| _ = std::fs::remove_dir_all(folder));
     }
     if descendants.spared == Spared::Store {
         outlive_store(&mut signals).await;
     }
+    Ok(())
+}
+
+/// Fails if the launcher is dead. Only an answer shows otherwise, because the sockets of a killed
+/// process stay open for a moment.
+async fn report_empty(mut launcher: Lines) -> io::Result<()> {
+    launcher.send(&Notice::Empty).await?;
+    while !matches!(launcher.receive().await?, Instruction::Acknowledge) {}
     Ok(())
 }
 
