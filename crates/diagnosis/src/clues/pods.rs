@@ -39,13 +39,18 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
     };
     let first = earliest(clues.iter().copied())?;
     let (ranks, at) = (union(clues.iter().copied()), first.at);
+    // An error that names no rank, below a launcher's signal in one log, is from that launcher's ranks.
+    let is_theirs = |trouble: &Clue| {
+        let follows = trouble.ranks.is_empty() && first.is_above(trouble) == Some(true);
+        is_about(trouble, &ranks) || (follows && !ranks.is_empty())
+    };
     let is_earlier = |trouble: &Clue| {
         let symptom = match &trouble.fact {
             Fact::Victim { symptom } => Some(*symptom),
             Fact::TimedOut(_) | Fact::Joined { .. } => Some(Symptom::Timeout),
             _ => trouble.ranks.first().and_then(|rank| death::symptom(job.rank(*rank)?)),
         };
-        let is_inside = is_about(trouble, &ranks);
+        let is_inside = is_theirs(trouble);
         let times = trouble
             .at
             .zip(at)
@@ -74,7 +79,7 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
         return None;
     }
     // A signal singles out its ranks only if others went without one.
-    let has_others = job.clues.iter().any(|it| is_trouble(it) && !is_about(it, &ranks));
+    let has_others = job.clues.iter().any(|it| is_trouble(it) && !is_theirs(it));
     let is_everyone = ranks.is_empty()
         || (!is_certain && (!has_others || ranks.len() >= job.world_size as usize));
     let who = if is_everyone { "The job was".into() } else { subject_verb(&ranks, "was", "were") };

@@ -142,6 +142,22 @@ fn without_times_the_order_of_lines_tells_cause_from_effect() {
 }
 
 #[test]
+fn an_error_without_a_rank_below_a_signal_is_its_effect() {
+    let signal = "Received 2 death signal, shutting down workers\n";
+    let (error, lost) = ("AttributeError: _str", "RuntimeError: Connection closed by peer");
+    let (preempted, crashed) =
+        (answer("preempted", &[], "restart"), answer("crashed", &[], "restart"));
+    for start in ["[rank0] ready\n[rank1] ready\n", "[rank0] ready, world_size=8\n"] {
+        let [error, lost] = [error, lost].map(|it| traceback("", it));
+        hold([
+            ("an error", log(&format!("{start}{signal}{error}")), preempted.clone()),
+            ("a lost peer", log(&format!("{start}{signal}{lost}")), preempted.clone()),
+            ("above it", log(&format!("{start}{error}{signal}")), crashed.clone()),
+        ]);
+    }
+}
+
+#[test]
 fn a_silent_rank_is_blamed_only_if_the_jobs_size_is_known() {
     let timeouts: String = [0, 1, 3].map(|rank| format!("[rank{rank}]:[E] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType=BROADCAST\n")).concat();
     let with = |line: &str| log(&format!("[rank 2] is up\n{line}\n{timeouts}"));
