@@ -16,7 +16,9 @@ rules:
   - name: slurm-time-limit
     means: time-limit
     any: [DUE TO TIME LIMIT, "PBS: job killed: walltime", "TERM_RUNLIMIT: job killed"]
-    advice: the job reached its time limit; ask for more time, or checkpoint before it
+    advice: >-
+      the job reached its time limit; check that it had not hung, which logs without timestamps do not
+      show; if it was still working, ask for more time, or checkpoint before the limit
   - {name: slurm-cancelled, means: terminated, any: [CANCELLED AT], with: ["*** "]}
   - {name: lsf-preemption, means: evicted, any: ["TERM_PREEMPT: job killed"]}
   - {name: lsf-cancelled, means: terminated, any: ["TERM_OWNER: job killed", "TERM_ADMIN: job killed"]}

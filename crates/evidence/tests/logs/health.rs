@@ -282,6 +282,9 @@ fn a_time_limit_long_after_the_last_output_is_a_hang() {
     assert!(starting.verdict().summary.starts_with("The job hung: it wrote nothing for 4h"));
     let in_doubt = job(&often, "", "12:00:50").verdict();
     assert!(in_doubt.evidence.iter().any(|it| it.detail.contains("time zone")), "{in_doubt:?}");
+    let without_times = job(&often, LATER_STEPS, "13:20:30").verdict();
+    let warns = without_times.evidence.iter().any(|it| it.detail.contains("had not hung"));
+    assert!(warns, "{without_times:?}");
     hold([
         ("silent", hung, answer("unknown", &[], "restart")),
         ("at work", job(&often, "", "10:00:50"), preempted.clone()),
