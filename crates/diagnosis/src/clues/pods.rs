@@ -40,7 +40,7 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
     let first = earliest(clues.iter().copied())?;
     let (ranks, at) = (union(clues.iter().copied()), first.at);
     // An error that names no rank, below a launcher's signal in one log, is from that launcher's ranks.
-    let is_theirs = |trouble: &Clue| {
+    let is_from_stopped_rank = |trouble: &Clue| {
         let follows = trouble.ranks.is_empty() && first.is_above(trouble) == Some(true);
         is_about(trouble, &ranks) || (follows && !ranks.is_empty())
     };
@@ -50,7 +50,7 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
             Fact::TimedOut(_) | Fact::Joined { .. } => Some(Symptom::Timeout),
             _ => trouble.ranks.first().and_then(|rank| death::symptom(job.rank(*rank)?)),
         };
-        let is_inside = is_theirs(trouble);
+        let is_inside = is_from_stopped_rank(trouble);
         let times = trouble
             .at
             .zip(at)
@@ -79,7 +79,7 @@ pub fn evicted(job: &Job) -> Option<Verdict> {
         return None;
     }
     // A signal singles out its ranks only if others went without one.
-    let has_others = job.clues.iter().any(|it| is_trouble(it) && !is_theirs(it));
+    let has_others = job.clues.iter().any(|it| is_trouble(it) && !is_from_stopped_rank(it));
     let is_everyone = ranks.is_empty()
         || (!is_certain && (!has_others || ranks.len() >= job.world_size as usize));
     let who = if is_everyone { "The job was".into() } else { subject_verb(&ranks, "was", "were") };
